@@ -1,0 +1,87 @@
+package protocol
+
+import (
+	"encoding/binary"
+	"io"
+)
+
+// Reader splits a byte stream into messages without copying them.
+//
+// A message's body is valid until the next call that reads. An error from the
+// source loses nothing: after a read deadline, reading can go on where it stopped.
+// A Reader is not safe for concurrent use.
+type Reader struct {
+	source io.Reader
+	limit  int
+	buf    []byte
+	// last <= next <= filled <= len(buf). The message returned last is
+	// buf[last:next], and buf[next:filled] is unread.
+	last, next, filled int
+}
+
+// NewReader reads up to size bytes at a time, and refuses a body longer than limit.
+// The buffer grows only as the bytes of a longer message arrive.
+func NewReader(source io.Reader, size, limit int) *Reader {
+	return &Reader{source: source, limit: limit, buf: make([]byte, max(size, headerLen))}
+}
+
+// SetLimit changes the longest body that Next accepts.
+func (r *Reader) SetLimit(limit int) { r.limit = limit }
+
+// Next returns the next message, and blocks until all of it has arrived.
+func (r *Reader) Next() (Message, error) {
+	frame, err := r.frame(1, r.limit)
+	if err != nil {
+		return Message{}, err
+	}
+	return Message{Type: MessageType(frame[0]), Body: frame[headerLen:]}, nil
+}
+
+// Unread makes Next return its last message again.
+func (r *Reader) Unread() { r.next = r.last }
+
+// Ready reports whether Next can return a message without reading from the source.
+func (r *Reader) Ready() bool {
+	unread := r.buf[r.next:r.filled]
+	return len(unread) >= headerLen && int64(len(unread)) > int64(binary.BigEndian.Uint32(unread[1:]))
+}
+
+// frame consumes a frame whose length field starts at the given offset.
+func (r *Reader) frame(lengthAt, limit int) ([]byte, error) {
+	if err := r.fill(lengthAt + 4); err != nil {
+		return nil, err
+	}
+	length := int64(binary.BigEndian.Uint32(r.buf[r.next+lengthAt:]))
+	if length < 4 || length-4 > int64(limit) {
+		return nil, Fatalf(ProtocolViolation, "invalid message length").
+			WithDetail("The message claims %d bytes, and the limit here is %d.", length-4, limit)
+	}
+	size := lengthAt + int(length)
+	if err := r.fill(size); err != nil {
+		return nil, err
+	}
+	r.last, r.next = r.next, r.next+size
+	return r.buf[r.last:r.next:r.next], nil
+}
+
+// fill reads until n bytes are unread.
+func (r *Reader) fill(n int) error {
+	for r.filled-r.next < n {
+		if r.next > 0 && (r.next == r.filled || r.next+n > len(r.buf)) {
+			r.filled = copy(r.buf, r.buf[r.next:r.filled])
+			r.last, r.next = 0, 0
+		}
+		if r.filled == len(r.buf) {
+			r.buf = append(r.buf, make([]byte, min(len(r.buf), n-r.filled))...)
+		}
+		got, err := r.source.Read(r.buf[r.filled:])
+		r.filled += got
+		if err != nil && r.filled-r.next < n {
+			if err == io.EOF && r.filled > r.next {
+				return io.ErrUnexpectedEOF
+			}
+			return err
+		}
+	}
+	return nil
+}

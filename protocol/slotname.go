@@ -1,0 +1,27 @@
+package protocol
+
+import "strings"
+
+// maxNameLen is the longest identifier that PostgreSQL keeps.
+const maxNameLen = 63
+
+// SlotName names a replication slot.
+type SlotName string
+
+// Validate applies PostgreSQL's rules for a new slot's name.
+func (n SlotName) Validate() error {
+	switch {
+	case n == "":
+		return Errorf(InvalidName, `replication slot name "" is too short`)
+	case len(n) > maxNameLen:
+		return Errorf(NameTooLong, "replication slot name %q is too long", n).
+			WithHint("Use at most %d characters.", maxNameLen)
+	case strings.Trim(string(n), "abcdefghijklmnopqrstuvwxyz0123456789_") != "":
+		return Errorf(InvalidName, "replication slot name %q contains invalid character", n).
+			WithHint("Replication slot names may only contain lower case letters, numbers, and the underscore character.")
+	}
+	return nil
+}
+
+// Quoted returns the name as an identifier for a replication command.
+func (n SlotName) Quoted() string { return `"` + strings.ReplaceAll(string(n), `"`, `""`) + `"` }

@@ -1,0 +1,23 @@
+package protocol
+
+// FullXID is a transaction ID with its epoch in the upper half, so that plain
+// comparison holds across wraparound. Zero means "no transaction".
+type FullXID uint64
+
+// firstNormalXID is the lowest ID that a transaction can have. PostgreSQL treats
+// lower ones in feedback as absent, whatever their epoch.
+const firstNormalXID = 3
+
+// NewFullXID joins an epoch and a 32-bit transaction ID.
+func NewFullXID(epoch, xid uint32) FullXID {
+	if xid < firstNormalXID {
+		return 0
+	}
+	return FullXID(epoch)<<32 | FullXID(xid)
+}
+
+// XID returns the 32-bit ID, as pg_replication_slots shows it.
+func (x FullXID) XID() uint32 { return uint32(x) }
+
+// Epoch returns how often the 32-bit ID had wrapped around.
+func (x FullXID) Epoch() uint32 { return uint32(x >> 32) }
