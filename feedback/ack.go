@@ -1,0 +1,37 @@
+package feedback
+
+import "github.com/walrelay/walrelay/protocol"
+
+// AckMode says which position moves the upstream slot.
+type AckMode string
+
+const (
+	// AckSpool acknowledges what is durable in the spool.
+	AckSpool AckMode = "spool"
+	// AckDownstream acknowledges what every consumer has flushed.
+	AckDownstream AckMode = "downstream"
+)
+
+// Status returns the positions to report upstream. None is past durable, not even
+// the write position: it releases commits under synchronous_commit = remote_write,
+// and must survive the death of the relay's process as a standby's does.
+//
+// A server that is shutting down asks for replies until flush reaches what it has
+// sent, and goes by write if flush is zero. So an answer to its request leaves out
+// a flush that is held back; that lets it exit without moving the slot.
+func (s Summary) Status(mode AckMode, durable protocol.LSN, answering bool) protocol.StandbyStatus {
+	upToDurable := func(oldest protocol.LSN) protocol.LSN {
+		if older(oldest, durable) {
+			return min(oldest, durable)
+		}
+		return durable
+	}
+	status := protocol.StandbyStatus{Write: durable, Flush: durable, Apply: upToDurable(s.Replayed.Value)}
+	if mode == AckDownstream {
+		status.Flush = upToDurable(s.Flushed.Value)
+	}
+	if answering && status.Flush < durable {
+		status.Flush = 0
+	}
+	return status
+}

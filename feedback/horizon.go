@@ -1,0 +1,73 @@
+package feedback
+
+import (
+	"math"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// UpstreamHorizon is what the relay knows of its upstream slot's xmins.
+//
+// On a slot, PostgreSQL lets each xmin move only forward: it ignores a lower value,
+// and zero clears the field. So lowering one takes two messages, and between them
+// the slot protects nothing. A connection without a slot can hold any xmin, and
+// stands guard meanwhile.
+type UpstreamHorizon struct {
+	// atMost bounds each of the slot's fields from above; zero if it is clear.
+	atMost protocol.Horizon
+	// told says that a message was sent on this connection, and last is that message.
+	told bool
+	last protocol.Horizon
+}
+
+// UnknownHorizon describes a slot that existed before this connection. The zero
+// UpstreamHorizon describes a slot that was just created.
+func UnknownHorizon() UpstreamHorizon {
+	return UpstreamHorizon{atMost: protocol.Horizon{Xmin: math.MaxUint64, CatalogXmin: math.MaxUint64}}
+}
+
+// HorizonPlan says how to move the upstream slot's xmins.
+type HorizonPlan struct {
+	// Guard, unless zero, must be held by a second connection from before the first
+	// message is sent until the upstream has processed the last.
+	Guard    protocol.FullXID
+	Messages []protocol.Horizon
+}
+
+// Plan returns the steps after which the slot holds exactly want. Call Sent for
+// each message that goes out. If no guard can be had, it is safe to send want alone.
+func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
+	cleared := want
+	if want.Xmin < u.atMost.Xmin {
+		cleared.Xmin = 0
+	}
+	if want.CatalogXmin < u.atMost.CatalogXmin {
+		cleared.CatalogXmin = 0
+	}
+	switch {
+	case cleared != want:
+		// Without a slot there is one xmin for both kinds of row.
+		var guard Oldest[protocol.FullXID]
+		guard.Lower(want.Xmin, "")
+		guard.Lower(want.CatalogXmin, "")
+		return HorizonPlan{Guard: guard.Value, Messages: []protocol.Horizon{cleared, want}}
+	case u.told && u.last == want:
+		return HorizonPlan{}
+	default:
+		return HorizonPlan{Messages: []protocol.Horizon{want}}
+	}
+}
+
+// Sent returns what is known after one more message.
+func (u UpstreamHorizon) Sent(message protocol.Horizon) UpstreamHorizon {
+	apply := func(held, sent protocol.FullXID) protocol.FullXID {
+		if sent == 0 {
+			return 0
+		}
+		return max(held, sent)
+	}
+	return UpstreamHorizon{told: true, last: message, atMost: protocol.Horizon{
+		Xmin:        apply(u.atMost.Xmin, message.Xmin),
+		CatalogXmin: apply(u.atMost.CatalogXmin, message.CatalogXmin),
+	}}
+}

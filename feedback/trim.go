@@ -1,0 +1,47 @@
+package feedback
+
+import "github.com/walrelay/walrelay/protocol"
+
+// Retention is the state of a log, which holds [Start, End).
+type Retention struct {
+	SegmentSize protocol.SegmentSize
+	Start, End  protocol.LSN
+	// Needed is the oldest position that a consumer needs.
+	Needed protocol.LSN
+	// Expired is the position before which everything is older than spool.retain.
+	Expired protocol.LSN
+	// Size and MaxSize are bytes on disk.
+	Size, MaxSize uint64
+}
+
+// TrimPlan says what to do with a log.
+type TrimPlan struct {
+	// Start is where the log should begin: a segment boundary, no lower than now.
+	Start protocol.LSN
+	// Full says that the log is over its limit and only a consumer stands in the way.
+	Full bool
+}
+
+// Plan decides how far to trim. It keeps whole segments, since clients start at a
+// segment's first byte, and always the one with the last byte. Over the size limit
+// it gives up as much of spool.retain as it must, and never what is needed.
+func (r Retention) Plan() TrimPlan {
+	if r.End <= r.Start {
+		return TrimPlan{Start: r.Start}
+	}
+	last := r.SegmentSize.Floor(r.End - 1)
+	allowed := last
+	if r.Needed != 0 {
+		allowed = min(last, r.SegmentSize.Floor(r.Needed))
+	}
+	wanted := r.SegmentSize.Floor(r.Expired)
+	over := r.Size > r.MaxSize
+	if over {
+		excess := float64(r.Size-r.MaxSize) / float64(r.Size)
+		wanted = max(wanted, r.SegmentSize.Next(r.Start+protocol.LSN(excess*float64(r.End-r.Start))))
+	}
+	return TrimPlan{
+		Start: max(r.Start, min(wanted, allowed)),
+		Full:  over && allowed < min(wanted, last),
+	}
+}
