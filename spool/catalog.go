@@ -1,0 +1,104 @@
+package spool
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/cockroachdb/pebble/v2"
+)
+
+// Catalog stores small records. Every write is durable when it returns. It is safe
+// for concurrent use, and each kind of record has one writer.
+type Catalog struct{ db *pebble.DB }
+
+func openCatalog(env environment) (*Catalog, error) {
+	db, err := pebble.Open(env.path(catalogDir), env.options(catalogMemTableSize))
+	if err != nil {
+		return nil, err
+	}
+	return &Catalog{db: db}, nil
+}
+
+// update commits everything that fill adds to a batch, or nothing.
+func (c *Catalog) update(fill func(*pebble.Batch) error) error {
+	batch := c.db.NewBatch()
+	err := fill(batch)
+	if err == nil {
+		err = batch.Commit(pebble.Sync)
+	}
+	if err = errors.Join(err, batch.Close()); err != nil {
+		return fmt.Errorf("write catalog: %w", err)
+	}
+	return nil
+}
+
+func (c *Catalog) remove(key string) error {
+	return c.update(func(b *pebble.Batch) error { return b.Delete([]byte(key), nil) })
+}
+
+func (c *Catalog) read(key string) (value []byte, found bool, err error) {
+	stored, closer, err := c.db.Get([]byte(key))
+	if errors.Is(err, pebble.ErrNotFound) {
+		return nil, false, nil
+	}
+	if err != nil {
+		return nil, false, fmt.Errorf("read catalog record %q: %w", key, err)
+	}
+	return append(value, stored...), true, closer.Close()
+}
+
+// record is what the catalog stores as JSON.
+type record interface {
+	Slot | Login | Upstream | layout
+}
+
+func setRecord[T record](batch *pebble.Batch, key string, r T) error {
+	value, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return batch.Set([]byte(key), value, nil)
+}
+
+func putRecord[T record](c *Catalog, key string, r T) error {
+	return c.update(func(b *pebble.Batch) error { return setRecord(b, key, r) })
+}
+
+func decodeRecord[T record](key string, value []byte) (r T, err error) {
+	if err := json.Unmarshal(value, &r); err != nil {
+		return r, fmt.Errorf("decode catalog record %q: %w", key, err)
+	}
+	return r, nil
+}
+
+// getRecord returns the zero record if there is none.
+func getRecord[T record](c *Catalog, key string) (r T, err error) {
+	value, found, err := c.read(key)
+	if err != nil || !found {
+		return r, err
+	}
+	return decodeRecord[T](key, value)
+}
+
+// listRecords returns the records whose keys begin with prefix, in key order.
+func listRecords[T record](c *Catalog, prefix string) (records []T, err error) {
+	err = scan(c.db, []byte(prefix), prefixEnd(prefix), func(iter *pebble.Iterator) error {
+		for iter.First(); iter.Valid(); iter.Next() {
+			r, err := decodeRecord[T](string(iter.Key()), iter.Value())
+			if err != nil {
+				return err
+			}
+			records = append(records, r)
+		}
+		return nil
+	})
+	return records, err
+}
+
+// prefixEnd returns the first key after those with the prefix, which ends in '/'.
+func prefixEnd(prefix string) []byte {
+	end := []byte(prefix)
+	end[len(end)-1]++
+	return end
+}

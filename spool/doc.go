@@ -1,0 +1,44 @@
+// Package spool keeps the relay's durable state: the WAL log and the catalog.
+//
+// # Data directory, format 1
+//
+//	FORMAT     "1\n". Written last when a directory is set up.
+//	LOCK       Locked by the one process that uses the directory.
+//	catalog/   A small Pebble database of JSON records.
+//	wal/       A Pebble database that holds nothing but WAL.
+//	incoming/  Tables on their way into wal/. Emptied at every start.
+//
+// # The WAL log
+//
+// Each value is a chunk: up to 128 KiB of WAL that lies within one segment and ends
+// on a page boundary or where an upstream message ended. Its key, big-endian:
+//
+//	+--------------+---------------+-------------------------------+
+//	| timeline (4) | first LSN (8) | received, Unix microsecs. (8) |
+//	+--------------+---------------+-------------------------------+
+//
+// The timeline is the newest one that the relay knew when it wrote the chunk, not
+// always the one that the bytes came from. So keys only ever grow, even when the log
+// is cut back to a fork: tables never overlap, nothing is compacted, and what lay
+// past the fork stays set aside under its old keys. The catalog lists the branches,
+// that is, from which LSN on which key timeline counts. The time serves retention,
+// and stands in the key so that a value can go from the socket to a table uncopied.
+//
+// The log's end is not stored: it is the end of the last chunk. Its start is in the
+// catalog, and moves there before chunks are removed.
+//
+// Invariants:
+//   - The chunks in [start, end) have no gap, before and after any crash. Every
+//     batch is synced, and batches and tables become durable strictly in order.
+//   - A reader sees a chunk only once it is synced. Pebble shows it earlier, so
+//     readers go by a View.
+//   - The segment with the last chunk is never trimmed.
+//
+// # The catalog
+//
+//	wal              system identifier, segment size, history, branches and start
+//	history/<hex id> a timeline history file, as it came
+//	upstream         the upstream slot's name and the upstream's settings
+//	slot/<name>      a Slot
+//	login/<role>     a Login
+package spool

@@ -1,0 +1,104 @@
+package spool
+
+import (
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	slotPrefix  = "slot/"
+	loginPrefix = "login/"
+	upstreamKey = "upstream"
+)
+
+// SlotPhase says where a slot lives.
+type SlotPhase string
+
+const (
+	// SlotOwned is a slot that only the relay has.
+	SlotOwned SlotPhase = "owned"
+	// SlotTakingOver is a slot whose original is still on the upstream.
+	SlotTakingOver SlotPhase = "taking_over"
+	// SlotReleasing is a slot that is being put back on the upstream.
+	SlotReleasing SlotPhase = "releasing"
+	// SlotReleased marks a slot that went back, so that it is not taken over again
+	// before its consumer has left. It claims nothing.
+	SlotReleased SlotPhase = "released"
+)
+
+// Slot is a consumer's durable position.
+type Slot struct {
+	Name  protocol.SlotName `json:"name"`
+	Phase SlotPhase         `json:"phase"`
+	// Flushed is the slot's restart_lsn; zero until it reserves WAL.
+	Flushed  protocol.LSN     `json:"flushed,omitzero"`
+	Replayed protocol.LSN     `json:"replayed,omitzero"`
+	Horizon  protocol.Horizon `json:"horizon,omitzero"`
+	// InactiveSince is zero while a consumer streams, and if one did when the relay stopped.
+	InactiveSince time.Time `json:"inactive_since,omitzero"`
+	// Invalidated says that the slot lost its WAL to spool.max_size. It claims nothing.
+	Invalidated bool `json:"invalidated,omitzero"`
+	// Twin is the upstream's slot of the same name, in any phase but SlotOwned.
+	Twin Twin `json:"twin,omitzero"`
+}
+
+// Twin is where a slot on the upstream stood when the relay last set it aside.
+type Twin struct {
+	Position protocol.LSN `json:"position,omitzero"`
+	// Hidden says that the upstream would not tell the position.
+	Hidden bool `json:"hidden,omitzero"`
+}
+
+// Slots returns every slot, by name.
+func (c *Catalog) Slots() ([]Slot, error) { return listRecords[Slot](c, slotPrefix) }
+
+// PutSlots creates or replaces slots, all or none.
+func (c *Catalog) PutSlots(slots ...Slot) error {
+	return c.update(func(b *pebble.Batch) error {
+		for _, slot := range slots {
+			if err := setRecord(b, slotPrefix+string(slot.Name), slot); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// DeleteSlot removes a slot, if it exists.
+func (c *Catalog) DeleteSlot(name protocol.SlotName) error {
+	return c.remove(slotPrefix + string(name))
+}
+
+// Login records that the upstream admitted a role for physical replication. It
+// holds no secret.
+type Login struct {
+	Role string `json:"role"`
+	// Parameters are the ParameterStatus values that the upstream sent.
+	Parameters map[string]string `json:"parameters"`
+}
+
+// Logins returns every login.
+func (c *Catalog) Logins() ([]Login, error) { return listRecords[Login](c, loginPrefix) }
+
+// PutLogin creates or replaces a login.
+func (c *Catalog) PutLogin(login Login) error { return putRecord(c, loginPrefix+login.Role, login) }
+
+// DeleteLogin removes a role's login, if it exists.
+func (c *Catalog) DeleteLogin(role string) error { return c.remove(loginPrefix + role) }
+
+// Upstream is what the relay remembers of its upstream.
+type Upstream struct {
+	// Slot is the relay's own slot there. It is recorded before it is created.
+	Slot protocol.SlotName `json:"slot,omitzero"`
+	// Settings are answers to SHOW, kept for outages.
+	Settings map[string]string `json:"settings,omitzero"`
+}
+
+// Upstream returns the record, which is zero before first contact.
+func (c *Catalog) Upstream() (Upstream, error) { return getRecord[Upstream](c, upstreamKey) }
+
+// PutUpstream replaces the record.
+func (c *Catalog) PutUpstream(u Upstream) error { return putRecord(c, upstreamKey, u) }

@@ -1,0 +1,78 @@
+package spool
+
+import (
+	"encoding/binary"
+	"fmt"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	layoutKey     = "wal"
+	historyPrefix = "history/"
+	chunkKeyLen   = 20
+)
+
+// layout is the catalog's description of the WAL log. Once stored it is immutable.
+type layout struct {
+	SystemID    protocol.SystemID    `json:"system_id,string"`
+	SegmentSize protocol.SegmentSize `json:"segment_size"`
+	History     protocol.History     `json:"history"`
+	// Branches increase in both fields, and the first begins at or before Start.
+	Branches []branch     `json:"branches"`
+	Start    protocol.LSN `json:"start"`
+}
+
+// branch says under which key timeline the log's chunks stand, from an LSN up to
+// the next branch.
+type branch struct {
+	Timeline protocol.TimelineID `json:"timeline"`
+	From     protocol.LSN        `json:"from"`
+}
+
+// branchAt returns the branch that holds the byte at pos, and where that branch ends.
+func (l *layout) branchAt(pos protocol.LSN) (branch, protocol.LSN) {
+	i, end := len(l.Branches)-1, protocol.MaxLSN
+	for i > 0 && l.Branches[i].From > pos {
+		i, end = i-1, l.Branches[i].From
+	}
+	return l.Branches[i], end
+}
+
+// bound returns a key that sorts just before any chunk of the branch that starts at pos.
+func (b branch) bound(pos protocol.LSN) []byte {
+	return b.appendBound(make([]byte, 0, chunkKeyLen), pos)
+}
+
+func (b branch) appendBound(dst []byte, pos protocol.LSN) []byte {
+	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(dst, uint32(b.Timeline)), uint64(pos))
+}
+
+func (b branch) appendKey(dst []byte, start protocol.LSN, received time.Time) []byte {
+	return binary.BigEndian.AppendUint64(b.appendBound(dst, start), uint64(received.UnixMicro()))
+}
+
+// chunk is one entry of the log. Its data belongs to the iterator it came from.
+type chunk struct {
+	start    protocol.LSN
+	received time.Time
+	data     []byte
+}
+
+func (c chunk) end() protocol.LSN { return c.start + protocol.LSN(len(c.data)) }
+
+func decodeChunk(key, value []byte) (chunk, error) {
+	if len(key) != chunkKeyLen {
+		return chunk{}, fmt.Errorf("damaged key %x", key)
+	}
+	return chunk{
+		start:    protocol.LSN(binary.BigEndian.Uint64(key[4:])),
+		received: time.UnixMicro(int64(binary.BigEndian.Uint64(key[12:]))),
+		data:     value,
+	}, nil
+}
+
+func historyKey(timeline protocol.TimelineID) string {
+	return fmt.Sprintf("%s%08X", historyPrefix, uint32(timeline))
+}

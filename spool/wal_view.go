@@ -1,0 +1,133 @@
+package spool
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// ErrMissing says that WAL within a view's range is not in the log. Either it was
+// trimmed after the view was taken, or the log is damaged.
+var ErrMissing = errors.New("WAL is missing from the spool")
+
+// View is the WAL log at one moment: the durable bytes [Start, End) of one history.
+// It is immutable and pins no files. Apart from Started and Changed, its methods
+// need a log that has begun.
+type View struct {
+	db      *pebble.DB
+	layout  *layout
+	end     protocol.LSN
+	tail    tail
+	changed chan struct{}
+}
+
+// Started reports whether the log has begun.
+func (v *View) Started() bool { return v.layout.History != nil }
+
+// Changed is closed once there is a newer view.
+func (v *View) Changed() <-chan struct{} { return v.changed }
+
+// SystemID returns the cluster that the WAL belongs to.
+func (v *View) SystemID() protocol.SystemID { return v.layout.SystemID }
+
+// SegmentSize returns the cluster's wal_segment_size.
+func (v *View) SegmentSize() protocol.SegmentSize { return v.layout.SegmentSize }
+
+// History returns the history that the log follows. Its newest timelines may begin
+// past End.
+func (v *View) History() protocol.History { return v.layout.History }
+
+// Timeline returns the timeline at End.
+func (v *View) Timeline() protocol.TimelineID { return v.layout.History.At(v.end) }
+
+// Start returns the first position, which is a segment boundary.
+func (v *View) Start() protocol.LSN { return v.layout.Start }
+
+// End returns the durable position.
+func (v *View) End() protocol.LSN { return v.end }
+
+// Recent returns WAL from pos on if it is still in shared memory, else nil. The
+// result ends where a message may end, stays valid, and must not be changed.
+func (v *View) Recent(pos protocol.LSN) []byte { return v.tail.read(pos, v.end) }
+
+// Read returns WAL from pos on, for Start <= pos < End. The result ends where a
+// message may end. It lies in buf, which must hold protocol.MaxWALPayload bytes.
+func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
+	if pos < v.Start() || pos >= v.end {
+		return nil, fmt.Errorf("read WAL at %s: %w", pos, ErrMissing)
+	}
+	b, branchEnd := v.layout.branchAt(pos)
+	limit := min(branchEnd, v.end)
+	out := buf[:0]
+	err := scan(v.db, b.bound(b.From), b.bound(limit), func(iter *pebble.Iterator) error {
+		next := pos
+		for valid := iter.SeekLT(b.bound(pos + 1)); valid; valid = iter.Next() {
+			c, err := decodeChunk(iter.Key(), iter.Value())
+			if err != nil {
+				return err
+			}
+			if c.start > next || c.end() <= next {
+				break
+			}
+			data := c.data[next-c.start : min(c.end(), limit)-c.start]
+			if len(out)+len(data) > len(buf) {
+				break
+			}
+			out, next = append(out, data...), next+protocol.LSN(len(data))
+			// Stop while the next chunk is sure to fit, rather than decompress it twice.
+			if len(out) >= protocol.MaxWALPayload && len(buf)-len(out) < protocol.MaxWALPayload {
+				break
+			}
+		}
+		return nil
+	})
+	if err == nil && len(out) == 0 {
+		err = ErrMissing
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read WAL at %s: %w", pos, err)
+	}
+	return out, nil
+}
+
+// ReceivedAt returns when the byte at pos arrived, for Start <= pos < End.
+func (v *View) ReceivedAt(pos protocol.LSN) (time.Time, error) {
+	b, _ := v.layout.branchAt(pos)
+	end, received, err := v.lastChunk(b, pos+1)
+	if err == nil && end <= pos {
+		err = ErrMissing
+	}
+	if err != nil {
+		return time.Time{}, fmt.Errorf("read WAL at %s: %w", pos, err)
+	}
+	return received, nil
+}
+
+// lastChunk describes the branch's last chunk that starts before the given position.
+// If there is none, end is the beginning of the branch.
+func (v *View) lastChunk(b branch, before protocol.LSN) (end protocol.LSN, received time.Time, err error) {
+	end = b.From
+	err = scan(v.db, b.bound(b.From), b.bound(before), func(iter *pebble.Iterator) error {
+		if !iter.Last() {
+			return nil
+		}
+		c, err := decodeChunk(iter.Key(), iter.Value())
+		end, received = c.end(), c.received
+		return err
+	})
+	return end, received, err
+}
+
+// findEnd derives the durable position of a log that was just opened.
+func (v *View) findEnd() (protocol.LSN, error) {
+	last, _ := v.layout.branchAt(protocol.MaxLSN)
+	end, _, err := v.lastChunk(last, protocol.MaxLSN)
+	if err == nil && end < v.Start() {
+		err = fmt.Errorf("it should hold WAL from %s on, but ends at %s: %w", v.Start(), end, ErrMissing)
+	}
+	return end, err
+}
