@@ -1,0 +1,147 @@
+// Package config reads the relay's settings: flags over environment over a TOML
+// file over defaults. One table describes every setting, so the three sources accept
+// the same values and give the same errors. No error repeats a connection string.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"go.uber.org/zap/zapcore"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Config is the relay's settings, checked.
+type Config struct {
+	// Name is the application_name of the WAL connection and the name of its slot.
+	Name     protocol.SlotName
+	DataDir  string
+	Listen   string
+	Upstream Upstream
+	Consumer Consumer
+	Spool    Spool
+	Feedback Feedback
+	Auth     Auth
+	Log      Log
+}
+
+// Upstream is the [upstream] table.
+type Upstream struct {
+	Conninfo string
+	Ack      feedback.AckMode
+	// AckSlots, if not empty, are the only slots that count for positions.
+	AckSlots []protocol.SlotName
+	TakeOver bool
+	// Timeout is zero to go by the upstream's wal_sender_timeout.
+	Timeout time.Duration
+}
+
+// Consumer is the [consumer] table.
+type Consumer struct {
+	// Timeout is zero to go by the upstream's wal_sender_timeout.
+	Timeout        time.Duration
+	MaxConnections int
+}
+
+// WhenFull says what gives way when slots hold the spool at its size limit.
+type WhenFull string
+
+const (
+	// Wait stops receiving, so that WAL piles up on the upstream.
+	Wait WhenFull = "wait"
+	// Evict invalidates the slot that is furthest behind.
+	Evict WhenFull = "evict"
+)
+
+// Spool is the [spool] table.
+type Spool struct {
+	// MaxSize is zero for 80% of what the volume can give.
+	MaxSize uint64
+	// Retain may be zero; then a consumer without a slot may find its WAL gone.
+	Retain   time.Duration
+	WhenFull WhenFull
+}
+
+// Feedback is the [feedback] table.
+type Feedback struct {
+	// XminTimeout may be zero; then an abandoned slot holds back VACUUM for ever.
+	XminTimeout time.Duration
+}
+
+// AuthMethod says how clients prove who they are.
+type AuthMethod string
+
+const (
+	// SCRAM admits the role and password of the upstream connection.
+	SCRAM AuthMethod = "scram-sha-256"
+	// Trust asks for no password.
+	Trust AuthMethod = "trust"
+)
+
+// Auth is the [auth] table.
+type Auth struct{ Method AuthMethod }
+
+// LogFormat is the encoding of log lines.
+type LogFormat string
+
+// The log formats.
+const (
+	Console LogFormat = "console"
+	JSON    LogFormat = "json"
+)
+
+// Log is the [log] table.
+type Log struct {
+	Format LogFormat
+	Level  zapcore.Level
+}
+
+// Sources are where settings come from.
+type Sources struct {
+	// File is the path of a TOML file, or empty for the one that WALRELAY_CONFIG names, if any.
+	File string
+	// Getenv looks up an environment variable. An empty one counts as unset.
+	Getenv func(string) string
+	// Flags has the value of each flag that was given, by Setting.Flag.
+	Flags map[string]string
+}
+
+// Load reads and checks the settings. Only the data directory is required.
+func Load(sources Sources) (*Config, error) {
+	c := &Config{}
+	for _, s := range settings {
+		if s.Default != "" {
+			if err := s.set(c, s.Default); err != nil {
+				return nil, fmt.Errorf("default of %s: %w", s.Key, err)
+			}
+		}
+	}
+	if sources.File == "" {
+		sources.File = sources.Getenv("WALRELAY_CONFIG")
+	}
+	if sources.File != "" {
+		if err := c.loadFile(sources.File); err != nil {
+			return nil, err
+		}
+	}
+	for _, s := range settings {
+		origin := "--" + s.Flag
+		value, given := sources.Flags[s.Flag]
+		if !given {
+			origin, value = s.Env(), sources.Getenv(s.Env())
+		}
+		if given || value != "" {
+			if err := s.set(c, strings.TrimSpace(value)); err != nil {
+				return nil, fmt.Errorf("%s: %w", origin, err)
+			}
+		}
+	}
+	if c.DataDir == "" {
+		return nil, errors.New("no data directory: give --data-dir, WALRELAY_DATA_DIR or data_dir in the config file")
+	}
+	return c, nil
+}

@@ -1,0 +1,162 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const maxFileSize = 1 << 20
+
+func (c *Config) loadFile(path string) error {
+	content, err := readText(path)
+	if err != nil {
+		return fmt.Errorf("read config file: %w", err)
+	}
+	// Decoding checks the syntax and finds repeated keys, but loses the line numbers.
+	if err := toml.Unmarshal(content, &struct{}{}); err != nil {
+		return syntaxError(path, err)
+	}
+	f := &fileReader{config: c, path: path}
+	f.parser.Reset(content)
+	if err := f.read(); err != nil {
+		return err
+	}
+	if c.DataDir != "" && !filepath.IsAbs(c.DataDir) {
+		c.DataDir = filepath.Join(filepath.Dir(path), c.DataDir)
+	}
+	return nil
+}
+
+// readText returns a file as UTF-8 without a byte order mark.
+func readText(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	content, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(encoding.Nop.NewDecoder())), maxFileSize+1))
+	if len(content) > maxFileSize {
+		err = fmt.Errorf("%s is larger than %d kB", path, maxFileSize>>10)
+	}
+	return content, errors.Join(err, f.Close())
+}
+
+func syntaxError(path string, err error) error {
+	message := strings.TrimPrefix(err.Error(), "toml: ")
+	decodeErr, ok := errors.AsType[*toml.DecodeError](err)
+	if !ok {
+		return fmt.Errorf("%s: %s", path, message)
+	}
+	line, _ := decodeErr.Position()
+	if strings.Contains(message, "already") {
+		return fmt.Errorf("%s:%d: %s; keep only one", path, line, message)
+	}
+	return fmt.Errorf(`%s:%d: %s; write key = "value", with text, sizes and durations in straight double quotes`, path, line, message)
+}
+
+// fileReader walks a valid TOML document and applies each key.
+type fileReader struct {
+	config *Config
+	path   string
+	parser unstable.Parser
+}
+
+func (f *fileReader) read() error {
+	table := ""
+	for f.parser.NextExpression() {
+		node := f.parser.Expression()
+		if node.Kind == unstable.KeyValue {
+			if err := f.keyValue(table, node); err != nil {
+				return err
+			}
+			continue
+		}
+		var where string
+		table, where = f.key("", node)
+		if tables := tableNames(); !slices.Contains(tables, table) {
+			if near := nearest(table, tables); near != "" {
+				return fmt.Errorf("%s: unknown table %q; did you mean [%s]?", where, table, near)
+			}
+			return fmt.Errorf("%s: unknown table %q; use one of: %s", where, table, strings.Join(tables, ", "))
+		}
+		if node.Kind == unstable.ArrayTable {
+			return fmt.Errorf("%s: there is only one %s table; write [%s]", where, table, table)
+		}
+	}
+	return f.parser.Error()
+}
+
+func tableNames() (names []string) {
+	for _, s := range settings {
+		if table, _ := splitKey(s.Key); table != "" && !slices.Contains(names, table) {
+			names = append(names, table)
+		}
+	}
+	return names
+}
+
+// key returns a node's dotted key within a table, and its file and line.
+func (f *fileReader) key(table string, node *unstable.Node) (key, where string) {
+	key = table
+	for parts := node.Key(); parts.Next(); {
+		key = strings.TrimPrefix(key+"."+string(parts.Node().Data), ".")
+		where = fmt.Sprintf("%s:%d", f.path, f.parser.Shape(parts.Node().Raw).Start.Line)
+	}
+	return key, where
+}
+
+func (f *fileReader) keyValue(table string, node *unstable.Node) error {
+	key, where := f.key(table, node)
+	value := node.Value()
+	i := slices.IndexFunc(settings, func(s Setting) bool { return s.Key == key })
+	if i < 0 && value.Kind == unstable.InlineTable {
+		for children := value.Children(); children.Next(); {
+			if err := f.keyValue(key, children.Node()); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	if i < 0 {
+		return fmt.Errorf("%s: unknown key %q; %s", where, key, suggestKey(key))
+	}
+	text, err := valueText(value, settings[i].list)
+	if err == nil {
+		err = settings[i].set(f.config, text)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %s: %w", where, key, err)
+	}
+	return nil
+}
+
+// valueText returns a value as it would be written on the command line.
+func valueText(value *unstable.Node, list bool) (string, error) {
+	switch {
+	case value.Kind == unstable.Array && list:
+		var items []string
+		for children := value.Children(); children.Next(); {
+			item, err := valueText(children.Node(), false)
+			if err != nil {
+				return "", err
+			}
+			items = append(items, item)
+		}
+		return strings.Join(items, ","), nil
+	case value.Kind == unstable.Array || value.Kind == unstable.InlineTable:
+		return "", errors.New("expected a single value; remove the brackets")
+	case value.Kind == unstable.Integer:
+		return strings.ReplaceAll(string(value.Data), "_", ""), nil
+	}
+	return strings.TrimSpace(string(value.Data)), nil
+}

@@ -1,0 +1,46 @@
+package receiver
+
+import (
+	"errors"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+var (
+	errNotStreaming       = errors.New("the relay is not streaming from the upstream")
+	errSpoolFull    error = protocol.Errorf(protocol.ConfigurationLimitExceeded, "the spool has reached spool.max_size").
+			WithDetail("WAL piles up on the upstream until there is room.").
+			WithHint("Let the slot that is furthest behind catch up, drop it, or raise spool.max_size.")
+)
+
+// haltError says that the upstream's WAL does not continue the spool's.
+type haltError struct{ error }
+
+func (e haltError) Unwrap() error { return e.error }
+
+// nameTakenError says that somebody else has the relay's slot name.
+type nameTakenError struct{ error }
+
+func (r *Receiver) nameTaken() error {
+	name := r.Dialer.Name()
+	return nameTakenError{protocol.Errorf(protocol.DuplicateObject,
+		"replication slot %q exists on the upstream, and this data directory did not create it", name).
+		WithHint("If another relay uses it, choose another --name. If it is left over, run SELECT pg_drop_replication_slot('%s') there.", name)}
+}
+
+// halt gives a cause the remedy that all of its kind share.
+func (r *Receiver) halt(cause *protocol.Error) error {
+	return haltError{cause.WithHint("Point the relay at a server whose WAL continues the spool's. Otherwise let consumers "+
+		"drain the spool, drop the slot %q on the upstream, and start the relay on an empty data directory.", r.Dialer.Name())}
+}
+
+func (r *Receiver) gap(view *spool.View, cause error) error {
+	return r.halt(protocol.Errorf(protocol.UndefinedFile,
+		"gap in WAL: the spool ends at %s, and the upstream no longer has what follows", view.End()).
+		WithDetail("The upstream says: %v.", cause))
+}
+
+func (r *Receiver) diverged(format string, args ...any) error {
+	return r.halt(protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...))
+}

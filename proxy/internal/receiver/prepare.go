@@ -1,0 +1,209 @@
+package receiver
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/units"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// maxHistoryFiles is how many of the newest timelines' history files are kept.
+const maxHistoryFiles = 1000
+
+// beginLog makes first contact: it creates the upstream slot and starts the WAL log
+// in the upstream's present segment.
+func (r *Receiver) beginLog(ctx context.Context, conn *upstream.Conn) error {
+	if major := conn.MajorVersion(); major < 14 {
+		return fmt.Errorf("the upstream is PostgreSQL %d, and walrelay needs 14 or later", major)
+	}
+	if err := r.claimSlot(ctx, conn); err != nil {
+		return err
+	}
+	// Only now, so that the slot already holds the position.
+	identity, err := conn.Identify()
+	if err != nil {
+		return err
+	}
+	if err := r.readSettings(conn); err != nil {
+		return err
+	}
+	source, err := r.describe(conn, identity)
+	if err != nil {
+		return err
+	}
+	return r.wal.Begin(source, identity.Flushed)
+}
+
+// claimSlot creates the upstream slot. It records the name first, so that after a
+// crash the slot is known as ours, and looks before that, so that another's never is.
+func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
+	name, resumed := r.Dialer.Name(), r.record.Load().Slot != ""
+	if !resumed {
+		info, err := conn.InspectSlot(ctx, name)
+		if err != nil {
+			return err
+		}
+		if info.Exists {
+			return r.nameTaken()
+		}
+		if err := r.store(spool.Upstream{Slot: name}); err != nil {
+			return err
+		}
+	}
+	err := conn.CreateSlot(name)
+	switch code := protocol.CodeOf(err); {
+	case err == nil:
+		r.Log.Info("created the upstream slot", zap.String("slot", string(name)))
+		return nil
+	case code == protocol.DuplicateObject && resumed:
+		return nil
+	case code == protocol.DuplicateObject:
+		return errors.Join(r.nameTaken(), r.store(spool.Upstream{}))
+	}
+	return fmt.Errorf("create the upstream slot: %w", err)
+}
+
+// describe fetches what the spool must know of the upstream's WAL.
+func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (spool.Source, error) {
+	text, _ := r.Setting("wal_segment_size")
+	size, err := units.ParseSize(text)
+	if err != nil || size > 1<<30 || !protocol.SegmentSize(size).Valid() {
+		return spool.Source{}, fmt.Errorf("the upstream has an invalid wal_segment_size %q", text)
+	}
+	source := spool.Source{
+		SystemID: identity.SystemID, SegmentSize: protocol.SegmentSize(size),
+		HistoryFiles: map[protocol.TimelineID][]byte{},
+	}
+	// Not only ancestors: a standby asks for every file up to the newest.
+	for timeline := identity.Timeline; timeline > 1 && identity.Timeline-timeline < maxHistoryFiles; timeline-- {
+		content, found, err := conn.HistoryFile(timeline)
+		if err != nil {
+			return spool.Source{}, err
+		}
+		if found {
+			source.HistoryFiles[timeline] = content
+		}
+	}
+	source.History, err = protocol.ParseHistory(identity.Timeline, source.HistoryFiles[identity.Timeline])
+	return source, err
+}
+
+// check makes sure, before every START, that the upstream can continue the spool.
+// It follows a newer timeline, which cuts the spool back to the fork.
+func (r *Receiver) check(conn *upstream.Conn) error {
+	identity, err := conn.Identify()
+	if err != nil {
+		return err
+	}
+	view := r.wal.View()
+	if identity.SystemID != view.SystemID() {
+		return r.diverged("the upstream is another database system: its identifier is %d, the spool's is %d",
+			identity.SystemID, view.SystemID())
+	}
+	tip := view.History().Tip()
+	if identity.Timeline < tip {
+		return r.diverged("the upstream is on timeline %d, behind the spool's timeline %d", identity.Timeline, tip)
+	}
+	if identity.Timeline == tip {
+		if err := r.compareHistory(conn, tip); err != nil {
+			return err
+		}
+	}
+	if err := r.readSettings(conn); err != nil {
+		return err
+	}
+	if identity.Timeline > tip {
+		if err := r.follow(conn, identity); err != nil {
+			return err
+		}
+	}
+	r.upstreamEnd.Store(uint64(identity.Flushed))
+	if end := r.wal.View().End(); identity.Flushed < end {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the upstream's WAL ends before the spool's end %s", end).
+			WithDetail("It reaches %s.", identity.Flushed).
+			WithHint("A standby or relay will catch up by itself. A primary has lost WAL, or was restored from a copy.")
+	}
+	return nil
+}
+
+// compareHistory tells apart two promotions that arrived at the same timeline number.
+func (r *Receiver) compareHistory(conn *upstream.Conn, tip protocol.TimelineID) error {
+	theirs, _, err := conn.HistoryFile(tip)
+	if err != nil {
+		return err
+	}
+	ours, _, err := r.wal.HistoryFile(tip)
+	if err == nil && !bytes.Equal(ours, theirs) {
+		return r.diverged("the upstream's timeline %d is not the spool's timeline %d: their history files differ", tip, tip)
+	}
+	return err
+}
+
+func (r *Receiver) follow(conn *upstream.Conn, identity upstream.Identity) error {
+	source, err := r.describe(conn, identity)
+	if err != nil {
+		return err
+	}
+	view := r.wal.View()
+	fork := view.History().Fork(source.History)
+	if fork == 0 || source.SegmentSize != view.SegmentSize() {
+		return r.diverged("the upstream's timeline %d shares no history with the spool's timeline %d",
+			identity.Timeline, view.History().Tip())
+	}
+	if err := r.Claims.CutBack(fork); err != nil {
+		return err
+	}
+	if err := r.wal.Follow(source); err != nil {
+		return err
+	}
+	log := r.Log.With(zap.Uint32("timeline", uint32(identity.Timeline)), zap.Stringer("fork", fork))
+	if view.End() > fork {
+		log.Warn("following a new timeline; WAL past the fork is set aside", zap.Uint64("bytes", view.End().Since(fork)))
+	} else {
+		log.Info("following a new timeline")
+	}
+	return nil
+}
+
+// start begins a stream on the upstream slot. If the slot is gone, as after a
+// promotion, or was invalidated, it makes a new one and says so.
+func (r *Receiver) start(ctx context.Context, conn *upstream.Conn, pos protocol.LSN) (_ *upstream.Stream, recreated bool, err error) {
+	view, name := r.wal.View(), r.Dialer.Name()
+	timeline := upstream.TimelineFor(view.History(), view.SegmentSize(), pos)
+
+	// Before 18 an invalidated slot still streams, but it no longer holds anything.
+	usable := true
+	if conn.CanReadSlots() {
+		info, err := conn.InspectSlot(ctx, name)
+		if err != nil {
+			return nil, false, err
+		}
+		if info.Logical {
+			return nil, false, r.nameTaken()
+		}
+		usable = info.Position != 0
+	}
+	if usable {
+		stream, err := conn.Start(name, pos, timeline)
+		code := protocol.CodeOf(err)
+		invalidated := code == protocol.ObjectNotInPrerequisiteState && conn.CanReadSlots()
+		if code != protocol.UndefinedObject && !invalidated {
+			return stream, false, err
+		}
+	}
+	if err := conn.DropSlot(name); err != nil {
+		return nil, false, err
+	}
+	if err := conn.CreateSlot(name); err != nil {
+		return nil, false, fmt.Errorf("recreate the upstream slot: %w", err)
+	}
+	stream, err := conn.Start(name, pos, timeline)
+	return stream, true, err
+}

@@ -1,0 +1,214 @@
+// Package receiver streams WAL from the upstream into the spool, and reports the
+// consumers' claims back.
+//
+// It is the only writer of the WAL log. Nothing is acknowledged before it is durable,
+// nor before the upstream's WAL has been found to continue the spool's.
+package receiver
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const (
+	minBackoff = 100 * time.Millisecond
+	maxBackoff = 5 * time.Second
+)
+
+// Claims are what the consumers ask the relay to keep.
+type Claims interface {
+	Summary() feedback.Summary
+	// Changed has a value whenever Summary may have changed since it was last received from.
+	Changed() <-chan struct{}
+	// CutBack durably moves positions past a fork back to it.
+	CutBack(fork protocol.LSN) error
+}
+
+// Room says whether the spool may grow.
+type Room interface {
+	Full() bool
+	// Wait returns once it is not full, or the context ends.
+	Wait(ctx context.Context)
+}
+
+// Options are a Receiver's settings and collaborators.
+type Options struct {
+	Config config.Upstream
+	Dialer *upstream.Dialer
+	Spool  *spool.Spool
+	Claims Claims
+	Room   Room
+	// BeforeDial is called before each connection with the error of the one before.
+	BeforeDial func(ctx context.Context, previous error)
+	Log        *zap.Logger
+}
+
+// State is what the receiver is doing.
+type State string
+
+// The states.
+const (
+	Connecting State = "connecting"
+	Streaming  State = "streaming"
+	// Paused means that the spool is full.
+	Paused State = "paused"
+	// Halted means that the upstream's WAL does not continue the spool's. The receiver
+	// keeps checking, but it usually takes an operator.
+	Halted State = "halted"
+)
+
+// Status is a snapshot of the receiver.
+type Status struct {
+	State State
+	Since time.Time
+	// Address is the server last reached, or else the first one configured.
+	Address string
+	// Problem says why it is not streaming.
+	Problem *protocol.Error
+	// Warning says why the upstream may not be keeping the rows that consumers need.
+	Warning string
+	// Ack is the mode in force.
+	Ack feedback.AckMode
+	// UpstreamEnd is how far the upstream's WAL was last known to reach.
+	UpstreamEnd protocol.LSN
+}
+
+// Receiver keeps one stream going, whatever happens to the upstream.
+type Receiver struct {
+	Options
+	wal *spool.WAL
+
+	record      atomic.Pointer[spool.Upstream]
+	upstreamEnd atomic.Uint64
+	// reporter is nil between streams.
+	reporter atomic.Pointer[reporter]
+
+	mu     sync.Mutex
+	status Status
+}
+
+// New returns a receiver that has not connected yet.
+func New(options Options) (*Receiver, error) {
+	record, err := options.Spool.Catalog().Upstream()
+	if err != nil {
+		return nil, err
+	}
+	if name := options.Dialer.Name(); record.Slot != "" && record.Slot != name {
+		return nil, protocol.Errorf(protocol.InvalidParameterValue,
+			"the data directory belongs to the relay named %q, not %q", record.Slot, name).
+			WithHint("Start it with --name %s, or give this relay a directory of its own.", record.Slot)
+	}
+	r := &Receiver{Options: options, wal: options.Spool.WAL()}
+	r.record.Store(&record)
+	r.status = Status{State: Connecting, Since: time.Now(), Address: options.Dialer.Address()}
+	return r, nil
+}
+
+// Run streams and reconnects until ctx ends. It fails only if the relay must not run.
+func (r *Receiver) Run(ctx context.Context) error {
+	var previous error
+	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		r.Room.Wait(ctx)
+		r.BeforeDial(ctx, previous)
+		began := time.Now()
+		previous = r.connectAndStream(ctx)
+		if ctx.Err() != nil {
+			return nil
+		}
+		if taken, ok := errors.AsType[nameTakenError](previous); ok {
+			return taken.error
+		}
+		if s := r.Status(); s.State == Streaming && time.Since(began) > time.Second {
+			backoff = minBackoff
+		}
+		r.noteFailure(previous)
+		select {
+		case <-time.After(backoff):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// connectAndStream uses one connection for as long as it lasts.
+func (r *Receiver) connectAndStream(ctx context.Context) error {
+	conn, err := r.Dialer.Dial(ctx, upstream.ForWAL)
+	if err != nil {
+		return err
+	}
+	r.update(func(s *Status) { s.Address = conn.RemoteAddr().String() })
+	for err == nil {
+		err = r.streamTimeline(ctx, conn)
+	}
+	conn.Close()
+	// Our old walsender keeps the slot until its own timeout. If it has none, end its
+	// command. Otherwise leave it be: blocked on sending the error, it would never time out.
+	if errors.Is(err, upstream.ErrStalled) && r.SenderTimeout() == 0 {
+		if cancelErr := conn.Cancel(ctx); cancelErr != nil {
+			r.Log.Debug("could not cancel the stalled walsender", zap.Error(cancelErr))
+		}
+	}
+	return err
+}
+
+// Status returns the present state.
+func (r *Receiver) Status() Status {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s := r.status
+	s.Ack, s.UpstreamEnd = r.ackMode(), protocol.LSN(r.upstreamEnd.Load())
+	return s
+}
+
+func (r *Receiver) update(change func(*Status)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	before := r.status.State
+	change(&r.status)
+	if r.status.State != before {
+		r.status.Since = time.Now()
+	}
+}
+
+// noteFailure records why streaming ended, and logs it unless it is a repeat.
+func (r *Receiver) noteFailure(err error) {
+	state, level, problem := Connecting, zap.WarnLevel, protocol.Describe(err)
+	if _, halted := errors.AsType[haltError](err); halted {
+		state, level = Halted, zap.ErrorLevel
+	} else if errors.Is(err, errSpoolFull) {
+		state = Paused
+	}
+	r.update(func(s *Status) {
+		if s.Problem == nil || s.Problem.Message != problem.Message {
+			fields := []zap.Field{zap.String("state", string(state)), zap.Error(err)}
+			for key, text := range map[string]string{"detail": problem.Detail, "hint": problem.Hint} {
+				if text != "" {
+					fields = append(fields, zap.String(key, text))
+				}
+			}
+			r.Log.Log(level, "not streaming from the upstream", fields...)
+		}
+		s.State, s.Problem = state, problem
+	})
+}
+
+// ConfirmHorizon returns once the upstream slot is known to hold the consumers'
+// present horizon. It fails if the relay is not streaming.
+func (r *Receiver) ConfirmHorizon(ctx context.Context) error {
+	reporter := r.reporter.Load()
+	if reporter == nil {
+		return errNotStreaming
+	}
+	return reporter.confirmHorizon(ctx)
+}

@@ -1,0 +1,107 @@
+package receiver
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/internal/units"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// defaultTimeout stands in when the upstream has no wal_sender_timeout.
+const defaultTimeout = time.Minute
+
+// storedSettings are what replication clients ask for, or the relay itself needs.
+var storedSettings = []string{
+	"data_directory_mode", "server_version", "server_version_num",
+	"wal_block_size", "wal_level", "wal_segment_size", "wal_sender_timeout",
+}
+
+// Setting returns one of the upstream's settings that the relay keeps, as last read.
+func (r *Receiver) Setting(name string) (value string, stored bool) {
+	value, stored = r.record.Load().Settings[name]
+	return value, stored
+}
+
+// SenderTimeout returns the upstream's wal_sender_timeout, which may be zero.
+func (r *Receiver) SenderTimeout() time.Duration {
+	value, _ := r.Setting("wal_sender_timeout")
+	timeout, _ := units.ParseMilliseconds(value)
+	return timeout
+}
+
+// timeout returns how long the upstream may stay silent.
+func (r *Receiver) timeout() time.Duration {
+	return cmp.Or(r.Config.Timeout, r.SenderTimeout(), defaultTimeout)
+}
+
+// ackMode returns the mode in force. Logical failover slots wait for the slots in
+// synchronized_standby_slots so that no subscriber gets ahead of a standby, and an
+// acknowledgement from the spool would defeat that.
+func (r *Receiver) ackMode() feedback.AckMode {
+	if list, _ := r.Setting(upstream.SynchronizedSlotsSetting); list != "" && upstream.ListsSlot(list, r.Dialer.Name()) {
+		return feedback.AckDownstream
+	}
+	return r.Config.Ack
+}
+
+func (r *Receiver) readSettings(conn *upstream.Conn) (err error) {
+	names := storedSettings
+	if conn.HasSynchronizedSlots() {
+		names = append([]string{upstream.SynchronizedSlotsSetting}, names...)
+	}
+	record := *r.record.Load()
+	record.Settings = map[string]string{}
+	for _, name := range names {
+		if record.Settings[name], err = conn.Show(name); err != nil {
+			return err
+		}
+	}
+	if maps.Equal(record.Settings, r.record.Load().Settings) {
+		return nil
+	}
+	before := r.ackMode()
+	if err := r.store(record); err != nil {
+		return err
+	}
+	if mode := r.ackMode(); mode != before {
+		r.Log.Info("acknowledgement mode follows the upstream's synchronized_standby_slots", zap.String("ack", string(mode)))
+	}
+	return nil
+}
+
+func (r *Receiver) store(record spool.Upstream) error {
+	if err := r.Spool.Catalog().PutUpstream(record); err != nil {
+		return err
+	}
+	r.record.Store(&record)
+	return nil
+}
+
+// watchSettings rereads the settings while a stream runs, on a connection of its
+// own: a reload can change synchronized_standby_slots, and the stream is not told.
+func (r *Receiver) watchSettings(ctx context.Context) {
+	ticker := time.NewTicker(cmp.Or(r.Config.Timeout, defaultTimeout) / 2)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+		if err == nil {
+			err = r.readSettings(conn)
+			conn.Close()
+		}
+		if err != nil {
+			r.Log.Debug("could not reread the upstream's settings", zap.Error(err))
+		}
+	}
+}

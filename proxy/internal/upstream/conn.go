@@ -1,0 +1,139 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/wire"
+)
+
+const (
+	// maxMessageSize is far above the largest that physical replication has, which is
+	// 1 MiB of WAL on a server built with 64 kB pages.
+	maxMessageSize = 16 << 20
+	// commandTimeout is how long the upstream may stay silent in a command.
+	commandTimeout = 15 * time.Second
+)
+
+// Conn is a connection to the upstream. An error that the upstream sends is
+// returned as a *protocol.Error, and unless it is fatal the connection stays usable.
+type Conn struct {
+	*wire.Conn
+	dialer   *Dialer
+	hijacked *pgconn.HijackedConn
+	unbind   func()
+}
+
+func newConn(ctx context.Context, dialer *Dialer, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
+	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, maxMessageSize), dialer: dialer, hijacked: hijacked}
+	c.unbind = c.BindReads(ctx, commandTimeout)
+	return c
+}
+
+// Close says goodbye if it can, and ends the connection. Nobody may be reading.
+func (c *Conn) Close() {
+	c.unbind()
+	c.LimitWrites(100 * time.Millisecond)
+	_ = c.Send(&pgproto3.Terminate{})
+	c.Conn.Close()
+}
+
+// Parameters returns the ParameterStatus values from the start of the session.
+func (c *Conn) Parameters() map[string]string { return c.hijacked.ParameterStatuses }
+
+// MajorVersion returns the upstream's major version.
+func (c *Conn) MajorVersion() int { return MajorVersion(c.Parameters()["server_version"]) }
+
+// MajorVersion returns the number at the start of a server_version.
+func MajorVersion(serverVersion string) int {
+	major, _ := strconv.Atoi(strings.TrimSuffix(serverVersion, strings.TrimLeft(serverVersion, "0123456789")))
+	return major
+}
+
+// Cancel asks the upstream, over a new connection, to interrupt this session's
+// command. It works after Close, too.
+func (c *Conn) Cancel(ctx context.Context) error {
+	hijacked := *c.hijacked
+	conn, err := pgconn.Construct(&hijacked)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.dialer.config.ConnectTimeout)
+	defer cancel()
+	return conn.CancelRequest(ctx)
+}
+
+// row is a result row in text form. NULL is the empty string.
+type row []string
+
+// exec runs a command and returns its last row, if any.
+func (c *Conn) exec(command string) (row, error) {
+	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
+		return nil, err
+	}
+	result, _, err := c.readResult()
+	return result, err
+}
+
+// queryRow runs a command that must return a row with at least so many columns.
+func (c *Conn) queryRow(command string, columns int) (row, error) {
+	result, err := c.exec(command)
+	if err == nil && len(result) < columns {
+		return nil, fmt.Errorf("upstream answered %s with %d columns, expected %d", command, len(result), columns)
+	}
+	return result, err
+}
+
+// readResult reads until the upstream is ready for a command, or starts to stream.
+func (c *Conn) readResult() (result row, streaming bool, err error) {
+	for {
+		m, readErr := c.Next()
+		if readErr != nil {
+			if err != nil {
+				return nil, false, err // The upstream said why it hung up.
+			}
+			return nil, false, lost(readErr)
+		}
+		switch m.Type {
+		case protocol.MsgDataRow:
+			var decoded pgproto3.DataRow
+			if err := decoded.Decode(m.Body); err != nil {
+				return nil, false, err
+			}
+			result = result[:0]
+			for _, value := range decoded.Values {
+				result = append(result, string(value))
+			}
+		case protocol.MsgErrorResponse:
+			err = protocol.ParseError(m.Body)
+		case protocol.MsgCopyBothResponse:
+			return nil, true, nil
+		case protocol.MsgReadyForQuery:
+			return result, false, err
+		default:
+		}
+	}
+}
+
+// lost words a failed read. It does not wrap a network error, which a caller that
+// also has a client could take for the end of that connection.
+func lost(err error) error {
+	switch {
+	case wire.Gone(err):
+		return protocol.Errorf(protocol.ConnectionFailure, "the upstream closed the connection")
+	case errors.Is(err, wire.ErrSilent):
+		return ErrStalled
+	}
+	return err
+}
+
+// ErrStalled says that the upstream neither answers nor hangs up.
+var ErrStalled error = protocol.Errorf(protocol.ConnectionFailure, "the upstream is silent; terminating the connection due to timeout")

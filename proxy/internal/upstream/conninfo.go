@@ -1,0 +1,146 @@
+package upstream
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"net/url"
+	"os"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// parseConninfo reads a connection string as libpq does for a replication client.
+// pgconn does most of that. It takes the keywords that it does not know for server
+// settings, though, and among them are some that pg_basebackup -R writes.
+func parseConninfo(conninfo string) (*pgconn.Config, error) {
+	config, err := pgconn.ParseConfig(conninfo)
+	if err != nil {
+		return nil, withoutSecrets(err)
+	}
+	hostaddr := cmp.Or(config.RuntimeParams["hostaddr"], os.Getenv("PGHOSTADDR"))
+	if network, _ := pgconn.NetworkAddress(config.Host, config.Port); hostaddr != "" && network == "unix" {
+		conninfo = override(conninfo, "host", hostaddr)
+	}
+	// A password file lists physical connections under the database "replication".
+	physical, err := pgconn.ParseConfig(override(conninfo, "dbname", "replication"))
+	if err != nil {
+		return nil, withoutSecrets(err)
+	}
+	physical.Password, physical.Database = cmp.Or(physical.Password, config.Password), config.Database
+	config = physical
+
+	if hostaddr != "" {
+		if _, err := netip.ParseAddr(hostaddr); err != nil {
+			return nil, errors.New("hostaddr must be one numeric address")
+		}
+		config.LookupFunc = func(context.Context, string) ([]string, error) { return []string{hostaddr}, nil }
+	}
+	for _, keyword := range slices.Sorted(maps.Keys(config.RuntimeParams)) {
+		if err := applyKeyword(config, keyword, config.RuntimeParams[keyword]); err != nil {
+			return nil, err
+		}
+	}
+	maps.DeleteFunc(config.RuntimeParams, func(keyword, _ string) bool { return keyword != "options" })
+	config.ValidateConnect = validateWithoutSQL(config.ValidateConnect)
+	return config, nil
+}
+
+func override(conninfo, keyword, value string) string {
+	switch {
+	case !strings.HasPrefix(conninfo, "postgres://") && !strings.HasPrefix(conninfo, "postgresql://"):
+		// A last keyword without a value would take what follows as its value.
+		if emptyLastValue.MatchString(conninfo) {
+			conninfo += "''"
+		}
+		return fmt.Sprintf("%s %s='%s'", conninfo, keyword, value)
+	case strings.Contains(conninfo, "?"):
+		return strings.TrimSuffix(conninfo, "&") + "&" + keyword + "=" + url.QueryEscape(value)
+	}
+	return conninfo + "?" + keyword + "=" + url.QueryEscape(value)
+}
+
+var (
+	emptyLastValue = regexp.MustCompile(`(^|\s)[a-z_]+\s*=\s*$`)
+	quotedText     = regexp.MustCompile(`"(\\.|[^"\\])*"`)
+)
+
+// withoutSecrets removes the connection string, and any piece of it, from an error:
+// in a malformed one there is no telling which part is the password.
+func withoutSecrets(err error) error {
+	parseErr, ok := errors.AsType[*pgconn.ParseConfigError](err)
+	if !ok {
+		return err
+	}
+	bare := *parseErr
+	bare.ConnString = ""
+	return errors.New(quotedText.ReplaceAllString(strings.TrimPrefix(bare.Error(), "cannot parse ``: "), `"..."`))
+}
+
+var tlsVersions = map[string]uint16{
+	"": 0, "TLSv1": tls.VersionTLS10, "TLSv1.1": tls.VersionTLS11, "TLSv1.2": tls.VersionTLS12, "TLSv1.3": tls.VersionTLS13,
+}
+
+// applyKeyword handles a keyword that pgconn left over. One that would tighten
+// security is never ignored.
+func applyKeyword(config *pgconn.Config, keyword, value string) error {
+	switch keyword {
+	case "options", "hostaddr", "application_name", "fallback_application_name", "replication", "client_encoding", "timezone",
+		"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
+		"sslcompression", "gssdelegation", "gsslib", "load_balance_hosts":
+		return nil
+	case "gssencmode":
+		if value != "require" {
+			return nil
+		}
+	case "sslcrl", "sslcrldir", "requirepeer":
+		if value == "" {
+			return nil
+		}
+	case "ssl_min_protocol_version", "ssl_max_protocol_version":
+		version, known := tlsVersions[value]
+		if !known {
+			return fmt.Errorf("invalid %s; use TLSv1.2 or TLSv1.3", keyword)
+		}
+		for _, host := range append([]*pgconn.FallbackConfig{{TLSConfig: config.TLSConfig}}, config.Fallbacks...) {
+			switch {
+			case host.TLSConfig == nil:
+			case keyword == "ssl_min_protocol_version":
+				host.TLSConfig.MinVersion = version
+			default:
+				host.TLSConfig.MaxVersion = version
+			}
+		}
+		return nil
+	default:
+		return fmt.Errorf("invalid connection option %q", keyword)
+	}
+	return fmt.Errorf("connection option %s=%s is not supported", keyword, value)
+}
+
+// validateWithoutSQL replaces pgconn's checks for target_session_attrs. They run
+// SQL, which a physical connection rejects; libpq goes by the reported parameters.
+func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
+	is := func(other pgconn.ValidateConnectFunc) bool {
+		return reflect.ValueOf(check).Pointer() == reflect.ValueOf(other).Pointer()
+	}
+	return func(_ context.Context, conn *pgconn.PgConn) error {
+		standby := conn.ParameterStatus("in_hot_standby") == "on"
+		readOnly := standby || conn.ParameterStatus("default_transaction_read_only") == "on"
+		if is(pgconn.ValidateConnectTargetSessionAttrsPrimary) && standby ||
+			is(pgconn.ValidateConnectTargetSessionAttrsStandby) && !standby ||
+			is(pgconn.ValidateConnectTargetSessionAttrsReadWrite) && readOnly ||
+			is(pgconn.ValidateConnectTargetSessionAttrsReadOnly) && !readOnly {
+			return errors.New("server does not match target_session_attrs")
+		}
+		return nil
+	}
+}

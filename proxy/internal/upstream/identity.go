@@ -1,0 +1,80 @@
+package upstream
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Identity says which WAL the upstream has.
+type Identity struct {
+	SystemID protocol.SystemID
+	Timeline protocol.TimelineID
+	// Flushed is how far it can send.
+	Flushed protocol.LSN
+}
+
+// Identify runs IDENTIFY_SYSTEM.
+func (c *Conn) Identify() (Identity, error) {
+	result, err := c.queryRow("IDENTIFY_SYSTEM", 3)
+	if err != nil {
+		return Identity{}, err
+	}
+	systemID, err1 := strconv.ParseUint(result[0], 10, 64)
+	timeline, err2 := strconv.ParseUint(result[1], 10, 32)
+	flushed, err3 := protocol.ParseLSN(result[2])
+	if err := errors.Join(err1, err2, err3); err != nil {
+		return Identity{}, fmt.Errorf("invalid answer to IDENTIFY_SYSTEM: %w", err)
+	}
+	return Identity{SystemID: protocol.SystemID(systemID), Timeline: protocol.TimelineID(timeline), Flushed: flushed}, nil
+}
+
+// HistoryFile fetches a timeline's history file. The first timeline has none, and a
+// server may lack others.
+func (c *Conn) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
+	if timeline == 1 {
+		return nil, false, nil
+	}
+	result, err := c.queryRow(fmt.Sprintf("TIMELINE_HISTORY %d", timeline), 2)
+	if protocol.CodeOf(err) == protocol.UndefinedFile {
+		return nil, false, nil
+	}
+	if err != nil {
+		return nil, false, err
+	}
+	return []byte(result[1]), true, nil
+}
+
+// History fetches and parses a timeline's history.
+func (c *Conn) History(timeline protocol.TimelineID) (protocol.History, error) {
+	content, _, err := c.HistoryFile(timeline)
+	if err != nil {
+		return nil, err
+	}
+	return protocol.ParseHistory(timeline, content)
+}
+
+// Show returns a setting. The name must be one of the relay's own choosing.
+func (c *Conn) Show(name string) (string, error) {
+	result, err := c.queryRow("SHOW "+name, 1)
+	if err != nil {
+		return "", err
+	}
+	return result[0], nil
+}
+
+// SynchronizedSlotsSetting names the physical slots that logical failover slots wait for.
+const SynchronizedSlotsSetting = "synchronized_standby_slots"
+
+// HasSynchronizedSlots reports whether the upstream knows SynchronizedSlotsSetting.
+func (c *Conn) HasSynchronizedSlots() bool { return c.MajorVersion() >= 17 }
+
+// ListsSlot reports whether a value of SynchronizedSlotsSetting has the name.
+func ListsSlot(list string, name protocol.SlotName) bool {
+	items := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return strings.ContainsRune(",\" \t\n", r) })
+	return slices.Contains(items, string(name))
+}

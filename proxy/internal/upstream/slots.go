@@ -1,0 +1,102 @@
+package upstream
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// SlotInfo describes a slot on the upstream.
+type SlotInfo struct {
+	Exists  bool
+	Logical bool
+	// Position is its restart_lsn: zero if it reserves no WAL, or if Hidden.
+	Position protocol.LSN
+	// Hidden says that the upstream tells only that the slot exists.
+	Hidden bool
+}
+
+// CanReadSlots reports whether the upstream has READ_REPLICATION_SLOT.
+func (c *Conn) CanReadSlots() bool { return c.MajorVersion() >= 15 }
+
+// InspectSlot looks a slot up without changing it.
+func (c *Conn) InspectSlot(ctx context.Context, name protocol.SlotName) (SlotInfo, error) {
+	if name.Validate() != nil {
+		return SlotInfo{}, nil //nolint:nilerr // No slot can have that name.
+	}
+	if c.CanReadSlots() {
+		result, err := c.queryRow("READ_REPLICATION_SLOT "+name.Quoted(), 2)
+		if protocol.CodeOf(err) == protocol.FeatureNotSupported {
+			return SlotInfo{Exists: true, Logical: true}, nil
+		}
+		return slotInfo(result, err)
+	}
+	sql, err := c.dialer.dialSQL(ctx)
+	if err != nil {
+		return c.probeSlot(name)
+	}
+	defer sql.Close()
+	// The name is valid, so it needs no escaping.
+	return slotInfo(sql.exec(fmt.Sprintf(
+		"SELECT slot_type, restart_lsn FROM pg_catalog.pg_replication_slots WHERE slot_name OPERATOR(pg_catalog.=) '%s'", name)))
+}
+
+// slotInfo reads a row of slot type and restart_lsn.
+func slotInfo(result row, err error) (SlotInfo, error) {
+	if err != nil || len(result) < 2 || result[0] == "" {
+		return SlotInfo{}, err
+	}
+	info := SlotInfo{Exists: true, Logical: result[0] == "logical"}
+	if result[1] != "" {
+		info.Position, err = protocol.ParseLSN(result[1])
+	}
+	return info, err
+}
+
+// probeSlot finds out whether a name is taken by trying to take it.
+func (c *Conn) probeSlot(name protocol.SlotName) (SlotInfo, error) {
+	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " TEMPORARY PHYSICAL")
+	switch code := protocol.CodeOf(err); {
+	case err == nil:
+		return SlotInfo{}, c.DropSlot(name)
+	case code == protocol.DuplicateObject:
+		return SlotInfo{Exists: true, Hidden: true}, nil
+	case code == protocol.ConfigurationLimitExceeded: // The name is checked first.
+		return SlotInfo{}, nil
+	}
+	return SlotInfo{}, err
+}
+
+// CreateSlot creates a permanent physical slot that reserves WAL at once.
+func (c *Conn) CreateSlot(name protocol.SlotName) error {
+	// Every version takes the old syntax.
+	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL RESERVE_WAL")
+	return err
+}
+
+// DropSlot drops a slot, unless it is active. A missing one is no error.
+func (c *Conn) DropSlot(name protocol.SlotName) error {
+	_, err := c.exec("DROP_REPLICATION_SLOT " + name.Quoted())
+	if protocol.CodeOf(err) == protocol.UndefinedObject {
+		return nil
+	}
+	return err
+}
+
+// VisitSlot streams from a slot for a moment, without moving it. That fails as it
+// would for a consumer: if the slot is active, logical or unusable. A horizon that is
+// not zero is left on the slot.
+func (c *Conn) VisitSlot(name protocol.SlotName, horizon protocol.Horizon) error {
+	stream, err := c.StartAtEnd(name)
+	if err != nil {
+		return err
+	}
+	if horizon != (protocol.Horizon{}) {
+		if err := c.Write(horizon.Append(nil, time.Now())); err != nil {
+			return err
+		}
+	}
+	return stream.Finish()
+}

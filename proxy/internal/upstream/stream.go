@@ -1,0 +1,133 @@
+package upstream
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+var (
+	// ErrStreamEnd says that the upstream has ended a stream in good order, as it does
+	// at the end of a timeline. Call Finish.
+	ErrStreamEnd = errors.New("end of the stream")
+	// ErrShutdown says that the upstream has sent all its WAL and is shutting down.
+	ErrShutdown error = protocol.Errorf(protocol.AdminShutdown, "the upstream has shut down")
+)
+
+// Stream is a connection while it streams WAL.
+type Stream struct {
+	conn *Conn
+	// sending and receiving say which directions are still open.
+	sending, receiving bool
+	// complete says that the command is over, too.
+	complete bool
+}
+
+// Start begins to stream the WAL of a history from pos on. The slot may be empty.
+func (c *Conn) Start(slot protocol.SlotName, pos protocol.LSN, timeline protocol.TimelineID) (*Stream, error) {
+	command := fmt.Sprintf("%s TIMELINE %d", pos, timeline)
+	if slot != "" {
+		command = "SLOT " + slot.Quoted() + " " + command
+	}
+	if err := c.Send(&pgproto3.Query{String: "START_REPLICATION " + command}); err != nil {
+		return nil, lost(err)
+	}
+	// There is no stream if pos is just where the timeline ends.
+	_, streaming, err := c.readResult()
+	if err != nil {
+		return nil, err
+	}
+	return &Stream{conn: c, sending: streaming, receiving: streaming, complete: !streaming}, nil
+}
+
+// StartAtEnd begins a stream for the sake of its feedback, with as little WAL as can be.
+func (c *Conn) StartAtEnd(slot protocol.SlotName) (*Stream, error) {
+	identity, err := c.Identify()
+	if err != nil {
+		return nil, err
+	}
+	return c.Start(slot, identity.Flushed, identity.Timeline)
+}
+
+// Event is WAL or a keepalive.
+type Event struct {
+	IsKeepalive bool
+	Keepalive   protocol.Keepalive
+	// WAL's data is valid until the next read.
+	WAL protocol.XLogData
+}
+
+// Next returns the next message of the stream. After an error from the upstream the
+// stream is over.
+func (s *Stream) Next() (event Event, err error) {
+	for s.receiving {
+		m, err := s.conn.Next()
+		if err != nil {
+			return Event{}, lost(err)
+		}
+		switch m.Type {
+		case protocol.MsgCopyData:
+			if event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive; event.IsKeepalive {
+				event.Keepalive, err = protocol.ParseKeepalive(m.Body)
+			} else {
+				event.WAL, err = protocol.ParseXLogData(m.Body)
+			}
+			return event, err
+		case protocol.MsgCopyDone:
+			s.receiving = false
+		case protocol.MsgCommandComplete:
+			return Event{}, ErrShutdown
+		case protocol.MsgErrorResponse:
+			s.conn.Unread()
+			*s = Stream{conn: s.conn, complete: true}
+			_, _, err := s.conn.readResult()
+			return Event{}, err
+		default: // A notice or a changed parameter.
+		}
+	}
+	return Event{}, ErrStreamEnd
+}
+
+// RoundTrip returns once the upstream has processed everything sent so far. It
+// discards WAL, and claims no position.
+func (s *Stream) RoundTrip() error {
+	if err := s.conn.Write(protocol.StandbyStatus{ReplyRequested: true}.Append(nil, time.Now())); err != nil {
+		return lost(err)
+	}
+	for {
+		// A physical walsender's own keepalives all ask for a reply; its answers do not.
+		if event, err := s.Next(); err != nil || event.IsKeepalive && !event.Keepalive.ReplyRequested {
+			return err
+		}
+	}
+}
+
+// Stop asks the upstream to end the stream. Next returns what was already on its way.
+func (s *Stream) Stop() error {
+	if !s.sending {
+		return nil
+	}
+	s.sending = false
+	return lost(s.conn.Send(&pgproto3.CopyDone{}))
+}
+
+// Finish ends the stream, and leaves the connection ready for a command.
+func (s *Stream) Finish() error {
+	if err := s.Stop(); err != nil || s.complete {
+		return err
+	}
+	s.receiving, s.complete = false, true
+	_, _, err := s.conn.readResult()
+	return err
+}
+
+// TimelineFor returns the timeline under which to ask a server for the WAL at pos.
+// That is the one that finished the segment: a promotion copies the segment's
+// beginning to the new timeline, and the old timeline's file may be gone.
+func TimelineFor(history protocol.History, size protocol.SegmentSize, pos protocol.LSN) protocol.TimelineID {
+	return history.At(size.Next(pos) - 1)
+}

@@ -1,0 +1,117 @@
+// Package wire carries protocol messages over a socket, for either side of the relay.
+//
+// Reads can be interrupted and resumed without losing a byte, and cost no context
+// or allocation per message.
+package wire
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// ErrSilent says that the peer sent nothing for as long as a read was willing to wait.
+var ErrSilent = errors.New("timed out waiting for the peer")
+
+// Conn is a connection. One goroutine at a time may read; any may write.
+type Conn struct {
+	*protocol.Reader
+	source  *source
+	socket  net.Conn
+	writeMu sync.Mutex
+}
+
+// New wraps a socket. See protocol.NewReader for the sizes.
+func New(socket net.Conn, bufferSize, messageLimit int) *Conn {
+	s := &source{socket: socket, ctx: context.Background()}
+	return &Conn{Reader: protocol.NewReader(s, bufferSize, messageLimit), source: s, socket: socket}
+}
+
+// BindReads makes reads fail with the context's cause once it ends, and with
+// ErrSilent after that much silence, unless it is zero. The returned function
+// restores the binding from before.
+func (c *Conn) BindReads(ctx context.Context, silence time.Duration) (restore func()) {
+	previous := *c.source
+	c.source.ctx, c.source.silence = ctx, silence
+	stop := context.AfterFunc(ctx, func() { _ = c.socket.SetReadDeadline(time.Unix(1, 0)) })
+	return func() {
+		stop()
+		*c.source = previous
+	}
+}
+
+type source struct {
+	socket  net.Conn
+	ctx     context.Context
+	silence time.Duration
+}
+
+func (s *source) Read(p []byte) (int, error) {
+	var deadline time.Time
+	if s.silence > 0 {
+		deadline = time.Now().Add(s.silence)
+	}
+	for {
+		// In this order: if the context ends after the check, its deadline comes after ours.
+		if err := s.socket.SetReadDeadline(deadline); err != nil {
+			return 0, err
+		}
+		if s.ctx.Err() != nil {
+			return 0, context.Cause(s.ctx)
+		}
+		n, err := s.socket.Read(p)
+		switch {
+		case n > 0 || !errors.Is(err, os.ErrDeadlineExceeded):
+			return n, err
+		case s.silence > 0 && !time.Now().Before(deadline):
+			return 0, ErrSilent
+		}
+		// A context ended: this one, or that of an earlier binding.
+	}
+}
+
+// Write sends whole messages, in one system call where it can. After an error the
+// connection is closed, since a part of a message may have gone out.
+func (c *Conn) Write(buffers ...[]byte) (err error) {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if len(buffers) == 1 {
+		_, err = c.socket.Write(buffers[0])
+	} else {
+		vector := net.Buffers(buffers)
+		_, err = vector.WriteTo(c.socket)
+	}
+	if err != nil {
+		c.Close()
+	}
+	return err
+}
+
+// Send encodes and writes messages.
+func (c *Conn) Send(messages ...pgproto3.Message) error {
+	return c.Write(protocol.Append(nil, messages...))
+}
+
+// LimitWrites makes writes fail, also one that is blocked now, once grace has passed.
+func (c *Conn) LimitWrites(grace time.Duration) { _ = c.socket.SetWriteDeadline(time.Now().Add(grace)) }
+
+// RemoteAddr returns the peer's address.
+func (c *Conn) RemoteAddr() net.Addr { return c.socket.RemoteAddr() }
+
+// Close ends the connection and any read or write on it. It may be called again.
+func (c *Conn) Close() { _ = c.socket.Close() }
+
+// Gone reports whether err only says that the connection is over.
+func Gone(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, net.ErrClosed) ||
+		errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+}
