@@ -38,6 +38,8 @@ type Original struct {
 	PositionHidden bool
 	// Synchronized says that synchronized_standby_slots names it.
 	Synchronized bool
+	// Logical says that the name now belongs to a logical slot.
+	Logical bool
 }
 
 // ReasonToKeep says why the original must not be dropped, or "" if it may be.
@@ -45,6 +47,8 @@ func (o Original) ReasonToKeep() string {
 	switch {
 	case o.Synchronized:
 		return "synchronized_standby_slots names it"
+	case o.Logical:
+		return "a logical slot has taken its name"
 	case o.PositionHidden:
 		return "the relay cannot see whether it has moved (on PostgreSQL 14 that takes an SQL login)"
 	// An invalidated slot loses its position without anyone having used it.

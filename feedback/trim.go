@@ -35,6 +35,10 @@ func (r Retention) Plan() TrimPlan {
 		allowed = min(last, r.SegmentSize.Floor(r.Needed))
 	}
 	wanted := r.SegmentSize.Floor(r.Expired)
+	if r.Needed != 0 {
+		// A restarted standby asks for the segment in which its last, unfinished record began.
+		wanted = min(wanted, r.SegmentSize.Floor(r.Needed-min(r.Needed, protocol.LSN(r.SegmentSize))))
+	}
 	over := r.Size > r.MaxSize
 	if over {
 		excess := float64(r.Size-r.MaxSize) / float64(r.Size)

@@ -7,6 +7,7 @@
 //	catalog/   A small Pebble database of JSON records.
 //	wal/       A Pebble database that holds nothing but WAL.
 //	incoming/  Tables on their way into wal/. Emptied at every start.
+//	admin.sock The running relay's socket for commands. Not the spool's concern.
 //
 // # The WAL log
 //

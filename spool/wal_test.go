@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -104,6 +105,31 @@ type crash struct {
 	acknowledged *View
 }
 
+// crashableFS keeps clones out of Link and ReuseForWrite. MemFS takes a read lock twice
+// in those, and deadlocks if a clone asks for the write lock in between.
+type crashableFS struct {
+	*vfs.MemFS
+	mu sync.Mutex
+}
+
+func (fs *crashableFS) ReuseForWrite(oldname, newname string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	return fs.MemFS.ReuseForWrite(oldname, newname, category)
+}
+
+func (fs *crashableFS) Link(oldname, newname string) error {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	return fs.MemFS.Link(oldname, newname)
+}
+
+func (fs *crashableFS) clone(config vfs.CrashCloneCfg) *vfs.MemFS {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	return fs.CrashClone(config)
+}
+
 // TestCrashLeavesGapFreePrefix cuts the power just before random file operations,
 // during a random mix of batches, tables, trims and forks.
 func TestCrashLeavesGapFreePrefix(t *testing.T) {
@@ -124,7 +150,7 @@ func TestCrashLeavesGapFreePrefix(t *testing.T) {
 
 func runWithCrashes(t *testing.T, seed uint64) (crashes []crash, trimmedTo protocol.LSN) {
 	var (
-		mem     = vfs.NewCrashableMem()
+		mem     = &crashableFS{MemFS: vfs.NewCrashableMem()}
 		current atomic.Pointer[WAL]
 		ops     atomic.Uint64
 		taken   = make(chan crash, 40)
@@ -137,7 +163,7 @@ func runWithCrashes(t *testing.T, seed uint64) (crashes []crash, trimmedTo proto
 		}
 		if wal != nil && op.Kind.ReadOrWrite() == errorfs.OpIsWrite && rng.IntN(rarity) == 0 {
 			view := wal.View()
-			clone := mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 50 * rng.IntN(3), RNG: rng})
+			clone := mem.clone(vfs.CrashCloneCfg{UnsyncedDataPercent: 50 * rng.IntN(3), RNG: rng})
 			select {
 			case taken <- crash{fs: clone, acknowledged: view}:
 			default:

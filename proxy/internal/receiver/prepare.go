@@ -157,10 +157,12 @@ func (r *Receiver) follow(conn *upstream.Conn, identity upstream.Identity) error
 		return r.diverged("the upstream's timeline %d shares no history with the spool's timeline %d",
 			identity.Timeline, view.History().Tip())
 	}
+	// Before, so that a crash cannot leave positions past the fork; and after, since
+	// consumers could report such positions until the log knew of it.
 	if err := r.Claims.CutBack(fork); err != nil {
 		return err
 	}
-	if err := r.wal.Follow(source); err != nil {
+	if err := errors.Join(r.wal.Follow(source), r.Claims.CutBack(fork)); err != nil {
 		return err
 	}
 	log := r.Log.With(zap.Uint32("timeline", uint32(identity.Timeline)), zap.Stringer("fork", fork))

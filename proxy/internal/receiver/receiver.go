@@ -50,7 +50,8 @@ type Options struct {
 	Claims Claims
 	Room   Room
 	// BeforeDial is called before each connection with the error of the one before.
-	BeforeDial func(ctx context.Context, previous error)
+	// If it fails, so does the attempt.
+	BeforeDial func(ctx context.Context, previous error) error
 	Log        *zap.Logger
 }
 
@@ -120,9 +121,10 @@ func (r *Receiver) Run(ctx context.Context) error {
 	var previous error
 	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
 		r.Room.Wait(ctx)
-		r.BeforeDial(ctx, previous)
 		began := time.Now()
-		previous = r.connectAndStream(ctx)
+		if previous = r.BeforeDial(ctx, previous); previous == nil {
+			previous = r.connectAndStream(ctx)
+		}
 		if ctx.Err() != nil {
 			return nil
 		}

@@ -1,0 +1,85 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// show prints a command's result in the form that was asked for.
+func show[T admin.Status | admin.Slot | []admin.Slot | versionInfo](a *app, command *cobra.Command, result T, text string) error {
+	if !a.json {
+		_, err := io.WriteString(command.OutOrStdout(), text)
+		return err
+	}
+	encoder := json.NewEncoder(command.OutOrStdout())
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(result)
+}
+
+func printError(out io.Writer, prefix string, e *protocol.Error) {
+	text := ""
+	for line := range strings.SplitSeq(e.Message, "\n") {
+		text += prefix + harmless(line) + "\n"
+	}
+	if e.Detail != "" {
+		text += "detail: " + harmless(e.Detail) + "\n"
+	}
+	if e.Hint != "" {
+		text += "hint: " + harmless(e.Hint) + "\n"
+	}
+	_, _ = io.WriteString(out, text)
+}
+
+// harmless keeps text that came from elsewhere from steering the terminal.
+func harmless(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, text)
+}
+
+func table(rows [][]string) string {
+	var text strings.Builder
+	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	for _, row := range rows {
+		for i := range row {
+			row[i] = harmless(row[i])
+		}
+		_, _ = fmt.Fprintln(w, strings.Join(row, "\t"))
+	}
+	_ = w.Flush()
+	return text.String()
+}
+
+// number is a position or a transaction ID, where zero is none.
+type number interface{ protocol.LSN | uint32 }
+
+func orDash[T number | ~string](value T) string {
+	if none := *new(T); value == none {
+		return "-"
+	}
+	return fmt.Sprint(value)
+}
+
+// size writes bytes as pg_size_pretty does.
+func size(n uint64) string {
+	units := []string{"bytes", "kB", "MB", "GB", "TB"}
+	for n >= 10<<10 && len(units) > 1 {
+		n, units = (n>>9+1)>>1, units[1:]
+	}
+	return fmt.Sprintf("%d %s", n, units[0])
+}
+
+func age(since time.Time) string { return time.Since(since).Round(time.Second).String() }

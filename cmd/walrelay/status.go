@@ -1,0 +1,120 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// statusTimeout keeps a monitoring script from hanging on a relay that is stuck.
+const statusTimeout = 10 * time.Second
+
+func askStatus(ctx context.Context, relay *admin.Client) (admin.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	return relay.Status(ctx)
+}
+
+func (a *app) statusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "status", Short: "Show the upstream, the spool, the slots, and who holds back WAL and VACUUM", Args: noArgs,
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+			status, err := askStatus(command.Context(), relay)
+			if err != nil {
+				return err
+			}
+			return show(a, command, status, statusText(status))
+		}),
+	}
+}
+
+func statusText(s admin.Status) string {
+	rows := [][]string{
+		{"relay", fmt.Sprintf("%s, listening on %s", s.Name, s.Listen)},
+		{"upstream", fmt.Sprintf("%s, %s for %s, ack = %s", s.Upstream.Address, s.Upstream.State, age(s.Upstream.Since), s.Upstream.Ack)},
+	}
+	addIfSet := func(label, text string) {
+		if text != "" {
+			rows = append(rows, []string{label, text})
+		}
+	}
+	if problem := s.Upstream.Problem; problem != nil {
+		addIfSet("  problem", problem.Message)
+		addIfSet("  detail", problem.Detail)
+		addIfSet("  hint", problem.Hint)
+	}
+	addIfSet("  warning", s.Upstream.Warning)
+	rows = append(rows,
+		[]string{"spool", spoolText(s)},
+		[]string{"oldest LSN", held(s.Oldest.LSN, s.Oldest.LSNHolder)},
+		[]string{"oldest xmin", held(s.Oldest.Xmin, s.Oldest.XminHolder)},
+		[]string{"oldest catalog_xmin", held(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
+	return strings.Join([]string{table(rows), slotTable(s.Slots), consumerTable(s.Consumers)}, "\n")
+}
+
+func spoolText(s admin.Status) string {
+	spool := s.Spool
+	if spool.Timeline == 0 {
+		return "empty"
+	}
+	text := fmt.Sprintf("%s to %s on timeline %d, %s on disk of at most %s",
+		spool.StartLSN, spool.EndLSN, spool.Timeline, size(spool.SizeBytes), size(spool.MaxSizeBytes))
+	if behind := s.Upstream.EndLSN.Since(spool.EndLSN); behind > 0 {
+		text += fmt.Sprintf(", %s behind the upstream", size(behind))
+	}
+	return text
+}
+
+func held[T number](value T, holder string) string {
+	if value == 0 {
+		return "none"
+	}
+	return fmt.Sprintf("%v, held by %s", value, holder)
+}
+
+var progressHeadings = []string{"FLUSHED", "REPLAYED", "LAG", "XMIN", "CATALOG_XMIN"}
+
+func progressCells(p admin.Progress) []string {
+	lag := "-"
+	if p.FlushLSN != 0 {
+		lag = size(p.LagBytes)
+	}
+	return []string{orDash(p.FlushLSN), orDash(p.ReplayLSN), lag, orDash(p.Xmin), orDash(p.CatalogXmin)}
+}
+
+func slotTable(slots []admin.Slot) string {
+	if len(slots) == 0 {
+		return "no slots\n"
+	}
+	rows, notes := [][]string{append([]string{"SLOT", "STATE", "ACTIVE"}, progressHeadings...)}, ""
+	for _, slot := range slots {
+		state, active := string(slot.State), "yes"
+		if slot.Temporary {
+			state = "temporary"
+		}
+		if !slot.Active {
+			active = "not for " + age(slot.InactiveSince)
+		}
+		rows = append(rows, append([]string{string(slot.Name), state, active}, progressCells(slot.Progress)...))
+		if slot.Note != "" {
+			notes += fmt.Sprintf("%s: %s\n", slot.Name, harmless(slot.Note))
+		}
+	}
+	return table(rows) + notes
+}
+
+func consumerTable(consumers []admin.Consumer) string {
+	if len(consumers) == 0 {
+		return "no consumers\n"
+	}
+	rows := [][]string{append([]string{"CONSUMER", "ADDRESS", "SLOT", "SENT"}, progressHeadings...)}
+	for _, c := range consumers {
+		rows = append(rows, append([]string{orDash(c.ApplicationName), c.Address, orDash(c.Slot), orDash(c.SentLSN)}, progressCells(c.Progress)...))
+	}
+	return table(rows)
+}

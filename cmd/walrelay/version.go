@@ -1,0 +1,33 @@
+package main
+
+import (
+	"fmt"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+)
+
+// version is the module's, which Go takes from the repository's tag or commit.
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
+
+type versionInfo struct {
+	Version string `json:"version"`
+	Go      string `json:"go"`
+}
+
+func (a *app) versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print the version of this program", Args: noArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			a.understood = true
+			info := versionInfo{Version: version(), Go: runtime.Version()}
+			return show(a, command, info, fmt.Sprintf("walrelay %s (%s)\n", info.Version, info.Go))
+		},
+	}
+}

@@ -1,0 +1,127 @@
+package harness
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+const oldestVersion, newestVersion = 14, 18
+
+// findPostgres returns the version that WALRELAY_TEST_PG asks for, or else the newest
+// at hand, with the directory of its programs. It installs what is missing.
+func findPostgres() (version int, binDir string, err error) {
+	oldest, newest := oldestVersion, newestVersion
+	if wanted := os.Getenv("WALRELAY_TEST_PG"); wanted != "" {
+		if newest, err = strconv.Atoi(wanted); err != nil || newest < oldestVersion || newest > newestVersion {
+			return 0, "", fmt.Errorf("WALRELAY_TEST_PG is %q; use one of %d to %d", wanted, oldestVersion, newestVersion)
+		}
+		oldest = newest
+	}
+	if version, binDir = searchPostgres(oldest, newest); binDir != "" {
+		return version, binDir, nil
+	}
+	err = installPostgres(oldest, newest)
+	if version, binDir = searchPostgres(oldest, newest); binDir != "" {
+		return version, binDir, nil
+	}
+	wanted := strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
+	return 0, "", errors.Join(fmt.Errorf("PostgreSQL %s is missing: install its server and client programs, "+
+		"and name their directory in WALRELAY_TEST_PG_BIN if it is an unusual one; or install micromamba", wanted), err)
+}
+
+// cacheDir is outside the home directory, which the servers' user may not be able to read.
+func cacheDir() string { return fmt.Sprintf("/var/tmp/walrelay-pg-%d", os.Getuid()) }
+
+func searchPostgres(oldest, newest int) (version int, binDir string) {
+	for version := newest; version >= oldest; version-- {
+		dirs := filepath.SplitList(os.Getenv("WALRELAY_TEST_PG_BIN"))
+		dirs = append(dirs, fmt.Sprintf("/usr/lib/postgresql/%d/bin", version), fmt.Sprintf("/usr/pgsql-%d/bin", version))
+		if ours(cacheDir()) {
+			dirs = append(dirs, fmt.Sprintf("%s/%d/bin", cacheDir(), version))
+		}
+		for _, dir := range append(dirs, filepath.SplitList(os.Getenv("PATH"))...) {
+			if hasPostgres(dir, version) {
+				return version, dir
+			}
+		}
+	}
+	return 0, ""
+}
+
+func ours(dir string) bool {
+	var stat syscall.Stat_t
+	return syscall.Lstat(dir, &stat) == nil && int(stat.Uid) == os.Getuid()
+}
+
+// hasPostgres runs the server as its user will, which shows that the user can.
+func hasPostgres(dir string, version int) bool {
+	for _, program := range []string{"initdb", "pg_basebackup", "pg_receivewal", "pgbench", "postgres"} {
+		if _, err := os.Stat(filepath.Join(dir, program)); err != nil {
+			return false
+		}
+	}
+	out, err := unprivileged(filepath.Join(dir, "postgres"), "--version").Output()
+	return err == nil && strings.HasPrefix(string(out), fmt.Sprintf("postgres (PostgreSQL) %d", version))
+}
+
+func installPostgres(oldest, newest int) error {
+	defer syscall.Umask(syscall.Umask(0o022))
+	if _, err := exec.LookPath("micromamba"); err == nil {
+		if err := os.MkdirAll(cacheDir(), 0o755); err != nil || !ours(cacheDir()) {
+			return errors.Join(fmt.Errorf("cannot use %s", cacheDir()), err)
+		}
+		prefix := fmt.Sprintf("%s/%d", cacheDir(), newest)
+		if err := os.RemoveAll(prefix); err != nil {
+			return err
+		}
+		return install("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--root-prefix", cacheDir()+"/mamba",
+			"--override-channels", "--channel", "conda-forge", fmt.Sprint("postgresql=", newest))
+	}
+	var sudo []string
+	if os.Getuid() != 0 {
+		sudo = []string{"sudo", "--non-interactive"}
+	}
+	if _, err := exec.LookPath("apt-get"); err == nil {
+		name := "postgresql"
+		if oldest == newest {
+			name = fmt.Sprint("postgresql-", newest)
+		}
+		apt := slices.Concat(sudo, []string{"env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet", "--yes"})
+		return errors.Join(install(slices.Concat(apt, []string{"update"})...), install(slices.Concat(apt, []string{"install", name})...))
+	}
+	if _, err := exec.LookPath("dnf"); err == nil {
+		return install(append(sudo, "dnf", "--quiet", "--assumeyes", "install", "postgresql-server", "postgresql-contrib")...)
+	}
+	return nil
+}
+
+func install(command ...string) error {
+	fmt.Fprintln(os.Stderr, "installing PostgreSQL:", strings.Join(command, " "))
+	if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", command[0], err, lastLines(string(out), 3))
+	}
+	return nil
+}
+
+// buildRelay builds the program as it is released, or with the race detector if this one has it.
+func buildRelay(path string) error {
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", path)
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		build.Args = append(build.Args, "-race")
+	} else {
+		build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	}
+	build.Args = append(build.Args, "github.com/walrelay/walrelay/cmd/walrelay")
+	if out, err := build.CombinedOutput(); err != nil {
+		return fmt.Errorf("build walrelay: %w\n%s", err, out)
+	}
+	return nil
+}

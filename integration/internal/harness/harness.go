@@ -1,0 +1,194 @@
+// Package harness starts real PostgreSQL servers, relays and clients for a scenario,
+// on loopback, and ends them afterwards. It needs Linux.
+//
+// Whatever goes wrong fails the scenario, with the end of each process's log.
+package harness
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+const (
+	// Role and Password are for replication. Superuser needs no password.
+	Role      = "replicator"
+	Password  = "s3cret-w0rd"
+	Superuser = "postgres"
+
+	// Patience is how long anything may take before its scenario fails.
+	Patience     = 25 * time.Second
+	pollInterval = 20 * time.Millisecond
+)
+
+// T is the part of testing.TB that the harness needs.
+type T interface {
+	Helper()
+	Cleanup(func())
+	Failed() bool
+	Logf(format string, args ...any)
+	Errorf(format string, args ...any)
+	Fatalf(format string, args ...any)
+}
+
+// Site is what all scenarios of one run share.
+type Site struct {
+	// Version is PostgreSQL's major version.
+	Version int
+	binDir  string
+	dir     string
+
+	templateMu sync.Mutex
+}
+
+// NewSite finds or installs PostgreSQL, and builds the relay.
+func NewSite() (_ *Site, err error) {
+	s := &Site{}
+	if s.Version, s.binDir, err = findPostgres(); err != nil {
+		return nil, err
+	}
+	if s.dir, err = makeDir("", "walrelay-"); err != nil {
+		return nil, err
+	}
+	if err := buildRelay(s.relayProgram()); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (s *Site) relayProgram() string { return filepath.Join(s.dir, "walrelay") }
+
+// Close removes the site's files.
+func (s *Site) Close() error { return os.RemoveAll(s.dir) }
+
+// World is one scenario's servers and files.
+type World struct {
+	*Site
+	t     T
+	dir   string
+	names atomic.Int32
+}
+
+// NewWorld returns an empty world, which t cleans up.
+func (s *Site) NewWorld(t T) *World {
+	w := &World{Site: s, t: t}
+	var err error
+	w.dir, err = makeDir(s.dir, "")
+	w.Must(err)
+	t.Cleanup(func() {
+		logs, _ := filepath.Glob(filepath.Join(w.dir, "*.log"))
+		for _, path := range logs {
+			if content, _ := os.ReadFile(path); t.Failed() {
+				t.Logf("--- %s\n%s", filepath.Base(path), lastLines(string(content), 30))
+			}
+		}
+		w.Must(os.RemoveAll(w.dir))
+	})
+	return w
+}
+
+// Must fails the scenario on an error.
+func (w *World) Must(err error) {
+	w.t.Helper()
+	if err != nil {
+		w.t.Fatalf("%v", err)
+	}
+}
+
+// Path returns a new path, where nothing exists yet.
+func (w *World) Path(kind string) string {
+	return filepath.Join(w.dir, fmt.Sprintf("%02d-%s", w.names.Add(1), kind))
+}
+
+// Dir returns a new directory that PostgreSQL's programs can write to.
+func (w *World) Dir() string {
+	dir, err := makeDir(w.dir, "")
+	w.Must(err)
+	return dir
+}
+
+// File writes a new file that only this process's user can read.
+func (w *World) File(name, content string) string {
+	path := w.Path(name)
+	w.Must(os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+// Until waits for a condition.
+func (w *World) Until(what string, holds func() bool) {
+	w.t.Helper()
+	w.until(func() error {
+		if !holds() {
+			return errors.New(what)
+		}
+		return nil
+	})
+}
+
+func (w *World) until(check func() error) {
+	w.t.Helper()
+	for deadline := time.Now().Add(Patience); ; time.Sleep(pollInterval) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			w.t.Fatalf("gave up waiting: %v", err)
+		}
+	}
+}
+
+// Endpoint is a server, a relay or a link to one.
+type Endpoint interface{ Port() int }
+
+// Conninfo reaches an endpoint as Role.
+func Conninfo(e Endpoint) string {
+	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s", e.Port(), Role, Password)
+}
+
+// Address returns an endpoint's host and port.
+func Address(e Endpoint) string { return fmt.Sprint("127.0.0.1:", e.Port()) }
+
+// port stays reserved across a server's restarts.
+type port int
+
+func (p port) Port() int { return int(p) }
+
+var portsTried atomic.Int32
+
+// Vacant returns an endpoint where nothing listens. Its port lies below those that the
+// kernel hands out, and holding the UDP port of that number keeps other runs off it.
+func (w *World) Vacant() Endpoint {
+	const first, count = 20000, 12000
+	for range count {
+		p := port(first + (os.Getpid()*97+int(portsTried.Add(1)))%count)
+		lock, err := net.ListenPacket("udp", Address(p))
+		if err != nil {
+			continue
+		}
+		w.t.Cleanup(func() { _ = lock.Close() })
+		if !portTaken(p) {
+			return p
+		}
+	}
+	w.t.Fatalf("no free port")
+	return nil
+}
+
+// portTaken only binds: a listening socket could be inherited for a moment by a child
+// that is being started, and keep the port from its server.
+func portTaken(p port) bool {
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return true
+	}
+	defer func() { _ = syscall.Close(fd) }()
+	return syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) != nil ||
+		syscall.Bind(fd, &syscall.SockaddrInet4{Port: int(p), Addr: [4]byte{127, 0, 0, 1}}) != nil
+}

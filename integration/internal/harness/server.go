@@ -1,0 +1,173 @@
+package harness
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+// baseSettings make a server small and quick. They keep no WAL that no slot holds,
+// and nothing writes WAL unasked for long.
+const baseSettings = `
+listen_addresses = '127.0.0.1'
+unix_socket_directories = ''
+fsync = off
+shared_buffers = 16MB
+max_connections = 40
+max_wal_senders = 20
+max_replication_slots = 20
+autovacuum = off
+wal_recycle = off
+wal_init_zero = off
+max_wal_size = 4GB
+wal_retrieve_retry_interval = 100ms
+wal_receiver_status_interval = 1s
+log_checkpoints = off
+log_replication_commands = on
+log_line_prefix = '%m %a: '
+`
+
+const baseRules = `
+host all         ` + Superuser + ` 127.0.0.1/32 trust
+host all         all 127.0.0.1/32 scram-sha-256
+host replication all 127.0.0.1/32 scram-sha-256
+`
+
+// Server is a PostgreSQL server.
+type Server struct {
+	// Process is the latest run.
+	*Process
+	Endpoint
+	w   *World
+	Dir string
+}
+
+// Primary starts a server with 1 MB segments. A setting is a line of postgresql.conf.
+func (w *World) Primary(settings ...string) *Server {
+	w.t.Helper()
+	return w.PrimaryWithSegments(1, settings...)
+}
+
+// PrimaryWithSegments starts a server. Those of one segment size have the same system identifier.
+func (w *World) PrimaryWithSegments(megabytes int, settings ...string) *Server {
+	w.t.Helper()
+	dir := w.Path("primary")
+	w.CopyDir(w.template(megabytes), dir)
+	return w.ServerIn(dir, settings...)
+}
+
+func (w *World) template(megabytes int) string {
+	w.t.Helper()
+	w.templateMu.Lock()
+	defer w.templateMu.Unlock()
+	template := filepath.Join(w.Site.dir, fmt.Sprint("template-", megabytes))
+	if _, err := os.Stat(template); err == nil {
+		return template
+	}
+	dir := w.Path("template")
+	w.Run("initdb", "--no-sync", "--username", Superuser, "--encoding", "UTF8", "--wal-segsize", fmt.Sprint(megabytes), dir)
+	w.appendTo(filepath.Join(dir, "postgresql.conf"), baseSettings)
+	w.Must(os.WriteFile(filepath.Join(dir, "pg_hba.conf"), []byte(baseRules), 0o600))
+	s := w.ServerIn(dir)
+	s.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s'; CREATE TABLE t (id serial PRIMARY KEY, v text)", Role, Password))
+	s.Stop()
+	w.Must(os.Rename(dir, template))
+	return template
+}
+
+// Standby takes a base backup from source, starts it, and waits until it streams from
+// there. It creates the slot, unless that is empty, and takes it as its application_name.
+func (w *World) Standby(source Endpoint, slot string, settings ...string) *Server {
+	w.t.Helper()
+	dir := w.Path("standby")
+	args := []string{"--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--write-recovery-conf"}
+	if slot != "" {
+		args = append(args, "--create-slot", "--slot", slot)
+	}
+	w.Run("pg_basebackup", args...)
+	s := w.ServerIn(dir, append([]string{fmt.Sprintf("cluster_name = '%s'", slot)}, settings...)...)
+	s.AwaitLog("started streaming WAL")
+	return s
+}
+
+// ServerIn starts a server on an existing data directory.
+func (w *World) ServerIn(dir string, settings ...string) *Server {
+	w.t.Helper()
+	s := &Server{w: w, Endpoint: w.Vacant(), Dir: dir}
+	s.Configure(settings...)
+	s.Start()
+	return s
+}
+
+func (w *World) appendTo(path, text string) {
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
+	w.Must(err)
+	_, err = f.WriteString(text + "\n")
+	w.Must(errors.Join(err, f.Close()))
+}
+
+// Configure adds settings, and has a running server reload them.
+func (s *Server) Configure(settings ...string) {
+	s.w.appendTo(filepath.Join(s.Dir, "postgresql.auto.conf"), strings.Join(settings, "\n"))
+	if s.Process != nil {
+		s.Signal(syscall.SIGHUP)
+	}
+}
+
+// WriteFile replaces a file in the data directory.
+func (s *Server) WriteFile(name string, content []byte) {
+	path := filepath.Join(s.Dir, name)
+	s.w.Must(errors.Join(os.WriteFile(path, content, 0o600), giveAway(path)))
+}
+
+// Start starts the server and waits until it takes queries.
+func (s *Server) Start() {
+	s.w.t.Helper()
+	cmd := unprivileged(filepath.Join(s.w.binDir, "postgres"), "-D", s.Dir, "-p", fmt.Sprint(s.Port()))
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGQUIT
+	s.Process = s.w.spawn(cmd, s.Dir+".log", syscall.SIGQUIT)
+	s.w.until(func() error {
+		if !s.Running() {
+			s.w.t.Fatalf("%s did not start", filepath.Base(s.Dir))
+		}
+		_, err := s.Try("SELECT")
+		return err
+	})
+}
+
+// Stop does a fast shutdown, which waits for consumers to confirm all WAL.
+func (s *Server) Stop() {
+	s.w.t.Helper()
+	s.Signal(syscall.SIGINT)
+	if status := s.Wait(); status != 0 {
+		s.w.t.Fatalf("%s exited with status %d", filepath.Base(s.Dir), status)
+	}
+}
+
+// Kill ends the server at once, without a checkpoint or a word to its consumers.
+func (s *Server) Kill() {
+	s.w.t.Helper()
+	s.Signal(syscall.SIGQUIT)
+	s.Wait()
+}
+
+// Follow changes a standby's host and port, and nothing else.
+func (s *Server) Follow(source Endpoint) {
+	s.Configure(fmt.Sprintf("primary_conninfo = '%s'", Conninfo(source)))
+}
+
+// AwaitStreaming waits until a standby streams from source.
+func (s *Server) AwaitStreaming(source Endpoint) {
+	s.w.t.Helper()
+	s.Await("SELECT status, sender_port FROM pg_stat_wal_receiver", fmt.Sprint("streaming|", source.Port()))
+}
+
+// Promote makes a standby a primary.
+func (s *Server) Promote() {
+	s.w.t.Helper()
+	s.Exec("SELECT pg_promote(false)")
+	s.Await("SELECT pg_is_in_recovery()", "f")
+}

@@ -1,0 +1,138 @@
+package harness
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Session is an SQL connection as the superuser.
+type Session struct{ conn *pgconn.PgConn }
+
+func (s *Server) connect() (*Session, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	conn, err := pgconn.Connect(ctx, fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=postgres sslmode=disable", s.Port(), Superuser))
+	return &Session{conn: conn}, err
+}
+
+// Session opens a connection that lasts as long as the scenario.
+func (s *Server) Session() *Session {
+	s.w.t.Helper()
+	session, err := s.connect()
+	s.w.Must(err)
+	s.w.t.Cleanup(session.close)
+	return session
+}
+
+func (s *Session) close() { _ = s.conn.Close(context.Background()) }
+
+// Try runs statements and returns the last one's rows, as psql --no-align prints them.
+func (s *Session) Try(sql string) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	results, err := s.conn.Exec(ctx, sql).ReadAll()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", sql, err)
+	}
+	var rows []string
+	for _, row := range results[len(results)-1].Rows {
+		rows = append(rows, string(bytes.Join(row, []byte("|"))))
+	}
+	return strings.Join(rows, "\n"), nil
+}
+
+// Try is Session.Try on a new connection.
+func (s *Server) Try(sql string) (string, error) {
+	session, err := s.connect()
+	if err != nil {
+		return "", err
+	}
+	defer session.close()
+	return session.Try(sql)
+}
+
+// Exec is Try for statements that must succeed.
+func (s *Server) Exec(sql string) string {
+	s.w.t.Helper()
+	rows, err := s.Try(sql)
+	s.w.Must(err)
+	return rows
+}
+
+// Expect fails the scenario unless a query gives that result now.
+func (s *Server) Expect(sql, want string) {
+	s.w.t.Helper()
+	s.w.Must(s.check(sql, want))
+}
+
+// Await waits until a query gives that result.
+func (s *Server) Await(sql, want string) {
+	s.w.t.Helper()
+	s.w.until(func() error { return s.check(sql, want) })
+}
+
+func (s *Server) check(sql, want string) error {
+	got, err := s.Try(sql)
+	if err == nil && got != want {
+		return fmt.Errorf("%s: got %q, want %q", sql, got, want)
+	}
+	return err
+}
+
+// LSN runs a query that gives one.
+func (s *Server) LSN(sql string) protocol.LSN {
+	s.w.t.Helper()
+	lsn, err := protocol.ParseLSN(s.Exec(sql))
+	s.w.Must(err)
+	return lsn
+}
+
+// Flushed returns the end of a primary's WAL.
+func (s *Server) Flushed() protocol.LSN {
+	s.w.t.Helper()
+	return s.LSN("SELECT pg_current_wal_flush_lsn()")
+}
+
+// Insert adds rows to the table t, about 170 bytes of WAL each, and returns the end of the WAL.
+func (s *Server) Insert(rows int) protocol.LSN {
+	s.w.t.Helper()
+	s.Exec(fmt.Sprintf("INSERT INTO t (v) SELECT md5(random()::text) FROM generate_series(1, %d)", rows))
+	return s.Flushed()
+}
+
+// WriteSegments adds rows in so many new segments, and returns the end of the WAL.
+func (s *Server) WriteSegments(n int) protocol.LSN {
+	s.w.t.Helper()
+	for range n {
+		s.Exec("INSERT INTO t (v) SELECT md5(random()::text) FROM generate_series(1, 100); SELECT pg_switch_wal()")
+	}
+	return s.Insert(1)
+}
+
+// RemoveWAL has a primary remove all WAL that no slot holds.
+func (s *Server) RemoveWAL() {
+	s.w.t.Helper()
+	for range 2 {
+		s.Exec("SELECT pg_switch_wal(); CHECKPOINT")
+	}
+}
+
+// Digest is a query that sums up the rows of t.
+const Digest = "SELECT count(*), sum(hashtext(t::text)) FROM t"
+
+// AwaitEqual waits until a standby has the rows of t that a primary has now.
+func (s *Server) AwaitEqual(primary *Server) {
+	s.w.t.Helper()
+	s.Await(Digest, primary.Exec(Digest))
+}
+
+// SlotQuery is a query for an expression over one row of pg_replication_slots.
+func SlotQuery(slot, expression string) string {
+	return fmt.Sprintf("SELECT %s FROM pg_replication_slots WHERE slot_name = '%s'", expression, slot)
+}

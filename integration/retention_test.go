@@ -1,0 +1,84 @@
+package integration
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func TestSpoolKeepsWhatIsNeededOrRecent(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	relay := w.Relay(primary, "--spool-retain", "1d")
+	first := relay.Status().Spool.StartLSN
+	relay.AwaitDurable(primary.WriteSegments(4))
+	relay.Run("slot", "create", "s1")
+	needed := relay.Status().Slots[0].FlushLSN
+	end := primary.WriteSegments(4)
+	relay.AwaitDurable(end)
+	relay.Kill()
+	relay.Start()
+	primary.Await(relaySlot("restart_lsn >= '%s'", end), "t")
+	primary.RemoveWAL()
+	recent := w.Connect(relay).Start("%s", first)
+	recent.ReadUntil(func() bool { return len(recent.WAL) >= int(end-first) })
+
+	relay.Stop()
+	relay.Flags = []string{"--spool-retain", "1s"}
+	relay.Start()
+	status := relay.Await("trimmed", func(s admin.Status) bool { return s.Spool.StartLSN == segment.Floor(needed)-protocol.LSN(segment) })
+	equal(t, "oldest", status.Oldest, admin.Oldest{LSN: needed, LSNHolder: "s1"})
+	equal(t, "trimmed WAL", w.Connect(relay).Start("%s", first).Read(), "ERROR 58P01; ready")
+	catchUp(w, relay, "s1", needed, end)
+	relay.Await("trimmed again", func(s admin.Status) bool { return s.Spool.StartLSN > needed })
+}
+
+// writeNoise writes about 96 MB of WAL that does not compress, and returns its end.
+func writeNoise(primary *harness.Server) protocol.LSN {
+	primary.Exec(`WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
+		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, 96)`)
+	return primary.Insert(1)
+}
+
+// fullRelay starts a relay with the smallest spool, and a slot that holds all of it.
+func fullRelay(w *harness.World, primary *harness.Server, whenFull string) (relay *harness.Relay, from protocol.LSN) {
+	relay = w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", whenFull)
+	relay.Run("slot", "create", "laggard")
+	return relay, relay.Status().Slots[0].FlushLSN
+}
+
+func TestFullSpoolWaits(t *testing.T) {
+	w := newWorld(t)
+	primary := w.PrimaryWithSegments(16)
+	relay, from := fullRelay(w, primary, "wait")
+
+	writeNoise(primary)
+	status := relay.AwaitState("paused")
+	end := primary.Insert(1)
+
+	contains(t, status.Upstream.Problem.Message, "spool.max_size")
+	primary.Await(relaySlot("active"), "f")
+	c := catchUp(w, relay, "laggard", from, status.Spool.EndLSN)
+	c.ReadUntil(func() bool { return len(c.WAL) >= int(end-from) })
+	c.Report(protocol.StandbyStatus{Flush: end}, protocol.Horizon{})
+	relay.Await("spool.retain given up", func(s admin.Status) bool { return s.Spool.SizeBytes <= s.Spool.MaxSizeBytes })
+}
+
+func TestFullSpoolEvicts(t *testing.T) {
+	w := newWorld(t)
+	primary := w.PrimaryWithSegments(16)
+	relay, from := fullRelay(w, primary, "evict")
+	w.Connect(relay, "application_name=stuck").Start("%s", from)
+
+	relay.AwaitDurable(writeNoise(primary))
+
+	relay.Await("room", func(s admin.Status) bool { return s.Spool.SizeBytes <= s.Spool.MaxSizeBytes })
+	relay.Kill()
+	relay.Start()
+	equal(t, "state", relay.Status().Slots[0].State, admin.Invalidated)
+	equal(t, "streaming from it", w.Connect(relay).Run("START_REPLICATION SLOT laggard %s", from), "ERROR 55000; ready")
+	equal(t, "evictions", strings.Count(relay.Log(), "invalidating the slot"), 1)
+}

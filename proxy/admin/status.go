@@ -1,0 +1,114 @@
+package admin
+
+import (
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Status is a snapshot of a relay. Throughout, an LSN or a transaction ID that is
+// not known or not claimed is left out of the JSON.
+type Status struct {
+	Name    string `json:"name"`
+	Version string `json:"version"`
+	// Listen is the address that consumers connect to.
+	Listen    string     `json:"listen"`
+	Upstream  Upstream   `json:"upstream"`
+	Spool     Spool      `json:"spool"`
+	Oldest    Oldest     `json:"oldest"`
+	Slots     []Slot     `json:"slots"`
+	Consumers []Consumer `json:"consumers"`
+}
+
+// Upstream is the state of the WAL connection.
+type Upstream struct {
+	// State is connecting, streaming, paused (the spool is full) or halted (the
+	// upstream's WAL does not continue the spool's).
+	State   string    `json:"state"`
+	Since   time.Time `json:"since"`
+	Address string    `json:"address"`
+	// Ack is the mode in force: spool or downstream.
+	Ack string `json:"ack"`
+	// EndLSN is how far the upstream's WAL was last known to reach.
+	EndLSN protocol.LSN `json:"end_lsn,omitzero"`
+	// Problem says why the relay is not streaming.
+	Problem *protocol.Error `json:"problem,omitempty"`
+	// Warning says why the upstream may not be keeping the rows that consumers need.
+	Warning string `json:"warning,omitempty"`
+}
+
+// Spool describes the durable WAL, which is [StartLSN, EndLSN).
+type Spool struct {
+	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
+	Timeline     protocol.TimelineID `json:"timeline,omitzero"`
+	StartLSN     protocol.LSN        `json:"start_lsn,omitzero"`
+	EndLSN       protocol.LSN        `json:"end_lsn,omitzero"`
+	SizeBytes    uint64              `json:"size_bytes"`
+	MaxSizeBytes uint64              `json:"max_size_bytes"`
+}
+
+// Oldest names the oldest claims. A holder is a slot's name, or a consumer without one.
+type Oldest struct {
+	// LSN is the oldest WAL that is needed.
+	LSN               protocol.LSN `json:"lsn,omitzero"`
+	LSNHolder         string       `json:"lsn_holder,omitempty"`
+	Xmin              uint32       `json:"xmin,omitzero"`
+	XminHolder        string       `json:"xmin_holder,omitempty"`
+	CatalogXmin       uint32       `json:"catalog_xmin,omitzero"`
+	CatalogXminHolder string       `json:"catalog_xmin_holder,omitempty"`
+}
+
+// Progress is what a consumer has reported. Transaction IDs are as
+// pg_replication_slots shows them, without their epoch.
+type Progress struct {
+	FlushLSN  protocol.LSN `json:"flush_lsn,omitzero"`
+	ReplayLSN protocol.LSN `json:"replay_lsn,omitzero"`
+	// LagBytes is from FlushLSN to the spool's end; zero without a FlushLSN.
+	LagBytes    uint64 `json:"lag_bytes"`
+	Xmin        uint32 `json:"xmin,omitzero"`
+	CatalogXmin uint32 `json:"catalog_xmin,omitzero"`
+}
+
+// SlotState says where a slot lives.
+type SlotState string
+
+// The states of a slot.
+const (
+	// Owned is a slot that only the relay has.
+	Owned SlotState = "owned"
+	// TakingOver is a slot whose original is still on the upstream.
+	TakingOver SlotState = "taking_over"
+	// Releasing is a slot on its way back to the upstream, and Released one that has arrived.
+	Releasing SlotState = "releasing"
+	Released  SlotState = "released"
+	// Tunnelled is the upstream's own slot, listed while a consumer streams from it through the relay.
+	Tunnelled SlotState = "tunnelled"
+	// Invalidated is a slot that lost its WAL to spool.max_size.
+	Invalidated SlotState = "invalidated"
+)
+
+// Slot describes a slot.
+type Slot struct {
+	Name protocol.SlotName `json:"name"`
+	// Type is physical.
+	Type          string    `json:"type"`
+	State         SlotState `json:"state"`
+	Temporary     bool      `json:"temporary"`
+	Active        bool      `json:"active"`
+	InactiveSince time.Time `json:"inactive_since,omitzero"`
+	Progress
+	// Note says why a takeover or release is not over.
+	Note string `json:"note,omitempty"`
+}
+
+// Consumer describes a stream.
+type Consumer struct {
+	// PID is what the client takes for its server's process ID.
+	PID             uint32            `json:"pid"`
+	ApplicationName string            `json:"application_name"`
+	Address         string            `json:"address"`
+	Slot            protocol.SlotName `json:"slot,omitempty"`
+	Since           time.Time         `json:"since"`
+	SentLSN         protocol.LSN      `json:"sent_lsn,omitzero"`
+	Progress
+}

@@ -1,0 +1,74 @@
+// Package adminsock is where a running relay and its commands meet: a Unix socket in
+// the data directory that speaks HTTP.
+package adminsock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+)
+
+// Each path takes a POST, whose body is a slot's name if it needs one, and answers with JSON.
+const (
+	StatusPath      = "/status"
+	CreateSlotPath  = "/slot/create"
+	DropSlotPath    = "/slot/drop"
+	ReleaseSlotPath = "/slot/release"
+)
+
+const (
+	fileName = "admin.sock"
+	// maxPathLen fits a socket address on every system.
+	maxPathLen = 100
+)
+
+// Listen replaces any socket that a crash left. The caller must hold the directory's lock.
+func Listen(dataDir string) (listener *net.UnixListener, err error) {
+	if err := Remove(dataDir); err != nil {
+		return nil, err
+	}
+	err = withAddress(dataDir, func(address string) (err error) {
+		if listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address}); err == nil {
+			listener.SetUnlinkOnClose(false) // The address may not outlive this call.
+		}
+		return err
+	})
+	return listener, err
+}
+
+// Remove deletes the socket, if there is one.
+func Remove(dataDir string) error {
+	if err := os.Remove(filepath.Join(dataDir, fileName)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Dial connects to the socket.
+func Dial(ctx context.Context, dataDir string) (conn net.Conn, err error) {
+	err = withAddress(dataDir, func(address string) (err error) {
+		conn, err = new(net.Dialer).DialContext(ctx, "unix", address)
+		return err
+	})
+	return conn, err
+}
+
+// withAddress gets around the limit on an address's length by way of /proc.
+func withAddress(dataDir string, use func(address string) error) error {
+	path, err := filepath.Abs(filepath.Join(dataDir, fileName))
+	if err != nil {
+		return err
+	}
+	if len(path) <= maxPathLen {
+		return use(path)
+	}
+	dir, err := os.Open(dataDir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), fileName)), dir.Close())
+}

@@ -1,0 +1,134 @@
+// Package retention trims the spool, and keeps it within its size limit.
+package retention
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const (
+	// The spool is looked at every busyInterval while it grows or is full, so it can
+	// pass its limit by what arrives in that time. Otherwise idleInterval is enough.
+	busyInterval = 100 * time.Millisecond
+	idleInterval = time.Second
+)
+
+// Keeper is safe for concurrent use.
+type Keeper struct {
+	config config.Spool
+	spool  *spool.Spool
+	slots  *slots.Registry
+	log    *zap.Logger
+
+	full    atomic.Bool
+	maxSize atomic.Uint64
+	// expired is a segment boundary before which all is older than spool.retain. Only passes use it.
+	expired protocol.LSN
+}
+
+// New returns a keeper that has had its first look at the spool.
+func New(settings config.Spool, s *spool.Spool, registry *slots.Registry, log *zap.Logger) (*Keeper, error) {
+	k := &Keeper{config: settings, spool: s, slots: registry, log: log}
+	return k, k.measureLimit()
+}
+
+// Full reports whether consumers hold the spool at its limit.
+func (k *Keeper) Full() bool { return k.full.Load() }
+
+// MaxSize returns the limit in force.
+func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
+
+// Wait returns once the spool is not full, or ctx ends.
+func (k *Keeper) Wait(ctx context.Context) {
+	for k.Full() && pause(ctx, busyInterval, nil) {
+	}
+}
+
+// Run trims until ctx ends.
+func (k *Keeper) Run(ctx context.Context) {
+	for failing := false; ; {
+		view := k.spool.WAL().View()
+		err := k.pass()
+		if err != nil && !failing {
+			k.log.Error("could not trim the spool", zap.Error(err))
+		}
+		failing = err != nil
+		if !pause(ctx, busyInterval, nil) || !k.Full() && !pause(ctx, idleInterval-busyInterval, view.Changed()) {
+			return
+		}
+	}
+}
+
+// pause waits for the time or for wake, and reports whether ctx goes on.
+func pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-time.After(d):
+	case <-wake:
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+func (k *Keeper) pass() error {
+	wal := k.spool.WAL()
+	view := wal.View()
+	if !view.Started() {
+		return nil
+	}
+	// Without either, the size limit still holds.
+	err := errors.Join(k.measureLimit(), k.advanceExpired(view))
+	state := feedback.Retention{
+		SegmentSize: view.SegmentSize(), Start: view.Start(), End: view.End(),
+		Expired: k.expired, Size: wal.Size(), MaxSize: k.MaxSize(),
+	}
+	if k.Full() {
+		state.MaxSize -= state.MaxSize / 10 // Or the relay would reconnect for every segment.
+	}
+	var plan feedback.TrimPlan
+	err = errors.Join(err, k.slots.WhileTrimming(func(needed protocol.LSN) error {
+		state.Needed = needed
+		plan = state.Plan()
+		return wal.Trim(plan.Start)
+	}))
+	if plan.Full && k.config.WhenFull == config.Evict {
+		return errors.Join(err, k.slots.Store(), k.slots.Evict(view.SegmentSize().Next(state.Needed)))
+	}
+	k.full.Store(plan.Full)
+	return err
+}
+
+func (k *Keeper) measureLimit() error {
+	limit := k.config.MaxSize
+	if limit == 0 {
+		free, err := k.spool.FreeSpace()
+		if err != nil {
+			return err
+		}
+		limit = (free + k.spool.WAL().Size()) / 5 * 4
+	}
+	k.maxSize.Store(limit)
+	return nil
+}
+
+func (k *Keeper) advanceExpired(view *spool.View) error {
+	size := view.SegmentSize()
+	k.expired = min(max(k.expired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
+	for next := size.Next(k.expired); next <= view.End(); next = size.Next(next) {
+		received, err := view.ReceivedAt(next - 1)
+		if err != nil || time.Since(received) < k.config.Retain {
+			return err
+		}
+		k.expired = next
+	}
+	return nil
+}

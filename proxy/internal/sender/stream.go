@@ -1,0 +1,198 @@
+package sender
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// aheadInterval is how often a stream that starts past the spool's end checks that
+// the spool can still get there.
+const aheadInterval = 250 * time.Millisecond
+
+var readBuffers = sync.Pool{New: func() any { return new([protocol.MaxWALPayload]byte) }}
+
+// stream is the writing side of one START_REPLICATION.
+type stream struct {
+	*Sender
+	Consumer
+	timeline protocol.Timeline
+	// pos is the next byte to send.
+	pos      protocol.LSN
+	header   []byte
+	backfill *backfill
+
+	// The reading side asks for keepalives through these.
+	answersOwed atomic.Int64
+	pingOwed    atomic.Bool
+	wake        chan struct{}
+}
+
+func (st *stream) run(ctx context.Context) error {
+	if err := st.Conn.Send(&pgproto3.CopyBothResponse{}); err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancelCause(ctx)
+	var reader sync.WaitGroup
+	reader.Go(func() { stop(st.readReplies(ctx)) })
+	defer reader.Wait()
+	defer stop(nil)
+	defer st.endBackfill()
+
+	err := st.sendTimeline(ctx)
+	if cause := context.Cause(ctx); cause != nil {
+		err = cause
+	}
+	if err == nil || errors.Is(err, errCopyDone) {
+		if err := st.Conn.Send(&pgproto3.CopyDone{}); err != nil {
+			return err
+		}
+		<-ctx.Done()
+		err = context.Cause(ctx)
+	}
+	if errors.Is(err, errCopyDone) {
+		return nil
+	}
+	return err
+}
+
+// sendTimeline returns nil at the timeline's end.
+func (st *stream) sendTimeline(ctx context.Context) error {
+	if err := st.checkStart(ctx); err != nil {
+		return err
+	}
+	for ctx.Err() == nil {
+		if err := st.sendKeepalives(); err != nil {
+			return err
+		}
+		view := st.wal.View()
+		timeline, next, _ := view.History().Find(st.timeline.ID)
+		var err error
+		switch {
+		case timeline != st.timeline:
+			return notInHistory(st.timeline.ID)
+		// Past the end, the consumer can still follow if all it got there is part of a record.
+		case st.pos >= next.Begin:
+			return nil
+		case st.pos < view.Start():
+			err = st.sendFromUpstream(ctx, view, min(view.Start(), next.Begin))
+		case st.pos < view.End():
+			st.endBackfill()
+			err = st.sendFromSpool(view, next.Begin)
+		default:
+			err = st.wait(ctx, view)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// checkStart refuses a start that PostgreSQL would. The spool may trail the upstream,
+// so a start past its end is waited for if the upstream has come that far.
+func (st *stream) checkStart(ctx context.Context) error {
+	view := st.wal.View()
+	if st.pos < view.SegmentSize().Floor(st.timeline.Begin) {
+		return st.removed(view)
+	}
+	if st.pos <= max(view.End(), st.upstream().UpstreamEnd) || st.upstreamReaches(ctx) {
+		return nil
+	}
+	if err := st.halted(view); err != nil {
+		return err
+	}
+	return protocol.Errorf(protocol.InternalError,
+		"requested starting point %s is ahead of the WAL flush position of this server %s", st.pos, view.End())
+}
+
+func (st *stream) upstreamReaches(ctx context.Context) bool {
+	conn, err := st.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	identity, err := conn.Identify()
+	return err == nil && identity.Flushed >= st.pos
+}
+
+// halted says why the spool will not reach the stream's start, if it will not.
+func (st *stream) halted(view *spool.View) error {
+	status := st.upstream()
+	if status.State != receiver.Halted {
+		return nil
+	}
+	return protocol.Errorf(status.Problem.Code, "requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).
+		WithDetail("The relay has stopped receiving: %s.", status.Problem.Message).WithHint("%s", status.Problem.Hint)
+}
+
+func (st *stream) removed(view *spool.View) *protocol.Error {
+	return protocol.Errorf(protocol.UndefinedFile, "requested WAL segment %s has already been removed",
+		view.SegmentSize().FileName(st.timeline.ID, st.pos))
+}
+
+func (st *stream) wait(ctx context.Context, view *spool.View) error {
+	var recheck <-chan time.Time
+	if st.pos > view.End() {
+		if err := st.halted(view); err != nil {
+			return err
+		}
+		recheck = time.After(aheadInterval)
+	}
+	select {
+	case <-view.Changed():
+	case <-st.wake:
+	case <-recheck:
+	case <-ctx.Done():
+	}
+	return nil
+}
+
+func (st *stream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
+	data := view.Recent(st.pos)
+	if data == nil {
+		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
+		defer readBuffers.Put(buf)
+		var err error
+		if data, err = view.Read(st.pos, buf[:]); err != nil {
+			if errors.Is(err, spool.ErrMissing) && st.pos < st.wal.View().Start() {
+				return nil // It was trimmed meanwhile.
+			}
+			return err
+		}
+	}
+	return st.send(data[:min(uint64(len(data)), limit.Since(st.pos))], min(view.End(), limit))
+}
+
+func (st *stream) send(data []byte, serverEnd protocol.LSN) error {
+	m := protocol.XLogData{Start: st.pos, ServerEnd: serverEnd, Data: data}
+	st.header = m.AppendHeader(st.header[:0], time.Now())
+	if err := st.Conn.Write(st.header, data); err != nil {
+		return err
+	}
+	st.pos = m.End()
+	st.Progress.Sent(st.pos)
+	return nil
+}
+
+// sendKeepalives gives each reply request an answer of its own: a relay downstream counts them.
+func (st *stream) sendKeepalives() error {
+	for owed := st.answersOwed.Swap(0); owed > 0; owed-- {
+		if err := st.Conn.Write(protocol.Keepalive{Sent: st.pos}.Append(nil, time.Now())); err != nil {
+			return err
+		}
+	}
+	if st.pingOwed.Swap(false) {
+		return st.Conn.Write(protocol.Keepalive{Sent: st.pos, ReplyRequested: true}.Append(nil, time.Now()))
+	}
+	return nil
+}

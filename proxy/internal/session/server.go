@@ -1,0 +1,138 @@
+// Package session speaks to clients as a PostgreSQL walsender does: start-up,
+// replication commands, and cancel requests.
+package session
+
+import (
+	"context"
+	"crypto/subtle"
+	"math"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/sender"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// acceptRetry is the pause after a failure to accept, as when files have run out.
+const acceptRetry = 100 * time.Millisecond
+
+var (
+	errShutdown error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection due to administrator command")
+	errCanceled error = protocol.Errorf(protocol.QueryCanceled, "canceling statement due to user request")
+)
+
+// Options are a Server's settings and collaborators.
+type Options struct {
+	Config   config.Consumer
+	Auth     *auth.Authenticator
+	Receiver *receiver.Receiver
+	Slots    *slots.Registry
+	WAL      *spool.WAL
+	Log      *zap.Logger
+}
+
+// Server runs a session for each connection.
+type Server struct {
+	Options
+	sender *sender.Sender
+	// sockets also counts those that have not said what they want. It has room beyond
+	// the sessions' limit, so that a full relay still takes cancel requests.
+	sockets *semaphore.Weighted
+
+	mu       sync.Mutex
+	sessions map[uint32]*session
+	lastID   uint32
+}
+
+// NewServer returns a server that is not serving yet.
+func NewServer(options Options) *Server {
+	return &Server{
+		Options: options, sender: sender.New(options.WAL, options.Receiver.Status),
+		sockets:  semaphore.NewWeighted(2*int64(options.Config.MaxConnections) + 16),
+		sessions: map[uint32]*session{}, lastID: rand.Uint32N(1 << 20),
+	}
+}
+
+// Serve accepts clients until ctx ends. Then it closes the listener, ends every
+// session, and waits for them.
+func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
+	sessionsCtx, endSessions := context.WithCancelCause(context.WithoutCancel(ctx))
+	var sessions sync.WaitGroup
+	defer sessions.Wait()
+	defer endSessions(errShutdown)
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+
+	for failing := false; ctx.Err() == nil; {
+		socket, err := listener.Accept()
+		switch {
+		case err != nil:
+			if !failing && ctx.Err() == nil {
+				srv.Log.Error("could not accept a connection", zap.Error(err))
+			}
+			select {
+			case <-time.After(acceptRetry):
+			case <-ctx.Done():
+			}
+		case !srv.sockets.TryAcquire(1):
+			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
+			_ = socket.Close()
+		default:
+			sessions.Go(func() {
+				defer srv.sockets.Release(1)
+				serve(sessionsCtx, srv, socket)
+			})
+		}
+		failing = err != nil
+	}
+}
+
+func (srv *Server) tooMany() *protocol.Error {
+	return protocol.Fatalf(protocol.TooManyConnections, "sorry, too many clients already").
+		WithHint("The relay's consumer.max_connections is %d.", srv.Config.MaxConnections)
+}
+
+// register gives a session an ID that no other has.
+func (srv *Server) register(s *session) (id uint32, err error) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	if len(srv.sessions) >= srv.Config.MaxConnections {
+		return 0, srv.tooMany()
+	}
+	for {
+		srv.lastID = srv.lastID%math.MaxInt32 + 1
+		if srv.sessions[srv.lastID] == nil {
+			srv.sessions[srv.lastID] = s
+			return srv.lastID, nil
+		}
+	}
+}
+
+func (srv *Server) unregister(id uint32) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	delete(srv.sessions, id)
+}
+
+func (srv *Server) cancel(request protocol.CancelRequest) {
+	srv.mu.Lock()
+	s := srv.sessions[request.ProcessID]
+	srv.mu.Unlock()
+	if s == nil {
+		return
+	}
+	s.cancelMu.Lock()
+	defer s.cancelMu.Unlock()
+	if s.cancelCommand != nil && subtle.ConstantTimeCompare(s.cancelKey, request.SecretKey) == 1 {
+		s.cancelCommand(errCanceled)
+	}
+}

@@ -1,0 +1,220 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/sender"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/tunnel"
+	"github.com/walrelay/walrelay/proxy/internal/wire"
+)
+
+const (
+	readBufferSize = 4 << 10
+	// maxLoginMessage and maxMessage limit a message's body before and after login.
+	maxLoginMessage = 8 << 10
+	maxMessage      = 1 << 20
+	// farewellTime is how long a client that is being ended has to take its last messages.
+	farewellTime = time.Second
+)
+
+// session is one client's connection. Apart from cancel requests it runs on one goroutine.
+type session struct {
+	*Server
+	conn *wire.Conn
+	log  *zap.Logger
+
+	// These are set at start-up.
+	client     slots.Client
+	identity   auth.Identity
+	parameters map[string]string
+	// ownTimeout is the wal_sender_timeout that the client asked for, if it did.
+	ownTimeout *time.Duration
+	tunnel     *tunnel.Tunnel
+
+	// hasTemporary says that the client may own temporary slots.
+	hasTemporary bool
+
+	cancelMu  sync.Mutex
+	cancelKey []byte
+	// cancelCommand is nil between commands.
+	cancelCommand context.CancelCauseFunc
+}
+
+// serve runs a connection from its first byte to its end.
+func serve(ctx context.Context, srv *Server, socket net.Conn) {
+	ctx, terminate := context.WithCancelCause(ctx)
+	s := &session{
+		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
+		client: slots.Client{Address: socket.RemoteAddr().String(), Terminate: terminate},
+		log:    srv.Log.With(zap.Stringer("client", socket.RemoteAddr())),
+	}
+	defer terminate(nil)
+	defer s.conn.Close()
+	defer context.AfterFunc(ctx, func() { s.conn.LimitWrites(farewellTime) })()
+	defer s.conn.BindReads(ctx, 0)()
+	s.farewell(s.run(ctx))
+}
+
+func (s *session) run(ctx context.Context) (err error) {
+	defer func() {
+		// A library's decoder must not let one client's bytes end the others' streams.
+		if cause := recover(); cause != nil {
+			s.log.Error("a session panicked", zap.String("cause", fmt.Sprint(cause)), zap.ByteString("stack", debug.Stack()))
+			err = protocol.Fatalf(protocol.InternalError, "internal error in the relay")
+		}
+		s.dropTemporary()
+		s.unregister(s.client.ID)
+	}()
+	if err := s.start(ctx); err != nil {
+		return err
+	}
+	s.tunnel = tunnel.New(s.conn, s.identity.Dialer, s.client.ApplicationName)
+	defer s.tunnel.Close()
+	for {
+		m, err := s.conn.Next()
+		if err == nil {
+			err = s.handle(ctx, m)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// errSaidGoodbye ends a session whose client has had its last message.
+var errSaidGoodbye = errors.New("the session is over")
+
+// farewell tells the log and the client why the session ends.
+func (s *session) farewell(err error) {
+	switch {
+	case wire.Gone(err), errors.Is(err, errSaidGoodbye):
+	case errors.Is(err, sender.ErrTimeout):
+		s.log.Warn("disconnecting a silent consumer", zap.Duration("timeout", s.timeout()))
+	default:
+		fatal := protocol.Describe(err)
+		fatal.Fatal = true
+		if !errors.Is(err, errShutdown) {
+			s.log.Warn("ending a connection", errorFields(fatal)...)
+		}
+		s.conn.LimitWrites(farewellTime)
+		_ = s.conn.Write(fatal.Append(nil))
+	}
+}
+
+// handle returns an error only if the session must end.
+func (s *session) handle(ctx context.Context, m protocol.Message) error {
+	switch m.Type {
+	case protocol.MsgQuery:
+		text, err := m.Text()
+		if err != nil {
+			return err
+		}
+		return s.finish(s.runCommand(ctx, text))
+	case protocol.MsgParse, protocol.MsgBind, protocol.MsgDescribe, protocol.MsgExecute, protocol.MsgClose:
+		return s.refuseExtended()
+	case protocol.MsgFunctionCall:
+		return s.finish(nil, protocol.Errorf(protocol.ProtocolViolation, "fastpath function calls not supported in a replication connection"))
+	case protocol.MsgSync:
+		return s.finish(nil, nil)
+	case protocol.MsgFlush, protocol.MsgCopyData, protocol.MsgCopyDone, protocol.MsgCopyFail:
+		return nil // A client may still be copying after an error.
+	case protocol.MsgTerminate:
+		return io.EOF
+	default:
+		return protocol.Fatalf(protocol.ProtocolViolation, "invalid frontend message type %d", m.Type)
+	}
+}
+
+// runCommand runs a command that a cancel request can interrupt.
+func (s *session) runCommand(ctx context.Context, text string) (reply []byte, err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	s.setCancel(cancel)
+	defer s.setCancel(nil)
+	command, err := protocol.ParseCommand(text)
+	if err != nil {
+		return nil, err
+	}
+	return s.execute(ctx, command, text)
+}
+
+func (s *session) setCancel(cancel context.CancelCauseFunc) {
+	s.cancelMu.Lock()
+	defer s.cancelMu.Unlock()
+	s.cancelCommand = cancel
+}
+
+// finish ends a command with its reply or its error, unless that ends the session.
+func (s *session) finish(reply []byte, err error) error {
+	if err != nil {
+		refusal := protocol.Describe(err)
+		if protocol.CodeOf(err) == "" || refusal.Fatal {
+			return err
+		}
+		s.log.Info("refused a command", errorFields(refusal)...)
+		s.dropTemporary() // As PostgreSQL does.
+		reply = refusal.Append(reply)
+	}
+	return s.conn.Write(protocol.Append(reply, &pgproto3.ReadyForQuery{TxStatus: 'I'}))
+}
+
+// refuseExtended fails an extended query, and ignores the rest of it.
+func (s *session) refuseExtended() error {
+	s.dropTemporary()
+	refusal := protocol.Errorf(protocol.ProtocolViolation, "extended query protocol not supported in a replication connection")
+	if err := s.conn.Write(refusal.Append(nil)); err != nil {
+		return err
+	}
+	for {
+		m, err := s.conn.Next()
+		if err != nil {
+			return err
+		}
+		if m.Type == protocol.MsgSync || m.Type == protocol.MsgTerminate {
+			s.conn.Unread()
+			return nil
+		}
+	}
+}
+
+func (s *session) dropTemporary() {
+	if s.hasTemporary {
+		s.Slots.DropTemporary(&s.client)
+		s.hasTemporary = false
+	}
+}
+
+// timeout returns the session's wal_sender_timeout.
+func (s *session) timeout() time.Duration {
+	switch {
+	case s.ownTimeout != nil:
+		return *s.ownTimeout
+	case s.Config.Timeout != 0:
+		return s.Config.Timeout
+	}
+	return s.Receiver.SenderTimeout()
+}
+
+// maxLoggedText keeps a client from filling the log with its own text.
+const maxLoggedText = 1 << 10
+
+func errorFields(e *protocol.Error) []zap.Field {
+	fields := []zap.Field{zap.String("code", string(e.Code)), zap.String("error", e.Message[:min(len(e.Message), maxLoggedText)])}
+	if e.Detail != "" {
+		fields = append(fields, zap.String("detail", e.Detail))
+	}
+	return fields
+}

@@ -1,0 +1,103 @@
+package slots
+
+import (
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+func claimOf(s spool.Slot) feedback.Claim {
+	return feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon}
+}
+
+// Summary returns the oldest claims of all slots, and of streams without one.
+func (r *Registry) Summary() feedback.Summary {
+	r.mu.Lock()
+	claims := make([]feedback.Claim, 0, len(r.slots))
+	for _, s := range r.slots {
+		claims = append(claims, claimOf(s.Slot))
+	}
+	for l := range r.leases {
+		if l.slot == nil {
+			claims = append(claims, l.claim)
+		}
+	}
+	r.mu.Unlock()
+	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
+}
+
+// Changed has a value whenever Summary may have changed since it was last received from.
+func (r *Registry) Changed() <-chan struct{} { return r.changed }
+
+// CutBack durably moves positions past a fork back to it.
+func (r *Registry) CutBack(fork protocol.LSN) error {
+	return r.change(func() error {
+		for _, s := range r.slots {
+			if s.Flushed > fork {
+				r.Log.Warn("a consumer has WAL past the fork, and may not be able to follow the new timeline",
+					slotField(s.Name), zap.Stringer("flushed", s.Flushed), zap.Stringer("fork", fork))
+			}
+			s.Flushed, s.Replayed = min(s.Flushed, fork), min(s.Replayed, fork)
+		}
+		for l := range r.leases {
+			l.claim.Flushed, l.claim.Replayed = min(l.claim.Flushed, fork), min(l.claim.Replayed, fork)
+		}
+		return nil
+	})
+}
+
+// Needed returns the oldest WAL that a consumer needs now.
+func (r *Registry) Needed() feedback.Oldest[protocol.LSN] {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.neededLocked(false)
+}
+
+// neededLocked can also count what consumers would need again after a crash.
+func (r *Registry) neededLocked(afterCrash bool) (oldest feedback.Oldest[protocol.LSN]) {
+	for _, s := range r.slots {
+		oldest.Lower(s.Flushed, string(s.Name))
+		if afterCrash {
+			oldest.Lower(s.stored.Flushed, string(s.Name))
+		}
+	}
+	for l := range r.leases {
+		oldest.Lower(l.needsLocked(), l.claim.Holder)
+	}
+	return oldest
+}
+
+// WhileTrimming calls trim with the oldest WAL that must stay, or zero. No stream
+// starts until it returns.
+func (r *Registry) WhileTrimming(trim func(needed protocol.LSN) error) error {
+	r.trimMu.Lock()
+	defer r.trimMu.Unlock()
+	r.mu.Lock()
+	needed := r.neededLocked(true).Value
+	r.mu.Unlock()
+	return trim(needed)
+}
+
+// Evict invalidates the slots, and ends the streams, that need WAL before pos.
+func (r *Registry) Evict(pos protocol.LSN) error {
+	return r.change(func() error {
+		for l := range r.leases {
+			if needs := l.needsLocked(); needs != 0 && needs < pos || l.slot != nil && l.slot.Flushed != 0 && l.slot.Flushed < pos {
+				l.evictLocked()
+			}
+		}
+		for _, s := range r.slots {
+			if s.Flushed != 0 && s.Flushed < pos {
+				r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within spool.max_size",
+					slotField(s.Name), zap.Stringer("flushed", s.Flushed))
+				s.Invalidated = true
+				s.forgetClaim()
+			}
+		}
+		return nil
+	})
+}
+
+func (s *slot) forgetClaim() { s.Flushed, s.Replayed, s.Horizon = 0, 0, protocol.Horizon{} }

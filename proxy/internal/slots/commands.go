@@ -1,0 +1,184 @@
+package slots
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// lookTimeout is how long a command that works without the upstream waits for it.
+const lookTimeout = 3 * time.Second
+
+// Create makes a physical slot. The client matters only for a temporary one.
+func (r *Registry) Create(ctx context.Context, client *Client, command protocol.CreateSlot) error {
+	name := command.Name
+	if err := name.Validate(); err != nil {
+		return err
+	}
+	if name == r.Dialer.Name() {
+		return duplicate(name).WithDetail(ownSlotDetail)
+	}
+	// PostgreSQL's tools name their temporary slots after our process IDs, which mean nothing upstream.
+	generated := command.Temporary && strings.HasPrefix(string(name), "pg_")
+	if _, here := r.Find(name); !here && !generated && r.existsUpstream(ctx, name) {
+		return duplicate(name).WithDetail("It is on the upstream. A consumer can stream from it through the relay.")
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if err := r.forgetReleased(name); err != nil {
+		return err
+	}
+
+	s := &slot{Slot: spool.Slot{Name: name, Phase: spool.SlotOwned, InactiveSince: time.Now()}}
+	if command.Temporary {
+		s.owner = client
+	}
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
+	if command.ReserveWAL {
+		view := r.Spool.WAL().View()
+		if !view.Started() {
+			return protocol.Errorf(protocol.CannotConnectNow, "cannot reserve WAL before the relay has reached its upstream")
+		}
+		s.Flushed = view.End()
+	}
+	if err := r.change(func() error { return r.addLocked(s) }); err != nil {
+		return err
+	}
+	if !command.Temporary {
+		r.Log.Info("created a slot", slotField(name))
+	}
+	return nil
+}
+
+func (r *Registry) addLocked(s *slot) error {
+	switch {
+	case r.slots[s.Name] != nil:
+		return duplicate(s.Name)
+	case len(r.slots) >= maxSlots:
+		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "all replication slots are in use").
+			WithHint("A relay holds at most %d. Drop one, or add a relay.", maxSlots)
+	}
+	r.slots[s.Name] = s
+	return nil
+}
+
+// existsUpstream is false if the upstream cannot tell in time.
+func (r *Registry) existsUpstream(ctx context.Context, name protocol.SlotName) bool {
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	info, err := r.inspect(ctx, name)
+	return err == nil && info.Exists
+}
+
+func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstream.SlotInfo, error) {
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return upstream.SlotInfo{}, err
+	}
+	defer conn.Close()
+	return conn.InspectSlot(ctx, name)
+}
+
+// Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
+// slot that the relay does not have, or has released, it returns ErrNotHere.
+func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
+	if command.Name == r.Dialer.Name() {
+		return ownSlot(command.Name)
+	}
+	for {
+		idle, err := r.tryDrop(ctx, client, command.Name)
+		if idle == nil || !command.Wait {
+			return err
+		}
+		select {
+		case <-idle:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// tryDrop returns a channel along with the error if the slot is in use.
+func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.SlotName) (idle <-chan struct{}, err error) {
+	if record, found := r.record(name); found && record.Phase != spool.SlotOwned {
+		if err := r.moving.Acquire(ctx, 1); err != nil {
+			return nil, context.Cause(ctx)
+		}
+		defer r.moving.Release(1)
+	}
+	dropped, err := r.remove(name, func(s *slot) error {
+		user := s.user(client)
+		if user == nil {
+			return nil
+		}
+		if s.idle == nil {
+			s.idle = make(chan struct{})
+		}
+		idle = s.idle
+		return active(name, user)
+	})
+	switch {
+	case err != nil:
+		return idle, err
+	case dropped.Phase == spool.SlotReleased:
+		return nil, ErrNotHere
+	case dropped.Phase != spool.SlotOwned:
+		r.abandonTwin(ctx, dropped)
+	}
+	r.Log.Info("dropped a slot", slotField(name))
+	return nil, nil
+}
+
+// remove deletes a slot durably, unless allow, which runs under the lock, objects.
+func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) (spool.Slot, error) {
+	r.storeMu.Lock()
+	defer r.storeMu.Unlock()
+	r.mu.Lock()
+	s, err := r.slots[name], ErrNotHere
+	if s != nil {
+		err = allow(s)
+	}
+	if err != nil {
+		r.mu.Unlock()
+		return spool.Slot{}, err
+	}
+	delete(r.slots, name)
+	s.wakeWaiters()
+	record, permanent := s.Slot, s.owner == nil
+	r.mu.Unlock()
+
+	signal(r.changed)
+	if permanent {
+		err = r.Spool.Catalog().DeleteSlot(name)
+	}
+	return record, err
+}
+
+// DropTemporary removes a client's temporary slots. None may be streaming.
+func (r *Registry) DropTemporary(client *Client) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for name, s := range r.slots {
+		if s.owner == client {
+			delete(r.slots, name)
+			s.wakeWaiters()
+			signal(r.changed)
+		}
+	}
+}
+
+// record returns a slot in any phase.
+func (r *Registry) record(name protocol.SlotName) (spool.Slot, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.slots[name]; s != nil {
+		return s.Slot, true
+	}
+	return spool.Slot{}, false
+}

@@ -1,0 +1,41 @@
+package slots
+
+import (
+	"errors"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// ErrNotHere says that the relay has no such slot, though the upstream may.
+var ErrNotHere = errors.New("the slot is not in the relay")
+
+// Missing is PostgreSQL's error for an unknown slot.
+func Missing(name protocol.SlotName) *protocol.Error {
+	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist", name)
+}
+
+// MissingUnchecked is Missing for when the upstream could not be asked.
+func MissingUnchecked(name protocol.SlotName, cause error) error {
+	return Missing(name).WithDetail("The relay does not have it, and cannot look on the upstream: %v.", cause)
+}
+
+func duplicate(name protocol.SlotName) *protocol.Error {
+	return protocol.Errorf(protocol.DuplicateObject, "replication slot %q already exists", name)
+}
+
+func active(name protocol.SlotName, user *Client) error {
+	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active for PID %d", name, user.ID).
+		WithDetail("It is in use by %s.", user)
+}
+
+func invalidated(name protocol.SlotName) error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
+		WithDetail("It was invalidated when the spool reached spool.max_size.").
+		WithHint("Drop the slot, and give its consumer a new one with a new base backup.")
+}
+
+const ownSlotDetail = "It is the relay's own slot on the upstream."
+
+func ownSlot(name protocol.SlotName) error {
+	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", name).WithDetail(ownSlotDetail)
+}

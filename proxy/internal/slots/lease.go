@@ -1,0 +1,202 @@
+package slots
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Client is a connection that may use slots. It is immutable.
+type Client struct {
+	// ID is what the client takes for its server's process ID.
+	ID              uint32
+	ApplicationName string
+	Address         string
+	// Terminate ends the connection with that error. It must not block.
+	Terminate func(error)
+}
+
+func (c *Client) String() string { return fmt.Sprintf("%s (%s)", c.ApplicationName, c.Address) }
+
+// Lease is one stream's use of a slot, or its claim without one.
+type Lease struct {
+	registry *Registry
+	client   *Client
+	timeline protocol.TimelineID
+	since    time.Time
+	sent     atomic.Uint64
+	// tunnelled names the upstream's slot for a stream that bypasses the spool.
+	tunnelled protocol.SlotName
+
+	// The rest is under the registry's mu.
+	slot *slot
+	// claim has what this stream reported. It counts only without a slot.
+	claim           feedback.Claim
+	status          protocol.StandbyStatus
+	horizonReported bool
+	evicted         bool
+}
+
+// Attach begins a stream, whose timeline must be given. It takes over a slot that
+// only the upstream has, or else fails with ErrNotHere if that is turned off.
+func (r *Registry) Attach(ctx context.Context, client *Client, start protocol.StartPhysical) (*Lease, error) {
+	if start.Slot != "" {
+		if err := r.fetch(ctx, start); err != nil {
+			return nil, err
+		}
+	}
+	l := r.newLease(client)
+	l.timeline = start.Timeline
+	l.Sent(start.Start)
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
+	if err := r.change(func() error { return l.acquireLocked(start.Slot) }); err != nil {
+		l.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Tunnel lists a stream that is forwarded to a slot on the upstream. It claims nothing.
+func (r *Registry) Tunnel(client *Client, name protocol.SlotName) *Lease {
+	l := r.newLease(client)
+	l.tunnelled = name
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.leases[l] = struct{}{}
+	return l
+}
+
+func (r *Registry) newLease(client *Client) *Lease {
+	return &Lease{registry: r, client: client, since: time.Now(), claim: feedback.Claim{Holder: client.String()}}
+}
+
+func (l *Lease) acquireLocked(name protocol.SlotName) error {
+	r := l.registry
+	switch s := r.slots[name]; {
+	case name == "":
+	case s == nil:
+		return Missing(name)
+	case s.Phase == spool.SlotReleased:
+		r.Log.Warn("a released slot's consumer still streams from the relay; point it at the upstream, where the slot holds WAL",
+			slotField(name))
+	case s.user(l.client) != nil:
+		return active(name, s.user(l.client))
+	case s.Invalidated:
+		return invalidated(name)
+	default:
+		l.slot, l.claim.Holder = s, string(name)
+		s.lease, s.InactiveSince, s.retryAt = l, time.Time{}, time.Time{}
+	}
+	r.leases[l] = struct{}{}
+	return nil
+}
+
+// user returns the client that keeps asker from using the slot, if any.
+func (s *slot) user(asker *Client) *Client {
+	switch {
+	case s.lease != nil:
+		return s.lease.client
+	case s.owner != asker:
+		return s.owner
+	}
+	return nil
+}
+
+// Sent notes how far the stream has come. The spool keeps what follows.
+func (l *Lease) Sent(pos protocol.LSN) { l.sent.Store(uint64(pos)) }
+
+// needsLocked returns the oldest WAL that the stream needs, whatever its slot says.
+func (l *Lease) needsLocked() protocol.LSN {
+	sent := protocol.LSN(l.sent.Load())
+	switch {
+	case l.evicted:
+		return 0
+	case l.slot == nil && l.claim.Flushed != 0:
+		return min(sent, l.claim.Flushed)
+	}
+	return sent
+}
+
+// Report takes in the consumer's positions.
+func (l *Lease) Report(status protocol.StandbyStatus) error {
+	if status.Write == 0 && status.Flush == 0 && status.Apply == 0 {
+		return nil
+	}
+	return l.update(func(claim *feedback.Claim) {
+		// Past its timeline's end a consumer has other WAL than the spool, at the same positions.
+		_, next, _ := l.registry.Spool.WAL().View().History().Find(l.timeline)
+		status.Flush, status.Apply = min(status.Flush, next.Begin), min(status.Apply, next.Begin)
+		l.status, claim.Replayed = status, status.Apply
+		if status.Flush != 0 {
+			claim.Flushed = status.Flush
+		}
+	})
+}
+
+// ReportHorizon takes in hot standby feedback. Unlike PostgreSQL's slots, these
+// accept a lower xmin: it is what the standby needs.
+func (l *Lease) ReportHorizon(horizon protocol.Horizon) error {
+	return l.update(func(claim *feedback.Claim) { l.horizonReported, claim.Horizon = true, horizon })
+}
+
+func (l *Lease) update(edit func(*feedback.Claim)) error {
+	r := l.registry
+	r.mu.Lock()
+	urgent := l.updateLocked(edit)
+	r.mu.Unlock()
+	signal(r.changed)
+	if urgent {
+		return r.Store()
+	}
+	return nil
+}
+
+func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
+	s := l.slot
+	switch {
+	case l.evicted:
+		return false
+	case s == nil:
+		edit(&l.claim)
+		return false
+	}
+	claim := claimOf(s.Slot)
+	edit(&claim)
+	s.Flushed, s.Replayed, s.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
+	if s.Phase != spool.SlotOwned {
+		signal(l.registry.moveWake)
+	}
+	return s.owner == nil && claim.Exceeds(claimOf(s.stored))
+}
+
+func (l *Lease) evictLocked() {
+	l.registry.Log.Warn("ending the stream that is furthest behind, to keep the spool within spool.max_size",
+		zap.Stringer("consumer", l.client))
+	l.evicted, l.claim = true, feedback.Claim{}
+	l.client.Terminate(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached spool.max_size").
+		WithDetail("This consumer is the furthest behind."))
+}
+
+// Close ends the stream's use of its slot.
+func (l *Lease) Close() {
+	r := l.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.leases, l)
+	if s := l.slot; s != nil {
+		s.lease, l.slot = nil, nil
+		if !r.stopping.Load() {
+			s.InactiveSince = time.Now()
+		}
+		s.wakeWaiters()
+	}
+	signal(r.changed)
+}

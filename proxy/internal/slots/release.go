@@ -1,0 +1,161 @@
+package slots
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Release puts a slot back on the upstream. That is over once its consumer has
+// passed the position of the upstream's slot; until then the result is in phase
+// SlotReleasing, and the relay carries on by itself. It may be called again.
+func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, error) {
+	if err := r.moving.Acquire(ctx, 1); err != nil {
+		return Info{}, context.Cause(ctx)
+	}
+	defer r.moving.Release(1)
+	if info, found := r.Find(name); found && info.Phase != spool.SlotReleasing {
+		if err := r.beginRelease(ctx, info); err != nil {
+			return Info{}, err
+		}
+		r.step(ctx, name, nil)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.slots[name]; s != nil {
+		return s.info(), nil
+	}
+	return Info{}, Missing(name)
+}
+
+// beginRelease records the intent and creates the upstream's slot. An original that
+// is still there serves as that.
+func (r *Registry) beginRelease(ctx context.Context, info Info) error {
+	name := info.Name
+	switch {
+	case info.Temporary:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot release the temporary replication slot %q", name)
+	case info.Invalidated:
+		return invalidated(name)
+	}
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	twin, err := conn.InspectSlot(ctx, name)
+	if err != nil {
+		return err
+	}
+	if twin.Exists && (info.Phase == spool.SlotOwned || twin.Logical) {
+		return protocol.Errorf(protocol.DuplicateObject, "the upstream already has another replication slot %q", name).
+			WithHint("Drop it there if nothing uses it.")
+	}
+	if err := r.edit(name, func(s *slot) { s.Phase, s.Twin = spool.SlotReleasing, spool.Twin{} }); err != nil || twin.Exists {
+		return err
+	}
+	err = conn.CreateSlot(name)
+	if code := protocol.CodeOf(err); code == protocol.ConfigurationLimitExceeded || code == protocol.DuplicateObject {
+		return errors.Join(fmt.Errorf("create the slot on the upstream: %w", err),
+			r.edit(name, func(s *slot) { s.Phase, s.Twin = info.Phase, info.Twin }))
+	}
+	return nil // After any other failure the slot may exist, and the next step looks.
+}
+
+// finishRelease hands the slot over, or says what it waits for.
+func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note string, err error) {
+	name := record.Name
+	if record.Invalidated {
+		return "", invalidated(name)
+	}
+	if note := waitingFor(record); note != "" {
+		return note, nil
+	}
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	twin, err := placeTwin(ctx, conn, record)
+	if err != nil {
+		return "", err
+	}
+	if err := r.edit(name, func(s *slot) { s.Twin, record = twin, s.Slot }); err != nil {
+		return "", err
+	}
+	record.Twin = twin
+	if note := waitingFor(record); note != "" {
+		return note, nil
+	}
+	// The consumer may have moved already, and then its own feedback is on the slot.
+	if err := conn.VisitSlot(name, record.Horizon); err != nil && protocol.CodeOf(err) != protocol.ObjectInUse {
+		return "", err
+	}
+	r.Log.Info("released a slot to the upstream", slotField(name), zap.Stringer("lsn", twin.Position))
+	return "", r.edit(name, func(s *slot) {
+		if l := s.lease; l != nil {
+			l.claim = claimOf(s.Slot)
+			l.claim.Slot, l.claim.Holder, l.slot, s.lease = "", l.client.String(), nil, nil
+		}
+		s.Phase = spool.SlotReleased
+		s.forgetClaim()
+		s.wakeWaiters()
+	})
+}
+
+// waitingFor is empty if the twin, as far as it is known, holds all that the consumer needs.
+func waitingFor(record spool.Slot) string {
+	if record.Flushed == 0 || record.Flushed >= record.Twin.Position {
+		return ""
+	}
+	return fmt.Sprintf("waiting for the consumer to pass %s, where the upstream's slot begins", record.Twin.Position)
+}
+
+// placeTwin makes sure that the upstream has the slot, holding WAL. If the position
+// is hidden, the result has an upper bound of it.
+func placeTwin(ctx context.Context, conn *upstream.Conn, record spool.Slot) (spool.Twin, error) {
+	twin, err := conn.InspectSlot(ctx, record.Name)
+	if err != nil {
+		return spool.Twin{}, err
+	}
+	if twin.Logical {
+		return spool.Twin{}, fmt.Errorf("the upstream has a logical slot %q", record.Name)
+	}
+	if twin.Position == 0 && !twin.Hidden {
+		if err := errors.Join(conn.DropSlot(record.Name), conn.CreateSlot(record.Name)); err != nil {
+			return spool.Twin{}, err
+		}
+		if twin, err = conn.InspectSlot(ctx, record.Name); err != nil {
+			return spool.Twin{}, err
+		}
+		record.Twin = spool.Twin{}
+	}
+	switch {
+	case !twin.Hidden:
+		return spool.Twin{Position: twin.Position}, nil
+	case record.Twin.Hidden:
+		return record.Twin, nil
+	}
+	identity, err := conn.Identify()
+	return spool.Twin{Position: identity.Flushed, Hidden: true}, err
+}
+
+// forgetReleased removes the mark that a release left, if there is one.
+func (r *Registry) forgetReleased(name protocol.SlotName) error {
+	_, err := r.remove(name, func(s *slot) error {
+		if s.Phase != spool.SlotReleased {
+			return ErrNotHere
+		}
+		return nil
+	})
+	if errors.Is(err, ErrNotHere) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,77 @@
+package slots
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Info describes a slot.
+type Info struct {
+	spool.Slot
+	Temporary bool
+	// User is the client that streams from the slot, or that owns it if it is temporary.
+	User *Client
+	// Note says why a takeover or release is not over.
+	Note string
+}
+
+func (s *slot) info() Info {
+	return Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
+}
+
+// Find describes one slot. A released one is not found.
+func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.slots[name]; s != nil && s.Phase != spool.SlotReleased {
+		return s.info(), true
+	}
+	return Info{}, false
+}
+
+// List describes the slots that Find finds, by name.
+func (r *Registry) List() (infos []Info) {
+	r.mu.Lock()
+	for _, s := range r.slots {
+		if s.Phase != spool.SlotReleased {
+			infos = append(infos, s.info())
+		}
+	}
+	r.mu.Unlock()
+	slices.SortFunc(infos, func(a, b Info) int { return cmp.Compare(a.Name, b.Name) })
+	return infos
+}
+
+// Stream describes a consumer's stream.
+type Stream struct {
+	Client *Client
+	Since  time.Time
+	Slot   protocol.SlotName
+	// Tunnelled says that the slot is the upstream's. Then the positions are not known.
+	Tunnelled bool
+	Sent      protocol.LSN
+	Status    protocol.StandbyStatus
+	Horizon   protocol.Horizon
+}
+
+// Streams describes every stream, oldest first.
+func (r *Registry) Streams() (streams []Stream) {
+	r.mu.Lock()
+	for l := range r.leases {
+		stream := Stream{
+			Client: l.client, Since: l.since, Slot: l.tunnelled, Tunnelled: l.tunnelled != "",
+			Sent: protocol.LSN(l.sent.Load()), Status: l.status, Horizon: l.claim.Horizon,
+		}
+		if l.slot != nil {
+			stream.Slot, stream.Horizon = l.slot.Name, l.slot.Horizon
+		}
+		streams = append(streams, stream)
+	}
+	r.mu.Unlock()
+	slices.SortFunc(streams, func(a, b Stream) int { return a.Since.Compare(b.Since) })
+	return streams
+}

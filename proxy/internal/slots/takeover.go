@@ -1,0 +1,151 @@
+package slots
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// fetch sees to it that the relay has a record of the slot that a stream asks for.
+func (r *Registry) fetch(ctx context.Context, start protocol.StartPhysical) error {
+	name := start.Slot
+	if name == r.Dialer.Name() {
+		return ownSlot(name)
+	}
+	if _, here := r.Find(name); here {
+		return nil
+	}
+	if name.Validate() != nil {
+		return Missing(name)
+	}
+	if !r.Config.Upstream.TakeOver {
+		return ErrNotHere
+	}
+	if err := r.moving.Acquire(ctx, 1); err != nil {
+		return context.Cause(ctx)
+	}
+	defer r.moving.Release(1)
+	return r.beginTakeover(ctx, start)
+}
+
+// beginTakeover records the upstream's slot in the relay. The original stays as it
+// is, and holds the WAL that the consumer needs from before the spool's start.
+func (r *Registry) beginTakeover(ctx context.Context, start protocol.StartPhysical) error {
+	name := start.Slot
+	record, known := r.record(name)
+	if known && record.Phase != spool.SlotReleased {
+		return nil
+	}
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return context.Cause(ctx)
+	case err != nil && known:
+		return nil
+	case err != nil:
+		return MissingUnchecked(name, err)
+	}
+	defer conn.Close()
+	original, err := conn.InspectSlot(ctx, name)
+	if err != nil {
+		return err
+	}
+	// A released slot that has not moved is still waiting for its consumer to leave.
+	if known && original.Exists && (original.Hidden || original.Position == record.Twin.Position) {
+		return nil
+	}
+	if err := r.forgetReleased(name); err != nil {
+		return err
+	}
+	if !original.Exists {
+		return Missing(name)
+	}
+	if err := conn.VisitSlot(name, protocol.Horizon{}); err != nil {
+		return err
+	}
+
+	s := &slot{Slot: spool.Slot{
+		Name: name, Phase: spool.SlotTakingOver, Flushed: cmp.Or(original.Position, start.Start),
+		InactiveSince: time.Now(), Twin: spool.Twin{Position: original.Position, Hidden: original.Hidden},
+	}}
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
+	r.Log.Info("taking over a slot from the upstream", slotField(name), zap.Stringer("lsn", s.Flushed))
+	return r.change(func() error { return r.addLocked(s) })
+}
+
+// protectedLocked reports whether the relay can stand in for a slot's original.
+func (r *Registry) protectedLocked(s *slot) bool {
+	l := s.lease
+	return s.Phase == spool.SlotTakingOver && l != nil && !s.Invalidated && feedback.Takeover{
+		Status: l.status, HorizonReported: l.horizonReported,
+		StreamingFor: time.Since(l.since), SpoolStart: r.Spool.WAL().View().Start(),
+	}.Protected()
+}
+
+// finishTakeover drops the original of a protected slot, or says why not.
+func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot, confirm ConfirmHorizon) (note string, err error) {
+	if err := r.Store(); err != nil {
+		return "", err
+	}
+	if err := confirm(ctx); err != nil {
+		return "", err
+	}
+	reason, err := r.dropTwin(ctx, record)
+	if err != nil {
+		return "", err
+	}
+	if reason != "" {
+		return "the original stays on the upstream, where it holds WAL: " + reason, nil
+	}
+	r.Log.Info("took over a slot, and dropped it on the upstream", slotField(record.Name))
+	return "", r.edit(record.Name, func(s *slot) { s.Phase, s.Twin = spool.SlotOwned, spool.Twin{} })
+}
+
+// dropTwin drops the upstream's slot of the same name, unless there is a reason to keep it.
+func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason string, err error) {
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	twin, err := conn.InspectSlot(ctx, record.Name)
+	if err != nil || !twin.Exists {
+		return "", err
+	}
+	original := feedback.Original{
+		Recorded: record.Twin.Position, Current: twin.Position,
+		PositionHidden: record.Twin.Hidden || twin.Hidden, Logical: twin.Logical,
+	}
+	if conn.HasSynchronizedSlots() {
+		list, err := conn.Show(upstream.SynchronizedSlotsSetting)
+		if err != nil {
+			return "", err
+		}
+		original.Synchronized = upstream.ListsSlot(list, record.Name)
+	}
+	if reason := original.ReasonToKeep(); reason != "" {
+		return reason, nil
+	}
+	return "", conn.DropSlot(record.Name)
+}
+
+// abandonTwin tries once to drop the twin of a slot that was dropped in mid-move.
+func (r *Registry) abandonTwin(ctx context.Context, record spool.Slot) {
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	reason, err := r.dropTwin(ctx, record)
+	if err != nil {
+		reason = err.Error()
+	}
+	if reason != "" {
+		r.Log.Warn("a dropped slot may remain on the upstream; drop it there", slotField(record.Name), zap.String("cause", reason))
+	}
+}

@@ -1,0 +1,127 @@
+// Package proxy runs a relay. It only wires its sub-packages together.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/control"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/retention"
+	"github.com/walrelay/walrelay/proxy/internal/session"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Options say how to run a relay.
+type Options struct {
+	Config *config.Config
+	// Log's Fatal must end the process; see spool.Options.
+	Log *zap.Logger
+	// Version is what status reports.
+	Version string
+}
+
+// ErrSettings marks a refusal to start that only other settings can cure.
+var ErrSettings = errors.New("invalid settings")
+
+type settingsError struct{ error }
+
+func (e settingsError) Unwrap() []error { return []error{e.error, ErrSettings} }
+
+// Run runs a relay until ctx ends, or until it must not go on. When it returns all
+// is durable, and every goroutine has ended.
+func Run(ctx context.Context, options Options) (err error) {
+	settings := options.Config
+	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, settings.Name)
+	if err == nil {
+		err = auth.CheckMethod(settings.Auth.Method, dialer)
+	}
+	if err != nil {
+		return settingsError{err}
+	}
+	store, err := spool.Open(settings.DataDir, spool.Options{Log: options.Log})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, store.Close()) }()
+	r, err := assemble(options, dialer, store)
+	if err != nil {
+		return err
+	}
+
+	consumers, err := new(net.ListenConfig).Listen(context.WithoutCancel(ctx), "tcp", settings.Listen)
+	if err != nil {
+		return fmt.Errorf("could not listen for consumers: %w", err)
+	}
+	operators, err := adminsock.Listen(settings.DataDir)
+	if err != nil {
+		return errors.Join(fmt.Errorf("could not listen for commands: %w", err), consumers.Close())
+	}
+	r.control.Listen = consumers.Addr()
+	options.Log.Info("walrelay is listening", zap.Stringer("address", consumers.Addr()),
+		zap.String("name", string(settings.Name)), zap.String("version", options.Version))
+	return errors.Join(r.run(ctx, consumers, operators), adminsock.Remove(settings.DataDir))
+}
+
+type relay struct {
+	slots    *slots.Registry
+	keeper   *retention.Keeper
+	receiver *receiver.Receiver
+	sessions *session.Server
+	control  *control.Server
+}
+
+func assemble(options Options, dialer *upstream.Dialer, store *spool.Spool) (r relay, err error) {
+	settings, log := options.Config, options.Log
+	logins, err := auth.New(auth.Options{Method: settings.Auth.Method, Dialer: dialer, Catalog: store.Catalog(), Log: log})
+	if err != nil {
+		return r, err
+	}
+	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Log: log}); err != nil {
+		return r, err
+	}
+	if r.keeper, err = retention.New(settings.Spool, store, r.slots, log); err != nil {
+		return r, err
+	}
+	r.receiver, err = receiver.New(receiver.Options{
+		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: r.keeper, BeforeDial: logins.Prepare, Log: log,
+	})
+	if err != nil {
+		return r, err
+	}
+	r.sessions = session.NewServer(session.Options{
+		Config: settings.Consumer, Auth: logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log,
+	})
+	r.control = &control.Server{
+		Name: settings.Name, Version: options.Version,
+		WAL: store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Log: log,
+	}
+	return r, nil
+}
+
+func (r relay) run(ctx context.Context, consumers, operators net.Listener) error {
+	group, ctx := errgroup.WithContext(ctx)
+	// Sessions outlive the receiver, which would report their end as claims let go.
+	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
+	group.Go(func() error {
+		defer stopServing()
+		defer r.slots.BeginShutdown()
+		return r.receiver.Run(ctx)
+	})
+	group.Go(func() error { r.sessions.Serve(serving, consumers); return nil })
+	group.Go(func() error { r.keeper.Run(ctx); return nil })
+	group.Go(func() error { r.slots.Move(ctx, r.receiver.ConfirmHorizon); return nil })
+	group.Go(func() error { return r.slots.Maintain(ctx) })
+	group.Go(func() error { return r.control.Serve(ctx, operators) })
+	return errors.Join(group.Wait(), r.slots.Store())
+}
