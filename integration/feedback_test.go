@@ -126,7 +126,7 @@ func TestOldestOfEachXminGoesUpstream(t *testing.T) {
 // jumpToXID takes a primary through transaction IDs of epoch 6, freezing all rows at each.
 func jumpToXID(w *harness.World, primary *harness.Server, steps ...uint32) {
 	for _, xid := range steps {
-		w.Run("vacuumdb", "--host", "127.0.0.1", "--port", fmt.Sprint(primary.Port()), "--username", harness.Superuser, "--all", "--freeze")
+		w.Run("vacuumdb", append(primary.ClientArgs(), "--all", "--freeze")...)
 		primary.Stop()
 		w.Run("pg_resetwal", "--epoch", "6", "--next-transaction-id", fmt.Sprint(xid), primary.Dir)
 		primary.WriteFile(fmt.Sprintf("pg_xact/%04X", xid>>20), make([]byte, 256<<10))

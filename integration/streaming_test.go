@@ -88,7 +88,7 @@ func compareFiles(t *testing.T, dir string, server *harness.Server, pattern stri
 func TestStandbySurvivesKillsOfTheRelayUnderLoad(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()
-	target := []string{"--host", "127.0.0.1", "--port", fmt.Sprint(primary.Port()), "--username", harness.Superuser}
+	target := primary.ClientArgs()
 	w.Run("pgbench", append(target, "--initialize", "--quiet")...)
 	relay := w.Relay(primary, "--spool-retain", "0")
 	standby := w.Standby(relay, "s1")

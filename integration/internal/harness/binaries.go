@@ -63,7 +63,7 @@ func ours(dir string) bool {
 
 // hasPostgres runs the server as its user will, which shows that the user can.
 func hasPostgres(dir string, version int) bool {
-	for _, program := range []string{"initdb", "pg_basebackup", "pg_receivewal", "pgbench", "postgres"} {
+	for _, program := range []string{"initdb", "pg_basebackup", "pg_receivewal", "pgbench", "postgres", "vacuumdb"} {
 		if _, err := os.Stat(filepath.Join(dir, program)); err != nil {
 			return false
 		}

@@ -21,6 +21,11 @@ func (s *Server) connect() (*Session, error) {
 	return &Session{conn: conn}, err
 }
 
+// ClientArgs are the options that take one of PostgreSQL's clients to the server, as the superuser.
+func (s *Server) ClientArgs() []string {
+	return []string{"--host", "127.0.0.1", "--port", fmt.Sprint(s.Port()), "--username", Superuser}
+}
+
 // Session opens a connection that lasts as long as the scenario.
 func (s *Server) Session() *Session {
 	s.w.t.Helper()

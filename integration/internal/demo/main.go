@@ -1,0 +1,93 @@
+// Demo starts a throw-away primary, a relay and a standby, and shows rows arriving.
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"slices"
+	"syscall"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func main() {
+	// An interrupt also reaches the servers. The demo then fails, and cleans up.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGPIPE)
+	fmt.Println("Building walrelay and looking for PostgreSQL.")
+	site, err := harness.NewSite()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	s := &stage{}
+	s.run(func() { perform(site.NewWorld(s)) })
+	for _, cleanup := range slices.Backward(s.cleanups) {
+		s.run(cleanup)
+	}
+	if err := site.Close(); err != nil {
+		s.Errorf("%v", err)
+	}
+	if s.failed {
+		os.Exit(1)
+	}
+	fmt.Println("\nEverything is stopped and removed.")
+}
+
+func perform(w *harness.World) {
+	primary := w.Primary()
+	fmt.Printf("\nA PostgreSQL %d primary runs on %s.\n", w.Version, harness.Address(primary))
+	relay := w.Relay(primary)
+	fmt.Printf("The relay streams from it, and listens on %s.\n", harness.Address(relay))
+	standby := w.Standby(relay, "standby1", "hot_standby_feedback = on")
+	fmt.Printf("A standby, made by pg_basebackup -R -C -S standby1 against the relay, runs on %s.\n\n", harness.Address(standby))
+
+	for range 3 {
+		end := primary.Insert(10_000)
+		standby.AwaitEqual(primary)
+		fmt.Printf("Inserted 10000 rows on the primary; the standby has %s.\n", standby.Exec("SELECT count(*) FROM t"))
+		relay.AwaitSlot("standby1", "has reported", func(s admin.Slot) bool { return s.ReplayLSN >= end && s.Xmin != 0 })
+	}
+	fmt.Printf("\n$ walrelay status\n%s", relay.Run("status"))
+
+	standby.Stop()
+	relay.AwaitDurable(primary.Insert(10_000))
+	primary.Kill()
+	fmt.Println("\nStopped the standby, inserted 10000 more rows, and killed the primary.")
+	standby.Start()
+	standby.Await("SELECT count(*) FROM t", "40000")
+	fmt.Printf("The restarted standby got them from the relay, and has %s.\n", standby.Exec("SELECT count(*) FROM t"))
+}
+
+// stage stands in for a test.
+type stage struct {
+	cleanups []func()
+	failed   bool
+}
+
+// run gives step a goroutine of its own, which Fatalf ends.
+func (s *stage) run(step func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		step()
+	}()
+	<-done
+}
+
+func (s *stage) Helper()                         {}
+func (s *stage) Cleanup(cleanup func())          { s.cleanups = append(s.cleanups, cleanup) }
+func (s *stage) Failed() bool                    { return s.failed }
+func (s *stage) Logf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+
+func (s *stage) Errorf(format string, args ...any) {
+	s.failed = true
+	s.Logf(format, args...)
+}
+
+func (s *stage) Fatalf(format string, args ...any) {
+	s.Errorf(format, args...)
+	runtime.Goexit()
+}
