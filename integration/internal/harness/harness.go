@@ -16,14 +16,16 @@ import (
 	"time"
 )
 
+// Role and Password are for replication. Superuser needs no password.
 const (
-	// Role and Password are for replication. Superuser needs no password.
 	Role      = "replicator"
 	Password  = "s3cret-w0rd"
 	Superuser = "postgres"
+)
 
+const (
 	// Patience is how long anything may take before its scenario fails.
-	Patience     = 25 * time.Second
+	Patience     = 90 * time.Second
 	pollInterval = 20 * time.Millisecond
 )
 

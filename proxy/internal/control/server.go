@@ -56,7 +56,9 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 		return err
 	case <-ctx.Done():
 		err := server.Shutdown(context.WithoutCancel(ctx))
-		<-failed
+		if served := <-failed; !errors.Is(served, http.ErrServerClosed) {
+			return served
+		}
 		return err
 	}
 }

@@ -126,7 +126,7 @@ func (r *Receiver) Run(ctx context.Context) error {
 			previous = r.connectAndStream(ctx)
 		}
 		if ctx.Err() != nil {
-			return nil
+			return nil //nolint:nilerr // The relay was told to stop.
 		}
 		if taken, ok := errors.AsType[nameTakenError](previous); ok {
 			return taken.error

@@ -50,7 +50,8 @@ func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
 
 // Wait returns once the spool is not full, or ctx ends.
 func (k *Keeper) Wait(ctx context.Context) {
-	for k.Full() && pause(ctx, busyInterval, nil) {
+	for k.Full() && ctx.Err() == nil {
+		pause(ctx, busyInterval, nil)
 	}
 }
 

@@ -139,7 +139,7 @@ func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn) error 
 		case protocol.MsgCopyData, protocol.MsgCopyDone, protocol.MsgCopyFail:
 			// If this fails, the other direction says why.
 			if out = m.Append(out[:0]); conn.Write(out) != nil {
-				return nil //nolint:nilerr // See above.
+				return nil
 			}
 		case protocol.MsgTerminate:
 			t.client.Unread()

@@ -121,6 +121,10 @@ func applyKeyword(config *pgconn.Config, keyword, value string) error {
 		}
 		return nil
 	default:
+		if strings.Trim(keyword, "abcdefghijklmnopqrstuvwxyz_") != "" {
+			// It may be the rest of a password.
+			return errors.New("invalid connection option; put a value that has spaces in single quotes")
+		}
 		return fmt.Errorf("invalid connection option %q", keyword)
 	}
 	return fmt.Errorf("connection option %s=%s is not supported", keyword, value)

@@ -24,7 +24,7 @@ func (c *Conn) CanReadSlots() bool { return c.MajorVersion() >= 15 }
 // InspectSlot looks a slot up without changing it.
 func (c *Conn) InspectSlot(ctx context.Context, name protocol.SlotName) (SlotInfo, error) {
 	if name.Validate() != nil {
-		return SlotInfo{}, nil //nolint:nilerr // No slot can have that name.
+		return SlotInfo{}, nil // No slot can have that name.
 	}
 	if c.CanReadSlots() {
 		result, err := c.queryRow("READ_REPLICATION_SLOT "+name.Quoted(), 2)

@@ -1,0 +1,122 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf16"
+)
+
+func load(t *testing.T, content string, env, flags map[string]string) (*Config, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "relay.toml")
+	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return Load(Sources{File: path, Getenv: func(name string) string { return env[name] }, Flags: flags})
+}
+
+const sample = `data_dir = "/data"
+[upstream]
+ack_slots = ["a", "b"]
+take_over = false
+[spool]
+max_size = "1.5 GB" # a comment
+retain = "1d"
+[feedback]
+xmin_timeout = "30min"
+`
+
+func TestFileAsEditorsSaveIt(t *testing.T) {
+	want, err := load(t, sample, nil, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if want.Spool != (Spool{MaxSize: 3 << 29, Retain: 24 * time.Hour, WhenFull: Wait}) || want.Feedback.XminTimeout != 30*time.Minute ||
+		len(want.Upstream.AckSlots) != 2 || want.Upstream.TakeOver {
+		t.Fatalf("got %+v", want)
+	}
+	wide := []byte{0xFF, 0xFE}
+	for _, unit := range utf16.Encode([]rune(sample)) {
+		wide = append(wide, byte(unit), byte(unit>>8))
+	}
+	for name, content := range map[string]string{
+		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(sample, "\n", "\r\n"),
+		"UTF-16":       string(wide),
+		"dotted keys and inline tables": `data_dir = '/data'
+			upstream = { ack_slots = "a, b", take_over = "off" }
+			spool.max_size = "1536MB"
+			spool.retain = "24h"
+			feedback.xmin_timeout = "1800s"`,
+	} {
+		if got, err := load(t, content, nil, nil); !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: got %+v, %v", name, got, err)
+		}
+	}
+}
+
+func TestFlagsOverEnvironmentOverFile(t *testing.T) {
+	c, err := load(t, "data_dir = 'spool'\nname = 'file'\nlisten = 'localhost:1'\nspool.retain = '1s'",
+		map[string]string{"WALRELAY_NAME": "env", "WALRELAY_LISTEN": "localhost:2"}, map[string]string{"name": "flag"})
+	if err != nil || c.Name != "flag" || c.Listen != "localhost:2" || c.Spool.Retain != time.Second || !filepath.IsAbs(c.DataDir) {
+		t.Errorf("got %+v, %v", c, err)
+	}
+}
+
+func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
+	for content, want := range map[string][]string{
+		"[spool]\nretian = '1h'":                   {":3:", `"spool.retian"`, "retain"},
+		"retain = '1h'":                            {":2:", "[spool]"},
+		"[spool]\nlisten = 'localhost:1'":          {":3:", "listen"},
+		"[spol]":                                   {":2:", "did you mean [spool]"},
+		"[[spool]]":                                {":2:", "write [spool]"},
+		"[spool]\nretain = 30":                     {":3:", "has no unit", `"30s"`},
+		"[spool]\nmax_size = '100'":                {":3:", "has no unit", `"100GB"`},
+		"[spool]\nmax_size = 1GB":                  {":3:", "quotes"},
+		"[spool]\nmax_size = '1,5GB'":              {":3:", "invalid value"},
+		"[spool]\nmax_size = '1MB'":                {":3:", "at least 64MB"},
+		"[spool]\nmax_size = '99999999TB'":         {":3:", "too large"},
+		"[spool]\nretain = '1M'":                   {":3:", "min"},
+		"[spool]\nretain = '-1h'":                  {":3:", "invalid value"},
+		"[spool]\nretain = '1h'\nretain = '2h'":    {":4:", "keep only one"},
+		"[spool]\n[log]\n[spool]":                  {":4:", "keep only one"},
+		"[upstream]\nack = 'downstrem'":            {":3:", `did you mean "downstream"`},
+		"[upstream]\nack_slots = ['Big']":          {":3:", "lower-case"},
+		"[upstream]\nconninfo = 'password=secret":  {":3:"},
+		"[upstream]\nconnifno = 'password=secret'": {":3:", "conninfo"},
+		"name = ['a']":                             {":2:", "single value"},
+		"name = 'My-Relay'":                        {":2:", "lower-case"},
+		"listen = '6543'":                          {":2:", "127.0.0.1:6543"},
+		"listen = ':6543'":                         {":2:", "not a loopback address"},
+		"#" + strings.Repeat("x", maxFileSize):     {"larger than 1024 kB"},
+	} {
+		_, err := load(t, "data_dir = '/data'\n"+content, nil, nil)
+		for _, part := range want {
+			if err == nil || !strings.Contains(err.Error(), part) || strings.Contains(err.Error(), "secret") {
+				t.Errorf("%.50q: %q is missing from: %v", content, part, err)
+			}
+		}
+	}
+	if _, err := load(t, sample, map[string]string{"WALRELAY_SPOOL_RETAIN": "5"}, nil); err == nil || !strings.HasPrefix(err.Error(), "WALRELAY_SPOOL_RETAIN: ") {
+		t.Errorf("a bad variable: %v", err)
+	}
+}
+
+func TestEverySettingIsInTheManual(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/configuration.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, s := range Settings() {
+		row := "| `" + s.Key + "` | `--" + s.Flag + "` |"
+		if s.Default != "" {
+			row += " `" + s.Default + "` |"
+		}
+		if !strings.Contains(string(manual), row) {
+			t.Errorf("missing: %s", row)
+		}
+	}
+}
