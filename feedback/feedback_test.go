@@ -215,7 +215,7 @@ func TestTakeoverIsProtected(t *testing.T) {
 		}
 	}
 	for original, keep := range map[Original]bool{
-		{Recorded: 5, Current: 5}: false, {Recorded: 5}: false, {}: false,
+		{Recorded: 5, Current: 5}: false, {Recorded: 5}: false, {Recorded: 5, Current: 4}: false, {}: false,
 		{Recorded: 5, Current: 6}: true, {Current: 6}: true, {PositionHidden: true}: true, {Synchronized: true}: true, {Logical: true}: true,
 	} {
 		if (original.ReasonToKeep() != "") != keep {

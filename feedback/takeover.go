@@ -51,8 +51,8 @@ func (o Original) ReasonToKeep() string {
 		return "a logical slot has taken its name"
 	case o.PositionHidden:
 		return "the relay cannot see whether it has moved (on PostgreSQL 14 that takes an SQL login)"
-	// An invalidated slot loses its position without anyone having used it.
-	case o.Current != o.Recorded && o.Current != 0:
+	// A crash of the upstream moves a slot back, and invalidation clears its position.
+	case o.Current > o.Recorded:
 		return "it has moved since the takeover began, so something else uses it"
 	}
 	return ""

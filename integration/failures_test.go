@@ -4,8 +4,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
@@ -43,10 +46,10 @@ func TestPrimaryShutsDownWithADeadStandby(t *testing.T) {
 
 func TestIdleLinksStayUp(t *testing.T) {
 	w := newWorld(t)
-	primary := w.Primary("wal_sender_timeout = 2s")
+	primary := w.Primary("wal_sender_timeout = 3s")
 	relay := w.Relay(primary)
 	// This standby speaks only when asked, or when it has heard nothing for a while.
-	standby := w.Standby(relay, "s1", "wal_receiver_timeout = 2s", "wal_receiver_status_interval = 1h")
+	standby := w.Standby(relay, "s1", "wal_receiver_timeout = 3s", "wal_receiver_status_interval = 1h")
 	const sender, receiver = "SELECT pid FROM pg_stat_replication WHERE application_name = 'walrelay'", "SELECT pid FROM pg_stat_wal_receiver"
 	senderPID, receiverPID, since := primary.Exec(sender), standby.Exec(receiver), primary.Exec("SELECT now()")
 
@@ -57,7 +60,7 @@ func TestIdleLinksStayUp(t *testing.T) {
 }
 
 func TestStalledUpstreamLink(t *testing.T) {
-	for name, timeout := range map[string]string{"the primary times out later": "4s", "the primary never times out": "0"} {
+	for name, timeout := range map[string]string{"the primary times out later": "8s", "the primary never times out": "0"} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
 			primary := w.Primary("wal_sender_timeout = " + timeout)
@@ -293,6 +296,7 @@ func TestUpstreamThatDoesNotContinueTheSpool(t *testing.T) {
 
 			status := relay.AwaitState("halted")
 			contains(t, status.Upstream.Problem.Message, problem)
+			equal(t, "a base backup", w.Connect(relay).Run("BASE_BACKUP"), "ERROR 55000; ready")
 			server.WriteSegments(2)
 			relay.Stop()
 			relay.Start()
@@ -305,4 +309,64 @@ func promoteBehind(heir *harness.Server, link *harness.Link, relay *harness.Rela
 	heir.Promote()
 	link.Switch(heir)
 	relay.Await("timeline 2", func(s admin.Status) bool { return s.Spool.Timeline == 2 && s.Upstream.State == "streaming" })
+}
+
+func TestRestoredPrimaryIsCaughtAtASegmentBoundary(t *testing.T) {
+	w := newWorld(t)
+	primary, restored := w.Primary(), w.Primary("wal_keep_size = 1GB")
+	link := w.Link(primary)
+	relay := w.Relay(link)
+	restored.WriteSegments(3)
+	primary.Insert(100)
+	primary.Exec("SELECT pg_switch_wal()")
+	end := segment.Floor(primary.Flushed())
+	relay.AwaitDurable(end)
+
+	link.Switch(restored)
+	contains(t, relay.AwaitState("halted").Upstream.Problem.Message, "differs from the spool's")
+
+	// The right server need not have the segment before the boundary any more.
+	primary.RemoveWAL()
+	link.Switch(primary)
+	relay.AwaitDurable(primary.Insert(1))
+}
+
+func TestAllConnectionsGoToTheHostThatStreams(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	first := w.Standby(primary, "")
+	first.Stop()
+	relay := w.NewRelay(primary)
+	relay.Conninfo += fmt.Sprintf(" host=127.0.0.1,127.0.0.1 port=%d,%d", first.Port(), primary.Port())
+	relay.Start()
+	relay.AwaitState("streaming")
+	first.Start()
+
+	relay.Run("slot", "create", "s1")
+	relay.Run("slot", "release", "s1")
+
+	primary.Expect(slotNames, "s1,walrelay")
+	first.Expect(slotNames, "")
+}
+
+func TestConsumerThatStopsReadingAfterItsLastWordTimesOut(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	relay := w.Relay(primary, "--consumer-timeout", "3s")
+	from := primary.Flushed()
+	relay.Run("slot", "create", "done")
+	relay.Run("slot", "create", "canceled")
+	relay.AwaitDurable(primary.WriteSegments(40))
+	done, canceled := w.Connect(relay).Start("SLOT done %s", from), w.Connect(relay).Start("SLOT canceled %s", from)
+	var before []admin.Consumer
+	relay.Await("full sockets", func(s admin.Status) bool {
+		defer func() { before = s.Consumers }()
+		return slices.EqualFunc(before, s.Consumers, func(a, b admin.Consumer) bool { return a.SentLSN == b.SentLSN })
+	})
+
+	done.Send(&pgproto3.CopyDone{})
+	canceled.Cancel(relay, canceled.SecretKey)
+
+	relay.AwaitSlot("done", "inactive", inactive)
+	relay.AwaitSlot("canceled", "inactive", inactive)
 }

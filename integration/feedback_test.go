@@ -217,6 +217,7 @@ func TestPositionsInEachAckMode(t *testing.T) {
 
 			slow.Report(protocol.StandbyStatus{Write: end, Flush: first, Apply: first - 8}, protocol.Horizon{})
 			quick.Report(protocol.StandbyStatus{Write: end, Flush: second, Apply: second - 8}, protocol.Horizon{})
+			equal(t, "a warning", relay.Status().Upstream.Warning != "", strings.Contains(fmt.Sprint(c.flags), "absent"))
 			slow.Close() // A slot counts while its consumer is away.
 
 			flush := []string{fmt.Sprintf("'%s'", first), fmt.Sprintf("'%s'", second), "sent_lsn"}[c.flush]
@@ -240,6 +241,6 @@ func TestSynchronizedStandbySlotsForceDownstreamAck(t *testing.T) {
 	primary.Configure("synchronized_standby_slots = 'walrelay'")
 
 	relay.Await("ack = downstream", func(s admin.Status) bool { return s.Upstream.Ack == "downstream" })
-	relay.AwaitDurable(primary.Insert(100))
-	primary.Await(relaySlot("restart_lsn"), held.String())
+	primary.Await(fmt.Sprintf(`SELECT write_lsn >= '%s', restart_lsn
+		FROM pg_stat_replication JOIN pg_replication_slots ON pid = active_pid`, primary.Insert(100)), "t|"+held.String())
 }

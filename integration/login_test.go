@@ -164,3 +164,18 @@ func TestUpstreamOverTLS(t *testing.T) {
 	standby.AwaitEqual(primary)
 	primary.Expect("SELECT ssl FROM pg_stat_ssl JOIN pg_stat_replication USING (pid) WHERE application_name = 'walrelay'", "t")
 }
+
+func TestFullUpstreamIsNoOutage(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary("max_wal_senders = 2")
+	relay := w.Relay(primary)
+	relay.Stop()
+	relay.Start()
+	relay.AwaitState("streaming")
+	var hog *harness.Client
+	w.Until("the last walsender", func() bool { hog, _ = w.TryConnect(primary); return hog != nil })
+
+	equal(t, "with an expired verdict", loginResult(w, relay), "57P03")
+	hog.Close()
+	w.Until("a login", func() bool { return loginResult(w, relay) == "ok" })
+}

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -9,9 +10,14 @@ import (
 	"syscall"
 	"testing"
 
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
 )
 
 func TestStatusAndSlotCommands(t *testing.T) {
@@ -196,4 +202,24 @@ func TestLostUpstreamSlot(t *testing.T) {
 	relay.Start()
 	contains(t, relay.AwaitState("halted").Upstream.Problem.Message, "gap in WAL")
 	primary.Await(slotNames, "")
+}
+
+// This one runs alone, so that every new goroutine is its own.
+func TestRunLeavesNoGoroutine(t *testing.T) {
+	w := site.NewWorld(t)
+	primary, relay := w.Primary(), w.Vacant()
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	settings, err := config.Load(config.Sources{Getenv: func(string) string { return "" }, Flags: map[string]string{
+		"data-dir": w.Path("relay"), "upstream": harness.Conninfo(primary), "listen": harness.Address(relay),
+	}})
+	w.Must(err)
+	ctx, stop := context.WithCancel(t.Context())
+	stopped := make(chan error, 1)
+	go func() { stopped <- proxy.Run(ctx, proxy.Options{Config: settings, Log: zap.NewNop()}) }()
+	w.Until("a login", func() bool { return loginResult(w, relay) == "ok" })
+	w.Standby(relay, "s1", "hot_standby_feedback = on").Stop()
+	w.Connect(relay).Start("%s", primary.Flushed())
+
+	stop()
+	w.Must(<-stopped)
 }

@@ -1,6 +1,8 @@
 package integration
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -45,7 +47,7 @@ func writeNoise(primary *harness.Server) protocol.LSN {
 
 // fullRelay starts a relay with the smallest spool, and a slot that holds all of it.
 func fullRelay(w *harness.World, primary *harness.Server, whenFull string) (relay *harness.Relay, from protocol.LSN) {
-	relay = w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", whenFull)
+	relay = w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", whenFull, "--feedback-xmin-timeout", "1s")
 	relay.Run("slot", "create", "laggard")
 	return relay, relay.Status().Slots[0].FlushLSN
 }
@@ -54,12 +56,18 @@ func TestFullSpoolWaits(t *testing.T) {
 	w := newWorld(t)
 	primary := w.PrimaryWithSegments(16)
 	relay, from := fullRelay(w, primary, "wait")
+	holder, horizon := streamFrom(w, relay, "holder"), protocol.Horizon{Xmin: newXID(w, primary)}
+	holder.Report(protocol.StandbyStatus{Flush: 1 << 40}, horizon)
+	awaitHorizon(primary, horizon)
 
 	writeNoise(primary)
 	status := relay.AwaitState("paused")
+	holder.Close()
+	awaitHorizon(primary, protocol.Horizon{}) // VACUUM need not wait for room.
 	end := primary.Insert(1)
 
 	contains(t, status.Upstream.Problem.Message, "spool.max_size")
+	equal(t, "a start that the spool will not reach", w.Connect(relay).Start("%s", end).Read(), "ERROR 53400; ready")
 	primary.Await(relaySlot("active"), "f")
 	c := catchUp(w, relay, "laggard", from, status.Spool.EndLSN)
 	c.ReadUntil(func() bool { return len(c.WAL) >= int(end-from) })
@@ -71,14 +79,53 @@ func TestFullSpoolEvicts(t *testing.T) {
 	w := newWorld(t)
 	primary := w.PrimaryWithSegments(16)
 	relay, from := fullRelay(w, primary, "evict")
-	w.Connect(relay, "application_name=stuck").Start("%s", from)
+	stuck := w.Connect(relay, "application_name=stuck").Start("%s", from)
 
 	relay.AwaitDurable(writeNoise(primary))
 
 	relay.Await("room", func(s admin.Status) bool { return s.Spool.SizeBytes <= s.Spool.MaxSizeBytes })
+	contains(t, stuck.Read(), harness.Closed)
 	relay.Kill()
 	relay.Start()
 	equal(t, "state", relay.Status().Slots[0].State, admin.Invalidated)
 	equal(t, "streaming from it", w.Connect(relay).Run("START_REPLICATION SLOT laggard %s", from), "ERROR 55000; ready")
 	equal(t, "evictions", strings.Count(relay.Log(), "invalidating the slot"), 1)
+}
+
+func TestEvictionSparesASlotWhoseOriginalHoldsItsWAL(t *testing.T) {
+	w := newWorld(t)
+	primary := w.PrimaryWithSegments(16)
+	relay := w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", "evict")
+	from := original(primary, "s1")
+	w.Connect(relay).Start("SLOT s1 %s", from).Close()
+
+	end := writeNoise(primary)
+	relay.Await("trimmed", func(s admin.Status) bool {
+		return s.Spool.EndLSN >= end && s.Spool.StartLSN > from && s.Spool.SizeBytes <= s.Spool.MaxSizeBytes
+	})
+	primary.RemoveWAL()
+
+	catchUp(w, relay, "s1", from, end)
+	relay.AwaitSlot("s1", "taken over", owned)
+}
+
+func TestDamagedSpoolIsNotServed(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	relay := w.Relay(primary)
+	start := relay.Status().Spool.StartLSN
+	relay.AwaitDurable(primary.Insert(20_000))
+	relay.Stop()
+	tables, err := filepath.Glob(filepath.Join(relay.Dir, "wal", "*.sst"))
+	w.Must(err)
+	table, err := os.ReadFile(tables[0])
+	w.Must(err)
+	table[100] ^= 1
+	w.Must(os.WriteFile(tables[0], table, 0o600))
+	relay.Start()
+
+	c := w.Connect(relay).Start("%s", start)
+
+	equal(t, "the stream", c.Read(), "ERROR XX001; ready")
+	equal(t, "bytes served", len(c.WAL), 0)
 }

@@ -149,11 +149,17 @@ func TestIncrementalBackupThroughTheRelay(t *testing.T) {
 func TestChainOfThreeCarriesWALDownAndFeedbackUp(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()
-	first := w.Relay(primary)
+	link := w.Link(primary)
+	first := w.Relay(link)
 	second := w.Relay(first, "--name", "second")
 	third := w.Relay(second, "--name", "third")
 	standby := w.Standby(third, "s1", "hot_standby_feedback = on")
 	primary.Insert(1000)
+	standby.AwaitEqual(primary)
+	// A start that only the primary has reached, as pg_basebackup's can be.
+	link.Stall()
+	w.Connect(third).Start("%s", primary.Insert(10)).Report(protocol.StandbyStatus{}, protocol.Horizon{})
+	link.Switch(primary)
 	standby.AwaitEqual(primary)
 
 	xmin := holdSnapshot(w, standby).xmin

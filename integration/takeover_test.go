@@ -58,6 +58,7 @@ func TestTakeoverOfAStandbyBehindTheSpoolsStart(t *testing.T) {
 	primary.WriteSegments(3)
 	relay := w.Relay(primary, "--spool-retain", "0")
 	primary.RemoveWAL()
+	primary.Configure("synchronous_standby_names = 'ANY 1 (s1, s2)'")
 
 	standby.Follow(relay)
 	standby.Start()
@@ -65,7 +66,7 @@ func TestTakeoverOfAStandbyBehindTheSpoolsStart(t *testing.T) {
 	standby.AwaitEqual(primary)
 	relay.AwaitSlot("s1", "taken over", owned)
 	primary.Expect(slotNames, "walrelay")
-	contains(t, relay.Log(), "fetching WAL from the upstream")
+	contains(t, relay.Log(), "fetching WAL from the upstream", "synchronous_standby_names names a consumer")
 	lacks(t, standby.Log(), "invalid record", "incorrect resource manager data checksum", "has already been removed")
 }
 
@@ -156,6 +157,7 @@ func TestTakeoverWithoutAnSQLLogin(t *testing.T) {
 		relay.AwaitSlot("s1", "taken over", owned)
 	}
 	relay.Run("slot", "release", "s1")
+	relay.Run("slot", "drop", "s1") // Only the mark.
 	primary.Expect(harness.SlotQuery("s1", fmt.Sprintf("restart_lsn <= '%s'", end)), "t")
 }
 
@@ -222,7 +224,8 @@ func TestReleaseWaitsForTheConsumerAcrossACrash(t *testing.T) {
 func TestRefusedReleaseLeavesTheSlotInTheRelay(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary("max_replication_slots = 2")
-	relay := w.Relay(primary)
+	link := w.Link(primary)
+	relay := w.Relay(link)
 	relay.Run("slot", "create", "a")
 	relay.Run("slot", "create", "b")
 	original(primary, "a")
@@ -236,6 +239,50 @@ func TestRefusedReleaseLeavesTheSlotInTheRelay(t *testing.T) {
 
 	refused("a", "already has another replication slot")
 	refused("b", "all replication slots are in use")
-	primary.Stop()
+	link.Switch(w.PrimaryWithSegments(16))
+	relay.AwaitState("halted")
+	refused("b", "another database system")
+	link.Switch(w.Vacant())
 	refused("b", "could not connect to the upstream")
+}
+
+func TestReleaseEndsIfTheStandbyMovesEarly(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary("wal_keep_size = 1GB")
+	relay := w.Relay(primary)
+	standby := w.Standby(relay, "s1")
+	standby.Stop()
+	primary.RemoveWAL()
+	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s1")
+	w.Must(err)
+	equal(t, "state", slot.State, admin.Releasing)
+
+	standby.Follow(primary)
+	standby.Start()
+
+	relay.Await("released", func(s admin.Status) bool { return len(s.Slots) == 0 })
+}
+
+func TestTakeoverThroughAChainWaitsForTheXminToArrive(t *testing.T) {
+	if site.Version < 15 {
+		t.Skip("READ_REPLICATION_SLOT came with PostgreSQL 15")
+	}
+	w := newWorld(t)
+	primary := w.Primary("wal_sender_timeout = 0")
+	link := w.Link(primary)
+	first := w.Relay(link)
+	second := w.Relay(first, "--name", "second")
+	from, horizon, end := original(primary, "s1"), protocol.Horizon{Xmin: newXID(w, primary)}, primary.Insert(1)
+	second.AwaitDurable(end)
+	link.Stall()
+
+	w.Connect(second).Start("SLOT s1 %s", from).Report(protocol.StandbyStatus{Flush: end, Apply: end}, horizon)
+	second.AwaitSlot("s1", "taken over", owned)
+
+	primary.Expect(slotNames, "s1,walrelay")
+	first.Kill()
+	link.Switch(primary)
+	first.Start()
+	primary.Await(slotNames, "walrelay")
+	primary.Expect(relaySlot("xmin"), fmt.Sprint(horizon.Xmin.XID()))
 }

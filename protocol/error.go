@@ -34,6 +34,7 @@ const (
 	CannotConnectNow             SQLState = "57P03"
 	UndefinedFile                SQLState = "58P01"
 	InternalError                SQLState = "XX000"
+	DataCorrupted                SQLState = "XX001"
 )
 
 // Error is an ErrorResponse, received or to be sent.

@@ -99,6 +99,7 @@ func assemble(options Options, dialer *upstream.Dialer, store *spool.Spool) (r r
 	if err != nil {
 		return r, err
 	}
+	r.slots.Receiver = r.receiver
 	r.sessions = session.NewServer(session.Options{
 		Config: settings.Consumer, Auth: logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log,
 	})
@@ -120,7 +121,7 @@ func (r relay) run(ctx context.Context, consumers, operators net.Listener) error
 	})
 	group.Go(func() error { r.sessions.Serve(serving, consumers); return nil })
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
-	group.Go(func() error { r.slots.Move(ctx, r.receiver.ConfirmHorizon); return nil })
+	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })
 	group.Go(func() error { return r.control.Serve(ctx, operators) })
 	return errors.Join(group.Wait(), r.slots.Store())

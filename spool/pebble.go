@@ -3,12 +3,15 @@ package spool
 import (
 	"errors"
 	"math"
+	"strings"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/sstable"
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
 )
 
 const (
@@ -100,7 +103,11 @@ func scan(db *pebble.DB, lower, upper []byte, visit func(*pebble.Iterator) error
 	err = visit(iter)
 	// A failed read looks like the end of the keys to visit, so the iterator's error
 	// comes first.
-	if closeErr := iter.Close(); closeErr != nil {
+	if closeErr := iter.Close(); pebble.IsCorruptionError(closeErr) {
+		cause, _, _ := strings.Cut(closeErr.Error(), "\n")
+		return protocol.Errorf(protocol.DataCorrupted, "the spool is damaged: %s", cause).
+			WithHint("A consumer that needs this part must get it from the upstream or an archive, or start anew.")
+	} else if closeErr != nil {
 		return closeErr
 	}
 	return err

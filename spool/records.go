@@ -27,7 +27,12 @@ const (
 	// SlotReleased marks a slot that went back, so that it is not taken over again
 	// before its consumer has left. It claims nothing.
 	SlotReleased SlotPhase = "released"
+	// SlotDropping marks a slot that was dropped in mid-move, until its twin is too. It claims nothing.
+	SlotDropping SlotPhase = "dropping"
 )
+
+// Mark reports whether the record only remembers a slot that the relay no longer has.
+func (p SlotPhase) Mark() bool { return p == SlotReleased || p == SlotDropping }
 
 // Slot is a consumer's durable position.
 type Slot struct {

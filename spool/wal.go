@@ -173,5 +173,5 @@ func (w *WAL) Trim(pos protocol.LSN) error {
 // Size returns the bytes on disk, without files that are about to be deleted.
 func (w *WAL) Size() uint64 {
 	m := w.db.Metrics()
-	return m.Table.Local.LiveSize + m.WAL.PhysicalSize + m.WAL.ObsoletePhysicalSize
+	return m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
 }

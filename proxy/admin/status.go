@@ -33,7 +33,7 @@ type Upstream struct {
 	EndLSN protocol.LSN `json:"end_lsn,omitzero"`
 	// Problem says why the relay is not streaming.
 	Problem *protocol.Error `json:"problem,omitempty"`
-	// Warning says why the upstream may not be keeping the rows that consumers need.
+	// Warning says why the upstream may not be keeping what consumers need.
 	Warning string `json:"warning,omitempty"`
 }
 

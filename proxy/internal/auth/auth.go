@@ -86,7 +86,7 @@ func (a *Authenticator) Login(ctx context.Context, conn *wire.Conn, role string)
 		return Identity{}, err
 	}
 	return Identity{}, protocol.Fatalf(protocol.CannotConnectNow, "cannot confirm role %q with the upstream", role).
-		WithDetail("It has not logged in through this relay before, and the relay %v.", err)
+		WithDetail("The relay has no verdict that it may go by, and %v.", err)
 }
 
 // dialerFor lends the relay's own credentials only under trust, and only to its own role.

@@ -81,7 +81,8 @@ func (a *Authenticator) ask(ctx context.Context, role string) (map[string]string
 			return nil, errors.Join(refusal, a.forget(role))
 		}
 		return nil, refusal
-	case stored:
+	// A full upstream is not down: new WAL would flow to a role that may have lost its rights.
+	case stored && protocol.CodeOf(err) != protocol.TooManyConnections:
 		a.remember(role, old.parameters, outagePatience)
 		return old.parameters, nil
 	}

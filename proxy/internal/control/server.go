@@ -2,6 +2,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -95,7 +96,7 @@ func (s *Server) dropSlot(ctx context.Context, name protocol.SlotName) (admin.Sl
 	if errors.Is(err, slots.ErrNotHere) {
 		err = slots.Missing(name).WithDetail("The relay does not have it, and the upstream's slots are left alone.")
 	}
-	info.Name = name
+	info.Name, info.Phase = name, cmp.Or(info.Phase, spool.SlotReleased)
 	return s.slot(info), err
 }
 

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -25,6 +26,11 @@ func (s *Server) status() admin.Status {
 			CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 		},
 		Slots: []admin.Slot{}, Consumers: []admin.Consumer{},
+	}
+	for _, name := range s.Slots.Config.Upstream.AckSlots {
+		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
+			status.Upstream.Warning = fmt.Sprintf("upstream.ack_slots names the slot %q, which the relay does not have", name)
+		}
 	}
 	for _, info := range s.Slots.List() {
 		status.Slots = append(status.Slots, s.slot(info))

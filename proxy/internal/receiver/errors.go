@@ -26,13 +26,14 @@ func (r *Receiver) nameTaken() error {
 	name := r.Dialer.Name()
 	return nameTakenError{protocol.Errorf(protocol.DuplicateObject,
 		"replication slot %q exists on the upstream, and this data directory did not create it", name).
-		WithHint("If another relay uses it, choose another --name. If it is left over, run SELECT pg_drop_replication_slot('%s') there.", name)}
+		WithHint("Each relay of a cluster, in a chain too, needs a --name of its own. " +
+			"If no relay has this one, drop the slot with pg_drop_replication_slot.")}
 }
 
 // halt gives a cause the remedy that all of its kind share.
 func (r *Receiver) halt(cause *protocol.Error) error {
 	return haltError{cause.WithHint("Point the relay at a server whose WAL continues the spool's. Otherwise let consumers "+
-		"drain the spool, drop the slot %q on the upstream, and start the relay on an empty data directory.", r.Dialer.Name())}
+		"drain the spool, drop the slot %q on the server that it came from, and start the relay on an empty data directory.", r.Dialer.Name())}
 }
 
 func (r *Receiver) gap(view *spool.View, cause error) error {

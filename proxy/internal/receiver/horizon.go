@@ -48,7 +48,10 @@ func (p *reporter) reportHorizon() {
 }
 
 func (p *reporter) moveHorizon() error {
+	p.mu.Lock()
 	want := p.receiver.Claims.Summary().Horizon()
+	p.wanted = want
+	p.mu.Unlock()
 	plan := p.horizon.Plan(want)
 	if plan.Guard == 0 {
 		p.sendHorizons(plan.Messages...)

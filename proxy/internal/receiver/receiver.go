@@ -120,7 +120,7 @@ func New(options Options) (*Receiver, error) {
 func (r *Receiver) Run(ctx context.Context) error {
 	var previous error
 	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		r.Room.Wait(ctx)
+		r.awaitRoom(ctx)
 		began := time.Now()
 		if previous = r.BeforeDial(ctx, previous); previous == nil {
 			previous = r.connectAndStream(ctx)
@@ -150,9 +150,11 @@ func (r *Receiver) connectAndStream(ctx context.Context) error {
 		return err
 	}
 	r.update(func(s *Status) { s.Address = conn.RemoteAddr().String() })
-	for err == nil {
-		err = r.streamTimeline(ctx, conn)
+	release := conn.Anchor()
+	for first := true; err == nil; first = false {
+		err = r.streamTimeline(ctx, conn, first)
 	}
+	release()
 	conn.Close()
 	// Our old walsender keeps the slot until its own timeout. If it has none, end its
 	// command. Otherwise leave it be: blocked on sending the error, it would never time out.

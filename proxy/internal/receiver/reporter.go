@@ -30,6 +30,8 @@ type reporter struct {
 	trusted bool
 	summary feedback.Summary
 	mode    feedback.AckMode
+	// wanted is the horizon that reportHorizon last went by.
+	wanted protocol.Horizon
 	// reported is the last status, as it was before an answer left out its flush.
 	reported protocol.StandbyStatus
 	// waiting has an entry for each of our reply requests that is not answered yet.
@@ -128,7 +130,7 @@ func (p *reporter) refresh() {
 	summary, mode := p.receiver.Claims.Summary(), p.receiver.ackMode()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if summary.Horizon() != p.summary.Horizon() {
+	if summary.Horizon() != p.wanted {
 		select {
 		case p.horizonChanged <- struct{}{}:
 		default:

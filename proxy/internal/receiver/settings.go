@@ -45,7 +45,7 @@ func (r *Receiver) timeout() time.Duration {
 // synchronized_standby_slots so that no subscriber gets ahead of a standby, and an
 // acknowledgement from the spool would defeat that.
 func (r *Receiver) ackMode() feedback.AckMode {
-	if list, _ := r.Setting(upstream.SynchronizedSlotsSetting); list != "" && upstream.ListsSlot(list, r.Dialer.Name()) {
+	if list, _ := r.Setting(upstream.SynchronizedSlotsSetting); list != "" && upstream.Lists(list, string(r.Dialer.Name())) {
 		return feedback.AckDownstream
 	}
 	return r.Config.Ack

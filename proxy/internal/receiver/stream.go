@@ -1,7 +1,6 @@
 package receiver
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"sync"
@@ -15,38 +14,29 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// overlapSize is how much of the spool's end is fetched again and compared. That
-// catches what no history file shows: a primary that was restored from a copy, and has
-// written other WAL at the same positions of the same timeline.
-const overlapSize = 8 << 10
-
 // streamTimeline checks the upstream and streams until a timeline ends.
-func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn) error {
+func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn, newConnection bool) error {
 	if !r.wal.View().Started() {
 		if err := r.beginLog(ctx, conn); err != nil {
 			return err
 		}
 	}
+	tip := r.wal.View().History().Tip()
 	if err := r.check(conn); err != nil {
 		return err
 	}
-	view := r.wal.View()
-	overlap, err := readOverlap(view)
-	if err != nil {
-		return err
+	in := &intake{receiver: r, conn: conn, newServer: newConnection && r.wal.View().History().Tip() != tip}
+	// The wide overlap reaches into a segment that the upstream may have removed.
+	err := r.attempt(ctx, in, true)
+	if protocol.CodeOf(err) == protocol.UndefinedFile && !in.trusted {
+		err = r.attempt(ctx, in, false)
 	}
-	stream, recreated, err := r.start(ctx, conn, view.End()-protocol.LSN(len(overlap)))
-	if err != nil {
-		return err
-	}
-
-	err = r.receive(ctx, conn, &intake{receiver: r, stream: stream, overlap: overlap, recreated: recreated})
 	switch {
 	case errors.Is(err, upstream.ErrStreamEnd):
-		return stream.Finish()
+		return in.stream.Finish()
 	case protocol.CodeOf(err) != protocol.UndefinedFile:
 		return err
-	case recreated:
+	case in.recreated:
 		// A slot that cannot be streamed from would only fill the upstream's disk.
 		if err := conn.DropSlot(r.Dialer.Name()); err != nil {
 			return err
@@ -55,30 +45,28 @@ func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn) erro
 	return r.gap(r.wal.View(), err)
 }
 
-// readOverlap returns the spool's last bytes. It stays within the last segment,
-// which is all that the upstream slot is sure to hold.
-func readOverlap(view *spool.View) (overlap []byte, err error) {
-	end := view.End()
-	pos := max(view.SegmentSize().Floor(end), end-min(end, overlapSize))
-	for buf := make([]byte, protocol.MaxWALPayload); pos < end; {
-		data, err := view.Read(pos, buf)
-		if err != nil {
-			return nil, err
-		}
-		overlap, pos = append(overlap, data...), pos+protocol.LSN(len(data))
+func (r *Receiver) attempt(ctx context.Context, in *intake, wide bool) (err error) {
+	if in.overlap, err = readOverlap(r.wal.View(), wide); err != nil {
+		return err
 	}
-	return overlap, nil
+	var recreated bool
+	if in.stream, recreated, err = r.start(ctx, in.conn, in.overlap.from); err != nil {
+		return err
+	}
+	in.recreated = in.recreated || recreated
+	return r.receive(ctx, in, recreated)
 }
 
 // receive runs a stream with its helpers, and leaves all that arrived durable.
-func (r *Receiver) receive(ctx context.Context, conn *upstream.Conn, in *intake) error {
+func (r *Receiver) receive(ctx context.Context, in *intake, newSlot bool) error {
+	conn := in.conn
 	defer conn.BindReads(ctx, r.timeout())()
 	ctx, cancel := context.WithCancel(ctx)
 	horizon := feedback.UnknownHorizon()
-	if in.recreated {
+	if newSlot {
 		horizon = feedback.UpstreamHorizon{}
 	}
-	in.conn, in.writer, in.reporter = conn, r.wal.Writer(), newReporter(ctx, r, conn, horizon)
+	in.writer, in.reporter = r.wal.Writer(), newReporter(ctx, r, conn, horizon)
 
 	var helpers sync.WaitGroup
 	helpers.Go(in.reporter.reportPositions)
@@ -108,9 +96,11 @@ type intake struct {
 	writer    *spool.WALWriter
 	reporter  *reporter
 	recreated bool
+	// newServer says that there was a promotion since the last connection.
+	newServer bool
 
 	// overlap is what must still arrive before new WAL does.
-	overlap []byte
+	overlap overlap
 	// trusted says that the upstream has been seen to continue the spool.
 	trusted bool
 }
@@ -141,16 +131,11 @@ func (in *intake) run() error {
 
 func (in *intake) data(m protocol.XLogData) error {
 	in.receiver.upstreamEnd.Store(uint64(m.ServerEnd))
-	if len(in.overlap) > 0 {
-		n := min(len(in.overlap), len(m.Data))
-		if !bytes.Equal(m.Data[:n], in.overlap[:n]) {
-			return in.receiver.diverged("the upstream's WAL before %s differs from the spool's, on the same timeline",
-				in.receiver.wal.View().End())
-		}
-		in.overlap, m.Start, m.Data = in.overlap[n:], m.Start+protocol.LSN(n), m.Data[n:]
-		if len(in.overlap) > 0 {
-			return nil
-		}
+	if !in.overlap.consume(&m) {
+		return in.receiver.diverged("the upstream's WAL before %s differs from the spool's, on the same timeline", in.overlap.end)
+	}
+	if !in.overlap.done() {
+		return nil
 	}
 	in.trust()
 	return in.writer.Append(m, time.Now())
@@ -159,7 +144,7 @@ func (in *intake) data(m protocol.XLogData) error {
 func (in *intake) keepalive(m protocol.Keepalive) error {
 	// With nothing to compare, it is enough that the upstream has nothing to send. It
 	// may answer before it has looked for the WAL, though.
-	if len(in.overlap) == 0 && m.Sent >= protocol.LSN(in.receiver.upstreamEnd.Load()) {
+	if in.overlap.done() && m.Sent >= protocol.LSN(in.receiver.upstreamEnd.Load()) {
 		in.trust()
 	}
 	if !m.ReplyRequested {
@@ -181,6 +166,9 @@ func (in *intake) trust() {
 	r, view := in.receiver, in.receiver.wal.View()
 	if in.recreated {
 		r.Log.Warn("the upstream slot was missing or invalidated, and was created again; WAL continues without a gap",
+			zap.String("slot", string(r.Dialer.Name())))
+	} else if in.newServer {
+		r.Log.Warn("the promoted server already had the upstream slot; make sure that no other relay has this name",
 			zap.String("slot", string(r.Dialer.Name())))
 	}
 	in.reporter.trust()

@@ -78,7 +78,7 @@ func (b *backfill) fetch(ctx context.Context, dialer *upstream.Dialer, view *spo
 			return err
 		}
 	}
-	if err := checkSource(b.conn, view, limit); err != nil {
+	if err := b.conn.Verify(view.SystemID(), view.History(), limit); err != nil {
 		return err
 	}
 	stream, err := b.conn.Start("", pos, upstream.TimelineFor(view.History(), view.SegmentSize(), pos))
@@ -120,20 +120,4 @@ func readBurst(stream *upstream.Stream, buf []byte, pos protocol.LSN, most uint6
 			}
 		}
 	}
-}
-
-// checkSource makes sure that the server's WAL before limit is what leads up to the spool's.
-func checkSource(conn *upstream.Conn, view *spool.View, limit protocol.LSN) error {
-	identity, err := conn.Identify()
-	if err != nil {
-		return err
-	}
-	history, err := conn.History(identity.Timeline)
-	if err != nil {
-		return err
-	}
-	if identity.SystemID != view.SystemID() || history.Fork(view.History()) < limit || identity.Flushed < limit {
-		return errors.New("its WAL does not lead up to the spool's")
-	}
-	return nil
 }

@@ -1,6 +1,7 @@
 package sender
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -47,6 +48,16 @@ func (st *stream) run(ctx context.Context) error {
 	defer reader.Wait()
 	defer stop(nil)
 	defer st.endBackfill()
+	// Only the reading side has a timeout, so once that is over a stuck write needs its own.
+	written := make(chan struct{})
+	defer close(written)
+	context.AfterFunc(ctx, func() {
+		select {
+		case <-time.After(cmp.Or(st.Timeout, time.Minute)):
+			st.Conn.Close()
+		case <-written:
+		}
+	})
 
 	err := st.sendTimeline(ctx)
 	if cause := context.Cause(ctx); cause != nil {
@@ -121,14 +132,15 @@ func (st *stream) upstreamReaches(ctx context.Context) bool {
 		return false
 	}
 	defer conn.Close()
-	identity, err := conn.Identify()
-	return err == nil && identity.Flushed >= st.pos
+	// Unlike IDENTIFY_SYSTEM, this makes a relay ask its own upstream.
+	probe, err := conn.Start("", st.pos, st.timeline.ID)
+	return err == nil && probe.RoundTrip() == nil
 }
 
 // halted says why the spool will not reach the stream's start, if it will not.
 func (st *stream) halted(view *spool.View) error {
 	status := st.upstream()
-	if status.State != receiver.Halted {
+	if status.State != receiver.Halted && status.State != receiver.Paused {
 		return nil
 	}
 	return protocol.Errorf(status.Problem.Code, "requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).

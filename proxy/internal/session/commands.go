@@ -3,13 +3,16 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/tunnel"
 	"github.com/walrelay/walrelay/proxy/internal/units"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 // execute runs a command. It returns what is still to be sent before its error, if any.
@@ -55,6 +58,15 @@ func (s *session) forward(ctx context.Context, text string) error {
 		defer s.tunnel.Close()
 	}
 	return s.tunnel.Forward(ctx, text)
+}
+
+// verifyUpstream keeps a client from taking another cluster's answers, or its base backup, for this one's.
+func (s *session) verifyUpstream(conn *upstream.Conn) error {
+	if status := s.Receiver.Status(); status.State == receiver.Halted {
+		return fmt.Errorf("the relay forwards nothing while it is halted: %w", status.Problem)
+	}
+	view := s.WAL.View()
+	return conn.Verify(view.SystemID(), view.History(), view.Start())
 }
 
 func unreachable(err error) bool {

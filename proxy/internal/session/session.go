@@ -81,7 +81,7 @@ func (s *session) run(ctx context.Context) (err error) {
 	if err := s.start(ctx); err != nil {
 		return err
 	}
-	s.tunnel = tunnel.New(s.conn, s.identity.Dialer, s.client.ApplicationName)
+	s.tunnel = tunnel.New(s.conn, s.identity.Dialer, s.client.ApplicationName, s.verifyUpstream)
 	defer s.tunnel.Close()
 	for {
 		m, err := s.conn.Next()

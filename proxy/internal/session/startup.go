@@ -92,7 +92,7 @@ func (s *session) awaitFirstContact(ctx context.Context) error {
 			return context.Cause(ctx)
 		case <-patience:
 			return protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
-				WithDetail("The relay has not reached its upstream yet.").WithHint("Run walrelay status to see why.")
+				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
 		}
 	}
 	return nil

@@ -89,7 +89,9 @@ func (r *Registry) Evict(pos protocol.LSN) error {
 			}
 		}
 		for _, s := range r.slots {
-			if s.Flushed != 0 && s.Flushed < pos {
+			if s.Flushed != 0 && s.Flushed < pos && s.Phase == spool.SlotTakingOver {
+				s.Flushed = 0 // Its original still holds the WAL.
+			} else if s.Flushed != 0 && s.Flushed < pos {
 				r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within spool.max_size",
 					slotField(s.Name), zap.Stringer("flushed", s.Flushed))
 				s.Invalidated = true

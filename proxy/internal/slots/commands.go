@@ -2,6 +2,7 @@ package slots
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -86,7 +87,7 @@ func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstrea
 }
 
 // Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
-// slot that the relay does not have, or has released, it returns ErrNotHere.
+// slot that the relay does not have it returns ErrNotHere. The client is nil for an operator.
 func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
 	if command.Name == r.Dialer.Name() {
 		return ownSlot(command.Name)
@@ -106,37 +107,49 @@ func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.Dr
 
 // tryDrop returns a channel along with the error if the slot is in use.
 func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.SlotName) (idle <-chan struct{}, err error) {
-	if record, found := r.record(name); found && record.Phase != spool.SlotOwned {
+	// A slot that is not here may be on its way.
+	record, _ := r.record(name)
+	if record.Phase != spool.SlotOwned {
 		if err := r.moving.Acquire(ctx, 1); err != nil {
 			return nil, context.Cause(ctx)
 		}
 		defer r.moving.Release(1)
 	}
-	dropped, err := r.remove(name, func(s *slot) error {
-		user := s.user(client)
-		if user == nil {
+	err = r.remove(name, func(s *slot) error {
+		if user := s.user(client); user != nil {
+			idle = s.idleChannel()
+			return active(name, user)
+		}
+		if record = s.Slot; s.Phase == spool.SlotOwned || s.Phase.Mark() {
 			return nil
 		}
-		if s.idle == nil {
-			s.idle = make(chan struct{})
-		}
-		idle = s.idle
-		return active(name, user)
+		s.Phase = spool.SlotDropping
+		s.forgetClaim()
+		return errHasTwin
 	})
+	if errors.Is(err, errHasTwin) {
+		signal(r.changed)
+		if err = r.Store(); err == nil {
+			ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+			defer cancel()
+			r.step(ctx, name)
+		}
+	}
 	switch {
 	case err != nil:
 		return idle, err
-	case dropped.Phase == spool.SlotReleased:
+	// To a client a mark is no slot. An operator drops the mark of a release.
+	case record.Phase.Mark() && client != nil:
 		return nil, ErrNotHere
-	case dropped.Phase != spool.SlotOwned:
-		r.abandonTwin(ctx, dropped)
 	}
 	r.Log.Info("dropped a slot", slotField(name))
 	return nil, nil
 }
 
+var errHasTwin = errors.New("the slot's twin must be dropped first")
+
 // remove deletes a slot durably, unless allow, which runs under the lock, objects.
-func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) (spool.Slot, error) {
+func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) error {
 	r.storeMu.Lock()
 	defer r.storeMu.Unlock()
 	r.mu.Lock()
@@ -144,20 +157,15 @@ func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) (spoo
 	if s != nil {
 		err = allow(s)
 	}
-	if err != nil {
-		r.mu.Unlock()
-		return spool.Slot{}, err
+	if err == nil {
+		delete(r.slots, name)
+		s.wakeWaiters()
 	}
-	delete(r.slots, name)
-	s.wakeWaiters()
-	record, permanent := s.Slot, s.owner == nil
 	r.mu.Unlock()
-
-	signal(r.changed)
-	if permanent {
-		err = r.Spool.Catalog().DeleteSlot(name)
+	if signal(r.changed); err != nil || s.owner != nil {
+		return err
 	}
-	return record, err
+	return r.Spool.Catalog().DeleteSlot(name)
 }
 
 // DropTemporary removes a client's temporary slots. None may be streaming.

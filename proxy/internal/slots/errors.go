@@ -31,7 +31,7 @@ func active(name protocol.SlotName, user *Client) error {
 func invalidated(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
 		WithDetail("It was invalidated when the spool reached spool.max_size.").
-		WithHint("Drop the slot, and give its consumer a new one with a new base backup.")
+		WithHint("Drop the slot and create it again. If the WAL that its consumer needs is gone everywhere, take a new base backup.")
 }
 
 const ownSlotDetail = "It is the relay's own slot on the upstream."

@@ -48,7 +48,7 @@ type Lease struct {
 // only the upstream has, or else fails with ErrNotHere if that is turned off.
 func (r *Registry) Attach(ctx context.Context, client *Client, start protocol.StartPhysical) (*Lease, error) {
 	if start.Slot != "" {
-		if err := r.fetch(ctx, start); err != nil {
+		if err := r.fetch(ctx, client, start); err != nil {
 			return nil, err
 		}
 	}
@@ -82,7 +82,7 @@ func (l *Lease) acquireLocked(name protocol.SlotName) error {
 	r := l.registry
 	switch s := r.slots[name]; {
 	case name == "":
-	case s == nil:
+	case s == nil, s.Phase == spool.SlotDropping:
 		return Missing(name)
 	case s.Phase == spool.SlotReleased:
 		r.Log.Warn("a released slot's consumer still streams from the relay; point it at the upstream, where the slot holds WAL",

@@ -7,6 +7,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -17,12 +19,9 @@ const (
 	keepRetry = 10 * time.Second
 )
 
-// ConfirmHorizon returns once the relay's upstream slot holds the consumers' xmins.
-type ConfirmHorizon func(context.Context) error
-
 // Move carries takeovers and releases forward until ctx ends, also those that a
 // crash interrupted.
-func (r *Registry) Move(ctx context.Context, confirm ConfirmHorizon) {
+func (r *Registry) Move(ctx context.Context) {
 	ticker := time.NewTicker(moveRetry)
 	defer ticker.Stop()
 	for {
@@ -30,7 +29,7 @@ func (r *Registry) Move(ctx context.Context, confirm ConfirmHorizon) {
 			if r.moving.Acquire(ctx, 1) != nil {
 				return
 			}
-			r.step(ctx, name, confirm)
+			r.step(ctx, name)
 			r.moving.Release(1)
 		}
 		select {
@@ -48,14 +47,14 @@ func (r *Registry) due() (names []protocol.SlotName) {
 	defer r.mu.Unlock()
 	now := time.Now()
 	for name, s := range r.slots {
-		if (s.Phase == spool.SlotReleasing || r.protectedLocked(s)) && !now.Before(s.retryAt) {
+		if (s.Phase == spool.SlotReleasing || s.Phase == spool.SlotDropping || r.protectedLocked(s)) && !now.Before(s.retryAt) {
 			names = append(names, name)
 		}
 	}
 	return names
 }
 
-func (r *Registry) step(ctx context.Context, name protocol.SlotName, confirm ConfirmHorizon) {
+func (r *Registry) step(ctx context.Context, name protocol.SlotName) {
 	var (
 		pause = moveRetry
 		note  string
@@ -64,9 +63,11 @@ func (r *Registry) step(ctx context.Context, name protocol.SlotName, confirm Con
 	switch record, _ := r.record(name); record.Phase {
 	case spool.SlotTakingOver:
 		pause = keepRetry
-		note, err = r.finishTakeover(ctx, record, confirm)
+		note, err = r.finishTakeover(ctx, record)
 	case spool.SlotReleasing:
 		note, err = r.finishRelease(ctx, record)
+	case spool.SlotDropping:
+		err = r.finishDrop(ctx, record)
 	default:
 		return
 	}
@@ -95,4 +96,27 @@ func (r *Registry) edit(name protocol.SlotName, change func(*slot)) error {
 		change(s)
 		return nil
 	})
+}
+
+// dial connects to the upstream for a slot's move. LSNs and names mean nothing on a
+// server that the spool did not come from.
+func (r *Registry) dial(ctx context.Context) (*upstream.Conn, error) {
+	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return nil, err
+	}
+	view, status := r.Spool.WAL().View(), r.Receiver.Status()
+	switch {
+	case !view.Started():
+		err = protocol.Errorf(protocol.CannotConnectNow, "the relay has not begun to stream from its upstream")
+	case status.State == receiver.Halted:
+		err = status.Problem
+	default:
+		err = conn.Verify(view.SystemID(), view.History(), view.End())
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
 }

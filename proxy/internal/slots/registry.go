@@ -18,6 +18,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -35,10 +36,20 @@ type Options struct {
 	Log    *zap.Logger
 }
 
+// Receiver is the relay's WAL stream.
+type Receiver interface {
+	// ConfirmHorizon returns once the relay's upstream slot holds the consumers' xmins.
+	ConfirmHorizon(ctx context.Context) error
+	Status() receiver.Status
+}
+
 // Registry is safe for concurrent use. Its locks are taken in the order of their
 // fields, and mu is never held during I/O.
 type Registry struct {
 	Options
+	// Receiver must be set before the registry is used. Each needs the other.
+	Receiver Receiver
+
 	changed  chan struct{}
 	moveWake chan struct{}
 	stopping atomic.Bool
@@ -164,6 +175,13 @@ func (r *Registry) expireXmins(now time.Time) {
 			signal(r.changed)
 		}
 	}
+}
+
+func (s *slot) idleChannel() <-chan struct{} {
+	if s.idle == nil {
+		s.idle = make(chan struct{})
+	}
+	return s.idle
 }
 
 // wakeWaiters tells those who wait to drop the slot that they should look again.

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -24,7 +25,7 @@ func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, e
 		if err := r.beginRelease(ctx, info); err != nil {
 			return Info{}, err
 		}
-		r.step(ctx, name, nil)
+		r.step(ctx, name)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -44,11 +45,15 @@ func (r *Registry) beginRelease(ctx context.Context, info Info) error {
 	case info.Invalidated:
 		return invalidated(name)
 	}
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	conn, err := r.dial(ctx)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
+	// Only a stream shows that the server has the same WAL, and not just the same history.
+	if r.Receiver.Status().State == receiver.Connecting {
+		return protocol.Errorf(protocol.CannotConnectNow, "cannot release a slot until the relay streams from the upstream again")
+	}
 	twin, err := conn.InspectSlot(ctx, name)
 	if err != nil {
 		return err
@@ -74,28 +79,26 @@ func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note s
 	if record.Invalidated {
 		return "", invalidated(name)
 	}
-	if note := waitingFor(record); note != "" {
-		return note, nil
-	}
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	conn, err := r.dial(ctx)
 	if err != nil {
 		return "", err
 	}
 	defer conn.Close()
-	twin, err := placeTwin(ctx, conn, record)
+	twin, err := placeTwin(ctx, conn, &record)
 	if err != nil {
 		return "", err
 	}
-	if err := r.edit(name, func(s *slot) { s.Twin, record = twin, s.Slot }); err != nil {
-		return "", err
-	}
-	record.Twin = twin
-	if note := waitingFor(record); note != "" {
-		return note, nil
-	}
-	// The consumer may have moved already, and then its own feedback is on the slot.
-	if err := conn.VisitSlot(name, record.Horizon); err != nil && protocol.CodeOf(err) != protocol.ObjectInUse {
-		return "", err
+	// If the twin has moved, the consumer is there already.
+	if record.Twin.Position == 0 || twin.Position <= record.Twin.Position {
+		if err := r.edit(name, func(s *slot) { s.Twin = twin; record = s.Slot }); err != nil {
+			return "", err
+		}
+		if note := waitingFor(record); note != "" {
+			return note, nil
+		}
+		if err := conn.VisitSlot(name, &record.Horizon); err != nil && protocol.CodeOf(err) != protocol.ObjectInUse {
+			return "", err
+		}
 	}
 	r.Log.Info("released a slot to the upstream", slotField(name), zap.Stringer("lsn", twin.Position))
 	return "", r.edit(name, func(s *slot) {
@@ -118,8 +121,8 @@ func waitingFor(record spool.Slot) string {
 }
 
 // placeTwin makes sure that the upstream has the slot, holding WAL. If the position
-// is hidden, the result has an upper bound of it.
-func placeTwin(ctx context.Context, conn *upstream.Conn, record spool.Slot) (spool.Twin, error) {
+// is hidden, the result has an upper bound of it. A new slot clears the record's twin.
+func placeTwin(ctx context.Context, conn *upstream.Conn, record *spool.Slot) (spool.Twin, error) {
 	twin, err := conn.InspectSlot(ctx, record.Name)
 	if err != nil {
 		return spool.Twin{}, err
@@ -148,7 +151,7 @@ func placeTwin(ctx context.Context, conn *upstream.Conn, record spool.Slot) (spo
 
 // forgetReleased removes the mark that a release left, if there is one.
 func (r *Registry) forgetReleased(name protocol.SlotName) error {
-	_, err := r.remove(name, func(s *slot) error {
+	err := r.remove(name, func(s *slot) error {
 		if s.Phase != spool.SlotReleased {
 			return ErrNotHere
 		}

@@ -23,11 +23,11 @@ func (s *slot) info() Info {
 	return Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
 }
 
-// Find describes one slot. A released one is not found.
+// Find describes one slot. One that was released or dropped is not found.
 func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s := r.slots[name]; s != nil && s.Phase != spool.SlotReleased {
+	if s := r.slots[name]; s != nil && !s.Phase.Mark() {
 		return s.info(), true
 	}
 	return Info{}, false
@@ -37,7 +37,7 @@ func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
 func (r *Registry) List() (infos []Info) {
 	r.mu.Lock()
 	for _, s := range r.slots {
-		if s.Phase != spool.SlotReleased {
+		if !s.Phase.Mark() {
 			infos = append(infos, s.info())
 		}
 	}

@@ -14,7 +14,7 @@ import (
 )
 
 // fetch sees to it that the relay has a record of the slot that a stream asks for.
-func (r *Registry) fetch(ctx context.Context, start protocol.StartPhysical) error {
+func (r *Registry) fetch(ctx context.Context, client *Client, start protocol.StartPhysical) error {
 	name := start.Slot
 	if name == r.Dialer.Name() {
 		return ownSlot(name)
@@ -32,18 +32,18 @@ func (r *Registry) fetch(ctx context.Context, start protocol.StartPhysical) erro
 		return context.Cause(ctx)
 	}
 	defer r.moving.Release(1)
-	return r.beginTakeover(ctx, start)
+	return r.beginTakeover(ctx, client, start)
 }
 
 // beginTakeover records the upstream's slot in the relay. The original stays as it
 // is, and holds the WAL that the consumer needs from before the spool's start.
-func (r *Registry) beginTakeover(ctx context.Context, start protocol.StartPhysical) error {
+func (r *Registry) beginTakeover(ctx context.Context, client *Client, start protocol.StartPhysical) error {
 	name := start.Slot
 	record, known := r.record(name)
 	if known && record.Phase != spool.SlotReleased {
 		return nil
 	}
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	conn, err := r.dial(ctx)
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return context.Cause(ctx)
@@ -58,7 +58,7 @@ func (r *Registry) beginTakeover(ctx context.Context, start protocol.StartPhysic
 		return err
 	}
 	// A released slot that has not moved is still waiting for its consumer to leave.
-	if known && original.Exists && (original.Hidden || original.Position == record.Twin.Position) {
+	if known && original.Exists && (original.Hidden || original.Position <= record.Twin.Position) {
 		return nil
 	}
 	if err := r.forgetReleased(name); err != nil {
@@ -67,9 +67,10 @@ func (r *Registry) beginTakeover(ctx context.Context, start protocol.StartPhysic
 	if !original.Exists {
 		return Missing(name)
 	}
-	if err := conn.VisitSlot(name, protocol.Horizon{}); err != nil {
+	if err := conn.VisitSlot(name, nil); err != nil {
 		return err
 	}
+	r.warnIfSynchronous(conn, client)
 
 	s := &slot{Slot: spool.Slot{
 		Name: name, Phase: spool.SlotTakingOver, Flushed: cmp.Or(original.Position, start.Start),
@@ -79,6 +80,14 @@ func (r *Registry) beginTakeover(ctx context.Context, start protocol.StartPhysic
 	defer r.trimMu.RUnlock()
 	r.Log.Info("taking over a slot from the upstream", slotField(name), zap.Stringer("lsn", s.Flushed))
 	return r.change(func() error { return r.addLocked(s) })
+}
+
+func (r *Registry) warnIfSynchronous(conn *upstream.Conn, client *Client) {
+	names, _ := conn.Show("synchronous_standby_names") // Without them there is just no warning.
+	if upstream.Lists(names, client.ApplicationName) {
+		r.Log.Warn("synchronous_standby_names names a consumer that the upstream no longer sees, so commits may wait; name the relay there",
+			zap.String("application_name", client.ApplicationName))
+	}
 }
 
 // protectedLocked reports whether the relay can stand in for a slot's original.
@@ -91,11 +100,11 @@ func (r *Registry) protectedLocked(s *slot) bool {
 }
 
 // finishTakeover drops the original of a protected slot, or says why not.
-func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot, confirm ConfirmHorizon) (note string, err error) {
+func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot) (note string, err error) {
 	if err := r.Store(); err != nil {
 		return "", err
 	}
-	if err := confirm(ctx); err != nil {
+	if err := r.Receiver.ConfirmHorizon(ctx); err != nil {
 		return "", err
 	}
 	reason, err := r.dropTwin(ctx, record)
@@ -111,7 +120,7 @@ func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot, confir
 
 // dropTwin drops the upstream's slot of the same name, unless there is a reason to keep it.
 func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason string, err error) {
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	conn, err := r.dial(ctx)
 	if err != nil {
 		return "", err
 	}
@@ -129,7 +138,7 @@ func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason stri
 		if err != nil {
 			return "", err
 		}
-		original.Synchronized = upstream.ListsSlot(list, record.Name)
+		original.Synchronized = upstream.Lists(list, string(record.Name))
 	}
 	if reason := original.ReasonToKeep(); reason != "" {
 		return reason, nil
@@ -137,15 +146,18 @@ func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason stri
 	return "", conn.DropSlot(record.Name)
 }
 
-// abandonTwin tries once to drop the twin of a slot that was dropped in mid-move.
-func (r *Registry) abandonTwin(ctx context.Context, record spool.Slot) {
-	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
-	defer cancel()
+// finishDrop drops the twin of a slot that was dropped in mid-move.
+func (r *Registry) finishDrop(ctx context.Context, record spool.Slot) error {
+	// A relay downstream drops a slot here once it has taken it over, and its xmin must not lapse.
+	if err := r.Receiver.ConfirmHorizon(ctx); err != nil {
+		return err
+	}
 	reason, err := r.dropTwin(ctx, record)
 	if err != nil {
-		reason = err.Error()
+		return err
 	}
 	if reason != "" {
-		r.Log.Warn("a dropped slot may remain on the upstream; drop it there", slotField(record.Name), zap.String("cause", reason))
+		r.Log.Warn("a dropped slot stays on the upstream, where it holds WAL", slotField(record.Name), zap.String("cause", reason))
 	}
+	return r.remove(record.Name, func(*slot) error { return nil })
 }

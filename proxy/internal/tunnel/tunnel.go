@@ -27,13 +27,14 @@ type Tunnel struct {
 	client          *wire.Conn
 	dialer          *upstream.Dialer
 	applicationName string
+	verify          func(*upstream.Conn) error
 	// conn is nil between commands, unless one left something in its session.
 	conn *upstream.Conn
 }
 
-// New returns a tunnel that has no connection yet.
-func New(client *wire.Conn, dialer *upstream.Dialer, applicationName string) *Tunnel {
-	return &Tunnel{client: client, dialer: dialer, applicationName: applicationName}
+// New returns a tunnel that has no connection yet. verify may refuse each server that it reaches.
+func New(client *wire.Conn, dialer *upstream.Dialer, applicationName string, verify func(*upstream.Conn) error) *Tunnel {
+	return &Tunnel{client: client, dialer: dialer, applicationName: applicationName, verify: verify}
 }
 
 // Forward runs a command and passes on all that the two sides send, except the
@@ -47,6 +48,10 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 		}
 		if err != nil {
 			return UnreachableError{err}
+		}
+		if err := t.verify(conn); err != nil {
+			conn.Close()
+			return err
 		}
 		t.conn = conn
 	}

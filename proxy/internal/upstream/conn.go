@@ -28,12 +28,13 @@ const (
 type Conn struct {
 	*wire.Conn
 	dialer   *Dialer
+	server   server
 	hijacked *pgconn.HijackedConn
 	unbind   func()
 }
 
-func newConn(ctx context.Context, dialer *Dialer, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
-	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, maxMessageSize), dialer: dialer, hijacked: hijacked}
+func newConn(ctx context.Context, dialer *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
+	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, maxMessageSize), dialer: dialer, server: reached, hijacked: hijacked}
 	c.unbind = c.BindReads(ctx, commandTimeout)
 	return c
 }

@@ -110,7 +110,7 @@ func applyKeyword(config *pgconn.Config, keyword, value string) error {
 		if !known {
 			return fmt.Errorf("invalid %s; use TLSv1.2 or TLSv1.3", keyword)
 		}
-		for _, host := range append([]*pgconn.FallbackConfig{{TLSConfig: config.TLSConfig}}, config.Fallbacks...) {
+		for _, host := range attempts(config) {
 			switch {
 			case host.TLSConfig == nil:
 			case keyword == "ssl_min_protocol_version":

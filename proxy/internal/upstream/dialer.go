@@ -1,5 +1,4 @@
-// Package upstream connects to the upstream and runs single commands on it. It
-// keeps no state between connections.
+// Package upstream connects to the upstream and runs single commands on it.
 //
 // Only the WAL connection has the relay's name as its application_name. Every other
 // adds a suffix, or the relay would vote twice among synchronous standbys.
@@ -33,10 +32,11 @@ const (
 	ForTunnel   Purpose = "_tunnel"
 )
 
-// Dialer opens connections as one role. It is immutable.
+// Dialer opens connections as one role. It is safe for concurrent use.
 type Dialer struct {
 	config *pgconn.Config
 	name   protocol.SlotName
+	anchor *anchor
 }
 
 // NewDialer reads a libpq connection string, with the PG* variables and the
@@ -44,12 +44,13 @@ type Dialer struct {
 func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	config, err := parseConninfo(conninfo)
 	if err != nil {
-		return nil, fmt.Errorf("upstream connection string: %w", err)
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).
+			WithHint("Write it as 'host=db1 port=5432 user=replicator' or as postgresql://replicator@db1:5432.")
 	}
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = defaultConnectTimeout
 	}
-	return &Dialer{config: config, name: name}, nil
+	return &Dialer{config: config, name: name, anchor: new(anchor)}, nil
 }
 
 // Name returns the relay's name, which is also that of its upstream slot.
@@ -73,7 +74,7 @@ func (d *Dialer) As(role, password string) *Dialer {
 	config := d.config.Copy()
 	config.User, config.Password, config.SSLCertMode = role, password, "disable"
 	clear(config.RuntimeParams)
-	return &Dialer{config: config, name: d.name}
+	return &Dialer{config: config, name: d.name, anchor: d.anchor}
 }
 
 // Dial opens a physical replication connection, whose reads end with ctx.
@@ -112,10 +113,10 @@ func (d *Dialer) dialSQL(ctx context.Context) (*Conn, error) {
 }
 
 func (d *Dialer) connect(ctx context.Context, config *pgconn.Config, bufferSize int) (*Conn, error) {
-	hijacked, err := login(ctx, config)
+	hijacked, reached, err := d.loginAnywhere(ctx, config)
 	switch refusal, refused := errors.AsType[*pgconn.PgError](err); {
 	case err == nil:
-		return newConn(ctx, d, hijacked, bufferSize), nil
+		return newConn(ctx, d, reached, hijacked, bufferSize), nil
 	case errors.Is(ctx.Err(), context.Canceled):
 		return nil, context.Cause(ctx)
 	case refused:

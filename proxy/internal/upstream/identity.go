@@ -58,6 +58,19 @@ func (c *Conn) History(timeline protocol.TimelineID) (protocol.History, error) {
 	return protocol.ParseHistory(timeline, content)
 }
 
+// Verify makes sure that the server is of that cluster, and has that history up to end.
+func (c *Conn) Verify(system protocol.SystemID, history protocol.History, end protocol.LSN) error {
+	identity, err := c.Identify()
+	if err != nil {
+		return err
+	}
+	theirs, err := c.History(identity.Timeline)
+	if err == nil && (identity.SystemID != system || theirs.Fork(history) < end || identity.Flushed < end) {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the server at %s does not have the WAL that the spool came from", c.RemoteAddr())
+	}
+	return err
+}
+
 // Show returns a setting. The name must be one of the relay's own choosing.
 func (c *Conn) Show(name string) (string, error) {
 	result, err := c.queryRow("SHOW "+name, 1)
@@ -73,8 +86,8 @@ const SynchronizedSlotsSetting = "synchronized_standby_slots"
 // HasSynchronizedSlots reports whether the upstream knows SynchronizedSlotsSetting.
 func (c *Conn) HasSynchronizedSlots() bool { return c.MajorVersion() >= 17 }
 
-// ListsSlot reports whether a value of SynchronizedSlotsSetting has the name.
-func ListsSlot(list string, name protocol.SlotName) bool {
-	items := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return strings.ContainsRune(",\" \t\n", r) })
-	return slices.Contains(items, string(name))
+// Lists reports whether a setting that lists slots or standbys has the name.
+func Lists(list, name string) bool {
+	items := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return strings.ContainsRune("(),\" \t\n", r) })
+	return slices.Contains(items, strings.ToLower(name))
 }

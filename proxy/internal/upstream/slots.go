@@ -87,13 +87,13 @@ func (c *Conn) DropSlot(name protocol.SlotName) error {
 
 // VisitSlot streams from a slot for a moment, without moving it. That fails as it
 // would for a consumer: if the slot is active, logical or unusable. A horizon that is
-// not zero is left on the slot.
-func (c *Conn) VisitSlot(name protocol.SlotName, horizon protocol.Horizon) error {
+// not nil is left on the slot, as far as it is no lower than the slot's.
+func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) error {
 	stream, err := c.StartAtEnd(name)
 	if err != nil {
 		return err
 	}
-	if horizon != (protocol.Horizon{}) {
+	if horizon != nil {
 		if err := c.Write(horizon.Append(nil, time.Now())); err != nil {
 			return err
 		}
