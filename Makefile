@@ -11,7 +11,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build demo test test-all bench lint clean
+.PHONY: build demo test test-all test-ecosystem bench lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -24,11 +24,16 @@ test:
 	go test $(TESTFLAGS) ./cmd/... ./feedback/... ./protocol/... ./proxy/... ./spool/...
 	for version in $(or $(PG),""); do \
 		echo "scenarios on PostgreSQL $${version:-(the newest at hand)}"; \
-		WALRELAY_TEST_PG=$$version go test $(TESTFLAGS) -count=1 -parallel=4 -timeout=15m ./integration/... || exit; \
+		WALRELAY_TEST_PG=$$version WALRELAY_TEST_SUBSCRIBERS="$(PG)" \
+			go test $(TESTFLAGS) -count=1 -parallel=4 -timeout=15m ./integration/... || exit; \
 	done
 
 test-all:
 	$(MAKE) test PG="14 15 16 17 18"
+
+# Needs the package postgresql-15-wal2json.
+test-ecosystem:
+	WALRELAY_TEST_PG=15 go test $(TESTFLAGS) -count=1 -tags=ecosystem -run=Ecosystem ./integration
 
 bench:
 	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench=. -benchtime=1x -timeout=30m ./integration

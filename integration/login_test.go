@@ -40,8 +40,8 @@ func TestOnlyTheUpstreamRoleLogsIn(t *testing.T) {
 	equal(t, "the upstream role", loginResult(w, relay), "ok")
 	equal(t, "a wrong password", loginResult(w, relay, "password=wrong"), "28P01")
 	equal(t, "another role", loginResult(w, relay, "user=other"), "28P01")
-	equal(t, "SQL", loginResult(w, relay, "replication=false"), "0A000")
-	equal(t, "logical replication", loginResult(w, relay, "replication=database"), "0A000")
+	equal(t, "SQL", loginResult(w, relay, "replication=false"), "08006")
+	equal(t, "a database that it has not used", loginResult(w, relay, "replication=database"), "57P03")
 }
 
 func TestRightsLostUpstreamAreLostInTheRelay(t *testing.T) {

@@ -153,7 +153,10 @@ func (p *parser) createSlot() CreateSlot {
 			if option.Name != "reserve_wal" || i > 0 {
 				p.fail(Errorf(SyntaxError, "conflicting or redundant options"))
 			}
-			command.ReserveWAL = p.boolean(option)
+			var err error
+			if command.ReserveWAL, err = option.Boolean(); err != nil {
+				p.fail(Describe(err))
+			}
 		default:
 			p.fail(Errorf(InternalError, "unrecognized option: %s", option.Name))
 		}
@@ -208,12 +211,13 @@ func (p *parser) option() Option {
 	return option
 }
 
-func (p *parser) boolean(option Option) bool {
-	switch value := lowerASCII(option.Value); {
-	case !option.HasValue, value == "true", value == "on", value == "1":
-		return true
-	case value != "false" && value != "off" && value != "0":
-		p.fail(Errorf(SyntaxError, "%s requires a Boolean value", option.Name))
+// Boolean reads an option's value, which is true if it has none.
+func (o Option) Boolean() (bool, error) {
+	switch value := lowerASCII(o.Value); {
+	case !o.HasValue, value == "true", value == "on", value == "1":
+		return true, nil
+	case value == "false", value == "off", value == "0":
+		return false, nil
 	}
-	return false
+	return false, Errorf(SyntaxError, "%s requires a Boolean value", o.Name)
 }

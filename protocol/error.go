@@ -3,6 +3,7 @@ package protocol
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -19,6 +20,7 @@ const (
 	InvalidParameterValue        SQLState = "22023"
 	InvalidAuthorization         SQLState = "28000"
 	InvalidPassword              SQLState = "28P01"
+	InvalidCatalogName           SQLState = "3D000"
 	InsufficientPrivilege        SQLState = "42501"
 	SyntaxError                  SQLState = "42601"
 	InvalidName                  SQLState = "42602"
@@ -36,6 +38,12 @@ const (
 	InternalError                SQLState = "XX000"
 	DataCorrupted                SQLState = "XX001"
 )
+
+// Transient reports whether the code is of a class that says nothing about the
+// command: trouble with the connection, the login, resources, a lock or an operator.
+func (s SQLState) Transient() bool {
+	return s == ObjectInUse || len(s) < 2 || slices.Contains([]SQLState{"08", "28", "40", "53", "57"}, s[:2])
+}
 
 // Error is an ErrorResponse, received or to be sent.
 type Error struct {

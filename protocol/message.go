@@ -36,11 +36,14 @@ const (
 
 // Types that a server sends.
 const (
-	MsgCommandComplete  MessageType = 'C'
-	MsgCopyBothResponse MessageType = 'W'
-	MsgDataRow          MessageType = 'D'
-	MsgErrorResponse    MessageType = 'E'
-	MsgReadyForQuery    MessageType = 'Z'
+	MsgCommandComplete      MessageType = 'C'
+	MsgCopyBothResponse     MessageType = 'W'
+	MsgDataRow              MessageType = 'D'
+	MsgErrorResponse        MessageType = 'E'
+	MsgNoticeResponse       MessageType = 'N'
+	MsgParameterDescription MessageType = 't'
+	MsgParameterStatus      MessageType = 'S'
+	MsgReadyForQuery        MessageType = 'Z'
 )
 
 // headerLen is the type byte and the length, which counts itself but not the type.
@@ -54,8 +57,11 @@ type Message struct {
 
 // Append encodes m.
 func (m Message) Append(dst []byte) []byte {
-	return append(appendHeader(dst, m.Type, len(m.Body)), m.Body...)
+	return append(m.AppendHeader(dst), m.Body...)
 }
+
+// AppendHeader encodes everything up to Body.
+func (m Message) AppendHeader(dst []byte) []byte { return appendHeader(dst, m.Type, len(m.Body)) }
 
 // Text decodes a body that is one zero-terminated string, as a Query's is.
 func (m Message) Text() (string, error) {

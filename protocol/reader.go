@@ -5,6 +5,12 @@ import (
 	"io"
 )
 
+// MaxMessageSize is above the longest message that PostgreSQL sends or takes.
+const MaxMessageSize = 1 << 30
+
+// keptGrowth is how much larger than it began a Reader's buffer may stay.
+const keptGrowth = 4 << 20
+
 // Reader splits a byte stream into messages without copying them.
 //
 // A message's body is valid until the next call that reads. An error from the
@@ -13,6 +19,7 @@ import (
 type Reader struct {
 	source io.Reader
 	limit  int
+	size   int
 	buf    []byte
 	// last <= next <= filled <= len(buf). The message returned last is
 	// buf[last:next], and buf[next:filled] is unread.
@@ -20,9 +27,11 @@ type Reader struct {
 }
 
 // NewReader reads up to size bytes at a time, and refuses a body longer than limit.
-// The buffer grows only as the bytes of a longer message arrive.
+// The buffer grows only as the first bytes of a longer message arrive, and shrinks after a
+// very long one.
 func NewReader(source io.Reader, size, limit int) *Reader {
-	return &Reader{source: source, limit: limit, buf: make([]byte, max(size, headerLen))}
+	size = max(size, headerLen)
+	return &Reader{source: source, limit: limit, size: size, buf: make([]byte, size)}
 }
 
 // SetLimit changes the longest body that Next accepts.
@@ -66,13 +75,22 @@ func (r *Reader) frame(lengthAt, limit int) ([]byte, error) {
 
 // fill reads until n bytes are unread.
 func (r *Reader) fill(n int) error {
+	if r.next == r.filled && len(r.buf) > r.size+keptGrowth {
+		r.buf, r.last, r.next, r.filled = make([]byte, r.size), 0, 0, 0
+	}
 	for r.filled-r.next < n {
 		if r.next > 0 && (r.next == r.filled || r.next+n > len(r.buf)) {
 			r.filled = copy(r.buf, r.buf[r.next:r.filled])
 			r.last, r.next = 0, 0
 		}
 		if r.filled == len(r.buf) {
-			r.buf = append(r.buf, make([]byte, min(len(r.buf), n-r.filled))...)
+			size := min(2*len(r.buf), n)
+			if size > keptGrowth {
+				size = n // Doubling all the way would leave as much again in garbage.
+			}
+			grown := make([]byte, size)
+			copy(grown, r.buf)
+			r.buf = grown
 		}
 		got, err := r.source.Read(r.buf[r.filled:])
 		r.filled += got

@@ -24,4 +24,4 @@ func (n SlotName) Validate() error {
 }
 
 // Quoted returns the name as an identifier for a replication command.
-func (n SlotName) Quoted() string { return `"` + strings.ReplaceAll(string(n), `"`, `""`) + `"` }
+func (n SlotName) Quoted() string { return quote(string(n), `"`) }

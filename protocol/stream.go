@@ -37,7 +37,12 @@ func (m XLogData) End() LSN { return m.Start + LSN(len(m.Data)) }
 
 // AppendHeader encodes everything up to Data, which the caller sends right after.
 func (m XLogData) AppendHeader(dst []byte, now time.Time) []byte {
-	dst = append(appendHeader(dst, MsgCopyData, 25+len(m.Data)), KindXLogData)
+	return m.AppendHeaderFor(dst, len(m.Data), now)
+}
+
+// AppendHeaderFor is AppendHeader for data of that size, which need not be at hand.
+func (m XLogData) AppendHeaderFor(dst []byte, size int, now time.Time) []byte {
+	dst = append(appendHeader(dst, MsgCopyData, 25+size), KindXLogData)
 	return appendTime(appendLSNs(dst, m.Start, m.ServerEnd), now)
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/control"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/session"
@@ -54,7 +55,12 @@ func Run(ctx context.Context, options Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	r, err := assemble(options, dialer, store)
+	set, err := feeds.Open(feeds.Options{Config: settings.Upstream, Dialer: dialer, Spool: store, Log: options.Log})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, set.Close()) }()
+	r, err := assemble(options, set)
 	if err != nil {
 		return err
 	}
@@ -81,25 +87,25 @@ type relay struct {
 	control  *control.Server
 }
 
-func assemble(options Options, dialer *upstream.Dialer, store *spool.Spool) (r relay, err error) {
-	settings, log := options.Config, options.Log
+func assemble(options Options, set *feeds.Set) (r relay, err error) {
+	settings, log, dialer, store := options.Config, options.Log, set.Dialer, set.Spool
 	logins, err := auth.New(auth.Options{Method: settings.Auth.Method, Dialer: dialer, Catalog: store.Catalog(), Log: log})
 	if err != nil {
 		return r, err
 	}
-	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Log: log}); err != nil {
+	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Log: log}); err != nil {
 		return r, err
 	}
 	if r.keeper, err = retention.New(settings.Spool, store, r.slots, log); err != nil {
 		return r, err
 	}
 	r.receiver, err = receiver.New(receiver.Options{
-		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: r.keeper, BeforeDial: logins.Prepare, Log: log,
+		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: &r.keeper.WAL, BeforeDial: logins.Prepare, Log: log,
 	})
 	if err != nil {
 		return r, err
 	}
-	r.slots.Receiver = r.receiver
+	r.slots.Receiver, set.Receiver, set.Claims, set.Room = r.receiver, r.receiver, r.slots, &r.keeper.Feeds
 	r.sessions = session.NewServer(session.Options{
 		Config: settings.Consumer, Auth: logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log,
 	})
@@ -112,6 +118,7 @@ func assemble(options Options, dialer *upstream.Dialer, store *spool.Spool) (r r
 
 func (r relay) run(ctx context.Context, consumers, operators net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
+	r.slots.Feeds.Start(ctx)
 	// Sessions outlive the receiver, which would report their end as claims let go.
 	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
 	group.Go(func() error {

@@ -50,7 +50,7 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 
 // record is what the catalog stores as JSON.
 type record interface {
-	Slot | Login | Upstream | layout
+	Slot | Login | Upstream | Feed | feedSerial | layout
 }
 
 func setRecord[T record](batch *pebble.Batch, key string, r T) error {

@@ -1,4 +1,5 @@
-// Package spool keeps the relay's durable state: the WAL log and the catalog.
+// Package spool keeps the relay's durable state: the WAL log, the feeds' logs and
+// the catalog.
 //
 // # Data directory, format 1
 //
@@ -7,6 +8,7 @@
 //	catalog/   A small Pebble database of JSON records.
 //	wal/       A Pebble database that holds nothing but WAL.
 //	incoming/  Tables on their way into wal/. Emptied at every start.
+//	feeds/<n>/ A Pebble database for each feed.
 //	admin.sock The running relay's socket for commands. Not the spool's concern.
 //
 // # The WAL log
@@ -35,11 +37,35 @@
 //     readers go by a View.
 //   - The segment with the last chunk is never trimmed.
 //
+// # A feed's log
+//
+// An item is a transaction, or a logical message outside one. Each value is a block
+// of about 64 KiB: any number of whole items, or one part of a single large item.
+//
+//	key   | from LSN (8) | part (4) |
+//	value | entry ... | end LSN (8) | received, Unix microsecs. (8) |
+//	entry | message size (uvarint) | data size (uvarint) | message LSN (8) | data |
+//
+// A block accounts for the positions [from, end), and the next one starts at its end,
+// so a gap shows. End is zero in every part but the last. A block without entries
+// records an idle position. A message's own LSN orders nothing: those repeat and go
+// backwards. A message over 1 MiB is cut into entries, of which only the first has a
+// message size.
+//
+// Each transaction has the Type and Relation messages of every table that it changes,
+// before the first change. So any item can be served, or trimmed, without the others.
+//
+// The log's start is its first key and its end is in its last value. If that is an
+// unfinished part, the item is removed when the log is opened. The last whole block is
+// never trimmed.
+//
 // # The catalog
 //
 //	wal              system identifier, segment size, history, branches and start
 //	history/<hex id> a timeline history file, as it came
 //	upstream         the upstream slot's name and the upstream's settings
 //	slot/<name>      a Slot
-//	login/<role>     a Login
+//	login/<role>\0<database> a Login
+//	feed/<n>         a Feed
+//	feed_serial      the last feed number that was given out
 package spool

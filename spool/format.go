@@ -20,6 +20,7 @@ const (
 	catalogDir     = "catalog"
 	walDir         = "wal"
 	incomingDir    = "incoming"
+	feedsDir       = "feeds"
 )
 
 // inspectDirectory reports whether dir is still to be set up. It refuses another

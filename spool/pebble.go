@@ -21,6 +21,10 @@ const (
 
 	walMemTableSize     = 8 << 20
 	catalogMemTableSize = 256 << 10
+	// There can be many feeds, so each gets less.
+	feedMemTableSize = 4 << 20
+	feedCacheSize    = 2*feedMemTableSize + 1<<20
+	feedOpenFiles    = 64
 
 	// cacheSize leaves 4 MiB for blocks after the two memtables that Pebble charges
 	// to the cache for each database. A log is read once, so more would not help.
@@ -92,6 +96,12 @@ func (l quietLogger) Infof(format string, args ...any) { l.Debugf(format, args..
 // closeDB flushes first. Pebble takes damage to its newest log for a torn write and
 // drops the rest in silence, whereas damage to a table is reported.
 func closeDB(db *pebble.DB) error { return errors.Join(db.Flush(), db.Close()) }
+
+// diskSize leaves out files that are about to be deleted.
+func diskSize(db *pebble.DB) uint64 {
+	m := db.Metrics()
+	return m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
+}
 
 // scan runs visit with an iterator over [lower, upper), and closes it: an open
 // iterator pins trimmed files, so none may outlive a call.

@@ -27,18 +27,24 @@ const (
 	// SlotReleased marks a slot that went back, so that it is not taken over again
 	// before its consumer has left. It claims nothing.
 	SlotReleased SlotPhase = "released"
+	// SlotUpstream marks a logical slot that was created through the relay, and has not
+	// been taken over. It claims nothing.
+	SlotUpstream SlotPhase = "upstream"
 	// SlotDropping marks a slot that was dropped in mid-move, until its twin is too. It claims nothing.
 	SlotDropping SlotPhase = "dropping"
 )
 
-// Mark reports whether the record only remembers a slot that the relay no longer has.
-func (p SlotPhase) Mark() bool { return p == SlotReleased || p == SlotDropping }
+// Mark reports whether the record only remembers a slot that the relay does not have.
+func (p SlotPhase) Mark() bool { return p == SlotReleased || p == SlotUpstream || p == SlotDropping }
 
 // Slot is a consumer's durable position.
 type Slot struct {
 	Name  protocol.SlotName `json:"name"`
 	Phase SlotPhase         `json:"phase"`
-	// Flushed is the slot's restart_lsn; zero until it reserves WAL.
+	// Logical is nil for a physical slot.
+	Logical *Subscription `json:"logical,omitempty"`
+	// Flushed is a physical slot's restart_lsn, which is zero until it reserves WAL,
+	// and a logical slot's confirmed_flush_lsn.
 	Flushed  protocol.LSN     `json:"flushed,omitzero"`
 	Replayed protocol.LSN     `json:"replayed,omitzero"`
 	Horizon  protocol.Horizon `json:"horizon,omitzero"`
@@ -77,10 +83,11 @@ func (c *Catalog) DeleteSlot(name protocol.SlotName) error {
 	return c.remove(slotPrefix + string(name))
 }
 
-// Login records that the upstream admitted a role for physical replication. It
-// holds no secret.
+// Login records that the upstream admitted a role for replication. It holds no secret.
 type Login struct {
 	Role string `json:"role"`
+	// Database is empty for physical replication.
+	Database string `json:"database,omitzero"`
 	// Parameters are the ParameterStatus values that the upstream sent.
 	Parameters map[string]string `json:"parameters"`
 }
@@ -89,15 +96,22 @@ type Login struct {
 func (c *Catalog) Logins() ([]Login, error) { return listRecords[Login](c, loginPrefix) }
 
 // PutLogin creates or replaces a login.
-func (c *Catalog) PutLogin(login Login) error { return putRecord(c, loginPrefix+login.Role, login) }
+func (c *Catalog) PutLogin(login Login) error {
+	return putRecord(c, loginKey(login.Role, login.Database), login)
+}
 
 // DeleteLogin removes a role's login, if it exists.
-func (c *Catalog) DeleteLogin(role string) error { return c.remove(loginPrefix + role) }
+func (c *Catalog) DeleteLogin(role, database string) error { return c.remove(loginKey(role, database)) }
+
+func loginKey(role, database string) string { return loginPrefix + role + "\x00" + database }
 
 // Upstream is what the relay remembers of its upstream.
 type Upstream struct {
 	// Slot is the relay's own slot there. It is recorded before it is created.
 	Slot protocol.SlotName `json:"slot,omitzero"`
+	// SystemID and Timeline are recorded only by a relay that takes no WAL.
+	SystemID protocol.SystemID   `json:"system_id,omitzero,string"`
+	Timeline protocol.TimelineID `json:"timeline,omitzero"`
 	// Settings are answers to SHOW, kept for outages.
 	Settings map[string]string `json:"settings,omitzero"`
 }

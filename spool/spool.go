@@ -22,6 +22,7 @@ type Options struct {
 type Spool struct {
 	fs      vfs.FS
 	dir     string
+	log     *zap.Logger
 	lock    io.Closer
 	catalog *Catalog
 	wal     *WAL
@@ -51,7 +52,7 @@ func openOnDisk(dir string, options Options) (*Spool, error) {
 }
 
 func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
-	s := &Spool{fs: fs, dir: dir}
+	s := &Spool{fs: fs, dir: dir, log: options.Log}
 	if s.lock, err = fs.Lock(fs.PathJoin(dir, lockFile)); err != nil {
 		return nil, fmt.Errorf("cannot lock it; is another relay running there? (%w)", err)
 	}
@@ -75,7 +76,7 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 		return nil, fmt.Errorf("WAL log: %w", err)
 	}
 	if !fresh {
-		return s, nil
+		return s, s.removeStrayFeeds()
 	}
 	if s.wal.View().Started() {
 		return nil, fmt.Errorf("it holds WAL, but its %s file is missing", formatFile)
@@ -95,7 +96,7 @@ func (s *Spool) FreeSpace() (uint64, error) {
 	return usage.AvailBytes, err
 }
 
-// Close releases the directory. Nothing else may be using the spool.
+// Close releases the directory. Nothing else may be using the spool, and feeds' logs must be closed.
 func (s *Spool) Close() error {
 	var errs []error
 	if s.wal != nil {

@@ -170,8 +170,5 @@ func (w *WAL) Trim(pos protocol.LSN) error {
 	return nil
 }
 
-// Size returns the bytes on disk, without files that are about to be deleted.
-func (w *WAL) Size() uint64 {
-	m := w.db.Metrics()
-	return m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
-}
+// Size returns the bytes on disk.
+func (w *WAL) Size() uint64 { return diskSize(w.db) }

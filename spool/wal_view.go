@@ -10,9 +10,9 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// ErrMissing says that WAL within a view's range is not in the log. Either it was
+// ErrMissing says that data within a view's range is not in the log. Either it was
 // trimmed after the view was taken, or the log is damaged.
-var ErrMissing = errors.New("WAL is missing from the spool")
+var ErrMissing = errors.New("data is missing from the spool")
 
 // View is the WAL log at one moment: the durable bytes [Start, End) of one history.
 // It is immutable and pins no files. Apart from Started and Changed, its methods

@@ -1,5 +1,5 @@
-// Walrelay is a PostgreSQL replication relay. It streams WAL from an upstream once,
-// makes it durable, and serves standbys from there.
+// Walrelay is a PostgreSQL replication relay. It streams WAL and logical changes from
+// an upstream once, makes them durable, and serves standbys and subscribers from there.
 package main
 
 import (
@@ -61,8 +61,8 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 }
 
 func (a *app) rootCommand() *cobra.Command {
-	root := group("walrelay", "Stream WAL from PostgreSQL once, keep it durably, and serve any number of standbys",
-		a.runCommand(), a.statusCommand(), a.slotCommand(), a.versionCommand())
+	root := group("walrelay", "Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
+		a.runCommand(), a.statusCommand(), a.slotCommand(), a.feedCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()

@@ -16,7 +16,9 @@ import (
 )
 
 // show prints a command's result in the form that was asked for.
-func show[T admin.Status | admin.Slot | []admin.Slot | versionInfo](a *app, command *cobra.Command, result T, text string) error {
+func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | versionInfo](
+	a *app, command *cobra.Command, result T, text string,
+) error {
 	if !a.json {
 		_, err := io.WriteString(command.OutOrStdout(), text)
 		return err

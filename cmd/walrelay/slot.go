@@ -44,12 +44,7 @@ func (a *app) slotAction(
 ) *cobra.Command {
 	return &cobra.Command{
 		Use: verb + " NAME", Short: summary,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return fmt.Errorf("slot %s takes the name of one slot", verb)
-			}
-			return nil
-		},
+		Args: oneName("slot "+verb, "slot"),
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
 			slot, err := act(command, relay, protocol.SlotName(args[0]))
 			if err != nil {
@@ -57,6 +52,15 @@ func (a *app) slotAction(
 			}
 			return show(a, command, slot, fmt.Sprintf(done, slot.Name))
 		}),
+	}
+}
+
+func oneName(command, thing string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		if len(args) != 1 {
+			return fmt.Errorf("%s takes the name of one %s", command, thing)
+		}
+		return nil
 	}
 }
 

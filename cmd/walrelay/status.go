@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -54,13 +55,20 @@ func statusText(s admin.Status) string {
 		[]string{"oldest LSN", held(s.Oldest.LSN, s.Oldest.LSNHolder)},
 		[]string{"oldest xmin", held(s.Oldest.Xmin, s.Oldest.XminHolder)},
 		[]string{"oldest catalog_xmin", held(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
-	return strings.Join([]string{table(rows), slotTable(s.Slots), consumerTable(s.Consumers)}, "\n")
+	parts := []string{table(rows)}
+	if len(s.Feeds) > 0 {
+		parts = append(parts, feedTable(s.Feeds))
+	}
+	return strings.Join(append(parts, slotTable(s.Slots), consumerTable(s.Consumers)), "\n")
 }
 
 func spoolText(s admin.Status) string {
 	spool := s.Spool
-	if spool.Timeline == 0 {
+	switch {
+	case spool.Timeline == 0:
 		return "empty"
+	case spool.EndLSN == 0:
+		return fmt.Sprintf("no WAL, %s on disk of at most %s", size(spool.SizeBytes), size(spool.MaxSizeBytes))
 	}
 	text := fmt.Sprintf("%s to %s on timeline %d, %s on disk of at most %s",
 		spool.StartLSN, spool.EndLSN, spool.Timeline, size(spool.SizeBytes), size(spool.MaxSizeBytes))
@@ -91,7 +99,7 @@ func slotTable(slots []admin.Slot) string {
 	if len(slots) == 0 {
 		return "no slots\n"
 	}
-	rows, notes := [][]string{append([]string{"SLOT", "STATE", "ACTIVE"}, progressHeadings...)}, ""
+	rows, notes := [][]string{append([]string{"SLOT", "SOURCE", "STATE", "ACTIVE"}, progressHeadings...)}, ""
 	for _, slot := range slots {
 		state, active := string(slot.State), "yes"
 		if slot.Temporary {
@@ -100,7 +108,7 @@ func slotTable(slots []admin.Slot) string {
 		if !slot.Active {
 			active = "not for " + age(slot.InactiveSince)
 		}
-		rows = append(rows, append([]string{string(slot.Name), state, active}, progressCells(slot.Progress)...))
+		rows = append(rows, append([]string{string(slot.Name), cmp.Or(string(slot.Feed), slot.Type), state, active}, progressCells(slot.Progress)...))
 		if slot.Note != "" {
 			notes += fmt.Sprintf("%s: %s\n", slot.Name, harmless(slot.Note))
 		}

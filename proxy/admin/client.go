@@ -53,7 +53,12 @@ func (c *Client) ReleaseSlot(ctx context.Context, name protocol.SlotName) (Slot,
 	return call[Slot](ctx, c, adminsock.ReleaseSlotPath, name)
 }
 
-func call[T Status | Slot](ctx context.Context, c *Client, path string, name protocol.SlotName) (result T, err error) {
+// DropFeed drops a feed that no slot needs, and returns it as it was.
+func (c *Client) DropFeed(ctx context.Context, name protocol.SlotName) (Feed, error) {
+	return call[Feed](ctx, c, adminsock.DropFeedPath, name)
+}
+
+func call[T Status | Slot | Feed](ctx context.Context, c *Client, path string, name protocol.SlotName) (result T, err error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://walrelay"+path, strings.NewReader(string(name)))
 	if err != nil {
 		return result, err

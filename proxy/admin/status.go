@@ -16,6 +16,7 @@ type Status struct {
 	Upstream  Upstream   `json:"upstream"`
 	Spool     Spool      `json:"spool"`
 	Oldest    Oldest     `json:"oldest"`
+	Feeds     []Feed     `json:"feeds"`
 	Slots     []Slot     `json:"slots"`
 	Consumers []Consumer `json:"consumers"`
 }
@@ -23,7 +24,8 @@ type Status struct {
 // Upstream is the state of the WAL connection.
 type Upstream struct {
 	// State is connecting, streaming, paused (the spool is full) or halted (the
-	// upstream's WAL does not continue the spool's).
+	// upstream's WAL does not continue the spool's). A relay that takes no WAL is
+	// reachable in place of streaming.
 	State   string    `json:"state"`
 	Since   time.Time `json:"since"`
 	Address string    `json:"address"`
@@ -37,7 +39,7 @@ type Upstream struct {
 	Warning string `json:"warning,omitempty"`
 }
 
-// Spool describes the durable WAL, which is [StartLSN, EndLSN).
+// Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes count feeds too.
 type Spool struct {
 	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
 	Timeline     protocol.TimelineID `json:"timeline,omitzero"`
@@ -63,7 +65,7 @@ type Oldest struct {
 type Progress struct {
 	FlushLSN  protocol.LSN `json:"flush_lsn,omitzero"`
 	ReplayLSN protocol.LSN `json:"replay_lsn,omitzero"`
-	// LagBytes is from FlushLSN to the spool's end; zero without a FlushLSN.
+	// LagBytes is from FlushLSN to the end of the WAL or the feed; zero without a FlushLSN.
 	LagBytes    uint64 `json:"lag_bytes"`
 	Xmin        uint32 `json:"xmin,omitzero"`
 	CatalogXmin uint32 `json:"catalog_xmin,omitzero"`
@@ -81,7 +83,8 @@ const (
 	// Releasing is a slot on its way back to the upstream, and Released one that has arrived.
 	Releasing SlotState = "releasing"
 	Released  SlotState = "released"
-	// Tunnelled is the upstream's own slot, listed while a consumer streams from it through the relay.
+	// Tunnelled is the upstream's own slot. It is listed while a consumer streams from it
+	// through the relay, and if CREATE_REPLICATION_SLOT made it through the relay.
 	Tunnelled SlotState = "tunnelled"
 	// Invalidated is a slot that lost its WAL to spool.max_size.
 	Invalidated SlotState = "invalidated"
@@ -90,12 +93,15 @@ const (
 // Slot describes a slot.
 type Slot struct {
 	Name protocol.SlotName `json:"name"`
-	// Type is physical.
-	Type          string    `json:"type"`
-	State         SlotState `json:"state"`
-	Temporary     bool      `json:"temporary"`
-	Active        bool      `json:"active"`
-	InactiveSince time.Time `json:"inactive_since,omitzero"`
+	// Type is physical or logical.
+	Type     string    `json:"type"`
+	State    SlotState `json:"state"`
+	Database string    `json:"database,omitempty"`
+	// Feed serves a logical slot, or will once it has passed the changes of an earlier key.
+	Feed          protocol.SlotName `json:"feed,omitempty"`
+	Temporary     bool              `json:"temporary"`
+	Active        bool              `json:"active"`
+	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Progress
 	// Note says why a takeover or release is not over.
 	Note string `json:"note,omitempty"`
@@ -111,4 +117,35 @@ type Consumer struct {
 	Since           time.Time         `json:"since"`
 	SentLSN         protocol.LSN      `json:"sent_lsn,omitzero"`
 	Progress
+}
+
+// Feed describes a spooled pgoutput stream.
+type Feed struct {
+	// Name is that of its upstream slot.
+	Name protocol.SlotName `json:"name"`
+	// State is creating, connecting, streaming, paused (the spool is full), failed (its
+	// consumers get Problem once they have drained it), retiring, or retired (it has no
+	// upstream slot, and is kept for slots whose key has changed).
+	State string `json:"state"`
+
+	Database     string   `json:"database"`
+	Publications []string `json:"publications"`
+	Binary       bool     `json:"binary"`
+	Messages     bool     `json:"messages"`
+	// Origin is any or none.
+	Origin   string            `json:"origin"`
+	Settings map[string]string `json:"settings,omitempty"`
+
+	// It has the transactions that committed in [StartLSN, EndLSN).
+	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`
+	EndLSN    protocol.LSN        `json:"end_lsn,omitzero"`
+	SizeBytes uint64              `json:"size_bytes"`
+	Slots     []protocol.SlotName `json:"slots"`
+	// KeptUntil is set on a feed that outlives its last slot, which Note explains.
+	KeptUntil time.Time `json:"kept_until,omitzero"`
+	Note      string    `json:"note,omitempty"`
+
+	Problem *protocol.Error `json:"problem,omitempty"`
+	// Warning is the upstream's last one on the stream.
+	Warning string `json:"warning,omitempty"`
 }

@@ -36,6 +36,8 @@ type Upstream struct {
 	// AckSlots, if not empty, are the only slots that count for positions.
 	AckSlots []protocol.SlotName
 	TakeOver bool
+	// Physical is false for a relay that takes no WAL.
+	Physical bool
 	// Timeout is zero to go by the upstream's wal_sender_timeout.
 	Timeout time.Duration
 }

@@ -78,6 +78,11 @@ var settings = []Setting{
 		set:  into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.TakeOver }),
 	},
 	{
+		Key: "upstream.physical", Flag: "upstream-physical", Default: "true",
+		Help: "stream WAL; false makes a hub for logical replication only",
+		set:  into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Physical }),
+	},
+	{
 		Key: "upstream.timeout", Flag: "upstream-timeout",
 		Help: "reconnect after this much silence (default: the upstream's wal_sender_timeout)",
 		set:  into(parseTimeout, func(c *Config) *time.Duration { return &c.Upstream.Timeout }),

@@ -1,4 +1,4 @@
-// Demo starts a throw-away primary, a relay and a standby, and shows rows arriving.
+// Demo starts a throw-away primary, a relay, a standby and a subscriber, and shows rows arriving.
 package main
 
 import (
@@ -37,28 +37,40 @@ func main() {
 }
 
 func perform(w *harness.World) {
-	primary := w.Primary()
+	primary := w.Publisher()
 	fmt.Printf("\nA PostgreSQL %d primary runs on %s.\n", w.Version, harness.Address(primary))
 	relay := w.Relay(primary)
 	fmt.Printf("The relay streams from it, and listens on %s.\n", harness.Address(relay))
 	standby := w.Standby(relay, "standby1", "hot_standby_feedback = on")
-	fmt.Printf("A standby, made by pg_basebackup -R -C -S standby1 against the relay, runs on %s.\n\n", harness.Address(standby))
+	fmt.Printf("A standby, made by pg_basebackup -R -C -S standby1 against the relay, runs on %s.\n", harness.Address(standby))
+	subscriber := w.Subscriber(relay, "subscriber1")
+	fmt.Printf("A subscriber, made by CREATE SUBSCRIPTION subscriber1 against the relay, runs on %s.\n\n", harness.Address(subscriber))
+	counts := func() string {
+		const count = "SELECT count(*) FROM t"
+		return fmt.Sprintf("the standby has %s, and the subscriber %s", standby.Exec(count), subscriber.Exec(count))
+	}
 
 	for range 3 {
 		end := primary.Insert(10_000)
 		standby.AwaitEqual(primary)
-		fmt.Printf("Inserted 10000 rows on the primary; the standby has %s.\n", standby.Exec("SELECT count(*) FROM t"))
+		subscriber.AwaitEqual(primary)
+		fmt.Printf("Inserted 10000 rows on the primary; %s.\n", counts())
 		relay.AwaitSlot("standby1", "has reported", func(s admin.Slot) bool { return s.ReplayLSN >= end && s.Xmin != 0 })
 	}
 	fmt.Printf("\n$ walrelay status\n%s", relay.Run("status"))
 
 	standby.Stop()
-	relay.AwaitDurable(primary.Insert(10_000))
+	subscriber.Stop()
+	end := primary.Insert(10_000)
+	relay.AwaitDurable(end)
+	relay.AwaitFed(end)
 	primary.Kill()
-	fmt.Println("\nStopped the standby, inserted 10000 more rows, and killed the primary.")
-	standby.Start()
-	standby.Await("SELECT count(*) FROM t", "40000")
-	fmt.Printf("The restarted standby got them from the relay, and has %s.\n", standby.Exec("SELECT count(*) FROM t"))
+	fmt.Println("\nStopped both, inserted 10000 more rows, and killed the primary.")
+	for _, server := range []*harness.Server{standby, subscriber} {
+		server.Start()
+		server.Await("SELECT count(*) FROM t", "40000")
+	}
+	fmt.Printf("After their restart they got the rows from the relay: %s.\n", counts())
 }
 
 // stage stands in for a test.

@@ -15,13 +15,13 @@ import (
 
 const oldestVersion, newestVersion = 14, 18
 
-// findPostgres returns the version that WALRELAY_TEST_PG asks for, or else the newest
+// findPostgres returns the version that is wanted, or else the newest
 // at hand, with the directory of its programs. It installs what is missing.
-func findPostgres() (version int, binDir string, err error) {
+func findPostgres(wanted string) (version int, binDir string, err error) {
 	oldest, newest := oldestVersion, newestVersion
-	if wanted := os.Getenv("WALRELAY_TEST_PG"); wanted != "" {
+	if wanted != "" {
 		if newest, err = strconv.Atoi(wanted); err != nil || newest < oldestVersion || newest > newestVersion {
-			return 0, "", fmt.Errorf("WALRELAY_TEST_PG is %q; use one of %d to %d", wanted, oldestVersion, newestVersion)
+			return 0, "", fmt.Errorf("cannot test PostgreSQL %q; use one of %d to %d", wanted, oldestVersion, newestVersion)
 		}
 		oldest = newest
 	}
@@ -32,7 +32,7 @@ func findPostgres() (version int, binDir string, err error) {
 	if version, binDir = searchPostgres(oldest, newest); binDir != "" {
 		return version, binDir, nil
 	}
-	wanted := strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
+	wanted = strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
 	return 0, "", errors.Join(fmt.Errorf("PostgreSQL %s is missing: install its server and client programs, "+
 		"and name their directory in WALRELAY_TEST_PG_BIN if it is an unusual one; or install micromamba", wanted), err)
 }

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -15,7 +16,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Client is a physical replication connection that shows each message as a line of
+// Client is a replication connection that shows each message as a line of
 // text, so that the relay's can be compared with PostgreSQL's.
 type Client struct {
 	*pgconn.HijackedConn
@@ -23,6 +24,9 @@ type Client struct {
 	// WAL is what streams have brought, and Keepalives what Next has passed over.
 	WAL        []byte
 	Keepalives []protocol.Keepalive
+	// Changes are the messages of a logical stream, which adds nothing to WAL.
+	Changes []protocol.XLogData
+	logical bool
 	// Error is the last one received.
 	Error pgproto3.ErrorResponse
 }
@@ -90,7 +94,9 @@ func (c *Client) Send(messages ...pgproto3.Message) {
 // Run sends a command and returns Read's result.
 func (c *Client) Run(format string, args ...any) string {
 	c.w.t.Helper()
-	c.Send(&pgproto3.Query{String: fmt.Sprintf(format, args...)})
+	command := fmt.Sprintf(format, args...)
+	c.logical = strings.Contains(command, "LOGICAL")
+	c.Send(&pgproto3.Query{String: command})
 	return c.Read()
 }
 
@@ -181,6 +187,11 @@ func (c *Client) takeIn(body []byte) {
 	}
 	m, err := protocol.ParseXLogData(body)
 	c.w.Must(err)
+	if c.logical {
+		m.Data = bytes.Clone(m.Data)
+		c.Changes = append(c.Changes, m)
+		return
+	}
 	if len(m.Data) > protocol.MaxWALPayload || m.ServerEnd < m.End() {
 		c.w.t.Fatalf("%d bytes of WAL at %s, with the server's end at %s", len(m.Data), m.Start, m.ServerEnd)
 	}

@@ -46,13 +46,13 @@ type Site struct {
 	binDir  string
 	dir     string
 
-	templateMu sync.Mutex
+	templateMu *sync.Mutex
 }
 
 // NewSite finds or installs PostgreSQL, and builds the relay.
 func NewSite() (_ *Site, err error) {
-	s := &Site{}
-	if s.Version, s.binDir, err = findPostgres(); err != nil {
+	s := &Site{templateMu: new(sync.Mutex)}
+	if s.Version, s.binDir, err = findPostgres(os.Getenv("WALRELAY_TEST_PG")); err != nil {
 		return nil, err
 	}
 	if s.dir, err = makeDir("", "walrelay-"); err != nil {
@@ -74,12 +74,12 @@ type World struct {
 	*Site
 	t     T
 	dir   string
-	names atomic.Int32
+	names *atomic.Int32
 }
 
 // NewWorld returns an empty world, which t cleans up.
 func (s *Site) NewWorld(t T) *World {
-	w := &World{Site: s, t: t}
+	w := &World{Site: s, t: t, names: new(atomic.Int32)}
 	var err error
 	w.dir, err = makeDir(s.dir, "")
 	w.Must(err)
@@ -93,6 +93,18 @@ func (s *Site) NewWorld(t T) *World {
 		w.Must(os.RemoveAll(w.dir))
 	})
 	return w
+}
+
+// WithVersion returns the same world, for starting servers of another major version.
+func (w *World) WithVersion(version string) *World {
+	w.templateMu.Lock()
+	defer w.templateMu.Unlock()
+	site, other := *w.Site, *w
+	var err error
+	site.Version, site.binDir, err = findPostgres(version)
+	w.Must(err)
+	other.Site = &site
+	return &other
 }
 
 // Must fails the scenario on an error.

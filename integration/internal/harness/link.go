@@ -11,6 +11,9 @@ import (
 type Link struct {
 	Endpoint
 	target atomic.Int32
+	// writesLeft counts down to a stall, once it is positive.
+	writesLeft atomic.Int32
+	tripped    atomic.Bool
 
 	mu    sync.Mutex
 	flows []*flow
@@ -37,8 +40,8 @@ func (w *World) Link(target Endpoint) *Link {
 				return
 			}
 			if f := l.connect(client); f != nil {
-				copying.Go(func() { f.copy(f.client, f.server) })
-				copying.Go(func() { f.copy(f.server, f.client) })
+				copying.Go(func() { f.copy(f.client, f.server, func() {}) })
+				copying.Go(func() { f.copy(f.server, f.client, l.countWrite) })
 			}
 		}
 	})
@@ -76,16 +79,31 @@ func (l *Link) each(do func(*flow)) {
 // get through. New connections work.
 func (l *Link) Stall() { l.each(func(f *flow) { f.stalled.Store(true) }) }
 
+// StallAfter lets clients get so many more writes through, and then stalls. The result
+// reports whether it has.
+func (l *Link) StallAfter(writes int) (tripped func() bool) {
+	l.tripped.Store(false)
+	l.writesLeft.Store(int32(writes) + 1)
+	return l.tripped.Load
+}
+
+func (l *Link) countWrite() {
+	if l.writesLeft.Add(-1) == 0 {
+		l.Stall()
+		l.tripped.Store(true)
+	}
+}
+
 // Switch closes the present connections, and leads new ones to another target.
 func (l *Link) Switch(target Endpoint) {
 	l.target.Store(int32(target.Port()))
 	l.each((*flow).close)
 }
 
-func (f *flow) copy(to, from net.Conn) {
+func (f *flow) copy(to, from net.Conn, beforeWrite func()) {
 	for buf := make([]byte, 64<<10); ; {
 		n, err := from.Read(buf)
-		if f.stalled.Load() {
+		if beforeWrite(); f.stalled.Load() {
 			return
 		}
 		if err == nil {

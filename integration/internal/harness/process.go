@@ -143,12 +143,15 @@ func (p *Process) AwaitLog(text string) {
 }
 
 // PeakMemory returns the most bytes that the running process has had resident.
-func (p *Process) PeakMemory() (bytes uint64) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
-	p.w.Must(err)
+func (p *Process) PeakMemory() uint64 { return p.w.PeakMemory(p.PID()) }
+
+// PeakMemory is Process.PeakMemory for a server's child.
+func (w *World) PeakMemory(pid int) (bytes uint64) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	w.Must(err)
 	_, rest, _ := strings.Cut(string(status), "VmHWM:")
 	_, err = fmt.Sscan(rest, &bytes)
-	p.w.Must(err)
+	w.Must(err)
 	return bytes << 10
 }
 

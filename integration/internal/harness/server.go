@@ -23,6 +23,8 @@ autovacuum = off
 wal_recycle = off
 wal_init_zero = off
 max_wal_size = 4GB
+max_worker_processes = 24
+max_logical_replication_workers = 20
 wal_retrieve_retry_interval = 100ms
 wal_receiver_status_interval = 1s
 log_checkpoints = off
@@ -43,6 +45,8 @@ type Server struct {
 	Endpoint
 	w   *World
 	Dir string
+	// database is where SQL goes; empty for postgres.
+	database string
 }
 
 // Primary starts a server with 1 MB segments. A setting is a line of postgresql.conf.
@@ -63,7 +67,7 @@ func (w *World) template(megabytes int) string {
 	w.t.Helper()
 	w.templateMu.Lock()
 	defer w.templateMu.Unlock()
-	template := filepath.Join(w.Site.dir, fmt.Sprint("template-", megabytes))
+	template := filepath.Join(w.Site.dir, fmt.Sprintf("template-%d-%d", w.Version, megabytes))
 	if _, err := os.Stat(template); err == nil {
 		return template
 	}
@@ -73,6 +77,7 @@ func (w *World) template(megabytes int) string {
 	w.Must(os.WriteFile(filepath.Join(dir, "pg_hba.conf"), []byte(baseRules), 0o600))
 	s := w.ServerIn(dir)
 	s.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s'; CREATE TABLE t (id serial PRIMARY KEY, v text)", Role, Password))
+	s.Exec("GRANT pg_read_all_data TO " + Role)
 	s.Stop()
 	w.Must(os.Rename(dir, template))
 	return template

@@ -2,6 +2,7 @@ package harness
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -11,14 +12,34 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Session is an SQL connection as the superuser.
-type Session struct{ conn *pgconn.PgConn }
+// Session is an SQL connection.
+type Session struct{ Conn *pgconn.PgConn }
 
 func (s *Server) connect() (*Session, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
-	conn, err := pgconn.Connect(ctx, fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=postgres sslmode=disable", s.Port(), Superuser))
-	return &Session{conn: conn}, err
+	conn, err := pgconn.Connect(ctx, fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=%s sslmode=disable",
+		s.Port(), Superuser, cmp.Or(s.database, "postgres")))
+	return &Session{Conn: conn}, err
+}
+
+// In returns the server with its SQL going to another database.
+func (s *Server) In(database string) *Server {
+	other := *s
+	other.database = database
+	return &other
+}
+
+// Login opens an ordinary connection as Role. Its options override Conninfo's.
+func (w *World) Login(e Endpoint, options ...string) *Session {
+	w.t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	conn, err := pgconn.Connect(ctx, DatabaseConninfo(e)+" sslmode=disable "+strings.Join(options, " "))
+	w.Must(err)
+	session := &Session{Conn: conn}
+	w.t.Cleanup(session.close)
+	return session
 }
 
 // ClientArgs are the options that take one of PostgreSQL's clients to the server, as the superuser.
@@ -26,7 +47,7 @@ func (s *Server) ClientArgs() []string {
 	return []string{"--host", "127.0.0.1", "--port", fmt.Sprint(s.Port()), "--username", Superuser}
 }
 
-// Session opens a connection that lasts as long as the scenario.
+// Session opens a superuser's connection that lasts as long as the scenario.
 func (s *Server) Session() *Session {
 	s.w.t.Helper()
 	session, err := s.connect()
@@ -35,13 +56,13 @@ func (s *Server) Session() *Session {
 	return session
 }
 
-func (s *Session) close() { _ = s.conn.Close(context.Background()) }
+func (s *Session) close() { _ = s.Conn.Close(context.Background()) }
 
 // Try runs statements and returns the last one's rows, as psql --no-align prints them.
 func (s *Session) Try(sql string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
-	results, err := s.conn.Exec(ctx, sql).ReadAll()
+	results, err := s.Conn.Exec(ctx, sql).ReadAll()
 	if err != nil {
 		return "", fmt.Errorf("%s: %w", sql, err)
 	}

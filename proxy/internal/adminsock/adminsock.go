@@ -12,12 +12,13 @@ import (
 	"path/filepath"
 )
 
-// Each path takes a POST, whose body is a slot's name if it needs one, and answers with JSON.
+// Each path takes a POST, whose body is a slot's or a feed's name if it needs one, and answers with JSON.
 const (
 	StatusPath      = "/status"
 	CreateSlotPath  = "/slot/create"
 	DropSlotPath    = "/slot/drop"
 	ReleaseSlotPath = "/slot/release"
+	DropFeedPath    = "/feed/drop"
 )
 
 const (

@@ -8,6 +8,7 @@ package auth
 import (
 	"context"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/singleflight"
@@ -34,15 +35,7 @@ type Authenticator struct {
 	asking   singleflight.Group
 
 	mu       sync.Mutex
-	verdicts map[string]verdict
-}
-
-// Identity is a client that has logged in.
-type Identity struct {
-	// Dialer connects to the upstream with the client's rights.
-	Dialer *upstream.Dialer
-	// Parameters are the ParameterStatus values that the upstream gives the role. They must not be changed.
-	Parameters map[string]string
+	verdicts map[login]verdict
 }
 
 // CheckMethod refuses a method that would let nobody in.
@@ -61,9 +54,9 @@ func New(options Options) (*Authenticator, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Authenticator{Options: options, verdicts: map[string]verdict{}}
-	for _, login := range logins {
-		a.verdicts[login.Role] = verdict{parameters: login.Parameters}
+	a := &Authenticator{Options: options, verdicts: map[login]verdict{}}
+	for _, stored := range logins {
+		a.verdicts[login{role: stored.Role, database: stored.Database}] = verdict{parameters: stored.Parameters}
 	}
 	if options.Method == config.SCRAM {
 		a.verifier, err = newVerifier(options.Dialer.Role(), options.Dialer.Password())
@@ -71,21 +64,31 @@ func New(options Options) (*Authenticator, error) {
 	return a, err
 }
 
-// Login runs the password exchange, if any, up to but without AuthenticationOk.
-func (a *Authenticator) Login(ctx context.Context, conn *wire.Conn, role string) (Identity, error) {
+// Authenticate runs the password exchange, if any, up to but without AuthenticationOk.
+// It returns a dialer that has the client's rights. The upstream must still admit the
+// client, by Confirm or by a connection from that dialer.
+func (a *Authenticator) Authenticate(conn *wire.Conn, role string) (*upstream.Dialer, error) {
 	if a.Method == config.SCRAM {
 		if err := a.verifier.exchange(conn, role); err != nil {
-			return Identity{}, err
+			return nil, err
 		}
 	}
-	parameters, err := a.confirm(ctx, role)
-	switch {
-	case err == nil:
-		return Identity{Dialer: a.dialerFor(role), Parameters: parameters}, nil
-	case upstream.Denied(err), ctx.Err() != nil:
-		return Identity{}, err
+	return a.dialerFor(role), nil
+}
+
+// Confirm has the upstream admit a role for logical replication in a database, or
+// without one for physical replication. It returns the ParameterStatus values of such
+// a session, which must not be changed.
+func (a *Authenticator) Confirm(ctx context.Context, role, database string) (map[string]string, error) {
+	who := login{role: role, database: database}
+	if v, _ := a.verdict(who); time.Now().Before(v.freshUntil) {
+		return v.parameters, nil
 	}
-	return Identity{}, protocol.Fatalf(protocol.CannotConnectNow, "cannot confirm role %q with the upstream", role).
+	parameters, err := a.askOnce(ctx, who)
+	if err == nil || refused(err) || ctx.Err() != nil {
+		return parameters, err
+	}
+	return nil, protocol.Fatalf(protocol.CannotConnectNow, "cannot confirm role %q with the upstream", role).
 		WithDetail("The relay has no verdict that it may go by, and %v.", err)
 }
 

@@ -46,6 +46,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.CreateSlotPath, s.createSlot)
 	handle(mux, adminsock.DropSlotPath, s.dropSlot)
 	handle(mux, adminsock.ReleaseSlotPath, s.releaseSlot)
+	handle(mux, adminsock.DropFeedPath, s.dropFeed)
 	server := &http.Server{
 		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxRequestSize, ErrorLog: zap.NewStdLog(s.Log),
 		BaseContext: func(net.Listener) context.Context { return ctx },
@@ -64,7 +65,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	}
 }
 
-func handle[T admin.Status | admin.Slot](mux *http.ServeMux, path string, run func(context.Context, protocol.SlotName) (T, error)) {
+func handle[T admin.Status | admin.Slot | admin.Feed](mux *http.ServeMux, path string, run func(context.Context, protocol.SlotName) (T, error)) {
 	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
 		var result T
 		name, err := io.ReadAll(io.LimitReader(r.Body, maxRequestSize))

@@ -2,14 +2,21 @@ package control
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
 )
 
-const physical = "physical"
+func slotType(logical bool) string {
+	if logical {
+		return "logical"
+	}
+	return "physical"
+}
 
 func (s *Server) status() admin.Status {
 	upstream, summary, needed := s.Receiver.Status(), s.Slots.Summary(), s.Slots.Needed()
@@ -25,56 +32,85 @@ func (s *Server) status() admin.Status {
 			Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 			CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 		},
-		Slots: []admin.Slot{}, Consumers: []admin.Consumer{},
+		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{},
 	}
 	for _, name := range s.Slots.Config.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
 			status.Upstream.Warning = fmt.Sprintf("upstream.ack_slots names the slot %q, which the relay does not have", name)
 		}
 	}
+	for _, feed := range s.Slots.Feeds.List() {
+		status.Feeds = append(status.Feeds, s.feed(feed))
+	}
 	for _, info := range s.Slots.List() {
 		status.Slots = append(status.Slots, s.slot(info))
 	}
 	for _, stream := range s.Slots.Streams() {
+		info, _ := s.Slots.Find(stream.Slot)
 		status.Consumers = append(status.Consumers, admin.Consumer{
 			PID: stream.Client.ID, ApplicationName: stream.Client.ApplicationName, Address: stream.Client.Address,
 			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent,
-			Progress: s.progress(stream.Status.Flush, stream.Status.Apply, stream.Horizon),
+			Progress: progress(stream.Status.Flush, stream.Status.Apply, s.end(info), stream.Horizon),
 		})
-		if stream.Tunnelled {
-			status.Slots = append(status.Slots, admin.Slot{Name: stream.Slot, Type: physical, State: admin.Tunnelled, Active: true})
+		if !stream.Tunnelled {
+			continue
+		}
+		slot := admin.Slot{Name: stream.Slot, Type: slotType(stream.Logical), State: admin.Tunnelled, Active: true}
+		if i := slices.IndexFunc(status.Slots, func(listed admin.Slot) bool { return listed.Name == slot.Name }); i >= 0 {
+			status.Slots[i].Active, status.Slots[i].InactiveSince = true, time.Time{}
+		} else {
+			status.Slots = append(status.Slots, slot)
 		}
 	}
 	return status
 }
 
 func (s *Server) spool() admin.Spool {
-	spool := admin.Spool{SizeBytes: s.WAL.Size(), MaxSizeBytes: s.Keeper.MaxSize()}
+	identity := s.Receiver.Identity()
+	spool := admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: s.Keeper.Size(), MaxSizeBytes: s.Keeper.MaxSize()}
 	if view := s.WAL.View(); view.Started() {
-		spool.SystemID, spool.Timeline, spool.StartLSN, spool.EndLSN = view.SystemID(), view.Timeline(), view.Start(), view.End()
+		spool.StartLSN, spool.EndLSN = view.Start(), view.End()
 	}
 	return spool
 }
 
 func (s *Server) slot(info slots.Info) admin.Slot {
 	slot := admin.Slot{
-		Name: info.Name, Type: physical, State: admin.SlotState(info.Phase), Temporary: info.Temporary,
+		Name: info.Name, Type: slotType(info.Logical != nil), State: admin.SlotState(info.Phase), Temporary: info.Temporary,
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
-		Progress: s.progress(info.Flushed, info.Replayed, info.Horizon), Note: info.Note,
+		Progress: progress(info.Flushed, info.Replayed, s.end(info), info.Horizon), Note: info.Note,
 	}
 	if slot.Active {
 		slot.InactiveSince = time.Time{}
 	}
 	if info.Invalidated {
 		slot.State = admin.Invalidated
+	} else if info.Phase == spool.SlotUpstream {
+		slot.State = admin.Tunnelled
+	}
+	if info.Logical != nil {
+		if slot.Database = info.Logical.Database; info.Flushed != 0 {
+			slot.Feed = s.Slots.Dialer.FeedSlot(info.Logical.Feed)
+		}
 	}
 	return slot
 }
 
-func (s *Server) progress(flushed, replayed protocol.LSN, horizon protocol.Horizon) admin.Progress {
+// end returns the end of what a slot is served from.
+func (s *Server) end(info slots.Info) (end protocol.LSN) {
+	if info.Logical == nil {
+		return s.WAL.View().End()
+	}
+	if feed := s.Slots.Feeds.Get(info.Logical.Feed); feed != nil {
+		_, end = feed.Range()
+	}
+	return end
+}
+
+func progress(flushed, replayed, end protocol.LSN, horizon protocol.Horizon) admin.Progress {
 	p := admin.Progress{FlushLSN: flushed, ReplayLSN: replayed, Xmin: horizon.Xmin.XID(), CatalogXmin: horizon.CatalogXmin.XID()}
 	if flushed != 0 {
-		p.LagBytes = s.WAL.View().End().Since(flushed)
+		p.LagBytes = end.Since(flushed)
 	}
 	return p
 }

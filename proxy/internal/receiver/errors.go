@@ -7,12 +7,12 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-var (
-	errNotStreaming       = errors.New("the relay is not streaming from the upstream")
-	errSpoolFull    error = protocol.Errorf(protocol.ConfigurationLimitExceeded, "the spool has reached spool.max_size").
-			WithDetail("WAL piles up on the upstream until there is room.").
-			WithHint("Let the slot that is furthest behind catch up, drop it, or raise spool.max_size.")
-)
+var errNotStreaming = errors.New("the relay is not streaming from the upstream")
+
+// ErrSpoolFull says why a stream from the upstream is paused.
+var ErrSpoolFull error = protocol.Errorf(protocol.ConfigurationLimitExceeded, "the spool has reached spool.max_size").
+	WithDetail("WAL piles up on the upstream until there is room.").
+	WithHint("Let the slot that is furthest behind catch up, drop it, or raise spool.max_size.")
 
 // haltError says that the upstream's WAL does not continue the spool's.
 type haltError struct{ error }
@@ -22,8 +22,10 @@ func (e haltError) Unwrap() error { return e.error }
 // nameTakenError says that somebody else has the relay's slot name.
 type nameTakenError struct{ error }
 
-func (r *Receiver) nameTaken() error {
-	name := r.Dialer.Name()
+func (e nameTakenError) Unwrap() error { return e.error }
+
+// NameTaken says that the upstream has a slot with one of the relay's names, which is not the relay's.
+func NameTaken(name protocol.SlotName) error {
 	return nameTakenError{protocol.Errorf(protocol.DuplicateObject,
 		"replication slot %q exists on the upstream, and this data directory did not create it", name).
 		WithHint("Each relay of a cluster, in a chain too, needs a --name of its own. " +

@@ -18,7 +18,7 @@ const pausedInterval = time.Second
 func (r *Receiver) awaitRoom(ctx context.Context) {
 	var sent *protocol.Horizon
 	for r.Room.Full() && ctx.Err() == nil {
-		r.noteFailure(errSpoolFull)
+		r.noteFailure(ErrSpoolFull)
 		if want := r.Claims.Summary().Horizon(); sent == nil || *sent != want {
 			if err := r.leaveHorizon(ctx, want); err != nil {
 				r.Log.Debug("could not report xmin while paused", zap.Error(err))

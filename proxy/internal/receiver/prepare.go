@@ -20,8 +20,8 @@ const maxHistoryFiles = 1000
 // beginLog makes first contact: it creates the upstream slot and starts the WAL log
 // in the upstream's present segment.
 func (r *Receiver) beginLog(ctx context.Context, conn *upstream.Conn) error {
-	if major := conn.MajorVersion(); major < 14 {
-		return fmt.Errorf("the upstream is PostgreSQL %d, and walrelay needs 14 or later", major)
+	if err := checkVersion(conn); err != nil {
+		return err
 	}
 	if err := r.claimSlot(ctx, conn); err != nil {
 		return err
@@ -51,7 +51,7 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 			return err
 		}
 		if info.Exists {
-			return r.nameTaken()
+			return NameTaken(name)
 		}
 		if err := r.store(spool.Upstream{Slot: name}); err != nil {
 			return err
@@ -65,7 +65,7 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 	case code == protocol.DuplicateObject && resumed:
 		return nil
 	case code == protocol.DuplicateObject:
-		return errors.Join(r.nameTaken(), r.store(spool.Upstream{}))
+		return errors.Join(NameTaken(name), r.store(spool.Upstream{}))
 	}
 	return fmt.Errorf("create the upstream slot: %w", err)
 }
@@ -104,8 +104,7 @@ func (r *Receiver) check(conn *upstream.Conn) error {
 	}
 	view := r.wal.View()
 	if identity.SystemID != view.SystemID() {
-		return r.diverged("the upstream is another database system: its identifier is %d, the spool's is %d",
-			identity.SystemID, view.SystemID())
+		return r.otherSystem(identity.SystemID, view.SystemID())
 	}
 	tip := view.History().Tip()
 	if identity.Timeline < tip {
@@ -188,7 +187,7 @@ func (r *Receiver) start(ctx context.Context, conn *upstream.Conn, pos protocol.
 			return nil, false, err
 		}
 		if info.Logical {
-			return nil, false, r.nameTaken()
+			return nil, false, NameTaken(name)
 		}
 		usable = info.Position != 0
 	}

@@ -62,6 +62,8 @@ type State string
 const (
 	Connecting State = "connecting"
 	Streaming  State = "streaming"
+	// Reachable stands for Streaming in a relay that takes no WAL.
+	Reachable State = "reachable"
 	// Paused means that the spool is full.
 	Paused State = "paused"
 	// Halted means that the upstream's WAL does not continue the spool's. The receiver
@@ -118,6 +120,9 @@ func New(options Options) (*Receiver, error) {
 
 // Run streams and reconnects until ctx ends. It fails only if the relay must not run.
 func (r *Receiver) Run(ctx context.Context) error {
+	if !r.Config.Physical {
+		return r.watch(ctx)
+	}
 	var previous error
 	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
 		r.awaitRoom(ctx)
@@ -190,7 +195,7 @@ func (r *Receiver) noteFailure(err error) {
 	state, level, problem := Connecting, zap.WarnLevel, protocol.Describe(err)
 	if _, halted := errors.AsType[haltError](err); halted {
 		state, level = Halted, zap.ErrorLevel
-	} else if errors.Is(err, errSpoolFull) {
+	} else if errors.Is(err, ErrSpoolFull) {
 		state = Paused
 	}
 	r.update(func(s *Status) {

@@ -124,7 +124,7 @@ func (in *intake) run() error {
 		}
 		in.reporter.acknowledge()
 		if in.receiver.Room.Full() {
-			return errSpoolFull
+			return ErrSpoolFull
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -28,43 +29,64 @@ type Keeper struct {
 	config config.Spool
 	spool  *spool.Spool
 	slots  *slots.Registry
+	feeds  *feeds.Set
 	log    *zap.Logger
 
-	full    atomic.Bool
+	// WAL and Feeds say whether each may grow.
+	WAL, Feeds Room
+
 	maxSize atomic.Uint64
 	// expired is a segment boundary before which all is older than spool.retain. Only passes use it.
-	expired protocol.LSN
+	expired      protocol.LSN
+	feedsTrimmed time.Time
 }
 
 // New returns a keeper that has had its first look at the spool.
 func New(settings config.Spool, s *spool.Spool, registry *slots.Registry, log *zap.Logger) (*Keeper, error) {
-	k := &Keeper{config: settings, spool: s, slots: registry, log: log}
+	k := &Keeper{config: settings, spool: s, slots: registry, feeds: registry.Feeds, log: log}
 	return k, k.measureLimit()
 }
-
-// Full reports whether consumers hold the spool at its limit.
-func (k *Keeper) Full() bool { return k.full.Load() }
 
 // MaxSize returns the limit in force.
 func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
 
-// Wait returns once the spool is not full, or ctx ends.
-func (k *Keeper) Wait(ctx context.Context) {
-	for k.Full() && ctx.Err() == nil {
+// Size returns the bytes that count towards the limit.
+func (k *Keeper) Size() uint64 { return k.spool.WAL().Size() + k.feeds.Size() }
+
+// Room says whether a part of the spool may grow.
+type Room struct{ full atomic.Bool }
+
+// Full reports whether consumers hold it at its limit.
+func (r *Room) Full() bool { return r.full.Load() }
+
+// Wait returns once it is not full, or ctx ends.
+func (r *Room) Wait(ctx context.Context) {
+	for r.Full() && ctx.Err() == nil {
 		pause(ctx, busyInterval, nil)
 	}
 }
 
+// limit lowers a limit while it is reached, or the relay would reconnect for every segment.
+func (r *Room) limit(bytes uint64) uint64 {
+	if r.Full() {
+		return bytes - bytes/10
+	}
+	return bytes
+}
+
 // Run trims until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
-	for failing := false; ; {
+	for failing, feedsSize := false, uint64(0); ; {
 		view := k.spool.WAL().View()
-		err := k.pass()
+		err := errors.Join(k.measureLimit(), k.passWAL(), k.passFeeds())
 		if err != nil && !failing {
 			k.log.Error("could not trim the spool", zap.Error(err))
 		}
 		failing = err != nil
-		if !pause(ctx, busyInterval, nil) || !k.Full() && !pause(ctx, idleInterval-busyInterval, view.Changed()) {
+		size := k.feeds.Size()
+		busy := k.WAL.Full() || k.Feeds.Full() || size != feedsSize
+		feedsSize = size
+		if !pause(ctx, busyInterval, nil) || !busy && !pause(ctx, idleInterval-busyInterval, view.Changed()) {
 			return
 		}
 	}
@@ -80,20 +102,16 @@ func pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
 	return ctx.Err() == nil
 }
 
-func (k *Keeper) pass() error {
+func (k *Keeper) passWAL() error {
 	wal := k.spool.WAL()
 	view := wal.View()
 	if !view.Started() {
 		return nil
 	}
-	// Without either, the size limit still holds.
-	err := errors.Join(k.measureLimit(), k.advanceExpired(view))
+	err := k.advanceExpired(view) // Without that, the size limit still holds.
 	state := feedback.Retention{
 		SegmentSize: view.SegmentSize(), Start: view.Start(), End: view.End(),
-		Expired: k.expired, Size: wal.Size(), MaxSize: k.MaxSize(),
-	}
-	if k.Full() {
-		state.MaxSize -= state.MaxSize / 10 // Or the relay would reconnect for every segment.
+		Expired: k.expired, Size: wal.Size(), MaxSize: k.WAL.limit(max(k.MaxSize()-min(k.MaxSize(), k.feeds.Size()), k.walReserve())),
 	}
 	var plan feedback.TrimPlan
 	err = errors.Join(err, k.slots.WhileTrimming(func(needed protocol.LSN) error {
@@ -104,7 +122,7 @@ func (k *Keeper) pass() error {
 	if plan.Full && k.config.WhenFull == config.Evict {
 		return errors.Join(err, k.slots.Store(), k.slots.Evict(view.SegmentSize().Next(state.Needed)))
 	}
-	k.full.Store(plan.Full)
+	k.WAL.full.Store(plan.Full)
 	return err
 }
 
@@ -115,7 +133,7 @@ func (k *Keeper) measureLimit() error {
 		if err != nil {
 			return err
 		}
-		limit = (free + k.spool.WAL().Size()) / 5 * 4
+		limit = (free + k.Size()) / 5 * 4
 	}
 	k.maxSize.Store(limit)
 	return nil

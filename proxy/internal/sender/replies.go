@@ -17,30 +17,30 @@ var errCopyDone = errors.New("the consumer ended the stream")
 var ErrTimeout = errors.New("terminating the connection due to replication timeout")
 
 // readReplies takes in the consumer's messages, and returns why they ended.
-func (st *stream) readReplies(ctx context.Context) error {
-	err := st.readUntilEnd(ctx)
+func (l *link) readReplies(ctx context.Context) error {
+	err := l.readUntilEnd(ctx)
 	if ctx.Err() == nil && !errors.Is(err, errCopyDone) {
 		// The connection is over, and the writing side may be stuck.
-		st.Conn.LimitWrites(100 * time.Millisecond)
+		l.Conn.LimitWrites(100 * time.Millisecond)
 	}
 	return err
 }
 
-func (st *stream) readUntilEnd(ctx context.Context) error {
-	defer st.Conn.BindReads(ctx, st.Timeout/2)()
+func (l *link) readUntilEnd(ctx context.Context) error {
+	defer l.Conn.BindReads(ctx, l.Timeout/2)()
 	for pinged := false; ; {
-		m, err := st.Conn.Next()
+		m, err := l.Conn.Next()
 		silent := errors.Is(err, wire.ErrSilent)
 		switch {
 		case silent && pinged:
 			return ErrTimeout
 		case silent:
-			st.pingOwed.Store(true)
-			st.wakeWriter()
+			l.pingOwed.Store(true)
+			l.wakeWriter()
 		case err != nil:
 			return err
 		default:
-			if err := st.handle(m); err != nil {
+			if err := l.handle(m); err != nil {
 				return err
 			}
 		}
@@ -48,10 +48,10 @@ func (st *stream) readUntilEnd(ctx context.Context) error {
 	}
 }
 
-func (st *stream) handle(m protocol.Message) error {
+func (l *link) handle(m protocol.Message) error {
 	switch m.Type {
 	case protocol.MsgCopyData:
-		return st.handleFeedback(m.Body)
+		return l.handleFeedback(m.Body)
 	case protocol.MsgCopyDone:
 		return errCopyDone
 	case protocol.MsgTerminate:
@@ -61,16 +61,16 @@ func (st *stream) handle(m protocol.Message) error {
 	}
 }
 
-func (st *stream) handleFeedback(body []byte) error {
+func (l *link) handleFeedback(body []byte) error {
 	switch kind := protocol.StreamKind(body); kind {
 	case protocol.KindStandbyStatus:
 		status, err := protocol.ParseStandbyStatus(body)
 		if err == nil {
-			err = st.Progress.Report(status)
+			err = l.Progress.Report(status)
 		}
 		if err == nil && status.ReplyRequested {
-			st.answersOwed.Add(1)
-			st.wakeWriter()
+			l.answersOwed.Add(1)
+			l.wakeWriter()
 		}
 		return err
 	case protocol.KindHotStandbyFeedback:
@@ -78,15 +78,15 @@ func (st *stream) handleFeedback(body []byte) error {
 		if err != nil {
 			return err
 		}
-		return st.Progress.ReportHorizon(horizon)
+		return l.Progress.ReportHorizon(horizon)
 	default:
 		return protocol.Fatalf(protocol.ProtocolViolation, "unexpected message type %q", kind)
 	}
 }
 
-func (st *stream) wakeWriter() {
+func (l *link) wakeWriter() {
 	select {
-	case st.wake <- struct{}{}:
+	case l.wake <- struct{}{}:
 	default:
 	}
 }

@@ -1,5 +1,5 @@
-// Package sender streams WAL from the spool to one consumer, as PostgreSQL's
-// walsender does.
+// Package sender streams WAL or a feed from the spool to one consumer, as
+// PostgreSQL's walsender does.
 //
 // Each stream has two goroutines. One only writes and the other only reads, so a
 // consumer that has stopped reading still times out. Streams share nothing but the
@@ -81,8 +81,8 @@ func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol
 		return nil, notInHistory(command.Timeline)
 	}
 	if command.Start != next.Begin {
-		st := &stream{Sender: s, Consumer: consumer, timeline: timeline, pos: command.Start, wake: make(chan struct{}, 1)}
-		if err := st.run(ctx); err != nil {
+		st := &stream{Sender: s, link: newLink(consumer), timeline: timeline, pos: command.Start}
+		if err := st.run(ctx, st.sendTimeline); err != nil {
 			return nil, err
 		}
 		_, next, _ = s.wal.View().History().Find(command.Timeline)

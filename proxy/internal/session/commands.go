@@ -2,15 +2,10 @@ package session
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"strconv"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
-	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/proxy/internal/tunnel"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -19,59 +14,34 @@ import (
 func (s *session) execute(ctx context.Context, command protocol.Command, text string) (reply []byte, err error) {
 	switch command := command.(type) {
 	case protocol.IdentifySystem:
-		return s.identifySystem(), nil
+		return s.identifySystem(ctx, text)
 	case protocol.Show:
 		return s.show(ctx, command.Name, text)
 	case protocol.TimelineHistory:
-		return s.timelineHistory(command.Timeline)
+		return s.timelineHistory(ctx, command.Timeline, text)
 	case protocol.CreateSlot:
-		return s.createSlot(ctx, command)
+		return s.createSlot(ctx, command, text)
 	case protocol.ReadSlot:
 		return s.readSlot(ctx, command.Name, text)
 	case protocol.AlterSlot:
-		if _, found := s.Slots.Find(command.Name); !found {
-			return nil, slots.Missing(command.Name)
-		}
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot use ALTER_REPLICATION_SLOT with a physical replication slot")
+		return s.alterSlot(ctx, command, text)
 	case protocol.DropSlot:
 		return s.dropSlot(ctx, command, text)
 	case protocol.StartPhysical:
 		return s.startPhysical(ctx, command, text)
 	case protocol.StartLogical:
-		return nil, errNoDatabase
+		return s.startLogical(ctx, command, text)
 	case protocol.BaseBackup:
-		defer s.tunnel.Close()
+		if s.target.Mode == upstream.Physical {
+			defer s.tunnel.Close()
+		}
 		return nil, s.tunnel.Forward(ctx, text)
 	case protocol.UploadManifest:
 		// The manifest stays in the upstream session, for the BASE_BACKUP that follows.
 		return nil, s.tunnel.Forward(ctx, text)
 	default:
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot execute SQL commands in WAL sender for physical replication")
+		return s.runSQL(ctx, text)
 	}
-}
-
-var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "logical decoding requires a database connection")
-
-// forward has the upstream run a command. It keeps an upstream session only if there was one before.
-func (s *session) forward(ctx context.Context, text string) error {
-	if !s.tunnel.Open() {
-		defer s.tunnel.Close()
-	}
-	return s.tunnel.Forward(ctx, text)
-}
-
-// verifyUpstream keeps a client from taking another cluster's answers, or its base backup, for this one's.
-func (s *session) verifyUpstream(conn *upstream.Conn) error {
-	if status := s.Receiver.Status(); status.State == receiver.Halted {
-		return fmt.Errorf("the relay forwards nothing while it is halted: %w", status.Problem)
-	}
-	view := s.WAL.View()
-	return conn.Verify(view.SystemID(), view.History(), view.Start())
-}
-
-func unreachable(err error) bool {
-	_, is := errors.AsType[tunnel.UnreachableError](err)
-	return is
 }
 
 func result(tag string, fields ...protocol.Field) []byte {
@@ -88,20 +58,35 @@ func timelineField(name string, oid protocol.TypeOID, timeline protocol.Timeline
 	return protocol.NewField(name, oid, strconv.FormatUint(uint64(timeline), 10))
 }
 
-func (s *session) identifySystem() []byte {
-	view, oid := s.WAL.View(), protocol.Int4
+func (s *session) identifySystem(ctx context.Context, text string) ([]byte, error) {
+	identity, oid, database := s.Receiver.Identity(), protocol.Int4, nullField("dbname")
 	if s.majorVersion() >= 16 {
 		oid = protocol.Int8
 	}
+	if s.target.Mode == upstream.Logical {
+		if s.tunnel.Open() || !s.Receiver.Config.Physical {
+			if err := s.forward(ctx, text); !unreachable(err) {
+				return nil, err
+			}
+		}
+		database = textField(database.Name, s.target.Database)
+		for _, feed := range s.Slots.Feeds.List() {
+			_, end := feed.Range()
+			identity.Flushed = max(identity.Flushed, end)
+		}
+	}
 	return result("IDENTIFY_SYSTEM",
-		textField("systemid", strconv.FormatUint(uint64(view.SystemID()), 10)), timelineField("timeline", oid, view.Timeline()),
-		textField("xlogpos", view.End().String()), nullField("dbname"))
+		textField("systemid", strconv.FormatUint(uint64(identity.SystemID), 10)), timelineField("timeline", oid, identity.Timeline),
+		textField("xlogpos", identity.Flushed.String()), database), nil
 }
 
 func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	name = strings.ToLower(name)
 	if name == "wal_sender_timeout" {
 		return result("SHOW", textField(name, units.FormatMilliseconds(s.timeout()))), nil
+	}
+	if s.tunnel.Open() { // SQL may have changed it.
+		return nil, s.forward(ctx, text)
 	}
 	if value, stored := s.Receiver.Setting(name); stored {
 		return result("SHOW", textField(name, value)), nil
@@ -114,7 +99,10 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	return nil, s.forward(ctx, text)
 }
 
-func (s *session) timelineHistory(timeline protocol.TimelineID) ([]byte, error) {
+func (s *session) timelineHistory(ctx context.Context, timeline protocol.TimelineID, text string) ([]byte, error) {
+	if !s.Receiver.Config.Physical {
+		return nil, s.forward(ctx, text)
+	}
 	content, found, err := s.WAL.HistoryFile(timeline)
 	if err != nil {
 		return nil, err

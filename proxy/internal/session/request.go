@@ -2,49 +2,57 @@ package session
 
 import (
 	"cmp"
+	"maps"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// maxNameLen is where PostgreSQL cuts a role or an application_name.
+// maxNameLen is where PostgreSQL cuts a role, a database or an application_name.
 const maxNameLen = 63
 
 // request is what a start-up message asks for.
 type request struct {
 	role            string
-	physical        bool
 	applicationName string
-	clientEncoding  string
+	// target has the start-up parameters as they came, and no database in Physical mode.
+	target upstream.Target
+	// settings are those parameters and the ones within "options", by lower-case name.
+	settings map[string]string
 	// timeout is nil unless the client sets wal_sender_timeout.
 	timeout *time.Duration
 }
 
-// timeoutOption finds wal_sender_timeout among the command-line options in "options".
-var timeoutOption = regexp.MustCompile(`(?i)(?:^|\s)(?:-c\s*|--)wal[_-]sender[_-]timeout=((?:\\.|\S)*)`)
-
 func readRequest(parameters map[string]string) (r request, err error) {
-	r = request{
-		role:            cut(parameters["user"]),
-		applicationName: printable(parameters["application_name"]),
-		clientEncoding:  printable(parameters["client_encoding"]),
-	}
-	if r.role == "" {
+	if r.role = cut(parameters["user"]); r.role == "" {
 		return r, protocol.Fatalf(protocol.InvalidAuthorization, "no PostgreSQL user name specified in startup packet")
 	}
+	r.target = upstream.Target{Mode: upstream.Logical, Database: cut(cmp.Or(parameters["database"], r.role)), Settings: maps.Clone(parameters)}
 	if mode := cmp.Or(parameters["replication"], "false"); mode != "database" {
-		if r.physical, err = units.ParseBool(mode); err != nil {
+		physical, err := units.ParseBool(mode)
+		if err != nil {
 			return r, invalidParameter("replication", mode).WithHint(`Valid values are: "false", 0, "true", 1, "database".`)
 		}
+		if r.target.Mode = upstream.Ordinary; physical {
+			r.target.Mode, r.target.Database = upstream.Physical, ""
+		}
 	}
-	value, given := parameters["wal_sender_timeout"]
-	if found := timeoutOption.FindAllStringSubmatch(parameters["options"], -1); !given && found != nil {
-		value, given = strings.ReplaceAll(found[len(found)-1][1], `\`, ""), true
+	for _, name := range []string{"user", "database", "replication"} {
+		delete(r.target.Settings, name)
 	}
-	if given {
+
+	r.settings = readOptions(parameters["options"])
+	for name, value := range r.target.Settings {
+		r.settings[strings.ToLower(name)] = value
+	}
+	r.applicationName = printable(r.settings["application_name"])
+	// The tunnel sets it, and must not be overruled.
+	maps.DeleteFunc(r.target.Settings, func(name, _ string) bool { return strings.EqualFold(name, "application_name") })
+	if value, given := r.settings["wal_sender_timeout"]; given {
 		timeout, err := units.ParseMilliseconds(value)
 		if err != nil {
 			return r, invalidParameter("wal_sender_timeout", value)
@@ -52,6 +60,30 @@ func readRequest(parameters map[string]string) (r request, err error) {
 		r.timeout = &timeout
 	}
 	return r, nil
+}
+
+var (
+	optionWord   = regexp.MustCompile(`(?s)(\\.|[^\s\\])+`)
+	optionEscape = regexp.MustCompile(`(?s)\\(.)`)
+)
+
+// readOptions returns the settings among a server's command-line options.
+func readOptions(options string) map[string]string {
+	settings, previous := map[string]string{}, ""
+	for _, word := range optionWord.FindAllString(options, -1) {
+		word = optionEscape.ReplaceAllString(word, "$1")
+		setting := ""
+		if previous == "-c" {
+			setting = word
+		} else if strings.HasPrefix(word, "-c") || strings.HasPrefix(word, "--") {
+			setting = word[2:]
+		}
+		if name, value, found := strings.Cut(setting, "="); found {
+			settings[strings.ToLower(strings.ReplaceAll(name, "-", "_"))] = value
+		}
+		previous = word
+	}
+	return settings
 }
 
 func invalidParameter(name, value string) *protocol.Error {

@@ -1,11 +1,10 @@
 // Package session speaks to clients as a PostgreSQL walsender does: start-up,
-// replication commands, and cancel requests.
+// replication commands, SQL, and cancel requests.
 package session
 
 import (
 	"context"
-	"crypto/subtle"
-	"math"
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"sync"
@@ -25,6 +24,10 @@ import (
 
 // acceptRetry is the pause after a failure to accept, as when files have run out.
 const acceptRetry = 100 * time.Millisecond
+
+// firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
+// pg_terminate_backend must not hit one of the upstream's processes by it.
+const firstID = 1_000_000_000
 
 var (
 	errShutdown error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection due to administrator command")
@@ -51,7 +54,9 @@ type Server struct {
 
 	mu       sync.Mutex
 	sessions map[uint32]*session
-	lastID   uint32
+	// cancelKeys has the sessions that have logged in, by the process ID and key that they were told.
+	cancelKeys map[string]*session
+	lastID     uint32
 }
 
 // NewServer returns a server that is not serving yet.
@@ -59,7 +64,7 @@ func NewServer(options Options) *Server {
 	return &Server{
 		Options: options, sender: sender.New(options.WAL, options.Receiver.Status),
 		sockets:  semaphore.NewWeighted(2*int64(options.Config.MaxConnections) + 16),
-		sessions: map[uint32]*session{}, lastID: rand.Uint32N(1 << 20),
+		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
 	}
 }
 
@@ -109,30 +114,40 @@ func (srv *Server) register(s *session) (id uint32, err error) {
 		return 0, srv.tooMany()
 	}
 	for {
-		srv.lastID = srv.lastID%math.MaxInt32 + 1
-		if srv.sessions[srv.lastID] == nil {
-			srv.sessions[srv.lastID] = s
-			return srv.lastID, nil
+		srv.lastID = (srv.lastID + 1) % firstID
+		if id := firstID + srv.lastID; srv.sessions[id] == nil {
+			srv.sessions[id] = s
+			return id, nil
 		}
 	}
 }
 
-func (srv *Server) unregister(id uint32) {
+func (srv *Server) unregister(s *session) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
-	delete(srv.sessions, id)
+	delete(srv.sessions, s.client.ID)
+	delete(srv.cancelKeys, s.cancelKey)
 }
 
-func (srv *Server) cancel(request protocol.CancelRequest) {
+func cancelKey(pid uint32, secret []byte) string { return fmt.Sprintf("%d/%x", pid, secret) }
+
+func (srv *Server) allowCancel(s *session, pid uint32, secret []byte) {
 	srv.mu.Lock()
-	s := srv.sessions[request.ProcessID]
+	defer srv.mu.Unlock()
+	s.cancelKey = cancelKey(pid, secret)
+	srv.cancelKeys[s.cancelKey] = s
+}
+
+func (srv *Server) cancel(ctx context.Context, request protocol.CancelRequest) {
+	srv.mu.Lock()
+	s := srv.cancelKeys[cancelKey(request.ProcessID, request.SecretKey)]
 	srv.mu.Unlock()
-	if s == nil {
+	if s == nil || s.tunnel.Cancel(ctx) {
 		return
 	}
 	s.cancelMu.Lock()
 	defer s.cancelMu.Unlock()
-	if s.cancelCommand != nil && subtle.ConstantTimeCompare(s.cancelKey, request.SecretKey) == 1 {
+	if s.cancelCommand != nil {
 		s.cancelCommand(errCanceled)
 	}
 }

@@ -14,16 +14,17 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/tunnel"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 const (
-	readBufferSize = 4 << 10
-	// maxLoginMessage and maxMessage limit a message's body before and after login.
+	readBufferSize = 8 << 10
+	// maxLoginMessage and maxMessage limit a message's body before login, and after it
+	// on a connection that takes no SQL.
 	maxLoginMessage = 8 << 10
 	maxMessage      = 1 << 20
 	// farewellTime is how long a client that is being ended has to take its last messages.
@@ -37,18 +38,19 @@ type session struct {
 	log  *zap.Logger
 
 	// These are set at start-up.
-	client     slots.Client
-	identity   auth.Identity
+	request
+	client slots.Client
+	// dialer has the client's rights, and none of its settings.
+	dialer     *upstream.Dialer
 	parameters map[string]string
-	// ownTimeout is the wal_sender_timeout that the client asked for, if it did.
-	ownTimeout *time.Duration
-	tunnel     *tunnel.Tunnel
+	tunnel     tunnel.Tunnel
+	cancelKey  string
 
-	// hasTemporary says that the client may own temporary slots.
-	hasTemporary bool
+	// hasTemporary says that the client may own temporary slots in the relay, and
+	// mayOwnUpstreamSlots the same of its upstream session.
+	hasTemporary, mayOwnUpstreamSlots bool
 
-	cancelMu  sync.Mutex
-	cancelKey []byte
+	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
 	cancelCommand context.CancelCauseFunc
 }
@@ -75,14 +77,16 @@ func (s *session) run(ctx context.Context) (err error) {
 			s.log.Error("a session panicked", zap.String("cause", fmt.Sprint(cause)), zap.ByteString("stack", debug.Stack()))
 			err = protocol.Fatalf(protocol.InternalError, "internal error in the relay")
 		}
-		s.dropTemporary()
-		s.unregister(s.client.ID)
+		s.tunnel.Close()
+		s.Slots.DropTemporary(&s.client)
+		s.unregister(s)
 	}()
 	if err := s.start(ctx); err != nil {
 		return err
 	}
-	s.tunnel = tunnel.New(s.conn, s.identity.Dialer, s.client.ApplicationName, s.verifyUpstream)
-	defer s.tunnel.Close()
+	if s.target.Mode == upstream.Ordinary {
+		return s.tunnel.Pipe(ctx)
+	}
 	for {
 		m, err := s.conn.Next()
 		if err == nil {
@@ -100,7 +104,7 @@ var errSaidGoodbye = errors.New("the session is over")
 // farewell tells the log and the client why the session ends.
 func (s *session) farewell(err error) {
 	switch {
-	case wire.Gone(err), errors.Is(err, errSaidGoodbye):
+	case wire.Gone(err), errors.Is(err, errSaidGoodbye), errors.As(err, &tunnel.RefusedError{}):
 	case errors.Is(err, sender.ErrTimeout):
 		s.log.Warn("disconnecting a silent consumer", zap.Duration("timeout", s.timeout()))
 	default:
@@ -159,7 +163,9 @@ func (s *session) setCancel(cancel context.CancelCauseFunc) {
 
 // finish ends a command with its reply or its error, unless that ends the session.
 func (s *session) finish(reply []byte, err error) error {
-	if err != nil {
+	if refused, ok := errors.AsType[tunnel.RefusedError](err); ok && !refused.Refusal.Fatal {
+		s.dropTemporary()
+	} else if err != nil {
 		refusal := protocol.Describe(err)
 		if protocol.CodeOf(err) == "" || refusal.Fatal {
 			return err
@@ -168,7 +174,7 @@ func (s *session) finish(reply []byte, err error) error {
 		s.dropTemporary() // As PostgreSQL does.
 		reply = refusal.Append(reply)
 	}
-	return s.conn.Write(protocol.Append(reply, &pgproto3.ReadyForQuery{TxStatus: 'I'}))
+	return s.conn.Write(protocol.Append(reply, &pgproto3.ReadyForQuery{TxStatus: s.tunnel.Status()}))
 }
 
 // refuseExtended fails an extended query, and ignores the rest of it.
@@ -200,8 +206,8 @@ func (s *session) dropTemporary() {
 // timeout returns the session's wal_sender_timeout.
 func (s *session) timeout() time.Duration {
 	switch {
-	case s.ownTimeout != nil:
-		return *s.ownTimeout
+	case s.request.timeout != nil:
+		return *s.request.timeout
 	case s.Config.Timeout != 0:
 		return s.Config.Timeout
 	}

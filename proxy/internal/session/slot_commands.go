@@ -11,9 +11,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
 
-func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot) ([]byte, error) {
+func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot, text string) ([]byte, error) {
 	if command.Logical {
-		return nil, errNoDatabase
+		return nil, s.createLogicalSlot(ctx, command, text)
 	}
 	s.hasTemporary = s.hasTemporary || command.Temporary
 	if err := s.Slots.Create(ctx, &s.client, command); err != nil {
@@ -31,6 +31,9 @@ func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text str
 			return nil, err
 		}
 	}
+	if slot.Logical != nil {
+		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot use READ_REPLICATION_SLOT with a logical replication slot")
+	}
 	slotType, position := nullField("slot_type"), nullField("restart_lsn")
 	timeline := protocol.Field{Name: "restart_tli", Type: protocol.Int8}
 	if found {
@@ -44,32 +47,35 @@ func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text str
 }
 
 func (s *session) dropSlot(ctx context.Context, command protocol.DropSlot, text string) ([]byte, error) {
-	switch err := s.Slots.Drop(ctx, &s.client, command); {
+	return s.onSlot(ctx, command.Name, text, "DROP_REPLICATION_SLOT", s.Slots.Drop(ctx, &s.client, command))
+}
+
+func (s *session) alterSlot(ctx context.Context, command protocol.AlterSlot, text string) ([]byte, error) {
+	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Slots.Alter(&s.client, command))
+}
+
+// onSlot completes a command that had that outcome in the relay.
+func (s *session) onSlot(ctx context.Context, name protocol.SlotName, text, tag string, err error) ([]byte, error) {
+	switch {
 	case errors.Is(err, slots.ErrNotHere):
-		return nil, s.forwardForSlot(ctx, command.Name, text)
+		return nil, s.forwardForSlot(ctx, name, text)
 	case err != nil:
 		return nil, err
 	}
-	return protocol.AppendComplete(nil, "DROP_REPLICATION_SLOT"), nil
-}
-
-// forwardForSlot forwards a command on a slot that the relay does not have.
-func (s *session) forwardForSlot(ctx context.Context, name protocol.SlotName, text string) error {
-	err := s.forward(ctx, text)
-	if unreachable(err) {
-		return slots.MissingUnchecked(name, err)
-	}
-	return err
+	return protocol.AppendComplete(nil, tag), nil
 }
 
 func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysical, text string) ([]byte, error) {
+	if !s.Receiver.Config.Physical {
+		return nil, slots.ErrNotPhysical
+	}
 	command, err := s.sender.Resolve(command)
 	if err != nil {
 		return nil, err
 	}
 	lease, err := s.Slots.Attach(ctx, &s.client, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		defer s.Slots.Tunnel(&s.client, command.Slot).Close()
+		defer s.Slots.Tunnel(&s.client, command.Slot, false).Close()
 		return nil, s.forwardForSlot(ctx, command.Slot, text)
 	}
 	if err != nil {
@@ -80,10 +86,16 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
 	defer log.Info("a consumer stops streaming")
-	consumer := sender.Consumer{Conn: s.conn, Dialer: s.identity.Dialer, Progress: lease, Timeout: s.timeout(), Log: log}
-	reply, err := s.sender.Stream(ctx, consumer, command)
-	if errors.Is(err, errShutdown) {
-		// This is how a primary that shuts down ends a stream.
+	return s.endStream(s.sender.Stream(ctx, s.consumer(lease, log), command))
+}
+
+func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
+	return sender.Consumer{Conn: s.conn, Dialer: s.dialer, Progress: lease, Timeout: s.timeout(), Log: log}
+}
+
+// endStream ends a stream that the relay gives up as a primary that shuts down would.
+func (s *session) endStream(reply []byte, err error) ([]byte, error) {
+	if errors.Is(err, errShutdown) || errors.Is(err, slots.ErrReleased) {
 		return nil, errors.Join(errSaidGoodbye, s.conn.Write(protocol.AppendComplete(nil, "COPY 0")))
 	}
 	return reply, err

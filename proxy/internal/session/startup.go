@@ -3,14 +3,18 @@ package session
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/overlay"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -28,16 +32,15 @@ func (s *session) start(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, loginTimeout, errLoginTimeout)
 	defer cancel()
 	defer s.conn.BindReads(ctx, 0)()
-	startup, err := s.readStartup()
+	startup, err := s.readStartup(ctx)
 	if err != nil {
 		return err
 	}
-	request, err := readRequest(startup.Parameters)
-	if err != nil {
+	if s.request, err = readRequest(startup.Parameters); err != nil {
 		return err
 	}
-	s.client.ApplicationName, s.ownTimeout = request.applicationName, request.timeout
-	s.log = s.log.With(zap.String("application_name", request.applicationName))
+	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
+	s.log = s.log.With(zap.String("application_name", s.applicationName))
 	if s.client.ID, err = s.register(s); err != nil {
 		return err
 	}
@@ -48,20 +51,55 @@ func (s *session) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.identity, err = s.Auth.Login(ctx, s.conn, request.role); err != nil {
+	if s.dialer, err = s.Auth.Authenticate(s.conn, s.role); err != nil {
 		return err
 	}
-	// Only after the password, as a refusal by the upstream would come.
-	if !request.physical {
-		return protocol.Fatalf(protocol.FeatureNotSupported, "the relay serves physical replication connections only").
-			WithHint("Connect with replication=true, or send SQL and logical replication to the upstream.")
+	s.dialer = s.dialer.To(upstream.Target{Mode: s.target.Mode, Database: s.target.Database})
+	s.tunnel.Client, s.tunnel.Dial = s.conn, s.dialTunnel
+	pid, err := s.admit(ctx)
+	if err != nil {
+		return err
 	}
 	s.conn.SetLimit(maxMessage)
-	return s.greet(request, keyLen)
+	if s.target.Mode != upstream.Physical {
+		s.conn.SetLimit(protocol.MaxMessageSize)
+		s.tunnel.Filter = overlay.New(s.Slots, &s.client, s.dialer, s.parameters, s.target.Mode == upstream.Logical)
+	}
+	return s.greet(pid, keyLen)
+}
+
+// admit has the upstream confirm the login. It sets the session's parameters, and
+// returns the process ID that the client is told.
+func (s *session) admit(ctx context.Context) (pid uint32, err error) {
+	switch {
+	case s.target.Mode == upstream.Ordinary:
+		conn, err := s.tunnel.Connect(ctx)
+		if refusal, ok := errors.AsType[*protocol.Error](err); ok && refusal.Code != protocol.ConnectionFailure {
+			return 0, refusal
+		} else if err != nil {
+			return 0, err
+		}
+		s.parameters = conn.Parameters()
+		return conn.PID(), nil
+	case s.target.Mode == upstream.Physical && !s.Receiver.Config.Physical:
+		return 0, slots.ErrNotPhysical
+	}
+	defaults, err := s.Auth.Confirm(ctx, s.role, s.target.Database)
+	if err != nil {
+		return 0, err
+	}
+	s.parameters = maps.Clone(defaults)
+	for name := range defaults {
+		if value, set := s.settings[strings.ToLower(name)]; set && slices.Contains(shapingSettings, strings.ToLower(name)) {
+			s.parameters[name] = value
+		}
+	}
+	s.parameters["application_name"] = s.applicationName
+	return s.client.ID, nil
 }
 
 // readStartup declines encryption, each kind once, and acts on a cancel request.
-func (s *session) readStartup() (protocol.StartupMessage, error) {
+func (s *session) readStartup(ctx context.Context) (protocol.StartupMessage, error) {
 	for declined := 0; ; declined++ {
 		packet, err := s.conn.NextStartup()
 		if err != nil {
@@ -71,7 +109,7 @@ func (s *session) readStartup() (protocol.StartupMessage, error) {
 		case protocol.StartupMessage:
 			return packet, nil
 		case protocol.CancelRequest:
-			s.cancel(packet)
+			s.cancel(ctx, packet)
 			return protocol.StartupMessage{}, errSaidGoodbye
 		}
 		if declined == 2 {
@@ -85,9 +123,9 @@ func (s *session) readStartup() (protocol.StartupMessage, error) {
 
 func (s *session) awaitFirstContact(ctx context.Context) error {
 	patience := time.After(firstContactWait)
-	for view := s.WAL.View(); !view.Started(); view = s.WAL.View() {
+	for s.Receiver.Identity().SystemID == 0 {
 		select {
-		case <-view.Changed():
+		case <-time.After(firstContactWait / 250):
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-patience:
@@ -122,21 +160,14 @@ func (s *session) negotiate(startup protocol.StartupMessage) (keyLen int, err er
 	return keyLen, err
 }
 
-func (s *session) greet(request request, keyLen int) error {
-	s.parameters = maps.Clone(s.identity.Parameters)
-	s.parameters["application_name"] = request.applicationName
-	if request.clientEncoding != "" {
-		s.parameters["client_encoding"] = request.clientEncoding
-	}
+func (s *session) greet(pid uint32, keyLen int) error {
 	key := make([]byte, keyLen)
 	_, _ = rand.Read(key) // It never fails.
-	s.cancelMu.Lock()
-	s.cancelKey = key
-	s.cancelMu.Unlock()
+	s.allowCancel(s, pid, key)
 
 	out := protocol.Append(nil, &pgproto3.AuthenticationOk{})
 	for _, name := range slices.Sorted(maps.Keys(s.parameters)) {
 		out = protocol.Append(out, &pgproto3.ParameterStatus{Name: name, Value: s.parameters[name]})
 	}
-	return s.finish(protocol.Append(out, &pgproto3.BackendKeyData{ProcessID: s.client.ID, SecretKey: key}), nil)
+	return s.finish(protocol.Append(out, &pgproto3.BackendKeyData{ProcessID: pid, SecretKey: key}), nil)
 }

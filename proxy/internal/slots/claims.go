@@ -12,12 +12,14 @@ func claimOf(s spool.Slot) feedback.Claim {
 	return feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon}
 }
 
-// Summary returns the oldest claims of all slots, and of streams without one.
+// Summary returns the oldest claims of all physical slots, and of streams without one.
 func (r *Registry) Summary() feedback.Summary {
 	r.mu.Lock()
 	claims := make([]feedback.Claim, 0, len(r.slots))
 	for _, s := range r.slots {
-		claims = append(claims, claimOf(s.Slot))
+		if s.Logical == nil {
+			claims = append(claims, claimOf(s.Slot))
+		}
 	}
 	for l := range r.leases {
 		if l.slot == nil {
@@ -35,6 +37,9 @@ func (r *Registry) Changed() <-chan struct{} { return r.changed }
 func (r *Registry) CutBack(fork protocol.LSN) error {
 	return r.change(func() error {
 		for _, s := range r.slots {
+			if s.Logical != nil {
+				continue
+			}
 			if s.Flushed > fork {
 				r.Log.Warn("a consumer has WAL past the fork, and may not be able to follow the new timeline",
 					slotField(s.Name), zap.Stringer("flushed", s.Flushed), zap.Stringer("fork", fork))
@@ -58,6 +63,9 @@ func (r *Registry) Needed() feedback.Oldest[protocol.LSN] {
 // neededLocked can also count what consumers would need again after a crash.
 func (r *Registry) neededLocked(afterCrash bool) (oldest feedback.Oldest[protocol.LSN]) {
 	for _, s := range r.slots {
+		if s.Logical != nil {
+			continue
+		}
 		oldest.Lower(s.Flushed, string(s.Name))
 		if afterCrash {
 			oldest.Lower(s.stored.Flushed, string(s.Name))
@@ -83,23 +91,33 @@ func (r *Registry) WhileTrimming(trim func(needed protocol.LSN) error) error {
 // Evict invalidates the slots, and ends the streams, that need WAL before pos.
 func (r *Registry) Evict(pos protocol.LSN) error {
 	return r.change(func() error {
+		behind := func(s *slot) bool { return s != nil && s.Logical == nil && s.Flushed != 0 && s.Flushed < pos }
 		for l := range r.leases {
-			if needs := l.needsLocked(); needs != 0 && needs < pos || l.slot != nil && l.slot.Flushed != 0 && l.slot.Flushed < pos {
+			if needs := l.needsLocked(); needs != 0 && needs < pos || behind(l.slot) {
 				l.evictLocked()
 			}
 		}
 		for _, s := range r.slots {
-			if s.Flushed != 0 && s.Flushed < pos && s.Phase == spool.SlotTakingOver {
+			switch {
+			case !behind(s):
+			case s.Phase == spool.SlotTakingOver:
 				s.Flushed = 0 // Its original still holds the WAL.
-			} else if s.Flushed != 0 && s.Flushed < pos {
-				r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within spool.max_size",
-					slotField(s.Name), zap.Stringer("flushed", s.Flushed))
-				s.Invalidated = true
-				s.forgetClaim()
+			default:
+				r.invalidateLocked(s)
 			}
 		}
 		return nil
 	})
 }
 
-func (s *slot) forgetClaim() { s.Flushed, s.Replayed, s.Horizon = 0, 0, protocol.Horizon{} }
+func (r *Registry) invalidateLocked(s *slot) {
+	r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within spool.max_size",
+		slotField(s.Name), zap.Stringer("flushed", s.Flushed))
+	s.Invalidated = true
+	r.forgetClaimLocked(s)
+}
+
+func (r *Registry) forgetClaimLocked(s *slot) {
+	s.Flushed, s.Replayed, s.Horizon = 0, 0, protocol.Horizon{}
+	r.tellFeedsLocked(s)
+}

@@ -20,7 +20,10 @@ func (r *Registry) Create(ctx context.Context, client *Client, command protocol.
 	if err := name.Validate(); err != nil {
 		return err
 	}
-	if name == r.Dialer.Name() {
+	if !r.Config.Upstream.Physical {
+		return ErrNotPhysical
+	}
+	if r.Dialer.Owns(name) {
 		return duplicate(name).WithDetail(ownSlotDetail)
 	}
 	// PostgreSQL's tools name their temporary slots after our process IDs, which mean nothing upstream.
@@ -31,7 +34,7 @@ func (r *Registry) Create(ctx context.Context, client *Client, command protocol.
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if err := r.forgetReleased(name); err != nil {
+	if err := r.forgetMark(name); err != nil {
 		return err
 	}
 
@@ -89,11 +92,14 @@ func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstrea
 // Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
 // slot that the relay does not have it returns ErrNotHere. The client is nil for an operator.
 func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
-	if command.Name == r.Dialer.Name() {
+	if r.Dialer.Owns(command.Name) {
 		return ownSlot(command.Name)
 	}
 	for {
 		idle, err := r.tryDrop(ctx, client, command.Name)
+		if record, _ := r.record(command.Name); errors.Is(err, ErrNotHere) && record.Phase == spool.SlotDropping {
+			return Missing(command.Name)
+		}
 		if idle == nil || !command.Wait {
 			return err
 		}
@@ -109,22 +115,31 @@ func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.Dr
 func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.SlotName) (idle <-chan struct{}, err error) {
 	// A slot that is not here may be on its way.
 	record, _ := r.record(name)
-	if record.Phase != spool.SlotOwned {
+	if record.Phase != spool.SlotOwned || record.Logical != nil {
 		if err := r.moving.Acquire(ctx, 1); err != nil {
 			return nil, context.Cause(ctx)
 		}
 		defer r.moving.Release(1)
+		defer signal(r.moveWake)
+	}
+	if info, found := r.Find(name); found && !info.Temporary && info.User == nil {
+		if err := r.linger(info.Slot); err != nil {
+			return nil, err
+		}
 	}
 	err = r.remove(name, func(s *slot) error {
 		if user := s.user(client); user != nil {
 			idle = s.idleChannel()
 			return active(name, user)
 		}
+		if s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream && client == nil {
+			return ErrNotHere
+		}
 		if record = s.Slot; s.Phase == spool.SlotOwned || s.Phase.Mark() {
 			return nil
 		}
 		s.Phase = spool.SlotDropping
-		s.forgetClaim()
+		r.forgetClaimLocked(s)
 		return errHasTwin
 	})
 	if errors.Is(err, errHasTwin) {
@@ -158,11 +173,10 @@ func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) error
 		err = allow(s)
 	}
 	if err == nil {
-		delete(r.slots, name)
-		s.wakeWaiters()
+		r.deleteLocked(s)
 	}
 	r.mu.Unlock()
-	if signal(r.changed); err != nil || s.owner != nil {
+	if err != nil || s.owner != nil {
 		return err
 	}
 	return r.Spool.Catalog().DeleteSlot(name)
@@ -172,13 +186,18 @@ func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) error
 func (r *Registry) DropTemporary(client *Client) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for name, s := range r.slots {
+	for _, s := range r.slots {
 		if s.owner == client {
-			delete(r.slots, name)
-			s.wakeWaiters()
-			signal(r.changed)
+			r.deleteLocked(s)
 		}
 	}
+}
+
+func (r *Registry) deleteLocked(s *slot) {
+	delete(r.slots, s.Name)
+	s.wakeWaiters()
+	r.tellFeedsLocked(s)
+	signal(r.changed)
 }
 
 // record returns a slot in any phase.

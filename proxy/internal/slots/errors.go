@@ -9,6 +9,13 @@ import (
 // ErrNotHere says that the relay has no such slot, though the upstream may.
 var ErrNotHere = errors.New("the slot is not in the relay")
 
+// ErrNotPhysical refuses physical replication in a relay that takes no WAL.
+var ErrNotPhysical error = protocol.Errorf(protocol.FeatureNotSupported, "this relay serves no physical replication").
+	WithDetail("Its upstream.physical is false.")
+
+// ErrReleased ends the logical stream of a slot that has gone back to the upstream.
+var ErrReleased error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the slot was released to the upstream")
+
 // Missing is PostgreSQL's error for an unknown slot.
 func Missing(name protocol.SlotName) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist", name)
@@ -31,11 +38,16 @@ func active(name protocol.SlotName, user *Client) error {
 func invalidated(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
 		WithDetail("It was invalidated when the spool reached spool.max_size.").
-		WithHint("Drop the slot and create it again. If the WAL that its consumer needs is gone everywhere, take a new base backup.")
+		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
 }
 
-const ownSlotDetail = "It is the relay's own slot on the upstream."
+const ownSlotDetail = "The name belongs to the relay's own slots on the upstream."
 
 func ownSlot(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", name).WithDetail(ownSlotDetail)
+}
+
+func otherTwin(name protocol.SlotName) error {
+	return protocol.Errorf(protocol.DuplicateObject, "the upstream already has another replication slot %q", name).
+		WithHint("Drop it there if nothing uses it.")
 }

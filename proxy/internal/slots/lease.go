@@ -17,6 +17,7 @@ import (
 type Client struct {
 	// ID is what the client takes for its server's process ID.
 	ID              uint32
+	Role            string
 	ApplicationName string
 	Address         string
 	// Terminate ends the connection with that error. It must not block.
@@ -34,14 +35,21 @@ type Lease struct {
 	sent     atomic.Uint64
 	// tunnelled names the upstream's slot for a stream that bypasses the spool.
 	tunnelled protocol.SlotName
+	logical   bool
+	// key and rerouted are set for a stream from feeds.
+	key      *spool.FeedKey
+	rerouted chan struct{}
 
 	// The rest is under the registry's mu.
 	slot *slot
 	// claim has what this stream reported. It counts only without a slot.
 	claim           feedback.Claim
 	status          protocol.StandbyStatus
+	lastReply       time.Time
 	horizonReported bool
 	evicted         bool
+	// reading is the feed whose log the stream has.
+	reading feedback.FeedID
 }
 
 // Attach begins a stream, whose timeline must be given. It takes over a slot that
@@ -65,9 +73,9 @@ func (r *Registry) Attach(ctx context.Context, client *Client, start protocol.St
 }
 
 // Tunnel lists a stream that is forwarded to a slot on the upstream. It claims nothing.
-func (r *Registry) Tunnel(client *Client, name protocol.SlotName) *Lease {
+func (r *Registry) Tunnel(client *Client, name protocol.SlotName, logical bool) *Lease {
 	l := r.newLease(client)
-	l.tunnelled = name
+	l.tunnelled, l.logical = name, logical
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.leases[l] = struct{}{}
@@ -84,6 +92,8 @@ func (l *Lease) acquireLocked(name protocol.SlotName) error {
 	case name == "":
 	case s == nil, s.Phase == spool.SlotDropping:
 		return Missing(name)
+	case s.Logical != nil && !l.logical:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot use a logical replication slot for physical replication")
 	case s.Phase == spool.SlotReleased:
 		r.Log.Warn("a released slot's consumer still streams from the relay; point it at the upstream, where the slot holds WAL",
 			slotField(name))
@@ -117,7 +127,7 @@ func (l *Lease) Sent(pos protocol.LSN) { l.sent.Store(uint64(pos)) }
 func (l *Lease) needsLocked() protocol.LSN {
 	sent := protocol.LSN(l.sent.Load())
 	switch {
-	case l.evicted:
+	case l.evicted, l.logical:
 		return 0
 	case l.slot == nil && l.claim.Flushed != 0:
 		return min(sent, l.claim.Flushed)
@@ -131,6 +141,10 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 		return nil
 	}
 	return l.update(func(claim *feedback.Claim) {
+		if l.lastReply = time.Now(); l.logical {
+			l.status, claim.Flushed, claim.Replayed = status, max(claim.Flushed, status.Flush), status.Apply
+			return
+		}
 		// Past its timeline's end a consumer has other WAL than the spool, at the same positions.
 		_, next, _ := l.registry.Spool.WAL().View().History().Find(l.timeline)
 		status.Flush, status.Apply = min(status.Flush, next.Begin), min(status.Apply, next.Begin)
@@ -144,6 +158,9 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 // ReportHorizon takes in hot standby feedback. Unlike PostgreSQL's slots, these
 // accept a lower xmin: it is what the standby needs.
 func (l *Lease) ReportHorizon(horizon protocol.Horizon) error {
+	if l.logical {
+		return nil // A slot that is served from a feed pins nothing.
+	}
 	return l.update(func(claim *feedback.Claim) { l.horizonReported, claim.Horizon = true, horizon })
 }
 
@@ -152,7 +169,9 @@ func (l *Lease) update(edit func(*feedback.Claim)) error {
 	r.mu.Lock()
 	urgent := l.updateLocked(edit)
 	r.mu.Unlock()
-	signal(r.changed)
+	if !l.logical {
+		signal(r.changed)
+	}
 	if urgent {
 		return r.Store()
 	}
@@ -162,7 +181,7 @@ func (l *Lease) update(edit func(*feedback.Claim)) error {
 func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 	s := l.slot
 	switch {
-	case l.evicted:
+	case l.evicted, s != nil && s.Phase.Mark():
 		return false
 	case s == nil:
 		edit(&l.claim)
@@ -171,6 +190,7 @@ func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 	claim := claimOf(s.Slot)
 	edit(&claim)
 	s.Flushed, s.Replayed, s.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
+	l.registry.tellFeedsLocked(s)
 	if s.Phase != spool.SlotOwned {
 		signal(l.registry.moveWake)
 	}
@@ -188,6 +208,12 @@ func (l *Lease) evictLocked() {
 // Close ends the stream's use of its slot.
 func (l *Lease) Close() {
 	r := l.registry
+	// A client that keeps no position of its own goes by the slot's, and would get duplicates.
+	if l.key != nil {
+		if err := r.Store(); err != nil {
+			r.Log.Error("could not store a slot's position", zap.Error(err))
+		}
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.leases, l)

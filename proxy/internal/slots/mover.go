@@ -7,7 +7,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -17,19 +16,31 @@ const (
 	// upstream gave a reason to keep an original.
 	moveRetry = time.Second
 	keepRetry = 10 * time.Second
+	// markRetry is how often the relay looks whether a slot that it left on the upstream still exists.
+	markRetry = time.Minute
+	// moveInterval is how often it looks for a step that is due.
+	moveInterval = 250 * time.Millisecond
 )
 
-// Move carries takeovers and releases forward until ctx ends, also those that a
-// crash interrupted.
+// Move carries takeovers and releases forward, also those that a crash interrupted, and
+// tends the feeds, until ctx ends.
 func (r *Registry) Move(ctx context.Context) {
-	ticker := time.NewTicker(moveRetry)
+	ticker := time.NewTicker(moveInterval)
 	defer ticker.Stop()
+	var tendAt time.Time
 	for {
 		for _, name := range r.due() {
 			if r.moving.Acquire(ctx, 1) != nil {
 				return
 			}
 			r.step(ctx, name)
+			r.moving.Release(1)
+		}
+		if !time.Now().Before(tendAt) && r.moving.Acquire(ctx, 1) == nil {
+			if err := r.tendFeeds(ctx); err != nil {
+				r.Log.Debug("could not tend the feeds", zap.Error(err)) // Each shows its own problem.
+				tendAt = time.Now().Add(keepRetry / 2)
+			}
 			r.moving.Release(1)
 		}
 		select {
@@ -47,7 +58,8 @@ func (r *Registry) due() (names []protocol.SlotName) {
 	defer r.mu.Unlock()
 	now := time.Now()
 	for name, s := range r.slots {
-		if (s.Phase == spool.SlotReleasing || s.Phase == spool.SlotDropping || r.protectedLocked(s)) && !now.Before(s.retryAt) {
+		always := s.Phase == spool.SlotReleasing || s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream
+		if (always || r.protectedLocked(s)) && !now.Before(s.retryAt) {
 			names = append(names, name)
 		}
 	}
@@ -68,6 +80,9 @@ func (r *Registry) step(ctx context.Context, name protocol.SlotName) {
 		note, err = r.finishRelease(ctx, record)
 	case spool.SlotDropping:
 		err = r.finishDrop(ctx, record)
+	case spool.SlotUpstream:
+		pause = markRetry
+		r.checkCreated(ctx, record)
 	default:
 		return
 	}
@@ -98,23 +113,17 @@ func (r *Registry) edit(name protocol.SlotName, change func(*slot)) error {
 	})
 }
 
-// dial connects to the upstream for a slot's move. LSNs and names mean nothing on a
-// server that the spool did not come from.
+// dial connects to the upstream for a physical slot's move.
 func (r *Registry) dial(ctx context.Context) (*upstream.Conn, error) {
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+	return r.dialWith(ctx, r.Dialer)
+}
+
+func (r *Registry) dialWith(ctx context.Context, dialer *upstream.Dialer) (*upstream.Conn, error) {
+	conn, err := dialer.Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return nil, err
 	}
-	view, status := r.Spool.WAL().View(), r.Receiver.Status()
-	switch {
-	case !view.Started():
-		err = protocol.Errorf(protocol.CannotConnectNow, "the relay has not begun to stream from its upstream")
-	case status.State == receiver.Halted:
-		err = status.Problem
-	default:
-		err = conn.Verify(view.SystemID(), view.History(), view.End())
-	}
-	if err != nil {
+	if err := r.Receiver.Verify(conn); err != nil {
 		conn.Close()
 		return nil, err
 	}

@@ -8,6 +8,7 @@ package slots
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -33,14 +35,8 @@ type Options struct {
 	Config *config.Config
 	Dialer *upstream.Dialer
 	Spool  *spool.Spool
+	Feeds  *feeds.Set
 	Log    *zap.Logger
-}
-
-// Receiver is the relay's WAL stream.
-type Receiver interface {
-	// ConfirmHorizon returns once the relay's upstream slot holds the consumers' xmins.
-	ConfirmHorizon(ctx context.Context) error
-	Status() receiver.Status
 }
 
 // Registry is safe for concurrent use. Its locks are taken in the order of their
@@ -48,7 +44,7 @@ type Receiver interface {
 type Registry struct {
 	Options
 	// Receiver must be set before the registry is used. Each needs the other.
-	Receiver Receiver
+	Receiver *receiver.Receiver
 
 	changed  chan struct{}
 	moveWake chan struct{}
@@ -93,6 +89,9 @@ func Open(options Options) (*Registry, error) {
 	}
 	for _, record := range stored {
 		s := &slot{Slot: record, stored: record}
+		if err := r.checkRoute(record); err != nil {
+			return nil, err
+		}
 		// The relay's own downtime does not count against a consumer that was streaming.
 		if s.InactiveSince.IsZero() {
 			s.InactiveSince = time.Now()
@@ -100,6 +99,17 @@ func Open(options Options) (*Registry, error) {
 		r.slots[s.Name] = s
 	}
 	return r, nil
+}
+
+// checkRoute makes sure that all feeds of a slot have their logs.
+func (r *Registry) checkRoute(s spool.Slot) error {
+	for pos := s.Flushed; fed(s) && pos != protocol.MaxLSN; pos = s.Logical.At(pos).Until {
+		id := s.Logical.At(pos).Feed
+		if feed := r.Feeds.Get(id); feed == nil || feed.Log() == nil {
+			return fmt.Errorf("the catalog is damaged: slot %q needs feed %d, which is missing", s.Name, id)
+		}
+	}
+	return nil
 }
 
 // Maintain stores progress and expires xmins until ctx ends.

@@ -21,6 +21,7 @@ func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, e
 		return Info{}, context.Cause(ctx)
 	}
 	defer r.moving.Release(1)
+	defer signal(r.moveWake)
 	if info, found := r.Find(name); found && info.Phase != spool.SlotReleasing {
 		if err := r.beginRelease(ctx, info); err != nil {
 			return Info{}, err
@@ -29,7 +30,9 @@ func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, e
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s := r.slots[name]; s != nil {
+	if s := r.slots[name]; s != nil && s.Phase == spool.SlotUpstream {
+		return Info{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is on the upstream already", name)
+	} else if s != nil && s.Phase != spool.SlotDropping {
 		return s.info(), nil
 	}
 	return Info{}, Missing(name)
@@ -44,6 +47,8 @@ func (r *Registry) beginRelease(ctx context.Context, info Info) error {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot release the temporary replication slot %q", name)
 	case info.Invalidated:
 		return invalidated(name)
+	case info.Logical != nil:
+		return r.beginLogicalRelease(ctx, info)
 	}
 	conn, err := r.dial(ctx)
 	if err != nil {
@@ -59,8 +64,7 @@ func (r *Registry) beginRelease(ctx context.Context, info Info) error {
 		return err
 	}
 	if twin.Exists && (info.Phase == spool.SlotOwned || twin.Logical) {
-		return protocol.Errorf(protocol.DuplicateObject, "the upstream already has another replication slot %q", name).
-			WithHint("Drop it there if nothing uses it.")
+		return otherTwin(name)
 	}
 	if err := r.edit(name, func(s *slot) { s.Phase, s.Twin = spool.SlotReleasing, spool.Twin{} }); err != nil || twin.Exists {
 		return err
@@ -78,6 +82,9 @@ func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note s
 	name := record.Name
 	if record.Invalidated {
 		return "", invalidated(name)
+	}
+	if record.Logical != nil {
+		return r.finishLogicalRelease(ctx, record)
 	}
 	conn, err := r.dial(ctx)
 	if err != nil {
@@ -107,7 +114,7 @@ func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note s
 			l.claim.Slot, l.claim.Holder, l.slot, s.lease = "", l.client.String(), nil, nil
 		}
 		s.Phase = spool.SlotReleased
-		s.forgetClaim()
+		r.forgetClaimLocked(s)
 		s.wakeWaiters()
 	})
 }
@@ -149,10 +156,10 @@ func placeTwin(ctx context.Context, conn *upstream.Conn, record *spool.Slot) (sp
 	return spool.Twin{Position: identity.Flushed, Hidden: true}, err
 }
 
-// forgetReleased removes the mark that a release left, if there is one.
-func (r *Registry) forgetReleased(name protocol.SlotName) error {
+// forgetMark removes the mark of a slot that is on the upstream, if there is one.
+func (r *Registry) forgetMark(name protocol.SlotName) error {
 	err := r.remove(name, func(s *slot) error {
-		if s.Phase != spool.SlotReleased {
+		if s.Phase != spool.SlotReleased && s.Phase != spool.SlotUpstream {
 			return ErrNotHere
 		}
 		return nil

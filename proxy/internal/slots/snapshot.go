@@ -33,11 +33,11 @@ func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
 	return Info{}, false
 }
 
-// List describes the slots that Find finds, by name.
+// List describes the slots that Find finds, and those in phase SlotUpstream, by name.
 func (r *Registry) List() (infos []Info) {
 	r.mu.Lock()
 	for _, s := range r.slots {
-		if !s.Phase.Mark() {
+		if !s.Phase.Mark() || s.Phase == spool.SlotUpstream {
 			infos = append(infos, s.info())
 		}
 	}
@@ -53,8 +53,10 @@ type Stream struct {
 	Slot   protocol.SlotName
 	// Tunnelled says that the slot is the upstream's. Then the positions are not known.
 	Tunnelled bool
+	Logical   bool
 	Sent      protocol.LSN
 	Status    protocol.StandbyStatus
+	LastReply time.Time
 	Horizon   protocol.Horizon
 }
 
@@ -63,8 +65,8 @@ func (r *Registry) Streams() (streams []Stream) {
 	r.mu.Lock()
 	for l := range r.leases {
 		stream := Stream{
-			Client: l.client, Since: l.since, Slot: l.tunnelled, Tunnelled: l.tunnelled != "",
-			Sent: protocol.LSN(l.sent.Load()), Status: l.status, Horizon: l.claim.Horizon,
+			Client: l.client, Since: l.since, Slot: l.tunnelled, Tunnelled: l.tunnelled != "", Logical: l.logical,
+			Sent: protocol.LSN(l.sent.Load()), Status: l.status, LastReply: l.lastReply, Horizon: l.claim.Horizon,
 		}
 		if l.slot != nil {
 			stream.Slot, stream.Horizon = l.slot.Name, l.slot.Horizon

@@ -16,7 +16,7 @@ import (
 // fetch sees to it that the relay has a record of the slot that a stream asks for.
 func (r *Registry) fetch(ctx context.Context, client *Client, start protocol.StartPhysical) error {
 	name := start.Slot
-	if name == r.Dialer.Name() {
+	if r.Dialer.Owns(name) {
 		return ownSlot(name)
 	}
 	if _, here := r.Find(name); here {
@@ -40,9 +40,10 @@ func (r *Registry) fetch(ctx context.Context, client *Client, start protocol.Sta
 func (r *Registry) beginTakeover(ctx context.Context, client *Client, start protocol.StartPhysical) error {
 	name := start.Slot
 	record, known := r.record(name)
-	if known && record.Phase != spool.SlotReleased {
+	if known && record.Phase != spool.SlotReleased && record.Phase != spool.SlotUpstream {
 		return nil
 	}
+	known = known && record.Logical == nil
 	conn, err := r.dial(ctx)
 	switch {
 	case err != nil && ctx.Err() != nil:
@@ -61,7 +62,7 @@ func (r *Registry) beginTakeover(ctx context.Context, client *Client, start prot
 	if known && original.Exists && (original.Hidden || original.Position <= record.Twin.Position) {
 		return nil
 	}
-	if err := r.forgetReleased(name); err != nil {
+	if err := r.forgetMark(name); err != nil {
 		return err
 	}
 	if !original.Exists {
@@ -92,6 +93,9 @@ func (r *Registry) warnIfSynchronous(conn *upstream.Conn, client *Client) {
 
 // protectedLocked reports whether the relay can stand in for a slot's original.
 func (r *Registry) protectedLocked(s *slot) bool {
+	if s.Logical != nil {
+		return s.Phase == spool.SlotTakingOver && r.feedProtectsLocked(s)
+	}
 	l := s.lease
 	return s.Phase == spool.SlotTakingOver && l != nil && !s.Invalidated && feedback.Takeover{
 		Status: l.status, HorizonReported: l.horizonReported,
@@ -104,7 +108,7 @@ func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot) (note 
 	if err := r.Store(); err != nil {
 		return "", err
 	}
-	if err := r.Receiver.ConfirmHorizon(ctx); err != nil {
+	if err := r.confirmHorizon(ctx, record); err != nil {
 		return "", err
 	}
 	reason, err := r.dropTwin(ctx, record)
@@ -118,8 +122,19 @@ func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot) (note 
 	return "", r.edit(record.Name, func(s *slot) { s.Phase, s.Twin = spool.SlotOwned, spool.Twin{} })
 }
 
+// confirmHorizon returns once the relay's upstream slot holds a physical slot's xmins.
+func (r *Registry) confirmHorizon(ctx context.Context, record spool.Slot) error {
+	if record.Logical != nil {
+		return nil
+	}
+	return r.Receiver.ConfirmHorizon(ctx)
+}
+
 // dropTwin drops the upstream's slot of the same name, unless there is a reason to keep it.
 func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason string, err error) {
+	if record.Logical != nil {
+		return r.dropLogicalTwin(ctx, record)
+	}
 	conn, err := r.dial(ctx)
 	if err != nil {
 		return "", err
@@ -149,7 +164,7 @@ func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason stri
 // finishDrop drops the twin of a slot that was dropped in mid-move.
 func (r *Registry) finishDrop(ctx context.Context, record spool.Slot) error {
 	// A relay downstream drops a slot here once it has taken it over, and its xmin must not lapse.
-	if err := r.Receiver.ConfirmHorizon(ctx); err != nil {
+	if err := r.confirmHorizon(ctx, record); err != nil {
 		return err
 	}
 	reason, err := r.dropTwin(ctx, record)

@@ -1,20 +1,21 @@
-// Package tunnel forwards a client's command to the upstream, as the client's own role.
+// Package tunnel forwards a client's commands, or its whole session, to the upstream,
+// as the client's own role.
 package tunnel
 
 import (
 	"context"
+	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// cancelTimeout is how long an interrupted command waits to tell the upstream.
+// cancelTimeout is how long a cancel request waits for the upstream.
 const cancelTimeout = 2 * time.Second
 
 // UnreachableError says that the command was not sent, for want of a connection.
@@ -22,135 +23,191 @@ type UnreachableError struct{ error }
 
 func (e UnreachableError) Unwrap() error { return e.error }
 
-// Tunnel belongs to one client, and is not safe for concurrent use.
+// RefusedError is the upstream's error for a command. The client has it already.
+type RefusedError struct{ Refusal *protocol.Error }
+
+func (e RefusedError) Error() string { return e.Refusal.Message }
+
+// Filter may change the messages that pass. Its two methods run at the same time.
+type Filter interface {
+	Request(ctx context.Context, m protocol.Message) protocol.Message
+	Response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool)
+}
+
+// Tunnel belongs to one client. Only Cancel is safe for concurrent use.
 type Tunnel struct {
-	client          *wire.Conn
-	dialer          *upstream.Dialer
-	applicationName string
-	verify          func(*upstream.Conn) error
-	// conn is nil between commands, unless one left something in its session.
+	Client *wire.Conn
+	// Dial opens the upstream session.
+	Dial func(context.Context) (*upstream.Conn, error)
+	// Filter may be nil.
+	Filter Filter
+
+	// conn is nil unless there is an upstream session, and busy unless it runs a command.
 	conn *upstream.Conn
+	busy atomic.Pointer[upstream.Conn]
+	// status is the session's transaction status, or zero.
+	status byte
 }
 
-// New returns a tunnel that has no connection yet. verify may refuse each server that it reaches.
-func New(client *wire.Conn, dialer *upstream.Dialer, applicationName string, verify func(*upstream.Conn) error) *Tunnel {
-	return &Tunnel{client: client, dialer: dialer, applicationName: applicationName, verify: verify}
-}
-
-// Forward runs a command and passes on all that the two sides send, except the
-// upstream's error, which it returns, and its ReadyForQuery. The upstream session
-// stays open until Close.
-func (t *Tunnel) Forward(ctx context.Context, command string) error {
+// Connect returns the upstream session, which it opens if there is none.
+func (t *Tunnel) Connect(ctx context.Context) (_ *upstream.Conn, err error) {
 	if t.conn == nil {
-		conn, err := t.dialer.DialTunnel(ctx, t.applicationName)
-		if ctx.Err() != nil && err != nil {
-			return context.Cause(ctx)
-		}
-		if err != nil {
-			return UnreachableError{err}
-		}
-		if err := t.verify(conn); err != nil {
-			conn.Close()
-			return err
-		}
-		t.conn = conn
+		t.conn, err = t.Dial(ctx)
 	}
-	conn := t.conn
-	if err := conn.Send(&pgproto3.Query{String: command}); err != nil {
-		return lost(err)
+	switch {
+	case err == nil:
+		return t.conn, nil
+	case ctx.Err() != nil:
+		return nil, context.Cause(ctx)
+	case protocol.CodeOf(err).Transient() && !upstream.Denied(err):
+		return nil, UnreachableError{err}
 	}
-
-	copying, stop := context.WithCancelCause(ctx)
-	var pump sync.WaitGroup
-	pump.Go(func() {
-		if err := t.copyFromClient(copying, conn); err != nil {
-			stop(err)
-		}
-	})
-	complete, err := t.copyToClient(copying, conn)
-	stop(nil)
-	if err != nil {
-		conn.Conn.Close() // The pump may be stuck writing.
-	}
-	pump.Wait()
-	if !complete {
-		// The command may be waiting for something other than its socket.
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
-		defer cancel()
-		_ = conn.Cancel(ctx)
-	}
-	if err != nil {
-		t.Close()
-	}
-	return err
+	return nil, err
 }
 
 // Open reports whether there is an upstream session.
 func (t *Tunnel) Open() bool { return t.conn != nil }
 
+// Status returns the transaction status for a ReadyForQuery.
+func (t *Tunnel) Status() byte {
+	if t.status == 0 {
+		return 'I'
+	}
+	return t.status
+}
+
 // Close ends the upstream session, if there is one.
 func (t *Tunnel) Close() {
 	if t.conn != nil {
 		t.conn.Close()
-		t.conn = nil
+		t.conn, t.status = nil, 0
 	}
 }
 
-// copyToClient has no timeout: a base backup is silent for as long as its checkpoint takes.
-func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn) (complete bool, err error) {
+// Cancel interrupts the upstream's command, and reports whether there was one.
+func (t *Tunnel) Cancel(ctx context.Context) bool {
+	conn := t.busy.Load()
+	if conn != nil {
+		cancelOn(ctx, conn)
+	}
+	return conn != nil
+}
+
+func cancelOn(ctx context.Context, conn *upstream.Conn) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
+	defer cancel()
+	_ = conn.Cancel(ctx) // Nobody hears how a cancel request fares.
+}
+
+// Forward runs a command and passes on all that the two sides send, except the
+// ReadyForQuery. The upstream session stays open until Close.
+func (t *Tunnel) Forward(ctx context.Context, command string) error {
+	conn, err := t.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	query := protocol.Message{Type: protocol.MsgQuery, Body: append([]byte(command), 0)}
+	if t.Filter != nil {
+		query = t.Filter.Request(ctx, query)
+	}
+	if err := conn.Write(query.Append(nil)); err != nil {
+		return lost(err)
+	}
+	err = t.exchange(ctx, conn, false)
+	if refused, ok := errors.AsType[RefusedError](err); err == nil || ok && !refused.Refusal.Fatal {
+		return err
+	}
+	cancelOn(ctx, conn) // The command may be waiting for something other than its socket.
+	t.Close()
+	if protocol.CodeOf(err) == protocol.QueryCanceled {
+		return protocol.Fatalf(protocol.QueryCanceled, "%v", err) // The session's state is gone.
+	}
+	return err
+}
+
+// Pipe passes on everything until either side ends the session. There must be one.
+func (t *Tunnel) Pipe(ctx context.Context) error { return t.exchange(ctx, t.conn, true) }
+
+func (t *Tunnel) exchange(ctx context.Context, conn *upstream.Conn, whole bool) error {
+	t.busy.Store(conn)
+	defer t.busy.Store(nil)
+	ctx, stop := context.WithCancelCause(ctx)
+	var pump sync.WaitGroup
+	pump.Go(func() {
+		if err := t.copyFromClient(ctx, conn, whole); err != nil {
+			stop(err)
+		}
+	})
+	complete, err := t.copyToClient(ctx, conn, whole)
+	if stop(nil); !complete {
+		conn.Conn.Close() // The pump may be stuck writing.
+	}
+	pump.Wait()
+	return err
+}
+
+// copyToClient has no timeout: a command is silent for as long as it takes.
+func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn, whole bool) (complete bool, err error) {
 	defer conn.BindReads(ctx, 0)()
-	var (
-		out     []byte
-		refusal error
-	)
+	out, refusal := batch{to: t.Client}, (*protocol.Error)(nil)
 	for {
 		m, err := conn.Next()
 		switch {
-		case err != nil && refusal != nil:
-			return true, refusal
+		case err != nil && refusal != nil && refusal.Fatal:
+			return false, RefusedError{refusal}
 		case err != nil && ctx.Err() != nil:
 			return false, context.Cause(ctx)
 		case err != nil:
-			return true, lost(err)
-		case m.Type == protocol.MsgErrorResponse:
+			return false, lost(err)
+		}
+		keep := true
+		if t.Filter != nil {
+			m, keep = t.Filter.Response(ctx, m)
+		}
+		if keep && m.Type == protocol.MsgErrorResponse {
 			refusal = protocol.ParseError(m.Body)
-		case m.Type == protocol.MsgReadyForQuery:
-			complete = true
-		default:
-			out = m.Append(out)
 		}
-		if len(out) > 0 && (complete || !conn.Ready()) {
-			if err := t.client.Write(out); err != nil {
-				return complete, err
+		if m.Type == protocol.MsgReadyForQuery && len(m.Body) == 1 && !whole {
+			if t.status, err = m.Body[0], out.flush(); err == nil && refusal != nil {
+				err = RefusedError{refusal}
 			}
-			out = out[:0]
+			return true, err
 		}
-		if complete {
-			return true, refusal
+		if keep {
+			err = out.add(m)
+		}
+		if err == nil && !conn.Ready() {
+			err = out.flush()
+		}
+		if err != nil {
+			return false, err
 		}
 	}
 }
 
-// copyFromClient forwards COPY messages only, so that no command bypasses the relay's checks.
-func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn) error {
-	defer t.client.BindReads(ctx, 0)()
-	var out []byte
+// copyFromClient forwards only COPY messages within a command, so that the next
+// command does not bypass the relay.
+func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn, whole bool) error {
+	defer t.Client.BindReads(ctx, 0)()
+	// If a write fails, the other direction says why.
+	out := batch{to: conn.Conn}
+	defer func() { _ = out.flush() }()
 	for {
-		m, err := t.client.Next()
-		if err != nil {
+		m, err := t.Client.Next()
+		switch {
+		case err != nil:
 			return err
-		}
-		switch m.Type {
-		case protocol.MsgCopyData, protocol.MsgCopyDone, protocol.MsgCopyFail:
-			// If this fails, the other direction says why.
-			if out = m.Append(out[:0]); conn.Write(out) != nil {
-				return nil
-			}
-		case protocol.MsgTerminate:
-			t.client.Unread()
+		case m.Type == protocol.MsgTerminate:
+			t.Client.Unread()
+			_ = out.add(m)
 			return io.EOF
-		default:
-			t.client.Unread()
+		case whole:
+			m = t.Filter.Request(ctx, m)
+		case m.Type != protocol.MsgCopyData && m.Type != protocol.MsgCopyDone && m.Type != protocol.MsgCopyFail:
+			t.Client.Unread()
+			return nil
+		}
+		if out.add(m) != nil || !t.Client.Ready() && out.flush() != nil {
 			return nil
 		}
 	}

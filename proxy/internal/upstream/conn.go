@@ -15,13 +15,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-const (
-	// maxMessageSize is far above the largest that physical replication has, which is
-	// 1 MiB of WAL on a server built with 64 kB pages.
-	maxMessageSize = 16 << 20
-	// commandTimeout is how long the upstream may stay silent in a command.
-	commandTimeout = 15 * time.Second
-)
+// commandTimeout is how long the upstream may stay silent in a command.
+const commandTimeout = 15 * time.Second
 
 // Conn is a connection to the upstream. An error that the upstream sends is
 // returned as a *protocol.Error, and unless it is fatal the connection stays usable.
@@ -34,7 +29,7 @@ type Conn struct {
 }
 
 func newConn(ctx context.Context, dialer *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
-	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, maxMessageSize), dialer: dialer, server: reached, hijacked: hijacked}
+	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, protocol.MaxMessageSize), dialer: dialer, server: reached, hijacked: hijacked}
 	c.unbind = c.BindReads(ctx, commandTimeout)
 	return c
 }
@@ -49,6 +44,9 @@ func (c *Conn) Close() {
 
 // Parameters returns the ParameterStatus values from the start of the session.
 func (c *Conn) Parameters() map[string]string { return c.hijacked.ParameterStatuses }
+
+// PID returns the process ID of the upstream's session.
+func (c *Conn) PID() uint32 { return c.hijacked.PID }
 
 // MajorVersion returns the upstream's major version.
 func (c *Conn) MajorVersion() int { return MajorVersion(c.Parameters()["server_version"]) }
@@ -75,13 +73,22 @@ func (c *Conn) Cancel(ctx context.Context) error {
 // row is a result row in text form. NULL is the empty string.
 type row []string
 
+// Query runs a command and returns its rows.
+func (c *Conn) Query(command string) ([][]string, error) {
+	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
+		return nil, lost(err)
+	}
+	rows, _, err := c.readResult()
+	return rows, err
+}
+
 // exec runs a command and returns its last row, if any.
 func (c *Conn) exec(command string) (row, error) {
-	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
+	rows, err := c.Query(command)
+	if len(rows) == 0 {
 		return nil, err
 	}
-	result, _, err := c.readResult()
-	return result, err
+	return rows[len(rows)-1], err
 }
 
 // queryRow runs a command that must return a row with at least so many columns.
@@ -94,7 +101,7 @@ func (c *Conn) queryRow(command string, columns int) (row, error) {
 }
 
 // readResult reads until the upstream is ready for a command, or starts to stream.
-func (c *Conn) readResult() (result row, streaming bool, err error) {
+func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 	for {
 		m, readErr := c.Next()
 		if readErr != nil {
@@ -109,16 +116,17 @@ func (c *Conn) readResult() (result row, streaming bool, err error) {
 			if err := decoded.Decode(m.Body); err != nil {
 				return nil, false, err
 			}
-			result = result[:0]
+			var result row
 			for _, value := range decoded.Values {
 				result = append(result, string(value))
 			}
+			rows = append(rows, result)
 		case protocol.MsgErrorResponse:
 			err = protocol.ParseError(m.Body)
 		case protocol.MsgCopyBothResponse:
 			return nil, true, nil
 		case protocol.MsgReadyForQuery:
-			return result, false, err
+			return rows, false, err
 		default:
 		}
 	}

@@ -8,11 +8,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -32,11 +35,34 @@ const (
 	ForTunnel   Purpose = "_tunnel"
 )
 
+// ForFeed is the purpose of a feed's stream.
+func ForFeed(id feedback.FeedID) Purpose { return Purpose(fmt.Sprint("_f", id)) }
+
+// Mode is a kind of connection, as the start-up parameter "replication" names it.
+type Mode string
+
+// The modes. Logical takes both replication commands and simple SQL.
+const (
+	Physical Mode = "true"
+	Logical  Mode = "database"
+	Ordinary Mode = "false"
+)
+
+// Target says what kind of session a connection opens. It is immutable.
+type Target struct {
+	Mode Mode
+	// Database does not apply in Physical mode. If it is empty, the connection string's does.
+	Database string
+	// Settings are further start-up parameters.
+	Settings map[string]string
+}
+
 // Dialer opens connections as one role. It is safe for concurrent use.
 type Dialer struct {
 	config *pgconn.Config
 	name   protocol.SlotName
 	anchor *anchor
+	target Target
 }
 
 // NewDialer reads a libpq connection string, with the PG* variables and the
@@ -50,7 +76,7 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = defaultConnectTimeout
 	}
-	return &Dialer{config: config, name: name, anchor: new(anchor)}, nil
+	return &Dialer{config: config, name: name, anchor: new(anchor), target: Target{Mode: Physical}}, nil
 }
 
 // Name returns the relay's name, which is also that of its upstream slot.
@@ -74,42 +100,67 @@ func (d *Dialer) As(role, password string) *Dialer {
 	config := d.config.Copy()
 	config.User, config.Password, config.SSLCertMode = role, password, "disable"
 	clear(config.RuntimeParams)
-	return &Dialer{config: config, name: d.name, anchor: d.anchor}
+	return &Dialer{config: config, name: d.name, anchor: d.anchor, target: d.target}
 }
 
-// Dial opens a physical replication connection, whose reads end with ctx.
+// To returns a dialer for another kind of session. A new one is for physical replication.
+func (d *Dialer) To(target Target) *Dialer {
+	other := *d
+	other.target = target
+	return &other
+}
+
+// FeedSlot returns the name of a feed's upstream slot.
+func (d *Dialer) FeedSlot(id feedback.FeedID) protocol.SlotName {
+	return d.name + protocol.SlotName(ForFeed(id))
+}
+
+// OwnSlots returns a regular expression for the names of the relay's upstream slots.
+func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_f[0-9]+)?$" }
+
+// Owns reports whether a name matches OwnSlots.
+func (d *Dialer) Owns(name protocol.SlotName) bool {
+	number, isFeed := strings.CutPrefix(string(name), string(d.name)+"_f")
+	return name == d.name || isFeed && number != "" && strings.Trim(number, "0123456789") == ""
+}
+
+// Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	bufferSize := 64 << 10
-	if purpose == ForWAL {
+	// A stream commits what one read brings.
+	if d.Owns(d.name + protocol.SlotName(purpose)) {
 		bufferSize = 1 << 20
 	}
-	return d.dialPhysical(ctx, string(d.name)+string(purpose), bufferSize)
+	return d.dial(ctx, string(d.name)+string(purpose), bufferSize)
 }
 
 // DialTunnel opens a connection that stands for a client's, under the client's own
 // application_name unless that could pass for the relay's.
 func (d *Dialer) DialTunnel(ctx context.Context, applicationName string) (*Conn, error) {
-	if applicationName == "" || strings.EqualFold(applicationName, string(d.name)) {
+	if d.target.Mode != Ordinary && strings.EqualFold(applicationName, string(d.name)) {
 		return d.Dial(ctx, ForTunnel)
 	}
-	return d.dialPhysical(ctx, applicationName, 256<<10)
+	return d.dial(ctx, applicationName, 64<<10)
 }
 
-func (d *Dialer) dialPhysical(ctx context.Context, applicationName string, bufferSize int) (*Conn, error) {
+func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize int) (*Conn, error) {
 	config := d.config.Copy()
-	config.Database = "replication"
-	config.RuntimeParams["replication"], config.RuntimeParams["application_name"] = "true", applicationName
-	return d.connect(ctx, config, bufferSize)
-}
-
-// dialSQL opens an ordinary connection, which pg_hba.conf may well refuse.
-func (d *Dialer) dialSQL(ctx context.Context) (*Conn, error) {
-	config := d.config.Copy()
-	if config.Database == "" || config.Database == "replication" {
+	maps.Copy(config.RuntimeParams, d.target.Settings)
+	if applicationName != "" {
+		config.RuntimeParams["application_name"] = applicationName
+	}
+	if d.target.Mode != Ordinary { // A pooler would refuse the parameter.
+		config.RuntimeParams["replication"] = string(d.target.Mode)
+	}
+	switch {
+	case d.target.Mode == Physical:
+		config.Database = "replication"
+	case d.target.Database != "":
+		config.Database = d.target.Database
+	case config.Database == "" || config.Database == "replication":
 		config.Database = "postgres"
 	}
-	config.RuntimeParams["application_name"] = string(d.name) + string(ForControl)
-	return d.connect(ctx, config, 4<<10)
+	return d.connect(ctx, config, bufferSize)
 }
 
 func (d *Dialer) connect(ctx context.Context, config *pgconn.Config, bufferSize int) (*Conn, error) {
@@ -155,6 +206,7 @@ func login(ctx context.Context, config *pgconn.Config) (*pgconn.HijackedConn, er
 // Denied reports whether err is the upstream's refusal of a role, as opposed to its
 // being down, full or not yet ready.
 func Denied(err error) bool {
-	code := protocol.CodeOf(err)
-	return code == protocol.InvalidAuthorization || code == protocol.InvalidPassword || code == protocol.InsufficientPrivilege
+	return slices.Contains([]protocol.SQLState{
+		protocol.InvalidAuthorization, protocol.InvalidPassword, protocol.InsufficientPrivilege, protocol.InvalidCatalogName,
+	}, protocol.CodeOf(err))
 }

@@ -33,7 +33,7 @@ func (c *Conn) InspectSlot(ctx context.Context, name protocol.SlotName) (SlotInf
 		}
 		return slotInfo(result, err)
 	}
-	sql, err := c.dialer.dialSQL(ctx)
+	sql, err := c.dialer.To(Target{Mode: Ordinary}).Dial(ctx, ForControl) // pg_hba.conf may well refuse it.
 	if err != nil {
 		return c.probeSlot(name)
 	}
@@ -77,8 +77,15 @@ func (c *Conn) CreateSlot(name protocol.SlotName) error {
 }
 
 // DropSlot drops a slot, unless it is active. A missing one is no error.
-func (c *Conn) DropSlot(name protocol.SlotName) error {
-	_, err := c.exec("DROP_REPLICATION_SLOT " + name.Quoted())
+func (c *Conn) DropSlot(name protocol.SlotName) error { return c.dropSlot(name.Quoted()) }
+
+// DropSlotWhenIdle also waits for a walsender that is on its way out.
+func (c *Conn) DropSlotWhenIdle(name protocol.SlotName) error {
+	return c.dropSlot(name.Quoted() + " WAIT")
+}
+
+func (c *Conn) dropSlot(arguments string) error {
+	_, err := c.exec("DROP_REPLICATION_SLOT " + arguments)
 	if protocol.CodeOf(err) == protocol.UndefinedObject {
 		return nil
 	}

@@ -18,13 +18,15 @@ var (
 	ErrShutdown error = protocol.Errorf(protocol.AdminShutdown, "the upstream has shut down")
 )
 
-// Stream is a connection while it streams WAL.
+// Stream is a connection while it streams WAL or logical changes.
 type Stream struct {
 	conn *Conn
 	// sending and receiving say which directions are still open.
 	sending, receiving bool
 	// complete says that the command is over, too.
 	complete bool
+	// OnNotice, if set, is given each notice.
+	OnNotice func(*protocol.Error)
 }
 
 // Start begins to stream the WAL of a history from pos on. The slot may be empty.
@@ -33,6 +35,15 @@ func (c *Conn) Start(slot protocol.SlotName, pos protocol.LSN, timeline protocol
 	if slot != "" {
 		command = "SLOT " + slot.Quoted() + " " + command
 	}
+	return c.start(command)
+}
+
+// StartLogical begins to stream whole transactions from pos on. Do not reuse the connection.
+func (c *Conn) StartLogical(slot protocol.SlotName, pos protocol.LSN, selection protocol.Selection) (*Stream, error) {
+	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, selection.Options()))
+}
+
+func (c *Conn) start(command string) (*Stream, error) {
 	if err := c.Send(&pgproto3.Query{String: "START_REPLICATION " + command}); err != nil {
 		return nil, lost(err)
 	}
@@ -86,7 +97,11 @@ func (s *Stream) Next() (event Event, err error) {
 			*s = Stream{conn: s.conn, complete: true}
 			_, _, err := s.conn.readResult()
 			return Event{}, err
-		default: // A notice or a changed parameter.
+		case protocol.MsgNoticeResponse:
+			if s.OnNotice != nil {
+				s.OnNotice(protocol.ParseError(m.Body))
+			}
+		default: // A changed parameter.
 		}
 	}
 	return Event{}, ErrStreamEnd

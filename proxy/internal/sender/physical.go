@@ -1,14 +1,10 @@
 package sender
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync"
-	"sync/atomic"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
@@ -22,67 +18,25 @@ const aheadInterval = 250 * time.Millisecond
 
 var readBuffers = sync.Pool{New: func() any { return new([protocol.MaxWALPayload]byte) }}
 
-// stream is the writing side of one START_REPLICATION.
+// stream is the writing side of one physical START_REPLICATION.
 type stream struct {
 	*Sender
-	Consumer
+	*link
 	timeline protocol.Timeline
 	// pos is the next byte to send.
 	pos      protocol.LSN
 	header   []byte
 	backfill *backfill
-
-	// The reading side asks for keepalives through these.
-	answersOwed atomic.Int64
-	pingOwed    atomic.Bool
-	wake        chan struct{}
-}
-
-func (st *stream) run(ctx context.Context) error {
-	if err := st.Conn.Send(&pgproto3.CopyBothResponse{}); err != nil {
-		return err
-	}
-	ctx, stop := context.WithCancelCause(ctx)
-	var reader sync.WaitGroup
-	reader.Go(func() { stop(st.readReplies(ctx)) })
-	defer reader.Wait()
-	defer stop(nil)
-	defer st.endBackfill()
-	// Only the reading side has a timeout, so once that is over a stuck write needs its own.
-	written := make(chan struct{})
-	defer close(written)
-	context.AfterFunc(ctx, func() {
-		select {
-		case <-time.After(cmp.Or(st.Timeout, time.Minute)):
-			st.Conn.Close()
-		case <-written:
-		}
-	})
-
-	err := st.sendTimeline(ctx)
-	if cause := context.Cause(ctx); cause != nil {
-		err = cause
-	}
-	if err == nil || errors.Is(err, errCopyDone) {
-		if err := st.Conn.Send(&pgproto3.CopyDone{}); err != nil {
-			return err
-		}
-		<-ctx.Done()
-		err = context.Cause(ctx)
-	}
-	if errors.Is(err, errCopyDone) {
-		return nil
-	}
-	return err
 }
 
 // sendTimeline returns nil at the timeline's end.
 func (st *stream) sendTimeline(ctx context.Context) error {
+	defer st.endBackfill()
 	if err := st.checkStart(ctx); err != nil {
 		return err
 	}
 	for ctx.Err() == nil {
-		if err := st.sendKeepalives(); err != nil {
+		if err := st.sendKeepalives(st.pos); err != nil {
 			return err
 		}
 		view := st.wal.View()
@@ -193,18 +147,5 @@ func (st *stream) send(data []byte, serverEnd protocol.LSN) error {
 	}
 	st.pos = m.End()
 	st.Progress.Sent(st.pos)
-	return nil
-}
-
-// sendKeepalives gives each reply request an answer of its own: a relay downstream counts them.
-func (st *stream) sendKeepalives() error {
-	for owed := st.answersOwed.Swap(0); owed > 0; owed-- {
-		if err := st.Conn.Write(protocol.Keepalive{Sent: st.pos}.Append(nil, time.Now())); err != nil {
-			return err
-		}
-	}
-	if st.pingOwed.Swap(false) {
-		return st.Conn.Write(protocol.Keepalive{Sent: st.pos, ReplyRequested: true}.Append(nil, time.Now()))
-	}
 	return nil
 }

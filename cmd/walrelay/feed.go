@@ -1,0 +1,58 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func (a *app) feedCommand() *cobra.Command {
+	list := &cobra.Command{
+		Use: "list", Short: "List the feeds with their publications, range and slots", Args: noArgs,
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+			status, err := askStatus(command.Context(), relay)
+			if err != nil {
+				return err
+			}
+			return show(a, command, status.Feeds, feedTable(status.Feeds))
+		}),
+	}
+	drop := &cobra.Command{
+		Use: "drop NAME", Short: "Drop a feed that no slot needs, and its upstream slot", Args: oneName("feed drop", "feed"),
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+			feed, err := relay.DropFeed(command.Context(), protocol.SlotName(args[0]))
+			if err != nil {
+				return err
+			}
+			return show(a, command, feed, fmt.Sprintf("dropped feed %s\n", feed.Name))
+		}),
+	}
+	return group("feed", "List and drop the spooled logical streams", list, drop)
+}
+
+func feedTable(feeds []admin.Feed) string {
+	if len(feeds) == 0 {
+		return "no feeds\n"
+	}
+	rows, notes := [][]string{{"FEED", "STATE", "DATABASE", "PUBLICATIONS", "START", "END", "SIZE", "SLOTS"}}, ""
+	for _, f := range feeds {
+		rows = append(rows, []string{
+			string(f.Name), f.State, f.Database, strings.Join(f.Publications, ","),
+			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
+		})
+		texts := []string{f.Warning, f.Note}
+		if f.Problem != nil {
+			texts = append(texts, f.Problem.Message, f.Problem.Detail, f.Problem.Hint)
+		}
+		for _, text := range texts {
+			if text != "" {
+				notes += fmt.Sprintf("%s: %s\n", f.Name, harmless(text))
+			}
+		}
+	}
+	return table(rows) + notes
+}

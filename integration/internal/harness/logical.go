@@ -1,0 +1,102 @@
+package harness
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// DatabaseConninfo reaches an endpoint's database postgres as Role.
+func DatabaseConninfo(e Endpoint) string { return Conninfo(e) + " dbname=postgres" }
+
+// Publisher starts a primary whose publication p has the table t.
+func (w *World) Publisher(settings ...string) *Server {
+	w.t.Helper()
+	s := w.Primary(append([]string{"wal_level = logical"}, settings...)...)
+	s.Exec("CREATE PUBLICATION p FOR TABLE t")
+	return s
+}
+
+// Subscriber starts a server that subscribes to p.
+func (w *World) Subscriber(source Endpoint, name string, options ...string) *Server {
+	w.t.Helper()
+	s := w.Primary()
+	s.Subscribe(source, name, "p", options...)
+	return s
+}
+
+// Subscribe creates a subscription, and waits for its initial copy.
+func (s *Server) Subscribe(source Endpoint, name, publications string, options ...string) {
+	s.w.t.Helper()
+	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=%s' PUBLICATION %s WITH (%s)",
+		name, Conninfo(source), s.Exec("SELECT current_database()"), publications, strings.Join(append(options, "enabled = true"), ", ")))
+	s.AwaitCopied()
+}
+
+// AwaitCopied waits until all tables of a subscriber's database are past their initial copy.
+func (s *Server) AwaitCopied() {
+	s.w.t.Helper()
+	s.Await("SELECT count(*) FROM pg_subscription_rel WHERE srsubstate <> 'r'", "0")
+}
+
+// Disable stops a subscription, and waits until its worker is gone.
+func (s *Server) Disable(name string) {
+	s.w.t.Helper()
+	s.Exec("ALTER SUBSCRIPTION " + name + " DISABLE")
+	s.Await(fmt.Sprintf("SELECT count(pid) FROM pg_stat_subscription WHERE subname = '%s'", name), "0")
+}
+
+// AwaitSame waits until some tables have the rows that they have on a publisher now.
+func (s *Server) AwaitSame(publisher *Server, tables ...string) {
+	s.w.t.Helper()
+	for _, table := range tables {
+		digest := "SELECT count(*), sum(hashtext(x::text)) FROM " + table + " x"
+		s.Await(digest, publisher.Exec(digest))
+	}
+}
+
+// ConnectLogical opens a replication connection to the database postgres.
+func (w *World) ConnectLogical(e Endpoint, options ...string) *Client {
+	w.t.Helper()
+	return w.Connect(e, append([]string{"replication=database dbname=postgres"}, options...)...)
+}
+
+// StartChanges begins a pgoutput stream of the publication p.
+func (c *Client) StartChanges(slot string, from protocol.LSN, options ...string) *Client {
+	c.w.t.Helper()
+	return c.Start("SLOT %s LOGICAL %s (%s)", slot, from, strings.Join(append([]string{"proto_version '1', publication_names 'p'"}, options...), ", "))
+}
+
+// ReadTo takes in a logical stream until it has passed all that committed before lsn.
+func (c *Client) ReadTo(lsn protocol.LSN) *Client {
+	c.w.t.Helper()
+	c.ReadUntil(func() bool { return len(c.Keepalives) > 0 && c.Keepalives[len(c.Keepalives)-1].Sent >= lsn })
+	return c
+}
+
+// Kinds returns the first letters of the changes so far.
+func (c *Client) Kinds() (kinds string) {
+	for _, m := range c.Changes {
+		kinds += string(m.Data[:1])
+	}
+	return kinds
+}
+
+// AwaitFeeds waits until the relay has just so many feeds, all streaming, and returns them.
+func (r *Relay) AwaitFeeds(n int) []admin.Feed {
+	r.w.t.Helper()
+	return r.Await(fmt.Sprint(n, " feeds"), func(s admin.Status) bool {
+		return len(s.Feeds) == n && !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State != "streaming" })
+	}).Feeds
+}
+
+// AwaitFed waits until every streaming feed reaches lsn.
+func (r *Relay) AwaitFed(lsn protocol.LSN) {
+	r.w.t.Helper()
+	r.Await(fmt.Sprint("feeds reach ", lsn), func(s admin.Status) bool {
+		return len(s.Feeds) > 0 && !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State != "retired" && f.EndLSN < lsn })
+	})
+}

@@ -1,0 +1,93 @@
+package protocol
+
+import "encoding/binary"
+
+// OutputKind is the first byte of a pgoutput message.
+type OutputKind byte
+
+// The messages of pgoutput's version 1, which has neither streamed nor prepared transactions.
+const (
+	OutBegin    OutputKind = 'B'
+	OutCommit   OutputKind = 'C'
+	OutOrigin   OutputKind = 'O'
+	OutRelation OutputKind = 'R'
+	OutType     OutputKind = 'Y'
+	OutInsert   OutputKind = 'I'
+	OutUpdate   OutputKind = 'U'
+	OutDelete   OutputKind = 'D'
+	OutTruncate OutputKind = 'T'
+	OutMessage  OutputKind = 'M'
+)
+
+// RelationID is a table's OID on the publisher.
+type RelationID uint32
+
+// Output is what the relay needs to know of a pgoutput message.
+//
+// The stream is a series of items: transactions, and logical messages that belong to
+// none. Each has a position, and a stream from X has the items at or after X.
+type Output struct {
+	Kind OutputKind
+	// Position is set on an item's first message. End, which is past it and no later
+	// than the next item's position, is set on its last.
+	Position, End LSN
+	// Relation is set on a Relation message and on the change of a row.
+	Relation RelationID
+}
+
+// truncateHeaderLen covers the kind, the number of tables and the options.
+const truncateHeaderLen = 6
+
+// ParseOutput reads a message, or the beginning of a row change or a logical message.
+func ParseOutput(data []byte) (Output, error) {
+	if len(data) < 5 {
+		return Output{}, malformed("pgoutput")
+	}
+	m := Output{Kind: OutputKind(data[0])}
+	lsn := func(at int) LSN { return LSN(binary.BigEndian.Uint64(data[at:])) }
+	valid := true
+	switch m.Kind {
+	case OutBegin:
+		if valid = len(data) >= 21 && lsn(1) != 0; valid {
+			m.Position = lsn(1)
+		}
+	case OutCommit:
+		if valid = len(data) >= 26 && lsn(10) > lsn(2); valid {
+			m.End = lsn(10)
+		}
+	case OutMessage:
+		// PostgreSQL goes by the start of the record, which it does not send. No position
+		// that a client can know lies between that and the record's last byte.
+		if valid = len(data) >= 10 && lsn(2) > 1; valid && data[1]&1 == 0 {
+			m.Position, m.End = lsn(2)-1, lsn(2)
+		}
+	case OutRelation, OutInsert, OutUpdate, OutDelete:
+		m.Relation = RelationID(binary.BigEndian.Uint32(data[1:]))
+	case OutTruncate:
+		valid = int64(len(data)) == truncateHeaderLen+4*int64(binary.BigEndian.Uint32(data[1:]))
+	case OutOrigin, OutType:
+	default:
+		valid = false
+	}
+	if !valid {
+		return Output{}, malformed("pgoutput")
+	}
+	return m, nil
+}
+
+// TruncatedRelations returns the tables of a valid Truncate message.
+func TruncatedRelations(data []byte) (relations []RelationID) {
+	for rest := data[truncateHeaderLen:]; len(rest) > 0; rest = rest[4:] {
+		relations = append(relations, RelationID(binary.BigEndian.Uint32(rest)))
+	}
+	return relations
+}
+
+// WithTruncatedRelations returns a copy of a valid Truncate message, for other tables.
+func WithTruncatedRelations(data []byte, relations []RelationID) []byte {
+	out := append(binary.BigEndian.AppendUint32([]byte{byte(OutTruncate)}, uint32(len(relations))), data[truncateHeaderLen-1])
+	for _, id := range relations {
+		out = binary.BigEndian.AppendUint32(out, uint32(id))
+	}
+	return out
+}

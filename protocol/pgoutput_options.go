@@ -1,0 +1,135 @@
+package protocol
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Selection is the options of pgoutput that decide what a stream contains.
+type Selection struct {
+	// Publications are sorted, without repeats.
+	Publications []string `json:"publications"`
+	Binary       bool     `json:"binary,omitzero"`
+	Messages     bool     `json:"messages,omitzero"`
+	// NoOrigin leaves out changes that were themselves replicated.
+	NoOrigin bool `json:"no_origin,omitzero"`
+}
+
+// Equal reports whether two selections are the same.
+func (s Selection) Equal(other Selection) bool {
+	return slices.Equal(s.Publications, other.Publications) &&
+		s.Binary == other.Binary && s.Messages == other.Messages && s.NoOrigin == other.NoOrigin
+}
+
+// Options returns the option list that asks for the selection as whole transactions.
+func (s Selection) Options() string {
+	names := make([]string, len(s.Publications))
+	for i, name := range s.Publications {
+		names[i] = quote(name, `"`)
+	}
+	list := "(proto_version '1', publication_names " + quote(strings.Join(names, ","), "'")
+	if s.Binary {
+		list += ", binary 'true'"
+	}
+	if s.Messages {
+		list += ", messages 'true'"
+	}
+	if s.NoOrigin {
+		list += ", origin 'none'"
+	}
+	return list + ")"
+}
+
+func quote(text, mark string) string { return mark + strings.ReplaceAll(text, mark, mark+mark) + mark }
+
+// OutputOptions are what a client asks of pgoutput.
+type OutputOptions struct {
+	Selection
+	TwoPhase bool
+	// version is proto_version, and needs the lowest that the other options allow.
+	version, needs uint64
+}
+
+// ParseOutputOptions checks options as that major version of PostgreSQL does.
+func ParseOutputOptions(options []Option, major int) (OutputOptions, error) {
+	o, seen := OutputOptions{}, map[string]bool{}
+	for _, option := range options {
+		if seen[option.Name] {
+			return o, Errorf(SyntaxError, "conflicting or redundant options")
+		}
+		seen[option.Name] = true
+		if err := o.set(option, major); err != nil {
+			return o, err
+		}
+	}
+	newest := uint64(min(major-12, 4))
+	switch {
+	case !seen["proto_version"] && major >= 17:
+		return o, Errorf(InvalidParameterValue, `option "proto_version" missing`)
+	case o.version > newest:
+		return o, Errorf(FeatureNotSupported, "client sent proto_version=%d but server only supports protocol %d or lower", o.version, newest)
+	case o.version < 1:
+		return o, Errorf(FeatureNotSupported, "client sent proto_version=0 but server only supports protocol 1 or higher")
+	case o.version < o.needs:
+		return o, Errorf(InvalidParameterValue, "requested proto_version=%d does not support these options, need %d or higher", o.version, o.needs)
+	case len(o.Publications) == 0:
+		return o, Errorf(InvalidParameterValue, `option "publication_names" missing`)
+	}
+	return o, nil
+}
+
+func (o *OutputOptions) set(option Option, major int) (err error) {
+	switch name, value := option.Name, lowerASCII(option.Value); {
+	case name == "proto_version":
+		if o.version, err = strconv.ParseUint(value, 10, 32); err != nil {
+			return Errorf(InvalidParameterValue, "invalid proto_version")
+		}
+	case name == "publication_names":
+		o.Publications, err = parseNames(option.Value)
+	case name == "binary":
+		o.Binary, err = option.Boolean()
+	case name == "messages":
+		o.Messages, err = option.Boolean()
+	case name == "streaming" && value == "parallel" && major >= 16:
+		o.needs = 4
+	case name == "streaming":
+		var on bool
+		if on, err = option.Boolean(); on {
+			o.needs = max(o.needs, 2)
+		}
+	case name == "two_phase" && major >= 15:
+		if o.TwoPhase, err = option.Boolean(); o.TwoPhase {
+			o.needs = max(o.needs, 3)
+		}
+	case name == "origin" && major >= 16:
+		if o.NoOrigin = value == "none"; !o.NoOrigin && value != "any" {
+			return Errorf(InvalidParameterValue, "unrecognized origin value: %q", option.Value)
+		}
+	default:
+		return Errorf(InternalError, "unrecognized pgoutput option: %s", name)
+	}
+	return err
+}
+
+// parseNames reads a list of identifiers, in which a bare one may have any character but a comma or a space.
+func parseNames(list string) (names []string, err error) {
+	const space = " \t\n\r\f\v"
+	for rest := strings.TrimLeft(list, space); rest != ""; {
+		var name token
+		if rest[0] == '"' {
+			name, rest = scanQuoted(rest)
+		} else {
+			end := strings.IndexAny(rest+",", space+",")
+			name, rest = identifier(lowerASCII(rest[:end])), rest[end:]
+		}
+		var more bool
+		rest, more = strings.CutPrefix(strings.TrimLeft(rest, space), ",")
+		if rest = strings.TrimLeft(rest, space); name.text == "" || more == (rest == "") {
+			return nil, Errorf(InvalidName, "invalid publication_names syntax")
+		}
+		names = append(names, name.text)
+	}
+	slices.Sort(names)
+	return slices.Compact(names), nil
+}

@@ -1,0 +1,103 @@
+package feeds
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// idleDelay is the least time between two idle positions. Each costs a sync, and a
+// primary that writes only to other tables sends thousands a second.
+const idleDelay = 50 * time.Millisecond
+
+// intake is the path of changes from the socket to the log, on one goroutine.
+type intake struct {
+	feed     *Feed
+	conn     *upstream.Conn
+	stream   *upstream.Stream
+	packer   *packer
+	reporter *reporter
+	// present is where the upstream's WAL ended when the stream began.
+	present protocol.LSN
+
+	// idle is the position of the last keepalive, and idleAt when one was last recorded.
+	idle   protocol.LSN
+	idleAt time.Time
+}
+
+func (in *intake) run(ctx context.Context) error {
+	for {
+		event, err := in.next(ctx)
+		switch {
+		case err != nil:
+			return err
+		case event.IsKeepalive:
+			err = in.keepalive(event.Keepalive)
+		default:
+			err = in.packer.add(event.WAL)
+		}
+		if err == nil && !in.conn.Ready() {
+			err = in.commit()
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// next reads an event. If none comes soon while an idle position waits, it repeats that.
+func (in *intake) next(ctx context.Context) (upstream.Event, error) {
+	if !in.idlePending() || in.conn.Ready() {
+		return in.stream.Next()
+	}
+	defer in.conn.BindReads(ctx, idleDelay)()
+	event, err := in.stream.Next()
+	if errors.Is(err, upstream.ErrStalled) {
+		return upstream.Event{IsKeepalive: true, Keepalive: protocol.Keepalive{Sent: in.idle}}, nil
+	}
+	return event, err
+}
+
+func (in *intake) idlePending() bool { return in.idle > in.packer.End() && !in.packer.open }
+
+func (in *intake) keepalive(m protocol.Keepalive) error {
+	in.idle = max(in.idle, m.Sent)
+	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay) {
+		in.idleAt = time.Now()
+		if err := in.packer.Finish(in.idle); err != nil {
+			return err
+		}
+	}
+	if !m.ReplyRequested {
+		return nil
+	}
+	if err := in.commit(); err != nil {
+		return err
+	}
+	in.reporter.answer()
+	return nil
+}
+
+// commit is called when input has run dry. The log may have committed by itself before.
+func (in *intake) commit() error {
+	f := in.feed
+	if in.packer.End() > f.Log().View().End {
+		if err := in.packer.Commit(); err != nil {
+			return err
+		}
+	}
+	in.reporter.acknowledge()
+	// An earlier failure is over once an item gets through, or all the WAL of that time is decoded.
+	if in.present != 0 && (in.idle >= in.present || in.packer.items > 0) {
+		in.present = 0
+		f.update(func(s *Status) { s.Failure = nil })
+	}
+	if f.set.Room.Full() {
+		return receiver.ErrSpoolFull
+	}
+	return nil
+}

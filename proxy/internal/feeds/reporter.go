@@ -1,0 +1,76 @@
+package feeds
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// maxStatusInterval is PostgreSQL's default wal_receiver_status_interval.
+const maxStatusInterval = 10 * time.Second
+
+// reporter is everything that goes up a feed's stream. A failed write closes the
+// connection, which the intake notices.
+type reporter struct {
+	feed *Feed
+	conn *upstream.Conn
+
+	mu       sync.Mutex
+	summary  feedback.Summary
+	reported protocol.StandbyStatus
+}
+
+// run passes on the slots' progress, and pings often enough that neither side times out.
+func (p *reporter) run(ctx context.Context) {
+	set := p.feed.set
+	ticker := time.NewTicker(min(cmp.Or(set.Config.Timeout, minSilence)/4, cmp.Or(set.Receiver.SenderTimeout(), minSilence)/4, maxStatusInterval))
+	defer ticker.Stop()
+	for ping := true; ; {
+		summary := set.Claims.FeedSummary(p.feed.ID)
+		p.mu.Lock()
+		p.summary = summary
+		p.sendLocked(ping, false)
+		p.mu.Unlock()
+		select {
+		case <-p.feed.claimsChanged:
+			ping = false
+		case <-ticker.C:
+			ping = true
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// acknowledge reports the positions if they have changed.
+func (p *reporter) acknowledge() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sendLocked(false, false)
+}
+
+// answer replies to the upstream's request.
+func (p *reporter) answer() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sendLocked(false, true)
+}
+
+func (p *reporter) sendLocked(ping, answering bool) {
+	f := p.feed
+	mode, durable := f.set.Config.Ack, f.Log().View().End
+	status := p.summary.Status(mode, durable, false)
+	if status == p.reported && !ping && !answering {
+		return
+	}
+	p.reported = status
+	f.update(func(s *Status) { s.Acknowledged = max(s.Acknowledged, status.Flush) })
+	status = p.summary.Status(mode, durable, answering)
+	status.ReplyRequested = ping
+	_ = p.conn.Write(status.Append(nil, time.Now()))
+}

@@ -1,0 +1,174 @@
+package overlay
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// The slot functions.
+const (
+	createPhysical = "pg_create_physical_replication_slot"
+	createLogical  = "pg_create_logical_replication_slot"
+	copyPhysical   = "pg_copy_physical_replication_slot"
+	copyLogical    = "pg_copy_logical_replication_slot"
+	advance        = "pg_replication_slot_advance"
+	drop           = "pg_drop_replication_slot"
+)
+
+// function describes a slot function. In its SQL a has the arguments, j is the state,
+// s is the state's row for the slot in the first argument, and {own} matches the relay's
+// upstream slots.
+type function struct {
+	// parameters are each a name and a type, and the first so many are required.
+	parameters []string
+	required   int
+	// verdict is NULL if the call is the upstream's. Otherwise it is 'ok', or why the
+	// relay will refuse; knowing that, the server can fail the transaction as it would.
+	verdict string
+	// lsn is the result for a slot in the relay, and column its name; empty for none.
+	lsn, column string
+}
+
+const (
+	relayHas    = `(j->'slots'->(%[1]s::text) IS NOT NULL OR %[1]s::text ~ '{own}')`
+	upstreamHas = `EXISTS (SELECT FROM pg_catalog.pg_replication_slots u WHERE u.slot_name = %[1]s)`
+	usable      = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL WHEN (s->>'busy')::bool THEN 'active' `
+	position    = `(s->>'restart_lsn')::pg_lsn`
+)
+
+var copyVerdict = fmt.Sprintf(`CASE WHEN `+relayHas+` THEN 'exists' WHEN s IS NULL THEN NULL WHEN `+upstreamHas+` THEN 'exists' ELSE 'ok' END`,
+	"a.dst_slot_name")
+
+var functions = map[string]function{
+	createPhysical: {
+		parameters: []string{"slot_name name", "immediately_reserve bool", "temporary bool"}, required: 1,
+		verdict: fmt.Sprintf(`CASE WHEN `+relayHas+` OR `+upstreamHas+` THEN 'exists' ELSE 'ok' END`, "a.slot_name"),
+		lsn:     `CASE WHEN (to_jsonb(a)->>'immediately_reserve')::bool THEN (j->>'end')::pg_lsn END`, column: "lsn",
+	},
+	createLogical: {
+		parameters: []string{"slot_name name", "plugin name", "temporary bool", "twophase bool", "failover bool"}, required: 2,
+		verdict: fmt.Sprintf(`CASE WHEN `+relayHas+` THEN 'exists' END`, "a.slot_name"), lsn: "NULL::pg_lsn", column: "lsn",
+	},
+	copyPhysical: {
+		parameters: []string{"src_slot_name name", "dst_slot_name name", "temporary bool"}, required: 2,
+		verdict: copyVerdict, lsn: position, column: "lsn",
+	},
+	copyLogical: {
+		parameters: []string{"src_slot_name name", "dst_slot_name name", "temporary bool", "plugin name"}, required: 2,
+		verdict: copyVerdict, lsn: position, column: "lsn",
+	},
+	advance: {
+		parameters: []string{"slot_name name", "upto_lsn pg_lsn"}, required: 2,
+		verdict: `CASE ` + usable + `WHEN a.upto_lsn >= ` + position + ` THEN 'ok' ELSE 'backwards' END`,
+		lsn: `greatest(` + position + `, least(a.upto_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ` +
+			`ELSE pg_current_wal_flush_lsn() END))`, column: "end_lsn",
+	},
+	drop: {parameters: []string{"slot_name name"}, required: 1, verdict: `CASE ` + usable + `ELSE 'ok' END`, lsn: "NULL::pg_lsn"},
+}
+
+// call rewrites the call that begins at the token first, if it is one of a slot
+// function. It returns the new text, or "", and the last token that this replaces.
+func (r *rewriter) call(first, name, limit int) (text string, last int) {
+	called := r.at(name).Text
+	f, known := functions[called]
+	if !known || !r.at(name).Names(called) || called == createPhysical && !r.physical {
+		return "", name
+	}
+	last = r.find(name+2, limit, ")")
+	field := r.at(first-1).Is("(") && r.at(last+1).Is(")") && r.at(last+2).Is(".") && last+3 < limit
+	// Without the right, the real function refuses.
+	if last == limit || field && r.at(last+3).Is("*") || !r.mayReplicate() {
+		return "", name
+	}
+	used := r.used
+	arguments, valid := r.arguments(f, name+2, last)
+	if !valid {
+		r.used = used
+		return "", name
+	}
+	r.used.slots = true
+	query := r.callQuery(called, f, arguments)
+	switch inFrom := r.inFrom(first); {
+	// SQL cannot take a field from a record that a subquery returns. The bracket before the call stays.
+	case field:
+		return fmt.Sprintf("SELECT w.%s FROM (%s) w)", r.sql[r.at(last+3).Start:r.at(last+3).End], query), last + 3
+	case f.column == "" && inFrom:
+		return "coalesce((" + query + "))", last
+	case f.column == "":
+		return "(" + query + ")", last
+	case inFrom:
+		return fmt.Sprintf("ROWS FROM (pg_catalog.jsonb_to_record((SELECT to_jsonb(w) FROM (%s) w)) AS (slot_name name, %s pg_lsn))", query, f.column), last
+	}
+	return fmt.Sprintf("(SELECT w AS %s FROM (%s) w WHERE w.slot_name IS NOT NULL)", called, query), last
+}
+
+// argument is a parameter's name, and an expression of its type.
+type argument struct{ name, value string }
+
+// arguments reads the tokens [from, to), and returns the arguments in the function's
+// order. If they do not fit it, the server will say so.
+func (r *rewriter) arguments(f function, from, to int) (arguments []argument, valid bool) {
+	arguments = make([]argument, len(f.parameters))
+	for i := 0; from < to; i++ {
+		end, index := r.find(from, to, ","), i
+		if r.at(from+1).Is(":=") || r.at(from+1).Is("=>") {
+			index = slices.IndexFunc(f.parameters, func(p string) bool { return strings.HasPrefix(p, r.at(from).Text+" ") })
+			from += 2
+		}
+		if index < 0 || index >= len(arguments) || arguments[index].name != "" || from >= end {
+			return nil, false
+		}
+		name, kind, _ := strings.Cut(f.parameters[index], " ")
+		arguments[index], from = argument{name: name, value: "(" + r.rewrite(from, end) + ")::pg_catalog." + kind}, end+1
+	}
+	if slices.Contains(arguments[:f.required], argument{}) {
+		return nil, false
+	}
+	return slices.DeleteFunc(arguments, func(a argument) bool { return a == argument{} }), true
+}
+
+// callQuery returns a query with the function's result columns.
+//
+// The one way for plain SQL to send a notice with text of its choice is to have a long
+// identifier truncated, which to_regtype does.
+func (r *rewriter) callQuery(called string, f function, arguments []argument) string {
+	const report = `CASE WHEN concat(set_config('client_min_messages', 'notice', true), ` +
+		`to_regtype('"{marker}' || encode(convert_to(to_jsonb(d)::text, 'UTF8'), 'hex') || '"'), ` +
+		`set_config('client_min_messages', d.messages, true)) <> '' AND d.verdict <> 'ok' ` +
+		`THEN ('refused by walrelay: ' || d.verdict)::int::text::name END`
+	var values, passed []string
+	for i, a := range arguments {
+		value := "d." + a.name
+		if i == 0 {
+			value = "CASE WHEN d.verdict IS NULL THEN " + value + " ELSE " + report + " END"
+		}
+		if called != drop { // Its parameter has no name.
+			value = a.name + " => " + value
+		}
+		values, passed = append(values, a.value+" AS "+a.name), append(passed, value)
+	}
+	result := "coalesce(r, ''::void) AS " + called
+	if f.column != "" {
+		target := "d.slot_name"
+		if called == copyPhysical || called == copyLogical {
+			target = "d.dst_slot_name"
+		}
+		result = fmt.Sprintf("CASE WHEN d.verdict IS NULL THEN r.slot_name ELSE %s END AS slot_name, "+
+			"CASE WHEN d.verdict IS NULL THEN r.%[2]s ELSE d.lsn END AS %[2]s", target, f.column)
+	}
+	// The functions do nothing if any argument is NULL. The client's own text goes in last.
+	return strings.NewReplacer("{own}", r.dialer.OwnSlots(), "{marker}", marker(r.dialer.Name()), "{state}", r.name("state"),
+		"{arguments}", strings.Join(values, ", ")).Replace(fmt.Sprintf(
+		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL THEN %s END AS verdict, %s AS lsn, `+
+			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
+			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
+		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))
+}
+
+// marker begins the notice of a call. It is longer than any identifier may be.
+func marker(relay protocol.SlotName) string {
+	return "walrelay reads this notice and does not pass it on; it is a call for the relay " + string(relay) + " "
+}

@@ -1,0 +1,136 @@
+package overlay
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+	"unicode/utf16"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+)
+
+// needs says which parts of the state a statement uses.
+type needs struct{ slots, senders bool }
+
+// state is what rewritten SQL knows of the relay. Rows have the views' column names. A
+// server takes the ones that its version has, with its own types, and the rest are NULL.
+type state struct {
+	Slots   map[protocol.SlotName]slotRow `json:"slots"`
+	Senders []senderRow                   `json:"senders"`
+	// End is where a new physical slot reserves WAL.
+	End protocol.LSN `json:"end"`
+}
+
+type slotRow struct {
+	Name          protocol.SlotName `json:"slot_name"`
+	Plugin        string            `json:"plugin,omitzero"`
+	Type          string            `json:"slot_type"`
+	Database      string            `json:"database,omitzero"`
+	Temporary     bool              `json:"temporary"`
+	Active        bool              `json:"active"`
+	ActivePID     uint32            `json:"active_pid,omitzero"`
+	Xmin          uint32            `json:"xmin,omitzero"`
+	CatalogXmin   uint32            `json:"catalog_xmin,omitzero"`
+	Restart       protocol.LSN      `json:"restart_lsn,omitzero"`
+	Confirmed     protocol.LSN      `json:"confirmed_flush_lsn,omitzero"`
+	WALStatus     string            `json:"wal_status,omitzero"`
+	TwoPhase      bool              `json:"two_phase"`
+	InactiveSince time.Time         `json:"inactive_since,omitzero"`
+	Conflicting   *bool             `json:"conflicting,omitzero"`
+	Invalidation  string            `json:"invalidation_reason,omitzero"`
+	Failover      bool              `json:"failover"`
+	Synced        bool              `json:"synced"`
+	// Busy is no column. It says that another session is using the slot.
+	Busy bool `json:"busy"`
+}
+
+type senderRow struct {
+	PID             uint32 `json:"pid"`
+	Role            string `json:"usename"`
+	ApplicationName string `json:"application_name"`
+	Xmin            uint32 `json:"backend_xmin,omitzero"`
+	// These are for the same role, and for pg_read_all_stats.
+	Address netip.Addr `json:"client_addr,omitzero"`
+	Port    uint16     `json:"client_port,omitzero"`
+	Start   time.Time  `json:"backend_start,omitzero"`
+	// These are for pg_read_all_stats.
+	State     string       `json:"state,omitzero"`
+	Sent      protocol.LSN `json:"sent_lsn,omitzero"`
+	Write     protocol.LSN `json:"write_lsn,omitzero"`
+	Flush     protocol.LSN `json:"flush_lsn,omitzero"`
+	Replay    protocol.LSN `json:"replay_lsn,omitzero"`
+	Priority  *int         `json:"sync_priority,omitzero"`
+	SyncState string       `json:"sync_state,omitzero"`
+	ReplyTime time.Time    `json:"reply_time,omitzero"`
+}
+
+// state returns JSON in ASCII, with only what the client may see.
+func (o *Overlay) state(ctx context.Context, needs needs) string {
+	s := state{Slots: map[protocol.SlotName]slotRow{}, Senders: []senderRow{}, End: o.registry.Receiver.Identity().Flushed}
+	if needs.slots {
+		for _, info := range o.registry.List() {
+			if !info.Phase.Mark() {
+				s.Slots[info.Name] = o.slotRow(info)
+			}
+		}
+	}
+	if needs.senders {
+		statistics := o.rights.get(ctx).statistics
+		for _, stream := range o.registry.Streams() {
+			if !stream.Tunnelled { // The upstream shows those itself.
+				s.Senders = append(s.Senders, o.senderRow(stream, statistics))
+			}
+		}
+	}
+	text, _ := json.Marshal(s) // None of these types can fail.
+	var ascii strings.Builder
+	for _, unit := range utf16.Encode([]rune(string(text))) {
+		if unit < 0x80 {
+			ascii.WriteByte(byte(unit))
+		} else {
+			fmt.Fprintf(&ascii, `\u%04x`, unit)
+		}
+	}
+	return ascii.String()
+}
+
+func (o *Overlay) slotRow(info slots.Info) slotRow {
+	row := slotRow{
+		Name: info.Name, Type: "physical", Temporary: info.Temporary, InactiveSince: info.InactiveSince,
+		Xmin: info.Horizon.Xmin.XID(), CatalogXmin: info.Horizon.CatalogXmin.XID(), Restart: info.Flushed,
+	}
+	if info.User != nil {
+		row.Active, row.ActivePID, row.InactiveSince, row.Busy = true, info.User.ID, time.Time{}, info.User != o.client
+	}
+	if logical := info.Logical; logical != nil {
+		row.Type, row.Plugin, row.Database = "logical", "pgoutput", logical.Database
+		row.Confirmed, row.Failover, row.Conflicting = info.Flushed, logical.Failover, new(false)
+	}
+	if info.Invalidated {
+		row.WALStatus, row.Invalidation = "lost", "wal_removed"
+	} else if info.Flushed != 0 {
+		row.WALStatus = "reserved"
+	}
+	return row
+}
+
+func (o *Overlay) senderRow(stream slots.Stream, statistics bool) senderRow {
+	client := stream.Client
+	row := senderRow{PID: client.ID, Role: client.Role, ApplicationName: client.ApplicationName}
+	if stream.Slot == "" {
+		row.Xmin = stream.Horizon.Xmin.XID()
+	}
+	if statistics || client.Role == o.client.Role {
+		address, _ := netip.ParseAddrPort(client.Address)
+		row.Address, row.Port, row.Start = address.Addr(), address.Port(), stream.Since
+	}
+	if statistics {
+		row.State, row.Priority, row.SyncState, row.ReplyTime = "streaming", new(0), "async", stream.LastReply
+		row.Sent, row.Write, row.Flush, row.Replay = stream.Sent, stream.Status.Write, stream.Status.Flush, stream.Status.Apply
+	}
+	return row
+}

@@ -1,0 +1,68 @@
+package retention
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// feedTrimInterval spaces out routine trims of feeds. Each one flushes a memtable.
+const feedTrimInterval = 5 * time.Second
+
+// walReserve returns the part of the limit that feeds leave for WAL.
+func (k *Keeper) walReserve() uint64 {
+	if !k.spool.WAL().View().Started() {
+		return 0
+	}
+	return k.MaxSize() / 4
+}
+
+// passFeeds runs after WAL has been trimmed, so feeds are the last to give up spool.retain.
+func (k *Keeper) passFeeds() (err error) {
+	limit := k.Feeds.limit(k.MaxSize() - min(k.MaxSize(), max(k.spool.WAL().Size(), k.walReserve())))
+	// WAL that holds more than its share does not stop feeds that are within theirs.
+	limit = max(limit, k.MaxSize()/4)
+	if over := k.feeds.Size() > limit; over || time.Since(k.feedsTrimmed) >= feedTrimInterval {
+		k.feedsTrimmed = time.Now()
+		for _, feed := range k.feeds.List() {
+			err = errors.Join(err, k.trimFeed(feed, over))
+		}
+	}
+	full := k.feeds.Size() > limit
+	if full && k.config.WhenFull == config.Evict {
+		return errors.Join(err, k.evictFromLargestFeed())
+	}
+	k.Feeds.full.Store(full)
+	return err
+}
+
+func (k *Keeper) trimFeed(feed *feeds.Feed, over bool) error {
+	return feed.WithLog(func(log *spool.FeedLog) (err error) {
+		wanted := protocol.MaxLSN
+		if !over {
+			if wanted, err = log.ReceivedBefore(time.Now().Add(-k.config.Retain)); err != nil {
+				return err
+			}
+		}
+		return k.slots.WhileTrimmingFeed(feed.ID, func(needed protocol.LSN) error {
+			if needed == 0 && feed.Record().KeepUntil.IsZero() {
+				return nil // It is about to get its first slot, or to be deleted.
+			}
+			return log.Trim(min(wanted, cmp.Or(needed, wanted)))
+		})
+	})
+}
+
+func (k *Keeper) evictFromLargestFeed() error {
+	all := k.feeds.List()
+	if err := k.slots.Store(); err != nil || len(all) == 0 {
+		return err
+	}
+	return k.slots.EvictFromFeed(slices.MaxFunc(all, func(a, b *feeds.Feed) int { return cmp.Compare(a.Size(), b.Size()) }).ID)
+}

@@ -1,0 +1,199 @@
+package slots
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// mergePatience is how long a feed may take to come level with one that it is to replace.
+const mergePatience = 200 * time.Millisecond
+
+// feedUse says who depends on a feed.
+type feedUse struct {
+	// slots are served from it from some point on, and legs only up to one.
+	slots, legs []protocol.SlotName
+	// log says that a stream, or a stored slot, still refers to it.
+	log bool
+}
+
+func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for name, s := range r.slots {
+		switch {
+		case !fed(s.Slot):
+		case s.Logical.Feed == id:
+			use.slots = append(use.slots, name)
+		case slices.ContainsFunc(s.Logical.Legs, func(leg feedback.Leg) bool { return leg.Feed == id }):
+			use.legs = append(use.legs, name)
+		}
+		use.log = use.log || fed(s.stored) && s.stored.Logical.Needs(id, 1) != 0
+	}
+	for l := range r.leases {
+		use.log = use.log || l.reading == id
+	}
+	slices.Sort(use.slots)
+	slices.Sort(use.legs)
+	return use
+}
+
+// SlotsOf returns the slots that need a feed, by name.
+func (r *Registry) SlotsOf(id feedback.FeedID) []protocol.SlotName {
+	use := r.useOf(id)
+	return slices.Sorted(slices.Values(append(use.slots, use.legs...)))
+}
+
+// tendFeeds merges, retires and deletes feeds. The caller holds moving.
+func (r *Registry) tendFeeds(ctx context.Context) error {
+	err := r.pruneLegs()
+	for _, feed := range r.Feeds.List() {
+		err = errors.Join(err, r.merge(ctx, feed), r.retireIfUnused(ctx, feed))
+	}
+	return err
+}
+
+// pruneLegs forgets the legs that consumers have passed.
+func (r *Registry) pruneLegs() error {
+	r.mu.Lock()
+	pruned := false
+	for _, s := range r.slots {
+		if !fed(s.Slot) {
+			continue
+		}
+		pos := s.Flushed
+		if s.lease != nil {
+			pos = min(pos, protocol.LSN(s.lease.sent.Load()))
+		}
+		if rest := s.Logical.From(pos); len(rest.Legs) < len(s.Logical.Legs) {
+			pruned = true
+			r.rerouteLocked(s, func(next *spool.Subscription) { next.Route = rest })
+		}
+	}
+	r.mu.Unlock()
+	if pruned {
+		return r.Store()
+	}
+	return nil
+}
+
+// merge moves a feed's slots to another with the same key, if one protects them all and
+// has caught up. Of two that could replace each other, the one with more history stays.
+func (r *Registry) merge(ctx context.Context, feed *feeds.Feed) error {
+	if feed.Record().Phase != spool.FeedReceiving {
+		return nil
+	}
+	for _, other := range r.Feeds.Healthy(feed.Key) {
+		if other == feed || feed.Healthy() && other.Cover().Start > feed.Cover().Start && r.mayAbsorb(feed, other) || !r.mayAbsorb(other, feed) {
+			continue
+		}
+		_, end := feed.Range()
+		waiting, cancel := context.WithTimeout(ctx, mergePatience)
+		other.Await(waiting, end)
+		cancel()
+		if _, otherEnd := other.Range(); otherEnd >= end {
+			return r.absorb(other, feed)
+		}
+	}
+	return nil
+}
+
+func (r *Registry) mayAbsorb(survivor, feed *feeds.Feed) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	needed := r.feedNeededLocked(feed.ID).Value
+	if needed == 0 {
+		needed, _ = feed.Range() // Its history is all that it is kept for.
+	}
+	return survivor.Cover().Protects(needed, r.Config.Upstream.Ack)
+}
+
+func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
+	if !r.mayAbsorb(survivor, feed) {
+		return nil
+	}
+	r.Log.Info("merging a feed into another with the same key", feedField(feed), zap.String("into", string(survivor.Slot)))
+	if keep := feed.Record().KeepUntil; keep.After(survivor.Record().KeepUntil) {
+		if err := survivor.KeepUntil(keep); err != nil {
+			return err
+		}
+	}
+	err := r.change(func() error {
+		for _, s := range r.slots {
+			if fed(s.Slot) {
+				r.rerouteLocked(s, func(next *spool.Subscription) { next.Route = next.Replace(feed.ID, survivor.ID) })
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return r.Feeds.Stop(feed)
+}
+
+// retireIfUnused takes a feed as far towards its end as its use allows.
+func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
+	use, record := r.useOf(feed.ID), feed.Record()
+	// Under AckDownstream the upstream keeps what a consumer lacks, and it takes a slot to do so.
+	if len(use.slots) > 0 || len(use.legs) > 0 && r.Config.Upstream.Ack == feedback.AckDownstream && feed.Healthy() ||
+		feed.Healthy() && time.Now().Before(record.KeepUntil) {
+		return nil
+	}
+	if record.Phase != spool.FeedRetired {
+		// A crash must not bring back a slot whose feed is gone.
+		if err := errors.Join(r.Store(), ctx.Err()); err != nil {
+			return err
+		}
+		if err := r.Feeds.Stop(feed); err != nil {
+			return err
+		}
+		if err := r.Feeds.Retire(ctx, feed); err != nil {
+			return err
+		}
+	}
+	if use = r.useOf(feed.ID); len(use.legs) > 0 || use.log {
+		return nil
+	}
+	return r.Feeds.Delete(feed)
+}
+
+// linger keeps the feed of a slot that is being dropped for spool.retain.
+func (r *Registry) linger(record spool.Slot) error {
+	if !fed(record) || r.Config.Spool.Retain == 0 {
+		return nil
+	}
+	return r.Feeds.Get(record.Logical.Feed).KeepUntil(time.Now().Add(r.Config.Spool.Retain))
+}
+
+// DropFeed ends a feed that no slot needs, without waiting for spool.retain.
+func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
+	if err := r.moving.Acquire(ctx, 1); err != nil {
+		return context.Cause(ctx)
+	}
+	defer r.moving.Release(1)
+	if r.Feeds.Get(feed.ID) == nil {
+		return nil
+	}
+	if users := r.SlotsOf(feed.ID); len(users) > 0 {
+		return protocol.Errorf(protocol.ObjectInUse, "feed %q is needed by replication slot %q", feed.Slot, users[0]).
+			WithHint("Drop or release its slots first.")
+	}
+	if err := feed.KeepUntil(time.Time{}); err != nil {
+		return err
+	}
+	if err := r.retireIfUnused(ctx, feed); err != nil {
+		return protocol.Describe(err).WithHint("The relay keeps trying.")
+	}
+	return nil
+}

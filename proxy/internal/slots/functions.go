@@ -1,0 +1,154 @@
+package slots
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// CheckNewName says whether a logical slot of that name may be created on the upstream.
+func (r *Registry) CheckNewName(name protocol.SlotName) error {
+	if r.Dialer.Owns(name) {
+		return duplicate(name).WithDetail(ownSlotDetail)
+	}
+	if record, found := r.record(name); found && (!record.Phase.Mark() || record.Phase == spool.SlotDropping) {
+		return duplicate(name)
+	}
+	return nil
+}
+
+// NoteCreated records that a permanent logical slot was created on the upstream, so that
+// it is listed until it is taken over.
+func (r *Registry) NoteCreated(name protocol.SlotName, database string) error {
+	if err := r.forgetMark(name); err != nil || tableSyncSlot.MatchString(string(name)) {
+		return err
+	}
+	s := &slot{
+		Slot:    spool.Slot{Name: name, Phase: spool.SlotUpstream, Logical: &spool.Subscription{Database: database}, InactiveSince: time.Now()},
+		retryAt: time.Now().Add(markRetry),
+	}
+	return r.change(func() error {
+		_ = r.addLocked(s) // At the limit it goes unlisted.
+		return nil
+	})
+}
+
+// checkCreated forgets a slot that was created on the upstream, if it is gone there.
+func (r *Registry) checkCreated(ctx context.Context, record spool.Slot) {
+	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: record.Logical.Database})
+	gone := protocol.CodeOf(err) == protocol.InvalidCatalogName
+	if err == nil {
+		defer conn.Close()
+		slot, err := conn.InspectLogicalSlot(record.Name)
+		gone = err == nil && !slot.Exists
+	}
+	if gone {
+		_ = r.forgetMark(record.Name) // The next look tries again.
+	}
+}
+
+// editIdle changes a slot that no other client is using.
+func (r *Registry) editIdle(client *Client, name protocol.SlotName, change func(*slot) error) error {
+	if r.Dialer.Owns(name) {
+		return ownSlot(name)
+	}
+	return r.change(func() error {
+		switch s := r.slots[name]; {
+		case s == nil || s.Phase.Mark():
+			return ErrNotHere
+		case s.user(client) != nil:
+			return active(name, s.user(client))
+		case s.Invalidated:
+			return invalidated(name)
+		default:
+			return change(s)
+		}
+	})
+}
+
+// Alter runs ALTER_REPLICATION_SLOT, or returns ErrNotHere.
+func (r *Registry) Alter(client *Client, command protocol.AlterSlot) error {
+	return r.editIdle(client, command.Name, func(s *slot) error {
+		if s.Logical == nil {
+			return protocol.Errorf(protocol.FeatureNotSupported, "cannot use ALTER_REPLICATION_SLOT with a physical replication slot")
+		}
+		failover := s.Logical.Failover
+		for _, option := range command.Options {
+			on, err := option.Boolean()
+			switch {
+			case err != nil:
+				return err
+			case option.Name == "failover":
+				failover = on
+			case option.Name != "two_phase":
+				return protocol.Errorf(protocol.InternalError, "unrecognized option: %s", option.Name)
+			case on:
+				return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay cannot be two-phase").
+					WithHint("Put it back on the upstream with walrelay slot release.")
+			}
+		}
+		r.rerouteLocked(s, func(next *spool.Subscription) { next.Failover = failover })
+		return nil
+	})
+}
+
+// Advance moves a slot forward, or returns ErrNotHere.
+func (r *Registry) Advance(client *Client, name protocol.SlotName, to protocol.LSN) error {
+	return r.editIdle(client, name, func(s *slot) error {
+		switch {
+		case s.Flushed == 0:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q cannot be advanced", name).
+				WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
+		case to < s.Flushed:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot to %s, minimum is %s", to, s.Flushed)
+		}
+		s.Flushed, s.Replayed = to, 0
+		r.tellFeedsLocked(s)
+		return nil
+	})
+}
+
+// Copy is what the SQL functions that copy a slot are asked.
+type Copy struct {
+	From, To protocol.SlotName
+	Logical  bool
+	// Temporary is nil to go by the source, and Plugin empty.
+	Temporary *bool
+	Plugin    string
+}
+
+// Copy makes a slot at another's position, or returns ErrNotHere.
+func (r *Registry) Copy(client *Client, c Copy) error {
+	if err := c.To.Validate(); err != nil {
+		return err
+	}
+	if err := errors.Join(r.CheckNewName(c.To), r.forgetMark(c.To)); err != nil {
+		return err
+	}
+	return r.change(func() error {
+		source := r.slots[c.From]
+		switch {
+		case source == nil || source.Phase.Mark():
+			return ErrNotHere
+		case c.Logical != (source.Logical != nil):
+			return protocol.Errorf(protocol.FeatureNotSupported, "cannot copy replication slot %q as a slot of the other type", c.From)
+		case source.Flushed == 0:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy a replication slot that doesn't reserve WAL")
+		case c.Plugin != "" && c.Plugin != "pgoutput":
+			return protocol.Errorf(protocol.FeatureNotSupported, "a copy of a slot in the relay cannot have another output plugin")
+		}
+		s := &slot{Slot: spool.Slot{
+			Name: c.To, Phase: spool.SlotOwned, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon, InactiveSince: time.Now(),
+		}}
+		if c.Temporary == nil && source.owner != nil || c.Temporary != nil && *c.Temporary {
+			s.owner = client
+		}
+		if c.Logical {
+			r.rerouteLocked(s, func(next *spool.Subscription) { next.Failover = false })
+		}
+		return r.addLocked(s)
+	})
+}

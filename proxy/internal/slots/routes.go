@@ -1,0 +1,137 @@
+package slots
+
+import (
+	"slices"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/sender"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// needs returns from where on a slot needs a feed, or zero.
+func needs(s spool.Slot, id feedback.FeedID) protocol.LSN {
+	if !fed(s) {
+		return 0
+	}
+	return s.Logical.Needs(id, s.Flushed)
+}
+
+// rerouteLocked replaces a logical slot's subscription with a changed copy.
+func (r *Registry) rerouteLocked(s *slot, change func(*spool.Subscription)) {
+	r.tellFeedsLocked(s)
+	next := *s.Logical
+	if change(&next); len(next.Legs) == 0 {
+		next.Tables = nil
+	}
+	s.Logical = &next
+	r.tellFeedsLocked(s)
+	if s.lease != nil {
+		signal(s.lease.rerouted)
+	}
+}
+
+// tellFeedsLocked has a slot's feeds, if it has any, look at their claims again.
+func (r *Registry) tellFeedsLocked(s *slot) {
+	if s.Logical == nil {
+		return
+	}
+	for _, leg := range append(slices.Clip(s.Logical.Legs), feedback.Leg{Feed: s.Logical.Feed}) {
+		if feed := r.Feeds.Get(leg.Feed); feed != nil {
+			feed.ClaimsChanged()
+		}
+	}
+}
+
+// FeedSummary returns the oldest claims on a feed.
+func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
+	var claims []feedback.Claim
+	r.mu.Lock()
+	for _, s := range r.slots {
+		if from := needs(s.Slot, id); from != 0 {
+			claims = append(claims, feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: from, Replayed: s.Replayed})
+		}
+	}
+	r.mu.Unlock()
+	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
+}
+
+// FeedFailed has a feed's streams look at their source again.
+func (r *Registry) FeedFailed(id feedback.FeedID) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for l := range r.leases {
+		if l.reading == id {
+			signal(l.rerouted)
+		}
+	}
+}
+
+// feedNeededLocked returns the oldest position of a feed that must stay, also after a crash.
+func (r *Registry) feedNeededLocked(id feedback.FeedID) (oldest feedback.Oldest[protocol.LSN]) {
+	for _, s := range r.slots {
+		oldest.Lower(needs(s.Slot, id), string(s.Name))
+		oldest.Lower(needs(s.stored, id), string(s.Name))
+		// A consumer can confirm more than it has been sent.
+		if l := s.lease; l != nil && fed(s.Slot) && !l.evicted {
+			oldest.Lower(s.Logical.Needs(id, protocol.LSN(l.sent.Load())), string(s.Name))
+		}
+	}
+	return oldest
+}
+
+// WhileTrimmingFeed is WhileTrimming for a feed.
+func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed protocol.LSN) error) error {
+	r.trimMu.Lock()
+	defer r.trimMu.Unlock()
+	r.mu.Lock()
+	needed := r.feedNeededLocked(id).Value
+	r.mu.Unlock()
+	return trim(needed)
+}
+
+// EvictFromFeed invalidates the slots that need the oldest part of a feed.
+func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
+	return r.change(func() error {
+		s := r.slots[protocol.SlotName(r.feedNeededLocked(id).Holder)]
+		if s == nil {
+			return nil
+		}
+		if s.lease != nil {
+			s.lease.evictLocked()
+		}
+		r.invalidateLocked(s)
+		return nil
+	})
+}
+
+// Position returns where a logical stream starts that asks for pos.
+func (l *Lease) Position(pos protocol.LSN) protocol.LSN {
+	l.registry.mu.Lock()
+	defer l.registry.mu.Unlock()
+	pos = max(pos, l.slot.Flushed)
+	l.Sent(pos)
+	return pos
+}
+
+// Rerouted has a value whenever Source may have changed since it was last received from.
+func (l *Lease) Rerouted() <-chan struct{} { return l.rerouted }
+
+// Source returns what a logical stream reads at pos. The log stays open until the next
+// call, or Close.
+func (l *Lease) Source(pos protocol.LSN) (sender.Source, error) {
+	r := l.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !fed(l.slot.Slot) {
+		return sender.Source{}, invalidated(l.slot.Name)
+	}
+	leg := l.slot.Logical.At(pos)
+	feed := r.Feeds.Get(leg.Feed)
+	l.reading = leg.Feed
+	source := sender.Source{Log: feed.Log(), Until: leg.Until, Has: feed.Key, Wants: *l.key, Tables: l.slot.Logical.Tables}
+	if leg.Until == protocol.MaxLSN {
+		source.Failure = feed.Status().Failure
+	}
+	return source, nil
+}

@@ -1,0 +1,143 @@
+package upstream
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// The commands in this file need a connection in Logical mode. They are ones that a
+// relay understands too, so that it can be the upstream.
+
+// advanceTimeout is how long the upstream may read WAL to advance a slot.
+const advanceTimeout = 10 * time.Minute
+
+// LogicalSlot describes a slot on the upstream.
+type LogicalSlot struct {
+	// Exists is false for a physical slot, too.
+	Exists bool
+	// Usable says that it is a permanent pgoutput slot of this database, and neither
+	// two-phase, synchronized from elsewhere nor invalidated.
+	Usable    bool
+	Active    bool
+	Failover  bool
+	Confirmed protocol.LSN
+}
+
+// logicalSlotQuery goes through JSON, since not every version has every column.
+const logicalSlotQuery = `SELECT plugin = 'pgoutput' AND database = pg_catalog.current_database() AND NOT temporary AND NOT two_phase ` +
+	`AND restart_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT j @> '{"synced": true}' AND NOT j @> '{"conflicting": true}', ` +
+	`active, j @> '{"failover": true}', confirmed_flush_lsn FROM pg_catalog.pg_replication_slots s, pg_catalog.to_jsonb(s) j ` +
+	`WHERE slot_type = 'logical' AND slot_name = '%s'`
+
+var logicalSlotPattern = regexp.MustCompile("^" + strings.Replace(regexp.QuoteMeta(logicalSlotQuery), "%s", "([a-z0-9_]+)", 1) + "$")
+
+// InspectedSlot returns the slot that sql is about, if it is InspectLogicalSlot's query.
+// A relay answers that itself, so that one downstream can drain it during an outage.
+func InspectedSlot(sql string) (name protocol.SlotName, found bool) {
+	if match := logicalSlotPattern.FindStringSubmatch(sql); match != nil {
+		return protocol.SlotName(match[1]), true
+	}
+	return "", false
+}
+
+// Row returns the answer to InspectLogicalSlot's query.
+func (s LogicalSlot) Row() []protocol.Field {
+	flag := func(name string, value bool) protocol.Field {
+		return protocol.NewField(name, protocol.Text, strconv.FormatBool(value)[:1])
+	}
+	return []protocol.Field{
+		flag("usable", s.Usable), flag("active", s.Active), flag("failover", s.Failover),
+		protocol.NewField("confirmed_flush_lsn", protocol.Text, s.Confirmed.String()),
+	}
+}
+
+// InspectLogicalSlot looks a slot up without changing it.
+func (c *Conn) InspectLogicalSlot(name protocol.SlotName) (LogicalSlot, error) {
+	if name.Validate() != nil {
+		return LogicalSlot{}, nil //nolint:nilerr // No slot can have that name, and any other needs no escaping.
+	}
+	result, err := c.exec(fmt.Sprintf(logicalSlotQuery, name))
+	if err != nil || len(result) < 4 {
+		return LogicalSlot{}, err
+	}
+	slot := LogicalSlot{Exists: true, Active: result[1] == "t", Failover: result[2] == "t"}
+	if result[3] != "" { // It has none while it is being created.
+		slot.Usable = result[0] == "t"
+		slot.Confirmed, err = protocol.ParseLSN(result[3])
+	}
+	return slot, err
+}
+
+// OwnSlots returns the upstream's slots that have a name of the relay's.
+func (c *Conn) OwnSlots() (names []protocol.SlotName, err error) {
+	rows, err := c.Query(fmt.Sprintf("SELECT slot_name FROM pg_catalog.pg_replication_slots WHERE slot_name ~ '%s'", c.dialer.OwnSlots()))
+	for _, row := range rows {
+		names = append(names, protocol.SlotName(row[0]))
+	}
+	return names, err
+}
+
+// CopyLogicalSlot makes a permanent copy, which is neither two-phase nor for failover.
+// Both names must be valid.
+func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
+	_, err := c.exec(fmt.Sprintf("SELECT FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', false)", from, to))
+	return err
+}
+
+// AdvanceLogicalSlot moves an inactive slot up to pos unless it is there already, and
+// returns where it stands.
+func (c *Conn) AdvanceLogicalSlot(ctx context.Context, name protocol.SlotName, pos protocol.LSN) (protocol.LSN, error) {
+	slot, err := c.InspectLogicalSlot(name)
+	if err == nil && !slot.Exists {
+		err = protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist on the upstream", name)
+	}
+	if err != nil || slot.Confirmed >= pos {
+		return slot.Confirmed, err
+	}
+	defer c.BindReads(ctx, advanceTimeout)()
+	result, err := c.queryRow(fmt.Sprintf("SELECT end_lsn FROM pg_catalog.pg_replication_slot_advance('%s', '%s')", name, pos), 1)
+	if err != nil {
+		return 0, err
+	}
+	return protocol.ParseLSN(result[0])
+}
+
+// SetFailover has standbys synchronize an inactive slot, or not, where the upstream can do that.
+func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
+	if c.MajorVersion() < 17 || c.Parameters()["in_hot_standby"] == "on" {
+		return nil
+	}
+	_, err := c.exec(fmt.Sprintf("ALTER_REPLICATION_SLOT %s (FAILOVER %t)", name.Quoted(), on))
+	return err
+}
+
+// PublishedTables returns the tables of some publications, sorted, with all their
+// partitions and ancestors: another publication may send the same rows under those.
+func (c *Conn) PublishedTables(publications []string) (tables []protocol.RelationID, err error) {
+	names := make([]string, len(publications))
+	for i, name := range publications {
+		// In hex, since quoting depends on the encoding.
+		names[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", name)
+	}
+	rows, err := c.Query(`SELECT DISTINCT r.relid::pg_catalog.oid
+		FROM pg_catalog.pg_publication p, pg_catalog.pg_get_publication_tables(p.pubname::pg_catalog.text) t, LATERAL (
+			SELECT t.relid::pg_catalog.regclass UNION SELECT relid FROM pg_catalog.pg_partition_tree(t.relid)
+			UNION SELECT relid FROM pg_catalog.pg_partition_ancestors(t.relid)) r
+		WHERE p.pubname::pg_catalog.text IN (` + strings.Join(names, ", ") + ")")
+	for _, row := range rows {
+		id, err := strconv.ParseUint(row[0], 10, 32)
+		if err != nil {
+			return nil, err
+		}
+		tables = append(tables, protocol.RelationID(id))
+	}
+	slices.Sort(tables)
+	return tables, err
+}

@@ -1,0 +1,190 @@
+package spool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// FeedLog is a feed's items: whole transactions, in commit order and without a gap.
+// One goroutine at a time may use a FeedWriter. Everything else is safe for concurrent use.
+type FeedLog struct {
+	db *pebble.DB
+
+	// viewMu orders the writers of view. It is never held during I/O.
+	viewMu sync.Mutex
+	view   atomic.Pointer[FeedView]
+}
+
+// FeedView is a feed's log at one moment. It is immutable and pins no files.
+type FeedView struct {
+	// The log has every item whose position is in [Start, End).
+	Start, End protocol.LSN
+	// recent are the last blocks, if they were small and whole.
+	recent  []block
+	changed chan struct{}
+}
+
+// Changed is closed once there is a newer view.
+func (v *FeedView) Changed() <-chan struct{} { return v.changed }
+
+func (s *Spool) feedPath(id feedback.FeedID) string {
+	return s.fs.PathJoin(s.dir, feedsDir, fmt.Sprint(id))
+}
+
+// CreateFeedLog makes an empty log that begins at feed.Begin.
+func (s *Spool) CreateFeedLog(feed Feed) (*FeedLog, error) { return s.openFeedLog(feed, true) }
+
+// OpenFeedLog opens a log, and discards any item that was half written.
+func (s *Spool) OpenFeedLog(feed Feed) (*FeedLog, error) { return s.openFeedLog(feed, false) }
+
+func (s *Spool) openFeedLog(feed Feed, fresh bool) (*FeedLog, error) {
+	// Each has its own cache, which cannot grow to make room for more memtables.
+	cache := pebble.NewCache(feedCacheSize)
+	defer cache.Unref()
+	env := environment{fs: s.fs, cache: cache, log: s.log, fresh: fresh}
+	options := env.logOptions(feedMemTableSize)
+	options.MaxOpenFiles = feedOpenFiles
+	db, err := pebble.Open(s.feedPath(feed.ID), options)
+	if err != nil {
+		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
+	}
+	l := &FeedLog{db: db}
+	if err := l.recover(feed.Begin); err != nil {
+		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.Close())
+	}
+	return l, nil
+}
+
+func (l *FeedLog) recover(begin protocol.LSN) error {
+	view, unfinished := &FeedView{Start: begin, End: begin, changed: make(chan struct{})}, false
+	err := scan(l.db, nil, nil, func(iter *pebble.Iterator) error {
+		if !iter.First() {
+			return nil
+		}
+		first, err := decodeBlock(iter)
+		if err != nil || !iter.Last() {
+			return err
+		}
+		last, err := decodeBlock(iter)
+		view.Start, view.End, unfinished = first.from, max(last.from, last.end), last.end == 0
+		return err
+	})
+	l.view.Store(view)
+	if err == nil && unfinished {
+		return l.discardFrom(view.End)
+	}
+	return err
+}
+
+func (l *FeedLog) discardFrom(pos protocol.LSN) error {
+	return l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()})
+}
+
+// DeleteFeed removes a feed's record and its log, which must be closed.
+func (s *Spool) DeleteFeed(id feedback.FeedID) error {
+	if err := s.catalog.remove(feedKey(id)); err != nil {
+		return err
+	}
+	return s.fs.RemoveAll(s.feedPath(id))
+}
+
+// removeStrayFeeds finishes what a crash left of DeleteFeed.
+func (s *Spool) removeStrayFeeds() error {
+	names, err := s.fs.List(s.fs.PathJoin(s.dir, feedsDir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	feeds, feedsErr := s.catalog.Feeds()
+	next, nextErr := s.catalog.NextFeedID()
+	if err := errors.Join(err, feedsErr, nextErr); err != nil {
+		return err
+	}
+	// Only numbers that the catalog gave out: any other log is one that it has lost.
+	for id := feedback.FeedID(1); id < next; id++ {
+		if slices.Contains(names, fmt.Sprint(id)) && !slices.ContainsFunc(feeds, func(f Feed) bool { return f.ID == id }) {
+			err = errors.Join(err, s.fs.RemoveAll(s.feedPath(id)))
+		}
+	}
+	return err
+}
+
+// View returns the log's present state.
+func (l *FeedLog) View() *FeedView { return l.view.Load() }
+
+func (l *FeedLog) publish(change func(*FeedView)) {
+	l.viewMu.Lock()
+	defer l.viewMu.Unlock()
+	old := l.view.Load()
+	next := *old
+	next.changed = make(chan struct{})
+	change(&next)
+	l.view.Store(&next)
+	close(old.changed)
+}
+
+// blockAt returns a block of the stretch that holds pos, without its entries.
+func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
+	err = scan(l.db, nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
+		if !iter.Last() {
+			return ErrMissing
+		}
+		found, err = decodeBlock(iter)
+		return err
+	})
+	found.entries = nil
+	return found, err
+}
+
+// Trim removes the blocks before the one that holds pos, and never the last one. Only
+// one goroutine may call it.
+func (l *FeedLog) Trim(pos protocol.LSN) error {
+	view := l.View()
+	if pos <= view.Start || view.End == view.Start {
+		return nil
+	}
+	first, err := l.blockAt(min(pos, view.End-1))
+	if err == nil && first.from > view.Start {
+		l.publish(func(v *FeedView) { v.Start = first.from })
+		err = l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{}.key(), End: cursor{from: first.from}.key()})
+	}
+	if err != nil {
+		return fmt.Errorf("trim a feed's log: %w", err)
+	}
+	return nil
+}
+
+// ReceivedBefore returns the position up to which the log arrived before that time.
+func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
+	view := l.View()
+	low, high := view.Start, view.End
+	for low < high {
+		b, err := l.blockAt(low + (high-low)/2)
+		switch {
+		case err != nil || b.end <= low:
+			return low, cmp.Or(err, ErrMissing)
+		case b.received.Before(limit):
+			low = b.end
+		default:
+			high = b.from
+		}
+	}
+	return low, nil
+}
+
+// Size returns the bytes on disk.
+func (l *FeedLog) Size() uint64 { return diskSize(l.db) }
+
+// Close releases the log. Nothing else may be using it.
+func (l *FeedLog) Close() error { return closeDB(l.db) }

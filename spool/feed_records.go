@@ -1,0 +1,96 @@
+package spool
+
+import (
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	feedPrefix    = "feed/"
+	feedSerialKey = "feed_serial"
+)
+
+// FeedKey is all that shapes a feed's content. It is immutable.
+type FeedKey struct {
+	Database string `json:"database"`
+	protocol.Selection
+	// Settings are those that shape text values, as far as the consumer set them.
+	Settings map[string]string `json:"settings,omitempty"`
+}
+
+// Equal reports whether two keys give the same stream.
+func (k FeedKey) Equal(other FeedKey) bool {
+	return k.Database == other.Database && k.Selection.Equal(other.Selection) && maps.Equal(k.Settings, other.Settings)
+}
+
+// FeedPhase says what a feed has on the upstream.
+type FeedPhase string
+
+const (
+	// FeedCreating is the intent to make an upstream slot. There is no log yet, and
+	// after a crash the feed is retired.
+	FeedCreating FeedPhase = "creating"
+	// FeedReceiving has a log and an upstream slot.
+	FeedReceiving FeedPhase = "receiving"
+	// FeedRetiring has an upstream slot that is to be dropped.
+	FeedRetiring FeedPhase = "retiring"
+	// FeedRetired has none. Its log stays while a slot needs it.
+	FeedRetired FeedPhase = "retired"
+)
+
+// Feed describes a spooled pgoutput stream.
+type Feed struct {
+	ID    feedback.FeedID `json:"id"`
+	Key   FeedKey         `json:"key"`
+	Phase FeedPhase       `json:"phase"`
+	// Begin is where the log began; zero if it never did.
+	Begin    protocol.LSN      `json:"begin,omitzero"`
+	SystemID protocol.SystemID `json:"system_id,string"`
+	History  protocol.History  `json:"history"`
+	// KeepUntil is how long it lives on without slots, since one was dropped.
+	KeepUntil time.Time `json:"keep_until,omitzero"`
+}
+
+// Subscription is the logical side of a slot. It is immutable.
+type Subscription struct {
+	Database string `json:"database"`
+	feedback.Route
+	// Tables are those of the slot's publications, sorted. They narrow the route's
+	// legs, and are nil once there are none.
+	Tables   []protocol.RelationID `json:"tables,omitempty"`
+	Failover bool                  `json:"failover,omitzero"`
+}
+
+type feedSerial struct {
+	Last feedback.FeedID `json:"last"`
+}
+
+func feedKey(id feedback.FeedID) string { return fmt.Sprintf("%s%010d", feedPrefix, id) }
+
+// Feeds returns every feed, by number.
+func (c *Catalog) Feeds() ([]Feed, error) { return listRecords[Feed](c, feedPrefix) }
+
+// NextFeedID returns a number that no feed has had. AddFeed uses it up.
+func (c *Catalog) NextFeedID() (feedback.FeedID, error) {
+	serial, err := getRecord[feedSerial](c, feedSerialKey)
+	return serial.Last + 1, err
+}
+
+// AddFeed creates a feed's record.
+func (c *Catalog) AddFeed(feed Feed) error {
+	return c.update(func(b *pebble.Batch) error {
+		if err := setRecord(b, feedSerialKey, feedSerial{Last: feed.ID}); err != nil {
+			return err
+		}
+		return setRecord(b, feedKey(feed.ID), feed)
+	})
+}
+
+// PutFeed replaces a feed's record.
+func (c *Catalog) PutFeed(feed Feed) error { return putRecord(c, feedKey(feed.ID), feed) }
