@@ -115,17 +115,13 @@ func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.Dr
 func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.SlotName) (idle <-chan struct{}, err error) {
 	// A slot that is not here may be on its way.
 	record, _ := r.record(name)
-	if record.Phase != spool.SlotOwned || record.Logical != nil {
+	moving := record.Phase != spool.SlotOwned || record.Logical != nil
+	if moving {
 		if err := r.moving.Acquire(ctx, 1); err != nil {
 			return nil, context.Cause(ctx)
 		}
 		defer r.moving.Release(1)
 		defer signal(r.moveWake)
-	}
-	if info, found := r.Find(name); found && !info.Temporary && info.User == nil {
-		if err := r.linger(info.Slot); err != nil {
-			return nil, err
-		}
 	}
 	err = r.remove(name, func(s *slot) error {
 		if user := s.user(client); user != nil {
@@ -158,7 +154,10 @@ func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.Sl
 		return nil, ErrNotHere
 	}
 	r.Log.Info("dropped a slot", slotField(name))
-	return nil, nil
+	if moving { // So its feed cannot have been retired yet.
+		err = r.linger(record)
+	}
+	return nil, err
 }
 
 var errHasTwin = errors.New("the slot's twin must be dropped first")

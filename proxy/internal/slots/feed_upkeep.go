@@ -168,7 +168,7 @@ func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
 	return r.Feeds.Delete(feed)
 }
 
-// linger keeps the feed of a slot that is being dropped for spool.retain.
+// linger keeps the feed of a slot that was just dropped for spool.retain.
 func (r *Registry) linger(record spool.Slot) error {
 	if !fed(record) || r.Config.Spool.Retain == 0 {
 		return nil
