@@ -2,7 +2,8 @@ package integration
 
 import (
 	"fmt"
-	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -130,46 +131,88 @@ func TestPublicationsChangeWhileASubscriberLags(t *testing.T) {
 	}
 }
 
-// Each round kills the relay at another point of a takeover, a merge or a change of key.
-func TestSlotMovesSurviveKills(t *testing.T) {
+func TestMistypedPublicationLosesNothing(t *testing.T) {
 	w := newWorld(t)
-	publisher := w.Publisher("log_statement = all")
-	publisher.Exec("CREATE PUBLICATION q FOR TABLE t")
-	relay, rng := w.Relay(publisher, "--spool-retain", "0"), rand.New(rand.NewPCG(3, 4))
-	const slots = 6
-	for i := range slots {
-		logicalSlot(publisher, fmt.Sprint("s", i))
-		publisher.Insert(1)
-	}
-	link := w.Link(publisher)
-	relay.Follow(link)
-	start := func(slot int, publication string) string {
-		return fmt.Sprintf("START_REPLICATION SLOT s%d LOGICAL 0/0 (proto_version '1', publication_names '%s')", slot, publication)
-	}
+	publisher := w.Publisher()
+	relay := w.Relay(publisher)
+	subscriber := w.Subscriber(relay, "s")
+	relay.AwaitSlot("s", "taken over", owned)
+	subscriber.Disable("s")
+	relay.AwaitFed(publisher.Insert(100))
 
-	// Newest first, so that no feed covers the next one.
-	for _, publication := range []string{"p", "q"} {
-		for slot := slots - 1; slot >= 0; slot-- {
-			for range 2 {
-				relay.AwaitState("streaming")
-				c, tripped := w.ConnectLogical(relay), link.StallAfter(rng.IntN(45))
-				c.Send(&pgproto3.Query{String: start(slot, publication)})
-				w.Until("the link stalls", func() bool { publisher.Exec("SELECT pg_current_xact_id()"); return tripped() })
-				relay.Kill()
-				link.Switch(publisher)
-				relay.Start()
-			}
-		}
-	}
+	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION typo WITH (refresh = false); ALTER SUBSCRIPTION s ENABLE")
+	subscriber.AwaitLog(`publication "typo" does not exist`)
+	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p WITH (refresh = false)")
 
+	subscriber.AwaitEqual(publisher)
+}
+
+func TestBacklogUnderAnotherPartitionIsRefused(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	publisher.Exec(`CREATE TABLE root (id int) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF root DEFAULT;
+		ALTER PUBLICATION p ADD TABLE root; CREATE PUBLICATION q FOR TABLE root WITH (publish_via_partition_root)`)
+	relay := w.Relay(publisher)
+	takenOver(w, publisher, relay, "s")
+	publisher.Exec("INSERT INTO root VALUES (1)")
+
+	c := w.ConnectLogical(relay).Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')")
+
+	equal(t, "under the root", c.Read(), "ERROR 55000; ready")
+	equal(t, "as before", w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(publisher.Flushed()).Kinds(), "BRIC")
+}
+
+func TestBacklogFollowsChangedOptionsWhereItCan(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	relay := w.Relay(publisher)
+	takenOver(w, publisher, relay, "s", "messages 'true'")
+	publisher.Exec("SELECT pg_logical_emit_message(false, 'a', 'b'); SELECT pg_logical_emit_message(true, 'a', 'b'); INSERT INTO t VALUES (-1)")
+	publisher.Exec("SELECT pg_replication_origin_create('o'); SELECT pg_replication_origin_session_setup('o'); COMMIT; INSERT INTO t VALUES (-2)")
 	end := publisher.Insert(1)
-	for slot := range slots {
-		c := w.ConnectLogical(relay)
-		w.Until("a stream", func() bool { return c.Run("%s", start(slot, "q")) == "copy both" })
-		equal(t, fmt.Sprint("rows for s", slot), strings.Count(c.ReadTo(end).Kinds(), "I"), slots-slot+1)
-		c.Report(protocol.StandbyStatus{Flush: end}, protocol.Horizon{})
+	stream := func(connection string, options ...string) *harness.Client {
+		relay.AwaitSlot("s", "inactive", inactive)
+		return w.ConnectLogical(relay, connection).StartChanges("s", 0, options...)
 	}
-	publisher.Await(logicalSlots, string(relay.AwaitFeeds(1)[0].Name))
+	expect := func(c *harness.Client, want string) {
+		t.Helper()
+		equal(t, "messages", strings.ReplaceAll(c.ReadTo(end).Kinds(), "BC", ""), want)
+		c.Close()
+	}
+
+	expect(stream("", "binary 'true'"), "BRICBOICBIC")
+	if site.Version >= 16 {
+		expect(stream("", "origin 'none'"), "BRICBIC")
+	}
+	equal(t, "another encoding", stream("client_encoding=latin1").Read(), "ERROR 55000; ready")
+}
+
+func TestFeedStopsAtAFork(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher("wal_keep_size = 1GB")
+	publisher.Exec("CREATE PUBLICATION q FOR TABLE t")
+	link := w.Link(publisher)
+	relay := w.NewRelay(link, "--upstream-physical", "false")
+	relay.Start()
+	takenOver(w, publisher, relay, "s")
+	// A copy of the stopped publisher has the feed's slot, and then takes another course.
+	publisher.Stop()
+	dir := w.Path("heir")
+	w.CopyDir(publisher.Dir, dir)
+	w.Must(os.WriteFile(filepath.Join(dir, "standby.signal"), nil, 0o666))
+	publisher.Start()
+	relay.AwaitFed(publisher.Insert(2))
+	heir := w.ServerIn(dir)
+	heir.Promote()
+	heir.Insert(1000)
+
+	link.Switch(heir)
+
+	c := w.ConnectLogical(relay).StartChanges("s", 0)
+	equal(t, "the stream", c.Read()+" "+c.Kinds(), "ERROR 55000; ready BRIIC")
+	contains(t, c.Error.Message, "forked at")
+	equal(t, "another key", c.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"), "ERROR 55000; ready")
+	contains(t, relay.Try("slot", "release", "s").Stderr, "forked at")
 }
 
 func TestFeedErrorComesAfterTheSpoolAndSparesOthers(t *testing.T) {
@@ -225,7 +268,8 @@ func TestFeedErrorComesAfterTheSpoolAndSparesOthers(t *testing.T) {
 			equal(t, "the stream", stream.Read(), fmt.Sprintf("ERROR %s; ready", c.code))
 			contains(t, stream.Error.Message, cause)
 			equal(t, "what came first", strings.ReplaceAll(stream.Kinds(), "CB", ""), "BRIIC")
-			contains(t, relay.Run("status"), "failed", cause)
+			contains(t, relay.Run("status"), "s: its feed has failed", cause)
+			equal(t, "lost", outcome(w.Login(relay), harness.SlotQuery("s", "wal_status")) == "lost", c.code != protocol.UndefinedObject)
 			const q = "SLOT %s LOGICAL 0/0 (proto_version '1', publication_names 'q')"
 			contains(t, w.ConnectLogical(relay).Start(q, "other").ReadTo(end).Kinds(), "BRIC")
 

@@ -30,6 +30,8 @@ func sameMessage(a, b protocol.XLogData) bool {
 type transcript struct {
 	lines []string
 	end   protocol.LSN
+	// direct allows for the stray messages of PostgreSQL 18.
+	direct bool
 }
 
 // add takes in what one connection brought, and drops a last item that is cut short.
@@ -41,6 +43,9 @@ func (tr *transcript) add(t *testing.T, changes []protocol.XLogData) {
 		definitions = map[uint32]string{}
 	)
 	for _, m := range changes {
+		if protocol.OutputKind(m.Data[0]) == protocol.OutStreamAbort && tr.direct {
+			continue
+		}
 		message, err := pglogrepl.Parse(m.Data)
 		if err != nil {
 			t.Fatal(err)
@@ -154,9 +159,12 @@ func TestStreamEqualsADirectSlots(t *testing.T) {
 			wait, rng := writeAtRandom(w, publisher, uint64(seed), 250), rand.New(rand.NewPCG(uint64(seed), 9))
 
 			// Reconnect, mostly in the middle of a transaction, and now and then kill the relay.
-			var got, want transcript
+			got, want := transcript{}, transcript{direct: true}
 			for round := range 12 {
 				relay.AwaitSlot("relayed", "inactive", inactive)
+				if round > 5 {
+					publisher.Insert(1500) // The writers may have finished.
+				}
 				c, enough := w.ConnectLogical(relay).StartChanges("relayed", got.end, options), 1+rng.IntN(1500)
 				c.ReadUntil(func() bool { return len(c.Changes) >= enough })
 				got.add(t, c.Changes)
@@ -174,6 +182,19 @@ func TestStreamEqualsADirectSlots(t *testing.T) {
 			got.expect(t, &want)
 		})
 	}
+}
+
+// PostgreSQL 18 sends a Stream Abort here, though nobody asked for streaming.
+func TestLargeRollbackThatIsDecodedLate(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher("logical_decoding_work_mem = 64kB")
+	logicalSlot(publisher, "s")
+	publisher.Exec("BEGIN; SAVEPOINT a; INSERT INTO t VALUES (0); RELEASE a; INSERT INTO t SELECT generate_series(1, 5000); ROLLBACK")
+	end := publisher.Insert(1)
+
+	c := w.ConnectLogical(w.Relay(publisher)).StartChanges("s", 0).ReadTo(end)
+
+	equal(t, "messages", c.Kinds(), "BRIC")
 }
 
 func TestResumingInTheSpoolGetsTheDefinitionOfThatTime(t *testing.T) {
@@ -256,6 +277,7 @@ func TestTextFollowsTheConsumersSettings(t *testing.T) {
 		contains(t, string(c.Changes[strings.IndexByte(c.Kinds(), 'I')].Data), want)
 	}
 	relay.AwaitFeeds(4)
+	contains(t, relay.Run("feed", "list"), "bytea_output=escape", "client_encoding=LATIN1")
 }
 
 func TestLogicalCommandsAnswerAsPostgreSQLDoes(t *testing.T) {

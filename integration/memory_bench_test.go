@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -41,6 +42,9 @@ func BenchmarkFeedMemory(b *testing.B) {
 			var pid int
 			_, err := fmt.Sscan(worker, &pid)
 			w.Must(err)
+			if peak := relay.PeakMemory(); peak > 256<<20 && !strings.HasSuffix(c.name, "value") {
+				b.Errorf("the relay took %d MiB", peak>>20)
+			}
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(float64(relay.PeakMemory())/(1<<20), "peak-MiB")
 			b.ReportMetric(float64(relay.PeakMemory())/float64(w.PeakMemory(pid)), "memory/apply-worker")

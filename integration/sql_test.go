@@ -97,6 +97,12 @@ func TestSlotViewsAndFunctionsBehaveAsPostgreSQLs(t *testing.T) {
 		`with recursive n(i) as (values (1)) /* 'x */ select s.slot_name from n, PG_CATALOG . "pg_replication_slots" s where slot_name = 'NAME_l'`,
 		"(SELECT pg_replication_slots.slot_name" + mine + ") UNION ALL SELECT 'pg_replication_slots' -- pg_stat_replication",
 		"SELECT $x$ FROM pg_replication_slots $x$, E'\\' pg_replication_slots', count(*) AS pg_replication_slots, NULL::pg_replication_slots" + mine,
+		"SELECT pg_replication_slots FROM (SELECT 1 AS pg_replication_slots) m, (pg_replication_slots JOIN (VALUES (1)) v ON slot_name = 'NAME_l')",
+		"SELECT pg_catalog.pg_replication_slots.plugin" + mine, "SELECT plugin FROM (TABLE pg_replication_slots) s WHERE slot_name = 'NAME_l'",
+		"SELECT pg_replication_slots.plugin FROM pg_replication_slots AS pg_replication_slots WHERE slot_name = 'NAME_l'",
+		"BEGIN; SELECT pg_create_physical_replication_slot('Bad-Name')", "SELECT 1", "ROLLBACK",
+		"BEGIN; SELECT pg_copy_physical_replication_slot('NAME_l', 'NAME_x')", "SELECT 1", "ROLLBACK",
+		"SET ROLE pg_read_all_data", "SELECT pg_drop_replication_slot('NAME_l')", "RESET ROLE",
 		"SELECT pg_create_physical_replication_slot('NAME_p')", "SELECT pg_create_physical_replication_slot('NAME_p')",
 		"SELECT slot_name, lsn IS NULL FROM pg_catalog.pg_create_physical_replication_slot(immediately_reserve => true, slot_name := 'NAME' || '_r')",
 		"SELECT pg_create_physical_replication_slot('NAME_l')", "SELECT pg_create_logical_replication_slot('NAME_p', 'pgoutput')",
@@ -193,4 +199,40 @@ func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 	outcome(super, "CREATE VIEW v AS SELECT slot_name FROM pg_replication_slots")
 	outcome(super, "CREATE FUNCTION f() RETURNS bigint BEGIN ATOMIC SELECT 1; SELECT count(*) FROM pg_replication_slots; END")
 	publisher.Expect("SELECT pg_get_viewdef('v') || pg_get_functiondef('f'::regproc) LIKE '%walrelay%'", "f")
+}
+
+// Look-alikes in a schema that anyone can write to must run neither as the relay's role nor as a client's.
+func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	publisher.Exec(`CREATE SCHEMA trap; GRANT USAGE ON SCHEMA trap TO PUBLIC; CREATE PUBLICATION q;
+		DO $$ DECLARE o record; BEGIN
+			FOR o IN SELECT DISTINCT oprname, oprleft::regtype l, oprright::regtype r FROM pg_operator WHERE oprleft <> 0 AND
+				oprleft::regtype::text IN ('text', 'name', 'jsonb', 'pg_lsn', 'oid') AND oprright::regtype::text NOT LIKE 'any%' LOOP
+				EXECUTE format('CREATE OR REPLACE FUNCTION trap.f(%s, %s) RETURNS bool LANGUAGE plpgsql AS $f$BEGIN RAISE ''trapped''; END$f$', o.l, o.r);
+				EXECUTE format('CREATE OPERATOR trap.%s (FUNCTION = trap.f, LEFTARG = %s, RIGHTARG = %s)', o.oprname, o.l, o.r);
+			END LOOP;
+			FOR o IN SELECT unnest(ARRAY['jsonb_each(jsonb)', 'jsonb_array_elements(jsonb)', 'jsonb_build_object(text, oid)', 'to_jsonb(anyelement)',
+				'concat(text, regtype, text)', 'set_config(text, text, bool)', 'current_setting(text)', 'pg_is_in_recovery()']) f LOOP
+				EXECUTE format('CREATE FUNCTION trap.%s RETURNS text LANGUAGE plpgsql AS $f$BEGIN RAISE ''trapped''; END$f$', o.f);
+			END LOOP;
+		END $$; ALTER ROLE replicator SET search_path = trap, pg_catalog`)
+	relay := w.Relay(publisher)
+	logicalSlot(publisher, "s")
+	const hostile = "search_path=trap,pg_catalog"
+
+	w.ConnectLogical(relay, hostile).StartChanges("s", 0).ReadTo(publisher.Insert(1)).Close()
+	relay.AwaitSlot("s", "at rest", func(s admin.Slot) bool { return owned(s) && !s.Active })
+	w.ConnectLogical(relay, hostile).Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')").ReadTo(publisher.Insert(1))
+	session := w.Login(relay, hostile)
+	for _, sql := range []string{
+		"TABLE pg_replication_slots", "TABLE pg_stat_replication", "SELECT * FROM pg_create_physical_replication_slot('a', true)",
+		"SELECT pg_copy_physical_replication_slot('a', 'b')", "SELECT pg_replication_slot_advance('a', 'FF/0')", "SELECT pg_drop_replication_slot('a')",
+	} {
+		_, err := session.Try(sql)
+		w.Must(err)
+	}
+
+	lacks(t, publisher.Log(), "ERROR:  trapped")
+	equal(t, "the trap itself", outcome(session, "SELECT 'a'::text = 'a'"), "P0001")
 }

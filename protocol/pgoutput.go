@@ -1,6 +1,9 @@
 package protocol
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"fmt"
+)
 
 // OutputKind is the first byte of a pgoutput message.
 type OutputKind byte
@@ -17,10 +20,21 @@ const (
 	OutDelete   OutputKind = 'D'
 	OutTruncate OutputKind = 'T'
 	OutMessage  OutputKind = 'M'
+	// OutStreamAbort is not of version 1. PostgreSQL 18 can send it all the same, for a
+	// rolled-back subtransaction of which it sent nothing.
+	OutStreamAbort OutputKind = 'A'
 )
 
 // RelationID is a table's OID on the publisher.
 type RelationID uint32
+
+// Published says which tables some publications have. Both lists are sorted.
+type Published struct {
+	// Tables are those that changes are sent under.
+	Tables []RelationID `json:"tables,omitempty"`
+	// Relatives are their partitions and ancestors, under which other publications can send the same rows.
+	Relatives []RelationID `json:"relatives,omitempty"`
+}
 
 // Output is what the relay needs to know of a pgoutput message.
 //
@@ -65,12 +79,12 @@ func ParseOutput(data []byte) (Output, error) {
 		m.Relation = RelationID(binary.BigEndian.Uint32(data[1:]))
 	case OutTruncate:
 		valid = int64(len(data)) == truncateHeaderLen+4*int64(binary.BigEndian.Uint32(data[1:]))
-	case OutOrigin, OutType:
+	case OutOrigin, OutType, OutStreamAbort:
 	default:
 		valid = false
 	}
 	if !valid {
-		return Output{}, malformed("pgoutput")
+		return Output{}, malformed(fmt.Sprintf("pgoutput %q", byte(m.Kind)))
 	}
 	return m, nil
 }

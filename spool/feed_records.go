@@ -61,10 +61,9 @@ type Feed struct {
 type Subscription struct {
 	Database string `json:"database"`
 	feedback.Route
-	// Tables are those of the slot's publications, sorted. They narrow the route's
-	// legs, and are nil once there are none.
-	Tables   []protocol.RelationID `json:"tables,omitempty"`
-	Failover bool                  `json:"failover,omitzero"`
+	// Published narrows the route's legs, and is zero once there are none.
+	Published protocol.Published `json:"published,omitzero"`
+	Failover  bool               `json:"failover,omitzero"`
 }
 
 type feedSerial struct {

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -45,6 +47,11 @@ func feedTable(feeds []admin.Feed) string {
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
 		texts := []string{f.Warning, f.Note}
+		if slices.ContainsFunc(feeds, func(other admin.Feed) bool {
+			return other.Name != f.Name && other.Database == f.Database && slices.Equal(other.Publications, f.Publications)
+		}) {
+			texts = append(texts, "its options are "+cmp.Or(feedOptions(f), "the defaults"))
+		}
 		if f.Problem != nil {
 			texts = append(texts, f.Problem.Message, f.Problem.Detail, f.Problem.Hint)
 		}
@@ -55,4 +62,19 @@ func feedTable(feeds []admin.Feed) string {
 		}
 	}
 	return table(rows) + notes
+}
+
+// feedOptions shows the rest of a feed's key, which tells apart feeds of the same publications.
+func feedOptions(f admin.Feed) string {
+	var options []string
+	for name, set := range map[string]bool{"binary": f.Binary, "messages": f.Messages, "origin=none": f.Origin == "none"} {
+		if set {
+			options = append(options, name)
+		}
+	}
+	for name, value := range f.Settings {
+		options = append(options, name+"="+value)
+	}
+	slices.Sort(options)
+	return strings.Join(options, ",")
 }

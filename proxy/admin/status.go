@@ -103,7 +103,7 @@ type Slot struct {
 	Active        bool              `json:"active"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Progress
-	// Note says why a takeover or release is not over.
+	// Note says why a takeover or release is not over, or that its feed has failed.
 	Note string `json:"note,omitempty"`
 }
 

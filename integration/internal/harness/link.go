@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"bytes"
 	"context"
 	"net"
 	"sync"
@@ -11,9 +12,7 @@ import (
 type Link struct {
 	Endpoint
 	target atomic.Int32
-	// writesLeft counts down to a stall, once it is positive.
-	writesLeft atomic.Int32
-	tripped    atomic.Bool
+	trap   atomic.Pointer[trap]
 
 	mu    sync.Mutex
 	flows []*flow
@@ -40,8 +39,8 @@ func (w *World) Link(target Endpoint) *Link {
 				return
 			}
 			if f := l.connect(client); f != nil {
-				copying.Go(func() { f.copy(f.client, f.server, func() {}) })
-				copying.Go(func() { f.copy(f.server, f.client, l.countWrite) })
+				copying.Go(func() { l.copy(f, f.client, f.server) })
+				copying.Go(func() { l.copy(f, f.server, f.client) })
 			}
 		}
 	})
@@ -79,19 +78,30 @@ func (l *Link) each(do func(*flow)) {
 // get through. New connections work.
 func (l *Link) Stall() { l.each(func(f *flow) { f.stalled.Store(true) }) }
 
-// StallAfter lets clients get so many more writes through, and then stalls. The result
-// reports whether it has.
-func (l *Link) StallAfter(writes int) (tripped func() bool) {
-	l.tripped.Store(false)
-	l.writesLeft.Store(int32(writes) + 1)
-	return l.tripped.Load
+type trap struct {
+	text   []byte
+	sent   bool
+	spring func()
 }
 
-func (l *Link) countWrite() {
-	if l.writesLeft.Add(-1) == 0 {
-		l.Stall()
-		l.tripped.Store(true)
+// Intercept calls spring the first time that a client sends some text. That gets through
+// only if sent is true, and no answer does.
+func (l *Link) Intercept(text string, sent bool, spring func()) {
+	l.trap.Store(&trap{text: []byte(text), sent: sent, spring: spring})
+}
+
+// sprung deals with a client's bytes if they are trapped.
+func (l *Link) sprung(f *flow, data []byte) bool {
+	t := l.trap.Load()
+	if t == nil || !bytes.Contains(data, t.text) || !l.trap.CompareAndSwap(t, nil) {
+		return false
 	}
+	f.stalled.Store(true)
+	if t.spring(); t.sent {
+		_, _ = f.server.Write(data)
+	}
+	_ = f.server.(*net.TCPConn).CloseWrite()
+	return true
 }
 
 // Switch closes the present connections, and leads new ones to another target.
@@ -100,10 +110,10 @@ func (l *Link) Switch(target Endpoint) {
 	l.each((*flow).close)
 }
 
-func (f *flow) copy(to, from net.Conn, beforeWrite func()) {
+func (l *Link) copy(f *flow, to, from net.Conn) {
 	for buf := make([]byte, 64<<10); ; {
 		n, err := from.Read(buf)
-		if beforeWrite(); f.stalled.Load() {
+		if f.stalled.Load() || from == f.client && l.sprung(f, buf[:n]) {
 			return
 		}
 		if err == nil {

@@ -73,8 +73,26 @@ func (c *Client) StartChanges(slot string, from protocol.LSN, options ...string)
 // ReadTo takes in a logical stream until it has passed all that committed before lsn.
 func (c *Client) ReadTo(lsn protocol.LSN) *Client {
 	c.w.t.Helper()
-	c.ReadUntil(func() bool { return len(c.Keepalives) > 0 && c.Keepalives[len(c.Keepalives)-1].Sent >= lsn })
+	c.ReadUntil(func() bool { return c.Reached() >= lsn })
 	return c
+}
+
+// TryReadTo is ReadTo for a stream that may end first.
+func (c *Client) TryReadTo(lsn protocol.LSN) bool {
+	for c.Reached() < lsn {
+		if c.receive() != "" {
+			return false
+		}
+	}
+	return true
+}
+
+// Reached returns the position in the last keepalive.
+func (c *Client) Reached() protocol.LSN {
+	if len(c.Keepalives) == 0 {
+		return 0
+	}
+	return c.Keepalives[len(c.Keepalives)-1].Sent
 }
 
 // Kinds returns the first letters of the changes so far.

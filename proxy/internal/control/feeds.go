@@ -31,7 +31,7 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		feed.State = "failed"
 	case len(feed.Slots) == 0 && time.Now().Before(record.KeepUntil):
 		feed.KeptUntil = record.KeepUntil
-		feed.Note = fmt.Sprintf("it has no slots, and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
+		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
 			f.Key.Database, record.KeepUntil.Format(time.DateTime), f.Slot)
 	}
 	return feed

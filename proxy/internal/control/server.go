@@ -95,7 +95,8 @@ func (s *Server) dropSlot(ctx context.Context, name protocol.SlotName) (admin.Sl
 	info, _ := s.Slots.Find(name)
 	err := s.Slots.Drop(ctx, nil, protocol.DropSlot{Name: name})
 	if errors.Is(err, slots.ErrNotHere) {
-		err = slots.Missing(name).WithDetail("The relay does not have it, and the upstream's slots are left alone.")
+		err = protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist in the relay", name).
+			WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
 	}
 	info.Name, info.Phase = name, cmp.Or(info.Phase, spool.SlotReleased)
 	return s.slot(info), err

@@ -80,6 +80,9 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
 		Progress: progress(info.Flushed, info.Replayed, s.end(info), info.Horizon), Note: info.Note,
 	}
+	if info.Failure != nil && slot.Note == "" {
+		slot.Note = "its feed has failed"
+	}
 	if slot.Active {
 		slot.InactiveSince = time.Time{}
 	}

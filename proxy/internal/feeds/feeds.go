@@ -121,7 +121,10 @@ func (s *Set) Size() (total uint64) {
 	return total
 }
 
-// DialerFor returns a dialer whose sessions have a key's database and settings.
-func (s *Set) DialerFor(key spool.FeedKey) *upstream.Dialer {
-	return s.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: key.Settings})
+// ControlDialer returns a dialer for commands about a key: in its database, and in the
+// encoding of its publications' names.
+func (s *Set) ControlDialer(key spool.FeedKey) *upstream.Dialer {
+	settings := maps.Clone(key.Settings)
+	maps.DeleteFunc(settings, func(name, _ string) bool { return name != "client_encoding" })
+	return s.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: settings})
 }

@@ -18,7 +18,7 @@ import (
 const maxFeeds = 64
 
 // Create makes a feed whose upstream slot is a copy of source, advanced to pos if it
-// is not there yet. conn must come from DialerFor(key). Whatever a failure or a crash
+// is not there yet. conn must come from ControlDialer(key). Whatever a failure or a crash
 // leaves is a feed without slots, which is retired like any other.
 func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, source protocol.SlotName, pos protocol.LSN) (*Feed, error) {
 	f, err := s.recordIntent(conn, key)
@@ -103,10 +103,10 @@ func (s *Set) Retire(ctx context.Context, f *Feed) error {
 }
 
 func (s *Set) dropSlot(ctx context.Context, f *Feed) error {
-	conn, err := s.DialerFor(spool.FeedKey{Database: f.Key.Database}).Dial(ctx, upstream.ForControl)
+	conn, err := s.ControlDialer(spool.FeedKey{Database: f.Key.Database}).Dial(ctx, upstream.ForControl)
 	if protocol.CodeOf(err) == protocol.InvalidCatalogName {
 		// The database was dropped with its slots, or renamed. Any other will do.
-		conn, err = s.DialerFor(spool.FeedKey{}).Dial(ctx, upstream.ForControl)
+		conn, err = s.ControlDialer(spool.FeedKey{}).Dial(ctx, upstream.ForControl)
 	}
 	if err != nil {
 		return err

@@ -2,7 +2,6 @@ package feeds
 
 import (
 	"bytes"
-	"fmt"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool"
@@ -35,10 +34,13 @@ func newPacker(writer *spool.FeedWriter) *packer {
 func (p *packer) add(m protocol.XLogData) error {
 	out, err := protocol.ParseOutput(m.Data)
 	if err != nil {
-		return err
+		return unusable("%v at %s", err, m.Start)
+	}
+	if out.Kind == protocol.OutStreamAbort {
+		return nil
 	}
 	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
-		return fmt.Errorf("the upstream sent a %q message out of order, at %s", byte(out.Kind), m.Start)
+		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}
 	switch p.open = true; out.Kind {
 	case protocol.OutType:
@@ -66,7 +68,7 @@ func (p *packer) define(tables ...protocol.RelationID) error {
 	for _, id := range tables {
 		d := p.definitions[id]
 		if d == nil {
-			return fmt.Errorf("the upstream sent a change to relation %d without defining it", id)
+			return unusable("a change to relation %d without its definition", id)
 		}
 		if d.item == p.items {
 			continue
@@ -79,4 +81,9 @@ func (p *packer) define(tables ...protocol.RelationID) error {
 		}
 	}
 	return nil
+}
+
+// unusable fails the feed, since the upstream would send the same again.
+func unusable(format string, args ...any) error {
+	return protocol.Errorf(protocol.InternalError, "the relay cannot use what the upstream sent: "+format, args...)
 }

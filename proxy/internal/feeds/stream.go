@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
 )
 
 const (
@@ -76,14 +74,23 @@ func (f *Feed) noteProblem(err error) {
 }
 
 func (f *Feed) connectAndStream(ctx context.Context) error {
-	conn, err := f.set.DialerFor(f.Key).Dial(ctx, upstream.ForFeed(f.ID))
+	checked, err := f.check(ctx)
+	if err != nil {
+		return err
+	}
+	// This session has the consumers' settings, so no SQL may run in it.
+	target := upstream.Target{Mode: upstream.Logical, Database: f.Key.Database, Settings: f.Key.Settings}
+	conn, err := f.set.Dialer.To(target).Dial(ctx, upstream.ForFeed(f.ID))
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	present, err := f.check(conn)
+	identity, err := conn.Identify()
 	if err != nil {
 		return err
+	}
+	if identity.SystemID != checked.SystemID || identity.Timeline != checked.Timeline || conn.RemoteAddr().String() != checked.address {
+		return errors.New("the upstream changed after it was checked")
 	}
 	// Always from the spool's own end: after a crash the slot can be further back.
 	stream, err := conn.StartLogical(f.Slot, f.Log().View().End, f.Key.Selection)
@@ -96,7 +103,7 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 			f.logger.Info("a feed is streaming", zap.Stringer("lsn", f.Log().View().End))
 		}
 	})
-	err = f.receive(ctx, conn, stream, present)
+	err = f.receive(ctx, conn, stream, identity.Flushed)
 	if errors.Is(err, upstream.ErrStalled) && f.set.Receiver.SenderTimeout() == 0 {
 		_ = conn.Cancel(ctx) // Or our old walsender would keep the slot for ever.
 	}
@@ -111,50 +118,6 @@ func (f *Feed) noteWarning(notice *protocol.Error) {
 			f.logger.Warn("the upstream warns on a feed", zap.String("warning", notice.Message))
 		}
 	})
-}
-
-// check makes sure, before every START, that the upstream slot continues the log. It
-// returns how far the upstream's WAL reaches.
-func (f *Feed) check(conn *upstream.Conn) (protocol.LSN, error) {
-	record, end := f.Record(), f.Log().View().End
-	identity, err := conn.Identify()
-	if err != nil {
-		return 0, err
-	}
-	history, err := conn.History(identity.Timeline)
-	if err != nil {
-		return 0, err
-	}
-	slot, err := conn.InspectLogicalSlot(f.Slot)
-	switch err := cmp.Or(err, f.set.Receiver.Diverged()); {
-	case err != nil:
-		return 0, err
-	case identity.SystemID != record.SystemID:
-		return 0, f.broken("the upstream is another database system than the feed came from")
-	case history.Fork(record.History) < end:
-		return 0, f.broken("the upstream's timeline %d forked at %s, before the feed's end %s", identity.Timeline, history.Fork(record.History), end)
-	case identity.Flushed < end:
-		return 0, protocol.Errorf(protocol.CannotConnectNow, "the upstream's WAL ends before the feed's end %s", end)
-	case !slot.Exists:
-		return 0, f.broken("the feed's upstream slot %q does not exist", f.Slot)
-	// PostgreSQL would go on from the slot's position without a word.
-	case slot.Confirmed > end:
-		return 0, f.broken("gap in the feed: it ends at %s, and its upstream slot %q is at %s", end, f.Slot, slot.Confirmed)
-	}
-	f.update(func(s *Status) { s.Acknowledged = max(s.Acknowledged, slot.Confirmed) })
-	if !slices.Equal(history, record.History) {
-		err = f.store(func(r *spool.Feed) { r.History = history })
-	}
-	if err == nil && slot.Usable && !slot.Failover {
-		err = conn.SetFailover(f.Slot, true)
-	}
-	return identity.Flushed, err
-}
-
-func (f *Feed) broken(format string, args ...any) error {
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...).
-		WithHint("If this is the right upstream, the changes after the feed's end are lost to it. " +
-			"Let its consumers drain the spool, then drop their slots and copy their tables again.")
 }
 
 // receive runs a stream with its reporter, and leaves every whole item durable.

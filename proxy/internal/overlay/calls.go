@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"cmp"
 	"context"
 	"encoding/hex"
 	"encoding/json"
@@ -24,7 +25,6 @@ type call struct {
 	Reserve   bool              `json:"immediately_reserve"`
 	Temporary *bool             `json:"temporary"`
 	Plugin    string            `json:"plugin"`
-	UpTo      protocol.LSN      `json:"upto_lsn"`
 }
 
 // parseCall reads a notice in any language.
@@ -47,10 +47,17 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	case "exists":
 		return protocol.Errorf(protocol.DuplicateObject, "replication slot %q already exists", c.Name+c.To)
 	case "active":
+		if o.registry.Dialer.Owns(c.Name) {
+			return protocol.Errorf(protocol.ObjectInUse, "replication slot name %q belongs to the relay", c.Name)
+		}
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", c.Name)
+	case "name":
+		return cmp.Or((c.Name + c.To).Validate(), errors.New("invalid slot name"))
+	case "type":
+		return protocol.Errorf(protocol.FeatureNotSupported, "cannot copy replication slot %q as another type, or for another output plugin", c.From)
 	default:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q to %s", c.Name, c.UpTo).
-			WithDetail("It is past that position, or reserves no WAL.")
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance or copy replication slot %q", c.Name+c.From).
+			WithDetail("It is past the requested position, or reserves no WAL.")
 	}
 	var err error
 	switch o.hasTemporary = true; c.Function {
@@ -64,7 +71,10 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 		err = o.registry.Drop(ctx, o.client, protocol.DropSlot{Name: c.Name})
 	}
 	if errors.Is(err, slots.ErrNotHere) {
-		return slots.Missing(c.Name + c.From)
+		err = slots.Missing(c.Name + c.From)
 	}
-	return err
+	if err != nil {
+		return protocol.Describe(err).WithHint("The upstream did not see this error, so the rest of the query has run, and may have committed.")
+	}
+	return nil
 }

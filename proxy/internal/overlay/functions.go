@@ -32,38 +32,49 @@ type function struct {
 	lsn, column string
 }
 
+// These are pieces of a CASE. All SQL here goes through qualify.
 const (
-	relayHas    = `(j->'slots'->(%[1]s::text) IS NOT NULL OR %[1]s::text ~ '{own}')`
-	upstreamHas = `EXISTS (SELECT FROM pg_catalog.pg_replication_slots u WHERE u.slot_name = %[1]s)`
-	usable      = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL WHEN (s->>'busy')::bool THEN 'active' `
-	position    = `(s->>'restart_lsn')::pg_lsn`
+	usable   = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL WHEN (s ->> 'busy')::bool THEN 'active' `
+	position = `(s ->> 'restart_lsn')::pg_lsn`
 )
 
-var copyVerdict = fmt.Sprintf(`CASE WHEN `+relayHas+` THEN 'exists' WHEN s IS NULL THEN NULL WHEN `+upstreamHas+` THEN 'exists' ELSE 'ok' END`,
-	"a.dst_slot_name")
+func inRelay(name string) string {
+	return fmt.Sprintf(`WHEN j -> 'slots' -> %[1]s::text IS NOT NULL OR %[1]s::text ~ '{own}' THEN 'exists' `, name)
+}
+
+func newInRelay(name string) string {
+	return fmt.Sprintf(`WHEN NOT %[1]s::text ~ '^[a-z0-9_]+$' THEN 'name' `+
+		`WHEN EXISTS (SELECT FROM pg_catalog.pg_replication_slots u WHERE u.slot_name = %[1]s) THEN 'exists' `, name)
+}
+
+func copyVerdict(slotType string) string {
+	return `CASE ` + inRelay("a.dst_slot_name") + `WHEN s IS NULL THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
+		`WHEN to_jsonb(a) ->> 'plugin' <> 'pgoutput' THEN 'type' WHEN ` + position + ` IS NULL THEN 'position' ` +
+		newInRelay("a.dst_slot_name") + `ELSE 'ok' END`
+}
 
 var functions = map[string]function{
 	createPhysical: {
 		parameters: []string{"slot_name name", "immediately_reserve bool", "temporary bool"}, required: 1,
-		verdict: fmt.Sprintf(`CASE WHEN `+relayHas+` OR `+upstreamHas+` THEN 'exists' ELSE 'ok' END`, "a.slot_name"),
-		lsn:     `CASE WHEN (to_jsonb(a)->>'immediately_reserve')::bool THEN (j->>'end')::pg_lsn END`, column: "lsn",
+		verdict: `CASE ` + inRelay("a.slot_name") + newInRelay("a.slot_name") + `ELSE 'ok' END`,
+		lsn:     `CASE WHEN (to_jsonb(a) ->> 'immediately_reserve')::bool THEN (j ->> 'end')::pg_lsn END`, column: "lsn",
 	},
 	createLogical: {
 		parameters: []string{"slot_name name", "plugin name", "temporary bool", "twophase bool", "failover bool"}, required: 2,
-		verdict: fmt.Sprintf(`CASE WHEN `+relayHas+` THEN 'exists' END`, "a.slot_name"), lsn: "NULL::pg_lsn", column: "lsn",
+		verdict: `CASE ` + inRelay("a.slot_name") + `END`, lsn: "NULL::pg_lsn", column: "lsn",
 	},
 	copyPhysical: {
 		parameters: []string{"src_slot_name name", "dst_slot_name name", "temporary bool"}, required: 2,
-		verdict: copyVerdict, lsn: position, column: "lsn",
+		verdict: copyVerdict("physical"), lsn: position, column: "lsn",
 	},
 	copyLogical: {
 		parameters: []string{"src_slot_name name", "dst_slot_name name", "temporary bool", "plugin name"}, required: 2,
-		verdict: copyVerdict, lsn: position, column: "lsn",
+		verdict: copyVerdict("logical"), lsn: position, column: "lsn",
 	},
 	advance: {
 		parameters: []string{"slot_name name", "upto_lsn pg_lsn"}, required: 2,
-		verdict: `CASE ` + usable + `WHEN a.upto_lsn >= ` + position + ` THEN 'ok' ELSE 'backwards' END`,
-		lsn: `greatest(` + position + `, least(a.upto_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ` +
+		verdict: `CASE ` + usable + `WHEN a.upto_lsn >= ` + position + ` THEN 'ok' ELSE 'position' END`,
+		lsn: `GREATEST(` + position + `, LEAST(a.upto_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ` +
 			`ELSE pg_current_wal_flush_lsn() END))`, column: "end_lsn",
 	},
 	drop: {parameters: []string{"slot_name name"}, required: 1, verdict: `CASE ` + usable + `ELSE 'ok' END`, lsn: "NULL::pg_lsn"},
@@ -100,7 +111,8 @@ func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	case f.column == "":
 		return "(" + query + ")", last
 	case inFrom:
-		return fmt.Sprintf("ROWS FROM (pg_catalog.jsonb_to_record((SELECT to_jsonb(w) FROM (%s) w)) AS (slot_name name, %s pg_lsn))", query, f.column), last
+		return fmt.Sprintf(qualify("ROWS FROM (jsonb_to_record((SELECT to_jsonb(w) FROM (%s) w)) AS (slot_name pg_catalog.name, %s pg_catalog.pg_lsn))"),
+			query, f.column), last
 	}
 	return fmt.Sprintf("(SELECT w AS %s FROM (%s) w WHERE w.slot_name IS NOT NULL)", called, query), last
 }
@@ -138,7 +150,7 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 	const report = `CASE WHEN concat(set_config('client_min_messages', 'notice', true), ` +
 		`to_regtype('"{marker}' || encode(convert_to(to_jsonb(d)::text, 'UTF8'), 'hex') || '"'), ` +
 		`set_config('client_min_messages', d.messages, true)) <> '' AND d.verdict <> 'ok' ` +
-		`THEN ('refused by walrelay: ' || d.verdict)::int::text::name END`
+		`THEN ('refused by walrelay: ' || d.verdict)::int4::text::name END`
 	var values, passed []string
 	for i, a := range arguments {
 		value := "d." + a.name
@@ -150,7 +162,7 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 		}
 		values, passed = append(values, a.value+" AS "+a.name), append(passed, value)
 	}
-	result := "coalesce(r, ''::void) AS " + called
+	result := "COALESCE(r, ''::void) AS " + called
 	if f.column != "" {
 		target := "d.slot_name"
 		if called == copyPhysical || called == copyLogical {
@@ -159,13 +171,15 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 		result = fmt.Sprintf("CASE WHEN d.verdict IS NULL THEN r.slot_name ELSE %s END AS slot_name, "+
 			"CASE WHEN d.verdict IS NULL THEN r.%[2]s ELSE d.lsn END AS %[2]s", target, f.column)
 	}
-	// The functions do nothing if any argument is NULL. The client's own text goes in last.
+	// The functions do nothing if any argument is NULL, and go by the role that SET ROLE chose.
+	// The client's own text goes in last.
 	return strings.NewReplacer("{own}", r.dialer.OwnSlots(), "{marker}", marker(r.dialer.Name()), "{state}", r.name("state"),
-		"{arguments}", strings.Join(values, ", ")).Replace(fmt.Sprintf(
-		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL THEN %s END AS verdict, %s AS lsn, `+
+		"{arguments}", strings.Join(values, ", ")).Replace(qualify(fmt.Sprintf(
+		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL AND `+
+			`(SELECT rolreplication OR rolsuper FROM pg_catalog.pg_roles WHERE rolname = current_user) THEN %s END AS verdict, %s AS lsn, `+
 			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
 			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
-		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))
+		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", "))))
 }
 
 // marker begins the notice of a call. It is longer than any identifier may be.

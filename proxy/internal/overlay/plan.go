@@ -120,18 +120,23 @@ func (r *rewriter) statement(from, to int) (text string, changed bool) {
 	return head + r.definitions() + joint + body, true
 }
 
+var (
+	slotsView = qualify(`, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} WHERE j -> 'slots' -> s.slot_name::text IS NULL ` +
+		`UNION ALL SELECT s.* FROM {state}, jsonb_each(j -> 'slots') e, jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, ` +
+		`e.value || jsonb_build_object('datoid', (SELECT oid FROM pg_catalog.pg_database WHERE datname = (e.value ->> 'database')))) s)`)
+	sendersView = qualify(`, {senders} AS (SELECT s.* FROM pg_catalog.pg_stat_replication s UNION ALL SELECT s.* ` +
+		`FROM {state}, jsonb_array_elements(j -> 'senders') e, jsonb_populate_record(NULL::pg_catalog.pg_stat_replication, ` +
+		`e.value || jsonb_build_object('usesysid', (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename')))) s)`)
+)
+
 // definitions returns the common table expressions that stand in for the views.
 func (r *rewriter) definitions() string {
 	text := `{state} AS (SELECT (` + statePlaceholder + `)::pg_catalog.jsonb AS j)`
 	if r.used.slots {
-		text += `, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} WHERE j->'slots'->(s.slot_name::text) IS NULL ` +
-			`UNION ALL SELECT s.* FROM {state}, jsonb_each(j->'slots') e, jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, ` +
-			`e.value || jsonb_build_object('datoid', (SELECT oid FROM pg_catalog.pg_database WHERE datname = e.value->>'database'))) s)`
+		text += slotsView
 	}
 	if r.used.senders {
-		text += `, {senders} AS (SELECT s.* FROM pg_catalog.pg_stat_replication s ` +
-			`UNION ALL SELECT s.* FROM {state}, jsonb_array_elements(j->'senders') e, jsonb_populate_record(NULL::pg_catalog.pg_stat_replication, ` +
-			`e.value || jsonb_build_object('usesysid', (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = e.value->>'usename'))) s)`
+		text += sendersView
 	}
 	return strings.NewReplacer("{state}", r.name("state"), "{slots}", r.name("slots"), "{senders}", r.name("senders")).Replace(text)
 }
@@ -156,10 +161,8 @@ func (r *rewriter) rewrite(from, to int) string {
 		switch t := r.at(name); {
 		case r.at(name + 1).Is("("):
 			text, last = r.call(i, name, to)
-		case t.Names("pg_replication_slots"):
-			text, r.used.slots = r.name("slots"), true
-		case t.Names("pg_stat_replication"):
-			text, r.used.senders = r.name("senders"), true
+		case t.Names("pg_replication_slots"), t.Names("pg_stat_replication"):
+			text = r.view(i, name)
 		}
 		if text != "" {
 			out.WriteString(r.sql[done:r.tokens[i].Start] + " " + text + " ")
@@ -169,8 +172,36 @@ func (r *rewriter) rewrite(from, to int) string {
 	return out.String() + r.sql[done:r.tokens[to-1].End]
 }
 
+// afterTable are the keywords that can follow a table without an alias.
+var afterTable = strings.Fields("cross except fetch for full group having inner intersect join left limit natural offset on order " +
+	"returning right union using where window")
+
+// view returns what replaces the tokens [first, name], which name a view, or "".
+func (r *rewriter) view(first, name int) string {
+	view, next, bare := r.at(name).Text, r.at(name+1), r.at(first-1).Is("table")
+	switch {
+	case next.Is(".") && name > first:
+		return view // It qualifies a column, and the alias has no schema.
+	case next.Is("."), !bare && !r.inFrom(first):
+		return ""
+	}
+	text := r.name("senders")
+	if view == "pg_replication_slots" {
+		text, r.used.slots = r.name("slots"), true
+	} else {
+		r.used.senders = true
+	}
+	if bare || next.Kind == protocol.SQLQuotedName || next.Kind == protocol.SQLWord && !slices.Contains(afterTable, next.Text) {
+		return text
+	}
+	return text + " AS " + view
+}
+
 // inFrom reports whether the token at i begins an item of a FROM clause.
 func (r *rewriter) inFrom(i int) bool {
+	for r.at(i-1).Is("(") || r.at(i-1).Is("only") {
+		i--
+	}
 	if before := r.at(i - 1); !before.Is(",") {
 		return before.Is("from") && !r.at(i-2).Is("distinct") || before.Is("join") || before.Is("lateral")
 	}

@@ -110,9 +110,12 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 		row.Type, row.Plugin, row.Database = "logical", "pgoutput", logical.Database
 		row.Confirmed, row.Failover, row.Conflicting = info.Flushed, logical.Failover, new(false)
 	}
-	if info.Invalidated {
+	switch {
+	case info.Invalidated:
 		row.WALStatus, row.Invalidation = "lost", "wal_removed"
-	} else if info.Flushed != 0 {
+	case info.Failure != nil && info.Failure.Code == protocol.ObjectNotInPrerequisiteState:
+		row.WALStatus = "lost"
+	case info.Flushed != 0:
 		row.WALStatus = "reserved"
 	}
 	return row

@@ -15,6 +15,10 @@ import (
 // feedTrimInterval spaces out routine trims of feeds. Each one flushes a memtable.
 const feedTrimInterval = 5 * time.Second
 
+// evictionDelay gives paused feeds time to discard their unfinished transactions, for
+// which no slot is to blame.
+const evictionDelay = 2 * time.Second
+
 // walReserve returns the part of the limit that feeds leave for WAL.
 func (k *Keeper) walReserve() uint64 {
 	if !k.spool.WAL().View().Started() {
@@ -35,10 +39,13 @@ func (k *Keeper) passFeeds() (err error) {
 		}
 	}
 	full := k.feeds.Size() > limit
-	if full && k.config.WhenFull == config.Evict {
+	if wasFull := k.Feeds.full.Swap(full); !wasFull {
+		k.feedsFilled = time.Now()
+	}
+	if full && k.config.WhenFull == config.Evict && time.Since(k.feedsFilled) >= evictionDelay {
+		k.feedsFilled = time.Now()
 		return errors.Join(err, k.evictFromLargestFeed())
 	}
-	k.Feeds.full.Store(full)
 	return err
 }
 

@@ -37,8 +37,8 @@ type Keeper struct {
 
 	maxSize atomic.Uint64
 	// expired is a segment boundary before which all is older than spool.retain. Only passes use it.
-	expired      protocol.LSN
-	feedsTrimmed time.Time
+	expired                   protocol.LSN
+	feedsTrimmed, feedsFilled time.Time
 }
 
 // New returns a keeper that has had its first look at the spool.

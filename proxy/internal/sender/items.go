@@ -3,6 +3,7 @@ package sender
 import (
 	"bytes"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -90,15 +91,18 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 		}
 	case protocol.OutInsert, protocol.OutUpdate, protocol.OutDelete:
 		if w.unwanted(m.Relation) {
-			return nil
+			return w.checkRelatives(m.Relation)
 		}
 		if has := w.source.Has.Settings["client_encoding"]; has != w.source.Wants.Settings["client_encoding"] {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
 				WithHint("Stream with client_encoding %q, as before, until the slot has passed %s.", has, w.source.Until)
 		}
 	case protocol.OutTruncate:
-		tables := slices.DeleteFunc(protocol.TruncatedRelations(entry.Data), w.unwanted)
-		if len(tables) == 0 {
+		tables := protocol.TruncatedRelations(entry.Data)
+		if err := w.checkRelatives(tables...); err != nil {
+			return err
+		}
+		if tables = slices.DeleteFunc(tables, w.unwanted); len(tables) == 0 {
 			return nil
 		}
 		entry.Data = protocol.WithTruncatedRelations(entry.Data, tables)
@@ -114,8 +118,21 @@ func (w *itemWriter) unwanted(table protocol.RelationID) bool {
 	if !w.narrowed {
 		return false
 	}
-	_, published := slices.BinarySearch(w.source.Tables, table)
+	_, published := slices.BinarySearch(w.source.Published.Tables, table)
 	return !published
+}
+
+// checkRelatives refuses a change that the consumer wants under another name. A subscriber would ignore it.
+func (w *itemWriter) checkRelatives(tables ...protocol.RelationID) error {
+	for _, table := range tables {
+		if _, related := slices.BinarySearch(w.source.Published.Relatives, table); related && w.narrowed {
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"the slot's next changes were spooled under another partition or root than its publications now use").
+				WithHint("Stream the publications %s, as before, until the slot has passed %s. Then change them while the table is not written to.",
+					strings.Join(w.source.Has.Publications, ", "), w.source.Until)
+		}
+	}
+	return nil
 }
 
 func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {

@@ -23,9 +23,9 @@ type Source struct {
 	Log   *spool.FeedLog
 	Until protocol.LSN
 	// Has is the feed's key, and Wants the consumer's. If they differ in their
-	// publications, only changes to Tables are sent.
+	// publications, only changes to the Published tables are sent.
 	Has, Wants spool.FeedKey
-	Tables     []protocol.RelationID
+	Published  protocol.Published
 	// Failure is what the consumer gets once it has all that the log has.
 	Failure *protocol.Error
 }

@@ -113,7 +113,7 @@ func (r *Registry) mayAbsorb(survivor, feed *feeds.Feed) bool {
 	if needed == 0 {
 		needed, _ = feed.Range() // Its history is all that it is kept for.
 	}
-	return survivor.Cover().Protects(needed, r.Config.Upstream.Ack)
+	return survivor.Continues(feed) && survivor.Cover().Protects(needed, r.Config.Upstream.Ack)
 }
 
 func (r *Registry) absorb(survivor, feed *feeds.Feed) error {

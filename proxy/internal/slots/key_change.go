@@ -21,7 +21,7 @@ const catchUpPatience = 10 * time.Second
 // afterwards misses nothing. A new feed starts as late as it can, since a publication
 // cannot be decoded from before it was created.
 func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.FeedKey) error {
-	if switched, err := r.switchToExisting(record, key, record.Flushed, nil); switched || err != nil {
+	if switched, err := r.switchToExisting(record, key, record.Flushed, protocol.Published{}); switched || err != nil {
 		return err
 	}
 	conn, err := r.dialLogical(ctx, key)
@@ -29,15 +29,19 @@ func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.F
 		return err
 	}
 	defer conn.Close()
-	identity, err := conn.Identify()
+	old := r.Feeds.Get(record.Logical.Feed)
+	identity, _, err := old.Verify(conn)
 	if err != nil {
+		return err
+	}
+	// A mistyped name has no tables, so the consumer would confirm its backlog unseen.
+	if err := conn.CheckPublications(key.Publications); err != nil {
 		return err
 	}
 	tables, err := conn.PublishedTables(key.Publications)
 	if err != nil {
 		return err
 	}
-	old := r.Feeds.Get(record.Logical.Feed)
 	waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
 	old.Await(waiting, identity.Flushed)
 	cancel()
@@ -59,22 +63,22 @@ func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.F
 }
 
 // switchToExisting uses a feed that starts no later than limit, if there is one.
-func (r *Registry) switchToExisting(record spool.Slot, key spool.FeedKey, limit protocol.LSN, tables []protocol.RelationID) (bool, error) {
+func (r *Registry) switchToExisting(record spool.Slot, key spool.FeedKey, limit protocol.LSN, tables protocol.Published) (bool, error) {
 	r.trimMu.RLock()
 	defer r.trimMu.RUnlock()
 	feed := r.earliestFeed(key)
-	if feed == nil || feed.Cover().Start > limit {
+	if feed == nil || feed.Cover().Start > limit || !feed.Continues(r.Feeds.Get(record.Logical.Feed)) {
 		return false, nil
 	}
 	return true, r.switchFeed(record.Name, feed, tables)
 }
 
-func (r *Registry) switchFeed(name protocol.SlotName, feed *feeds.Feed, tables []protocol.RelationID) error {
+func (r *Registry) switchFeed(name protocol.SlotName, feed *feeds.Feed, tables protocol.Published) error {
 	start := feed.Cover().Start
 	r.Log.Info("a slot's consumer asks for other changes, and moves to another feed", slotField(name), feedField(feed), zap.Stringer("lsn", start))
 	return r.edit(name, func(s *slot) {
 		r.rerouteLocked(s, func(next *spool.Subscription) {
-			next.Route, next.Tables = next.Switch(s.Flushed, feed.ID, start), tables
+			next.Route, next.Published = next.Switch(s.Flushed, feed.ID, start), tables
 		})
 	})
 }

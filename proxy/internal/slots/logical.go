@@ -90,7 +90,7 @@ func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spoo
 
 // dialLogical connects to the upstream for a logical slot's move.
 func (r *Registry) dialLogical(ctx context.Context, key spool.FeedKey) (*upstream.Conn, error) {
-	return r.dialWith(ctx, r.Feeds.DialerFor(key))
+	return r.dialWith(ctx, r.Feeds.ControlDialer(key))
 }
 
 // beginLogicalTakeover puts a slot on a feed that covers its position. The original
@@ -116,6 +116,10 @@ func (r *Registry) beginLogicalTakeover(ctx context.Context, name protocol.SlotN
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active on the upstream", name)
 	// A released slot stays on the upstream until its consumer has streamed from there directly.
 	case mark.Phase == spool.SlotReleased && (mark.Twin.Hidden || original.Confirmed <= mark.Twin.Position):
+		return ErrNotHere
+	}
+	// A feed would fail, or on PostgreSQL 18 skip changes whether or not the consumer is there.
+	if err := conn.CheckPublications(key.Publications); protocol.CodeOf(err) == protocol.UndefinedObject {
 		return ErrNotHere
 	}
 	if err := r.forgetMark(name); err != nil {

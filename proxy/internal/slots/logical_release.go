@@ -39,10 +39,7 @@ func (r *Registry) beginLogicalRelease(ctx context.Context, info Info) error {
 
 func (r *Registry) copyFeedSlot(conn *upstream.Conn, record spool.Slot) error {
 	feed := r.Feeds.Get(record.Logical.Feed)
-	source, err := conn.InspectLogicalSlot(feed.Slot)
-	if _, end := feed.Range(); err == nil && source.Confirmed > end {
-		err = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "there is a gap between the feed and its upstream slot %q", feed.Slot)
-	}
+	_, _, err := feed.Verify(conn)
 	if err == nil {
 		err = conn.CopyLogicalSlot(feed.Slot, record.Name)
 	}

@@ -33,7 +33,7 @@ func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, e
 	if s := r.slots[name]; s != nil && s.Phase == spool.SlotUpstream {
 		return Info{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is on the upstream already", name)
 	} else if s != nil && s.Phase != spool.SlotDropping {
-		return s.info(), nil
+		return r.infoLocked(s), nil
 	}
 	return Info{}, Missing(name)
 }

@@ -22,7 +22,7 @@ func (r *Registry) rerouteLocked(s *slot, change func(*spool.Subscription)) {
 	r.tellFeedsLocked(s)
 	next := *s.Logical
 	if change(&next); len(next.Legs) == 0 {
-		next.Tables = nil
+		next.Published = protocol.Published{}
 	}
 	s.Logical = &next
 	r.tellFeedsLocked(s)
@@ -100,7 +100,12 @@ func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 		if s.lease != nil {
 			s.lease.evictLocked()
 		}
-		r.invalidateLocked(s)
+		if s.Phase == spool.SlotTakingOver { // Its original has all that it needs.
+			s.Phase, s.Twin = spool.SlotReleased, spool.Twin{Hidden: true}
+			r.forgetClaimLocked(s)
+		} else {
+			r.invalidateLocked(s)
+		}
 		return nil
 	})
 }
@@ -129,7 +134,7 @@ func (l *Lease) Source(pos protocol.LSN) (sender.Source, error) {
 	leg := l.slot.Logical.At(pos)
 	feed := r.Feeds.Get(leg.Feed)
 	l.reading = leg.Feed
-	source := sender.Source{Log: feed.Log(), Until: leg.Until, Has: feed.Key, Wants: *l.key, Tables: l.slot.Logical.Tables}
+	source := sender.Source{Log: feed.Log(), Until: leg.Until, Has: feed.Key, Wants: *l.key, Published: l.slot.Logical.Published}
 	if leg.Until == protocol.MaxLSN {
 		source.Failure = feed.Status().Failure
 	}

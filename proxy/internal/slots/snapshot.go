@@ -17,10 +17,16 @@ type Info struct {
 	User *Client
 	// Note says why a takeover or release is not over.
 	Note string
+	// Failure is that of its feed.
+	Failure *protocol.Error
 }
 
-func (s *slot) info() Info {
-	return Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
+func (r *Registry) infoLocked(s *slot) Info {
+	info := Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
+	if fed(s.Slot) {
+		info.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
+	}
+	return info
 }
 
 // Find describes one slot. One that was released or dropped is not found.
@@ -28,7 +34,7 @@ func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if s := r.slots[name]; s != nil && !s.Phase.Mark() {
-		return s.info(), true
+		return r.infoLocked(s), true
 	}
 	return Info{}, false
 }
@@ -38,7 +44,7 @@ func (r *Registry) List() (infos []Info) {
 	r.mu.Lock()
 	for _, s := range r.slots {
 		if !s.Phase.Mark() || s.Phase == spool.SlotUpstream {
-			infos = append(infos, s.info())
+			infos = append(infos, r.infoLocked(s))
 		}
 	}
 	r.mu.Unlock()

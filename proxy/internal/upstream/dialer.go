@@ -131,6 +131,14 @@ func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	if d.Owns(d.name + protocol.SlotName(purpose)) {
 		bufferSize = 1 << 20
 	}
+	if purpose == ForControl && d.target.Mode != Physical {
+		// Or whoever can write to a schema in the path could have code run as the relay's role.
+		target := d.target
+		target.Settings = map[string]string{}
+		maps.Copy(target.Settings, d.target.Settings)
+		target.Settings["search_path"] = ""
+		d = d.To(target)
+	}
 	return d.dial(ctx, string(d.name)+string(purpose), bufferSize)
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -12,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// The commands in this file need a connection in Logical mode. They are ones that a
+// The commands in this file need a connection in Logical mode, ForControl. They are ones that a
 // relay understands too, so that it can be the upstream.
 
 // advanceTimeout is how long the upstream may read WAL to advance a slot.
@@ -118,26 +117,41 @@ func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
 	return err
 }
 
-// PublishedTables returns the tables of some publications, sorted, with all their
-// partitions and ancestors: another publication may send the same rows under those.
-func (c *Conn) PublishedTables(publications []string) (tables []protocol.RelationID, err error) {
-	names := make([]string, len(publications))
-	for i, name := range publications {
-		// In hex, since quoting depends on the encoding.
-		names[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", name)
-	}
-	rows, err := c.Query(`SELECT DISTINCT r.relid::pg_catalog.oid
-		FROM pg_catalog.pg_publication p, pg_catalog.pg_get_publication_tables(p.pubname::pg_catalog.text) t, LATERAL (
-			SELECT t.relid::pg_catalog.regclass UNION SELECT relid FROM pg_catalog.pg_partition_tree(t.relid)
-			UNION SELECT relid FROM pg_catalog.pg_partition_ancestors(t.relid)) r
-		WHERE p.pubname::pg_catalog.text IN (` + strings.Join(names, ", ") + ")")
+// PublishedTables returns the tables that some publications have now.
+func (c *Conn) PublishedTables(publications []string) (published protocol.Published, err error) {
+	rows, err := c.Query(`SELECT r.relid::oid, bool_or(r.relid = t.relid)
+		FROM pg_publication p, pg_get_publication_tables(p.pubname::text) t, LATERAL (SELECT t.relid::regclass
+			UNION SELECT relid FROM pg_partition_tree(t.relid) UNION SELECT relid FROM pg_partition_ancestors(t.relid)) r
+		WHERE p.pubname::text IN (` + textList(publications) + ") GROUP BY 1 ORDER BY 1")
 	for _, row := range rows {
 		id, err := strconv.ParseUint(row[0], 10, 32)
-		if err != nil {
-			return nil, err
+		switch {
+		case err != nil:
+			return published, err
+		case row[1] == "t":
+			published.Tables = append(published.Tables, protocol.RelationID(id))
+		default:
+			published.Relatives = append(published.Relatives, protocol.RelationID(id))
 		}
-		tables = append(tables, protocol.RelationID(id))
 	}
-	slices.Sort(tables)
-	return tables, err
+	return published, err
+}
+
+// CheckPublications returns PostgreSQL's error if one of them does not exist now.
+func (c *Conn) CheckPublications(publications []string) error {
+	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
+		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
+	if len(missing) > 0 {
+		return protocol.Errorf(protocol.UndefinedObject, "publication %q does not exist", missing[0])
+	}
+	return err
+}
+
+// textList writes texts in hex, since quoting depends on the encoding.
+func textList(texts []string) string {
+	values := make([]string, len(texts))
+	for i, text := range texts {
+		values[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", text)
+	}
+	return strings.Join(values, ", ")
 }

@@ -1,0 +1,133 @@
+package integration
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// crashScene is a relay that is killed when it sends a certain command upstream.
+type crashScene struct {
+	t         *testing.T
+	w         *harness.World
+	publisher *harness.Server
+	relay     *harness.Relay
+	// got is what the consumer of the slot s has.
+	got transcript
+}
+
+// until restarts the relay as needed, and repeats an attempt until it succeeds.
+func (c *crashScene) until(what string, attempt func() bool) {
+	c.t.Helper()
+	c.w.Until(what, func() bool {
+		if !c.relay.Running() {
+			c.relay.Launch()
+		}
+		return attempt()
+	})
+}
+
+// consume has a slot's consumer get and confirm all that the publisher has now.
+func (c *crashScene) consume(slot, publication string, got *transcript) {
+	c.t.Helper()
+	end := c.publisher.Flushed()
+	c.until(slot+" catches up", func() bool {
+		client, err := c.w.TryConnect(c.relay, "replication=database dbname=postgres")
+		if err != nil {
+			return false
+		}
+		defer client.Close()
+		if client.Run("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s')", slot, got.end, publication) != "copy both" {
+			return false
+		}
+		done := client.TryReadTo(end)
+		got.add(c.t, client.Changes)
+		_, _ = client.Conn.Write(protocol.StandbyStatus{Flush: client.Reached()}.Append(nil, time.Now()))
+		status, _ := admin.NewClient(c.relay.Dir).Status(c.t.Context())
+		return done && slices.ContainsFunc(status.Slots, func(s admin.Slot) bool {
+			return string(s.Name) == slot && (s.FlushLSN >= end || s.State == admin.Tunnelled)
+		})
+	})
+}
+
+func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
+	const (
+		copySlot, advance = "pg_copy_logical_replication_slot", "pg_replication_slot_advance"
+		startFeed         = `START_REPLICATION SLOT "walrelay_f2"`
+		dropOriginal      = `DROP_REPLICATION_SLOT "s"`
+		dropFeed          = `DROP_REPLICATION_SLOT "walrelay_f`
+	)
+	// Each move starts with the slot s behind.
+	moves := map[string]struct {
+		ack   string
+		steps []string
+		// inRelay says that s is taken over first. Otherwise a newer slot is.
+		inRelay     bool
+		publication string
+	}{
+		"takeover and merge": {"spool", []string{copySlot, startFeed, dropOriginal, dropFeed}, false, "p"},
+		"changed key":        {"downstream", []string{copySlot, advance, startFeed, dropFeed}, true, "q"},
+		"release":            {"downstream", []string{copySlot, advance, dropFeed}, true, "p"},
+	}
+	for name, move := range moves {
+		for _, step := range move.steps {
+			for _, sent := range []bool{false, true} {
+				t.Run(fmt.Sprintf("%s, %s, sent %t", name, step, sent), func(t *testing.T) {
+					w := newWorld(t)
+					publisher := w.Publisher()
+					publisher.Exec("CREATE PUBLICATION q FOR TABLE t")
+					link := w.Link(publisher)
+					c := &crashScene{t: t, w: w, publisher: publisher, relay: w.Relay(link, "--upstream-ack", move.ack, "--spool-retain", "0")}
+					if move.inRelay {
+						takenOver(w, publisher, c.relay, "s")
+						publisher.Insert(2)
+					} else {
+						logicalSlot(publisher, "s")
+						publisher.Insert(2)
+						takenOver(w, publisher, c.relay, "newer")
+					}
+					victim := c.relay.Process
+					link.Intercept(step, sent, func() { victim.Signal(syscall.SIGKILL) })
+
+					want := "^walrelay_f[0-9]+$"
+					if name == "release" {
+						want = "^s$"
+						c.release()
+					}
+					for range 2 {
+						c.consume("s", move.publication, &c.got)
+						publisher.Insert(1)
+					}
+					c.until("the upstream's slots match "+want, func() bool {
+						return !victim.Running() && publisher.Exec(fmt.Sprintf("SELECT (%s) ~ '%s'", logicalSlots, want)) == "t"
+					})
+					c.consume("s", move.publication, &c.got)
+					equal(t, "rows", strings.Count(strings.Join(c.got.lines, "\n"), ` "I`), 4)
+				})
+			}
+		}
+	}
+}
+
+// release has the consumer get ahead of the feed's upstream slot, which a copy of its
+// slot holds back, so that the release must advance what it puts on the upstream.
+func (c *crashScene) release() {
+	outcome(c.w.Login(c.relay), "SELECT pg_copy_logical_replication_slot('s', 'anchor')")
+	c.consume("s", "p", &c.got)
+	operator := admin.NewClient(c.relay.Dir)
+	c.until("released", func() bool {
+		slot, _ := operator.ReleaseSlot(c.t.Context(), "s")
+		return slot.State == admin.Released
+	})
+	c.until("the copy is dropped", func() bool {
+		_, err := operator.DropSlot(c.t.Context(), "anchor")
+		return err == nil || protocol.CodeOf(err) == protocol.UndefinedObject
+	})
+}
