@@ -31,7 +31,12 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 	}
 	info, here := r.Find(name)
 	if here && info.Phase != spool.SlotReleasing && r.hasKey(info.Slot, key) {
-		return r.leaseLogical(client, name, key)
+		l, err := r.leaseLogical(client, name, key)
+		// Another stream may have come, changed the key, and gone.
+		if record, _ := r.record(name); err != nil || r.hasKey(record, key) {
+			return l, err
+		}
+		l.Close()
 	}
 	if err := r.moving.Acquire(ctx, 1); err != nil {
 		return nil, context.Cause(ctx)
