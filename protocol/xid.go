@@ -1,5 +1,8 @@
 package protocol
 
+// XID is a transaction ID as SQL and pgoutput show it. Zero means "no transaction".
+type XID uint32
+
 // FullXID is a transaction ID with its epoch in the upper half, so that plain
 // comparison holds across wraparound. Zero means "no transaction".
 type FullXID uint64

@@ -1,0 +1,226 @@
+package feedback
+
+import (
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Item is the beginning of a transaction, or a logical message outside one, at the head of a slot's queue.
+type Item struct {
+	// Position is its commit LSN.
+	Position protocol.LSN
+	// XID is zero for a message, whose Committed is its Received.
+	XID protocol.XID
+	// Received is when the relay had spooled its last byte.
+	Committed, Received time.Time
+	Numbering           Numbering
+}
+
+// Policy is what the config file says of a slot.
+type Policy struct {
+	Delay time.Duration
+	Hold  []Match
+}
+
+// Gate is what operators and hold rules have decided for a slot. The zero gate leaves all to the policy.
+type Gate struct {
+	// OwnDelay says that Delay overrides the policy's.
+	OwnDelay bool          `json:"own_delay,omitzero"`
+	Delay    time.Duration `json:"delay,omitzero"`
+	Paused   bool          `json:"paused,omitzero"`
+	Stop     Stop          `json:"stop,omitzero"`
+	Hold     Hold          `json:"hold,omitzero"`
+	// The items before Approved are exempt from hold rules, and those before Stepped from all but skips.
+	Approved protocol.LSN `json:"approved,omitzero"`
+	Stepped  protocol.LSN `json:"stepped,omitzero"`
+}
+
+// Stop is a stop point. It goes by Position if that is known, and else by XID or Time.
+type Stop struct {
+	Position protocol.LSN `json:"position,omitzero"`
+	XID      protocol.XID `json:"xid,omitzero"`
+	Time     time.Time    `json:"time,omitzero"`
+	// CatchUp waives the delay for what lies before it.
+	CatchUp bool `json:"catch_up,omitzero"`
+	// Reached says that a stream has come to it. Then Position and XID are the item's.
+	Reached bool `json:"reached,omitzero"`
+}
+
+// Set reports whether there is a stop point.
+func (s Stop) Set() bool { return s.Position != 0 || s.XID != 0 || !s.Time.IsZero() }
+
+// Blocks reports whether an item is at or past the stop point.
+func (s Stop) Blocks(item Item) bool {
+	switch {
+	case s.Position != 0:
+		return item.Position >= s.Position
+	case s.XID != 0:
+		return item.XID == s.XID
+	}
+	return !s.Time.IsZero() && !item.Committed.Before(s.Time)
+}
+
+// Hold is a stop that the gate has made by itself.
+type Hold struct {
+	Position protocol.LSN `json:"position,omitzero"`
+	XID      protocol.XID `json:"xid,omitzero"`
+	// Rule is the one that matched. Without one, the item's partial skip was made under another numbering.
+	Rule Match `json:"rule,omitzero"`
+}
+
+// Blocks reports whether an item is at or past the held one.
+func (h Hold) Blocks(item Item) bool { return h.Position != 0 && item.Position >= h.Position }
+
+// Action is what a stream does with an item.
+type Action string
+
+// The actions.
+const (
+	// Send lets it through, without what Verdict.Skip covers.
+	Send Action = "send"
+	// Omit passes over it.
+	Omit Action = "omit"
+	// NeedTally asks for another decision, with a tally of what Verdict.Skip leaves.
+	NeedTally Action = "tally"
+	// Delayed keeps it until Verdict.Release. The others keep it until the gate changes.
+	Delayed Action = "delayed"
+	Paused  Action = "paused"
+	Stopped Action = "stopped"
+	Held    Action = "held"
+)
+
+// Closed reports whether the item has to wait.
+func (a Action) Closed() bool { return a != Send && a != Omit && a != NeedTally }
+
+// Verdict is the gate's decision on an item.
+type Verdict struct {
+	Action  Action
+	Release time.Time
+	Skip    Skip
+}
+
+// DelayUnder returns the delay in force.
+func (g Gate) DelayUnder(policy Policy) time.Duration {
+	if g.OwnDelay {
+		return g.Delay
+	}
+	return policy.Delay
+}
+
+// Release returns when the delay lets an item go.
+func (g Gate) Release(policy Policy, item Item) time.Time {
+	if item.Position < g.Stepped || g.Stop.CatchUp && item.Position < g.Stop.Position {
+		return item.Received
+	}
+	return item.Received.Add(g.DelayUnder(policy))
+}
+
+// HoldsBack reports whether the slot is behind on purpose, or will be.
+func (g Gate) HoldsBack(policy Policy) bool {
+	return g.DelayUnder(policy) > 0 || g.Paused || g.Stop.Set() || g.Hold.Position != 0
+}
+
+// Decide says what becomes of the item at the head of the queue. The tally is nil until
+// it was asked for. If next differs from g, it must be stored before the verdict is acted on.
+//
+// A stop point also stops before a skipped item, so that the slot stays where it is
+// until it is resumed. Hold rules come before the delay, so that they warn early.
+func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time.Time) (verdict Verdict, next Gate) {
+	misfit := skip.Partial() && skip.Numbering != item.Numbering
+	if misfit {
+		skip = Skip{}
+	}
+	stepped, approved := item.Position < g.Stepped, item.Position < g.Approved
+	switch {
+	case stepped:
+	case g.Paused:
+		return Verdict{Action: Paused}, g
+	case g.Hold.Blocks(item):
+		return Verdict{Action: Held}, g
+	case g.Stop.Blocks(item):
+		g.Stop = Stop{Position: item.Position, XID: item.XID, CatchUp: g.Stop.CatchUp, Reached: true}
+		return Verdict{Action: Stopped}, g
+	case approved || skip.Whole:
+	case misfit:
+		g.Hold = Hold{Position: item.Position, XID: item.XID}
+		return Verdict{Action: Held}, g
+	case len(policy.Hold) > 0 && tally == nil:
+		return Verdict{Action: NeedTally, Skip: skip}, g
+	case len(policy.Hold) > 0:
+		if rule, found := policy.Holds(*tally); found {
+			g.Hold = Hold{Position: item.Position, XID: item.XID, Rule: rule}
+			return Verdict{Action: Held}, g
+		}
+	}
+	// A skipped item waits too, so that there is as long to take the skip back. A clock
+	// that was set back must not hold up a slot without a delay.
+	if release := g.Release(policy, item); release.After(item.Received) && now.Before(release) {
+		return Verdict{Action: Delayed, Release: release}, g
+	}
+	if skip.Whole {
+		return Verdict{Action: Omit}, g
+	}
+	return Verdict{Action: Send, Skip: skip}, g
+}
+
+// Holds returns the first hold rule that matches.
+func (p Policy) Holds(tally Tally) (rule Match, found bool) {
+	for _, rule := range p.Hold {
+		if rule.Matches(tally) {
+			return rule, true
+		}
+	}
+	return Match{}, false
+}
+
+// Pause closes the gate, also for steps that were not taken yet.
+func (g Gate) Pause() Gate {
+	g.Paused, g.Stepped = true, 0
+	return g
+}
+
+// Resume lifts one thing, which it returns: a pause, or else a hold, or else a stop point.
+// So whoever ends a pause does not let through what was stopped for another reason.
+// With none of them it returns Send.
+func (g Gate) Resume() (next Gate, lifted Action) {
+	switch {
+	case g.Paused:
+		g.Paused = false
+		return g, Paused
+	case g.Hold.Position != 0:
+		g.Approved, g.Hold = max(g.Approved, g.Hold.Position+1), Hold{}
+		return g, Held
+	case g.Stop.Set():
+		g.Stop = Stop{}
+		return g, Stopped
+	}
+	return g, Send
+}
+
+// StopBefore replaces the stop point. One that is to be caught up with ends a pause.
+func (g Gate) StopBefore(stop Stop) Gate {
+	if g.Stop, g.Paused = stop, g.Paused && !stop.CatchUp; stop.Position != 0 {
+		g.Stepped = min(g.Stepped, stop.Position)
+	}
+	return g
+}
+
+// Step lets through an item, and the skipped ones before it. A stop point or a hold
+// that it passes becomes a pause, so that nothing follows.
+func (g Gate) Step(item Item) Gate {
+	if g.Stop.Blocks(item) {
+		g.Paused, g.Stop = true, Stop{}
+	}
+	if g.Hold.Blocks(item) {
+		g.Paused, g.Hold = true, Hold{}
+	}
+	g.Stepped = item.Position + 1
+	return g
+}
+
+// Rewind forgets what was let through, so that it meets the gate again.
+func (g Gate) Rewind() Gate {
+	g.Approved, g.Stepped, g.Stop.Reached, g.Stop.CatchUp = 0, 0, false, false
+	return g
+}

@@ -1,0 +1,57 @@
+package feedback
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Count is how many changes of one kind a transaction makes to one table.
+type Count struct {
+	Relation protocol.RelationID
+	Table    protocol.QualifiedName
+	Op       protocol.Op
+	Rows     uint64
+}
+
+// Tally sums up a transaction.
+type Tally []Count
+
+// Match picks transactions by their changes. It is a hold rule, and a filter of the queue.
+// A zero field allows anything.
+type Match struct {
+	Op      protocol.Op            `json:"op,omitzero"`
+	Table   protocol.QualifiedName `json:"table,omitzero"`
+	MinRows uint64                 `json:"min_rows,omitzero"`
+}
+
+// Matches reports whether a transaction has enough changes that fit, over all its
+// tables. A TRUNCATE does not say how many rows it removes, so it is always enough.
+func (m Match) Matches(tally Tally) bool {
+	var rows uint64
+	for _, c := range tally {
+		if m.Op != "" && m.Op != c.Op || m.Table.Name != "" && !m.Table.Selects(c.Table) {
+			continue
+		}
+		if rows += c.Rows; rows >= m.MinRows || c.Op == protocol.OpTruncate {
+			return true
+		}
+	}
+	return false
+}
+
+// String writes a hold rule as the config file does.
+func (m Match) String() string {
+	var parts []string
+	if m.Op != "" {
+		parts = append(parts, fmt.Sprintf("op = %q", m.Op))
+	}
+	if m.Table.Name != "" {
+		parts = append(parts, fmt.Sprintf("table = %q", m.Table))
+	}
+	if m.MinRows != 0 {
+		parts = append(parts, fmt.Sprintf("min_rows = %d", m.MinRows))
+	}
+	return "{ " + strings.Join(parts, ", ") + " }"
+}
