@@ -28,7 +28,7 @@ func TestStatusAndSlotCommands(t *testing.T) {
 	relay.Start()
 	relay.AwaitState("streaming")
 	equal(t, "no slots", relay.Run("slot", "list", "--json"), "[]\n")
-	equal(t, "create", relay.Run("slot", "create", "idle"), "created slot idle\n")
+	contains(t, relay.Run("slot", "create", "idle"), "created slot idle at 0/")
 	standby := w.Standby(relay, "s1")
 	xmin := holdSnapshot(w, standby).xmin
 	primary.Await(relaySlot("xmin"), xmin)

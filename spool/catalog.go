@@ -4,20 +4,33 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
 )
 
 // Catalog stores small records. Every write is durable when it returns. It is safe
 // for concurrent use, and each kind of record has one writer.
-type Catalog struct{ db *pebble.DB }
+type Catalog struct {
+	db *pebble.DB
+
+	auditMu sync.Mutex
+	// audited is the serial of the last AuditEntry.
+	audited uint64
+}
 
 func openCatalog(env environment) (*Catalog, error) {
 	db, err := pebble.Open(env.path(catalogDir), env.options(catalogMemTableSize))
 	if err != nil {
 		return nil, err
 	}
-	return &Catalog{db: db}, nil
+	c := &Catalog{db: db}
+	if err := c.recoverAudit(); err != nil {
+		return nil, errors.Join(err, db.Close())
+	}
+	return c, nil
 }
 
 // update commits everything that fill adds to a batch, or nothing.
@@ -50,7 +63,7 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 
 // record is what the catalog stores as JSON.
 type record interface {
-	Slot | Login | Upstream | Feed | feedSerial | layout
+	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry
 }
 
 func setRecord[T record](batch *pebble.Batch, key string, r T) error {

@@ -65,6 +65,10 @@
 //	history/<hex id> a timeline history file, as it came
 //	upstream         the upstream slot's name and the upstream's settings
 //	slot/<name>      a Slot
+//	dropped/<name>   a DroppedSlot
+//	gate/<hex id>    a Gate; one that no slot refers to is garbage
+//	skip/<hex id>/<hex LSN> a feedback.Skip of that gate
+//	audit/<hex serial> an AuditEntry
 //	login/<role>\0<database> a Login
 //	feed/<n>         a Feed
 //	feed_serial      the last feed number that was given out

@@ -20,7 +20,10 @@ import (
 // FeedLog is a feed's items: whole transactions, in commit order and without a gap.
 // One goroutine at a time may use a FeedWriter. Everything else is safe for concurrent use.
 type FeedLog struct {
-	db *pebble.DB
+	// closeMu is shared by reads, which fail once the log is closed.
+	closeMu sync.RWMutex
+	closed  bool
+	db      *pebble.DB
 
 	// viewMu orders the writers of view. It is never held during I/O.
 	viewMu sync.Mutex
@@ -134,9 +137,18 @@ func (l *FeedLog) publish(change func(*FeedView)) {
 	close(old.changed)
 }
 
-// blockAt returns a block of the stretch that holds pos, without its entries.
+func (l *FeedLog) scan(lower, upper []byte, visit func(*pebble.Iterator) error) error {
+	l.closeMu.RLock()
+	defer l.closeMu.RUnlock()
+	if l.closed {
+		return ErrMissing
+	}
+	return scan(l.db, lower, upper, visit)
+}
+
+// blockAt returns the last block of the stretch that holds pos, without its entries.
 func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
-	err = scan(l.db, nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
+	err = l.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
 		if !iter.Last() {
 			return ErrMissing
 		}
@@ -165,6 +177,12 @@ func (l *FeedLog) Trim(pos protocol.LSN) error {
 	return nil
 }
 
+// ReceivedAt returns when the position arrived, for Start <= pos < End.
+func (l *FeedLog) ReceivedAt(pos protocol.LSN) (time.Time, error) {
+	b, err := l.blockAt(pos)
+	return b.received, err
+}
+
 // ReceivedBefore returns the position up to which the log arrived before that time.
 func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 	view := l.View()
@@ -186,5 +204,10 @@ func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 // Size returns the bytes on disk.
 func (l *FeedLog) Size() uint64 { return diskSize(l.db) }
 
-// Close releases the log. Nothing else may be using it.
-func (l *FeedLog) Close() error { return closeDB(l.db) }
+// Close releases the log. Only readers may still be using it, and they get ErrMissing.
+func (l *FeedLog) Close() error {
+	l.closeMu.Lock()
+	defer l.closeMu.Unlock()
+	l.closed = true
+	return closeDB(l.db)
+}

@@ -53,6 +53,8 @@ type Feed struct {
 	Begin    protocol.LSN      `json:"begin,omitzero"`
 	SystemID protocol.SystemID `json:"system_id,string"`
 	History  protocol.History  `json:"history"`
+	// Encoding is the client_encoding of its text, once it has streamed.
+	Encoding string `json:"encoding,omitzero"`
 	// KeepUntil is how long it lives on without slots, since one was dropped.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
 }
@@ -64,6 +66,12 @@ type Subscription struct {
 	// Published narrows the route's legs, and is zero once there are none.
 	Published protocol.Published `json:"published,omitzero"`
 	Failover  bool               `json:"failover,omitzero"`
+	Gate      GateID             `json:"gate"`
+	// Restored is set on a slot that was restored, to what its consumer had applied by
+	// then. A stream that names no position of its own starts there.
+	Restored protocol.LSN `json:"restored,omitzero"`
+	// Rewound is the position that the slot was rewound to, until its next stream.
+	Rewound protocol.LSN `json:"rewound,omitzero"`
 }
 
 type feedSerial struct {

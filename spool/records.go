@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"errors"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -9,9 +10,10 @@ import (
 )
 
 const (
-	slotPrefix  = "slot/"
-	loginPrefix = "login/"
-	upstreamKey = "upstream"
+	slotPrefix    = "slot/"
+	droppedPrefix = "dropped/"
+	loginPrefix   = "login/"
+	upstreamKey   = "upstream"
 )
 
 // SlotPhase says where a slot lives.
@@ -66,21 +68,48 @@ type Twin struct {
 // Slots returns every slot, by name.
 func (c *Catalog) Slots() ([]Slot, error) { return listRecords[Slot](c, slotPrefix) }
 
-// PutSlots creates or replaces slots, all or none.
-func (c *Catalog) PutSlots(slots ...Slot) error {
-	return c.update(func(b *pebble.Batch) error {
-		for _, slot := range slots {
-			if err := setRecord(b, slotPrefix+string(slot.Name), slot); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+// DroppedSlot is a slot as it was when it was dropped, kept so that it can be restored.
+type DroppedSlot struct {
+	Slot
+	DroppedAt time.Time `json:"dropped_at"`
 }
 
-// DeleteSlot removes a slot, if it exists.
-func (c *Catalog) DeleteSlot(name protocol.SlotName) error {
-	return c.remove(slotPrefix + string(name))
+// DroppedSlots returns every dropped slot, by name.
+func (c *Catalog) DroppedSlots() ([]DroppedSlot, error) {
+	return listRecords[DroppedSlot](c, droppedPrefix)
+}
+
+// SlotChanges are stored together or not at all.
+type SlotChanges struct {
+	// Delete comes before Put.
+	Delete []protocol.SlotName
+	Put    []Slot
+	// Dropped has each dropped slot that has changed, and nil for one that is forgotten.
+	Dropped map[protocol.SlotName]*DroppedSlot
+	Audit   []AuditEntry
+}
+
+// Empty reports whether there is nothing to store.
+func (c SlotChanges) Empty() bool { return len(c.Put)+len(c.Delete)+len(c.Dropped)+len(c.Audit) == 0 }
+
+// ChangeSlots stores changes.
+func (c *Catalog) ChangeSlots(changes SlotChanges) error {
+	return c.updateAudited(changes.Audit, func(b *pebble.Batch) (err error) {
+		for _, name := range changes.Delete {
+			err = errors.Join(err, b.Delete([]byte(slotPrefix+name), nil))
+		}
+		for _, slot := range changes.Put {
+			err = errors.Join(err, setRecord(b, slotPrefix+string(slot.Name), slot))
+		}
+		for name, slot := range changes.Dropped {
+			if slot == nil {
+				err = errors.Join(err, b.Delete([]byte(droppedPrefix+name), nil))
+			} else {
+				err = errors.Join(err, setRecord(b, droppedPrefix+string(name), *slot))
+			}
+		}
+		return err
+	})
 }
 
 // Login records that the upstream admitted a role for replication. It holds no secret.

@@ -25,8 +25,8 @@ func TestCatalogSurvivesACrash(t *testing.T) {
 	login := Login{Role: "a/b", Parameters: map[string]string{"TimeZone": "UTC"}}
 	history := Source{SystemID: 1<<64 - 1, SegmentSize: segment, History: firstTimeline,
 		HistoryFiles: map[protocol.TimelineID][]byte{2: []byte("1\t0/1\t\xff\n")}}
-	must(t, s.Catalog().PutSlots(slot, Slot{Name: "dropped"}))
-	must(t, s.Catalog().DeleteSlot("dropped"))
+	must(t, s.Catalog().ChangeSlots(SlotChanges{Put: []Slot{slot, {Name: "dropped"}}}))
+	must(t, s.Catalog().ChangeSlots(SlotChanges{Delete: []protocol.SlotName{"dropped"}}))
 	must(t, s.Catalog().PutLogin(login))
 	must(t, s.Catalog().PutUpstream(Upstream{Slot: "relay"}))
 	must(t, s.WAL().Begin(history, logStart))

@@ -34,6 +34,7 @@ func main() {
 type app struct {
 	configFile string
 	json       bool
+	reason     string
 	// understood says that the command line and the settings were accepted.
 	understood bool
 }
@@ -62,7 +63,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 
 func (a *app) rootCommand() *cobra.Command {
 	root := group("walrelay", "Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
-		a.runCommand(), a.statusCommand(), a.slotCommand(), a.feedCommand(), a.versionCommand())
+		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()
@@ -112,6 +113,8 @@ func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error)
 			return err
 		}
 		a.understood = true
-		return run(command, admin.NewClient(settings.DataDir), args)
+		relay := admin.NewClient(settings.DataDir)
+		relay.Reason = a.reason
+		return run(command, relay, args)
 	}
 }

@@ -16,7 +16,7 @@ import (
 )
 
 // show prints a command's result in the form that was asked for.
-func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | versionInfo](
+func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | versionInfo](
 	a *app, command *cobra.Command, result T, text string,
 ) error {
 	if !a.json {
@@ -66,7 +66,9 @@ func table(rows [][]string) string {
 }
 
 // number is a position or a transaction ID, where zero is none.
-type number interface{ protocol.LSN | uint32 }
+type number interface {
+	protocol.LSN | protocol.XID | uint32
+}
 
 func orDash[T number | ~string](value T) string {
 	if none := *new(T); value == none {

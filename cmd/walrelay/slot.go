@@ -16,43 +16,114 @@ import (
 const releasePoll = 200 * time.Millisecond
 
 func (a *app) slotCommand() *cobra.Command {
-	list := &cobra.Command{
+	release := a.slotAction("release NAME", "Put a slot back on the upstream, and wait until its consumer can move there", releaseSlot,
+		func(slot admin.Slot) string {
+			return fmt.Sprintf("released slot %s; now point its consumer at the upstream\n", slot.Name)
+		})
+	return group("slot", "List and change the relay's slots",
+		a.slotList(), a.slotCreate(), a.slotDrop(), a.slotRestore(), a.slotRewind(), release, a.slotSet(), a.slotPause(), a.slotResume())
+}
+
+func (a *app) slotList() *cobra.Command {
+	var dropped bool
+	command := &cobra.Command{
 		Use: "list", Short: "List the slots with their lag", Args: noArgs,
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
 			status, err := askStatus(command.Context(), relay)
 			if err != nil {
 				return err
 			}
+			if dropped {
+				return show(a, command, status.DroppedSlots, droppedTable(status.DroppedSlots))
+			}
 			return show(a, command, status.Slots, slotTable(status.Slots))
 		}),
 	}
-	create := a.slotAction("create", "Create a physical slot that reserves WAL from now on", "created slot %s\n",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
-			return relay.CreateSlot(command.Context(), name)
-		})
-	drop := a.slotAction("drop", "Drop an inactive slot, and let go of its WAL and xmin", "dropped slot %s\n",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
-			return relay.DropSlot(command.Context(), name)
-		})
-	release := a.slotAction("release", "Put a slot back on the upstream, and wait until its consumer can move there",
-		"released slot %s; now point its consumer at the upstream\n", releaseSlot)
-	return group("slot", "List and change the relay's slots", list, create, drop, release)
+	command.Flags().BoolVar(&dropped, "dropped", false, "list the dropped slots that can be restored instead")
+	return command
 }
 
 func (a *app) slotAction(
-	verb, summary, done string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Slot, error),
+	use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Slot, error), done func(admin.Slot) string,
 ) *cobra.Command {
-	return &cobra.Command{
-		Use: verb + " NAME", Short: summary,
-		Args: oneName("slot "+verb, "slot"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
-			slot, err := act(command, relay, protocol.SlotName(args[0]))
-			if err != nil {
-				return err
-			}
-			return show(a, command, slot, fmt.Sprintf(done, slot.Name))
-		}),
+	return a.onSlot("slot", use, summary, func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) error {
+		slot, err := act(command, relay, name)
+		if err != nil {
+			return err
+		}
+		return show(a, command, slot, done(slot))
+	})
+}
+
+func (a *app) slotCreate() *cobra.Command {
+	var slot admin.NewSlot
+	command := a.slotAction("create NAME", "Create a slot, now or anywhere in the spool",
+		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+			return relay.CreateSlot(command.Context(), name, slot)
+		},
+		func(slot admin.Slot) string {
+			return fmt.Sprintf("created slot %s at %s\n", slot.Name, slot.FlushLSN) + subscribeHint(slot)
+		})
+	command.Long = command.Short + ".\n\nIt is physical, unless a database and publications are given of which the relay has a feed.\n" + timeHelp
+	flags := command.Flags()
+	flags.StringVar(&slot.Database, "database", "", "the `name` of a logical slot's database")
+	flags.StringSliceVar(&slot.Publications, "publication", nil, "the `names` of all its publications; may be a list, and be repeated")
+	flags.Var(one("LSN|TIME", &slot.At, parsePoint), "at", "where it starts (default: the spool's end)")
+	command.MarkFlagsRequiredTogether("database", "publication")
+	return a.audited(command)
+}
+
+func subscribeHint(slot admin.Slot) string {
+	if slot.Database == "" {
+		return ""
 	}
+	return fmt.Sprintf("a new subscription uses it WITH (slot_name = '%s', create_slot = false, copy_data = false)\n", slot.Name)
+}
+
+func (a *app) slotDrop() *cobra.Command {
+	var purge bool
+	command := a.slotAction("drop NAME", "Drop an inactive slot, and let go of its WAL and xmin",
+		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+			if purge {
+				return relay.PurgeSlot(command.Context(), name)
+			}
+			return relay.DropSlot(command.Context(), name)
+		},
+		func(slot admin.Slot) string { return fmt.Sprintf("dropped slot %s\n", slot.Name) })
+	command.Long = command.Short + ".\n\nFor spool.retain it can be restored, and the spool keeps what it needs while there is room."
+	command.Flags().BoolVar(&purge, "purge", false, "keep nothing for a restore; also for a slot that is dropped already")
+	return a.audited(command)
+}
+
+func (a *app) slotRestore() *cobra.Command {
+	return a.audited(a.slotAction("restore NAME", "Undo a drop: bring a slot back with all that has happened since",
+		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+			return relay.RestoreSlot(command.Context(), name)
+		},
+		func(slot admin.Slot) string {
+			return fmt.Sprintf("restored slot %s at %s\n", slot.Name, max(slot.FlushLSN, slot.ReplayLSN)) + subscribeHint(slot)
+		}))
+}
+
+func (a *app) slotRewind() *cobra.Command {
+	var to admin.Point
+	command := a.slotAction("rewind NAME --to LSN|TIME", "Move an inactive slot back within the spool",
+		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+			return relay.RewindSlot(command.Context(), name, to)
+		},
+		func(slot admin.Slot) string {
+			text := fmt.Sprintf("rewound slot %s to %s\n", slot.Name, slot.FlushLSN)
+			if slot.Database == "" {
+				return text
+			}
+			return text + fmt.Sprintf("a subscription keeps its own position, so before you enable it, run in its database:\n"+
+				"  SELECT pg_replication_origin_advance('pg_' || oid, '%s') FROM pg_subscription WHERE subslotname = '%s'"+
+				" AND subdbid = (SELECT oid FROM pg_database WHERE datname = current_database());\n", slot.FlushLSN, slot.Name)
+		})
+	command.Long = command.Short + ".\n\n" + timeHelp
+	command.Flags().Var(one("LSN|TIME", &to, parsePoint), "to", "the transactions that committed from there on are sent again")
+	_ = command.MarkFlagRequired("to")
+	return a.audited(command)
 }
 
 func oneName(command, thing string) cobra.PositionalArgs {

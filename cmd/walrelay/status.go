@@ -59,7 +59,10 @@ func statusText(s admin.Status) string {
 	if len(s.Feeds) > 0 {
 		parts = append(parts, feedTable(s.Feeds))
 	}
-	return strings.Join(append(parts, slotTable(s.Slots), consumerTable(s.Consumers)), "\n")
+	if parts = append(parts, slotTable(s.Slots)); len(s.DroppedSlots) > 0 {
+		parts = append(parts, droppedTable(s.DroppedSlots))
+	}
+	return strings.Join(append(parts, consumerTable(s.Consumers)), "\n")
 }
 
 func spoolText(s admin.Status) string {
@@ -92,6 +95,9 @@ func progressCells(p admin.Progress) []string {
 	if p.FlushLSN != 0 {
 		lag = size(p.LagBytes)
 	}
+	if late := time.Duration(p.Lag).Truncate(time.Second); late > 0 {
+		lag += fmt.Sprint(", ", admin.Duration(late))
+	}
 	return []string{orDash(p.FlushLSN), orDash(p.ReplayLSN), lag, orDash(p.Xmin), orDash(p.CatalogXmin)}
 }
 
@@ -99,7 +105,7 @@ func slotTable(slots []admin.Slot) string {
 	if len(slots) == 0 {
 		return "no slots\n"
 	}
-	rows, notes := [][]string{append([]string{"SLOT", "SOURCE", "STATE", "ACTIVE"}, progressHeadings...)}, ""
+	rows, notes := [][]string{append([]string{"SLOT", "SOURCE", "STATE", "ACTIVE", "GATE"}, progressHeadings...)}, ""
 	for _, slot := range slots {
 		state, active := string(slot.State), "yes"
 		if slot.Temporary {
@@ -108,12 +114,29 @@ func slotTable(slots []admin.Slot) string {
 		if !slot.Active {
 			active = "not for " + age(slot.InactiveSince)
 		}
-		rows = append(rows, append([]string{string(slot.Name), cmp.Or(string(slot.Feed), slot.Type), state, active}, progressCells(slot.Progress)...))
-		if slot.Note != "" {
-			notes += fmt.Sprintf("%s: %s\n", slot.Name, harmless(slot.Note))
+		cells := []string{string(slot.Name), cmp.Or(string(slot.Feed), slot.Type), state, active, gateCell(slot)}
+		rows = append(rows, append(cells, progressCells(slot.Progress)...))
+		for _, note := range append(gateNotes(slot), slot.Note) {
+			if note != "" {
+				notes += fmt.Sprintf("%s: %s\n", slot.Name, harmless(note))
+			}
 		}
 	}
 	return table(rows) + notes
+}
+
+func droppedTable(slots []admin.Slot) string {
+	if len(slots) == 0 {
+		return "no dropped slots\n"
+	}
+	rows := [][]string{{"DROPPED SLOT", "SOURCE", "DROPPED", "KEPT UNTIL", "FLUSHED"}}
+	for _, slot := range slots {
+		rows = append(rows, []string{
+			string(slot.Name), cmp.Or(string(slot.Feed), slot.Type),
+			slot.DroppedAt.Local().Format(time.DateTime), slot.KeptUntil.Local().Format(time.DateTime), orDash(slot.FlushLSN),
+		})
+	}
+	return table(rows)
 }
 
 func consumerTable(consumers []admin.Consumer) string {

@@ -4,14 +4,17 @@
 package admin
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"iter"
 	"net"
 	"net/http"
-	"strings"
+	"os"
 	"syscall"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -20,6 +23,9 @@ import (
 
 // Client talks to the relay of one data directory. A refusal by the relay is a *protocol.Error.
 type Client struct {
+	// Reason goes into the audit log with each change.
+	Reason string
+
 	dataDir string
 	http    http.Client
 }
@@ -32,51 +38,63 @@ func NewClient(dataDir string) *Client {
 	}}}
 }
 
-// Status returns a snapshot of the relay.
-func (c *Client) Status(ctx context.Context) (Status, error) {
-	return call[Status](ctx, c, adminsock.StatusPath, "")
-}
-
-// CreateSlot makes a permanent physical slot that reserves WAL from the spool's end on.
-func (c *Client) CreateSlot(ctx context.Context, name protocol.SlotName) (Slot, error) {
-	return call[Slot](ctx, c, adminsock.CreateSlotPath, name)
-}
-
-// DropSlot drops an inactive slot, and returns it as it was.
-func (c *Client) DropSlot(ctx context.Context, name protocol.SlotName) (Slot, error) {
-	return call[Slot](ctx, c, adminsock.DropSlotPath, name)
-}
-
-// ReleaseSlot begins to put a slot back on the upstream. Call it again until the
-// slot's state is Released; the relay carries on either way.
-func (c *Client) ReleaseSlot(ctx context.Context, name protocol.SlotName) (Slot, error) {
-	return call[Slot](ctx, c, adminsock.ReleaseSlotPath, name)
-}
-
-// DropFeed drops a feed that no slot needs, and returns it as it was.
-func (c *Client) DropFeed(ctx context.Context, name protocol.SlotName) (Feed, error) {
-	return call[Feed](ctx, c, adminsock.DropFeedPath, name)
-}
-
-func call[T Status | Slot | Feed](ctx context.Context, c *Client, path string, name protocol.SlotName) (result T, err error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://walrelay"+path, strings.NewReader(string(name)))
+// post returns the body of an answer that is no refusal.
+func post[Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (io.ReadCloser, error) {
+	body, err := json.Marshal(adminsock.Request[Args]{Name: name, Args: args, Reason: c.Reason, SudoUser: os.Getenv("SUDO_USER")})
 	if err != nil {
-		return result, err
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://walrelay"+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
 	}
 	response, err := c.http.Do(request)
 	if err != nil {
-		return result, c.unreachable(err)
+		return nil, c.unreachable(err)
+	}
+	if response.StatusCode == http.StatusOK {
+		return response.Body, nil
 	}
 	defer func() { _ = response.Body.Close() }()
-	if response.StatusCode == http.StatusOK {
-		err = json.NewDecoder(response.Body).Decode(&result)
-		return result, err
-	}
 	var refusal protocol.Error
 	if err := json.NewDecoder(response.Body).Decode(&refusal); err != nil {
-		return result, fmt.Errorf("the relay answered %s; is it another release?", response.Status)
+		return nil, fmt.Errorf("the relay answered %s; is it another release?", response.Status)
 	}
-	return result, &refusal
+	return nil, &refusal
+}
+
+func call[Result, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (result Result, err error) {
+	body, err := post(ctx, c, path, name, args)
+	if err != nil {
+		return result, err
+	}
+	defer func() { _ = body.Close() }()
+	err = json.NewDecoder(body).Decode(&result)
+	return result, err
+}
+
+func stream[Item, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) iter.Seq2[Item, error] {
+	return func(yield func(Item, error) bool) {
+		var none Item
+		body, err := post(ctx, c, path, name, args)
+		if err != nil {
+			yield(none, err)
+			return
+		}
+		defer func() { _ = body.Close() }()
+		for decoder := json.NewDecoder(body); ; {
+			var line adminsock.Line[Item]
+			switch err := decoder.Decode(&line); {
+			case err != nil:
+				yield(none, fmt.Errorf("the relay's answer was cut short: %w", err))
+			case line.Error != nil:
+				yield(none, line.Error)
+			case line.Item != nil && yield(*line.Item, nil):
+				continue
+			}
+			return
+		}
+	}
 }
 
 func (c *Client) unreachable(err error) error {

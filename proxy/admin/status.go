@@ -19,6 +19,8 @@ type Status struct {
 	Feeds     []Feed     `json:"feeds"`
 	Slots     []Slot     `json:"slots"`
 	Consumers []Consumer `json:"consumers"`
+	// DroppedSlots can be restored.
+	DroppedSlots []Slot `json:"dropped_slots"`
 }
 
 // Upstream is the state of the WAL connection.
@@ -65,10 +67,14 @@ type Oldest struct {
 type Progress struct {
 	FlushLSN  protocol.LSN `json:"flush_lsn,omitzero"`
 	ReplayLSN protocol.LSN `json:"replay_lsn,omitzero"`
-	// LagBytes is from FlushLSN to the end of the WAL or the feed; zero without a FlushLSN.
-	LagBytes    uint64 `json:"lag_bytes"`
-	Xmin        uint32 `json:"xmin,omitzero"`
-	CatalogXmin uint32 `json:"catalog_xmin,omitzero"`
+	// LagBytes is from FlushLSN to the end of the WAL or the feed, less DelayedBytes, which
+	// a slot's delay does not let go yet. It is zero without a FlushLSN.
+	LagBytes     uint64 `json:"lag_bytes"`
+	DelayedBytes uint64 `json:"delayed_bytes,omitzero"`
+	// Lag is how long a logical slot's oldest unflushed position has been spooled, less its delay.
+	Lag         Duration `json:"lag_seconds,omitzero"`
+	Xmin        uint32   `json:"xmin,omitzero"`
+	CatalogXmin uint32   `json:"catalog_xmin,omitzero"`
 }
 
 // SlotState says where a slot lives.
@@ -88,6 +94,8 @@ const (
 	Tunnelled SlotState = "tunnelled"
 	// Invalidated is a slot that lost its WAL to spool.max_size.
 	Invalidated SlotState = "invalidated"
+	// Dropped is a slot that can still be restored.
+	Dropped SlotState = "dropped"
 )
 
 // Slot describes a slot.
@@ -103,6 +111,12 @@ type Slot struct {
 	Active        bool              `json:"active"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Progress
+	// Gate is left out if it does nothing.
+	Gate   *Gate   `json:"gate,omitempty"`
+	Resent *Resent `json:"resent,omitempty"`
+	// DroppedAt and KeptUntil are set on a dropped slot.
+	DroppedAt time.Time `json:"dropped_at,omitzero"`
+	KeptUntil time.Time `json:"kept_until,omitzero"`
 	// Note says why a takeover or release is not over, or that its feed has failed.
 	Note string `json:"note,omitempty"`
 }

@@ -27,6 +27,8 @@ type Config struct {
 	Feedback Feedback
 	Auth     Auth
 	Log      Log
+	// Slots come only from the file.
+	Slots []SlotRule
 }
 
 // Upstream is the [upstream] table.

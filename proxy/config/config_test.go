@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 	"unicode/utf16"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 )
 
 func load(t *testing.T, content string, env, flags map[string]string) (*Config, error) {
@@ -68,30 +71,51 @@ func TestFlagsOverEnvironmentOverFile(t *testing.T) {
 
 func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 	for content, want := range map[string][]string{
-		"[spool]\nretian = '1h'":                   {":3:", `"spool.retian"`, "retain"},
-		"retain = '1h'":                            {":2:", "[spool]"},
-		"[spool]\nlisten = 'localhost:1'":          {":3:", "listen"},
-		"[spol]":                                   {":2:", "did you mean [spool]"},
-		"[[spool]]":                                {":2:", "write [spool]"},
-		"[spool]\nretain = 30":                     {":3:", "has no unit", `"30s"`},
-		"[spool]\nmax_size = '100'":                {":3:", "has no unit", `"100GB"`},
-		"[spool]\nmax_size = 1GB":                  {":3:", "quotes"},
-		"[spool]\nmax_size = '1,5GB'":              {":3:", "invalid value"},
-		"[spool]\nmax_size = '1MB'":                {":3:", "at least 64MB"},
-		"[spool]\nmax_size = '99999999TB'":         {":3:", "too large"},
-		"[spool]\nretain = '1M'":                   {":3:", "min"},
-		"[spool]\nretain = '-1h'":                  {":3:", "invalid value"},
-		"[spool]\nretain = '1h'\nretain = '2h'":    {":4:", "keep only one"},
-		"[spool]\n[log]\n[spool]":                  {":4:", "keep only one"},
-		"[upstream]\nack = 'downstrem'":            {":3:", `did you mean "downstream"`},
-		"[upstream]\nack_slots = ['Big']":          {":3:", "lower-case"},
-		"[upstream]\nconninfo = 'password=secret":  {":3:"},
-		"[upstream]\nconnifno = 'password=secret'": {":3:", "conninfo"},
-		"name = ['a']":                             {":2:", "single value"},
-		"name = 'My-Relay'":                        {":2:", "lower-case"},
-		"listen = '6543'":                          {":2:", "127.0.0.1:6543"},
-		"listen = ':6543'":                         {":2:", "not a loopback address"},
-		"#" + strings.Repeat("x", maxFileSize):     {"larger than 1024 kB"},
+		"[spool]\nretian = '1h'":                              {":3:", `"spool.retian"`, "retain"},
+		"retain = '1h'":                                       {":2:", "[spool]"},
+		"[spool]\nlisten = 'localhost:1'":                     {":3:", "listen"},
+		"[spol]":                                              {":2:", "did you mean [spool]"},
+		"[[spool]]":                                           {":2:", "write [spool]"},
+		"[spool]\nretain = 30":                                {":3:", "has no unit", `"30s"`},
+		"[spool]\nmax_size = '100'":                           {":3:", "has no unit", `"100GB"`},
+		"[spool]\nmax_size = 1GB":                             {":3:", "quotes"},
+		"[spool]\nmax_size = '1,5GB'":                         {":3:", "invalid value"},
+		"[spool]\nmax_size = '1MB'":                           {":3:", "at least 64MB"},
+		"[spool]\nmax_size = '99999999TB'":                    {":3:", "too large"},
+		"[spool]\nretain = '1M'":                              {":3:", "min"},
+		"[spool]\nretain = '-1h'":                             {":3:", "invalid value"},
+		"[spool]\nretain = '1h'\nretain = '2h'":               {":4:", "keep only one"},
+		"[spool]\n[log]\n[spool]":                             {":4:", "keep only one"},
+		"[upstream]\nack = 'downstrem'":                       {":3:", `did you mean "downstream"`},
+		"[upstream]\nack_slots = ['Big']":                     {":3:", "lower-case"},
+		"[upstream]\nconninfo = 'password=secret":             {":3:"},
+		"[upstream]\nconnifno = 'password=secret'":            {":3:", "conninfo"},
+		"name = ['a']":                                        {":2:", "single value"},
+		"name = 'My-Relay'":                                   {":2:", "lower-case"},
+		"listen = '6543'":                                     {":2:", "127.0.0.1:6543"},
+		"listen = ':6543'":                                    {":2:", "not a loopback address"},
+		"delay = '1h'":                                        {":2:", "[[slot]]"},
+		"slot.delay = '1h'":                                   {":2:", "[[slot]]"},
+		"[slot]\nname = 'a'":                                  {":2:", "write [[slot]]"},
+		"[slot.a]":                                            {":2:", "write [[slot]]"},
+		"[[slots]]":                                           {":2:", "did you mean [[slot]]"},
+		"[[slot.hold]]":                                       {":2:", "[[slot]] and its name"},
+		"[[slot]]\ndelay = '1h'":                              {":2:", "has no name"},
+		"[[slot]]\nname = 'Reporting'":                        {":3:", "lower-case"},
+		"[[slot]]\nname = 'my-slot'":                          {":3:", "lower-case"},
+		"[[slot]]\nname = 'a%'":                               {":3:", "with *"},
+		"[[slot]]\nname = 'a'\ndealy = '1h'":                  {":4:", `did you mean "delay"`},
+		"[[slot]]\nname = 'a'\ndelay = 60":                    {":4:", "has no unit"},
+		"[[slot]]\nname = 'a'\ndelay = '53w'":                 {":4:", "at most 365d"},
+		"[[slot]]\nname = 'a'\nhold = 'delete'":               {":4:", "list of tables"},
+		"[[slot]]\nname = 'a'\nhold = { op = 'delete' }":      {":4:", "list of tables"},
+		"[[slot]]\nname = 'a'\nhold = [{}]":                   {":4:", "empty"},
+		"[[slot]]\nname = 'a'\nhold = [\n{ op = 'delet' }]":   {":5:", `did you mean "delete"`},
+		"[[slot]]\nname = 'a'\nhold = [{ minrows = 5 }]":      {":4:", `did you mean "min_rows"`},
+		"[[slot]]\nname = 'a'\nhold = [{ min_rows = -5 }]":    {":4:", "whole number"},
+		"[[slot]]\nname = 'a'\nhold = [{ table = 'order*' }]": {":4:", "invalid table name"},
+		"[[slot]]\nname = '*'\n[[slot]]\nname = 'a_*'":        {":4:", "can never apply", ":2;"},
+		"#" + strings.Repeat("x", maxFileSize):                {"larger than 1024 kB"},
 	} {
 		_, err := load(t, "data_dir = '/data'\n"+content, nil, nil)
 		for _, part := range want {
@@ -102,6 +126,32 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 	}
 	if _, err := load(t, sample, map[string]string{"WALRELAY_SPOOL_RETAIN": "5"}, nil); err == nil || !strings.HasPrefix(err.Error(), "WALRELAY_SPOOL_RETAIN: ") {
 		t.Errorf("a bad variable: %v", err)
+	}
+}
+
+func TestTheFirstSlotRuleApplies(t *testing.T) {
+	holds := []feedback.Match{{Op: protocol.OpDelete, MinRows: 10_000}, {Table: protocol.QualifiedName{Schema: "a.b", Name: "c"}}}
+	for _, content := range []string{
+		`[[slot]]
+		name = "reporting_live"
+		[[slot]]
+		name = "reporting_*"
+		delay = "2w"
+		hold = [{ op = "delete", min_rows = 10_000 }, { table = '"a.b".c' }]`,
+		`slot = [{ name = "reporting_live", delay = 0 },
+			{ name = "reporting_?*", delay = "14d", hold = [{ op = "DELETE", min_rows = "10000" }, { table = '"a.b"."c"' }] }]`,
+		"[[slot]]\nname = 'reporting_live'\n[[slot]]\nname = 'reporting_*'\ndelay = '336h'\n" +
+			"[[slot.hold]]\nop = 'delete'\nmin_rows = 10000\n[[slot.hold]]\ntable = '\"a.b\".c'\n[log]",
+	} {
+		c, err := load(t, "data_dir = '/data'\n"+content, nil, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for slot, want := range map[protocol.SlotName]feedback.Policy{"reporting_1": {Delay: 14 * 24 * time.Hour, Hold: holds}, "reporting_live": {}, "other": {}} {
+			if got := c.PolicyFor(slot); !reflect.DeepEqual(got, want) {
+				t.Errorf("%s: got %+v from\n%s", slot, got, content)
+			}
+		}
 	}
 }
 

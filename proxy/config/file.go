@@ -69,6 +69,7 @@ type fileReader struct {
 	config *Config
 	path   string
 	parser unstable.Parser
+	rules  rulesReader
 }
 
 func (f *fileReader) read() error {
@@ -83,8 +84,17 @@ func (f *fileReader) read() error {
 		}
 		var where string
 		table, where = f.key("", node)
-		if tables := tableNames(); !slices.Contains(tables, table) {
+		if isRuleKey(table) {
+			if err := f.rules.header(table, node.Kind == unstable.ArrayTable, where); err != nil {
+				return err
+			}
+			continue
+		}
+		if tables := append(tableNames(), ruleTable); !slices.Contains(tables, table) {
 			if near := nearest(table, tables); near != "" {
+				if near == ruleTable {
+					near = "[" + near + "]"
+				}
 				return fmt.Errorf("%s: unknown table %q; did you mean [%s]?", where, table, near)
 			}
 			return fmt.Errorf("%s: unknown table %q; use one of: %s", where, table, strings.Join(tables, ", "))
@@ -93,7 +103,11 @@ func (f *fileReader) read() error {
 			return fmt.Errorf("%s: there is only one %s table; write [%s]", where, table, table)
 		}
 	}
-	return f.parser.Error()
+	if err := f.parser.Error(); err != nil {
+		return err
+	}
+	f.config.Slots = f.rules.rules
+	return f.rules.check()
 }
 
 func tableNames() (names []string) {
@@ -118,6 +132,9 @@ func (f *fileReader) key(table string, node *unstable.Node) (key, where string) 
 func (f *fileReader) keyValue(table string, node *unstable.Node) error {
 	key, where := f.key(table, node)
 	value := node.Value()
+	if isRuleKey(key) {
+		return f.ruleValue(key, where, value)
+	}
 	i := slices.IndexFunc(settings, func(s Setting) bool { return s.Key == key })
 	if i < 0 && value.Kind == unstable.InlineTable {
 		for children := value.Children(); children.Next(); {

@@ -22,6 +22,9 @@ func nearest(word string, choices []string) string {
 func suggestKey(unknown string) string {
 	var keys, leaves, siblings []string
 	table, leaf := splitKey(unknown)
+	if leaf == "delay" || leaf == "hold" {
+		return "it belongs in a [[slot]] rule"
+	}
 	byLeaf := map[string]string{}
 	for _, s := range settings {
 		sTable, sLeaf := splitKey(s.Key)

@@ -1,4 +1,5 @@
-// Demo starts a throw-away primary, a relay, a standby and a subscriber, and shows rows arriving.
+// Demo starts a throw-away primary, a relay, a standby and two subscribers. It shows rows
+// arriving, and the delayed subscriber undoing a DELETE.
 package main
 
 import (
@@ -7,6 +8,7 @@ import (
 	"os/signal"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
@@ -59,6 +61,8 @@ func perform(w *harness.World) {
 	}
 	fmt.Printf("\n$ walrelay status\n%s", relay.Run("status"))
 
+	rescue(primary, relay, subscriber, w.Subscriber(relay, "delayed"))
+
 	standby.Stop()
 	subscriber.Stop()
 	end := primary.Insert(10_000)
@@ -68,9 +72,34 @@ func perform(w *harness.World) {
 	fmt.Println("\nStopped both, inserted 10000 more rows, and killed the primary.")
 	for _, server := range []*harness.Server{standby, subscriber} {
 		server.Start()
-		server.Await("SELECT count(*) FROM t", "40000")
+		server.Await("SELECT count(*) FROM t", "40100")
 	}
 	fmt.Printf("After their restart they got the rows from the relay: %s.\n", counts())
+}
+
+// rescue undoes a DELETE with the help of a delayed subscriber.
+func rescue(primary *harness.Server, relay *harness.Relay, live, delayed *harness.Server) {
+	const count = "SELECT count(*) FROM t"
+	run := func(args ...string) { fmt.Printf("\n$ walrelay %s\n%s", strings.Join(args, " "), relay.Run(args...)) }
+	fmt.Printf("\nA second subscriber, delayed, runs on %s.\n", harness.Address(delayed))
+	run("slot", "set", "delayed", "--delay", "1h")
+	primary.Insert(100)
+	xid := primary.Commit("DELETE FROM t")
+	relay.AwaitFed(primary.Flushed())
+	live.AwaitEqual(primary)
+	fmt.Printf("\nInserted 100 rows, and then ran DELETE FROM t by mistake. The primary has %s rows, subscriber1 %s, and the delayed one %s.\n",
+		primary.Exec(count), live.Exec(count), delayed.Exec(count))
+
+	run("queue", "list", "delayed")
+	run("queue", "stop-before", "delayed", "--xid", xid, "--catch-up")
+	repair := primary.CopyFrom(delayed, "t")
+	relay.AwaitFed(primary.Flushed())
+	live.AwaitEqual(primary)
+	fmt.Printf("\nCopied the rows back from the delayed subscriber. The primary has %s rows, and subscriber1 %s.\n", primary.Exec(count), live.Exec(count))
+	fmt.Println("The delayed one needs neither the DELETE nor the repair.")
+	run("queue", "skip", "delayed", "--xid", xid+","+repair)
+	run("slot", "resume", "delayed")
+	run("audit")
 }
 
 // stage stands in for a test.

@@ -12,15 +12,6 @@ import (
 	"path/filepath"
 )
 
-// Each path takes a POST, whose body is a slot's or a feed's name if it needs one, and answers with JSON.
-const (
-	StatusPath      = "/status"
-	CreateSlotPath  = "/slot/create"
-	DropSlotPath    = "/slot/drop"
-	ReleaseSlotPath = "/slot/release"
-	DropFeedPath    = "/feed/drop"
-)
-
 const (
 	fileName = "admin.sock"
 	// maxPathLen fits a socket address on every system.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -37,7 +38,8 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	return feed
 }
 
-func (s *Server) dropFeed(ctx context.Context, name protocol.SlotName) (admin.Feed, error) {
+func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin.Feed, error) {
+	name := c.name
 	for _, f := range s.Slots.Feeds.List() {
 		if f.Slot == name || fmt.Sprint(f.ID) == string(name) {
 			feed := s.feed(f)

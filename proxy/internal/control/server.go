@@ -2,13 +2,11 @@
 package control
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
-	"io"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -23,8 +21,8 @@ import (
 )
 
 const (
-	maxRequestSize = 4 << 10
-	socketTimeout  = 10 * time.Second
+	maxHeaderSize = 4 << 10
+	socketTimeout = 10 * time.Second
 )
 
 // Server has what the commands look at and act on.
@@ -37,19 +35,38 @@ type Server struct {
 	Keeper   *retention.Keeper
 	Slots    *slots.Registry
 	Log      *zap.Logger
+
+	// readers counts the commands that are reading queues.
+	readers atomic.Int32
 }
 
 // Serve answers until ctx ends, and then waits for the commands that are running.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
-	handle(mux, adminsock.StatusPath, func(context.Context, protocol.SlotName) (admin.Status, error) { return s.status(), nil })
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.status(), nil })
 	handle(mux, adminsock.CreateSlotPath, s.createSlot)
 	handle(mux, adminsock.DropSlotPath, s.dropSlot)
+	handle(mux, adminsock.RestoreSlotPath, s.restoreSlot)
+	handle(mux, adminsock.RewindSlotPath, s.rewindSlot)
 	handle(mux, adminsock.ReleaseSlotPath, s.releaseSlot)
 	handle(mux, adminsock.DropFeedPath, s.dropFeed)
+	handle(mux, adminsock.SetDelayPath, s.setDelay)
+	handle(mux, adminsock.PausePath, s.pause)
+	handle(mux, adminsock.ResumePath, s.resume)
+	handle(mux, adminsock.StopBeforePath, s.stopBefore)
+	handle(mux, adminsock.StepPath, s.step)
+	handle(mux, adminsock.SkipPath, s.skip)
+	handle(mux, adminsock.UnskipPath, s.unskip)
+	handle(mux, adminsock.FindPath, s.find)
+	handleStream(mux, adminsock.QueuePath, s.listQueue)
+	handleStream(mux, adminsock.RowsPath, s.rows)
+	handleStream(mux, adminsock.AuditPath, s.audit)
 	server := &http.Server{
-		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxRequestSize, ErrorLog: zap.NewStdLog(s.Log),
+		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxHeaderSize, ErrorLog: zap.NewStdLog(s.Log),
 		BaseContext: func(net.Listener) context.Context { return ctx },
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, conn)
+		},
 	}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
@@ -63,46 +80,4 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 		}
 		return err
 	}
-}
-
-func handle[T admin.Status | admin.Slot | admin.Feed](mux *http.ServeMux, path string, run func(context.Context, protocol.SlotName) (T, error)) {
-	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
-		var result T
-		name, err := io.ReadAll(io.LimitReader(r.Body, maxRequestSize))
-		if err == nil {
-			result, err = run(r.Context(), protocol.SlotName(name))
-		}
-		// A client that has gone needs no answer.
-		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(socketTimeout))
-		if err != nil {
-			w.WriteHeader(http.StatusConflict)
-			_ = json.NewEncoder(w).Encode(protocol.Describe(err))
-			return
-		}
-		_ = json.NewEncoder(w).Encode(result)
-	})
-}
-
-func (s *Server) createSlot(ctx context.Context, name protocol.SlotName) (admin.Slot, error) {
-	if err := s.Slots.Create(ctx, nil, protocol.CreateSlot{Name: name, ReserveWAL: true}); err != nil {
-		return admin.Slot{}, err
-	}
-	info, _ := s.Slots.Find(name)
-	return s.slot(info), nil
-}
-
-func (s *Server) dropSlot(ctx context.Context, name protocol.SlotName) (admin.Slot, error) {
-	info, _ := s.Slots.Find(name)
-	err := s.Slots.Drop(ctx, nil, protocol.DropSlot{Name: name})
-	if errors.Is(err, slots.ErrNotHere) {
-		err = protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist in the relay", name).
-			WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
-	}
-	info.Name, info.Phase = name, cmp.Or(info.Phase, spool.SlotReleased)
-	return s.slot(info), err
-}
-
-func (s *Server) releaseSlot(ctx context.Context, name protocol.SlotName) (admin.Slot, error) {
-	info, err := s.Slots.Release(ctx, name)
-	return s.slot(info), err
 }

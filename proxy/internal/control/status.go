@@ -32,7 +32,7 @@ func (s *Server) status() admin.Status {
 			Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 			CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 		},
-		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{},
+		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, DroppedSlots: s.droppedSlots(),
 	}
 	for _, name := range s.Slots.Config.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
@@ -50,7 +50,7 @@ func (s *Server) status() admin.Status {
 		status.Consumers = append(status.Consumers, admin.Consumer{
 			PID: stream.Client.ID, ApplicationName: stream.Client.ApplicationName, Address: stream.Client.Address,
 			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent,
-			Progress: progress(stream.Status.Flush, stream.Status.Apply, s.end(info), stream.Horizon),
+			Progress: netOfDelay(progress(stream.Status.Flush, stream.Status.Apply, s.end(info), stream.Horizon), info.Queue),
 		})
 		if !stream.Tunnelled {
 			continue
@@ -78,7 +78,10 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	slot := admin.Slot{
 		Name: info.Name, Type: slotType(info.Logical != nil), State: admin.SlotState(info.Phase), Temporary: info.Temporary,
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
-		Progress: progress(info.Flushed, info.Replayed, s.end(info), info.Horizon), Note: info.Note,
+		Progress: netOfDelay(progress(info.Flushed, info.Replayed, s.end(info), info.Horizon), info.Queue), Note: info.Note,
+	}
+	if info.Queue != nil {
+		slot.Gate, slot.Resent = gateStatus(info), resentStatus(info)
 	}
 	if info.Failure != nil && slot.Note == "" {
 		slot.Note = "its feed has failed"

@@ -159,7 +159,11 @@ func (f *Feed) ClaimsChanged() {
 
 // Await returns once the log reaches pos, the feed stops growing, or ctx ends.
 func (f *Feed) Await(ctx context.Context, pos protocol.LSN) {
-	for view := f.Log().View(); view.End < pos && f.Healthy() && f.Status().State != receiver.Paused; view = f.Log().View() {
+	log := f.Log()
+	if log == nil {
+		return
+	}
+	for view := log.View(); view.End < pos && f.Healthy() && f.Status().State != receiver.Paused; view = log.View() {
 		select {
 		case <-view.Changed():
 		case <-time.After(idleDelay):

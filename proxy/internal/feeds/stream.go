@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
 )
 
 const (
@@ -91,6 +92,11 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 	}
 	if identity.SystemID != checked.SystemID || identity.Timeline != checked.Timeline || conn.RemoteAddr().String() != checked.address {
 		return errors.New("the upstream changed after it was checked")
+	}
+	if encoding := conn.Parameters()["client_encoding"]; encoding != f.Record().Encoding {
+		if err := f.store(func(r *spool.Feed) { r.Encoding = encoding }); err != nil {
+			return err
+		}
 	}
 	// Always from the spool's own end: after a crash the slot can be further back.
 	stream, err := conn.StartLogical(f.Slot, f.Log().View().End, f.Key.Selection)

@@ -57,9 +57,12 @@ func (k *Keeper) trimFeed(feed *feeds.Feed, over bool) error {
 				return err
 			}
 		}
-		return k.slots.WhileTrimmingFeed(feed.ID, func(needed protocol.LSN) error {
+		return k.slots.WhileTrimmingFeed(feed.ID, func(needed, restorable protocol.LSN) error {
 			if needed == 0 && feed.Record().KeepUntil.IsZero() {
 				return nil // It is about to get its first slot, or to be deleted.
+			}
+			if restorable != 0 && !over {
+				wanted = min(wanted, restorable)
 			}
 			return log.Trim(min(wanted, cmp.Or(needed, wanted)))
 		})

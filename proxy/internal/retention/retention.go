@@ -114,8 +114,11 @@ func (k *Keeper) passWAL() error {
 		Expired: k.expired, Size: wal.Size(), MaxSize: k.WAL.limit(max(k.MaxSize()-min(k.MaxSize(), k.feeds.Size()), k.walReserve())),
 	}
 	var plan feedback.TrimPlan
-	err = errors.Join(err, k.slots.WhileTrimming(func(needed protocol.LSN) error {
-		state.Needed = needed
+	err = errors.Join(err, k.slots.WhileTrimming(func(needed, restorable protocol.LSN) error {
+		if state.Needed = needed; restorable != 0 {
+			// A restarted standby can ask for the segment before its slot's.
+			state.Expired = min(state.Expired, restorable-min(restorable, protocol.LSN(state.SegmentSize)))
+		}
 		plan = state.Plan()
 		return wal.Trim(plan.Start)
 	}))

@@ -6,22 +6,25 @@ import (
 	"strings"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 
 // itemWriter turns a feed's entries into one connection's messages. It leaves out the
-// definitions that the connection has, and what the consumer no longer asks for.
+// definitions that the connection has, what the consumer no longer asks for, and what is skipped.
 type itemWriter struct {
 	out []byte
 	now time.Time
 
-	source Source
-	// narrowed says that the source has publications that the consumer does not want.
-	narrowed bool
+	source *queue.Source
 
 	// open says that an item has begun, and skipping that it is not sent.
 	open, skipping bool
+	// skip says which of its changes are left out, and row is the number of the last one.
+	skip feedback.Skip
+	row  uint64
 	// end is the item's, once its last message has begun.
 	end protocol.LSN
 	// missing is how much of a long message is still to come, and dropped says that it is not sent.
@@ -37,9 +40,8 @@ type itemWriter struct {
 func newItemWriter() itemWriter { return itemWriter{defined: map[protocol.RelationID][]byte{}} }
 
 // reset goes over to a source. No item may have been sent in part.
-func (w *itemWriter) reset(source Source) {
+func (w *itemWriter) reset(source *queue.Source) {
 	w.source, w.open, w.missing, w.types = source, false, 0, nil
-	w.narrowed = slices.ContainsFunc(source.Has.Publications, func(name string) bool { return !slices.Contains(source.Wants.Publications, name) })
 }
 
 func (w *itemWriter) inMessage() bool { return w.missing > 0 && !w.dropped }
@@ -47,9 +49,8 @@ func (w *itemWriter) inMessage() bool { return w.missing > 0 && !w.dropped }
 // skipOnly reports whether nothing of an open item has been sent.
 func (w *itemWriter) skipOnly() bool { return !w.open || w.skipping }
 
-func (w *itemWriter) begin(first protocol.Output, second spool.Entry, skip bool) {
-	replicated := first.Kind == protocol.OutBegin && len(second.Data) > 0 && protocol.OutputKind(second.Data[0]) == protocol.OutOrigin
-	w.open, w.end, w.skipping = true, 0, skip || replicated && w.source.Wants.NoOrigin
+func (w *itemWriter) begin(verdict feedback.Verdict) {
+	w.open, w.end, w.skipping, w.skip, w.row = true, 0, verdict.Action == feedback.Omit, verdict.Skip, 0
 }
 
 // add takes the open item's next entry. After its last, it returns the item's end.
@@ -86,27 +87,22 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 		w.define(m.Relation, entry)
 		return nil
 	case protocol.OutMessage:
-		if !w.source.Wants.Messages {
+		if w.skipped(0) || !w.source.Wants.Messages {
 			return nil
 		}
 	case protocol.OutInsert, protocol.OutUpdate, protocol.OutDelete:
-		if w.unwanted(m.Relation) {
-			return w.checkRelatives(m.Relation)
+		if w.skipped(m.Relation) {
+			return nil
+		}
+		if w.source.Unwanted(m.Relation) {
+			return w.checkRelative(m.Relation)
 		}
 		if has := w.source.Has.Settings["client_encoding"]; has != w.source.Wants.Settings["client_encoding"] {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
 				WithHint("Stream with client_encoding %q, as before, until the slot has passed %s.", has, w.source.Until)
 		}
 	case protocol.OutTruncate:
-		tables := protocol.TruncatedRelations(entry.Data)
-		if err := w.checkRelatives(tables...); err != nil {
-			return err
-		}
-		if tables = slices.DeleteFunc(tables, w.unwanted); len(tables) == 0 {
-			return nil
-		}
-		entry.Data = protocol.WithTruncatedRelations(entry.Data, tables)
-		entry.Size = len(entry.Data)
+		return w.truncate(entry)
 	default:
 	}
 	w.dropped = false
@@ -114,25 +110,43 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 	return nil
 }
 
-func (w *itemWriter) unwanted(table protocol.RelationID) bool {
-	if !w.narrowed {
-		return false
-	}
-	_, published := slices.BinarySearch(w.source.Published.Tables, table)
-	return !published
+// skipped counts a change, and reports whether the item's skip covers it.
+func (w *itemWriter) skipped(table protocol.RelationID) bool {
+	w.row++
+	return w.skip.Covers(w.row, table)
 }
 
-// checkRelatives refuses a change that the consumer wants under another name. A subscriber would ignore it.
-func (w *itemWriter) checkRelatives(tables ...protocol.RelationID) error {
-	for _, table := range tables {
-		if _, related := slices.BinarySearch(w.source.Published.Relatives, table); related && w.narrowed {
-			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-				"the slot's next changes were spooled under another partition or root than its publications now use").
-				WithHint("Stream the publications %s, as before, until the slot has passed %s. Then change them while the table is not written to.",
-					strings.Join(w.source.Has.Publications, ", "), w.source.Until)
+func (w *itemWriter) truncate(entry spool.Entry) error {
+	var tables []protocol.RelationID
+	spared := false
+	for _, table := range protocol.TruncatedRelations(entry.Data) {
+		if w.skipped(table) {
+			spared = true
+		} else if err := w.checkRelative(table); err != nil {
+			return err
+		} else if !w.source.Unwanted(table) {
+			tables = append(tables, table)
 		}
 	}
+	if len(tables) > 0 {
+		data := protocol.WithTruncatedRelations(entry.Data, tables)
+		if spared {
+			protocol.ClearCascade(data)
+		}
+		w.write(spool.Entry{LSN: entry.LSN, Size: len(data), Data: data})
+	}
 	return nil
+}
+
+// checkRelative refuses a change that the consumer wants under another name. A subscriber would ignore it.
+func (w *itemWriter) checkRelative(table protocol.RelationID) error {
+	if !w.source.Renamed(table) {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the slot's next changes were spooled under another partition or root than its publications now use").
+		WithHint("Stream the publications %s, as before, until the slot has passed %s. Then change them while the table is not written to.",
+			strings.Join(w.source.Has.Publications, ", "), w.source.Until)
 }
 
 func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {
@@ -140,7 +154,7 @@ func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {
 	if w.types = nil; types != nil {
 		definition = slices.Concat(append(types[:len(types):len(types)], relation.Data)...)
 	}
-	if w.unwanted(table) || bytes.Equal(w.defined[table], definition) {
+	if w.source.Unwanted(table) || bytes.Equal(w.defined[table], definition) {
 		return
 	}
 	w.defined[table] = bytes.Clone(definition)

@@ -1,11 +1,14 @@
 package sender
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -18,21 +21,9 @@ const (
 	slowestConsumer = 64 << 10
 )
 
-// Source is the feed that a logical stream reads, for the items before Until.
-type Source struct {
-	Log   *spool.FeedLog
-	Until protocol.LSN
-	// Has is the feed's key, and Wants the consumer's. If they differ in their
-	// publications, only changes to the Published tables are sent.
-	Has, Wants spool.FeedKey
-	Published  protocol.Published
-	// Failure is what the consumer gets once it has all that the log has.
-	Failure *protocol.Error
-}
-
 // Router says which feed a slot is served from.
 type Router interface {
-	Source(pos protocol.LSN) (Source, error)
+	Source(pos protocol.LSN) (*queue.Source, error)
 	// Rerouted has a value whenever Source may have changed.
 	Rerouted() <-chan struct{}
 }
@@ -41,10 +32,13 @@ type Router interface {
 type logicalStream struct {
 	*link
 	router Router
-	source Source
+	gate   *gates.Gate
+	source *queue.Source
 	// reader is nil when the source must be looked up.
 	reader *spool.FeedReader
 	items  itemWriter
+	// tally is the last one that the gate asked for.
+	tally gates.Tally
 
 	// pos is where the items that are yet to be sent, whole or in part, begin.
 	pos protocol.LSN
@@ -55,8 +49,8 @@ type logicalStream struct {
 
 // StreamLogical sends the items from pos on until the consumer ends the stream, and
 // returns the messages that complete the command. If ctx ends it returns the cause.
-func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, pos protocol.LSN) (reply []byte, err error) {
-	st := &logicalStream{link: newLink(consumer), router: router, pos: pos, items: newItemWriter()}
+func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN) (reply []byte, err error) {
+	st := &logicalStream{link: newLink(consumer), router: router, gate: gate, pos: pos, items: newItemWriter()}
 	if err := st.run(ctx, st.send); err != nil {
 		return nil, err
 	}
@@ -85,23 +79,16 @@ func (st *logicalStream) step(ctx context.Context) error {
 	view := st.source.Log.View()
 	st.items.now = time.Now()
 	for read := 0; read < writeSize; {
-		entry, found, err := st.reader.Next(view)
-		// The log may be trimmed past what this stream was only skipping.
-		if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start && st.items.skipOnly() {
-			st.reader = nil
-			return nil
-		}
-		if err != nil {
-			return err
-		}
-		if !found {
-			return st.caughtUp(ctx, view)
-		}
-		if read += len(entry.Data); !st.items.open {
-			if begun, err := st.begin(entry); !begun {
-				return err
+		if !st.items.open {
+			if begun, err := st.begin(ctx, view); !begun {
+				return st.unlessTrimmed(err)
 			}
 		}
+		entry, found, err := st.reader.Next(view)
+		if !found {
+			return st.unlessTrimmed(cmp.Or(err, spool.ErrMissing))
+		}
+		read += len(entry.Data)
 		end, err := st.items.add(entry)
 		if err != nil {
 			return err
@@ -109,6 +96,15 @@ func (st *logicalStream) step(ctx context.Context) error {
 		st.pos = max(st.pos, end)
 	}
 	return st.flush()
+}
+
+// unlessTrimmed forgives that the log was trimmed past what this stream was only skipping.
+func (st *logicalStream) unlessTrimmed(err error) error {
+	if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start && st.items.skipOnly() {
+		st.reader = nil
+		return nil
+	}
+	return err
 }
 
 // route looks the source up if that is due. It keeps to one log within an item.
@@ -124,23 +120,31 @@ func (st *logicalStream) route() (err error) {
 		return err
 	}
 	st.items.reset(st.source)
+	st.tally = gates.Tally{}
 	st.reader, err = st.source.Log.Reader(st.pos)
 	return err
 }
 
-// begin opens the item that starts with entry, unless that belongs to the next source.
-func (st *logicalStream) begin(entry spool.Entry) (begun bool, err error) {
-	first, err := protocol.ParseOutput(entry.Data)
+// begin opens the next item. If there is none yet, or the gate is closed, it waits instead.
+func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun bool, err error) {
+	head, found, err := st.source.Head(st.reader, view)
 	switch {
 	case err != nil:
 		return false, err
-	case first.Position == 0:
-		return false, errors.New("an item in a feed's log has no beginning")
-	case first.Position >= st.source.Until:
+	case !found:
+		return false, st.caughtUp(ctx, view)
+	case head.Position >= st.source.Until:
 		st.pos, st.reader = max(st.pos, st.source.Until), nil
 		return false, nil
 	}
-	st.items.begin(first, st.reader.Peek(), first.Position < st.pos)
+	verdict, err := st.admit(ctx, head, view)
+	if err != nil {
+		return false, err
+	}
+	if verdict.Action.Closed() {
+		return false, st.waitAtGate(ctx, head, verdict)
+	}
+	st.items.begin(verdict)
 	return true, nil
 }
 
@@ -148,11 +152,7 @@ func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) err
 	if st.pos = max(st.pos, min(st.reader.Reached(), st.source.Until)); st.pos >= st.source.Until {
 		return nil
 	}
-	// This is how a consumer's position moves while there is nothing for it.
-	if sent := st.sent(); sent > st.announced {
-		st.announced, st.items.out = sent, protocol.Keepalive{Sent: sent}.Append(st.items.out, st.items.now)
-	}
-	if err := st.flush(); err != nil {
+	if err := st.announce(); err != nil {
 		return err
 	}
 	if st.source.Failure != nil {
@@ -160,20 +160,37 @@ func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) err
 		failure.Fatal = false
 		return &failure
 	}
+	st.wait(ctx, view.Changed(), nil)
+	return nil
+}
+
+// announce flushes, with a keepalive if that is news. This is how a consumer's position
+// moves while there is nothing for it.
+func (st *logicalStream) announce() error {
+	if sent := st.sent(); sent > st.announced {
+		st.announced, st.items.out = sent, protocol.Keepalive{Sent: sent}.Append(st.items.out, st.items.now)
+	}
+	return st.flush()
+}
+
+// wait returns once there may be something to do. Either channel may be nil.
+func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
 	select {
-	case <-view.Changed():
+	case <-grown:
+	case <-due:
+	case <-st.gate.Changed():
+		st.pingOwed.Store(true)
 	case <-st.router.Rerouted():
 		st.reader = nil
 	case <-st.wake:
 	case <-ctx.Done():
 	}
-	return nil
 }
 
 // sent is what a keepalive may say. A consumer confirms that, so it must pass no item
 // that is still to come, nor what the relay has.
 func (st *logicalStream) sent() protocol.LSN {
-	if st.source.Log == nil {
+	if st.source == nil {
 		return 0
 	}
 	return min(st.pos, st.source.Log.View().End)

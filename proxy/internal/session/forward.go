@@ -72,8 +72,9 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 	}
 	if name, asked := upstream.InspectedSlot(text); asked && !s.tunnel.Open() {
 		if info, found := s.Slots.Find(name); found && info.Logical != nil {
+			// A relay downstream would take a slot over as a copy, which has no gate. So it tunnels this one.
 			return result("SELECT 1", upstream.LogicalSlot{
-				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated,
+				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
 				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed,
 			}.Row()...), nil
 		}

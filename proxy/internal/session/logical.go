@@ -47,7 +47,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	}
 	lease, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		return nil, s.Slots.TunnelLogical(ctx, &s.client, command.Slot, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
+		return nil, s.Slots.TunnelLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
 	}
 	if err != nil {
 		return nil, err
@@ -57,11 +57,11 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		s.tunnel.Close()
 	}
 
-	pos := lease.Position(command.Start)
+	pos := lease.Begin(command.Start)
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
 	defer log.Info("a consumer stops streaming")
-	return s.endStream(s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, pos))
+	return s.endStream(s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos))
 }
 
 // attachLogical returns slots.ErrNotHere for a stream that must be tunnelled.

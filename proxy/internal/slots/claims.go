@@ -46,6 +46,12 @@ func (r *Registry) CutBack(fork protocol.LSN) error {
 			}
 			s.Flushed, s.Replayed = min(s.Flushed, fork), min(s.Replayed, fork)
 		}
+		for _, s := range r.droppedLocked() {
+			if s.Logical == nil && s.Flushed > fork {
+				s.Flushed, s.Replayed = fork, min(s.Replayed, fork)
+				r.setDroppedLocked(s.Name, &s)
+			}
+		}
 		for l := range r.leases {
 			l.claim.Flushed, l.claim.Replayed = min(l.claim.Flushed, fork), min(l.claim.Replayed, fork)
 		}
@@ -77,15 +83,15 @@ func (r *Registry) neededLocked(afterCrash bool) (oldest feedback.Oldest[protoco
 	return oldest
 }
 
-// WhileTrimming calls trim with the oldest WAL that must stay, or zero. No stream
-// starts until it returns.
-func (r *Registry) WhileTrimming(trim func(needed protocol.LSN) error) error {
+// WhileTrimming calls trim with the oldest WAL that must stay, and the oldest that would
+// restore a dropped slot. Either may be zero. No stream starts until it returns.
+func (r *Registry) WhileTrimming(trim func(needed, restorable protocol.LSN) error) error {
 	r.trimMu.Lock()
 	defer r.trimMu.Unlock()
 	r.mu.Lock()
-	needed := r.neededLocked(true).Value
+	needed, restorable := r.neededLocked(true).Value, r.droppedNeedLocked(0)
 	r.mu.Unlock()
-	return trim(needed)
+	return trim(needed, restorable)
 }
 
 // Evict invalidates the slots, and ends the streams, that need WAL before pos.

@@ -1,12 +1,15 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -14,27 +17,15 @@ import (
 // lookTimeout is how long a command that works without the upstream waits for it.
 const lookTimeout = 3 * time.Second
 
-// Create makes a physical slot. The client matters only for a temporary one.
+// Create makes a client's physical slot.
 func (r *Registry) Create(ctx context.Context, client *Client, command protocol.CreateSlot) error {
 	name := command.Name
-	if err := name.Validate(); err != nil {
-		return err
-	}
 	if !r.Config.Upstream.Physical {
-		return ErrNotPhysical
-	}
-	if r.Dialer.Owns(name) {
-		return duplicate(name).WithDetail(ownSlotDetail)
+		return cmp.Or(name.Validate(), ErrNotPhysical)
 	}
 	// PostgreSQL's tools name their temporary slots after our process IDs, which mean nothing upstream.
 	generated := command.Temporary && strings.HasPrefix(string(name), "pg_")
-	if _, here := r.Find(name); !here && !generated && r.existsUpstream(ctx, name) {
-		return duplicate(name).WithDetail("It is on the upstream. A consumer can stream from it through the relay.")
-	}
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	if err := r.forgetMark(name); err != nil {
+	if err := r.claimName(ctx, name, !generated); err != nil {
 		return err
 	}
 
@@ -47,7 +38,7 @@ func (r *Registry) Create(ctx context.Context, client *Client, command protocol.
 	if command.ReserveWAL {
 		view := r.Spool.WAL().View()
 		if !view.Started() {
-			return protocol.Errorf(protocol.CannotConnectNow, "cannot reserve WAL before the relay has reached its upstream")
+			return errNoWAL
 		}
 		s.Flushed = view.End()
 	}
@@ -58,6 +49,24 @@ func (r *Registry) Create(ctx context.Context, client *Client, command protocol.
 		r.Log.Info("created a slot", slotField(name))
 	}
 	return nil
+}
+
+// claimName refuses a name that a new slot cannot have, also by a look at the upstream,
+// and clears away a stale mark.
+func (r *Registry) claimName(ctx context.Context, name protocol.SlotName, look bool) error {
+	if err := name.Validate(); err != nil {
+		return err
+	}
+	if r.Dialer.Owns(name) {
+		return duplicate(name).WithDetail(ownSlotDetail)
+	}
+	if _, here := r.Find(name); !here && look && r.existsUpstream(ctx, name) {
+		return duplicate(name).WithDetail("It is on the upstream. A consumer can stream from it through the relay.")
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return r.forgetMark(name)
 }
 
 func (r *Registry) addLocked(s *slot) error {
@@ -90,13 +99,30 @@ func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstrea
 }
 
 // Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
-// slot that the relay does not have it returns ErrNotHere. The client is nil for an operator.
+// slot that the relay does not have it returns ErrNotHere.
 func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
+	return r.drop(ctx, dropper{client: client, actor: audit.Actor{Who: fmt.Sprintf("role %s, from %s", client.Role, client)}}, command)
+}
+
+// DropAsOperator is Drop. With purge the slot cannot be restored.
+func (r *Registry) DropAsOperator(ctx context.Context, actor audit.Actor, name protocol.SlotName, purge bool) error {
+	return r.drop(ctx, dropper{actor: actor, purge: purge}, protocol.DropSlot{Name: name})
+}
+
+// dropper is who drops a slot.
+type dropper struct {
+	// client is nil for an operator.
+	client *Client
+	actor  audit.Actor
+	purge  bool
+}
+
+func (r *Registry) drop(ctx context.Context, by dropper, command protocol.DropSlot) error {
 	if r.Dialer.Owns(command.Name) {
 		return ownSlot(command.Name)
 	}
 	for {
-		idle, err := r.tryDrop(ctx, client, command.Name)
+		idle, err := r.tryDrop(ctx, by, command.Name)
 		if record, _ := r.record(command.Name); errors.Is(err, ErrNotHere) && record.Phase == spool.SlotDropping {
 			return Missing(command.Name)
 		}
@@ -112,7 +138,8 @@ func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.Dr
 }
 
 // tryDrop returns a channel along with the error if the slot is in use.
-func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.SlotName) (idle <-chan struct{}, err error) {
+func (r *Registry) tryDrop(ctx context.Context, by dropper, name protocol.SlotName) (idle <-chan struct{}, err error) {
+	client := by.client
 	// A slot that is not here may be on its way.
 	record, _ := r.record(name)
 	moving := record.Phase != spool.SlotOwned || record.Logical != nil
@@ -131,6 +158,7 @@ func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.Sl
 		if s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream && client == nil {
 			return ErrNotHere
 		}
+		r.noteDropLocked(s, by)
 		if record = s.Slot; s.Phase == spool.SlotOwned || s.Phase.Mark() {
 			return nil
 		}
@@ -153,11 +181,24 @@ func (r *Registry) tryDrop(ctx context.Context, client *Client, name protocol.Sl
 	case record.Phase.Mark() && client != nil:
 		return nil, ErrNotHere
 	}
-	r.Log.Info("dropped a slot", slotField(name))
 	if moving { // So its feed cannot have been retired yet.
-		err = r.linger(record)
+		err = r.linger(name)
 	}
 	return nil, err
+}
+
+func (r *Registry) noteDropLocked(s *slot, by dropper) {
+	if s.owner != nil || s.Phase.Mark() {
+		return
+	}
+	if r.setDroppedLocked(s.Name, nil); !by.purge {
+		r.rememberLocked(s.Slot)
+	}
+	if r.dropped[s.Name] == nil {
+		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot for good"))
+	} else {
+		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot at %s", max(s.Flushed, s.Replayed)))
+	}
 }
 
 var errHasTwin = errors.New("the slot's twin must be dropped first")
@@ -178,7 +219,7 @@ func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) error
 	if err != nil || s.owner != nil {
 		return err
 	}
-	return r.Spool.Catalog().DeleteSlot(name)
+	return r.storeWith(name)
 }
 
 // DropTemporary removes a client's temporary slots. None may be streaming.

@@ -13,12 +13,19 @@ var ErrNotHere = errors.New("the slot is not in the relay")
 var ErrNotPhysical error = protocol.Errorf(protocol.FeatureNotSupported, "this relay serves no physical replication").
 	WithDetail("Its upstream.physical is false.")
 
+var errNoWAL error = protocol.Errorf(protocol.CannotConnectNow, "cannot reserve WAL before the relay has reached its upstream")
+
 // ErrReleased ends the logical stream of a slot that has gone back to the upstream.
 var ErrReleased error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the slot was released to the upstream")
 
 // Missing is PostgreSQL's error for an unknown slot.
 func Missing(name protocol.SlotName) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist", name)
+}
+
+// NotInRelay is Missing for an operator, whose commands do not reach the upstream's slots.
+func NotInRelay(name protocol.SlotName) *protocol.Error {
+	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist in the relay", name)
 }
 
 // MissingUnchecked is Missing for when the upstream could not be asked.

@@ -1,6 +1,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -16,6 +17,9 @@ import (
 
 // mergePatience is how long a feed may take to come level with one that it is to replace.
 const mergePatience = 200 * time.Millisecond
+
+// mergeSlack is how much later a merge may make a delayed slot.
+const mergeSlack = 50 * time.Millisecond
 
 // feedUse says who depends on a feed.
 type feedUse struct {
@@ -37,6 +41,9 @@ func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
 			use.legs = append(use.legs, name)
 		}
 		use.log = use.log || fed(s.stored) && s.stored.Logical.Needs(id, 1) != 0
+	}
+	for _, s := range r.dropped {
+		use.log = use.log || needs(s.Slot, id) != 0 && s.Logical.Feed != id
 	}
 	for l := range r.leases {
 		use.log = use.log || l.reading == id
@@ -107,13 +114,28 @@ func (r *Registry) merge(ctx context.Context, feed *feeds.Feed) error {
 }
 
 func (r *Registry) mayAbsorb(survivor, feed *feeds.Feed) bool {
+	var delayed []protocol.LSN
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	needed := r.feedNeededLocked(feed.ID).Value
-	if needed == 0 {
-		needed, _ = feed.Range() // Its history is all that it is kept for.
+	needed, restorable := r.feedNeededLocked(feed.ID).Value, r.droppedNeedLocked(feed.ID)
+	for _, s := range r.slots {
+		if from := needs(s.Slot, feed.ID); from != 0 && r.gateOf(s.Slot).DelayInForce() > 0 {
+			delayed = append(delayed, from)
+		}
 	}
-	return survivor.Continues(feed) && survivor.Cover().Protects(needed, r.Config.Upstream.Ack)
+	r.mu.Unlock()
+	start, _ := feed.Range()
+	cover := survivor.Cover()
+	// Without a slot, its history is all that it is kept for.
+	return survivor.Continues(feed) && cover.Protects(cmp.Or(needed, start), r.Config.Upstream.Ack) &&
+		(restorable == 0 || cover.Start <= max(restorable, start)) &&
+		!slices.ContainsFunc(delayed, func(pos protocol.LSN) bool { return receivedLater(survivor, feed, pos) })
+}
+
+// receivedLater reports whether a delay at pos would begin anew on the survivor.
+func receivedLater(survivor, feed *feeds.Feed, pos protocol.LSN) bool {
+	ours, err := survivor.Log().ReceivedAt(pos)
+	theirs, otherErr := feed.Log().ReceivedAt(pos)
+	return err == nil && otherErr == nil && ours.Sub(theirs) > mergeSlack
 }
 
 func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
@@ -132,6 +154,13 @@ func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
 		for _, s := range r.slots {
 			if fed(s.Slot) {
 				r.rerouteLocked(s, func(next *spool.Subscription) { next.Route = next.Replace(feed.ID, survivor.ID) })
+			}
+		}
+		for _, s := range r.droppedLocked() {
+			if needs(s.Slot, feed.ID) != 0 {
+				next := *s.Logical
+				next.Route, s.Logical = next.Replace(feed.ID, survivor.ID), &next
+				r.setDroppedLocked(s.Name, &s)
 			}
 		}
 		return nil
@@ -168,14 +197,6 @@ func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
 	return r.Feeds.Delete(feed)
 }
 
-// linger keeps the feed of a slot that was just dropped for spool.retain.
-func (r *Registry) linger(record spool.Slot) error {
-	if !fed(record) || r.Config.Spool.Retain == 0 {
-		return nil
-	}
-	return r.Feeds.Get(record.Logical.Feed).KeepUntil(time.Now().Add(r.Config.Spool.Retain))
-}
-
 // DropFeed ends a feed that no slot needs, without waiting for spool.retain.
 func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
 	if err := r.moving.Acquire(ctx, 1); err != nil {
@@ -189,7 +210,8 @@ func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
 		return protocol.Errorf(protocol.ObjectInUse, "feed %q is needed by replication slot %q", feed.Slot, users[0]).
 			WithHint("Drop or release its slots first.")
 	}
-	if err := feed.KeepUntil(time.Time{}); err != nil {
+	r.forgetDropped(func(s spool.DroppedSlot) bool { return needs(s.Slot, feed.ID) != 0 })
+	if err := cmp.Or(r.Store(), feed.KeepUntil(time.Time{})); err != nil {
 		return err
 	}
 	if err := r.retireIfUnused(ctx, feed); err != nil {

@@ -27,7 +27,10 @@ func (r *Registry) NoteCreated(name protocol.SlotName, database string) error {
 		return err
 	}
 	s := &slot{
-		Slot:    spool.Slot{Name: name, Phase: spool.SlotUpstream, Logical: &spool.Subscription{Database: database}, InactiveSince: time.Now()},
+		Slot: spool.Slot{
+			Name: name, Phase: spool.SlotUpstream, Logical: &spool.Subscription{Database: database, Gate: spool.NewGateID()},
+			InactiveSince: time.Now(),
+		},
 		retryAt: time.Now().Add(markRetry),
 	}
 	return r.change(func() error {
@@ -147,7 +150,9 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 			s.owner = client
 		}
 		if c.Logical {
-			r.rerouteLocked(s, func(next *spool.Subscription) { next.Failover = false })
+			r.rerouteLocked(s, func(next *spool.Subscription) {
+				next.Failover, next.Gate, next.Restored, next.Rewound = false, spool.NewGateID(), 0, 0
+			})
 		}
 		return r.addLocked(s)
 	})

@@ -1,6 +1,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -36,7 +38,8 @@ type Lease struct {
 	// tunnelled names the upstream's slot for a stream that bypasses the spool.
 	tunnelled protocol.SlotName
 	logical   bool
-	// key and rerouted are set for a stream from feeds.
+	// key, gate and rerouted are set for a stream from feeds.
+	gate     *gates.Gate
 	key      *spool.FeedKey
 	rerouted chan struct{}
 
@@ -209,8 +212,8 @@ func (l *Lease) evictLocked() {
 func (l *Lease) Close() {
 	r := l.registry
 	// A client that keeps no position of its own goes by the slot's, and would get duplicates.
-	if l.key != nil {
-		if err := r.Store(); err != nil {
+	if l.gate != nil {
+		if err := cmp.Or(r.Store(), l.gate.End()); err != nil {
 			r.Log.Error("could not store a slot's position", zap.Error(err))
 		}
 	}

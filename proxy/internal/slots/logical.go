@@ -84,7 +84,11 @@ func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spoo
 		case s.Logical.Database != key.Database:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q was not created in this database", name)
 		}
-		return l.acquireLocked(name)
+		if err := l.acquireLocked(name); err != nil {
+			return err
+		}
+		l.gate = r.gateOf(l.slot.Slot)
+		return nil
 	})
 	if err != nil {
 		l.Close()
@@ -127,9 +131,6 @@ func (r *Registry) beginLogicalTakeover(ctx context.Context, name protocol.SlotN
 	if err := conn.CheckPublications(key.Publications); protocol.CodeOf(err) == protocol.UndefinedObject {
 		return ErrNotHere
 	}
-	if err := r.forgetMark(name); err != nil {
-		return err
-	}
 	if joined, err := r.join(name, key, original); joined || err != nil {
 		return err
 	}
@@ -169,10 +170,20 @@ func (r *Registry) adopt(name protocol.SlotName, feed *feeds.Feed, original upst
 	defer feed.ClaimsChanged()
 	s := &slot{Slot: spool.Slot{
 		Name: name, Phase: spool.SlotTakingOver, Flushed: original.Confirmed, InactiveSince: time.Now(),
-		Logical: &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover},
+		Logical: &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: spool.NewGateID()},
 		Twin:    spool.Twin{Position: original.Confirmed},
 	}}
-	return r.change(func() error { return r.addLocked(s) })
+	return r.change(func() error {
+		mark := r.slots[name]
+		if mark == nil || mark.Phase != spool.SlotUpstream && mark.Phase != spool.SlotReleased {
+			return r.addLocked(s)
+		}
+		if mark.Phase == spool.SlotUpstream { // It may have been delayed or paused already.
+			s.Logical.Gate = mark.Logical.Gate
+		}
+		mark.Slot, mark.note, mark.retryAt = s.Slot, "", time.Time{}
+		return nil
+	})
 }
 
 // feedProtectsLocked reports whether a logical slot's feed can stand in for its original.

@@ -15,6 +15,9 @@ import (
 
 // beginLogicalRelease is beginRelease for a logical slot.
 func (r *Registry) beginLogicalRelease(ctx context.Context, info Info) error {
+	if err := r.checkRelease(info); err != nil {
+		return err
+	}
 	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: info.Logical.Database})
 	if err != nil {
 		return err
@@ -123,11 +126,14 @@ func (r *Registry) handOver(ctx context.Context, conn *upstream.Conn, name proto
 
 // TunnelLogical is Tunnel for a logical slot. While a released slot is tunnelled it
 // moves, which must not pass for its consumer having left.
-func (r *Registry) TunnelLogical(ctx context.Context, client *Client, name protocol.SlotName, forward func() error) error {
+func (r *Registry) TunnelLogical(ctx context.Context, client *Client, name protocol.SlotName, database string, forward func() error) error {
 	if r.Dialer.Owns(name) {
 		return ownSlot(name)
 	}
 	defer r.Tunnel(client, name, true).Close()
+	if err := r.checkTunnel(ctx, name, database); err != nil {
+		return err
+	}
 	mark, _ := r.record(name)
 	if mark.Phase != spool.SlotReleased || mark.Logical == nil {
 		return forward()

@@ -7,6 +7,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -19,7 +20,9 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -46,6 +49,7 @@ type Registry struct {
 	// Receiver must be set before the registry is used. Each needs the other.
 	Receiver *receiver.Receiver
 
+	gates    *gates.Set
 	changed  chan struct{}
 	moveWake chan struct{}
 	stopping atomic.Bool
@@ -60,6 +64,10 @@ type Registry struct {
 	mu     sync.Mutex
 	slots  map[protocol.SlotName]*slot
 	leases map[*Lease]struct{}
+	// dropped has immutable values.
+	dropped map[protocol.SlotName]*spool.DroppedSlot
+	// unstored is what the next store writes beside the slots.
+	unstored spool.SlotChanges
 }
 
 type slot struct {
@@ -85,7 +93,7 @@ func Open(options Options) (*Registry, error) {
 	}
 	r := &Registry{
 		Options: options, changed: make(chan struct{}, 1), moveWake: make(chan struct{}, 1), moving: semaphore.NewWeighted(1),
-		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{},
+		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[protocol.SlotName]*spool.DroppedSlot{},
 	}
 	for _, record := range stored {
 		s := &slot{Slot: record, stored: record}
@@ -98,7 +106,18 @@ func Open(options Options) (*Registry, error) {
 		}
 		r.slots[s.Name] = s
 	}
-	return r, nil
+	dropped, err := options.Spool.Catalog().DroppedSlots()
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range dropped {
+		r.dropped[s.Name] = &s
+		if err := r.linger(s.Name); err != nil { // A crash may have come between the two.
+			return nil, err
+		}
+	}
+	r.gates, err = gates.Open(r.Config, r.Spool.Catalog(), r.Log, r.gateNamesLocked())
+	return r, err
 }
 
 // checkRoute makes sure that all feeds of a slot have their logs.
@@ -112,7 +131,7 @@ func (r *Registry) checkRoute(s spool.Slot) error {
 	return nil
 }
 
-// Maintain stores progress and expires xmins until ctx ends.
+// Maintain stores progress, and expires xmins, dropped slots and skips, until ctx ends.
 func (r *Registry) Maintain(ctx context.Context) error {
 	ticker := time.NewTicker(storeInterval)
 	defer ticker.Stop()
@@ -120,7 +139,10 @@ func (r *Registry) Maintain(ctx context.Context) error {
 		select {
 		case now := <-ticker.C:
 			r.expireXmins(now)
-			if err := r.Store(); err != nil {
+			r.forgetDropped(func(s spool.DroppedSlot) bool {
+				return now.After(r.ForgetAt(s)) || s.Logical != nil && r.Feeds.Get(s.Logical.Feed) == nil
+			})
+			if err := cmp.Or(r.Store(), r.sweepGates()); err != nil {
 				return err
 			}
 		case <-ctx.Done():
@@ -137,26 +159,38 @@ func (r *Registry) BeginShutdown() { r.stopping.Store(true) }
 func (r *Registry) Store() error {
 	r.storeMu.Lock()
 	defer r.storeMu.Unlock()
-	var dirty []spool.Slot
+	return r.storeWith()
+}
+
+// storeWith is Store, and deletes slots in the same write. The caller holds storeMu.
+func (r *Registry) storeWith(deleted ...protocol.SlotName) error {
 	r.mu.Lock()
+	changes := r.unstored
+	r.unstored, changes.Delete = spool.SlotChanges{}, deleted
 	for _, s := range r.slots {
 		if s.owner == nil && s.Slot != s.stored {
-			dirty = append(dirty, s.Slot)
+			changes.Put = append(changes.Put, s.Slot)
 		}
 	}
 	r.mu.Unlock()
-	if len(dirty) == 0 {
+	if changes.Empty() {
 		return nil
 	}
-	if err := r.Spool.Catalog().PutSlots(dirty...); err != nil {
+	if err := r.Spool.Catalog().ChangeSlots(changes); err != nil {
 		return err
 	}
+	audit.Log(r.Log, changes.Audit...)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, record := range dirty {
+	for _, record := range changes.Put {
 		r.slots[record.Name].stored = record // Removing a permanent slot takes storeMu.
 	}
 	return nil
+}
+
+// recordLocked has an entry of the audit log stored along with the change that it is about.
+func (r *Registry) recordLocked(entry spool.AuditEntry) {
+	r.unstored.Audit = append(r.unstored.Audit, entry)
 }
 
 // change runs edit under the lock. Unless that fails, it stores the result.

@@ -1,11 +1,15 @@
 package slots
 
 import (
+	"cmp"
 	"slices"
+
+	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/sender"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -49,7 +53,11 @@ func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
 	r.mu.Lock()
 	for _, s := range r.slots {
 		if from := needs(s.Slot, id); from != 0 {
-			claims = append(claims, feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: from, Replayed: s.Replayed})
+			claim := feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: from, Replayed: s.Replayed}
+			if r.gateOf(s.Slot).HoldsBack() { // Or a commit under remote_apply would wait for its gate.
+				claim.Replayed = 0
+			}
+			claims = append(claims, claim)
 		}
 	}
 	r.mu.Unlock()
@@ -81,13 +89,13 @@ func (r *Registry) feedNeededLocked(id feedback.FeedID) (oldest feedback.Oldest[
 }
 
 // WhileTrimmingFeed is WhileTrimming for a feed.
-func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed protocol.LSN) error) error {
+func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed, restorable protocol.LSN) error) error {
 	r.trimMu.Lock()
 	defer r.trimMu.Unlock()
 	r.mu.Lock()
-	needed := r.feedNeededLocked(id).Value
+	needed, restorable := r.feedNeededLocked(id).Value, r.droppedNeedLocked(id)
 	r.mu.Unlock()
-	return trim(needed)
+	return trim(needed, restorable)
 }
 
 // EvictFromFeed invalidates the slots that need the oldest part of a feed.
@@ -110,33 +118,51 @@ func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 	})
 }
 
-// Position returns where a logical stream starts that asks for pos.
-func (l *Lease) Position(pos protocol.LSN) protocol.LSN {
-	l.registry.mu.Lock()
-	defer l.registry.mu.Unlock()
-	pos = max(pos, l.slot.Flushed)
-	l.Sent(pos)
+// Begin returns where a logical stream starts that asks for pos.
+func (l *Lease) Begin(pos protocol.LSN) protocol.LSN {
+	r := l.registry
+	r.mu.Lock()
+	s := l.slot
+	rewound := s.Logical.Rewound
+	pos = max(cmp.Or(pos, s.Logical.Restored), s.Flushed)
+	s.Replayed = min(s.Replayed, pos) // A consumer that crashed has lost what it had not flushed.
+	if l.Sent(pos); rewound != 0 {
+		r.rerouteLocked(s, func(next *spool.Subscription) { next.Rewound = 0 })
+	}
+	if rewound != 0 && pos > max(rewound, s.Flushed) {
+		r.Log.Warn("a rewound slot's consumer starts from a later position of its own; rewind again, and set a subscriber's origin back too",
+			slotField(s.Name), zap.Stringer("rewound_to", rewound), zap.Stringer("lsn", pos))
+	}
+	r.mu.Unlock()
+	l.gate.Begin(pos)
 	return pos
 }
+
+// Gate returns a logical stream's.
+func (l *Lease) Gate() *gates.Gate { return l.gate }
 
 // Rerouted has a value whenever Source may have changed since it was last received from.
 func (l *Lease) Rerouted() <-chan struct{} { return l.rerouted }
 
 // Source returns what a logical stream reads at pos. The log stays open until the next
 // call, or Close.
-func (l *Lease) Source(pos protocol.LSN) (sender.Source, error) {
+func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
 	r := l.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if !fed(l.slot.Slot) {
-		return sender.Source{}, invalidated(l.slot.Name)
+		return nil, invalidated(l.slot.Name)
 	}
-	leg := l.slot.Logical.At(pos)
+	l.reading = l.slot.Logical.At(pos).Feed
+	return r.sourceLocked(l.slot, pos, *l.key), nil
+}
+
+func (r *Registry) sourceLocked(s *slot, pos protocol.LSN, wants spool.FeedKey) *queue.Source {
+	leg := s.Logical.At(pos)
 	feed := r.Feeds.Get(leg.Feed)
-	l.reading = leg.Feed
-	source := sender.Source{Log: feed.Log(), Until: leg.Until, Has: feed.Key, Wants: *l.key, Published: l.slot.Logical.Published}
+	source := queue.NewSource(feed.Record(), feed.Log(), leg.Until, wants, s.Logical.Published)
 	if leg.Until == protocol.MaxLSN {
 		source.Failure = feed.Status().Failure
 	}
-	return source, nil
+	return source
 }

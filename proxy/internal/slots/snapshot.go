@@ -19,10 +19,24 @@ type Info struct {
 	Note string
 	// Failure is that of its feed.
 	Failure *protocol.Error
+	// Queue is set for a logical slot.
+	Queue *Queue
+}
+
+// Gated reports whether a logical slot's gate does anything.
+func (i Info) Gated() bool { return len(i.Queue.Policy.Hold) > 0 || i.steered() }
+
+// steered is Gated without hold rules.
+func (i Info) steered() bool {
+	delivery, _ := i.Queue.Progress()
+	return i.Queue.HoldsBack() || i.Queue.SkipsFrom(delivery.Applied(max(i.Flushed, i.Replayed))) > 0
 }
 
 func (r *Registry) infoLocked(s *slot) Info {
 	info := Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
+	if s.Logical != nil {
+		info.Queue = r.queueOf(s.Slot)
+	}
 	if fed(s.Slot) {
 		info.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
 	}
@@ -39,11 +53,23 @@ func (r *Registry) Find(name protocol.SlotName) (info Info, found bool) {
 	return Info{}, false
 }
 
-// List describes the slots that Find finds, and those in phase SlotUpstream, by name.
+// FindListed is Find, and also finds a slot in phase SlotUpstream.
+func (r *Registry) FindListed(name protocol.SlotName) (info Info, found bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.slots[name]; s != nil && s.listed() {
+		return r.infoLocked(s), true
+	}
+	return Info{}, false
+}
+
+func (s *slot) listed() bool { return !s.Phase.Mark() || s.Phase == spool.SlotUpstream }
+
+// List describes the slots that FindListed finds, by name.
 func (r *Registry) List() (infos []Info) {
 	r.mu.Lock()
 	for _, s := range r.slots {
-		if !s.Phase.Mark() || s.Phase == spool.SlotUpstream {
+		if s.listed() {
 			infos = append(infos, r.infoLocked(s))
 		}
 	}

@@ -62,8 +62,10 @@ func (r *Registry) beginTakeover(ctx context.Context, client *Client, start prot
 	if known && original.Exists && (original.Hidden || original.Position <= record.Twin.Position) {
 		return nil
 	}
-	if err := r.forgetMark(name); err != nil {
-		return err
+	if !original.Logical { // The visit below fails for a logical one, which keeps its mark and so its gate.
+		if err := r.forgetMark(name); err != nil {
+			return err
+		}
 	}
 	if !original.Exists {
 		return Missing(name)

@@ -3,6 +3,7 @@
 package units
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"regexp"
@@ -20,7 +21,7 @@ var sizeUnits = map[string]float64{
 }
 
 var durationUnits = map[string]float64{
-	"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "min": 60e9, "h": 3600e9, "d": 24 * 3600e9,
+	"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "min": 60e9, "h": 3600e9, "d": 24 * 3600e9, "w": 7 * 24 * 3600e9,
 }
 
 // ParseSize reads a size in bytes, such as 1GB or 1.5 TB.
@@ -31,7 +32,7 @@ func ParseSize(s string) (uint64, error) {
 
 // ParseDuration reads a duration, such as 30min, 1d or 1h30min.
 func ParseDuration(s string) (time.Duration, error) {
-	n, err := parse(s, durationUnits, "s", "us, ms, s, min, h and d")
+	n, err := parse(s, durationUnits, "s", "us, ms, s, min, h, d and w")
 	return time.Duration(n), err
 }
 
@@ -81,6 +82,28 @@ func FormatMilliseconds(d time.Duration) string {
 		}
 	}
 	return fmt.Sprintf("%dms", d.Milliseconds())
+}
+
+// FormatDuration writes what ParseDuration reads, such as 1h30min.
+func FormatDuration(d time.Duration) (text string) {
+	for _, name := range []string{"d", "h", "min", "s", "ms", "us"} {
+		if unit := time.Duration(durationUnits[name]); d >= unit {
+			text, d = fmt.Sprintf("%s%d%s", text, d/unit, name), d%unit
+		}
+	}
+	return cmp.Or(text, "0")
+}
+
+// MaxDelay catches a slip of the unit.
+const MaxDelay = 365 * 24 * time.Hour
+
+// ParseDelay reads a slot's delay.
+func ParseDelay(s string) (time.Duration, error) {
+	d, err := ParseDuration(s)
+	if err == nil && d > MaxDelay {
+		return 0, fmt.Errorf("%q is too long; a delay is at most %s", s, FormatDuration(MaxDelay))
+	}
+	return d, err
 }
 
 // ParseBool reads true, on, yes or 1, and their opposites, in any case.

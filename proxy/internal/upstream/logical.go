@@ -117,6 +117,12 @@ func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
 	return err
 }
 
+// Running reports whether a transaction has written and not ended. A standby knows of none.
+func (c *Conn) Running(xid protocol.XID) (bool, error) {
+	result, err := c.exec(fmt.Sprintf("SELECT true FROM pg_catalog.pg_locks WHERE transactionid = '%d' AND mode = 'ExclusiveLock' AND granted", xid))
+	return len(result) > 0, err
+}
+
 // PublishedTables returns the tables that some publications have now.
 func (c *Conn) PublishedTables(publications []string) (published protocol.Published, err error) {
 	rows, err := c.Query(`SELECT r.relid::oid, bool_or(r.relid = t.relid)

@@ -1,0 +1,42 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func (a *app) auditCommand() *cobra.Command {
+	var since time.Time
+	command := &cobra.Command{
+		Use: "audit [SLOT]", Short: "Show who has delayed, stopped, skipped, rewound or dropped what, oldest first",
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 1 {
+				return errors.New("audit takes the name of one slot, or none")
+			}
+			return nil
+		},
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+			form := form[admin.AuditEntry]{item: auditLine, tail: ifNone("no entries\n")}
+			if a.json {
+				form = jsonArray[admin.AuditEntry]()
+			}
+			return form.print(command.OutOrStdout(), relay.Audit(command.Context(), protocol.SlotName(append(args, "")[0]), since))
+		}),
+	}
+	command.Flags().Var(one("TIME", &since, parseTime), "since", "only from then on")
+	return command
+}
+
+func auditLine(e admin.AuditEntry) (string, error) {
+	line := fmt.Sprintf("%s  %s  %s: %s", e.Time.Local().Format(time.DateTime+" MST"), e.Who, e.Slot, e.What)
+	if e.Reason != "" {
+		line += fmt.Sprintf("  (reason: %s)", e.Reason)
+	}
+	return harmless(line) + "\n", nil
+}

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// parsedFlag is a flag whose text is checked with the command line, so that a bad one is wrong usage.
+type parsedFlag struct {
+	kind string
+	set  func(text string) error
+}
+
+func (f parsedFlag) Set(text string) error { return f.set(text) }
+func (f parsedFlag) String() string        { return "" }
+func (f parsedFlag) Type() string          { return f.kind }
+
+// one returns a flag that may be given once.
+func one[T any](kind string, value *T, parse func(string) (T, error)) parsedFlag {
+	given := false
+	return parsedFlag{kind: kind, set: func(text string) (err error) {
+		if given {
+			return errors.New("give it once")
+		}
+		*value, err = parse(text)
+		given = true
+		return err
+	}}
+}
+
+// many returns a flag that may be repeated, and take lists with commas or spaces.
+func many[T any](kind string, values *[]T, parse func(string) (T, error)) parsedFlag {
+	return parsedFlag{kind: kind, set: func(text string) error {
+		items := strings.Fields(strings.ReplaceAll(text, ",", " "))
+		if len(items) == 0 {
+			return errors.New("it is empty")
+		}
+		for _, item := range items {
+			value, err := parse(item)
+			if err != nil {
+				return err
+			}
+			*values = append(*values, value)
+		}
+		return nil
+	}}
+}
+
+func parseTime(text string) (time.Time, error)    { return admin.ParseTime(text, time.Now()) }
+func parsePoint(text string) (admin.Point, error) { return admin.ParsePoint(text, time.Now()) }
+
+func parseLSN(text string) (protocol.LSN, error) {
+	lsn, err := protocol.ParseLSN(text)
+	if err != nil || lsn == 0 {
+		return 0, errors.New("write an LSN as in 16/B374D848")
+	}
+	return lsn, nil
+}
+
+// parseXID also takes an ID with its epoch, as pg_current_xact_id gives it.
+func parseXID(text string) (protocol.XID, error) {
+	n, err := strconv.ParseUint(text, 10, 64)
+	if err != nil || protocol.XID(n) == 0 {
+		return 0, errors.New("a transaction ID is a whole number from 1 up")
+	}
+	return protocol.XID(n), nil
+}
+
+func parseCount(text string) (uint64, error) {
+	n, err := strconv.ParseUint(text, 10, 64)
+	if err != nil || n == 0 {
+		return 0, errors.New("use a whole number from 1 up")
+	}
+	return n, nil
+}
+
+func parseOp(text string) (protocol.Op, error) {
+	if op := protocol.Op(strings.ToLower(text)); slices.Contains(protocol.Ops(), op) {
+		return op, nil
+	}
+	return "", fmt.Errorf("use one of %v", protocol.Ops())
+}
+
+// selectorFlags adds the flags that name one transaction, or any number.
+func selectorFlags(command *cobra.Command, s *admin.Selector, several bool) {
+	flags := command.Flags()
+	flags.Var(one("TIME", &s.Time, parseTime), "time", "the first transaction that committed then or later")
+	if several {
+		flags.Var(many("ID", &s.XIDs, parseXID), "xid", "the transactions with these IDs; may be a list, and be repeated")
+		flags.Var(many("LSN", &s.LSNs, parseLSN), "lsn", "the transactions with these commit LSNs; may be a list, and be repeated")
+		flags.Var(one("LSN", &s.Through, parseLSN), "through", "after one transaction, all that follow it up to this commit LSN")
+		return
+	}
+	flags.Var(one("ID", &s.XIDs, listOfOne(parseXID)), "xid", "the transaction with this ID")
+	flags.Var(one("LSN", &s.LSNs, listOfOne(parseLSN)), "lsn", "the transaction with this commit LSN")
+	command.MarkFlagsMutuallyExclusive("xid", "lsn", "time")
+}
+
+func listOfOne[T any](parse func(string) (T, error)) func(string) ([]T, error) {
+	return func(text string) ([]T, error) {
+		value, err := parse(text)
+		return []T{value}, err
+	}
+}
+
+// audited adds the flag of a command that goes into the audit log.
+func (a *app) audited(command *cobra.Command) *cobra.Command {
+	command.Flags().StringVar(&a.reason, "reason", "", "`text` for the audit log")
+	return command
+}

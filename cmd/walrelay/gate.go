@@ -1,0 +1,57 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// gateCell is a slot's gate in a word or two.
+func gateCell(slot admin.Slot) string {
+	switch gate := slot.Gate; {
+	case gate == nil:
+		return "-"
+	case gate.State == "delayed":
+		return fmt.Sprint("delayed ", gate.Delay)
+	default:
+		return gate.State
+	}
+}
+
+// gateNotes say what keeps transactions from a slot's consumer, and what to do about it.
+func gateNotes(slot admin.Slot) (notes []string) {
+	add := func(format string, args ...any) { notes = append(notes, fmt.Sprintf(format, args...)) }
+	if resent := slot.Resent; resent != nil {
+		add("%s has been resent %d times, so the consumer may be failing on it; see its log, and walrelay queue show %s --lsn %s",
+			resent.Ref, resent.Times, slot.Name, resent.CommitLSN)
+	}
+	gate := slot.Gate
+	if gate == nil {
+		return notes
+	}
+	if gate.Paused {
+		add("paused until walrelay slot resume %s", slot.Name)
+	}
+	if gate.Hold != nil {
+		add("held before %s: %s; look with walrelay queue show, skip it or not, and run walrelay slot resume", gate.Hold.Ref, gate.Hold.Cause)
+	}
+	if stop := gate.Stop; stop != nil && stop.Reached {
+		add("stopped before %s until walrelay slot resume %s", stop, slot.Name)
+	} else if stop != nil {
+		add("will stop before %s", stop)
+	}
+	if gate.State == "delayed" && gate.Next != nil {
+		add("the delay keeps %s; %s is due at %s", size(slot.DelayedBytes), gate.Next.Ref, gate.Next.ReleaseTime.Local().Format(time.DateTime))
+	} else if gate.State != "delayed" && gate.Delay > 0 {
+		add("its delay is %s", gate.Delay)
+	}
+	if gate.Skips > 0 {
+		add("pending transactions with a skip: %d", gate.Skips)
+	}
+	if len(gate.HoldRules) > 0 && gate.Hold == nil {
+		add("its hold rules are %s", strings.Join(gate.HoldRules, ", "))
+	}
+	return notes
+}

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+const timeHelp = "A TIME is written as in '2026-01-31 14:05:00+01', '14:05' or '10min ago'."
+
+func (a *app) queueCommand() *cobra.Command {
+	return group("queue", "Read and steer what a logical slot has yet to send",
+		a.queueList(), a.queueShow(), a.queueStopBefore(), a.queueStep(), a.queueSkip("skip"), a.queueSkip("unskip"))
+}
+
+// onSlot returns a command whose one argument is a slot's name.
+func (a *app) onSlot(parent, use, summary string, run func(*cobra.Command, *admin.Client, protocol.SlotName) error) *cobra.Command {
+	verb, _, _ := strings.Cut(use, " ")
+	return &cobra.Command{
+		Use: use, Short: summary, Args: oneName(parent+" "+verb, "slot"),
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+			return run(command, relay, protocol.SlotName(args[0]))
+		}),
+	}
+}
+
+func (a *app) queueList() *cobra.Command {
+	var filter admin.Filter
+	command := a.onSlot("queue", "list SLOT", "List the transactions that the slot's consumer has not applied",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+			transactions := relay.Queue(command.Context(), slot, filter)
+			if a.json {
+				return jsonArray[admin.Transaction]().print(command.OutOrStdout(), transactions)
+			}
+			return transactionTable(filter.Limit).print(command.OutOrStdout(), transactions)
+		})
+	command.Long = command.Short + ", oldest first.\n\n" + timeHelp
+	command.Example = "  walrelay queue list reporting --op delete --min-rows 1000 --since '15min ago'"
+	flags := command.Flags()
+	flags.Var(one("TABLE", &filter.Table, protocol.ParseQualifiedName), "table", "only those that change this table")
+	flags.Var(one("OP", &filter.Op, parseOp), "op", "only those with an insert, update, delete, truncate or message")
+	flags.Var(one("N", &filter.MinRows, parseCount), "min-rows", "only those with so many such rows, or with such a TRUNCATE")
+	flags.Var(one("TIME", &filter.Since, parseTime), "since", "only those that committed then or later")
+	flags.Var(one("TIME", &filter.Until, parseTime), "until", "only those that committed before then")
+	flags.BoolVar(&filter.Skipped, "skipped", false, "only those that have a skip")
+	flags.BoolVar(&filter.Applied, "applied", false, "also those that are applied, as far as the spool has them")
+	flags.Var(one("N", &filter.Limit, parseCount), "limit", "at most so many")
+	flags.Var(one("LSN", &filter.After, parseLSN), "after", "begin after this commit LSN")
+	return command
+}
+
+// transactionTable has fixed widths, so that it can print as it goes.
+func transactionTable(limit uint64) form[admin.Transaction] {
+	const line = "%-10s  %-12s  %-23s  %-19s  %8s  %s\n"
+	var last protocol.LSN
+	return form[admin.Transaction]{
+		head: fmt.Sprintf(line, "XID", "COMMIT_LSN", "COMMIT_TIME ("+time.Now().Format("MST")+")", "RELEASE_TIME", "ROWS", "CHANGES"),
+		item: func(t admin.Transaction) (string, error) {
+			last = t.CommitLSN
+			return fmt.Sprintf(line, orDash(t.XID), t.CommitLSN, t.CommitTime.Local().Format(time.DateTime+".000"),
+				t.ReleaseTime.Local().Format(time.DateTime), fmt.Sprint(t.Rows), harmless(t.Brief()+marks(t))), nil
+		},
+		tail: func(items int) string {
+			if limit != 0 && uint64(items) == limit {
+				return fmt.Sprintf("(for the next page add --after %s)\n", last)
+			}
+			return ifNone("no transactions\n")(items)
+		},
+	}
+}
+
+// marks says what is special about a transaction, as the end of a line.
+func marks(t admin.Transaction) (text string) {
+	add := func(applies bool, mark string) {
+		if applies {
+			text += "  [" + mark + "]"
+		}
+	}
+	add(t.State != "waiting", t.State)
+	add(t.Stop, "stop point")
+	add(t.Hold != "", "hold")
+	add(t.Skip != nil && t.Skip.Whole, "skipped")
+	add(t.Skip != nil && !t.Skip.Whole, "partly skipped")
+	add(t.Origin != "", "origin "+t.Origin)
+	return text
+}

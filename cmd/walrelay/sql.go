@@ -1,0 +1,199 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// readingSettings are those of a feed that decide how its values are to be read.
+var readingSettings = []string{"datestyle", "intervalstyle", "lc_monetary", "timezone"}
+
+// noEquality are PostgreSQL's types, and their arrays, that have no = or one that is not equality.
+var noEquality = regexp.MustCompile(`^_?(json|jsonpath|xml|point|line|lseg|box|path|polygon|circle)$`)
+
+// sqlScript prints a transaction as statements that make the same changes. It has no
+// control characters, and means the same whatever standard_conforming_strings says.
+func sqlScript(found admin.Found) form[admin.Row] {
+	head := "-- " + harmless(title(found.Transaction)) + "\nSET client_encoding = 'UTF8';\nBEGIN;\n"
+	for _, name := range readingSettings {
+		if value, set := found.Settings[name]; set {
+			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, quoteText(value))
+		}
+	}
+	// Tables that refer to each other can only be truncated together.
+	var truncating []admin.Row
+	truncate := func() string {
+		defer func() { truncating = nil }()
+		return truncateStatement(truncating)
+	}
+	return form[admin.Row]{
+		head: head,
+		item: func(row admin.Row) (text string, err error) {
+			if row.Op != protocol.OpTruncate || len(truncating) > 0 && truncating[0].RestartIdentity != row.RestartIdentity {
+				text = truncate()
+			}
+			if row.Op == protocol.OpTruncate {
+				truncating = append(truncating, row)
+				return text, nil
+			}
+			statement, err := rowStatement(row)
+			return text + statement + "; -- row " + rowNote(row) + "\n", err
+		},
+		tail: func(items int) string { return ifNone(head)(items) + truncate() + "COMMIT;\n" },
+	}
+}
+
+func rowNote(row admin.Row) string {
+	if row.Skipped {
+		return fmt.Sprint(row.Row, " (skipped)")
+	}
+	return fmt.Sprint(row.Row)
+}
+
+func truncateStatement(rows []admin.Row) string {
+	if len(rows) == 0 {
+		return ""
+	}
+	var tables, notes []string
+	for _, row := range rows {
+		tables, notes = append(tables, quoteName(row.Table)), append(notes, rowNote(row))
+	}
+	option := ""
+	if rows[0].RestartIdentity {
+		option = " RESTART IDENTITY"
+	}
+	return fmt.Sprintf("TRUNCATE %s%s; -- row %s\n", strings.Join(tables, ", "), option, strings.Join(notes, ", "))
+}
+
+func rowStatement(row admin.Row) (string, error) {
+	for _, c := range slices.Concat(row.Old, row.New) {
+		if c.Format == admin.HexBinary {
+			return "", protocol.Errorf(protocol.FeatureNotSupported, "row %d cannot be written as SQL: the column %q came in the binary format of its type",
+				row.Row, c.Name).WithHint("Use --json, which has the bytes, or a slot without the option binary.")
+		}
+	}
+	table := quoteName(row.Table)
+	switch row.Op {
+	case protocol.OpInsert:
+		if len(row.New) == 0 {
+			return "INSERT INTO " + table + " DEFAULT VALUES", nil
+		}
+		// A row filter makes an insert of an update, which can lack large values.
+		known := slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return c.Unchanged })
+		return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s)", table,
+			join(known, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) }), join(known, ", ", literal)), nil
+	case protocol.OpUpdate:
+		return fmt.Sprintf("UPDATE %s SET %s WHERE %s", table, assignments(row), where(row)), nil
+	case protocol.OpDelete:
+		return fmt.Sprintf("DELETE FROM %s WHERE %s", table, where(row)), nil
+	default:
+		return "-- a logical message: " + join(row.New, ", ", literal), nil
+	}
+}
+
+// identity returns the values that find a row before its change.
+func identity(row admin.Row) []admin.Column {
+	if row.Old != nil {
+		return row.Old
+	}
+	return slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return !c.Key })
+}
+
+// assignments leaves out what is known to stay the same, since an identity column cannot be set.
+func assignments(row admin.Row) string {
+	before := map[string]string{}
+	for _, c := range identity(row) {
+		before[c.Name] = literal(c)
+	}
+	changed := slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return c.Unchanged || before[c.Name] == literal(c) })
+	if len(changed) == 0 && len(row.New) > 0 {
+		name := quoteIdentifier(row.New[len(row.New)-1].Name)
+		return name + " = " + name
+	}
+	return join(changed, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) + " = " + literal(c) })
+}
+
+// where finds one row, also in a table that has it twice.
+func where(row admin.Row) string {
+	known := slices.DeleteFunc(slices.Clone(identity(row)), func(c admin.Column) bool { return c.Unchanged })
+	conditions := join(known, " AND ", func(c admin.Column) string {
+		name := quoteIdentifier(c.Name)
+		switch own := c.Type.Schema == protocol.CatalogSchema; {
+		case c.Value == nil:
+			return name + " IS NOT DISTINCT FROM NULL" // IS NULL would also fit a composite value of NULLs.
+		case own && noEquality.MatchString(c.Type.Name):
+			return fmt.Sprintf("%s::text = %s::%s::text", name, literal(c), quoteName(c.Type))
+		case own || c.Type.Name == "":
+			return name + " = " + literal(c)
+		}
+		return fmt.Sprintf("%s::%s = %s::%[2]s", name, quoteName(c.Type), literal(c))
+	})
+	if !row.OldIsWhole {
+		return conditions
+	}
+	return fmt.Sprintf("(tableoid, ctid) = (SELECT tableoid, ctid FROM %s WHERE %s LIMIT 1)", quoteName(row.Table), cmp.Or(conditions, "true"))
+}
+
+func join(columns []admin.Column, separator string, text func(admin.Column) string) string {
+	texts := make([]string, len(columns))
+	for i, c := range columns {
+		texts[i] = text(c)
+	}
+	return strings.Join(texts, separator)
+}
+
+var hexByte = regexp.MustCompile("..")
+
+func literal(c admin.Column) string {
+	switch {
+	case c.Value == nil:
+		return "NULL"
+	case c.Format == admin.HexText: // The server takes these bytes in its own encoding.
+		return "E'" + hexByte.ReplaceAllString(*c.Value, `\x$0`) + "'"
+	}
+	return quoteText(*c.Value)
+}
+
+func quoteText(text string) string {
+	if !strings.ContainsFunc(text, needsEscape) {
+		return "'" + strings.ReplaceAll(text, "'", "''") + "'"
+	}
+	return "E'" + escape(strings.ReplaceAll(text, "'", "''"), `\u%04x`) + "'"
+}
+
+func quoteIdentifier(name string) string {
+	name = strings.ReplaceAll(name, `"`, `""`)
+	if !strings.ContainsFunc(name, unicode.IsControl) {
+		return `"` + name + `"`
+	}
+	return `U&"` + escape(name, `\%04x`) + `"`
+}
+
+func quoteName(name protocol.QualifiedName) string {
+	return quoteIdentifier(name.Schema) + "." + quoteIdentifier(name.Name)
+}
+
+func needsEscape(r rune) bool { return r == '\\' || unicode.IsControl(r) }
+
+// escape doubles backslashes, and writes control characters in that format.
+func escape(text, format string) string {
+	var out strings.Builder
+	for _, r := range text {
+		switch {
+		case r == '\\':
+			out.WriteString(`\\`)
+		case needsEscape(r):
+			fmt.Fprintf(&out, format, r)
+		default:
+			out.WriteRune(r)
+		}
+	}
+	return out.String()
+}

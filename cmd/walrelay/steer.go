@@ -1,0 +1,179 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// catchUpPoll is how often stop-before --catch-up asks how far the consumer has come.
+const catchUpPoll = 100 * time.Millisecond
+
+// steering returns a command that changes a slot's gate.
+func (a *app) steering(parent, use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Outcome, error)) *cobra.Command {
+	return a.audited(a.onSlot(parent, use, summary, func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+		outcome, err := act(command, relay, slot)
+		if err != nil {
+			return err
+		}
+		return a.showOutcome(command, outcome)
+	}))
+}
+
+func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
+	var text strings.Builder
+	for _, done := range outcome.Done {
+		fmt.Fprintf(&text, "%s: %s\n", outcome.Name, harmless(done))
+	}
+	err := show(a, command, outcome, text.String())
+	for _, warning := range outcome.Warnings {
+		command.PrintErrln("note:", harmless(warning))
+	}
+	return err
+}
+
+func (a *app) slotSet() *cobra.Command {
+	var delay *admin.Duration
+	command := a.steering("slot", "set NAME --delay DURATION", "Delay a logical slot's transactions, also while it streams",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+			return relay.SetDelay(command.Context(), slot, delay)
+		})
+	command.Flags().Var(one("DURATION", &delay, func(text string) (*admin.Duration, error) {
+		if text == "default" {
+			return nil, nil
+		}
+		d, err := admin.ParseDelay(text)
+		return &d, err
+	}), "delay", "as in 500ms, 1h or 2w; 0 for none, or default for that of its [[slot]] rule")
+	_ = command.MarkFlagRequired("delay")
+	return command
+}
+
+func (a *app) slotPause() *cobra.Command {
+	return a.steering("slot", "pause NAME", "Stop a logical slot before its next transaction",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+			return relay.Pause(command.Context(), slot)
+		})
+}
+
+func (a *app) slotResume() *cobra.Command {
+	return a.steering("slot", "resume NAME", "Lift a slot's pause, or else its hold, or else its stop point",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+			return relay.Resume(command.Context(), slot)
+		})
+}
+
+func (a *app) queueStep() *cobra.Command {
+	var expected admin.Selector
+	command := a.steering("queue", "step SLOT", "Let the next transaction through, whatever keeps it",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+			return relay.Step(command.Context(), slot, expected)
+		})
+	command.Long = command.Short + ".\n\nSkipped ones are passed over. If a transaction is named, it must be the next."
+	selectorFlags(command, &expected, false)
+	return command
+}
+
+// queueSkip returns the command skip or unskip.
+func (a *app) queueSkip(verb string) *cobra.Command {
+	var request admin.SkipRequest
+	summary, act := "Have the slot leave out transactions, or some of their changes", (*admin.Client).Skip
+	if verb == "unskip" {
+		summary, act = "Take a skip back, before the slot has passed it", (*admin.Client).Unskip
+	}
+	command := a.steering("queue", verb+" SLOT", summary, func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+		outcome, err := act(relay, command.Context(), slot, request)
+		if gate := outcome.Gate; gate != nil && !outcome.DryRun && (gate.State == "held" || gate.State == "stopped") {
+			outcome.Warnings = append(outcome.Warnings, fmt.Sprintf("the slot stays %s until walrelay slot resume %s", gate.State, slot))
+		}
+		return outcome, err
+	})
+	command.Long = summary + ".\n\nIt does all that is asked, or nothing.\n" + timeHelp
+	command.Example = fmt.Sprintf("  walrelay queue %[1]s reporting --xid 745,751\n  walrelay queue %[1]s reporting --xid 745 --table orders --dry-run", verb)
+	selectorFlags(command, &request.Selector, true)
+	flags := command.Flags()
+	flags.Var(parsedFlag{kind: "TABLE", set: func(text string) error {
+		table, err := protocol.ParseQualifiedName(text)
+		request.Tables = append(request.Tables, table)
+		return err
+	}}, "table", "only its changes to this table; may be repeated")
+	flags.Var(many("N", &request.Rows, parseCount), "row", "only the row with this number in queue show; may be a list, and be repeated")
+	flags.BoolVar(&request.DryRun, "dry-run", false, "check and say what would be done, and do nothing")
+	command.MarkFlagsOneRequired("xid", "lsn", "time")
+	command.MarkFlagsMutuallyExclusive("table", "row")
+	return command
+}
+
+func (a *app) queueStopBefore() *cobra.Command {
+	var stop admin.StopRequest
+	command := a.audited(a.onSlot("queue", "stop-before SLOT", "Have the slot stop before a transaction, an LSN or a time",
+		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+			outcome, err := relay.StopBefore(command.Context(), slot, stop)
+			if err != nil {
+				return err
+			}
+			if !stop.CatchUp {
+				return a.showOutcome(command, outcome)
+			}
+			if !a.json {
+				if err := a.showOutcome(command, outcome); err != nil {
+					return err
+				}
+			}
+			if outcome.Slot, err = awaitStop(command, relay, outcome.Slot); err != nil {
+				return err
+			}
+			return show(a, command, outcome, fmt.Sprintf("%s: the consumer has applied all before it\n", slot))
+		}))
+	command.Long = command.Short + ".\n\nIt stays there until walrelay slot resume. A slot has one stop point.\n" + timeHelp
+	selectorFlags(command, &stop.Selector, false)
+	command.Flag("lsn").Usage = "the first transaction that commits at this LSN or later"
+	command.Flags().BoolVar(&stop.CatchUp, "catch-up", false, "send all before it now, despite a delay or a pause, and wait until that is applied")
+	command.MarkFlagsOneRequired("xid", "lsn", "time")
+	return command
+}
+
+// awaitStop waits until a slot's consumer has applied all before its stop point.
+func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (admin.Slot, error) {
+	ctx, name := command.Context(), slot.Name
+	var target protocol.LSN
+	for told := false; ; {
+		gate := slot.Gate
+		if gate == nil || gate.Stop == nil || target != 0 && gate.Stop.CommitLSN != target {
+			return slot, errors.New("the stop point was lifted or moved before the consumer reached it")
+		}
+		if target = gate.Stop.CommitLSN; max(slot.FlushLSN, slot.ReplayLSN) >= target {
+			return slot, nil
+		}
+		if gate.Paused || gate.Hold != nil && gate.Hold.CommitLSN < target || slot.Resent != nil && slot.Resent.CommitLSN < target {
+			return slot, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot cannot reach its stop point yet").
+				WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
+		}
+		if !slot.Active && !told {
+			told = true
+			command.PrintErrln("waiting for the slot's consumer to connect")
+		}
+		select {
+		case <-time.After(catchUpPoll):
+		case <-ctx.Done():
+		}
+		status, err := askStatus(ctx, relay)
+		if ctx.Err() != nil {
+			return slot, errors.New("stopped waiting; the slot goes on to its stop point")
+		}
+		if err != nil {
+			return slot, err
+		}
+		if slot = (admin.Slot{}); slices.ContainsFunc(status.Slots, func(s admin.Slot) bool { slot = s; return s.Name == name }) {
+			continue
+		}
+		return slot, fmt.Errorf("the slot %q was dropped", name)
+	}
+}

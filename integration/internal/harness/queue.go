@@ -1,0 +1,102 @@
+package harness
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// Commit runs statements in one transaction, and returns its ID.
+func (s *Server) Commit(sql string) (xid string) {
+	s.w.t.Helper()
+	return s.Exec(sql + "; SELECT pg_current_xact_id()")
+}
+
+// Psql runs a script, which must succeed, and returns its output.
+func (s *Server) Psql(script string) string {
+	s.w.t.Helper()
+	path := s.w.File("script.sql", script)
+	s.w.Must(giveAway(path))
+	args := []string{"--dbname", s.Exec("SELECT current_database()"), "--quiet", "--tuples-only", "--no-align", "--set", "ON_ERROR_STOP=1", "--file", path}
+	return s.w.Run("psql", append(s.ClientArgs(), args...)...)
+}
+
+// CopyFrom copies a table's rows from another server with pg_dump, and returns the ID of that transaction.
+func (s *Server) CopyFrom(source *Server, table string) (xid string) {
+	s.w.t.Helper()
+	dump := s.w.Run("pg_dump", append(source.ClientArgs(), "--data-only", "--table", table, "--exclude-table-data", "*_seq", "postgres")...)
+	lines := strings.Fields(s.Psql("BEGIN;\n" + dump + "SELECT pg_catalog.pg_current_xact_id(); COMMIT;"))
+	return lines[len(lines)-1]
+}
+
+// Decode runs a command with --json, and returns its result.
+func Decode[T any](r *Relay, args ...string) (result T) {
+	r.w.t.Helper()
+	r.w.Must(json.Unmarshal([]byte(r.Run(append(args, "--json")...)), &result))
+	return result
+}
+
+// Queue returns what queue list prints.
+func (r *Relay) Queue(slot string, flags ...string) []admin.Transaction {
+	r.w.t.Helper()
+	return Decode[[]admin.Transaction](r, append([]string{"queue", "list", slot}, flags...)...)
+}
+
+// Refused runs a command that must fail, and not for its usage. It returns the error.
+func (r *Relay) Refused(args ...string) string {
+	r.w.t.Helper()
+	result := r.Try(args...)
+	if result.Status != 1 {
+		r.w.t.Fatalf("walrelay %s was not refused: %+v", strings.Join(args, " "), result)
+	}
+	return result.Stderr
+}
+
+// Crash kills the relay and starts it again.
+func (r *Relay) Crash() {
+	r.w.t.Helper()
+	r.Kill()
+	r.Start()
+}
+
+// AwaitGate waits until a slot's gate is in that state, its stream waits there for a
+// transaction, and the consumer has confirmed all before that.
+func (r *Relay) AwaitGate(slot protocol.SlotName, state, xid string) admin.Slot {
+	r.w.t.Helper()
+	return r.AwaitSlot(slot, fmt.Sprintf("%s before %s", state, xid), func(s admin.Slot) bool {
+		return s.Gate != nil && s.Gate.State == state && s.Gate.Next != nil && fmt.Sprint(s.Gate.Next.XID) == xid && s.FlushLSN == s.Gate.Next.CommitLSN
+	})
+}
+
+// Measurement is how a command ran. First is the time to its first output.
+type Measurement struct {
+	First, All time.Duration
+	Lines      int
+	PeakMemory uint64
+}
+
+// Measure runs a command that must succeed and print much, and throws that away.
+func (r *Relay) Measure(args ...string) Measurement {
+	r.w.t.Helper()
+	cmd := command(r.w.relayProgram(), append(args, "--data-dir", r.Dir)...)
+	out, err := cmd.StdoutPipe()
+	r.w.Must(err)
+	start, m := time.Now(), Measurement{}
+	r.w.Must(cmd.Start())
+	for lines := bufio.NewScanner(out); lines.Scan(); m.Lines++ {
+		if m.Lines == 0 {
+			m.First = time.Since(start)
+		}
+		if m.Lines%100_000 == 50_000 {
+			m.PeakMemory = r.w.PeakMemory(cmd.Process.Pid)
+		}
+	}
+	r.w.Must(cmd.Wait())
+	m.All = time.Since(start)
+	return m
+}

@@ -1,0 +1,41 @@
+package admin
+
+import (
+	"testing"
+	"time"
+)
+
+func TestParsePoint(t *testing.T) {
+	now := time.Date(2026, 3, 4, 12, 0, 0, 0, time.FixedZone("", 3600))
+	for text, want := range map[string]string{
+		"16/B374D848":                      "16/B374D848",
+		"now":                              "2026-03-04T11:00:00Z",
+		"10min ago":                        "2026-03-04T10:50:00Z",
+		"-1h30min":                         "2026-03-04T09:30:00Z",
+		"2d":                               "2026-03-02T11:00:00Z",
+		"11:05":                            "2026-03-04T10:05:00Z",
+		"11:05:06.5Z":                      "2026-03-04T11:05:06.5Z",
+		"2026-01-02":                       "2026-01-01T23:00:00Z",
+		"2026-01-02 03:04":                 "2026-01-02T02:04:00Z",
+		"2026-01-02 03:04:05.678901-08":    "2026-01-02T11:04:05.678901Z",
+		"2026-01-02 03:04:05 +0530":        "2026-01-01T21:34:05Z",
+		"2026-01-02 03:04:05.678 UTC":      "2026-01-02T03:04:05.678Z",
+		"2026-01-02T03:04:05.000001+05:30": "2026-01-01T21:34:05.000001Z",
+
+		"": "", "0": "", "0/0": "", "10": "", "25:00": "", "01/02/2026": "", "2026-02-30": "", "2026-01-02 03:04:05 CST": "", "0001-01-01": "",
+	} {
+		point, err := ParsePoint(text, now)
+		got := point.Time.UTC().Format(time.RFC3339Nano)
+		if err != nil {
+			got = ""
+		} else if point.LSN != 0 {
+			got = point.LSN.String()
+		}
+		if got != want {
+			t.Errorf("%q: got %q, %v", text, got, err)
+		}
+		if again, _ := ParsePoint(point.String(), now); err == nil && (again.LSN != point.LSN || !again.Time.Equal(point.Time)) {
+			t.Errorf("%q came back as %s", text, again)
+		}
+	}
+}

@@ -1,0 +1,194 @@
+package admin
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Transaction describes one in a slot's queue, or a logical message outside one.
+type Transaction struct {
+	// XID is zero for such a message, whose CommitTime is when it was spooled.
+	XID        protocol.XID `json:"xid"`
+	CommitLSN  protocol.LSN `json:"commit_lsn"`
+	EndLSN     protocol.LSN `json:"end_lsn"`
+	CommitTime time.Time    `json:"commit_time"`
+	// ReleaseTime is when the slot's present delay lets it go.
+	ReleaseTime time.Time `json:"release_time"`
+	// Origin is set if it was itself replicated. Then CommitTime is the origin's.
+	Origin string `json:"origin,omitempty"`
+	// State is waiting, sent (the consumer has not said that it is applied) or applied.
+	State string `json:"state"`
+
+	// Rows counts its changes, skipped or not. A TRUNCATE counts once for each table.
+	Rows    uint64                   `json:"rows"`
+	Tables  []protocol.QualifiedName `json:"tables"`
+	Changes []Count                  `json:"changes"`
+
+	Skip *Skip `json:"skip,omitempty"`
+	// Stop says that the slot's stop point lies right before it, as far as that is known.
+	Stop bool `json:"stop,omitzero"`
+	// Hold says why the slot is held before it, or is going to be.
+	Hold string `json:"hold,omitempty"`
+}
+
+// briefCounts is how many counts Brief spells out.
+const briefCounts = 5
+
+// Brief puts its changes in a few words.
+func (t Transaction) Brief() string {
+	var parts []string
+	for _, c := range t.Changes[:min(len(t.Changes), briefCounts)] {
+		if c.Op == protocol.OpTruncate {
+			parts = append(parts, fmt.Sprint("truncate ", c.Table))
+		} else {
+			parts = append(parts, strings.TrimSpace(fmt.Sprintf("%s %d %s", c.Op, c.Rows, c.Table)))
+		}
+	}
+	if more := len(t.Changes) - briefCounts; more > 0 {
+		parts = append(parts, fmt.Sprintf("and %d more", more))
+	}
+	return cmp.Or(strings.Join(parts, ", "), "no changes")
+}
+
+// Count is how many changes of one kind a transaction makes to one table. Logical messages have no table.
+type Count struct {
+	Table protocol.QualifiedName `json:"table,omitzero"`
+	Op    protocol.Op            `json:"op"`
+	Rows  uint64                 `json:"rows"`
+}
+
+// Skip is what a slot leaves out of a transaction.
+type Skip struct {
+	Whole  bool                     `json:"whole"`
+	Tables []protocol.QualifiedName `json:"tables,omitempty"`
+	Rows   []uint64                 `json:"rows,omitempty"`
+}
+
+// Row is one change. A logical message has the columns prefix and content in New.
+type Row struct {
+	// Row is its number within the transaction.
+	Row     uint64                 `json:"row"`
+	Op      protocol.Op            `json:"op"`
+	Table   protocol.QualifiedName `json:"table,omitzero"`
+	Skipped bool                   `json:"skipped,omitzero"`
+	// Old is the key, or the whole row under REPLICA IDENTITY FULL. An update that keeps its key may have none.
+	Old        []Column `json:"old,omitempty"`
+	OldIsWhole bool     `json:"old_is_whole,omitzero"`
+	New        []Column `json:"new,omitempty"`
+	// RestartIdentity is for a TRUNCATE.
+	RestartIdentity bool `json:"restart_identity,omitzero"`
+}
+
+// Column is one value of a row.
+type Column struct {
+	Name string `json:"name"`
+	// Type is a domain's base type. It is left out for a few rare types of PostgreSQL's own.
+	Type protocol.QualifiedName `json:"type,omitzero"`
+	// Key says that it is part of the replica identity.
+	Key bool `json:"key,omitzero"`
+	// Value is its text, unless there is a Format. It is null for NULL, and if Unchanged.
+	Value  *string `json:"value"`
+	Format Format  `json:"format,omitzero"`
+	// Unchanged marks a large value that an update left alone. PostgreSQL does not send those.
+	Unchanged bool `json:"unchanged,omitzero"`
+}
+
+// Format says why a value is in hex.
+type Format string
+
+const (
+	// HexText is text in the feed's encoding, which the relay cannot convert.
+	HexText Format = "hex_text"
+	// HexBinary is a type's binary format, which the relay cannot convert.
+	HexBinary Format = "hex_binary"
+)
+
+// Filter narrows a listing. A zero field allows anything.
+type Filter struct {
+	// A transaction must have MinRows changes of that Op to that Table. A TRUNCATE is always enough.
+	Table   protocol.QualifiedName `json:"table,omitzero"`
+	Op      protocol.Op            `json:"op,omitzero"`
+	MinRows uint64                 `json:"min_rows,omitzero"`
+	// It must have committed in [Since, Until).
+	Since time.Time `json:"since,omitzero"`
+	Until time.Time `json:"until,omitzero"`
+	// Skipped asks only for those with a skip, and Applied also for those that the consumer has.
+	Skipped bool `json:"skipped,omitzero"`
+	Applied bool `json:"applied,omitzero"`
+	// After is the commit LSN that the page before ended with.
+	After protocol.LSN `json:"after,omitzero"`
+	Limit uint64       `json:"limit,omitzero"`
+}
+
+// Selector picks transactions by their IDs, by their commit LSNs, or as the first that
+// committed at Time or later. The zero one picks the next that the consumer lacks.
+type Selector struct {
+	XIDs []protocol.XID `json:"xids,omitempty"`
+	LSNs []protocol.LSN `json:"lsns,omitempty"`
+	Time time.Time      `json:"time,omitzero"`
+	// Through adds to a single one all that follow it up to this commit LSN.
+	Through protocol.LSN `json:"through,omitzero"`
+}
+
+// Empty reports whether it names no transaction.
+func (s Selector) Empty() bool { return len(s.XIDs)+len(s.LSNs) == 0 && s.Time.IsZero() }
+
+// SkipRequest says what to skip, or no longer to. With neither Tables nor Rows it is whole transactions.
+type SkipRequest struct {
+	Selector
+	Tables []protocol.QualifiedName `json:"tables,omitempty"`
+	Rows   []uint64                 `json:"rows,omitempty"`
+	DryRun bool                     `json:"dry_run,omitzero"`
+}
+
+// StopRequest places a stop point. Its selector has one ID, any one LSN, or a time.
+type StopRequest struct {
+	Selector
+	// CatchUp ends a pause, and waives the delay for all that lies before the stop point.
+	CatchUp bool `json:"catch_up,omitzero"`
+}
+
+// RowsRequest picks a transaction by its commit LSN, and some of its rows.
+type RowsRequest struct {
+	CommitLSN protocol.LSN           `json:"commit_lsn"`
+	Table     protocol.QualifiedName `json:"table,omitzero"`
+	Op        protocol.Op            `json:"op,omitzero"`
+	// After is the number that the page before ended with.
+	After uint64 `json:"after,omitzero"`
+	Limit uint64 `json:"limit,omitzero"`
+}
+
+// Found is a transaction, with the settings that its values were written under.
+type Found struct {
+	Transaction
+	Settings map[string]string `json:"settings,omitempty"`
+}
+
+// Outcome is the result of steering a slot. The slot is as it stands afterwards.
+type Outcome struct {
+	Slot
+	// Done says what was done, or in a dry run would be. It is empty if there was nothing to do.
+	Done     []string `json:"done"`
+	DryRun   bool     `json:"dry_run,omitzero"`
+	Warnings []string `json:"warnings,omitempty"`
+	// Transactions are those that it was done to.
+	Transactions []Transaction `json:"transactions,omitempty"`
+}
+
+// AuditEntry records an action on a slot.
+type AuditEntry struct {
+	// Serial counts the entries from 1.
+	Serial uint64    `json:"serial"`
+	Time   time.Time `json:"time"`
+	// Who is a user of the relay's machine, a client's role, or walrelay itself.
+	Who  string            `json:"who"`
+	Slot protocol.SlotName `json:"slot"`
+	// Action is an operator's command, or stop or hold when a slot comes to one.
+	Action string `json:"action"`
+	What   string `json:"what"`
+	Reason string `json:"reason,omitzero"`
+}

@@ -1,0 +1,171 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2/unstable"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/units"
+)
+
+const (
+	ruleTable = "slot"
+	holdTable = "slot.hold"
+	// maxHolds bounds the work for each transaction.
+	maxHolds = 100
+)
+
+// SlotRule is a [[slot]] table: the policy of the logical slots that it names.
+type SlotRule struct {
+	// Name may have the wildcards of path.Match.
+	Name string
+	feedback.Policy
+}
+
+// PolicyFor returns that of the first rule that matches, or the zero one.
+func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy {
+	for _, rule := range c.Slots {
+		if matched, _ := path.Match(rule.Name, string(slot)); matched {
+			return rule.Policy
+		}
+	}
+	return feedback.Policy{}
+}
+
+func isRuleKey(key string) bool { return key == ruleTable || strings.HasPrefix(key, ruleTable+".") }
+
+// rulesReader collects [[slot]] tables.
+type rulesReader struct {
+	rules []SlotRule
+	// where has each rule's line, and then that of each of its holds.
+	where [][]string
+}
+
+// header begins a rule, or a hold of the last one.
+func (r *rulesReader) header(table string, repeatable bool, where string) error {
+	last := len(r.rules) - 1
+	switch {
+	case table != ruleTable && table != holdTable:
+		return fmt.Errorf("%s: unknown table %q; write [[slot]], and in it name = \"...\"", where, table)
+	case !repeatable:
+		return fmt.Errorf("%s: there can be many %s tables; write [[%s]]", where, table, table)
+	case table == ruleTable:
+		r.rules, r.where = append(r.rules, SlotRule{}), append(r.where, []string{where})
+	case last < 0:
+		return fmt.Errorf("%s: a hold belongs to a rule; write [[slot]] and its name first", where)
+	case len(r.rules[last].Hold) >= maxHolds:
+		return fmt.Errorf("%s: a rule has at most %d holds", where, maxHolds)
+	default:
+		r.rules[last].Hold, r.where[last] = append(r.rules[last].Hold, feedback.Match{}), append(r.where[last], where)
+	}
+	return nil
+}
+
+// ruleValue applies a key within a rule.
+func (f *fileReader) ruleValue(key, where string, value *unstable.Node) error {
+	if key != ruleTable && key != holdTable {
+		text, err := valueText(value, false)
+		if err == nil {
+			err = f.rules.set(key, text)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %s: %w", where, key, err)
+		}
+		return nil
+	}
+	wrongShape := fmt.Errorf(`%s: %s: expected a list of tables, as in hold = [{ op = "delete", min_rows = 1000 }] below [[slot]]`, where, key)
+	if value.Kind != unstable.Array {
+		return wrongShape
+	}
+	for tables := value.Children(); tables.Next(); {
+		if tables.Node().Kind != unstable.InlineTable {
+			return wrongShape
+		}
+		if err := f.rules.header(key, true, where); err != nil {
+			return err
+		}
+		for children := tables.Node().Children(); children.Next(); {
+			if err := f.keyValue(key, children.Node()); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+var slotPattern = regexp.MustCompile(`^[a-z0-9_*?\[\]^-]+$`)
+
+func (r *rulesReader) set(key, text string) (err error) {
+	if len(r.rules) == 0 {
+		return errors.New("it belongs below a line [[slot]]")
+	}
+	rule := &r.rules[len(r.rules)-1]
+	table, leaf := splitKey(key)
+	switch {
+	case table == holdTable && len(rule.Hold) > 0:
+		return setMatch(&rule.Hold[len(rule.Hold)-1], leaf, text)
+	case table != ruleTable:
+		return errors.New(`write holds as in hold = [{ op = "delete", min_rows = 1000 }]`)
+	case leaf == "delay":
+		rule.Delay, err = units.ParseDelay(text)
+		return err
+	case leaf != "name":
+		return unknownKey(leaf, "name", "delay", "hold")
+	}
+	if _, err := path.Match(text, ""); err != nil || !slotPattern.MatchString(text) || strings.Contains(text, "-") && !strings.Contains(text, "[") {
+		return fmt.Errorf("invalid name %q; use a slot's lower-case letters, digits and underscores, with * for any of them", text)
+	}
+	rule.Name = text
+	return nil
+}
+
+func setMatch(m *feedback.Match, key, text string) (err error) {
+	switch key {
+	case "op":
+		m.Op, err = oneOf(protocol.Ops()...)(text)
+	case "table":
+		m.Table, err = protocol.ParseQualifiedName(text)
+	case "min_rows":
+		if m.MinRows, err = strconv.ParseUint(text, 10, 64); err != nil || m.MinRows == 0 {
+			return fmt.Errorf("invalid value %q; use a whole number from 1 up", text)
+		}
+	default:
+		return unknownKey(key, "op", "table", "min_rows")
+	}
+	return err
+}
+
+func unknownKey(key string, known ...string) error {
+	if near := nearest(key, known); near != "" {
+		return fmt.Errorf("unknown key; did you mean %q?", near)
+	}
+	return fmt.Errorf("unknown key; use one of: %s", strings.Join(known, ", "))
+}
+
+// check refuses a rule that would do nothing, or not what it says.
+func (r *rulesReader) check() error {
+	for i, rule := range r.rules {
+		if rule.Name == "" {
+			return fmt.Errorf(`%s: this [[slot]] has no name; write name = "*" for all slots`, r.where[i][0])
+		}
+		if j := slices.Index(rule.Hold, feedback.Match{}); j >= 0 {
+			return fmt.Errorf("%s: a hold is empty; give it an op, a table or min_rows", r.where[i][1+j])
+		}
+		for j, earlier := range r.rules[:i] {
+			if matched, _ := path.Match(earlier.Name, rule.Name); earlier.Name == rule.Name || matched && !strings.ContainsAny(earlier.Name, "?[") &&
+				!strings.Contains(rule.Name, "[") {
+				return fmt.Errorf("%s: the rule for %q can never apply, since the first that matches does, and that is %q at %s; merge them or swap them",
+					r.where[i][0], rule.Name, earlier.Name, r.where[j][0])
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,48 @@
+package adminsock
+
+import "github.com/walrelay/walrelay/protocol"
+
+// Each path takes a POST of a Request. It answers with its result, or with status 409 and a protocol.Error.
+const (
+	StatusPath      = "/status"
+	CreateSlotPath  = "/slot/create"
+	DropSlotPath    = "/slot/drop"
+	RestoreSlotPath = "/slot/restore"
+	RewindSlotPath  = "/slot/rewind"
+	ReleaseSlotPath = "/slot/release"
+	SetDelayPath    = "/slot/delay"
+	PausePath       = "/slot/pause"
+	ResumePath      = "/slot/resume"
+	DropFeedPath    = "/feed/drop"
+	FindPath        = "/queue/find"
+	StopBeforePath  = "/queue/stop-before"
+	StepPath        = "/queue/step"
+	SkipPath        = "/queue/skip"
+	UnskipPath      = "/queue/unskip"
+)
+
+// These answer with Lines.
+const (
+	QueuePath = "/queue/list"
+	RowsPath  = "/queue/rows"
+	AuditPath = "/audit"
+)
+
+// Request is a command's body.
+type Request[Args any] struct {
+	// Name is a slot's or a feed's.
+	Name protocol.SlotName `json:"name,omitzero"`
+	Args Args              `json:"args"`
+	// Reason and SudoUser go into the audit log.
+	Reason   string `json:"reason,omitzero"`
+	SudoUser string `json:"sudo_user,omitzero"`
+}
+
+// None is the arguments of a command that has none.
+type None struct{}
+
+// Line is a line of a streamed answer. The last one has no item, so that a stream that was cut short shows.
+type Line[Item any] struct {
+	Item  *Item           `json:"item,omitempty"`
+	Error *protocol.Error `json:"error,omitempty"`
+}

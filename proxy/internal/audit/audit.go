@@ -1,0 +1,67 @@
+// Package audit words the entries of the audit log. Whoever makes a change stores its
+// entry in the same write, so neither exists without the other.
+package audit
+
+import (
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Action names a kind of entry.
+type Action string
+
+// Operators' actions have their commands' names. Stop and Hold are the relay's.
+const (
+	Set        Action = "set"
+	Pause      Action = "pause"
+	Resume     Action = "resume"
+	StopBefore Action = "stop-before"
+	Step       Action = "step"
+	Skip       Action = "skip"
+	Unskip     Action = "unskip"
+	Create     Action = "create"
+	Rewind     Action = "rewind"
+	Drop       Action = "drop"
+	Restore    Action = "restore"
+	Stop       Action = "stop"
+	Hold       Action = "hold"
+)
+
+// Actor is who acts, and the reason that they gave.
+type Actor struct{ Who, Reason string }
+
+// Relay is the actor of what the relay does by itself.
+var Relay = Actor{Who: "walrelay"}
+
+// Entry records an action that happens now.
+func (a Actor) Entry(slot protocol.SlotName, action Action, format string, args ...any) spool.AuditEntry {
+	return spool.AuditEntry{Time: time.Now(), Who: a.Who, Reason: a.Reason, Slot: slot, Action: string(action), What: fmt.Sprintf(format, args...)}
+}
+
+// Item names a transaction, or a logical message outside one.
+func Item(xid protocol.XID, pos protocol.LSN) string {
+	if xid == 0 {
+		return fmt.Sprint("the message at ", pos)
+	}
+	return fmt.Sprintf("transaction %d at %s", xid, pos)
+}
+
+// Log repeats stored entries in the relay's log.
+func Log(log *zap.Logger, entries ...spool.AuditEntry) {
+	for _, e := range entries {
+		level, message := zap.InfoLevel, "audit"
+		if Action(e.Action) == Hold {
+			level, message = zap.WarnLevel, "a slot is held, and waits for an operator"
+		}
+		fields := []zap.Field{zap.String("slot", string(e.Slot)), zap.String("action", e.Action), zap.String("who", e.Who), zap.String("what", e.What)}
+		if e.Reason != "" {
+			fields = append(fields, zap.String("reason", e.Reason))
+		}
+		log.Log(level, message, fields...)
+	}
+}

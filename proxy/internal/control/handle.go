@@ -1,0 +1,142 @@
+package control
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+)
+
+const (
+	// maxRequestSize has room for as many transactions as can be skipped.
+	maxRequestSize = 4 << 20
+	maxReasonLen   = 1000
+	maxUserLen     = 256
+	// flushDelay is the longest that a streamed line waits for others.
+	flushDelay = 20 * time.Millisecond
+)
+
+// command is a request that has been read.
+type command[Args any] struct {
+	name  protocol.SlotName
+	args  Args
+	actor audit.Actor
+}
+
+type connKey struct{}
+
+func read[Args any](w http.ResponseWriter, r *http.Request) (c command[Args], err error) {
+	var request adminsock.Request[Args]
+	body := http.MaxBytesReader(w, r.Body, maxRequestSize)
+	decoder := json.NewDecoder(body)
+	// A newer command's option must not go unheeded.
+	decoder.DisallowUnknownFields()
+	if err = decoder.Decode(&request); err == nil {
+		_, err = io.Copy(io.Discard, body) // Only then does the server notice when the client leaves.
+	}
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		return c, protocol.Errorf(protocol.ConfigurationLimitExceeded, "the command is larger than %d MB", maxRequestSize>>20)
+	}
+	if err != nil {
+		return c, protocol.Errorf(protocol.ProtocolViolation, "the relay does not understand the command: %v", err).WithHint("Is it another release?")
+	}
+	if len(request.Reason) > maxReasonLen || len(request.SudoUser) > maxUserLen {
+		return c, protocol.Errorf(protocol.InvalidParameterValue, "a reason has at most %d bytes, and SUDO_USER %d", maxReasonLen, maxUserLen)
+	}
+	conn, _ := r.Context().Value(connKey{}).(net.Conn)
+	who, err := adminsock.Peer(conn)
+	if request.SudoUser != "" {
+		who += " by sudo from " + request.SudoUser
+	}
+	return command[Args]{name: request.Name, args: request.Args, actor: audit.Actor{Who: who, Reason: request.Reason}}, err
+}
+
+func handle[Args, Result any](mux *http.ServeMux, path string, run func(context.Context, command[Args]) (Result, error)) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		var result Result
+		c, err := read[Args](w, r)
+		if err == nil {
+			result, err = run(r.Context(), c)
+		}
+		// A client that has gone needs no answer.
+		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(socketTimeout))
+		if err != nil {
+			w.WriteHeader(http.StatusConflict)
+			_ = json.NewEncoder(w).Encode(describe(err))
+			return
+		}
+		_ = json.NewEncoder(w).Encode(result)
+	})
+}
+
+// describe words the end of the relay for a command that was still running. Its client's end needs no words.
+func describe(err error) *protocol.Error {
+	if errors.Is(err, context.Canceled) {
+		return protocol.Errorf(protocol.AdminShutdown, "the relay is shutting down")
+	}
+	return protocol.Describe(err)
+}
+
+// handleStream is handle for an answer of any length. Its reader may take any time, as behind a pager.
+func handleStream[Args, Item any](mux *http.ServeMux, path string, run func(context.Context, command[Args], func(Item) error) error) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		out := &lineWriter{controller: http.NewResponseController(w), buffer: bufio.NewWriterSize(w, 64<<10)}
+		encoder := json.NewEncoder(out)
+		unstuck := make(chan struct{})
+		stop := context.AfterFunc(r.Context(), func() {
+			defer close(unstuck)
+			_ = out.controller.SetWriteDeadline(time.Now().Add(time.Second))
+		})
+		c, err := read[Args](w, r)
+		if err == nil {
+			err = run(r.Context(), c, func(item Item) error { return encoder.Encode(adminsock.Line[Item]{Item: &item}) })
+		}
+		var last adminsock.Line[Item]
+		if err != nil {
+			last.Error = describe(err)
+		}
+		_ = encoder.Encode(last)
+		if out.flush(); !stop() {
+			<-unstuck
+		}
+	})
+}
+
+// lineWriter gathers lines that come fast, and keeps none waiting for long.
+type lineWriter struct {
+	controller *http.ResponseController
+
+	mu     sync.Mutex
+	buffer *bufio.Writer
+	// timer is set while a flush is due.
+	timer *time.Timer
+}
+
+func (l *lineWriter) Write(line []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.timer == nil {
+		l.timer = time.AfterFunc(flushDelay, l.flush)
+	}
+	return l.buffer.Write(line)
+}
+
+// flush leaves the writer idle until its next Write.
+func (l *lineWriter) flush() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.timer != nil {
+		l.timer.Stop()
+		l.timer = nil
+		_, _ = l.buffer.Flush(), l.controller.Flush() // The next Write fails too.
+	}
+}

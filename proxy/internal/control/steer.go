@@ -1,0 +1,122 @@
+package control
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/units"
+)
+
+// steering is an edit of a gate, and what the operator is told of it.
+type steering struct {
+	*gates.Draft
+	outcome *admin.Outcome
+}
+
+// did tells the audit log and the operator the same.
+func (st steering) did(action audit.Action, format string, args ...any) {
+	st.Record(action, format, args...)
+	st.outcome.Done = append(st.outcome.Done, fmt.Sprintf(format, args...))
+}
+
+func (st steering) warn(format string, args ...any) {
+	st.outcome.Warnings = append(st.outcome.Warnings, fmt.Sprintf(format, args...))
+}
+
+func (s *Server) steer(q *slots.Queue, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
+	outcome := admin.Outcome{Done: []string{}}
+	if err := q.Edit(actor, func(d *gates.Draft) error { return edit(steering{Draft: d, outcome: &outcome}) }); err != nil {
+		return admin.Outcome{}, err
+	}
+	q.TellFeeds()
+	if outcome.Slot = s.slotNamed(q.Slot); outcome.State == admin.Tunnelled {
+		outcome.Warnings = append(outcome.Warnings, "the slot is still on the upstream; this counts once its consumer streams through the relay")
+	}
+	return outcome, nil
+}
+
+func (s *Server) setDelay(_ context.Context, c command[*admin.Duration]) (admin.Outcome, error) {
+	q, err := s.Slots.Queue(c.name)
+	if err == nil && c.args != nil && (*c.args < 0 || time.Duration(*c.args) > units.MaxDelay) {
+		err = protocol.Errorf(protocol.InvalidParameterValue, "a delay is from 0 to %s", admin.Duration(units.MaxDelay))
+	}
+	if err != nil {
+		return admin.Outcome{}, err
+	}
+	return s.steer(q, c.actor, func(st steering) error {
+		before, whose := st.DelayUnder(q.Policy), ", as the config file says"
+		if st.OwnDelay, st.Delay = c.args != nil, 0; st.OwnDelay {
+			st.Delay, whose = time.Duration(*c.args), ""
+		}
+		st.did(audit.Set, "set the delay to %s%s; it was %s", admin.Duration(st.DelayUnder(q.Policy)), whose, admin.Duration(before))
+		return nil
+	})
+}
+
+func (s *Server) pause(_ context.Context, c command[adminsock.None]) (admin.Outcome, error) {
+	q, err := s.Slots.Queue(c.name)
+	if err != nil {
+		return admin.Outcome{}, err
+	}
+	return s.steer(q, c.actor, func(st steering) error {
+		if next := st.Pause(); next != st.Gate {
+			st.Gate = next
+			st.did(audit.Pause, "paused the slot")
+		} else {
+			st.warn("the slot was paused already")
+		}
+		return nil
+	})
+}
+
+func (s *Server) resume(_ context.Context, c command[adminsock.None]) (admin.Outcome, error) {
+	q, err := s.Slots.Queue(c.name)
+	if err != nil {
+		return admin.Outcome{}, err
+	}
+	return s.steer(q, c.actor, func(st steering) error {
+		before := st.Gate
+		var lifted feedback.Action
+		switch st.Gate, lifted = before.Resume(); lifted {
+		case feedback.Paused:
+			st.did(audit.Resume, "ended the pause")
+		case feedback.Held:
+			st.did(audit.Resume, "lifted the hold before %s%s", audit.Item(before.Hold.XID, before.Hold.Position), st.fate(before.Hold.Position))
+		case feedback.Stopped:
+			st.did(audit.Resume, "lifted the stop point before %s%s", stopText(before.Stop), st.fate(before.Stop.Position))
+		default:
+			st.warn("the slot was not paused, held or stopped")
+		}
+		if st.Hold.Position != 0 {
+			st.warn("the slot is still held before %s; another resume lifts that", audit.Item(st.Hold.XID, st.Hold.Position))
+		} else if st.Stop.Set() {
+			st.warn("the slot still stops before %s; another resume lifts that", stopText(st.Stop))
+		}
+		return nil
+	})
+}
+
+// fate says what becomes of the item at pos, as the end of a sentence.
+func (st steering) fate(pos protocol.LSN) string {
+	switch skip := st.Skip(pos); {
+	case skip.Whole:
+		return ", which is skipped"
+	case skip.Partial():
+		return ", part of which is skipped"
+	case pos != 0:
+		return ", which is not skipped"
+	}
+	return ""
+}
+
+func stopText(stop feedback.Stop) string {
+	return admin.Stop{Ref: admin.Ref{XID: stop.XID, CommitLSN: stop.Position}, Time: stop.Time}.String()
+}

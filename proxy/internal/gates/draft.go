@@ -1,0 +1,93 @@
+package gates
+
+import (
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// The limits of one gate, which is held in memory.
+const (
+	MaxSkips       = 100_000
+	MaxSkippedRows = 1_000_000
+)
+
+// Draft is a change to a gate in the making.
+type Draft struct {
+	feedback.Gate
+	Delivery feedback.Delivery
+	// DryRun has the change checked, and not made.
+	DryRun bool
+
+	gate    *Gate
+	actor   audit.Actor
+	skips   map[protocol.LSN]feedback.Skip
+	entries []spool.AuditEntry
+}
+
+func (g *Gate) draft(actor audit.Actor) *Draft {
+	return &Draft{Gate: g.State(), Delivery: g.delivery, gate: g, actor: actor, skips: map[protocol.LSN]feedback.Skip{}}
+}
+
+// Edit makes a change durably, or none of it. The slot's stream begins no item meanwhile.
+func (g *Gate) Edit(actor audit.Actor, edit func(*Draft) error) error {
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	d := g.draft(actor)
+	if err := edit(d); err != nil {
+		return err
+	}
+	if err := d.checkLimits(); err != nil || d.DryRun {
+		return err
+	}
+	defer g.Wake()
+	return g.commit(d)
+}
+
+// Skip returns an item's skip, which may be empty.
+func (d *Draft) Skip(pos protocol.LSN) feedback.Skip {
+	if skip, changed := d.skips[pos]; changed {
+		return skip
+	}
+	return d.gate.skips[pos]
+}
+
+// SetSkip replaces an item's skip.
+func (d *Draft) SetSkip(skip feedback.Skip) { d.skips[skip.Position] = skip }
+
+// Record adds an entry to the audit log.
+func (d *Draft) Record(action audit.Action, format string, args ...any) {
+	d.entries = append(d.entries, d.actor.Entry(d.gate.Slot, action, format, args...))
+}
+
+func (d *Draft) checkLimits() error {
+	if len(d.skips) == 0 {
+		return nil
+	}
+	var skips, rows int
+	count := func(skip feedback.Skip) {
+		if rows += len(skip.Rows) + len(skip.Tables); !skip.Empty() {
+			skips++
+		}
+	}
+	for pos, skip := range d.gate.skips {
+		if _, changed := d.skips[pos]; !changed {
+			count(skip)
+		}
+	}
+	for _, skip := range d.skips {
+		count(skip)
+	}
+	if skips > MaxSkips || rows > MaxSkippedRows {
+		return TooManySkips()
+	}
+	return nil
+}
+
+// TooManySkips is the refusal past a gate's limits.
+func TooManySkips() error {
+	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
+		"a slot can have skips for at most %d transactions, and %d rows and tables within them", MaxSkips, MaxSkippedRows).
+		WithHint("A skip counts until its transaction has left the spool. To pass over a whole stretch, use pg_replication_slot_advance.")
+}

@@ -1,0 +1,95 @@
+// Package queue reads a feed's items as one slot would get them: their beginnings for
+// the gate, and their tallies and rows for hold rules and operators. It changes nothing,
+// and needs memory for one message at most.
+//
+// An item's changes are numbered from 1 as the feed has them, whether or not the slot
+// wants them. A TRUNCATE takes a number for each of its tables.
+package queue
+
+import (
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"slices"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Source is the feed that serves a slot's items before Until. It is immutable.
+type Source struct {
+	Log   *spool.FeedLog
+	Until protocol.LSN
+	// Has is the feed's key, and Wants the consumer's. If they differ in their
+	// publications, only changes to the published tables count.
+	Has, Wants spool.FeedKey
+	// Failure is what the consumer gets once it has all that the log has.
+	Failure *protocol.Error
+
+	published protocol.Published
+	narrowed  bool
+	numbering feedback.Numbering
+	charset   charset
+}
+
+// NewSource describes a feed for a consumer that wants a key, whose publications have those tables.
+func NewSource(feed spool.Feed, log *spool.FeedLog, until protocol.LSN, wants spool.FeedKey, published protocol.Published) *Source {
+	digest := fnv.New64a()
+	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)
+	return &Source{
+		Log: log, Until: until, Has: feed.Key, Wants: wants, published: published,
+		narrowed:  slices.ContainsFunc(feed.Key.Publications, func(name string) bool { return !slices.Contains(wants.Publications, name) }),
+		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding],
+	}
+}
+
+// Unwanted reports whether the consumer no longer asks for a table.
+func (s *Source) Unwanted(table protocol.RelationID) bool {
+	if !s.narrowed {
+		return false
+	}
+	_, published := slices.BinarySearch(s.published.Tables, table)
+	return !published
+}
+
+// Renamed reports whether the consumer wants a table's rows under a partition's or a root's name.
+func (s *Source) Renamed(table protocol.RelationID) bool {
+	_, related := slices.BinarySearch(s.published.Relatives, table)
+	return related && s.narrowed
+}
+
+// Head is what an item's beginning tells.
+type Head struct {
+	feedback.Item
+	// Origin is set on a transaction that was itself replicated.
+	Origin string
+	// Unwanted says that the consumer no longer asks for such items. Empty marks a
+	// transaction without changes, of which PostgreSQL 14 sends many.
+	Unwanted, Empty bool
+}
+
+// Head describes the view's next item and leaves it unread. The reader must be between items.
+func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, found bool, err error) {
+	b, found, err := reader.Peek(view)
+	if !found {
+		return h, false, err
+	}
+	first, err := protocol.ParseOutput(b.First.Data)
+	if err != nil || first.Position == 0 {
+		return h, false, errors.Join(errors.New("an item in a feed's log has no beginning"), err)
+	}
+	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: b.Received, Numbering: s.numbering}
+	if first.Kind != protocol.OutBegin {
+		h.Unwanted = !s.Wants.Messages
+		return h, true, nil
+	}
+	if h.XID, h.Committed = protocol.ParseBegin(b.First.Data); len(b.Second.Data) == 0 {
+		return h, true, nil
+	}
+	second := protocol.OutputKind(b.Second.Data[0])
+	if h.Empty = second == protocol.OutCommit; second == protocol.OutOrigin {
+		h.Origin, h.Unwanted = s.charset.name(protocol.ParseOrigin(b.Second.Data)), s.Wants.NoOrigin
+	}
+	return h, true, nil
+}

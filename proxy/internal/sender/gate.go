@@ -1,0 +1,56 @@
+package sender
+
+import (
+	"context"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// longestNap bounds a wait for a release time, which goes by the wall clock. That can be set.
+const longestNap = time.Second
+
+// admit returns the gate's verdict on the next item.
+func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool.FeedView) (feedback.Verdict, error) {
+	switch {
+	case head.Position < st.pos, head.Unwanted:
+		return feedback.Verdict{Action: feedback.Omit}, nil
+	case head.Empty:
+		return feedback.Verdict{Action: feedback.Send}, nil
+	}
+	for {
+		verdict, err := st.gate.Admit(head.Item, &st.tally, st.items.now)
+		if err != nil || verdict.Action != feedback.NeedTally {
+			return verdict, err
+		}
+		// A large item takes a while to count, and the consumer must not time out.
+		summary, err := st.source.Summarize(st.reader.Fork(), view, verdict.Skip, func() error {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			return st.flush()
+		})
+		if err != nil {
+			return verdict, err
+		}
+		st.tally = gates.Tally{Position: head.Position, Skip: verdict.Skip, Left: summary.Left}
+	}
+}
+
+// waitAtGate waits until the verdict on an item may have changed.
+func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdict feedback.Verdict) error {
+	// A stream from the item's own position has the item, so the consumer may confirm that much.
+	st.pos = max(st.pos, head.Position)
+	if err := st.announce(); err != nil {
+		return err
+	}
+	var due <-chan time.Time
+	if !verdict.Release.IsZero() {
+		due = time.After(min(time.Until(verdict.Release), longestNap))
+	}
+	st.wait(ctx, nil, due)
+	return nil
+}

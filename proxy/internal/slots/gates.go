@@ -1,0 +1,222 @@
+package slots
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Queue is a logical slot's gate, and the way to its items. It does not follow the name to a later slot.
+type Queue struct {
+	*gates.Gate
+	registry *Registry
+	id       spool.GateID
+}
+
+func (r *Registry) gateOf(s spool.Slot) *gates.Gate { return r.gates.Get(s.Logical.Gate, s.Name) }
+
+func (r *Registry) queueOf(s spool.Slot) *Queue {
+	return &Queue{Gate: r.gateOf(s), registry: r, id: s.Logical.Gate}
+}
+
+// Queue returns a slot's for an operator. One that has not streamed yet has a gate, but no items.
+func (r *Registry) Queue(name protocol.SlotName) (*Queue, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	tunnelled := false
+	for l := range r.leases {
+		tunnelled = tunnelled || l.tunnelled == name && l.logical
+	}
+	switch s := r.slots[name]; {
+	case tunnelled:
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is tunnelled, so it has no queue in the relay", name)
+	case s == nil || s.Phase == spool.SlotDropping:
+		return nil, NotInRelay(name).WithHint("A slot of the upstream's comes here when its consumer first streams through the relay. " +
+			"To delay it from then on, write a [[slot]] rule.")
+	case s.Logical == nil:
+		return nil, protocol.Errorf(protocol.FeatureNotSupported, "replication slot %q is physical, and only a logical slot has a queue", name).
+			WithHint("On a standby, use recovery_min_apply_delay or pg_wal_replay_pause.")
+	case s.Phase == spool.SlotReleasing || s.Phase == spool.SlotReleased:
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is released to the upstream", name)
+	case s.Invalidated:
+		return nil, invalidated(name)
+	default:
+		return r.queueOf(s.Slot), nil
+	}
+}
+
+func (q *Queue) slotLocked() (*slot, error) {
+	switch s := q.registry.slots[q.Slot]; {
+	case s == nil || s.Logical == nil || s.Logical.Gate != q.id:
+		return nil, NotInRelay(q.Slot)
+	case s.Invalidated:
+		return nil, invalidated(q.Slot)
+	case !fed(s.Slot):
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is on the upstream, so it has no queue yet", q.Slot).
+			WithHint("It gets one when its consumer streams through the relay. Run walrelay slot pause first, so that nothing is sent.")
+	default:
+		return s, nil
+	}
+}
+
+// Span is where a queue stands. The spool has its items in [Start, End).
+type Span struct {
+	Start, End protocol.LSN
+	// Reported is the furthest position that its consumer has flushed or applied.
+	Reported protocol.LSN
+}
+
+// Span fails if the slot has no items.
+func (q *Queue) Span() (Span, error) {
+	r := q.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s, err := q.slotLocked()
+	if err != nil {
+		return Span{}, err
+	}
+	span := Span{Reported: max(s.Flushed, s.Replayed)}
+	span.Start, span.End = r.rangeOf(s.Slot)
+	return span, nil
+}
+
+// rangeOf returns the positions that a fed slot's route has items for.
+func (r *Registry) rangeOf(s spool.Slot) (start, end protocol.LSN) {
+	_, end = r.Feeds.Get(s.Logical.Feed).Range()
+	for pos := protocol.LSN(0); pos != protocol.MaxLSN; {
+		leg := s.Logical.At(pos)
+		if first, _ := r.Feeds.Get(leg.Feed).Range(); first > pos {
+			start = min(first, leg.Until)
+		}
+		pos = leg.Until
+	}
+	return start, end
+}
+
+// Locate is a queue.Locator.
+func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
+	r := q.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s, err := q.slotLocked()
+	if err != nil {
+		return nil, err
+	}
+	return r.sourceLocked(s, pos, r.Feeds.Get(s.Logical.Feed).Key), nil
+}
+
+// TellFeeds has the slot's feeds look again whether it is behind on purpose.
+func (q *Queue) TellFeeds() {
+	r := q.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s, err := q.slotLocked(); err == nil {
+		r.tellFeedsLocked(s)
+	}
+}
+
+// AwaitPresent waits a moment for the slot's feed to have all that has committed, and
+// reports whether a transaction had not ended by then. Without the upstream it does neither.
+func (q *Queue) AwaitPresent(ctx context.Context, xid protocol.XID) (running bool) {
+	r := q.registry
+	record, _ := r.record(q.Slot)
+	if !fed(record) {
+		return false
+	}
+	feed := r.Feeds.Get(record.Logical.Feed)
+	if feed == nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: feed.Key.Database})
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	running, _ = conn.Running(xid)
+	if identity, err := conn.Identify(); err == nil && !running {
+		feed.Await(ctx, identity.Flushed)
+	}
+	return running
+}
+
+// checkTunnel refuses to forward the stream of a slot that is meant to be held back.
+func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, database string) error {
+	policy := r.Config.PolicyFor(name)
+	gated := policy.Delay > 0 || len(policy.Hold) > 0
+	r.mu.Lock()
+	if s := r.slots[name]; s != nil && s.Logical != nil {
+		gated = r.gateOf(s.Slot).HoldsBack() || len(policy.Hold) > 0 && s.Phase != spool.SlotReleased
+	}
+	r.mu.Unlock()
+	if !gated || tableSyncSlot.MatchString(string(name)) {
+		return nil
+	}
+	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: database})
+	if err != nil {
+		return MissingUnchecked(name, err)
+	}
+	defer conn.Close()
+	if slot, err := conn.InspectLogicalSlot(name); err != nil || !slot.Exists {
+		return errors.Join(Missing(name), err)
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"replication slot %q has a delay, a pause, a stop point or a hold rule, but the relay cannot serve it from a feed", name).
+		WithDetail("That takes a permanent pgoutput slot without two-phase, valid options, publications that exist, " +
+			"a free slot on the upstream, and upstream.take_over.").
+		WithHint("Remove the cause. Or lift all of those, and the stream is forwarded as it comes.")
+}
+
+// checkRelease refuses to release a slot whose gate would be lost on the upstream.
+func (r *Registry) checkRelease(info Info) error {
+	if !info.steered() {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"replication slot %q is delayed, paused or stopped, or has skips ahead of it, none of which the upstream can do", info.Name).
+		WithHint("Run walrelay slot set --delay 0 and walrelay slot resume, and let the consumer pass the skips.")
+}
+
+// sweepGates removes the gates of slots that are gone for good, and the skips of items that are.
+func (r *Registry) sweepGates() (err error) {
+	ids, starts := r.gates.IDs(), map[spool.GateID]protocol.LSN{}
+	r.mu.Lock()
+	names := r.gateNamesLocked()
+	for _, s := range r.slots {
+		if fed(s.Slot) {
+			starts[s.Logical.Gate], _ = r.rangeOf(s.Slot)
+		}
+	}
+	r.mu.Unlock()
+	for _, id := range ids {
+		if name, used := names[id]; used {
+			err = cmp.Or(err, r.gates.Get(id, name).ForgetSkips(starts[id]))
+		} else if err = cmp.Or(err, r.Store()); err == nil { // A crash must not bring back a slot without its gate.
+			err = r.gates.Delete(id)
+		}
+	}
+	return err
+}
+
+func (r *Registry) gateNamesLocked() map[spool.GateID]protocol.SlotName {
+	names := map[spool.GateID]protocol.SlotName{}
+	add := func(s spool.Slot) {
+		if s.Logical != nil {
+			names[s.Logical.Gate] = s.Name
+		}
+	}
+	for _, s := range r.slots {
+		add(s.Slot)
+		add(s.stored)
+	}
+	for _, s := range r.dropped {
+		add(s.Slot)
+	}
+	return names
+}

@@ -1,0 +1,125 @@
+package slots
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sort"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/queue"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// outsideSpool refuses a point, given what the spool has. The time of its start may be zero.
+func outsideSpool(at admin.Point, start, end protocol.LSN, since time.Time) error {
+	refusal := protocol.Errorf(protocol.InvalidParameterValue, "%s is outside the spool, which has %s to %s", at, start, end)
+	if !since.IsZero() {
+		refusal.Message += ", from " + admin.Point{Time: since}.String() + " until now"
+	}
+	return refusal.WithHint("The setting spool.retain says how far back it reaches.")
+}
+
+// walPosition resolves a point. A time gives the start of the segment that was then being received.
+func (r *Registry) walPosition(at admin.Point) (protocol.LSN, error) {
+	view := r.Spool.WAL().View()
+	if !view.Started() {
+		return 0, errNoWAL
+	}
+	start, end, size := view.Start(), view.End(), view.SegmentSize()
+	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
+		return cmp.Or(at.LSN, end), nil
+	}
+	if start == end {
+		return 0, outsideSpool(at, start, end, time.Time{})
+	}
+	since, err := view.ReceivedAt(start)
+	if err == nil && (at.LSN != 0 || at.Time.Before(since) || at.Time.After(time.Now())) {
+		return 0, outsideSpool(at, start, end, since)
+	}
+	segment := func(i int) protocol.LSN { return max(start, size.Floor(start)+protocol.LSN(i)*protocol.LSN(size)) }
+	later := sort.Search(int((end-1-size.Floor(start))/protocol.LSN(size))+1, func(i int) bool {
+		received, readErr := view.ReceivedAt(segment(i))
+		err = cmp.Or(err, readErr)
+		return received.After(at.Time)
+	})
+	return segment(max(later-1, 0)), err
+}
+
+// placeOnFeed finds a feed of those publications that has the point. Of several it takes
+// the one that serves most consumers: one with other options moves on when it first streams.
+func (r *Registry) placeOnFeed(ctx context.Context, database string, publications []string, at admin.Point) (*spool.Subscription, protocol.LSN, error) {
+	publications = slices.Compact(slices.Sorted(slices.Values(publications)))
+	candidates := slices.DeleteFunc(r.Feeds.List(), func(f *feeds.Feed) bool {
+		return f.Key.Database != database || !slices.Equal(f.Key.Publications, publications) || f.Record().Phase != spool.FeedReceiving
+	})
+	if len(candidates) == 0 {
+		return nil, 0, protocol.Errorf(protocol.UndefinedObject,
+			"the relay has no feed of the publications %q in the database %q", strings.Join(publications, ","), database).
+			WithHint("Run walrelay feed list. A feed begins when a consumer first streams those publications through the relay.")
+	}
+	slices.SortStableFunc(candidates, func(a, b *feeds.Feed) int {
+		return cmp.Or(cmp.Compare(drawbacks(a), drawbacks(b)), cmp.Compare(a.Cover().Start, b.Cover().Start))
+	})
+	var refusal error
+	for _, feed := range candidates {
+		start, end := feed.Range()
+		pos, err := feedPosition(ctx, func(protocol.LSN) (*queue.Source, error) {
+			if log := feed.Log(); log != nil {
+				return queue.NewSource(feed.Record(), log, protocol.MaxLSN, feed.Key, protocol.Published{}), nil
+			}
+			return nil, errors.New("the feed ended while it was being read")
+		}, start, end, at)
+		if err == nil {
+			return &spool.Subscription{Database: database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
+		}
+		refusal = cmp.Or(refusal, err)
+	}
+	return nil, 0, refusal
+}
+
+// drawbacks ranks a feed by what could keep it from standing in for one with other options.
+func drawbacks(f *feeds.Feed) (rank int) {
+	for _, has := range []bool{!f.Healthy(), f.Key.NoOrigin, f.Key.Binary, !f.Key.Messages} {
+		if rank <<= 1; has {
+			rank++
+		}
+	}
+	return rank
+}
+
+// feedPosition resolves a point within [start, end]. A time gives the first item that committed then or later.
+func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol.LSN, at admin.Point) (protocol.LSN, error) {
+	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
+		return cmp.Or(at.LSN, end), nil
+	}
+	since, err := queue.CompleteSince(locate, start, ctx.Err)
+	if err != nil {
+		return 0, err
+	}
+	if at.LSN != 0 || at.Time.Before(since) || at.Time.After(time.Now()) {
+		return 0, outsideSpool(at, start, end, since)
+	}
+	head, found, err := queue.NewScanner(locate, start, end, ctx.Err).Find(func(h queue.Head) bool { return !h.Committed.Before(at.Time) })
+	if err != nil {
+		return 0, err
+	}
+	// The scanner passes over what is trimmed meanwhile.
+	if source, err := locate(start); err != nil {
+		return 0, err
+	} else if trimmed := source.Log.View().Start; trimmed > start && source.Until > trimmed {
+		if since, err = queue.CompleteSince(locate, trimmed, ctx.Err); err != nil || at.Time.Before(since) {
+			return 0, cmp.Or(err, outsideSpool(at, trimmed, end, since))
+		}
+	}
+	if !found {
+		return end, nil
+	}
+	return head.Position, nil
+}
