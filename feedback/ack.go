@@ -30,6 +30,12 @@ func (s Summary) Status(mode AckMode, durable protocol.LSN, answering bool) prot
 	if mode == AckDownstream {
 		status.Flush = upToDurable(s.Flushed.Value)
 	}
+	if s.Hold != nil {
+		status.Flush, status.Apply = min(status.Flush, *s.Hold), min(status.Apply, *s.Hold)
+		if !answering {
+			status.Write = min(durable, *s.Hold)
+		}
+	}
 	if answering && status.Flush < durable {
 		status.Flush = 0
 	}

@@ -47,6 +47,8 @@ func older[T protocol.LSN | protocol.FullXID](a, b T) bool { return a != 0 && (b
 type Summary struct {
 	Flushed, Replayed Oldest[protocol.LSN]
 	Xmin, CatalogXmin Oldest[protocol.FullXID]
+	// Hold is a position that no acknowledgement may pass, for the failover guard or a mirror. It may be zero. Nil is none.
+	Hold *protocol.LSN
 }
 
 // Summarize finds the oldest claims. If ackSlots is not empty only those slots count
@@ -60,6 +62,14 @@ func Summarize(claims []Claim, ackSlots []protocol.SlotName) Summary {
 			s.Flushed.Lower(c.Flushed, c.Holder)
 			s.Replayed.Lower(c.Replayed, c.Holder)
 		}
+	}
+	return s
+}
+
+// HoldAt returns the summary with a further hold. MaxLSN is none.
+func (s Summary) HoldAt(pos protocol.LSN) Summary {
+	if pos != protocol.MaxLSN && (s.Hold == nil || pos < *s.Hold) {
+		s.Hold = &pos
 	}
 	return s
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/control"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/session"
@@ -55,7 +56,11 @@ func Run(ctx context.Context, options Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	set, err := feeds.Open(feeds.Options{Config: settings.Upstream, Dialer: dialer, Spool: store, Log: options.Log})
+	guard, err := guard.Open(settings.Failover, store.Catalog())
+	if err != nil {
+		return err
+	}
+	set, err := feeds.Open(feeds.Options{Config: settings.Upstream, Dialer: dialer, Spool: store, Guard: guard, Log: options.Log})
 	if err != nil {
 		return err
 	}
@@ -93,7 +98,7 @@ func assemble(options Options, set *feeds.Set) (r relay, err error) {
 	if err != nil {
 		return r, err
 	}
-	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Log: log}); err != nil {
+	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Guard: set.Guard, Log: log}); err != nil {
 		return r, err
 	}
 	if r.keeper, err = retention.New(settings.Spool, store, r.slots, log); err != nil {
@@ -131,5 +136,5 @@ func (r relay) run(ctx context.Context, consumers, operators net.Listener) error
 	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })
 	group.Go(func() error { return r.control.Serve(ctx, operators) })
-	return errors.Join(group.Wait(), r.slots.Store())
+	return errors.Join(group.Wait(), r.slots.Store(), r.slots.Guard.Store())
 }

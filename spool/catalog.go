@@ -63,7 +63,7 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 
 // record is what the catalog stores as JSON.
 type record interface {
-	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry
+	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby
 }
 
 func setRecord[T record](batch *pebble.Batch, key string, r T) error {

@@ -57,7 +57,8 @@
 //
 // The log's start is its first key and its end is in its last value. If that is an
 // unfinished part, the item is removed when the log is opened. The last whole block is
-// never trimmed.
+// never trimmed. A cut back to a fork replaces the block that holds the fork, and deletes
+// those after it, in one batch.
 //
 // # The catalog
 //
@@ -69,6 +70,8 @@
 //	gate/<hex id>    a Gate; one that no slot refers to is garbage
 //	skip/<hex id>/<hex LSN> a feedback.Skip of that gate
 //	audit/<hex serial> an AuditEntry
+//	guard            a feedback.Guard
+//	standby/<address> a Standby
 //	login/<role>\0<database> a Login
 //	feed/<n>         a Feed
 //	feed_serial      the last feed number that was given out

@@ -64,6 +64,8 @@ type Beginning struct {
 	First, Second Entry
 	// Received is when the item's last byte was spooled.
 	Received time.Time
+	// Bound is at or past its end.
+	Bound protocol.LSN
 }
 
 // Peek returns the beginning of the view's next item, and leaves it unread. The reader must be between items.
@@ -77,7 +79,7 @@ func (r *FeedReader) Peek(view *FeedView) (b Beginning, found bool, err error) {
 	if last.end == 0 && err == nil {
 		last, err = r.log.blockAt(r.at.from)
 	}
-	return Beginning{First: first, Second: second, Received: last.received}, err == nil, err
+	return Beginning{First: first, Second: second, Received: last.received, Bound: last.end}, err == nil, err
 }
 
 // Leap passes over the item that Peek has found, unread, if that has blocks of its own.

@@ -42,6 +42,8 @@ const (
 	FeedRetiring FeedPhase = "retiring"
 	// FeedRetired has none. Its log stays while a slot needs it.
 	FeedRetired FeedPhase = "retired"
+	// FeedSetAside has none, and serves no slot. It has what another feed had past a fork.
+	FeedSetAside FeedPhase = "set_aside"
 )
 
 // Feed describes a spooled pgoutput stream.
@@ -53,6 +55,10 @@ type Feed struct {
 	Begin    protocol.LSN      `json:"begin,omitzero"`
 	SystemID protocol.SystemID `json:"system_id,string"`
 	History  protocol.History  `json:"history"`
+	// Cut is set while the log is being cut back to a fork. History is the old one until then.
+	Cut feedback.Cut `json:"cut,omitzero"`
+	// Standby is when the upstream was started, if that is a standby. It tells whether a promoted server is the same.
+	Standby string `json:"standby,omitzero"`
 	// Encoding is the client_encoding of its text, once it has streamed.
 	Encoding string `json:"encoding,omitzero"`
 	// KeepUntil is how long it lives on without slots, since one was dropped.
@@ -69,7 +75,8 @@ type Subscription struct {
 	Gate      GateID             `json:"gate"`
 	// Restored is set on a slot that was restored, to what its consumer had applied by
 	// then. A stream that names no position of its own starts there.
-	Restored protocol.LSN `json:"restored,omitzero"`
+	Restored protocol.LSN  `json:"restored,omitzero"`
+	Fork     feedback.Fork `json:"fork,omitzero"`
 	// Rewound is the position that the slot was rewound to, until its next stream.
 	Rewound protocol.LSN `json:"rewound,omitzero"`
 }

@@ -34,7 +34,9 @@ type FeedWriter struct {
 	finished int
 	end      protocol.LSN
 	recent   []block
-	err      error
+	// stamp stands in for the time, unless it is zero.
+	stamp time.Time
+	err   error
 }
 
 // Writer returns a writer at the log's end. The one before it must have been closed.
@@ -53,18 +55,30 @@ func (w *FeedWriter) Add(lsn protocol.LSN, data []byte) error {
 		if n > maxWholeEntry {
 			n = 2 * blockSize
 		}
-		w.pending, data = Entry{LSN: lsn, Size: size, Data: data[:n]}.append(w.pending), data[n:]
-		if len(w.pending) >= blockSize {
-			// An item that needs several blocks shares none of them.
-			if w.cutFinished(); len(w.pending) >= blockSize {
-				w.cut(len(w.pending), 0)
-			}
-		}
-		if w.batch.Len() >= maxBatchSize {
-			_ = w.Commit() // It leaves its error in w.err.
-		}
+		w.add(Entry{LSN: lsn, Size: size, Data: data[:n]})
+		data = data[n:]
 	}
 	return w.err
+}
+
+func (w *FeedWriter) add(entry Entry) {
+	if w.pending = entry.append(w.pending); len(w.pending) >= blockSize {
+		// An item that needs several blocks shares none of them.
+		if w.cutFinished(); len(w.pending) >= blockSize {
+			w.cut(len(w.pending), 0)
+		}
+	}
+	if w.batch.Len() >= maxBatchSize {
+		_ = w.Commit() // It leaves its error in w.err.
+	}
+}
+
+// Stamp says when the next item was first received, for a log that copies another. Call it between items.
+func (w *FeedWriter) Stamp(received time.Time) {
+	if !received.Equal(w.stamp) {
+		w.cutFinished()
+	}
+	w.stamp = received
 }
 
 // Finish closes the open item, or with none records that there is none before end.
@@ -114,7 +128,7 @@ func (w *FeedWriter) cutFinished() {
 
 // cut moves the first n pending bytes into a block.
 func (w *FeedWriter) cut(n int, end protocol.LSN) {
-	b := block{cursor: w.next, end: end, received: time.Now(), entries: w.pending[:n]}
+	b := block{cursor: w.next, end: end, received: cmp.Or(w.stamp, time.Now()), entries: w.pending[:n]}
 	w.fail(b.addTo(w.batch))
 	if b.part == 0 && end != 0 && n < blockSize {
 		b.entries = bytes.Clone(b.entries)

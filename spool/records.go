@@ -54,6 +54,10 @@ type Slot struct {
 	InactiveSince time.Time `json:"inactive_since,omitzero"`
 	// Invalidated says that the slot lost its WAL to spool.max_size. It claims nothing.
 	Invalidated bool `json:"invalidated,omitzero"`
+	// Promoted says that a physical slot's standby became the primary. It claims nothing until it is used again.
+	Promoted bool `json:"promoted,omitzero"`
+	// PastFork is a fork that its standby had WAL beyond, until that streams on the new timeline.
+	PastFork protocol.LSN `json:"past_fork,omitzero"`
 	// Twin is the upstream's slot of the same name, in any phase but SlotOwned.
 	Twin Twin `json:"twin,omitzero"`
 }

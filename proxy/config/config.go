@@ -6,6 +6,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -27,8 +28,11 @@ type Config struct {
 	Feedback Feedback
 	Auth     Auth
 	Log      Log
-	// Slots come only from the file.
-	Slots []SlotRule
+	Failover feedback.WaitFor
+	Mirror   Mirror
+	// Slots and Standbys come only from the file.
+	Slots    []SlotRule
+	Standbys []Standby
 }
 
 // Upstream is the [upstream] table.
@@ -74,6 +78,14 @@ type Spool struct {
 type Feedback struct {
 	// XminTimeout may be zero; then an abandoned slot holds back VACUUM for ever.
 	XminTimeout time.Duration
+}
+
+// Mirror is the [mirror] table.
+type Mirror struct {
+	// Of is the connection string of the relay that this one copies until it is promoted.
+	Of string
+	// WaitFor names the mirror that acknowledgements wait for. Without one, a mirror can lack what only this relay has.
+	WaitFor protocol.SlotName
 }
 
 // AuthMethod says how clients prove who they are.
@@ -147,5 +159,20 @@ func Load(sources Sources) (*Config, error) {
 	if c.DataDir == "" {
 		return nil, errors.New("no data directory: give --data-dir, WALRELAY_DATA_DIR or data_dir in the config file")
 	}
-	return c, nil
+	return c, c.check()
+}
+
+// check refuses settings that contradict each other.
+func (c *Config) check() error {
+	switch waitFor := c.Failover; {
+	case len(slices.Compact(slices.Sorted(slices.Values(waitFor.Slots)))) < len(waitFor.Slots):
+		return errors.New("failover.wait_for names a slot twice")
+	case slices.Contains(waitFor.Slots, c.Name):
+		return fmt.Errorf("failover.wait_for names %q, the relay's own slot; name the slots of the standbys that may be promoted", c.Name)
+	case waitFor.Any > len(waitFor.Slots):
+		return fmt.Errorf("failover.wait_for_any is %d, and failover.wait_for names only %d slots", waitFor.Any, len(waitFor.Slots))
+	case c.Mirror.WaitFor == c.Name:
+		return fmt.Errorf("mirror.wait_for names %q, which is this relay; give the mirror a name of its own", c.Name)
+	}
+	return nil
 }

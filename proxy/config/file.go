@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -66,10 +67,11 @@ func syntaxError(path string, err error) error {
 
 // fileReader walks a valid TOML document and applies each key.
 type fileReader struct {
-	config *Config
-	path   string
-	parser unstable.Parser
-	rules  rulesReader
+	config   *Config
+	path     string
+	parser   unstable.Parser
+	rules    rulesReader
+	standbys standbysReader
 }
 
 func (f *fileReader) read() error {
@@ -84,15 +86,19 @@ func (f *fileReader) read() error {
 		}
 		var where string
 		table, where = f.key("", node)
-		if isRuleKey(table) {
-			if err := f.rules.header(table, node.Kind == unstable.ArrayTable, where); err != nil {
+		if isRuleKey(table) || isStandbyKey(table) {
+			header := f.rules.header
+			if isStandbyKey(table) {
+				header = f.standbys.header
+			}
+			if err := header(table, node.Kind == unstable.ArrayTable, where); err != nil {
 				return err
 			}
 			continue
 		}
-		if tables := append(tableNames(), ruleTable); !slices.Contains(tables, table) {
+		if tables := append(tableNames(), ruleTable, standbyTable); !slices.Contains(tables, table) {
 			if near := nearest(table, tables); near != "" {
-				if near == ruleTable {
+				if near == ruleTable || near == standbyTable {
 					near = "[" + near + "]"
 				}
 				return fmt.Errorf("%s: unknown table %q; did you mean [%s]?", where, table, near)
@@ -106,8 +112,8 @@ func (f *fileReader) read() error {
 	if err := f.parser.Error(); err != nil {
 		return err
 	}
-	f.config.Slots = f.rules.rules
-	return f.rules.check()
+	f.config.Slots, f.config.Standbys = f.rules.rules, f.standbys.standbys
+	return cmp.Or(f.rules.check(), f.standbys.check())
 }
 
 func tableNames() (names []string) {
@@ -132,8 +138,8 @@ func (f *fileReader) key(table string, node *unstable.Node) (key, where string) 
 func (f *fileReader) keyValue(table string, node *unstable.Node) error {
 	key, where := f.key(table, node)
 	value := node.Value()
-	if isRuleKey(key) {
-		return f.ruleValue(key, where, value)
+	if isRuleKey(key) || isStandbyKey(key) {
+		return f.tableValue(key, where, value)
 	}
 	i := slices.IndexFunc(settings, func(s Setting) bool { return s.Key == key })
 	if i < 0 && value.Kind == unstable.InlineTable {
@@ -153,6 +159,54 @@ func (f *fileReader) keyValue(table string, node *unstable.Node) error {
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %s: %w", where, key, err)
+	}
+	return nil
+}
+
+// tableValue applies a key within a rule or a standby.
+func (f *fileReader) tableValue(key, where string, value *unstable.Node) (err error) {
+	header := f.rules.header
+	switch {
+	case key == standbyTable:
+		header = f.standbys.header
+		fallthrough
+	case key == ruleTable, key == holdTable:
+		return f.inlineTables(key, where, value, header)
+	case isStandbyKey(key):
+		err = f.standbys.set(key, value)
+	default:
+		var text string
+		if text, err = valueText(value, false); err == nil {
+			err = f.rules.set(key, text)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %s: %w", where, key, err)
+	}
+	return nil
+}
+
+// inlineTables reads a list of tables as if each had a header.
+func (f *fileReader) inlineTables(key, where string, value *unstable.Node, header func(string, bool, string) error) error {
+	wrongShape := fmt.Errorf(`%s: %s: expected a list of tables; write [[%s]] above each`, where, key, key)
+	if key == holdTable {
+		wrongShape = fmt.Errorf(`%s: %s: expected a list of tables, as in hold = [{ op = "delete", min_rows = 1000 }]`, where, key)
+	}
+	if value.Kind != unstable.Array {
+		return wrongShape
+	}
+	for tables := value.Children(); tables.Next(); {
+		if tables.Node().Kind != unstable.InlineTable {
+			return wrongShape
+		}
+		if err := header(key, true, where); err != nil {
+			return err
+		}
+		for children := tables.Node().Children(); children.Next(); {
+			if err := f.keyValue(key, children.Node()); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }

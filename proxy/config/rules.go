@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/pelletier/go-toml/v2/unstable"
-
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
@@ -69,38 +67,6 @@ func (r *rulesReader) header(table string, repeatable bool, where string) error 
 	return nil
 }
 
-// ruleValue applies a key within a rule.
-func (f *fileReader) ruleValue(key, where string, value *unstable.Node) error {
-	if key != ruleTable && key != holdTable {
-		text, err := valueText(value, false)
-		if err == nil {
-			err = f.rules.set(key, text)
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %s: %w", where, key, err)
-		}
-		return nil
-	}
-	wrongShape := fmt.Errorf(`%s: %s: expected a list of tables, as in hold = [{ op = "delete", min_rows = 1000 }] below [[slot]]`, where, key)
-	if value.Kind != unstable.Array {
-		return wrongShape
-	}
-	for tables := value.Children(); tables.Next(); {
-		if tables.Node().Kind != unstable.InlineTable {
-			return wrongShape
-		}
-		if err := f.rules.header(key, true, where); err != nil {
-			return err
-		}
-		for children := tables.Node().Children(); children.Next(); {
-			if err := f.keyValue(key, children.Node()); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
 var slotPattern = regexp.MustCompile(`^[a-z0-9_*?\[\]^-]+$`)
 
 func (r *rulesReader) set(key, text string) (err error) {
@@ -120,10 +86,14 @@ func (r *rulesReader) set(key, text string) (err error) {
 	case leaf != "name":
 		return unknownKey(leaf, "name", "delay", "hold")
 	}
+	rule.Name = text
+	return checkPattern(text)
+}
+
+func checkPattern(text string) error {
 	if _, err := path.Match(text, ""); err != nil || !slotPattern.MatchString(text) || strings.Contains(text, "-") && !strings.Contains(text, "[") {
 		return fmt.Errorf("invalid name %q; use a slot's lower-case letters, digits and underscores, with * for any of them", text)
 	}
-	rule.Name = text
 	return nil
 }
 

@@ -41,9 +41,9 @@ const (
 	// maxNameLen leaves room for suffixes within PostgreSQL's 63 characters.
 	maxNameLen = 48
 	// minSpoolSize is above what an empty spool takes for Pebble's logs.
-	minSpoolSize   = 64 << 20
-	minTimeout     = 100 * time.Millisecond
-	maxConnections = 100_000
+	minSpoolSize = 64 << 20
+	minTimeout   = 100 * time.Millisecond
+	maxCount     = 100_000
 )
 
 var settings = []Setting{
@@ -94,7 +94,7 @@ var settings = []Setting{
 	},
 	{
 		Key: "consumer.max_connections", Flag: "consumer-max-connections", Default: "2000", Help: "most client connections at once",
-		set: into(parseConnections, func(c *Config) *int { return &c.Consumer.MaxConnections }),
+		set: into(parseCount, func(c *Config) *int { return &c.Consumer.MaxConnections }),
 	},
 	{
 		Key: "spool.max_size", Flag: "spool-max-size", Help: "size limit of the spool (default: 80% of what the volume can give)",
@@ -112,6 +112,23 @@ var settings = []Setting{
 		Key: "feedback.xmin_timeout", Flag: "feedback-xmin-timeout", Default: "1h",
 		Help: "let go of a disconnected slot's xmin after this long; 0 never does",
 		set:  into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Feedback.XminTimeout }),
+	},
+	{
+		Key: "failover.wait_for", Flag: "failover-wait-for", list: true,
+		Help: "physical slots whose standbys must have a change before a logical consumer gets it",
+		set:  into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }),
+	},
+	{
+		Key: "failover.wait_for_any", Flag: "failover-wait-for-any", Help: "how many of those slots are enough (default: all)",
+		set: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
+	},
+	{
+		Key: "mirror.of", Flag: "mirror-of", Help: "connection string of the relay that this one copies, until walrelay mirror promote",
+		set: into(parseText, func(c *Config) *string { return &c.Mirror.Of }),
+	},
+	{
+		Key: "mirror.wait_for", Flag: "mirror-wait-for", Help: "name of the mirror that acknowledgements wait for",
+		set: into(parseName, func(c *Config) *protocol.SlotName { return &c.Mirror.WaitFor }),
 	},
 	{
 		Key: "auth.method", Flag: "auth", Default: "scram-sha-256", Help: "how clients log in: scram-sha-256 or trust",
@@ -205,10 +222,10 @@ func parseTimeout(value string) (time.Duration, error) {
 	return d, err
 }
 
-func parseConnections(value string) (int, error) {
+func parseCount(value string) (int, error) {
 	n, err := strconv.Atoi(value)
-	if err != nil || n < 1 || n > maxConnections {
-		return 0, fmt.Errorf("invalid value %q; use a whole number from 1 to %d", value, maxConnections)
+	if err != nil || n < 1 || n > maxCount {
+		return 0, fmt.Errorf("invalid value %q; use a whole number from 1 to %d", value, maxCount)
 	}
 	return n, nil
 }

@@ -15,7 +15,7 @@ import (
 // Action names a kind of entry.
 type Action string
 
-// Operators' actions have their commands' names. Stop and Hold are the relay's.
+// Operators' actions have their commands' names. Stop, Hold and Diverge are the relay's.
 const (
 	Set        Action = "set"
 	Pause      Action = "pause"
@@ -30,6 +30,7 @@ const (
 	Restore    Action = "restore"
 	Stop       Action = "stop"
 	Hold       Action = "hold"
+	Diverge    Action = "diverge"
 )
 
 // Actor is who acts, and the reason that they gave.

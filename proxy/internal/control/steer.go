@@ -33,6 +33,9 @@ func (st steering) warn(format string, args ...any) {
 
 func (s *Server) steer(q *slots.Queue, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
 	outcome := admin.Outcome{Done: []string{}}
+	if q.SetAside() {
+		return outcome, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%q is a feed that was set aside, and can only be read", q.Slot)
+	}
 	if err := q.Edit(actor, func(d *gates.Draft) error { return edit(steering{Draft: d, outcome: &outcome}) }); err != nil {
 		return admin.Outcome{}, err
 	}

@@ -3,7 +3,6 @@ package feeds
 import (
 	"cmp"
 	"context"
-	"slices"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -23,24 +22,51 @@ func (f *Feed) check(ctx context.Context) (server, error) {
 		return server{}, err
 	}
 	defer conn.Close()
+	if err := f.keepUp(ctx, conn); err != nil {
+		return server{}, err
+	}
 	identity, slot, err := f.Verify(conn)
 	if err != nil {
 		return server{}, err
 	}
 	f.update(func(s *Status) { s.Acknowledged = max(s.Acknowledged, slot.Confirmed) })
-	history, err := conn.History(identity.Timeline)
-	if err == nil && !slices.Equal(history, f.Record().History) {
-		err = f.store(func(r *spool.Feed) { r.History = history })
-	}
-	if err == nil && slot.Usable && !slot.Failover {
+	if slot.Usable && !slot.Failover {
 		err = conn.SetFailover(f.Slot, true)
 	}
 	return server{Identity: identity, address: conn.RemoteAddr().String()}, err
 }
 
+// keepUp follows a promotion, if there was one.
+func (f *Feed) keepUp(ctx context.Context, conn *upstream.Conn) error {
+	record := f.Record()
+	identity, err := conn.Identify()
+	if err != nil || identity.SystemID != record.SystemID {
+		return err
+	}
+	if err := cmp.Or(f.set.Receiver.Diverged(), f.set.Receiver.Admit(identity.Timeline)); err != nil {
+		return err
+	}
+	history, err := conn.History(identity.Timeline)
+	started := ""
+	if err == nil && (conn.Standby() || record.Standby != "") {
+		started, err = conn.StartTime()
+	}
+	if err == nil {
+		err = f.follow(ctx, history, started != "" && started == record.Standby)
+	}
+	if !conn.Standby() {
+		started = ""
+	}
+	if err != nil || started == record.Standby {
+		return err
+	}
+	return f.store(func(r *spool.Feed) { r.Standby = started })
+}
+
 // Verify makes sure that a server's slot for the feed, and so any copy of it, continues the log.
 func (f *Feed) Verify(conn *upstream.Conn) (identity upstream.Identity, slot upstream.LogicalSlot, err error) {
-	record, end := f.Record(), f.Log().View().End
+	record := f.Record()
+	start, end := f.Range()
 	if identity, err = conn.Identify(); err != nil {
 		return identity, slot, err
 	}
@@ -52,7 +78,9 @@ func (f *Feed) Verify(conn *upstream.Conn) (identity upstream.Identity, slot ups
 	case err != nil:
 	case identity.SystemID != record.SystemID:
 		err = broken("the upstream is another database system than the feed came from")
-	case history.Fork(record.History) < end:
+	case identity.Timeline > record.History.Tip() && history.Fork(record.History) >= start:
+		err = protocol.Errorf(protocol.CannotConnectNow, "the feed has not followed the upstream to timeline %d yet", identity.Timeline)
+	case history.Fork(record.History) < end, identity.Timeline < record.History.Tip():
 		err = broken("the upstream's timeline %d forked at %s, before the feed's end %s", identity.Timeline, history.Fork(record.History), end)
 	case identity.Flushed < end:
 		err = protocol.Errorf(protocol.CannotConnectNow, "the upstream's WAL ends before the feed's end %s", end)

@@ -133,7 +133,7 @@ func (f *Feed) update(change func(*Status)) {
 	failureChanged := f.status.Failure != before.Failure
 	f.mu.Unlock()
 	if failureChanged {
-		f.set.Claims.FeedFailed(f.ID)
+		f.set.Claims.FeedChanged(f.ID)
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -25,8 +26,12 @@ import (
 // Claims are the slots that are served from feeds.
 type Claims interface {
 	FeedSummary(id feedback.FeedID) feedback.Summary
-	// FeedFailed is called when a feed's Status gets or loses its Failure.
-	FeedFailed(id feedback.FeedID)
+	// FeedChanged is called when a feed gets or loses its Failure, or has a new history.
+	FeedChanged(id feedback.FeedID)
+	// WhileMoving lets a feed change the set.
+	WhileMoving(ctx context.Context, change func() error) error
+	// CutFeed is called between a cut of a feed's log, which may be zero, and the first item of its new history.
+	CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut) error
 }
 
 // Options are a Set's settings and collaborators.
@@ -34,6 +39,7 @@ type Options struct {
 	Config config.Upstream
 	Dialer *upstream.Dialer
 	Spool  *spool.Spool
+	Guard  *guard.Guard
 	Log    *zap.Logger
 }
 

@@ -52,7 +52,7 @@ func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey
 // recordIntent records the slot's name first, so that after a crash the slot is known as
 // ours, and looks before that, so that another's never is.
 func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey) (*Feed, error) {
-	if len(s.List()) >= maxFeeds {
+	if len(slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase == spool.FeedSetAside })) >= maxFeeds {
 		return nil, protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
 	}
 	id, err := s.Spool.Catalog().NextFeedID()
@@ -73,6 +73,11 @@ func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey) (*Feed, error
 	record := spool.Feed{ID: id, Key: key, Phase: spool.FeedCreating, SystemID: identity.SystemID}
 	if record.History, err = conn.History(identity.Timeline); err != nil {
 		return nil, err
+	}
+	if conn.Standby() {
+		if record.Standby, err = conn.StartTime(); err != nil {
+			return nil, err
+		}
 	}
 	if err := s.Spool.Catalog().AddFeed(record); err != nil {
 		return nil, err

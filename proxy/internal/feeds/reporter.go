@@ -31,7 +31,8 @@ func (p *reporter) run(ctx context.Context) {
 	ticker := time.NewTicker(min(cmp.Or(set.Config.Timeout, minSilence)/4, cmp.Or(set.Receiver.SenderTimeout(), minSilence)/4, maxStatusInterval))
 	defer ticker.Stop()
 	for ping := true; ; {
-		summary := set.Claims.FeedSummary(p.feed.ID)
+		guardChanged := set.Guard.Changed()
+		summary := p.feed.summary()
 		p.mu.Lock()
 		p.summary = summary
 		p.sendLocked(ping, false)
@@ -39,12 +40,19 @@ func (p *reporter) run(ctx context.Context) {
 		select {
 		case <-p.feed.claimsChanged:
 			ping = false
+		case <-guardChanged:
+			ping = false
 		case <-ticker.C:
 			ping = true
 		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+// summary returns the claims on the feed, and how far the failover guard lets it be acknowledged.
+func (f *Feed) summary() feedback.Summary {
+	return f.set.Claims.FeedSummary(f.ID).HoldAt(f.set.Guard.State().Limit(f.Record().History))
 }
 
 // acknowledge reports the positions if they have changed.

@@ -41,7 +41,8 @@ func (f *Feed) run(ctx context.Context) {
 			f.set.Room.Wait(ctx)
 		}
 		_, before := f.Range()
-		err := f.connectAndStream(ctx)
+		progressed := f.set.Receiver.Progressed()
+		err := f.untilInterrupted(ctx)
 		if ctx.Err() != nil {
 			return
 		}
@@ -51,10 +52,32 @@ func (f *Feed) run(ctx context.Context) {
 		f.noteProblem(err)
 		select {
 		case <-time.After(backoff):
+		case <-progressed:
+			backoff = minBackoff
 		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+var errInterrupted error = protocol.Errorf(protocol.CannotConnectNow, "the upstream may be another server, or on another timeline")
+
+// untilInterrupted uses one connection, for as long as the receiver stays with that server.
+func (f *Feed) untilInterrupted(ctx context.Context) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	defer cancel(nil)
+	interrupted := f.set.Receiver.Interrupted()
+	watcher.Go(func() {
+		select {
+		case <-interrupted:
+			cancel(errInterrupted)
+		case <-ctx.Done():
+		}
+	})
+	err := f.connectAndStream(ctx)
+	return cmp.Or(context.Cause(ctx), err)
 }
 
 // noteProblem records why streaming ended, and logs it unless it is a repeat.
@@ -130,7 +153,7 @@ func (f *Feed) noteWarning(notice *protocol.Error) {
 func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, present protocol.LSN) error {
 	defer conn.BindReads(ctx, cmp.Or(f.set.Config.Timeout, max(f.set.Receiver.SenderTimeout(), minSilence)))()
 	ctx, cancel := context.WithCancel(ctx)
-	reporter := &reporter{feed: f, conn: conn, summary: f.set.Claims.FeedSummary(f.ID)}
+	reporter := &reporter{feed: f, conn: conn, summary: f.summary()}
 	var reporting sync.WaitGroup
 	reporting.Go(func() { reporter.run(ctx) })
 	in := &intake{feed: f, conn: conn, stream: stream, reporter: reporter, packer: newPacker(f.Log().Writer()), present: present}

@@ -109,6 +109,19 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 	})
 }
 
+// CutBack forgets all about the items past a fork, whose positions others are going to have.
+func (g *Gate) CutBack(fork protocol.LSN) error {
+	return g.Edit(audit.Relay, func(d *Draft) error {
+		d.Gate, d.Delivery = d.CutBack(fork), d.Delivery.CutBack(fork)
+		for pos := range g.skips {
+			if pos >= fork {
+				d.SetSkip(feedback.Skip{Position: pos})
+			}
+		}
+		return nil
+	})
+}
+
 // Changed has a value whenever a decision may have changed since it was last received from.
 // The stream then also asks its consumer for a reply.
 func (g *Gate) Changed() <-chan struct{} { return g.changed }

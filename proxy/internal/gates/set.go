@@ -57,13 +57,17 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 	defer s.mu.Unlock()
 	g := s.gates[id]
 	if g == nil {
-		g = &Gate{
-			Slot: slot, Policy: s.config.PolicyFor(slot), set: s, changed: make(chan struct{}, 1),
-			stored: spool.Gate{ID: id}, skips: map[protocol.LSN]feedback.Skip{},
-		}
-		g.state.Store(&feedback.Gate{})
+		g = s.Blank(slot)
+		g.Policy, g.stored.ID = s.config.PolicyFor(slot), id
 		s.gates[id] = g
 	}
+	return g
+}
+
+// Blank returns an open gate that is not in the set, and must not be edited.
+func (s *Set) Blank(name protocol.SlotName) *Gate {
+	g := &Gate{Slot: name, set: s, changed: make(chan struct{}, 1), skips: map[protocol.LSN]feedback.Skip{}}
+	g.state.Store(&feedback.Gate{})
 	return g
 }
 

@@ -24,7 +24,8 @@ type Source struct {
 	// Has is the feed's key, and Wants the consumer's. If they differ in their
 	// publications, only changes to the published tables count.
 	Has, Wants spool.FeedKey
-	// Failure is what the consumer gets once it has all that the log has.
+	History    protocol.History
+	// Failure is that of the slot's last feed. The consumer gets it once it has all that it can get.
 	Failure *protocol.Error
 
 	published protocol.Published
@@ -38,7 +39,7 @@ func NewSource(feed spool.Feed, log *spool.FeedLog, until protocol.LSN, wants sp
 	digest := fnv.New64a()
 	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)
 	return &Source{
-		Log: log, Until: until, Has: feed.Key, Wants: wants, published: published,
+		Log: log, Until: until, Has: feed.Key, Wants: wants, History: feed.History, published: published,
 		narrowed:  slices.ContainsFunc(feed.Key.Publications, func(name string) bool { return !slices.Contains(wants.Publications, name) }),
 		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding],
 	}
@@ -67,6 +68,8 @@ type Head struct {
 	// Unwanted says that the consumer no longer asks for such items. Empty marks a
 	// transaction without changes, of which PostgreSQL 14 sends many.
 	Unwanted, Empty bool
+	// bound is at or past its end.
+	bound protocol.LSN
 }
 
 // Head describes the view's next item and leaves it unread. The reader must be between items.
@@ -80,7 +83,7 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 		return h, false, errors.Join(errors.New("an item in a feed's log has no beginning"), err)
 	}
 	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: b.Received, Numbering: s.numbering}
-	if first.Kind != protocol.OutBegin {
+	if h.bound = b.Bound; first.Kind != protocol.OutBegin {
 		h.Unwanted = !s.Wants.Messages
 		return h, true, nil
 	}
@@ -92,4 +95,13 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 		h.Origin, h.Unwanted = s.charset.name(protocol.ParseOrigin(b.Second.Data)), s.Wants.NoOrigin
 	}
 	return h, true, nil
+}
+
+// EndsBy reports whether the item that Head has found ends at or before pos.
+func (h Head) EndsBy(pos protocol.LSN, reader *spool.FeedReader, view *spool.FeedView) (bool, error) {
+	if h.bound <= pos || h.Position >= pos {
+		return h.bound <= pos, nil
+	}
+	end, err := (&walk{reader: reader.Fork(), view: view, tick: func() error { return nil }}).run()
+	return end <= pos, err
 }

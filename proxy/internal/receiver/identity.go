@@ -8,7 +8,6 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
 )
 
 // watchInterval is how often a relay that takes no WAL looks at its upstream.
@@ -65,20 +64,31 @@ func (r *Receiver) watch(ctx context.Context) error {
 			s.Warning = fmt.Sprintf("upstream.physical was true before; drop the slot %q on the upstream, where it holds WAL", r.Dialer.Name())
 		})
 	}
-	for backoff := minBackoff; ; {
-		err, pause := r.look(ctx), watchInterval
+	for backoff := minBackoff; ; backoff = r.longer(backoff) {
+		err := r.onPrimary(ctx, func(ctx context.Context) error {
+			for {
+				soon := r.lookSoon.Next()
+				if err := r.look(ctx); err != nil {
+					return err
+				}
+				r.update(func(s *Status) { s.State, s.Problem = Reachable, nil })
+				backoff = minBackoff
+				select {
+				case <-time.After(watchInterval):
+				case <-soon:
+				case <-ctx.Done():
+					return context.Cause(ctx)
+				}
+			}
+		})
 		if taken, ok := errors.AsType[nameTakenError](err); ok {
 			return taken.error
 		}
-		if err == nil {
-			r.update(func(s *Status) { s.State, s.Problem = Reachable, nil })
-			backoff = minBackoff
-		} else if ctx.Err() == nil {
+		if ctx.Err() == nil {
 			r.noteFailure(err)
-			pause, backoff = backoff, min(2*backoff, maxBackoff)
 		}
 		select {
-		case <-time.After(pause):
+		case <-time.After(backoff):
 		case <-ctx.Done():
 			return nil
 		}
@@ -111,12 +121,19 @@ func (r *Receiver) look(ctx context.Context) error {
 		return err
 	}
 	r.upstreamEnd.Store(uint64(identity.Flushed))
-	if record.SystemID != 0 && record.Timeline == identity.Timeline {
-		return nil
+	if identity.Timeline < record.Timeline {
+		return r.diverged("the upstream is on timeline %d, behind the spool's timeline %d", identity.Timeline, record.Timeline)
 	}
-	return r.store(spool.Upstream{
-		Slot: r.Dialer.Name(), SystemID: identity.SystemID, Timeline: identity.Timeline, Settings: r.record.Load().Settings,
-	})
+	history, err := conn.History(identity.Timeline)
+	if err == nil && (record.SystemID == 0 || record.Timeline != identity.Timeline) {
+		next := *r.record.Load()
+		next.Slot, next.SystemID, next.Timeline = r.Dialer.Name(), identity.SystemID, identity.Timeline
+		err = r.store(next)
+	}
+	if err != nil {
+		return err
+	}
+	return r.track(conn, history)
 }
 
 func checkVersion(conn *upstream.Conn) error {

@@ -118,10 +118,16 @@ func (r *Receiver) check(conn *upstream.Conn) error {
 	if err := r.readSettings(conn); err != nil {
 		return err
 	}
+	if err := r.refuseOwnConsumer(conn); err != nil {
+		return err
+	}
 	if identity.Timeline > tip {
 		if err := r.follow(conn, identity); err != nil {
 			return err
 		}
+	}
+	if err := r.track(conn, r.wal.View().History()); err != nil {
+		return err
 	}
 	r.upstreamEnd.Store(uint64(identity.Flushed))
 	if end := r.wal.View().End(); identity.Flushed < end {

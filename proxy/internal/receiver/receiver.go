@@ -17,6 +17,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -33,6 +34,10 @@ type Claims interface {
 	Changed() <-chan struct{}
 	// CutBack durably moves positions past a fork back to it.
 	CutBack(fork protocol.LSN) error
+	// Track takes in the upstream's history, and the slot that it had as a standby. It reports a change.
+	Track(history protocol.History, promoted protocol.SlotName) (changed bool, err error)
+	// Streaming reports whether a consumer streams WAL on a slot.
+	Streaming(slot protocol.SlotName) bool
 }
 
 // Room says whether the spool may grow.
@@ -97,6 +102,12 @@ type Receiver struct {
 	// reporter is nil between streams.
 	reporter atomic.Pointer[reporter]
 
+	// chosen says that the last survey of the hosts found one primary. standbySlots has the
+	// slot that each address used as a standby.
+	chosen                            atomic.Bool
+	standbySlots                      sync.Map
+	interrupted, progressed, lookSoon beacon.Beacon
+
 	mu     sync.Mutex
 	status Status
 }
@@ -124,12 +135,15 @@ func (r *Receiver) Run(ctx context.Context) error {
 		return r.watch(ctx)
 	}
 	var previous error
-	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		r.awaitRoom(ctx)
+	for backoff := minBackoff; ; backoff = r.longer(backoff) {
 		began := time.Now()
-		if previous = r.BeforeDial(ctx, previous); previous == nil {
-			previous = r.connectAndStream(ctx)
-		}
+		previous = r.onPrimary(ctx, func(ctx context.Context) error {
+			r.awaitRoom(ctx)
+			if err := r.BeforeDial(ctx, previous); err != nil {
+				return err
+			}
+			return r.connectAndStream(ctx)
+		})
 		if ctx.Err() != nil {
 			return nil //nolint:nilerr // The relay was told to stop.
 		}
@@ -146,6 +160,14 @@ func (r *Receiver) Run(ctx context.Context) error {
 			return nil
 		}
 	}
+}
+
+// longer returns the next back-off. It stays short while a failover waits for the relay.
+func (r *Receiver) longer(backoff time.Duration) time.Duration {
+	if r.Dialer.Follows() && !r.chosen.Load() {
+		return min(2*backoff, surveyInterval)
+	}
+	return min(2*backoff, maxBackoff)
 }
 
 // connectAndStream uses one connection for as long as it lasts.

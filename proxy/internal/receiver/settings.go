@@ -20,7 +20,7 @@ const defaultTimeout = time.Minute
 // storedSettings are what replication clients ask for, or the relay itself needs.
 var storedSettings = []string{
 	"data_directory_mode", "server_version", "server_version_num",
-	"wal_block_size", "wal_level", "wal_segment_size", "wal_sender_timeout",
+	"wal_block_size", "wal_level", "wal_segment_size", "wal_sender_timeout", upstream.OwnSlotSetting,
 }
 
 // Setting returns one of the upstream's settings that the relay keeps, as last read.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
@@ -52,5 +53,26 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 		due = time.After(min(time.Until(verdict.Release), longestNap))
 	}
 	st.wait(ctx, nil, due)
+	return nil
+}
+
+// limit returns the position that the failover guard lets nothing pass.
+func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
+
+// waitAtGuard waits until an item may have become safe.
+func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head, view *spool.FeedView) error {
+	changed := st.guard.Changed()
+	if safe, err := head.EndsBy(st.limit(), st.reader, view); safe || err != nil {
+		return err
+	}
+	st.pos = max(st.pos, head.Position)
+	if err := st.announce(); err != nil {
+		return err
+	}
+	// An item of an abandoned timeline never will.
+	if st.source.Failure != nil && head.Position >= st.guard.State().Shared(st.source.History) {
+		return st.failure()
+	}
+	st.wait(ctx, changed, nil)
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -33,6 +34,7 @@ type logicalStream struct {
 	*link
 	router Router
 	gate   *gates.Gate
+	guard  *guard.Guard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
 	reader *spool.FeedReader
@@ -50,7 +52,7 @@ type logicalStream struct {
 // StreamLogical sends the items from pos on until the consumer ends the stream, and
 // returns the messages that complete the command. If ctx ends it returns the cause.
 func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN) (reply []byte, err error) {
-	st := &logicalStream{link: newLink(consumer), router: router, gate: gate, pos: pos, items: newItemWriter()}
+	st := &logicalStream{link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter()}
 	if err := st.run(ctx, st.send); err != nil {
 		return nil, err
 	}
@@ -137,6 +139,14 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun
 		st.pos, st.reader = max(st.pos, st.source.Until), nil
 		return false, nil
 	}
+	if head.Position >= st.pos {
+		if safe, err := head.EndsBy(st.limit(), st.reader, view); !safe {
+			if err == nil {
+				err = st.waitAtGuard(ctx, head, view)
+			}
+			return false, err
+		}
+	}
 	verdict, err := st.admit(ctx, head, view)
 	if err != nil {
 		return false, err
@@ -155,13 +165,17 @@ func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) err
 	if err := st.announce(); err != nil {
 		return err
 	}
-	if st.source.Failure != nil {
-		failure := *st.source.Failure
-		failure.Fatal = false
-		return &failure
+	if st.source.Failure != nil && st.source.Until == protocol.MaxLSN {
+		return st.failure()
 	}
 	st.wait(ctx, view.Changed(), nil)
 	return nil
+}
+
+func (st *logicalStream) failure() error {
+	failure := *st.source.Failure
+	failure.Fatal = false
+	return &failure
 }
 
 // announce flushes, with a keepalive if that is news. This is how a consumer's position
@@ -175,7 +189,15 @@ func (st *logicalStream) announce() error {
 
 // wait returns once there may be something to do. Either channel may be nil.
 func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
+	// The guard may have let a keepalive go further.
+	var guarded <-chan struct{}
+	if st.announced < min(st.pos, st.source.Log.View().End) {
+		if guarded = st.guard.Changed(); st.sent() > st.announced {
+			return
+		}
+	}
 	select {
+	case <-guarded:
 	case <-grown:
 	case <-due:
 	case <-st.gate.Changed():
@@ -188,12 +210,12 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 }
 
 // sent is what a keepalive may say. A consumer confirms that, so it must pass no item
-// that is still to come, nor what the relay has.
+// that is still to come, nor what the relay has, nor the failover guard.
 func (st *logicalStream) sent() protocol.LSN {
 	if st.source == nil {
 		return 0
 	}
-	return min(st.pos, st.source.Log.View().End)
+	return min(st.pos, st.source.Log.View().End, st.limit())
 }
 
 func (st *logicalStream) flush() error {

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
@@ -26,11 +27,12 @@ type Sender struct {
 	wal       *spool.WAL
 	upstream  func() receiver.Status
 	backfills *semaphore.Weighted
+	guard     *guard.Guard
 }
 
 // New returns a sender for a log, which that receiver fills.
-func New(wal *spool.WAL, upstream func() receiver.Status) *Sender {
-	return &Sender{wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
+func New(wal *spool.WAL, upstream func() receiver.Status, guard *guard.Guard) *Sender {
+	return &Sender{guard: guard, wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
 }
 
 // Progress is told how a stream goes.

@@ -8,6 +8,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
 )
 
 // execute runs a command. It returns what is still to be sent before its error, if any.
@@ -70,9 +71,14 @@ func (s *session) identifySystem(ctx context.Context, text string) ([]byte, erro
 			}
 		}
 		database = textField(database.Name, s.target.Database)
+		// Feeds can be ahead of the WAL, also by a timeline.
+		if history := s.Slots.Guard.State().History; history != nil {
+			identity.Timeline = max(identity.Timeline, history.Tip())
+		}
 		for _, feed := range s.Slots.Feeds.List() {
-			_, end := feed.Range()
-			identity.Flushed = max(identity.Flushed, end)
+			if _, end := feed.Range(); feed.Record().Phase != spool.FeedSetAside {
+				identity.Flushed = max(identity.Flushed, end)
+			}
 		}
 	}
 	return result("IDENTIFY_SYSTEM",

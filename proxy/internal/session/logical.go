@@ -35,10 +35,15 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 		return err
 	}
 	s.mayOwnUpstreamSlots = s.mayOwnUpstreamSlots || command.Temporary
-	if err := s.tunnel.Forward(ctx, text); err != nil || command.Temporary {
+	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}
-	return s.Slots.NoteCreated(command.Name, s.target.Database)
+	if !command.Temporary {
+		if err := s.Slots.NoteCreated(command.Name, s.target.Database); err != nil {
+			return err
+		}
+	}
+	return s.Slots.AwaitSafe(ctx, s.target.Database)
 }
 
 func (s *session) startLogical(ctx context.Context, command protocol.StartLogical, text string) ([]byte, error) {
@@ -57,7 +62,10 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		s.tunnel.Close()
 	}
 
-	pos := lease.Begin(command.Start)
+	pos, err := lease.Begin(command.Start)
+	if err != nil {
+		return nil, err
+	}
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
 	defer log.Info("a consumer stops streaming")

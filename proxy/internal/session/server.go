@@ -62,7 +62,7 @@ type Server struct {
 // NewServer returns a server that is not serving yet.
 func NewServer(options Options) *Server {
 	return &Server{
-		Options: options, sender: sender.New(options.WAL, options.Receiver.Status),
+		Options: options, sender: sender.New(options.WAL, options.Receiver.Status, options.Slots.Guard),
 		sockets:  semaphore.NewWeighted(2*int64(options.Config.MaxConnections) + 16),
 		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
 	}

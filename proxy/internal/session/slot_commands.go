@@ -95,7 +95,7 @@ func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer 
 
 // endStream ends a stream that the relay gives up as a primary that shuts down would.
 func (s *session) endStream(reply []byte, err error) ([]byte, error) {
-	if errors.Is(err, errShutdown) || errors.Is(err, slots.ErrReleased) {
+	if errors.Is(err, errShutdown) || errors.Is(err, slots.ErrReleased) || errors.Is(err, slots.ErrForked) {
 		return nil, errors.Join(errSaidGoodbye, s.conn.Write(protocol.AppendComplete(nil, "COPY 0")))
 	}
 	return reply, err

@@ -33,32 +33,6 @@ func (r *Registry) Summary() feedback.Summary {
 // Changed has a value whenever Summary may have changed since it was last received from.
 func (r *Registry) Changed() <-chan struct{} { return r.changed }
 
-// CutBack durably moves positions past a fork back to it.
-func (r *Registry) CutBack(fork protocol.LSN) error {
-	return r.change(func() error {
-		for _, s := range r.slots {
-			if s.Logical != nil {
-				continue
-			}
-			if s.Flushed > fork {
-				r.Log.Warn("a consumer has WAL past the fork, and may not be able to follow the new timeline",
-					slotField(s.Name), zap.Stringer("flushed", s.Flushed), zap.Stringer("fork", fork))
-			}
-			s.Flushed, s.Replayed = min(s.Flushed, fork), min(s.Replayed, fork)
-		}
-		for _, s := range r.droppedLocked() {
-			if s.Logical == nil && s.Flushed > fork {
-				s.Flushed, s.Replayed = fork, min(s.Replayed, fork)
-				r.setDroppedLocked(s.Name, &s)
-			}
-		}
-		for l := range r.leases {
-			l.claim.Flushed, l.claim.Replayed = min(l.claim.Flushed, fork), min(l.claim.Replayed, fork)
-		}
-		return nil
-	})
-}
-
 // Needed returns the oldest WAL that a consumer needs now.
 func (r *Registry) Needed() feedback.Oldest[protocol.LSN] {
 	r.mu.Lock()

@@ -174,6 +174,9 @@ func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
 // retireIfUnused takes a feed as far towards its end as its use allows.
 func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
 	use, record := r.useOf(feed.ID), feed.Record()
+	if record.Phase == spool.FeedSetAside {
+		return nil
+	}
 	// Under AckDownstream the upstream keeps what a consumer lacks, and it takes a slot to do so.
 	if len(use.slots) > 0 || len(use.legs) > 0 && r.Config.Upstream.Ack == feedback.AckDownstream && feed.Healthy() ||
 		feed.Healthy() && time.Now().Before(record.KeepUntil) {
@@ -205,6 +208,9 @@ func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
 	defer r.moving.Release(1)
 	if r.Feeds.Get(feed.ID) == nil {
 		return nil
+	}
+	if feed.Record().Phase == spool.FeedSetAside {
+		return r.Feeds.Delete(feed)
 	}
 	if users := r.SlotsOf(feed.ID); len(users) > 0 {
 		return protocol.Errorf(protocol.ObjectInUse, "feed %q is needed by replication slot %q", feed.Slot, users[0]).

@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
@@ -16,6 +17,8 @@ type Queue struct {
 	*gates.Gate
 	registry *Registry
 	id       spool.GateID
+	// aside is set in place of a slot, for a feed that was set aside.
+	aside *feeds.Feed
 }
 
 func (r *Registry) gateOf(s spool.Slot) *gates.Gate { return r.gates.Get(s.Logical.Gate, s.Name) }
@@ -28,6 +31,11 @@ func (r *Registry) queueOf(s spool.Slot) *Queue {
 func (r *Registry) Queue(name protocol.SlotName) (*Queue, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	for _, feed := range r.Feeds.List() {
+		if feed.Slot == name && feed.Record().Phase == spool.FeedSetAside {
+			return &Queue{Gate: r.gates.Blank(name), registry: r, aside: feed}, nil
+		}
+	}
 	tunnelled := false
 	for l := range r.leases {
 		tunnelled = tunnelled || l.tunnelled == name && l.logical
@@ -49,6 +57,9 @@ func (r *Registry) Queue(name protocol.SlotName) (*Queue, error) {
 		return r.queueOf(s.Slot), nil
 	}
 }
+
+// SetAside reports whether the queue is a feed's that was set aside. That can only be read.
+func (q *Queue) SetAside() bool { return q.aside != nil }
 
 func (q *Queue) slotLocked() (*slot, error) {
 	switch s := q.registry.slots[q.Slot]; {
@@ -73,6 +84,10 @@ type Span struct {
 
 // Span fails if the slot has no items.
 func (q *Queue) Span() (Span, error) {
+	if q.SetAside() {
+		start, end := q.aside.Range()
+		return Span{Start: start, End: end}, nil
+	}
 	r := q.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -100,6 +115,9 @@ func (r *Registry) rangeOf(s spool.Slot) (start, end protocol.LSN) {
 
 // Locate is a queue.Locator.
 func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
+	if q.SetAside() {
+		return wholeFeed(q.aside)(pos)
+	}
 	r := q.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -219,4 +237,14 @@ func (r *Registry) gateNamesLocked() map[spool.GateID]protocol.SlotName {
 		add(s.Slot)
 	}
 	return names
+}
+
+// wholeFeed locates a feed's items, for no slot.
+func wholeFeed(feed *feeds.Feed) queue.Locator {
+	return func(protocol.LSN) (*queue.Source, error) {
+		if log := feed.Log(); log != nil {
+			return queue.NewSource(feed.Record(), log, protocol.MaxLSN, feed.Key, protocol.Published{}), nil
+		}
+		return nil, errors.New("the feed ended while it was being read")
+	}
 }

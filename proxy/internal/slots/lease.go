@@ -106,7 +106,7 @@ func (l *Lease) acquireLocked(name protocol.SlotName) error {
 		return invalidated(name)
 	default:
 		l.slot, l.claim.Holder = s, string(name)
-		s.lease, s.InactiveSince, s.retryAt = l, time.Time{}, time.Time{}
+		s.lease, s.InactiveSince, s.retryAt, s.Promoted = l, time.Time{}, time.Time{}, false
 	}
 	r.leases[l] = struct{}{}
 	return nil
@@ -145,15 +145,25 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 	}
 	return l.update(func(claim *feedback.Claim) {
 		if l.lastReply = time.Now(); l.logical {
+			if l.slot != nil && l.slot.Logical.Fork.Set() { // It may still name a position of the old timeline.
+				sent := protocol.LSN(l.sent.Load())
+				status.Flush, status.Apply = min(status.Flush, sent), min(status.Apply, sent)
+			}
 			l.status, claim.Flushed, claim.Replayed = status, max(claim.Flushed, status.Flush), status.Apply
 			return
 		}
 		// Past its timeline's end a consumer has other WAL than the spool, at the same positions.
-		_, next, _ := l.registry.Spool.WAL().View().History().Find(l.timeline)
+		history := l.registry.Spool.WAL().View().History()
+		_, next, _ := history.Find(l.timeline)
 		status.Flush, status.Apply = min(status.Flush, next.Begin), min(status.Apply, next.Begin)
 		l.status, claim.Replayed = status, status.Apply
 		if status.Flush != 0 {
 			claim.Flushed = status.Flush
+		}
+		if s := l.slot; s != nil {
+			if l.registry.Guard.Report(s.Name, history.Tip(), status.Flush); status.Flush > s.PastFork {
+				s.PastFork = 0
+			}
 		}
 	})
 }
@@ -203,9 +213,14 @@ func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 func (l *Lease) evictLocked() {
 	l.registry.Log.Warn("ending the stream that is furthest behind, to keep the spool within spool.max_size",
 		zap.Stringer("consumer", l.client))
-	l.evicted, l.claim = true, feedback.Claim{}
-	l.client.Terminate(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached spool.max_size").
+	l.endLocked(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached spool.max_size").
 		WithDetail("This consumer is the furthest behind."))
+}
+
+// endLocked ends a stream, whose reports no longer count.
+func (l *Lease) endLocked(cause error) {
+	l.evicted, l.claim = true, feedback.Claim{}
+	l.client.Terminate(cause)
 }
 
 // Close ends the stream's use of its slot.

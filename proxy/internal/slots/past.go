@@ -122,7 +122,12 @@ func (r *Registry) Rewind(ctx context.Context, actor audit.Actor, name protocol.
 		}
 		r.recordLocked(actor.Entry(name, audit.Rewind, "rewound the slot from %s to %s", max(s.Flushed, s.Replayed), pos))
 		if s.Flushed, s.Replayed = pos, 0; s.Logical != nil {
-			r.rerouteLocked(s, func(next *spool.Subscription) { next.Restored, next.Rewound = 0, pos })
+			r.rerouteLocked(s, func(next *spool.Subscription) {
+				if next.Restored, next.Rewound = 0, pos; next.Fork.Set() {
+					// The operator vouches for the consumer, whose own position is still checked.
+					next.Fork = feedback.Fork{Cut: next.Fork.Cut, Cleared: next.Fork.Cleared}
+				}
+			})
 		}
 		return nil
 	}))

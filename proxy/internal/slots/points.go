@@ -3,7 +3,6 @@ package slots
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sort"
 	"strings"
@@ -70,12 +69,7 @@ func (r *Registry) placeOnFeed(ctx context.Context, database string, publication
 	var refusal error
 	for _, feed := range candidates {
 		start, end := feed.Range()
-		pos, err := feedPosition(ctx, func(protocol.LSN) (*queue.Source, error) {
-			if log := feed.Log(); log != nil {
-				return queue.NewSource(feed.Record(), log, protocol.MaxLSN, feed.Key, protocol.Published{}), nil
-			}
-			return nil, errors.New("the feed ended while it was being read")
-		}, start, end, at)
+		pos, err := feedPosition(ctx, wholeFeed(feed), start, end, at)
 		if err == nil {
 			return &spool.Subscription{Database: database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
 		}

@@ -23,6 +23,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -39,6 +40,7 @@ type Options struct {
 	Dialer *upstream.Dialer
 	Spool  *spool.Spool
 	Feeds  *feeds.Set
+	Guard  *guard.Guard
 	Log    *zap.Logger
 }
 
@@ -142,7 +144,7 @@ func (r *Registry) Maintain(ctx context.Context) error {
 			r.forgetDropped(func(s spool.DroppedSlot) bool {
 				return now.After(r.ForgetAt(s)) || s.Logical != nil && r.Feeds.Get(s.Logical.Feed) == nil
 			})
-			if err := cmp.Or(r.Store(), r.sweepGates()); err != nil {
+			if err := cmp.Or(r.Store(), r.sweepGates(), r.Guard.Store()); err != nil {
 				return err
 			}
 		case <-ctx.Done():

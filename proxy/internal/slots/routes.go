@@ -64,12 +64,12 @@ func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
 	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
 }
 
-// FeedFailed has a feed's streams look at their source again.
-func (r *Registry) FeedFailed(id feedback.FeedID) {
+// FeedChanged has a feed's streams look at their source again.
+func (r *Registry) FeedChanged(id feedback.FeedID) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for l := range r.leases {
-		if l.reading == id {
+		if l.reading == id || l.slot != nil && fed(l.slot.Slot) && l.slot.Logical.Feed == id {
 			signal(l.rerouted)
 		}
 	}
@@ -119,10 +119,15 @@ func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 }
 
 // Begin returns where a logical stream starts that asks for pos.
-func (l *Lease) Begin(pos protocol.LSN) protocol.LSN {
+func (l *Lease) Begin(pos protocol.LSN) (protocol.LSN, error) {
 	r := l.registry
 	r.mu.Lock()
 	s := l.slot
+	pos, err := l.resumeLocked(pos)
+	if err != nil {
+		r.mu.Unlock()
+		return 0, err
+	}
 	rewound := s.Logical.Rewound
 	pos = max(cmp.Or(pos, s.Logical.Restored), s.Flushed)
 	s.Replayed = min(s.Replayed, pos) // A consumer that crashed has lost what it had not flushed.
@@ -135,7 +140,7 @@ func (l *Lease) Begin(pos protocol.LSN) protocol.LSN {
 	}
 	r.mu.Unlock()
 	l.gate.Begin(pos)
-	return pos
+	return pos, nil
 }
 
 // Gate returns a logical stream's.
@@ -161,8 +166,6 @@ func (r *Registry) sourceLocked(s *slot, pos protocol.LSN, wants spool.FeedKey) 
 	leg := s.Logical.At(pos)
 	feed := r.Feeds.Get(leg.Feed)
 	source := queue.NewSource(feed.Record(), feed.Log(), leg.Until, wants, s.Logical.Published)
-	if leg.Until == protocol.MaxLSN {
-		source.Failure = feed.Status().Failure
-	}
+	source.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
 	return source
 }

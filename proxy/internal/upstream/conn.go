@@ -26,6 +26,7 @@ type Conn struct {
 	server   server
 	hijacked *pgconn.HijackedConn
 	unbind   func()
+	promoted bool
 }
 
 func newConn(ctx context.Context, dialer *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
@@ -44,6 +45,9 @@ func (c *Conn) Close() {
 
 // Parameters returns the ParameterStatus values from the start of the session.
 func (c *Conn) Parameters() map[string]string { return c.hijacked.ParameterStatuses }
+
+// Standby reports whether the server was in recovery at the end of the last command.
+func (c *Conn) Standby() bool { return c.Parameters()["in_hot_standby"] == "on" && !c.promoted }
 
 // PID returns the process ID of the upstream's session.
 func (c *Conn) PID() uint32 { return c.hijacked.PID }
@@ -123,6 +127,8 @@ func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 			rows = append(rows, result)
 		case protocol.MsgErrorResponse:
 			err = protocol.ParseError(m.Body)
+		case protocol.MsgParameterStatus:
+			c.promoted = c.promoted || string(m.Body) == "in_hot_standby\x00off\x00"
 		case protocol.MsgCopyBothResponse:
 			return nil, true, nil
 		case protocol.MsgReadyForQuery:

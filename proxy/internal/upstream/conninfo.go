@@ -21,7 +21,26 @@ import (
 // parseConninfo reads a connection string as libpq does for a replication client.
 // pgconn does most of that. It takes the keywords that it does not know for server
 // settings, though, and among them are some that pg_basebackup -R writes.
-func parseConninfo(conninfo string) (*pgconn.Config, error) {
+//
+// wantsPrimary says that target_session_attrs is left out, or asks for a primary.
+func parseConninfo(conninfo string) (config *pgconn.Config, wantsPrimary bool, err error) {
+	if config, err = parseForReplication(conninfo); err != nil {
+		return nil, false, err
+	}
+	check := config.ValidateConnect
+	config.ValidateConnect = validateWithoutSQL(check)
+	return config, check == nil && !wantsAny.MatchString(conninfo) && os.Getenv("PGTARGETSESSIONATTRS") != "any" ||
+		sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsPrimary) || sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsReadWrite), nil
+}
+
+// wantsAny is for pgconn, which does not tell that from no setting.
+var wantsAny = regexp.MustCompile(`target_session_attrs\s*=\s*'?any\b`)
+
+func sameCheck(a, b pgconn.ValidateConnectFunc) bool {
+	return reflect.ValueOf(a).Pointer() == reflect.ValueOf(b).Pointer()
+}
+
+func parseForReplication(conninfo string) (*pgconn.Config, error) {
 	config, err := pgconn.ParseConfig(conninfo)
 	if err != nil {
 		return nil, withoutSecrets(err)
@@ -50,7 +69,6 @@ func parseConninfo(conninfo string) (*pgconn.Config, error) {
 		}
 	}
 	maps.DeleteFunc(config.RuntimeParams, func(keyword, _ string) bool { return keyword != "options" })
-	config.ValidateConnect = validateWithoutSQL(config.ValidateConnect)
 	return config, nil
 }
 
@@ -133,9 +151,7 @@ func applyKeyword(config *pgconn.Config, keyword, value string) error {
 // validateWithoutSQL replaces pgconn's checks for target_session_attrs. They run
 // SQL, which a physical connection rejects; libpq goes by the reported parameters.
 func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
-	is := func(other pgconn.ValidateConnectFunc) bool {
-		return reflect.ValueOf(check).Pointer() == reflect.ValueOf(other).Pointer()
-	}
+	is := func(other pgconn.ValidateConnectFunc) bool { return sameCheck(check, other) }
 	return func(_ context.Context, conn *pgconn.PgConn) error {
 		standby := conn.ParameterStatus("in_hot_standby") == "on"
 		readOnly := standby || conn.ParameterStatus("default_transaction_read_only") == "on"
@@ -143,7 +159,7 @@ func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnect
 			is(pgconn.ValidateConnectTargetSessionAttrsStandby) && !standby ||
 			is(pgconn.ValidateConnectTargetSessionAttrsReadWrite) && readOnly ||
 			is(pgconn.ValidateConnectTargetSessionAttrsReadOnly) && !readOnly {
-			return errors.New("server does not match target_session_attrs")
+			return errors.New("server does not match target_session_attrs, which for a list of hosts is primary")
 		}
 		return nil
 	}

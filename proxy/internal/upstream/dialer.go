@@ -32,6 +32,9 @@ const (
 	ForControl  Purpose = "_control"
 	ForGuard    Purpose = "_guard"
 	ForLogin    Purpose = "_login"
+	ForMirror   Purpose = "_mirror"
+	ForSlotSync Purpose = "_slotsync"
+	ForSurvey   Purpose = "_survey"
 	ForTunnel   Purpose = "_tunnel"
 )
 
@@ -63,12 +66,14 @@ type Dialer struct {
 	name   protocol.SlotName
 	anchor *anchor
 	target Target
+	// follows says that it connects only to the primary among its hosts.
+	follows bool
 }
 
 // NewDialer reads a libpq connection string, with the PG* variables and the
 // password file. name is the relay's.
 func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
-	config, err := parseConninfo(conninfo)
+	config, wantsPrimary, err := parseConninfo(conninfo)
 	if err != nil {
 		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).
 			WithHint("Write it as 'host=db1 port=5432 user=replicator' or as postgresql://replicator@db1:5432.")
@@ -76,7 +81,11 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = defaultConnectTimeout
 	}
-	return &Dialer{config: config, name: name, anchor: new(anchor), target: Target{Mode: Physical}}, nil
+	d := &Dialer{config: config, name: name, anchor: new(anchor), target: Target{Mode: Physical}}
+	if d.follows = wantsPrimary && len(d.Hosts()) > 1; d.follows {
+		config.ValidateConnect = validateWithoutSQL(pgconn.ValidateConnectTargetSessionAttrsPrimary)
+	}
+	return d, nil
 }
 
 // Name returns the relay's name, which is also that of its upstream slot.
@@ -84,6 +93,9 @@ func (d *Dialer) Name() protocol.SlotName { return d.name }
 
 // Role returns the role that the dialer logs in as.
 func (d *Dialer) Role() string { return d.config.User }
+
+// Database returns the one that the connection string names, if any.
+func (d *Dialer) Database() string { return d.config.Database }
 
 // Password returns the role's password, or "" if none is known.
 func (d *Dialer) Password() string { return d.config.Password }
@@ -100,7 +112,9 @@ func (d *Dialer) As(role, password string) *Dialer {
 	config := d.config.Copy()
 	config.User, config.Password, config.SSLCertMode = role, password, "disable"
 	clear(config.RuntimeParams)
-	return &Dialer{config: config, name: d.name, anchor: d.anchor, target: d.target}
+	other := *d
+	other.config = config
+	return &other
 }
 
 // To returns a dialer for another kind of session. A new one is for physical replication.
@@ -131,7 +145,7 @@ func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	if d.Owns(d.name + protocol.SlotName(purpose)) {
 		bufferSize = 1 << 20
 	}
-	if purpose == ForControl && d.target.Mode != Physical {
+	if (purpose == ForControl || purpose == ForSlotSync) && d.target.Mode != Physical {
 		// Or whoever can write to a schema in the path could have code run as the relay's role.
 		target := d.target
 		target.Settings = map[string]string{}

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -20,7 +21,38 @@ type server struct {
 
 // anchor is the server that the relay streams from, if it does. Every other
 // connection goes there too: a guard or a slot on another host would protect nothing.
-type anchor = atomic.Pointer[server]
+type anchor struct {
+	atomic.Pointer[server]
+	// chosen stands in between streams, for a dialer that follows the primary.
+	chosen atomic.Pointer[server]
+}
+
+// Follows reports whether the relay is to find the primary among several hosts.
+func (d *Dialer) Follows() bool { return d.follows }
+
+// Hosts returns a dialer for each host, whatever its role.
+func (d *Dialer) Hosts() (hosts []*Dialer) {
+	for _, attempt := range attempts(d.config) {
+		host := &Dialer{config: server{host: attempt.Host, port: attempt.Port}.only(d.config), name: d.name, anchor: new(anchor), target: d.target}
+		if host.config.ValidateConnect = nil; !slices.ContainsFunc(hosts, func(other *Dialer) bool { return other.Address() == host.Address() }) {
+			hosts = append(hosts, host)
+		}
+	}
+	return hosts
+}
+
+// Choose leads all connections to one of Hosts, and reports whether that is a change.
+func (d *Dialer) Choose(host *Dialer) (changed bool) {
+	chosen := server{host: host.config.Host, port: host.config.Port}
+	before := d.anchor.chosen.Swap(&chosen)
+	return before == nil || *before != chosen
+}
+
+// Address returns the host and port that the connection was made to, as the connection string has them.
+func (c *Conn) Address() string {
+	_, address := pgconn.NetworkAddress(c.server.host, c.server.port)
+	return address
+}
 
 // attempts lists a config's hosts, each with and without TLS as sslmode has it.
 func attempts(config *pgconn.Config) []*pgconn.FallbackConfig {
@@ -33,7 +65,7 @@ func (d *Dialer) loginAnywhere(ctx context.Context, config *pgconn.Config) (hija
 	for _, attempt := range attempts(config) {
 		servers = append(servers, server{host: attempt.Host, port: attempt.Port})
 	}
-	if anchored := d.anchor.Load(); anchored != nil {
+	if anchored := cmp.Or(d.anchor.Load(), d.anchor.chosen.Load()); anchored != nil {
 		servers = []server{*anchored}
 	}
 	for _, reached = range slices.Compact(servers) {

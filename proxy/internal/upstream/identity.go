@@ -83,6 +83,9 @@ func (c *Conn) Show(name string) (string, error) {
 // SynchronizedSlotsSetting names the physical slots that logical failover slots wait for.
 const SynchronizedSlotsSetting = "synchronized_standby_slots"
 
+// OwnSlotSetting names the slot that a server uses when it is a standby.
+const OwnSlotSetting = "primary_slot_name"
+
 // HasSynchronizedSlots reports whether the upstream knows SynchronizedSlotsSetting.
 func (c *Conn) HasSynchronizedSlots() bool { return c.MajorVersion() >= 17 }
 

@@ -110,11 +110,20 @@ func (c *Conn) AdvanceLogicalSlot(ctx context.Context, name protocol.SlotName, p
 
 // SetFailover has standbys synchronize an inactive slot, or not, where the upstream can do that.
 func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
-	if c.MajorVersion() < 17 || c.Parameters()["in_hot_standby"] == "on" {
+	if c.MajorVersion() < 17 || c.Standby() {
 		return nil
 	}
 	_, err := c.exec(fmt.Sprintf("ALTER_REPLICATION_SLOT %s (FAILOVER %t)", name.Quoted(), on))
 	return err
+}
+
+// StartTime returns when the server was started, as a text that is good only for comparing.
+func (c *Conn) StartTime() (string, error) {
+	result, err := c.queryRow("SELECT pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::pg_catalog.numeric(20, 6)", 1)
+	if err != nil {
+		return "", err
+	}
+	return result[0], nil
 }
 
 // Running reports whether a transaction has written and not ended. A standby knows of none.

@@ -1,0 +1,96 @@
+package feeds
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// maxSetAside is how many set-aside feeds are kept. The oldest makes room.
+const maxSetAside = 8
+
+// follow moves the feed to a newer history. What it has past the fork becomes a feed of its
+// own. The cut is recorded first and the history last, so that a crash repeats the steps between.
+//
+// If the feed came from that very server while it was promoted, all that it has is on the new history.
+func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer bool) error {
+	record := f.Record()
+	start, end := f.Range()
+	fork := history.Fork(record.History)
+	switch {
+	case history.Tip() <= record.History.Tip(), fork < start && !sameServer:
+		return nil // Verify names what is wrong.
+	case sameServer:
+		fork = end
+	}
+	return f.set.Claims.WhileMoving(ctx, func() (err error) {
+		cut := record.Cut
+		if fork < end && (cut.At == 0 || fork < cut.At) {
+			lost, err := f.Log().FirstItem(fork)
+			if err != nil {
+				return err
+			}
+			cut = feedback.Fork{Cut: cut}.With(feedback.Cut{At: fork, End: end, Lost: lost}, 0, 0).Cut
+			if err := f.store(func(r *spool.Feed) { r.Cut = cut }); err != nil {
+				return err
+			}
+		}
+		if cut.At != 0 {
+			if err := f.setAside(cut); err != nil {
+				return err
+			}
+			if err := f.Log().Cut(cut.At); err != nil {
+				return err
+			}
+		}
+		if err := f.set.Claims.CutFeed(ctx, f.ID, cut); err != nil {
+			return err
+		}
+		f.update(func(s *Status) { s.Acknowledged = min(s.Acknowledged, f.Log().View().End) })
+		defer f.set.Claims.FeedChanged(f.ID)
+		return f.store(func(r *spool.Feed) { r.History, r.Cut = history, feedback.Cut{} })
+	})
+}
+
+// setAside keeps the items past a cut for an operator: they may be the only copy of acknowledged commits.
+func (f *Feed) setAside(cut feedback.Cut) error {
+	s := f.set
+	if _, end := f.Range(); cut.Lost >= end {
+		return nil
+	}
+	if kept := slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != spool.FeedSetAside }); len(kept) >= maxSetAside {
+		kept[0].logger.Warn("deleting the oldest feed that was set aside, to make room")
+		if err := s.Delete(kept[0]); err != nil {
+			return err
+		}
+	}
+	id, err := s.Spool.Catalog().NextFeedID()
+	if err != nil {
+		return err
+	}
+	// Until it is whole it is a retired feed, which a crash leaves to be deleted.
+	from := f.Record()
+	record := spool.Feed{ID: id, Key: from.Key, Phase: spool.FeedRetired, SystemID: from.SystemID, History: from.History, Encoding: from.Encoding}
+	if err := s.Spool.Catalog().AddFeed(record); err != nil {
+		return err
+	}
+	aside := s.add(record)
+	record.Begin = cut.At
+	log, err := s.Spool.CreateFeedLog(record)
+	if err != nil {
+		return err
+	}
+	if err := f.Log().CopyTo(log); err != nil {
+		return errors.Join(err, log.Close())
+	}
+	aside.log.Store(log)
+	f.logger.Warn("the new primary lacks transactions that the feed had; they are set aside, and walrelay queue list shows them",
+		zap.String("set_aside_as", string(aside.Slot)), zap.Stringer("fork", cut.At))
+	return aside.store(func(r *spool.Feed) { r.Phase, r.Begin = spool.FeedSetAside, cut.At })
+}
