@@ -11,7 +11,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build demo test test-all test-ecosystem bench lint clean
+.PHONY: build demo test test-all test-failover test-ecosystem bench lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -30,6 +30,10 @@ test:
 
 test-all:
 	$(MAKE) test PG="14 15 16 17 18"
+
+test-failover:
+	WALRELAY_TEST_FAILOVERS=20 WALRELAY_TEST_PG=$(firstword $(PG)) \
+		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestFailoversUnderLoad -v ./integration
 
 # Needs the package postgresql-15-wal2json.
 test-ecosystem:

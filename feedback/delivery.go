@@ -1,6 +1,11 @@
 package feedback
 
-import "github.com/walrelay/walrelay/protocol"
+import (
+	"cmp"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
 
 // suspectAfter is how often a transaction is resent before it is pointed out.
 const suspectAfter = 3
@@ -12,6 +17,9 @@ type Delivery struct {
 	// The items before Offered have been sent at some time, if only in part.
 	Offered protocol.LSN `json:"offered,omitzero"`
 	Resent  Resent       `json:"resent,omitzero"`
+	// Streaming says that a stream is running, so that a crash can leave Offered too low. Doubt allows for that.
+	Streaming bool  `json:"streaming,omitzero"`
+	Doubt     Doubt `json:"doubt,omitzero"`
 	// The items before Passed were sent or omitted by the running stream. Without one it is zero.
 	Passed protocol.LSN `json:"-"`
 	// fresh says that the running stream has sent nothing yet.
@@ -19,16 +27,43 @@ type Delivery struct {
 }
 
 // Resent is the transaction that the latest streams all began with. A consumer starts
-// after the last one that it applied, so this is the one that it fails on.
+// after the last one that it applied, so it fails on this one. Or on a later one, if those
+// between changed nothing there.
 type Resent struct {
 	Position protocol.LSN `json:"position"`
 	XID      protocol.XID `json:"xid,omitzero"`
 	Times    int          `json:"times"`
 }
 
+// Doubt describes the items that a stream may have sent before a crash: those before both bounds.
+type Doubt struct {
+	Position protocol.LSN `json:"position"`
+	Received time.Time    `json:"received"`
+}
+
+// Recover returns the delivery after a start, given the gate as it was stored.
+func (d Delivery) Recover(g Gate, policy Policy, now time.Time) Delivery {
+	if !d.Streaming {
+		return d
+	}
+	d.Streaming, d.Doubt = false, Doubt{Position: min(cmp.Or(g.Stop.Position, protocol.MaxLSN), cmp.Or(g.Hold.Position, protocol.MaxLSN)), Received: now}
+	if d.Offered = max(d.Offered, g.Stepped); g.Paused {
+		d.Doubt = Doubt{}
+	} else if !g.Stop.CatchUp {
+		d.Doubt.Received = now.Add(-g.DelayUnder(policy))
+	}
+	return d
+}
+
+// Stored leaves out what only the running stream knows.
+func (d Delivery) Stored() Delivery {
+	d.Passed, d.fresh = 0, false
+	return d
+}
+
 // Begin notes that a stream starts at pos.
 func (d Delivery) Begin(pos protocol.LSN) Delivery {
-	d.Started, d.Passed, d.fresh = pos, pos, true
+	d.Started, d.Passed, d.fresh, d.Streaming, d.Doubt = pos, pos, true, true, Doubt{}
 	return d
 }
 
@@ -53,8 +88,8 @@ func (d Delivery) Pass(item Item, sent bool) Delivery {
 
 // End notes that the stream is over.
 func (d Delivery) End() Delivery {
-	d.Passed, d.fresh = 0, false
-	return d
+	d.Streaming = false
+	return d.Stored()
 }
 
 // Standing says how far an item has come.
@@ -65,7 +100,7 @@ const (
 	Waiting Standing = "waiting"
 	// InFlight has gone by on the running stream, and cannot be called back.
 	InFlight Standing = "in flight"
-	// SentBefore went to an earlier stream, which did not say that it had applied it.
+	// SentBefore went, or may have gone, to an earlier stream, which did not say that it had applied it.
 	SentBefore Standing = "sent"
 	// Applied lies before what the consumer has reported.
 	Applied Standing = "applied"
@@ -74,26 +109,21 @@ const (
 // Applied returns where the queue begins, given the furthest position that the consumer has reported.
 func (d Delivery) Applied(reported protocol.LSN) protocol.LSN { return max(reported, d.Started) }
 
-// Standing says how far the item at pos has come.
-func (d Delivery) Standing(pos, reported protocol.LSN) Standing {
-	switch {
+// Standing says how far an item has come.
+func (d Delivery) Standing(item Item, reported protocol.LSN) Standing {
+	switch pos := item.Position; {
 	case pos < d.Applied(reported):
 		return Applied
 	case pos < d.Passed:
 		return InFlight
-	case pos < d.Offered:
+	case pos < d.Offered, pos < d.Doubt.Position && !item.Received.After(d.Doubt.Received):
 		return SentBefore
 	}
 	return Waiting
 }
 
-// Stuck reports whether the consumer has come back for a transaction that it still lacks.
-// Then what is in flight is likely to be asked for again.
-func (d Delivery) Stuck(reported protocol.LSN) bool {
-	return d.Resent.Times > 0 && d.Resent.Position >= d.Applied(reported)
-}
-
-// Suspect reports whether Resent should be pointed out.
+// Suspect reports whether the consumer keeps coming back for a transaction that it still
+// lacks. Then what is in flight is likely to be asked for again.
 func (d Delivery) Suspect(reported protocol.LSN) bool {
-	return d.Stuck(reported) && d.Resent.Times >= suspectAfter
+	return d.Resent.Times >= suspectAfter && d.Resent.Position >= d.Applied(reported)
 }

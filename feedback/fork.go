@@ -71,7 +71,8 @@ func (g Gate) CutBack(fork protocol.LSN) Gate {
 
 // CutBack forgets what was sent past a fork.
 func (d Delivery) CutBack(fork protocol.LSN) Delivery {
-	if d.Started, d.Offered, d.Passed = min(d.Started, fork), min(d.Offered, fork), min(d.Passed, fork); d.Resent.Position >= fork {
+	d.Started, d.Offered, d.Passed, d.Doubt.Position = min(d.Started, fork), min(d.Offered, fork), min(d.Passed, fork), min(d.Doubt.Position, fork)
+	if d.Resent.Position >= fork {
 		d.Resent = Resent{}
 	}
 	return d

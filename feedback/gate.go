@@ -65,8 +65,9 @@ func (s Stop) Blocks(item Item) bool {
 type Hold struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	XID      protocol.XID `json:"xid,omitzero"`
-	// Rule is the one that matched. Without one, the item's partial skip was made under another numbering.
-	Rule Match `json:"rule,omitzero"`
+	// Rule is the one that matched. Without one, the item's skip is stale under its Numbering.
+	Rule      Match     `json:"rule,omitzero"`
+	Numbering Numbering `json:"numbering,omitzero"`
 }
 
 // Blocks reports whether an item is at or past the held one.
@@ -127,24 +128,19 @@ func (g Gate) HoldsBack(policy Policy) bool {
 // A stop point also stops before a skipped item, so that the slot stays where it is
 // until it is resumed. Hold rules come before the delay, so that they warn early.
 func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time.Time) (verdict Verdict, next Gate) {
-	misfit := skip.Partial() && skip.Numbering != item.Numbering
-	if misfit {
-		skip = Skip{}
-	}
-	stepped, approved := item.Position < g.Stepped, item.Position < g.Approved
+	stepped := item.Position < g.Stepped
 	switch {
-	case stepped:
-	case g.Paused:
+	case g.Paused && !stepped:
 		return Verdict{Action: Paused}, g
-	case g.Hold.Blocks(item):
+	case g.Hold.Blocks(item) && !stepped:
 		return Verdict{Action: Held}, g
-	case g.Stop.Blocks(item):
+	case g.Stop.Blocks(item) && !stepped:
 		g.Stop = Stop{Position: item.Position, XID: item.XID, CatchUp: g.Stop.CatchUp, Reached: true}
 		return Verdict{Action: Stopped}, g
-	case approved || skip.Whole:
-	case misfit:
-		g.Hold = Hold{Position: item.Position, XID: item.XID}
+	case skip.Stale(item.Numbering):
+		g.Hold, g.Stepped = Hold{Position: item.Position, XID: item.XID, Numbering: item.Numbering}, min(g.Stepped, item.Position)
 		return Verdict{Action: Held}, g
+	case stepped, item.Position < g.Approved, skip.Whole:
 	case len(policy.Hold) > 0 && tally == nil:
 		return Verdict{Action: NeedTally, Skip: skip}, g
 	case len(policy.Hold) > 0:
@@ -189,7 +185,10 @@ func (g Gate) Resume() (next Gate, lifted Action) {
 		g.Paused = false
 		return g, Paused
 	case g.Hold.Position != 0:
-		g.Approved, g.Hold = max(g.Approved, g.Hold.Position+1), Hold{}
+		if g.Hold.Rule != (Match{}) {
+			g.Approved = max(g.Approved, g.Hold.Position+1)
+		}
+		g.Hold = Hold{}
 		return g, Held
 	case g.Stop.Set():
 		g.Stop = Stop{}
@@ -219,8 +218,8 @@ func (g Gate) Step(item Item) Gate {
 	return g
 }
 
-// Rewind forgets what was let through, so that it meets the gate again.
+// Rewind forgets what was let through or held, so that it meets the gate again.
 func (g Gate) Rewind() Gate {
-	g.Approved, g.Stepped, g.Stop.Reached, g.Stop.CatchUp = 0, 0, false, false
+	g.Approved, g.Stepped, g.Hold, g.Stop.Reached, g.Stop.CatchUp = 0, 0, Hold{}, false, false
 	return g
 }

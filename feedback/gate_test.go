@@ -203,6 +203,10 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 
 func TestStandingOfAnItem(t *testing.T) {
 	sent := Delivery{}.Begin(20).Pass(Item{Position: 30}, true).Pass(Item{Position: 40}, false)
+	// The item at n was received after n minutes, and the relay starts again after 100.
+	crashed := func(g Gate) Delivery {
+		return Delivery{}.Begin(20).Stored().Recover(g, Policy{}, epoch.Add(100*time.Minute))
+	}
 	for _, c := range []struct {
 		delivery      Delivery
 		pos, reported protocol.LSN
@@ -210,8 +214,12 @@ func TestStandingOfAnItem(t *testing.T) {
 	}{
 		{sent, 10, 0, Applied}, {sent, 30, 31, Applied}, {sent, 30, 30, InFlight}, {sent, 40, 0, InFlight}, {sent, 50, 0, Waiting},
 		{sent.End(), 30, 0, SentBefore}, {sent.End(), 40, 0, Waiting}, {sent.End().Begin(35), 30, 0, Applied}, {sent.End().Begin(5), 10, 0, SentBefore},
+		{crashed(Gate{}), 90, 0, SentBefore}, {crashed(Gate{}), 101, 0, Waiting}, {crashed(Gate{}).Begin(20), 90, 0, Waiting},
+		{crashed(Gate{Paused: true, Stepped: 51}), 50, 0, SentBefore}, {crashed(Gate{Paused: true}), 50, 0, Waiting},
+		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 40, 0, SentBefore}, {crashed(Gate{OwnDelay: true, Delay: time.Hour}), 41, 0, Waiting},
+		{crashed(Gate{Stop: Stop{Position: 50}}), 50, 0, Waiting},
 	} {
-		if got := c.delivery.Standing(c.pos, c.reported); got != c.want {
+		if got := c.delivery.Standing(Item{Position: c.pos, Received: epoch.Add(time.Duration(c.pos) * time.Minute)}, c.reported); got != c.want {
 			t.Errorf("%+v: got %s", c, got)
 		}
 	}

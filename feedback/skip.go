@@ -28,6 +28,9 @@ func (s Skip) Partial() bool { return len(s.Tables)+len(s.Rows) > 0 }
 // Empty reports whether it leaves out nothing.
 func (s Skip) Empty() bool { return !s.Whole && !s.Partial() }
 
+// Stale reports whether it names rows or tables under another numbering. Then it holds the slot until it is replaced or removed.
+func (s Skip) Stale(now Numbering) bool { return s.Partial() && s.Numbering != now }
+
 // Covers reports whether a change is left out.
 func (s Skip) Covers(row uint64, table protocol.RelationID) bool {
 	if !s.Partial() {

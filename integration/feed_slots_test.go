@@ -2,8 +2,6 @@ package integration
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -187,32 +185,30 @@ func TestBacklogFollowsChangedOptionsWhereItCan(t *testing.T) {
 	equal(t, "another encoding", stream("client_encoding=latin1").Read(), "ERROR 55000; ready")
 }
 
-func TestFeedStopsAtAFork(t *testing.T) {
+func TestFeedFailsOnAPromotedServerThatLacksItsSlot(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("wal_keep_size = 1GB")
 	publisher.Exec("CREATE PUBLICATION q FOR TABLE t")
-	link := w.Link(publisher)
+	link, heir := w.Link(publisher), w.Standby(publisher, "")
 	relay := w.NewRelay(link, "--upstream-physical", "false")
 	relay.Start()
 	takenOver(w, publisher, relay, "s")
-	// A copy of the stopped publisher has the feed's slot, and then takes another course.
-	publisher.Stop()
-	dir := w.Path("heir")
-	w.CopyDir(publisher.Dir, dir)
-	w.Must(os.WriteFile(filepath.Join(dir, "standby.signal"), nil, 0o666))
-	publisher.Start()
-	relay.AwaitFed(publisher.Insert(2))
-	heir := w.ServerIn(dir)
+	publisher.Insert(2)
+	heir.AwaitEqual(publisher)
+	heir.Detach()
+	relay.AwaitFed(publisher.Insert(1))
 	heir.Promote()
 	heir.Insert(1000)
 
 	link.Switch(heir)
 
+	relay.Await("the feed has failed", func(s admin.Status) bool { return s.Feeds[0].State == "failed" })
 	c := w.ConnectLogical(relay).StartChanges("s", 0)
 	equal(t, "the stream", c.Read()+" "+c.Kinds(), "ERROR 55000; ready BRIIC")
-	contains(t, c.Error.Message, "forked at")
+	contains(t, c.Error.Message, "does not exist")
 	equal(t, "another key", c.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"), "ERROR 55000; ready")
-	contains(t, relay.Try("slot", "release", "s").Stderr, "forked at")
+	contains(t, relay.Try("slot", "release", "s").Stderr, "does not exist")
+	heir.Expect(slotNames, "")
 }
 
 func TestFeedErrorComesAfterTheSpoolAndSparesOthers(t *testing.T) {

@@ -112,6 +112,11 @@ func TestRestoreADroppedSubscription(t *testing.T) {
 	h.insert(5)
 	h.subscriber.Await(rowIDs, "1,3,4,5")
 	contains(t, relay.Refused("slot", "restore", "s"), "already exists")
+	h.subscriber.Exec("DROP SUBSCRIPTION s")
+	contains(t, relay.Refused("slot", "restore", "s"), "2 slots named", "--at")
+	older := relay.Status().DroppedSlots[0]
+	relay.Run("slot", "restore", "s", "--at", max(older.FlushLSN, older.ReplayLSN).String())
+	equal(t, "what the older one lacks", len(relay.Queue("s")), 1)
 }
 
 // TestADroppedSlotKeepsItsBacklog drops slots whose backlog is older than spool.retain.

@@ -53,6 +53,9 @@ func TestPauseStepAndStopPoints(t *testing.T) {
 	h.Must(err)
 	contains(t, relay.Refused("queue", "skip", "s", "--xid", running), "has not committed yet")
 	relay.Run("queue", "stop-before", "s", "--xid", running)
+	nested, err := writer.Try("SAVEPOINT s; UPDATE t SET v = '' WHERE id = 8; SELECT xmin FROM t WHERE id = 8")
+	h.Must(err)
+	contains(t, relay.Refused("queue", "stop-before", "s", "--xid", nested), "subtransaction")
 	h.insert(7)
 	_, err = writer.Try("COMMIT")
 	h.Must(err)
@@ -157,6 +160,13 @@ func TestAPoisonTransactionIsPointedOutAndSkipped(t *testing.T) {
 	blocked := h.insert(5)[0]
 	h.subscriber.Await("SELECT count(*) FROM pg_locks WHERE NOT granted", "1")
 	contains(t, h.relay.Refused("queue", "skip", "s", "--xid", blocked), "may be applying it")
+	h.relay.Crash()
+	contains(t, h.relay.Try("queue", "skip", "s", "--xid", blocked, "--dry-run").Stderr, "may have been")
+	h.relay.Run("queue", "stop-before", "s", "--xid", blocked)
+	_, err = lock.Try("COMMIT")
+	h.Must(err)
+	h.relay.AwaitSlot("s", "has applied it", func(s admin.Slot) bool { return s.FlushLSN > s.Gate.Stop.CommitLSN })
+	contains(t, h.relay.Refused("queue", "stop-before", "s", "--xid", blocked, "--catch-up"), "already applied")
 }
 
 func TestHoldRules(t *testing.T) {
@@ -219,10 +229,38 @@ func TestRowNumbersDoNotOutliveTheirFeed(t *testing.T) {
 	h.relay.Run("queue", "skip", "s", "--xid", xid, "--row", "2")
 	h.subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p, q WITH (refresh = false)")
 	h.relay.Await("one feed serves both", func(s admin.Status) bool { return s.Slots[0].Feed == s.Slots[1].Feed })
+	contains(t, h.relay.Refused("queue", "step", "s"), "no longer applies")
+	lacks(t, h.relay.Run("queue", "show", "s"), "skipped")
 	h.relay.Run("slot", "resume", "s")
 
 	contains(t, h.relay.AwaitGate("s", "held", xid).Gate.Hold.Cause, "no longer applies")
 	h.relay.Run("queue", "skip", "s", "--xid", xid, "--row", "3")
 	h.relay.Run("slot", "resume", "s")
 	h.subscriber.Await(rowIDs, "0,1")
+}
+
+func TestAHoldDuringAReleaseCanBeLifted(t *testing.T) {
+	w := newWorld(t)
+	h := hubIn(w, "--config", w.File("relay.toml", "[[slot]]\nname = 's'\nhold = [{ op = 'truncate' }]"))
+	h.subscriber.Disable("s")
+	h.relay.AwaitSlot("s", "is inactive", inactive)
+	h.insert(1)
+	xid := h.commit("TRUNCATE t")
+	advance := fmt.Sprintf("SELECT pg_replication_slot_advance('s', '%s')", h.publisher.Flushed())
+	h.publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", h.publisher.Flushed())), "t")
+	_, err := admin.NewClient(h.relay.Dir).ReleaseSlot(t.Context(), "s")
+	w.Must(err)
+	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
+	h.relay.AwaitGate("s", "held", xid)
+
+	h.subscriber.Disable("s")
+	h.relay.AwaitSlot("s", "is inactive", inactive)
+	_, err = w.Login(h.relay).Try(advance)
+	contains(t, fmt.Sprint(err), "past its pause, hold or stop point")
+	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
+	h.relay.Run("queue", "skip", "s", "--xid", xid)
+	h.relay.Run("slot", "resume", "s")
+	h.relay.Run("slot", "release", "s")
+	h.publisher.Exec("INSERT INTO t VALUES (2)")
+	h.subscriber.Await(rowIDs, "1,2")
 }

@@ -31,6 +31,7 @@ const (
 	ConfigurationLimitExceeded   SQLState = "53400"
 	ObjectNotInPrerequisiteState SQLState = "55000"
 	ObjectInUse                  SQLState = "55006"
+	LockNotAvailable             SQLState = "55P03"
 	QueryCanceled                SQLState = "57014"
 	AdminShutdown                SQLState = "57P01"
 	CannotConnectNow             SQLState = "57P03"

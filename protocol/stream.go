@@ -29,7 +29,9 @@ type XLogData struct {
 	Start LSN
 	// ServerEnd is how far the server's WAL reaches.
 	ServerEnd LSN
-	Data      []byte
+	// Time is set by ParseXLogData.
+	Time time.Time
+	Data []byte
 }
 
 // End returns the position after the message's last byte.
@@ -50,7 +52,7 @@ func (m XLogData) AppendHeaderFor(dst []byte, size int, now time.Time) []byte {
 func ParseXLogData(body []byte) (XLogData, error) {
 	if StreamKind(body) == KindXLogData {
 		if m, err := pglogrepl.ParseXLogData(body[1:]); err == nil {
-			return XLogData{Start: LSN(m.WALStart), ServerEnd: LSN(m.ServerWALEnd), Data: m.WALData}, nil
+			return XLogData{Start: LSN(m.WALStart), ServerEnd: LSN(m.ServerWALEnd), Time: m.ServerTime, Data: m.WALData}, nil
 		}
 	}
 	return XLogData{}, malformed("WAL data")

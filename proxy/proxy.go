@@ -2,10 +2,15 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/pair"
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
@@ -14,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/control"
+	"github.com/walrelay/walrelay/proxy/internal/failover"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
@@ -43,24 +49,62 @@ func (e settingsError) Unwrap() []error { return []error{e.error, ErrSettings} }
 // Run runs a relay until ctx ends, or until it must not go on. When it returns all
 // is durable, and every goroutine has ended.
 func Run(ctx context.Context, options Options) (err error) {
-	settings := options.Config
-	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, settings.Name)
-	if err == nil {
-		err = auth.CheckMethod(settings.Auth.Method, dialer)
-	}
+	first, err := checkSettings(options.Config)
 	if err != nil {
 		return settingsError{err}
 	}
-	store, err := spool.Open(settings.DataDir, spool.Options{Log: options.Log})
+	store, err := spool.Open(options.Config.DataDir, spool.Options{Log: options.Log})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
+	mirroring, err := isMirror(options.Config, store.Catalog())
+	if err != nil {
+		return err
+	}
+	if mirroring {
+		if promoted, err := runMirror(ctx, options, store, first); !promoted || err != nil {
+			return err
+		}
+	}
+	return runFirst(ctx, options, store, first)
+}
+
+// checkSettings returns a dialer for mirror.of, if that is set.
+func checkSettings(settings *config.Config) (first *upstream.Dialer, err error) {
+	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, settings.Name)
+	if err == nil {
+		err = cmp.Or(auth.CheckMethod(settings.Auth.Method, dialer), failover.CheckSettings(settings))
+	}
+	if err != nil || settings.Mirror.Of == "" {
+		return nil, err
+	}
+	return mirror.NewDialer(settings)
+}
+
+// runFirst runs a relay that serves. If it was a mirror, replaced leads to the relay that it copied.
+func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced *upstream.Dialer) (err error) {
+	settings, log := options.Config, options.Log
+	pair, err := pair.Open(settings.Mirror.WaitFor, store, log)
+	if err != nil {
+		return err
+	}
+	name, role := settings.Name, pair.Role()
+	if name == role.FormerName { // A promoted mirror has the name of the relay that it replaced.
+		record, err := store.Catalog().Upstream()
+		if name = record.Slot; err != nil {
+			return err
+		}
+	}
+	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, name)
+	if err != nil {
+		return err
+	}
 	guard, err := guard.Open(settings.Failover, store.Catalog())
 	if err != nil {
 		return err
 	}
-	set, err := feeds.Open(feeds.Options{Config: settings.Upstream, Dialer: dialer, Spool: store, Guard: guard, Log: options.Log})
+	set, err := feeds.Open(feeds.Options{Config: settings.Upstream, Dialer: dialer, Spool: store, Guard: guard, Pair: pair, Log: log})
 	if err != nil {
 		return err
 	}
@@ -69,7 +113,22 @@ func Run(ctx context.Context, options Options) (err error) {
 	if err != nil {
 		return err
 	}
+	defer func() { err = errors.Join(err, r.slots.Store(), guard.Store()) }()
+	return listen(ctx, options, name, func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
+		r.control.Listen = consumers.Addr()
+		r.start(ctx, group, consumers, operators)
+		if replaced != nil {
+			group.Go(func() error { mirror.GiveNotice(ctx, replaced, role, log); return nil })
+		}
+	})
+}
 
+// listen opens both sockets, has start add the goroutines that serve and close them, and waits for those.
+func listen(
+	ctx context.Context, options Options, name protocol.SlotName,
+	start func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener),
+) error {
+	settings := options.Config
 	consumers, err := new(net.ListenConfig).Listen(context.WithoutCancel(ctx), "tcp", settings.Listen)
 	if err != nil {
 		return fmt.Errorf("could not listen for consumers: %w", err)
@@ -78,10 +137,11 @@ func Run(ctx context.Context, options Options) (err error) {
 	if err != nil {
 		return errors.Join(fmt.Errorf("could not listen for commands: %w", err), consumers.Close())
 	}
-	r.control.Listen = consumers.Addr()
 	options.Log.Info("walrelay is listening", zap.Stringer("address", consumers.Addr()),
-		zap.String("name", string(settings.Name)), zap.String("version", options.Version))
-	return errors.Join(r.run(ctx, consumers, operators), adminsock.Remove(settings.DataDir))
+		zap.String("name", string(name)), zap.String("version", options.Version))
+	group, ctx := errgroup.WithContext(ctx)
+	start(ctx, group, consumers, operators)
+	return errors.Join(group.Wait(), adminsock.Remove(settings.DataDir))
 }
 
 type relay struct {
@@ -90,6 +150,7 @@ type relay struct {
 	receiver *receiver.Receiver
 	sessions *session.Server
 	control  *control.Server
+	failover *failover.Failover
 }
 
 func assemble(options Options, set *feeds.Set) (r relay, err error) {
@@ -98,14 +159,16 @@ func assemble(options Options, set *feeds.Set) (r relay, err error) {
 	if err != nil {
 		return r, err
 	}
-	if r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Guard: set.Guard, Log: log}); err != nil {
+	r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Guard: set.Guard, Pair: set.Pair, Log: log})
+	if err != nil {
 		return r, err
 	}
 	if r.keeper, err = retention.New(settings.Spool, store, r.slots, log); err != nil {
 		return r, err
 	}
 	r.receiver, err = receiver.New(receiver.Options{
-		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: &r.keeper.WAL, BeforeDial: logins.Prepare, Log: log,
+		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: &r.keeper.WAL, Tenure: set.Pair,
+		BeforeDial: logins.Prepare, Log: log,
 	})
 	if err != nil {
 		return r, err
@@ -114,15 +177,18 @@ func assemble(options Options, set *feeds.Set) (r relay, err error) {
 	r.sessions = session.NewServer(session.Options{
 		Config: settings.Consumer, Auth: logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log,
 	})
+	if r.failover, err = failover.New(r.slots); err != nil {
+		return r, err
+	}
 	r.control = &control.Server{
-		Name: settings.Name, Version: options.Version,
-		WAL: store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Log: log,
+		Name: dialer.Name(), Version: options.Version,
+		WAL: store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover, Log: log,
 	}
 	return r, nil
 }
 
-func (r relay) run(ctx context.Context, consumers, operators net.Listener) error {
-	group, ctx := errgroup.WithContext(ctx)
+func (r relay) start(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
+	group.Go(func() error { return r.slots.Pair.Run(ctx) })
 	r.slots.Feeds.Start(ctx)
 	// Sessions outlive the receiver, which would report their end as claims let go.
 	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
@@ -133,8 +199,8 @@ func (r relay) run(ctx context.Context, consumers, operators net.Listener) error
 	})
 	group.Go(func() error { r.sessions.Serve(serving, consumers); return nil })
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
+	group.Go(func() error { r.failover.Run(ctx); return nil })
 	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })
 	group.Go(func() error { return r.control.Serve(ctx, operators) })
-	return errors.Join(group.Wait(), r.slots.Store(), r.slots.Guard.Store())
 }

@@ -16,6 +16,10 @@ import (
 type Catalog struct {
 	db *pebble.DB
 
+	// writeMu orders writes, so that the journal has them in order.
+	writeMu sync.Mutex
+	journal journal
+
 	auditMu sync.Mutex
 	// audited is the serial of the last AuditEntry.
 	audited uint64
@@ -26,7 +30,7 @@ func openCatalog(env environment) (*Catalog, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Catalog{db: db}
+	c := &Catalog{db: db, journal: newJournal()}
 	if err := c.recoverAudit(); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
@@ -38,11 +42,27 @@ func (c *Catalog) update(fill func(*pebble.Batch) error) error {
 	batch := c.db.NewBatch()
 	err := fill(batch)
 	if err == nil {
-		err = batch.Commit(pebble.Sync)
+		err = c.commit(batch)
 	}
 	if err = errors.Join(err, batch.Close()); err != nil {
 		return fmt.Errorf("write catalog: %w", err)
 	}
+	return nil
+}
+
+func (c *Catalog) commit(batch *pebble.Batch) error {
+	// Pebble takes the bytes of a large batch away when it commits it.
+	kept := c.db.NewBatch()
+	defer func() { _ = kept.Close() }()
+	if err := kept.Apply(batch, nil); err != nil {
+		return err
+	}
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if err := batch.Commit(pebble.Sync); err != nil {
+		return err
+	}
+	c.journal.add(kept)
 	return nil
 }
 
@@ -63,7 +83,7 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 
 // record is what the catalog stores as JSON.
 type record interface {
-	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby
+	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby | Role
 }
 
 func setRecord[T record](batch *pebble.Batch, key string, r T) error {
@@ -109,7 +129,7 @@ func listRecords[T record](c *Catalog, prefix string) (records []T, err error) {
 	return records, err
 }
 
-// prefixEnd returns the first key after those with the prefix, which ends in '/'.
+// prefixEnd returns the first key after those with the prefix.
 func prefixEnd(prefix string) []byte {
 	end := []byte(prefix)
 	end[len(end)-1]++

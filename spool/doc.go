@@ -66,10 +66,11 @@
 //	history/<hex id> a timeline history file, as it came
 //	upstream         the upstream slot's name and the upstream's settings
 //	slot/<name>      a Slot
-//	dropped/<name>   a DroppedSlot
+//	dropped/<name>/<hex time> a DroppedSlot
 //	gate/<hex id>    a Gate; one that no slot refers to is garbage
 //	skip/<hex id>/<hex LSN> a feedback.Skip of that gate
 //	audit/<hex serial> an AuditEntry
+//	role             a Role
 //	guard            a feedback.Guard
 //	standby/<address> a Standby
 //	login/<role>\0<database> a Login

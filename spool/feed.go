@@ -100,8 +100,11 @@ func (s *Spool) DeleteFeed(id feedback.FeedID) error {
 	if err := s.catalog.remove(feedKey(id)); err != nil {
 		return err
 	}
-	return s.fs.RemoveAll(s.feedPath(id))
+	return s.RemoveFeedLog(id)
 }
+
+// RemoveFeedLog removes a log, if there is one, which must be closed. It leaves the record.
+func (s *Spool) RemoveFeedLog(id feedback.FeedID) error { return s.fs.RemoveAll(s.feedPath(id)) }
 
 // removeStrayFeeds finishes what a crash left of DeleteFeed.
 func (s *Spool) removeStrayFeeds() error {
@@ -175,6 +178,21 @@ func (l *FeedLog) Trim(pos protocol.LSN) error {
 		return fmt.Errorf("trim a feed's log: %w", err)
 	}
 	return nil
+}
+
+// Floor returns a position no later than pos, and near it, at which a block ends. It is zero if there is none.
+func (l *FeedLog) Floor(pos protocol.LSN) protocol.LSN {
+	view := l.View()
+	if pos >= view.End {
+		return view.End
+	}
+	for _, b := range view.recent {
+		if b.from <= pos && pos < b.end {
+			return b.from
+		}
+	}
+	b, _ := l.blockAt(pos)
+	return b.from
 }
 
 // ReceivedAt returns when the position arrived, for Start <= pos < End.

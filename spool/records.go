@@ -2,6 +2,7 @@ package spool
 
 import (
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -54,6 +55,8 @@ type Slot struct {
 	InactiveSince time.Time `json:"inactive_since,omitzero"`
 	// Invalidated says that the slot lost its WAL to spool.max_size. It claims nothing.
 	Invalidated bool `json:"invalidated,omitzero"`
+	// Mirror says that it holds WAL for a mirror of this relay.
+	Mirror bool `json:"mirror,omitzero"`
 	// Promoted says that a physical slot's standby became the primary. It claims nothing until it is used again.
 	Promoted bool `json:"promoted,omitzero"`
 	// PastFork is a fork that its standby had WAL beyond, until that streams on the new timeline.
@@ -78,6 +81,14 @@ type DroppedSlot struct {
 	DroppedAt time.Time `json:"dropped_at"`
 }
 
+// DropID tells a dropped slot from others of its name.
+type DropID string
+
+// ID returns its own.
+func (s DroppedSlot) ID() DropID {
+	return DropID(fmt.Sprintf("%s/%016x", s.Name, s.DroppedAt.UnixNano()))
+}
+
 // DroppedSlots returns every dropped slot, by name.
 func (c *Catalog) DroppedSlots() ([]DroppedSlot, error) {
 	return listRecords[DroppedSlot](c, droppedPrefix)
@@ -89,7 +100,7 @@ type SlotChanges struct {
 	Delete []protocol.SlotName
 	Put    []Slot
 	// Dropped has each dropped slot that has changed, and nil for one that is forgotten.
-	Dropped map[protocol.SlotName]*DroppedSlot
+	Dropped map[DropID]*DroppedSlot
 	Audit   []AuditEntry
 }
 
@@ -105,11 +116,11 @@ func (c *Catalog) ChangeSlots(changes SlotChanges) error {
 		for _, slot := range changes.Put {
 			err = errors.Join(err, setRecord(b, slotPrefix+string(slot.Name), slot))
 		}
-		for name, slot := range changes.Dropped {
+		for id, slot := range changes.Dropped {
 			if slot == nil {
-				err = errors.Join(err, b.Delete([]byte(droppedPrefix+name), nil))
+				err = errors.Join(err, b.Delete([]byte(droppedPrefix+id), nil))
 			} else {
-				err = errors.Join(err, setRecord(b, droppedPrefix+string(name), *slot))
+				err = errors.Join(err, setRecord(b, droppedPrefix+string(id), *slot))
 			}
 		}
 		return err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -29,12 +30,12 @@ func (a *app) auditCommand() *cobra.Command {
 			return form.print(command.OutOrStdout(), relay.Audit(command.Context(), protocol.SlotName(append(args, "")[0]), since))
 		}),
 	}
-	command.Flags().Var(one("TIME", &since, parseTime), "since", "only from then on")
+	command.Flags().Var(one("TIME", &since, parseSince), "since", "only from then on")
 	return command
 }
 
 func auditLine(e admin.AuditEntry) (string, error) {
-	line := fmt.Sprintf("%s  %s  %s: %s", e.Time.Local().Format(time.DateTime+" MST"), e.Who, e.Slot, e.What)
+	line := fmt.Sprintf("%s  %s  %s: %s", e.Time.Local().Format(time.DateTime+" MST"), e.Who, cmp.Or(e.Slot, "relay"), e.What)
 	if e.Reason != "" {
 		line += fmt.Sprintf("  (reason: %s)", e.Reason)
 	}

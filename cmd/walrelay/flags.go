@@ -1,8 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,9 +40,17 @@ func one[T any](kind string, value *T, parse func(string) (T, error)) parsedFlag
 	}}
 }
 
-// many returns a flag that may be repeated, and take lists with commas or spaces.
+const maxList = 4 << 20
+
+// many returns a flag that may be repeated, and take lists with commas or spaces. With - it reads standard input.
 func many[T any](kind string, values *[]T, parse func(string) (T, error)) parsedFlag {
 	return parsedFlag{kind: kind, set: func(text string) error {
+		if text == "-" {
+			input, err := io.ReadAll(io.LimitReader(os.Stdin, maxList+1))
+			if text = string(input); err != nil || len(input) > maxList {
+				return cmp.Or(err, fmt.Errorf("the list is longer than %d MB", maxList>>20))
+			}
+		}
 		items := strings.Fields(strings.ReplaceAll(text, ",", " "))
 		if len(items) == 0 {
 			return errors.New("it is empty")
@@ -57,6 +68,15 @@ func many[T any](kind string, values *[]T, parse func(string) (T, error)) parsed
 
 func parseTime(text string) (time.Time, error)    { return admin.ParseTime(text, time.Now()) }
 func parsePoint(text string) (admin.Point, error) { return admin.ParsePoint(text, time.Now()) }
+
+// parseSince catches a clock time that was meant as last night's.
+func parseSince(text string) (time.Time, error) {
+	t, err := parseTime(text)
+	if err == nil && t.After(time.Now()) {
+		return t, fmt.Errorf("%s is in the future; add the date", admin.Point{Time: t})
+	}
+	return t, err
+}
 
 func parseLSN(text string) (protocol.LSN, error) {
 	lsn, err := protocol.ParseLSN(text)
@@ -95,8 +115,8 @@ func selectorFlags(command *cobra.Command, s *admin.Selector, several bool) {
 	flags := command.Flags()
 	flags.Var(one("TIME", &s.Time, parseTime), "time", "the first transaction that committed then or later")
 	if several {
-		flags.Var(many("ID", &s.XIDs, parseXID), "xid", "the transactions with these IDs; may be a list, and be repeated")
-		flags.Var(many("LSN", &s.LSNs, parseLSN), "lsn", "the transactions with these commit LSNs; may be a list, and be repeated")
+		flags.Var(many("ID", &s.XIDs, parseXID), "xid", "the transactions with these IDs; may be repeated, a list, or - for standard input")
+		flags.Var(many("LSN", &s.LSNs, parseLSN), "lsn", "the transactions with these commit LSNs; may be repeated, a list, or - for standard input")
 		flags.Var(one("LSN", &s.Through, parseLSN), "through", "after one transaction, all that follow it up to this commit LSN")
 		return
 	}

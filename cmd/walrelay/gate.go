@@ -24,7 +24,8 @@ func gateCell(slot admin.Slot) string {
 func gateNotes(slot admin.Slot) (notes []string) {
 	add := func(format string, args ...any) { notes = append(notes, fmt.Sprintf(format, args...)) }
 	if resent := slot.Resent; resent != nil {
-		add("%s has been resent %d times, so the consumer may be failing on it; see its log, and walrelay queue show %s --lsn %s",
+		add("%s has been resent %d times, so the consumer may be failing on it or one soon after; "+
+			"its log has the LSN, as \"finished at\"; see walrelay queue show %s --lsn %s",
 			resent.Ref, resent.Times, slot.Name, resent.CommitLSN)
 	}
 	gate := slot.Gate

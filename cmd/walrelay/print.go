@@ -16,7 +16,7 @@ import (
 )
 
 // show prints a command's result in the form that was asked for.
-func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | versionInfo](
+func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness | admin.Mirror | versionInfo](
 	a *app, command *cobra.Command, result T, text string,
 ) error {
 	if !a.json {

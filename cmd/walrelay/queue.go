@@ -45,7 +45,7 @@ func (a *app) queueList() *cobra.Command {
 	flags.Var(one("TABLE", &filter.Table, protocol.ParseQualifiedName), "table", "only those that change this table")
 	flags.Var(one("OP", &filter.Op, parseOp), "op", "only those with an insert, update, delete, truncate or message")
 	flags.Var(one("N", &filter.MinRows, parseCount), "min-rows", "only those with so many such rows, or with such a TRUNCATE")
-	flags.Var(one("TIME", &filter.Since, parseTime), "since", "only those that committed then or later")
+	flags.Var(one("TIME", &filter.Since, parseSince), "since", "only those that committed then or later")
 	flags.Var(one("TIME", &filter.Until, parseTime), "until", "only those that committed before then")
 	flags.BoolVar(&filter.Skipped, "skipped", false, "only those that have a skip")
 	flags.BoolVar(&filter.Applied, "applied", false, "also those that are applied, as far as the spool has them")

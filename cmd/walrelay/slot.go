@@ -68,8 +68,10 @@ func (a *app) slotCreate() *cobra.Command {
 	flags := command.Flags()
 	flags.StringVar(&slot.Database, "database", "", "the `name` of a logical slot's database")
 	flags.StringSliceVar(&slot.Publications, "publication", nil, "the `names` of all its publications; may be a list, and be repeated")
+	flags.StringVar((*string)(&slot.Feed), "feed", "", "the `name` of its feed, in place of those two")
 	flags.Var(one("LSN|TIME", &slot.At, parsePoint), "at", "where it starts (default: the spool's end)")
 	command.MarkFlagsRequiredTogether("database", "publication")
+	command.MarkFlagsMutuallyExclusive("database", "feed")
 	return a.audited(command)
 }
 
@@ -77,7 +79,8 @@ func subscribeHint(slot admin.Slot) string {
 	if slot.Database == "" {
 		return ""
 	}
-	return fmt.Sprintf("a new subscription uses it WITH (slot_name = '%s', create_slot = false, copy_data = false)\n", slot.Name)
+	return fmt.Sprintf("it is on the feed %s; a new subscription uses it WITH (slot_name = '%s', create_slot = false, copy_data = false)\n",
+		slot.Feed, slot.Name)
 }
 
 func (a *app) slotDrop() *cobra.Command {
@@ -96,13 +99,16 @@ func (a *app) slotDrop() *cobra.Command {
 }
 
 func (a *app) slotRestore() *cobra.Command {
-	return a.audited(a.slotAction("restore NAME", "Undo a drop: bring a slot back with all that has happened since",
+	var at protocol.LSN
+	command := a.slotAction("restore NAME", "Undo a drop: bring a slot back with all that has happened since",
 		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
-			return relay.RestoreSlot(command.Context(), name)
+			return relay.RestoreSlot(command.Context(), name, at)
 		},
 		func(slot admin.Slot) string {
 			return fmt.Sprintf("restored slot %s at %s\n", slot.Name, max(slot.FlushLSN, slot.ReplayLSN)) + subscribeHint(slot)
-		}))
+		})
+	command.Flags().Var(one("LSN", &at, parseLSN), "at", "which of several dropped slots of that name, by its position")
+	return a.audited(command)
 }
 
 func (a *app) slotRewind() *cobra.Command {

@@ -21,7 +21,8 @@ var noEquality = regexp.MustCompile(`^_?(json|jsonpath|xml|point|line|lseg|box|p
 // sqlScript prints a transaction as statements that make the same changes. It has no
 // control characters, and means the same whatever standard_conforming_strings says.
 func sqlScript(found admin.Found) form[admin.Row] {
-	head := "-- " + harmless(title(found.Transaction)) + "\nSET client_encoding = 'UTF8';\nBEGIN;\n"
+	head := "-- " + harmless(title(found.Transaction)) + "\nSET client_encoding = 'UTF8';\nBEGIN;\n" +
+		"-- SET LOCAL session_replication_role = replica; -- Without this, triggers and foreign keys act on these rows again.\n"
 	for _, name := range readingSettings {
 		if value, set := found.Settings[name]; set {
 			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, quoteText(value))

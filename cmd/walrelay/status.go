@@ -55,26 +55,32 @@ func statusText(s admin.Status) string {
 		[]string{"oldest LSN", held(s.Oldest.LSN, s.Oldest.LSNHolder)},
 		[]string{"oldest xmin", held(s.Oldest.Xmin, s.Oldest.XminHolder)},
 		[]string{"oldest catalog_xmin", held(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
-	parts := []string{table(rows)}
+	parts := []string{table(append(rows, failoverRows(s)...))}
 	if len(s.Feeds) > 0 {
 		parts = append(parts, feedTable(s.Feeds))
 	}
 	if parts = append(parts, slotTable(s.Slots)); len(s.DroppedSlots) > 0 {
 		parts = append(parts, droppedTable(s.DroppedSlots))
 	}
+	if len(s.Standbys) > 0 {
+		parts = append(parts, standbyTable(s.Standbys))
+	}
 	return strings.Join(append(parts, consumerTable(s.Consumers)), "\n")
 }
 
 func spoolText(s admin.Status) string {
 	spool := s.Spool
+	text := size(spool.SizeBytes) + " on disk"
+	if spool.MaxSizeBytes != 0 {
+		text += " of at most " + size(spool.MaxSizeBytes)
+	}
 	switch {
 	case spool.Timeline == 0:
 		return "empty"
 	case spool.EndLSN == 0:
-		return fmt.Sprintf("no WAL, %s on disk of at most %s", size(spool.SizeBytes), size(spool.MaxSizeBytes))
+		return "no WAL, " + text
 	}
-	text := fmt.Sprintf("%s to %s on timeline %d, %s on disk of at most %s",
-		spool.StartLSN, spool.EndLSN, spool.Timeline, size(spool.SizeBytes), size(spool.MaxSizeBytes))
+	text = fmt.Sprintf("%s to %s on timeline %d, %s", spool.StartLSN, spool.EndLSN, spool.Timeline, text)
 	if behind := s.Upstream.EndLSN.Since(spool.EndLSN); behind > 0 {
 		text += fmt.Sprintf(", %s behind the upstream", size(behind))
 	}
@@ -111,7 +117,9 @@ func slotTable(slots []admin.Slot) string {
 		if slot.Temporary {
 			state = "temporary"
 		}
-		if !slot.Active {
+		if slot.State == admin.Mirrored {
+			active = "-"
+		} else if !slot.Active {
 			active = "not for " + age(slot.InactiveSince)
 		}
 		cells := []string{string(slot.Name), cmp.Or(string(slot.Feed), slot.Type), state, active, gateCell(slot)}
@@ -129,11 +137,11 @@ func droppedTable(slots []admin.Slot) string {
 	if len(slots) == 0 {
 		return "no dropped slots\n"
 	}
-	rows := [][]string{{"DROPPED SLOT", "SOURCE", "DROPPED", "KEPT UNTIL", "FLUSHED"}}
+	rows := [][]string{{"DROPPED SLOT", "SOURCE", "DROPPED", "KEPT UNTIL", "POSITION"}}
 	for _, slot := range slots {
 		rows = append(rows, []string{
 			string(slot.Name), cmp.Or(string(slot.Feed), slot.Type),
-			slot.DroppedAt.Local().Format(time.DateTime), slot.KeptUntil.Local().Format(time.DateTime), orDash(slot.FlushLSN),
+			slot.DroppedAt.Local().Format(time.DateTime), slot.KeptUntil.Local().Format(time.DateTime), orDash(max(slot.FlushLSN, slot.ReplayLSN)),
 		})
 	}
 	return table(rows)

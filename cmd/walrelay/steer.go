@@ -144,17 +144,12 @@ func (a *app) queueStopBefore() *cobra.Command {
 func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (admin.Slot, error) {
 	ctx, name := command.Context(), slot.Name
 	var target protocol.LSN
+	if slot.Gate != nil && slot.Gate.Stop != nil {
+		target = slot.Gate.Stop.CommitLSN
+	}
 	for told := false; ; {
-		gate := slot.Gate
-		if gate == nil || gate.Stop == nil || target != 0 && gate.Stop.CommitLSN != target {
-			return slot, errors.New("the stop point was lifted or moved before the consumer reached it")
-		}
-		if target = gate.Stop.CommitLSN; max(slot.FlushLSN, slot.ReplayLSN) >= target {
-			return slot, nil
-		}
-		if gate.Paused || gate.Hold != nil && gate.Hold.CommitLSN < target || slot.Resent != nil && slot.Resent.CommitLSN < target {
-			return slot, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot cannot reach its stop point yet").
-				WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
+		if arrived, err := atStop(slot, target); arrived || err != nil {
+			return slot, err
 		}
 		if !slot.Active && !told {
 			told = true
@@ -176,4 +171,20 @@ func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (ad
 		}
 		return slot, fmt.Errorf("the slot %q was dropped", name)
 	}
+}
+
+// atStop reports whether a consumer stands at its stop point, which is at target. It fails if that will not come by itself.
+func atStop(slot admin.Slot, target protocol.LSN) (bool, error) {
+	switch gate, applied := slot.Gate, max(slot.FlushLSN, slot.ReplayLSN); {
+	case gate == nil || gate.Stop == nil || gate.Stop.CommitLSN != target:
+		return false, errors.New("the stop point was lifted or moved before the consumer reached it")
+	case applied > target:
+		return false, fmt.Errorf("the consumer has applied %s, which it had got before the stop point was set", gate.Stop)
+	case applied == target && (gate.Stop.Reached || gate.Hold != nil && gate.Hold.CommitLSN == target):
+		return true, nil
+	case gate.Paused, gate.Hold != nil && gate.Hold.CommitLSN < target, slot.Resent != nil && slot.Resent.CommitLSN < target:
+		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot cannot reach its stop point yet").
+			WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
+	}
+	return false, nil
 }

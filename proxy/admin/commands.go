@@ -19,7 +19,9 @@ type NewSlot struct {
 	// Database and Publications make it logical. The relay must have a feed of them.
 	Database     string   `json:"database,omitempty"`
 	Publications []string `json:"publications,omitempty"`
-	At           Point    `json:"at,omitzero"`
+	// Feed makes it logical too, and chooses among feeds that differ only in their options.
+	Feed protocol.SlotName `json:"feed,omitempty"`
+	At   Point             `json:"at,omitzero"`
 }
 
 // CreateSlot makes a permanent slot.
@@ -37,9 +39,9 @@ func (c *Client) PurgeSlot(ctx context.Context, name protocol.SlotName) (Slot, e
 	return call[Slot](ctx, c, adminsock.DropSlotPath, name, true)
 }
 
-// RestoreSlot undoes a drop.
-func (c *Client) RestoreSlot(ctx context.Context, name protocol.SlotName) (Slot, error) {
-	return call[Slot](ctx, c, adminsock.RestoreSlotPath, name, adminsock.None{})
+// RestoreSlot undoes a drop. If several slots of that name were dropped, at is the position of one; otherwise it may be zero.
+func (c *Client) RestoreSlot(ctx context.Context, name protocol.SlotName, at protocol.LSN) (Slot, error) {
+	return call[Slot](ctx, c, adminsock.RestoreSlotPath, name, at)
 }
 
 // RewindSlot moves an inactive slot back.
@@ -111,4 +113,15 @@ func (c *Client) Rows(ctx context.Context, slot protocol.SlotName, rows RowsRequ
 // Audit streams the audit log, oldest first. The slot and the time may be zero. An error comes last.
 func (c *Client) Audit(ctx context.Context, slot protocol.SlotName, since time.Time) iter.Seq2[AuditEntry, error] {
 	return stream[AuditEntry](ctx, c, adminsock.AuditPath, slot, since)
+}
+
+// FailoverReady says whether a promotion now would lose anything: that of each candidate, or of the one at a host or address.
+func (c *Client) FailoverReady(ctx context.Context, candidate string) (Readiness, error) {
+	return call[Readiness](ctx, c, adminsock.ReadyPath, "", candidate)
+}
+
+// PromoteMirror has a mirror take the first relay's place, which takes a moment after it
+// returns. Without force it is refused while the first answers, or if the mirror has never caught up.
+func (c *Client) PromoteMirror(ctx context.Context, force bool) (Mirror, error) {
+	return call[Mirror](ctx, c, adminsock.PromotePath, "", force)
 }

@@ -19,6 +19,10 @@ type Status struct {
 	Feeds     []Feed     `json:"feeds"`
 	Slots     []Slot     `json:"slots"`
 	Consumers []Consumer `json:"consumers"`
+	// Guard is left out without failover.wait_for, and Mirror if the relay is in no pair.
+	Guard    *Guard    `json:"guard,omitempty"`
+	Standbys []Standby `json:"standbys"`
+	Mirror   *Mirror   `json:"mirror,omitempty"`
 	// DroppedSlots can be restored.
 	DroppedSlots []Slot `json:"dropped_slots"`
 }
@@ -26,7 +30,7 @@ type Status struct {
 // Upstream is the state of the WAL connection.
 type Upstream struct {
 	// State is connecting, streaming, paused (the spool is full) or halted (the
-	// upstream's WAL does not continue the spool's). A relay that takes no WAL is
+	// upstream's WAL does not continue the spool's, or two hosts are primaries). A relay that takes no WAL is
 	// reachable in place of streaming.
 	State   string    `json:"state"`
 	Since   time.Time `json:"since"`
@@ -94,6 +98,12 @@ const (
 	Tunnelled SlotState = "tunnelled"
 	// Invalidated is a slot that lost its WAL to spool.max_size.
 	Invalidated SlotState = "invalidated"
+	// Forked is a slot whose consumer has transactions that a promotion left behind. Its streams are refused.
+	Forked SlotState = "diverged"
+	// Promoted is a physical slot whose standby became the primary. It holds nothing until it is used again.
+	Promoted SlotState = "promoted"
+	// Mirrored is a slot on a mirror that is not promoted.
+	Mirrored SlotState = "mirrored"
 	// Dropped is a slot that can still be restored.
 	Dropped SlotState = "dropped"
 )
@@ -138,8 +148,9 @@ type Feed struct {
 	// Name is that of its upstream slot.
 	Name protocol.SlotName `json:"name"`
 	// State is creating, connecting, streaming, paused (the spool is full), failed (its
-	// consumers get Problem once they have drained it), retiring, or retired (it has no
-	// upstream slot, and is kept for slots whose key has changed).
+	// consumers get Problem once they have drained it), retiring, retired (it has no upstream
+	// slot, and is kept for slots whose key has changed), or set_aside (it has what another
+	// feed had past a fork). On a mirror, mirrored stands for the first five.
 	State string `json:"state"`
 
 	Database     string   `json:"database"`

@@ -115,6 +115,15 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"[[slot]]\nname = 'a'\nhold = [{ min_rows = -5 }]":    {":4:", "whole number"},
 		"[[slot]]\nname = 'a'\nhold = [{ table = 'order*' }]": {":4:", "invalid table name"},
 		"[[slot]]\nname = '*'\n[[slot]]\nname = 'a_*'":        {":4:", "can never apply", ":2;"},
+		"[standby]":                                           {":2:", "write [[standby]]"},
+		"[[standbys]]":                                        {":2:", "did you mean [[standby]]"},
+		"[[standby]]\nslots = ['*']":                          {":2:", "has no conninfo"},
+		"[[standby]]\nconinfo = 'password=secret'":            {":3:", `did you mean "conninfo"`},
+		"standby = [{ conninfo = 'a', slots = ['A'] }]":       {":2:", "lower-case"},
+		"failover.wait_for = ['a', 'a']":                      {"twice"},
+		"failover.wait_for = ['walrelay']":                    {"own slot"},
+		"failover = { wait_for = 'a', wait_for_any = 2 }":     {"only 1"},
+		"mirror.wait_for = 'walrelay'":                        {"this relay"},
 		"#" + strings.Repeat("x", maxFileSize):                {"larger than 1024 kB"},
 	} {
 		_, err := load(t, "data_dir = '/data'\n"+content, nil, nil)

@@ -14,6 +14,8 @@ const (
 	PausePath       = "/slot/pause"
 	ResumePath      = "/slot/resume"
 	DropFeedPath    = "/feed/drop"
+	ReadyPath       = "/failover/ready"
+	PromotePath     = "/mirror/promote"
 	FindPath        = "/queue/find"
 	StopBeforePath  = "/queue/stop-before"
 	StepPath        = "/queue/step"

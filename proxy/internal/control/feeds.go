@@ -13,19 +13,26 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-func (s *Server) feed(f *feeds.Feed) admin.Feed {
-	record, status := f.Record(), f.Status()
+func describeKey(name protocol.SlotName, key spool.FeedKey) admin.Feed {
 	feed := admin.Feed{
-		Name: f.Slot, State: string(status.State), Database: f.Key.Database, Publications: f.Key.Publications,
-		Binary: f.Key.Binary, Messages: f.Key.Messages, Origin: "any", Settings: f.Key.Settings,
-		SizeBytes: f.Size(), Slots: append([]protocol.SlotName{}, s.Slots.SlotsOf(f.ID)...),
-		Problem: cmp.Or(status.Failure, status.Problem), Warning: status.Warning,
+		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
+		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{},
 	}
-	feed.StartLSN, feed.EndLSN = f.Range()
-	if f.Key.NoOrigin {
+	if key.NoOrigin {
 		feed.Origin = "none"
 	}
+	return feed
+}
+
+func (s *Server) feed(f *feeds.Feed) admin.Feed {
+	record, status, feed := f.Record(), f.Status(), describeKey(f.Slot, f.Key)
+	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
+	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Slots.SlotsOf(f.ID)...)
+	feed.StartLSN, feed.EndLSN = f.Range()
 	switch {
+	case record.Phase == spool.FeedSetAside:
+		feed.State = string(record.Phase)
+		feed.Note = fmt.Sprintf("a promotion lost these transactions; read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
 	case record.Phase != spool.FeedReceiving:
 		feed.State, feed.Problem = string(record.Phase), status.Problem
 	case status.Failure != nil:

@@ -31,7 +31,7 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 			if !found {
 				return err
 			}
-			skip := r.Skip(head.Position)
+			skip := r.skipOf(head)
 			summary, err := scanner.Summarize(skip)
 			if err == nil && match.Matches(summary.All) {
 				listed++
@@ -59,7 +59,7 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 			seen[c.Table], t.Tables = true, append(t.Tables, c.Table)
 		}
 	}
-	switch r.delivery.Standing(head.Position, r.Reported) {
+	switch r.delivery.Standing(head.Item, r.Reported) {
 	case feedback.Applied:
 		t.State = string(feedback.Applied)
 		return t
@@ -69,10 +69,20 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 	}
 	if rule, holds := r.Policy.Holds(summary.Left); state.Hold.Position == head.Position {
 		t.Hold = gates.HoldCause(state.Hold)
+	} else if r.Skip(head.Position).Stale(head.Numbering) && skip.Empty() {
+		t.Hold = gates.HoldCause(feedback.Hold{})
 	} else if holds && head.Position >= max(state.Approved, state.Stepped) {
 		t.Hold = gates.HoldCause(feedback.Hold{Rule: rule})
 	}
 	return t
+}
+
+// skipOf returns the skip that applies to an item.
+func (r *reading) skipOf(head queue.Head) feedback.Skip {
+	if skip := r.Skip(head.Position); !skip.Stale(head.Numbering) {
+		return skip
+	}
+	return feedback.Skip{}
 }
 
 func describeSkip(skip feedback.Skip) *admin.Skip {
@@ -85,7 +95,7 @@ func describeSkip(skip feedback.Skip) *admin.Skip {
 
 // describeAt reads the item that a scanner stands at.
 func (r *reading) describeAt(scanner *queue.Scanner, head queue.Head) (admin.Transaction, error) {
-	skip := r.Skip(head.Position)
+	skip := r.skipOf(head)
 	summary, err := scanner.Summarize(skip)
 	return r.transaction(head, summary, skip), err
 }
@@ -113,7 +123,7 @@ func (s *Server) rows(ctx context.Context, c command[admin.RowsRequest], emit fu
 	}
 	err := s.read(ctx, c.name, func(r *reading) error {
 		return r.byLSN(page.CommitLSN, func(scanner *queue.Scanner, head queue.Head) error {
-			return scanner.Rows(r.Skip(head.Position), fits, func(row admin.Row) error {
+			return scanner.Rows(r.skipOf(head), fits, func(row admin.Row) error {
 				if err := emit(row); err != nil {
 					return err
 				}

@@ -221,7 +221,8 @@ func (r *reading) byXID(xids []protocol.XID, visit visitor) error {
 	}
 	return notFoundError{cause: protocol.Errorf(protocol.UndefinedObject, "transaction %d is not in the queue of slot %q",
 		slices.Min(slices.Collect(maps.Keys(wanted))), r.Slot).
-		WithDetail("The spool has %s to %s. It was applied before that, has not arrived, was rolled back, or changed nothing that is published.",
+		WithDetail("The spool has %s to %s. It was applied before that, has not arrived, was rolled back, "+
+			"is a subtransaction, or changed nothing that is published.",
 			r.Start, r.End).
 		WithHint("Run walrelay queue list.")}
 }

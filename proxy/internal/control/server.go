@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/failover"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -34,6 +35,7 @@ type Server struct {
 	Receiver *receiver.Receiver
 	Keeper   *retention.Keeper
 	Slots    *slots.Registry
+	Failover *failover.Failover
 	Log      *zap.Logger
 
 	// readers counts the commands that are reading queues.
@@ -58,11 +60,21 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.SkipPath, s.skip)
 	handle(mux, adminsock.UnskipPath, s.unskip)
 	handle(mux, adminsock.FindPath, s.find)
+	handle(mux, adminsock.ReadyPath, func(ctx context.Context, c command[string]) (admin.Readiness, error) {
+		return s.Failover.Ready(ctx, c.args)
+	})
 	handleStream(mux, adminsock.QueuePath, s.listQueue)
 	handleStream(mux, adminsock.RowsPath, s.rows)
 	handleStream(mux, adminsock.AuditPath, s.audit)
+	handle(mux, adminsock.PromotePath, func(context.Context, command[bool]) (admin.Mirror, error) {
+		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "this relay is not a mirror")
+	})
+	return serve(ctx, listener, mux, s.Log)
+}
+
+func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *zap.Logger) error {
 	server := &http.Server{
-		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxHeaderSize, ErrorLog: zap.NewStdLog(s.Log),
+		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxHeaderSize, ErrorLog: zap.NewStdLog(log),
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			return context.WithValue(ctx, connKey{}, conn)

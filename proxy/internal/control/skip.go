@@ -22,6 +22,8 @@ const (
 	perEntry = 50
 )
 
+var errNoSuchSkip error = protocol.Errorf(protocol.UndefinedObject, "there is no such skip").WithHint("Run walrelay queue list --skipped.")
+
 // target is a transaction, and what a request asks of it.
 type target struct {
 	head    queue.Head
@@ -55,12 +57,12 @@ func (s *Server) changeSkips(ctx context.Context, c command[admin.SkipRequest], 
 		return outcome, err
 	}
 	err = s.read(ctx, c.name, func(r *reading) error {
-		targets, err := r.targets(c.args)
+		targets, err := r.targets(c.args, action)
 		if err != nil {
 			return err
 		}
-		r.settle(targets[0].head.Position)
-		outcome, err = s.steer(r.Queue, c.actor, func(st steering) error {
+		r.settle(targets[0].head.Item)
+		outcome, err = s.steer(ctx, r.Queue, c.actor, func(st steering) error {
 			st.DryRun, st.outcome.DryRun = c.args.DryRun, c.args.DryRun
 			return r.applySkips(st, targets, action)
 		})
@@ -70,9 +72,12 @@ func (s *Server) changeSkips(ctx context.Context, c command[admin.SkipRequest], 
 }
 
 // targets returns at least one, in commit order.
-func (r *reading) targets(request admin.SkipRequest) (targets []target, err error) {
+func (r *reading) targets(request admin.SkipRequest, action audit.Action) (targets []target, err error) {
 	rows, used := slices.Compact(slices.Sorted(slices.Values(request.Rows))), make([]bool, len(request.Tables))
 	err = r.each(request.Selector, func(scanner *queue.Scanner, head queue.Head) (err error) {
+		if action == audit.Unskip && request.Through != 0 && r.Skip(head.Position).Empty() {
+			return nil
+		}
 		t := target{head: head, asked: feedback.Skip{Position: head.Position, XID: head.XID, Rows: rows, Numbering: head.Numbering}}
 		if t.summary, err = scanner.Summarize(t.asked); err != nil {
 			return err
@@ -100,7 +105,7 @@ func (r *reading) targets(request admin.SkipRequest) (targets []target, err erro
 		err = protocol.Errorf(protocol.UndefinedObject, "none of those transactions changes the table %s", request.Tables[i])
 	}
 	if len(targets) == 0 {
-		return nil, cmp.Or(err, queue.ErrMoved)
+		return nil, cmp.Or(err, errNoSuchSkip)
 	}
 	slices.SortFunc(targets, func(a, b target) int { return cmp.Compare(a.head.Position, b.head.Position) })
 	return slices.CompactFunc(targets, func(a, b target) bool { return a.head.Position == b.head.Position }), err
@@ -109,10 +114,13 @@ func (r *reading) targets(request admin.SkipRequest) (targets []target, err erro
 // pickTables returns a transaction's tables that the patterns name, and marks the patterns that name any.
 func pickTables(tally feedback.Tally, patterns []protocol.QualifiedName, used []bool) (tables map[protocol.RelationID]protocol.QualifiedName, err error) {
 	for i, pattern := range patterns {
-		exact := slices.ContainsFunc(tally, func(c feedback.Count) bool { return c.Table == pattern })
+		asWritten := func(c feedback.Count) bool {
+			return c.Table.Name == pattern.Name && (pattern.Schema == "" || c.Table.Schema == pattern.Schema)
+		}
+		exact := slices.ContainsFunc(tally, asWritten)
 		var picked protocol.QualifiedName
 		for _, c := range tally {
-			if !pattern.Selects(c.Table) || exact && c.Table != pattern {
+			if !pattern.Selects(c.Table) || exact && !asWritten(c) {
 				continue
 			}
 			if picked.Name != "" && picked != c.Table {
@@ -175,7 +183,7 @@ func (r *reading) applySkips(st steering, targets []target, action audit.Action)
 	case action == audit.Skip:
 		st.warn("that was skipped already")
 	default:
-		return protocol.Errorf(protocol.UndefinedObject, "there is no such skip").WithHint("Run walrelay queue list --skipped.")
+		return errNoSuchSkip
 	}
 	return nil
 }

@@ -20,12 +20,22 @@ func (s *Server) slotNamed(name protocol.SlotName) admin.Slot {
 	return s.slot(info)
 }
 
+// changed ends a command on a slot, once the mirror has its result.
+func (s *Server) changed(ctx context.Context, name protocol.SlotName, err error) (admin.Slot, error) {
+	if err != nil {
+		return admin.Slot{}, err
+	}
+	slot := s.slotNamed(name)
+	slot.Note = cmp.Or(s.Slots.AwaitMirror(ctx), slot.Note)
+	return slot, nil
+}
+
 func (s *Server) createSlot(ctx context.Context, c command[admin.NewSlot]) (admin.Slot, error) {
 	if (c.args.Database == "") != (len(c.args.Publications) == 0) {
 		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue, "a logical slot needs both a database and a publication")
 	}
-	err := s.Slots.CreateAt(ctx, c.actor, c.name, c.args.Database, c.args.Publications, c.args.At)
-	return s.slotNamed(c.name), err
+	err := s.Slots.CreateAt(ctx, c.actor, c.name, c.args)
+	return s.changed(ctx, c.name, err)
 }
 
 // dropSlot's argument says whether to purge.
@@ -46,9 +56,9 @@ func (s *Server) dropSlot(ctx context.Context, c command[bool]) (admin.Slot, err
 	return slot, slots.NotInRelay(c.name).WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
 }
 
-func (s *Server) restoreSlot(ctx context.Context, c command[adminsock.None]) (admin.Slot, error) {
-	err := s.Slots.Restore(ctx, c.actor, c.name)
-	return s.slotNamed(c.name), err
+func (s *Server) restoreSlot(ctx context.Context, c command[protocol.LSN]) (admin.Slot, error) {
+	err := s.Slots.Restore(ctx, c.actor, c.name, c.args)
+	return s.changed(ctx, c.name, err)
 }
 
 func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.Slot, error) {
@@ -56,7 +66,7 @@ func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.
 		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue, "a rewind needs an LSN or a time")
 	}
 	err := s.Slots.Rewind(ctx, c.actor, c.name, c.args)
-	return s.slotNamed(c.name), err
+	return s.changed(ctx, c.name, err)
 }
 
 func (s *Server) releaseSlot(ctx context.Context, c command[adminsock.None]) (admin.Slot, error) {

@@ -15,9 +15,9 @@ const (
 )
 
 // settle waits a moment for an item that is in flight to be applied, or for its stream to end.
-func (r *reading) settle(pos protocol.LSN) {
+func (r *reading) settle(item feedback.Item) {
 	for deadline, asked := time.Now().Add(settleTimeout), false; time.Now().Before(deadline) && r.ctx.Err() == nil; asked = true {
-		if r.refresh() != nil || r.delivery.Standing(pos, r.Reported) != feedback.InFlight {
+		if r.refresh() != nil || r.delivery.Standing(item, r.Reported) != feedback.InFlight {
 			return
 		}
 		if !asked {
@@ -34,8 +34,8 @@ func (r *reading) checkAhead(st steering, item feedback.Item, verb string) error
 		return err
 	}
 	name := audit.Item(item.XID, item.Position)
-	standing := st.Delivery.Standing(item.Position, r.Reported)
-	stuck := st.Delivery.Stuck(r.Reported)
+	standing := st.Delivery.Standing(item, r.Reported)
+	stuck := st.Delivery.Suspect(r.Reported)
 	switch {
 	case standing == feedback.Waiting:
 		return nil
@@ -50,6 +50,6 @@ func (r *reading) checkAhead(st steering, item feedback.Item, verb string) error
 		return protocol.Errorf(protocol.ObjectInUse, "cannot %s %s: it has been sent, and the consumer may be applying it", verb, name).
 			WithHint("Run walrelay slot pause, stop the consumer (ALTER SUBSCRIPTION ... DISABLE), and try again.")
 	}
-	st.warn("%s was sent before; this counts if the consumer has not applied it, and asks for it again", name)
+	st.warn("%s was sent before, or may have been; this counts if the consumer has not applied it, and asks for it again", name)
 	return nil
 }

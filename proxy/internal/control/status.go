@@ -7,6 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -19,20 +20,17 @@ func slotType(logical bool) string {
 }
 
 func (s *Server) status() admin.Status {
-	upstream, summary, needed := s.Receiver.Status(), s.Slots.Summary(), s.Slots.Needed()
+	summary, needed := s.Slots.Summary(), s.Slots.Needed()
 	status := admin.Status{
 		Name: string(s.Name), Version: s.Version, Listen: s.Listen.String(),
-		Upstream: admin.Upstream{
-			State: string(upstream.State), Since: upstream.Since, Address: upstream.Address, Ack: string(upstream.Ack),
-			EndLSN: upstream.UpstreamEnd, Problem: upstream.Problem, Warning: upstream.Warning,
-		},
-		Spool: s.spool(),
+		Upstream: upstreamStatus(s.Receiver), Spool: spoolStatus(s.Receiver, s.WAL, s.Keeper.Size(), s.Keeper.MaxSize()),
 		Oldest: admin.Oldest{
 			LSN: needed.Value, LSNHolder: needed.Holder,
 			Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 			CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 		},
 		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, DroppedSlots: s.droppedSlots(),
+		Guard: s.Failover.Guard(), Standbys: s.Failover.Standbys(), Mirror: s.Slots.Pair.Status(),
 	}
 	for _, name := range s.Slots.Config.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
@@ -65,10 +63,17 @@ func (s *Server) status() admin.Status {
 	return status
 }
 
-func (s *Server) spool() admin.Spool {
-	identity := s.Receiver.Identity()
-	spool := admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: s.Keeper.Size(), MaxSizeBytes: s.Keeper.MaxSize()}
-	if view := s.WAL.View(); view.Started() {
+func upstreamStatus(r *receiver.Receiver) admin.Upstream {
+	s := r.Status()
+	return admin.Upstream{
+		State: string(s.State), Since: s.Since, Address: s.Address, Ack: string(s.Ack), EndLSN: s.UpstreamEnd, Problem: s.Problem, Warning: s.Warning,
+	}
+}
+
+func spoolStatus(r *receiver.Receiver, wal *spool.WAL, size, maxSize uint64) admin.Spool {
+	identity := r.Identity()
+	spool := admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize}
+	if view := wal.View(); view.Started() {
 		spool.StartLSN, spool.EndLSN = view.Start(), view.End()
 	}
 	return spool
@@ -89,10 +94,18 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	if slot.Active {
 		slot.InactiveSince = time.Time{}
 	}
-	if info.Invalidated {
+	switch {
+	case info.Invalidated:
 		slot.State = admin.Invalidated
-	} else if info.Phase == spool.SlotUpstream {
+	case info.Phase == spool.SlotUpstream:
 		slot.State = admin.Tunnelled
+	case info.Promoted:
+		slot.State = admin.Promoted
+	case info.Logical != nil && info.Logical.Fork.Diverged():
+		refusal := slots.Diverged(info.Name, info.Logical.Fork)
+		slot.State, slot.Note = admin.Forked, refusal.Message+". "+refusal.Hint
+	case info.PastFork != 0:
+		slot.Note = fmt.Sprintf("its consumer had WAL past the fork at %s; if it cannot follow, it needs pg_rewind", info.PastFork)
 	}
 	if info.Logical != nil {
 		if slot.Database = info.Logical.Database; info.Flushed != 0 {

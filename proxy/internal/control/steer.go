@@ -31,7 +31,7 @@ func (st steering) warn(format string, args ...any) {
 	st.outcome.Warnings = append(st.outcome.Warnings, fmt.Sprintf(format, args...))
 }
 
-func (s *Server) steer(q *slots.Queue, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
+func (s *Server) steer(ctx context.Context, q *slots.Queue, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
 	outcome := admin.Outcome{Done: []string{}}
 	if q.SetAside() {
 		return outcome, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%q is a feed that was set aside, and can only be read", q.Slot)
@@ -40,13 +40,16 @@ func (s *Server) steer(q *slots.Queue, actor audit.Actor, edit func(steering) er
 		return admin.Outcome{}, err
 	}
 	q.TellFeeds()
+	if warning := s.Slots.AwaitMirror(ctx); warning != "" && !outcome.DryRun {
+		outcome.Warnings = append(outcome.Warnings, warning)
+	}
 	if outcome.Slot = s.slotNamed(q.Slot); outcome.State == admin.Tunnelled {
 		outcome.Warnings = append(outcome.Warnings, "the slot is still on the upstream; this counts once its consumer streams through the relay")
 	}
 	return outcome, nil
 }
 
-func (s *Server) setDelay(_ context.Context, c command[*admin.Duration]) (admin.Outcome, error) {
+func (s *Server) setDelay(ctx context.Context, c command[*admin.Duration]) (admin.Outcome, error) {
 	q, err := s.Slots.Queue(c.name)
 	if err == nil && c.args != nil && (*c.args < 0 || time.Duration(*c.args) > units.MaxDelay) {
 		err = protocol.Errorf(protocol.InvalidParameterValue, "a delay is from 0 to %s", admin.Duration(units.MaxDelay))
@@ -54,8 +57,8 @@ func (s *Server) setDelay(_ context.Context, c command[*admin.Duration]) (admin.
 	if err != nil {
 		return admin.Outcome{}, err
 	}
-	return s.steer(q, c.actor, func(st steering) error {
-		before, whose := st.DelayUnder(q.Policy), ", as the config file says"
+	return s.steer(ctx, q, c.actor, func(st steering) error {
+		before, whose := st.DelayUnder(q.Policy), ", its default"
 		if st.OwnDelay, st.Delay = c.args != nil, 0; st.OwnDelay {
 			st.Delay, whose = time.Duration(*c.args), ""
 		}
@@ -64,15 +67,19 @@ func (s *Server) setDelay(_ context.Context, c command[*admin.Duration]) (admin.
 	})
 }
 
-func (s *Server) pause(_ context.Context, c command[adminsock.None]) (admin.Outcome, error) {
+func (s *Server) pause(ctx context.Context, c command[adminsock.None]) (admin.Outcome, error) {
 	q, err := s.Slots.Queue(c.name)
 	if err != nil {
 		return admin.Outcome{}, err
 	}
-	return s.steer(q, c.actor, func(st steering) error {
+	return s.steer(ctx, q, c.actor, func(st steering) error {
 		if next := st.Pause(); next != st.Gate {
+			text := "paused the slot"
+			if st.Stepped > max(st.Delivery.Passed, st.Delivery.Offered) {
+				text += ", and took back the steps that its consumer has not had yet"
+			}
 			st.Gate = next
-			st.did(audit.Pause, "paused the slot")
+			st.did(audit.Pause, "%s", text)
 		} else {
 			st.warn("the slot was paused already")
 		}
@@ -80,18 +87,21 @@ func (s *Server) pause(_ context.Context, c command[adminsock.None]) (admin.Outc
 	})
 }
 
-func (s *Server) resume(_ context.Context, c command[adminsock.None]) (admin.Outcome, error) {
+func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.Outcome, error) {
 	q, err := s.Slots.Queue(c.name)
 	if err != nil {
 		return admin.Outcome{}, err
 	}
-	return s.steer(q, c.actor, func(st steering) error {
+	return s.steer(ctx, q, c.actor, func(st steering) error {
 		before := st.Gate
 		var lifted feedback.Action
 		switch st.Gate, lifted = before.Resume(); lifted {
 		case feedback.Paused:
 			st.did(audit.Resume, "ended the pause")
 		case feedback.Held:
+			if before.Hold.Rule == (feedback.Match{}) {
+				st.dropStale(feedback.Item{Position: before.Hold.Position, XID: before.Hold.XID, Numbering: before.Hold.Numbering})
+			}
 			st.did(audit.Resume, "lifted the hold before %s%s", audit.Item(before.Hold.XID, before.Hold.Position), st.fate(before.Hold.Position))
 		case feedback.Stopped:
 			st.did(audit.Resume, "lifted the stop point before %s%s", stopText(before.Stop), st.fate(before.Stop.Position))
@@ -105,6 +115,14 @@ func (s *Server) resume(_ context.Context, c command[adminsock.None]) (admin.Out
 		}
 		return nil
 	})
+}
+
+// dropStale removes an item's skip if that no longer applies.
+func (st steering) dropStale(item feedback.Item) {
+	if st.Skip(item.Position).Stale(item.Numbering) {
+		st.SetSkip(feedback.Skip{Position: item.Position})
+		st.did(audit.Unskip, "removed the skip of %s, which no longer applied", audit.Item(item.XID, item.Position))
+	}
 }
 
 // fate says what becomes of the item at pos, as the end of a sentence.

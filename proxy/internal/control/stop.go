@@ -27,9 +27,9 @@ func (s *Server) stopBefore(ctx context.Context, c command[admin.StopRequest]) (
 		}
 		searched := r.End
 		if item.Position != 0 {
-			r.settle(item.Position)
+			r.settle(item)
 		}
-		outcome, err = s.steer(r.Queue, c.actor, func(st steering) error {
+		outcome, err = s.steer(ctx, r.Queue, c.actor, func(st steering) error {
 			// It may have arrived since the search.
 			if item.Position == 0 {
 				head, _, err := r.scan(searched, protocol.MaxLSN).Find(func(h queue.Head) bool { return stop.Blocks(h.Item) })
@@ -87,6 +87,8 @@ func (r *reading) placeStop(st steering, stop feedback.Stop, item feedback.Item,
 	}
 	if catchUp {
 		text += "; waived the delay up to there"
+	} else if before.Stop.CatchUp && !before.Stop.Reached {
+		text += "; the delay counts again"
 	}
 	if before.Paused && !st.Paused {
 		text += ", and ended the pause"
@@ -108,7 +110,7 @@ func (s *Server) step(ctx context.Context, c command[admin.Selector]) (outcome a
 				return err
 			}
 		}
-		outcome, err = s.steer(r.Queue, c.actor, func(st steering) error { return r.takeStep(st, expected) })
+		outcome, err = s.steer(ctx, r.Queue, c.actor, func(st steering) error { return r.takeStep(st, expected) })
 		return err
 	})
 	return outcome, err
@@ -133,6 +135,9 @@ func (r *reading) takeStep(st steering, expected queue.Head) error {
 	if t.Hold != "" && expected.Position == 0 && !t.Stop && st.Hold.Position != next.Position {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the next is %s, and %s", name, t.Hold).
 			WithDetail("It has %s.", t.Brief()).WithHint("To let it through, name it with --lsn %s.", next.Position)
+	}
+	if st.dropStale(next.Item); st.Delivery.Passed == 0 {
+		st.warn("the slot's consumer is not connected, and gets it when it is")
 	}
 	before, then := st.Gate, ""
 	if st.Gate = before.Step(next.Item); st.Stop != before.Stop || st.Hold != before.Hold {

@@ -46,6 +46,9 @@ func (f *Feed) keepUp(ctx context.Context, conn *upstream.Conn) error {
 	if err := cmp.Or(f.set.Receiver.Diverged(), f.set.Receiver.Admit(identity.Timeline)); err != nil {
 		return err
 	}
+	if err := f.set.Pair.Check(ctx, f.set.Dialer, conn); err != nil {
+		return err
+	}
 	history, err := conn.History(identity.Timeline)
 	started := ""
 	if err == nil && (conn.Standby() || record.Standby != "") {

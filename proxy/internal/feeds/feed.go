@@ -37,6 +37,9 @@ type Feed struct {
 
 	mu     sync.Mutex
 	status Status
+	// history is nil until somebody asks for it.
+	history       context.Context
+	cancelHistory context.CancelFunc
 }
 
 // Status is a snapshot of a feed's stream.
@@ -134,6 +137,25 @@ func (f *Feed) update(change func(*Status)) {
 	f.mu.Unlock()
 	if failureChanged {
 		f.set.Claims.FeedChanged(f.ID)
+	}
+}
+
+// History returns a context that ends when the feed has a new history, or is deleted.
+func (f *Feed) History() context.Context {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.history == nil {
+		f.history, f.cancelHistory = context.WithCancel(context.Background())
+	}
+	return f.history
+}
+
+func (f *Feed) endHistory() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.history != nil {
+		f.cancelHistory()
+		f.history = nil
 	}
 }
 

@@ -17,7 +17,9 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
+	"github.com/walrelay/walrelay/proxy/internal/pair"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -40,6 +42,7 @@ type Options struct {
 	Dialer *upstream.Dialer
 	Spool  *spool.Spool
 	Guard  *guard.Guard
+	Pair   *pair.Pair
 	Log    *zap.Logger
 }
 
@@ -53,6 +56,7 @@ type Set struct {
 
 	// lifetime bounds the streams.
 	lifetime context.Context
+	grown    beacon.Beacon
 
 	mu    sync.Mutex
 	feeds map[feedback.FeedID]*Feed
@@ -113,6 +117,14 @@ func (s *Set) List() []*Feed {
 	defer s.mu.Unlock()
 	return slices.SortedFunc(maps.Values(s.feeds), func(a, b *Feed) int { return cmp.Compare(a.ID, b.ID) })
 }
+
+// Receiving returns the feeds that have an upstream slot and mean to keep it.
+func (s *Set) Receiving() []*Feed {
+	return slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != spool.FeedReceiving })
+}
+
+// Grown is closed once any feed has more.
+func (s *Set) Grown() <-chan struct{} { return s.grown.Next() }
 
 // Healthy returns the feeds with that key that are receiving and have not failed.
 func (s *Set) Healthy(key spool.FeedKey) []*Feed {

@@ -54,6 +54,7 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 		}
 		f.update(func(s *Status) { s.Acknowledged = min(s.Acknowledged, f.Log().View().End) })
 		defer f.set.Claims.FeedChanged(f.ID)
+		defer f.endHistory()
 		return f.store(func(r *spool.Feed) { r.History, r.Cut = history, feedback.Cut{} })
 	})
 }

@@ -23,6 +23,8 @@ type intake struct {
 	reporter *reporter
 	// present is where the upstream's WAL ended when the stream began.
 	present protocol.LSN
+	// announced is the log's end when the set was last told of it.
+	announced protocol.LSN
 
 	// idle is the position of the last keepalive, and idleAt when one was last recorded.
 	idle   protocol.LSN
@@ -89,6 +91,10 @@ func (in *intake) commit() error {
 		if err := in.packer.Commit(); err != nil {
 			return err
 		}
+	}
+	if end := f.Log().View().End; end > in.announced {
+		in.announced = end
+		f.set.grown.Fire()
 	}
 	in.reporter.acknowledge()
 	// An earlier failure is over once an item gets through, or all the WAL of that time is decoded.

@@ -21,7 +21,14 @@ const maxFeeds = 64
 // is not there yet. conn must come from ControlDialer(key). Whatever a failure or a crash
 // leaves is a feed without slots, which is retired like any other.
 func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, source protocol.SlotName, pos protocol.LSN) (*Feed, error) {
+	// Before, so that an absent mirror costs no number; and after, so that it knows the slot as ours.
+	if err := s.Pair.Await(ctx); err != nil {
+		return nil, err
+	}
 	f, err := s.recordIntent(conn, key)
+	if err == nil {
+		err = s.Pair.Await(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +103,11 @@ func (s *Set) Stop(f *Feed) error {
 
 // Retire drops the upstream slot of a stopped feed. Its log stays.
 func (s *Set) Retire(ctx context.Context, f *Feed) error {
-	err := s.dropSlot(ctx, f)
+	_, end := f.Range()
+	err := s.Pair.AwaitFeed(ctx, f.Record(), end)
+	if err == nil {
+		err = s.dropSlot(ctx, f)
+	}
 	if err != nil {
 		err = fmt.Errorf("could not drop the feed's upstream slot: %w", err)
 		f.update(func(s *Status) { s.Problem = protocol.Describe(err) })
@@ -128,6 +139,7 @@ func (s *Set) Delete(f *Feed) (err error) {
 	s.mu.Lock()
 	delete(s.feeds, f.ID)
 	s.mu.Unlock()
+	f.endHistory()
 	f.logMu.Lock()
 	defer f.logMu.Unlock()
 	if log := f.log.Swap(nil); log != nil {

@@ -31,7 +31,7 @@ func (p *reporter) run(ctx context.Context) {
 	ticker := time.NewTicker(min(cmp.Or(set.Config.Timeout, minSilence)/4, cmp.Or(set.Receiver.SenderTimeout(), minSilence)/4, maxStatusInterval))
 	defer ticker.Stop()
 	for ping := true; ; {
-		guardChanged := set.Guard.Changed()
+		guardChanged, mirrorMoved := set.Guard.Changed(), set.Pair.Moved()
 		summary := p.feed.summary()
 		p.mu.Lock()
 		p.summary = summary
@@ -42,6 +42,8 @@ func (p *reporter) run(ctx context.Context) {
 			ping = false
 		case <-guardChanged:
 			ping = false
+		case <-mirrorMoved:
+			ping = false
 		case <-ticker.C:
 			ping = true
 		case <-ctx.Done():
@@ -50,9 +52,10 @@ func (p *reporter) run(ctx context.Context) {
 	}
 }
 
-// summary returns the claims on the feed, and how far the failover guard lets it be acknowledged.
+// summary returns the claims on the feed, and how far the failover guard and the mirror let it be acknowledged.
 func (f *Feed) summary() feedback.Summary {
-	return f.set.Claims.FeedSummary(f.ID).HoldAt(f.set.Guard.State().Limit(f.Record().History))
+	record := f.Record()
+	return f.set.Claims.FeedSummary(f.ID).HoldAt(min(f.set.Guard.State().Limit(record.History), f.set.Pair.HoldFeed(record)))
 }
 
 // acknowledge reports the positions if they have changed.
@@ -72,13 +75,18 @@ func (p *reporter) answer() {
 func (p *reporter) sendLocked(ping, answering bool) {
 	f := p.feed
 	mode, durable := f.set.Config.Ack, f.Log().View().End
-	status := p.summary.Status(mode, durable, false)
+	summary := p.summary
+	// A standby's position can lie within a record, and so past the fork if it is promoted.
+	if summary.Hold != nil {
+		summary.Hold = new(f.Log().Floor(*summary.Hold))
+	}
+	status := summary.Status(mode, durable, false)
 	if status == p.reported && !ping && !answering {
 		return
 	}
 	p.reported = status
 	f.update(func(s *Status) { s.Acknowledged = max(s.Acknowledged, status.Flush) })
-	status = p.summary.Status(mode, durable, answering)
+	status = summary.Status(mode, durable, answering)
 	status.ReplyRequested = ping
 	_ = p.conn.Write(status.Append(nil, time.Now()))
 }

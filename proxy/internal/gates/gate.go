@@ -135,10 +135,11 @@ func (g *Gate) Wake() {
 }
 
 // Begin notes that a stream starts at pos.
-func (g *Gate) Begin(pos protocol.LSN) {
+func (g *Gate) Begin(pos protocol.LSN) error {
 	g.turn.Lock()
 	defer g.turn.Unlock()
 	g.note(g.delivery.Begin(pos), Waiting{})
+	return g.commit(g.draft(audit.Actor{}))
 }
 
 // End notes that the stream is over.
@@ -184,7 +185,7 @@ func (g *Gate) Admit(item feedback.Item, tally *Tally, now time.Time) (feedback.
 	case verdict.Action != feedback.NeedTally:
 		suspected := g.delivery.Suspect(0)
 		if g.note(g.delivery.Pass(item, verdict.Action == feedback.Send), Waiting{}); g.delivery.Suspect(0) && !suspected {
-			g.set.log.Warn("a consumer keeps asking for the same transaction, and may be failing on it",
+			g.set.log.Warn("a consumer keeps asking for the same transaction, and may be failing on it or one soon after",
 				zap.String("slot", string(g.Slot)), zap.Uint32("xid", uint32(item.XID)), zap.Stringer("lsn", item.Position))
 		}
 	}
@@ -212,7 +213,7 @@ func HoldCause(hold feedback.Hold) string {
 
 // commit stores a draft, and then makes it count.
 func (g *Gate) commit(d *Draft) error {
-	record := spool.Gate{ID: g.stored.ID, Gate: d.Gate, Delivery: d.Delivery.End()}
+	record := spool.Gate{ID: g.stored.ID, Gate: d.Gate, Delivery: d.Delivery.Stored()}
 	if record != g.stored || len(d.skips)+len(d.entries) > 0 {
 		if err := g.set.catalog.PutGate(record, slices.Collect(maps.Values(d.skips)), d.entries...); err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -42,7 +43,7 @@ func Open(settings *config.Config, catalog *spool.Catalog, log *zap.Logger, slot
 			return nil, err
 		}
 		g := s.Get(record.ID, slots[record.ID])
-		g.stored, g.delivery = record, record.Delivery
+		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, g.Policy, time.Now())
 		g.state.Store(&record.Gate)
 		for _, skip := range skips {
 			g.putSkip(skip)
@@ -57,16 +58,16 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 	defer s.mu.Unlock()
 	g := s.gates[id]
 	if g == nil {
-		g = s.Blank(slot)
-		g.Policy, g.stored.ID = s.config.PolicyFor(slot), id
+		g = Blank(slot)
+		g.set, g.Policy, g.stored.ID = s, s.config.PolicyFor(slot), id
 		s.gates[id] = g
 	}
 	return g
 }
 
-// Blank returns an open gate that is not in the set, and must not be edited.
-func (s *Set) Blank(name protocol.SlotName) *Gate {
-	g := &Gate{Slot: name, set: s, changed: make(chan struct{}, 1), skips: map[protocol.LSN]feedback.Skip{}}
+// Blank returns an open gate that is in no set, and must not be edited.
+func Blank(name protocol.SlotName) *Gate {
+	g := &Gate{Slot: name, changed: make(chan struct{}, 1), skips: map[protocol.LSN]feedback.Skip{}}
 	g.state.Store(&feedback.Gate{})
 	return g
 }

@@ -205,9 +205,9 @@ func (r *Receiver) track(conn *upstream.Conn, history protocol.History) error {
 
 // refuseOwnConsumer keeps the relay from streaming in a circle, in which no WAL arrives and an xmin holds itself.
 func (r *Receiver) refuseOwnConsumer(conn *upstream.Conn) error {
-	if slot, _ := r.Setting(upstream.OwnSlotSetting); conn.Standby() && r.Claims.Streaming(protocol.SlotName(slot)) {
+	if slot, _ := r.Setting(upstream.OwnSlotSetting); conn.Standby() && r.Claims.Serves(protocol.SlotName(slot)) {
 		return protocol.Errorf(protocol.CannotConnectNow, "the upstream is a standby that streams from this relay, on the slot %q", slot).
-			WithHint("Point the relay at the primary, or promote that standby.")
+			WithHint("Point the relay at the primary, or promote that standby. If it no longer streams from here, drop that slot.")
 	}
 	return nil
 }
@@ -222,6 +222,8 @@ func (r *Receiver) Admit(timeline protocol.TimelineID) error {
 	switch {
 	case r.Dialer.Follows() && !r.chosen.Load():
 		return errNotChosen
+	case !r.Tenure.Marked():
+		return protocol.Errorf(protocol.CannotConnectNow, "the relay has not reached its upstream yet")
 	case timeline > ours:
 		r.lookSoon.Fire()
 		return protocol.Errorf(protocol.CannotConnectNow, "the relay has not followed the upstream to timeline %d yet", timeline)

@@ -40,7 +40,7 @@ func (r *Receiver) Verify(conn *upstream.Conn) error {
 	switch err := r.Diverged(); {
 	case err != nil:
 		return err
-	case ours.SystemID == 0:
+	case ours.SystemID == 0, !r.Tenure.Marked():
 		return protocol.Errorf(protocol.CannotConnectNow, "the relay has not reached its upstream yet")
 	case r.Config.Physical:
 		return conn.Verify(view.SystemID(), view.History(), view.End())
@@ -109,6 +109,9 @@ func (r *Receiver) look(ctx context.Context) error {
 	record := r.record.Load()
 	if record.SystemID != 0 && record.SystemID != identity.SystemID {
 		return r.otherSystem(identity.SystemID, record.SystemID)
+	}
+	if err := r.Tenure.Claim(ctx, r.Dialer, conn); err != nil {
+		return err
 	}
 	if record.Slot == "" {
 		if taken, err := conn.OwnSlots(); err != nil {

@@ -42,5 +42,8 @@ func (r *Receiver) leaveHorizon(ctx context.Context, horizon protocol.Horizon) e
 	if err := conn.Verify(view.SystemID(), view.History(), view.End()); err != nil {
 		return err
 	}
+	if err := r.Tenure.Claim(ctx, r.Dialer, conn); err != nil {
+		return err
+	}
 	return conn.VisitSlot(r.Dialer.Name(), &horizon)
 }

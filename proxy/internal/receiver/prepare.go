@@ -38,6 +38,9 @@ func (r *Receiver) beginLog(ctx context.Context, conn *upstream.Conn) error {
 	if err != nil {
 		return err
 	}
+	if r.Begin != nil {
+		identity.Flushed = r.Begin()
+	}
 	return r.wal.Begin(source, identity.Flushed)
 }
 
@@ -97,7 +100,7 @@ func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (sp
 
 // check makes sure, before every START, that the upstream can continue the spool.
 // It follows a newer timeline, which cuts the spool back to the fork.
-func (r *Receiver) check(conn *upstream.Conn) error {
+func (r *Receiver) check(ctx context.Context, conn *upstream.Conn) error {
 	identity, err := conn.Identify()
 	if err != nil {
 		return err
@@ -105,6 +108,9 @@ func (r *Receiver) check(conn *upstream.Conn) error {
 	view := r.wal.View()
 	if identity.SystemID != view.SystemID() {
 		return r.otherSystem(identity.SystemID, view.SystemID())
+	}
+	if err := r.Tenure.Claim(ctx, r.Dialer, conn); err != nil {
+		return err
 	}
 	tip := view.History().Tip()
 	if identity.Timeline < tip {

@@ -36,8 +36,8 @@ type Claims interface {
 	CutBack(fork protocol.LSN) error
 	// Track takes in the upstream's history, and the slot that it had as a standby. It reports a change.
 	Track(history protocol.History, promoted protocol.SlotName) (changed bool, err error)
-	// Streaming reports whether a consumer streams WAL on a slot.
-	Streaming(slot protocol.SlotName) bool
+	// Serves reports whether a standby streams on a slot, or has and may come back.
+	Serves(slot protocol.SlotName) bool
 }
 
 // Room says whether the spool may grow.
@@ -47,6 +47,15 @@ type Room interface {
 	Wait(ctx context.Context)
 }
 
+// Tenure says whether the relay is still the one that may use its names on the upstream.
+type Tenure interface {
+	// Claim is called on each connection before anything is changed there.
+	Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error
+	// Marked reports whether it has succeeded, and Unreached is called when it could not be tried.
+	Marked() bool
+	Unreached()
+}
+
 // Options are a Receiver's settings and collaborators.
 type Options struct {
 	Config config.Upstream
@@ -54,6 +63,9 @@ type Options struct {
 	Spool  *spool.Spool
 	Claims Claims
 	Room   Room
+	Tenure Tenure
+	// Begin, if set, returns where an unused log is to begin. Otherwise that is the upstream's present.
+	Begin func() protocol.LSN
 	// BeforeDial is called before each connection with the error of the one before.
 	// If it fails, so does the attempt.
 	BeforeDial func(ctx context.Context, previous error) error
@@ -214,6 +226,7 @@ func (r *Receiver) update(change func(*Status)) {
 
 // noteFailure records why streaming ended, and logs it unless it is a repeat.
 func (r *Receiver) noteFailure(err error) {
+	r.Tenure.Unreached()
 	state, level, problem := Connecting, zap.WarnLevel, protocol.Describe(err)
 	if _, halted := errors.AsType[haltError](err); halted {
 		state, level = Halted, zap.ErrorLevel

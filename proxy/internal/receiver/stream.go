@@ -22,7 +22,7 @@ func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn, newC
 		}
 	}
 	tip := r.wal.View().History().Tip()
-	if err := r.check(conn); err != nil {
+	if err := r.check(ctx, conn); err != nil {
 		return err
 	}
 	in := &intake{receiver: r, conn: conn, newServer: newConnection && r.wal.View().History().Tip() != tip}

@@ -57,7 +57,12 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 }
 
 // limit returns the position that the failover guard lets nothing pass.
-func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
+func (st *logicalStream) limit() protocol.LSN {
+	if st.guard == nil {
+		return protocol.MaxLSN
+	}
+	return st.guard.State().Limit(st.source.History)
+}
 
 // waitAtGuard waits until an item may have become safe.
 func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head, view *spool.FeedView) error {

@@ -2,6 +2,7 @@ package sender
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -16,7 +17,8 @@ import (
 // definitions that the connection has, what the consumer no longer asks for, and what is skipped.
 type itemWriter struct {
 	out []byte
-	now time.Time
+	// A message has the time now, unless received is set.
+	now, received time.Time
 
 	source *queue.Source
 
@@ -99,7 +101,7 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 		}
 		if has := w.source.Has.Settings["client_encoding"]; has != w.source.Wants.Settings["client_encoding"] {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
-				WithHint("Stream with client_encoding %q, as before, until the slot has passed %s.", has, w.source.Until)
+				WithHint("Connect with client_encoding %q, as by PGCLIENTENCODING, until the slot has passed %s.", has, w.source.Until)
 		}
 	case protocol.OutTruncate:
 		return w.truncate(entry)
@@ -166,5 +168,5 @@ func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {
 
 func (w *itemWriter) write(entry spool.Entry) {
 	header := protocol.XLogData{Start: entry.LSN, ServerEnd: entry.LSN}
-	w.out = append(header.AppendHeaderFor(w.out, entry.Size, w.now), entry.Data...)
+	w.out = append(header.AppendHeaderFor(w.out, entry.Size, cmp.Or(w.received, w.now)), entry.Data...)
 }

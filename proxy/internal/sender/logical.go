@@ -34,6 +34,7 @@ type logicalStream struct {
 	*link
 	router Router
 	gate   *gates.Gate
+	// guard is nil for a mirror.
 	guard  *guard.Guard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
@@ -52,7 +53,15 @@ type logicalStream struct {
 // StreamLogical sends the items from pos on until the consumer ends the stream, and
 // returns the messages that complete the command. If ctx ends it returns the cause.
 func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN) (reply []byte, err error) {
-	st := &logicalStream{link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter()}
+	return (&logicalStream{link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter()}).stream(ctx)
+}
+
+// StreamCopy is StreamLogical for a mirror. Nothing holds it back, and each message has the time at which its item was received.
+func (s *Sender) StreamCopy(ctx context.Context, consumer Consumer, router Router, pos protocol.LSN) (reply []byte, err error) {
+	return (&logicalStream{link: newLink(consumer), router: router, gate: gates.Blank(""), pos: pos, items: newItemWriter()}).stream(ctx)
+}
+
+func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 	if err := st.run(ctx, st.send); err != nil {
 		return nil, err
 	}
@@ -154,7 +163,9 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun
 	if verdict.Action.Closed() {
 		return false, st.waitAtGate(ctx, head, verdict)
 	}
-	st.items.begin(verdict)
+	if st.items.begin(verdict); st.guard == nil {
+		st.items.received = head.Received
+	}
 	return true, nil
 }
 
@@ -191,7 +202,7 @@ func (st *logicalStream) announce() error {
 func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
 	// The guard may have let a keepalive go further.
 	var guarded <-chan struct{}
-	if st.announced < min(st.pos, st.source.Log.View().End) {
+	if st.guard != nil && st.announced < min(st.pos, st.source.Log.View().End) {
 		if guarded = st.guard.Changed(); st.sent() > st.announced {
 			return
 		}

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/tunnel"
@@ -148,6 +149,13 @@ func (s *session) runCommand(ctx context.Context, text string) (reply []byte, er
 	defer cancel(nil)
 	s.setCancel(cancel)
 	defer s.setCancel(nil)
+	if mirror.IsCommand(text) {
+		consumer := sender.Consumer{Conn: s.conn, Timeout: s.timeout(), Log: s.log}
+		return s.endStream(mirror.Source{Slots: s.Slots, Sender: s.sender}.Run(ctx, consumer, s.role, text))
+	}
+	if err := s.Slots.Pair.MayServe(); err != nil {
+		return nil, err
+	}
 	command, err := protocol.ParseCommand(text)
 	if err != nil {
 		return nil, err

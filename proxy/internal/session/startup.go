@@ -16,6 +16,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 const (
@@ -32,10 +33,15 @@ func (s *session) start(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, loginTimeout, errLoginTimeout)
 	defer cancel()
 	defer s.conn.BindReads(ctx, 0)()
-	startup, err := s.readStartup(ctx)
+	packet, err := readStartup(s.conn)
 	if err != nil {
 		return err
 	}
+	if request, is := packet.(protocol.CancelRequest); is {
+		s.cancel(ctx, request)
+		return errSaidGoodbye
+	}
+	startup, _ := packet.(protocol.StartupMessage)
 	if s.request, err = readRequest(startup.Parameters); err != nil {
 		return err
 	}
@@ -98,42 +104,44 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	return s.client.ID, nil
 }
 
-// readStartup declines encryption, each kind once, and acts on a cancel request.
-func (s *session) readStartup(ctx context.Context) (protocol.StartupMessage, error) {
+// readStartup declines encryption, each kind once, and returns the packet after that.
+func readStartup(conn *wire.Conn) (protocol.StartupPacket, error) {
 	for declined := 0; ; declined++ {
-		packet, err := s.conn.NextStartup()
+		packet, err := conn.NextStartup()
 		if err != nil {
-			return protocol.StartupMessage{}, err
+			return nil, err
 		}
-		switch packet := packet.(type) {
-		case protocol.StartupMessage:
+		switch packet.(type) {
+		case protocol.StartupMessage, protocol.CancelRequest:
 			return packet, nil
-		case protocol.CancelRequest:
-			s.cancel(ctx, packet)
-			return protocol.StartupMessage{}, errSaidGoodbye
 		}
 		if declined == 2 {
-			return protocol.StartupMessage{}, protocol.Fatalf(protocol.ProtocolViolation, "encryption was already declined")
+			return nil, protocol.Fatalf(protocol.ProtocolViolation, "encryption was already declined")
 		}
-		if err := s.conn.Write([]byte{'N'}); err != nil {
-			return protocol.StartupMessage{}, err
+		if err := conn.Write([]byte{'N'}); err != nil {
+			return nil, err
 		}
 	}
 }
 
+// awaitFirstContact also waits for a relay to know that it was not replaced. A mirror may be what tells it.
 func (s *session) awaitFirstContact(ctx context.Context) error {
-	patience := time.After(firstContactWait)
-	for s.Receiver.Identity().SystemID == 0 {
+	for patience := time.After(firstContactWait); ; {
+		refusal := s.Slots.Pair.MayServe()
+		if s.Receiver.Identity().SystemID == 0 {
+			refusal = protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
+				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
+		} else if refusal == nil || s.target.Mode != upstream.Ordinary && strings.HasSuffix(s.applicationName, string(upstream.ForMirror)) {
+			return nil
+		}
 		select {
 		case <-time.After(firstContactWait / 250):
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-patience:
-			return protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
-				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
+			return refusal
 		}
 	}
-	return nil
 }
 
 func (s *session) majorVersion() int {

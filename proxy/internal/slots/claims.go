@@ -27,7 +27,7 @@ func (r *Registry) Summary() feedback.Summary {
 		}
 	}
 	r.mu.Unlock()
-	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
+	return feedback.Summarize(claims, r.Config.Upstream.AckSlots).HoldAt(r.Pair.HoldWAL())
 }
 
 // Changed has a value whenever Summary may have changed since it was last received from.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 
@@ -47,6 +46,7 @@ func (r *Registry) Create(ctx context.Context, client *Client, command protocol.
 	}
 	if !command.Temporary {
 		r.Log.Info("created a slot", slotField(name))
+		r.AwaitMirror(ctx)
 	}
 	return nil
 }
@@ -101,7 +101,7 @@ func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstrea
 // Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
 // slot that the relay does not have it returns ErrNotHere.
 func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
-	return r.drop(ctx, dropper{client: client, actor: audit.Actor{Who: fmt.Sprintf("role %s, from %s", client.Role, client)}}, command)
+	return r.drop(ctx, dropper{client: client, actor: client.actor()}, command)
 }
 
 // DropAsOperator is Drop. With purge the slot cannot be restored.
@@ -191,10 +191,7 @@ func (r *Registry) noteDropLocked(s *slot, by dropper) {
 	if s.owner != nil || s.Phase.Mark() {
 		return
 	}
-	if r.setDroppedLocked(s.Name, nil); !by.purge {
-		r.rememberLocked(s.Slot)
-	}
-	if r.dropped[s.Name] == nil {
+	if by.purge || !r.rememberLocked(s.Slot) {
 		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot for good"))
 	} else {
 		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot at %s", max(s.Flushed, s.Replayed)))

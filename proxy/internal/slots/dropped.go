@@ -3,11 +3,15 @@ package slots
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -15,30 +19,36 @@ import (
 // A dropped slot is remembered for spool.retain, with its gate. It keeps its part of the
 // spool as spool.retain does: until there is no room. It claims nothing of the upstream.
 
-// rememberLocked keeps a slot that is being dropped, if it can be of any use.
-func (r *Registry) rememberLocked(s spool.Slot) {
+// rememberLocked keeps a slot that is being dropped, and reports whether that can be of any use.
+func (r *Registry) rememberLocked(s spool.Slot) bool {
 	if s.Flushed == 0 || r.Config.Spool.Retain == 0 {
-		return
+		return false
 	}
 	if len(r.dropped) >= maxSlots {
-		r.setDroppedLocked(slices.MinFunc(r.droppedLocked(), func(a, b spool.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }).Name, nil)
+		r.setDroppedLocked(slices.MinFunc(r.droppedLocked(), byTime).ID(), nil)
 	}
 	s.Phase, s.Twin, s.Horizon = spool.SlotOwned, spool.Twin{}, protocol.Horizon{}
-	r.setDroppedLocked(s.Name, &spool.DroppedSlot{Slot: s, DroppedAt: time.Now()})
+	dropped := &spool.DroppedSlot{Slot: s, DroppedAt: time.Now()}
+	r.setDroppedLocked(dropped.ID(), dropped)
+	return true
 }
 
+func byTime(a, b spool.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }
+
 // setDroppedLocked replaces a dropped slot, or with nil forgets it. The next store has that.
-func (r *Registry) setDroppedLocked(name protocol.SlotName, s *spool.DroppedSlot) {
-	if r.dropped[name] == s {
-		return
-	}
-	if r.dropped[name] = s; s == nil {
-		delete(r.dropped, name)
+func (r *Registry) setDroppedLocked(id spool.DropID, s *spool.DroppedSlot) {
+	if r.dropped[id] = s; s == nil {
+		delete(r.dropped, id)
 	}
 	if r.unstored.Dropped == nil {
-		r.unstored.Dropped = map[protocol.SlotName]*spool.DroppedSlot{}
+		r.unstored.Dropped = map[spool.DropID]*spool.DroppedSlot{}
 	}
-	r.unstored.Dropped[name] = s
+	r.unstored.Dropped[id] = s
+}
+
+// droppedNamed returns the dropped slots of a name, oldest first.
+func (r *Registry) droppedNamed(name protocol.SlotName) []spool.DroppedSlot {
+	return slices.DeleteFunc(r.Dropped(), func(s spool.DroppedSlot) bool { return s.Name != name })
 }
 
 func (r *Registry) droppedLocked() (slots []spool.DroppedSlot) {
@@ -52,7 +62,7 @@ func (r *Registry) droppedLocked() (slots []spool.DroppedSlot) {
 func (r *Registry) Dropped() []spool.DroppedSlot {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.SortedFunc(slices.Values(r.droppedLocked()), func(a, b spool.DroppedSlot) int { return cmp.Compare(a.Name, b.Name) })
+	return slices.SortedFunc(slices.Values(r.droppedLocked()), func(a, b spool.DroppedSlot) int { return cmp.Compare(a.ID(), b.ID()) })
 }
 
 // ForgetAt returns when a dropped slot is forgotten.
@@ -63,9 +73,9 @@ func (r *Registry) ForgetAt(s spool.DroppedSlot) time.Time {
 func (r *Registry) forgetDropped(which func(spool.DroppedSlot) bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for name, s := range r.dropped {
+	for id, s := range r.dropped {
 		if which(*s) {
-			r.setDroppedLocked(name, nil)
+			r.setDroppedLocked(id, nil)
 		}
 	}
 }
@@ -83,43 +93,49 @@ func (r *Registry) droppedNeedLocked(id feedback.FeedID) protocol.LSN {
 	return oldest.Value
 }
 
-// linger keeps the feed of a dropped slot for as long as that is remembered.
-func (r *Registry) linger(name protocol.SlotName) error {
-	r.mu.Lock()
-	s := r.dropped[name]
-	r.mu.Unlock()
-	if s == nil || s.Logical == nil {
-		return nil
+// linger keeps the feeds of a name's dropped slots for as long as those are remembered.
+func (r *Registry) linger(name protocol.SlotName) (err error) {
+	for _, s := range r.droppedNamed(name) {
+		if s.Logical == nil {
+			continue
+		}
+		if feed := r.Feeds.Get(s.Logical.Feed); feed != nil && feed.Record().KeepUntil.Before(r.ForgetAt(s)) {
+			err = errors.Join(err, feed.KeepUntil(r.ForgetAt(s)))
+		}
 	}
-	feed := r.Feeds.Get(s.Logical.Feed)
-	if feed == nil || !feed.Record().KeepUntil.Before(r.ForgetAt(*s)) {
-		return nil
-	}
-	return feed.KeepUntil(r.ForgetAt(*s))
+	return err
 }
 
-// Forget gives up a dropped slot now, and reports whether there was one.
+// Forget gives up the dropped slots of a name now, and reports whether there was one.
 func (r *Registry) Forget(actor audit.Actor, name protocol.SlotName) (found bool, err error) {
-	err = r.change(func() error {
-		if found = r.dropped[name] != nil; found {
-			r.setDroppedLocked(name, nil)
-			r.recordLocked(actor.Entry(name, audit.Drop, "gave up the dropped slot for good"))
+	all := r.droppedNamed(name)
+	return len(all) > 0, r.change(func() error {
+		for _, s := range all {
+			r.setDroppedLocked(s.ID(), nil)
+			r.recordLocked(actor.Entry(name, audit.Drop, "gave up for good the slot that was dropped at %s", max(s.Flushed, s.Replayed)))
 		}
 		return nil
 	})
-	return found, err
 }
 
-// Restore brings a dropped slot back where it stood, with its gate.
-func (r *Registry) Restore(ctx context.Context, actor audit.Actor, name protocol.SlotName) error {
-	r.mu.Lock()
-	known := r.dropped[name] != nil
-	r.mu.Unlock()
-	if !known {
+// Restore brings a dropped slot back where it stood, with its gate. If there are several of
+// that name, at must be the position of one.
+func (r *Registry) Restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {
+	var positions []string
+	all := slices.DeleteFunc(r.droppedNamed(name), func(s spool.DroppedSlot) bool { return at != 0 && at != max(s.Flushed, s.Replayed) })
+	for _, s := range all {
+		positions = append(positions, fmt.Sprintf("%s, on %s", max(s.Flushed, s.Replayed), admin.Point{Time: s.DroppedAt}))
+	}
+	if len(all) == 0 {
 		return neverDropped(name)
 	}
+	if len(all) > 1 && at == 0 {
+		return protocol.Errorf(protocol.InvalidParameterValue, "%d slots named %q were dropped", len(all), name).
+			WithDetail("They stood at %s.", strings.Join(positions[max(0, len(all)-10):], "; and at ")).WithHint("Choose one with --at LSN.")
+	}
+	id := all[len(all)-1].ID()
 	return r.createInPast(ctx, name, func() (spool.Slot, spool.AuditEntry, error) {
-		dropped := r.dropped[name]
+		dropped := r.dropped[id]
 		if dropped == nil {
 			return spool.Slot{}, spool.AuditEntry{}, neverDropped(name)
 		}
@@ -133,7 +149,7 @@ func (r *Registry) Restore(ctx context.Context, actor audit.Actor, name protocol
 			s.Logical = &next
 		}
 		return s, actor.Entry(name, audit.Restore, "restored the slot at %s", max(s.Flushed, s.Replayed)), nil
-	}, func() { r.setDroppedLocked(name, nil) })
+	}, func() { r.setDroppedLocked(id, nil) })
 }
 
 func neverDropped(name protocol.SlotName) error {

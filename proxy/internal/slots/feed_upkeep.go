@@ -160,7 +160,7 @@ func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
 			if needs(s.Slot, feed.ID) != 0 {
 				next := *s.Logical
 				next.Route, s.Logical = next.Replace(feed.ID, survivor.ID), &next
-				r.setDroppedLocked(s.Name, &s)
+				r.setDroppedLocked(s.ID(), &s)
 			}
 		}
 		return nil

@@ -29,11 +29,12 @@ func (l *Lease) isRelay() bool {
 // CutBack durably moves physical positions past a fork back to it.
 func (r *Registry) CutBack(fork protocol.LSN) error {
 	return r.change(func() error {
+		r.Pair.CutBack(fork)
 		for _, s := range r.slots {
 			if s.Logical != nil {
 				continue
 			}
-			if s.Flushed > fork && s.Replayed != 0 {
+			if s.Flushed > fork && !s.Mirror {
 				r.Log.Warn("a consumer has WAL past the fork, and may not be able to follow the new timeline",
 					slotField(s.Name), zap.Stringer("flushed", s.Flushed), zap.Stringer("fork", fork))
 				s.PastFork = fork
@@ -43,7 +44,7 @@ func (r *Registry) CutBack(fork protocol.LSN) error {
 		for _, s := range r.droppedLocked() {
 			if s.Logical == nil && s.Flushed > fork {
 				s.Flushed, s.Replayed = fork, min(s.Replayed, fork)
-				r.setDroppedLocked(s.Name, &s)
+				r.setDroppedLocked(s.ID(), &s)
 			}
 		}
 		for l := range r.leases {
@@ -84,12 +85,12 @@ func (r *Registry) Track(history protocol.History, promoted protocol.SlotName) (
 	return true, r.Guard.Follow(history, promoted)
 }
 
-// Streaming reports whether a consumer streams WAL on a slot.
-func (r *Registry) Streaming(name protocol.SlotName) bool {
+// Serves reports whether a standby streams on a slot, or has and may come back.
+func (r *Registry) Serves(name protocol.SlotName) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	s := r.slots[name]
-	return s != nil && s.Logical == nil && s.lease != nil
+	return s != nil && s.Logical == nil && (s.lease != nil || s.Replayed != 0)
 }
 
 // WhileMoving calls change while no slot moves and no feed begins or ends.
@@ -157,7 +158,7 @@ func (r *Registry) markLocked(id feedback.FeedID, cut feedback.Cut) (marked []*g
 	for _, s := range r.droppedLocked() {
 		if s.Logical != nil && s.Logical.Feed == id {
 			mark(&s.Slot)
-			r.setDroppedLocked(s.Name, &s)
+			r.setDroppedLocked(s.ID(), &s)
 		}
 	}
 	return marked

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -23,7 +24,7 @@ func (r *Registry) CheckNewName(name protocol.SlotName) error {
 // NoteCreated records that a permanent logical slot was created on the upstream, so that
 // it is listed until it is taken over.
 func (r *Registry) NoteCreated(name protocol.SlotName, database string) error {
-	if err := r.forgetMark(name); err != nil || tableSyncSlot.MatchString(string(name)) {
+	if err := r.forgetMark(name); err != nil || name.TableSync() {
 		return err
 	}
 	s := &slot{
@@ -107,6 +108,14 @@ func (r *Registry) Advance(client *Client, name protocol.SlotName, to protocol.L
 				WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
 		case to < s.Flushed:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot to %s, minimum is %s", to, s.Flushed)
+		}
+		if info := r.infoLocked(s); s.Logical != nil && to > s.Flushed && info.Gated() {
+			gate := info.Queue.State()
+			if gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to || gate.Stop.Set() && gate.Stop.Position < to {
+				return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q past its pause, hold or stop point", name).
+					WithHint("Run walrelay slot resume first.")
+			}
+			r.recordLocked(client.actor().Entry(name, audit.Advance, "advanced the slot from %s to %s, past all that lay between", s.Flushed, to))
 		}
 		s.Flushed, s.Replayed = to, 0
 		r.tellFeedsLocked(s)

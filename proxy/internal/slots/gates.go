@@ -33,7 +33,7 @@ func (r *Registry) Queue(name protocol.SlotName) (*Queue, error) {
 	defer r.mu.Unlock()
 	for _, feed := range r.Feeds.List() {
 		if feed.Slot == name && feed.Record().Phase == spool.FeedSetAside {
-			return &Queue{Gate: r.gates.Blank(name), registry: r, aside: feed}, nil
+			return &Queue{Gate: gates.Blank(name), registry: r, aside: feed}, nil
 		}
 	}
 	tunnelled := false
@@ -49,7 +49,7 @@ func (r *Registry) Queue(name protocol.SlotName) (*Queue, error) {
 	case s.Logical == nil:
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "replication slot %q is physical, and only a logical slot has a queue", name).
 			WithHint("On a standby, use recovery_min_apply_delay or pg_wal_replay_pause.")
-	case s.Phase == spool.SlotReleasing || s.Phase == spool.SlotReleased:
+	case s.Phase == spool.SlotReleased:
 		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is released to the upstream", name)
 	case s.Invalidated:
 		return nil, invalidated(name)
@@ -173,7 +173,7 @@ func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, data
 		gated = r.gateOf(s.Slot).HoldsBack() || len(policy.Hold) > 0 && s.Phase != spool.SlotReleased
 	}
 	r.mu.Unlock()
-	if !gated || tableSyncSlot.MatchString(string(name)) {
+	if !gated || name.TableSync() {
 		return nil
 	}
 	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: database})

@@ -11,6 +11,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -27,6 +28,10 @@ type Client struct {
 }
 
 func (c *Client) String() string { return fmt.Sprintf("%s (%s)", c.ApplicationName, c.Address) }
+
+func (c *Client) actor() audit.Actor {
+	return audit.Actor{Who: fmt.Sprintf("role %s, from %s", c.Role, c)}
+}
 
 // Lease is one stream's use of a slot, or its claim without one.
 type Lease struct {
@@ -161,6 +166,7 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 			claim.Flushed = status.Flush
 		}
 		if s := l.slot; s != nil {
+			l.registry.Pair.ReportWAL(s.Name, status.Flush)
 			if l.registry.Guard.Report(s.Name, history.Tip(), status.Flush); status.Flush > s.PastFork {
 				s.PastFork = 0
 			}

@@ -2,7 +2,6 @@ package slots
 
 import (
 	"context"
-	"regexp"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,12 +13,9 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// tableSyncSlot matches the slots of a subscriber's table copies, which live for moments.
-var tableSyncSlot = regexp.MustCompile(`^pg_\d+_sync_\d+_\d+$`)
-
 // MayTakeOver reports whether a logical slot of that name could move into the relay.
 func (r *Registry) MayTakeOver(name protocol.SlotName) bool {
-	return r.Config.Upstream.TakeOver && name.Validate() == nil && !tableSyncSlot.MatchString(string(name))
+	return r.Config.Upstream.TakeOver && name.Validate() == nil && !name.TableSync()
 }
 
 // AttachLogical begins a stream with that key, and returns once a feed has the key.
@@ -53,7 +49,8 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 		return nil, err
 	}
 	if record, _ := r.record(name); !r.hasKey(record, key) {
-		if err := r.changeKey(ctx, record, key); err != nil {
+		// A mirror that missed the change would make it again, after a table copy has begun.
+		if err := r.withMirror(ctx, func() error { return r.changeKey(ctx, record, key) }); err != nil {
 			l.Close()
 			return nil, err
 		}

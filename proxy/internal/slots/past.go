@@ -14,12 +14,13 @@ import (
 
 // CreateAt makes an operator's slot at a point of the spool, or with the zero point at its
 // end. With a database it is a logical one, on a feed of those publications.
-func (r *Registry) CreateAt(ctx context.Context, actor audit.Actor, name protocol.SlotName, database string, publications []string, at admin.Point) error {
+func (r *Registry) CreateAt(ctx context.Context, actor audit.Actor, name protocol.SlotName, wanted admin.NewSlot) error {
+	at := wanted.At
 	s := spool.Slot{Name: name, Phase: spool.SlotOwned}
 	var err error
 	switch {
-	case database != "":
-		s.Logical, s.Flushed, err = r.placeOnFeed(ctx, database, publications, at)
+	case wanted.Database != "" || wanted.Feed != "":
+		s.Logical, s.Flushed, err = r.placeOnFeed(ctx, wanted)
 	case !r.Config.Upstream.Physical:
 		err = ErrNotPhysical
 	default:
@@ -90,6 +91,10 @@ func (r *Registry) Rewind(ctx context.Context, actor audit.Actor, name protocol.
 		var span Span
 		if span, err = info.Queue.Span(); err == nil {
 			pos, err = feedPosition(ctx, info.Queue.Locate, span.Start, span.End, to)
+		}
+		if protocol.CodeOf(err) == protocol.InvalidParameterValue {
+			err = protocol.Describe(err).WithHint("That goes back spool.retain, or to the last change of the slot's publications or options. " +
+				"If walrelay feed list shows an older feed, walrelay slot create --at can use it.")
 		}
 	}
 	if err != nil {

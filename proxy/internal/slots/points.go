@@ -53,11 +53,15 @@ func (r *Registry) walPosition(at admin.Point) (protocol.LSN, error) {
 
 // placeOnFeed finds a feed of those publications that has the point. Of several it takes
 // the one that serves most consumers: one with other options moves on when it first streams.
-func (r *Registry) placeOnFeed(ctx context.Context, database string, publications []string, at admin.Point) (*spool.Subscription, protocol.LSN, error) {
-	publications = slices.Compact(slices.Sorted(slices.Values(publications)))
+func (r *Registry) placeOnFeed(ctx context.Context, wanted admin.NewSlot) (*spool.Subscription, protocol.LSN, error) {
+	database, publications, at := wanted.Database, slices.Compact(slices.Sorted(slices.Values(wanted.Publications))), wanted.At
 	candidates := slices.DeleteFunc(r.Feeds.List(), func(f *feeds.Feed) bool {
-		return f.Key.Database != database || !slices.Equal(f.Key.Publications, publications) || f.Record().Phase != spool.FeedReceiving
+		fits := f.Slot == wanted.Feed || wanted.Feed == "" && f.Key.Database == database && slices.Equal(f.Key.Publications, publications)
+		return !fits || f.Record().Phase != spool.FeedReceiving
 	})
+	if len(candidates) == 0 && wanted.Feed != "" {
+		return nil, 0, protocol.Errorf(protocol.UndefinedObject, "the relay receives no feed %q", wanted.Feed).WithHint("Run walrelay feed list.")
+	}
 	if len(candidates) == 0 {
 		return nil, 0, protocol.Errorf(protocol.UndefinedObject,
 			"the relay has no feed of the publications %q in the database %q", strings.Join(publications, ","), database).
@@ -71,7 +75,7 @@ func (r *Registry) placeOnFeed(ctx context.Context, database string, publication
 		start, end := feed.Range()
 		pos, err := feedPosition(ctx, wholeFeed(feed), start, end, at)
 		if err == nil {
-			return &spool.Subscription{Database: database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
+			return &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
+	"github.com/walrelay/walrelay/proxy/internal/pair"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -41,6 +42,7 @@ type Options struct {
 	Spool  *spool.Spool
 	Feeds  *feeds.Set
 	Guard  *guard.Guard
+	Pair   *pair.Pair
 	Log    *zap.Logger
 }
 
@@ -67,7 +69,7 @@ type Registry struct {
 	slots  map[protocol.SlotName]*slot
 	leases map[*Lease]struct{}
 	// dropped has immutable values.
-	dropped map[protocol.SlotName]*spool.DroppedSlot
+	dropped map[spool.DropID]*spool.DroppedSlot
 	// unstored is what the next store writes beside the slots.
 	unstored spool.SlotChanges
 }
@@ -95,7 +97,7 @@ func Open(options Options) (*Registry, error) {
 	}
 	r := &Registry{
 		Options: options, changed: make(chan struct{}, 1), moveWake: make(chan struct{}, 1), moving: semaphore.NewWeighted(1),
-		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[protocol.SlotName]*spool.DroppedSlot{},
+		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[spool.DropID]*spool.DroppedSlot{},
 	}
 	for _, record := range stored {
 		s := &slot{Slot: record, stored: record}
@@ -113,7 +115,7 @@ func Open(options Options) (*Registry, error) {
 		return nil, err
 	}
 	for _, s := range dropped {
-		r.dropped[s.Name] = &s
+		r.dropped[s.ID()] = &s
 		if err := r.linger(s.Name); err != nil { // A crash may have come between the two.
 			return nil, err
 		}

@@ -139,8 +139,7 @@ func (l *Lease) Begin(pos protocol.LSN) (protocol.LSN, error) {
 			slotField(s.Name), zap.Stringer("rewound_to", rewound), zap.Stringer("lsn", pos))
 	}
 	r.mu.Unlock()
-	l.gate.Begin(pos)
-	return pos, nil
+	return pos, l.gate.Begin(pos)
 }
 
 // Gate returns a logical stream's.

@@ -110,7 +110,7 @@ func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot) (note 
 	if err := r.Store(); err != nil {
 		return "", err
 	}
-	if err := r.confirmHorizon(ctx, record); err != nil {
+	if err := cmp.Or(r.Pair.Await(ctx), r.confirmHorizon(ctx, record)); err != nil {
 		return "", err
 	}
 	reason, err := r.dropTwin(ctx, record)

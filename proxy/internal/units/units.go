@@ -22,6 +22,8 @@ var sizeUnits = map[string]float64{
 
 var durationUnits = map[string]float64{
 	"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "min": 60e9, "h": 3600e9, "d": 24 * 3600e9, "w": 7 * 24 * 3600e9,
+	"sec": 1e9, "second": 1e9, "seconds": 1e9, "mins": 60e9, "minute": 60e9, "minutes": 60e9, "hour": 3600e9, "hours": 3600e9,
+	"day": 24 * 3600e9, "days": 24 * 3600e9, "week": 7 * 24 * 3600e9, "weeks": 7 * 24 * 3600e9,
 }
 
 // ParseSize reads a size in bytes, such as 1GB or 1.5 TB.

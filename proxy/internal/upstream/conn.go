@@ -43,6 +43,12 @@ func (c *Conn) Close() {
 	c.Conn.Close()
 }
 
+// Detach frees the connection from the context that it was dialled with. Its reads then need BindReads.
+func (c *Conn) Detach() {
+	c.unbind()
+	c.unbind = func() {}
+}
+
 // Parameters returns the ParameterStatus values from the start of the session.
 func (c *Conn) Parameters() map[string]string { return c.hijacked.ParameterStatuses }
 

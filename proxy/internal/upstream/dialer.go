@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -130,19 +131,22 @@ func (d *Dialer) FeedSlot(id feedback.FeedID) protocol.SlotName {
 }
 
 // OwnSlots returns a regular expression for the names of the relay's upstream slots.
-func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_f[0-9]+)?$" }
+func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fg][0-9]+)?$" }
 
 // Owns reports whether a name matches OwnSlots.
 func (d *Dialer) Owns(name protocol.SlotName) bool {
-	number, isFeed := strings.CutPrefix(string(name), string(d.name)+"_f")
-	return name == d.name || isFeed && number != "" && strings.Trim(number, "0123456789") == ""
+	suffix, _ := strings.CutPrefix(string(name), string(d.name))
+	return name == d.name || len(suffix) < len(name) && ownSuffix.MatchString(suffix)
 }
+
+// ownSuffix is that of a feed's slot, or of a generation's mark.
+var ownSuffix = regexp.MustCompile(`^_[fg][0-9]+$`)
 
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	bufferSize := 64 << 10
 	// A stream commits what one read brings.
-	if d.Owns(d.name + protocol.SlotName(purpose)) {
+	if d.Owns(d.name+protocol.SlotName(purpose)) || purpose == ForMirror {
 		bufferSize = 1 << 20
 	}
 	if (purpose == ForControl || purpose == ForSlotSync) && d.target.Mode != Physical {

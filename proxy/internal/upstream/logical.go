@@ -126,9 +126,10 @@ func (c *Conn) StartTime() (string, error) {
 	return result[0], nil
 }
 
-// Running reports whether a transaction has written and not ended. A standby knows of none.
+// Running reports whether a top-level transaction has written and not ended. A standby knows of none.
 func (c *Conn) Running(xid protocol.XID) (bool, error) {
-	result, err := c.exec(fmt.Sprintf("SELECT true FROM pg_catalog.pg_locks WHERE transactionid = '%d' AND mode = 'ExclusiveLock' AND granted", xid))
+	result, err := c.exec(fmt.Sprintf("SELECT true FROM pg_catalog.pg_stat_activity WHERE backend_xid = '%d' "+
+		"UNION SELECT true FROM pg_catalog.pg_prepared_xacts WHERE transaction = '%[1]d'", xid))
 	return len(result) > 0, err
 }
 

@@ -107,3 +107,20 @@ func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) erro
 	}
 	return stream.Finish()
 }
+
+// CreateMark creates a permanent physical slot that holds nothing.
+func (c *Conn) CreateMark(name protocol.SlotName) error {
+	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL")
+	return err
+}
+
+// EndOwnStreams ends whatever streams from the slots that have the relay's names.
+func (d *Dialer) EndOwnStreams(ctx context.Context) error {
+	conn, err := d.To(Target{Mode: Logical}).Dial(ctx, ForControl)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = conn.exec(fmt.Sprintf("SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name ~ '%s'", d.OwnSlots()))
+	return err
+}

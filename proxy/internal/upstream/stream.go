@@ -43,8 +43,13 @@ func (c *Conn) StartLogical(slot protocol.SlotName, pos protocol.LSN, selection 
 	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, selection.Options()))
 }
 
-func (c *Conn) start(command string) (*Stream, error) {
-	if err := c.Send(&pgproto3.Query{String: "START_REPLICATION " + command}); err != nil {
+func (c *Conn) start(arguments string) (*Stream, error) {
+	return c.StartCommand("START_REPLICATION " + arguments)
+}
+
+// StartCommand runs any command that begins a stream.
+func (c *Conn) StartCommand(command string) (*Stream, error) {
+	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
 		return nil, lost(err)
 	}
 	// There is no stream if pos is just where the timeline ends.

@@ -1,0 +1,155 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// A promoted mirror is asked every promotionPoll whether it serves, for at most promotionTimeout.
+const promotionPoll, promotionTimeout = 20 * time.Millisecond, time.Minute
+
+func (a *app) failoverCommand() *cobra.Command {
+	ready := &cobra.Command{
+		Use: "ready [HOST[:PORT]]", Short: "Exit with 0 only if promoting a standby now would lose nothing, and else say why",
+		Long: "Exit with 0 only if promoting a standby now would lose nothing, and else say why.\n\n" +
+			"Without an argument, every standby must be ready. It also works with the primary dead.",
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 1 {
+				return errors.New("failover ready takes one standby, or none")
+			}
+			return nil
+		},
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+			result, err := relay.FailoverReady(command.Context(), append(args, "")[0])
+			if err != nil {
+				return err
+			}
+			if err := show(a, command, result, readinessText(result)); err != nil || result.Ready {
+				return err
+			}
+			return errors.New("not ready for a promotion")
+		}),
+	}
+	return group("failover", "Check the standbys that may be promoted", ready)
+}
+
+func readinessText(r admin.Readiness) (text string) {
+	line := func(format string, args ...any) { text += harmless(fmt.Sprintf(format, args...)) + "\n" }
+	if r.PrimaryLSN == 0 {
+		line("the primary does not answer")
+	}
+	for _, c := range r.Candidates {
+		if c.Ready {
+			line("%s is ready, with WAL up to %s", c.Address, c.LSN)
+			continue
+		}
+		line("%s is not ready:", c.Address)
+		for _, reason := range c.Reasons {
+			line("  - %s", reason.Text)
+		}
+	}
+	for _, reason := range r.Reasons {
+		line("%s", reason.Text)
+	}
+	for _, warning := range r.Warnings {
+		line("note: %s", warning)
+	}
+	return text
+}
+
+func (a *app) mirrorCommand() *cobra.Command {
+	var force bool
+	promote := &cobra.Command{
+		Use: "promote", Short: "Have this mirror take the place of the first relay, which must be down", Args: noArgs,
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+			if _, err := relay.PromoteMirror(command.Context(), force); err != nil {
+				return err
+			}
+			for deadline := time.Now().Add(promotionTimeout); ; time.Sleep(promotionPoll) {
+				status, err := askStatus(command.Context(), relay)
+				if err == nil && status.Mirror != nil && status.Mirror.Role == "first" {
+					return show(a, command, *status.Mirror, fmt.Sprintf("promoted; it now serves as the relay %s\n", status.Name))
+				}
+				if time.Now().After(deadline) || command.Context().Err() != nil {
+					return errors.New("the mirror has not begun to serve; see its log")
+				}
+			}
+		}),
+	}
+	promote.Flags().BoolVar(&force, "force", false, "even if the first relay answers, or the mirror has never caught up")
+	return group("mirror", "Promote a mirror relay", a.audited(promote))
+}
+
+// failoverRows are the guard's and the mirror's lines of status.
+func failoverRows(s admin.Status) (rows [][]string) {
+	if g := s.Guard; g != nil {
+		count := "all"
+		if g.Any != 0 {
+			count = fmt.Sprint("any ", g.Any)
+		}
+		text := fmt.Sprintf("waits for %s of %s", count, strings.Trim(fmt.Sprint(g.WaitFor), "[]"))
+		if g.Exempt != "" {
+			text += fmt.Sprintf(", but not for %s, which is the primary's", g.Exempt)
+		}
+		if g.Holder != "" {
+			text += fmt.Sprintf("; %s is at %s, which holds back %s", g.Holder, orDash(g.SafeLSN), size(g.HeldBytes))
+		}
+		rows = append(rows, []string{"failover guard", text})
+		if g.Problem != "" {
+			rows = append(rows, []string{"  problem", g.Problem})
+		}
+	}
+	if m := s.Mirror; m != nil {
+		rows = append(rows, []string{"mirror", mirrorText(*m)})
+		if m.Problem != "" {
+			rows = append(rows, []string{"  problem", m.Problem})
+		}
+	}
+	return rows
+}
+
+func mirrorText(m admin.Mirror) string {
+	link := "connected"
+	if !m.Connected {
+		link = "not connected"
+	}
+	switch {
+	case m.Role == "first" && m.Peer == "":
+		return fmt.Sprintf("generation %d; acknowledgements wait for no mirror", m.Generation)
+	case m.Role == "first":
+		return fmt.Sprintf("generation %d; acknowledgements wait for %s, which is %s", m.Generation, m.Peer, link)
+	case m.Complete:
+		return fmt.Sprintf("this is a mirror of %s, %s; it can be promoted", m.Peer, link)
+	}
+	return fmt.Sprintf("this is a mirror of %s, %s; it has not caught up yet", cmp.Or(m.Peer, "a relay"), link)
+}
+
+func standbyTable(standbys []admin.Standby) string {
+	rows, notes := [][]string{{"SERVER", "STATE", "SYNC", "SLOTS READY"}}, ""
+	for _, s := range standbys {
+		ready := 0
+		if s.Problem != "" {
+			notes += fmt.Sprintf("%s: %s\n", s.Address, harmless(s.Problem))
+		}
+		for _, slot := range s.Slots {
+			if slot.State == "ready" {
+				ready++
+			} else {
+				notes += fmt.Sprintf("%s: %s is %s: %s\n", s.Address, slot.Name, slot.State, harmless(slot.Note))
+			}
+		}
+		count := "-"
+		if s.State == "standby" {
+			count = fmt.Sprintf("%d of %d", ready, len(s.Slots))
+		}
+		rows = append(rows, []string{s.Address, s.State, orDash(s.Sync), count})
+	}
+	return table(rows) + notes
+}

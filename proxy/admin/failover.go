@@ -1,0 +1,100 @@
+package admin
+
+import (
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Guard keeps logical consumers from getting ahead of the standbys that may be promoted.
+type Guard struct {
+	WaitFor []protocol.SlotName `json:"wait_for"`
+	// Any is how many of them are enough, unless all are needed.
+	Any int `json:"any,omitzero"`
+	// Exempt does not count, since its standby is the primary.
+	Exempt protocol.SlotName `json:"exempt,omitzero"`
+	// SafeLSN is how far Holder, the last that counts, has flushed.
+	SafeLSN protocol.LSN      `json:"safe_lsn,omitzero"`
+	Holder  protocol.SlotName `json:"holder,omitzero"`
+	// HeldBytes is how far the feeds reach beyond that.
+	HeldBytes uint64 `json:"held_bytes"`
+	Problem   string `json:"problem,omitempty"`
+}
+
+// Standby is a [[standby]], or one of the upstream's hosts, as the relay last saw it.
+type Standby struct {
+	Address string `json:"address"`
+	// State is connecting, unreachable, standby or primary.
+	State string `json:"state"`
+	// Sync is native (sync_replication_slots), pulled (by the relay) or none.
+	Sync    string       `json:"sync,omitempty"`
+	Problem string       `json:"problem,omitempty"`
+	Slots   []SyncedSlot `json:"slots"`
+}
+
+// SyncedSlot is a slot that a standby should have.
+type SyncedSlot struct {
+	Name     protocol.SlotName `json:"name"`
+	Database string            `json:"database,omitempty"`
+	// State is ready, waiting, or blocked, which takes an operator.
+	State string       `json:"state"`
+	Note  string       `json:"note,omitempty"`
+	LSN   protocol.LSN `json:"lsn,omitzero"`
+}
+
+// Readiness says whether a promotion now would lose anything.
+type Readiness struct {
+	// Ready says that there are no Reasons, here or with any candidate.
+	Ready bool `json:"ready"`
+	// PrimaryLSN is left out if the primary does not answer.
+	PrimaryLSN protocol.LSN `json:"primary_lsn,omitzero"`
+	SpoolLSN   protocol.LSN `json:"spool_lsn,omitzero"`
+	Candidates []Candidate  `json:"candidates"`
+	Reasons    []Reason     `json:"reasons"`
+	Warnings   []string     `json:"warnings,omitempty"`
+}
+
+// Candidate is a standby that could be promoted.
+type Candidate struct {
+	Address string `json:"address"`
+	Ready   bool   `json:"ready"`
+	// LSN is how far it has WAL.
+	LSN     protocol.LSN `json:"lsn,omitzero"`
+	Reasons []Reason     `json:"reasons"`
+}
+
+// Reason speaks against a promotion.
+type Reason struct {
+	Code ReasonCode `json:"code"`
+	Text string     `json:"text"`
+}
+
+// ReasonCode is a kind of Reason.
+type ReasonCode string
+
+// The kinds. LacksChanges is the one that no waiting cures: a dead primary sent a feed what it sent nobody as WAL.
+const (
+	NoCandidate  ReasonCode = "no_candidate"
+	Unreachable  ReasonCode = "unreachable"
+	NotAStandby  ReasonCode = "not_a_standby"
+	Diverged     ReasonCode = "diverged"
+	LacksWAL     ReasonCode = "lacks_wal"
+	LacksChanges ReasonCode = "lacks_changes"
+	LacksSlot    ReasonCode = "lacks_slot"
+	RelayBehind  ReasonCode = "relay_behind"
+)
+
+// Mirror describes a relay's part in a pair.
+type Mirror struct {
+	// Role is first, or mirror for one that is not promoted.
+	Role string `json:"role"`
+	// Generation counts the promotions of mirrors that have led to this relay.
+	Generation uint32 `json:"generation"`
+	// Peer is the mirror that a first relay waits for, or the relay that a mirror copies.
+	Peer      protocol.SlotName `json:"peer,omitzero"`
+	Connected bool              `json:"connected"`
+	LastSeen  time.Time         `json:"last_seen,omitzero"`
+	// Complete says that a mirror has caught up, and can be promoted.
+	Complete bool   `json:"complete,omitzero"`
+	Problem  string `json:"problem,omitempty"`
+}

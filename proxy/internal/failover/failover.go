@@ -1,0 +1,128 @@
+// Package failover prepares standbys for a promotion. It copies slots to them, reads how
+// far those have come that stream from the primary directly, and says whether promoting one would lose anything.
+//
+// A logical slot that is created on a standby begins at the present, and cannot go back. So
+// it begins as a temporary seed, and gets its source's name only once the source has passed
+// it: a slot under that name is always safe to use after a promotion.
+package failover
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// Failover is safe for concurrent use.
+type Failover struct {
+	slots   *slots.Registry
+	primary *primary
+	// standbys are the [[standby]] tables, and then the upstream's other hosts, which are only watched.
+	standbys []*standby
+
+	mu sync.Mutex
+	// guardProblem says why the guard cannot move, if that is known.
+	guardProblem string
+}
+
+// CheckSettings refuses a connection string that cannot be used.
+func CheckSettings(settings *config.Config) error {
+	_, err := dialers(settings, settings.Name)
+	return err
+}
+
+func dialers(settings *config.Config, name protocol.SlotName) (all []*upstream.Dialer, err error) {
+	for i, table := range settings.Standbys {
+		dialer, err := upstream.NewDialer(table.Conninfo, name)
+		switch {
+		case err != nil:
+			return nil, fmt.Errorf("[[standby]] number %d: %w", i+1, err)
+		case len(dialer.Hosts()) > 1:
+			return nil, fmt.Errorf("[[standby]] number %d has several hosts; write a table for each", i+1)
+		case dialer.Database() == "":
+			return nil, fmt.Errorf("[[standby]] %s has no dbname in its conninfo; name a database that its role may connect to", dialer.Address())
+		case slices.ContainsFunc(all, func(other *upstream.Dialer) bool { return other.Address() == dialer.Address() }):
+			return nil, fmt.Errorf("there are two [[standby]] tables for %s", dialer.Address())
+		}
+		all = append(all, dialer.Hosts()[0])
+	}
+	return all, nil
+}
+
+// New connects to nothing yet.
+func New(registry *slots.Registry) (*Failover, error) {
+	f := &Failover{slots: registry, primary: &primary{registry: registry}}
+	all, err := dialers(registry.Config, registry.Dialer.Name())
+	if err != nil {
+		return nil, err
+	}
+	if registry.Dialer.Follows() {
+		all = append(all, registry.Dialer.Hosts()...)
+	}
+	for i, dialer := range all {
+		if slices.ContainsFunc(f.standbys, func(s *standby) bool { return s.dialer.Address() == dialer.Address() }) {
+			continue
+		}
+		record, err := registry.Spool.Catalog().Standby(dialer.Address())
+		if err != nil {
+			return nil, err
+		}
+		s := newStandby(f, dialer, record, registry.Log.With(zap.String("standby", dialer.Address())))
+		if i < len(registry.Config.Standbys) {
+			s.table = &registry.Config.Standbys[i]
+		}
+		f.standbys = append(f.standbys, s)
+	}
+	return f, nil
+}
+
+// Run works until ctx ends.
+func (f *Failover) Run(ctx context.Context) {
+	var workers sync.WaitGroup
+	defer f.primary.close()
+	defer workers.Wait()
+	if len(f.slots.Guard.Slots) > 0 {
+		workers.Go(func() { f.watchGuard(ctx) })
+	}
+	for _, s := range f.standbys {
+		workers.Go(func() { s.run(ctx) })
+	}
+}
+
+// Guard returns nil if no slot is waited for.
+func (f *Failover) Guard() *admin.Guard {
+	guard := f.slots.Guard
+	if len(guard.Slots) == 0 {
+		return nil
+	}
+	state := guard.State()
+	status := &admin.Guard{WaitFor: guard.Slots, Any: guard.Any, Exempt: state.Exempt, Holder: state.Holder}
+	if state.Position != protocol.MaxLSN {
+		status.SafeLSN = state.Position
+	}
+	for _, feed := range f.slots.Feeds.Receiving() {
+		_, end := feed.Range()
+		status.HeldBytes = max(status.HeldBytes, end.Since(max(state.Position, feed.Cover().Start)))
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	status.Problem = f.guardProblem
+	return status
+}
+
+// Standbys describes each as it was last seen.
+func (f *Failover) Standbys() []admin.Standby {
+	list := []admin.Standby{}
+	for _, s := range f.standbys {
+		list = append(list, *s.status.Load())
+	}
+	return list
+}

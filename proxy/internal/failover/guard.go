@@ -1,0 +1,93 @@
+package failover
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// While the guard holds something back, the pause between two looks doubles from minPoll to maxPoll until it moves.
+const minPoll, maxPoll = 5 * time.Millisecond, time.Second
+
+// watchGuard reads the positions of the slots in failover.wait_for that are the primary's.
+// The relay's own are told by their consumers.
+func (f *Failover) watchGuard(ctx context.Context) {
+	guard := f.slots.Guard
+	for pause := minPoll; ctx.Err() == nil; {
+		grown, view, before := f.slots.Feeds.Grown(), f.slots.Spool.WAL().View(), guard.State().Position
+		remote := slices.DeleteFunc(slices.Clone(guard.Slots), func(name protocol.SlotName) bool {
+			info, here := f.slots.Find(name)
+			return here && info.Logical == nil
+		})
+		f.noteGuard(f.readGuard(ctx, remote))
+		end := f.slots.Receiver.Identity().Flushed
+		for _, feed := range f.slots.Feeds.Receiving() {
+			_, feedEnd := feed.Range()
+			end = max(end, feedEnd)
+		}
+		now, walGrown := guard.State().Position, view.Changed()
+		if pause = min(2*pause, maxPoll); now > before || now >= end {
+			pause = minPoll
+		}
+		nap(ctx, pause, nil, nil)
+		if len(remote) == 0 {
+			grown, walGrown = nil, nil
+		}
+		if now >= end || len(remote) == 0 {
+			nap(ctx, maxPoll, grown, walGrown)
+		}
+	}
+}
+
+// readGuard returns what keeps one of those slots from moving, if anything.
+func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (problem string) {
+	if len(names) == 0 {
+		return ""
+	}
+	guard := f.slots.Guard
+	sources, err := f.primary.read(ctx, 0)
+	if err != nil {
+		return fmt.Sprint("cannot read the upstream's slots: ", protocol.Describe(err).Message)
+	}
+	own, _ := f.slots.Receiver.Setting(upstream.OwnSlotSetting)
+	for _, name := range names {
+		switch slot := sources.slots[name]; {
+		case name == guard.State().Exempt && !slot.Active:
+		// So that one list can name every node, and stay the same whichever is the primary.
+		case slot.Name == "" && string(name) == own && !sources.standby:
+			guard.Exempt(name, sources.timeline)
+		case slot.Name == "":
+			problem = fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
+		case slot.Database != "" || slot.Invalidated:
+			problem = fmt.Sprintf("the slot %q is logical or invalidated", name)
+		default:
+			guard.Report(name, sources.timeline, slot.Position)
+		}
+	}
+	return problem
+}
+
+func (f *Failover) noteGuard(problem string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if problem != "" && f.guardProblem == "" {
+		f.slots.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
+	}
+	f.guardProblem = problem
+}
+
+// nap waits for the time, for either channel, which may be nil, or for ctx.
+func nap(ctx context.Context, d time.Duration, a, b <-chan struct{}) {
+	select {
+	case <-time.After(d):
+	case <-a:
+	case <-b:
+	case <-ctx.Done():
+	}
+}

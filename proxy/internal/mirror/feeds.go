@@ -1,0 +1,154 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// feedCopy is the mirror's log of one feed.
+type feedCopy struct {
+	log *spool.FeedLog
+	// stop is nil unless a stream fills the log. It ends that, and waits.
+	stop func()
+}
+
+func (c *feedCopy) halt() {
+	if c.stop != nil {
+		c.stop()
+		c.stop = nil
+	}
+}
+
+// reconcile gives each feed of the catalog a log on its history, and removes the others. With a
+// state, it begins a log anew if the first has trimmed past it: then no slot needs what lies between.
+func (m *Mirror) reconcile(st *state) error {
+	records, err := m.spool.Catalog().Feeds()
+	if err != nil {
+		return err
+	}
+	records = slices.DeleteFunc(records, func(f spool.Feed) bool { return f.Begin == 0 })
+	histories := map[feedback.FeedID]protocol.History{}
+	for _, record := range records {
+		var start protocol.LSN
+		if st != nil {
+			start = st.Feeds[record.ID].Start
+		}
+		if err := m.reconcileFeed(record, start); err != nil {
+			return err
+		}
+		histories[record.ID] = record.History
+	}
+	for id := range m.copies {
+		if histories[id] == nil {
+			if err := m.discard(id); err != nil {
+				return err
+			}
+		}
+	}
+	if maps.EqualFunc(histories, m.role.Copy.Histories, slices.Equal) {
+		return nil
+	}
+	return m.editCopy(func(c *spool.Copy) { c.Histories = histories })
+}
+
+func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN) (err error) {
+	ours, c := m.role.Copy.Histories[record.ID], m.copies[record.ID]
+	if c == nil && ours != nil {
+		c = &feedCopy{}
+		if c.log, err = m.spool.CreateFeedLog(record); err != nil {
+			return err
+		}
+		m.copies[record.ID] = c
+	}
+	if fork := ours.Fork(record.History); ours != nil && start <= c.log.View().End && fork >= c.log.View().Start {
+		if fork == protocol.MaxLSN {
+			return nil
+		}
+		c.halt()
+		return c.log.Cut(fork)
+	}
+	if err := m.discard(record.ID); err != nil {
+		return err
+	}
+	// A feed that is new to both is held on the upstream until it is here.
+	if start > record.Begin && m.role.Copy.Complete {
+		if err := m.editCopy(func(c *spool.Copy) { c.Complete = false }); err != nil {
+			return err
+		}
+	}
+	record.Begin, c = max(record.Begin, start), &feedCopy{}
+	if c.log, err = m.spool.CreateFeedLog(record); err == nil {
+		m.copies[record.ID] = c
+	}
+	return err
+}
+
+// discard removes a feed's log, if there is one.
+func (m *Mirror) discard(id feedback.FeedID) (err error) {
+	if c := m.copies[id]; c != nil {
+		c.halt()
+		err = c.log.Close()
+		delete(m.copies, id)
+	}
+	return errors.Join(err, m.spool.RemoveFeedLog(id))
+}
+
+func (m *Mirror) closeCopies() (err error) {
+	for id, c := range m.copies {
+		c.halt()
+		err = errors.Join(err, c.log.Close())
+		delete(m.copies, id)
+	}
+	return err
+}
+
+func (m *Mirror) startCopies(ctx context.Context) {
+	for id, c := range m.copies {
+		if c.stop != nil {
+			continue
+		}
+		r := m.request()
+		r.Feed = &feedRequest{ID: id, Timeline: m.role.Copy.Histories[id].Tip()}
+		ctx, cancel := context.WithCancel(ctx)
+		var running sync.WaitGroup
+		c.stop = func() {
+			cancel()
+			running.Wait()
+		}
+		running.Go(func() {
+			for ctx.Err() == nil {
+				m.log.Debug("not copying a feed", zap.Uint32("feed", uint32(id)), zap.Error(m.copyFeed(ctx, r, c.log)))
+				select {
+				case <-time.After(retryPause):
+				case <-ctx.Done():
+				}
+			}
+		})
+	}
+}
+
+func (m *Mirror) copyFeed(ctx context.Context, r request, log *spool.FeedLog) error {
+	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	r.Feed.From = log.View().End
+	stream, err := conn.StartCommand(r.command())
+	if err != nil {
+		return err
+	}
+	return feeds.Copy(ctx, conn, stream, log)
+}

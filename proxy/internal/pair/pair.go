@@ -1,0 +1,212 @@
+// Package pair is a first relay's side of a pair: how far its mirror has come, and whether
+// it is still the one that may serve. It is the only writer of the role of a relay that serves.
+//
+// Each promotion of a mirror begins a generation, whose relay leaves a mark on the upstream: a
+// slot <name>_g<generation> that holds nothing. A relay that has ever had a mirror looks for the
+// next generation's mark whenever it connects, and after a start serves nobody until it knows.
+package pair
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const (
+	// PollTimeout is the longest that a mirror's request for changes is kept waiting.
+	PollTimeout = time.Second
+	// awaitTimeout is how long a mirror that is there may take, and goneAfter the silence after which it is not.
+	awaitTimeout, goneAfter = 5 * time.Second, 5 * PollTimeout
+)
+
+// Pair is safe for concurrent use.
+type Pair struct {
+	// Mirror is the one that acknowledgements wait for, if any.
+	Mirror protocol.SlotName
+
+	catalog *spool.Catalog
+	log     *zap.Logger
+	moved   beacon.Beacon
+	// replaced is closed once the role says so.
+	replaced chan struct{}
+
+	roleMu sync.Mutex
+	role   spool.Role
+
+	mu sync.Mutex
+	// sure says that no later generation is known to exist, and marked that the upstream was looked at.
+	sure, marked bool
+	lastSeen     time.Time
+	version      spool.Version
+	// wal only grows, and is zero until it passes walAtStart: a lower flush would move the upstream slot back.
+	wal, walAtStart protocol.LSN
+	feeds           map[feedback.FeedID]feedCopy
+}
+
+// feedCopy is how far the mirror has a feed, on the history of a timeline.
+type feedCopy struct {
+	timeline protocol.TimelineID
+	end      protocol.LSN
+}
+
+// Open refuses a directory whose relay was replaced.
+func Open(mirror protocol.SlotName, store *spool.Spool, log *zap.Logger) (*Pair, error) {
+	role, err := store.Catalog().Role()
+	if err == nil && role.Replaced {
+		err = ErrReplaced
+	}
+	p := &Pair{
+		Mirror: mirror, catalog: store.Catalog(), log: log, role: role, replaced: make(chan struct{}),
+		sure: !role.Mirrored, marked: !role.Mirrored && role.Generation == 0, feeds: map[feedback.FeedID]feedCopy{},
+	}
+	if view := store.WAL().View(); view.Started() {
+		p.walAtStart = view.End()
+	}
+	return p, err
+}
+
+// ErrReplaced ends a relay, and keeps it from starting.
+var ErrReplaced error = protocol.Fatalf(protocol.CannotConnectNow, "this relay was replaced by its mirror, and must not serve").
+	WithHint("To make it the mirror of its successor, start it on an empty data directory, with mirror.of and another name.")
+
+// Role returns what the catalog has.
+func (p *Pair) Role() spool.Role {
+	p.roleMu.Lock()
+	defer p.roleMu.Unlock()
+	return p.role
+}
+
+// Enroll durably notes that there is a mirror, before that gets anything.
+func (p *Pair) Enroll() (spool.Role, error) {
+	p.roleMu.Lock()
+	defer p.roleMu.Unlock()
+	if p.role.Mirrored {
+		return p.role, nil
+	}
+	next := p.role
+	next.Mirrored, next.Lineage = true, cmp.Or(next.Lineage, rand.Uint64()|1)
+	if err := p.catalog.PutRole(next); err != nil {
+		return next, err
+	}
+	p.role = next
+	return next, nil
+}
+
+// Replace durably ends this relay's service, and returns ErrReplaced.
+func (p *Pair) Replace() error {
+	p.roleMu.Lock()
+	defer p.roleMu.Unlock()
+	if !p.role.Replaced {
+		p.role.Replaced = true
+		defer close(p.replaced)
+		return cmp.Or(p.catalog.PutRole(p.role), ErrReplaced)
+	}
+	return ErrReplaced
+}
+
+// Run fails once the relay is replaced.
+func (p *Pair) Run(ctx context.Context) error {
+	select {
+	case <-p.replaced:
+		return ErrReplaced
+	case <-ctx.Done():
+		return nil
+	}
+}
+
+// MayServe fails unless the relay knows that it was not replaced.
+func (p *Pair) MayServe() error {
+	if p.Role().Replaced {
+		return ErrReplaced
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.sure {
+		return nil
+	}
+	return protocol.Fatalf(protocol.CannotConnectNow, "the relay cannot tell yet whether its mirror has replaced it").
+		WithHint("It needs to reach the upstream or its mirror. If both are gone for good, start it without mirror.wait_for.")
+}
+
+// Unreached notes that the upstream could not be asked. Only a relay that names its mirror waits for that then.
+func (p *Pair) Unreached() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sure = p.sure || p.Mirror == ""
+}
+
+// Marked reports whether Claim has succeeded since the start, or is not needed.
+func (p *Pair) Marked() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.marked
+}
+
+func mark(name protocol.SlotName, generation uint32) protocol.SlotName {
+	return protocol.SlotName(fmt.Sprintf("%s_g%d", name, generation))
+}
+
+// Check makes sure that the upstream has no mark of a successor.
+func (p *Pair) Check(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
+	role := p.Role()
+	if !role.Mirrored {
+		return nil
+	}
+	next, err := conn.InspectSlot(ctx, mark(dialer.Name(), role.Generation+1))
+	if next.Exists {
+		return p.Replace()
+	}
+	return err
+}
+
+// Claim is Check, and then leaves this generation's mark. If that is new, it ends the streams
+// of the relay before, which would keep the slots until they time out.
+func (p *Pair) Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
+	if err := p.Check(ctx, dialer, conn); err != nil {
+		return err
+	}
+	if generation := p.Role().Generation; generation > 0 {
+		name := mark(dialer.Name(), generation)
+		own, err := conn.InspectSlot(ctx, name)
+		if err != nil {
+			return err
+		}
+		if !own.Exists {
+			if err := cmp.Or(conn.CreateMark(name), dialer.EndOwnStreams(ctx)); err != nil {
+				p.log.Warn("could not make sure through the upstream that the replaced relay stops; keep it from starting", zap.Error(err))
+			}
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sure, p.marked = true, true
+	return nil
+}
+
+// Status returns nil for a relay that has never been in a pair.
+func (p *Pair) Status() *admin.Mirror {
+	role := p.Role()
+	if !role.Mirrored && role.Generation == 0 && p.Mirror == "" {
+		return nil
+	}
+	status := &admin.Mirror{Role: "first", Generation: role.Generation, Peer: p.Mirror}
+	if err := p.MayServe(); err != nil {
+		status.Problem = err.Error()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < goneAfter
+	return status
+}

@@ -1,0 +1,61 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"net"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/control"
+	"github.com/walrelay/walrelay/proxy/internal/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/session"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// isMirror refuses a directory whose role is not the one that the settings ask for.
+func isMirror(settings *config.Config, catalog *spool.Catalog) (bool, error) {
+	role, err := catalog.Role()
+	if err != nil {
+		return false, err
+	}
+	record, err := catalog.Upstream()
+	switch wanted := settings.Mirror.Of != ""; {
+	case err != nil || role.FormerName != "" || role.Replaced:
+		return false, err
+	case role.Copy != nil && !wanted:
+		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue, "the data directory is a mirror's, and mirror.of is not set").
+			WithHint("Set it again. To have the mirror serve, start it so, and run walrelay mirror promote.")}
+	case role.Copy == nil && wanted && record.Slot != "":
+		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue, "the data directory is that of the relay %q, and not a mirror's", record.Slot).
+			WithHint("Start a mirror on an empty one.")}
+	default:
+		return wanted, nil
+	}
+}
+
+// runMirror returns when ctx ends, or once the directory is a first relay's.
+func runMirror(ctx context.Context, options Options, store *spool.Spool, first *upstream.Dialer) (promoted bool, err error) {
+	settings := options.Config
+	m, err := mirror.Open(settings, store, first, options.Log)
+	if err != nil {
+		return false, err
+	}
+	defer func() { err = errors.Join(err, m.Close()) }()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	err = listen(ctx, options, settings.Name, func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
+		server := &control.MirrorServer{Name: settings.Name, Version: options.Version, Listen: consumers.Addr(), WAL: store.WAL(), Mirror: m, Log: options.Log}
+		group.Go(func() error { return server.Serve(ctx, operators) })
+		group.Go(func() error { session.Refuse(ctx, consumers, mirror.ErrNotPromoted); return nil })
+		group.Go(func() (err error) {
+			defer stop()
+			promoted, err = m.Run(ctx)
+			return err
+		})
+	})
+	return promoted, err
+}
