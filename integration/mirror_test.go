@@ -70,7 +70,7 @@ func TestLosingTheFirstRelayUnderLoadLosesNothing(t *testing.T) {
 	contains(t, delayed.Exec("SELECT count(*) FROM t WHERE id < 0"), "1")
 	equal(t, "actions", actionsOf(harness.Decode[[]admin.AuditEntry](mirror, "audit")), "set skip promote set")
 	publisher.Expect(slotNames, "walrelay,walrelay_f1,walrelay_g1")
-	publisher.Expect("SELECT string_agg(application_name, ',' ORDER BY 1) FROM pg_stat_replication WHERE state = 'streaming'", "walrelay,walrelay_f1")
+	publisher.Await("SELECT application_name FROM pg_stat_replication WHERE state = 'streaming' ORDER BY 1", "walrelay\nwalrelay_f1")
 
 	// The first one's place makes a mirror for it.
 	first.Flags = []string{"--name", "third", "--mirror-of", harness.Conninfo(mirror)}
