@@ -187,3 +187,36 @@ func TestAMirrorFollowsAFork(t *testing.T) {
 	equal(t, "what was set aside", len(mirror.Queue("walrelay_f2")), 1)
 	equal(t, "the other relay runs", other.Running(), true)
 }
+
+// TestAMirrorThatIsPromotedInTheMiddleOfItsWork keeps the mirror from copying feeds while the catalog reaches it.
+func TestAMirrorThatIsPromotedInTheMiddleOfItsWork(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	table := "CREATE TABLE u (id int)"
+	publisher.Exec(table + "; CREATE PUBLICATION q FOR TABLE u")
+	first := w.Relay(publisher, waitForMirror)
+	link := w.Link(first)
+	mirror := w.NewRelay(publisher, "--name", "second", "--mirror-of", harness.Conninfo(link))
+	mirror.Start()
+	mirror.Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
+	subscriber := subscribeToBoth(w, "s", first, mirror)
+	subscriber.Exec(table)
+	first.AwaitSlot("s", "taken over", owned)
+	first.Run("slot", "pause", "s")
+	mirror.Stop()
+	first.AwaitFed(publisher.Insert(1))
+	link.Intercept(`"feed":{"id":1,`, false, func() {})
+	mirror.Start()
+
+	// The old feed becomes a leg, of which the mirror lacks the end. And the upstream has no room for a mark.
+	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p, q WITH (copy_data = false)")
+	mirror.Await("knows of the change", func(s admin.Status) bool { return len(s.Slots) == 1 && s.Slots[0].Feed == "walrelay_f2" })
+	publisher.Exec("SELECT pg_create_physical_replication_slot('filler' || i) FROM generate_series(1, 17) i")
+	first.Kill()
+	contains(t, mirror.Try("mirror", "promote").Stderr, "keep it from running")
+	publisher.Exec("SELECT pg_drop_replication_slot('filler1')")
+	mirror.Await("has left its mark", func(s admin.Status) bool { return s.Mirror.Problem == "" })
+	mirror.Run("slot", "resume", "s")
+	publisher.Insert(1)
+	subscriber.AwaitEqual(publisher)
+}

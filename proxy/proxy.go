@@ -188,7 +188,7 @@ func assemble(options Options, set *feeds.Set) (r relay, err error) {
 }
 
 func (r relay) start(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
-	group.Go(func() error { return r.slots.Pair.Run(ctx) })
+	group.Go(func() error { return r.slots.Pair.Run(ctx, r.slots.Dialer) })
 	r.slots.Feeds.Start(ctx)
 	// Sessions outlive the receiver, which would report their end as claims let go.
 	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))

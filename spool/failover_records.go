@@ -47,6 +47,8 @@ type Role struct {
 	// Mirrored says that a mirror has copied this relay, and Replaced that one was promoted.
 	Mirrored bool `json:"mirrored,omitzero"`
 	Replaced bool `json:"replaced,omitzero"`
+	// Alone says that a promoted mirror has ended the streams of the relay before it.
+	Alone bool `json:"alone,omitzero"`
 	// Copy is set on a mirror, and FormerName on one that was promoted.
 	Copy       *Copy             `json:"copy,omitempty"`
 	FormerName protocol.SlotName `json:"former_name,omitzero"`

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -125,4 +126,14 @@ func (l *FeedLog) eachEntry(pos protocol.LSN, visit func(Beginning, Entry, proto
 		}
 	}
 	return err
+}
+
+// Pin durably keeps an empty log's place, which otherwise goes by its feed's Begin when it is opened.
+func (l *FeedLog) Pin() error {
+	pos, batch := l.View().End, l.db.NewBatch()
+	err := block{cursor: cursor{from: pos}, end: pos, received: time.Now()}.addTo(batch)
+	if err == nil {
+		err = batch.Commit(pebble.Sync)
+	}
+	return errors.Join(err, batch.Close())
 }

@@ -74,7 +74,11 @@ func (a *app) mirrorCommand() *cobra.Command {
 			}
 			for deadline := time.Now().Add(promotionTimeout); ; time.Sleep(promotionPoll) {
 				status, err := askStatus(command.Context(), relay)
-				if err == nil && status.Mirror != nil && status.Mirror.Role == "first" {
+				tried := status.Upstream.State != "connecting" || status.Upstream.Problem != nil
+				if err == nil && status.Mirror != nil && status.Mirror.Role == "first" && tried {
+					if status.Mirror.Problem != "" {
+						command.PrintErrln("note:", harmless(status.Mirror.Problem))
+					}
 					return show(a, command, *status.Mirror, fmt.Sprintf("promoted; it now serves as the relay %s\n", status.Name))
 				}
 				if time.Now().After(deadline) || command.Context().Err() != nil {

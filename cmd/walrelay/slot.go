@@ -51,6 +51,9 @@ func (a *app) slotAction(
 		if err != nil {
 			return err
 		}
+		if slot.Note != "" {
+			command.PrintErrln("note:", harmless(slot.Note))
+		}
 		return show(a, command, slot, done(slot))
 	})
 }

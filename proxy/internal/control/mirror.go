@@ -65,7 +65,7 @@ func (s *MirrorServer) status() (admin.Status, error) {
 		status.Feeds = append(status.Feeds, feed)
 	}
 	for _, record := range snapshot.Slots {
-		if record.Phase.Mark() || record.Name == s.Name {
+		if record.Phase.Mark() || record.Name == s.Name && record.Logical == nil {
 			continue
 		}
 		slot, end := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}, status.Spool.EndLSN

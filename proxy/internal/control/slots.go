@@ -44,6 +44,9 @@ func (s *Server) dropSlot(ctx context.Context, c command[bool]) (admin.Slot, err
 	info.Name, info.Phase = c.name, cmp.Or(info.Phase, spool.SlotReleased)
 	slot := s.slot(info)
 	err := s.Slots.DropAsOperator(ctx, c.actor, c.name, c.args)
+	if err == nil {
+		slot.Note = s.Slots.AwaitMirror(ctx)
+	}
 	if !errors.Is(err, slots.ErrNotHere) {
 		return slot, err
 	}
@@ -71,6 +74,9 @@ func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.
 
 func (s *Server) releaseSlot(ctx context.Context, c command[adminsock.None]) (admin.Slot, error) {
 	info, err := s.Slots.Release(ctx, c.name)
+	if err == nil && info.Phase == spool.SlotReleased {
+		info.Note = s.Slots.AwaitMirror(ctx)
+	}
 	return s.slot(info), err
 }
 

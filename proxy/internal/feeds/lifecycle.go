@@ -103,8 +103,7 @@ func (s *Set) Stop(f *Feed) error {
 
 // Retire drops the upstream slot of a stopped feed. Its log stays.
 func (s *Set) Retire(ctx context.Context, f *Feed) error {
-	_, end := f.Range()
-	err := s.Pair.AwaitFeed(ctx, f.Record(), end)
+	err := s.Pair.Await(ctx)
 	if err == nil {
 		err = s.dropSlot(ctx, f)
 	}

@@ -40,12 +40,13 @@ func (m *Mirror) reconcile(st *state) error {
 	}
 	records = slices.DeleteFunc(records, func(f spool.Feed) bool { return f.Begin == 0 })
 	histories := map[feedback.FeedID]protocol.History{}
-	for _, record := range records {
+	// Newest first, so that what was set aside has a log before the feed that it came from is cut.
+	for _, record := range slices.Backward(records) {
 		var start protocol.LSN
 		if st != nil {
 			start = st.Feeds[record.ID].Start
 		}
-		if err := m.reconcileFeed(record, start); err != nil {
+		if err := m.reconcileFeed(record, start, records); err != nil {
 			return err
 		}
 		histories[record.ID] = record.History
@@ -63,7 +64,7 @@ func (m *Mirror) reconcile(st *state) error {
 	return m.editCopy(func(c *spool.Copy) { c.Histories = histories })
 }
 
-func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN) (err error) {
+func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spool.Feed) (err error) {
 	ours, c := m.role.Copy.Histories[record.ID], m.copies[record.ID]
 	if c == nil && ours != nil {
 		c = &feedCopy{}
@@ -77,22 +78,48 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN) (err error
 			return nil
 		}
 		c.halt()
+		if err := m.setAside(c, record.Key, ours, fork, all); err != nil {
+			return err
+		}
 		return c.log.Cut(fork)
 	}
 	if err := m.discard(record.ID); err != nil {
 		return err
 	}
 	// A feed that is new to both is held on the upstream until it is here.
-	if start > record.Begin && m.role.Copy.Complete {
-		if err := m.editCopy(func(c *spool.Copy) { c.Complete = false }); err != nil {
+	if start > record.Begin {
+		if err := m.fallBehind(); err != nil {
 			return err
 		}
 	}
 	record.Begin, c = max(record.Begin, start), &feedCopy{}
-	if c.log, err = m.spool.CreateFeedLog(record); err == nil {
-		m.copies[record.ID] = c
+	if c.log, err = m.spool.CreateFeedLog(record); err != nil {
+		return err
 	}
-	return err
+	m.copies[record.ID] = c
+	if err := c.log.Pin(); err != nil {
+		return err
+	}
+	// At once, or it would be begun anew after a crash, without what is about to be set aside in it.
+	return m.editCopy(func(c *spool.Copy) {
+		histories := map[feedback.FeedID]protocol.History{}
+		maps.Copy(histories, c.Histories)
+		histories[record.ID], c.Histories = record.History, histories
+	})
+}
+
+// setAside moves what a log has past a fork into the feed that the first relay made of that, which may be lost any moment.
+func (m *Mirror) setAside(from *feedCopy, key spool.FeedKey, history protocol.History, fork protocol.LSN, all []spool.Feed) error {
+	for _, record := range all {
+		aside := m.copies[record.ID]
+		if record.Phase != spool.FeedSetAside || aside == nil || record.Begin != fork || !record.Key.Equal(key) || !slices.Equal(record.History, history) {
+			continue
+		}
+		if aside.halt(); aside.log.View().End < from.log.View().End {
+			return from.log.CopyTo(aside.log)
+		}
+	}
+	return nil
 }
 
 // discard removes a feed's log, if there is one.

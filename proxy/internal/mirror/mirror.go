@@ -38,13 +38,14 @@ type Mirror struct {
 	begin atomic.Uint64
 
 	// mu is held while the copy changes, and guards the rest.
-	mu        sync.Mutex
-	role      spool.Role
-	copies    map[feedback.FeedID]*feedCopy
-	last      state
-	lastSeen  time.Time
-	trimmedAt time.Time
-	problem   string
+	mu     sync.Mutex
+	role   spool.Role
+	copies map[feedback.FeedID]*feedCopy
+	// last is the first relay's latest state, and goal the same unless the mirror has fallen behind since.
+	last, goal state
+	lastSeen   time.Time
+	trimmedAt  time.Time
+	problem    string
 	// promotion is set once a promotion is accepted, and stop ends Run then.
 	promotion *spool.AuditEntry
 	stop      context.CancelFunc
@@ -202,18 +203,32 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 	if err := m.reconcile(&st); err != nil {
 		return err
 	}
-	if !m.role.Copy.Complete && m.last.Lineage != 0 && m.reached(m.last) {
+	if view := m.spool.WAL().View(); view.Started() && view.End() < st.WAL.Start {
+		if err := m.fallBehind(); err != nil {
+			return err
+		}
+	}
+	if !m.role.Copy.Complete && m.goal.Lineage != 0 && m.reached(m.goal) {
 		if err := m.editCopy(func(c *spool.Copy) { c.Complete = true }); err != nil {
 			return err
 		}
 		m.log.Info("the mirror has caught up, and can be promoted")
 	}
+	m.goal = st
 	if m.problem != "" || m.last.Lineage == 0 {
 		m.log.Info("copying the first relay", zap.String("name", string(st.Name)), zap.Bool("acknowledgements_wait", st.Waits))
 	}
 	m.last, m.lastSeen, m.problem = st, time.Now(), ""
 	m.startCopies(ctx)
 	return m.trim(st)
+}
+
+// fallBehind notes that the first has trimmed what the mirror never got.
+func (m *Mirror) fallBehind() error {
+	if m.goal = (state{}); !m.role.Copy.Complete {
+		return nil
+	}
+	return m.editCopy(func(c *spool.Copy) { c.Complete = false })
 }
 
 // reached reports whether the logs have all that the first had in a state.

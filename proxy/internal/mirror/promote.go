@@ -65,7 +65,11 @@ func (m *Mirror) promote() error {
 	if err != nil {
 		return err
 	}
-	if err := catalog.ChangeSlots(spool.SlotChanges{Delete: []protocol.SlotName{m.config.Name}, Audit: []spool.AuditEntry{*m.promotion}}); err != nil {
+	changes := spool.SlotChanges{Audit: []spool.AuditEntry{*m.promotion}}
+	if m.config.Upstream.Physical { // Only then has it had a slot.
+		changes.Delete = []protocol.SlotName{m.config.Name}
+	}
+	if err := catalog.ChangeSlots(changes); err != nil {
 		return err
 	}
 	audit.Log(m.log, *m.promotion)

@@ -57,7 +57,7 @@ func (s Source) sync(ctx context.Context, name protocol.SlotName, r syncRequest)
 	if err != nil {
 		return nil, err
 	}
-	registry.Pair.ReportCatalog(name, r.Has)
+	registry.ReportMirror(name, r.Has)
 	if err := registry.Pair.MayServe(); err != nil {
 		return nil, err
 	}

@@ -29,6 +29,9 @@ const (
 	PollTimeout = time.Second
 	// awaitTimeout is how long a mirror that is there may take, and goneAfter the silence after which it is not.
 	awaitTimeout, goneAfter = 5 * time.Second, 5 * PollTimeout
+	fenceRetry              = 2 * time.Second
+	// generationsAhead is how many later marks are looked for. A promoted standby has only the newest.
+	generationsAhead = 4
 )
 
 // Pair is safe for concurrent use.
@@ -48,8 +51,10 @@ type Pair struct {
 	mu sync.Mutex
 	// sure says that no later generation is known to exist, and marked that the upstream was looked at.
 	sure, marked bool
-	lastSeen     time.Time
-	version      spool.Version
+	// unfenced says why the relay before may not learn through the upstream that it was replaced.
+	unfenced error
+	lastSeen time.Time
+	version  spool.Version
 	// wal only grows, and is zero until it passes walAtStart: a lower flush would move the upstream slot back.
 	wal, walAtStart protocol.LSN
 	feeds           map[feedback.FeedID]feedCopy
@@ -116,13 +121,23 @@ func (p *Pair) Replace() error {
 	return ErrReplaced
 }
 
-// Run fails once the relay is replaced.
-func (p *Pair) Run(ctx context.Context) error {
-	select {
-	case <-p.replaced:
-		return ErrReplaced
-	case <-ctx.Done():
-		return nil
+// Run fails once the relay is replaced. Meanwhile it tries again what Claim could not do.
+func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
+	for {
+		select {
+		case <-p.replaced:
+			return ErrReplaced
+		case <-ctx.Done():
+			return nil
+		case <-time.After(fenceRetry):
+		}
+		if status := p.Status(); status == nil || status.Problem == "" || status.Generation == 0 || !p.Marked() {
+			continue
+		}
+		if conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForControl); err == nil {
+			p.fence(ctx, dialer, conn)
+			conn.Close()
+		}
 	}
 }
 
@@ -164,35 +179,55 @@ func (p *Pair) Check(ctx context.Context, dialer *upstream.Dialer, conn *upstrea
 	if !role.Mirrored {
 		return nil
 	}
-	next, err := conn.InspectSlot(ctx, mark(dialer.Name(), role.Generation+1))
-	if next.Exists {
-		return p.Replace()
+	for i := range uint32(generationsAhead) {
+		if next, err := conn.InspectSlot(ctx, mark(dialer.Name(), role.Generation+1+i)); err != nil {
+			return err
+		} else if next.Exists {
+			return p.Replace()
+		}
 	}
-	return err
+	return nil
 }
 
-// Claim is Check, and then leaves this generation's mark. If that is new, it ends the streams
-// of the relay before, which would keep the slots until they time out.
+// Claim is Check, and then fences off the relay before, if there was one.
 func (p *Pair) Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
 	if err := p.Check(ctx, dialer, conn); err != nil {
 		return err
 	}
-	if generation := p.Role().Generation; generation > 0 {
-		name := mark(dialer.Name(), generation)
-		own, err := conn.InspectSlot(ctx, name)
-		if err != nil {
-			return err
-		}
-		if !own.Exists {
-			if err := cmp.Or(conn.CreateMark(name), dialer.EndOwnStreams(ctx)); err != nil {
-				p.log.Warn("could not make sure through the upstream that the replaced relay stops; keep it from starting", zap.Error(err))
-			}
-		}
+	if p.Role().Generation > 0 {
+		p.fence(ctx, dialer, conn)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sure, p.marked = true, true
 	return nil
+}
+
+// fence leaves this generation's mark, and once ends the streams of the relay before, which
+// would keep the slots. A failure is no reason not to serve.
+func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) {
+	name := mark(dialer.Name(), p.Role().Generation)
+	own, err := conn.InspectSlot(ctx, name)
+	if err == nil && !own.Exists {
+		err = conn.CreateMark(name)
+	}
+	if err == nil && !p.Role().Alone {
+		if err = dialer.EndOwnStreams(ctx); err == nil {
+			p.roleMu.Lock()
+			p.role.Alone = true
+			err = p.catalog.PutRole(p.role)
+			p.roleMu.Unlock()
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("the replaced relay may not learn through the upstream that it must stop, so keep it from running: %w", err)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err != nil && p.unfenced == nil {
+		p.log.Warn("could not fence off the replaced relay", zap.Error(err))
+	}
+	p.unfenced = err
 }
 
 // Status returns nil for a relay that has never been in a pair.
@@ -202,11 +237,12 @@ func (p *Pair) Status() *admin.Mirror {
 		return nil
 	}
 	status := &admin.Mirror{Role: "first", Generation: role.Generation, Peer: p.Mirror}
-	if err := p.MayServe(); err != nil {
-		status.Problem = err.Error()
-	}
+	refusal := p.MayServe()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if err := cmp.Or(refusal, p.unfenced); err != nil {
+		status.Problem = err.Error()
+	}
 	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < goneAfter
 	return status
 }

@@ -101,7 +101,11 @@ func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstrea
 // Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
 // slot that the relay does not have it returns ErrNotHere.
 func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
-	return r.drop(ctx, dropper{client: client, actor: client.actor()}, command)
+	err := r.drop(ctx, dropper{client: client, actor: client.actor()}, command)
+	if err == nil {
+		r.AwaitMirror(ctx)
+	}
+	return err
 }
 
 // DropAsOperator is Drop. With purge the slot cannot be restored.

@@ -25,6 +25,8 @@ const mergeSlack = 50 * time.Millisecond
 type feedUse struct {
 	// slots are served from it from some point on, and legs only up to one.
 	slots, legs []protocol.SlotName
+	// until is where the last leg on it ends, also of a dropped slot.
+	until protocol.LSN
 	// log says that a stream, or a stored slot, still refers to it.
 	log bool
 }
@@ -32,8 +34,15 @@ type feedUse struct {
 func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	reach := func(s spool.Slot) {
+		for i := 0; fed(s) && i < len(s.Logical.Legs); i++ {
+			if leg := s.Logical.Legs[i]; leg.Feed == id {
+				use.until = max(use.until, leg.Until)
+			}
+		}
+	}
 	for name, s := range r.slots {
-		switch {
+		switch reach(s.Slot); {
 		case !fed(s.Slot):
 		case s.Logical.Feed == id:
 			use.slots = append(use.slots, name)
@@ -43,6 +52,7 @@ func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
 		use.log = use.log || fed(s.stored) && s.stored.Logical.Needs(id, 1) != 0
 	}
 	for _, s := range r.dropped {
+		reach(s.Slot)
 		use.log = use.log || needs(s.Slot, id) != 0 && s.Logical.Feed != id
 	}
 	for l := range r.leases {
@@ -182,7 +192,14 @@ func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
 		feed.Healthy() && time.Now().Before(record.KeepUntil) {
 		return nil
 	}
+	// On a mirror that was promoted, a leg can lack what only the feed's upstream slot has.
+	if _, end := feed.Range(); end < use.until && feed.Healthy() {
+		return nil
+	}
 	if record.Phase != spool.FeedRetired {
+		if err := r.Pair.AwaitFeed(ctx, record, use.until); err != nil {
+			return err
+		}
 		// A crash must not bring back a slot whose feed is gone.
 		if err := errors.Join(r.Store(), ctx.Err()); err != nil {
 			return err

@@ -25,6 +25,9 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 	if r.Dialer.Owns(name) {
 		return nil, ownSlot(name)
 	}
+	if err := r.awaitKeyChange(ctx, name); err != nil {
+		return nil, err
+	}
 	info, here := r.Find(name)
 	if here && info.Phase != spool.SlotReleasing && r.hasKey(info.Slot, key) {
 		l, err := r.leaseLogical(client, name, key)
@@ -49,8 +52,7 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 		return nil, err
 	}
 	if record, _ := r.record(name); !r.hasKey(record, key) {
-		// A mirror that missed the change would make it again, after a table copy has begun.
-		if err := r.withMirror(ctx, func() error { return r.changeKey(ctx, record, key) }); err != nil {
+		if err := r.changeKeyWithMirror(ctx, record, key); err != nil {
 			l.Close()
 			return nil, err
 		}

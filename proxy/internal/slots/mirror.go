@@ -31,15 +31,36 @@ func (r *Registry) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err 
 	})
 }
 
-// withMirror makes a change only if the mirror is there, and returns once that has it.
-func (r *Registry) withMirror(ctx context.Context, change func() error) error {
+// ReportMirror takes in the version of the catalog that a mirror has.
+func (r *Registry) ReportMirror(name protocol.SlotName, version spool.Version) {
+	r.Pair.ReportCatalog(name, version)
+	signal(r.changed)
+}
+
+// changeKeyWithMirror is changeKey, only if the mirror is there. One that missed the change
+// would make it again after a promotion, when a table copy may have begun.
+func (r *Registry) changeKeyWithMirror(ctx context.Context, record spool.Slot, key spool.FeedKey) error {
 	if err := r.Pair.Await(ctx); err != nil {
 		return err
 	}
-	if err := change(); err != nil {
+	r.unmirrored.Store(record.Name, true)
+	if err := r.changeKey(ctx, record, key); err != nil {
+		r.unmirrored.Delete(record.Name)
 		return err
 	}
-	return r.Pair.Await(ctx)
+	return r.awaitKeyChange(ctx, record.Name)
+}
+
+// awaitKeyChange returns once the mirror has a slot's last change of key.
+func (r *Registry) awaitKeyChange(ctx context.Context, name protocol.SlotName) error {
+	if _, pending := r.unmirrored.Load(name); !pending {
+		return nil
+	}
+	err := r.Pair.Await(ctx)
+	if err == nil {
+		r.unmirrored.Delete(name)
+	}
+	return err
 }
 
 // AwaitMirror waits for the mirror to have a change that stands either way. It returns a warning if it has not.

@@ -57,6 +57,8 @@ type Registry struct {
 	changed  chan struct{}
 	moveWake chan struct{}
 	stopping atomic.Bool
+	// unmirrored has the names of the slots whose change of key the mirror has not confirmed.
+	unmirrored sync.Map
 
 	// moving is held for each step that involves a slot's twin on the upstream.
 	moving *semaphore.Weighted
