@@ -51,29 +51,28 @@ func TestAHoldLetsTheUpstreamShutDown(t *testing.T) {
 func TestResumingAfterAFork(t *testing.T) {
 	cut := Cut{At: 100, Lost: 120, End: 200}
 	const refused = protocol.MaxLSN
-	cleared := Fork{Cut: cut, Cleared: true}
+	cleared := Fork{Cut: cut, Cleared: true, Stale: 115}
 	for name, c := range map[string]struct {
-		fork           Fork
-		start, offered protocol.LSN
-		relay          bool
-		want           protocol.LSN
+		fork  Fork
+		start protocol.LSN
+		relay bool
+		want  protocol.LSN
 	}{
-		"no mark":                     {start: 150, want: 150},
-		"behind the fork":             {fork: Fork{}.With(cut, 90, 90), start: 80, want: 80},
-		"at an idle position":         {fork: Fork{}.With(cut, 120, 90), start: 120, want: 100},
-		"applied and not confirmed":   {fork: Fork{}.With(cut, 90, 121), start: 130, want: refused},
-		"sent and not applied":        {fork: Fork{}.With(cut, 90, 121), start: 80, want: 80},
-		"sent, and it does not say":   {fork: Fork{}.With(cut, 90, 121), want: refused},
-		"confirmed":                   {fork: Fork{}.With(cut, 121, 121), start: 80, want: refused},
-		"a relay that has cut":        {fork: Fork{}.With(cut, 121, 121), start: 100, relay: true, want: 100},
-		"a relay that has not":        {fork: Fork{}.With(cut, 121, 121), start: 200, relay: true, want: refused},
-		"away through two forks":      {fork: Fork{}.With(cut, 90, 121).With(Cut{At: 300, Lost: 310, End: 400}, 90, 100), start: 130, want: refused},
-		"back between two forks":      {fork: cleared.With(Cut{At: 300, Lost: 310, End: 400}, 250, 250), start: 250, want: 250},
-		"a stale position again":      {fork: cleared, start: 190, offered: 111, want: 111},
-		"a position on the new one":   {fork: cleared, start: 105, offered: 111, want: 105},
-		"past all of the old history": {fork: cleared, start: 201, offered: 111, want: 201},
+		"no mark":                   {start: 150, want: 150},
+		"behind the fork":           {fork: Fork{}.With(cut, 90, 90), start: 80, want: 80},
+		"at an idle position":       {fork: Fork{}.With(cut, 120, 90), start: 120, want: 100},
+		"applied and not confirmed": {fork: Fork{}.With(cut, 90, 121), start: 130, want: refused},
+		"sent and not applied":      {fork: Fork{}.With(cut, 90, 121), start: 80, want: 80},
+		"sent, and it does not say": {fork: Fork{}.With(cut, 90, 121), want: refused},
+		"confirmed":                 {fork: Fork{}.With(cut, 121, 121), start: 80, want: refused},
+		"a relay that has cut":      {fork: Fork{}.With(cut, 121, 121), start: 100, relay: true, want: 100},
+		"a relay that has not":      {fork: Fork{}.With(cut, 121, 121), start: 200, relay: true, want: refused},
+		"away through two forks":    {fork: Fork{}.With(cut, 90, 121).With(Cut{At: 300, Lost: 310, End: 400}, 90, 100), start: 130, want: refused},
+		"back between two forks":    {fork: cleared.With(Cut{At: 300, Lost: 310, End: 400}, 250, 250), start: 250, want: 250},
+		"the stale position again":  {fork: cleared, start: 115, want: 0},
+		"a position on the new one": {fork: cleared, start: 150, want: 150},
 	} {
-		got, next := c.fork.Resume(c.start, c.offered, c.relay)
+		got, next := c.fork.Resume(c.start, c.relay)
 		if next.Refused {
 			got = refused
 		}

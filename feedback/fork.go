@@ -15,7 +15,7 @@ type Cut struct {
 }
 
 // Fork marks a logical slot whose feed was cut. The same positions now mean other
-// transactions, so its consumer's position is not taken at its word until it has passed End.
+// transactions, so its consumer's position is not taken at its word.
 type Fork struct {
 	Cut
 	// Confirmed says that the consumer has confirmed a lost item, and Sent that one went to it.
@@ -24,6 +24,9 @@ type Fork struct {
 	// Refused says that its last stream was, and Cleared that one has shown that it has no lost item.
 	Refused bool `json:"refused,omitzero"`
 	Cleared bool `json:"cleared,omitzero"`
+	// Stale is the idle position of the old timeline that it then asked for. A client that keeps
+	// the highest position that it has seen goes on naming that, whatever it gets meanwhile.
+	Stale protocol.LSN `json:"stale,omitzero"`
 }
 
 // Set reports whether there is a mark.
@@ -43,20 +46,31 @@ func (f Fork) With(cut Cut, reported, offered protocol.LSN) Fork {
 }
 
 // Resume decides on a stream that asks to start at a position, or at zero for the slot's.
-// Offered is as in Delivery. A relay cuts its own feed, so what it confirmed before does not count.
-func (f Fork) Resume(start, offered protocol.LSN, relay bool) (from protocol.LSN, next Fork) {
+// A relay cuts its own feed, so what it confirmed before does not count.
+func (f Fork) Resume(start protocol.LSN, relay bool) (from protocol.LSN, next Fork) {
 	switch {
-	case !f.Set(), f.Cleared && start > f.End:
-		return start, f
-	// A client that keeps the highest position that it has seen may still name an idle one of the old timeline.
-	case f.Cleared:
-		return min(start, max(f.At, offered)), f
+	case !f.Set(), f.Cleared:
+		return f.Trust(start), f
 	case start > f.Lost, start == 0 && f.Sent, f.Confirmed && !relay:
 		f.Refused = true
 		return 0, f
 	}
-	return min(start, f.At), Fork{Cut: f.Cut, Cleared: true}
+	if next = (Fork{Cut: f.Cut, Cleared: true}); start > f.At {
+		next.Stale = start
+	}
+	return min(start, f.At), next
 }
+
+// Trust returns a position that the consumer names, or zero if that says nothing.
+func (f Fork) Trust(pos protocol.LSN) protocol.LSN {
+	if pos == f.Stale {
+		return 0
+	}
+	return pos
+}
+
+// Unchecked reports whether the consumer has yet to show that it has no lost item.
+func (f Fork) Unchecked() bool { return f.Set() && !f.Cleared }
 
 // CutBack forgets what the gate has let through or held past a fork. A stop point stays, to be safe.
 func (g Gate) CutBack(fork protocol.LSN) Gate {

@@ -130,7 +130,8 @@ func TestTwoPrimariesStopAcknowledgements(t *testing.T) {
 	relay.Crash()
 	relay.AwaitState("halted")
 	publisher.Expect("SELECT max(coalesce(confirmed_flush_lsn, restart_lsn)) FROM pg_replication_slots", acknowledged)
-	equal(t, "ready", relay.Readiness().Ready, false)
+	contains(t, relay.Refused("failover", "ready"), "not ready")
+	contains(t, relay.Try("failover", "ready").Stdout, "more than one primary")
 
 	publisher.Kill()
 	h.subscriber.Await(rowIDs, "1,3")

@@ -48,6 +48,10 @@ func TestPromotingAStandbyThatIsBehindTheSpool(t *testing.T) {
 		s.Exec("ALTER SUBSCRIPTION " + name + " ENABLE")
 		s.AwaitEqual(heir)
 	}
+	relay.Crash() // It may have lost the last positions, and the subscribers' own count.
+	heir.Exec("INSERT INTO t VALUES (5)")
+	away.AwaitEqual(heir)
+	contains(t, relay.Refused("slot", "release", "s"), "the new primary lacks")
 	equal(t, "skips of lost transactions", xidsOf(relay.Queue("away", "--applied", "--skipped")), "")
 
 	// What was lost can be read, undone on the subscriber, and then that carries on.
@@ -82,14 +86,15 @@ func TestAnIdlePositionPastTheForkLosesNothing(t *testing.T) {
 	h.publisher.Kill()
 	heir.Promote()
 	equal(t, "the end of its stream", client.Read(), "complete COPY 0; closed")
-	for range 2 {
+	// What was sent may not have arrived, so until it has passed that position it gets all again.
+	for _, want := range []string{"BRIC", "BRICBIC"} {
 		end := heir.Insert(1)
 		h.relay.Await("follows", func(s admin.Status) bool {
 			return s.Feeds[0].EndLSN >= end && s.Feeds[0].EndLSN < seen && !s.Slots[0].Active
 		})
 		client = w.ConnectLogical(h.relay, likeASubscriber(h.relay)).StartChanges("s", seen).ReadTo(end)
 		client.Report(protocol.StandbyStatus{Flush: seen}, protocol.Horizon{})
-		equal(t, "changes", client.Kinds(), "BRIC")
+		equal(t, "changes", client.Kinds(), want)
 		client.Close()
 	}
 	h.relay.AwaitFeeds(1)

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -30,10 +31,16 @@ func TestThePrimaryDiesAheadOfItsStandby(t *testing.T) {
 	publisher.Expect(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn <= '%s'", safe)), "t")
 	creating := h.ConnectLogical(relay)
 	creating.Send(&pgproto3.Query{String: "CREATE_REPLICATION_SLOT copy TEMPORARY LOGICAL pgoutput"})
-	relay.AwaitLog("a new logical slot waits for the failover guard")
+	relay.AwaitLog("a logical slot waits for the failover guard")
 	contains(t, relay.Run("status"), "waits for all of heir", "holds back")
 	relay.Crash()
+	relay.Await("names the cause", func(s admin.Status) bool {
+		return strings.Contains(s.Guard.Problem, `no standby streams on the slot "heir"`)
+	})
 
+	// A primary that refuses the relay is not dead.
+	publisher.Exec("ALTER ROLE " + harness.Role + " NOLOGIN")
+	contains(t, relay.Try("failover", "ready").Stdout, "the primary is running")
 	publisher.Kill()
 	contains(t, relay.Try("failover", "ready").Stdout, "the primary does not answer", "have it stream from the relay", "no consumer has been sent any")
 	heir.Promote()
@@ -100,4 +107,18 @@ func TestSynchronizedStandbySlotsGuardFeedsToo(t *testing.T) {
 	subscriber.Expect(rowCount, "0")
 	standby.Follow(relay)
 	subscriber.Await(rowCount, "1")
+}
+
+func TestAChangeOfPublicationsWaitsForTheGuard(t *testing.T) {
+	h, heir := clonedPair(newWorld(t), "--failover-wait-for", "heir")
+	h.commit("CREATE PUBLICATION q FOR TABLE t; INSERT INTO t VALUES (1)")
+	h.subscriber.Await(rowIDs, "1")
+	heir.Detach()
+	h.insert(2)
+	h.subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION q WITH (refresh = false)")
+	h.relay.AwaitLog("a logical slot waits for the failover guard")
+	h.publisher.Kill()
+	heir.Promote()
+	heir.Exec("INSERT INTO t VALUES (3)")
+	h.subscriber.Await(rowIDs, "1,3")
 }

@@ -99,6 +99,7 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 	primary.Insert(2)
 	standby.Await(fmt.Sprintf("SELECT pg_last_wal_replay_lsn() >= '%s'", other.Insert(7)), "t")
 	standby.Promote()
+	contains(t, relay.Try("failover", "ready").Stdout, "is not ready", "it is a primary")
 	equal(t, "after", consume(standby, "cdc_1")+" "+consume(standby.In("other"), "cdc_2"), "3 7")
 	standby.Await("SELECT count(*) FROM pg_replication_slots WHERE temporary", "0")
 	if n := strings.Count(relay.Log(), "a slot's copy has changed"); n > 60 {

@@ -25,6 +25,8 @@ func (c *Catalog) PutGuard(g feedback.Guard) error { return putRecord(c, guardKe
 type Standby struct {
 	// Address is its host and port.
 	Address string `json:"address"`
+	// Primary says that it was one when it was last seen.
+	Primary bool `json:"primary,omitzero"`
 	// Slots has each of the primary's slots that it should have, and each that it has from the relay.
 	Slots map[protocol.SlotName]feedback.Tenure `json:"slots,omitempty"`
 }

@@ -42,7 +42,7 @@ func (a *app) failoverCommand() *cobra.Command {
 
 func readinessText(r admin.Readiness) (text string) {
 	line := func(format string, args ...any) { text += harmless(fmt.Sprintf(format, args...)) + "\n" }
-	if r.PrimaryLSN == 0 {
+	if r.PrimaryLSN == 0 && len(r.Reasons) == 0 {
 		line("the primary does not answer")
 	}
 	for _, c := range r.Candidates {

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -30,7 +31,9 @@ type Failover struct {
 
 	mu sync.Mutex
 	// guardProblem says why the guard cannot move, if that is known.
-	guardProblem string
+	guardProblem  string
+	troubledSince time.Time
+	warned        bool
 }
 
 // CheckSettings refuses a connection string that cannot be used.

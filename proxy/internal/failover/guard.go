@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -15,15 +16,17 @@ import (
 // While the guard holds something back, the pause between two looks doubles from minPoll to maxPoll until it moves.
 const minPoll, maxPoll = 5 * time.Millisecond, time.Second
 
-// watchGuard reads the positions of the slots in failover.wait_for that are the primary's.
-// The relay's own are told by their consumers.
+const warnAfter = 5 * time.Second
+
+// watchGuard reads the positions of the slots in failover.wait_for on the primary.
+// It leaves out those that stream from the relay, which are told by their consumers.
 func (f *Failover) watchGuard(ctx context.Context) {
 	guard := f.slots.Guard
 	for pause := minPoll; ctx.Err() == nil; {
 		grown, view, before := f.slots.Feeds.Grown(), f.slots.Spool.WAL().View(), guard.State().Position
 		remote := slices.DeleteFunc(slices.Clone(guard.Slots), func(name protocol.SlotName) bool {
-			info, here := f.slots.Find(name)
-			return here && info.Logical == nil
+			info, _ := f.slots.Find(name)
+			return info.User != nil && info.Logical == nil
 		})
 		f.noteGuard(f.readGuard(ctx, remote))
 		end := f.slots.Receiver.Identity().Flushed
@@ -57,29 +60,45 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 	}
 	own, _ := f.slots.Receiver.Setting(upstream.OwnSlotSetting)
 	for _, name := range names {
-		switch slot := sources.slots[name]; {
-		case name == guard.State().Exempt && !slot.Active:
-		// So that one list can name every node, and stay the same whichever is the primary.
-		case slot.Name == "" && string(name) == own && !sources.standby:
+		_, here := f.slots.Find(name)
+		slot, state := sources.slots[name], guard.State()
+		missing, primarys := slot.Name == "" && !here, string(name) == own && !sources.standby && !slot.Active
+		switch {
+		case name == state.Exempt && !slot.Active:
+			continue
+		// So that one list can name every node. If a standby has used the slot, the setting may be a leftover.
+		case primarys && (missing || state.Flushed[name] == 0):
 			guard.Exempt(name, sources.timeline)
-		case slot.Name == "":
-			problem = fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
-		case slot.Database != "" || slot.Invalidated:
-			problem = fmt.Sprintf("the slot %q is logical or invalidated", name)
-		default:
+			continue
+		case slot.Name != "" && slot.Database == "" && !slot.Invalidated:
 			guard.Report(name, sources.timeline, slot.Position)
+		}
+		switch {
+		case primarys:
+			problem = fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; if it is the primary's own, drop it", name)
+		case missing:
+			problem = fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
+		case slot.Database != "" || slot.Invalidated && !here:
+			problem = fmt.Sprintf("the slot %q is logical or invalidated", name)
+		case !slot.Active:
+			problem = fmt.Sprintf("no standby streams on the slot %q", name)
 		}
 	}
 	return problem
 }
 
+// noteGuard logs a problem once it has lasted, since every start and promotion has one for a moment.
 func (f *Failover) noteGuard(problem string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if problem != "" && f.guardProblem == "" {
-		f.slots.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
+	if f.guardProblem = problem; problem == "" {
+		f.troubledSince, f.warned = time.Time{}, false
+		return
 	}
-	f.guardProblem = problem
+	if f.troubledSince = cmp.Or(f.troubledSince, time.Now()); !f.warned && time.Since(f.troubledSince) > warnAfter {
+		f.slots.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
+		f.warned = true
+	}
 }
 
 // nap waits for the time, for either channel, which may be nil, or for ctx.

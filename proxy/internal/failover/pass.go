@@ -16,6 +16,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
+const notPassed = "the slot on the primary has not passed its copy, and does so only as its consumer gets on"
+
 // pass is one cycle's work on a standby's slots.
 type pass struct {
 	*standby
@@ -69,7 +71,7 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 		})
 	}
 	p.jobs.keepSeeds(p.seeded)
-	return states, cmp.Or(err, p.store(p.tenures))
+	return states, cmp.Or(err, p.store(p.tenures, false))
 }
 
 // tend takes a slot's next step, if it can.
@@ -129,7 +131,8 @@ func (p *pass) drop(kept feedback.ServerSlot, why string) {
 
 // watchNative describes a slot that the standby's own worker keeps.
 func (p *pass) watchNative(source, kept feedback.ServerSlot) feedback.SyncPlan {
-	waiting := feedback.SyncPlan{State: feedback.SyncWaiting, Note: "the standby's slot sync worker has not made it persistent"}
+	waiting := feedback.SyncPlan{State: feedback.SyncWaiting, Note: "the standby's own worker has not made it persistent; " +
+		"that takes a dbname in primary_conninfo, and on a cascaded standby sync_replication_slots must be off"}
 	switch {
 	case kept.Name != "" && !kept.Synced && p.tenures[kept.Name] == feedback.Created:
 		p.drop(kept, "it is from before the standby's own worker kept it, and is in its way")
@@ -170,6 +173,11 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 		note := fmt.Sprintf("the standby has too few free slots; raise max_replication_slots from %d", p.server.MaxSlots)
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: note}, nil
 	}
+	// A physical slot begins at the standby's last restartpoint. Any WAL that it keeps is of use to the relay.
+	if source.Database == "" && source.Position < p.server.Redo && !p.slots.Dialer.Owns(source.Name) {
+		plan.Note = notPassed
+		return plan, nil
+	}
 	if source.Database != "" {
 		switch standing := p.server.Slots[seed]; {
 		case standing.Invalidated:
@@ -186,7 +194,7 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 			plan.Note = "its copy waits for the transactions that are running on the primary"
 			return plan, nil
 		case !source.Passed(standing):
-			if plan.Note = "the slot on the primary has not passed its copy; its consumer must get on"; source.Active {
+			if plan.Note = notPassed; source.Active {
 				p.awaited[source.Name] = true
 			}
 			return plan, nil
@@ -194,7 +202,7 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 	}
 	// Recorded first, so that after a crash it is known as the relay's.
 	p.tenures[source.Name] = feedback.Created
-	if err := p.store(p.tenures); err != nil {
+	if err := p.store(p.tenures, false); err != nil {
 		return plan, err
 	}
 	p.created++

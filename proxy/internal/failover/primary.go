@@ -3,6 +3,7 @@ package failover
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -19,7 +20,12 @@ const minNudge, maxNudge = 200 * time.Millisecond, 15 * time.Second
 type primary struct {
 	registry *slots.Registry
 
-	mu          sync.Mutex
+	// seen has the last slots that were read. It can be had while a read hangs.
+	seen atomic.Pointer[upstream.ServerSlots]
+
+	mu sync.Mutex
+	// cancel ends the reads of conn.
+	cancel      context.CancelFunc
 	conn        *upstream.Conn
 	interrupted <-chan struct{}
 	last        sources
@@ -49,14 +55,16 @@ func (p *primary) read(ctx context.Context, age time.Duration) (sources, error) 
 		return p.last, err
 	}
 	p.last.slots, p.last.readAt = slots, time.Now()
+	p.seen.Store(&slots)
 	return p.last, nil
 }
 
 // remembered returns the last slots that were read, if any.
 func (p *primary) remembered() upstream.ServerSlots {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.last.slots
+	if slots := p.seen.Load(); slots != nil {
+		return *slots
+	}
+	return nil
 }
 
 func (p *primary) connect(ctx context.Context) error {
@@ -69,7 +77,17 @@ func (p *primary) connect(ctx context.Context) error {
 		return nil
 	}
 	r := p.registry
-	p.interrupted = r.Receiver.Interrupted()
+	p.closeLocked()
+	ctx, cancel := context.WithCancel(ctx)
+	interrupted := r.Receiver.Interrupted()
+	p.interrupted, p.cancel = interrupted, cancel
+	go func() {
+		select {
+		case <-interrupted:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
 	conn, err := r.Dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync)
 	if err != nil {
 		return err
@@ -115,6 +133,9 @@ func (p *primary) close() {
 }
 
 func (p *primary) closeLocked() {
+	if p.cancel != nil {
+		p.cancel()
+	}
 	if p.conn != nil {
 		p.conn.Close()
 		p.conn = nil

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -35,22 +36,33 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 		return admin.Readiness{}, protocol.Errorf(protocol.UndefinedObject, "the relay knows no standby at %q", only).
 			WithHint("Run walrelay status. It knows each [[standby]], and the hosts of upstream.conninfo.")
 	}
-	result := admin.Readiness{Candidates: make([]admin.Candidate, len(standbys)), Reasons: []admin.Reason{}}
-	result.PrimaryLSN = f.primaryEnd(ctx)
+	result := admin.Readiness{Candidates: []admin.Candidate{}, Reasons: []admin.Reason{}}
+	f.askPrimary(ctx, &result)
 	if view := f.slots.Spool.WAL().View(); view.Started() {
 		result.SpoolLSN = view.End()
 	}
 	var judging sync.WaitGroup
+	verdicts := make([]*verdict, len(standbys))
 	for i, s := range standbys {
-		judging.Go(func() { result.Candidates[i] = s.judge(ctx, result) })
+		judging.Go(func() { verdicts[i] = s.judge(ctx, result) })
 	}
 	judging.Wait()
-	f.conclude(&result, only != "")
+	// The primary is no candidate, alive or dead, unless it was asked for.
+	if i := slices.IndexFunc(verdicts, func(v *verdict) bool { return v.isUpstream(result) }); i >= 0 && only == "" {
+		verdicts = slices.Delete(verdicts, i, i+1)
+	}
+	for _, v := range verdicts {
+		result.Candidates = append(result.Candidates, v.Candidate)
+		if v.server.Standby && v.server.Major >= 16 && unmet(v.server) != "" && len(f.slots.Feeds.Receiving()) > 0 {
+			result.Warnings = append(result.Warnings, v.Address+": "+unmet(v.server))
+		}
+	}
+	f.conclude(&result)
 	return result, ctx.Err()
 }
 
-// primaryEnd is zero if the primary cannot be asked.
-func (f *Failover) primaryEnd(ctx context.Context) protocol.LSN {
+// askPrimary leaves PrimaryLSN zero if the primary is dead. One that refuses is not, and may have more than anybody.
+func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	dialer := f.slots.Dialer
@@ -58,27 +70,35 @@ func (f *Failover) primaryEnd(ctx context.Context) protocol.LSN {
 		dialer = dialer.To(upstream.Target{Mode: upstream.Logical})
 	}
 	conn, err := dialer.Dial(ctx, upstream.ForControl)
-	if err != nil {
-		return 0
+	if err == nil {
+		defer conn.Close()
+		var identity upstream.Identity
+		identity, err = conn.Identify()
+		result.PrimaryLSN = identity.Flushed
 	}
-	defer conn.Close()
-	identity, _ := conn.Identify()
-	return identity.Flushed
+	if code := protocol.CodeOf(err); code != "" && code != protocol.ConnectionFailure {
+		result.Reasons = append(result.Reasons, admin.Reason{
+			Code: admin.Unreachable, Text: "the primary is running, and will not say how far its WAL reaches: " + protocol.Describe(err).Message,
+		})
+	}
+	if status := f.slots.Receiver.Status(); status.State == receiver.Halted {
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Diverged, Text: "the relay is halted: " + status.Problem.Message})
+	}
 }
 
-// conclude leaves out the primary, alive or dead, unless it was asked for, and sums up.
-func (f *Failover) conclude(result *admin.Readiness, named bool) {
-	is := func(code admin.ReasonCode) func(admin.Candidate) bool {
-		return func(c admin.Candidate) bool { return len(c.Reasons) > 0 && c.Reasons[0].Code == code }
+// isUpstream reports whether the server is the primary that the relay streams from, or did.
+func (v *verdict) isUpstream(result admin.Readiness) bool {
+	switch {
+	case len(v.Reasons) == 0:
+		return false
+	case v.Reasons[0].Code == admin.NotAStandby:
+		return result.PrimaryLSN != 0 && slices.Equal(v.history, v.slots.Guard.State().History)
 	}
-	if i := slices.IndexFunc(result.Candidates, is(admin.NotAStandby)); i >= 0 && !named {
-		if result.Candidates = slices.Delete(result.Candidates, i, i+1); result.PrimaryLSN == 0 {
-			result.Reasons = append(result.Reasons, admin.Reason{Code: admin.NotAStandby, Text: "a primary is running that the relay does not stream from"})
-		}
-	} else if i := slices.IndexFunc(result.Candidates, is(admin.Unreachable)); i >= 0 && !named && result.PrimaryLSN == 0 && len(result.Candidates) > 1 {
-		result.Warnings = append(result.Warnings, result.Candidates[i].Address+" does not answer, and is taken for the primary")
-		result.Candidates = slices.Delete(result.Candidates, i, i+1)
-	}
+	return v.Reasons[0].Code == admin.Unreachable && (v.record.Load().Primary || v.Address == v.slots.Dialer.Chosen())
+}
+
+// conclude adds what concerns no one candidate, and sums up.
+func (f *Failover) conclude(result *admin.Readiness) {
 	if len(result.Candidates) == 0 {
 		result.Reasons = append(result.Reasons, admin.Reason{
 			Code: admin.NoCandidate, Text: "the relay knows no standby; list one in upstream.conninfo, or add a [[standby]]",
@@ -106,7 +126,7 @@ func (v *verdict) add(code admin.ReasonCode, format string, args ...any) {
 	v.Reasons = append(v.Reasons, admin.Reason{Code: code, Text: fmt.Sprintf(format, args...)})
 }
 
-func (s *standby) judge(ctx context.Context, goal admin.Readiness) admin.Candidate {
+func (s *standby) judge(ctx context.Context, goal admin.Readiness) *verdict {
 	v := &verdict{standby: s, Candidate: admin.Candidate{Address: s.dialer.Address(), Reasons: []admin.Reason{}}}
 	switch err := v.look(ctx, max(goal.PrimaryLSN, goal.SpoolLSN)); {
 	case err != nil:
@@ -121,7 +141,7 @@ func (s *standby) judge(ctx context.Context, goal admin.Readiness) admin.Candida
 		v.checkSlots()
 	}
 	v.Ready = len(v.Reasons) == 0
-	return v.Candidate
+	return v
 }
 
 // look waits a moment for the standby to have WAL up to goal, and then describes it.
@@ -149,11 +169,12 @@ func (v *verdict) look(ctx context.Context, goal protocol.LSN) error {
 
 func (v *verdict) checkWAL(goal admin.Readiness) {
 	if fork := v.slots.Guard.State().Shared(v.history); fork < v.LSN {
-		v.add(admin.Diverged, "its WAL is not the relay's from %s on", fork)
+		v.add(admin.Diverged, "its WAL is not the relay's from %s on; it needs pg_rewind", fork)
 	}
 	switch {
 	case v.LSN < goal.SpoolLSN && goal.PrimaryLSN == 0:
-		v.add(admin.LacksWAL, "it has WAL up to %s, and the relay up to %s; have it stream from the relay, and wait", v.LSN, goal.SpoolLSN)
+		v.add(admin.LacksWAL, "it has WAL up to %s, and the relay up to %s; have it stream from the relay, "+
+			"after walrelay slot create if its slot was the primary's", v.LSN, goal.SpoolLSN)
 	case v.LSN < max(goal.PrimaryLSN, goal.SpoolLSN):
 		v.add(admin.LacksWAL, "it has WAL up to %s, and the primary had reached %s", v.LSN, max(goal.PrimaryLSN, goal.SpoolLSN))
 	}
@@ -249,7 +270,7 @@ func (v *verdict) checkSlots() {
 			v.add(admin.LacksSlot, "the primary's slot %s %s%s", name, flaw, v.why(name))
 		case tenures[name] == feedback.Wanted && !kept.Synced && v.server.Major >= 16:
 			v.add(admin.LacksSlot, "its slot %s is not a copy of the primary's", name)
-		case source.Position != 0 && kept.Position > source.Position && !kept.Synced && !source.Active:
+		case source.Position != 0 && kept.Position > source.Position && !kept.Synced:
 			v.add(admin.LacksSlot, "the primary's slot %s has not passed its copy", name)
 		}
 	}

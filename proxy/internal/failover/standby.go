@@ -95,10 +95,14 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 		status.State = "primary"
 		return maxNap, s.adopt(server)
 	}
+	if err := s.store(s.record.Load().Slots, false); err != nil {
+		return maxNap, err
+	}
 	sources, err := s.primary.read(ctx, minNap/2)
 	if err != nil {
 		status.Slots = s.status.Load().Slots
-		return maxNap, fmt.Errorf("cannot read the upstream's slots: %w", err)
+		s.log.Debug("could not read the upstream's slots", zap.Error(err))
+		return maxNap, errors.New("the upstream's slots cannot be read, so its copies stand still")
 	}
 	p := &pass{standby: s, ctx: ctx, server: server, sources: sources.slots, busy: busy, tenures: map[protocol.SlotName]feedback.Tenure{}}
 	maps.Copy(p.tenures, s.record.Load().Slots)
@@ -118,7 +122,8 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 
 func (s *standby) describe(ctx context.Context) (server upstream.Server, err error) {
 	if s.conn == nil {
-		if s.conn, err = s.dialer.To(upstream.Target{Mode: upstream.Ordinary}).Dial(ctx, upstream.ForSlotSync); err != nil {
+		// An ordinary session would hold up a smart shutdown.
+		if s.conn, err = s.dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync); err != nil {
 			return server, cmp.Or(errors.Unwrap(err), err) // It is not the upstream that cannot be reached.
 		}
 	}
@@ -165,7 +170,7 @@ func (s *standby) adopt(server upstream.Server) error {
 			tenures[name] = feedback.Adopted
 		}
 	}
-	return s.store(tenures)
+	return s.store(tenures, true)
 }
 
 // selects reports whether a slot of the primary should be on that server.
@@ -179,11 +184,11 @@ func (s *standby) selects(slot feedback.ServerSlot, server upstream.Server) bool
 	return server.Native && slot.Failover || s.table != nil && s.table.Selects(slot.Name)
 }
 
-func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure) error {
-	if maps.Equal(tenures, s.record.Load().Slots) {
+func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure, primary bool) error {
+	if before := s.record.Load(); maps.Equal(tenures, before.Slots) && primary == before.Primary {
 		return nil
 	}
-	record := spool.Standby{Address: s.dialer.Address(), Slots: maps.Clone(tenures)}
+	record := spool.Standby{Address: s.dialer.Address(), Primary: primary, Slots: maps.Clone(tenures)}
 	if err := s.slots.Spool.Catalog().PutStandby(record); err != nil {
 		return err
 	}

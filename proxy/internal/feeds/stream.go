@@ -88,6 +88,9 @@ func (f *Feed) noteProblem(err error) {
 		if s.State, s.Problem = receiver.Connecting, problem; errors.Is(err, receiver.ErrSpoolFull) {
 			s.State = receiver.Paused
 		}
+		if protocol.CodeOf(err) == protocol.CannotConnectNow { // The receiver warns of whatever lasts.
+			level = zap.InfoLevel
+		}
 		if !protocol.CodeOf(err).Transient() {
 			level, last, s.Failure = zap.ErrorLevel, s.Failure, problem
 		}

@@ -168,7 +168,7 @@ func (in *intake) trust() {
 		r.Log.Warn("the upstream slot was missing or invalidated, and was created again; WAL continues without a gap",
 			zap.String("slot", string(r.Dialer.Name())))
 	} else if in.newServer {
-		r.Log.Warn("the promoted server already had the upstream slot; make sure that no other relay has this name",
+		r.Log.Info("the promoted server already had the upstream slot; unless that is a copy, make sure that no other relay has this name",
 			zap.String("slot", string(r.Dialer.Name())))
 	}
 	in.reporter.trust()

@@ -62,7 +62,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		s.tunnel.Close()
 	}
 
-	pos, err := lease.Begin(command.Start)
+	pos, err := lease.Begin(ctx, command.Start)
 	if err != nil {
 		return nil, err
 	}

@@ -30,7 +30,8 @@ func NotInRelay(name protocol.SlotName) *protocol.Error {
 
 // MissingUnchecked is Missing for when the upstream could not be asked.
 func MissingUnchecked(name protocol.SlotName, cause error) error {
-	return Missing(name).WithDetail("The relay does not have it, and cannot look on the upstream: %v.", cause)
+	return Missing(name).WithDetail("The relay does not have it, and cannot look on the upstream: %v.", cause).
+		WithHint("To let a standby drain the relay meanwhile, run walrelay slot create with its slot's name.")
 }
 
 func duplicate(name protocol.SlotName) *protocol.Error {

@@ -173,8 +173,7 @@ func (l *Lease) resumeLocked(start protocol.LSN) (protocol.LSN, error) {
 	if r.Feeds.Get(s.Logical.Feed).Record().Cut.At != 0 {
 		return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
 	}
-	delivery, _ := l.gate.Progress()
-	start, fork := s.Logical.Fork.Resume(start, delivery.Offered, l.isRelay())
+	start, fork := s.Logical.Fork.Resume(start, l.isRelay())
 	if fork.Cleared && s.Flushed >= fork.End {
 		fork = feedback.Fork{}
 	}
@@ -192,7 +191,7 @@ func Diverged(name protocol.SlotName, fork feedback.Fork) *protocol.Error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"the consumer of replication slot %q has transactions that the new primary lacks, past the fork at %s", name, fork.At).
 		WithHint("Copy its tables again under a new slot. Or undo those transactions, which walrelay feed list shows as set aside, "+
-			"and run walrelay slot rewind %s --to %s.", name, fork.At)
+			"run walrelay slot rewind %s --to %s, and then the pg_replication_origin_advance that it prints.", name, fork.At)
 }
 
 // AwaitSafe returns once the guard has passed all that the upstream has now. A new slot's
@@ -209,21 +208,23 @@ func (r *Registry) AwaitSafe(ctx context.Context, database string) error {
 	if conn.Close(); err != nil {
 		return err
 	}
-	for warned := false; ; {
+	return r.awaitGuard(ctx, identity.Timeline, identity.Flushed)
+}
+
+// awaitGuard returns once the guard has passed a position of that timeline.
+func (r *Registry) awaitGuard(ctx context.Context, timeline protocol.TimelineID, pos protocol.LSN) error {
+	for warning := time.After(lookTimeout); ; {
 		changed, state := r.Guard.Changed(), r.Guard.State()
-		if state.History != nil && state.History.Tip() > identity.Timeline {
+		if state.History != nil && state.History.Tip() > timeline {
 			return ErrForked
 		}
-		if state.Position >= identity.Flushed {
+		if state.Position >= pos {
 			return nil
 		}
 		select {
 		case <-changed:
-		case <-time.After(lookTimeout):
-			if !warned {
-				r.Log.Warn("a new logical slot waits for the failover guard", zap.String("waiting_for", string(state.Holder)))
-			}
-			warned = true
+		case <-warning:
+			r.Log.Warn("a logical slot waits for the failover guard before it can start", zap.String("waiting_for", string(state.Holder)))
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}

@@ -191,8 +191,14 @@ func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, data
 		WithHint("Remove the cause. Or lift all of those, and the stream is forwarded as it comes.")
 }
 
-// checkRelease refuses to release a slot whose gate would be lost on the upstream.
+// checkRelease refuses to release a slot whose gate, or mark of a fork, would be lost on the upstream.
 func (r *Registry) checkRelease(info Info) error {
+	if fork := info.Logical.Fork; fork.Diverged() {
+		return Diverged(info.Name, fork)
+	} else if fork.Unchecked() {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the consumer of replication slot %q has not streamed since a promotion", info.Name).
+			WithHint("Let it connect first, so that the relay sees whether it has transactions that the new primary lacks.")
+	}
 	if !info.steered() {
 		return nil
 	}

@@ -46,6 +46,13 @@ func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.F
 	old.Await(waiting, identity.Flushed)
 	cancel()
 	_, end := old.Range()
+	// A feed that begins past the guard could begin past a fork.
+	waiting, cancel = context.WithTimeoutCause(ctx, catchUpPatience,
+		protocol.Errorf(protocol.CannotConnectNow, "the slot cannot change its publications or options until the failover guard moves on"))
+	defer cancel()
+	if err := r.awaitGuard(waiting, identity.Timeline, end); err != nil {
+		return err
+	}
 	if switched, err := r.switchToExisting(record, key, end, tables); switched || err != nil {
 		return err
 	}

@@ -151,8 +151,8 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 	return l.update(func(claim *feedback.Claim) {
 		if l.lastReply = time.Now(); l.logical {
 			if l.slot != nil && l.slot.Logical.Fork.Set() { // It may still name a position of the old timeline.
-				sent := protocol.LSN(l.sent.Load())
-				status.Flush, status.Apply = min(status.Flush, sent), min(status.Apply, sent)
+				fork, sent := l.slot.Logical.Fork, protocol.LSN(l.sent.Load())
+				status.Flush, status.Apply = min(fork.Trust(status.Flush), sent), min(fork.Trust(status.Apply), sent)
 			}
 			l.status, claim.Flushed, claim.Replayed = status, max(claim.Flushed, status.Flush), status.Apply
 			return

@@ -85,8 +85,10 @@ func (r *Registry) finishLogicalRelease(ctx context.Context, record spool.Slot) 
 		if note := waitingFor(record); note != "" {
 			return note, nil
 		}
-		if info, _ := r.Find(name); info.Queue != nil && info.steered() {
-			return "waiting for the slot's gate to be open, and its skips to be passed", nil
+		if info, _ := r.Find(name); info.Queue != nil {
+			if err := r.checkRelease(info); err != nil {
+				return "", err
+			}
 		}
 		if position, err = r.handOver(ctx, conn, name); err != nil {
 			return "", err

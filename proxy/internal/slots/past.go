@@ -130,7 +130,7 @@ func (r *Registry) Rewind(ctx context.Context, actor audit.Actor, name protocol.
 			r.rerouteLocked(s, func(next *spool.Subscription) {
 				if next.Restored, next.Rewound = 0, pos; next.Fork.Set() {
 					// The operator vouches for the consumer, whose own position is still checked.
-					next.Fork = feedback.Fork{Cut: next.Fork.Cut, Cleared: next.Fork.Cleared}
+					next.Fork = feedback.Fork{Cut: next.Fork.Cut, Cleared: next.Fork.Cleared, Stale: next.Fork.Stale}
 				}
 			})
 		}

@@ -2,6 +2,7 @@ package slots
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"go.uber.org/zap"
@@ -119,7 +120,7 @@ func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 }
 
 // Begin returns where a logical stream starts that asks for pos.
-func (l *Lease) Begin(pos protocol.LSN) (protocol.LSN, error) {
+func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (protocol.LSN, error) {
 	r := l.registry
 	r.mu.Lock()
 	s := l.slot
@@ -138,7 +139,15 @@ func (l *Lease) Begin(pos protocol.LSN) (protocol.LSN, error) {
 		r.Log.Warn("a rewound slot's consumer starts from a later position of its own; rewind again, and set a subscriber's origin back too",
 			slotField(s.Name), zap.Stringer("rewound_to", rewound), zap.Stringer("lsn", pos))
 	}
+	forked := s.Logical.Fork.Set()
 	r.mu.Unlock()
+	// After a crash its positions on the new timeline would be taken for the old one's.
+	if forked {
+		if err := r.Store(); err != nil {
+			return 0, err
+		}
+		r.AwaitMirror(ctx)
+	}
 	return pos, l.gate.Begin(pos)
 }
 

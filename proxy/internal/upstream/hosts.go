@@ -48,6 +48,14 @@ func (d *Dialer) Choose(host *Dialer) (changed bool) {
 	return before == nil || *before != chosen
 }
 
+// Chosen returns the Address of the host that was chosen last, if any.
+func (d *Dialer) Chosen() (address string) {
+	if chosen := d.anchor.chosen.Load(); chosen != nil {
+		_, address = pgconn.NetworkAddress(chosen.host, chosen.port)
+	}
+	return address
+}
+
 // Address returns the host and port that the connection was made to, as the connection string has them.
 func (c *Conn) Address() string {
 	_, address := pgconn.NetworkAddress(c.server.host, c.server.port)
