@@ -178,3 +178,27 @@ func TestNativeSyncThroughTheRelay(t *testing.T) {
 	primary.Expect(slotNames, "own,walrelay,walrelay_f1")
 	primary.Await(relaySlot("catalog_xmin IS NOT NULL"), "t")
 }
+
+// TestAPromotionInMidCycleLeavesNoHalfCopy promotes a standby while a copy waits for a transaction on the primary.
+func TestAPromotionInMidCycleLeavesNoHalfCopy(t *testing.T) {
+	if site.Version < 16 {
+		t.Skip("this version cannot create a logical slot on a standby")
+	}
+	w := newWorld(t)
+	primary := w.Publisher("hot_standby_feedback = on")
+	primary.Exec("SELECT pg_create_logical_replication_slot('cdc', 'test_decoding')")
+	primary.Insert(1)
+	standby := w.Standby(primary, "standby")
+	_, err := primary.Session().Try("BEGIN; INSERT INTO t (v) VALUES ('open')")
+	w.Must(err)
+	standby.Await(fmt.Sprintf("SELECT pg_last_wal_replay_lsn() >= '%s'", primary.Insert(1)), "t")
+	relay := w.Relay(primary, "--config", w.File("relay.toml", standbyTable(standby, `"cdc"`)))
+	relay.AwaitCopy(standby, "cdc", "waiting", "transactions that are running")
+	standby.Await("SELECT count(*) FROM pg_replication_slots WHERE temporary", "1")
+	relay.AwaitCopy(standby, "walrelay", "ready", "")
+
+	standby.Promote()
+	relay.Await("sees the promotion", func(s admin.Status) bool { return s.Standbys[0].State == "primary" })
+	standby.Await(slotNames, "walrelay")
+	standby.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'walrelay_slotsync' AND backend_type = 'client backend'", "0")
+}

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -73,18 +74,25 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 		case slot.Name != "" && slot.Database == "" && !slot.Invalidated:
 			guard.Report(name, sources.timeline, slot.Position)
 		}
-		switch {
-		case primarys:
-			problem = fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; if it is the primary's own, drop it", name)
-		case missing:
-			problem = fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
-		case slot.Database != "" || slot.Invalidated && !here:
-			problem = fmt.Sprintf("the slot %q is logical or invalidated", name)
-		case !slot.Active:
-			problem = fmt.Sprintf("no standby streams on the slot %q", name)
-		}
+		problem = cmp.Or(stalled(name, slot, here, primarys), problem)
 	}
 	return problem
+}
+
+// stalled says why a slot does not move, given the upstream's of that name, and whether the
+// relay has an inactive one, and whether it may be the primary's own.
+func stalled(name protocol.SlotName, slot feedback.ServerSlot, here, primarys bool) string {
+	switch {
+	case primarys:
+		return fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; if it is the primary's own, drop it", name)
+	case slot.Name == "" && !here:
+		return fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
+	case slot.Database != "" || slot.Invalidated && !here:
+		return fmt.Sprintf("the slot %q is logical or invalidated", name)
+	case !slot.Active:
+		return fmt.Sprintf("no standby streams on the slot %q", name)
+	}
+	return ""
 }
 
 // noteGuard logs a problem once it has lasted, since every start and promotion has one for a moment.
