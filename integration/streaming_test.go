@@ -57,7 +57,9 @@ func TestReceivewalGetsIdenticalFiles(t *testing.T) {
 			relay.Await("streaming", func(s admin.Status) bool { return len(s.Consumers) == 1 })
 
 			// Both live WAL and a backlog, which takes the other way into the spool.
-			primary.WriteSegments(1)
+			live := protocol.SegmentSize(megabytes << 20).Floor(primary.WriteSegments(1))
+			// Without a whole file, that of PostgreSQL 14 would come back at the present.
+			relay.AwaitSlot("archive", "has a whole segment", func(s admin.Slot) bool { return s.FlushLSN >= live })
 			relay.Stop()
 			primary.Insert(50_000)
 			end := protocol.SegmentSize(megabytes << 20).Floor(primary.WriteSegments(1))

@@ -46,7 +46,7 @@ func itemEnds(t *testing.T, log *FeedLog) (ends []protocol.LSN) {
 }
 
 func TestACutKeepsWhatLiesBeforeItThroughAPowerCut(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range seeds(20) {
 		mem, rng := vfs.NewCrashableMem(), rand.New(rand.NewPCG(seed, 0))
 		s := openMem(t, mem)
 		log := createFeed(t, s)

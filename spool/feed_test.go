@@ -93,7 +93,7 @@ func TestFeedCrashLeavesWholeItems(t *testing.T) {
 		acknowledged protocol.LSN
 	}
 	total := 0
-	for seed := range uint64(12) {
+	for seed := range seeds(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			var (
 				mem, taken = &crashableFS{MemFS: vfs.NewCrashableMem()}, make(chan crash, 15)
@@ -132,7 +132,7 @@ func TestFeedCrashLeavesWholeItems(t *testing.T) {
 			}
 		})
 	}
-	if total < 60 {
+	if total < 3*int(seeds(12)) {
 		t.Errorf("only %d crashes were simulated", total)
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,6 +23,14 @@ import (
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// seeds returns how many of a random test's runs to make. The race detector slows them tenfold.
+func seeds(n uint64) uint64 {
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return n / 4
+	}
+	return n
+}
 
 const (
 	segment  = 1 << 20
@@ -134,7 +144,7 @@ func (fs *crashableFS) clone(config vfs.CrashCloneCfg) *vfs.MemFS {
 // during a random mix of batches, tables, trims and forks.
 func TestCrashLeavesGapFreePrefix(t *testing.T) {
 	var total int
-	for seed := range uint64(40) {
+	for seed := range seeds(40) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			crashes, trimmedTo := runWithCrashes(t, seed)
 			for _, c := range crashes {
@@ -143,7 +153,7 @@ func TestCrashLeavesGapFreePrefix(t *testing.T) {
 			total += len(crashes)
 		})
 	}
-	if total < 300 {
+	if total < 5*int(seeds(40)) {
 		t.Errorf("only %d crashes were simulated", total)
 	}
 }

@@ -25,8 +25,9 @@ const (
 
 const (
 	// Patience is how long anything may take before its scenario fails.
-	Patience     = 90 * time.Second
-	pollInterval = 20 * time.Millisecond
+	Patience = 90 * time.Second
+	// Each look can cost a new session, so a long wait has longer pauses.
+	minPoll, maxPoll = 20 * time.Millisecond, 250 * time.Millisecond
 )
 
 // T is the part of testing.TB that the harness needs.
@@ -147,12 +148,12 @@ func (w *World) Until(what string, holds func() bool) {
 
 func (w *World) until(check func() error) {
 	w.t.Helper()
-	for deadline := time.Now().Add(Patience); ; time.Sleep(pollInterval) {
+	for began := time.Now(); ; time.Sleep(min(minPoll+time.Since(began)/8, maxPoll)) {
 		err := check()
 		if err == nil {
 			return
 		}
-		if time.Now().After(deadline) {
+		if time.Since(began) > Patience {
 			w.t.Fatalf("gave up waiting: %v", err)
 		}
 	}
