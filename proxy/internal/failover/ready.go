@@ -37,7 +37,9 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 			WithHint("Run walrelay status. It knows each [[standby]], and the hosts of upstream.conninfo.")
 	}
 	result := admin.Readiness{Candidates: []admin.Candidate{}, Reasons: []admin.Reason{}}
-	f.askPrimary(ctx, &result)
+	if f.askPrimary(ctx, &result); result.PrimaryLSN == 0 {
+		f.awaitDrained(ctx, &result)
+	}
 	if view := f.slots.Spool.WAL().View(); view.Started() {
 		result.SpoolLSN = view.End()
 	}
@@ -56,6 +58,9 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 		if v.server.Standby && v.server.Major >= 16 && unmet(v.server) != "" && len(f.slots.Feeds.Receiving()) > 0 {
 			result.Warnings = append(result.Warnings, v.Address+": "+unmet(v.server))
 		}
+	}
+	if view := f.slots.Spool.WAL().View(); result.PrimaryLSN == 0 && view.Started() && view.End() > result.SpoolLSN {
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay has received more WAL meanwhile"})
 	}
 	f.conclude(&result)
 	return result, ctx.Err()
@@ -83,6 +88,23 @@ func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 	}
 	if status := f.slots.Receiver.Status(); status.State == receiver.Halted {
 		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Diverged, Text: "the relay is halted: " + status.Problem.Message})
+	}
+}
+
+// awaitDrained waits for the relay to spool the last that a dead primary sent. Its standbys
+// would get that too, and then could not follow a candidate that was promoted without it.
+func (f *Failover) awaitDrained(ctx context.Context, result *admin.Readiness) {
+	status := f.slots.Receiver.Status()
+	for deadline := time.Now().Add(catchUpTimeout); status.State == receiver.Streaming && time.Now().Before(deadline); {
+		nap(ctx, catchUpPoll, nil, nil)
+		status = f.slots.Receiver.Status()
+	}
+	switch {
+	case status.State != receiver.Streaming:
+	case status.UpstreamEnd > f.slots.Spool.WAL().View().End():
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay is still receiving WAL from the primary"})
+	default:
+		result.Warnings = append(result.Warnings, "the relay's stream from the primary is silent, and not closed; make sure that the primary is down")
 	}
 }
 
