@@ -3,7 +3,6 @@ package proxy
 import (
 	"context"
 	"errors"
-	"net"
 
 	"golang.org/x/sync/errgroup"
 
@@ -47,15 +46,16 @@ func runMirror(ctx context.Context, options Options, store *spool.Spool, first *
 	defer func() { err = errors.Join(err, m.Close()) }()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	err = listen(ctx, options, settings.Name, func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
-		server := &control.MirrorServer{Name: settings.Name, Version: options.Version, Listen: consumers.Addr(), WAL: store.WAL(), Mirror: m, Log: options.Log}
-		group.Go(func() error { return server.Serve(ctx, operators) })
-		group.Go(func() error { session.Refuse(ctx, consumers, mirror.ErrNotPromoted); return nil })
+	err = listen(ctx, options, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
+		server := &control.MirrorServer{Name: settings.Name, Version: options.Version, Listen: s.consumers.Addr(), WAL: store.WAL(), Mirror: m, Log: options.Log}
+		group.Go(func() error { return server.Serve(ctx, s.operators) })
+		group.Go(func() error { session.Refuse(ctx, s.consumers, mirror.ErrNotPromoted); return nil })
 		group.Go(func() (err error) {
 			defer stop()
 			promoted, err = m.Run(ctx)
 			return err
 		})
+		return server.Status
 	})
 	return promoted, err
 }

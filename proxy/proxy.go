@@ -5,10 +5,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 
-	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
 
@@ -16,7 +14,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/control"
 	"github.com/walrelay/walrelay/proxy/internal/failover"
@@ -114,34 +111,14 @@ func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced
 		return err
 	}
 	defer func() { err = errors.Join(err, r.slots.Store(), guard.Store()) }()
-	return listen(ctx, options, name, func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
-		r.control.Listen = consumers.Addr()
-		r.start(ctx, group, consumers, operators)
+	return listen(ctx, options, name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
+		r.control.Listen = s.consumers.Addr()
+		r.start(ctx, group, s.consumers, s.operators)
 		if replaced != nil {
 			group.Go(func() error { mirror.GiveNotice(ctx, replaced, role, log); return nil })
 		}
+		return r.control.Status
 	})
-}
-
-// listen opens both sockets, has start add the goroutines that serve and close them, and waits for those.
-func listen(
-	ctx context.Context, options Options, name protocol.SlotName,
-	start func(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener),
-) error {
-	settings := options.Config
-	consumers, err := new(net.ListenConfig).Listen(context.WithoutCancel(ctx), "tcp", settings.Listen)
-	if err != nil {
-		return fmt.Errorf("could not listen for consumers: %w", err)
-	}
-	operators, err := adminsock.Listen(settings.DataDir)
-	if err != nil {
-		return errors.Join(fmt.Errorf("could not listen for commands: %w", err), consumers.Close())
-	}
-	options.Log.Info("walrelay is listening", zap.Stringer("address", consumers.Addr()),
-		zap.String("name", string(name)), zap.String("version", options.Version))
-	group, ctx := errgroup.WithContext(ctx)
-	start(ctx, group, consumers, operators)
-	return errors.Join(group.Wait(), adminsock.Remove(settings.DataDir))
 }
 
 type relay struct {

@@ -24,7 +24,20 @@ type Status struct {
 	Standbys []Standby `json:"standbys"`
 	Mirror   *Mirror   `json:"mirror,omitempty"`
 	// DroppedSlots can be restored.
-	DroppedSlots []Slot `json:"dropped_slots"`
+	DroppedSlots []Slot   `json:"dropped_slots"`
+	Settings     Settings `json:"settings"`
+}
+
+// Settings says how the settings in force relate to their files.
+type Settings struct {
+	// LoadedAt is the start, or the last reload that succeeded.
+	LoadedAt time.Time `json:"loaded_at"`
+	// Problem says why the last reload was refused.
+	Problem *protocol.Error `json:"problem,omitempty"`
+	// PendingRestart has the keys whose new values only a restart applies.
+	PendingRestart []string `json:"pending_restart,omitempty"`
+	// CertificateExpires is when the certificate that consumers are shown, or one in its chain, ends.
+	CertificateExpires time.Time `json:"certificate_expires,omitzero"`
 }
 
 // Upstream is the state of the WAL connection.
@@ -53,6 +66,21 @@ type Spool struct {
 	EndLSN       protocol.LSN        `json:"end_lsn,omitzero"`
 	SizeBytes    uint64              `json:"size_bytes"`
 	MaxSizeBytes uint64              `json:"max_size_bytes"`
+	// FreeBytes is what the volume can still give, less what the relay leaves free.
+	FreeBytes uint64 `json:"free_bytes"`
+	// Damage is what was found unreadable, and is not fetched again or trimmed yet.
+	Damage []Damage `json:"damage,omitempty"`
+}
+
+// Damage is a part of the spool that cannot be read: the positions [StartLSN, EndLSN).
+type Damage struct {
+	// Feed is left out for WAL.
+	Feed     protocol.SlotName `json:"feed,omitempty"`
+	StartLSN protocol.LSN      `json:"start_lsn"`
+	EndLSN   protocol.LSN      `json:"end_lsn"`
+	Cause    string            `json:"cause"`
+	// Note says why it is not fetched again.
+	Note string `json:"note,omitempty"`
 }
 
 // Oldest names the oldest claims. A holder is a slot's name, or a consumer without one.

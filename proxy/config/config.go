@@ -19,9 +19,14 @@ import (
 // Config is the relay's settings, checked.
 type Config struct {
 	// Name is the application_name of the WAL connection and the name of its slot.
-	Name     protocol.SlotName
-	DataDir  string
-	Listen   string
+	Name    protocol.SlotName
+	DataDir string
+	Listen  string
+	// SocketDir, if set, gets a Unix socket for consumers, named for Listen's port as libpq expects.
+	SocketDir string
+	// HTTP is the address of the metrics and the status page, or empty for none.
+	HTTP     string
+	TLS      TLS
 	Upstream Upstream
 	Consumer Consumer
 	Spool    Spool
@@ -99,7 +104,24 @@ const (
 )
 
 // Auth is the [auth] table.
-type Auth struct{ Method AuthMethod }
+type Auth struct {
+	Method AuthMethod
+	// UsersFile adds roles to the upstream connection's, in PgBouncer's format.
+	UsersFile string
+	// HBAFile has pg_hba.conf rules, which take Method's place. Without it only this machine can connect.
+	HBAFile string
+	// Timeout is how long a client may take to log in.
+	Timeout time.Duration
+}
+
+// TLS is the [tls] table, which is for consumers. Without CertFile they get no encryption.
+type TLS struct {
+	CertFile, KeyFile string
+	// CAFile has the authorities of client certificates, and CRLFile the certificates that they have revoked.
+	CAFile, CRLFile string
+	// MinVersion is one of crypto/tls's.
+	MinVersion uint16
+}
 
 // LogFormat is the encoding of log lines.
 type LogFormat string
@@ -131,7 +153,7 @@ func Load(sources Sources) (*Config, error) {
 	c := &Config{}
 	for _, s := range settings {
 		if s.Default != "" {
-			if err := s.set(c, s.Default); err != nil {
+			if err := s.apply(c, s.Default, ""); err != nil {
 				return nil, fmt.Errorf("default of %s: %w", s.Key, err)
 			}
 		}
@@ -151,7 +173,7 @@ func Load(sources Sources) (*Config, error) {
 			origin, value = s.Env(), sources.Getenv(s.Env())
 		}
 		if given || value != "" {
-			if err := s.set(c, strings.TrimSpace(value)); err != nil {
+			if err := s.apply(c, strings.TrimSpace(value), ""); err != nil {
 				return nil, fmt.Errorf("%s: %w", origin, err)
 			}
 		}
@@ -173,6 +195,23 @@ func (c *Config) check() error {
 		return fmt.Errorf("failover.wait_for_any is %d, and failover.wait_for names only %d slots", waitFor.Any, len(waitFor.Slots))
 	case c.Mirror.WaitFor == c.Name:
 		return fmt.Errorf("mirror.wait_for names %q, which is this relay; give the mirror a name of its own", c.Name)
+	}
+	return c.checkAccess()
+}
+
+func (c *Config) checkAccess() error {
+	switch {
+	case (c.TLS.CertFile == "") != (c.TLS.KeyFile == ""):
+		return errors.New("tls.cert_file and tls.key_file go together; set both, or neither")
+	case c.TLS.CAFile != "" && c.TLS.CertFile == "":
+		return errors.New("tls.ca_file needs tls.cert_file and tls.key_file")
+	case c.TLS.CRLFile != "" && c.TLS.CAFile == "":
+		return errors.New("tls.crl_file needs tls.ca_file")
+	case c.Auth.HBAFile != "" && c.Auth.Method == Trust:
+		return errors.New("auth.method is trust, and auth.hba_file is set; leave the former out, and choose each line's method in the file")
+	case c.Auth.HBAFile == "" && !isLoopback(c.Listen):
+		return fmt.Errorf("listen is %q, which is not a loopback address, and auth.hba_file is not set; "+
+			"the upstream sees only the relay's address, so the relay needs rules of its own", c.Listen)
 	}
 	return nil
 }

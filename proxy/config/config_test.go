@@ -93,7 +93,7 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"name = ['a']":                                        {":2:", "single value"},
 		"name = 'My-Relay'":                                   {":2:", "lower-case"},
 		"listen = '6543'":                                     {":2:", "127.0.0.1:6543"},
-		"listen = ':6543'":                                    {":2:", "not a loopback address"},
+		"listen = ':6543'":                                    {"not a loopback address", "auth.hba_file"},
 		"delay = '1h'":                                        {":2:", "[[slot]]"},
 		"slot.delay = '1h'":                                   {":2:", "[[slot]]"},
 		"[slot]\nname = 'a'":                                  {":2:", "write [[slot]]"},

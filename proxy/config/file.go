@@ -30,13 +30,7 @@ func (c *Config) loadFile(path string) error {
 	}
 	f := &fileReader{config: c, path: path}
 	f.parser.Reset(content)
-	if err := f.read(); err != nil {
-		return err
-	}
-	if c.DataDir != "" && !filepath.IsAbs(c.DataDir) {
-		c.DataDir = filepath.Join(filepath.Dir(path), c.DataDir)
-	}
-	return nil
+	return f.read()
 }
 
 // readText returns a file as UTF-8 without a byte order mark.
@@ -155,7 +149,7 @@ func (f *fileReader) keyValue(table string, node *unstable.Node) error {
 	}
 	text, err := valueText(value, settings[i].list)
 	if err == nil {
-		err = settings[i].set(f.config, text)
+		err = settings[i].apply(f.config, text, filepath.Dir(f.path))
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %s: %w", where, key, err)

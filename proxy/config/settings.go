@@ -1,12 +1,8 @@
 package config
 
 import (
-	"errors"
-	"fmt"
-	"net"
-	"net/netip"
+	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -26,7 +22,20 @@ type Setting struct {
 	Help    string
 
 	list bool // It takes an array in the file, and commas elsewhere.
+	// A setting has one of these. A path that the file gives starts at the file.
 	set  func(c *Config, value string) error
+	path func(c *Config) *string
+}
+
+// apply sets the value. dir is where a relative path starts.
+func (s Setting) apply(c *Config, value, dir string) (err error) {
+	if s.path == nil {
+		return s.set(c, value)
+	}
+	if *s.path(c), err = parseText(value); dir != "" && !filepath.IsAbs(value) {
+		*s.path(c) = filepath.Join(dir, value)
+	}
+	return err
 }
 
 // Env returns the name of the setting's environment variable.
@@ -37,15 +46,6 @@ func (s Setting) Env() string {
 // Settings returns every setting.
 func Settings() []Setting { return slices.Clone(settings) }
 
-const (
-	// maxNameLen leaves room for suffixes within PostgreSQL's 63 characters.
-	maxNameLen = 48
-	// minSpoolSize is above what an empty spool takes for Pebble's logs.
-	minSpoolSize = 64 << 20
-	minTimeout   = 100 * time.Millisecond
-	maxCount     = 100_000
-)
-
 var settings = []Setting{
 	{
 		Key: "name", Flag: "name", Default: "walrelay", Help: "application_name and slot name on the upstream",
@@ -53,11 +53,19 @@ var settings = []Setting{
 	},
 	{
 		Key: "data_dir", Flag: "data-dir", Help: "directory of the spool and the admin socket",
-		set: into(parseText, func(c *Config) *string { return &c.DataDir }),
+		path: func(c *Config) *string { return &c.DataDir },
 	},
 	{
-		Key: "listen", Flag: "listen", Default: "127.0.0.1:6543", Help: "loopback address and port for consumers",
-		set: into(parseListen, func(c *Config) *string { return &c.Listen }),
+		Key: "listen", Flag: "listen", Default: "127.0.0.1:6543", Help: "address and port for consumers; beyond loopback it needs auth.hba_file",
+		set: into(parseAddress, func(c *Config) *string { return &c.Listen }),
+	},
+	{
+		Key: "unix_socket_directory", Flag: "unix-socket-directory", Help: "directory of a Unix socket for consumers (default: none)",
+		path: func(c *Config) *string { return &c.SocketDir },
+	},
+	{
+		Key: "http", Flag: "http", Help: "address and port of the metrics and the status page (default: none)",
+		set: into(parseAddress, func(c *Config) *string { return &c.HTTP }),
 	},
 	{
 		Key: "upstream.conninfo", Flag: "upstream", Help: "libpq connection string or URI of the upstream",
@@ -135,6 +143,38 @@ var settings = []Setting{
 		set: into(oneOf(SCRAM, Trust), func(c *Config) *AuthMethod { return &c.Auth.Method }),
 	},
 	{
+		Key: "auth.users_file", Flag: "auth-users-file", Help: "further roles and their SCRAM verifiers or passwords, in PgBouncer's format",
+		path: func(c *Config) *string { return &c.Auth.UsersFile },
+	},
+	{
+		Key: "auth.hba_file", Flag: "auth-hba-file", Help: "who may connect from where, in the format of pg_hba.conf",
+		path: func(c *Config) *string { return &c.Auth.HBAFile },
+	},
+	{
+		Key: "auth.timeout", Flag: "auth-timeout", Default: "1min", Help: "how long a client may take to log in",
+		set: into(parseLoginTimeout, func(c *Config) *time.Duration { return &c.Auth.Timeout }),
+	},
+	{
+		Key: "tls.cert_file", Flag: "tls-cert-file", Help: "the relay's certificate for consumers, then any intermediate ones, as PEM",
+		path: func(c *Config) *string { return &c.TLS.CertFile },
+	},
+	{
+		Key: "tls.key_file", Flag: "tls-key-file", Help: "that certificate's private key, as PEM",
+		path: func(c *Config) *string { return &c.TLS.KeyFile },
+	},
+	{
+		Key: "tls.ca_file", Flag: "tls-ca-file", Help: "the authorities of client certificates, as PEM",
+		path: func(c *Config) *string { return &c.TLS.CAFile },
+	},
+	{
+		Key: "tls.crl_file", Flag: "tls-crl-file", Help: "their lists of revoked certificates, as PEM",
+		path: func(c *Config) *string { return &c.TLS.CRLFile },
+	},
+	{
+		Key: "tls.min_version", Flag: "tls-min-version", Default: "TLSv1.2", Help: "TLSv1.2 or TLSv1.3",
+		set: into(parseTLSVersion, func(c *Config) *uint16 { return &c.TLS.MinVersion }),
+	},
+	{
 		Key: "log.format", Flag: "log-format", Default: "console", Help: "console or json",
 		set: into(oneOf(Console, JSON), func(c *Config) *LogFormat { return &c.Log.Format }),
 	},
@@ -148,92 +188,4 @@ var settings = []Setting{
 			return c.Log.Level.Set(level)
 		},
 	},
-}
-
-// into joins a parser to the field that takes its result.
-func into[T any](parse func(string) (T, error), field func(*Config) *T) func(*Config, string) error {
-	return func(c *Config, value string) (err error) {
-		*field(c), err = parse(value)
-		return err
-	}
-}
-
-func oneOf[T ~string](choices ...T) func(string) (T, error) {
-	names := make([]string, len(choices))
-	for i, choice := range choices {
-		names[i] = string(choice)
-	}
-	return func(value string) (T, error) {
-		if choice := T(strings.ToLower(value)); slices.Contains(choices, choice) {
-			return choice, nil
-		}
-		if near := nearest(value, names); near != "" {
-			return "", fmt.Errorf("invalid value %q; did you mean %q?", value, near)
-		}
-		return "", fmt.Errorf("invalid value %q; use one of: %s", value, strings.Join(names, ", "))
-	}
-}
-
-func parseText(value string) (string, error) {
-	if value == "" {
-		return "", errors.New("the value is empty")
-	}
-	return value, nil
-}
-
-func parseName(value string) (protocol.SlotName, error) {
-	if name := protocol.SlotName(value); name.Validate() == nil && len(name) <= maxNameLen {
-		return name, nil
-	}
-	return "", fmt.Errorf("invalid name %q; use 1 to %d lower-case letters, digits and underscores", value, maxNameLen)
-}
-
-func parseSlotNames(value string) (names []protocol.SlotName, err error) {
-	if value == "" {
-		return nil, nil
-	}
-	for item := range strings.SplitSeq(value, ",") {
-		name := protocol.SlotName(strings.TrimSpace(item))
-		if err := name.Validate(); err != nil {
-			return nil, fmt.Errorf("%w; use lower-case letters, digits and underscores", err)
-		}
-		names = append(names, name)
-	}
-	return names, nil
-}
-
-func parseListen(value string) (string, error) {
-	host, port, err := net.SplitHostPort(value)
-	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
-		return "", fmt.Errorf("invalid address %q; write a host and a port, as in \"127.0.0.1:6543\"", value)
-	}
-	if addr, _ := netip.ParseAddr(host); host != "localhost" && !addr.IsLoopback() {
-		return "", fmt.Errorf("%q is not a loopback address; the relay has no TLS or host rules for clients, "+
-			"so it would bypass the upstream's pg_hba.conf; use \"127.0.0.1:%s\"", value, port)
-	}
-	return value, nil
-}
-
-func parseTimeout(value string) (time.Duration, error) {
-	d, err := units.ParseDuration(value)
-	if err == nil && d < minTimeout {
-		return 0, fmt.Errorf("%q is too short; use at least %s, or leave it out to go by the upstream", value, minTimeout)
-	}
-	return d, err
-}
-
-func parseCount(value string) (int, error) {
-	n, err := strconv.Atoi(value)
-	if err != nil || n < 1 || n > maxCount {
-		return 0, fmt.Errorf("invalid value %q; use a whole number from 1 to %d", value, maxCount)
-	}
-	return n, nil
-}
-
-func parseSpoolSize(value string) (uint64, error) {
-	size, err := units.ParseSize(value)
-	if err == nil && size < minSpoolSize {
-		return 0, fmt.Errorf("%q is too small; use at least %dMB", value, minSpoolSize>>20)
-	}
-	return size, err
 }

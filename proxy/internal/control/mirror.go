@@ -30,7 +30,7 @@ type MirrorServer struct {
 // Serve is as Server's.
 func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
-	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.status() })
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
 	handle(mux, adminsock.PromotePath, func(ctx context.Context, c command[bool]) (admin.Mirror, error) {
 		return s.Mirror.Promote(ctx, c.actor, c.args)
 	})
@@ -40,7 +40,8 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 	return serve(ctx, listener, mux, s.Log)
 }
 
-func (s *MirrorServer) status() (admin.Status, error) {
+// Status takes a snapshot.
+func (s *MirrorServer) Status() (admin.Status, error) {
 	snapshot, err := s.Mirror.Snapshot()
 	status := admin.Status{
 		Name: string(s.Name), Version: s.Version, Listen: s.Listen.String(), Mirror: &snapshot.Mirror,

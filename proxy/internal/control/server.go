@@ -45,7 +45,7 @@ type Server struct {
 // Serve answers until ctx ends, and then waits for the commands that are running.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
-	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.status(), nil })
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
 	handle(mux, adminsock.CreateSlotPath, s.createSlot)
 	handle(mux, adminsock.DropSlotPath, s.dropSlot)
 	handle(mux, adminsock.RestoreSlotPath, s.restoreSlot)

@@ -19,7 +19,8 @@ func slotType(logical bool) string {
 	return "physical"
 }
 
-func (s *Server) status() admin.Status {
+// Status takes a snapshot.
+func (s *Server) Status() (admin.Status, error) {
 	summary, needed := s.Slots.Summary(), s.Slots.Needed()
 	status := admin.Status{
 		Name: string(s.Name), Version: s.Version, Listen: s.Listen.String(),
@@ -60,7 +61,7 @@ func (s *Server) status() admin.Status {
 			status.Slots = append(status.Slots, slot)
 		}
 	}
-	return status
+	return status, nil
 }
 
 func upstreamStatus(r *receiver.Receiver) admin.Upstream {

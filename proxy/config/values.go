@@ -1,0 +1,138 @@
+package config
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/units"
+)
+
+const (
+	// maxNameLen leaves room for suffixes within PostgreSQL's 63 characters.
+	maxNameLen = 48
+	// minSpoolSize is above what an empty spool takes for Pebble's logs.
+	minSpoolSize = 64 << 20
+	minTimeout   = 100 * time.Millisecond
+	// maxLoginTimeout is the most that PostgreSQL allows.
+	maxLoginTimeout = 10 * time.Minute
+	maxCount        = 100_000
+)
+
+// into joins a parser to the field that takes its result.
+func into[T any](parse func(string) (T, error), field func(*Config) *T) func(*Config, string) error {
+	return func(c *Config, value string) (err error) {
+		*field(c), err = parse(value)
+		return err
+	}
+}
+
+func oneOf[T ~string](choices ...T) func(string) (T, error) {
+	names := make([]string, len(choices))
+	for i, choice := range choices {
+		names[i] = string(choice)
+	}
+	return func(value string) (T, error) {
+		if choice := T(strings.ToLower(value)); slices.Contains(choices, choice) {
+			return choice, nil
+		}
+		if near := nearest(value, names); near != "" {
+			return "", fmt.Errorf("invalid value %q; did you mean %q?", value, near)
+		}
+		return "", fmt.Errorf("invalid value %q; use one of: %s", value, strings.Join(names, ", "))
+	}
+}
+
+func parseText(value string) (string, error) {
+	if value == "" {
+		return "", errors.New("the value is empty")
+	}
+	return value, nil
+}
+
+func parseName(value string) (protocol.SlotName, error) {
+	if name := protocol.SlotName(value); name.Validate() == nil && len(name) <= maxNameLen {
+		return name, nil
+	}
+	return "", fmt.Errorf("invalid name %q; use 1 to %d lower-case letters, digits and underscores", value, maxNameLen)
+}
+
+func parseSlotNames(value string) (names []protocol.SlotName, err error) {
+	if value == "" {
+		return nil, nil
+	}
+	for item := range strings.SplitSeq(value, ",") {
+		name := protocol.SlotName(strings.TrimSpace(item))
+		if err := name.Validate(); err != nil {
+			return nil, fmt.Errorf("%w; use lower-case letters, digits and underscores", err)
+		}
+		names = append(names, name)
+	}
+	return names, nil
+}
+
+func parseAddress(value string) (string, error) {
+	host, port, err := net.SplitHostPort(value)
+	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
+		return "", fmt.Errorf("invalid address %q; write a host and a port, as in \"127.0.0.1:6543\"", value)
+	}
+	if host == "*" { // As in listen_addresses.
+		return ":" + port, nil
+	}
+	return value, nil
+}
+
+func isLoopback(address string) bool {
+	host, _, _ := net.SplitHostPort(address)
+	addr, _ := netip.ParseAddr(host)
+	return host == "localhost" || addr.IsLoopback()
+}
+
+func parseTLSVersion(value string) (uint16, error) {
+	switch strings.TrimPrefix(strings.ToLower(value), "tlsv") {
+	case "1.2":
+		return tls.VersionTLS12, nil
+	case "1.3":
+		return tls.VersionTLS13, nil
+	}
+	return 0, fmt.Errorf("invalid value %q; use TLSv1.2 or TLSv1.3", value)
+}
+
+func parseLoginTimeout(value string) (time.Duration, error) {
+	d, err := units.ParseDuration(value)
+	if err == nil && (d < minTimeout || d > maxLoginTimeout) {
+		return 0, fmt.Errorf("invalid value %q; use from %s to 10min", value, minTimeout)
+	}
+	return d, err
+}
+
+func parseTimeout(value string) (time.Duration, error) {
+	d, err := units.ParseDuration(value)
+	if err == nil && d < minTimeout {
+		return 0, fmt.Errorf("%q is too short; use at least %s, or leave it out to go by the upstream", value, minTimeout)
+	}
+	return d, err
+}
+
+func parseCount(value string) (int, error) {
+	n, err := strconv.Atoi(value)
+	if err != nil || n < 1 || n > maxCount {
+		return 0, fmt.Errorf("invalid value %q; use a whole number from 1 to %d", value, maxCount)
+	}
+	return n, nil
+}
+
+func parseSpoolSize(value string) (uint64, error) {
+	size, err := units.ParseSize(value)
+	if err == nil && size < minSpoolSize {
+		return 0, fmt.Errorf("%q is too small; use at least %dMB", value, minSpoolSize>>20)
+	}
+	return size, err
+}
