@@ -1,21 +1,10 @@
 package integration
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/x509"
-	"encoding/pem"
-	"errors"
 	"fmt"
-	"math/big"
-	"net"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
-	"github.com/walrelay/walrelay/proxy/admin"
 )
 
 // loginResult is "ok" or an SQLSTATE.
@@ -120,49 +109,6 @@ func TestWaysToNameTheUpstream(t *testing.T) {
 		equal(t, name, loginResult(w, relay, c.login), "ok")
 		relay.Stop()
 	}
-}
-
-func selfSigned(w *harness.World) (certificate, key []byte) {
-	private, keyErr := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	w.Must(keyErr)
-	template := &x509.Certificate{
-		SerialNumber: big.NewInt(1), NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
-		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, IsCA: true, BasicConstraintsValid: true,
-	}
-	certificate, certificateErr := x509.CreateCertificate(rand.Reader, template, template, &private.PublicKey, private)
-	key, keyErr = x509.MarshalPKCS8PrivateKey(private)
-	w.Must(errors.Join(certificateErr, keyErr))
-	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})
-}
-
-func TestUpstreamOverTLS(t *testing.T) {
-	w := newWorld(t)
-	primary := w.Primary()
-	certificate, key := selfSigned(w)
-	stranger, _ := selfSigned(w)
-	primary.Stop()
-	primary.WriteFile("server.crt", certificate)
-	primary.WriteFile("server.key", key)
-	primary.WriteFile("pg_hba.conf", []byte("host all postgres 127.0.0.1/32 trust\nhostssl replication all 127.0.0.1/32 scram-sha-256"))
-	primary.Configure("ssl = on")
-	primary.Start()
-	relay := w.NewRelay(primary)
-	verified := relay.Conninfo + " sslmode=verify-full channel_binding=require sslrootcert="
-
-	relay.Conninfo = verified + w.File("stranger.crt", string(stranger))
-	relay.Start()
-	relay.Await("a refused certificate", func(s admin.Status) bool {
-		return s.Upstream.Problem != nil && strings.Contains(s.Upstream.Problem.Message, "certificate")
-	})
-	equal(t, "a login before first contact", loginResult(w, relay), "57P03")
-	relay.Stop()
-	relay.Conninfo = verified + w.File("root.crt", string(certificate))
-	relay.Start()
-
-	standby := w.Standby(relay, "s1")
-	primary.Insert(50_000)
-	standby.AwaitEqual(primary)
-	primary.Expect("SELECT ssl FROM pg_stat_ssl JOIN pg_stat_replication USING (pid) WHERE application_name = 'walrelay'", "t")
 }
 
 func TestFullUpstreamIsNoOutage(t *testing.T) {

@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"bytes"
 	"encoding/binary"
 	"io"
 )
@@ -48,6 +49,21 @@ func (r *Reader) Next() (Message, error) {
 
 // Unread makes Next return its last message again.
 func (r *Reader) Unread() { r.next = r.last }
+
+// Peek returns the next byte, and leaves it unread.
+func (r *Reader) Peek() (byte, error) {
+	if err := r.fill(1); err != nil {
+		return 0, err
+	}
+	return r.buf[r.next], nil
+}
+
+// Drain consumes all that has been read from the source, and returns a copy.
+func (r *Reader) Drain() []byte {
+	rest := bytes.Clone(r.buf[r.next:r.filled])
+	r.last, r.next = r.filled, r.filled
+	return rest
+}
 
 // Ready reports whether Next can return a message without reading from the source.
 func (r *Reader) Ready() bool {

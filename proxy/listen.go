@@ -11,13 +11,16 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/monitor"
+	"github.com/walrelay/walrelay/proxy/internal/session"
 )
 
 // sockets are where a relay listens.
 type sockets struct {
-	consumers net.Listener
+	// consumers has the TCP listener, and then the Unix one, if any.
+	consumers []net.Listener
 	operators net.Listener
 	// http is nil unless it was asked for.
 	http net.Listener
@@ -28,27 +31,52 @@ type statusFunc func() (admin.Status, error)
 
 // listen opens the sockets, has start add the goroutines that serve and close those
 // of consumers and operators, and waits for them.
-func listen(ctx context.Context, options Options, name protocol.SlotName, start func(context.Context, *errgroup.Group, sockets) statusFunc) error {
-	settings := options.Config
+func listen(ctx context.Context, live *settings, name protocol.SlotName, start func(context.Context, *errgroup.Group, sockets) statusFunc) error {
+	settings := live.Load()
 	var s sockets
-	var err error
-	if s.consumers, err = new(net.ListenConfig).Listen(context.WithoutCancel(ctx), "tcp", settings.Listen); err != nil {
-		return fmt.Errorf("could not listen for consumers: %w", err)
+	defer s.close()
+	if err := s.open(context.WithoutCancel(ctx), settings.Config); err != nil {
+		return err
 	}
-	if settings.HTTP != "" {
-		if s.http, err = new(net.ListenConfig).Listen(context.WithoutCancel(ctx), "tcp", settings.HTTP); err != nil {
-			return errors.Join(fmt.Errorf("could not listen for HTTP: %w", err), s.consumers.Close())
-		}
-	}
-	if s.operators, err = adminsock.Listen(settings.DataDir); err != nil {
-		return errors.Join(fmt.Errorf("could not listen for commands: %w", err), s.consumers.Close())
-	}
-	options.Log.Info("walrelay is listening", zap.Stringer("address", s.consumers.Addr()),
-		zap.String("name", string(name)), zap.String("version", options.Version))
+	live.Log.Info("walrelay is listening", zap.Stringer("address", s.consumers[0].Addr()),
+		zap.String("name", string(name)), zap.String("version", live.Version))
 	group, ctx := errgroup.WithContext(ctx)
 	status := start(ctx, group, s)
 	if s.http != nil {
-		group.Go(func() error { return monitor.Serve(ctx, s.http, status, options.Log) })
+		group.Go(func() error { return monitor.Serve(ctx, s.http, status, live.Log) })
 	}
 	return errors.Join(group.Wait(), adminsock.Remove(settings.DataDir))
+}
+
+func (s *sockets) open(ctx context.Context, settings *config.Config) error {
+	tcp, err := new(net.ListenConfig).Listen(ctx, "tcp", settings.Listen)
+	if err != nil {
+		return fmt.Errorf("could not listen for consumers: %w", err)
+	}
+	s.consumers = append(s.consumers, tcp)
+	if address, _ := tcp.Addr().(*net.TCPAddr); settings.SocketDir != "" {
+		unix, err := session.ListenUnix(ctx, settings.SocketDir, address.Port)
+		if err != nil {
+			return fmt.Errorf("could not listen in unix_socket_directory: %w", err)
+		}
+		s.consumers = append(s.consumers, unix)
+	}
+	if settings.HTTP != "" {
+		if s.http, err = new(net.ListenConfig).Listen(ctx, "tcp", settings.HTTP); err != nil {
+			return fmt.Errorf("could not listen for HTTP: %w", err)
+		}
+	}
+	if s.operators, err = adminsock.Listen(settings.DataDir); err != nil {
+		return fmt.Errorf("could not listen for commands: %w", err)
+	}
+	return nil
+}
+
+// close makes sure that the addresses are free again. Most have been closed by whoever served them.
+func (s *sockets) close() {
+	for _, listener := range append(s.consumers, s.http) {
+		if listener != nil {
+			_ = listener.Close()
+		}
+	}
 }

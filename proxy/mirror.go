@@ -8,10 +8,10 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/certs"
 	"github.com/walrelay/walrelay/proxy/internal/control"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/session"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -37,19 +37,25 @@ func isMirror(settings *config.Config, catalog *spool.Catalog) (bool, error) {
 }
 
 // runMirror returns when ctx ends, or once the directory is a first relay's.
-func runMirror(ctx context.Context, options Options, store *spool.Spool, first *upstream.Dialer) (promoted bool, err error) {
-	settings := options.Config
-	m, err := mirror.Open(settings, store, first, options.Log)
+func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promoted bool, err error) {
+	settings := live.Load()
+	m, err := mirror.Open(settings.Config, store, settings.first, live.Log)
 	if err != nil {
 		return false, err
 	}
 	defer func() { err = errors.Join(err, m.Close()) }()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	err = listen(ctx, options, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
-		server := &control.MirrorServer{Name: settings.Name, Version: options.Version, Listen: s.consumers.Addr(), WAL: store.WAL(), Mirror: m, Log: options.Log}
+	err = listen(ctx, live, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
+		server := &control.MirrorServer{Name: settings.Name, Version: live.Version, Listen: s.consumers[0].Addr(), WAL: store.WAL(), Mirror: m, Log: live.Log}
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
-		group.Go(func() error { session.Refuse(ctx, s.consumers, mirror.ErrNotPromoted); return nil })
+		for _, listener := range s.consumers {
+			group.Go(func() error {
+				session.Refuse(ctx, listener, func() *certs.Server { return live.Load().policy.TLS }, mirror.ErrNotPromoted)
+				return nil
+			})
+		}
+		group.Go(func() error { return live.serveReloads(ctx, func(context.Context, *loaded) error { return nil }) })
 		group.Go(func() (err error) {
 			defer stop()
 			promoted, err = m.Run(ctx)

@@ -2,10 +2,9 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"net"
+	"time"
 
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
@@ -23,7 +22,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/session"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -34,6 +32,11 @@ type Options struct {
 	Log *zap.Logger
 	// Version is what status reports.
 	Version string
+	// Reloads has the relay call each function that it receives, and take over what it can
+	// of the result. After an error it keeps its settings, and the log and status say why.
+	Reloads <-chan func() (*config.Config, error)
+	// Ready, if set, is called with the settings in force once the relay listens, and after each reload.
+	Ready func(*config.Config)
 }
 
 // ErrSettings marks a refusal to start that only other settings can cure.
@@ -50,6 +53,8 @@ func Run(ctx context.Context, options Options) (err error) {
 	if err != nil {
 		return settingsError{err}
 	}
+	live := &settings{Options: options}
+	live.Store(first)
 	store, err := spool.Open(options.Config.DataDir, spool.Options{Log: options.Log})
 	if err != nil {
 		return err
@@ -60,28 +65,16 @@ func Run(ctx context.Context, options Options) (err error) {
 		return err
 	}
 	if mirroring {
-		if promoted, err := runMirror(ctx, options, store, first); !promoted || err != nil {
+		if promoted, err := runMirror(ctx, live, store); !promoted || err != nil {
 			return err
 		}
 	}
-	return runFirst(ctx, options, store, first)
+	return runFirst(ctx, live, store)
 }
 
-// checkSettings returns a dialer for mirror.of, if that is set.
-func checkSettings(settings *config.Config) (first *upstream.Dialer, err error) {
-	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, settings.Name)
-	if err == nil {
-		err = cmp.Or(auth.CheckMethod(settings.Auth.Method, dialer), failover.CheckSettings(settings))
-	}
-	if err != nil || settings.Mirror.Of == "" {
-		return nil, err
-	}
-	return mirror.NewDialer(settings)
-}
-
-// runFirst runs a relay that serves. If it was a mirror, replaced leads to the relay that it copied.
-func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced *upstream.Dialer) (err error) {
-	settings, log := options.Config, options.Log
+// runFirst runs a relay that serves.
+func runFirst(ctx context.Context, live *settings, store *spool.Spool) (err error) {
+	settings, log := live.Load(), live.Log
 	pair, err := pair.Open(settings.Mirror.WaitFor, store, log)
 	if err != nil {
 		return err
@@ -93,10 +86,7 @@ func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced
 			return err
 		}
 	}
-	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, name)
-	if err != nil {
-		return err
-	}
+	dialer := settings.upstream.Named(name)
 	guard, err := guard.Open(settings.Failover, store.Catalog())
 	if err != nil {
 		return err
@@ -106,15 +96,16 @@ func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced
 		return err
 	}
 	defer func() { err = errors.Join(err, set.Close()) }()
-	r, err := assemble(options, set)
+	r, err := assemble(live, set)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, r.slots.Store(), guard.Store()) }()
-	return listen(ctx, options, name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
-		r.control.Listen = s.consumers.Addr()
-		r.start(ctx, group, s.consumers, s.operators)
-		if replaced != nil {
+	return listen(ctx, live, name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
+		r.control.Listen = s.consumers[0].Addr()
+		r.start(ctx, group, s)
+		group.Go(func() error { return live.serveReloads(ctx, r.apply) })
+		if replaced := settings.first; replaced != nil {
 			group.Go(func() error { mirror.GiveNotice(ctx, replaced, role, log); return nil })
 		}
 		return r.control.Status
@@ -122,6 +113,7 @@ func runFirst(ctx context.Context, options Options, store *spool.Spool, replaced
 }
 
 type relay struct {
+	logins   *auth.Authenticator
 	slots    *slots.Registry
 	keeper   *retention.Keeper
 	receiver *receiver.Receiver
@@ -130,13 +122,13 @@ type relay struct {
 	failover *failover.Failover
 }
 
-func assemble(options Options, set *feeds.Set) (r relay, err error) {
-	settings, log, dialer, store := options.Config, options.Log, set.Dialer, set.Spool
-	logins, err := auth.New(auth.Options{Method: settings.Auth.Method, Dialer: dialer, Catalog: store.Catalog(), Log: log})
+func assemble(live *settings, set *feeds.Set) (r relay, err error) {
+	settings, log, dialer, store := live.Load(), live.Log, set.Dialer, set.Spool
+	r.logins, err = auth.New(auth.Options{Dialer: dialer, Catalog: store.Catalog(), Log: log}, settings.policy)
 	if err != nil {
 		return r, err
 	}
-	r.slots, err = slots.Open(slots.Options{Config: settings, Dialer: dialer, Spool: store, Feeds: set, Guard: set.Guard, Pair: set.Pair, Log: log})
+	r.slots, err = slots.Open(slots.Options{Config: settings.Config, Dialer: dialer, Spool: store, Feeds: set, Guard: set.Guard, Pair: set.Pair, Log: log})
 	if err != nil {
 		return r, err
 	}
@@ -145,26 +137,41 @@ func assemble(options Options, set *feeds.Set) (r relay, err error) {
 	}
 	r.receiver, err = receiver.New(receiver.Options{
 		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: &r.keeper.WAL, Tenure: set.Pair,
-		BeforeDial: logins.Prepare, Log: log,
+		BeforeDial: r.logins.Prepare, Log: log,
 	})
 	if err != nil {
 		return r, err
 	}
 	r.slots.Receiver, set.Receiver, set.Claims, set.Room = r.receiver, r.receiver, r.slots, &r.keeper.Feeds
-	r.sessions = session.NewServer(session.Options{
-		Config: settings.Consumer, Auth: logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log,
-	})
+	r.sessions = session.NewServer(session.Options{Auth: r.logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log}, settings.Consumer)
 	if r.failover, err = failover.New(r.slots); err != nil {
 		return r, err
 	}
 	r.control = &control.Server{
-		Name: dialer.Name(), Version: options.Version,
+		Name: dialer.Name(), Version: live.Version,
 		WAL: store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover, Log: log,
 	}
 	return r, nil
 }
 
-func (r relay) start(ctx context.Context, group *errgroup.Group, consumers, operators net.Listener) {
+// apply hands reloaded settings to the parts that take any.
+func (r relay) apply(ctx context.Context, next *loaded) error {
+	r.sessions.Apply(next.Consumer)
+	r.keeper.Apply(next.Spool)
+	if err := r.logins.Apply(next.policy); err != nil {
+		return err
+	}
+	// Without a verdict on a new password nobody could log in during an outage. A failure only says that one has begun.
+	ctx, cancel := context.WithTimeout(ctx, verdictPatience)
+	defer cancel()
+	_ = r.logins.Prepare(ctx, nil)
+	return nil
+}
+
+// verdictPatience is how long a reload waits for the upstream.
+const verdictPatience = 2 * time.Second
+
+func (r relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	group.Go(func() error { return r.slots.Pair.Run(ctx, r.slots.Dialer) })
 	r.slots.Feeds.Start(ctx)
 	// Sessions outlive the receiver, which would report their end as claims let go.
@@ -174,10 +181,12 @@ func (r relay) start(ctx context.Context, group *errgroup.Group, consumers, oper
 		defer r.slots.BeginShutdown()
 		return r.receiver.Run(ctx)
 	})
-	group.Go(func() error { r.sessions.Serve(serving, consumers); return nil })
+	for _, listener := range s.consumers {
+		group.Go(func() error { r.sessions.Serve(serving, listener); return nil })
+	}
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
 	group.Go(func() error { r.failover.Run(ctx); return nil })
 	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })
-	group.Go(func() error { return r.control.Serve(ctx, operators) })
+	group.Go(func() error { return r.control.Serve(ctx, s.operators) })
 }

@@ -73,7 +73,8 @@
 //	role             a Role
 //	guard            a feedback.Guard
 //	standby/<address> a Standby
-//	login/<role>\0<database> a Login
+//	login/<role>\0<database>\0<credential> a Login
+//	salt_key         random text, from which the salts of passwords are made
 //	feed/<n>         a Feed
 //	feed_serial      the last feed number that was given out
 package spool

@@ -16,7 +16,9 @@ const journalSize = 4 << 20
 
 // mirroredKeys are the prefixes of the records that a mirror copies. The others describe
 // one directory's own logs and role. No write has records of both kinds.
-var mirroredKeys = []string{auditPrefix, droppedPrefix, feedPrefix, feedSerialKey, gatePrefix, guardKey, loginPrefix, skipPrefix, slotPrefix, standbyPrefix}
+var mirroredKeys = []string{
+	auditPrefix, droppedPrefix, feedPrefix, feedSerialKey, gatePrefix, guardKey, loginPrefix, saltKeyKey, skipPrefix, slotPrefix, standbyPrefix,
+}
 
 // Version counts the writes to mirrored records since the catalog was opened. The zero one is nobody's.
 type Version struct {

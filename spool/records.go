@@ -127,28 +127,6 @@ func (c *Catalog) ChangeSlots(changes SlotChanges) error {
 	})
 }
 
-// Login records that the upstream admitted a role for replication. It holds no secret.
-type Login struct {
-	Role string `json:"role"`
-	// Database is empty for physical replication.
-	Database string `json:"database,omitzero"`
-	// Parameters are the ParameterStatus values that the upstream sent.
-	Parameters map[string]string `json:"parameters"`
-}
-
-// Logins returns every login.
-func (c *Catalog) Logins() ([]Login, error) { return listRecords[Login](c, loginPrefix) }
-
-// PutLogin creates or replaces a login.
-func (c *Catalog) PutLogin(login Login) error {
-	return putRecord(c, loginKey(login.Role, login.Database), login)
-}
-
-// DeleteLogin removes a role's login, if it exists.
-func (c *Catalog) DeleteLogin(role, database string) error { return c.remove(loginKey(role, database)) }
-
-func loginKey(role, database string) string { return loginPrefix + role + "\x00" + database }
-
 // Upstream is what the relay remembers of its upstream.
 type Upstream struct {
 	// Slot is the relay's own slot there. It is recorded before it is created.

@@ -22,7 +22,7 @@ func TestCatalogSurvivesACrash(t *testing.T) {
 		Horizon:       protocol.Horizon{Xmin: protocol.NewFullXID(1<<31, 9), CatalogXmin: 3},
 		InactiveSince: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC),
 	}
-	login := Login{Role: "a/b", Parameters: map[string]string{"TimeZone": "UTC"}}
+	login := Login{LoginKey: LoginKey{Role: "a/b"}, Parameters: map[string]string{"TimeZone": "UTC"}}
 	history := Source{SystemID: 1<<64 - 1, SegmentSize: segment, History: firstTimeline,
 		HistoryFiles: map[protocol.TimelineID][]byte{2: []byte("1\t0/1\t\xff\n")}}
 	must(t, s.Catalog().ChangeSlots(SlotChanges{Put: []Slot{slot, {Name: "dropped"}}}))

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os/signal"
 	"syscall"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -22,7 +24,7 @@ func (a *app) runCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "run",
 		Short: "Run the relay until SIGTERM or SIGINT",
-		Long: "Run the relay until SIGTERM or SIGINT.\n\n" +
+		Long: "Run the relay until SIGTERM or SIGINT. SIGHUP reloads the settings.\n\n" +
 			"A flag such as --spool-retain overrides the variable WALRELAY_SPOOL_RETAIN,\nwhich overrides the config file.",
 		Example: "  walrelay run --upstream 'host=db1 user=replicator' --data-dir /var/lib/walrelay",
 		Args:    noArgs,
@@ -44,23 +46,40 @@ func noArgs(_ *cobra.Command, args []string) error {
 	return nil
 }
 
-func (a *app) run(command *cobra.Command, _ []string) error {
+func (a *app) runSettings(command *cobra.Command) (*config.Config, error) {
 	settings, err := a.loadConfig(command)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if settings.Upstream.Conninfo == "" {
-		return errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+		return nil, errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
 	}
-	a.understood = true
 	if a.json {
 		settings.Log.Format = config.JSON
 	}
-	// Neither a reload out of habit nor a log reader that has gone may end the relay.
-	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
+	return settings, nil
+}
 
-	log := newLogger(settings.Log, command.ErrOrStderr())
-	err = proxy.Run(command.Context(), proxy.Options{Config: settings, Log: log, Version: version()})
+func (a *app) run(command *cobra.Command, _ []string) error {
+	ctx := command.Context()
+	reloads := reloadOnHangup(ctx, func() (*config.Config, error) { return a.runSettings(command) })
+	signal.Ignore(syscall.SIGPIPE) // A log reader that has gone must not end the relay.
+	settings, err := a.runSettings(command)
+	if err != nil {
+		return err
+	}
+	a.understood = true
+	defer context.AfterFunc(ctx, func() { notify(daemon.SdNotifyStopping) })()
+
+	level := zap.NewAtomicLevelAt(settings.Log.Level)
+	log := newLogger(settings.Log.Format, level, command.ErrOrStderr())
+	err = proxy.Run(ctx, proxy.Options{
+		Config: settings, Log: log, Version: version(), Reloads: reloads,
+		Ready: func(inForce *config.Config) {
+			level.SetLevel(inForce.Log.Level)
+			notify(daemon.SdNotifyReady)
+		},
+	})
 	switch {
 	case err == nil:
 		log.Info("walrelay has stopped")
@@ -72,14 +91,14 @@ func (a *app) run(command *cobra.Command, _ []string) error {
 	return err
 }
 
-func newLogger(settings config.Log, out io.Writer) *zap.Logger {
+func newLogger(format config.LogFormat, level zap.AtomicLevel, out io.Writer) *zap.Logger {
 	encoding := zapcore.EncoderConfig{
 		TimeKey: "time", LevelKey: "level", MessageKey: "message",
 		EncodeTime: zapcore.ISO8601TimeEncoder, EncodeLevel: zapcore.LowercaseLevelEncoder, EncodeDuration: zapcore.StringDurationEncoder,
 	}
 	encoder := zapcore.NewConsoleEncoder(encoding)
-	if settings.Format == config.JSON {
+	if format == config.JSON {
 		encoder = zapcore.NewJSONEncoder(encoding)
 	}
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(out)), settings.Level))
+	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(out)), level))
 }

@@ -124,7 +124,7 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"failover.wait_for = ['walrelay']":                    {"own slot"},
 		"failover = { wait_for = 'a', wait_for_any = 2 }":     {"only 1"},
 		"mirror.wait_for = 'walrelay'":                        {"this relay"},
-		"#" + strings.Repeat("x", maxFileSize):                {"larger than 1024 kB"},
+		"#" + strings.Repeat("x", 1<<20):                      {"larger than 1024 kB"},
 	} {
 		_, err := load(t, "data_dir = '/data'\n"+content, nil, nil)
 		for _, part := range want {

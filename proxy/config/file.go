@@ -4,23 +4,18 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/walrelay/walrelay/proxy/internal/textfile"
 )
 
-const maxFileSize = 1 << 20
-
 func (c *Config) loadFile(path string) error {
-	content, err := readText(path)
+	content, err := textfile.Read(path)
 	if err != nil {
 		return fmt.Errorf("read config file: %w", err)
 	}
@@ -31,19 +26,6 @@ func (c *Config) loadFile(path string) error {
 	f := &fileReader{config: c, path: path}
 	f.parser.Reset(content)
 	return f.read()
-}
-
-// readText returns a file as UTF-8 without a byte order mark.
-func readText(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	content, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(encoding.Nop.NewDecoder())), maxFileSize+1))
-	if len(content) > maxFileSize {
-		err = fmt.Errorf("%s is larger than %d kB", path, maxFileSize>>10)
-	}
-	return content, errors.Join(err, f.Close())
 }
 
 func syntaxError(path string, err error) error {

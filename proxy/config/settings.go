@@ -1,10 +1,11 @@
 package config
 
 import (
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
+
+	"go.uber.org/zap/zapcore"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -21,21 +22,9 @@ type Setting struct {
 	Default string
 	Help    string
 
-	list bool // It takes an array in the file, and commas elsewhere.
-	// A setting has one of these. A path that the file gives starts at the file.
-	set  func(c *Config, value string) error
-	path func(c *Config) *string
-}
-
-// apply sets the value. dir is where a relative path starts.
-func (s Setting) apply(c *Config, value, dir string) (err error) {
-	if s.path == nil {
-		return s.set(c, value)
-	}
-	if *s.path(c), err = parseText(value); dir != "" && !filepath.IsAbs(value) {
-		*s.path(c) = filepath.Join(dir, value)
-	}
-	return err
+	list   bool // It takes an array in the file, and commas elsewhere.
+	reload bool // A running relay takes a new value.
+	field
 }
 
 // Env returns the name of the setting's environment variable.
@@ -49,143 +38,137 @@ func Settings() []Setting { return slices.Clone(settings) }
 var settings = []Setting{
 	{
 		Key: "name", Flag: "name", Default: "walrelay", Help: "application_name and slot name on the upstream",
-		set: into(parseName, func(c *Config) *protocol.SlotName { return &c.Name }),
+		field: into(parseName, func(c *Config) *protocol.SlotName { return &c.Name }),
 	},
 	{
 		Key: "data_dir", Flag: "data-dir", Help: "directory of the spool and the admin socket",
-		path: func(c *Config) *string { return &c.DataDir },
+		field: pathInto(func(c *Config) *string { return &c.DataDir }),
 	},
 	{
 		Key: "listen", Flag: "listen", Default: "127.0.0.1:6543", Help: "address and port for consumers; beyond loopback it needs auth.hba_file",
-		set: into(parseAddress, func(c *Config) *string { return &c.Listen }),
+		field: into(parseAddress, func(c *Config) *string { return &c.Listen }),
 	},
 	{
 		Key: "unix_socket_directory", Flag: "unix-socket-directory", Help: "directory of a Unix socket for consumers (default: none)",
-		path: func(c *Config) *string { return &c.SocketDir },
+		field: pathInto(func(c *Config) *string { return &c.SocketDir }),
 	},
 	{
 		Key: "http", Flag: "http", Help: "address and port of the metrics and the status page (default: none)",
-		set: into(parseAddress, func(c *Config) *string { return &c.HTTP }),
+		field: into(parseAddress, func(c *Config) *string { return &c.HTTP }),
 	},
 	{
 		Key: "upstream.conninfo", Flag: "upstream", Help: "libpq connection string or URI of the upstream",
-		set: into(parseText, func(c *Config) *string { return &c.Upstream.Conninfo }),
+		field: into(parseText, func(c *Config) *string { return &c.Upstream.Conninfo }), reload: true,
 	},
 	{
 		Key: "upstream.ack", Flag: "upstream-ack", Default: "spool", Help: "what moves the upstream slot: spool or downstream",
-		set: into(oneOf(feedback.AckSpool, feedback.AckDownstream), func(c *Config) *feedback.AckMode { return &c.Upstream.Ack }),
+		field: into(oneOf(feedback.AckSpool, feedback.AckDownstream), func(c *Config) *feedback.AckMode { return &c.Upstream.Ack }),
 	},
 	{
 		Key: "upstream.ack_slots", Flag: "upstream-ack-slots", list: true,
-		Help: "the only slots that count for positions (default: every consumer)",
-		set:  into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Upstream.AckSlots }),
+		Help:  "the only slots that count for positions (default: every consumer)",
+		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Upstream.AckSlots }),
 	},
 	{
 		Key: "upstream.take_over", Flag: "upstream-take-over", Default: "true",
-		Help: "move a consumer's slot from the upstream into the relay",
-		set:  into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.TakeOver }),
+		Help:  "move a consumer's slot from the upstream into the relay",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.TakeOver }),
 	},
 	{
 		Key: "upstream.physical", Flag: "upstream-physical", Default: "true",
-		Help: "stream WAL; false makes a hub for logical replication only",
-		set:  into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Physical }),
+		Help:  "stream WAL; false makes a hub for logical replication only",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Physical }),
 	},
 	{
 		Key: "upstream.timeout", Flag: "upstream-timeout",
-		Help: "reconnect after this much silence (default: the upstream's wal_sender_timeout)",
-		set:  into(parseTimeout, func(c *Config) *time.Duration { return &c.Upstream.Timeout }),
+		Help:  "reconnect after this much silence (default: the upstream's wal_sender_timeout)",
+		field: into(parseTimeout, func(c *Config) *time.Duration { return &c.Upstream.Timeout }),
 	},
 	{
 		Key: "consumer.timeout", Flag: "consumer-timeout",
-		Help: "disconnect a consumer after this much silence (default: the upstream's wal_sender_timeout)",
-		set:  into(parseTimeout, func(c *Config) *time.Duration { return &c.Consumer.Timeout }),
+		Help:  "disconnect a consumer after this much silence (default: the upstream's wal_sender_timeout)",
+		field: into(parseTimeout, func(c *Config) *time.Duration { return &c.Consumer.Timeout }), reload: true,
 	},
 	{
 		Key: "consumer.max_connections", Flag: "consumer-max-connections", Default: "2000", Help: "most client connections at once",
-		set: into(parseCount, func(c *Config) *int { return &c.Consumer.MaxConnections }),
+		field: into(parseCount, func(c *Config) *int { return &c.Consumer.MaxConnections }), reload: true,
 	},
 	{
 		Key: "spool.max_size", Flag: "spool-max-size", Help: "size limit of the spool (default: 80% of what the volume can give)",
-		set: into(parseSpoolSize, func(c *Config) *uint64 { return &c.Spool.MaxSize }),
+		field: into(parseSpoolSize, func(c *Config) *uint64 { return &c.Spool.MaxSize }), reload: true,
 	},
 	{
 		Key: "spool.retain", Flag: "spool-retain", Default: "1h", Help: "how long to keep WAL that no slot needs",
-		set: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Spool.Retain }),
+		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Spool.Retain }), reload: true,
 	},
 	{
 		Key: "spool.when_full", Flag: "spool-when-full", Default: "wait", Help: "when slots hold the spool at its limit: wait or evict",
-		set: into(oneOf(Wait, Evict), func(c *Config) *WhenFull { return &c.Spool.WhenFull }),
+		field: into(oneOf(Wait, Evict), func(c *Config) *WhenFull { return &c.Spool.WhenFull }), reload: true,
 	},
 	{
 		Key: "feedback.xmin_timeout", Flag: "feedback-xmin-timeout", Default: "1h",
-		Help: "let go of a disconnected slot's xmin after this long; 0 never does",
-		set:  into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Feedback.XminTimeout }),
+		Help:  "let go of a disconnected slot's xmin after this long; 0 never does",
+		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Feedback.XminTimeout }), reload: true,
 	},
 	{
 		Key: "failover.wait_for", Flag: "failover-wait-for", list: true,
-		Help: "physical slots whose standbys must have a change before a logical consumer gets it",
-		set:  into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }),
+		Help:  "physical slots whose standbys must have a change before a logical consumer gets it",
+		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }),
 	},
 	{
 		Key: "failover.wait_for_any", Flag: "failover-wait-for-any", Help: "how many of those slots are enough (default: all)",
-		set: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
+		field: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
 	},
 	{
 		Key: "mirror.of", Flag: "mirror-of", Help: "connection string of the relay that this one copies, until walrelay mirror promote",
-		set: into(parseText, func(c *Config) *string { return &c.Mirror.Of }),
+		field: into(parseText, func(c *Config) *string { return &c.Mirror.Of }), reload: true,
 	},
 	{
 		Key: "mirror.wait_for", Flag: "mirror-wait-for", Help: "name of the mirror that acknowledgements wait for",
-		set: into(parseName, func(c *Config) *protocol.SlotName { return &c.Mirror.WaitFor }),
+		field: into(parseName, func(c *Config) *protocol.SlotName { return &c.Mirror.WaitFor }),
 	},
 	{
 		Key: "auth.method", Flag: "auth", Default: "scram-sha-256", Help: "how clients log in: scram-sha-256 or trust",
-		set: into(oneOf(SCRAM, Trust), func(c *Config) *AuthMethod { return &c.Auth.Method }),
+		field: into(oneOf(SCRAM, Trust), func(c *Config) *AuthMethod { return &c.Auth.Method }), reload: true,
 	},
 	{
 		Key: "auth.users_file", Flag: "auth-users-file", Help: "further roles and their SCRAM verifiers or passwords, in PgBouncer's format",
-		path: func(c *Config) *string { return &c.Auth.UsersFile },
+		field: pathInto(func(c *Config) *string { return &c.Auth.UsersFile }), reload: true,
 	},
 	{
 		Key: "auth.hba_file", Flag: "auth-hba-file", Help: "who may connect from where, in the format of pg_hba.conf",
-		path: func(c *Config) *string { return &c.Auth.HBAFile },
+		field: pathInto(func(c *Config) *string { return &c.Auth.HBAFile }), reload: true,
 	},
 	{
 		Key: "auth.timeout", Flag: "auth-timeout", Default: "1min", Help: "how long a client may take to log in",
-		set: into(parseLoginTimeout, func(c *Config) *time.Duration { return &c.Auth.Timeout }),
+		field: into(parseLoginTimeout, func(c *Config) *time.Duration { return &c.Auth.Timeout }), reload: true,
 	},
 	{
 		Key: "tls.cert_file", Flag: "tls-cert-file", Help: "the relay's certificate for consumers, then any intermediate ones, as PEM",
-		path: func(c *Config) *string { return &c.TLS.CertFile },
+		field: pathInto(func(c *Config) *string { return &c.TLS.CertFile }), reload: true,
 	},
 	{
 		Key: "tls.key_file", Flag: "tls-key-file", Help: "that certificate's private key, as PEM",
-		path: func(c *Config) *string { return &c.TLS.KeyFile },
+		field: pathInto(func(c *Config) *string { return &c.TLS.KeyFile }), reload: true,
 	},
 	{
 		Key: "tls.ca_file", Flag: "tls-ca-file", Help: "the authorities of client certificates, as PEM",
-		path: func(c *Config) *string { return &c.TLS.CAFile },
+		field: pathInto(func(c *Config) *string { return &c.TLS.CAFile }), reload: true,
 	},
 	{
 		Key: "tls.crl_file", Flag: "tls-crl-file", Help: "their lists of revoked certificates, as PEM",
-		path: func(c *Config) *string { return &c.TLS.CRLFile },
+		field: pathInto(func(c *Config) *string { return &c.TLS.CRLFile }), reload: true,
 	},
 	{
 		Key: "tls.min_version", Flag: "tls-min-version", Default: "TLSv1.2", Help: "TLSv1.2 or TLSv1.3",
-		set: into(parseTLSVersion, func(c *Config) *uint16 { return &c.TLS.MinVersion }),
+		field: into(parseTLSVersion, func(c *Config) *uint16 { return &c.TLS.MinVersion }), reload: true,
 	},
 	{
 		Key: "log.format", Flag: "log-format", Default: "console", Help: "console or json",
-		set: into(oneOf(Console, JSON), func(c *Config) *LogFormat { return &c.Log.Format }),
+		field: into(oneOf(Console, JSON), func(c *Config) *LogFormat { return &c.Log.Format }),
 	},
 	{
 		Key: "log.level", Flag: "log-level", Default: "info", Help: "debug, info, warn or error",
-		set: func(c *Config, value string) error {
-			level, err := oneOf("debug", "info", "warn", "error")(value)
-			if err != nil {
-				return err
-			}
-			return c.Log.Level.Set(level)
-		},
+		field: into(parseLevel, func(c *Config) *zapcore.Level { return &c.Log.Level }), reload: true,
 	},
 }

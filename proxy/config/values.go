@@ -6,10 +6,14 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"path/filepath"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"go.uber.org/zap/zapcore"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
@@ -26,12 +30,40 @@ const (
 	maxCount        = 100_000
 )
 
+// field is a setting's place in a Config.
+type field struct {
+	// apply parses a value. dir is where a relative path starts.
+	apply func(c *Config, value, dir string) error
+	same  func(a, b *Config) bool
+	copy  func(to, from *Config)
+}
+
 // into joins a parser to the field that takes its result.
-func into[T any](parse func(string) (T, error), field func(*Config) *T) func(*Config, string) error {
-	return func(c *Config, value string) (err error) {
-		*field(c), err = parse(value)
+func into[T any](parse func(string) (T, error), at func(*Config) *T) field {
+	return field{
+		apply: func(c *Config, value, _ string) (err error) { *at(c), err = parse(value); return err },
+		same:  func(a, b *Config) bool { return reflect.DeepEqual(*at(a), *at(b)) },
+		copy:  func(to, from *Config) { *at(to) = *at(from) },
+	}
+}
+
+func pathInto(at func(*Config) *string) field {
+	f := into(parseText, at)
+	f.apply = func(c *Config, value, dir string) (err error) {
+		if *at(c), err = parseText(value); dir != "" && !filepath.IsAbs(value) {
+			*at(c) = filepath.Join(dir, value)
+		}
 		return err
 	}
+	return f
+}
+
+func parseLevel(value string) (zapcore.Level, error) {
+	name, err := oneOf("debug", "info", "warn", "error")(value)
+	if err != nil {
+		return 0, err
+	}
+	return zapcore.ParseLevel(name)
 }
 
 func oneOf[T ~string](choices ...T) func(string) (T, error) {

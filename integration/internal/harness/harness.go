@@ -162,9 +162,13 @@ func (w *World) until(check func() error) {
 // Endpoint is a server, a relay or a link to one.
 type Endpoint interface{ Port() int }
 
-// Conninfo reaches an endpoint as Role.
+// Conninfo reaches an endpoint as Role, and with the options that it asks for, if any.
 func Conninfo(e Endpoint) string {
-	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s", e.Port(), Role, Password)
+	conninfo := fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s", e.Port(), Role, Password)
+	if particular, is := e.(interface{ Options() string }); is {
+		return conninfo + particular.Options()
+	}
+	return conninfo
 }
 
 // Address returns an endpoint's host and port.

@@ -10,6 +10,8 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+
+	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 const (
@@ -26,6 +28,7 @@ func Listen(dataDir string) (listener *net.UnixListener, err error) {
 	err = withAddress(dataDir, func(address string) (err error) {
 		if listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address}); err == nil {
 			listener.SetUnlinkOnClose(false) // The address may not outlive this call.
+			err = os.Chmod(address, 0o600)   // The directory keeps others out too, unless somebody opens it up.
 		}
 		return err
 	})
@@ -63,4 +66,10 @@ func withAddress(dataDir string, use func(address string) error) error {
 		return err
 	}
 	return errors.Join(use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), fileName)), dir.Close())
+}
+
+// Peer names who is at the other end of a connection.
+func Peer(conn net.Conn) (string, error) {
+	peer, err := wire.PeerOf(conn)
+	return peer.String(), err
 }

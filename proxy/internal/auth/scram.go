@@ -1,9 +1,14 @@
 package auth
 
 import (
+	"bytes"
 	"crypto/hmac"
-	"crypto/rand"
 	"crypto/sha256"
+	"crypto/subtle"
+	"crypto/tls"
+	"encoding/base64"
+	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 	"github.com/xdg-go/scram"
@@ -13,72 +18,88 @@ import (
 )
 
 const (
-	mechanism = "SCRAM-SHA-256"
-	// iterations and saltLen are PostgreSQL's defaults.
-	iterations = 4096
-	saltLen    = 16
+	mechanism      = "SCRAM-SHA-256"
+	boundMechanism = "SCRAM-SHA-256-PLUS"
 )
 
-// verifier admits one role by SCRAM-SHA-256.
-type verifier struct {
-	role        string
-	credentials scram.StoredCredentials
-	saltKey     string
-}
+var errMalformed error = protocol.Fatalf(protocol.ProtocolViolation, "malformed SCRAM message")
 
-func newVerifier(role, password string) (*verifier, error) {
-	client, err := scram.SHA256.NewClient("", password, "")
-	if err != nil {
-		// PostgreSQL takes a password that SASLprep rejects as it is.
-		if client, err = scram.SHA256.NewClientUnprepped("", password, ""); err != nil {
-			return nil, err
-		}
-	}
-	v := &verifier{role: role, saltKey: rand.Text()}
-	v.credentials, err = client.GetStoredCredentialsWithError(v.keyFactors(role))
-	return v, err
-}
-
-// keyFactors gives every name a steady salt, so that the exchange does not tell which role is the real one.
-func (v *verifier) keyFactors(role string) scram.KeyFactors {
-	mac := hmac.New(sha256.New, []byte(v.saltKey))
-	mac.Write([]byte(role))
-	return scram.KeyFactors{Salt: string(mac.Sum(nil)[:saltLen]), Iters: iterations}
-}
-
-// exchange returns nil if the client proves that it knows the role's password.
-func (v *verifier) exchange(conn *wire.Conn, role string) error {
-	credentials := v.credentials
-	if role != v.role {
-		credentials = scram.StoredCredentials{KeyFactors: v.keyFactors(role)} // No proof matches an empty key.
+// exchange returns the client's key, if it proves that it knows the role's password. An unknown
+// role goes the same way as a wrong password.
+func (g *Gatekeeper) exchange(conn *wire.Conn, role string) (clientKey []byte, err error) {
+	credentials, cause := g.decoy(role), "the relay knows no password of the role"
+	a, known := g.accounts[role]
+	if known {
+		credentials, cause = a.StoredCredentials, "the password does not match"
 	}
 	server, err := scram.SHA256.NewServer(func(string) (scram.StoredCredentials, error) { return credentials, nil })
 	if err != nil {
-		return err
+		return nil, err
 	}
-	conversation := server.NewConversation()
-
-	body, err := challenge(conn, &pgproto3.AuthenticationSASL{AuthMechanisms: []string{mechanism}})
+	binding := g.channelBinding(conn)
+	clientFirst, err := begin(conn, binding.IsSupported())
 	if err != nil {
-		return err
+		return nil, err
+	}
+	conversation := server.NewConversationWithChannelBinding(binding)
+	// The library's errors quote the message, which may be a password sent by mistake.
+	serverFirst, err := conversation.Step(clientFirst)
+	if serverFirst == scram.ErrServerDoesSupportChannelBinding {
+		return nil, protocol.Fatalf(protocol.InvalidAuthorization, "SCRAM channel binding negotiation error").
+			WithDetail("The client could bind the channel, and was led to think that the relay cannot.")
+	} else if err != nil {
+		return nil, errMalformed
+	}
+	clientFinal, err := challenge(conn, &pgproto3.AuthenticationSASLContinue{Data: []byte(serverFirst)})
+	if err != nil {
+		return nil, err
+	}
+	serverFinal, err := conversation.Step(string(clientFinal))
+	if serverFinal == scram.ErrChannelBindingsDontMatch {
+		return nil, protocol.Fatalf(protocol.InvalidAuthorization, "SCRAM channel binding check failed")
+	} else if err != nil || !conversation.Valid() || !known {
+		return nil, Refusal{protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role), cause}
+	}
+	clientKey = recoverKey(credentials.StoredKey, clientFirst, serverFirst, string(clientFinal))
+	return clientKey, conn.Send(&pgproto3.AuthenticationSASLFinal{Data: []byte(serverFinal)})
+}
+
+// channelBinding is the zero one without TLS, and for a certificate whose signature names no hash.
+func (g *Gatekeeper) channelBinding(conn *wire.Conn) (binding scram.ChannelBinding) {
+	if _, secure := conn.TLS(); secure {
+		binding, _ = scram.NewTLSServerEndpointBinding(&tls.ConnectionState{PeerCertificates: g.TLS.Chain})
+	}
+	return binding
+}
+
+// begin offers the mechanisms, and returns the client's first message.
+func begin(conn *wire.Conn, canBind bool) (string, error) {
+	offered := []string{mechanism}
+	if canBind {
+		offered = []string{boundMechanism, mechanism}
+	}
+	body, err := challenge(conn, &pgproto3.AuthenticationSASL{AuthMechanisms: offered})
+	if err != nil {
+		return "", err
 	}
 	var first pgproto3.SASLInitialResponse
-	if first.Decode(body) != nil || first.AuthMechanism != mechanism {
-		return protocol.Fatalf(protocol.ProtocolViolation, "client selected an invalid SASL authentication mechanism")
+	if first.Decode(body) != nil || !slices.Contains(offered, first.AuthMechanism) {
+		return "", protocol.Fatalf(protocol.ProtocolViolation, "client selected an invalid SASL authentication mechanism")
 	}
-	// The library's errors quote the message, which may be a password sent by mistake.
-	serverFirst, err := conversation.Step(string(first.Data))
-	if err != nil {
-		return protocol.Fatalf(protocol.ProtocolViolation, "malformed SCRAM message")
+	if bytes.HasPrefix(first.Data, []byte("p=")) != (first.AuthMechanism == boundMechanism) {
+		return "", errMalformed
 	}
-	if body, err = challenge(conn, &pgproto3.AuthenticationSASLContinue{Data: []byte(serverFirst)}); err != nil {
-		return err
-	}
-	serverFinal, err := conversation.Step(string(body))
-	if err != nil || !conversation.Valid() || role != v.role {
-		return protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role)
-	}
-	return conn.Send(&pgproto3.AuthenticationSASLFinal{Data: []byte(serverFinal)})
+	return string(first.Data), nil
+}
+
+// recoverKey takes the signature off the proof of an exchange that has succeeded (RFC 5802, section 3).
+func recoverKey(storedKey []byte, clientFirst, serverFirst, clientFinal string) []byte {
+	proofAt := strings.LastIndex(clientFinal, ",p=")
+	key, _ := base64.StdEncoding.DecodeString(clientFinal[proofAt+len(",p="):])
+	signature := hmac.New(sha256.New, storedKey)
+	signature.Write([]byte(strings.SplitN(clientFirst, ",", 3)[2] + "," + serverFirst + "," + clientFinal[:proofAt]))
+	subtle.XORBytes(key, key, signature.Sum(nil))
+	return key
 }
 
 func challenge(conn *wire.Conn, request pgproto3.Message) (response []byte, err error) {

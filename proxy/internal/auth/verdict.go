@@ -3,6 +3,7 @@ package auth
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"time"
 
@@ -21,8 +22,9 @@ const (
 	outagePatience = 2 * time.Second
 )
 
-// login is a role, and a database unless it is for physical replication.
-type login struct{ role, database string }
+func (id Identity) login(database string) spool.LoginKey {
+	return spool.LoginKey{Role: id.Dialer.Role(), Database: database, Credential: id.credential}
+}
 
 // refused also counts a database that takes no connections.
 func refused(err error) bool {
@@ -39,11 +41,11 @@ type verdict struct {
 // outage even if it has not before. previous is the error of the relay's last
 // connection. Prepare fails if the upstream cannot be reached and there is no verdict.
 func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
-	who := login{role: a.Dialer.Role()}
-	if _, stored := a.verdict(who); stored && !upstream.Denied(previous) {
+	id, known := a.Gatekeeper().ownIdentity()
+	if _, stored := a.verdict(id.login("")); !known || stored && !upstream.Denied(previous) {
 		return nil
 	}
-	if _, err := a.askOnce(ctx, who); !upstream.Denied(err) {
+	if _, err := a.askOnce(ctx, id, ""); !upstream.Denied(err) {
 		return err
 	}
 	return nil // The relay itself may get in, by a certificate that clients are not lent.
@@ -51,22 +53,22 @@ func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
 
 // askOnce lets all who log in as a role at the same time share one upstream connection.
 // A login's context ends only at its timeout or at shutdown, so sharing that is harmless.
-func (a *Authenticator) askOnce(ctx context.Context, who login) (map[string]string, error) {
-	result, err, _ := a.asking.Do(who.role+"\x00"+who.database, func() (any, error) { return a.ask(ctx, who) })
+func (a *Authenticator) askOnce(ctx context.Context, id Identity, database string) (map[string]string, error) {
+	who := id.login(database)
+	result, err, _ := a.asking.Do(fmt.Sprintf("%q", who), func() (any, error) { return a.ask(ctx, id.Dialer, who) })
 	parameters, _ := result.(map[string]string)
 	return parameters, err
 }
 
-func (a *Authenticator) ask(ctx context.Context, who login) (map[string]string, error) {
+func (a *Authenticator) ask(ctx context.Context, dialer *upstream.Dialer, who spool.LoginKey) (map[string]string, error) {
 	old, stored := a.verdict(who)
 	if stored {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, outagePatience)
 		defer cancel()
 	}
-	dialer := a.dialerFor(who.role)
-	if who.database != "" {
-		dialer = dialer.To(upstream.Target{Mode: upstream.Logical, Database: who.database})
+	if who.Database != "" {
+		dialer = dialer.To(upstream.Target{Mode: upstream.Logical, Database: who.Database})
 	}
 	conn, err := dialer.Dial(ctx, upstream.ForLogin)
 	switch {
@@ -74,7 +76,7 @@ func (a *Authenticator) ask(ctx context.Context, who login) (map[string]string, 
 		conn.Close()
 		parameters := conn.Parameters()
 		if !maps.Equal(parameters, old.parameters) {
-			if err := a.Catalog.PutLogin(spool.Login{Role: who.role, Database: who.database, Parameters: parameters}); err != nil {
+			if err := a.Catalog.PutLogin(spool.Login{LoginKey: who, Parameters: parameters}); err != nil {
 				return nil, err
 			}
 		}
@@ -83,9 +85,13 @@ func (a *Authenticator) ask(ctx context.Context, who login) (map[string]string, 
 	case refused(err):
 		refusal, _ := errors.AsType[*protocol.Error](err)
 		if stored {
-			return nil, errors.Join(refusal, a.forget(who))
+			a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database))
 		}
-		return nil, refusal
+		// A wrong password is wrong for every database.
+		everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
+		return nil, errors.Join(refusal, a.forget(func(other spool.LoginKey) bool {
+			return other == who || everywhere && other.Role == who.Role && other.Credential == who.Credential
+		}))
 	// A full upstream is not down: new WAL would flow to a role that may have lost its rights.
 	case stored && protocol.CodeOf(err) != protocol.TooManyConnections:
 		a.remember(who, old.parameters, outagePatience)
@@ -94,23 +100,31 @@ func (a *Authenticator) ask(ctx context.Context, who login) (map[string]string, 
 	return nil, err
 }
 
-func (a *Authenticator) verdict(who login) (v verdict, stored bool) {
+func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	v, stored = a.verdicts[who]
 	return v, stored
 }
 
-func (a *Authenticator) remember(who login, parameters map[string]string, lifetime time.Duration) {
+func (a *Authenticator) remember(who spool.LoginKey, parameters map[string]string, lifetime time.Duration) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.verdicts[who] = verdict{parameters: parameters, freshUntil: time.Now().Add(lifetime)}
 }
 
-func (a *Authenticator) forget(who login) error {
-	a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.role), zap.String("database", who.database))
+func (a *Authenticator) forget(void func(spool.LoginKey) bool) (err error) {
+	var gone []spool.LoginKey
 	a.mu.Lock()
-	delete(a.verdicts, who)
+	for who := range a.verdicts {
+		if void(who) {
+			gone = append(gone, who)
+			delete(a.verdicts, who)
+		}
+	}
 	a.mu.Unlock()
-	return a.Catalog.DeleteLogin(who.role, who.database)
+	for _, who := range gone {
+		err = errors.Join(err, a.Catalog.DeleteLogin(who))
+	}
+	return err
 }

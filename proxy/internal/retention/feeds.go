@@ -42,7 +42,7 @@ func (k *Keeper) passFeeds() (err error) {
 	if wasFull := k.Feeds.full.Swap(full); !wasFull {
 		k.feedsFilled = time.Now()
 	}
-	if full && k.config.WhenFull == config.Evict && time.Since(k.feedsFilled) >= evictionDelay {
+	if full && k.config.Load().WhenFull == config.Evict && time.Since(k.feedsFilled) >= evictionDelay {
 		k.feedsFilled = time.Now()
 		return errors.Join(err, k.evictFromLargestFeed())
 	}
@@ -53,7 +53,7 @@ func (k *Keeper) trimFeed(feed *feeds.Feed, over bool) error {
 	return feed.WithLog(func(log *spool.FeedLog) (err error) {
 		wanted := protocol.MaxLSN
 		if !over {
-			if wanted, err = log.ReceivedBefore(time.Now().Add(-k.config.Retain)); err != nil {
+			if wanted, err = log.ReceivedBefore(time.Now().Add(-k.config.Load().Retain)); err != nil {
 				return err
 			}
 		}

@@ -26,7 +26,7 @@ const (
 
 // Keeper is safe for concurrent use.
 type Keeper struct {
-	config config.Spool
+	config atomic.Pointer[config.Spool]
 	spool  *spool.Spool
 	slots  *slots.Registry
 	feeds  *feeds.Set
@@ -43,9 +43,13 @@ type Keeper struct {
 
 // New returns a keeper that has had its first look at the spool.
 func New(settings config.Spool, s *spool.Spool, registry *slots.Registry, log *zap.Logger) (*Keeper, error) {
-	k := &Keeper{config: settings, spool: s, slots: registry, feeds: registry.Feeds, log: log}
+	k := &Keeper{spool: s, slots: registry, feeds: registry.Feeds, log: log}
+	k.Apply(settings)
 	return k, k.measureLimit()
 }
+
+// Apply changes the settings from the next pass on.
+func (k *Keeper) Apply(settings config.Spool) { k.config.Store(&settings) }
 
 // MaxSize returns the limit in force.
 func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
@@ -122,7 +126,7 @@ func (k *Keeper) passWAL() error {
 		plan = state.Plan()
 		return wal.Trim(plan.Start)
 	}))
-	if plan.Full && k.config.WhenFull == config.Evict {
+	if plan.Full && k.config.Load().WhenFull == config.Evict {
 		return errors.Join(err, k.slots.Store(), k.slots.Evict(view.SegmentSize().Next(state.Needed)))
 	}
 	k.WAL.full.Store(plan.Full)
@@ -130,7 +134,7 @@ func (k *Keeper) passWAL() error {
 }
 
 func (k *Keeper) measureLimit() error {
-	limit := k.config.MaxSize
+	limit := k.config.Load().MaxSize
 	if limit == 0 {
 		free, err := k.spool.FreeSpace()
 		if err != nil {
@@ -147,7 +151,7 @@ func (k *Keeper) advanceExpired(view *spool.View) error {
 	k.expired = min(max(k.expired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
 	for next := size.Next(k.expired); next <= view.End(); next = size.Next(next) {
 		received, err := view.ReceivedAt(next - 1)
-		if err != nil || time.Since(received) < k.config.Retain {
+		if err != nil || time.Since(received) < k.config.Load().Retain {
 			return err
 		}
 		k.expired = next

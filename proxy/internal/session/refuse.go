@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/certs"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
@@ -16,7 +17,7 @@ import (
 const maxRefusing = 256
 
 // Refuse answers each client's start-up with an error until ctx ends. Then it closes the listener.
-func Refuse(ctx context.Context, listener net.Listener, refusal *protocol.Error) {
+func Refuse(ctx context.Context, listener net.Listener, encryption func() *certs.Server, refusal *protocol.Error) {
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	defer func() { _ = listener.Close() }() // Before this returns, since the address may be used again.
@@ -33,8 +34,10 @@ func Refuse(ctx context.Context, listener net.Listener, refusal *protocol.Error)
 			defer conn.Close()
 			if patient {
 				defer room.Release(1)
-				defer conn.BindReads(ctx, firstContactWait)()
-				_, _ = readStartup(conn)
+				ctx, cancel := context.WithTimeout(ctx, firstContactWait)
+				defer cancel()
+				defer conn.BindReads(ctx, 0)()
+				_, _ = readStartup(ctx, conn, encryption())
 			}
 			conn.LimitWrites(farewellTime)
 			_ = conn.Write(refusal.Append(nil))

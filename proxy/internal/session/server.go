@@ -8,10 +8,10 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
@@ -36,7 +36,6 @@ var (
 
 // Options are a Server's settings and collaborators.
 type Options struct {
-	Config   config.Consumer
 	Auth     *auth.Authenticator
 	Receiver *receiver.Receiver
 	Slots    *slots.Registry
@@ -50,7 +49,8 @@ type Server struct {
 	sender *sender.Sender
 	// sockets also counts those that have not said what they want. It has room beyond
 	// the sessions' limit, so that a full relay still takes cancel requests.
-	sockets *semaphore.Weighted
+	sockets atomic.Int32
+	config  atomic.Pointer[config.Consumer]
 
 	mu       sync.Mutex
 	sessions map[uint32]*session
@@ -60,16 +60,20 @@ type Server struct {
 }
 
 // NewServer returns a server that is not serving yet.
-func NewServer(options Options) *Server {
-	return &Server{
+func NewServer(options Options, settings config.Consumer) *Server {
+	srv := &Server{
 		Options: options, sender: sender.New(options.WAL, options.Receiver.Status, options.Slots.Guard),
-		sockets:  semaphore.NewWeighted(2*int64(options.Config.MaxConnections) + 16),
 		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
 	}
+	srv.Apply(settings)
+	return srv
 }
 
+// Apply changes the settings of the connections and streams to come.
+func (srv *Server) Apply(settings config.Consumer) { srv.config.Store(&settings) }
+
 // Serve accepts clients until ctx ends. Then it closes the listener, ends every
-// session, and waits for them.
+// session that came by it, and waits for them.
 func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	sessionsCtx, endSessions := context.WithCancelCause(context.WithoutCancel(ctx))
 	var sessions sync.WaitGroup
@@ -88,12 +92,13 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 			case <-time.After(acceptRetry):
 			case <-ctx.Done():
 			}
-		case !srv.sockets.TryAcquire(1):
+		case int(srv.sockets.Add(1)) > 2*srv.config.Load().MaxConnections+16:
+			srv.sockets.Add(-1)
 			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
 			_ = socket.Close()
 		default:
 			sessions.Go(func() {
-				defer srv.sockets.Release(1)
+				defer srv.sockets.Add(-1)
 				serve(sessionsCtx, srv, socket)
 			})
 		}
@@ -103,14 +108,14 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 
 func (srv *Server) tooMany() *protocol.Error {
 	return protocol.Fatalf(protocol.TooManyConnections, "sorry, too many clients already").
-		WithHint("The relay's consumer.max_connections is %d.", srv.Config.MaxConnections)
+		WithHint("The relay's consumer.max_connections is %d.", srv.config.Load().MaxConnections)
 }
 
 // register gives a session an ID that no other has.
 func (srv *Server) register(s *session) (id uint32, err error) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
-	if len(srv.sessions) >= srv.Config.MaxConnections {
+	if len(srv.sessions) >= srv.config.Load().MaxConnections {
 		return 0, srv.tooMany()
 	}
 	for {

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -61,8 +62,8 @@ func serve(ctx context.Context, srv *Server, socket net.Conn) {
 	ctx, terminate := context.WithCancelCause(ctx)
 	s := &session{
 		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
-		client: slots.Client{Address: socket.RemoteAddr().String(), Terminate: terminate},
-		log:    srv.Log.With(zap.Stringer("client", socket.RemoteAddr())),
+		client: slots.Client{Address: clientAddress(socket), Terminate: terminate},
+		log:    srv.Log.With(zap.String("client", clientAddress(socket))),
 	}
 	defer terminate(nil)
 	defer s.conn.Close()
@@ -108,10 +109,14 @@ func (s *session) farewell(err error) {
 	case wire.Gone(err), errors.Is(err, errSaidGoodbye), errors.As(err, &tunnel.RefusedError{}):
 	case errors.Is(err, sender.ErrTimeout):
 		s.log.Warn("disconnecting a silent consumer", zap.Duration("timeout", s.timeout()))
+	case errors.As(err, &handshakeError{}):
+		s.log.Warn("could not accept TLS", zap.Error(err))
 	default:
 		fatal := protocol.Describe(err)
 		fatal.Fatal = true
-		if !errors.Is(err, errShutdown) {
+		if refusal, is := errors.AsType[auth.Refusal](err); is {
+			s.log.Warn("refusing a login", append(errorFields(fatal), zap.String("cause", refusal.Cause))...)
+		} else if !errors.Is(err, errShutdown) {
 			s.log.Warn("ending a connection", errorFields(fatal)...)
 		}
 		s.conn.LimitWrites(farewellTime)
@@ -213,11 +218,11 @@ func (s *session) dropTemporary() {
 
 // timeout returns the session's wal_sender_timeout.
 func (s *session) timeout() time.Duration {
-	switch {
-	case s.request.timeout != nil:
+	if s.request.timeout != nil {
 		return *s.request.timeout
-	case s.Config.Timeout != 0:
-		return s.Config.Timeout
+	}
+	if own := s.config.Load().Timeout; own != 0 {
+		return own
 	}
 	return s.Receiver.SenderTimeout()
 }

@@ -13,27 +13,24 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-const (
-	// loginTimeout is PostgreSQL's default authentication_timeout.
-	loginTimeout = time.Minute
-	// firstContactWait is how long a client waits for a new relay to reach its upstream.
-	firstContactWait = 5 * time.Second
-)
+// firstContactWait is how long a client waits for a new relay to reach its upstream.
+const firstContactWait = 5 * time.Second
 
 var errLoginTimeout error = protocol.Fatalf(protocol.QueryCanceled, "canceling authentication due to timeout")
 
 // start takes a connection up to its first ReadyForQuery.
 func (s *session) start(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, loginTimeout, errLoginTimeout)
+	gatekeeper := s.Auth.Gatekeeper()
+	ctx, cancel := context.WithTimeoutCause(ctx, gatekeeper.Timeout, errLoginTimeout)
 	defer cancel()
 	defer s.conn.BindReads(ctx, 0)()
-	packet, err := readStartup(s.conn)
+	packet, err := readStartup(ctx, s.conn, gatekeeper.TLS)
 	if err != nil {
 		return err
 	}
@@ -47,6 +44,10 @@ func (s *session) start(ctx context.Context) error {
 	}
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
 	s.log = s.log.With(zap.String("application_name", s.applicationName))
+	rule, err := gatekeeper.Rule(ctx, s.conn, s.role, s.target.Database)
+	if err != nil {
+		return err
+	}
 	if s.client.ID, err = s.register(s); err != nil {
 		return err
 	}
@@ -57,12 +58,13 @@ func (s *session) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.dialer, err = s.Auth.Authenticate(s.conn, s.role); err != nil {
+	identity, err := gatekeeper.Authenticate(s.conn, rule, s.role)
+	if err != nil {
 		return err
 	}
-	s.dialer = s.dialer.To(upstream.Target{Mode: s.target.Mode, Database: s.target.Database})
+	s.dialer = identity.Dialer.To(upstream.Target{Mode: s.target.Mode, Database: s.target.Database})
 	s.tunnel.Client, s.tunnel.Dial = s.conn, s.dialTunnel
-	pid, err := s.admit(ctx)
+	pid, err := s.admit(ctx, identity)
 	if err != nil {
 		return err
 	}
@@ -76,7 +78,7 @@ func (s *session) start(ctx context.Context) error {
 
 // admit has the upstream confirm the login. It sets the session's parameters, and
 // returns the process ID that the client is told.
-func (s *session) admit(ctx context.Context) (pid uint32, err error) {
+func (s *session) admit(ctx context.Context, identity auth.Identity) (pid uint32, err error) {
 	switch {
 	case s.target.Mode == upstream.Ordinary:
 		conn, err := s.tunnel.Connect(ctx)
@@ -90,7 +92,7 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	case s.target.Mode == upstream.Physical && !s.Receiver.Config.Physical:
 		return 0, slots.ErrNotPhysical
 	}
-	defaults, err := s.Auth.Confirm(ctx, s.role, s.target.Database)
+	defaults, err := s.Auth.Confirm(ctx, identity, s.target.Database)
 	if err != nil {
 		return 0, err
 	}
@@ -102,26 +104,6 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	}
 	s.parameters["application_name"] = s.applicationName
 	return s.client.ID, nil
-}
-
-// readStartup declines encryption, each kind once, and returns the packet after that.
-func readStartup(conn *wire.Conn) (protocol.StartupPacket, error) {
-	for declined := 0; ; declined++ {
-		packet, err := conn.NextStartup()
-		if err != nil {
-			return nil, err
-		}
-		switch packet.(type) {
-		case protocol.StartupMessage, protocol.CancelRequest:
-			return packet, nil
-		}
-		if declined == 2 {
-			return nil, protocol.Fatalf(protocol.ProtocolViolation, "encryption was already declined")
-		}
-		if err := conn.Write([]byte{'N'}); err != nil {
-			return nil, err
-		}
-	}
 }
 
 // awaitFirstContact also waits for a relay to know that it was not replaced. A mirror may be what tells it.

@@ -75,7 +75,7 @@ func (c *Conn) Cancel(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.dialer.config.ConnectTimeout)
+	ctx, cancel := context.WithTimeout(ctx, hijacked.Config.ConnectTimeout)
 	defer cancel()
 	return conn.CancelRequest(ctx)
 }

@@ -30,11 +30,11 @@ func TestClientsInheritNoCredentials(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	client := relay.As("client", "").config
+	client := relay.As("client", "").config()
 	if client.User != "client" || client.Password != "" || len(client.RuntimeParams) != 0 || client.SSLCertMode != "disable" {
 		t.Errorf("got %+v", client)
 	}
-	if relay.Password() != "secret" || relay.config.RuntimeParams["options"] == "" {
+	if relay.Password() != "secret" || relay.config().RuntimeParams["options"] == "" {
 		t.Error("the relay's own settings changed")
 	}
 }

@@ -5,6 +5,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -63,12 +65,22 @@ type Target struct {
 
 // Dialer opens connections as one role. It is safe for concurrent use.
 type Dialer struct {
-	config *pgconn.Config
+	// source is shared with every dialer that is made from this one, so that Renew reaches them all.
+	source *atomic.Pointer[pgconn.Config]
+	// host, if set, is the only one of the source's that it uses, and client takes the place of the source's role.
+	host   *server
+	client *client
 	name   protocol.SlotName
 	anchor *anchor
 	target Target
 	// follows says that it connects only to the primary among its hosts.
 	follows bool
+}
+
+// client is a role with what it logs in by.
+type client struct {
+	role, password string
+	keys           *Keys
 }
 
 // NewDialer reads a libpq connection string, with the PG* variables and the
@@ -82,7 +94,8 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = defaultConnectTimeout
 	}
-	d := &Dialer{config: config, name: name, anchor: new(anchor), target: Target{Mode: Physical}}
+	d := &Dialer{source: new(atomic.Pointer[pgconn.Config]), name: name, anchor: new(anchor), target: Target{Mode: Physical}}
+	d.source.Store(config)
 	if d.follows = wantsPrimary && len(d.Hosts()) > 1; d.follows {
 		config.ValidateConnect = validateWithoutSQL(pgconn.ValidateConnectTargetSessionAttrsPrimary)
 	}
@@ -92,29 +105,74 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 // Name returns the relay's name, which is also that of its upstream slot.
 func (d *Dialer) Name() protocol.SlotName { return d.name }
 
+// Named returns a dialer for a relay of another name.
+func (d *Dialer) Named(name protocol.SlotName) *Dialer {
+	other := *d
+	other.name = name
+	return &other
+}
+
+// SameWay reports whether two dialers from NewDialer differ at most in what Renew can change.
+func (d *Dialer) SameWay(other *Dialer) bool {
+	return d.Role() == other.Role() && d.Database() == other.Database() && d.follows == other.follows &&
+		slices.EqualFunc(d.Hosts(), other.Hosts(), func(a, b *Dialer) bool { return *a.host == *b.host })
+}
+
+// Renew has new connections use the password, the certificates and the options of a dialer of the SameWay.
+func (d *Dialer) Renew(from *Dialer) { d.source.Store(from.source.Load()) }
+
+// config returns a copy of what a connection is made with.
+func (d *Dialer) config() *pgconn.Config {
+	config := d.source.Load().Copy()
+	if d.host != nil {
+		config = d.host.only(config)
+		config.ValidateConnect = nil
+	}
+	if c := d.client; c != nil {
+		config.User, config.Password, config.SSLCertMode = c.role, c.password, "disable"
+		if clear(config.RuntimeParams); c.keys != nil {
+			c.keys.useIn(config)
+		}
+	}
+	return config
+}
+
 // Role returns the role that the dialer logs in as.
-func (d *Dialer) Role() string { return d.config.User }
+func (d *Dialer) Role() string {
+	if d.client != nil {
+		return d.client.role
+	}
+	return d.source.Load().User
+}
 
 // Database returns the one that the connection string names, if any.
-func (d *Dialer) Database() string { return d.config.Database }
+func (d *Dialer) Database() string { return d.source.Load().Database }
 
-// Password returns the role's password, or "" if none is known.
-func (d *Dialer) Password() string { return d.config.Password }
+// Password returns the relay's own, or "" if none is known.
+func (d *Dialer) Password() string { return d.source.Load().Password }
 
 // Address returns the first host and port of the connection string.
 func (d *Dialer) Address() string {
-	_, address := pgconn.NetworkAddress(d.config.Host, d.config.Port)
+	config := d.source.Load()
+	first := cmp.Or(d.host, &server{host: config.Host, port: config.Port})
+	_, address := pgconn.NetworkAddress(first.host, first.port)
 	return address
 }
 
 // As returns a dialer for a client. It reaches and verifies the same servers, but
 // has none of the relay's credentials or session options.
 func (d *Dialer) As(role, password string) *Dialer {
-	config := d.config.Copy()
-	config.User, config.Password, config.SSLCertMode = role, password, "disable"
-	clear(config.RuntimeParams)
+	return d.as(client{role: role, password: password})
+}
+
+// AsProven is As for a client whose password only the client knows.
+func (d *Dialer) AsProven(role string, keys Keys) *Dialer {
+	return d.as(client{role: role, keys: &keys})
+}
+
+func (d *Dialer) as(c client) *Dialer {
 	other := *d
-	other.config = config
+	other.client = &c
 	return &other
 }
 
@@ -170,7 +228,7 @@ func (d *Dialer) DialTunnel(ctx context.Context, applicationName string) (*Conn,
 }
 
 func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize int) (*Conn, error) {
-	config := d.config.Copy()
+	config := d.config()
 	maps.Copy(config.RuntimeParams, d.target.Settings)
 	if applicationName != "" {
 		config.RuntimeParams["application_name"] = applicationName
@@ -226,7 +284,14 @@ func login(ctx context.Context, config *pgconn.Config) (*pgconn.HijackedConn, er
 	if err != nil {
 		return nil, errors.Join(conn.Close(syncCtx), err)
 	}
-	return conn.Hijack()
+	hijacked, err := conn.Hijack()
+	if err != nil {
+		return nil, err
+	}
+	if keyed, is := hijacked.Conn.(*keyedLogin); is {
+		hijacked.Conn = keyed.Conn
+	}
+	return hijacked, nil
 }
 
 // Denied reports whether err is the upstream's refusal of a role, as opposed to its

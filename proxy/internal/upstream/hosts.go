@@ -32,9 +32,9 @@ func (d *Dialer) Follows() bool { return d.follows }
 
 // Hosts returns a dialer for each host, whatever its role.
 func (d *Dialer) Hosts() (hosts []*Dialer) {
-	for _, attempt := range attempts(d.config) {
-		host := &Dialer{config: server{host: attempt.Host, port: attempt.Port}.only(d.config), name: d.name, anchor: new(anchor), target: d.target}
-		if host.config.ValidateConnect = nil; !slices.ContainsFunc(hosts, func(other *Dialer) bool { return other.Address() == host.Address() }) {
+	for _, attempt := range attempts(d.source.Load()) {
+		host := &Dialer{source: d.source, host: &server{host: attempt.Host, port: attempt.Port}, name: d.name, anchor: new(anchor), target: d.target}
+		if (d.host == nil || *d.host == *host.host) && !slices.ContainsFunc(hosts, func(other *Dialer) bool { return *other.host == *host.host }) {
 			hosts = append(hosts, host)
 		}
 	}
@@ -43,9 +43,8 @@ func (d *Dialer) Hosts() (hosts []*Dialer) {
 
 // Choose leads all connections to one of Hosts, and reports whether that is a change.
 func (d *Dialer) Choose(host *Dialer) (changed bool) {
-	chosen := server{host: host.config.Host, port: host.config.Port}
-	before := d.anchor.chosen.Swap(&chosen)
-	return before == nil || *before != chosen
+	before := d.anchor.chosen.Swap(host.host)
+	return before == nil || *before != *host.host
 }
 
 // Chosen returns the Address of the host that was chosen last, if any.
@@ -93,8 +92,8 @@ func (d *Dialer) loginAnywhere(ctx context.Context, config *pgconn.Config) (hija
 }
 
 func (s server) only(config *pgconn.Config) *pgconn.Config {
+	config = config.Copy() // First: a config finds its client certificate by the address of its own TLS settings.
 	ours := slices.DeleteFunc(attempts(config), func(a *pgconn.FallbackConfig) bool { return a.Host != s.host || a.Port != s.port })
-	config = config.Copy()
 	config.Host, config.Port, config.TLSConfig, config.Fallbacks = s.host, s.port, ours[0].TLSConfig, ours[1:]
 	if s.ip != "" {
 		config.LookupFunc = func(context.Context, string) ([]string, error) { return []string{s.ip}, nil }

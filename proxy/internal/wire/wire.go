@@ -5,7 +5,9 @@
 package wire
 
 import (
+	"bufio"
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -25,32 +27,45 @@ var ErrSilent = errors.New("timed out waiting for the peer")
 // Conn is a connection. One goroutine at a time may read; any may write.
 type Conn struct {
 	*protocol.Reader
-	source  *source
-	socket  net.Conn
+	source *source
+	// raw is the socket beneath any encryption. It takes the deadlines.
+	raw net.Conn
+	// secure and records are nil without TLS.
+	secure *tls.Conn
+
 	writeMu sync.Mutex
+	records *bufio.Writer
 }
+
+// closeTime is how long the end of TLS may wait for room in the socket.
+const closeTime = 100 * time.Millisecond
 
 // New wraps a socket. See protocol.NewReader for the sizes.
 func New(socket net.Conn, bufferSize, messageLimit int) *Conn {
-	s := &source{socket: socket, ctx: context.Background()}
-	return &Conn{Reader: protocol.NewReader(s, bufferSize, messageLimit), source: s, socket: socket}
+	s := &source{from: socket, ctx: context.Background()}
+	c := &Conn{Reader: protocol.NewReader(s, bufferSize, messageLimit), source: s, raw: socket}
+	if secure, is := socket.(*tls.Conn); is {
+		c.raw = secure.NetConn()
+		c.encrypt(secure)
+	}
+	return c
 }
 
 // BindReads makes reads fail with the context's cause once it ends, and with
 // ErrSilent after that much silence, unless it is zero. The returned function
 // restores the binding from before.
 func (c *Conn) BindReads(ctx context.Context, silence time.Duration) (restore func()) {
-	previous := *c.source
+	before, silenceBefore := c.source.ctx, c.source.silence
 	c.source.ctx, c.source.silence = ctx, silence
-	stop := context.AfterFunc(ctx, func() { _ = c.socket.SetReadDeadline(time.Unix(1, 0)) })
+	stop := context.AfterFunc(ctx, func() { _ = c.raw.SetReadDeadline(time.Unix(1, 0)) })
 	return func() {
 		stop()
-		*c.source = previous
+		c.source.ctx, c.source.silence = before, silenceBefore
 	}
 }
 
 type source struct {
-	socket  net.Conn
+	from    net.Conn
 	ctx     context.Context
 	silence time.Duration
 }
@@ -62,13 +77,13 @@ func (s *source) Read(p []byte) (int, error) {
 	}
 	for {
 		// In this order: if the context ends after the check, its deadline comes after ours.
-		if err := s.socket.SetReadDeadline(deadline); err != nil {
+		if err := s.from.SetReadDeadline(deadline); err != nil {
 			return 0, err
 		}
 		if s.ctx.Err() != nil {
 			return 0, context.Cause(s.ctx)
 		}
-		n, err := s.socket.Read(p)
+		n, err := s.from.Read(p)
 		switch {
 		case n > 0 || !errors.Is(err, os.ErrDeadlineExceeded):
 			return n, err
@@ -84,11 +99,14 @@ func (s *source) Read(p []byte) (int, error) {
 func (c *Conn) Write(buffers ...[]byte) (err error) {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	if len(buffers) == 1 {
-		_, err = c.socket.Write(buffers[0])
-	} else {
+	switch {
+	case c.secure != nil:
+		err = c.writeRecords(buffers)
+	case len(buffers) == 1:
+		_, err = c.raw.Write(buffers[0])
+	default:
 		vector := net.Buffers(buffers)
-		_, err = vector.WriteTo(c.socket)
+		_, err = vector.WriteTo(c.raw)
 	}
 	if err != nil {
 		c.Close()
@@ -102,13 +120,19 @@ func (c *Conn) Send(messages ...pgproto3.Message) error {
 }
 
 // LimitWrites makes writes fail, also one that is blocked now, once grace has passed.
-func (c *Conn) LimitWrites(grace time.Duration) { _ = c.socket.SetWriteDeadline(time.Now().Add(grace)) }
+func (c *Conn) LimitWrites(grace time.Duration) { _ = c.raw.SetWriteDeadline(time.Now().Add(grace)) }
 
 // RemoteAddr returns the peer's address.
-func (c *Conn) RemoteAddr() net.Addr { return c.socket.RemoteAddr() }
+func (c *Conn) RemoteAddr() net.Addr { return c.raw.RemoteAddr() }
 
 // Close ends the connection and any read or write on it. It may be called again.
-func (c *Conn) Close() { _ = c.socket.Close() }
+func (c *Conn) Close() {
+	if c.secure != nil {
+		defer time.AfterFunc(closeTime, func() { _ = c.raw.Close() }).Stop()
+		_ = c.secure.Close()
+	}
+	_ = c.raw.Close()
+}
 
 // Gone reports whether err only says that the connection is over.
 func Gone(err error) bool {

@@ -1,0 +1,44 @@
+package wire
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"os/user"
+	"syscall"
+)
+
+// Peer is the user and the process at the other end of a Unix socket, as the kernel knows them.
+type Peer struct {
+	Name string
+	PID  int32
+}
+
+func (p Peer) String() string { return fmt.Sprintf("%s (pid %d)", p.Name, p.PID) }
+
+// Peer fails on any but a Unix socket.
+func (c *Conn) Peer() (Peer, error) { return PeerOf(c.raw) }
+
+// PeerOf is Peer for a bare socket.
+func PeerOf(conn net.Conn) (Peer, error) {
+	unix, is := conn.(*net.UnixConn)
+	if !is {
+		return Peer{}, fmt.Errorf("a %T has no peer", conn)
+	}
+	raw, err := unix.SyscallConn()
+	if err != nil {
+		return Peer{}, err
+	}
+	var peer *syscall.Ucred
+	controlErr := raw.Control(func(fd uintptr) {
+		peer, err = syscall.GetsockoptUcred(int(fd), syscall.SOL_SOCKET, syscall.SO_PEERCRED)
+	})
+	if err = cmp.Or(controlErr, err); err != nil {
+		return Peer{}, err
+	}
+	name := fmt.Sprint("uid ", peer.Uid)
+	if known, err := user.LookupId(fmt.Sprint(peer.Uid)); err == nil {
+		name = known.Username
+	}
+	return Peer{Name: name, PID: peer.Pid}, nil
+}

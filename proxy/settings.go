@@ -1,0 +1,149 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/failover"
+	"github.com/walrelay/walrelay/proxy/internal/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// loaded is settings with all the files that they name read and checked. It is immutable.
+type loaded struct {
+	*config.Config
+	upstream *upstream.Dialer
+	// first is for mirror.of, and nil without it.
+	first    *upstream.Dialer
+	standbys []*upstream.Dialer
+	policy   *auth.Policy
+	status   admin.Settings
+}
+
+func checkSettings(settings *config.Config) (l *loaded, err error) {
+	l = &loaded{Config: settings, status: admin.Settings{LoadedAt: time.Now()}}
+	if l.upstream, err = upstream.NewDialer(settings.Upstream.Conninfo, settings.Name); err != nil {
+		return nil, err
+	}
+	if l.policy, err = auth.LoadPolicy(settings, l.upstream); err != nil {
+		return nil, err
+	}
+	if l.policy.TLS != nil {
+		l.status.CertificateExpires = l.policy.TLS.Expires()
+	}
+	if l.standbys, err = failover.Dialers(settings); err != nil {
+		return nil, err
+	}
+	if settings.Mirror.Of != "" {
+		l.first, err = mirror.NewDialer(settings)
+	}
+	return l, err
+}
+
+// reloaded returns what is in force after a reload. The dialers of l keep serving: renew changes them.
+func (l *loaded) reloaded(file *config.Config) (*loaded, error) {
+	merged, pending, err := l.Reloaded(file)
+	if err != nil {
+		return nil, err
+	}
+	// keep puts back a connection string that leads elsewhere.
+	keep := func(key string, conninfo *string, running string, dialer *upstream.Dialer) {
+		if next, err := upstream.NewDialer(*conninfo, l.Name); dialer == nil || *conninfo == "" || err == nil && !dialer.SameWay(next) {
+			if *conninfo != running && !slices.Contains(pending, key) {
+				pending = append(pending, key)
+			}
+			*conninfo = running
+		}
+	}
+	keep("upstream.conninfo", &merged.Upstream.Conninfo, l.Upstream.Conninfo, l.upstream)
+	keep("mirror.of", &merged.Mirror.Of, l.Mirror.Of, l.first)
+	merged.Standbys = slices.Clone(merged.Standbys)
+	for i, standby := range l.Standbys {
+		keep("standby", &merged.Standbys[i].Conninfo, standby.Conninfo, l.standbys[i])
+	}
+	next, err := checkSettings(merged)
+	if err != nil {
+		return nil, err
+	}
+	if !slices.EqualFunc(l.dialers(), next.dialers(), (*upstream.Dialer).SameWay) {
+		return nil, errors.New("a service file now names other hosts, another role or another database, which takes a restart")
+	}
+	next.status.PendingRestart = pending
+	return next, nil
+}
+
+func (l *loaded) dialers() []*upstream.Dialer {
+	all := append([]*upstream.Dialer{l.upstream}, l.standbys...)
+	if l.first != nil {
+		all = append(all, l.first)
+	}
+	return all
+}
+
+// renew gives the running dialers next's passwords and certificates, and next those dialers.
+func (l *loaded) renew(next *loaded) {
+	for i, dialer := range l.dialers() {
+		dialer.Renew(next.dialers()[i])
+	}
+	next.upstream, next.first, next.standbys = l.upstream, l.first, l.standbys
+}
+
+// settings holds what is in force, across a mirror's promotion too.
+type settings struct {
+	Options
+	atomic.Pointer[loaded]
+}
+
+func (s *settings) status() admin.Settings { return s.Load().status }
+
+// serveReloads has apply hand each reload's settings to the relay's parts, until ctx ends.
+func (s *settings) serveReloads(ctx context.Context, apply func(context.Context, *loaded) error) error {
+	for {
+		if s.Ready != nil {
+			s.Ready(s.Load().Config)
+		}
+		select {
+		case read := <-s.Reloads:
+			if next := s.reload(read); next != nil {
+				if err := apply(ctx, next); err != nil {
+					return fmt.Errorf("apply the reloaded settings: %w", err)
+				}
+				s.Store(next)
+				s.Log.Info("reloaded the settings")
+			}
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// reload returns nil if the settings are refused.
+func (s *settings) reload(read func() (*config.Config, error)) (next *loaded) {
+	running := s.Load()
+	file, err := read()
+	if err == nil {
+		next, err = running.reloaded(file)
+	}
+	if err != nil {
+		refused := *running
+		refused.status.Problem = protocol.Describe(err)
+		s.Store(&refused)
+		s.Log.Error("the settings were not reloaded, and those from before stay in force", zap.Error(err))
+		return nil
+	}
+	running.renew(next)
+	if pending := next.status.PendingRestart; len(pending) > 0 {
+		s.Log.Warn("some changed settings take a restart", zap.Strings("keys", pending))
+	}
+	return next
+}
