@@ -31,7 +31,7 @@ type AuditEntry struct {
 func auditKey(serial uint64) string { return fmt.Sprintf("%s%016x", auditPrefix, serial) }
 
 func (c *Catalog) recoverAudit() error {
-	return scan(c.db, []byte(auditPrefix), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
+	return c.db.scan([]byte(auditPrefix), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
 			return nil
 		}
@@ -70,7 +70,7 @@ func (c *Catalog) updateAudited(entries []AuditEntry, fill func(*pebble.Batch) e
 
 // AuditAfter returns the next few entries after a serial. At the end there are none.
 func (c *Catalog) AuditAfter(serial uint64) (entries []AuditEntry, err error) {
-	err = scan(c.db, []byte(auditKey(serial+1)), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
+	err = c.db.scan([]byte(auditKey(serial+1)), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid() && len(entries) < auditPage; iter.Next() {
 			entry, err := decodeRecord[AuditEntry](string(iter.Key()), iter.Value())
 			if err != nil {

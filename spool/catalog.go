@@ -14,7 +14,7 @@ import (
 // Catalog stores small records. Every write is durable when it returns. It is safe
 // for concurrent use, and each kind of record has one writer.
 type Catalog struct {
-	db *pebble.DB
+	db *database
 
 	// writeMu orders writes, so that the journal has them in order.
 	writeMu sync.Mutex
@@ -26,13 +26,13 @@ type Catalog struct {
 }
 
 func openCatalog(env environment) (*Catalog, error) {
-	db, err := pebble.Open(env.path(catalogDir), env.options(catalogMemTableSize))
+	db, err := env.openDatabase(env.path(catalogDir), env.options(catalogMemTableSize), false)
 	if err != nil {
 		return nil, err
 	}
 	c := &Catalog{db: db, journal: newJournal()}
 	if err := c.recoverAudit(); err != nil {
-		return nil, errors.Join(err, db.Close())
+		return nil, errors.Join(err, db.abandon())
 	}
 	return c, nil
 }
@@ -51,18 +51,13 @@ func (c *Catalog) update(fill func(*pebble.Batch) error) error {
 }
 
 func (c *Catalog) commit(batch *pebble.Batch) error {
-	// Pebble takes the bytes of a large batch away when it commits it.
-	kept := c.db.NewBatch()
-	defer func() { _ = kept.Close() }()
-	if err := kept.Apply(batch, nil); err != nil {
-		return err
-	}
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	if err := batch.Commit(pebble.Sync); err != nil {
+	change, mirrored := c.journal.keep(batch) // First: Pebble takes the bytes of a large batch away.
+	if err := batch.Commit(pebble.Sync); err != nil || !mirrored {
 		return err
 	}
-	c.journal.add(kept)
+	c.journal.add(change)
 	return nil
 }
 
@@ -116,7 +111,7 @@ func getRecord[T record](c *Catalog, key string) (r T, err error) {
 
 // listRecords returns the records whose keys begin with prefix, in key order.
 func listRecords[T record](c *Catalog, prefix string) (records []T, err error) {
-	err = scan(c.db, []byte(prefix), prefixEnd(prefix), func(iter *pebble.Iterator) error {
+	err = c.db.scan([]byte(prefix), prefixEnd(prefix), func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid(); iter.Next() {
 			r, err := decodeRecord[T](string(iter.Key()), iter.Value())
 			if err != nil {

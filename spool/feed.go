@@ -20,10 +20,13 @@ import (
 // FeedLog is a feed's items: whole transactions, in commit order and without a gap.
 // One goroutine at a time may use a FeedWriter. Everything else is safe for concurrent use.
 type FeedLog struct {
-	// closeMu is shared by reads, which fail once the log is closed.
-	closeMu sync.RWMutex
-	closed  bool
-	db      *pebble.DB
+	spool  *Spool
+	id     feedback.FeedID
+	db     *database
+	tables *tableMaker
+	health *health
+	// stale says that there are unreadable keys from the end on, which the next writer removes.
+	stale bool
 
 	// viewMu orders the writers of view. It is never held during I/O.
 	viewMu sync.Mutex
@@ -56,39 +59,47 @@ func (s *Spool) openFeedLog(feed Feed, fresh bool) (*FeedLog, error) {
 	// Each has its own cache, which cannot grow to make room for more memtables.
 	cache := pebble.NewCache(feedCacheSize)
 	defer cache.Unref()
-	env := environment{fs: s.fs, cache: cache, log: s.log, fresh: fresh}
+	env := s.environment(cache, fresh)
 	options := env.logOptions(feedMemTableSize)
 	options.MaxOpenFiles = feedOpenFiles
-	db, err := pebble.Open(s.feedPath(feed.ID), options)
+	db, err := env.openDatabase(s.feedPath(feed.ID), options, true)
 	if err != nil {
 		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
 	}
-	l := &FeedLog{db: db}
+	l := &FeedLog{spool: s, id: feed.ID, db: db, tables: newTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: &health{alarm: s.alarm}}
 	if err := l.recover(feed.Begin); err != nil {
-		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.Close())
+		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.abandon())
+	}
+	s.feedsMu.Lock()
+	s.feeds[feed.ID] = l
+	s.feedsMu.Unlock()
+	if db.suspect {
+		l.health.suspect(everything)
 	}
 	return l, nil
 }
 
 func (l *FeedLog) recover(begin protocol.LSN) error {
-	view, unfinished := &FeedView{Start: begin, End: begin, changed: make(chan struct{})}, false
-	err := scan(l.db, nil, nil, func(iter *pebble.Iterator) error {
-		if !iter.First() {
-			return nil
+	first, last := cursor{from: begin}, block{end: begin}
+	err := l.db.scan(nil, nil, func(iter *pebble.Iterator) (err error) {
+		if iter.First() {
+			first, _ = decodeCursor(iter.Key())
 		}
-		first, err := decodeBlock(iter)
-		if err != nil || !iter.Last() {
-			return err
+		if iter.Error() == nil && iter.Last() {
+			last, err = decodeBlock(iter)
 		}
-		last, err := decodeBlock(iter)
-		view.Start, view.End, unfinished = first.from, max(last.from, last.end), last.end == 0
 		return err
 	})
-	l.view.Store(view)
-	if err == nil && unfinished {
-		return l.discardFrom(view.End)
+	if unreadable(err) {
+		l.db.suspect = true
+		first, last, err = l.extentBeforeDamage()
 	}
-	return err
+	view := &FeedView{Start: first.from, End: max(last.from, last.end), changed: make(chan struct{})}
+	l.view.Store(view)
+	if l.stale = last.end == 0 && l.db.suspect; err != nil || last.end != 0 || l.stale || l.db.readOnly {
+		return err
+	}
+	return l.discardFrom(view.End)
 }
 
 func (l *FeedLog) discardFrom(pos protocol.LSN) error {
@@ -140,18 +151,9 @@ func (l *FeedLog) publish(change func(*FeedView)) {
 	close(old.changed)
 }
 
-func (l *FeedLog) scan(lower, upper []byte, visit func(*pebble.Iterator) error) error {
-	l.closeMu.RLock()
-	defer l.closeMu.RUnlock()
-	if l.closed {
-		return ErrMissing
-	}
-	return scan(l.db, lower, upper, visit)
-}
-
 // blockAt returns the last block of the stretch that holds pos, without its entries.
 func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
-	err = l.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
+	err = l.db.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
 		if !iter.Last() {
 			return ErrMissing
 		}
@@ -159,7 +161,7 @@ func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
 		return err
 	})
 	found.entries = nil
-	return found, err
+	return found, l.health.observe(pos, err)
 }
 
 // Trim removes the blocks before the one that holds pos, and never the last one. Only
@@ -206,7 +208,12 @@ func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 	view := l.View()
 	low, high := view.Start, view.End
 	for low < high {
-		b, err := l.blockAt(low + (high-low)/2)
+		middle := low + (high-low)/2
+		if l.pastDamage(middle) >= high {
+			high = middle
+			continue
+		}
+		b, err := l.blockAt(l.pastDamage(middle))
 		switch {
 		case err != nil || b.end <= low:
 			return low, cmp.Or(err, ErrMissing)
@@ -220,12 +227,12 @@ func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 }
 
 // Size returns the bytes on disk.
-func (l *FeedLog) Size() uint64 { return diskSize(l.db) }
+func (l *FeedLog) Size() uint64 { return l.db.size() }
 
 // Close releases the log. Only readers may still be using it, and they get ErrMissing.
 func (l *FeedLog) Close() error {
-	l.closeMu.Lock()
-	defer l.closeMu.Unlock()
-	l.closed = true
-	return closeDB(l.db)
+	l.spool.feedsMu.Lock()
+	delete(l.spool.feeds, l.id)
+	l.spool.feedsMu.Unlock()
+	return l.db.close()
 }

@@ -2,8 +2,6 @@ package spool
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -26,6 +24,13 @@ func (c cursor) key() []byte {
 	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(make([]byte, 0, blockKeyLen), uint64(c.from)), c.part)
 }
 
+func decodeCursor(key []byte) (c cursor, valid bool) {
+	if len(key) != blockKeyLen {
+		return c, false
+	}
+	return cursor{from: protocol.LSN(binary.BigEndian.Uint64(key)), part: binary.BigEndian.Uint32(key[8:])}, true
+}
+
 // block is one value of a feed's log.
 type block struct {
 	cursor
@@ -46,21 +51,25 @@ func (b block) next() cursor {
 func (b block) addTo(batch *pebble.Batch) error {
 	op := batch.SetDeferred(blockKeyLen, len(b.entries)+blockTrailerLen)
 	copy(op.Key, b.key())
-	trailer := op.Value[copy(op.Value, b.entries):]
-	binary.BigEndian.PutUint64(trailer, uint64(b.end))
-	binary.BigEndian.PutUint64(trailer[8:], uint64(b.received.UnixMicro()))
+	b.appendValue(op.Value[:0])
 	return op.Finish()
+}
+
+func (b block) appendValue(dst []byte) []byte {
+	dst = binary.BigEndian.AppendUint64(append(dst, b.entries...), uint64(b.end))
+	return binary.BigEndian.AppendUint64(dst, uint64(b.received.UnixMicro()))
 }
 
 // decodeBlock returns a block whose entries belong to the iterator.
 func decodeBlock(iter *pebble.Iterator) (block, error) {
 	key, value := iter.Key(), iter.Value()
-	if len(key) != blockKeyLen || len(value) < blockTrailerLen {
-		return block{}, fmt.Errorf("damaged block %x", key)
+	at, valid := decodeCursor(key)
+	if !valid || len(value) < blockTrailerLen {
+		return block{}, damaged("invalid block %x", key)
 	}
 	n := len(value) - blockTrailerLen
 	return block{
-		cursor:   cursor{from: protocol.LSN(binary.BigEndian.Uint64(key)), part: binary.BigEndian.Uint32(key[8:])},
+		cursor:   at,
 		end:      protocol.LSN(binary.BigEndian.Uint64(value[n:])),
 		received: time.UnixMicro(int64(binary.BigEndian.Uint64(value[n+8:]))),
 		entries:  value[:n],
@@ -81,7 +90,7 @@ func (e Entry) append(dst []byte) []byte {
 	return append(binary.BigEndian.AppendUint64(dst, uint64(e.LSN)), e.Data...)
 }
 
-var errDamagedEntry = errors.New("damaged entry in a feed's log")
+var errDamagedEntry error = damaged("invalid entry in a feed's log")
 
 func decodeEntry(src []byte) (e Entry, rest []byte, err error) {
 	size, n := binary.Uvarint(src)

@@ -36,7 +36,7 @@ func (l *FeedLog) Cut(pos protocol.LSN) error {
 // blockBefore returns the block that holds pos as it would be if it ended there. If it begins
 // there too, it only keeps the log's place until the next block overwrites it.
 func (l *FeedLog) blockBefore(pos protocol.LSN) (kept block, err error) {
-	err = l.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
+	err = l.db.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
 		if !iter.Last() {
 			return ErrMissing
 		}

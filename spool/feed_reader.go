@@ -104,7 +104,7 @@ func (r *FeedReader) load(view *FeedView) (found bool, err error) {
 			return false, nil
 		default:
 			if err := r.fill(view); err != nil {
-				return false, fmt.Errorf("read a feed at %s: %w", r.next.from, err)
+				return false, fmt.Errorf("read a feed at %s: %w", r.next.from, r.log.health.observe(r.next.from, err))
 			}
 		}
 	}
@@ -120,7 +120,7 @@ func (r *FeedReader) fill(view *FeedView) error {
 	}
 	before := r.next
 	r.blocks, r.buf = r.blocks[:0], r.buf[:0]
-	err := r.log.scan(r.next.key(), cursor{from: view.End}.key(), func(iter *pebble.Iterator) error {
+	err := r.log.db.scan(r.next.key(), cursor{from: view.End}.key(), func(iter *pebble.Iterator) error {
 		for valid := iter.First(); valid && len(r.buf) < 2*blockSize; valid = iter.Next() {
 			b, err := decodeBlock(iter)
 			if err != nil || b.cursor != r.next {

@@ -42,7 +42,12 @@ type FeedWriter struct {
 // Writer returns a writer at the log's end. The one before it must have been closed.
 func (l *FeedLog) Writer() *FeedWriter {
 	end := l.View().End
-	return &FeedWriter{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * maxBatchSize)), next: cursor{from: end}, end: end}
+	w := &FeedWriter{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * maxBatchSize)), next: cursor{from: end}, end: end}
+	if l.stale { // Unlike an excision, this does not read the table.
+		w.fail(w.batch.DeleteRange(w.next.key(), cursor{from: protocol.MaxLSN}.key(), nil))
+		l.stale = false
+	}
+	return w
 }
 
 // End returns how far the finished items reach, durable or not.

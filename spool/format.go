@@ -14,13 +14,15 @@ import (
 const (
 	formatVersion = "1"
 
-	formatFile     = "FORMAT"
-	formatTempFile = "FORMAT.new"
-	lockFile       = "LOCK"
-	catalogDir     = "catalog"
-	walDir         = "wal"
-	incomingDir    = "incoming"
-	feedsDir       = "feeds"
+	formatFile  = "FORMAT"
+	tempSuffix  = ".new"
+	lockFile    = "LOCK"
+	catalogDir  = "catalog"
+	walDir      = "wal"
+	incomingDir = "incoming"
+	ballastDir  = "ballast"
+	damagedDir  = "damaged"
+	feedsDir    = "feeds"
 )
 
 // inspectDirectory reports whether dir is still to be set up. It refuses another
@@ -35,7 +37,7 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		ours := slices.Contains([]string{formatTempFile, lockFile, catalogDir, walDir, incomingDir, "lost+found"}, name)
+		ours := slices.Contains([]string{formatFile + tempSuffix, lockFile, ballastDir, catalogDir, walDir, incomingDir, "lost+found"}, name)
 		if ext := filepath.Ext(name); !ours && ext != ".toml" && ext != ".log" {
 			return false, fmt.Errorf("it contains %q and is not a walrelay data directory; name an empty or new one", name)
 		}
@@ -60,21 +62,5 @@ func checkFormat(fs vfs.FS, dir string) error {
 }
 
 func writeFormat(fs vfs.FS, dir string) error {
-	temp := fs.PathJoin(dir, formatTempFile)
-	f, err := fs.Create(temp, vfs.WriteCategoryUnspecified)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write([]byte(formatVersion + "\n"))
-	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	if err := fs.Rename(temp, fs.PathJoin(dir, formatFile)); err != nil {
-		return err
-	}
-	d, err := fs.OpenDir(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(d.Sync(), d.Close())
+	return writeFile(fs, fs.PathJoin(dir, formatFile), []byte(formatVersion+"\n"))
 }

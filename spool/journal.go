@@ -42,14 +42,20 @@ func newJournal() journal {
 	return journal{version: Version{Run: rand.Uint64() | 1}, changed: make(chan struct{})}
 }
 
-func (j *journal) add(batch *pebble.Batch) {
+// keep returns a copy of a write, if a mirror may come to ask for it.
+func (j *journal) keep(batch *pebble.Batch) (change []byte, mirrored bool) {
 	reader := batch.Reader()
 	_, key, _, _, _ := reader.Next()
-	if !slices.ContainsFunc(mirroredKeys, func(prefix string) bool { return bytes.HasPrefix(key, []byte(prefix)) }) {
-		return
+	mirrored = slices.ContainsFunc(mirroredKeys, func(prefix string) bool { return bytes.HasPrefix(key, []byte(prefix)) })
+	if mirrored && j.wanted {
+		change = bytes.Clone(batch.Repr())
 	}
+	return change, mirrored
+}
+
+func (j *journal) add(change []byte) {
 	if j.version.Writes++; j.wanted {
-		j.batches, j.size = append(j.batches, bytes.Clone(batch.Repr())), j.size+batch.Len()
+		j.batches, j.size = append(j.batches, change), j.size+len(change)
 	}
 	for j.size > journalSize {
 		j.batches, j.size = j.batches[1:], j.size-len(j.batches[0])

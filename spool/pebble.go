@@ -1,17 +1,13 @@
 package spool
 
 import (
-	"errors"
 	"math"
-	"strings"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/sstable"
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
-
-	"github.com/walrelay/walrelay/protocol"
 )
 
 const (
@@ -42,7 +38,10 @@ type environment struct {
 	cache *pebble.Cache
 	log   *zap.Logger
 	// fresh allows databases to be created. Otherwise a missing one is lost data.
-	fresh bool
+	fresh    bool
+	readOnly bool
+	// alarm is for the logs' health.
+	alarm chan<- struct{}
 }
 
 func (e environment) path(name string) string { return e.fs.PathJoin(e.dir, name) }
@@ -50,7 +49,6 @@ func (e environment) path(name string) string { return e.fs.PathJoin(e.dir, name
 func (e environment) options(memTableSize uint64) *pebble.Options {
 	log := e.log.Named("pebble")
 	return &pebble.Options{
-		FS:                 e.fs,
 		Cache:              e.cache,
 		Logger:             quietLogger{log.Sugar()},
 		ErrorIfNotExists:   !e.fresh,
@@ -63,7 +61,7 @@ func (e environment) options(memTableSize uint64) *pebble.Options {
 			},
 			// Without a handler a damaged table ends the process; with one, the read fails.
 			DataCorruption: func(info pebble.DataCorruptionInfo) {
-				log.Error("damaged table", zap.String("path", info.Path), zap.Error(info.Details))
+				log.Debug("damaged table", zap.String("path", info.Path), zap.Error(info.Details))
 			},
 		},
 	}
@@ -92,33 +90,3 @@ func (e environment) logOptions(memTableSize uint64) *pebble.Options {
 type quietLogger struct{ *zap.SugaredLogger }
 
 func (l quietLogger) Infof(format string, args ...any) { l.Debugf(format, args...) }
-
-// closeDB flushes first. Pebble takes damage to its newest log for a torn write and
-// drops the rest in silence, whereas damage to a table is reported.
-func closeDB(db *pebble.DB) error { return errors.Join(db.Flush(), db.Close()) }
-
-// diskSize leaves out files that are about to be deleted.
-func diskSize(db *pebble.DB) uint64 {
-	m := db.Metrics()
-	return m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
-}
-
-// scan runs visit with an iterator over [lower, upper), and closes it: an open
-// iterator pins trimmed files, so none may outlive a call.
-func scan(db *pebble.DB, lower, upper []byte, visit func(*pebble.Iterator) error) error {
-	iter, err := db.NewIter(&pebble.IterOptions{LowerBound: lower, UpperBound: upper})
-	if err != nil {
-		return err
-	}
-	err = visit(iter)
-	// A failed read looks like the end of the keys to visit, so the iterator's error
-	// comes first.
-	if closeErr := iter.Close(); pebble.IsCorruptionError(closeErr) {
-		cause, _, _ := strings.Cut(closeErr.Error(), "\n")
-		return protocol.Errorf(protocol.DataCorrupted, "the spool is damaged: %s", cause).
-			WithHint("A consumer that needs this part must get it from the upstream or an archive, or start anew.")
-	} else if closeErr != nil {
-		return closeErr
-	}
-	return err
-}

@@ -1,31 +1,42 @@
 package spool
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
 )
 
 // Options configure Open.
 type Options struct {
-	// Log gets Pebble's errors. A failed write or sync of Pebble's own log goes to
+	// Log gets Pebble's errors. A failed sync, or a failed write to Pebble's own log, goes to
 	// Log.Fatal, which must end the process: Pebble would report the commit as done.
 	Log *zap.Logger
+	// ReadOnly opens a directory as it is, for Verify.
+	ReadOnly bool
 }
 
 // Spool is an open data directory.
 type Spool struct {
-	fs      vfs.FS
+	fs      *volume
 	dir     string
-	log     *zap.Logger
+	options Options
 	lock    io.Closer
 	catalog *Catalog
 	wal     *WAL
+	alarm   chan struct{}
+
+	feedsMu sync.Mutex
+	// feeds are the logs that are open.
+	feeds map[feedback.FeedID]*FeedLog
 }
 
 // Open locks a data directory and opens it, setting it up first if it is new.
@@ -38,6 +49,12 @@ func Open(dir string, options Options) (*Spool, error) {
 }
 
 func openOnDisk(dir string, options Options) (*Spool, error) {
+	if options.ReadOnly {
+		if fresh, err := inspectDirectory(vfs.Default, dir); err != nil || fresh {
+			return nil, cmp.Or(err, errors.New("no relay has used it"))
+		}
+		return open(vfs.Default, dir, options)
+	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -52,7 +69,10 @@ func openOnDisk(dir string, options Options) (*Spool, error) {
 }
 
 func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
-	s := &Spool{fs: fs, dir: dir, log: options.Log}
+	s := &Spool{
+		fs: &volume{FS: fs, dir: dir, log: options.Log}, dir: dir, options: options,
+		alarm: make(chan struct{}, 1), feeds: map[feedback.FeedID]*FeedLog{},
+	}
 	if s.lock, err = fs.Lock(fs.PathJoin(dir, lockFile)); err != nil {
 		return nil, fmt.Errorf("cannot lock it; is another relay running there? (%w)", err)
 	}
@@ -68,12 +88,18 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 
 	cache := pebble.NewCache(cacheSize)
 	defer cache.Unref()
-	env := environment{fs: fs, dir: dir, cache: cache, log: options.Log, fresh: fresh}
+	env := s.environment(cache, fresh)
 	if s.catalog, err = openCatalog(env); err != nil {
 		return nil, fmt.Errorf("catalog: %w", err)
 	}
 	if s.wal, err = openWAL(env, s.catalog); err != nil {
 		return nil, fmt.Errorf("WAL log: %w", err)
+	}
+	if options.ReadOnly {
+		return s, nil
+	}
+	if err := env.emptyIncoming(); err != nil {
+		return nil, err
 	}
 	if !fresh {
 		return s, s.removeStrayFeeds()
@@ -81,7 +107,17 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	if s.wal.View().Started() {
 		return nil, fmt.Errorf("it holds WAL, but its %s file is missing", formatFile)
 	}
-	return s, writeFormat(fs, dir)
+	return s, writeFormat(s.fs, dir)
+}
+
+// CheckDirectory refuses what Open would for its format or for other files in it. It changes nothing.
+func CheckDirectory(dir string) error {
+	_, err := inspectDirectory(vfs.Default, dir)
+	return err
+}
+
+func (s *Spool) environment(cache *pebble.Cache, fresh bool) environment {
+	return environment{fs: s.fs, dir: s.dir, cache: cache, log: s.options.Log, fresh: fresh, readOnly: s.options.ReadOnly, alarm: s.alarm}
 }
 
 // Catalog returns the store of slots and other small records.
@@ -90,20 +126,14 @@ func (s *Spool) Catalog() *Catalog { return s.catalog }
 // WAL returns the log of physical WAL.
 func (s *Spool) WAL() *WAL { return s.wal }
 
-// FreeSpace returns how many more bytes the volume can give.
-func (s *Spool) FreeSpace() (uint64, error) {
-	usage, err := s.fs.GetDiskUsage(s.dir)
-	return usage.AvailBytes, err
-}
-
 // Close releases the directory. Nothing else may be using the spool, and feeds' logs must be closed.
 func (s *Spool) Close() error {
 	var errs []error
 	if s.wal != nil {
-		errs = append(errs, closeDB(s.wal.db))
+		errs = append(errs, s.wal.db.close())
 	}
 	if s.catalog != nil {
-		errs = append(errs, closeDB(s.catalog.db))
+		errs = append(errs, s.catalog.db.close())
 	}
 	return errors.Join(append(errs, s.lock.Close())...)
 }

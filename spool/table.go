@@ -16,32 +16,34 @@ import (
 // byte once, compressed, where a batch writes it to Pebble's log first.
 type tableMaker struct {
 	fs      vfs.FS
-	dir     string
-	db      *pebble.DB
+	prefix  string
+	db      *database
 	options sstable.WriterOptions
 	serial  atomic.Uint64
 }
 
-func newTableMaker(env environment, db *pebble.DB, options *pebble.Options) (*tableMaker, error) {
-	m := &tableMaker{
-		fs: env.fs, dir: env.path(incomingDir), db: db,
-		options: options.MakeWriterOptions(0, db.TableFormat()),
+func newTableMaker(env environment, db *database, options *pebble.Options, name string) *tableMaker {
+	return &tableMaker{fs: env.fs, prefix: env.fs.PathJoin(env.path(incomingDir), name), db: db, options: options.MakeWriterOptions(0, db.TableFormat())}
+}
+
+// emptyIncoming removes the tables that a crash left.
+func (e environment) emptyIncoming() error {
+	if err := e.fs.RemoveAll(e.path(incomingDir)); err != nil {
+		return err
 	}
-	if err := env.fs.RemoveAll(m.dir); err != nil {
-		return nil, err
-	}
-	return m, env.fs.MkdirAll(m.dir, 0o700)
+	return e.fs.MkdirAll(e.path(incomingDir), 0o700)
 }
 
 // table is a table under construction. It must be ingested or abandoned.
 type table struct {
-	maker  *tableMaker
-	path   string
+	maker *tableMaker
+	path  string
+	// writer is nil once the table is finished.
 	writer *sstable.Writer
 }
 
 func (m *tableMaker) create() (*table, error) {
-	path := m.fs.PathJoin(m.dir, fmt.Sprintf("%d.sst", m.serial.Add(1)))
+	path := fmt.Sprintf("%s-%d.sst", m.prefix, m.serial.Add(1))
 	f, err := m.fs.Create(path, vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return nil, err
@@ -49,10 +51,32 @@ func (m *tableMaker) create() (*table, error) {
 	return &table{maker: m, path: path, writer: sstable.NewWriter(objstorageprovider.NewFileWritable(f), m.options)}, nil
 }
 
+// finish syncs the table. It may be called again.
+func (t *table) finish() error {
+	writer := t.writer
+	if t.writer = nil; writer == nil {
+		return nil
+	}
+	return writer.Close()
+}
+
+// replace puts tables in the place of all keys in a range, in one durable step.
+func (m *tableMaker) replace(keys pebble.KeyRange, tables ...*table) error {
+	var paths []string
+	for _, t := range tables {
+		if err := t.finish(); err != nil {
+			return err
+		}
+		paths = append(paths, t.path)
+	}
+	_, err := m.db.IngestAndExcise(context.Background(), paths, nil, nil, keys)
+	return err
+}
+
 // ingest syncs the table and makes it a durable part of the database. An ingest
 // overtakes unsynced batches, so there must be none.
 func (t *table) ingest() error {
-	err := t.writer.Close()
+	err := t.finish()
 	if err == nil {
 		err = t.maker.db.Ingest(context.Background(), []string{t.path})
 	}
@@ -62,9 +86,8 @@ func (t *table) ingest() error {
 	return nil
 }
 
-// abandon cleans up after a failure. Its own errors add nothing to that one, and the
-// next start removes whatever is left.
+// abandon removes the table, unless it was ingested. The next start removes whatever this leaves.
 func (t *table) abandon() {
-	_ = t.writer.Close()
+	_ = t.finish()
 	_ = t.maker.fs.Remove(t.path)
 }

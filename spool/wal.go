@@ -18,9 +18,10 @@ import (
 // One goroutine may call Begin, Follow and the methods of a WALWriter. Everything
 // else is safe for concurrent use.
 type WAL struct {
-	db      *pebble.DB
+	db      *database
 	tables  *tableMaker
 	catalog *Catalog
+	health  *health
 
 	// layoutMu orders changes of the layout, each from the catalog to the view.
 	layoutMu sync.Mutex
@@ -32,29 +33,29 @@ type WAL struct {
 
 func openWAL(env environment, catalog *Catalog) (_ *WAL, err error) {
 	options := env.logOptions(walMemTableSize)
-	w := &WAL{catalog: catalog}
-	if w.db, err = pebble.Open(env.path(walDir), options); err != nil {
+	w := &WAL{catalog: catalog, health: &health{alarm: env.alarm}}
+	if w.db, err = env.openDatabase(env.path(walDir), options, true); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, w.db.Close())
+			err = errors.Join(err, w.db.abandon())
 		}
 	}()
-	if w.tables, err = newTableMaker(env, w.db, options); err != nil {
-		return nil, err
-	}
+	w.tables = newTableMaker(env, w.db, options, walDir)
 	stored, err := getRecord[layout](catalog, layoutKey)
 	if err != nil {
 		return nil, err
 	}
-	view := &View{db: w.db, layout: &stored, changed: make(chan struct{})}
+	view := &View{db: w.db, health: w.health, layout: &stored, changed: make(chan struct{})}
 	if view.Started() {
 		if view.end, err = view.findEnd(); err != nil {
 			return nil, err
 		}
 	}
-	w.view.Store(view)
+	if w.view.Store(view); w.db.suspect {
+		w.health.suspect(everything)
+	}
 	return w, nil
 }
 
@@ -171,4 +172,4 @@ func (w *WAL) Trim(pos protocol.LSN) error {
 }
 
 // Size returns the bytes on disk.
-func (w *WAL) Size() uint64 { return diskSize(w.db) }
+func (w *WAL) Size() uint64 { return w.db.size() }

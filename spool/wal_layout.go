@@ -45,6 +45,11 @@ func (b branch) bound(pos protocol.LSN) []byte {
 	return b.appendBound(make([]byte, 0, chunkKeyLen), pos)
 }
 
+// earliest returns where the chunk that holds pos may start.
+func (b branch) earliest(pos protocol.LSN) protocol.LSN {
+	return max(b.From, pos-min(pos, protocol.MaxWALPayload))
+}
+
 func (b branch) appendBound(dst []byte, pos protocol.LSN) []byte {
 	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(dst, uint32(b.Timeline)), uint64(pos))
 }
@@ -62,9 +67,14 @@ type chunk struct {
 
 func (c chunk) end() protocol.LSN { return c.start + protocol.LSN(len(c.data)) }
 
+// chunkLen returns how many of n bytes at pos go into one chunk.
+func chunkLen(size protocol.SegmentSize, pos protocol.LSN, n int) int {
+	return min(protocol.CutWAL(pos, n), int(size.Next(pos)-pos))
+}
+
 func decodeChunk(key, value []byte) (chunk, error) {
 	if len(key) != chunkKeyLen {
-		return chunk{}, fmt.Errorf("damaged key %x", key)
+		return chunk{}, damaged("invalid key %x", key)
 	}
 	return chunk{
 		start:    protocol.LSN(binary.BigEndian.Uint64(key[4:])),

@@ -220,6 +220,9 @@ func checkRecovery(t *testing.T, c crash, trimmedTo protocol.LSN) {
 	s := openMem(t, c.fs)
 	defer func() { must(t, s.Close()) }()
 	v := s.WAL().View()
+	if _, err := c.fs.Stat(damagedDir); err == nil || len(s.alarm) > 0 {
+		t.Error("a power cut was taken for damage")
+	}
 	if v.History().Tip() < c.acknowledged.History().Tip() {
 		t.Fatalf("back on timeline %d from %d", v.History().Tip(), c.acknowledged.History().Tip())
 	}
@@ -349,9 +352,9 @@ func TestWriterRefusesAGap(t *testing.T) {
 
 // A table that fails must take everything after it along, or the log would have a gap.
 func TestFailedTableLeavesNoGap(t *testing.T) {
-	for _, kind := range []errorfs.OpKind{errorfs.OpCreate, errorfs.OpFileWrite, errorfs.OpFileSync} {
+	for _, kind := range []errorfs.OpKind{errorfs.OpCreate, errorfs.OpFileWrite} {
 		wal := begun(t, errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
-			if op.Kind == kind && strings.HasSuffix(op.Path, incomingDir+"/2.sst") {
+			if op.Kind == kind && strings.HasSuffix(op.Path, incomingDir+"/wal-2.sst") {
 				return errorfs.ErrInjected
 			}
 			return nil

@@ -14,11 +14,15 @@ import (
 // trimmed after the view was taken, or the log is damaged.
 var ErrMissing = errors.New("data is missing from the spool")
 
+// Damaged reports whether a read failed because data is unreadable or missing.
+func Damaged(err error) bool { return unreadable(err) || errors.Is(err, ErrMissing) }
+
 // View is the WAL log at one moment: the durable bytes [Start, End) of one history.
 // It is immutable and pins no files. Apart from Started and Changed, its methods
 // need a log that has begun.
 type View struct {
-	db      *pebble.DB
+	db      *database
+	health  *health
 	layout  *layout
 	end     protocol.LSN
 	tail    tail
@@ -63,7 +67,8 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 	b, branchEnd := v.layout.branchAt(pos)
 	limit := min(branchEnd, v.end)
 	out := buf[:0]
-	err := scan(v.db, b.bound(b.From), b.bound(limit), func(iter *pebble.Iterator) error {
+	// Narrow bounds keep Pebble out of other tables, which takes time and may fail.
+	err := v.db.scan(b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf)))), func(iter *pebble.Iterator) error {
 		next := pos
 		for valid := iter.SeekLT(b.bound(pos + 1)); valid; valid = iter.Next() {
 			c, err := decodeChunk(iter.Key(), iter.Value())
@@ -89,7 +94,7 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 		err = ErrMissing
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read WAL at %s: %w", pos, err)
+		return nil, fmt.Errorf("read WAL at %s: %w", pos, v.health.observe(pos, err))
 	}
 	return out, nil
 }
@@ -97,21 +102,21 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 // ReceivedAt returns when the byte at pos arrived, for Start <= pos < End.
 func (v *View) ReceivedAt(pos protocol.LSN) (time.Time, error) {
 	b, _ := v.layout.branchAt(pos)
-	end, received, err := v.lastChunk(b, pos+1)
+	end, received, err := v.lastChunk(b, b.earliest(pos), pos+1)
 	if err == nil && end <= pos {
 		err = ErrMissing
 	}
 	if err != nil {
-		return time.Time{}, fmt.Errorf("read WAL at %s: %w", pos, err)
+		return time.Time{}, fmt.Errorf("read WAL at %s: %w", pos, v.health.observe(pos, err))
 	}
 	return received, nil
 }
 
-// lastChunk describes the branch's last chunk that starts before the given position.
+// lastChunk describes the branch's last chunk that starts in [from, before).
 // If there is none, end is the beginning of the branch.
-func (v *View) lastChunk(b branch, before protocol.LSN) (end protocol.LSN, received time.Time, err error) {
+func (v *View) lastChunk(b branch, from, before protocol.LSN) (end protocol.LSN, received time.Time, err error) {
 	end = b.From
-	err = scan(v.db, b.bound(b.From), b.bound(before), func(iter *pebble.Iterator) error {
+	err = v.db.scan(b.bound(from), b.bound(before), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
 			return nil
 		}
@@ -125,9 +130,16 @@ func (v *View) lastChunk(b branch, before protocol.LSN) (end protocol.LSN, recei
 // findEnd derives the durable position of a log that was just opened.
 func (v *View) findEnd() (protocol.LSN, error) {
 	last, _ := v.layout.branchAt(protocol.MaxLSN)
-	end, _, err := v.lastChunk(last, protocol.MaxLSN)
-	if err == nil && end < v.Start() {
-		err = fmt.Errorf("it should hold WAL from %s on, but ends at %s: %w", v.Start(), end, ErrMissing)
+	end, _, err := v.lastChunk(last, last.From, protocol.MaxLSN)
+	if unreadable(err) {
+		end, err = v.endBeforeDamage(last)
+		v.health.suspect(span{end - 1, end})
 	}
-	return end, err
+	switch {
+	case err != nil || end >= v.Start():
+		return end, err
+	case v.db.suspect: // All that it had is gone, and its start is where to fetch from.
+		return v.Start(), nil
+	}
+	return 0, damaged("it should hold WAL from %s on, but ends at %s", v.Start(), end).WithHint(lostHint)
 }

@@ -131,7 +131,7 @@ func (w *WALWriter) guard(step func() error) error {
 
 func (w *WALWriter) addChunks(data []byte, now time.Time) error {
 	for len(data) > 0 {
-		n := min(protocol.CutWAL(w.received, len(data)), int(w.segmentSize.Next(w.received)-w.received))
+		n := chunkLen(w.segmentSize, w.received, len(data))
 		w.key = w.branch.appendKey(w.key[:0], w.received, now)
 		var err error
 		if w.table != nil {

@@ -1,0 +1,105 @@
+package spool
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/cockroachdb/pebble/v2"
+)
+
+// database is a Pebble database under a seal.
+type database struct {
+	*pebble.DB
+	seal     *sealedFS
+	readOnly bool
+	// suspect says that it was opened with something missing.
+	suspect bool
+
+	// closeMu is shared by reads, which fail once the database is closed.
+	closeMu sync.RWMutex
+	closed  bool
+}
+
+// errClosed is for a reader of a feed that was deleted.
+var errClosed = fmt.Errorf("%w: the log is closed", ErrMissing)
+
+// openDatabase looks for damage before Pebble can delete anything. If it is a log, it opens even with parts missing.
+func (e environment) openDatabase(dir string, options *pebble.Options, isLog bool) (*database, error) {
+	db := &database{seal: &sealedFS{FS: e.fs, dir: dir, twinLogs: !isLog}, readOnly: e.readOnly}
+	err := db.seal.load(e.log)
+	if err == nil && !e.readOnly {
+		db.suspect, err = db.seal.mend(e.path(damagedDir), e.log)
+	}
+	if err != nil {
+		return nil, errors.Join(err, db.seal.close())
+	}
+	options.FS, options.ReadOnly = db.seal, e.readOnly
+	db.DB, err = pebble.Open(dir, options)
+	if err != nil && isLog { // Perhaps a table is missing or cut short, which reading it will show.
+		options.DisableConsistencyCheck, db.suspect = true, true
+		db.DB, err = pebble.Open(dir, options)
+	}
+	if err != nil {
+		if unreadable(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
+			err = damaged("%s", firstLine(err)).WithHint(lostHint)
+		}
+		return nil, errors.Join(err, db.seal.close())
+	}
+	return db, nil
+}
+
+// close flushes first, which leaves nothing in a log that has no twin.
+func (db *database) close() (err error) {
+	if !db.readOnly {
+		err = db.Flush()
+	}
+	return errors.Join(err, db.abandon())
+}
+
+// abandon closes a database that nothing was written to.
+func (db *database) abandon() error {
+	db.closeMu.Lock()
+	defer db.closeMu.Unlock()
+	db.closed = true
+	return errors.Join(db.Close(), db.seal.close())
+}
+
+func (db *database) whileOpen(use func() error) error {
+	db.closeMu.RLock()
+	defer db.closeMu.RUnlock()
+	if db.closed {
+		return errClosed
+	}
+	return use()
+}
+
+// size leaves out files that are about to be deleted.
+func (db *database) size() (bytes uint64) {
+	_ = db.whileOpen(func() error {
+		m := db.Metrics()
+		bytes = m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
+		return nil
+	})
+	return bytes
+}
+
+// scan runs visit with an iterator over [lower, upper), and closes it: an open
+// iterator pins trimmed files, so none may outlive a call.
+func (db *database) scan(lower, upper []byte, visit func(*pebble.Iterator) error) error {
+	return db.whileOpen(func() error {
+		iter, err := db.NewIter(&pebble.IterOptions{LowerBound: lower, UpperBound: upper})
+		if err != nil {
+			return err
+		}
+		err = visit(iter)
+		// A failed read looks like the end of the keys to visit, so the iterator's error comes first.
+		closeErr := iter.Close()
+		if unreadable(closeErr) {
+			return damaged("%s", firstLine(closeErr)).
+				WithHint("The relay fetches this part again if the upstream still has it; walrelay status says how that goes.")
+		}
+		return cmp.Or(closeErr, err)
+	})
+}

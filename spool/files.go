@@ -1,0 +1,50 @@
+package spool
+
+import (
+	"bytes"
+	"errors"
+	"io"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+)
+
+// readFile returns as much as can be read. A missing file is empty.
+func readFile(from vfs.FS, path string) ([]byte, error) {
+	f, err := from.Open(path)
+	if err == nil {
+		var content []byte
+		content, err = io.ReadAll(f)
+		if err = errors.Join(err, f.Close()); err == nil || unreadable(err) {
+			return content, nil
+		}
+	}
+	if unreadable(err) {
+		return nil, nil
+	}
+	return nil, err
+}
+
+// writeFile durably replaces a file.
+func writeFile(to vfs.FS, path string, content []byte) error {
+	temp := path + tempSuffix
+	f, err := to.Create(temp, vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(bytes.Clone(content))
+	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := to.Rename(temp, path); err != nil {
+		return err
+	}
+	return syncDir(to, to.PathDir(path))
+}
+
+func syncDir(in vfs.FS, dir string) error {
+	d, err := in.OpenDir(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}

@@ -1,0 +1,118 @@
+package spool
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"io/fs"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	pebblelog "github.com/cockroachdb/pebble/v2/record"
+	"go.uber.org/zap"
+)
+
+func (st stamp) fits(content []byte) bool {
+	return int64(len(content)) >= st.length && crc32.Checksum(content[:st.length], castagnoli) == st.checksum
+}
+
+// load reads the seal. A damaged one says nothing.
+func (s *sealedFS) load(log *zap.Logger) error {
+	content, err := readFile(s.FS, s.path(sealFile))
+	var valid bool
+	if s.stamps, valid = decodeSeal(content); !valid {
+		log.Error("a seal is damaged, so damage to its database's log or MANIFEST may go unnoticed at this start", zap.String("path", s.path(sealFile)))
+	}
+	return err
+}
+
+// broken returns the stamps of the files that do not begin as they did. The database may be in use.
+func (s *sealedFS) broken() (broken []stamp, err error) {
+	s.mu.Lock()
+	stamps := slices.Clone(s.stamps)
+	s.mu.Unlock()
+	for _, st := range stamps {
+		content, err := readFile(s.FS, s.path(st.name))
+		if err != nil {
+			return nil, err
+		}
+		s.mu.Lock()
+		if !st.fits(content) && slices.ContainsFunc(s.stamps, func(now stamp) bool { return now.name == st.name }) {
+			broken = append(broken, st)
+		}
+		s.mu.Unlock()
+	}
+	return broken, nil
+}
+
+// mend deals with the broken files before Pebble sees them, and keeps a copy of each in keepDir.
+// It reports whether writes may be missing, as they may only from a log without a twin.
+func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error) {
+	broken, err := s.broken()
+	for _, st := range broken {
+		path := s.path(st.name)
+		content, contentErr := readFile(s.FS, path)
+		twin, twinErr := readFile(s.FS, s.path(twinPrefix+st.name))
+		if err := errors.Join(contentErr, twinErr); err != nil {
+			return false, err
+		}
+		kept := s.PathJoin(keepDir, fmt.Sprintf("%d-%s-%s", time.Now().Unix(), s.PathBase(s.dir), st.name))
+		switch _, statErr := s.Stat(path); {
+		case st.fits(twin):
+			log.Warn("a file is damaged, and is mended from its twin", zap.String("path", path), zap.String("copy", kept))
+			err = s.replace(path, slices.Concat(twin[:st.length], content[min(st.length, int64(len(content))):]), kept, content)
+		case isManifest(st.name) && errors.Is(statErr, fs.ErrNotExist):
+			// A crash came before its name was synced. If it is in use, Pebble misses it.
+			err = s.unseal(path)
+		case s.hasTwin(st.name):
+			return false, damaged("%s and its twin have both changed since they were written", path).WithHint(lostHint)
+		default:
+			log.Error("a log of Pebble's is damaged; what follows the damage in it is missing from the spool", zap.String("path", path), zap.String("copy", kept))
+			if lossy, err = true, s.replace(path, wholeRecords(st.name, content), kept, content); err == nil {
+				err = s.unseal(path)
+			}
+		}
+		if err != nil {
+			return false, err
+		}
+	}
+	return lossy, err
+}
+
+func (s *sealedFS) replace(path string, content []byte, keepAs string, old []byte) error {
+	if err := s.MkdirAll(s.PathDir(keepAs), 0o700); err != nil {
+		return err
+	}
+	if err := writeFile(s.FS, keepAs, old); err != nil {
+		return err
+	}
+	return writeFile(s.FS, path, content)
+}
+
+// wholeRecords returns a log that ends cleanly before the first damaged record.
+func wholeRecords(name string, content []byte) []byte {
+	number, _ := strconv.ParseUint(strings.TrimSuffix(name, logSuffix), 10, 64)
+	var log bytes.Buffer
+	in, out := newLogReader(pebblelog.NewReader, content, number), pebblelog.NewWriter(&log)
+	for {
+		next, err := in.Next()
+		var batch []byte
+		if err == nil {
+			batch, err = io.ReadAll(next)
+		}
+		if err != nil {
+			_ = out.Close() // Writes to memory do not fail.
+			return log.Bytes()
+		}
+		_, _ = out.WriteRecord(batch)
+	}
+}
+
+// newLogReader names the type of a log's number, which Pebble does not export.
+func newLogReader[Number ~uint64](open func(io.Reader, Number) *pebblelog.Reader, content []byte, number uint64) *pebblelog.Reader {
+	return open(bytes.NewReader(content), Number(number))
+}

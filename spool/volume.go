@@ -1,0 +1,186 @@
+package spool
+
+import (
+	"errors"
+	"math"
+	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"go.uber.org/zap"
+)
+
+const (
+	// maxHeadroom is left free for what is written after the receivers have been told to stop.
+	maxHeadroom = 64 << 20
+	// measureEvery is how many bytes are written between two looks at the free space.
+	measureEvery = 1 << 20
+	retryPause   = 50 * time.Millisecond
+	// shutdownPatience is how long a write waits for space once the relay is to stop.
+	shutdownPatience = 3 * time.Second
+)
+
+// volume is the file system as Pebble gets it. Pebble ends the process when a write fails, so
+// it must never see a full disk. Three layers see to that: the volume says that it is cramped
+// while there is still headroom; a write that finds no space gets ballast; and after that it waits.
+//
+// A failed sync does end the process. The kernel may have dropped the pages, and a second sync would succeed.
+type volume struct {
+	vfs.FS
+	dir string
+	log *zap.Logger
+
+	ballast    ballast
+	unmeasured atomic.Int64
+	cramped    atomic.Bool
+	waiting    atomic.Int32
+	stopping   atomic.Bool
+}
+
+// measure returns the bytes that the spool may still take.
+func (v *volume) measure() (uint64, error) {
+	usage, err := v.GetDiskUsage(v.dir)
+	if errors.Is(err, vfs.ErrUnsupported) {
+		return math.MaxInt64, nil
+	} else if err != nil {
+		return 0, err
+	}
+	headroom := min(maxHeadroom, usage.TotalBytes/8)
+	floor := headroom
+	if v.cramped.Load() { // Or the relay would reconnect for every write.
+		floor += headroom / 2
+	}
+	v.cramped.Store(usage.AvailBytes < floor)
+	if usage.AvailBytes >= floor && v.waiting.Load() == 0 {
+		v.ballast.fill(v.FS, v.dir, headroom/2, usage.AvailBytes-floor)
+	}
+	return usage.AvailBytes - min(usage.AvailBytes, floor), nil
+}
+
+func noSpace(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
+
+// persist repeats an operation on a file until it has found space.
+func (v *volume) persist(path string, operation func() error) (err error) {
+	if err = operation(); !noSpace(err) {
+		return err
+	}
+	if v.waiting.Add(1) == 1 {
+		v.log.Warn("the volume is full; using the ballast, and then waiting for space", zap.String("path", path))
+	}
+	defer v.waiting.Add(-1)
+	for waited := time.Duration(0); noSpace(err); err = operation() {
+		if v.ballast.release(v.FS, v.dir, v.freesSpace(path)) {
+			continue
+		}
+		if time.Sleep(retryPause); v.stopping.Load() {
+			waited += retryPause
+		}
+		if waited > shutdownPatience {
+			v.log.Fatal("the volume is full, so the relay stops without closing the spool; nothing that it acknowledged is lost")
+		}
+	}
+	return err
+}
+
+// freesSpace reports whether it takes writes to a file to drop a slot and trim the logs.
+func (v *volume) freesSpace(path string) bool {
+	return v.PathBase(v.PathDir(path)) == catalogDir || !strings.HasSuffix(path, ".sst") && !strings.HasSuffix(path, logSuffix)
+}
+
+func (v *volume) open(path string, open func() (vfs.File, error)) (vfs.File, error) {
+	f := &volumeFile{volume: v, path: path}
+	if err := v.persist(path, func() (err error) { f.File, err = open(); return err }); err != nil {
+		return nil, err
+	}
+	return f, nil
+}
+
+func (v *volume) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	return v.open(name, func() (vfs.File, error) { return v.FS.Create(name, category) })
+}
+
+func (v *volume) OpenReadWrite(name string, category vfs.DiskWriteCategory, options ...vfs.OpenOption) (vfs.File, error) {
+	return v.open(name, func() (vfs.File, error) { return v.FS.OpenReadWrite(name, category, options...) })
+}
+
+func (v *volume) ReuseForWrite(from, to string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	return v.open(to, func() (vfs.File, error) { return v.FS.ReuseForWrite(from, to, category) })
+}
+
+func (v *volume) OpenDir(name string) (vfs.File, error) {
+	return v.open(name, func() (vfs.File, error) { return v.FS.OpenDir(name) })
+}
+
+func (v *volume) Link(from, to string) error {
+	return v.persist(v.PathDir(to), func() error { return v.FS.Link(from, to) })
+}
+
+func (v *volume) Rename(from, to string) error {
+	return v.persist(v.PathDir(to), func() error { return v.FS.Rename(from, to) })
+}
+
+func (v *volume) MkdirAll(dir string, mode os.FileMode) error {
+	return v.persist(dir, func() error { return v.FS.MkdirAll(dir, mode) })
+}
+
+func (v *volume) Unwrap() vfs.FS { return v.FS }
+
+type volumeFile struct {
+	vfs.File
+	volume *volume
+	path   string
+}
+
+func (f *volumeFile) Write(p []byte) (n int, err error) {
+	if v := f.volume; v.unmeasured.Add(int64(len(p))) >= measureEvery {
+		v.unmeasured.Store(0)
+		_, _ = v.measure() // FreeSpace reports it.
+	}
+	err = f.volume.persist(f.path, func() error {
+		written, err := f.File.Write(p[n:])
+		n += max(written, 0)
+		return err
+	})
+	return n, err
+}
+
+func (f *volumeFile) WriteAt(p []byte, offset int64) (n int, err error) {
+	err = f.volume.persist(f.path, func() (err error) { n, err = f.File.WriteAt(p, offset); return err })
+	return n, err
+}
+
+// Preallocate only saves time, so it does without space.
+func (f *volumeFile) Preallocate(offset, length int64) error {
+	if err := f.File.Preallocate(offset, length); !noSpace(err) {
+		return err
+	}
+	return nil
+}
+
+func (f *volumeFile) Sync() error     { return f.synced(f.File.Sync()) }
+func (f *volumeFile) SyncData() error { return f.synced(f.File.SyncData()) }
+
+func (f *volumeFile) SyncTo(length int64) (full bool, err error) {
+	full, err = f.File.SyncTo(length)
+	return full, f.synced(err)
+}
+
+func (f *volumeFile) synced(err error) error {
+	if err != nil {
+		f.volume.log.Fatal("could not sync a file, so the relay stops without acknowledging what it wrote", zap.String("path", f.path), zap.Error(err))
+	}
+	return err
+}
+
+// FreeSpace returns how many more bytes the spool may take from its volume.
+func (s *Spool) FreeSpace() (uint64, error) { return s.fs.measure() }
+
+// Cramped reports whether the volume is so full that nothing new may be received. Only
+// writes and FreeSpace look at the volume.
+func (s *Spool) Cramped() bool { return s.fs.cramped.Load() || s.fs.waiting.Load() > 0 }
+
+// BeginShutdown has a write that waits for space end the process soon, since Close would wait with it.
+func (s *Spool) BeginShutdown() { s.fs.stopping.Store(true) }
