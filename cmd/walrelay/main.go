@@ -22,6 +22,9 @@ import (
 const (
 	exitFailed = 1
 	exitUsage  = 2
+	// exitAbortRecovery stands for both in wal fetch. PostgreSQL takes any status up to 125 for a
+	// missing file, and those just above for the shell's.
+	exitAbortRecovery = 200
 )
 
 func main() {
@@ -35,6 +38,8 @@ type app struct {
 	configFile string
 	json       bool
 	reason     string
+	// forStandby says that wal fetch serves a standby, which must outlive the relay.
+	forStandby bool
 	// understood says that the command line and the settings were accepted.
 	understood bool
 }
@@ -49,11 +54,17 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	if err == nil {
 		return 0
 	}
+	if errors.Is(err, admin.ErrNoWALFile) {
+		return exitFailed
+	}
 	if !errors.Is(err, errLogged) {
 		printError(stderr, "walrelay: ", protocol.Describe(err))
 	}
 	if !a.understood {
 		_, _ = fmt.Fprintf(stderr, "Run '%s --help' for usage.\n", command.CommandPath())
+	}
+	if a.abortsRecovery(command) {
+		return exitAbortRecovery
 	}
 	if !a.understood || errors.Is(err, proxy.ErrSettings) {
 		return exitUsage
@@ -64,7 +75,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 func (a *app) rootCommand() *cobra.Command {
 	root := group("walrelay", "Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
 		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(),
-		a.failoverCommand(), a.mirrorCommand(), a.versionCommand())
+		a.checkCommand(), a.walCommand(), a.failoverCommand(), a.mirrorCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()

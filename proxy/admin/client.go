@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"iter"
 	"net"
@@ -38,8 +37,8 @@ func NewClient(dataDir string) *Client {
 	}}}
 }
 
-// post returns the body of an answer that is no refusal.
-func post[Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (io.ReadCloser, error) {
+// post returns an answer that is no refusal.
+func post[Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (*http.Response, error) {
 	body, err := json.Marshal(adminsock.Request[Args]{Name: name, Args: args, Reason: c.Reason, SudoUser: os.Getenv("SUDO_USER")})
 	if err != nil {
 		return nil, err
@@ -53,7 +52,7 @@ func post[Args any](ctx context.Context, c *Client, path string, name protocol.S
 		return nil, c.unreachable(err)
 	}
 	if response.StatusCode == http.StatusOK {
-		return response.Body, nil
+		return response, nil
 	}
 	defer func() { _ = response.Body.Close() }()
 	var refusal protocol.Error
@@ -64,25 +63,25 @@ func post[Args any](ctx context.Context, c *Client, path string, name protocol.S
 }
 
 func call[Result, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (result Result, err error) {
-	body, err := post(ctx, c, path, name, args)
+	response, err := post(ctx, c, path, name, args)
 	if err != nil {
 		return result, err
 	}
-	defer func() { _ = body.Close() }()
-	err = json.NewDecoder(body).Decode(&result)
+	defer func() { _ = response.Body.Close() }()
+	err = json.NewDecoder(response.Body).Decode(&result)
 	return result, err
 }
 
 func stream[Item, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) iter.Seq2[Item, error] {
 	return func(yield func(Item, error) bool) {
 		var none Item
-		body, err := post(ctx, c, path, name, args)
+		response, err := post(ctx, c, path, name, args)
 		if err != nil {
 			yield(none, err)
 			return
 		}
-		defer func() { _ = body.Close() }()
-		for decoder := json.NewDecoder(body); ; {
+		defer func() { _ = response.Body.Close() }()
+		for decoder := json.NewDecoder(response.Body); ; {
 			var line adminsock.Line[Item]
 			switch err := decoder.Decode(&line); {
 			case err != nil:

@@ -15,6 +15,7 @@ const (
 	ResumePath      = "/slot/resume"
 	DropFeedPath    = "/feed/drop"
 	ReadyPath       = "/failover/ready"
+	CheckPath       = "/check"
 	PromotePath     = "/mirror/promote"
 	FindPath        = "/queue/find"
 	StopBeforePath  = "/queue/stop-before"
@@ -28,6 +29,12 @@ const (
 	QueuePath = "/queue/list"
 	RowsPath  = "/queue/rows"
 	AuditPath = "/audit"
+)
+
+// FetchWALPath answers with a file's bytes. If it cannot finish, ErrorTrailer has a protocol.Error.
+const (
+	FetchWALPath = "/wal/fetch"
+	ErrorTrailer = "Walrelay-Error"
 )
 
 // Request is a command's body.

@@ -91,11 +91,7 @@ func handleStream[Args, Item any](mux *http.ServeMux, path string, run func(cont
 	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
 		out := &lineWriter{controller: http.NewResponseController(w), buffer: bufio.NewWriterSize(w, 64<<10)}
 		encoder := json.NewEncoder(out)
-		unstuck := make(chan struct{})
-		stop := context.AfterFunc(r.Context(), func() {
-			defer close(unstuck)
-			_ = out.controller.SetWriteDeadline(time.Now().Add(time.Second))
-		})
+		defer bindWrites(r.Context(), out.controller)()
 		c, err := read[Args](w, r)
 		if err == nil {
 			err = run(r.Context(), c, func(item Item) error { return encoder.Encode(adminsock.Line[Item]{Item: &item}) })
@@ -105,10 +101,44 @@ func handleStream[Args, Item any](mux *http.ServeMux, path string, run func(cont
 			last.Error = describe(err)
 		}
 		_ = encoder.Encode(last)
-		if out.flush(); !stop() {
-			<-unstuck
+		out.flush()
+	})
+}
+
+// handleFile is handleStream for an answer of bytes.
+func handleFile[Args any](mux *http.ServeMux, path string, open func(context.Context, command[Args]) (io.WriterTo, error)) {
+	mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
+		defer bindWrites(r.Context(), http.NewResponseController(w))()
+		var file io.WriterTo
+		c, err := read[Args](w, r)
+		if err == nil {
+			file, err = open(r.Context(), c)
+		}
+		if err != nil {
+			w.WriteHeader(http.StatusConflict)
+			_ = json.NewEncoder(w).Encode(describe(err))
+			return
+		}
+		w.Header().Set("Trailer", adminsock.ErrorTrailer)
+		if _, err := file.WriteTo(w); err != nil {
+			text, _ := json.Marshal(describe(err)) // It has only strings.
+			w.Header().Set(adminsock.ErrorTrailer, string(text))
 		}
 	})
+}
+
+// bindWrites keeps a reader that is stuck from outlasting ctx by long.
+func bindWrites(ctx context.Context, controller *http.ResponseController) (unbind func()) {
+	unstuck := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(unstuck)
+		_ = controller.SetWriteDeadline(time.Now().Add(time.Second))
+	})
+	return func() {
+		if !stop() {
+			<-unstuck
+		}
+	}
 }
 
 // lineWriter gathers lines that come fast, and keeps none waiting for long.

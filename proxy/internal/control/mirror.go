@@ -34,6 +34,8 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.PromotePath, func(ctx context.Context, c command[bool]) (admin.Mirror, error) {
 		return s.Mirror.Promote(ctx, c.actor, c.args)
 	})
+	handle(mux, adminsock.CheckPath, s.check)
+	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handle(mux, "/", func(context.Context, command[json.RawMessage]) (adminsock.None, error) {
 		return adminsock.None{}, mirror.ErrNotPromoted
 	})

@@ -63,6 +63,8 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.ReadyPath, func(ctx context.Context, c command[string]) (admin.Readiness, error) {
 		return s.Failover.Ready(ctx, c.args)
 	})
+	handle(mux, adminsock.CheckPath, s.check)
+	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handleStream(mux, adminsock.QueuePath, s.listQueue)
 	handleStream(mux, adminsock.RowsPath, s.rows)
 	handleStream(mux, adminsock.AuditPath, s.audit)

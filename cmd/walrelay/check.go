@@ -1,0 +1,95 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+)
+
+func (a *app) checkCommand() *cobra.Command {
+	var local bool
+	command := &cobra.Command{
+		Use: "check", Short: "Test the settings and the upstream, and say how to fix what is wrong",
+		Long: "Test the settings and the upstream, and say how to fix what is wrong. It changes nothing.\n\n" +
+			"A running relay checks the settings that it has in force. If none runs, or with --local or a flag of\n" +
+			"run, the settings are read as run would. The exit status is 1 for a failure, and 0 for warnings alone.",
+		Example: "  walrelay check --upstream 'host=db1 user=replicator' --data-dir /var/lib/walrelay",
+		Args:    noArgs,
+	}
+	flagged := slices.DeleteFunc(config.Settings(), func(s config.Setting) bool { return s.Key == "data_dir" })
+	for _, s := range flagged {
+		command.Flags().String(s.Flag, s.Default, s.Help)
+	}
+	command.Flags().BoolVar(&local, "local", false, "check the config file and the environment, even if a relay is running")
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		given := slices.ContainsFunc(flagged, func(s config.Setting) bool { return command.Flag(s.Flag).Changed })
+		report, err := a.check(command, local || given)
+		if err != nil {
+			return err
+		}
+		if err := a.showReport(command.OutOrStdout(), report); err != nil || report.OK {
+			return err
+		}
+		return errors.New("the check has found failures")
+	}
+	return command
+}
+
+func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
+	settings, err := a.loadConfig(command)
+	if err != nil {
+		return admin.Report{}, err
+	}
+	hasUpstream := settings.Upstream.Conninfo != ""
+	if local && !hasUpstream {
+		return admin.Report{}, errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+	}
+	a.understood = true
+	if !local {
+		report, err := admin.NewClient(settings.DataDir).Check(command.Context())
+		if protocol.CodeOf(err) != protocol.ConnectionFailure {
+			return report, err
+		}
+		if !hasUpstream {
+			return report, protocol.Describe(err).WithHint("Check --data-dir. To check a relay that is not running, give the settings of walrelay run.")
+		}
+	}
+	return proxy.Check(command.Context(), settings)
+}
+
+func (a *app) showReport(out io.Writer, report admin.Report) error {
+	if !a.json {
+		_, err := io.WriteString(out, reportText(report))
+		return err
+	}
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(report)
+}
+
+func reportText(report admin.Report) string {
+	text, server, counts := "the given settings:\n", "", map[admin.Level]int{}
+	if report.ByRelay {
+		text = "the running relay's settings:\n"
+	}
+	for _, f := range report.Findings {
+		if counts[f.Level]++; f.Server != server && f.Server != "" {
+			server = f.Server
+			text += harmless(server) + ":\n"
+		}
+		text += fmt.Sprintf("  %-8s %s\n", f.Level, harmless(f.Message))
+		if f.Hint != "" {
+			text += fmt.Sprintf("  %-8s hint: %s\n", "", harmless(f.Hint))
+		}
+	}
+	return text + fmt.Sprintf("failures: %d, warnings: %d\n", counts[admin.Failure], counts[admin.Warning])
+}

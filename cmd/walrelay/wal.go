@@ -1,0 +1,97 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+const (
+	walGroup = "wal"
+	// standbyTimeout keeps a relay that hangs from holding up a standby, or its promotion, for good.
+	standbyTimeout = time.Minute
+)
+
+func (a *app) walCommand() *cobra.Command {
+	fetch := &cobra.Command{
+		Use: "fetch SEGMENT PATH", Short: "Copy a WAL segment or a timeline history file out of the spool, as restore_command",
+		Long: "Copy a WAL segment or a timeline history file out of the spool, as restore_command.\n\n" +
+			"The last segment is padded with zeros. A PATH of - is standard output.\n" +
+			"The exit status is 1, without a word, if the spool does not have the file. For any other\n" +
+			"failure it is 200, so that PostgreSQL stops and does not take it for the end of the WAL.",
+		Example: "  restore_command = 'walrelay wal fetch %f %p --data-dir /var/lib/walrelay'",
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 2 || args[1] == "" {
+				return errors.New("wal fetch takes the name of a WAL file, and the path to write it to")
+			}
+			_, err := protocol.ParseWALFile(args[0])
+			return err
+		},
+		RunE: a.withRelay(a.fetchWAL),
+	}
+	fetch.Flags().BoolVar(&a.forStandby, "standby", false, "for a server in standby mode: only full segments, and exit status 1 if the relay fails")
+	return group(walGroup, "Read WAL files from the spool", fetch)
+}
+
+// abortsRecovery reports whether a command's failure must stop the PostgreSQL that ran it.
+func (a *app) abortsRecovery(command *cobra.Command) bool {
+	ofWAL := command.Name() == walGroup || command.HasParent() && command.Parent().Name() == walGroup
+	return ofWAL && (!a.forStandby || !a.understood)
+}
+
+func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, args []string) error {
+	ctx, name, path := command.Context(), args[0], args[1]
+	if a.forStandby {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, standbyTimeout)
+		defer cancel()
+	} else {
+		debug.SetTraceback("crash") // A panic's exit status, 2, would pass for a missing file.
+	}
+	file, err := relay.FetchWAL(ctx, admin.WALRequest{File: name, Whole: a.forStandby})
+	if err == nil {
+		defer func() { _ = file.Close() }()
+		if path == "-" {
+			_, err = io.Copy(command.OutOrStdout(), file)
+		} else {
+			err = replaceFile(path, file)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("could not fetch %s: %w", name, err)
+	}
+	return nil
+}
+
+// replaceFile gives path all of the content, or leaves it as it is.
+func replaceFile(path string, content io.Reader) error {
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return protocol.Errorf(protocol.InvalidParameterValue, "%q is not a regular file", path).
+			WithHint("Name the file to create, or - for standard output.")
+	}
+	// PostgreSQL's umask takes the group's right away, unless the cluster grants it.
+	temp, err := os.OpenFile(path+"."+rand.Text()[:8]+".tmp", os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
+	if err != nil {
+		return err
+	}
+	if _, err = io.Copy(temp, content); err == nil {
+		err = temp.Sync()
+	}
+	if err = errors.Join(err, temp.Close()); err == nil {
+		err = os.Rename(temp.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(temp.Name()))
+	}
+	return nil
+}

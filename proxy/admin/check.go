@@ -1,0 +1,67 @@
+package admin
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+)
+
+// Report is the outcome of a check.
+type Report struct {
+	// OK says that no finding is a Failure.
+	OK bool `json:"ok"`
+	// ByRelay says that the running relay checked the settings that it has in force.
+	ByRelay  bool      `json:"by_relay"`
+	Findings []Finding `json:"findings"`
+}
+
+// Finding is the result of one test.
+type Finding struct {
+	Level Level `json:"level"`
+	Topic Topic `json:"topic"`
+	// Server is the address of the server that it is about, if any.
+	Server  string `json:"server,omitempty"`
+	Message string `json:"message"`
+	// Hint says how to fix a Warning or a Failure.
+	Hint string `json:"hint,omitempty"`
+}
+
+// Level says how much a finding matters.
+type Level string
+
+// The levels. With a Failure the relay cannot do what it is set up for; a Warning is a risk, or a limit.
+const (
+	Passed  Level = "ok"
+	Warning Level = "warning"
+	Failure Level = "failure"
+)
+
+// Topic is a kind of Finding.
+type Topic string
+
+// The topics.
+const (
+	TopicSettings      Topic = "settings"
+	TopicDataDirectory Topic = "data_directory"
+	TopicListen        Topic = "listen"
+	TopicRelay         Topic = "relay"
+	TopicCertificate   Topic = "certificate"
+	TopicConnection    Topic = "connection"
+	TopicPhysicalLogin Topic = "physical_login"
+	TopicLogicalLogin  Topic = "logical_login"
+	TopicRole          Topic = "role"
+	TopicEncryption    Topic = "encryption"
+	TopicVersion       Topic = "version"
+	TopicWALLevel      Topic = "wal_level"
+	TopicFreeSlots     Topic = "free_slots"
+	TopicFreeSenders   Topic = "free_senders"
+	TopicKeepSize      Topic = "max_slot_wal_keep_size"
+	TopicIdleTimeout   Topic = "idle_replication_slot_timeout"
+	TopicSynchronous   Topic = "synchronous_standby_names"
+	TopicSlots         Topic = "slots"
+)
+
+// Check has the relay test its settings and its upstream.
+func (c *Client) Check(ctx context.Context) (Report, error) {
+	return call[Report](ctx, c, adminsock.CheckPath, "", adminsock.None{})
+}

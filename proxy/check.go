@@ -1,0 +1,32 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/check"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// statusTimeout is how long Check waits for a running relay to say which slots it has.
+const statusTimeout = 10 * time.Second
+
+// Check tests settings, and the upstream that they name, without starting a relay or creating
+// anything. It fails only if ctx ends.
+func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
+	subject, name := check.Subject{Config: settings}, settings.Name
+	subject.First, subject.Invalid = checkSettings(settings)
+	asking, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	if status, err := admin.NewClient(settings.DataDir).Status(asking); err == nil {
+		subject.Status, name = &status, protocol.SlotName(status.Name) // A promoted mirror has another than its settings.
+	}
+	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, name)
+	subject.Dialer, subject.Invalid = dialer, cmp.Or(subject.Invalid, err)
+	report := check.Run(ctx, subject)
+	return report, ctx.Err()
+}

@@ -1,0 +1,94 @@
+package check
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// expiryNotice is how long before the end of a certificate or a password there is a warning.
+const expiryNotice = 30 * 24 * time.Hour
+
+// bundle is the certificates from one source.
+type bundle struct {
+	source, remedy string
+	certificates   []*x509.Certificate
+	err            error
+	// alternatives says that one valid certificate is of use without the others, unlike in a chain.
+	alternatives bool
+	// unheeded says that connections work whatever their dates.
+	unheeded bool
+}
+
+func readBundles(ctx context.Context, s Subject) (bundles []bundle) {
+	if path := s.Config.TLS.CertFile; path != "" {
+		b := bundle{source: "tls.cert_file", remedy: "Put a renewed certificate into the file, and have the relay reload it."}
+		b.certificates, b.err = readCertificates(path)
+		bundles = append(bundles, b)
+	}
+	if path := s.Config.TLS.CAFile; path != "" {
+		b := bundle{source: "tls.ca_file", remedy: "Add the authority's new certificate, and remove the old one once no client needs it.", alternatives: true}
+		b.certificates, b.err = readCertificates(path)
+		bundles = append(bundles, b)
+	}
+	if s.Dialer != nil {
+		b := bundle{source: "the upstream connection's sslcert", remedy: "Put a renewed certificate into the file; each new connection reads it."}
+		b.certificates, b.err = s.Dialer.ClientCertificates(ctx)
+		bundles = append(bundles, b)
+	}
+	return bundles
+}
+
+// readCertificates passes over a key in the same file.
+func readCertificates(path string) (certificates []*x509.Certificate, err error) {
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	for block, rest := pem.Decode(content); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type != "CERTIFICATE" {
+			continue
+		}
+		certificate, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, err
+		}
+		certificates = append(certificates, certificate)
+	}
+	if len(certificates) == 0 {
+		return nil, errors.New("it has no certificate")
+	}
+	return certificates, nil
+}
+
+func (b bundle) judge(now time.Time) (findings []admin.Finding) {
+	const topic = admin.TopicCertificate
+	if b.err != nil {
+		return []admin.Finding{foundError(admin.Failure, topic, fmt.Errorf("%s: %w", b.source, b.err), "Name a PEM file that the relay's user can read.")}
+	}
+	valid := func(c *x509.Certificate) bool { return !now.Before(c.NotBefore) && !now.After(c.NotAfter) }
+	invalid := failureIf(!b.unheeded && (!b.alternatives || !slices.ContainsFunc(b.certificates, valid)))
+	for _, c := range b.certificates {
+		what := fmt.Sprintf("certificate %q of %s", c.Subject, b.source)
+		switch {
+		case now.After(c.NotAfter):
+			findings = append(findings, found(invalid, topic, what+" expired on "+date(c.NotAfter), b.remedy))
+		case now.Before(c.NotBefore):
+			findings = append(findings, found(invalid, topic, what+" is not valid before "+date(c.NotBefore), "Check this machine's clock, or wait until then."))
+		case c.NotAfter.Before(now.Add(expiryNotice)):
+			findings = append(findings, found(admin.Warning, topic, what+" expires on "+date(c.NotAfter), b.remedy))
+		}
+	}
+	if len(findings) > 0 || len(b.certificates) == 0 {
+		return findings
+	}
+	first := slices.MinFunc(b.certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+	return []admin.Finding{passed(topic, "%s is valid until %s", b.source, date(first.NotAfter))}
+}

@@ -1,0 +1,127 @@
+// Package check tests a relay's settings and its upstream, and says how to fix what it finds.
+//
+// It first gathers facts, which changes nothing on disk or on any server. Judging them does no I/O.
+package check
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// Subject is what is to be checked.
+type Subject struct {
+	// Config has no DataDir if that is not to be looked at.
+	Config *config.Config
+	// Invalid is why the relay would refuse those settings, if it would.
+	Invalid error
+	// Dialer leads to the upstream, and First to the relay in mirror.of. Either may be nil.
+	Dialer, First *upstream.Dialer
+	// Status is that of the relay in the data directory, or nil if none answers.
+	Status *admin.Status
+}
+
+// facts are all that is judged.
+type facts struct {
+	Subject
+	now       time.Time
+	directory directory
+	// unbound has an error for each address that the relay could not listen on.
+	unbound []error
+	bundles []bundle
+	// servers has the upstream, and then the other hosts of its connection string.
+	servers []server
+	// first is the outcome of a login at First.
+	first error
+}
+
+// Run gathers and judges.
+func Run(ctx context.Context, subject Subject) admin.Report {
+	f := facts{Subject: subject, now: time.Now(), bundles: readBundles(ctx, subject)}
+	if subject.Config.DataDir != "" {
+		f.directory = inspectDirectory(subject.Config.DataDir)
+	}
+	if subject.Status == nil {
+		f.unbound = tryAddresses(ctx, subject.Config.Listen, subject.Config.HTTP)
+	}
+	var probes sync.WaitGroup
+	if subject.Dialer != nil {
+		probes.Go(func() { f.servers = f.probeHosts(ctx) })
+	}
+	if subject.First != nil && f.mirror() {
+		probes.Go(func() { f.first = tryLogin(ctx, subject.First) })
+	}
+	probes.Wait()
+	return f.judge()
+}
+
+func (f *facts) judge() admin.Report {
+	findings := slices.Concat(f.judgeSettings(), f.judgeDirectory(), f.judgeRelay())
+	for _, b := range f.bundles {
+		findings = append(findings, b.judge(f.now)...)
+	}
+	findings = append(findings, f.judgeMirror()...)
+	for i, s := range f.servers {
+		for _, finding := range f.judgeServer(s, i == 0) {
+			finding.Server = s.address
+			if i > 0 && finding.Level == admin.Failure { // It matters only after a failover.
+				finding.Level = admin.Warning
+			}
+			findings = append(findings, finding)
+		}
+	}
+	failed := slices.ContainsFunc(findings, func(finding admin.Finding) bool { return finding.Level == admin.Failure })
+	return admin.Report{OK: !failed, Findings: findings}
+}
+
+// mirror reports whether the relay is, or will start as, a mirror that is not promoted.
+func (s Subject) mirror() bool {
+	if s.Status != nil {
+		return s.Status.Mirror != nil && s.Status.Mirror.Role == "mirror"
+	}
+	return s.Config.Mirror.Of != ""
+}
+
+// feeds returns those that have an upstream slot, as far as they are known.
+func (s Subject) feeds() []admin.Feed {
+	if s.Status == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(s.Status.Feeds), func(f admin.Feed) bool { return f.State == "retired" || f.State == "set_aside" })
+}
+
+// logicalLevel is the level of a finding that stands in the way of logical replication.
+func (s Subject) logicalLevel() admin.Level {
+	return failureIf(!s.Config.Upstream.Physical || len(s.feeds()) > 0)
+}
+
+func failureIf(grave bool) admin.Level {
+	if grave {
+		return admin.Failure
+	}
+	return admin.Warning
+}
+
+func passed(topic admin.Topic, format string, args ...any) admin.Finding {
+	return admin.Finding{Level: admin.Passed, Topic: topic, Message: fmt.Sprintf(format, args...)}
+}
+
+func found(level admin.Level, topic admin.Topic, message, hint string) admin.Finding {
+	return admin.Finding{Level: level, Topic: topic, Message: message, Hint: hint}
+}
+
+// foundError words an error, with its own hint if it has one.
+func foundError(level admin.Level, topic admin.Topic, err error, hint string) admin.Finding {
+	e := protocol.Describe(err)
+	return found(level, topic, e.Message, cmp.Or(e.Hint, hint))
+}
+
+func megabytes(bytes uint64) string { return fmt.Sprint((bytes+1<<19)>>20, " MB") }

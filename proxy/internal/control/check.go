@@ -1,0 +1,40 @@
+package control
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/check"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+func (s *Server) check(ctx context.Context, _ command[adminsock.None]) (admin.Report, error) {
+	status, err := s.Status()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	return runCheck(ctx, check.Subject{Config: s.Slots.Config, Dialer: s.Slots.Dialer, Status: &status})
+}
+
+// check tests the way to the first relay, and the upstream that a promotion would lead to.
+func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (admin.Report, error) {
+	status, err := s.Status()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	snapshot, err := s.Mirror.Snapshot()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	subject := check.Subject{Config: &config.Config{Name: s.Name, Upstream: snapshot.Receiver.Config}, First: snapshot.Receiver.Dialer, Status: &status}
+	subject.Dialer, subject.Invalid = upstream.NewDialer(subject.Config.Upstream.Conninfo, s.Name)
+	return runCheck(ctx, subject)
+}
+
+func runCheck(ctx context.Context, subject check.Subject) (admin.Report, error) {
+	report := check.Run(ctx, subject)
+	report.ByRelay = true
+	return report, ctx.Err()
+}
