@@ -1,11 +1,17 @@
-// Package monitor answers on the HTTP listener. It only reads: all that it shows comes from a status.
+// Package monitor answers on the HTTP listener: metrics, two probes and a status page. It
+// only reads: all that it shows comes from a status.
+//
+// One goroutine takes every status, so no number of requests puts more than one a second on
+// the relay's locks, and a relay that is stuck ties up only that goroutine.
 package monitor
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -13,18 +19,62 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// Serve answers until ctx ends, and then closes the listener.
+const (
+	maxHeaderSize = 16 << 10
+	readTimeout   = 5 * time.Second
+	writeTimeout  = 20 * time.Second
+	// idleTimeout outlasts the usual scrape intervals.
+	idleTimeout = 90 * time.Second
+)
+
+// Serve answers until ctx ends, and then closes the listener. It does not call status after it has returned.
 func Serve(ctx context.Context, listener net.Listener, status func() (admin.Status, error), log *zap.Logger) error {
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		if _, err := status(); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
-		}
+	address, _ := listener.Addr().(*net.TCPAddr)
+	loopback := address != nil && address.IP.IsLoopback()
+	log.Info("serving metrics and the status page", zap.Stringer("address", listener.Addr()))
+	if !loopback {
+		log.Warn("the status page and the metrics need no login; limit who can reach their address")
+	}
+
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	source := newSampler(status, log)
+	running.Go(func() { source.run(ctx) })
+
+	var open connections
+	server := &http.Server{
+		Handler: routes(ctx, source, loopback), ConnState: open.track, DisableGeneralOptionsHandler: true,
+		MaxHeaderBytes: maxHeaderSize, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout,
+		BaseContext: func(net.Listener) context.Context { return ctx }, ErrorLog: zap.NewStdLog(log),
+	}
+	running.Go(func() {
+		<-ctx.Done()
+		_ = server.Close() // Serve reports what matters.
+		open.served.Wait()
 	})
-	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, ErrorLog: zap.NewStdLog(log)}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-		return err
+		return fmt.Errorf("could not serve HTTP: %w", err)
 	}
 	return nil
+}
+
+// routes leaves the probes open to any host name, since they say nothing but fixed words.
+func routes(ctx context.Context, source *sampler, loopback bool) http.Handler {
+	private := http.NewServeMux()
+	private.Handle("/metrics", metricsHandler(ctx, source))
+	private.Handle("/{$}", &pageHandler{source: source})
+	private.Handle("/page.css", asset("text/css", pageStyle))
+	private.Handle("/page.js", asset("text/javascript", pageScript))
+
+	mux := http.NewServeMux()
+	mux.Handle("/healthz", probe(source, func(admin.Status) error { return nil }))
+	mux.Handle("/readyz", probe(source, mayServe))
+	if loopback {
+		mux.Handle("/", localNamesOnly(private))
+	} else {
+		mux.Handle("/", private)
+	}
+	return readOnly(mux)
 }

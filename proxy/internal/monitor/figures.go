@@ -1,0 +1,76 @@
+package monitor
+
+import (
+	"slices"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// upstreamLag is the WAL that the upstream was last known to have beyond the spool.
+func upstreamLag(s admin.Status) (bytes uint64, known bool) {
+	return s.Upstream.EndLSN.Since(s.Spool.EndLSN), s.Spool.EndLSN != 0
+}
+
+// feedLag is the WAL that the upstream has yet to decode for a feed. A relay that takes no WAL cannot tell.
+func feedLag(s admin.Status, feed admin.Feed) (bytes uint64, known bool) {
+	receiving := slices.Contains([]string{"connecting", "streaming", "paused"}, feed.State)
+	return max(s.Upstream.EndLSN, s.Spool.EndLSN).Since(feed.EndLSN), receiving && feed.EndLSN != 0 && s.Spool.EndLSN != 0
+}
+
+// room is what the spool can grow by. A mirror has only its volume for a limit.
+func room(s admin.Spool) uint64 {
+	if s.MaxSizeBytes == 0 {
+		return s.FreeBytes
+	}
+	return min(s.MaxSizeBytes-min(s.MaxSizeBytes, s.SizeBytes), s.FreeBytes)
+}
+
+// walSize is the part of the spool that is not feeds.
+func walSize(s admin.Status) uint64 {
+	size := s.Spool.SizeBytes
+	for _, feed := range s.Feeds {
+		size -= min(size, feed.SizeBytes)
+	}
+	return size
+}
+
+// needed estimates the part of the spool that consumers hold, and that giving up spool.retain
+// would not free. It takes each log's bytes to be spread evenly over its LSNs.
+func needed(s admin.Status) uint64 {
+	flushed := make(map[protocol.SlotName]protocol.LSN, len(s.Slots))
+	oldestWAL := s.Oldest.LSN
+	for _, slot := range s.Slots {
+		if slot.State != admin.Invalidated {
+			flushed[slot.Name] = slot.FlushLSN
+		}
+		if slot.State == admin.Mirrored && slot.Type == "physical" {
+			oldestWAL = older(oldestWAL, slot.FlushLSN)
+		}
+	}
+	bytes := share(walSize(s), s.Spool.StartLSN, oldestWAL, s.Spool.EndLSN)
+	for _, feed := range s.Feeds {
+		var oldest protocol.LSN
+		for _, name := range feed.Slots {
+			oldest = older(oldest, flushed[name])
+		}
+		bytes += share(feed.SizeBytes, feed.StartLSN, oldest, feed.EndLSN)
+	}
+	return bytes
+}
+
+// older leaves out a position of zero.
+func older(a, b protocol.LSN) protocol.LSN {
+	if a == 0 || b == 0 {
+		return max(a, b)
+	}
+	return min(a, b)
+}
+
+// share returns how much of the size of [start, end) falls on [from, end).
+func share(size uint64, start, from, end protocol.LSN) uint64 {
+	if from == 0 || end <= start {
+		return 0
+	}
+	return uint64(float64(size) * (float64(end.Since(max(start, from))) / float64(end-start)))
+}

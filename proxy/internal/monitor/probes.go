@@ -1,0 +1,55 @@
+package monitor
+
+import (
+	"errors"
+	"io"
+	"net/http"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+var (
+	errMirror       = errors.New("this relay is a mirror, and is not promoted")
+	errNeverReached = errors.New("the relay has never reached its upstream")
+	errReplaced     = errors.New("the relay was replaced by its mirror, or cannot tell yet")
+)
+
+// probe answers 200 if there is a status and it passes the check.
+func probe(source *sampler, check func(admin.Status) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		now, err := source.get(r.Context())
+		if err == nil {
+			err = check(now.Status)
+		}
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ok\n") // The client has left.
+	})
+}
+
+// mayServe fails if the relay refuses every consumer. It serves its spool in any state of the upstream.
+func mayServe(s admin.Status) error {
+	switch {
+	case isMirror(s):
+		return errMirror
+	case s.Spool.SystemID == 0:
+		return errNeverReached
+	case mayBeReplaced(s):
+		return errReplaced
+	}
+	return nil
+}
+
+func isMirror(s admin.Status) bool { return s.Mirror != nil && s.Mirror.Role == "mirror" }
+
+// mayBeReplaced tells a first relay's two problems apart. The one that does not keep it from serving is
+// a predecessor that it could not fence off, which takes a promotion. The other lasts only while it
+// names a mirror and has not reached the upstream.
+func mayBeReplaced(s admin.Status) bool {
+	m := s.Mirror
+	return m != nil && m.Problem != "" && (m.Generation == 0 || m.Peer != "" && !connected(s.Upstream))
+}
+
+func connected(u admin.Upstream) bool { return u.State == "streaming" || u.State == "reachable" }

@@ -1,0 +1,95 @@
+package monitor
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.uber.org/zap"
+)
+
+const (
+	maxScrapes = 4
+	// maxLabelLength counts characters.
+	maxLabelLength = 200
+)
+
+func metricsHandler(ctx context.Context, source *sampler) http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		collector(func() (*snapshot, error) { return source.get(ctx) }))
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, ErrorLog: zap.NewStdLog(source.log)})
+}
+
+// collector turns a status into metrics.
+type collector func() (*snapshot, error)
+
+func (collector) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range allMetrics {
+		out <- desc
+	}
+}
+
+// Collect succeeds without a status too: the runtime's metrics help most when the relay is stuck.
+func (get collector) Collect(out chan<- prometheus.Metric) {
+	m := scrape{}
+	now, err := get()
+	m.flag(mHealthy, err == nil)
+	m.flag(mReady, err == nil && mayServe(now.Status) == nil)
+	if err == nil {
+		m.status(now.Status)
+	}
+	for s, value := range m {
+		out <- prometheus.MustNewConstMetric(s.desc, prometheus.GaugeValue, value, s.labels[:s.count]...)
+	}
+}
+
+// scrape has one value for each series. Labels that are the same, or that come out the same once
+// they are cleaned, would otherwise fail the whole scrape.
+type scrape map[series]float64
+
+type series struct {
+	desc   *prometheus.Desc
+	labels [4]string
+	count  int
+}
+
+func seriesOf(desc *prometheus.Desc, labels []string) series {
+	s := series{desc: desc, count: len(labels)}
+	for i, label := range labels {
+		s.labels[i] = clip(strings.Map(printable, label), maxLabelLength)
+	}
+	return s
+}
+
+// set keeps the largest value that a series is given. None is negative.
+func (m scrape) set(desc *prometheus.Desc, value float64, labels ...string) {
+	s := seriesOf(desc, labels)
+	m[s] = max(m[s], value)
+}
+
+func (m scrape) count(desc *prometheus.Desc, labels ...string) { m[seriesOf(desc, labels)]++ }
+
+func (m scrape) flag(desc *prometheus.Desc, on bool, labels ...string) {
+	if m.set(desc, 0, labels...); on {
+		m.set(desc, 1, labels...)
+	}
+}
+
+// setKnown leaves out a zero.
+func (m scrape) setKnown(desc *prometheus.Desc, value float64) {
+	if value != 0 {
+		m.set(desc, value)
+	}
+}
+
+func (m scrape) timestamp(desc *prometheus.Desc, at time.Time) {
+	if !at.IsZero() {
+		m.set(desc, float64(at.UnixMilli())/1000)
+	}
+}
