@@ -68,17 +68,16 @@ func TestCheck(t *testing.T) {
 	rules, err := os.ReadFile(filepath.Join(primary.Dir, "pg_hba.conf"))
 	w.Must(err)
 	primary.WriteFile("pg_hba.conf", []byte(strings.Replace(string(rules), "host replication", "#", 1)))
-	const soon = 5 * 24 * time.Hour
-	server, client, own := w.SelfSigned("server", soon), w.File("client.pem", w.SelfSigned("client", soon)), w.File("own.pem", w.SelfSigned("own", soon))
-	primary.WriteFile("server.pem", []byte(server))
+	root, soon := w.Authority(), time.Now().AddDate(0, 0, 5)
+	server, client, own := root.IssueUntil("server", soon), root.IssueUntil("client", soon), root.IssueUntil("own", soon)
+	primary.Configure(server.ServerSettings(root)...)
 	if w.Version >= 18 {
 		primary.Configure("idle_replication_slot_timeout = 1d")
 	}
-	primary.Configure("max_slot_wal_keep_size = -1", "synchronous_commit = local", "synchronous_standby_names = '*'",
-		"ssl = on", "ssl_cert_file = 'server.pem'", "ssl_key_file = 'server.pem'")
+	primary.Configure("max_slot_wal_keep_size = -1", "synchronous_commit = local", "synchronous_standby_names = '*'")
 	primary.Await("SHOW ssl", "on")
-	secured := fmt.Sprintf("%s sslmode=verify-full sslrootcert=%s sslcert=%s sslkey=%[3]s", relay.Conninfo, w.File("root.pem", server), client)
-	text := before(secured, "--tls-cert-file", own, "--tls-key-file", own, "--tls-ca-file", w.File("ca.pem", w.SelfSigned("ca", -time.Hour)))
+	secured := relay.Conninfo + root.Verified() + client.Options()
+	text := before(secured, own.RelayFlags(root.IssueUntil("ca", time.Now().Add(-time.Hour)))...)
 	contains(t, text, "failure physical_login", "host replication replicator 127.0.0.1/32 scram-sha-256",
 		"failure free_slots", "Raise max_replication_slots to at least 8", `failure slots: slot "walrelay_f7"`, `warning slots: slot "idle" is inactive`,
 		"warning max_slot_wal_keep_size", "warning synchronous_standby_names", `failure certificate: certificate "CN=ca"`,

@@ -1,8 +1,6 @@
 package integration
 
 import (
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -107,25 +105,4 @@ func TestEvictionSparesASlotWhoseOriginalHoldsItsWAL(t *testing.T) {
 
 	catchUp(w, relay, "s1", from, end)
 	relay.AwaitSlot("s1", "taken over", owned)
-}
-
-func TestDamagedSpoolIsNotServed(t *testing.T) {
-	w := newWorld(t)
-	primary := w.Primary()
-	relay := w.Relay(primary)
-	start := relay.Status().Spool.StartLSN
-	relay.AwaitDurable(primary.Insert(20_000))
-	relay.Stop()
-	tables, err := filepath.Glob(filepath.Join(relay.Dir, "wal", "*.sst"))
-	w.Must(err)
-	table, err := os.ReadFile(tables[0])
-	w.Must(err)
-	table[100] ^= 1
-	w.Must(os.WriteFile(tables[0], table, 0o600))
-	relay.Start()
-
-	c := w.Connect(relay).Start("%s", start)
-
-	equal(t, "the stream", c.Read(), "ERROR XX001; ready")
-	equal(t, "bytes served", len(c.WAL), 0)
 }

@@ -19,7 +19,11 @@ const statusTimeout = 10 * time.Second
 // anything. It fails only if ctx ends.
 func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
 	subject, name := check.Subject{Config: settings}, settings.Name
-	subject.First, subject.Invalid = checkSettings(settings)
+	if checked, err := checkSettings(settings); err != nil {
+		subject.Invalid = err
+	} else {
+		subject.First = checked.first
+	}
 	asking, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	if status, err := admin.NewClient(settings.DataDir).Status(asking); err == nil {

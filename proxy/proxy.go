@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/walrelay/walrelay/proxy/internal/mender"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
 
@@ -60,6 +61,7 @@ func Run(ctx context.Context, options Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
+	defer context.AfterFunc(ctx, store.BeginShutdown)()
 	mirroring, err := isMirror(options.Config, store.Catalog())
 	if err != nil {
 		return err
@@ -144,12 +146,12 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 	}
 	r.slots.Receiver, set.Receiver, set.Claims, set.Room = r.receiver, r.receiver, r.slots, &r.keeper.Feeds
 	r.sessions = session.NewServer(session.Options{Auth: r.logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log}, settings.Consumer)
-	if r.failover, err = failover.New(r.slots); err != nil {
+	if r.failover, err = failover.New(r.slots, settings.standbys); err != nil {
 		return r, err
 	}
 	r.control = &control.Server{
-		Name: dialer.Name(), Version: live.Version,
-		WAL: store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover, Log: log,
+		Host: live.host(dialer.Name(), &mender.Mender{Spool: store, Dialer: dialer, Feeds: set, Log: log}),
+		WAL:  store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover,
 	}
 	return r, nil
 }
@@ -158,7 +160,7 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 func (r relay) apply(ctx context.Context, next *loaded) error {
 	r.sessions.Apply(next.Consumer)
 	r.keeper.Apply(next.Spool)
-	if err := r.logins.Apply(next.policy); err != nil {
+	if err := errors.Join(r.slots.Apply(next.Config), r.logins.Apply(next.policy)); err != nil {
 		return err
 	}
 	// Without a verdict on a new password nobody could log in during an outage. A failure only says that one has begun.
@@ -185,6 +187,7 @@ func (r relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 		group.Go(func() error { r.sessions.Serve(serving, listener); return nil })
 	}
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
+	group.Go(func() error { r.control.Mender.Run(ctx); return nil })
 	group.Go(func() error { r.failover.Run(ctx); return nil })
 	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })

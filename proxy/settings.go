@@ -14,7 +14,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/control"
 	"github.com/walrelay/walrelay/proxy/internal/failover"
+	"github.com/walrelay/walrelay/proxy/internal/mender"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -104,7 +106,12 @@ type settings struct {
 	atomic.Pointer[loaded]
 }
 
-func (s *settings) status() admin.Settings { return s.Load().status }
+func (s *settings) host(name protocol.SlotName, m *mender.Mender) *control.Host {
+	return &control.Host{Name: name, Version: s.Version, Mender: m, Log: s.Log, Settings: func() (*config.Config, admin.Settings) {
+		inForce := s.Load()
+		return inForce.Config, inForce.status
+	}}
+}
 
 // serveReloads has apply hand each reload's settings to the relay's parts, until ctx ends.
 func (s *settings) serveReloads(ctx context.Context, apply func(context.Context, *loaded) error) error {

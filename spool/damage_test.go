@@ -137,7 +137,9 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 				cut++
 				break
 			}
-			must(t, s.WAL().Refill(t.Context(), d, func(pos protocol.LSN) ([]byte, error) { return walBytes(firstTimeline, pos, 200_000-int(pos%8192)), nil }))
+			must(t, s.WAL().Refill(t.Context(), d, func(pos protocol.LSN) ([]byte, error) {
+				return walBytes(firstTimeline, pos, 200_000-int(pos%8192)), nil
+			}))
 			refilled++
 		}
 		if len(s.Damage()) > 0 {

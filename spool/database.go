@@ -42,7 +42,9 @@ func (e environment) openDatabase(dir string, options *pebble.Options, isLog boo
 		db.DB, err = pebble.Open(dir, options)
 	}
 	if err != nil {
-		if unreadable(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
+		if faults, _ := db.sealFaults(); len(faults) > 0 {
+			err = damaged("%s", faults[0])
+		} else if unreadable(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
 			err = damaged("%s", firstLine(err)).WithHint(lostHint)
 		}
 		return nil, errors.Join(err, db.seal.close())

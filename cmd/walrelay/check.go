@@ -1,10 +1,8 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -36,7 +34,7 @@ func (a *app) checkCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if err := a.showReport(command.OutOrStdout(), report); err != nil || report.OK {
+		if err := show(a, command, report, reportText(report)); err != nil || report.OK {
 			return err
 		}
 		return errors.New("the check has found failures")
@@ -51,7 +49,7 @@ func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
 	}
 	hasUpstream := settings.Upstream.Conninfo != ""
 	if local && !hasUpstream {
-		return admin.Report{}, errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+		return admin.Report{}, errNoUpstream
 	}
 	a.understood = true
 	if !local {
@@ -64,16 +62,6 @@ func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
 		}
 	}
 	return proxy.Check(command.Context(), settings)
-}
-
-func (a *app) showReport(out io.Writer, report admin.Report) error {
-	if !a.json {
-		_, err := io.WriteString(out, reportText(report))
-		return err
-	}
-	encoder := json.NewEncoder(out)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(report)
 }
 
 func reportText(report admin.Report) string {

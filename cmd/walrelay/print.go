@@ -15,10 +15,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
+// result is what a command can print as JSON.
+type result interface {
+	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness | admin.Mirror |
+		admin.Report | admin.Verification | versionInfo
+}
+
 // show prints a command's result in the form that was asked for.
-func show[T admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness | admin.Mirror | versionInfo](
-	a *app, command *cobra.Command, result T, text string,
-) error {
+func show[T result](a *app, command *cobra.Command, result T, text string) error {
 	if !a.json {
 		_, err := io.WriteString(command.OutOrStdout(), text)
 		return err

@@ -20,6 +20,8 @@ import (
 // errLogged marks an error that is in the log already.
 var errLogged = errors.New("see the log")
 
+var errNoUpstream = errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+
 func (a *app) runCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "run",
@@ -52,7 +54,7 @@ func (a *app) runSettings(command *cobra.Command) (*config.Config, error) {
 		return nil, err
 	}
 	if settings.Upstream.Conninfo == "" {
-		return nil, errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+		return nil, errNoUpstream
 	}
 	if a.json {
 		settings.Log.Format = config.JSON

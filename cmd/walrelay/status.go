@@ -50,8 +50,15 @@ func statusText(s admin.Status) string {
 		addIfSet("  hint", problem.Hint)
 	}
 	addIfSet("  warning", s.Upstream.Warning)
+	if problem := s.Settings.Problem; problem != nil {
+		addIfSet("reload refused", problem.Message)
+	}
+	addIfSet("restart needed for", strings.Join(s.Settings.PendingRestart, ", "))
+	addIfSet("spool", spoolText(s))
+	for _, d := range s.Spool.Damage {
+		addIfSet("  damaged", damageText(d))
+	}
 	rows = append(rows,
-		[]string{"spool", spoolText(s)},
 		[]string{"oldest LSN", held(s.Oldest.LSN, s.Oldest.LSNHolder)},
 		[]string{"oldest xmin", held(s.Oldest.Xmin, s.Oldest.XminHolder)},
 		[]string{"oldest catalog_xmin", held(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})

@@ -95,6 +95,8 @@ type Mirror struct {
 	Connected bool              `json:"connected"`
 	LastSeen  time.Time         `json:"last_seen,omitzero"`
 	// Complete says that a mirror has caught up, and can be promoted.
-	Complete bool   `json:"complete,omitzero"`
+	Complete bool `json:"complete,omitzero"`
+	// Refusing says that a first relay serves nobody, since it may have been replaced.
+	Refusing bool   `json:"refusing,omitzero"`
 	Problem  string `json:"problem,omitempty"`
 }

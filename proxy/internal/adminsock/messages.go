@@ -26,9 +26,10 @@ const (
 
 // These answer with Lines.
 const (
-	QueuePath = "/queue/list"
-	RowsPath  = "/queue/rows"
-	AuditPath = "/audit"
+	QueuePath  = "/queue/list"
+	RowsPath   = "/queue/rows"
+	AuditPath  = "/audit"
+	VerifyPath = "/verify"
 )
 
 // FetchWALPath answers with a file's bytes. If it cannot finish, ErrorTrailer has a protocol.Error.
@@ -54,4 +55,10 @@ type None struct{}
 type Line[Item any] struct {
 	Item  *Item           `json:"item,omitempty"`
 	Error *protocol.Error `json:"error,omitempty"`
+}
+
+// Step is an item of a command that tells its progress. The last one has the result.
+type Step[Progress, Result any] struct {
+	Progress Progress `json:"progress"`
+	Result   *Result  `json:"result,omitempty"`
 }

@@ -38,8 +38,10 @@ func (g *Gatekeeper) Rule(ctx context.Context, conn *wire.Conn, role, database s
 	if database == "" {
 		who = fmt.Sprintf("replication connection from host %q, user %q, %s", from, role, encryption)
 	}
-	rule, found := g.rules.Match(ctx, client)
+	rule, found, err := g.rules.Match(ctx, client)
 	switch {
+	case err != nil:
+		return rule, Refusal{protocol.Fatalf(protocol.InternalError, "the relay cannot apply its auth.hba_file"), err.Error()}
 	case !found:
 		return rule, protocol.Fatalf(protocol.InvalidAuthorization, "no entry in the relay's auth.hba_file for %s", who)
 	case rule.Method == hba.Reject:

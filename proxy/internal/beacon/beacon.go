@@ -1,7 +1,11 @@
-// Package beacon wakes any number of goroutines at once.
+// Package beacon wakes any number of goroutines at once, and has the ways to wait for that.
 package beacon
 
-import "sync"
+import (
+	"context"
+	"sync"
+	"time"
+)
 
 // Beacon is ready to use when zero, and safe for concurrent use.
 type Beacon struct {
@@ -27,5 +31,32 @@ func (b *Beacon) Fire() {
 	if b.next != nil {
 		close(b.next)
 		b.next = nil
+	}
+}
+
+// Pause waits for the time or for wake, and reports whether ctx goes on.
+func Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-time.After(d):
+	case <-wake:
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+// Until returns a context that also ends, with that cause, once fired is closed. stop must be called.
+func Until(ctx context.Context, fired <-chan struct{}, cause error) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		select {
+		case <-fired:
+			cancel(cause)
+		case <-ctx.Done():
+		}
+	})
+	return ctx, func() {
+		cancel(nil)
+		watcher.Wait()
 	}
 }

@@ -184,7 +184,7 @@ func TestDirectoryIsJudgedAsTheSpoolDoes(t *testing.T) {
 		if err == nil {
 			err = store.Close()
 		}
-		if after := inspectDirectory(dir); !before.fresh || before.err != nil || (before.foreign == "") != (err == nil) || after.fresh == (err == nil) {
+		if after := inspectDirectory(dir); !before.fresh || before.err != nil || (before.refusal == nil) != (err == nil) || after.fresh == (err == nil) {
 			t.Errorf("with %s: %+v before and %+v after the spool's %v", name, before, after, err)
 		}
 		if d := inspectDirectory(filepath.Join(dir, name, "below")); d.err == nil {

@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/spool"
 )
 
 const (
@@ -28,8 +29,8 @@ type directory struct {
 	err error
 	// fresh says that no relay has run there.
 	fresh bool
-	// foreign is a file that keeps a relay from setting it up.
-	foreign    string
+	// refusal says why a relay would not open it.
+	refusal    error
 	used, free uint64
 	volatile   bool
 }
@@ -40,8 +41,8 @@ func inspectDirectory(path string) (d directory) {
 		return directory{err: err}
 	}
 	d.fresh = !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "FORMAT" })
-	if i := slices.IndexFunc(entries, foreign); d.fresh && i >= 0 {
-		d.foreign = entries[i].Name()
+	if err == nil {
+		d.refusal = spool.CheckDirectory(path)
 	}
 	if !d.fresh {
 		d.used = sizeOf(path)
@@ -55,12 +56,6 @@ func inspectDirectory(path string) (d directory) {
 	}
 	d.free, d.volatile = volume.Bavail*uint64(volume.Bsize), uint32(volume.Type) == tmpfs || uint32(volume.Type) == ramfs
 	return d
-}
-
-// foreign reports whether spool.Open refuses a new directory that has the entry.
-func foreign(entry fs.DirEntry) bool {
-	return !slices.Contains([]string{"FORMAT.new", "LOCK", "catalog", "wal", "incoming", "lost+found"}, entry.Name()) &&
-		!slices.Contains([]string{".toml", ".log"}, filepath.Ext(entry.Name()))
 }
 
 // sizeOf passes over files that vanish, as those of a running relay do.
@@ -85,8 +80,8 @@ func (f *facts) judgeDirectory() []admin.Finding {
 		return nil
 	case d.err != nil:
 		finding = foundError(admin.Failure, topic, d.err, "Name a directory that the relay's user owns or can create, and run this as that user.")
-	case d.foreign != "":
-		finding = found(admin.Failure, topic, fmt.Sprintf("%q contains %q, and is not a walrelay data directory", path, d.foreign), "Name an empty or new one.")
+	case d.refusal != nil:
+		finding = found(admin.Failure, topic, fmt.Sprintf("cannot use %q: %v", path, d.refusal), "Correct data_dir.")
 	case d.volatile:
 		finding = found(admin.Warning, topic, fmt.Sprintf("%q is kept in memory, so a reboot loses what the relay has acknowledged", path), "Put it on a disk.")
 	case limit > room:

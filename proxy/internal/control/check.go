@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/check"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -15,7 +14,8 @@ func (s *Server) check(ctx context.Context, _ command[adminsock.None]) (admin.Re
 	if err != nil {
 		return admin.Report{}, err
 	}
-	return runCheck(ctx, check.Subject{Config: s.Slots.Config, Dialer: s.Slots.Dialer, Status: &status})
+	settings, _ := s.Settings()
+	return runCheck(ctx, check.Subject{Config: settings, Dialer: s.Slots.Dialer, Status: &status})
 }
 
 // check tests the way to the first relay, and the upstream that a promotion would lead to.
@@ -28,7 +28,8 @@ func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (ad
 	if err != nil {
 		return admin.Report{}, err
 	}
-	subject := check.Subject{Config: &config.Config{Name: s.Name, Upstream: snapshot.Receiver.Config}, First: snapshot.Receiver.Dialer, Status: &status}
+	settings, _ := s.Settings()
+	subject := check.Subject{Config: settings, First: snapshot.Receiver.Dialer, Status: &status}
 	subject.Dialer, subject.Invalid = upstream.NewDialer(subject.Config.Upstream.Conninfo, s.Name)
 	return runCheck(ctx, subject)
 }

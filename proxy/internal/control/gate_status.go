@@ -22,7 +22,7 @@ func gateStatus(info slots.Info) *admin.Gate {
 		State: "open", Delay: admin.Duration(q.DelayInForce()), Paused: state.Paused,
 		Skips: q.SkipsFrom(delivery.Applied(max(info.Flushed, info.Replayed))),
 	}
-	for _, rule := range q.Policy.Hold {
+	for _, rule := range q.Policy().Hold {
 		gate.HoldRules = append(gate.HoldRules, rule.String())
 	}
 	if stop := state.Stop; stop.Set() {
@@ -32,7 +32,7 @@ func gateStatus(info slots.Info) *admin.Gate {
 		gate.Hold = &admin.Hold{Ref: admin.Ref{XID: hold.XID, CommitLSN: hold.Position}, Cause: gates.HoldCause(hold)}
 	}
 	if waiting.Position != 0 {
-		gate.Next = &admin.Next{Ref: admin.Ref{XID: waiting.XID, CommitLSN: waiting.Position}, ReleaseTime: state.Release(q.Policy, waiting.Item)}
+		gate.Next = &admin.Next{Ref: admin.Ref{XID: waiting.XID, CommitLSN: waiting.Position}, ReleaseTime: state.Release(q.Policy(), waiting.Item)}
 	}
 	switch {
 	case state.Paused:

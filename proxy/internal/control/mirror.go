@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"strconv"
 
-	"go.uber.org/zap"
-
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -19,12 +17,9 @@ import (
 
 // MirrorServer stands in for Server until a mirror is promoted.
 type MirrorServer struct {
-	Name    protocol.SlotName
-	Version string
-	Listen  net.Addr
-	WAL     *spool.WAL
-	Mirror  *mirror.Mirror
-	Log     *zap.Logger
+	*Host
+	WAL    *spool.WAL
+	Mirror *mirror.Mirror
 }
 
 // Serve is as Server's.
@@ -35,6 +30,7 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 		return s.Mirror.Promote(ctx, c.actor, c.args)
 	})
 	handle(mux, adminsock.CheckPath, s.check)
+	handleStream(mux, adminsock.VerifyPath, s.verify)
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handle(mux, "/", func(context.Context, command[json.RawMessage]) (adminsock.None, error) {
 		return adminsock.None{}, mirror.ErrNotPromoted
@@ -45,11 +41,8 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 // Status takes a snapshot.
 func (s *MirrorServer) Status() (admin.Status, error) {
 	snapshot, err := s.Mirror.Snapshot()
-	status := admin.Status{
-		Name: string(s.Name), Version: s.Version, Listen: s.Listen.String(), Mirror: &snapshot.Mirror,
-		Upstream: upstreamStatus(snapshot.Receiver), Spool: spoolStatus(snapshot.Receiver, s.WAL, snapshot.Size, 0),
-		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
-	}
+	status := s.status(snapshot.Receiver, snapshot.Size, 0)
+	status.Mirror = &snapshot.Mirror
 	feedName := func(id feedback.FeedID) protocol.SlotName {
 		return snapshot.Peer + protocol.SlotName("_f"+strconv.Itoa(int(id)))
 	}

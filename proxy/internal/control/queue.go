@@ -49,7 +49,7 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedback.Skip) admin.Transaction {
 	state := r.State()
 	t := admin.Transaction{
-		XID: head.XID, CommitLSN: head.Position, EndLSN: summary.End, CommitTime: head.Committed, ReleaseTime: state.Release(r.Policy, head.Item),
+		XID: head.XID, CommitLSN: head.Position, EndLSN: summary.End, CommitTime: head.Committed, ReleaseTime: state.Release(r.Policy(), head.Item),
 		Origin: head.Origin, State: string(feedback.Waiting), Tables: []protocol.QualifiedName{}, Changes: []admin.Count{},
 		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
 	}
@@ -67,7 +67,7 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		t.State = string(feedback.SentBefore)
 	case feedback.Waiting:
 	}
-	if rule, holds := r.Policy.Holds(summary.Left); state.Hold.Position == head.Position {
+	if rule, holds := r.Policy().Holds(summary.Left); state.Hold.Position == head.Position {
 		t.Hold = gates.HoldCause(state.Hold)
 	} else if r.Skip(head.Position).Stale(head.Numbering) && skip.Empty() {
 		t.Hold = gates.HoldCause(feedback.Hold{})

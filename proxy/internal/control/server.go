@@ -28,15 +28,12 @@ const (
 
 // Server has what the commands look at and act on.
 type Server struct {
-	Name     protocol.SlotName
-	Version  string
-	Listen   net.Addr
+	*Host
 	WAL      *spool.WAL
 	Receiver *receiver.Receiver
 	Keeper   *retention.Keeper
 	Slots    *slots.Registry
 	Failover *failover.Failover
-	Log      *zap.Logger
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32
@@ -64,6 +61,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 		return s.Failover.Ready(ctx, c.args)
 	})
 	handle(mux, adminsock.CheckPath, s.check)
+	handleStream(mux, adminsock.VerifyPath, s.verify)
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handleStream(mux, adminsock.QueuePath, s.listQueue)
 	handleStream(mux, adminsock.RowsPath, s.rows)

@@ -7,7 +7,6 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -22,17 +21,13 @@ func slotType(logical bool) string {
 // Status takes a snapshot.
 func (s *Server) Status() (admin.Status, error) {
 	summary, needed := s.Slots.Summary(), s.Slots.Needed()
-	status := admin.Status{
-		Name: string(s.Name), Version: s.Version, Listen: s.Listen.String(),
-		Upstream: upstreamStatus(s.Receiver), Spool: spoolStatus(s.Receiver, s.WAL, s.Keeper.Size(), s.Keeper.MaxSize()),
-		Oldest: admin.Oldest{
-			LSN: needed.Value, LSNHolder: needed.Holder,
-			Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
-			CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
-		},
-		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, DroppedSlots: s.droppedSlots(),
-		Guard: s.Failover.Guard(), Standbys: s.Failover.Standbys(), Mirror: s.Slots.Pair.Status(),
+	status := s.status(s.Receiver, s.Keeper.Size(), s.Keeper.MaxSize())
+	status.Oldest = admin.Oldest{
+		LSN: needed.Value, LSNHolder: needed.Holder,
+		Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
+		CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 	}
+	status.DroppedSlots, status.Guard, status.Standbys, status.Mirror = s.droppedSlots(), s.Failover.Guard(), s.Failover.Standbys(), s.Slots.Pair.Status()
 	for _, name := range s.Slots.Config.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
 			status.Upstream.Warning = fmt.Sprintf("upstream.ack_slots names the slot %q, which the relay does not have", name)
@@ -62,22 +57,6 @@ func (s *Server) Status() (admin.Status, error) {
 		}
 	}
 	return status, nil
-}
-
-func upstreamStatus(r *receiver.Receiver) admin.Upstream {
-	s := r.Status()
-	return admin.Upstream{
-		State: string(s.State), Since: s.Since, Address: s.Address, Ack: string(s.Ack), EndLSN: s.UpstreamEnd, Problem: s.Problem, Warning: s.Warning,
-	}
-}
-
-func spoolStatus(r *receiver.Receiver, wal *spool.WAL, size, maxSize uint64) admin.Spool {
-	identity := r.Identity()
-	spool := admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize}
-	if view := wal.View(); view.Started() {
-		spool.StartLSN, spool.EndLSN = view.Start(), view.End()
-	}
-	return spool
 }
 
 func (s *Server) slot(info slots.Info) admin.Slot {

@@ -58,11 +58,11 @@ func (s *Server) setDelay(ctx context.Context, c command[*admin.Duration]) (admi
 		return admin.Outcome{}, err
 	}
 	return s.steer(ctx, q, c.actor, func(st steering) error {
-		before, whose := st.DelayUnder(q.Policy), ", its default"
+		before, whose := st.DelayUnder(q.Policy()), ", its default"
 		if st.OwnDelay, st.Delay = c.args != nil, 0; st.OwnDelay {
 			st.Delay, whose = time.Duration(*c.args), ""
 		}
-		st.did(audit.Set, "set the delay to %s%s; it was %s", admin.Duration(st.DelayUnder(q.Policy)), whose, admin.Duration(before))
+		st.did(audit.Set, "set the delay to %s%s; it was %s", admin.Duration(st.DelayUnder(q.Policy())), whose, admin.Duration(before))
 		return nil
 	})
 }

@@ -144,7 +144,7 @@ func (r *reading) takeStep(st steering, expected queue.Head) error {
 		then = ", and paused the slot after it"
 	}
 	st.did(audit.Step, "let through %s (%s)%s", name, t.Brief(), then)
-	t.ReleaseTime, t.Stop, t.Hold = st.Release(r.Policy, next.Item), false, ""
+	t.ReleaseTime, t.Stop, t.Hold = st.Release(r.Policy(), next.Item), false, ""
 	st.outcome.Transactions = append(st.outcome.Transactions, t)
 	return nil
 }
@@ -158,7 +158,7 @@ func (r *reading) nextAtGate(st steering) (*queue.Scanner, queue.Head, error) {
 	closed := false
 	head, found, err := scanner.Find(func(h queue.Head) bool {
 		skip := st.Skip(h.Position)
-		verdict, _ := st.Decide(r.Policy, h.Item, skip, &feedback.Tally{}, time.Now())
+		verdict, _ := st.Decide(r.Policy(), h.Item, skip, &feedback.Tally{}, time.Now())
 		closed = closed || verdict.Action.Closed()
 		return !skip.Whole
 	})

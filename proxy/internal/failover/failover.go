@@ -36,15 +36,10 @@ type Failover struct {
 	warned        bool
 }
 
-// CheckSettings refuses a connection string that cannot be used.
-func CheckSettings(settings *config.Config) error {
-	_, err := dialers(settings, settings.Name)
-	return err
-}
-
-func dialers(settings *config.Config, name protocol.SlotName) (all []*upstream.Dialer, err error) {
+// Dialers returns one for each [[standby]], and refuses a connection string that cannot be used.
+func Dialers(settings *config.Config) (all []*upstream.Dialer, err error) {
 	for i, table := range settings.Standbys {
-		dialer, err := upstream.NewDialer(table.Conninfo, name)
+		dialer, err := upstream.NewDialer(table.Conninfo, settings.Name)
 		switch {
 		case err != nil:
 			return nil, fmt.Errorf("[[standby]] number %d: %w", i+1, err)
@@ -60,12 +55,12 @@ func dialers(settings *config.Config, name protocol.SlotName) (all []*upstream.D
 	return all, nil
 }
 
-// New connects to nothing yet.
-func New(registry *slots.Registry) (*Failover, error) {
+// New connects to nothing yet. standbys come from Dialers.
+func New(registry *slots.Registry, standbys []*upstream.Dialer) (*Failover, error) {
 	f := &Failover{slots: registry, primary: &primary{registry: registry}}
-	all, err := dialers(registry.Config, registry.Dialer.Name())
-	if err != nil {
-		return nil, err
+	var all []*upstream.Dialer
+	for _, dialer := range standbys {
+		all = append(all, dialer.Named(registry.Dialer.Name()))
 	}
 	if registry.Dialer.Follows() {
 		all = append(all, registry.Dialer.Hosts()...)

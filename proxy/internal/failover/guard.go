@@ -11,6 +11,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -39,7 +40,7 @@ func (f *Failover) watchGuard(ctx context.Context) {
 		if pause = min(2*pause, maxPoll); now > before || now >= end {
 			pause = minPoll
 		}
-		nap(ctx, pause, nil, nil)
+		beacon.Pause(ctx, pause, nil)
 		if len(remote) == 0 {
 			grown, walGrown = nil, nil
 		}

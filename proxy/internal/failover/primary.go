@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -78,16 +79,8 @@ func (p *primary) connect(ctx context.Context) error {
 	}
 	r := p.registry
 	p.closeLocked()
-	ctx, cancel := context.WithCancel(ctx)
-	interrupted := r.Receiver.Interrupted()
-	p.interrupted, p.cancel = interrupted, cancel
-	go func() {
-		select {
-		case <-interrupted:
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
+	p.interrupted = r.Receiver.Interrupted()
+	ctx, p.cancel = beacon.Until(ctx, p.interrupted, nil)
 	conn, err := r.Dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync)
 	if err != nil {
 		return err

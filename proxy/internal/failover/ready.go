@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -96,7 +97,7 @@ func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 func (f *Failover) awaitDrained(ctx context.Context, result *admin.Readiness) {
 	status := f.slots.Receiver.Status()
 	for deadline := time.Now().Add(catchUpTimeout); status.State == receiver.Streaming && time.Now().Before(deadline); {
-		nap(ctx, catchUpPoll, nil, nil)
+		beacon.Pause(ctx, catchUpPoll, nil)
 		status = f.slots.Receiver.Status()
 	}
 	switch {
@@ -177,7 +178,7 @@ func (v *verdict) look(ctx context.Context, goal protocol.LSN) error {
 	defer conn.Close()
 	identity, err := conn.Identify()
 	for deadline := time.Now().Add(catchUpTimeout); err == nil && conn.Standby() && identity.Flushed < goal && time.Now().Before(deadline); {
-		nap(ctx, catchUpPoll, nil, nil)
+		beacon.Pause(ctx, catchUpPoll, nil)
 		identity, err = conn.Identify()
 	}
 	if v.LSN = identity.Flushed; err == nil {

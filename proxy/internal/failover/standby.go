@@ -16,6 +16,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -62,7 +63,7 @@ func (s *standby) run(ctx context.Context) {
 		if s.publish(status); err != nil || status.State == "primary" {
 			grown, walGrown, pause = nil, nil, min(pause, maxNap/5)
 		}
-		nap(ctx, minNap, nil, nil)
+		beacon.Pause(ctx, minNap, nil)
 		select {
 		case <-time.After(pause - minNap):
 		case <-grown:

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -102,8 +101,5 @@ func (in *intake) commit() error {
 		in.present = 0
 		f.update(func(s *Status) { s.Failure = nil })
 	}
-	if f.set.Room.Full() {
-		return receiver.ErrSpoolFull
-	}
-	return nil
+	return f.set.Room.Full()
 }

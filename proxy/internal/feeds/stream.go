@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -36,8 +37,8 @@ func (f *Feed) start() {
 // run streams and reconnects until ctx ends.
 func (f *Feed) run(ctx context.Context) {
 	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		if f.set.Room.Full() {
-			f.noteProblem(receiver.ErrSpoolFull)
+		if full := f.set.Room.Full(); full != nil {
+			f.noteProblem(full)
 			f.set.Room.Wait(ctx)
 		}
 		_, before := f.Range()
@@ -64,18 +65,8 @@ var errInterrupted error = protocol.Errorf(protocol.CannotConnectNow, "the upstr
 
 // untilInterrupted uses one connection, for as long as the receiver stays with that server.
 func (f *Feed) untilInterrupted(ctx context.Context) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	var watcher sync.WaitGroup
-	defer watcher.Wait()
-	defer cancel(nil)
-	interrupted := f.set.Receiver.Interrupted()
-	watcher.Go(func() {
-		select {
-		case <-interrupted:
-			cancel(errInterrupted)
-		case <-ctx.Done():
-		}
-	})
+	ctx, stop := beacon.Until(ctx, f.set.Receiver.Interrupted(), errInterrupted)
+	defer stop()
 	err := f.connectAndStream(ctx)
 	return cmp.Or(context.Cause(ctx), err)
 }
@@ -85,7 +76,7 @@ func (f *Feed) noteProblem(err error) {
 	problem := protocol.Describe(err)
 	f.update(func(s *Status) {
 		level, last := zap.WarnLevel, s.Problem
-		if s.State, s.Problem = receiver.Connecting, problem; errors.Is(err, receiver.ErrSpoolFull) {
+		if s.State, s.Problem = receiver.Connecting, problem; receiver.NoRoom(err) {
 			s.State = receiver.Paused
 		}
 		if protocol.CodeOf(err) == protocol.CannotConnectNow { // The receiver warns of whatever lasts.

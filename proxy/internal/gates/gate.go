@@ -17,12 +17,12 @@ import (
 
 // Gate is one slot's. It is safe for concurrent use.
 type Gate struct {
-	Slot   protocol.SlotName
-	Policy feedback.Policy
+	Slot protocol.SlotName
 
 	set     *Set
 	changed chan struct{}
 	state   atomic.Pointer[feedback.Gate]
+	policy  atomic.Pointer[feedback.Policy]
 
 	// turn is held for a decision on an item, and for an edit with its I/O.
 	turn   sync.Mutex
@@ -46,11 +46,14 @@ type Waiting struct {
 // State returns what operators and hold rules have decided.
 func (g *Gate) State() feedback.Gate { return *g.state.Load() }
 
+// Policy returns what the config file says of the slot.
+func (g *Gate) Policy() feedback.Policy { return *g.policy.Load() }
+
 // DelayInForce returns the slot's own delay, or else its policy's.
-func (g *Gate) DelayInForce() time.Duration { return g.State().DelayUnder(g.Policy) }
+func (g *Gate) DelayInForce() time.Duration { return g.State().DelayUnder(g.Policy()) }
 
 // HoldsBack reports whether the slot is behind on purpose, or will be.
-func (g *Gate) HoldsBack() bool { return g.State().HoldsBack(g.Policy) }
+func (g *Gate) HoldsBack() bool { return g.State().HoldsBack(g.Policy()) }
 
 // Progress returns what the consumer has, and what its stream waits for, which may be zero.
 func (g *Gate) Progress() (feedback.Delivery, Waiting) {
@@ -173,7 +176,7 @@ func (g *Gate) Admit(item feedback.Item, tally *Tally, now time.Time) (feedback.
 	if tally.Position == item.Position && tally.Skip.Equal(skip) {
 		left = &tally.Left
 	}
-	verdict, next := state.Decide(g.Policy, item, skip, left, now)
+	verdict, next := state.Decide(g.Policy(), item, skip, left, now)
 	if next != *state {
 		if err := g.latch(verdict.Action, item, next); err != nil {
 			return feedback.Verdict{}, err

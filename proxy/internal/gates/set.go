@@ -7,6 +7,7 @@
 package gates
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -16,18 +17,20 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/spool"
 )
 
 // Set is all gates. It is safe for concurrent use.
 type Set struct {
-	config  *config.Config
 	catalog *spool.Catalog
 	log     *zap.Logger
 
-	mu    sync.Mutex
-	gates map[spool.GateID]*Gate
+	mu     sync.Mutex
+	config *config.Config
+	gates  map[spool.GateID]*Gate
 }
 
 // Open loads the gates, given the name of each one's slot.
@@ -43,7 +46,7 @@ func Open(settings *config.Config, catalog *spool.Catalog, log *zap.Logger, slot
 			return nil, err
 		}
 		g := s.Get(record.ID, slots[record.ID])
-		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, g.Policy, time.Now())
+		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, g.Policy(), time.Now())
 		g.state.Store(&record.Gate)
 		for _, skip := range skips {
 			g.putSkip(skip)
@@ -59,7 +62,8 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 	g := s.gates[id]
 	if g == nil {
 		g = Blank(slot)
-		g.set, g.Policy, g.stored.ID = s, s.config.PolicyFor(slot), id
+		g.set, g.stored.ID = s, id
+		g.policy.Store(new(s.config.PolicyFor(slot)))
 		s.gates[id] = g
 	}
 	return g
@@ -69,7 +73,36 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 func Blank(name protocol.SlotName) *Gate {
 	g := &Gate{Slot: name, changed: make(chan struct{}, 1), skips: map[protocol.LSN]feedback.Skip{}}
 	g.state.Store(&feedback.Gate{})
+	g.policy.Store(&feedback.Policy{})
 	return g
+}
+
+// Apply gives each gate its policy from reloaded settings.
+func (s *Set) Apply(settings *config.Config) (err error) {
+	s.mu.Lock()
+	s.config = settings
+	all := slices.Collect(maps.Values(s.gates))
+	s.mu.Unlock()
+	for _, g := range all {
+		if policy, before := settings.PolicyFor(g.Slot), g.Policy(); policy.Delay != before.Delay || !slices.Equal(policy.Hold, before.Hold) {
+			err = errors.Join(err, g.setPolicy(policy))
+		}
+	}
+	return err
+}
+
+// setPolicy first stores how far the stream has come, which after a crash is worked out from the delay.
+func (g *Gate) setPolicy(policy feedback.Policy) error {
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	d := g.draft(audit.Relay)
+	d.Record(audit.Set, "a reload changed its rule to a delay of %s and the hold rules %v", admin.Duration(policy.Delay), policy.Hold)
+	if err := g.commit(d); err != nil {
+		return err
+	}
+	g.policy.Store(&policy)
+	g.Wake()
+	return nil
 }
 
 // IDs returns those of all gates.

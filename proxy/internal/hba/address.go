@@ -20,6 +20,8 @@ type origin struct {
 	// names are looked up once, if a rule needs them.
 	names    []string
 	lookedUp bool
+	// err says that a rule could not be applied.
+	err error
 }
 
 func (o *origin) within(ctx context.Context, a address) bool {
@@ -29,7 +31,8 @@ func (o *origin) within(ctx context.Context, a address) bool {
 	case a.name.is("all"):
 		return true
 	case a.name.is("samehost"), a.name.is("samenet"):
-		own, _ := net.InterfaceAddrs() // Without them nothing matches, as in PostgreSQL.
+		own, err := net.InterfaceAddrs()
+		o.err = err
 		return slices.ContainsFunc(own, func(each net.Addr) bool {
 			prefix, _ := netip.ParsePrefix(each.String())
 			return prefix.Addr() == o.address || a.name.is("samenet") && prefix.Contains(o.address)

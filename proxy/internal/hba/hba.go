@@ -6,6 +6,7 @@ package hba
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -74,15 +75,18 @@ type Client struct {
 }
 
 // Match returns the first rule that applies.
-func (rules Rules) Match(ctx context.Context, c Client) (rule Rule, found bool) {
+func (rules Rules) Match(ctx context.Context, c Client) (rule Rule, found bool, err error) {
 	from := origin{address: c.Address.Unmap().WithZone("")}
 	for _, r := range rules {
 		if r.takes(c) && slices.ContainsFunc(r.databases, c.inDatabase) && slices.ContainsFunc(r.roles, c.hasRole) &&
 			(r.kind == local || from.within(ctx, r.address)) {
-			return r, true
+			return r, true, nil
+		}
+		if from.err != nil {
+			return Rule{}, false, fmt.Errorf("%s: %w", r.Where, from.err)
 		}
 	}
-	return Rule{}, false
+	return Rule{}, false, nil
 }
 
 func (r Rule) takes(c Client) bool {

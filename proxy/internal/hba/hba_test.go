@@ -65,7 +65,7 @@ func TestAddressesBeyondLoopback(t *testing.T) {
 	for address, want := range map[string]Method{
 		"10.1.255.1": Reject, "::ffff:10.1.0.1": Reject, "10.2.0.1": SCRAM, "11.0.0.1": "", "fe80::1%eth0": Trust, "fe81::1": "",
 	} {
-		if rule, _ := rules.Match(t.Context(), Client{Address: netip.MustParseAddr(address), Role: `a"b`}); rule.Method != want {
+		if rule, _, _ := rules.Match(t.Context(), Client{Address: netip.MustParseAddr(address), Role: `a"b`}); rule.Method != want {
 			t.Errorf("%s: got %q, want %q", address, rule.Method, want)
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -79,7 +80,8 @@ func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, 
 	upstreamSettings := settings.Upstream
 	upstreamSettings.Ack, upstreamSettings.AckSlots = feedback.AckSpool, nil
 	m.receiver, err = receiver.New(receiver.Options{
-		Config: upstreamSettings, Dialer: dialer, Spool: store, Claims: unclaimed{}, Room: unclaimed{}, Tenure: unclaimed{}, Log: log,
+		Config: upstreamSettings, Dialer: dialer, Spool: store, Claims: unclaimed{}, Room: &retention.Room{Spool: store},
+		Tenure: unclaimed{}, Log: log,
 		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) },
 		BeforeDial: func(ctx context.Context, _ error) error {
 			// The first relay has to place the slot.
@@ -271,7 +273,7 @@ func (m *Mirror) editCopy(edit func(*spool.Copy)) error {
 	return m.putRole(role)
 }
 
-// unclaimed stands in for slots, limits and a mirror, of which a mirror has none of its own.
+// unclaimed stands in for slots and a mirror, of which a mirror has none of its own.
 type unclaimed struct{}
 
 func (unclaimed) Summary() feedback.Summary                                     { return feedback.Summary{} }
@@ -279,8 +281,6 @@ func (unclaimed) Changed() <-chan struct{}                                      
 func (unclaimed) CutBack(protocol.LSN) error                                    { return nil }
 func (unclaimed) Track(protocol.History, protocol.SlotName) (bool, error)       { return false, nil }
 func (unclaimed) Serves(protocol.SlotName) bool                                 { return false }
-func (unclaimed) Full() bool                                                    { return false }
-func (unclaimed) Wait(context.Context)                                          {}
 func (unclaimed) Claim(context.Context, *upstream.Dialer, *upstream.Conn) error { return nil }
 func (unclaimed) Marked() bool                                                  { return true }
 func (unclaimed) Unreached()                                                    {}

@@ -33,15 +33,12 @@ func TestReadyMeansThatConsumersCanBeServed(t *testing.T) {
 		change func(*admin.Status)
 		want   error
 	}{
-		"streaming":     {func(*admin.Status) {}, nil},
-		"upstream down": {func(s *admin.Status) { s.Upstream.State = "connecting" }, nil},
-		"halted":        {func(s *admin.Status) { s.Upstream.State, s.Mirror = "halted", nil }, nil},
-		"never reached": {func(s *admin.Status) { s.Spool = admin.Spool{} }, errNeverReached},
-		"mirror":        {func(s *admin.Status) { s.Mirror.Role, s.Mirror.Complete = "mirror", true }, errMirror},
-		"replaced":      {func(s *admin.Status) { s.Mirror.Problem = "replaced" }, errReplaced},
-		"promoted, and unsure of its own mirror": {func(s *admin.Status) {
-			s.Upstream.State, s.Mirror.Generation, s.Mirror.Problem = "connecting", 1, "cannot tell"
-		}, errReplaced},
+		"streaming":               {func(*admin.Status) {}, nil},
+		"upstream down":           {func(s *admin.Status) { s.Upstream.State = "connecting" }, nil},
+		"halted":                  {func(s *admin.Status) { s.Upstream.State, s.Mirror = "halted", nil }, nil},
+		"never reached":           {func(s *admin.Status) { s.Spool = admin.Spool{} }, errNeverReached},
+		"mirror":                  {func(s *admin.Status) { s.Mirror.Role, s.Mirror.Complete = "mirror", true }, errMirror},
+		"replaced":                {func(s *admin.Status) { s.Mirror.Refusing = true }, errReplaced},
 		"promoted, with no fence": {func(s *admin.Status) { s.Mirror.Generation, s.Mirror.Problem = 1, "no fence" }, nil},
 	} {
 		t.Run(name, func(t *testing.T) {

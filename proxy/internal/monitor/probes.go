@@ -36,20 +36,12 @@ func mayServe(s admin.Status) error {
 		return errMirror
 	case s.Spool.SystemID == 0:
 		return errNeverReached
-	case mayBeReplaced(s):
+	case s.Mirror != nil && s.Mirror.Refusing:
 		return errReplaced
 	}
 	return nil
 }
 
 func isMirror(s admin.Status) bool { return s.Mirror != nil && s.Mirror.Role == "mirror" }
-
-// mayBeReplaced tells a first relay's two problems apart. The one that does not keep it from serving is
-// a predecessor that it could not fence off, which takes a promotion. The other lasts only while it
-// names a mirror and has not reached the upstream.
-func mayBeReplaced(s admin.Status) bool {
-	m := s.Mirror
-	return m != nil && m.Problem != "" && (m.Generation == 0 || m.Peer != "" && !connected(s.Upstream))
-}
 
 func connected(u admin.Upstream) bool { return u.State == "streaming" || u.State == "reachable" }

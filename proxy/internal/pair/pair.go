@@ -3,7 +3,7 @@
 //
 // Each promotion of a mirror begins a generation, whose relay leaves a mark on the upstream: a
 // slot <name>_g<generation> that holds nothing. A relay that has ever had a mirror looks for the
-// next generation's mark whenever it connects, and after a start serves nobody until it knows.
+// marks of the next generations whenever it connects, and after a start serves nobody until it knows.
 package pair
 
 import (
@@ -131,7 +131,9 @@ func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
 			return nil
 		case <-time.After(fenceRetry):
 		}
-		if status := p.Status(); status == nil || status.Problem == "" || status.Generation == 0 || !p.Marked() {
+		p.mu.Lock()
+		fenced := p.unfenced == nil
+		if p.mu.Unlock(); fenced {
 			continue
 		}
 		if conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForControl); err == nil {
@@ -238,6 +240,7 @@ func (p *Pair) Status() *admin.Mirror {
 	}
 	status := &admin.Mirror{Role: "first", Generation: role.Generation, Peer: p.Mirror}
 	refusal := p.MayServe()
+	status.Refusing = refusal != nil
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := cmp.Or(refusal, p.unfenced); err != nil {

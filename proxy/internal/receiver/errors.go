@@ -14,6 +14,14 @@ var ErrSpoolFull error = protocol.Errorf(protocol.ConfigurationLimitExceeded, "t
 	WithDetail("WAL piles up on the upstream until there is room.").
 	WithHint("Let the slot that is furthest behind catch up, drop it, or raise spool.max_size.")
 
+// ErrVolumeFull stands for ErrSpoolFull if it is the volume that sets the limit.
+var ErrVolumeFull error = protocol.Errorf(protocol.DiskFull, "the spool has reached what its volume can give").
+	WithDetail("WAL piles up on the upstream until there is room.").
+	WithHint("Let the slot that is furthest behind catch up, drop it, or free or grow the volume.")
+
+// NoRoom reports whether a stream is paused for one of those two.
+func NoRoom(err error) bool { return errors.Is(err, ErrSpoolFull) || errors.Is(err, ErrVolumeFull) }
+
 // haltError says that the upstream's WAL does not continue the spool's.
 type haltError struct{ error }
 

@@ -33,7 +33,9 @@ func readOverlap(view *spool.View, wide bool) (overlap, error) {
 	for o.from > limit && len(o.data) < overlapSize {
 		from := max(limit, o.from-min(o.from, 8*overlapSize))
 		data, err := readRange(view, from, o.from)
-		if err != nil {
+		if spool.Damaged(err) {
+			break // The upstream would fill up while the relay waited for what it may never get back.
+		} else if err != nil {
 			return overlap{}, err
 		}
 		o.from, o.data = from, bytes.TrimRight(append(data, o.data...), "\x00")

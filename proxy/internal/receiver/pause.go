@@ -17,8 +17,8 @@ const pausedInterval = time.Second
 // as consumers do, since the slot that filled the spool is likely to be abandoned.
 func (r *Receiver) awaitRoom(ctx context.Context) {
 	var sent *protocol.Horizon
-	for r.Room.Full() && ctx.Err() == nil {
-		r.noteFailure(ErrSpoolFull)
+	for full := r.Room.Full(); full != nil && ctx.Err() == nil; full = r.Room.Full() {
+		r.noteFailure(full)
 		if want := r.Claims.Summary().Horizon(); sent == nil || *sent != want {
 			if err := r.leaveHorizon(ctx, want); err != nil {
 				r.Log.Debug("could not report xmin while paused", zap.Error(err))

@@ -42,7 +42,8 @@ type Claims interface {
 
 // Room says whether the spool may grow.
 type Room interface {
-	Full() bool
+	// Full returns nil, ErrSpoolFull or ErrVolumeFull.
+	Full() error
 	// Wait returns once it is not full, or the context ends.
 	Wait(ctx context.Context)
 }
@@ -230,7 +231,7 @@ func (r *Receiver) noteFailure(err error) {
 	state, level, problem := Connecting, zap.WarnLevel, protocol.Describe(err)
 	if _, halted := errors.AsType[haltError](err); halted {
 		state, level = Halted, zap.ErrorLevel
-	} else if errors.Is(err, ErrSpoolFull) {
+	} else if NoRoom(err) {
 		state = Paused
 	}
 	r.update(func(s *Status) {

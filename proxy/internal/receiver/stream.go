@@ -123,8 +123,8 @@ func (in *intake) run() error {
 			return err
 		}
 		in.reporter.acknowledge()
-		if in.receiver.Room.Full() {
-			return ErrSpoolFull
+		if err := in.receiver.Room.Full(); err != nil {
+			return err
 		}
 	}
 }

@@ -24,14 +24,14 @@ func (k *Keeper) walReserve() uint64 {
 	if !k.spool.WAL().View().Started() {
 		return 0
 	}
-	return k.MaxSize() / 4
+	return k.limit / 4
 }
 
 // passFeeds runs after WAL has been trimmed, so feeds are the last to give up spool.retain.
 func (k *Keeper) passFeeds() (err error) {
-	limit := k.Feeds.limit(k.MaxSize() - min(k.MaxSize(), max(k.spool.WAL().Size(), k.walReserve())))
+	limit := k.Feeds.limit(k.limit - min(k.limit, max(k.spool.WAL().Size(), k.walReserve())))
 	// WAL that holds more than its share does not stop feeds that are within theirs.
-	limit = max(limit, k.MaxSize()/4)
+	limit = max(limit, k.limit/4)
 	if over := k.feeds.Size() > limit; over || time.Since(k.feedsTrimmed) >= feedTrimInterval {
 		k.feedsTrimmed = time.Now()
 		for _, feed := range k.feeds.List() {

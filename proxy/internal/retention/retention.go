@@ -2,8 +2,10 @@
 package retention
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
@@ -36,14 +39,16 @@ type Keeper struct {
 	WAL, Feeds Room
 
 	maxSize atomic.Uint64
-	// expired is a segment boundary before which all is older than spool.retain. Only passes use it.
+	// limit is maxSize, or less if the volume cannot give that much.
+	limit uint64
+	// expired is a segment boundary before which all is older than spool.retain. Only passes use it, and limit.
 	expired                   protocol.LSN
 	feedsTrimmed, feedsFilled time.Time
 }
 
 // New returns a keeper that has had its first look at the spool.
 func New(settings config.Spool, s *spool.Spool, registry *slots.Registry, log *zap.Logger) (*Keeper, error) {
-	k := &Keeper{spool: s, slots: registry, feeds: registry.Feeds, log: log}
+	k := &Keeper{spool: s, slots: registry, feeds: registry.Feeds, log: log, WAL: Room{Spool: s}, Feeds: Room{Spool: s}}
 	k.Apply(settings)
 	return k, k.measureLimit()
 }
@@ -57,27 +62,6 @@ func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
 // Size returns the bytes that count towards the limit.
 func (k *Keeper) Size() uint64 { return k.spool.WAL().Size() + k.feeds.Size() }
 
-// Room says whether a part of the spool may grow.
-type Room struct{ full atomic.Bool }
-
-// Full reports whether consumers hold it at its limit.
-func (r *Room) Full() bool { return r.full.Load() }
-
-// Wait returns once it is not full, or ctx ends.
-func (r *Room) Wait(ctx context.Context) {
-	for r.Full() && ctx.Err() == nil {
-		pause(ctx, busyInterval, nil)
-	}
-}
-
-// limit lowers a limit while it is reached, or the relay would reconnect for every segment.
-func (r *Room) limit(bytes uint64) uint64 {
-	if r.Full() {
-		return bytes - bytes/10
-	}
-	return bytes
-}
-
 // Run trims until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
 	for failing, feedsSize := false, uint64(0); ; {
@@ -88,22 +72,12 @@ func (k *Keeper) Run(ctx context.Context) {
 		}
 		failing = err != nil
 		size := k.feeds.Size()
-		busy := k.WAL.Full() || k.Feeds.Full() || size != feedsSize
+		busy := k.WAL.Full() != nil || k.Feeds.Full() != nil || size != feedsSize
 		feedsSize = size
-		if !pause(ctx, busyInterval, nil) || !busy && !pause(ctx, idleInterval-busyInterval, view.Changed()) {
+		if !beacon.Pause(ctx, busyInterval, nil) || !busy && !beacon.Pause(ctx, idleInterval-busyInterval, view.Changed()) {
 			return
 		}
 	}
-}
-
-// pause waits for the time or for wake, and reports whether ctx goes on.
-func pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
-	select {
-	case <-time.After(d):
-	case <-wake:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }
 
 func (k *Keeper) passWAL() error {
@@ -115,7 +89,7 @@ func (k *Keeper) passWAL() error {
 	err := k.advanceExpired(view) // Without that, the size limit still holds.
 	state := feedback.Retention{
 		SegmentSize: view.SegmentSize(), Start: view.Start(), End: view.End(),
-		Expired: k.expired, Size: wal.Size(), MaxSize: k.WAL.limit(max(k.MaxSize()-min(k.MaxSize(), k.feeds.Size()), k.walReserve())),
+		Expired: k.expired, Size: wal.Size(), MaxSize: k.WAL.limit(max(k.limit-min(k.limit, k.feeds.Size()), k.walReserve())),
 	}
 	var plan feedback.TrimPlan
 	err = errors.Join(err, k.slots.WhileTrimming(func(needed, restorable protocol.LSN) error {
@@ -134,22 +108,27 @@ func (k *Keeper) passWAL() error {
 }
 
 func (k *Keeper) measureLimit() error {
-	limit := k.config.Load().MaxSize
-	if limit == 0 {
-		free, err := k.spool.FreeSpace()
-		if err != nil {
-			return err
-		}
-		limit = (free + k.Size()) / 5 * 4
+	free, err := k.spool.FreeSpace()
+	if err != nil {
+		return err
 	}
-	k.maxSize.Store(limit)
+	most, configured := free+k.Size(), k.config.Load().MaxSize
+	k.maxSize.Store(cmp.Or(configured, most/5*4))
+	// Short of all that it can give, so that spool.retain gives way before the receivers have to stop.
+	k.limit = min(k.MaxSize(), most/10*9)
+	k.WAL.byVolume.Store(k.limit != configured)
+	k.Feeds.byVolume.Store(k.limit != configured)
 	return nil
 }
 
 func (k *Keeper) advanceExpired(view *spool.View) error {
 	size := view.SegmentSize()
 	k.expired = min(max(k.expired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
+	damage := k.spool.Damage()
 	for next := size.Next(k.expired); next <= view.End(); next = size.Next(next) {
+		if slices.ContainsFunc(damage, func(d spool.Damage) bool { return d.Feed == 0 && d.From < next && next <= d.To }) {
+			continue // It expires with the segment after it.
+		}
 		received, err := view.ReceivedAt(next - 1)
 		if err != nil || time.Since(received) < k.config.Load().Retain {
 			return err

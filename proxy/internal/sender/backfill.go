@@ -2,8 +2,6 @@ package sender
 
 import (
 	"context"
-	"errors"
-	"fmt"
 
 	"go.uber.org/zap"
 
@@ -12,14 +10,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-const (
-	// maxBackfills bounds the upstream's connections, and the memory, that backfills take.
-	maxBackfills = 8
-	// A burst asks the upstream to stop at burstSize, and keeps what is already on its
-	// way up to burstLimit.
-	burstSize  = 4 << 20
-	burstLimit = 8 << 20
-)
+// maxBackfills bounds the upstream's connections, and the memory, that backfills take.
+const maxBackfills = 8
 
 // backfill fetches WAL from before the spool's start. It uses no slot, and fetches in
 // bursts that end before the consumer gets a byte: a walsender that waited for a slow
@@ -78,46 +70,7 @@ func (b *backfill) fetch(ctx context.Context, dialer *upstream.Dialer, view *spo
 			return err
 		}
 	}
-	if err := b.conn.Verify(view.SystemID(), view.History(), limit); err != nil {
-		return err
-	}
-	stream, err := b.conn.Start("", pos, upstream.TimelineFor(view.History(), view.SegmentSize(), pos))
-	if err != nil {
-		return err
-	}
-	if b.buf, err = readBurst(stream, b.buf[:0], pos, min(limit.Since(pos), burstLimit)); err != nil {
-		return err
-	}
-	if b.unsent = b.buf; len(b.buf) == 0 {
-		return fmt.Errorf("it sent nothing at %s", pos)
-	}
-	return stream.Finish()
-}
-
-// readBurst appends whole messages, of which the last may be cut at most bytes.
-func readBurst(stream *upstream.Stream, buf []byte, pos protocol.LSN, most uint64) ([]byte, error) {
-	for full := false; ; {
-		event, err := stream.Next()
-		if errors.Is(err, upstream.ErrStreamEnd) {
-			return buf, nil
-		}
-		if err != nil {
-			return buf, err
-		}
-		if event.IsKeepalive || full {
-			continue
-		}
-		if event.WAL.Start != pos+protocol.LSN(len(buf)) {
-			return buf, fmt.Errorf("it sent WAL at %s out of order", event.WAL.Start)
-		}
-		room := most - uint64(len(buf))
-		if full = uint64(len(event.WAL.Data)) >= room; !full || most < burstLimit {
-			buf = append(buf, event.WAL.Data[:min(uint64(len(event.WAL.Data)), room)]...)
-		}
-		if full || len(buf) >= burstSize {
-			if err := stream.Stop(); err != nil {
-				return buf, err
-			}
-		}
-	}
+	b.buf, err = b.conn.FetchWAL(b.buf, view, pos, limit)
+	b.unsent = b.buf
+	return err
 }

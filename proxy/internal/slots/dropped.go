@@ -21,7 +21,7 @@ import (
 
 // rememberLocked keeps a slot that is being dropped, and reports whether that can be of any use.
 func (r *Registry) rememberLocked(s spool.Slot) bool {
-	if s.Flushed == 0 || r.Config.Spool.Retain == 0 {
+	if s.Flushed == 0 || r.reloaded.Load().Spool.Retain == 0 {
 		return false
 	}
 	if len(r.dropped) >= maxSlots {
@@ -67,7 +67,7 @@ func (r *Registry) Dropped() []spool.DroppedSlot {
 
 // ForgetAt returns when a dropped slot is forgotten.
 func (r *Registry) ForgetAt(s spool.DroppedSlot) time.Time {
-	return s.DroppedAt.Add(r.Config.Spool.Retain)
+	return s.DroppedAt.Add(r.reloaded.Load().Spool.Retain)
 }
 
 func (r *Registry) forgetDropped(which func(spool.DroppedSlot) bool) {

@@ -166,7 +166,7 @@ func (q *Queue) AwaitPresent(ctx context.Context, xid protocol.XID) (running boo
 
 // checkTunnel refuses to forward the stream of a slot that is meant to be held back.
 func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, database string) error {
-	policy := r.Config.PolicyFor(name)
+	policy := r.reloaded.Load().PolicyFor(name)
 	gated := policy.Delay > 0 || len(policy.Hold) > 0
 	r.mu.Lock()
 	if s := r.slots[name]; s != nil && s.Logical != nil {

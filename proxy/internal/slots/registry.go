@@ -37,6 +37,7 @@ const (
 
 // Options are a Registry's settings and collaborators.
 type Options struct {
+	// Config is as at the start. What a reload can change is in Registry.reloaded.
 	Config *config.Config
 	Dialer *upstream.Dialer
 	Spool  *spool.Spool
@@ -57,6 +58,7 @@ type Registry struct {
 	changed  chan struct{}
 	moveWake chan struct{}
 	stopping atomic.Bool
+	reloaded atomic.Pointer[config.Config]
 	// unmirrored has the names of the slots whose change of key the mirror has not confirmed.
 	unmirrored sync.Map
 
@@ -101,6 +103,7 @@ func Open(options Options) (*Registry, error) {
 		Options: options, changed: make(chan struct{}, 1), moveWake: make(chan struct{}, 1), moving: semaphore.NewWeighted(1),
 		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[spool.DropID]*spool.DroppedSlot{},
 	}
+	r.reloaded.Store(options.Config)
 	for _, record := range stored {
 		s := &slot{Slot: record, stored: record}
 		if err := r.checkRoute(record); err != nil {
@@ -218,7 +221,7 @@ func (r *Registry) expireXmins(now time.Time) {
 		if s.lease != nil {
 			continue
 		}
-		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(s.InactiveSince), r.Config.Feedback.XminTimeout); kept != s.Horizon {
+		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(s.InactiveSince), r.reloaded.Load().Feedback.XminTimeout); kept != s.Horizon {
 			r.Log.Warn("letting go of a disconnected slot's xmin after feedback.xmin_timeout",
 				slotField(s.Name), zap.Uint32("xmin", s.Horizon.Xmin.XID()))
 			s.Horizon = kept

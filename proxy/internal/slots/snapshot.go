@@ -24,7 +24,7 @@ type Info struct {
 }
 
 // Gated reports whether a logical slot's gate does anything.
-func (i Info) Gated() bool { return len(i.Queue.Policy.Hold) > 0 || i.steered() }
+func (i Info) Gated() bool { return len(i.Queue.Policy().Hold) > 0 || i.steered() }
 
 // steered is Gated without hold rules.
 func (i Info) steered() bool {

@@ -17,7 +17,7 @@ import (
 // The path can come from the connection string, the environment, a service file or a default, and
 // pgconn does not tell it. So pgconn is made to shake hands with a server in memory.
 func (d *Dialer) ClientCertificates(ctx context.Context) ([]*x509.Certificate, error) {
-	config := d.config.Copy()
+	config := d.config()
 	all := attempts(config)
 	i := slices.IndexFunc(all, func(attempt *pgconn.FallbackConfig) bool { return attempt.TLSConfig != nil })
 	if i < 0 {

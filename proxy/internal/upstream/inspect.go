@@ -44,7 +44,7 @@ func (c *Conn) Transport() Transport {
 	if t.Chain = state.PeerCertificates; len(state.VerifiedChains) > 0 {
 		t.Chain, t.Verified = state.VerifiedChains[0], true
 	}
-	for _, attempt := range attempts(c.server.only(c.dialer.config)) {
+	for _, attempt := range attempts(c.server.only(c.dialer.config())) {
 		// That is how pgconn does verify-ca.
 		t.Verified = t.Verified || attempt.TLSConfig != nil && attempt.TLSConfig.VerifyPeerCertificate != nil
 	}

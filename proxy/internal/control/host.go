@@ -1,0 +1,64 @@
+package control
+
+import (
+	"context"
+	"net"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/mender"
+	"github.com/walrelay/walrelay/proxy/internal/receiver"
+)
+
+// Host is what a relay and a mirror have alike.
+type Host struct {
+	Name    protocol.SlotName
+	Version string
+	Listen  net.Addr
+	// Settings returns those in force.
+	Settings func() (*config.Config, admin.Settings)
+	Mender   *mender.Mender
+	Log      *zap.Logger
+
+	verifying atomic.Bool
+}
+
+// status describes the host, with a spool of that size.
+func (h *Host) status(r *receiver.Receiver, size, maxSize uint64) admin.Status {
+	upstream, identity := r.Status(), r.Identity()
+	status := admin.Status{
+		Name: string(h.Name), Version: h.Version, Listen: h.Listen.String(),
+		Upstream: admin.Upstream{
+			State: string(upstream.State), Since: upstream.Since, Address: upstream.Address, Ack: string(upstream.Ack),
+			EndLSN: upstream.UpstreamEnd, Problem: upstream.Problem, Warning: upstream.Warning,
+		},
+		Spool: admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize, Damage: h.Mender.Damage()},
+		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
+	}
+	_, status.Settings = h.Settings()
+	status.Spool.FreeBytes, _ = r.Spool.FreeSpace() // A volume that cannot be asked has nothing to give.
+	if view := r.Spool.WAL().View(); view.Started() {
+		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
+	}
+	return status
+}
+
+type verifyStep = adminsock.Step[admin.VerifyProgress, admin.Verification]
+
+func (h *Host) verify(ctx context.Context, _ command[adminsock.None], send func(verifyStep) error) error {
+	if h.verifying.Swap(true) {
+		return protocol.Errorf(protocol.ObjectInUse, "the spool is being verified already")
+	}
+	defer h.verifying.Store(false)
+	// A client that has gone ends ctx.
+	result, err := h.Mender.Verify(ctx, func(p admin.VerifyProgress) { _ = send(verifyStep{Progress: p}) })
+	if err != nil {
+		return err
+	}
+	return send(verifyStep{Result: &result})
+}

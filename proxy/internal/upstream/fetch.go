@@ -1,0 +1,68 @@
+package upstream
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// A burst asks the upstream to stop at burstSize, and keeps what is already on its way up to burstLimit.
+const (
+	burstSize  = 4 << 20
+	burstLimit = 8 << 20
+)
+
+// Log says whose WAL is wanted.
+type Log interface {
+	SystemID() protocol.SystemID
+	History() protocol.History
+	SegmentSize() protocol.SegmentSize
+}
+
+// FetchWAL returns at least one byte of [pos, limit), in buf if that has room. It uses no slot, and
+// leaves no walsender waiting.
+func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, error) {
+	if err := c.Verify(log.SystemID(), log.History(), limit); err != nil {
+		return nil, err
+	}
+	stream, err := c.Start("", pos, TimelineFor(log.History(), log.SegmentSize(), pos))
+	if err != nil {
+		return nil, err
+	}
+	if buf, err = readBurst(stream, buf[:0], pos, min(limit.Since(pos), burstLimit)); err != nil {
+		return nil, err
+	}
+	if len(buf) == 0 {
+		return nil, fmt.Errorf("the upstream sent nothing at %s", pos)
+	}
+	return buf, stream.Finish()
+}
+
+// readBurst appends whole messages, of which the last may be cut at most bytes.
+func readBurst(stream *Stream, buf []byte, pos protocol.LSN, most uint64) ([]byte, error) {
+	for full := false; ; {
+		event, err := stream.Next()
+		if errors.Is(err, ErrStreamEnd) {
+			return buf, nil
+		}
+		if err != nil {
+			return buf, err
+		}
+		if event.IsKeepalive || full {
+			continue
+		}
+		if event.WAL.Start != pos+protocol.LSN(len(buf)) {
+			return buf, fmt.Errorf("the upstream sent WAL at %s out of order", event.WAL.Start)
+		}
+		room := most - uint64(len(buf))
+		if full = uint64(len(event.WAL.Data)) >= room; !full || most < burstLimit {
+			buf = append(buf, event.WAL.Data[:min(uint64(len(event.WAL.Data)), room)]...)
+		}
+		if full || len(buf) >= burstSize {
+			if err := stream.Stop(); err != nil {
+				return buf, err
+			}
+		}
+	}
+}
