@@ -61,6 +61,7 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 		return fmt.Sprint("cannot read the upstream's slots: ", protocol.Describe(err).Message)
 	}
 	own, _ := f.slots.Receiver.Setting(upstream.OwnSlotSetting)
+	unclaimed := own == "" && !sources.standby && f.namesEveryNode()
 	for _, name := range names {
 		_, here := f.slots.Find(name)
 		slot, state := sources.slots[name], guard.State()
@@ -72,12 +73,22 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 		case primarys && (missing || state.Flushed[name] == 0):
 			guard.Exempt(name, sources.timeline)
 			continue
+		// Patroni's primary does not say which name is its own. That is a guess, so the guard itself still counts the slot.
+		case missing && unclaimed:
+			unclaimed = false
+			continue
 		case slot.Name != "" && slot.Database == "" && !slot.Invalidated:
 			guard.Report(name, sources.timeline, slot.Position)
 		}
 		problem = cmp.Or(stalled(name, slot, here, primarys), problem)
 	}
 	return problem
+}
+
+// namesEveryNode reports whether the guard seems to have a slot for the primary among its own, and can do without it.
+func (f *Failover) namesEveryNode() bool {
+	guard := f.slots.Guard
+	return len(guard.Slots) == len(f.slots.Dialer.Hosts()) && guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
 }
 
 // stalled says why a slot does not move, given the upstream's of that name, and whether the

@@ -159,7 +159,9 @@ func carriedOver(source, kept feedback.ServerSlot, configured bool) feedback.Syn
 	case configured:
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the standby cannot keep it"}
 	}
-	return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "nothing copies it there; add a [[standby]], or turn on sync_replication_slots"}
+	return feedback.SyncPlan{
+		State: feedback.SyncBlocked, Note: "nothing copies it there; add a [[standby]], turn on sync_replication_slots, or make it permanent in Patroni",
+	}
 }
 
 // create makes a copy, or first the seed for one, or waits for the source to pass that.
