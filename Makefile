@@ -3,6 +3,12 @@ PG ?=
 # TESTFLAGS go to go test, as in TESTFLAGS=-race.
 TESTFLAGS ?=
 
+# Debian 12's packages for test-ecosystem and test-dist. make ecosystem-packages installs both lists.
+ECOSYSTEM_PACKAGES := barman chromium default-jdk-headless etcd-server libpostgresql-jdbc-java patroni \
+	postgresql-15 postgresql-15-wal2json prometheus prometheus-postgres-exporter python3-etcd
+DIST_PACKAGES := adduser bash-completion ca-certificates fish git lintian procps qemu-user systemd zsh
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)
 
@@ -11,10 +17,14 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build demo test test-all test-failover test-ecosystem bench lint clean
+.PHONY: build dist demo test test-all test-failover test-ecosystem test-dist ecosystem-packages bench lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
+
+# Takes VERSION, ARCHS, DIST and MAINTAINER; see docs/install.md.
+dist:
+	packaging/dist.sh
 
 demo:
 	@WALRELAY_TEST_PG=$(firstword $(PG)) go run ./integration/internal/demo
@@ -35,9 +45,17 @@ test-failover:
 	WALRELAY_TEST_FAILOVERS=20 WALRELAY_TEST_PG=$(firstword $(PG)) \
 		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestFailoversUnderLoad -v ./integration
 
-# Needs the package postgresql-15-wal2json.
 test-ecosystem:
-	WALRELAY_TEST_PG=15 go test $(TESTFLAGS) -count=1 -tags=ecosystem -run=Ecosystem ./integration
+	WALRELAY_TEST_PG=15 go test $(TESTFLAGS) -count=1 -tags=ecosystem -parallel=3 -timeout=20m -run=^TestEcosystem ./integration
+
+# Needs root, to install the package and run systemd in namespaces of their own.
+test-dist:
+	WALRELAY_TEST_PG=$(firstword $(PG)) go test $(TESTFLAGS) -count=1 -tags=ecosystem -timeout=30m -run=^TestDist ./integration
+
+# Debian starts the servers among these as services. The tests use none of those.
+ecosystem-packages:
+	$(SUDO) apt-get --quiet update
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes --no-install-recommends install $(ECOSYSTEM_PACKAGES) $(DIST_PACKAGES)
 
 bench:
 	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench=. -benchtime=1x -timeout=30m ./integration
@@ -51,4 +69,4 @@ $(GOLANGCI_LINT):
 	mv bin/golangci-lint $@
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

@@ -8,8 +8,14 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// version is the module's, which Go takes from the repository's tag or commit.
+// release is set by the linker for packages and images, which may be built without the repository.
+var release string
+
+// version is the release, or else the module's, which Go takes from the repository's tag or commit.
 func version() string {
+	if release != "" {
+		return release
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
 		return info.Main.Version
 	}
