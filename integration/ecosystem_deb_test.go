@@ -36,19 +36,21 @@ func TestDistDeb(t *testing.T) {
 	m.Run("if systemctl start walrelay; then false; fi")
 	m.Await(service("ActiveState,ExecMainStatus,NRestarts"), "NRestarts=0\nExecMainStatus=2\nActiveState=failed")
 
-	m.Run(fmt.Sprintf(`sed -i -e 's/^#conninfo = "host=db1/conninfo = "host=127.0.0.1 port=%d/' -e 's/^#listen.*/listen = "%s"/' %s`,
+	m.Run(fmt.Sprintf(`sed -i -e 's/^#unix/unix/' -e 's/^#conninfo = "host=db1/conninfo = "host=127.0.0.1 port=%d/' -e 's/^#listen.*/listen = "%s"/' %s`,
 		publisher.Port(), harness.Address(relay), settings))
 	m.Run(strings.ReplaceAll(manualBlock(w, "install.md", "systemctl enable"), "PASSWORD", harness.Password))
 	contains(t, m.Run(status), "v1.0.0")
 	m.Await(status+" | grep -o streaming", "streaming")
 	check := mainJob(w, publisher, relay)
-	equal(t, "directories", m.Run("stat -c '%U %a' /var/lib/walrelay /run/walrelay"), "walrelay 700\nwalrelay 755")
+	equal(t, "modes", m.Run("stat -c '%U %a' /var/lib/walrelay /run/walrelay /run/walrelay/.s.PGSQL.*"), "walrelay 700\nwalrelay 755\nwalrelay 777")
 	contains(t, m.Run("cat /proc/$("+service("MainPID --value")+")/status"), "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000000")
 
 	pid := m.Run(service("MainPID"))
-	m.Run("sed -i 's/^#level.*/level = \"debug\"/' " + settings + "; systemctl reload walrelay")
-	m.Await("journalctl --unit walrelay | grep -c 'RELOADED'", "1")
+	m.Run("echo 'host all,replication all samehost scram-sha-256' >/etc/walrelay/hba.conf; sed -i 's/^#hba_file/hba_file/' " + settings)
+	m.Run("systemctl reload walrelay")
+	m.Await("journalctl --unit walrelay | grep -c 'reloaded the settings'", "1")
 	equal(t, "after a reload", m.Run(service("MainPID")), pid)
+	w.Connect(relay).Close()
 
 	// Go treats SIGQUIT as it does a panic.
 	for i, signal := range []string{"QUIT", "KILL"} {

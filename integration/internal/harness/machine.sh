@@ -21,6 +21,8 @@ done
 cp units/* root/lib/systemd/system
 chmod 1777 root/tmp root/var/tmp
 mkdir root/dev/shm root/dev/pts
+mount -t devpts -o newinstance devpts root/dev/pts
+ln -s pts/ptmx root/dev/ptmx
 for device in null zero full random urandom tty; do
 	cp -a /dev/$device root/dev
 done
