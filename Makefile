@@ -55,7 +55,7 @@ test-dist:
 # Debian starts the servers among these as services. The tests use none of those.
 ecosystem-packages:
 	$(SUDO) apt-get --quiet update
-	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes --no-install-recommends install $(ECOSYSTEM_PACKAGES) $(DIST_PACKAGES)
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes --no-install-recommends --no-upgrade install $(ECOSYSTEM_PACKAGES) $(DIST_PACKAGES)
 
 bench:
 	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench=. -benchtime=1x -timeout=30m ./integration

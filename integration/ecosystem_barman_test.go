@@ -15,7 +15,7 @@ import (
 func newBarman(w *harness.World) (barman *harness.Tool, primary *harness.Server, relay *harness.Relay) {
 	primary = w.PrimaryWithSegments(16)
 	primary.Exec(recipe(w, "pg_backup_start"))
-	relay = w.Relay(primary)
+	relay = relayAdmitting(w, primary, "barman")
 	settings := fmt.Sprintf("[barman]\nbarman_home = %s\nbarman_user = %s\nlog_file = %s\nimmediate_checkpoint = true\n\n%s",
 		w.Dir(), w.ToolUser(), w.Path("server.log"), recipeFor(w, "streaming_conninfo", relay))
 	return w.Tool("barman", "barman", "--config", w.ToolFile("barman.conf", settings)), primary, relay

@@ -39,8 +39,8 @@ func exported(t *testing.T, exporter harness.Endpoint, name, label string) float
 func TestEcosystemPostgresExporter(t *testing.T) {
 	w := newWorld(t)
 	tool, publisher := w.Tool("prometheus-postgres-exporter", "prometheus-postgres-exporter"), w.Publisher()
-	publisher.Exec(recipe(w, "GRANT pg_monitor"))
-	relay, exporter := w.Relay(publisher), w.Vacant()
+	publisher.Exec(recipe(w, "pg_monitor"))
+	relay, exporter := relayAdmitting(w, publisher, "exporter"), w.Vacant()
 	standby := w.Standby(relay, "standby")
 	w.Subscriber(relay, "subscriber")
 	tool.Env = []string{strings.TrimSpace(recipeFor(w, "DATA_SOURCE_NAME", relay))}

@@ -5,6 +5,7 @@ package integration
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -145,16 +146,19 @@ func TestEcosystemPatroniFailover(t *testing.T) {
 	subscriber.AwaitEqual(old)
 	relay.AwaitReady("")
 
-	pid := func(sql string) int {
+	process := func(sql string) *os.Process {
 		pid, err := strconv.Atoi(old.Exec(sql))
 		w.Must(err)
-		return pid
+		process, err := os.FindProcess(pid)
+		w.Must(err)
+		return process
 	}
-	sender := pid("SELECT pid FROM pg_stat_replication WHERE application_name = 'db2'")
-	postmaster := pid(`SELECT split_part(pg_read_file('postmaster.pid'), E'\n', 1)`)
-	w.Must(syscall.Kill(sender, syscall.SIGSTOP))
+	sender := process("SELECT pid FROM pg_stat_replication WHERE application_name = 'db2'")
+	postmaster := process(`SELECT split_part(pg_read_file('postmaster.pid'), E'\n', 1)`)
+	w.Must(sender.Signal(syscall.SIGSTOP))
+	t.Cleanup(func() { _ = sender.Kill() }) // After a failure, it would keep its server from stopping.
 	relay.AwaitFed(old.Insert(7))
-	w.Must(errors.Join(syscall.Kill(postmaster, syscall.SIGQUIT), syscall.Kill(sender, syscall.SIGKILL)))
+	w.Must(errors.Join(postmaster.Signal(syscall.SIGQUIT), sender.Kill()))
 
 	old.AwaitStreaming(heir)
 	heir.Expect(rowCount, "100")

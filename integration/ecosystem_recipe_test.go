@@ -27,10 +27,18 @@ func manualBlock(w *harness.World, page, text string) string {
 
 func recipe(w *harness.World, text string) string { return manualBlock(w, "ecosystem.md", text) }
 
+// recipePassword is that of the roles which recipes create.
+const recipePassword = "secret"
+
+// relayAdmitting starts a relay whose users file has such a role.
+func relayAdmitting(w *harness.World, upstream harness.Endpoint, role string) *harness.Relay {
+	return w.Relay(upstream, "--auth-users-file", w.File("users.txt", fmt.Sprintf("%q %q\n", role, recipePassword)))
+}
+
 // recipeFor is recipe with its connection strings leading to relay.
 func recipeFor(w *harness.World, text string, relay harness.Endpoint) string {
 	return strings.NewReplacer(
-		"host=relay port=6543 user=replicator", harness.Conninfo(relay),
+		"host=relay port=6543", fmt.Sprintf("host=127.0.0.1 port=%d password=%s", relay.Port(), recipePassword),
 		"host: relay", "host: 127.0.0.1", "port: 6543", fmt.Sprint("port: ", relay.Port()),
 	).Replace(recipe(w, text))
 }
