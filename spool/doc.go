@@ -7,9 +7,20 @@
 //	LOCK       Locked by the one process that uses the directory.
 //	catalog/   A small Pebble database of JSON records.
 //	wal/       A Pebble database that holds nothing but WAL.
-//	incoming/  Tables on their way into wal/. Emptied at every start.
+//	incoming/  Tables on their way into a log. Emptied at every start.
 //	feeds/<n>/ A Pebble database for each feed.
+//	ballast/   Empty files with preallocated space, which is given up on a full volume.
+//	damaged/   Copies of files that were found damaged. Nothing reads them.
 //	admin.sock The running relay's socket for commands. Not the spool's concern.
+//
+// # Seals and twins
+//
+// Each database's directory has a file SEAL of 512 bytes, padded with zeros:
+//
+//	<name> <length> <CRC-32C of the file's first length bytes>\n  for each log and MANIFEST
+//	<CRC-32C of the lines above>\n
+//
+// A missing or empty seal says nothing. twin-<name> is a copy of a MANIFEST, or of a log of the catalog.
 //
 // # The WAL log
 //
@@ -22,7 +33,7 @@
 //
 // The timeline is the newest one that the relay knew when it wrote the chunk, not
 // always the one that the bytes came from. So keys only ever grow, even when the log
-// is cut back to a fork: tables never overlap, nothing is compacted, and what lay
+// is cut back to a fork: nothing is compacted, and what lay
 // past the fork stays set aside under its old keys. The catalog lists the branches,
 // that is, from which LSN on which key timeline counts. The time serves retention,
 // and stands in the key so that a value can go from the socket to a table uncopied.

@@ -67,7 +67,7 @@ func (e environment) options(memTableSize uint64) *pebble.Options {
 	}
 }
 
-// logOptions tune a database whose keys only grow. Its tables never overlap, so a
+// logOptions tune a database whose keys only grow. Its tables hardly overlap, so a
 // compaction could only rewrite what is about to be trimmed.
 func (e environment) logOptions(memTableSize uint64) *pebble.Options {
 	o := e.options(memTableSize)

@@ -4,6 +4,8 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -169,13 +171,16 @@ func TestEverySettingIsInTheManual(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, s := range Settings() {
-		row := "| `" + s.Key + "` | `--" + s.Flag + "` |"
-		if s.Default != "" {
-			row += " `" + s.Default + "` |"
-		}
-		if !strings.Contains(string(manual), row) {
-			t.Errorf("missing: %s", row)
+	rows := regexp.MustCompile("(?m)^\\| `([a-z_.]+)` \\| `--([a-z-]+)` \\| ([^|]+) \\| (reload|restart) \\|").FindAllStringSubmatch(string(manual), -1)
+	if len(rows) != len(settings) {
+		t.Errorf("the manual has %d settings, and the code %d", len(rows), len(settings))
+	}
+	for _, s := range settings {
+		if !slices.ContainsFunc(rows, func(row []string) bool {
+			return row[1] == s.Key && row[2] == s.Flag && (row[4] == "reload") == s.reload &&
+				(row[3] == "`"+s.Default+"`" || s.Default == "" && row[3][0] != '`')
+		}) {
+			t.Errorf("the manual lacks %s, or differs from --%s, the default %q and reload = %t", s.Key, s.Flag, s.Default, s.reload)
 		}
 	}
 }

@@ -19,6 +19,7 @@ type Relay struct {
 	Endpoint
 	w   *World
 	Dir string
+	log string
 	// Conninfo, Flags and Env apply from the next start.
 	Conninfo   string
 	Flags, Env []string
@@ -36,6 +37,7 @@ func (w *World) Relay(upstream Endpoint, flags ...string) *Relay {
 // NewRelay returns a relay that is not started.
 func (w *World) NewRelay(upstream Endpoint, flags ...string) *Relay {
 	r := &Relay{w: w, Endpoint: w.Vacant(), Dir: w.Path("relay"), Conninfo: Conninfo(upstream), Flags: flags}
+	r.log = r.Dir + ".log"
 	w.t.Cleanup(func() {
 		if r.Process == nil {
 			return
@@ -59,7 +61,7 @@ func (r *Relay) Launch() {
 	}
 	cmd := command(r.w.relayProgram(), append(args, r.Flags...)...)
 	cmd.Env = append(cmd.Env, r.Env...)
-	r.Process = r.w.spawn(cmd, r.Dir+".log", syscall.SIGTERM)
+	r.Process = r.w.spawn(cmd, r.log, syscall.SIGTERM)
 }
 
 // Start starts the relay and waits until it listens.

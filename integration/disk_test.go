@@ -1,0 +1,170 @@
+package integration
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// walOf returns an endpoint's WAL in [from, to).
+func walOf(w *harness.World, e harness.Endpoint, from, to protocol.LSN) []byte {
+	c := w.Connect(e).Start("%s", from)
+	defer c.Close()
+	c.ReadUntil(func() bool { return len(c.WAL) >= int(to-from) })
+	return c.WAL[:to-from]
+}
+
+func TestTheVolumeFillsUp(t *testing.T) {
+	w := newWorld(t)
+	h, volume := hub{World: w, publisher: w.Publisher("wal_keep_size = 1GB")}, w.Volume(96)
+	h.relay = w.NewRelay(h.publisher, "--spool-max-size", "1GB")
+	relay, primary := h.relay, h.publisher
+	relay.Dir = filepath.Join(volume.Dir, "relay")
+	relay.Start()
+	h.subscriber = w.Subscriber(relay, "s", quickFlush)
+	relay.Run("slot", "create", "laggard")
+	from := relay.AwaitSlot("laggard", "placed", owned).FlushLSN
+	nothingUndurableIsAcknowledged := func() {
+		t.Helper()
+		acknowledged := primary.LSN(relaySlot("restart_lsn"))
+		relay.Crash()
+		if end := relay.AwaitState("paused").Spool.EndLSN; end < acknowledged {
+			t.Errorf("%s was acknowledged, and the spool ends at %s", acknowledged, end)
+		}
+	}
+
+	// The relay's own data fills it. The relay stops short, and then somebody else takes the rest.
+	end := writeNoise(primary)
+	status := relay.AwaitState("paused")
+	equal(t, "the problem", status.Upstream.Problem.Code, protocol.DiskFull)
+	volume.Fill()
+	nothingUndurableIsAcknowledged()
+	volume.Fill()
+	durable := relay.Status().Spool.EndLSN
+	equal(t, "it serves the primary's bytes", bytes.Equal(walOf(w, relay, from, durable), walOf(w, primary, from, durable)), true)
+	relay.Run("slot", "drop", "laggard", "--purge")
+	relay.AwaitDurable(end)
+	h.subscriber.AwaitSame(primary, "t")
+
+	// Somebody else fills it while changes arrive, and takes whatever the relay gives up.
+	load := primary.Session()
+	w.Until("a pause", func() bool {
+		volume.Fill()
+		_, err := load.Try("INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 2000) i")
+		w.Must(err)
+		return relay.Status().Upstream.State == "paused"
+	})
+	end = primary.Insert(2000)
+	volume.Free()
+	relay.AwaitDurable(end)
+	h.subscriber.AwaitSame(primary, "t")
+	contains(t, relay.Run("verify"), "no damage")
+}
+
+// flip damages the middle of the last file that matches a pattern, or the first.
+func flip(w *harness.World, pattern string, last bool) {
+	paths, err := filepath.Glob(pattern)
+	w.Must(err)
+	if last {
+		paths = paths[len(paths)-1:]
+	}
+	content, err := os.ReadFile(paths[0])
+	w.Must(err)
+	content[len(content)/2] ^= 1
+	w.Must(os.WriteFile(paths[0], content, 0o600))
+}
+
+func verified(w *harness.World, relay *harness.Relay) (v admin.Verification) {
+	result := relay.Try("verify", "--json")
+	w.Must(json.Unmarshal([]byte(result.Stdout), &v))
+	w.Until("the exit status agrees with "+result.Stdout, func() bool { return v.OK == (result.Status == 0) })
+	return v
+}
+
+func TestDamageIsFetchedAgain(t *testing.T) {
+	h := hubIn(newWorld(t), "--upstream-ack", "downstream")
+	w, relay, primary := h.World, h.relay, h.publisher
+	relay.Run("slot", "create", "held")
+	from := relay.AwaitSlot("held", "placed", owned).FlushLSN
+	h.subscriber.Disable("s")
+	for range 3 { // Each start begins new tables.
+		h.commit("INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 4000) i")
+		relay.AwaitDurable(primary.Flushed())
+		relay.Stop()
+		relay.Start()
+	}
+	relay.Run("slot", "create", "newest")
+	h.commit("INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 4000) i")
+	end := primary.Flushed()
+	relay.AwaitDurable(end)
+	relay.Kill()
+	result := relay.Try("verify")
+	contains(t, result.Stdout, "no damage")
+	contains(t, result.Stderr, "%) read")
+	for _, pattern := range []string{"wal/*.sst", "feeds/1/*.sst"} {
+		flip(w, filepath.Join(relay.Dir, pattern), false)
+	}
+	found := verified(w, relay)
+	if len(found.Damage) != 2 || found.Damage[0].Feed != "" || found.Damage[1].Feed != "walrelay_f1" || len(found.Faults) != 0 {
+		t.Errorf("in a stopped relay: %+v", found)
+	}
+	for _, pattern := range []string{"wal/MANIFEST-*", "catalog/MANIFEST-*", "catalog/0*.log", "wal/0*.log"} {
+		flip(w, filepath.Join(relay.Dir, pattern), true)
+	}
+	contains(t, relay.Refused("verify")+relay.Try("verify").Stdout, "MANIFEST", "has changed since it was written")
+
+	relay.Start()
+	relay.AwaitSlot("newest", "kept", owned)
+	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
+	h.subscriber.AwaitSame(primary, "t")
+	w.Until("no damage", func() bool { return verified(w, relay).OK })
+	relay.AwaitDurable(end)
+	equal(t, "it serves the primary's bytes", bytes.Equal(walOf(w, relay, from, end), walOf(w, primary, from, end)), true)
+	contains(t, relay.Log(), "mended from its twin", "a log of Pebble's is damaged", "replaced from the upstream")
+	kept, _ := os.ReadDir(filepath.Join(relay.Dir, "damaged"))
+	equal(t, "copies of damaged files", len(kept), 4)
+}
+
+func TestDamageThatTheUpstreamCannotMend(t *testing.T) {
+	h := newHub(t)
+	w, relay, primary := h.World, h.relay, h.publisher
+	start := relay.Status().Spool.StartLSN
+	h.subscriber.Disable("s")
+	for range 2 {
+		h.commit("INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 10000) i")
+		relay.AwaitDurable(primary.Flushed())
+		relay.Stop()
+		relay.Start()
+	}
+	relay.Run("slot", "create", "sound")
+	sound := relay.AwaitSlot("sound", "placed", owned).FlushLSN
+	primary.Await(harness.SlotQuery("walrelay_f1", "confirmed_flush_lsn >= '"+relay.Status().Feeds[0].EndLSN.String()+"'"), "t")
+	w.Until("the primary has removed it", func() bool {
+		primary.Insert(1)
+		primary.RemoveWAL()
+		return primary.Exec("SELECT min(name) > pg_walfile_name('"+(start+1).String()+"') FROM pg_ls_waldir()") == "t"
+	})
+	relay.Stop()
+	for _, pattern := range []string{"wal/*.sst", "feeds/1/*.sst"} {
+		paths, _ := filepath.Glob(filepath.Join(relay.Dir, pattern))
+		w.Must(os.Truncate(paths[0], 100))
+	}
+	relay.Start()
+
+	c := w.Connect(relay).Start("%s", start)
+	equal(t, "the stream", c.Read(), "ERROR XX001; ready")
+	equal(t, "bytes served", len(c.WAL), 0)
+	relay.Await("notes on both", func(s admin.Status) bool {
+		return len(s.Spool.Damage) == 2 && s.Spool.Damage[0].Note != "" && s.Spool.Damage[1].Note != ""
+	})
+	contains(t, relay.Run("status"), "damaged", "no longer has this WAL", "must copy its tables again")
+	changes := w.ConnectLogical(relay).StartChanges("s", 0)
+	equal(t, "the subscriber's stream", changes.Read()+changes.Kinds(), "ERROR XX001; ready")
+	catchUp(w, relay, "sound", sound, primary.Insert(1))
+}
