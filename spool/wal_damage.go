@@ -131,21 +131,21 @@ func (r *refill) abandon() {
 // endBeforeDamage finds the end of a log whose last chunk cannot be read, and so has no known length.
 // That chunk is given up: the log ends where it began.
 func (v *View) endBeforeDamage(b branch) (protocol.LSN, error) {
-	end := b.From
-	if tables := v.db.tables(); len(tables) > 0 && bytes.Compare(tables[len(tables)-1].last, b.bound(end)) > 0 {
-		last := tables[len(tables)-1].last
-		c, err := decodeChunk(last, nil)
-		if end = c.start; err != nil {
-			return 0, err
-		}
-		// Newer chunks may be in a memtable.
-		err = v.db.scan(successor(last), nil, func(iter *pebble.Iterator) (err error) {
-			if iter.Last() {
-				c, err = decodeChunk(iter.Key(), iter.Value())
-			}
-			return err
-		})
-		return c.end(), err
+	tables := v.db.tables()
+	if len(tables) == 0 || bytes.Compare(tables[len(tables)-1].last, b.bound(b.From)) < 0 {
+		return b.From, nil
 	}
-	return end, nil
+	last := tables[len(tables)-1].last
+	c, err := decodeChunk(last, nil)
+	if err != nil {
+		return 0, err
+	}
+	// Newer chunks may be in a memtable.
+	err = v.db.scan(successor(last), nil, func(iter *pebble.Iterator) (err error) {
+		if iter.Last() {
+			c, err = decodeChunk(iter.Key(), iter.Value())
+		}
+		return err
+	})
+	return c.end(), err
 }

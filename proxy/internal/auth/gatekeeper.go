@@ -11,14 +11,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// Refusal ends a login. Its cause is for the log alone: it may tell which roles exist.
-type Refusal struct {
+// RefusalError ends a login. Its cause is for the log alone: it may tell which roles exist.
+type RefusalError struct {
 	Told  *protocol.Error
 	Cause string
 }
 
-func (r Refusal) Error() string { return r.Told.Error() }
-func (r Refusal) Unwrap() error { return r.Told }
+func (r RefusalError) Error() string { return r.Told.Error() }
+func (r RefusalError) Unwrap() error { return r.Told }
 
 func (g *Gatekeeper) trusting() bool { return g.Method == config.Trust }
 
@@ -41,11 +41,11 @@ func (g *Gatekeeper) Rule(ctx context.Context, conn *wire.Conn, role, database s
 	rule, found, err := g.rules.Match(ctx, client)
 	switch {
 	case err != nil:
-		return rule, Refusal{protocol.Fatalf(protocol.InternalError, "the relay cannot apply its auth.hba_file"), err.Error()}
+		return rule, RefusalError{protocol.Fatalf(protocol.InternalError, "the relay cannot apply its auth.hba_file"), err.Error()}
 	case !found:
 		return rule, protocol.Fatalf(protocol.InvalidAuthorization, "no entry in the relay's auth.hba_file for %s", who)
 	case rule.Method == hba.Reject:
-		return rule, Refusal{protocol.Fatalf(protocol.InvalidAuthorization, "the relay's auth.hba_file rejects %s", who), "it matches " + rule.Where}
+		return rule, RefusalError{protocol.Fatalf(protocol.InvalidAuthorization, "the relay's auth.hba_file rejects %s", who), "it matches " + rule.Where}
 	}
 	return rule, nil
 }
@@ -65,7 +65,7 @@ func (g *Gatekeeper) Authenticate(conn *wire.Conn, rule hba.Rule, role string) (
 		return g.byKey(role, clientKey), nil
 	case hba.Peer:
 		if peer, err := conn.Peer(); err != nil || peer.Name != role {
-			return Identity{}, Refusal{
+			return Identity{}, RefusalError{
 				protocol.Fatalf(protocol.InvalidAuthorization, "peer authentication failed for user %q", role),
 				fmt.Sprintf("the system's user is %s", peer),
 			}
@@ -92,7 +92,7 @@ func checkCertificate(conn *wire.Conn, rule hba.Rule, role string) error {
 		name = subject.String()
 	}
 	if rule.ClientCert == hba.VerifyFull && name != role {
-		return Refusal{
+		return RefusalError{
 			protocol.Fatalf(protocol.InvalidAuthorization, "certificate authentication failed for user %q", role),
 			fmt.Sprintf("the certificate is for %q", name),
 		}

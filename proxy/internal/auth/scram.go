@@ -58,7 +58,7 @@ func (g *Gatekeeper) exchange(conn *wire.Conn, role string) (clientKey []byte, e
 	if serverFinal == scram.ErrChannelBindingsDontMatch {
 		return nil, protocol.Fatalf(protocol.InvalidAuthorization, "SCRAM channel binding check failed")
 	} else if err != nil || !conversation.Valid() || !known {
-		return nil, Refusal{protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role), cause}
+		return nil, RefusalError{protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role), cause}
 	}
 	clientKey = recoverKey(credentials.StoredKey, clientFirst, serverFirst, string(clientFinal))
 	return clientKey, conn.Send(&pgproto3.AuthenticationSASLFinal{Data: []byte(serverFinal)})

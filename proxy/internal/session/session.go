@@ -114,7 +114,7 @@ func (s *session) farewell(err error) {
 	default:
 		fatal := protocol.Describe(err)
 		fatal.Fatal = true
-		if refusal, is := errors.AsType[auth.Refusal](err); is {
+		if refusal, is := errors.AsType[auth.RefusalError](err); is {
 			s.log.Warn("refusing a login", append(errorFields(fatal), zap.String("cause", refusal.Cause))...)
 		} else if !errors.Is(err, errShutdown) {
 			s.log.Warn("ending a connection", errorFields(fatal)...)
