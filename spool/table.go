@@ -69,8 +69,10 @@ func (m *tableMaker) replace(keys pebble.KeyRange, tables ...*table) error {
 		}
 		paths = append(paths, t.path)
 	}
-	_, err := m.db.IngestAndExcise(context.Background(), paths, nil, nil, keys)
-	return err
+	if _, err := m.db.IngestAndExcise(context.Background(), paths, nil, nil, keys); err != nil {
+		return err
+	}
+	return m.db.Flush() // If a memtable has keys in the range, reads go on opening the old tables until then.
 }
 
 // ingest syncs the table and makes it a durable part of the database. An ingest
