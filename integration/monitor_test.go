@@ -1,10 +1,7 @@
 package integration
 
 import (
-	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -56,32 +53,19 @@ func BenchmarkMonitoring(b *testing.B) {
 	}
 	web.Await("/metrics", http.StatusOK, `walrelay_slot_lag_bytes{slot="s999"}`)
 
-	used := func(r *harness.Relay) (total time.Duration) {
-		threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", r.PID()))
-		w.Must(err)
-		for _, path := range threads {
-			var running time.Duration
-			content, err := os.ReadFile(path)
-			w.Must(err)
-			_, err = fmt.Sscan(string(content), &running)
-			w.Must(err)
-			total += running
-		}
-		return total
-	}
 	before := map[string]time.Duration{}
 	for name, relay := range relays {
-		before[name] = used(relay)
+		before[name] = relay.CPU()
 	}
 	<-time.After(time.Minute)
 	for name, relay := range relays {
-		b.ReportMetric(100*(used(relay)-before[name]).Seconds()/time.Minute.Seconds(), "idle-%-"+name)
+		b.ReportMetric(100*(relay.CPU()-before[name]).Seconds()/time.Minute.Seconds(), "idle-%-"+name)
 	}
 
 	const scrapes = 20
-	began := used(relays["slots-on"])
+	began := relays["slots-on"].CPU()
 	for range scrapes {
 		web.Await("/metrics", http.StatusOK)
 	}
-	b.ReportMetric((used(relays["slots-on"])-began).Seconds()*1000/scrapes, "ms/scrape")
+	b.ReportMetric((relays["slots-on"].CPU()-began).Seconds()*1000/scrapes, "ms/scrape")
 }

@@ -71,6 +71,7 @@ func (a *app) run(command *cobra.Command, _ []string) error {
 		return err
 	}
 	a.understood = true
+	defer profile()()
 	defer context.AfterFunc(ctx, func() { notify(daemon.SdNotifyStopping) })()
 
 	level := zap.NewAtomicLevelAt(settings.Log.Level)

@@ -119,9 +119,15 @@ func buildRelay(path string) error {
 	} else {
 		build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	}
+	if os.Getenv(profileVariable) != "" {
+		build.Args = append(build.Args, "-tags=profile")
+	}
 	build.Args = append(build.Args, "github.com/walrelay/walrelay/cmd/walrelay")
 	if out, err := build.CombinedOutput(); err != nil {
 		return fmt.Errorf("build walrelay: %w\n%s", err, out)
 	}
 	return nil
 }
+
+// profileVariable names a directory that gets a CPU profile of each run of a relay.
+const profileVariable = "WALRELAY_PROFILE"

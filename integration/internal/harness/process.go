@@ -21,7 +21,7 @@ func command(path string, args ...string) *exec.Cmd {
 	cmd := exec.Command(path, args...)
 	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool {
-		return strings.HasPrefix(v, "PG") || strings.HasPrefix(v, "WALRELAY_")
+		return strings.HasPrefix(v, "PG") || strings.HasPrefix(v, "WALRELAY_") && !strings.HasPrefix(v, profileVariable)
 	})
 	cmd.Env = append(cmd.Env, "PGDATABASE=postgres", "LC_ALL=C", "HOME=/nonexistent", "GORACE=atexit_sleep_ms=0")
 	return cmd

@@ -1,0 +1,76 @@
+// Package bench measures the relay beside what a DBA would use instead, on real servers. The
+// two take turns, and each round gives a ratio. WALRELAY_BENCH_ROUNDS says how many rounds
+// there are, and WALRELAY_BENCH_OUT names a directory for the tables and the chart.
+package bench
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+)
+
+var (
+	site      *harness.Site
+	siteOnce  sync.Once
+	rounds, _ = strconv.Atoi(cmp.Or(os.Getenv("WALRELAY_BENCH_ROUNDS"), "5"))
+)
+
+func TestMain(m *testing.M) {
+	m.Run()
+	if site == nil {
+		return
+	}
+	if err := cmp.Or(site.Close(), report(os.Getenv("WALRELAY_BENCH_OUT"))); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func newWorld(b *testing.B) *harness.World {
+	siteOnce.Do(func() {
+		var err error
+		if site, err = harness.NewSite(); err != nil {
+			b.Fatal(err)
+		}
+	})
+	b.ReportMetric(0, "ns/op")
+	return site.NewWorld(b)
+}
+
+// durable are the settings that the harness's differ in from a production server's, as far as they matter here.
+var durable = []string{"fsync = on", "wal_recycle = on", "wal_init_zero = on", "shared_buffers = 128MB", "log_replication_commands = off", "wal_sender_timeout = 0"}
+
+// inTurns runs both once a round, and has each go first in every other.
+func inTurns(round int, ours, theirs func()) {
+	if round%2 == 1 {
+		ours, theirs = theirs, ours
+	}
+	ours()
+	theirs()
+}
+
+// timed returns seconds, with nothing else waiting to be written to disk.
+func timed(run func()) float64 {
+	syscall.Sync()
+	began := time.Now()
+	run()
+	return time.Since(began).Seconds()
+}
+
+func quantile(values []float64, q float64) float64 {
+	return slices.Sorted(slices.Values(values))[int(q*float64(len(values)-1)+0.5)]
+}
+
+func mebibytes(bytes uint64) float64 { return float64(bytes) / (1 << 20) }
+
+func pgbench(w *harness.World, primary *harness.Server, args ...string) string {
+	return w.Run("pgbench", append(primary.ClientArgs(), args...)...)
+}

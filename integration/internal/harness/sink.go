@@ -1,0 +1,99 @@
+package harness
+
+import (
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// Sink is a consumer that throws a stream away as cheaply as it can. Like a standby, it
+// reports its position whenever its input has run dry.
+type Sink struct {
+	client *Client
+	done   chan struct{}
+
+	mu       sync.Mutex
+	arrivals []Arrival
+}
+
+// Arrival says when a stream had come so far.
+type Arrival struct {
+	End protocol.LSN
+	At  time.Time
+}
+
+// Sink takes over a client whose stream has just begun.
+func (c *Client) Sink() *Sink {
+	s := &Sink{client: c, done: make(chan struct{}), arrivals: []Arrival{{}}}
+	c.w.Must(c.Conn.SetReadDeadline(time.Time{}))
+	go s.run()
+	c.w.t.Cleanup(s.Close)
+	return s
+}
+
+func (s *Sink) run() {
+	defer close(s.done)
+	in := protocol.NewReader(s.client.Conn, 256<<10, protocol.MaxMessageSize)
+	var end, reported protocol.LSN
+	var out []byte
+	for asked := false; ; {
+		m, err := in.Next()
+		if err != nil || m.Type != protocol.MsgCopyData {
+			return
+		}
+		if protocol.StreamKind(m.Body) == protocol.KindKeepalive {
+			keepalive, _ := protocol.ParseKeepalive(m.Body)
+			if asked = asked || keepalive.ReplyRequested; s.client.logical {
+				end = max(end, keepalive.Sent)
+			}
+		} else if data, _ := protocol.ParseXLogData(m.Body); !s.client.logical {
+			end = data.End()
+		}
+		if in.Ready() || end == reported && !asked {
+			continue
+		}
+		now := time.Now()
+		s.mu.Lock()
+		s.arrivals = append(s.arrivals, Arrival{End: end, At: now})
+		s.mu.Unlock()
+		out, reported, asked = protocol.StandbyStatus{Write: end, Flush: end, Apply: end}.Append(out[:0], now), end, false
+		_, _ = s.client.Conn.Write(out) // The next read fails too.
+	}
+}
+
+// Arrivals returns each time that input ran dry, after a zero one.
+func (s *Sink) Arrivals() []Arrival {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.arrivals
+}
+
+// Await returns once the stream has come so far.
+func (s *Sink) Await(end protocol.LSN) {
+	s.client.w.t.Helper()
+	s.client.w.Promptly("a consumer reaches "+end.String(), func() bool { all := s.Arrivals(); return all[len(all)-1].End >= end })
+}
+
+// Close hangs up.
+func (s *Sink) Close() {
+	s.client.Close()
+	<-s.done
+}
+
+// Promptly is Until for a wait that is timed.
+func (w *World) Promptly(what string, holds func() bool) {
+	w.t.Helper()
+	for began := time.Now(); !holds(); time.Sleep(min(time.Millisecond+time.Since(began)/100, 10*time.Millisecond)) {
+		if time.Since(began) > Patience {
+			w.t.Fatalf("gave up waiting: %s", what)
+		}
+	}
+}
+
+// AwaitPromptly is Await for a wait that is timed, and for a relay that may only just have been launched.
+func (r *Relay) AwaitPromptly(what string, holds func(admin.Status) bool) {
+	r.w.t.Helper()
+	r.w.Promptly(what, func() bool { status, err := r.tryStatus(); return err == nil && holds(status) })
+}

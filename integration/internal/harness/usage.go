@@ -1,0 +1,76 @@
+package harness
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// tick is the unit of the times in /proc/<pid>/stat.
+const tick = 10 * time.Millisecond
+
+// Children returns the process IDs of a server's children.
+func (p *Process) Children() (pids []int) {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.PID()))
+	for _, field := range strings.Fields(string(content)) {
+		pid, _ := strconv.Atoi(field)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+// CPU returns the processor time that the threads of running processes have had.
+func CPU(pids ...int) (total time.Duration) {
+	for _, pid := range pids {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
+		for _, path := range threads {
+			var running time.Duration
+			content, _ := os.ReadFile(path)
+			_, _ = fmt.Sscan(string(content), &running) // It may have ended.
+			total += running
+		}
+	}
+	return total
+}
+
+// CPU returns the processor time of a process and its children, those that have ended too.
+func (p *Process) CPU() time.Duration {
+	for {
+		ended := p.endedChildrenCPU()
+		if running := CPU(append(p.Children(), p.PID())...); p.endedChildrenCPU() == ended {
+			return ended + running
+		}
+	}
+}
+
+func (p *Process) endedChildrenCPU() time.Duration {
+	content, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.PID()))
+	p.w.Must(err)
+	fields := strings.Fields(string(content[strings.LastIndexByte(string(content), ')'):]))
+	user, _ := strconv.Atoi(fields[14])
+	system, _ := strconv.Atoi(fields[15])
+	return time.Duration(user+system) * tick
+}
+
+// Freeze stops a process and its children, until thaw is called or the scenario ends.
+func (p *Process) Freeze() (thaw func()) {
+	p.Signal(syscall.SIGSTOP)
+	children := p.Children()
+	signalAll := func(signal syscall.Signal) {
+		for _, pid := range children {
+			_ = syscall.Kill(pid, signal) // A frozen parent cannot have reaped it, so the ID is still its own.
+		}
+	}
+	signalAll(syscall.SIGSTOP)
+	thaw = func() {
+		signalAll(syscall.SIGCONT)
+		children = nil
+		p.Signal(syscall.SIGCONT)
+	}
+	p.w.t.Cleanup(thaw)
+	return thaw
+}
