@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
@@ -22,7 +23,7 @@ func walOf(w *harness.World, e harness.Endpoint, from, to protocol.LSN) []byte {
 
 func TestTheVolumeFillsUp(t *testing.T) {
 	w := newWorld(t)
-	h, volume := hub{World: w, publisher: w.Publisher("wal_keep_size = 1GB")}, w.Volume(96)
+	h, volume := hub{World: w, publisher: w.Publisher("wal_keep_size = 1GB")}, w.Volume(120)
 	h.relay = w.NewRelay(h.publisher, "--spool-max-size", "1GB")
 	relay, primary := h.relay, h.publisher
 	relay.Dir = filepath.Join(volume.Dir, "relay")
@@ -40,7 +41,7 @@ func TestTheVolumeFillsUp(t *testing.T) {
 	}
 
 	// The relay's own data fills it. The relay stops short, and then somebody else takes the rest.
-	end := writeNoise(primary)
+	end := primary.WriteNoise(96)
 	status := relay.AwaitState("paused")
 	equal(t, "the problem", status.Upstream.Problem.Code, protocol.DiskFull)
 	volume.Fill()
@@ -67,6 +68,32 @@ func TestTheVolumeFillsUp(t *testing.T) {
 	contains(t, relay.Run("verify"), "no damage")
 }
 
+// A start must write all that is in Pebble's logs into tables.
+func TestARestartOnAFullVolume(t *testing.T) {
+	w := newWorld(t)
+	primary, volume := w.PrimaryWithSegments(16), w.Volume(120)
+	relay := w.NewRelay(primary)
+	relay.Dir = filepath.Join(volume.Dir, "relay")
+	relay.Start()
+	relay.AwaitState("streaming")
+	relay.Run("slot", "create", "laggard")
+	for range 7 { // In steps too small for tables of their own.
+		relay.AwaitDurable(primary.WriteNoise(2))
+	}
+	ballast := func() int { pieces, _ := os.ReadDir(filepath.Join(relay.Dir, "ballast")); return len(pieces) }
+	whole := ballast()
+	volume.Fill()
+	relay.Signal(syscall.SIGTERM)
+	relay.Wait()
+	volume.Fill()
+
+	relay.Start()
+	relay.Run("slot", "drop", "laggard")
+	equal(t, "ballast was used", ballast() < whole, true)
+	volume.Free()
+	w.Until("the ballast is back", func() bool { return ballast() == whole })
+}
+
 // flip damages the middle of the last file that matches a pattern, or the first.
 func flip(w *harness.World, pattern string, last bool) {
 	paths, err := filepath.Glob(pattern)
@@ -80,10 +107,11 @@ func flip(w *harness.World, pattern string, last bool) {
 	w.Must(os.WriteFile(paths[0], content, 0o600))
 }
 
-func verified(w *harness.World, relay *harness.Relay) (v admin.Verification) {
+func verified(t *testing.T, w *harness.World, relay *harness.Relay) (v admin.Verification) {
+	t.Helper()
 	result := relay.Try("verify", "--json")
 	w.Must(json.Unmarshal([]byte(result.Stdout), &v))
-	w.Until("the exit status agrees with "+result.Stdout, func() bool { return v.OK == (result.Status == 0) })
+	equal(t, "exit status 0", result.Status == 0, v.OK)
 	return v
 }
 
@@ -110,7 +138,7 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 	for _, pattern := range []string{"wal/*.sst", "feeds/1/*.sst"} {
 		flip(w, filepath.Join(relay.Dir, pattern), false)
 	}
-	found := verified(w, relay)
+	found := verified(t, w, relay)
 	if len(found.Damage) != 2 || found.Damage[0].Feed != "" || found.Damage[1].Feed != "walrelay_f1" || len(found.Faults) != 0 {
 		t.Errorf("in a stopped relay: %+v", found)
 	}
@@ -123,7 +151,7 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 	relay.AwaitSlot("newest", "kept", owned)
 	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
 	h.subscriber.AwaitSame(primary, "t")
-	w.Until("no damage", func() bool { return verified(w, relay).OK })
+	w.Until("no damage", func() bool { return verified(t, w, relay).OK })
 	relay.AwaitDurable(end)
 	equal(t, "it serves the primary's bytes", bytes.Equal(walOf(w, relay, from, end), walOf(w, primary, from, end)), true)
 	contains(t, relay.Log(), "mended from its twin", "a log of Pebble's is damaged", "replaced from the upstream")

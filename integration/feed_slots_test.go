@@ -383,7 +383,7 @@ func TestFullSpoolPausesOrEvictsAFeed(t *testing.T) {
 			relay.Start()
 			takenOver(w, publisher, relay, "s", "messages 'true'")
 
-			writeNoise(publisher)
+			publisher.WriteNoise(96)
 
 			if whenFull == "evict" {
 				relay.AwaitSlot("s", "invalidated", func(s admin.Slot) bool { return s.State == admin.Invalidated })

@@ -125,3 +125,19 @@ func TestFullUpstreamIsNoOutage(t *testing.T) {
 	hog.Close()
 	w.Until("a login", func() bool { return loginResult(w, relay) == "ok" })
 }
+
+func TestAnotherKindOfLoginIsNoOutage(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	relay := w.NewRelay(primary)
+	relay.Conninfo += " require_auth=scram-sha-256"
+	relay.Start()
+	relay.AwaitState("streaming")
+	relay.Stop()
+	primary.SetRules("host replication all 127.0.0.1/32 password")
+	relay.Start()
+
+	equal(t, "with an expired verdict", loginResult(w, relay), "57P03")
+	primary.Stop()
+	equal(t, "in an outage", loginResult(w, relay), "ok")
+}

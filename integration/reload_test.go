@@ -55,7 +55,12 @@ func TestReload(t *testing.T) {
 		equal(t, "the certificate in force", loginResult(w, relay, after.Verified(), "password=rotated"), "ok")
 	}
 
-	configure(renewed, "")
+	configure(after.IssueUntil("relay", time.Now().Add(-time.Hour)), "")
+	equal(t, "reloaded with an expired certificate", relay.Reload(), false)
+	configure(renewed, fmt.Sprintf("auth.users_file = %q", w.File("users", `"other" "pw"`)))
+	overwrite(w, passfile, "")
+	equal(t, "reloaded without the password", relay.Reload(), false)
+	overwrite(w, passfile, "*:*:*:*:rotated")
 	equal(t, "reloaded", relay.Reload(), true)
 	h.subscriber.Await(rowIDs, "1")
 	h.subscriber.Expect(worker, streaming)

@@ -36,13 +36,6 @@ func TestSpoolKeepsWhatIsNeededOrRecent(t *testing.T) {
 	relay.Await("trimmed again", func(s admin.Status) bool { return s.Spool.StartLSN > needed })
 }
 
-// writeNoise writes about 96 MB of WAL that does not compress, and returns its end.
-func writeNoise(primary *harness.Server) protocol.LSN {
-	primary.Exec(`WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
-		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, 96)`)
-	return primary.Insert(1)
-}
-
 // fullRelay starts a relay with the smallest spool, and a slot that holds all of it.
 func fullRelay(w *harness.World, primary *harness.Server, whenFull string) (relay *harness.Relay, from protocol.LSN) {
 	relay = w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", whenFull, "--feedback-xmin-timeout", "1s")
@@ -58,7 +51,7 @@ func TestFullSpoolWaits(t *testing.T) {
 	holder.Report(protocol.StandbyStatus{Flush: 1 << 40}, horizon)
 	awaitHorizon(primary, horizon)
 
-	writeNoise(primary)
+	primary.WriteNoise(96)
 	status := relay.AwaitState("paused")
 	holder.Close()
 	awaitHorizon(primary, protocol.Horizon{}) // VACUUM need not wait for room.
@@ -79,7 +72,7 @@ func TestFullSpoolEvicts(t *testing.T) {
 	relay, from := fullRelay(w, primary, "evict")
 	stuck := w.Connect(relay, "application_name=stuck").Start("%s", from)
 
-	relay.AwaitDurable(writeNoise(primary))
+	relay.AwaitDurable(primary.WriteNoise(96))
 
 	relay.Await("room", func(s admin.Status) bool { return s.Spool.SizeBytes <= s.Spool.MaxSizeBytes })
 	contains(t, stuck.Read(), harness.Closed)
@@ -97,7 +90,7 @@ func TestEvictionSparesASlotWhoseOriginalHoldsItsWAL(t *testing.T) {
 	from := original(primary, "s1")
 	w.Connect(relay).Start("SLOT s1 %s", from).Close()
 
-	end := writeNoise(primary)
+	end := primary.WriteNoise(96)
 	relay.Await("trimmed", func(s admin.Status) bool {
 		return s.Spool.EndLSN >= end && s.Spool.StartLSN > from && s.Spool.SizeBytes <= s.Spool.MaxSizeBytes
 	})

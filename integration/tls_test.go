@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -93,7 +94,8 @@ func TestClientCertificates(t *testing.T) {
 		hostssl all all 127.0.0.1/32 scram-sha-256
 		hostssl replication replica 127.0.0.1/32 scram-sha-256`)
 	rules := w.File("hba.conf", "hostssl replication all 127.0.0.1/32 cert\nhostssl all all 127.0.0.1/32 cert")
-	relay := w.NewRelay(primary, append(root.Issue("relay").RelayFlags(root), "--tls-crl-file", root.Revoke(revoked),
+	revocations := root.Revoke(revoked, time.Now().Add(time.Hour))
+	relay := w.NewRelay(primary, append(root.Issue("relay").RelayFlags(root), "--tls-crl-file", revocations,
 		"--auth-hba-file", rules, "--auth-users-file", w.File("users", `"replica" "own"`))...)
 	relay.Conninfo += root.Verified() + own.Options()
 	relay.Start()
@@ -119,4 +121,13 @@ func TestClientCertificates(t *testing.T) {
 	equal(t, "any certificate and the password", loginResult(w, relay, asReplica, own.Options(), "password=own"), "ok")
 	equal(t, "only the certificate", loginResult(w, relay, asReplica, own.Options()), "28P01")
 	equal(t, "only the password", loginResult(w, relay, asReplica, "password=own"), "28000")
+
+	for _, list := range []string{root.Revoke(revoked, time.Now().Add(-time.Minute)), w.Authority().Revoke(revoked, time.Now().Add(time.Hour))} {
+		w.Must(os.Rename(list, revocations))
+		equal(t, "reloaded", relay.Reload(), true)
+		contains(t, loginResult(w, relay, asReplica, replica.Options(), "password=own"), "bad certificate")
+	}
+	relay.AwaitLog("that is up to date")
+	w.Must(os.Rename(root.Revoke(revoked, time.Now().Add(-time.Minute)), revocations))
+	contains(t, relay.Try("check").Stdout, "in tls.crl_file ends on")
 }

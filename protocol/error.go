@@ -14,6 +14,7 @@ type SQLState string
 
 // The codes that the relay sends or acts on, under PostgreSQL's names.
 const (
+	UnableToConnect              SQLState = "08001"
 	ConnectionFailure            SQLState = "08006"
 	ProtocolViolation            SQLState = "08P01"
 	FeatureNotSupported          SQLState = "0A000"

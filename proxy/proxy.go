@@ -56,12 +56,11 @@ func Run(ctx context.Context, options Options) (err error) {
 	}
 	live := &settings{Options: options}
 	live.Store(first)
-	store, err := spool.Open(options.Config.DataDir, spool.Options{Log: options.Log})
+	store, err := spool.Open(options.Config.DataDir, spool.Options{Log: options.Log, Stopping: ctx.Done()})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	defer context.AfterFunc(ctx, store.BeginShutdown)()
 	mirroring, err := isMirror(options.Config, store.Catalog())
 	if err != nil {
 		return err

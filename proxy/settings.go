@@ -80,6 +80,13 @@ func (l *loaded) reloaded(file *config.Config) (*loaded, error) {
 	if !slices.EqualFunc(l.dialers(), next.dialers(), (*upstream.Dialer).SameWay) {
 		return nil, errors.New("a service file now names other hosts, another role or another database, which takes a restart")
 	}
+	if ends := next.status.CertificateExpires; next.policy.TLS != nil && ends.Before(time.Now()) && !ends.Equal(l.status.CertificateExpires) {
+		return nil, fmt.Errorf("tls.cert_file: the new certificate expired on %s", ends.Format(time.DateOnly))
+	}
+	// A password file that cannot be read counts as an empty one.
+	if l.Upstream.Conninfo == merged.Upstream.Conninfo && l.upstream.Password() != "" && next.upstream.Password() == "" {
+		return nil, errors.New("the upstream role's password is no longer known; is the password file missing, or without its line?")
+	}
 	next.status.PendingRestart = pending
 	return next, nil
 }

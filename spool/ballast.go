@@ -8,11 +8,21 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
 
+// The ballast is let go in pieces, so that whoever filled the volume cannot take all of it at once.
 const (
-	// The ballast is let go in pieces, so that whoever filled the volume cannot take all of it at once.
 	ballastPieces = 16
-	// lastPieces are kept for the writes that free space.
-	lastPieces = 4
+	maxBallast    = 32 << 20
+)
+
+// priority is how many pieces a write must leave.
+type priority int
+
+const (
+	// A table can wait, since its data is in Pebble's log.
+	forTable priority = 12
+	forLog   priority = 10
+	// forSurvival is for starting, for dropping a slot, and for trimming.
+	forSurvival priority = 0
 )
 
 // ballast is space that is held for the moment when the volume is full.
@@ -45,10 +55,10 @@ func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 }
 
 // release removes a piece, also one from an earlier run, and reports whether there was one.
-func (b *ballast) release(fs vfs.FS, dir string, evenTheLast bool) bool {
+func (b *ballast) release(fs vfs.FS, dir string, p priority) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for piece := ballastPieces - 1; piece >= 0 && (evenTheLast || piece >= lastPieces); piece-- {
+	for piece := ballastPieces - 1; piece >= int(p); piece-- {
 		if fs.Remove(fs.PathJoin(dir, ballastDir, strconv.Itoa(piece))) == nil {
 			b.held = min(b.held, piece)
 			return true

@@ -30,7 +30,7 @@ type Damage struct {
 
 const (
 	missingCause = "it is not in any file"
-	lostHint     = "Nothing was changed. Promote a mirror, or start the relay on an empty data directory; consumers then get what the upstream still has."
+	lostHint     = "Promote a mirror. Or start a relay of another --name on an empty data directory, and keep the upstream slots until consumers have caught up."
 )
 
 func damaged(format string, args ...any) *protocol.Error {
@@ -167,6 +167,14 @@ type inspection struct {
 	skipped Damage
 	// progress may be nil.
 	progress func(protocol.LSN)
+}
+
+// last returns the damage that was found last, if any.
+func (in *inspection) last() (d Damage) {
+	if len(in.found) > 0 {
+		d = in.found[len(in.found)-1]
+	}
+	return d
 }
 
 // resume notes that the log goes on at pos, and not where it should.

@@ -7,10 +7,12 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -45,6 +47,14 @@ func makeSpecimen(t *testing.T, rng *rand.Rand) (sp specimen) {
 			sp.items = append(sp.items, randomItem(rng, testFeed.Begin+protocol.LSN(10*len(sp.items)+10)))
 		}
 		addItems(t, log, sp.items)
+		if rng.IntN(3) == 0 { // A promotion cuts both back.
+			view := s.WAL().View()
+			next := protocol.Timeline{ID: view.History().Tip() + 1, Begin: max(view.End()-5000, view.History()[len(view.History())-1].Begin+8) &^ 7}
+			must(t, s.WAL().Follow(source(append(slices.Clone(view.History()), next))))
+			write(t, s.WAL(), 1+rng.IntN(300_000), 0, time.Now())
+			addItems(t, log, []modelItem{{end: protocol.MaxLSN / 2, sizes: []int{2 * blockSize}}})
+			must(t, log.Cut(sp.items[len(sp.items)-1].end))
+		}
 		must(t, s.Catalog().PutLogin(Login{LoginKey: LoginKey{Role: fmt.Sprint(round)}}))
 		if rng.IntN(2) == 0 {
 			must(t, errors.Join(s.wal.db.Flush(), log.db.Flush()))
@@ -116,12 +126,16 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 	log, err := s.OpenFeedLog(testFeed)
 	must(t, err)
 	defer func() { must(t, errors.Join(log.Close(), s.Close())) }()
+	log.Expect(testFeed.Begin)
 	logins, err := s.Catalog().Logins()
 	if must(t, err); len(logins) != 6 {
 		t.Errorf("the catalog has %d of 6 records", len(logins))
 	}
 	last := sp.items[len(sp.items)-1].end
-	shorter := s.WAL().View().End() < sp.end || log.View().End < last || log.View().Start > testFeed.Begin
+	shorter := s.WAL().View().End() < sp.end || log.View().End < last
+	if log.View().End > last+1 {
+		t.Errorf("what was cut off is back, up to %s", log.View().End)
+	}
 	if shorter && (twinned || len(s.alarm) == 0) {
 		t.Errorf("the logs end at %s and %s, not at %s and %s, unnoticed or in spite of a twin", s.WAL().View().End(), log.View().End, sp.end, last)
 	}
@@ -133,12 +147,12 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 		}
 		for _, d := range s.Damage() {
 			if d.Feed != 0 {
-				must(t, log.CutDamage(d))
+				must(t, log.CutDamage(d, d.From))
 				cut++
 				break
 			}
 			must(t, s.WAL().Refill(t.Context(), d, func(pos protocol.LSN) ([]byte, error) {
-				return walBytes(firstTimeline, pos, 200_000-int(pos%8192)), nil
+				return walBytes(s.WAL().View().History(), pos, 200_000-int(pos%8192)), nil
 			}))
 			refilled++
 		}
@@ -151,7 +165,7 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 	mend() // A damaged last chunk lay past the end until now.
 	addItems(t, log, sp.items)
 	checkContent(t, s.WAL().View())
-	checkFeed(t, log, log.View().Start, sp.items)
+	checkFeed(t, log, testFeed.Begin, sp.items)
 	return refilled, cut
 }
 
@@ -216,6 +230,20 @@ func TestDamageWithoutARemedyChangesNothing(t *testing.T) {
 			t.Errorf("%s: %v; the files were %q, and are %q", dir, err, before, filesLike(t, fs, dir, ""))
 		}
 	}
+}
+
+func TestALogThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
+	sp := makeSpecimen(t, rand.New(rand.NewPCG(0, 6)))
+	_, err := open(errorfs.Wrap(sp.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
+		if op.Kind == errorfs.OpFileRead && strings.HasPrefix(op.Path, walDir) && strings.HasSuffix(op.Path, logSuffix) {
+			return syscall.EIO
+		}
+		return nil
+	})), "", Options{Log: zap.NewNop()})
+	if protocol.CodeOf(err) != protocol.DataCorrupted {
+		t.Fatalf("got %v", err)
+	}
+	checkMending(t, sp.fs, sp, true)
 }
 
 func FuzzSeal(f *testing.F) {

@@ -1,9 +1,12 @@
 package spool
 
 import (
+	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -13,6 +16,7 @@ import (
 type database struct {
 	*pebble.DB
 	seal     *sealedFS
+	volume   *volume
 	readOnly bool
 	// suspect says that it was opened with something missing.
 	suspect bool
@@ -27,7 +31,11 @@ var errClosed = fmt.Errorf("%w: the log is closed", ErrMissing)
 
 // openDatabase looks for damage before Pebble can delete anything. If it is a log, it opens even with parts missing.
 func (e environment) openDatabase(dir string, options *pebble.Options, isLog bool) (*database, error) {
-	db := &database{seal: &sealedFS{FS: e.fs, dir: dir, twinLogs: !isLog}, readOnly: e.readOnly}
+	db := &database{seal: &sealedFS{FS: e.fs, dir: dir, twinLogs: !isLog}, volume: e.fs, readOnly: e.readOnly}
+	if !e.fresh {
+		e.fs.opening.Add(1)
+		defer e.fs.opening.Add(-1)
+	}
 	err := db.seal.load(e.log)
 	if err == nil && !e.readOnly {
 		db.suspect, err = db.seal.mend(e.path(damagedDir), e.log)
@@ -52,10 +60,12 @@ func (e environment) openDatabase(dir string, options *pebble.Options, isLog boo
 	return db, nil
 }
 
-// close flushes first, which leaves nothing in a log that has no twin.
+// close flushes first, if there is space, which leaves nothing in a log that has no twin.
 func (db *database) close() (err error) {
 	if !db.readOnly {
-		err = db.Flush()
+		if _, _ = db.volume.measure(); !db.volume.isCramped() {
+			err = db.Flush()
+		}
 	}
 	return errors.Join(err, db.abandon())
 }
@@ -76,6 +86,24 @@ func (db *database) whileOpen(use func() error) error {
 	}
 	return use()
 }
+
+// trim removes the keys in [lowest, to), of which those before from are only what a crash in an earlier trim
+// left, or what was set aside. Excise frees the files at once; a range deletion would wait for a compaction.
+func (db *database) trim(lowest, from, to []byte) error {
+	// An excision of keys in a memtable waits for its flush, which takes space. One of a table alone does not.
+	if db.volume.isCramped() {
+		whole := slices.DeleteFunc(db.tables(), func(t keyRange) bool { return bytes.Compare(t.first, from) < 0 || bytes.Compare(t.last, to) >= 0 })
+		for _, table := range whole[:min(len(whole), maxSingleExcisions)] {
+			if err := db.Excise(context.Background(), pebble.KeyRange{Start: table.first, End: successor(table.last)}); err != nil {
+				return err
+			}
+		}
+	}
+	return db.Excise(context.Background(), pebble.KeyRange{Start: lowest, End: to})
+}
+
+// maxSingleExcisions free far more than a flush needs.
+const maxSingleExcisions = 256
 
 // size leaves out files that are about to be deleted.
 func (db *database) size() (bytes uint64) {
@@ -99,8 +127,11 @@ func (db *database) scan(lower, upper []byte, visit func(*pebble.Iterator) error
 		// A failed read looks like the end of the keys to visit, so the iterator's error comes first.
 		closeErr := iter.Close()
 		if unreadable(closeErr) {
-			return damaged("%s", firstLine(closeErr)).
-				WithHint("The relay fetches this part again if the upstream still has it; walrelay status says how that goes.")
+			hint := "The relay fetches this part again if the upstream still has it; walrelay status says how that goes."
+			if db.seal.twinLogs {
+				hint = lostHint
+			}
+			return damaged("%s", firstLine(closeErr)).WithHint("%s", hint)
 		}
 		return cmp.Or(closeErr, err)
 	})

@@ -10,7 +10,7 @@
 //	incoming/  Tables on their way into a log. Emptied at every start.
 //	feeds/<n>/ A Pebble database for each feed.
 //	ballast/   Empty files with preallocated space, which is given up on a full volume.
-//	damaged/   Copies of files that were found damaged. Nothing reads them.
+//	damaged/   Files that were found damaged, and replaced. Nothing reads them.
 //	admin.sock The running relay's socket for commands. Not the spool's concern.
 //
 // # Seals and twins
@@ -68,8 +68,8 @@
 //
 // The log's start is its first key and its end is in its last value. If that is an
 // unfinished part, the item is removed when the log is opened. The last whole block is
-// never trimmed. A cut back to a fork replaces the block that holds the fork, and deletes
-// those after it, in one batch.
+// never trimmed. A cut back to a fork replaces the block that holds the fork, and removes
+// those after it, in one step.
 //
 // # The catalog
 //

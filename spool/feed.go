@@ -25,8 +25,8 @@ type FeedLog struct {
 	db     *database
 	tables *tableMaker
 	health *health
-	// stale says that there are unreadable keys from the end on, which the next writer removes.
-	stale bool
+	// endUnknown says that the last block cannot be read.
+	endUnknown atomic.Bool
 
 	// viewMu orders the writers of view. It is never held during I/O.
 	viewMu sync.Mutex
@@ -80,30 +80,26 @@ func (s *Spool) openFeedLog(feed Feed, fresh bool) (*FeedLog, error) {
 }
 
 func (l *FeedLog) recover(begin protocol.LSN) error {
-	first, last := cursor{from: begin}, block{end: begin}
-	err := l.db.scan(nil, nil, func(iter *pebble.Iterator) (err error) {
-		if iter.First() {
-			first, _ = decodeCursor(iter.Key())
-		}
-		if iter.Error() == nil && iter.Last() {
-			last, err = decodeBlock(iter)
-		}
-		return err
-	})
-	if unreadable(err) {
-		l.db.suspect = true
-		first, last, err = l.extentBeforeDamage()
-	}
-	view := &FeedView{Start: first.from, End: max(last.from, last.end), changed: make(chan struct{})}
+	first, firstErr := l.firstBlock()
+	last, lastErr := l.lastBlock()
+	view := &FeedView{Start: cmp.Or(first.from, begin), End: cmp.Or(max(last.from, last.end), begin), changed: make(chan struct{})}
 	l.view.Store(view)
-	if l.stale = last.end == 0 && l.db.suspect; err != nil || last.end != 0 || l.stale || l.db.readOnly {
+	if err := cmp.Or(firstErr, lastErr); err != nil || last.from == 0 || last.end != 0 || l.db.readOnly {
 		return err
 	}
-	return l.discardFrom(view.End)
+	err := l.discardFrom(view.End)
+	if unreadable(err) { // The unfinished item shares a table with damage.
+		l.db.suspect, view.End, err = true, view.End+1, nil
+		l.endUnknown.Store(true)
+	}
+	return err
 }
 
 func (l *FeedLog) discardFrom(pos protocol.LSN) error {
-	return l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()})
+	if err := l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()}); err != nil {
+		return err
+	}
+	return l.db.Flush() // Until then the excision may be in Pebble's log alone.
 }
 
 // DeleteFeed removes a feed's record and its log, which must be closed.
@@ -174,7 +170,7 @@ func (l *FeedLog) Trim(pos protocol.LSN) error {
 	first, err := l.blockAt(min(pos, view.End-1))
 	if err == nil && first.from > view.Start {
 		l.publish(func(v *FeedView) { v.Start = first.from })
-		err = l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{}.key(), End: cursor{from: first.from}.key()})
+		err = l.db.trim(cursor{}.key(), cursor{from: view.Start}.key(), cursor{from: first.from}.key())
 	}
 	if err != nil {
 		return fmt.Errorf("trim a feed's log: %w", err)

@@ -19,18 +19,33 @@ func (l *FeedLog) Cut(pos protocol.LSN) error {
 	}
 	kept, err := l.blockBefore(pos)
 	if err == nil {
-		batch := l.db.NewBatch()
-		err = errors.Join(batch.DeleteRange(kept.key(), cursor{from: protocol.MaxLSN}.key(), nil), kept.addTo(batch))
-		if err == nil {
-			err = batch.Commit(pebble.Sync)
-		}
-		err = errors.Join(err, batch.Close())
+		err = l.replaceFrom(kept.key(), kept, nil)
 	}
 	if err != nil {
 		return fmt.Errorf("cut a feed's log at %s: %w", pos, err)
 	}
 	l.publish(func(v *FeedView) { v.End, v.recent = pos, nil })
 	return nil
+}
+
+// replaceFrom puts what fill adds, and then one block, in the place of all keys from first on. That goes
+// into the MANIFEST: a deletion in Pebble's log could be lost to damage, and bring the old blocks back.
+func (l *FeedLog) replaceFrom(first []byte, last block, fill func(*table) error) error {
+	t, err := l.tables.create()
+	if err != nil {
+		return err
+	}
+	defer t.abandon()
+	if fill != nil {
+		err = fill(t)
+	}
+	if err == nil {
+		err = t.writer.Set(last.key(), last.appendValue(nil))
+	}
+	if err != nil {
+		return err
+	}
+	return l.tables.replace(pebble.KeyRange{Start: first, End: successor(cursor{from: protocol.MaxLSN}.key())}, t)
 }
 
 // blockBefore returns the block that holds pos as it would be if it ended there. If it begins

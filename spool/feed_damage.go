@@ -65,61 +65,85 @@ func checkEntries(entries []byte) (err error) {
 	return err
 }
 
-// CutDamage removes all from the damage on, so that it can be received again. The log must have no writer.
-func (l *FeedLog) CutDamage(d Damage) error {
-	pos := cursor{from: d.From}
-	keys := pebble.KeyRange{Start: l.db.wholeTablesFrom(pos.key()), End: successor(cursor{from: protocol.MaxLSN}.key())}
-	t, err := l.tables.create()
-	if err != nil {
-		return err
-	}
-	defer t.abandon()
-	if bytes.Compare(keys.Start, pos.key()) < 0 {
-		err = l.db.copyKeys(t, keys.Start, pos.key(), func(iter *pebble.Iterator) bool {
+// CutDamage removes all from the damage on, and has the log end at resume, which lies within the
+// damage or at its beginning. The log must have no writer.
+func (l *FeedLog) CutDamage(d Damage, resume protocol.LSN) error {
+	from := cursor{from: d.From}.key()
+	first := l.db.wholeTablesFrom(from)
+	// The block keeps the log's place until the next one overwrites it.
+	err := l.replaceFrom(first, block{cursor: cursor{from: resume}, end: resume, received: time.Now()}, func(t *table) error {
+		if bytes.Equal(first, from) {
+			return nil
+		}
+		return l.db.copyKeys(t, first, from, func(iter *pebble.Iterator) bool {
 			b, _ := decodeBlock(iter)
 			return b.end >= d.From
 		})
-	}
-	if err == nil { // This keeps the log's place until the next block overwrites it.
-		err = t.writer.Set(pos.key(), block{cursor: pos, end: d.From, received: time.Now()}.appendValue(nil))
-	}
-	if err == nil {
-		err = l.tables.replace(keys, t)
-	}
+	})
 	if err != nil {
 		return fmt.Errorf("cut a feed's log at %s: %w", d.From, err)
 	}
-	l.stale = false
-	l.publish(func(v *FeedView) { v.Start, v.End, v.recent = min(v.Start, d.From), d.From, nil })
+	l.endUnknown.Store(false)
+	l.publish(func(v *FeedView) { v.End, v.recent = resume, nil })
 	l.health.record(span{d.From, protocol.MaxLSN}, nil)
+	l.health.suspect(span{d.From, resume})
 	return nil
 }
 
-// extentBeforeDamage finds the extent of a log whose first or last block cannot be read. If that
-// is the last, its end is not known, and the log ends where it began.
-func (l *FeedLog) extentBeforeDamage() (first cursor, last block, err error) {
-	tables := l.db.tables()
-	if len(tables) == 0 {
-		return first, last, damaged("%s", missingCause)
+// firstBlock returns the key of the first block, even if that cannot be read.
+func (l *FeedLog) firstBlock() (first cursor, err error) {
+	err = l.db.scan(nil, nil, func(iter *pebble.Iterator) error {
+		if iter.First() {
+			first, _ = decodeCursor(iter.Key())
+		}
+		return nil
+	})
+	if tables := l.db.tables(); unreadable(err) && len(tables) > 0 {
+		l.db.suspect = true
+		first, _ = decodeCursor(l.db.wholeTablesFrom(tables[0].last))
+		return first, nil
 	}
-	first, _ = decodeCursor(l.db.wholeTablesFrom(tables[0].last))
-	for _, table := range tables {
-		if end, _ := decodeCursor(table.last); end.from != protocol.MaxLSN { // That is the end of a cut.
-			last.cursor = end
+	return first, err
+}
+
+// lastBlock returns the last block, without its entries. If that cannot be read, it is taken to be as short as can be.
+func (l *FeedLog) lastBlock() (last block, err error) {
+	readLast := func(iter *pebble.Iterator) (err error) {
+		if iter.Last() {
+			last, err = decodeBlock(iter)
+			last.entries = nil
+			l.endUnknown.Store(false)
+		}
+		return err
+	}
+	err = l.db.scan(nil, nil, readLast)
+	if tables := l.db.tables(); unreadable(err) && len(tables) > 0 {
+		key := tables[len(tables)-1].last
+		last.cursor, _ = decodeCursor(key)
+		l.db.suspect, last.end = true, last.from+1
+		// It may have been another table that failed, and newer blocks may be in a memtable.
+		if err = l.db.scan(key, nil, readLast); unreadable(err) {
+			l.endUnknown.Store(true)
+			err = l.db.scan(successor(key), nil, readLast)
 		}
 	}
-	for _, lower := range [][]byte{last.key(), successor(last.key())} {
-		err = l.db.scan(lower, nil, func(iter *pebble.Iterator) (err error) {
-			if iter.Last() {
-				last, err = decodeBlock(iter)
-			}
-			return err
-		})
-		if !unreadable(err) {
-			break
-		}
+	return last, err
+}
+
+// CheckEnd fails if nothing can be appended.
+func (l *FeedLog) CheckEnd() error {
+	if l.endUnknown.Load() {
+		return damaged("the end of a feed cannot be read")
 	}
-	return first, last, err
+	return nil
+}
+
+// Expect says that the log should reach back to pos. Its start is its first key, so a beginning that was lost does not show by itself.
+func (l *FeedLog) Expect(pos protocol.LSN) {
+	if l.db.suspect && pos < l.View().Start {
+		l.publish(func(v *FeedView) { v.Start = pos })
+		l.health.suspect(everything)
+	}
 }
 
 // pastDamage returns the first position from pos on that is not known to be unreadable.

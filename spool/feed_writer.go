@@ -43,10 +43,7 @@ type FeedWriter struct {
 func (l *FeedLog) Writer() *FeedWriter {
 	end := l.View().End
 	w := &FeedWriter{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * maxBatchSize)), next: cursor{from: end}, end: end}
-	if l.stale { // Unlike an excision, this does not read the table.
-		w.fail(w.batch.DeleteRange(w.next.key(), cursor{from: protocol.MaxLSN}.key(), nil))
-		l.stale = false
-	}
+	w.fail(l.CheckEnd())
 	return w
 }
 
@@ -119,10 +116,10 @@ func (w *FeedWriter) Commit() error {
 // Close commits the finished items, discards the open one, and releases the writer.
 func (w *FeedWriter) Close() error {
 	err := cmp.Or(w.Commit(), w.batch.Close())
-	if w.next.part > 0 || err != nil {
+	if (w.next.part > 0 || err != nil) && w.log.CheckEnd() == nil {
 		return cmp.Or(err, w.log.discardFrom(w.log.View().End))
 	}
-	return nil
+	return err
 }
 
 func (w *FeedWriter) cutFinished() {

@@ -4,24 +4,21 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"io/fs"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
 
-// readFile returns as much as can be read. A missing file is empty.
+// readFile takes a missing file for an empty one.
 func readFile(from vfs.FS, path string) ([]byte, error) {
 	f, err := from.Open(path)
-	if err == nil {
-		var content []byte
-		content, err = io.ReadAll(f)
-		if err = errors.Join(err, f.Close()); err == nil || unreadable(err) {
-			return content, nil
-		}
-	}
-	if unreadable(err) {
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
-	return nil, err
+	content, err := io.ReadAll(f)
+	return content, errors.Join(err, f.Close())
 }
 
 // writeFile durably replaces a file.

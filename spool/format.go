@@ -35,6 +35,9 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 	if slices.Contains(names, formatFile) {
 		return false, checkFormat(fs, dir)
 	}
+	if slices.Contains(names, catalogDir) && (slices.Contains(names, feedsDir) || slices.Contains(names, "admin.sock")) {
+		return false, fmt.Errorf("a relay has used it, but its %s file is missing", formatFile)
+	}
 	slices.Sort(names)
 	for _, name := range names {
 		ours := slices.Contains([]string{formatFile + tempSuffix, lockFile, ballastDir, catalogDir, walDir, incomingDir, "lost+found"}, name)

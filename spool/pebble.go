@@ -6,7 +6,6 @@ import (
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/sstable"
-	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
 )
 
@@ -33,7 +32,7 @@ const (
 
 // environment is what the databases of one directory share.
 type environment struct {
-	fs    vfs.FS
+	fs    *volume
 	dir   string
 	cache *pebble.Cache
 	log   *zap.Logger

@@ -24,7 +24,8 @@ func (st stamp) fits(content []byte) bool {
 func (s *sealedFS) load(log *zap.Logger) error {
 	content, err := readFile(s.FS, s.path(sealFile))
 	var valid bool
-	if s.stamps, valid = decodeSeal(content); !valid {
+	if s.stamps, valid = decodeSeal(content); !valid || unreadable(err) {
+		err = nil
 		log.Error("a seal is damaged, so damage to its database's log or MANIFEST may go unnoticed at this start", zap.String("path", s.path(sealFile)))
 	}
 	return err
@@ -37,7 +38,7 @@ func (s *sealedFS) broken() (broken []stamp, err error) {
 	s.mu.Unlock()
 	for _, st := range stamps {
 		content, err := readFile(s.FS, s.path(st.name))
-		if err != nil {
+		if err != nil && !unreadable(err) {
 			return nil, err
 		}
 		s.mu.Lock()
@@ -49,30 +50,33 @@ func (s *sealedFS) broken() (broken []stamp, err error) {
 	return broken, nil
 }
 
-// mend deals with the broken files before Pebble sees them, and keeps a copy of each in keepDir.
+// mend deals with the broken files before Pebble sees them, and keeps each in keepDir.
 // It reports whether writes may be missing, as they may only from a log without a twin.
 func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error) {
 	broken, err := s.broken()
 	for _, st := range broken {
 		path := s.path(st.name)
-		content, contentErr := readFile(s.FS, path)
-		twin, twinErr := readFile(s.FS, s.path(twinPrefix+st.name))
-		if err := errors.Join(contentErr, twinErr); err != nil {
-			return false, err
-		}
-		kept := s.PathJoin(keepDir, fmt.Sprintf("%d-%s-%s", time.Now().Unix(), s.PathBase(s.dir), st.name))
+		content, readErr := readFile(s.FS, path)
+		twin, _ := readFile(s.FS, s.path(twinPrefix+st.name)) // What counts is whether it fits.
+		kept := s.PathJoin(keepDir, fmt.Sprintf("%d-%s-%s", time.Now().UnixMilli(), s.PathBase(s.dir), st.name))
 		switch _, statErr := s.Stat(path); {
+		case st.fits(content): // It could be read this time.
 		case st.fits(twin):
-			log.Warn("a file is damaged, and is mended from its twin", zap.String("path", path), zap.String("copy", kept))
-			err = s.replace(path, slices.Concat(twin[:st.length], content[min(st.length, int64(len(content))):]), kept, content)
+			log.Warn("a file is damaged, and is mended from its twin", zap.String("path", path), zap.String("kept_as", kept))
+			if len(content) >= len(twin) { // After a power cut more may have been synced than the seal says.
+				twin = slices.Concat(twin[:st.length], content[st.length:])
+			}
+			err = s.replace(path, twin, kept)
+		case readErr != nil:
+			return false, damaged("%v", readErr).WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
 		case isManifest(st.name) && errors.Is(statErr, fs.ErrNotExist):
 			// A crash came before its name was synced. If it is in use, Pebble misses it.
 			err = s.unseal(path)
 		case s.hasTwin(st.name):
-			return false, damaged("%s and its twin have both changed since they were written", path).WithHint(lostHint)
+			return false, damaged("%s and its twin are both missing, or have changed since they were written", path).WithHint(lostHint)
 		default:
-			log.Error("a log of Pebble's is damaged; what follows the damage in it is missing from the spool", zap.String("path", path), zap.String("copy", kept))
-			if lossy, err = true, s.replace(path, wholeRecords(st.name, content), kept, content); err == nil {
+			log.Error("a log of Pebble's is damaged; what follows the damage in it is missing from the spool", zap.String("path", path), zap.String("kept_as", kept))
+			if lossy, err = true, s.replace(path, wholeRecords(st.name, content), kept); err == nil {
 				err = s.unseal(path)
 			}
 		}
@@ -83,11 +87,14 @@ func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error)
 	return lossy, err
 }
 
-func (s *sealedFS) replace(path string, content []byte, keepAs string, old []byte) error {
+func (s *sealedFS) replace(path string, content []byte, keepAs string) error {
 	if err := s.MkdirAll(s.PathDir(keepAs), 0o700); err != nil {
 		return err
 	}
-	if err := writeFile(s.FS, keepAs, old); err != nil {
+	if err := s.Link(path, keepAs); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := syncDir(s.FS, s.PathDir(keepAs)); err != nil {
 		return err
 	}
 	return writeFile(s.FS, path, content)

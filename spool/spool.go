@@ -22,6 +22,8 @@ type Options struct {
 	Log *zap.Logger
 	// ReadOnly opens a directory as it is, for Verify.
 	ReadOnly bool
+	// Stopping, once closed, has a write that waits for space end the process soon. Open and Close would wait with it.
+	Stopping <-chan struct{}
 }
 
 // Spool is an open data directory.
@@ -70,7 +72,7 @@ func openOnDisk(dir string, options Options) (*Spool, error) {
 
 func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	s := &Spool{
-		fs: &volume{FS: fs, dir: dir, log: options.Log}, dir: dir, options: options,
+		fs: &volume{FS: fs, dir: dir, log: options.Log, stopping: options.Stopping}, dir: dir, options: options,
 		alarm: make(chan struct{}, 1), feeds: map[feedback.FeedID]*FeedLog{},
 	}
 	if s.lock, err = fs.Lock(fs.PathJoin(dir, lockFile)); err != nil {

@@ -55,7 +55,8 @@ func (s *Spool) Damage() (all []Damage) {
 func (s *Spool) Inspect(ctx context.Context) (err error) {
 	for _, log := range s.logs() {
 		for _, doubt := range log.health.doubts() {
-			if inspectErr := log.inspect(ctx, doubt, nil); !errors.Is(inspectErr, errClosed) {
+			if inspectErr := log.inspect(ctx, doubt, nil); inspectErr != nil && !errors.Is(inspectErr, errClosed) {
+				log.health.suspect(doubt)
 				err = cmp.Or(err, inspectErr)
 			}
 		}
@@ -103,9 +104,9 @@ func (db *database) sealFaults() (faults []string, err error) {
 		if twin, _ := readFile(db.seal.FS, db.seal.path(twinPrefix+st.name)); st.fits(twin) {
 			remedy = "the next start mends it from its twin"
 		} else if db.seal.hasTwin(st.name) {
-			remedy = "so has its twin, and the relay will not start again"
+			remedy = "so is its twin, and the relay will not start again"
 		}
-		faults = append(faults, fmt.Sprintf("%s has changed since it was written; %s", db.seal.path(st.name), remedy))
+		faults = append(faults, fmt.Sprintf("%s is missing, or has changed since it was written; %s", db.seal.path(st.name), remedy))
 	}
 	return faults, err
 }

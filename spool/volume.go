@@ -37,7 +37,9 @@ type volume struct {
 	unmeasured atomic.Int64
 	cramped    atomic.Bool
 	waiting    atomic.Int32
-	stopping   atomic.Bool
+	opening    atomic.Int32
+	// stopping is Options.Stopping.
+	stopping <-chan struct{}
 }
 
 // measure returns the bytes that the spool may still take.
@@ -55,7 +57,7 @@ func (v *volume) measure() (uint64, error) {
 	}
 	v.cramped.Store(usage.AvailBytes < floor)
 	if usage.AvailBytes >= floor && v.waiting.Load() == 0 {
-		v.ballast.fill(v.FS, v.dir, headroom/2, usage.AvailBytes-floor)
+		v.ballast.fill(v.FS, v.dir, min(maxBallast, usage.TotalBytes/4), usage.AvailBytes-floor)
 	}
 	return usage.AvailBytes - min(usage.AvailBytes, floor), nil
 }
@@ -72,11 +74,14 @@ func (v *volume) persist(path string, operation func() error) (err error) {
 	}
 	defer v.waiting.Add(-1)
 	for waited := time.Duration(0); noSpace(err); err = operation() {
-		if v.ballast.release(v.FS, v.dir, v.freesSpace(path)) {
+		if v.ballast.release(v.FS, v.dir, v.priority(path)) {
 			continue
 		}
-		if time.Sleep(retryPause); v.stopping.Load() {
+		time.Sleep(retryPause)
+		select {
+		case <-v.stopping:
 			waited += retryPause
+		default:
 		}
 		if waited > shutdownPatience {
 			v.log.Fatal("the volume is full, so the relay stops without closing the spool; nothing that it acknowledged is lost")
@@ -85,9 +90,16 @@ func (v *volume) persist(path string, operation func() error) (err error) {
 	return err
 }
 
-// freesSpace reports whether it takes writes to a file to drop a slot and trim the logs.
-func (v *volume) freesSpace(path string) bool {
-	return v.PathBase(v.PathDir(path)) == catalogDir || !strings.HasSuffix(path, ".sst") && !strings.HasSuffix(path, logSuffix)
+func (v *volume) priority(path string) priority {
+	switch {
+	// Opening a database turns its logs into a table, and then deletes them.
+	case v.opening.Load() > 0, v.PathBase(v.PathDir(path)) == catalogDir:
+	case strings.HasSuffix(path, ".sst"):
+		return forTable
+	case strings.HasSuffix(path, logSuffix):
+		return forLog
+	}
+	return forSurvival
 }
 
 func (v *volume) open(path string, open func() (vfs.File, error)) (vfs.File, error) {
@@ -180,7 +192,6 @@ func (s *Spool) FreeSpace() (uint64, error) { return s.fs.measure() }
 
 // Cramped reports whether the volume is so full that nothing new may be received. Only
 // writes and FreeSpace look at the volume.
-func (s *Spool) Cramped() bool { return s.fs.cramped.Load() || s.fs.waiting.Load() > 0 }
+func (s *Spool) Cramped() bool { return s.fs.isCramped() }
 
-// BeginShutdown has a write that waits for space end the process soon, since Close would wait with it.
-func (s *Spool) BeginShutdown() { s.fs.stopping.Store(true) }
+func (v *volume) isCramped() bool { return v.cramped.Load() || v.waiting.Load() > 0 }

@@ -84,3 +84,29 @@ func TestWritesWaitForSpace(t *testing.T) {
 		}
 	}
 }
+
+func TestATrimFreesSpaceWithoutTakingAny(t *testing.T) {
+	var full atomic.Bool
+	mem, removed := vfs.NewMem(), make(chan struct{}, 1)
+	wal := begun(t, errorfs.Wrap(mem, errorfs.InjectorFunc(func(op errorfs.Op) error {
+		switch {
+		case !full.Load() || !strings.HasSuffix(op.Path, ".sst"):
+		case op.Kind == errorfs.OpRemove:
+			full.Store(false)
+			raise(removed)
+		case op.Kind == errorfs.OpCreate:
+			return syscall.ENOSPC
+		}
+		return nil
+	})))
+	for _, backlog := range []int{0, minBacklog, minBacklog, 0} { // The memtable has keys on both sides of the tables.
+		write(t, wal, segment, backlog, time.Now())
+	}
+	full.Store(true)
+	wal.db.volume.cramped.Store(true)
+
+	must(t, wal.Trim(wal.View().End()))
+
+	<-removed
+	checkContent(t, wal.View())
+}

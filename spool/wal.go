@@ -1,7 +1,6 @@
 package spool
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -161,11 +160,8 @@ func (w *WAL) Trim(pos protocol.LSN) error {
 	}
 	w.publish(func(v *View) { v.layout = &next })
 
-	// From the lowest key, so that this also removes what a crash in an earlier trim
-	// left, and what was set aside. Excise frees the files at once; a range deletion
-	// would wait for a compaction.
-	span := pebble.KeyRange{Start: branch{}.bound(0), End: first.bound(next.Start)}
-	if err := w.db.Excise(context.Background(), span); err != nil {
+	before, _ := view.layout.branchAt(view.Start())
+	if err := w.db.trim(branch{}.bound(0), before.bound(view.Start()), first.bound(next.Start)); err != nil {
 		return fmt.Errorf("trim WAL log: %w", err)
 	}
 	return nil

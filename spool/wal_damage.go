@@ -36,7 +36,11 @@ func (w *WAL) inspect(ctx context.Context, s span, progress func(protocol.LSN)) 
 	for s.from = in.next; in.next < in.until; {
 		b, end := view.layout.branchAt(in.next)
 		end = min(end, view.End())
-		err := in.walk(ctx, w.db, b.bound(in.next), b.bound(end), end, func(iter *pebble.Iterator) error {
+		lower := b.bound(in.next)
+		if last := in.last(); bytes.Compare(last.past, lower) > 0 { // A damaged table reaches in from the branch before.
+			lower, in.skipped = last.past, last
+		}
+		err := in.walk(ctx, w.db, lower, b.bound(end), end, func(iter *pebble.Iterator) error {
 			c, err := decodeChunk(iter.Key(), iter.Value())
 			if c.start > in.next {
 				in.resume(c.start)
@@ -49,6 +53,9 @@ func (w *WAL) inspect(ctx context.Context, s span, progress func(protocol.LSN)) 
 		if err != nil {
 			return err
 		}
+		if next, _ := view.layout.branchAt(end); end < view.End() && bytes.Compare(in.last().past, next.bound(end)) > 0 {
+			in.until = max(in.until, end+1)
+		}
 	}
 	w.health.record(span{s.from, in.next}, in.found)
 	return nil
@@ -57,17 +64,19 @@ func (w *WAL) inspect(ctx context.Context, s span, progress func(protocol.LSN)) 
 // Refill replaces a damaged stretch, all or nothing. fetch returns some of the WAL from a position on.
 func (w *WAL) Refill(ctx context.Context, d Damage, fetch func(pos protocol.LSN) ([]byte, error)) error {
 	view := w.View()
-	b, _ := view.layout.branchAt(d.From)
-	keys := pebble.KeyRange{Start: w.db.wholeTablesFrom(b.bound(d.From)), End: slices.MaxFunc([][]byte{b.bound(d.To), d.past}, bytes.Compare)}
+	before, _ := view.layout.branchAt(d.From - 1)
+	first, _ := view.layout.branchAt(d.From)
+	last, _ := view.layout.branchAt(d.To - 1)
+	keys := pebble.KeyRange{Start: w.db.wholeTablesFrom(first.bound(d.From)), End: slices.MaxFunc([][]byte{last.bound(d.To), d.past}, bytes.Compare)}
 	// Retention goes by the time, so it should be no later than that of what follows.
 	received, _ := view.ReceivedAt(min(d.To, view.End()-1))
-	r := refill{maker: w.tables, branch: b, size: view.SegmentSize(), received: cmp.Or(received, time.Now()), pos: d.From}
+	r := refill{maker: w.tables, layout: view.layout, received: cmp.Or(received, time.Now()), pos: d.From}
 	defer r.abandon()
 	err := r.openTable()
-	if err == nil && bytes.Compare(keys.Start, b.bound(d.From)) < 0 {
-		err = w.db.copyKeys(r.tables[0], keys.Start, b.bound(d.From), func(iter *pebble.Iterator) bool {
+	if err == nil && d.From > view.Start() && bytes.Compare(keys.Start, before.bound(d.From)) < 0 {
+		err = w.db.copyKeys(r.tables[0], keys.Start, before.bound(d.From), func(iter *pebble.Iterator) bool {
 			c, _ := decodeChunk(iter.Key(), iter.Value())
-			return c.end() >= d.From && bytes.Compare(iter.Key(), b.bound(0)) > 0
+			return c.end() >= d.From && bytes.Compare(iter.Key(), before.bound(0)) > 0
 		})
 	}
 	for err == nil && r.pos < d.To {
@@ -91,8 +100,7 @@ func (w *WAL) Refill(ctx context.Context, d Damage, fetch func(pos protocol.LSN)
 // refill collects chunks in tables.
 type refill struct {
 	maker    *tableMaker
-	branch   branch
-	size     protocol.SegmentSize
+	layout   *layout
 	received time.Time
 	tables   []*table
 	// The last table is full once pos reaches tableEnd.
@@ -115,8 +123,9 @@ func (r *refill) add(data []byte) (err error) {
 		err = cmp.Or(r.tables[len(r.tables)-1].finish(), r.openTable())
 	}
 	for len(data) > 0 && err == nil {
-		n := chunkLen(r.size, r.pos, len(data))
-		err = r.tables[len(r.tables)-1].writer.Set(r.branch.appendKey(nil, r.pos, r.received), data[:n])
+		b, end := r.layout.branchAt(r.pos)
+		n := chunkLen(r.layout.SegmentSize, r.pos, int(min(uint64(len(data)), end.Since(r.pos))))
+		err = r.tables[len(r.tables)-1].writer.Set(b.appendKey(nil, r.pos, r.received), data[:n])
 		r.pos, data = r.pos+protocol.LSN(n), data[n:]
 	}
 	return err

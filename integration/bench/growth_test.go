@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
-	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -27,18 +26,11 @@ func tenfold(work, sizes string, small, large int, run func(size int) (seconds f
 	}
 }
 
-// writeNoise writes WAL that does not compress.
-func writeNoise(primary *harness.Server, megabytes int) protocol.LSN {
-	primary.Exec(fmt.Sprintf(`WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
-		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, %d)`, megabytes))
-	return primary.Insert(1)
-}
-
 func BenchmarkGrowthOfBacklog(b *testing.B) {
 	w, backlogs := newWorld(b), map[int]backlog{}
 	for _, size := range []int{100, 1000} {
 		primary := w.PrimaryWithSegments(16, "wal_keep_size = 4GB")
-		backlogs[size] = newBacklog(w, primary, uint64(size)<<20, func() { writeNoise(primary, size) })
+		backlogs[size] = newBacklog(w, primary, uint64(size)<<20, func() { primary.WriteNoise(size) })
 	}
 	tenfold("A backlog", "100 MiB, 1000 MiB", 100, 1000, func(size int) (seconds float64, peak uint64) {
 		l := backlogs[size]
@@ -124,7 +116,7 @@ func BenchmarkRestartAndIdle(b *testing.B) {
 	primary.Exec("CREATE PUBLICATION p FOR TABLE t")
 	relay := w.Relay(primary, "--http", harness.Address(w.Vacant()))
 	for relay.Status().Spool.SizeBytes < 10<<30 {
-		relay.AwaitDurable(writeNoise(primary, 512))
+		relay.AwaitDurable(primary.WriteNoise(512))
 	}
 	restart := newRow(alone, "From a start after SIGKILL to the first WAL served, with a 10 GiB spool", "", "s", atMost(2))
 	for range rounds {

@@ -3,7 +3,10 @@ package bench
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -46,7 +49,8 @@ func BenchmarkLatency(b *testing.B) {
 	w := newWorld(b)
 	primary := w.PrimaryWithSegments(16, append(durable, "wal_keep_size = 2GB")...)
 	cascade, relay := w.Standby(primary, ""), w.Relay(primary, "--upstream-timeout", "10min")
-	start := primary.Flushed()
+	start, archive := primary.Insert(1), w.Dir()
+	receiveWAL(w, relay, archive, start)
 	pgbenchLoad(w, primary)()
 	pgbenchLoad(w, primary)()
 	end := primary.Flushed()
@@ -74,6 +78,10 @@ func BenchmarkLatency(b *testing.B) {
 	}
 
 	cascade.Stop()
+	// The consumer stands for one on another machine, so it must not compete for the disk.
+	memory, err := os.MkdirTemp("/dev/shm", "walrelay-")
+	w.Must(errors.Join(err, os.Chmod(memory, 0o755)))
+	b.Cleanup(func() { w.Must(os.RemoveAll(memory)) })
 	disturbed := newRow(peers, "That p99 while another consumer replays a backlog", "the same without it", "ms", atMost(2))
 	replay := newRow(alone, "The speed of that replay", "", "MiB/s", aim{})
 	for round := range rounds {
@@ -83,9 +91,10 @@ func BenchmarkLatency(b *testing.B) {
 			replaying.Go(func() {
 				began, passes := time.Now(), 0
 				for ; ctx.Err() == nil; passes++ {
-					sink := w.Connect(relay).Start("%s", start).Sink()
-					sink.Await(end)
-					sink.Close()
+					dir := filepath.Join(memory, "archive")
+					w.CopyDir(archive, dir)
+					receiveWAL(w, relay, dir, end, "--no-sync")
+					w.Must(os.RemoveAll(dir))
 				}
 				replay.addOurs(float64(passes) * mebibytes(end.Since(start)) / time.Since(began).Seconds())
 			})

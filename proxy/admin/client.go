@@ -100,7 +100,7 @@ func (c *Client) unreachable(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
 		return protocol.Errorf(protocol.ConnectionFailure, "no relay is running in %q", c.dataDir).
-			WithHint("Check --data-dir, or start the relay with walrelay run.")
+			WithHint("Check --data-dir, or start the relay with walrelay run. If it is starting, its log says what it waits for.")
 	case errors.Is(err, fs.ErrPermission):
 		return protocol.Errorf(protocol.InsufficientPrivilege, "permission denied for the data directory %q", c.dataDir).
 			WithHint("Run this as the user that runs the relay.")

@@ -35,6 +35,9 @@ func syntaxError(path string, err error) error {
 		return fmt.Errorf("%s: %s", path, message)
 	}
 	line, _ := decodeErr.Position()
+	if strings.Contains(message, "U+00C2") || strings.Contains(message, "U+00E2") { // The first byte of such a character.
+		return fmt.Errorf("%s:%d: unexpected character; use plain spaces and straight double quotes", path, line)
+	}
 	if strings.Contains(message, "already") {
 		return fmt.Errorf("%s:%d: %s; keep only one", path, line, message)
 	}

@@ -56,11 +56,11 @@ func (w *World) certify(issuer *Certificate, template *x509.Certificate) *Certif
 	return &Certificate{Certificate: parsed, File: w.pemFile("CERTIFICATE", raw), KeyFile: w.pemFile("PRIVATE KEY", private), w: w, key: key}
 }
 
-// Revoke returns a file that lists a certificate as revoked.
-func (c *Certificate) Revoke(revoked *Certificate) string {
-	now := time.Now().Add(-time.Minute)
+// Revoke returns a file that lists a certificate as revoked, and is good until then.
+func (c *Certificate) Revoke(revoked *Certificate, until time.Time) string {
+	now := time.Now().Add(-time.Hour)
 	raw, err := x509.CreateRevocationList(rand.Reader, &x509.RevocationList{
-		Number: big.NewInt(1), ThisUpdate: now, NextUpdate: now.AddDate(0, 0, 1),
+		Number: big.NewInt(1), ThisUpdate: now, NextUpdate: until,
 		RevokedCertificateEntries: []x509.RevocationListEntry{{SerialNumber: revoked.SerialNumber, RevocationTime: now}},
 	}, c.Certificate, c.key)
 	c.w.Must(err)

@@ -162,3 +162,11 @@ func (s *Server) AwaitEqual(primary *Server) {
 func SlotQuery(slot, expression string) string {
 	return fmt.Sprintf("SELECT %s FROM pg_replication_slots WHERE slot_name = '%s'", expression, slot)
 }
+
+// WriteNoise writes WAL that does not compress, and returns its end.
+func (s *Server) WriteNoise(megabytes int) protocol.LSN {
+	s.w.t.Helper()
+	s.Exec(fmt.Sprintf(`WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
+		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, %d)`, megabytes))
+	return s.Insert(1)
+}

@@ -87,13 +87,16 @@ func (a *Authenticator) ask(ctx context.Context, dialer *upstream.Dialer, who sp
 		if stored {
 			a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database))
 		}
+		if refusal.Code == protocol.InvalidPassword && a.Gatekeeper().users[who.Role].verifier != nil && who.Credential != noCredential {
+			a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload", zap.String("role", who.Role))
+		}
 		// A wrong password is wrong for every database.
 		everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
 		return nil, errors.Join(refusal, a.forget(func(other spool.LoginKey) bool {
 			return other == who || everywhere && other.Role == who.Role && other.Credential == who.Credential
 		}))
-	// A full upstream is not down: new WAL would flow to a role that may have lost its rights.
-	case stored && protocol.CodeOf(err) != protocol.TooManyConnections:
+	// An upstream that is full, or asks for another kind of login, is not down: new WAL would flow to a role that may have lost its rights.
+	case stored && protocol.CodeOf(err) != protocol.TooManyConnections && protocol.CodeOf(err) != protocol.UnableToConnect:
 		a.remember(who, old.parameters, outagePatience)
 		return old.parameters, nil
 	}

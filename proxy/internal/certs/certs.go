@@ -3,6 +3,7 @@ package certs
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -32,7 +33,7 @@ func Load(settings config.TLS) (s *Server, err error) {
 		return nil, nil
 	}
 	s = &Server{Config: &tls.Config{MinVersion: settings.MinVersion, NextProtos: []string{ALPN}, SessionTicketsDisabled: true}}
-	if s.Chain, err = readBlocks(settings.CertFile, "CERTIFICATE", x509.ParseCertificate); err != nil {
+	if s.Chain, err = Read(settings.CertFile); err != nil {
 		return nil, fmt.Errorf("tls.cert_file: %w", err)
 	}
 	pair, err := readPair(s.Chain, settings.KeyFile)
@@ -43,7 +44,7 @@ func Load(settings config.TLS) (s *Server, err error) {
 	if settings.CAFile == "" {
 		return s, nil
 	}
-	authorities, err := readBlocks(settings.CAFile, "CERTIFICATE", x509.ParseCertificate)
+	authorities, err := Read(settings.CAFile)
 	if err != nil {
 		return nil, fmt.Errorf("tls.ca_file: %w", err)
 	}
@@ -54,12 +55,17 @@ func Load(settings config.TLS) (s *Server, err error) {
 	if settings.CRLFile == "" {
 		return s, nil
 	}
-	lists, err := readBlocks(settings.CRLFile, "X509 CRL", x509.ParseRevocationList)
+	lists, err := ReadRevocations(settings.CRLFile)
 	if err != nil {
 		return nil, fmt.Errorf("tls.crl_file: %w", err)
 	}
-	s.Config.VerifyConnection = func(state tls.ConnectionState) error {
-		return checkRevoked(slices.Concat(state.VerifiedChains...), lists)
+	s.Config.VerifyConnection = func(state tls.ConnectionState) (err error) {
+		for _, chain := range state.VerifiedChains {
+			for i := range len(chain) - 1 {
+				err = cmp.Or(err, checkRevoked(chain[i], chain[i+1], lists))
+			}
+		}
+		return err
 	}
 	return s, nil
 }
@@ -67,6 +73,22 @@ func Load(settings config.TLS) (s *Server, err error) {
 // Expires returns when the first of the chain's certificates ends.
 func (s *Server) Expires() time.Time {
 	return slices.MinFunc(s.Chain, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
+}
+
+// Read returns a file's certificates, and passes over a key among them.
+func Read(path string) ([]*x509.Certificate, error) {
+	return readBlocks(path, "CERTIFICATE", x509.ParseCertificate)
+}
+
+// ReadRevocations returns a file's lists of revoked certificates.
+func ReadRevocations(path string) ([]*x509.RevocationList, error) {
+	return readBlocks(path, "X509 CRL", func(raw []byte) (*x509.RevocationList, error) {
+		list, err := x509.ParseRevocationList(raw)
+		if err != nil {
+			return nil, fmt.Errorf("%w; a list must be of version 2, which openssl ca writes if its settings have a crlnumber", err)
+		}
+		return list, nil
+	})
 }
 
 func readBlocks[T any](path, kind string, parse func([]byte) (T, error)) (all []T, err error) {
@@ -120,20 +142,19 @@ func readPair(chain []*x509.Certificate, keyFile string) (pair tls.Certificate, 
 	return pair, nil
 }
 
-// checkRevoked does not trust a list that is out of date, any more than PostgreSQL does.
-func checkRevoked(certificates []*x509.Certificate, lists []*x509.RevocationList) error {
-	for _, certificate := range certificates {
-		for _, list := range lists {
-			switch {
-			case !bytes.Equal(list.RawIssuer, certificate.RawIssuer):
-			case !list.NextUpdate.IsZero() && time.Now().After(list.NextUpdate):
-				return fmt.Errorf("the list of certificates that %q has revoked is out of date", list.Issuer)
-			case slices.ContainsFunc(list.RevokedCertificateEntries, func(e x509.RevocationListEntry) bool {
-				return e.SerialNumber.Cmp(certificate.SerialNumber) == 0
-			}):
-				return fmt.Errorf("the certificate of %q is revoked", certificate.Subject)
-			}
+// checkRevoked needs a list of the issuer's that is up to date, as PostgreSQL does.
+func checkRevoked(certificate, issuer *x509.Certificate, lists []*x509.RevocationList) error {
+	err := fmt.Errorf("tls.crl_file has no list of %q that is up to date", issuer.Subject)
+	for _, list := range lists {
+		switch {
+		case !bytes.Equal(list.RawIssuer, certificate.RawIssuer) || list.CheckSignatureFrom(issuer) != nil:
+		case slices.ContainsFunc(list.RevokedCertificateEntries, func(e x509.RevocationListEntry) bool {
+			return e.SerialNumber.Cmp(certificate.SerialNumber) == 0
+		}):
+			return fmt.Errorf("the certificate of %q is revoked", certificate.Subject)
+		case list.NextUpdate.IsZero() || time.Now().Before(list.NextUpdate):
+			err = nil
 		}
 	}
-	return nil
+	return err
 }

@@ -3,14 +3,12 @@ package check
 import (
 	"context"
 	"crypto/x509"
-	"encoding/pem"
-	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/certs"
 )
 
 // expiryNotice is how long before the end of a certificate or a password there is a warning.
@@ -20,6 +18,7 @@ const expiryNotice = 30 * 24 * time.Hour
 type bundle struct {
 	source, remedy string
 	certificates   []*x509.Certificate
+	lists          []*x509.RevocationList
 	err            error
 	// alternatives says that one valid certificate is of use without the others, unlike in a chain.
 	alternatives bool
@@ -30,12 +29,17 @@ type bundle struct {
 func readBundles(ctx context.Context, s Subject) (bundles []bundle) {
 	if path := s.Config.TLS.CertFile; path != "" {
 		b := bundle{source: "tls.cert_file", remedy: "Put a renewed certificate into the file, and have the relay reload it."}
-		b.certificates, b.err = readCertificates(path)
+		b.certificates, b.err = certs.Read(path)
 		bundles = append(bundles, b)
 	}
 	if path := s.Config.TLS.CAFile; path != "" {
 		b := bundle{source: "tls.ca_file", remedy: "Add the authority's new certificate, and remove the old one once no client needs it.", alternatives: true}
-		b.certificates, b.err = readCertificates(path)
+		b.certificates, b.err = certs.Read(path)
+		bundles = append(bundles, b)
+	}
+	if path := s.Config.TLS.CRLFile; path != "" {
+		b := bundle{source: "tls.crl_file", remedy: "Have the authority issue a new list, and the relay reload it. Without one its clients are refused."}
+		b.lists, b.err = certs.ReadRevocations(path)
 		bundles = append(bundles, b)
 	}
 	if s.Dialer != nil {
@@ -44,28 +48,6 @@ func readBundles(ctx context.Context, s Subject) (bundles []bundle) {
 		bundles = append(bundles, b)
 	}
 	return bundles
-}
-
-// readCertificates passes over a key in the same file.
-func readCertificates(path string) (certificates []*x509.Certificate, err error) {
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	for block, rest := pem.Decode(content); block != nil; block, rest = pem.Decode(rest) {
-		if block.Type != "CERTIFICATE" {
-			continue
-		}
-		certificate, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return nil, err
-		}
-		certificates = append(certificates, certificate)
-	}
-	if len(certificates) == 0 {
-		return nil, errors.New("it has no certificate")
-	}
-	return certificates, nil
 }
 
 func (b bundle) judge(now time.Time) (findings []admin.Finding) {
@@ -84,6 +66,12 @@ func (b bundle) judge(now time.Time) (findings []admin.Finding) {
 			findings = append(findings, found(invalid, topic, what+" is not valid before "+date(c.NotBefore), "Check this machine's clock, or wait until then."))
 		case c.NotAfter.Before(now.Add(expiryNotice)):
 			findings = append(findings, found(admin.Warning, topic, what+" expires on "+date(c.NotAfter), b.remedy))
+		}
+	}
+	for _, list := range b.lists {
+		// Lists are short-lived, so the notice is the last quarter of each one's time.
+		if end := list.NextUpdate; !end.IsZero() && end.Sub(now) < min(expiryNotice, end.Sub(list.ThisUpdate)/4) {
+			findings = append(findings, found(failureIf(now.After(end)), topic, fmt.Sprintf("the list of %q in %s ends on %s", list.Issuer, b.source, date(end)), b.remedy))
 		}
 	}
 	if len(findings) > 0 || len(b.certificates) == 0 {

@@ -18,6 +18,8 @@ import (
 const (
 	// lowSpace is too little for a spool that has no spool.max_size.
 	lowSpace = 1 << 30
+	// fullSpace is too little for any spool to go on.
+	fullSpace = 8 << 20
 	// mayFill is the mode for access(2) that says whether files can be listed and created.
 	mayFill = 0o7
 	// The file system types of statfs(2) that do not outlast a reboot.
@@ -82,6 +84,9 @@ func (f *facts) judgeDirectory() []admin.Finding {
 		finding = foundError(admin.Failure, topic, d.err, "Name a directory that the relay's user owns or can create, and run this as that user.")
 	case d.refusal != nil:
 		finding = found(admin.Failure, topic, fmt.Sprintf("cannot use %q: %v", path, d.refusal), "Correct data_dir.")
+	case !d.fresh && d.free < fullSpace:
+		finding = found(admin.Failure, topic, fmt.Sprintf("the volume of %q has only %s free", path, megabytes(d.free)),
+			"Drop the slot that is furthest behind, or free or grow the volume.")
 	case d.volatile:
 		finding = found(admin.Warning, topic, fmt.Sprintf("%q is kept in memory, so a reboot loses what the relay has acknowledged", path), "Put it on a disk.")
 	case limit > room:

@@ -17,6 +17,9 @@ type server struct {
 
 // check makes sure, before every START, that the upstream slot continues the log.
 func (f *Feed) check(ctx context.Context) (server, error) {
+	if err := f.Log().CheckEnd(); err != nil {
+		return server{}, err
+	}
 	conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return server{}, err

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
@@ -28,6 +29,8 @@ import (
 // Claims are the slots that are served from feeds.
 type Claims interface {
 	FeedSummary(id feedback.FeedID) feedback.Summary
+	// FeedNeeded returns the oldest position that a slot needs, or MaxLSN.
+	FeedNeeded(id feedback.FeedID) protocol.LSN
 	// FeedChanged is called when a feed gets or loses its Failure, or has a new history.
 	FeedChanged(id feedback.FeedID)
 	// WhileMoving lets a feed change the set.

@@ -5,49 +5,53 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Mend cuts a feed back to its damage and has it stream from there, if its upstream slot has not passed that.
+// Mend cuts a feed back to its damage and has it stream from there, if its upstream slot has not passed all of that.
 func (s *Set) Mend(ctx context.Context, d spool.Damage) error {
 	return s.Claims.WhileMoving(ctx, func() error {
 		f := s.Get(d.Feed)
 		if f == nil || f.Record().Phase != spool.FeedReceiving {
 			return errors.New("the feed has no upstream slot")
 		}
-		if err := f.checkResend(ctx, d); err != nil {
+		if _, err := f.resendsFrom(ctx, d); err != nil {
 			return err
 		}
 		f.stop()
 		defer f.start()
 		// The stream may have acknowledged more before it ended.
-		if err := f.checkResend(ctx, d); err != nil {
+		resume, err := f.resendsFrom(ctx, d)
+		if err != nil {
 			return err
 		}
 		defer f.endHistory() // Its readers would look for blocks that are cut differently now.
-		return f.Log().CutDamage(d)
+		return f.Log().CutDamage(d, resume)
 	})
 }
 
-func (f *Feed) checkResend(ctx context.Context, d spool.Damage) error {
-	confirmed := f.Status().Acknowledged
-	if confirmed <= d.From {
+// resendsFrom returns the first position of the damage that the upstream can send again.
+func (f *Feed) resendsFrom(ctx context.Context, d spool.Damage) (protocol.LSN, error) {
+	from := max(d.From, f.Status().Acknowledged)
+	if from < d.To {
 		conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
 		if err != nil {
-			return err
+			return 0, err
 		}
 		defer conn.Close()
 		_, slot, err := f.Verify(conn)
 		if err != nil {
-			return err
+			return 0, err
 		}
-		if confirmed = slot.Confirmed; !slot.Usable {
-			return errors.New("the feed's upstream slot is invalidated")
+		if from = max(from, slot.Confirmed); !slot.Usable {
+			return 0, errors.New("the feed's upstream slot is invalidated")
 		}
 	}
-	if confirmed > d.From {
-		return fmt.Errorf("the upstream has let these changes go; a subscriber whose slot is before %s must copy its tables again", d.To)
+	// A slot that is further back might still read some of the damaged table.
+	if needed := f.set.Claims.FeedNeeded(f.ID); from >= d.To || from > d.From && needed < from {
+		return 0, fmt.Errorf("the upstream has let these changes go; a subscriber whose slot is before %s must copy its tables again", d.To)
 	}
-	return nil
+	return from, nil
 }

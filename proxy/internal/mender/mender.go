@@ -88,6 +88,8 @@ func (m *Mender) note(at place) string {
 
 func (m *Mender) mend(ctx context.Context, d spool.Damage) error {
 	switch {
+	case m.Spool.Cramped():
+		return errors.New("the volume has no room for it")
 	case d.Feed == 0:
 		return m.refill(ctx, d)
 	case m.Feeds == nil:

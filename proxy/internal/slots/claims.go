@@ -91,7 +91,7 @@ func (r *Registry) Evict(pos protocol.LSN) error {
 }
 
 func (r *Registry) invalidateLocked(s *slot) {
-	r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within spool.max_size",
+	r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within its size limit",
 		slotField(s.Name), zap.Stringer("flushed", s.Flushed))
 	s.Invalidated = true
 	r.forgetClaimLocked(s)

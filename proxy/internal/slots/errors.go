@@ -45,7 +45,7 @@ func active(name protocol.SlotName, user *Client) error {
 
 func invalidated(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
-		WithDetail("It was invalidated when the spool reached spool.max_size.").
+		WithDetail("It was invalidated when the spool reached its size limit.").
 		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
 }
 

@@ -217,9 +217,9 @@ func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 }
 
 func (l *Lease) evictLocked() {
-	l.registry.Log.Warn("ending the stream that is furthest behind, to keep the spool within spool.max_size",
+	l.registry.Log.Warn("ending the stream that is furthest behind, to keep the spool within its size limit",
 		zap.Stringer("consumer", l.client))
-	l.endLocked(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached spool.max_size").
+	l.endLocked(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached its size limit").
 		WithDetail("This consumer is the furthest behind."))
 }
 

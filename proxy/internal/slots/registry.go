@@ -133,9 +133,11 @@ func Open(options Options) (*Registry, error) {
 func (r *Registry) checkRoute(s spool.Slot) error {
 	for pos := s.Flushed; fed(s) && pos != protocol.MaxLSN; pos = s.Logical.At(pos).Until {
 		id := s.Logical.At(pos).Feed
-		if feed := r.Feeds.Get(id); feed == nil || feed.Log() == nil {
+		feed := r.Feeds.Get(id)
+		if feed == nil || feed.Log() == nil {
 			return fmt.Errorf("the catalog is damaged: slot %q needs feed %d, which is missing", s.Name, id)
 		}
+		feed.Log().Expect(pos)
 	}
 	return nil
 }

@@ -65,6 +65,13 @@ func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
 	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
 }
 
+// FeedNeeded returns the oldest position of a feed that a slot needs, or MaxLSN.
+func (r *Registry) FeedNeeded(id feedback.FeedID) protocol.LSN {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return cmp.Or(r.feedNeededLocked(id).Value, protocol.MaxLSN)
+}
+
 // FeedChanged has a feed's streams look at their source again.
 func (r *Registry) FeedChanged(id feedback.FeedID) {
 	r.mu.Lock()

@@ -148,6 +148,8 @@ func applyKeyword(config *pgconn.Config, keyword, value string) error {
 	return fmt.Errorf("connection option %s=%s is not supported", keyword, value)
 }
 
+var errOtherKind = errors.New("server does not match target_session_attrs, which for a list of hosts is primary")
+
 // validateWithoutSQL replaces pgconn's checks for target_session_attrs. They run
 // SQL, which a physical connection rejects; libpq goes by the reported parameters.
 func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
@@ -159,7 +161,7 @@ func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnect
 			is(pgconn.ValidateConnectTargetSessionAttrsStandby) && !standby ||
 			is(pgconn.ValidateConnectTargetSessionAttrsReadWrite) && readOnly ||
 			is(pgconn.ValidateConnectTargetSessionAttrsReadOnly) && !readOnly {
-			return errors.New("server does not match target_session_attrs, which for a list of hosts is primary")
+			return errOtherKind
 		}
 		return nil
 	}

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 // defaultConnectTimeout applies to each host if the connection string sets none.
@@ -262,9 +264,22 @@ func (d *Dialer) connect(ctx context.Context, config *pgconn.Config, bufferSize 
 		if _, cause, found := strings.Cut(text, "`:"); found {
 			text = cause
 		}
-		err = protocol.Errorf(protocol.ConnectionFailure, "%s", strings.TrimSpace(text[strings.LastIndexByte(text, '\n')+1:]))
+		err = protocol.Errorf(failureCode(err), "%s", strings.TrimSpace(text[strings.LastIndexByte(text, '\n')+1:]))
 	}
 	return nil, fmt.Errorf("could not connect to the upstream: %w", err)
+}
+
+// failureCode tells a server that is not there from one that the relay could not come to terms with, as on the method of a login.
+func failureCode(err error) protocol.SQLState {
+	var attempts interface{ Unwrap() []error }
+	if errors.As(err, &attempts) {
+		all := attempts.Unwrap()
+		err = all[len(all)-1]
+	}
+	if _, network := errors.AsType[net.Error](err); network || wire.Gone(err) || pgconn.Timeout(err) || errors.Is(err, errOtherKind) {
+		return protocol.ConnectionFailure
+	}
+	return protocol.UnableToConnect
 }
 
 // login lets pgconn connect and authenticate, then takes the socket from it.
