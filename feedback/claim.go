@@ -56,14 +56,19 @@ type Summary struct {
 func Summarize(claims []Claim, ackSlots []protocol.SlotName) Summary {
 	var s Summary
 	for _, c := range claims {
-		s.Xmin.Lower(c.Horizon.Xmin, c.Holder)
-		s.CatalogXmin.Lower(c.Horizon.CatalogXmin, c.Holder)
-		if len(ackSlots) == 0 || slices.Contains(ackSlots, c.Slot) {
-			s.Flushed.Lower(c.Flushed, c.Holder)
-			s.Replayed.Lower(c.Replayed, c.Holder)
-		}
+		s.Add(c, ackSlots)
 	}
 	return s
+}
+
+// Add takes in one more claim, as Summarize does.
+func (s *Summary) Add(c Claim, ackSlots []protocol.SlotName) {
+	s.Xmin.Lower(c.Horizon.Xmin, c.Holder)
+	s.CatalogXmin.Lower(c.Horizon.CatalogXmin, c.Holder)
+	if len(ackSlots) == 0 || slices.Contains(ackSlots, c.Slot) {
+		s.Flushed.Lower(c.Flushed, c.Holder)
+		s.Replayed.Lower(c.Replayed, c.Holder)
+	}
 }
 
 // HoldAt returns the summary with a further hold. MaxLSN is none.

@@ -89,9 +89,9 @@ func TestARestartOnAFullVolume(t *testing.T) {
 
 	relay.Start()
 	relay.Run("slot", "drop", "laggard")
-	equal(t, "ballast was used", ballast() < whole, true)
+	contains(t, relay.Log(), "using the ballast")
 	volume.Free()
-	w.Until("the ballast is back", func() bool { return ballast() == whole })
+	w.Until("the ballast is back", func() bool { return ballast() == whole && whole > 0 })
 }
 
 // flip damages the middle of the last file that matches a pattern, or the first.
@@ -103,7 +103,7 @@ func flip(w *harness.World, pattern string, last bool) {
 	}
 	content, err := os.ReadFile(paths[0])
 	w.Must(err)
-	content[len(content)/2] ^= 1
+	content[len(bytes.TrimRight(content, "\x00"))/2] ^= 1
 	w.Must(os.WriteFile(paths[0], content, 0o600))
 }
 

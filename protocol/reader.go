@@ -25,6 +25,7 @@ type Reader struct {
 	// last <= next <= filled <= len(buf). The message returned last is
 	// buf[last:next], and buf[next:filled] is unread.
 	last, next, filled int
+	lastRead           int
 }
 
 // NewReader reads up to size bytes at a time, and refuses a body longer than limit.
@@ -64,6 +65,9 @@ func (r *Reader) Drain() []byte {
 	r.last, r.next = r.filled, r.filled
 	return rest
 }
+
+// LastRead returns how many bytes the last read from the source brought.
+func (r *Reader) LastRead() int { return r.lastRead }
 
 // Ready reports whether Next can return a message without reading from the source.
 func (r *Reader) Ready() bool {
@@ -109,7 +113,7 @@ func (r *Reader) fill(n int) error {
 			r.buf = grown
 		}
 		got, err := r.source.Read(r.buf[r.filled:])
-		r.filled += got
+		r.filled, r.lastRead = r.filled+got, got
 		if err != nil && r.filled-r.next < n {
 			if err == io.EOF && r.filled > r.next {
 				return io.ErrUnexpectedEOF

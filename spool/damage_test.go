@@ -60,6 +60,8 @@ func makeSpecimen(t *testing.T, rng *rand.Rand) (sp specimen) {
 			must(t, errors.Join(s.wal.db.Flush(), log.db.Flush()))
 		}
 	}
+	s.wal.db.seal.catchUp()
+	log.db.seal.catchUp()
 	sp.fs, sp.end = mem.clone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng}), s.WAL().View().End()
 	must(t, errors.Join(log.Close(), s.Close()))
 	return sp

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
@@ -19,6 +20,8 @@ const (
 	sealSize = 512
 	// maxStamps fit a seal, and are more than the logs that a database needs at a time.
 	maxStamps = 10
+	// sealDelay is how far the seal may lag behind a log that has no twin.
+	sealDelay = 50 * time.Millisecond
 
 	logSuffix      = ".log"
 	manifestPrefix = "MANIFEST-"
@@ -78,6 +81,8 @@ type sealedFS struct {
 	// file is nil until the seal is first written.
 	file vfs.File
 	buf  []byte
+	// due is set while the file lags behind the stamps.
+	due *time.Timer
 }
 
 func isManifest(name string) bool { return strings.HasPrefix(name, manifestPrefix) }
@@ -149,7 +154,14 @@ func (s *sealedFS) put(st stamp) error {
 	defer s.mu.Unlock()
 	if i := slices.IndexFunc(s.stamps, func(other stamp) bool { return other.name == st.name }); i >= 0 {
 		s.stamps[i] = st
-		return s.storeLocked(false)
+		if s.hasTwin(st.name) {
+			return s.storeLocked(false)
+		}
+		// A consumer's commit may be waiting for this sync.
+		if s.due == nil {
+			s.due = time.AfterFunc(sealDelay, s.catchUp)
+		}
+		return nil
 	}
 	// The oldest log is only waiting to be reused.
 	full := len(s.stamps) == maxStamps
@@ -161,7 +173,19 @@ func (s *sealedFS) put(st stamp) error {
 	return s.storeLocked(full)
 }
 
+func (s *sealedFS) catchUp() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.due != nil {
+		_ = s.storeLocked(false) // A seal may always say less.
+	}
+}
+
 func (s *sealedFS) storeLocked(durably bool) (err error) {
+	if s.due != nil {
+		s.due.Stop()
+		s.due = nil
+	}
 	if s.file == nil {
 		if s.file, err = s.OpenReadWrite(s.path(sealFile), vfs.WriteCategoryUnspecified); err != nil {
 			return err
@@ -180,7 +204,7 @@ func (s *sealedFS) close() error {
 	if s.file == nil {
 		return nil
 	}
-	return errors.Join(s.file.Sync(), s.file.Close())
+	return errors.Join(s.storeLocked(true), s.file.Close())
 }
 
 // sealedFile is written from its beginning, by one goroutine at a time.

@@ -165,11 +165,30 @@ func (f *volumeFile) WriteAt(p []byte, offset int64) (n int, err error) {
 }
 
 // Preallocate only saves time, so it does without space.
-func (f *volumeFile) Preallocate(offset, length int64) error {
-	if err := f.File.Preallocate(offset, length); !noSpace(err) {
+func (f *volumeFile) Preallocate(offset, length int64) (err error) {
+	if v := f.volume; v.PathBase(v.PathDir(f.path)) == walDir && strings.HasSuffix(f.path, logSuffix) {
+		err = f.fillWithZeros(offset + length)
+	} else {
+		err = f.File.Preallocate(offset, length)
+	}
+	if noSpace(err) {
+		return nil
+	}
+	return err
+}
+
+// fillWithZeros extends the file, as PostgreSQL does a segment. A commit's sync then has no metadata to write.
+func (f *volumeFile) fillWithZeros(size int64) error {
+	info, err := f.Stat()
+	if err != nil {
 		return err
 	}
-	return nil
+	// Larger writes would make larger pages in the kernel's cache, each of which takes longer to sync.
+	zeros := make([]byte, 8<<10)
+	for at := info.Size(); at < size && err == nil && !f.volume.isCramped(); at += int64(len(zeros)) {
+		_, err = f.File.WriteAt(zeros, at)
+	}
+	return err
 }
 
 func (f *volumeFile) Sync() error     { return f.synced(f.File.Sync()) }

@@ -62,17 +62,26 @@ func BenchmarkLogical(b *testing.B) {
 	var relayed, direct []string
 	for i := range 10 {
 		relayed, direct = append(relayed, fmt.Sprint("relayed", i)), append(direct, fmt.Sprint("direct", i))
-		primary.Exec(fmt.Sprintf("SELECT FROM pg_create_logical_replication_slot('%s', 'pgoutput')", direct[i]))
-		feedSlot(w, relay, relayed[i], "p")
+		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(relay), "--slot", relayed[i], "--create-slot", "--plugin", "pgoutput")
+		recvLogical(b, w, relay, os.DevNull, primary.Insert(1), relayed[i])
 	}
-	relay.AwaitFeeds(1)
+	feed := string(relay.AwaitFeeds(1)[0].Name)
 	cpu := newRow(peers, "The primary's CPU for 8 logical consumers", "8 direct slots", "s", atMost(0.125))
 	out := newRow(peers, "Rows to pg_recvlogical from a backlog", "a direct slot", "k/s", atLeast(3))
 	in := newRow(peers, "Rows from the primary into a feed", "pg_recvlogical to a file", "k/s", atLeast(1.5))
 	rate := func(run func()) float64 { return transactions * rowsEach / 1000 / timed(run) }
 	for round := range rounds {
+		// No walsender may have to read the last round's WAL again.
+		present := primary.Insert(1)
+		w.Until("the feed's slot has moved", func() bool {
+			primary.Exec("CHECKPOINT")
+			return primary.LSN(harness.SlotQuery(feed, "restart_lsn")) >= present
+		})
 		relay.Stop()
-		primary.Exec("TRUNCATE t")
+		primary.Exec("TRUNCATE t; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name LIKE 'direct%'")
+		for _, slot := range direct {
+			primary.Exec(fmt.Sprintf("SELECT FROM pg_create_logical_replication_slot('%s', 'pgoutput')", slot))
+		}
 		end := writeChanges(primary, transactions, rowsEach)
 		primary.Exec("CHECKPOINT")
 		inTurns(round, func() {

@@ -19,7 +19,7 @@ func BenchmarkSynchronous(b *testing.B) {
 	relay := w.Relay(primary, "--upstream-timeout", "10min")
 	peer := w.Spawn("pg_receivewal", "--dbname", harness.Conninfo(primary), "--directory", w.Dir(), "--synchronous", "--no-loop")
 	pgbench(w, primary, "--initialize", "--quiet", "--scale", "10")
-	pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", "8", "--time", "8")
+	pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", "8", "--time", "6")
 
 	turn := func(name string, other *harness.Process, clients int) (tps, p99 float64) {
 		primary.Configure("synchronous_standby_names = '" + name + "'")

@@ -60,3 +60,11 @@ func Until(ctx context.Context, fired <-chan struct{}, cause error) (_ context.C
 		watcher.Wait()
 	}
 }
+
+// Rest keeps work that took so long, and that each of many consumers may ask for again, to a fiftieth of a core.
+// Work that takes next to no time gets no rest, and none gets more than 20 ms.
+func Rest(ctx context.Context, took time.Duration) {
+	if rest := min(50*took, 20*time.Millisecond); rest > 250*time.Microsecond {
+		Pause(ctx, rest, nil)
+	}
+}

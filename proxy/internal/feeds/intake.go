@@ -13,6 +13,16 @@ import (
 // primary that writes only to other tables sends thousands a second.
 const idleDelay = 50 * time.Millisecond
 
+// A walsender sends each message by itself, which takes half its time if they go out one by one. If the
+// relay's receive buffer is full, they gather in its own instead. So a backlog is read in bursts.
+const (
+	receiveBuffer = 64 << 10
+	burstPause    = 15 * time.Millisecond
+	// A backlog brings busyMessages within a pause, of transactions that are at least backlogAge old.
+	busyMessages = 256
+	backlogAge   = 100 * time.Millisecond
+)
+
 // intake is the path of changes from the socket to the log, on one goroutine.
 type intake struct {
 	feed     *Feed
@@ -28,9 +38,14 @@ type intake struct {
 	// idle is the position of the last keepalive, and idleAt when one was last recorded.
 	idle   protocol.LSN
 	idleAt time.Time
+
+	// messages counts those since windowBegan.
+	messages    int
+	windowBegan time.Time
 }
 
 func (in *intake) run(ctx context.Context) error {
+	in.conn.NarrowIfNear(receiveBuffer)
 	for {
 		event, err := in.next(ctx)
 		switch {
@@ -41,12 +56,28 @@ func (in *intake) run(ctx context.Context) error {
 		default:
 			err = in.packer.add(event.WAL)
 		}
-		if err == nil && !in.conn.Ready() {
+		if in.messages++; err == nil && !in.conn.Ready() {
 			err = in.commit()
+			in.pace()
 		}
 		if err != nil {
 			return err
 		}
+	}
+}
+
+// pace pauses after each burst of a backlog. A large read means that the burst goes on.
+func (in *intake) pace() {
+	if in.conn.LastRead() >= receiveBuffer/4 {
+		return
+	}
+	passed := time.Since(in.windowBegan)
+	busy := in.messages >= busyMessages*max(1, int(passed/burstPause))
+	if busy || passed >= burstPause {
+		in.messages, in.windowBegan = 0, time.Now()
+	}
+	if busy && in.packer.sent.Sub(in.packer.committed) >= backlogAge {
+		time.Sleep(burstPause)
 	}
 }
 

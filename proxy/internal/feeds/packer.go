@@ -2,6 +2,7 @@ package feeds
 
 import (
 	"bytes"
+	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool"
@@ -14,6 +15,8 @@ type packer struct {
 	// open says that an item has begun, and items counts the finished ones.
 	open  bool
 	items uint64
+	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the upstream's clock.
+	committed, sent time.Time
 
 	definitions map[protocol.RelationID]*definition
 	// types are the Type messages since the last Relation.
@@ -42,7 +45,9 @@ func (p *packer) add(m protocol.XLogData) error {
 	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
 		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}
-	switch p.open = true; out.Kind {
+	switch p.open, p.sent = true, m.Time; out.Kind {
+	case protocol.OutBegin:
+		_, p.committed = protocol.ParseBegin(m.Data)
 	case protocol.OutType:
 		p.types = append(p.types, bytes.Clone(m.Data))
 	case protocol.OutRelation:

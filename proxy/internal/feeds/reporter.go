@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -32,11 +33,14 @@ func (p *reporter) run(ctx context.Context) {
 	defer ticker.Stop()
 	for ping := true; ; {
 		guardChanged, mirrorMoved := set.Guard.Changed(), set.Pair.Moved()
+		began := time.Now()
 		summary := p.feed.summary()
+		took := time.Since(began)
 		p.mu.Lock()
 		p.summary = summary
 		p.sendLocked(ping, false)
 		p.mu.Unlock()
+		beacon.Rest(ctx, took)
 		select {
 		case <-p.feed.claimsChanged:
 			ping = false

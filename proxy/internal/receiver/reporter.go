@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -115,8 +116,11 @@ func (p *reporter) reportPositions() {
 	for {
 		select {
 		case <-r.Claims.Changed():
+			began := time.Now()
 			p.refresh()
+			took := time.Since(began)
 			p.acknowledge()
+			beacon.Rest(p.ctx, took)
 		case <-ticker.C:
 			p.refresh()
 			p.ping()

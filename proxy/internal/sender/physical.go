@@ -16,6 +16,9 @@ import (
 // the spool can still get there.
 const aheadInterval = 250 * time.Millisecond
 
+// maxCopied is the most WAL that is cheaper to copy behind its header than to write as a second buffer.
+const maxCopied = 4 << 10
+
 var readBuffers = sync.Pool{New: func() any { return new([protocol.MaxWALPayload]byte) }}
 
 // stream is the writing side of one physical START_REPLICATION.
@@ -142,7 +145,14 @@ func (st *stream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
 func (st *stream) send(data []byte, serverEnd protocol.LSN) error {
 	m := protocol.XLogData{Start: st.pos, ServerEnd: serverEnd, Data: data}
 	st.header = m.AppendHeader(st.header[:0], time.Now())
-	if err := st.Conn.Write(st.header, data); err != nil {
+	var err error
+	if len(data) <= maxCopied {
+		st.header = append(st.header, data...)
+		err = st.Conn.Write(st.header)
+	} else {
+		err = st.Conn.Write(st.header, data)
+	}
+	if err != nil {
 		return err
 	}
 	st.pos = m.End()

@@ -8,26 +8,26 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-func claimOf(s spool.Slot) feedback.Claim {
+func claimOf(s *spool.Slot) feedback.Claim {
 	return feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon}
 }
 
 // Summary returns the oldest claims of all physical slots, and of streams without one.
-func (r *Registry) Summary() feedback.Summary {
+func (r *Registry) Summary() (summary feedback.Summary) {
+	ackSlots := r.Config.Upstream.AckSlots
 	r.mu.Lock()
-	claims := make([]feedback.Claim, 0, len(r.slots))
 	for _, s := range r.slots {
 		if s.Logical == nil {
-			claims = append(claims, claimOf(s.Slot))
+			summary.Add(claimOf(&s.Slot), ackSlots)
 		}
 	}
 	for l := range r.leases {
 		if l.slot == nil {
-			claims = append(claims, l.claim)
+			summary.Add(l.claim, ackSlots)
 		}
 	}
 	r.mu.Unlock()
-	return feedback.Summarize(claims, r.Config.Upstream.AckSlots).HoldAt(r.Pair.HoldWAL())
+	return summary.HoldAt(r.Pair.HoldWAL())
 }
 
 // Changed has a value whenever Summary may have changed since it was last received from.

@@ -206,14 +206,14 @@ func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 		edit(&l.claim)
 		return false
 	}
-	claim := claimOf(s.Slot)
+	claim := claimOf(&s.Slot)
 	edit(&claim)
 	s.Flushed, s.Replayed, s.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
 	l.registry.tellFeedsLocked(s)
 	if s.Phase != spool.SlotOwned {
 		signal(l.registry.moveWake)
 	}
-	return s.owner == nil && claim.Exceeds(claimOf(s.stored))
+	return s.owner == nil && claim.Exceeds(claimOf(&s.stored))
 }
 
 func (l *Lease) evictLocked() {

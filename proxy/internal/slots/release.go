@@ -110,7 +110,7 @@ func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note s
 	r.Log.Info("released a slot to the upstream", slotField(name), zap.Stringer("lsn", twin.Position))
 	return "", r.edit(name, func(s *slot) {
 		if l := s.lease; l != nil {
-			l.claim = claimOf(s.Slot)
+			l.claim = claimOf(&s.Slot)
 			l.claim.Slot, l.claim.Holder, l.slot, s.lease = "", l.client.String(), nil, nil
 		}
 		s.Phase = spool.SlotReleased

@@ -49,8 +49,7 @@ func (r *Registry) tellFeedsLocked(s *slot) {
 }
 
 // FeedSummary returns the oldest claims on a feed.
-func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
-	var claims []feedback.Claim
+func (r *Registry) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 	r.mu.Lock()
 	for _, s := range r.slots {
 		if from := needs(s.Slot, id); from != 0 {
@@ -58,11 +57,11 @@ func (r *Registry) FeedSummary(id feedback.FeedID) feedback.Summary {
 			if r.gateOf(s.Slot).HoldsBack() { // Or a commit under remote_apply would wait for its gate.
 				claim.Replayed = 0
 			}
-			claims = append(claims, claim)
+			summary.Add(claim, r.Config.Upstream.AckSlots)
 		}
 	}
 	r.mu.Unlock()
-	return feedback.Summarize(claims, r.Config.Upstream.AckSlots)
+	return summary
 }
 
 // FeedNeeded returns the oldest position of a feed that a slot needs, or MaxLSN.

@@ -35,6 +35,9 @@ type Conn struct {
 
 	writeMu sync.Mutex
 	records *bufio.Writer
+	// vector and pair save each write an allocation.
+	vector net.Buffers
+	pair   [2][]byte
 }
 
 // closeTime is how long the end of TLS may wait for room in the socket.
@@ -105,8 +108,8 @@ func (c *Conn) Write(buffers ...[]byte) (err error) {
 	case len(buffers) == 1:
 		_, err = c.raw.Write(buffers[0])
 	default:
-		vector := net.Buffers(buffers)
-		_, err = vector.WriteTo(c.raw)
+		c.vector = append(c.pair[:0], buffers...)
+		_, err = c.vector.WriteTo(c.raw)
 	}
 	if err != nil {
 		c.Close()
