@@ -1,7 +1,11 @@
 # PG lists the PostgreSQL major versions to run against; empty means the newest at hand.
 PG ?=
+# SUBSCRIBERS lists the versions that subscribe to each of those.
+SUBSCRIBERS ?= $(PG)
 # TESTFLAGS go to go test, as in TESTFLAGS=-race.
 TESTFLAGS ?=
+# BENCH is a pattern for the benchmarks to run.
+BENCH ?= .
 
 # Debian 12's packages for test-ecosystem and test-dist. make ecosystem-packages installs both lists.
 ECOSYSTEM_PACKAGES := barman chromium default-jdk-headless etcd-server libpostgresql-jdbc-java patroni \
@@ -17,7 +21,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-all test-failover test-ecosystem test-dist ecosystem-packages bench lint clean
+.PHONY: build dist demo test test-all test-failover test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -34,7 +38,7 @@ test:
 	go test $(TESTFLAGS) ./cmd/... ./feedback/... ./protocol/... ./proxy/... ./spool/...
 	for version in $(or $(PG),""); do \
 		echo "scenarios on PostgreSQL $${version:-(the newest at hand)}"; \
-		WALRELAY_TEST_PG=$$version WALRELAY_TEST_SUBSCRIBERS="$(PG)" \
+		WALRELAY_TEST_PG=$$version WALRELAY_TEST_SUBSCRIBERS="$(SUBSCRIBERS)" \
 			go test $(TESTFLAGS) -count=1 -parallel=4 -timeout=15m ./integration/... || exit; \
 	done
 
@@ -58,7 +62,11 @@ ecosystem-packages:
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get --quiet --yes --no-install-recommends --no-upgrade install $(ECOSYSTEM_PACKAGES) $(DIST_PACKAGES)
 
 bench:
-	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench=. -benchtime=1x -timeout=30m ./integration
+	mkdir -p bin
+	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_BENCH_OUT=$(CURDIR)/bin go test -run='^$$' -bench='$(BENCH)' -benchtime=1x -timeout=30m ./integration/bench
+
+bench-features:
+	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench='$(BENCH)' -benchtime=1x -timeout=30m ./integration
 
 lint: $(GOLANGCI_LINT)
 	go vet ./...

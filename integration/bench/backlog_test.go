@@ -34,7 +34,11 @@ func newBacklog(w *harness.World, primary *harness.Server, size uint64, write fu
 
 // receiveWAL runs pg_receivewal until it has the WAL before end. It goes on from the files in dir.
 func receiveWAL(w *harness.World, source harness.Endpoint, dir string, end protocol.LSN, more ...string) {
-	w.Run("pg_receivewal", append(more, "--dbname", harness.Conninfo(source), "--directory", dir, "--no-loop", "--endpos", fmt.Sprint(end-1))...)
+	w.Run("pg_receivewal", receiveArgs(source, dir, end, more...)...)
+}
+
+func receiveArgs(source harness.Endpoint, dir string, end protocol.LSN, more ...string) []string {
+	return append(more, "--dbname", harness.Conninfo(source), "--directory", dir, "--no-loop", "--endpos", fmt.Sprint(end-1))
 }
 
 // onCopy lets a round use a directory up.

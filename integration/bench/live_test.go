@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -13,6 +14,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
@@ -51,6 +54,8 @@ func BenchmarkLatency(b *testing.B) {
 	cascade, relay := w.Standby(primary, ""), w.Relay(primary, "--upstream-timeout", "10min")
 	start, archive := primary.Insert(1), w.Dir()
 	receiveWAL(w, relay, archive, start)
+	partial, _ := filepath.Glob(filepath.Join(archive, "*.partial"))
+	w.Must(os.Truncate(partial[0], 0)) // Its name says where to begin, and so it is quick to copy.
 	pgbenchLoad(w, primary)()
 	pgbenchLoad(w, primary)()
 	end := primary.Flushed()
@@ -78,7 +83,7 @@ func BenchmarkLatency(b *testing.B) {
 	}
 
 	cascade.Stop()
-	// The consumer stands for one on another machine, so it must not compete for the disk.
+	// The consumer stands for one on another machine, so it gets no disk, and only the processor time that is left.
 	memory, err := os.MkdirTemp("/dev/shm", "walrelay-")
 	w.Must(errors.Join(err, os.Chmod(memory, 0o755)))
 	b.Cleanup(func() { w.Must(os.RemoveAll(memory)) })
@@ -93,8 +98,12 @@ func BenchmarkLatency(b *testing.B) {
 				for ; ctx.Err() == nil; passes++ {
 					dir := filepath.Join(memory, "archive")
 					w.CopyDir(archive, dir)
-					receiveWAL(w, relay, dir, end, "--no-sync")
-					w.Must(os.RemoveAll(dir))
+					consumer := w.Spawn("pg_receivewal", receiveArgs(relay, dir, end, "--no-sync")...)
+					w.Must(unix.SchedSetAttr(consumer.PID(), &unix.SchedAttr{Policy: unix.SCHED_IDLE}, 0))
+					if consumer.Wait() != 0 {
+						b.Error(consumer.Log())
+					}
+					w.Must(exec.CommandContext(b.Context(), "chrt", "--idle", "0", "rm", "-r", dir).Run())
 				}
 				replay.addOurs(float64(passes) * mebibytes(end.Since(start)) / time.Since(began).Seconds())
 			})

@@ -106,6 +106,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 		}
 		st.pos = max(st.pos, end)
 	}
+	defer yield()
 	return st.flush()
 }
 

@@ -131,6 +131,7 @@ func (st *stream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
 	if data == nil {
 		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
 		defer readBuffers.Put(buf)
+		defer yield()
 		var err error
 		if data, err = view.Read(st.pos, buf[:]); err != nil {
 			if errors.Is(err, spool.ErrMissing) && st.pos < st.wal.View().Start() {

@@ -71,17 +71,23 @@ type source struct {
 	from    net.Conn
 	ctx     context.Context
 	silence time.Duration
+	// deadline is the last one that a read has set.
+	deadline time.Time
 }
 
 func (s *source) Read(p []byte) (int, error) {
-	var deadline time.Time
+	var due time.Time
 	if s.silence > 0 {
-		deadline = time.Now().Add(s.silence)
+		due = time.Now().Add(s.silence)
 	}
-	for {
+	// Setting a deadline costs as much as a small read. So an earlier one stays until it has passed.
+	for stale := s.deadline.IsZero() != due.IsZero() || due.Before(s.deadline); ; stale = true {
 		// In this order: if the context ends after the check, its deadline comes after ours.
-		if err := s.from.SetReadDeadline(deadline); err != nil {
-			return 0, err
+		if stale {
+			if err := s.from.SetReadDeadline(due); err != nil {
+				return 0, err
+			}
+			s.deadline = due
 		}
 		if s.ctx.Err() != nil {
 			return 0, context.Cause(s.ctx)
@@ -90,10 +96,10 @@ func (s *source) Read(p []byte) (int, error) {
 		switch {
 		case n > 0 || !errors.Is(err, os.ErrDeadlineExceeded):
 			return n, err
-		case s.silence > 0 && !time.Now().Before(deadline):
+		case s.silence > 0 && !time.Now().Before(due):
 			return 0, ErrSilent
 		}
-		// A context ended: this one, or that of an earlier binding.
+		// It was an earlier deadline, or a context ended: this one, or that of an earlier binding.
 	}
 }
 
