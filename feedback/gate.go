@@ -15,6 +15,8 @@ type Item struct {
 	// Received is when the relay had spooled its last byte.
 	Committed, Received time.Time
 	Numbering           Numbering
+	// Doubtful says that a salvage may have decoded it wrongly.
+	Doubtful bool
 }
 
 // Policy is what the config file says of a slot.
@@ -65,10 +67,14 @@ func (s Stop) Blocks(item Item) bool {
 type Hold struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	XID      protocol.XID `json:"xid,omitzero"`
-	// Rule is the one that matched. Without one, the item's skip is stale under its Numbering.
+	// Rule is the one that matched. Without one, the item is Doubtful, or its skip is stale under its Numbering.
 	Rule      Match     `json:"rule,omitzero"`
 	Numbering Numbering `json:"numbering,omitzero"`
+	Doubtful  bool      `json:"doubtful,omitzero"`
 }
+
+// ForStaleSkip reports whether that is its cause.
+func (h Hold) ForStaleSkip() bool { return h.Rule == (Match{}) && !h.Doubtful }
 
 // Blocks reports whether an item is at or past the held one.
 func (h Hold) Blocks(item Item) bool { return h.Position != 0 && item.Position >= h.Position }
@@ -141,6 +147,9 @@ func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time
 		g.Hold, g.Stepped = Hold{Position: item.Position, XID: item.XID, Numbering: item.Numbering}, min(g.Stepped, item.Position)
 		return Verdict{Action: Held}, g
 	case stepped, item.Position < g.Approved, skip.Whole:
+	case item.Doubtful:
+		g.Hold = Hold{Position: item.Position, XID: item.XID, Doubtful: true}
+		return Verdict{Action: Held}, g
 	case len(policy.Hold) > 0 && tally == nil:
 		return Verdict{Action: NeedTally, Skip: skip}, g
 	case len(policy.Hold) > 0:
@@ -185,7 +194,7 @@ func (g Gate) Resume() (next Gate, lifted Action) {
 		g.Paused = false
 		return g, Paused
 	case g.Hold.Position != 0:
-		if g.Hold.Rule != (Match{}) {
+		if !g.Hold.ForStaleSkip() {
 			g.Approved = max(g.Approved, g.Hold.Position+1)
 		}
 		g.Hold = Hold{}

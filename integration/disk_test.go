@@ -134,7 +134,7 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 	relay.Kill()
 	result := relay.Try("verify")
 	contains(t, result.Stdout, "no damage")
-	contains(t, result.Stderr, "%) read")
+	contains(t, result.Stderr, "reading: ", "%)")
 	for _, pattern := range []string{"wal/*.sst", "feeds/1/*.sst"} {
 		flip(w, filepath.Join(relay.Dir, pattern), false)
 	}

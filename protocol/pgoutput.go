@@ -3,6 +3,7 @@ package protocol
 import (
 	"encoding/binary"
 	"fmt"
+	"time"
 )
 
 // OutputKind is the first byte of a pgoutput message.
@@ -104,4 +105,15 @@ func WithTruncatedRelations(data []byte, relations []RelationID) []byte {
 		out = binary.BigEndian.AppendUint32(out, uint32(id))
 	}
 	return out
+}
+
+// NoticeTransaction returns the messages of a transaction that has nothing but a logical message.
+func NoticeTransaction(xid XID, commit, end LSN, at time.Time, prefix, text string) [][]byte {
+	be := binary.BigEndian
+	message := append(be.AppendUint64([]byte{byte(OutMessage), 1}, uint64(commit)), prefix+"\x00"...)
+	return [][]byte{
+		be.AppendUint32(appendTime(be.AppendUint64([]byte{byte(OutBegin)}, uint64(commit)), at), uint32(xid)),
+		append(be.AppendUint32(message, uint32(len(text))), text...),
+		appendTime(be.AppendUint64(be.AppendUint64([]byte{byte(OutCommit), 0}, uint64(commit)), uint64(end)), at),
+	}
 }

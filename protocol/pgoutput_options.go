@@ -22,13 +22,18 @@ func (s Selection) Equal(other Selection) bool {
 		s.Binary == other.Binary && s.Messages == other.Messages && s.NoOrigin == other.NoOrigin
 }
 
-// Options returns the option list that asks for the selection as whole transactions.
-func (s Selection) Options() string {
+// PublicationNames returns the value of the option publication_names.
+func (s Selection) PublicationNames() string {
 	names := make([]string, len(s.Publications))
 	for i, name := range s.Publications {
 		names[i] = quote(name, `"`)
 	}
-	list := "(proto_version '1', publication_names " + quote(strings.Join(names, ","), "'")
+	return strings.Join(names, ",")
+}
+
+// Options returns the option list that asks for the selection as whole transactions.
+func (s Selection) Options() string {
+	list := "(proto_version '1', publication_names " + quote(s.PublicationNames(), "'")
 	if s.Binary {
 		list += ", binary 'true'"
 	}

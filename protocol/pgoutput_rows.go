@@ -44,7 +44,7 @@ func (k OutputKind) Op() Op {
 
 // ParseBegin returns the transaction's ID and commit time from a valid Begin message.
 func ParseBegin(data []byte) (XID, time.Time) {
-	return XID(binary.BigEndian.Uint32(data[17:])), time.UnixMicro(int64(binary.BigEndian.Uint64(data[9:])) + postgresEpoch)
+	return XID(binary.BigEndian.Uint32(data[17:])), Timestamp(int64(binary.BigEndian.Uint64(data[9:])))
 }
 
 // ParseOrigin returns the origin's name from a valid Origin message.

@@ -152,3 +152,6 @@ func appendBool(dst []byte, b bool) []byte {
 	}
 	return append(dst, 0)
 }
+
+// Timestamp converts PostgreSQL's microseconds.
+func Timestamp(microseconds int64) time.Time { return time.UnixMicro(microseconds + postgresEpoch) }

@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/mender"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
+	"github.com/walrelay/walrelay/proxy/internal/salvage"
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
@@ -145,12 +146,19 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 	}
 	r.slots.Receiver, set.Receiver, set.Claims, set.Room = r.receiver, r.receiver, r.slots, &r.keeper.Feeds
 	r.sessions = session.NewServer(session.Options{Auth: r.logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log}, settings.Consumer)
+	if err := salvage.RemoveScratch(settings.DataDir); err != nil {
+		log.Warn("could not remove the scratch directory of a salvage", zap.Error(err))
+	}
+	if err := r.slots.EndInterruptedSalvages(); err != nil {
+		return r, err
+	}
 	if r.failover, err = failover.New(r.slots, settings.standbys); err != nil {
 		return r, err
 	}
 	r.control = &control.Server{
 		Host: live.host(dialer.Name(), &mender.Mender{Spool: store, Dialer: dialer, Feeds: set, Log: log}),
 		WAL:  store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover,
+		Salvager: &salvage.Salvager{Slots: r.slots, Log: log},
 	}
 	return r, nil
 }

@@ -11,6 +11,7 @@
 //	feeds/<n>/ A Pebble database for each feed.
 //	ballast/   Empty files with preallocated space, which is given up on a full volume.
 //	damaged/   Files that were found damaged, and replaced. Nothing reads them.
+//	scratch    A link to the directory of a salvage that is running. Not the spool's concern.
 //	admin.sock The running relay's socket for commands. Not the spool's concern.
 //
 // # Seals and twins

@@ -63,6 +63,18 @@ type Feed struct {
 	Encoding string `json:"encoding,omitzero"`
 	// KeepUntil is how long it lives on without slots, since one was dropped.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
+	// Salvage is set on a retired feed that never had an upstream slot, and was decoded from old WAL.
+	Salvage *Salvage `json:"salvage,omitempty"`
+}
+
+// Salvage is the state of such a feed. It is immutable.
+type Salvage struct {
+	// Running says that it is being filled, up to Until. Problem says why it never got there.
+	Running bool            `json:"running,omitzero"`
+	Until   protocol.LSN    `json:"until"`
+	Problem *protocol.Error `json:"problem,omitempty"`
+	// Doubtful are the positions of the transactions that may have been decoded wrongly, in order.
+	Doubtful []protocol.LSN `json:"doubtful,omitempty"`
 }
 
 // Subscription is the logical side of a slot. It is immutable.

@@ -75,7 +75,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 func (a *app) rootCommand() *cobra.Command {
 	root := group("walrelay", "Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
 		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(),
-		a.checkCommand(), a.verifyCommand(), a.walCommand(), a.failoverCommand(), a.mirrorCommand(), a.versionCommand())
+		a.checkCommand(), a.verifyCommand(), a.salvageCommand(), a.walCommand(), a.failoverCommand(), a.mirrorCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()

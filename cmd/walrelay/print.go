@@ -18,7 +18,7 @@ import (
 // result is what a command can print as JSON.
 type result interface {
 	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness | admin.Mirror |
-		admin.Report | admin.Verification | versionInfo
+		admin.Report | admin.Verification | admin.Salvage | versionInfo
 }
 
 // show prints a command's result in the form that was asked for.

@@ -3,16 +3,12 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/proxy"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
-
-const progressInterval = time.Second
 
 func (a *app) verifyCommand() *cobra.Command {
 	return &cobra.Command{
@@ -26,7 +22,8 @@ func (a *app) verifyCommand() *cobra.Command {
 				return err
 			}
 			a.understood = true
-			result, err := proxy.Verify(command.Context(), settings.DataDir, progressLines(command.ErrOrStderr()))
+			meter := progressMeter{out: command.ErrOrStderr()}
+			result, err := proxy.Verify(command.Context(), settings.DataDir, func(p admin.VerifyProgress) { meter.show("reading", p.DoneBytes, p.TotalBytes) })
 			if err != nil {
 				return err
 			}
@@ -35,17 +32,6 @@ func (a *app) verifyCommand() *cobra.Command {
 			}
 			return errors.New("the spool is damaged")
 		},
-	}
-}
-
-// progressLines prints the first report, and then one in each interval.
-func progressLines(out io.Writer) func(admin.VerifyProgress) {
-	var last time.Time
-	return func(p admin.VerifyProgress) {
-		if time.Since(last) >= progressInterval {
-			last = time.Now()
-			_, _ = fmt.Fprintf(out, "%s of %s (%d%%) read\n", size(p.DoneBytes), size(p.TotalBytes), 100*p.DoneBytes/max(1, p.TotalBytes))
-		}
 	}
 }
 

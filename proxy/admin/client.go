@@ -96,6 +96,21 @@ func stream[Item, Args any](ctx context.Context, c *Client, path string, name pr
 	}
 }
 
+func withProgress[Result, Progress, Args any](
+	ctx context.Context, c *Client, path string, name protocol.SlotName, args Args, progress func(Progress),
+) (none Result, _ error) {
+	for step, err := range stream[adminsock.Step[Progress, Result]](ctx, c, path, name, args) {
+		switch {
+		case err != nil:
+			return none, err
+		case step.Result != nil:
+			return *step.Result, nil
+		}
+		progress(step.Progress)
+	}
+	return none, errors.New("the relay gave no result")
+}
+
 func (c *Client) unreachable(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):

@@ -177,8 +177,8 @@ type Feed struct {
 	Name protocol.SlotName `json:"name"`
 	// State is creating, connecting, streaming, paused (the spool is full), failed (its
 	// consumers get Problem once they have drained it), retiring, retired (it has no upstream
-	// slot, and is kept for slots whose key has changed), or set_aside (it has what another
-	// feed had past a fork). On a mirror, mirrored stands for the first five.
+	// slot, and is kept for slots whose key has changed), set_aside (it has what another
+	// feed had past a fork), or salvaging and then salvaged. On a mirror, mirrored stands for the first five.
 	State string `json:"state"`
 
 	Database     string   `json:"database"`

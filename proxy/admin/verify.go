@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"errors"
 
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 )
@@ -32,14 +31,5 @@ func (d Damage) Part() string {
 
 // Verify has the relay read its whole spool, and then mend what it can.
 func (c *Client) Verify(ctx context.Context, progress func(VerifyProgress)) (Verification, error) {
-	for step, err := range stream[adminsock.Step[VerifyProgress, Verification]](ctx, c, adminsock.VerifyPath, "", adminsock.None{}) {
-		switch {
-		case err != nil:
-			return Verification{}, err
-		case step.Result != nil:
-			return *step.Result, nil
-		}
-		progress(step.Progress)
-	}
-	return Verification{}, errors.New("the relay gave no result")
+	return withProgress[Verification](ctx, c, adminsock.VerifyPath, "", adminsock.None{}, progress)
 }

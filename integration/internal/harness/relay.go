@@ -182,3 +182,9 @@ func (r *Relay) Run(args ...string) string {
 	}
 	return result.Stdout
 }
+
+// Begin starts a command on this relay, and does not wait for it.
+func (r *Relay) Begin(args ...string) *Process {
+	r.w.t.Helper()
+	return r.w.spawn(command(r.w.relayProgram(), append(slices.Clone(args), "--data-dir", r.Dir)...), r.w.Path("command.log"), syscall.SIGKILL)
+}

@@ -176,3 +176,14 @@ func (s *Server) Promote() {
 	s.Exec("SELECT pg_promote(false)")
 	s.Await("SELECT pg_is_in_recovery()", "f")
 }
+
+// Backup takes a base backup without its WAL, and returns its directory.
+func (s *Server) Backup() string {
+	s.w.t.Helper()
+	dir := s.w.Path("backup")
+	s.w.Run("pg_basebackup", "--dbname", Conninfo(s), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--wal-method", "none", "--no-manifest")
+	return dir
+}
+
+// BinDir returns the directory of PostgreSQL's programs.
+func (s *Site) BinDir() string { return s.binDir }

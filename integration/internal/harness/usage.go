@@ -15,10 +15,13 @@ const tick = 10 * time.Millisecond
 
 // Children returns the process IDs of a server's children.
 func (p *Process) Children() (pids []int) {
-	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.PID()))
-	for _, field := range strings.Fields(string(content)) {
-		pid, _ := strconv.Atoi(field)
-		pids = append(pids, pid)
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", p.PID()))
+	for _, path := range threads {
+		content, _ := os.ReadFile(path)
+		for _, field := range strings.Fields(string(content)) {
+			pid, _ := strconv.Atoi(field)
+			pids = append(pids, pid)
+		}
 	}
 	return pids
 }

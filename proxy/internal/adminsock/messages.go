@@ -26,10 +26,11 @@ const (
 
 // These answer with Lines.
 const (
-	QueuePath  = "/queue/list"
-	RowsPath   = "/queue/rows"
-	AuditPath  = "/audit"
-	VerifyPath = "/verify"
+	QueuePath   = "/queue/list"
+	RowsPath    = "/queue/rows"
+	AuditPath   = "/audit"
+	SalvagePath = "/salvage"
+	VerifyPath  = "/verify"
 )
 
 // FetchWALPath answers with a file's bytes. If it cannot finish, ErrorTrailer has a protocol.Error.

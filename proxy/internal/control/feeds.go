@@ -33,6 +33,10 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	case record.Phase == spool.FeedSetAside:
 		feed.State = string(record.Phase)
 		feed.Note = fmt.Sprintf("a promotion lost these transactions; read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
+	case record.Salvage != nil:
+		if feed.State = "salvaged"; record.Salvage.Running {
+			feed.State = "salvaging"
+		}
 	case record.Phase != spool.FeedReceiving:
 		feed.State, feed.Problem = string(record.Phase), status.Problem
 	case status.Failure != nil:

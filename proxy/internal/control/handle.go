@@ -141,6 +141,32 @@ func bindWrites(ctx context.Context, controller *http.ResponseController) (unbin
 	}
 }
 
+// handleProgress is handle for a command that tells its progress.
+func handleProgress[Args, Progress, Result any](mux *http.ServeMux, path string, run func(context.Context, command[Args], func(Progress)) (Result, error)) {
+	type step = adminsock.Step[Progress, Result]
+	handleStream(mux, path, func(ctx context.Context, c command[Args], send func(step) error) error {
+		// A client that does not read, as when it is suspended, must not hold the command up.
+		latest := make(chan Progress, 16)
+		var sending sync.WaitGroup
+		sending.Go(func() {
+			for p := range latest {
+				_ = send(step{Progress: p}) // A client that has gone ends ctx.
+			}
+		})
+		result, err := run(ctx, c, func(p Progress) {
+			select {
+			case latest <- p:
+			default:
+			}
+		})
+		close(latest)
+		if sending.Wait(); err != nil {
+			return err
+		}
+		return send(step{Result: &result})
+	})
+}
+
 // lineWriter gathers lines that come fast, and keeps none waiting for long.
 type lineWriter struct {
 	controller *http.ResponseController

@@ -48,17 +48,10 @@ func (h *Host) status(r *receiver.Receiver, size, maxSize uint64) admin.Status {
 	return status
 }
 
-type verifyStep = adminsock.Step[admin.VerifyProgress, admin.Verification]
-
-func (h *Host) verify(ctx context.Context, _ command[adminsock.None], send func(verifyStep) error) error {
+func (h *Host) verify(ctx context.Context, _ command[adminsock.None], progress func(admin.VerifyProgress)) (admin.Verification, error) {
 	if h.verifying.Swap(true) {
-		return protocol.Errorf(protocol.ObjectInUse, "the spool is being verified already")
+		return admin.Verification{}, protocol.Errorf(protocol.ObjectInUse, "the spool is being verified already")
 	}
 	defer h.verifying.Store(false)
-	// A client that has gone ends ctx.
-	result, err := h.Mender.Verify(ctx, func(p admin.VerifyProgress) { _ = send(verifyStep{Progress: p}) })
-	if err != nil {
-		return err
-	}
-	return send(verifyStep{Result: &result})
+	return h.Mender.Verify(ctx, progress)
 }

@@ -30,7 +30,7 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 		return s.Mirror.Promote(ctx, c.actor, c.args)
 	})
 	handle(mux, adminsock.CheckPath, s.check)
-	handleStream(mux, adminsock.VerifyPath, s.verify)
+	handleProgress(mux, adminsock.VerifyPath, s.verify)
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handle(mux, "/", func(context.Context, command[json.RawMessage]) (adminsock.None, error) {
 		return adminsock.None{}, mirror.ErrNotPromoted

@@ -71,6 +71,8 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		t.Hold = gates.HoldCause(state.Hold)
 	} else if r.Skip(head.Position).Stale(head.Numbering) && skip.Empty() {
 		t.Hold = gates.HoldCause(feedback.Hold{})
+	} else if head.Doubtful && !skip.Whole && head.Position >= max(state.Approved, state.Stepped) {
+		t.Hold = gates.HoldCause(feedback.Hold{Doubtful: true})
 	} else if holds && head.Position >= max(state.Approved, state.Stepped) {
 		t.Hold = gates.HoldCause(feedback.Hold{Rule: rule})
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/failover"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/retention"
+	"github.com/walrelay/walrelay/proxy/internal/salvage"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -34,6 +35,7 @@ type Server struct {
 	Keeper   *retention.Keeper
 	Slots    *slots.Registry
 	Failover *failover.Failover
+	Salvager *salvage.Salvager
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32
@@ -61,7 +63,10 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 		return s.Failover.Ready(ctx, c.args)
 	})
 	handle(mux, adminsock.CheckPath, s.check)
-	handleStream(mux, adminsock.VerifyPath, s.verify)
+	handleProgress(mux, adminsock.VerifyPath, s.verify)
+	handleProgress(mux, adminsock.SalvagePath, func(ctx context.Context, c command[admin.SalvageRequest], progress func(admin.SalvageProgress)) (admin.Salvage, error) {
+		return s.Salvager.Run(ctx, c.actor, c.name, c.args, progress)
+	})
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handleStream(mux, adminsock.QueuePath, s.listQueue)
 	handleStream(mux, adminsock.RowsPath, s.rows)

@@ -99,7 +99,7 @@ func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.O
 		case feedback.Paused:
 			st.did(audit.Resume, "ended the pause")
 		case feedback.Held:
-			if before.Hold.Rule == (feedback.Match{}) {
+			if before.Hold.ForStaleSkip() {
 				st.dropStale(feedback.Item{Position: before.Hold.Position, XID: before.Hold.XID, Numbering: before.Hold.Numbering})
 			}
 			st.did(audit.Resume, "lifted the hold before %s%s", audit.Item(before.Hold.XID, before.Hold.Position), st.fate(before.Hold.Position))

@@ -63,6 +63,9 @@ func (s *Set) add(record spool.Feed) *Feed {
 		claimsChanged: make(chan struct{}, 1), status: Status{State: receiver.Connecting, Since: time.Now()},
 	}
 	f.logger = s.Log.With(zap.String("feed", string(f.Slot)))
+	if record.Salvage != nil {
+		f.status.Failure = record.Salvage.Problem
+	}
 	f.record.Store(&record)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -56,11 +56,18 @@ func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey
 	return f, nil
 }
 
+func (s *Set) checkCount() error {
+	if len(slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase == spool.FeedSetAside })) >= maxFeeds {
+		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
+	}
+	return nil
+}
+
 // recordIntent records the slot's name first, so that after a crash the slot is known as
 // ours, and looks before that, so that another's never is.
 func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey) (*Feed, error) {
-	if len(slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase == spool.FeedSetAside })) >= maxFeeds {
-		return nil, protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
+	if err := s.checkCount(); err != nil {
+		return nil, err
 	}
 	id, err := s.Spool.Catalog().NextFeedID()
 	if err != nil {

@@ -208,7 +208,10 @@ func (g *Gate) latch(action feedback.Action, item feedback.Item, next feedback.G
 
 // HoldCause says why a slot is held.
 func HoldCause(hold feedback.Hold) string {
-	if hold.Rule == (feedback.Match{}) {
+	if hold.Doubtful {
+		return "salvage may have decoded it wrongly, since catalog rows were cleaned up while it was open"
+	}
+	if hold.ForStaleSkip() {
 		return "its tables or rows were skipped under other publications or options, so that skip no longer applies"
 	}
 	return "it matches the hold rule " + hold.Rule.String()

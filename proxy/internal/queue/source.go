@@ -7,10 +7,12 @@
 package queue
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
 	"slices"
+	"strings"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -32,6 +34,9 @@ type Source struct {
 	narrowed  bool
 	numbering feedback.Numbering
 	charset   charset
+	// salvage is nil for a feed from the upstream.
+	salvage  *spool.Salvage
+	encoding string
 }
 
 // NewSource describes a feed for a consumer that wants a key, whose publications have those tables.
@@ -41,7 +46,7 @@ func NewSource(feed spool.Feed, log *spool.FeedLog, until protocol.LSN, wants sp
 	return &Source{
 		Log: log, Until: until, Has: feed.Key, Wants: wants, History: feed.History, published: published,
 		narrowed:  slices.ContainsFunc(feed.Key.Publications, func(name string) bool { return !slices.Contains(wants.Publications, name) }),
-		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding],
+		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
 	}
 }
 
@@ -52,6 +57,15 @@ func (s *Source) Unwanted(table protocol.RelationID) bool {
 	}
 	_, published := slices.BinarySearch(s.published.Tables, table)
 	return !published
+}
+
+// OtherEncoding returns the encoding of the feed's text, if the consumer wants another.
+func (s *Source) OtherEncoding() (has string, other bool) {
+	has, wants := s.Has.Settings["client_encoding"], s.Wants.Settings["client_encoding"]
+	if has == wants || wants == strings.ReplaceAll(s.encoding, "-", "") {
+		return "", false
+	}
+	return cmp.Or(has, s.encoding), true
 }
 
 // Renamed reports whether the consumer wants a table's rows under a partition's or a root's name.
@@ -83,6 +97,9 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 		return h, false, errors.Join(errors.New("an item in a feed's log has no beginning"), err)
 	}
 	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: b.Received, Numbering: s.numbering}
+	if s.salvage != nil {
+		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
+	}
 	if h.bound = b.Bound; first.Kind != protocol.OutBegin {
 		h.Unwanted = !s.Wants.Messages
 		return h, true, nil

@@ -99,7 +99,7 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 		if w.source.Unwanted(m.Relation) {
 			return w.checkRelative(m.Relation)
 		}
-		if has := w.source.Has.Settings["client_encoding"]; has != w.source.Wants.Settings["client_encoding"] {
+		if has, other := w.source.OtherEncoding(); other {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
 				WithHint("Connect with client_encoding %q, as by PGCLIENTENCODING, until the slot has passed %s.", has, w.source.Until)
 		}

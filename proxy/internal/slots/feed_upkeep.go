@@ -184,7 +184,7 @@ func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
 // retireIfUnused takes a feed as far towards its end as its use allows.
 func (r *Registry) retireIfUnused(ctx context.Context, feed *feeds.Feed) error {
 	use, record := r.useOf(feed.ID), feed.Record()
-	if record.Phase == spool.FeedSetAside {
+	if record.Phase == spool.FeedSetAside || record.Salvage != nil && record.Salvage.Running {
 		return nil
 	}
 	// Under AckDownstream the upstream keeps what a consumer lacks, and it takes a slot to do so.

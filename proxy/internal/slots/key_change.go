@@ -21,6 +21,10 @@ const catchUpPatience = 10 * time.Second
 // afterwards misses nothing. A new feed starts as late as it can, since a publication
 // cannot be decoded from before it was created.
 func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.FeedKey) error {
+	if feed := r.Feeds.Get(record.Logical.Feed); feed.Record().Salvage != nil {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q has only the salvaged changes of the publications %s",
+			record.Name, feed.Key.PublicationNames())
+	}
 	if switched, err := r.switchToExisting(record, key, record.Flushed, protocol.Published{}); switched || err != nil {
 		return err
 	}

@@ -65,7 +65,8 @@ func (r *Registry) hasKey(record spool.Slot, key spool.FeedKey) bool {
 		return false
 	}
 	feed := r.Feeds.Get(record.Logical.Feed)
-	return feed != nil && feed.Key.Equal(key)
+	// A salvaged feed stands in for any options, as it does on a leg.
+	return feed != nil && (feed.Key.Equal(key) || feed.Record().Salvage != nil && samePublications(feed.Key, key))
 }
 
 // fed reports whether a slot is served from feeds.

@@ -179,7 +179,7 @@ func (r *Registry) checkSpooled(s spool.Slot) error {
 	for pos := s.Flushed; pos != protocol.MaxLSN; {
 		leg := s.Logical.At(pos)
 		feed := r.Feeds.Get(leg.Feed)
-		if feed == nil || leg.Until == protocol.MaxLSN && feed.Record().Phase != spool.FeedReceiving {
+		if feed == nil || leg.Until == protocol.MaxLSN && feed.Record().Phase != spool.FeedReceiving && feed.Record().Salvage == nil {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the feed %q has ended", r.Dialer.FeedSlot(leg.Feed)).
 				WithHint("Run walrelay feed list.")
 		}

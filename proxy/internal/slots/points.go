@@ -67,9 +67,7 @@ func (r *Registry) placeOnFeed(ctx context.Context, wanted admin.NewSlot) (*spoo
 			"the relay has no feed of the publications %q in the database %q", strings.Join(publications, ","), database).
 			WithHint("Run walrelay feed list. A feed begins when a consumer first streams those publications through the relay.")
 	}
-	slices.SortStableFunc(candidates, func(a, b *feeds.Feed) int {
-		return cmp.Or(cmp.Compare(drawbacks(a), drawbacks(b)), cmp.Compare(a.Cover().Start, b.Cover().Start))
-	})
+	slices.SortStableFunc(candidates, byDrawbacks)
 	var refusal error
 	for _, feed := range candidates {
 		start, end := feed.Range()
@@ -80,6 +78,10 @@ func (r *Registry) placeOnFeed(ctx context.Context, wanted admin.NewSlot) (*spoo
 		refusal = cmp.Or(refusal, err)
 	}
 	return nil, 0, refusal
+}
+
+func byDrawbacks(a, b *feeds.Feed) int {
+	return cmp.Or(cmp.Compare(drawbacks(a), drawbacks(b)), cmp.Compare(a.Cover().Start, b.Cover().Start))
 }
 
 // drawbacks ranks a feed by what could keep it from standing in for one with other options.

@@ -90,6 +90,13 @@ func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
 	return err
 }
 
+// CreateTemporaryLogicalSlot waits for the transactions that are running. The name must be valid.
+func (c *Conn) CreateTemporaryLogicalSlot(ctx context.Context, name protocol.SlotName) error {
+	defer c.BindReads(ctx, advanceTimeout)()
+	_, err := c.exec(fmt.Sprintf("SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
+	return err
+}
+
 // AdvanceLogicalSlot moves an inactive slot up to pos unless it is there already, and
 // returns where it stands.
 func (c *Conn) AdvanceLogicalSlot(ctx context.Context, name protocol.SlotName, pos protocol.LSN) (protocol.LSN, error) {

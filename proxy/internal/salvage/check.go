@@ -1,0 +1,99 @@
+package salvage
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// check finds out all that can be known without a server. It returns where the scratch slot will be consistent.
+func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol.LSN, err error) {
+	r, request := j.Slots, j.request
+	publications := slices.Compact(slices.Sorted(slices.Values(request.Publications)))
+	j.key = spool.FeedKey{Database: request.Database, Selection: protocol.Selection{Publications: publications, Messages: true}}
+	if err := cmp.Or(request.Validate(), j.name.Validate(), r.CheckNewName(j.name)); err != nil {
+		return 0, err
+	}
+	if j.backup, err = inspectBackup(ctx, request.Backup, request.BinDir); err != nil {
+		return 0, err
+	}
+	b := j.backup
+	if j.wal, err = newWALSource(r.Spool.WAL(), b.SegmentSize, request.WALDir, filepath.Join(b.dir, "pg_wal")); err != nil {
+		return 0, err
+	}
+	switch {
+	case b.SystemID != r.Receiver.Identity().SystemID:
+		return 0, refuse("the backup is of the database system %d, and the relay's upstream is %d", b.SystemID, r.Receiver.Identity().SystemID)
+	case j.wal.history.At(b.start) != b.timeline:
+		return 0, refuse("the backup begins at %s of timeline %d, which is not in the history of timeline %d", b.start, b.timeline, j.wal.history.Tip())
+	}
+	client := &slots.Client{ApplicationName: "salvage", Address: "[local]", Terminate: evict}
+	if j.lease, err = r.Attach(ctx, client, protocol.StartPhysical{Start: b.SegmentSize.Floor(b.start), Timeline: j.wal.history.Tip()}); err != nil {
+		return 0, err
+	}
+	j.survey = newSurvey(b, j.wal, request.From, request.To)
+	if err := j.surveyAll(ctx); err != nil {
+		return 0, err
+	}
+	return j.placeSlot()
+}
+
+func (j *job) surveyAll(ctx context.Context) error {
+	s, start, end := j.survey, j.backup.start, protocol.MaxLSN
+	if view := j.Slots.Spool.WAL().View(); view.Started() {
+		end = view.End()
+	}
+	if live := j.Slots.LiveFeed(j.key); live != nil && j.request.To == (admin.Point{}) {
+		end, _ = live.Range()
+	}
+	total := min(end, cmp.Or(s.last, end)).Since(start)
+	if end == protocol.MaxLSN {
+		total = 0
+	}
+	_, err := s.readTo(ctx, end, func(pos protocol.LSN) { j.report(admin.Surveying, pos.Since(start), total) })
+	switch reached := s.reader.Reached(); {
+	case err != nil:
+		return err
+	case s.first == 0 || s.first >= reached:
+		return refuse("there is nothing to salvage from %s on: the WAL ends, or the live feed begins, at %s", j.request.From, reached).
+			WithHint("For what a feed has, use walrelay slot create --at.")
+	case s.last > reached:
+		return refuse("the WAL ends at %s, before --to", reached)
+	case s.last != 0 && s.last <= s.first:
+		return refuse("nothing committed between --from and --to")
+	}
+	j.until = cmp.Or(s.last, s.reader.Reached())
+	return nil
+}
+
+func (j *job) placeSlot() (consistent protocol.LSN, err error) {
+	s := j.survey
+	var found bool
+	switch j.created, consistent, found = s.slotStart(); {
+	case found:
+	case s.backup.end == 0 || s.backup.end > s.first:
+		return 0, refuse("the backup is not older than --from, which is at %s", s.first).WithHint("Name one that had ended by then.")
+	case !s.logical && s.earliest == 0:
+		return 0, refuse("wal_level was not logical at --from, so the WAL lacks what decoding needs")
+	default:
+		refusal := refuse("no slot can begin between the backup's end at %s and --from at %s", s.backup.end, s.first).
+			WithDetail("That takes wal_level = logical, and a running-transactions record without transactions or three that do not overlap.")
+		if s.earliest > s.first {
+			return 0, refusal.WithHint("Name an older backup, or a --from of %s or later.", s.earliest)
+		}
+		return 0, refusal.WithHint("Name an older backup.")
+	}
+	for _, st := range s.stops {
+		if st.halt != nil && st.database == 0 && st.at < s.first {
+			return 0, fmt.Errorf("between the backup and --from, at %s: %w", st.at, st.halt)
+		}
+	}
+	return consistent, nil
+}

@@ -1,0 +1,163 @@
+// Package salvage decodes changes from the past, for which there is no slot.
+//
+// A scratch standby replays old WAL over a copy of a backup, and so has the catalogs of that time. The
+// relay surveys the WAL first, and then hands it over in steps: before each record that cleans up catalog
+// rows, all that has committed is decoded into a feed.
+//
+// That feed is always exact up to its end, but for the transactions that it lists as doubtful.
+package salvage
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const (
+	defaultScratchDir = "/var/tmp"
+	maxDoubtful       = 10_000
+	// joinPatience is how long the spool's WAL may take to reach the live feed's start.
+	joinPatience = 10 * time.Second
+)
+
+// Salvager runs one salvage at a time.
+type Salvager struct {
+	Slots *slots.Registry
+	Log   *zap.Logger
+
+	running atomic.Bool
+}
+
+// job is one salvage.
+type job struct {
+	*Salvager
+	name     protocol.SlotName
+	request  admin.SalvageRequest
+	actor    audit.Actor
+	progress func(admin.SalvageProgress)
+
+	key          spool.FeedKey
+	role         string
+	textSettings map[string]string
+	backup       backup
+	wal          walSource
+	lease        *slots.Lease
+	survey       *survey
+	server       *server
+	feeder       *feeder
+	decoder      *decoder
+	output       *output
+
+	// The scratch slot is created at created, and has come to reached. The feed is to end at until.
+	created, reached, until protocol.LSN
+	// next is the first of the survey's stops that is still to come.
+	next int
+}
+
+// Run salvages into a new slot. Once that has any of the changes, a failure is the result's Problem, and the slot stays.
+func (s *Salvager) Run(
+	ctx context.Context, actor audit.Actor, name protocol.SlotName, request admin.SalvageRequest, progress func(admin.SalvageProgress),
+) (result admin.Salvage, err error) {
+	if s.running.Swap(true) {
+		return result, protocol.Errorf(protocol.ObjectInUse, "another salvage is running")
+	}
+	defer s.running.Store(false)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	j := &job{Salvager: s, name: name, request: request, actor: actor, progress: progress, role: cmp.Or(request.Role, s.Slots.Dialer.Role())}
+	defer func() { err = errors.Join(err, j.cleanUp()) }()
+	consistent, err := j.check(ctx, cancel)
+	if err == nil {
+		err = j.prepare(ctx, consistent)
+	}
+	if err != nil {
+		return result, err
+	}
+	return j.decodeAll(ctx)
+}
+
+func (j *job) report(phase admin.SalvagePhase, done, total uint64) {
+	j.progress(admin.SalvageProgress{Phase: phase, DoneBytes: done, TotalBytes: total})
+}
+
+func (j *job) cleanUp() (err error) {
+	if j.hangUp(); j.server != nil {
+		j.server.stop()
+	}
+	if j.feeder != nil {
+		err = j.feeder.close()
+	}
+	if j.lease != nil {
+		j.lease.Close()
+	}
+	return errors.Join(err, RemoveScratch(j.Slots.Config.DataDir))
+}
+
+// prepare brings a scratch server and its slot to --from.
+func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
+	parent := cmp.Or(j.request.ScratchDir, defaultScratchDir)
+	size, err := j.backup.size(ctx)
+	if err != nil {
+		return fmt.Errorf("read the backup: %w", err)
+	}
+	// The server keeps WAL until a checkpoint, and its tables may grow by as much.
+	if err := checkSpace(parent, size+min(j.until.Since(j.backup.start), 1<<30)); err != nil {
+		return err
+	}
+	copied, err := newScratch(j.Slots.Config.DataDir, parent, j.backup)
+	if err == nil {
+		err = copied.fill(ctx, j.backup, func(done uint64) { j.report(admin.Copying, done, size) })
+	}
+	if err != nil {
+		return err
+	}
+	j.feeder, j.textSettings = newFeeder(copied, j.wal, j.backup.start), j.askTextSettings(ctx)
+	if err := j.feeder.feedTo(ctx, j.survey.ready); err != nil {
+		return err
+	}
+	if j.server, err = copied.start(j.backup, j.survey.limits, j.wal); err != nil {
+		return err
+	}
+	if err := j.recover(ctx); err != nil {
+		return err
+	}
+	if err := j.createSlot(ctx, consistent); err != nil {
+		return err
+	}
+	if err := j.follow(ctx, j.survey.atFirst, j.skipTo); err != nil {
+		return err
+	}
+	if err := j.skipTo(ctx, j.survey.atFirst); err != nil {
+		return err
+	}
+	return j.decoder.checkPublications(ctx, j.key.Publications)
+}
+
+// askTextSettings has values written as a subscriber asks, and otherwise as on the upstream if that answers.
+func (j *job) askTextSettings(ctx context.Context) map[string]string {
+	settings := map[string]string{"DateStyle": "ISO", "IntervalStyle": "postgres", "extra_float_digits": "3"}
+	conn, err := j.Slots.Feeds.ControlDialer(j.key).Dial(ctx, upstream.ForControl)
+	if err != nil {
+		j.Log.Warn("salvage writes values with default settings, since it cannot ask the upstream", zap.Error(err))
+		return settings
+	}
+	defer conn.Close()
+	for _, name := range []string{"TimeZone", "bytea_output", "lc_monetary"} {
+		if rows, _ := conn.Query("SHOW " + name); len(rows) == 1 {
+			settings[name] = rows[0][0]
+		}
+	}
+	return settings
+}

@@ -1,0 +1,169 @@
+package salvage
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	// markerName is a link in the data directory to the scratch directory, so that a start can remove what a crash left.
+	markerName    = "scratch"
+	scratchPrefix = "walrelay-salvage-"
+	// minFree is left on the scratch volume.
+	minFree = 64 << 20
+	nobody  = 65534
+)
+
+// scratch is a private copy of a backup.
+type scratch struct {
+	dir string
+	// owner runs its server, if the relay is root, which PostgreSQL refuses.
+	owner *syscall.Credential
+}
+
+// notCopied are the backup's settings, slots and WAL. Each could make the server act on its own, or reach out.
+var notCopied = []string{
+	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal", "standby.signal",
+	"tablespace_map", "pg_wal", "pg_replslot", "log",
+}
+
+// walk visits what is copied of a backup, each directory before its contents. It follows links, as to tablespaces.
+func (b backup) walk(ctx context.Context, path string, visit func(path string, info fs.FileInfo) error) error {
+	const maxDepth = 16
+	entries, err := os.ReadDir(filepath.Join(b.dir, path))
+	if strings.Count(path, "/") > maxDepth {
+		return refuse("the backup's links go in a circle at %q", path)
+	}
+	for _, entry := range entries {
+		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
+			var info fs.FileInfo
+			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
+				err = cmp.Or(context.Cause(ctx), visit(name, info))
+			}
+			if err == nil && info.IsDir() {
+				err = b.walk(ctx, name, visit)
+			}
+		}
+	}
+	return err
+}
+
+func (b backup) size(ctx context.Context) (bytes uint64, err error) {
+	err = b.walk(ctx, "", func(_ string, info fs.FileInfo) error { bytes += uint64(info.Size()); return nil })
+	return bytes, err
+}
+
+// checkSpace fails unless a directory's volume has that much to spare.
+func checkSpace(dir string, needed uint64) error {
+	var volume syscall.Statfs_t
+	if err := syscall.Statfs(dir, &volume); err != nil {
+		return fmt.Errorf("the scratch directory %q: %w", dir, err)
+	}
+	if free := volume.Bavail * uint64(volume.Bsize); free < needed+minFree {
+		return protocol.Errorf(protocol.DiskFull, "the scratch server needs %d MB in %q, which has %d MB", (needed+minFree)>>20, dir, free>>20).
+			WithHint("Name another place with --scratch-dir.")
+	}
+	return nil
+}
+
+// newScratch makes an empty one, which RemoveScratch removes.
+func newScratch(dataDir, parent string, b backup) (s scratch, err error) {
+	if os.Geteuid() == 0 {
+		s.owner = &syscall.Credential{Uid: nobody, Gid: nobody}
+		if info, err := os.Stat(b.dir); err == nil {
+			if stat, _ := info.Sys().(*syscall.Stat_t); stat.Uid != 0 {
+				s.owner.Uid, s.owner.Gid = stat.Uid, stat.Gid
+			}
+		}
+	}
+	s.dir = filepath.Join(parent, scratchPrefix+rand.Text()[:10])
+	if err := os.Symlink(s.dir, filepath.Join(dataDir, markerName)); err != nil {
+		return s, err
+	}
+	return s, s.mkdir("")
+}
+
+// RemoveScratch removes the scratch directory of a data directory's last salvage, if that is still there.
+func RemoveScratch(dataDir string) error {
+	marker := filepath.Join(dataDir, markerName)
+	dir, err := os.Readlink(marker)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err == nil && strings.HasPrefix(filepath.Base(dir), scratchPrefix) {
+		err = os.RemoveAll(dir)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Remove(marker)
+}
+
+func (s scratch) path(name string) string { return filepath.Join(s.dir, name) }
+
+func (s scratch) own(name string) error {
+	if s.owner == nil {
+		return nil
+	}
+	return os.Lchown(s.path(name), int(s.owner.Uid), int(s.owner.Gid))
+}
+
+func (s scratch) mkdir(name string) error {
+	if err := os.Mkdir(s.path(name), 0o700); err != nil {
+		return err
+	}
+	return s.own(name)
+}
+
+func (s scratch) create(name string) (*os.File, error) {
+	f, err := os.OpenFile(s.path(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.own(name); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+func (s scratch) write(name string, content io.Reader) error {
+	f, err := s.create(name)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(f, content)
+	return errors.Join(err, f.Close())
+}
+
+// fill copies a backup, and tells progress the bytes so far.
+func (s scratch) fill(ctx context.Context, b backup, progress func(uint64)) error {
+	var copied uint64
+	err := b.walk(ctx, "", func(name string, info fs.FileInfo) error {
+		if info.IsDir() {
+			return s.mkdir(name)
+		}
+		original, err := os.Open(filepath.Join(b.dir, name))
+		if err != nil {
+			return err
+		}
+		copied += uint64(info.Size())
+		defer progress(copied)
+		return errors.Join(s.write(name, original), original.Close())
+	})
+	if err != nil {
+		return fmt.Errorf("copy the backup: %w", err)
+	}
+	return cmp.Or(s.mkdir("pg_wal"), s.mkdir("pg_replslot"))
+}

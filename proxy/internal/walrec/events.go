@@ -1,0 +1,154 @@
+package walrec
+
+import (
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// PostgreSQL's resource managers.
+const (
+	xlogManager       = 0
+	xactManager       = 1
+	storageManager    = 2
+	databaseManager   = 4
+	tablespaceManager = 5
+	standbyManager    = 8
+	heap2Manager      = 9
+	btreeManager      = 11
+	hashManager       = 12
+	gistManager       = 14
+	spgistManager     = 16
+)
+
+// Kinds of records, each of its manager.
+const (
+	xlogSwitch, xlogBackupEnd, xlogParameters = 0x40, 0x50, 0x60
+	storageCreate                             = 0x10
+	databaseDrop                              = 0x20
+	tablespaceCreate                          = 0x00
+	standbyLock, standbyRunning               = 0x00, 0x10
+)
+
+// firstUserOID is above every catalog's.
+const firstUserOID = 16384
+
+// Event is what a record means to a salvage: one of this file's types, or a Cleanup.
+type Event interface{ event() }
+
+type (
+	// Outcome is a commit or an abort.
+	Outcome struct {
+		Committed bool
+		// XIDs are the transaction's, and then its subtransactions'.
+		XIDs     []protocol.XID
+		Time     time.Time
+		Database OID
+		// ChangedCatalogs says that it changed those of its database, and ChangedShared perhaps the shared ones.
+		ChangedCatalogs, ChangedShared bool
+	}
+	// Running says that every transaction before Oldest has ended, and none from Next on has begun.
+	Running struct{ Oldest, Next protocol.XID }
+	// CatalogLocks are the transactions that lock a catalog against readers.
+	CatalogLocks []protocol.XID
+	// NewFile is a relation's new storage.
+	NewFile struct{}
+	// BackupEnd ends the backup that began at Start.
+	BackupEnd struct{ Start protocol.LSN }
+	// Parameters are the primary's settings that a standby must match.
+	Parameters struct {
+		// Limits are in the order of LimitNames.
+		Limits  [5]uint32
+		Logical bool
+	}
+	// DatabaseDrop ends a database.
+	DatabaseDrop struct{ Database OID }
+	// NewTablespace makes directories outside the data directory.
+	NewTablespace struct{}
+)
+
+// LimitNames are the settings in Parameters.Limits.
+var LimitNames = [5]string{"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_transactions", "max_locks_per_transaction"}
+
+func (Outcome) event()       {}
+func (Running) event()       {}
+func (CatalogLocks) event()  {}
+func (NewFile) event()       {}
+func (BackupEnd) event()     {}
+func (Parameters) event()    {}
+func (DatabaseDrop) event()  {}
+func (NewTablespace) event() {}
+func (Cleanup) event()       {}
+
+// Event returns nil for most records.
+func (r Record) Event(major int) Event {
+	f := fields{rest: r.data}
+	switch {
+	case r.manager == xactManager:
+		return r.outcome(major)
+	case r.is(standbyManager, standbyRunning):
+		f.take(12)
+		return Running{Next: protocol.XID(f.u32()), Oldest: protocol.XID(f.u32())}
+	case r.is(standbyManager, standbyLock):
+		var locks CatalogLocks
+		for lock := range slices.Chunk(f.array(12), 12) {
+			if le.Uint32(lock[8:]) < firstUserOID {
+				locks = append(locks, protocol.XID(le.Uint32(lock)))
+			}
+		}
+		return locks
+	case r.is(storageManager, storageCreate):
+		return NewFile{}
+	case r.is(xlogManager, xlogBackupEnd):
+		return BackupEnd{Start: protocol.LSN(le.Uint64(f.take(8)))}
+	case r.is(xlogManager, xlogParameters):
+		return Parameters{Limits: [5]uint32{f.u32(), f.u32(), f.u32(), f.u32(), f.u32()}, Logical: f.u32() >= 2}
+	case r.is(databaseManager, databaseDrop):
+		return DatabaseDrop{Database: OID(f.u32())}
+	case r.is(tablespaceManager, tablespaceCreate) && len(r.data) > 5: // Without a path it stays inside.
+		return NewTablespace{}
+	}
+	return r.cleanup(major)
+}
+
+func (r Record) outcome(major int) Event {
+	const (
+		commit, abort, commitPrepared, abortPrepared, hasInfo = 0x00, 0x20, 0x30, 0x40, 0x80
+
+		hasDatabase, hasSubtransactions, hasFiles, hasInvalidations, wasPrepared, hasStatistics = 0x01, 0x02, 0x04, 0x08, 0x10, 0x100
+	)
+	kind := r.info &^ hasInfo
+	if !slices.Contains([]byte{commit, abort, commitPrepared, abortPrepared}, kind) {
+		return nil
+	}
+	f, info := fields{rest: r.data}, uint32(0)
+	o := Outcome{Committed: kind == commit || kind == commitPrepared, XIDs: []protocol.XID{r.XID}, Time: protocol.Timestamp(int64(le.Uint64(f.take(8))))}
+	if r.info&hasInfo != 0 {
+		info = f.u32()
+	}
+	if info&hasDatabase != 0 {
+		o.Database = OID(le.Uint32(f.take(8)))
+	}
+	part := func(flag uint32, size uint64) []byte {
+		if info&flag == 0 {
+			return nil
+		}
+		return f.array(size)
+	}
+	for xid := range slices.Chunk(part(hasSubtransactions, 4), 4) {
+		o.XIDs = append(o.XIDs, protocol.XID(le.Uint32(xid)))
+	}
+	if part(hasFiles, 12); major >= 18 {
+		part(hasStatistics, 16)
+	} else {
+		part(hasStatistics, 12)
+	}
+	for message := range slices.Chunk(part(hasInvalidations, 16), 16) {
+		o.ChangedCatalogs, o.ChangedShared = true, o.ChangedShared || int8(message[0]) >= 0 && le.Uint32(message[4:]) == 0
+	}
+	if info&wasPrepared != 0 {
+		o.XIDs[0] = protocol.XID(f.u32())
+	}
+	return o
+}

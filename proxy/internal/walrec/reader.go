@@ -1,0 +1,168 @@
+// Package walrec reads the records of PostgreSQL's WAL, as versions 16 to 18 write them on a
+// little-endian machine. It knows only as much of their contents as a salvage needs.
+package walrec
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	headerLen = 24
+	crcAt     = 20
+	maxLen    = 1 << 30
+
+	shortPageHeader, longPageHeader = 24, 40
+	// A page's flags say that it begins with the rest of a record, or that a crash kept that from being written.
+	pageContinues, pageOverwrites = 0x01, 0x08
+)
+
+var (
+	le         = binary.LittleEndian
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+	// ErrEnd says that there is no further whole record.
+	ErrEnd = errors.New("the WAL ends")
+)
+
+// Source returns some of the WAL from a position on, or ErrEnd. The result is valid until the next call.
+type Source func(pos protocol.LSN) ([]byte, error)
+
+// Layout is how a cluster's WAL is cut up.
+type Layout struct {
+	SystemID    protocol.SystemID
+	SegmentSize protocol.SegmentSize
+	PageSize    protocol.LSN
+}
+
+func (l Layout) headerLen(page protocol.LSN) protocol.LSN {
+	if l.SegmentSize.Floor(page) == page {
+		return longPageHeader
+	}
+	return shortPageHeader
+}
+
+// advance returns the position of the byte that lies n bytes of records after the one at pos.
+func (l Layout) advance(pos protocol.LSN, n int) protocol.LSN {
+	for rest := protocol.LSN(n); ; {
+		room := l.PageSize - pos%l.PageSize
+		if rest < room {
+			return pos + rest
+		}
+		rest, pos = rest-room, pos+room+l.headerLen(pos+room)
+	}
+}
+
+// Reader is not safe for concurrent use.
+type Reader struct {
+	layout Layout
+	source Source
+	// end is that of the last record, and last its start, or zero before the first.
+	end, last protocol.LSN
+	// window has the WAL from windowAt on.
+	window   []byte
+	windowAt protocol.LSN
+	record   []byte
+}
+
+// NewReader begins at a record.
+func NewReader(layout Layout, source Source, start protocol.LSN) *Reader {
+	return &Reader{layout: layout, source: source, end: start}
+}
+
+// Reached returns the end of the last record.
+func (r *Reader) Reached() protocol.LSN { return r.end }
+
+// Next returns a record that is valid until the next call. After ErrEnd it may be called again.
+func (r *Reader) Next() (Record, error) {
+	start, pos, err := r.assemble()
+	if err != nil {
+		r.window = nil // The source may have used it again.
+		return Record{}, err
+	}
+	raw := r.record
+	if previous := protocol.LSN(le.Uint64(raw[8:])); r.last != 0 && previous != r.last || checksum(raw) != le.Uint32(raw[crcAt:]) {
+		return Record{}, fmt.Errorf("the record at %s is damaged, or of another history", start)
+	}
+	record := Record{Start: start, End: (pos + 7) &^ 7, XID: protocol.XID(le.Uint32(raw[4:])), info: raw[16] & 0xF0, manager: raw[17], raw: raw, layout: r.layout}
+	if !record.split() {
+		return Record{}, fmt.Errorf("the record at %s is malformed", start)
+	}
+	if record.is(xlogManager, xlogSwitch) {
+		record.End = r.layout.SegmentSize.Next(record.End - 1)
+	}
+	r.end, r.last = record.End, start
+	return record, nil
+}
+
+func checksum(record []byte) uint32 {
+	return crc32.Update(crc32.Checksum(record[headerLen:], castagnoli), castagnoli, record[:crcAt])
+}
+
+// assemble collects the next record's bytes from their pages.
+func (r *Reader) assemble() (start, pos protocol.LSN, err error) {
+	pos, r.record = r.end, r.record[:0]
+	for length := 4; len(r.record) < length; {
+		if pos%r.layout.PageSize == 0 {
+			flags, err := r.checkPage(pos)
+			if err != nil {
+				return 0, 0, err
+			}
+			if flags&pageOverwrites != 0 {
+				r.record, length = r.record[:0], 4
+			} else if continues := flags&pageContinues != 0; continues != (len(r.record) > 0) {
+				return 0, 0, fmt.Errorf("the page at %s does not continue the one before", pos)
+			}
+			pos += r.layout.headerLen(pos)
+		}
+		if len(r.record) == 0 {
+			start = pos
+		}
+		n := min(length-len(r.record), int(r.layout.PageSize-pos%r.layout.PageSize))
+		if r.record, err = r.append(r.record, pos, n); err != nil {
+			return 0, 0, err
+		}
+		if pos += protocol.LSN(n); len(r.record) == 4 { // Records are aligned, so the length is never split.
+			if length = int(le.Uint32(r.record)); length == 0 {
+				return 0, 0, ErrEnd
+			} else if length < headerLen || length > maxLen {
+				return 0, 0, fmt.Errorf("the record at %s has an invalid length", start)
+			}
+		}
+	}
+	return start, pos, nil
+}
+
+func (r *Reader) checkPage(pos protocol.LSN) (flags uint16, err error) {
+	var buf [longPageHeader]byte
+	header, err := r.append(buf[:0], pos, int(r.layout.headerLen(pos)))
+	switch {
+	case err != nil:
+		return 0, err
+	case protocol.LSN(le.Uint64(header[8:])) != pos: // It is unwritten, or left from a recycled segment.
+		return 0, ErrEnd
+	case len(header) == longPageHeader && protocol.SystemID(le.Uint64(header[24:])) != r.layout.SystemID:
+		return 0, fmt.Errorf("the segment at %s is of another cluster", pos)
+	}
+	return le.Uint16(header[2:]), nil
+}
+
+func (r *Reader) append(dst []byte, pos protocol.LSN, n int) ([]byte, error) {
+	for n > 0 {
+		if pos < r.windowAt || pos >= r.windowAt+protocol.LSN(len(r.window)) {
+			data, err := r.source(pos)
+			if err != nil {
+				return dst, err
+			}
+			r.window, r.windowAt = data, pos
+		}
+		part := r.window[pos-r.windowAt:]
+		part = part[:min(n, len(part))]
+		dst, pos, n = append(dst, part...), pos+protocol.LSN(len(part)), n-len(part)
+	}
+	return dst, nil
+}

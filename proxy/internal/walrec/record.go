@@ -1,0 +1,112 @@
+package walrec
+
+import (
+	"bytes"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// OID names a database or a relation. Database zero has the shared catalogs.
+type OID uint32
+
+// Record is one of the WAL's. The next one starts at End, or after a page header there.
+type Record struct {
+	Start, End protocol.LSN
+	XID        protocol.XID
+
+	manager, info byte
+	layout        Layout
+	raw           []byte
+	// data is the end of raw, and database that of the first block.
+	data     []byte
+	database OID
+}
+
+func (r Record) is(manager, info byte) bool { return r.manager == manager && r.info == info }
+
+// fields reads numbers from the front of a record's bytes. Past their end it gives zeros, and is short.
+type fields struct {
+	rest  []byte
+	short bool
+}
+
+func (f *fields) take(n uint64) []byte {
+	if n > uint64(len(f.rest)) {
+		f.rest, f.short = nil, true
+		return make([]byte, 8)
+	}
+	taken := f.rest[:n]
+	f.rest = f.rest[n:]
+	return taken
+}
+
+func (f *fields) u8() uint8   { return f.take(1)[0] }
+func (f *fields) u16() uint16 { return le.Uint16(f.take(2)) }
+func (f *fields) u32() uint32 { return le.Uint32(f.take(4)) }
+
+// array takes a count, and then so many elements.
+func (f *fields) array(size uint64) []byte {
+	elements := f.take(uint64(f.u32()) * size)
+	if f.short {
+		return nil
+	}
+	return elements
+}
+
+// split finds the record's main data and its database, behind and among the headers of its parts.
+func (r *Record) split() (valid bool) {
+	const (
+		lastBlock, topXID, origin, longData, shortData = 32, 252, 253, 254, 255
+		hasImage, sameRelation                         = 0x10, 0x80
+		hasHole, compressed                            = 0x01, 0x1C
+	)
+	f, payload, main := fields{rest: r.raw[headerLen:]}, 0, 0
+	for len(f.rest) > payload+main && !f.short {
+		switch id := f.u8(); {
+		case id == shortData:
+			main = int(f.u8())
+		case id == longData:
+			main = int(f.u32())
+		case id == origin:
+			f.u16()
+		case id == topXID:
+			f.u32()
+		case id > lastBlock:
+			return false
+		default:
+			flags := f.u8()
+			if payload += int(f.u16()); flags&hasImage != 0 {
+				payload += int(f.u16())
+				if image := f.take(3)[2]; image&hasHole != 0 && image&compressed != 0 {
+					f.u16()
+				}
+			}
+			if flags&sameRelation == 0 {
+				r.database = OID(le.Uint32(f.take(12)[4:]))
+			}
+			f.u32()
+		}
+	}
+	if f.short || len(f.rest) != payload+main {
+		return false
+	}
+	r.data = r.raw[len(r.raw)-main:]
+	return true
+}
+
+// Edit is a byte of WAL that is to be changed.
+type Edit struct {
+	At    protocol.LSN
+	Value byte
+}
+
+// clearing returns the edits that clear bits in a byte of the main data, and make the checksum fit.
+func (r Record) clearing(offset int, bits byte) (edits [5]Edit) {
+	changed, at := bytes.Clone(r.raw), len(r.raw)-len(r.data)+offset
+	changed[at] &^= bits
+	le.PutUint32(changed[crcAt:], checksum(changed))
+	for i, at := range [...]int{crcAt, crcAt + 1, crcAt + 2, crcAt + 3, at} {
+		edits[i] = Edit{At: r.layout.advance(r.Start, at), Value: changed[at]}
+	}
+	return edits
+}
