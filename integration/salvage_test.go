@@ -112,19 +112,22 @@ func insertRows(n int) string {
 	return fmt.Sprintf("INSERT INTO t (v) SELECT 'row ' || i FROM generate_series(1, %d) i", n)
 }
 
-// A step that begins with "open: " runs in a second session, whose transaction lasts over several.
+// A step that begins with "one: " or "two: " runs in that session, whose transaction can last over several.
 var histories = []struct {
 	name  string
 	steps []string
 	// stops says that only --past-cleanup gets through it, and doubtful how many transactions that then lists.
-	stops    bool
-	doubtful int
+	// mayStop leaves that open: any query can prune a catalog's page.
+	stops, mayStop bool
+	doubtful       int
 }{
 	{name: "changes of every kind", steps: []string{
 		insertRows(110), "UPDATE t SET v = 'changed' WHERE id % 3 = 0", "DELETE FROM t WHERE id % 5 = 0", "UPDATE t SET id = -id WHERE id = 1",
 		"INSERT INTO t (v) SELECT string_agg(md5(i::text), '') FROM generate_series(1, 5000) i", "UPDATE t SET id = 1000 WHERE length(v) > 1000",
-		"open: BEGIN; " + insertRows(2) + "; SAVEPOINT s; " + insertRows(3) + "; ROLLBACK TO s", insertRows(1), "SELECT pg_switch_wal()", "open: COMMIT",
-		"VACUUM FULL t", insertRows(2), "ALTER TABLE t ALTER id TYPE bigint", insertRows(2), "TRUNCATE t", insertRows(1),
+		"one: BEGIN; " + insertRows(2) + "; SAVEPOINT s; " + insertRows(3) + "; ROLLBACK TO s", insertRows(1), "SELECT pg_switch_wal()", "one: COMMIT",
+	}},
+	{name: "a table is rewritten", mayStop: true, steps: []string{
+		insertRows(2), "VACUUM FULL t", insertRows(2), "ALTER TABLE t ALTER id TYPE bigint", insertRows(2), "TRUNCATE t", insertRows(2),
 	}},
 	{name: "DDL, a snapshot, VACUUM", steps: []string{
 		insertRows(100), "ALTER TABLE t ADD a int DEFAULT 7", insertRows(100), "ALTER TABLE t DROP a", snapshotNow, vacuumCatalogs, insertRows(10),
@@ -133,22 +136,22 @@ var histories = []struct {
 		insertRows(30), "ALTER TABLE t ADD b int DEFAULT 8", insertRows(100), "ALTER TABLE t DROP b", vacuumCatalogs, insertRows(80),
 	}},
 	{name: "temporary tables", stops: true, steps: slices.Repeat([]string{
-		"CREATE TEMPORARY TABLE scrap (a int PRIMARY KEY, b text, c text, d text); DROP TABLE scrap", insertRows(10),
-	}, 36)},
-	{name: "a catalog is rewritten", steps: []string{
+		strings.Repeat("CREATE TEMPORARY TABLE scrap (a int PRIMARY KEY, b text); COMMIT; "+insertRows(10)+"; DROP TABLE scrap; COMMIT; ", 12), vacuumCatalogs,
+	}, 3)},
+	{name: "a catalog is rewritten", mayStop: true, steps: []string{
 		insertRows(5), snapshotNow, "VACUUM FULL pg_publication_rel", insertRows(5),
 	}},
 	{name: "a publication changes in an open transaction", stops: true, doubtful: 1, steps: []string{
-		insertRows(50), "open: BEGIN; " + insertRows(1), "ALTER PUBLICATION p SET (publish = 'insert, update')", vacuumCatalogs, insertRows(30),
-		"open: COMMIT", insertRows(30), "ALTER PUBLICATION p SET (publish = 'insert, update, delete, truncate')",
+		insertRows(50), "two: BEGIN; ALTER PUBLICATION p SET (publish = 'update')", "one: BEGIN; " + insertRows(1), "two: COMMIT", vacuumCatalogs,
+		"ALTER PUBLICATION p SET (publish = 'insert')", insertRows(30), "one: COMMIT", insertRows(30), "ALTER PUBLICATION p SET (publish = 'insert, update, delete, truncate')",
 	}},
 }
 
 func live(w *harness.World, s *harness.Server, steps []string) protocol.LSN {
-	open := s.Session()
+	sessions := map[string]*harness.Session{"one": s.Session(), "two": s.Session()}
 	for _, step := range steps {
-		if sql, is := strings.CutPrefix(step, "open: "); is {
-			_, err := open.Try(sql)
+		if name, sql, _ := strings.Cut(step, ": "); sessions[name] != nil {
+			_, err := sessions[name].Try(sql)
 			w.Must(err)
 		} else {
 			s.Exec(step)
@@ -173,10 +176,11 @@ func TestSalvageEqualsARealSlot(t *testing.T) {
 		s := p.salvage(span...)
 		c := p.read(s)
 		got := rendered(c.Changes)
-		if (s.Problem != nil) != h.stops || len(got) == 0 || len(got) > len(want) || !slices.Equal(got, want[:len(got)]) || !h.stops && len(got) < len(want) {
-			t.Errorf("%s: %d of %d transactions, and the problem %v\n got %.300q\nwant %.300q", h.name, len(got), len(want), s.Problem, got, want)
+		stopped, prefix := s.Problem != nil, len(got) > 0 && len(got) <= len(want) && slices.Equal(got, want[:len(got)])
+		if !prefix || stopped != h.stops && !h.mayStop || !stopped && len(got) < len(want) {
+			t.Errorf("%s: %d of %d transactions (a prefix: %t), and the problem %v", h.name, len(got), len(want), prefix, s.Problem)
 		}
-		if !h.stops {
+		if !stopped {
 			continue
 		}
 		contains(t, s.Problem.Message+s.Problem.Hint, "salvage stopped at "+s.EndLSN.String(), "--past-cleanup")

@@ -52,7 +52,7 @@ func BenchmarkGrowthOfTransaction(b *testing.B) {
 	relay := w.Relay(primary)
 	feedSlot(w, relay, "s", "p")
 	tenfold("One transaction, from the primary to a consumer", "100,000 rows, a million", 100_000, 1_000_000, func(size int) (float64, uint64) {
-		relay.Stop()
+		stopCaughtUp(w, primary, relay)
 		primary.Exec("TRUNCATE t")
 		end := writeChanges(primary, 1, size)
 		return timed(func() {
@@ -105,7 +105,7 @@ func BenchmarkGrowthOfFeeds(b *testing.B) {
 	}
 	tenfold("100,000 rows into each feed", "3 feeds, 32", 3, 32, func(feeds int) (float64, uint64) {
 		relay, end := relays[feeds], writeChanges(primaries[feeds], 1000, 100)
-		defer relay.Stop()
+		defer stopCaughtUp(w, primaries[feeds], relay)
 		return timed(func() { relay.Launch(); relay.AwaitPromptly("the feeds", fedTo(end)) }), relay.PeakMemory()
 	})
 }

@@ -42,6 +42,16 @@ func feedSlot(w *harness.World, relay *harness.Relay, name, publication string) 
 	relay.AwaitSlot(protocol.SlotName(name), "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active })
 }
 
+// stopCaughtUp stops a relay once no feed's walsender would have to read the last round's WAL again.
+func stopCaughtUp(w *harness.World, primary *harness.Server, relay *harness.Relay) {
+	present := primary.Insert(1)
+	w.Until("the feeds' slots have moved", func() bool {
+		primary.Exec("CHECKPOINT")
+		return primary.LSN("SELECT min(restart_lsn) FROM pg_replication_slots WHERE slot_name LIKE 'walrelay_f%'") >= present
+	})
+	relay.Stop()
+}
+
 func fedTo(end protocol.LSN) func(admin.Status) bool {
 	return func(s admin.Status) bool {
 		for _, feed := range s.Feeds {
@@ -65,19 +75,13 @@ func BenchmarkLogical(b *testing.B) {
 		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(relay), "--slot", relayed[i], "--create-slot", "--plugin", "pgoutput")
 		recvLogical(b, w, relay, os.DevNull, primary.Insert(1), relayed[i])
 	}
-	feed := string(relay.AwaitFeeds(1)[0].Name)
+	relay.AwaitFeeds(1)
 	cpu := newRow(peers, "The primary's CPU for 8 logical consumers", "8 direct slots", "s", atMost(0.125))
 	out := newRow(peers, "Rows to pg_recvlogical from a backlog", "a direct slot", "k/s", atLeast(3))
 	in := newRow(peers, "Rows from the primary into a feed", "pg_recvlogical to a file", "k/s", atLeast(1.5))
 	rate := func(run func()) float64 { return transactions * rowsEach / 1000 / timed(run) }
 	for round := range rounds {
-		// No walsender may have to read the last round's WAL again.
-		present := primary.Insert(1)
-		w.Until("the feed's slot has moved", func() bool {
-			primary.Exec("CHECKPOINT")
-			return primary.LSN(harness.SlotQuery(feed, "restart_lsn")) >= present
-		})
-		relay.Stop()
+		stopCaughtUp(w, primary, relay)
 		primary.Exec("TRUNCATE t; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name LIKE 'direct%'")
 		for _, slot := range direct {
 			primary.Exec(fmt.Sprintf("SELECT FROM pg_create_logical_replication_slot('%s', 'pgoutput')", slot))

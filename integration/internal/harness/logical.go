@@ -115,6 +115,8 @@ func (r *Relay) AwaitFeeds(n int) []admin.Feed {
 func (r *Relay) AwaitFed(lsn protocol.LSN) {
 	r.w.t.Helper()
 	r.Await(fmt.Sprint("feeds reach ", lsn), func(s admin.Status) bool {
-		return len(s.Feeds) > 0 && !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State != "retired" && f.EndLSN < lsn })
+		return len(s.Feeds) > 0 && !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool {
+			return f.State != "retired" && f.State != "salvaged" && f.EndLSN < lsn
+		})
 	})
 }
