@@ -45,6 +45,8 @@ func older[T protocol.LSN | protocol.FullXID](a, b T) bool { return a != 0 && (b
 
 // Summary is the oldest of each kind of claim, each taken separately.
 type Summary struct {
+	// Claims counts those that it sums up.
+	Claims            int
 	Flushed, Replayed Oldest[protocol.LSN]
 	Xmin, CatalogXmin Oldest[protocol.FullXID]
 	// Hold is a position that no acknowledgement may pass, for the failover guard or a mirror. It may be zero. Nil is none.
@@ -63,6 +65,7 @@ func Summarize(claims []Claim, ackSlots []protocol.SlotName) Summary {
 
 // Add takes in one more claim, as Summarize does.
 func (s *Summary) Add(c Claim, ackSlots []protocol.SlotName) {
+	s.Claims++
 	s.Xmin.Lower(c.Horizon.Xmin, c.Holder)
 	s.CatalogXmin.Lower(c.Horizon.CatalogXmin, c.Holder)
 	if len(ackSlots) == 0 || slices.Contains(ackSlots, c.Slot) {

@@ -234,18 +234,20 @@ func TestDamageWithoutARemedyChangesNothing(t *testing.T) {
 	}
 }
 
-func TestALogThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
-	sp := makeSpecimen(t, rand.New(rand.NewPCG(0, 6)))
-	_, err := open(errorfs.Wrap(sp.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
-		if op.Kind == errorfs.OpFileRead && strings.HasPrefix(op.Path, walDir) && strings.HasSuffix(op.Path, logSuffix) {
-			return syscall.EIO
+func TestAFileThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
+	for _, part := range []string{logSuffix, sealFile, "/" + manifestPrefix} {
+		sp := makeSpecimen(t, rand.New(rand.NewPCG(0, 6)))
+		_, err := open(errorfs.Wrap(sp.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
+			if op.Kind == errorfs.OpFileRead && strings.HasPrefix(op.Path, walDir) && strings.Contains(op.Path, part) {
+				return syscall.EIO
+			}
+			return nil
+		})), "", Options{Log: zap.NewNop()})
+		if protocol.CodeOf(err) != protocol.DataCorrupted {
+			t.Fatalf("%s: got %v", part, err)
 		}
-		return nil
-	})), "", Options{Log: zap.NewNop()})
-	if protocol.CodeOf(err) != protocol.DataCorrupted {
-		t.Fatalf("got %v", err)
+		checkMending(t, sp.fs, sp, true)
 	}
-	checkMending(t, sp.fs, sp, true)
 }
 
 func FuzzSeal(f *testing.F) {

@@ -36,9 +36,10 @@ func (e environment) openDatabase(dir string, options *pebble.Options, isLog boo
 		e.fs.opening.Add(1)
 		defer e.fs.opening.Add(-1)
 	}
-	err := db.seal.load(e.log)
+	sealed, err := db.seal.load(e.log)
 	if err == nil && !e.readOnly {
 		db.suspect, err = db.seal.mend(e.path(damagedDir), e.log)
+		db.suspect = db.suspect || !sealed
 	}
 	if err != nil {
 		return nil, errors.Join(err, db.seal.close())

@@ -87,6 +87,8 @@ func (l *FeedLog) recover(begin protocol.LSN) error {
 	if err := cmp.Or(firstErr, lastErr); err != nil || last.from == 0 || last.end != 0 || l.db.readOnly {
 		return err
 	}
+	l.db.volume.opening.Add(1)
+	defer l.db.volume.opening.Add(-1)
 	err := l.discardFrom(view.End)
 	if unreadable(err) { // The unfinished item shares a table with damage.
 		l.db.suspect, view.End, err = true, view.End+1, nil

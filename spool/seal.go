@@ -69,7 +69,7 @@ func decodeSeal(content []byte) (stamps []stamp, valid bool) {
 // that it has forgotten. So after each sync the seal records how those files begin.
 //
 // The seal itself is synced only before a file that it names goes away. After a power cut
-// it may therefore say less than was synced, but never more.
+// it may therefore say less than was synced, but never more. For a log without a twin it is also up to sealDelay late.
 type sealedFS struct {
 	vfs.FS
 	dir string

@@ -20,15 +20,22 @@ func (st stamp) fits(content []byte) bool {
 	return int64(len(content)) >= st.length && crc32.Checksum(content[:st.length], castagnoli) == st.checksum
 }
 
-// load reads the seal. A damaged one says nothing.
-func (s *sealedFS) load(log *zap.Logger) error {
+// load reads the seal. A damaged one says nothing, and is not valid.
+func (s *sealedFS) load(log *zap.Logger) (valid bool, err error) {
 	content, err := readFile(s.FS, s.path(sealFile))
-	var valid bool
-	if s.stamps, valid = decodeSeal(content); !valid || unreadable(err) {
-		err = nil
+	if unreadable(err) {
+		return false, failingDisk(err)
+	} else if err != nil {
+		return false, err
+	}
+	if s.stamps, valid = decodeSeal(content); !valid {
 		log.Error("a seal is damaged, so damage to its database's log or MANIFEST may go unnoticed at this start", zap.String("path", s.path(sealFile)))
 	}
-	return err
+	return valid, nil
+}
+
+func failingDisk(readErr error) error {
+	return damaged("%v", readErr).WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
 }
 
 // broken returns the stamps of the files that do not begin as they did. The database may be in use.
@@ -51,7 +58,7 @@ func (s *sealedFS) broken() (broken []stamp, err error) {
 }
 
 // mend deals with the broken files before Pebble sees them, and keeps each in keepDir.
-// It reports whether writes may be missing, as they may only from a log without a twin.
+// It reports whether writes may be missing.
 func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error) {
 	broken, err := s.broken()
 	for _, st := range broken {
@@ -61,14 +68,16 @@ func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error)
 		kept := s.PathJoin(keepDir, fmt.Sprintf("%d-%s-%s", time.Now().UnixMilli(), s.PathBase(s.dir), st.name))
 		switch _, statErr := s.Stat(path); {
 		case st.fits(content): // It could be read this time.
+		case readErr != nil:
+			return false, failingDisk(readErr)
 		case st.fits(twin):
 			log.Warn("a file is damaged, and is mended from its twin", zap.String("path", path), zap.String("kept_as", kept))
 			if len(content) >= len(twin) { // After a power cut more may have been synced than the seal says.
 				twin = slices.Concat(twin[:st.length], content[st.length:])
+			} else {
+				lossy = true // And more than the twin has.
 			}
 			err = s.replace(path, twin, kept)
-		case readErr != nil:
-			return false, damaged("%v", readErr).WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
 		case isManifest(st.name) && errors.Is(statErr, fs.ErrNotExist):
 			// A crash came before its name was synced. If it is in use, Pebble misses it.
 			err = s.unseal(path)

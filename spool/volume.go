@@ -183,9 +183,12 @@ func (f *volumeFile) fillWithZeros(size int64) error {
 	if err != nil {
 		return err
 	}
+	if free, err := f.volume.measure(); err != nil || int64(free) < size-info.Size() {
+		return err
+	}
 	// Larger writes would make larger pages in the kernel's cache, each of which takes longer to sync.
 	zeros := make([]byte, 8<<10)
-	for at := info.Size(); at < size && err == nil && !f.volume.isCramped(); at += int64(len(zeros)) {
+	for at := info.Size(); at < size && err == nil; at += int64(len(zeros)) {
 		_, err = f.File.WriteAt(zeros, at)
 	}
 	return err

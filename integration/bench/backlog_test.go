@@ -127,7 +127,7 @@ func BenchmarkDisk(b *testing.B) {
 	w := newWorld(b)
 	primary := w.PrimaryWithSegments(16, "shared_buffers = 256MB")
 	pgbench(w, primary, "--initialize", "--quiet", "--scale", "10")
-	r := newRow(peers, "Disk for the WAL of pgbench's transactions", "raw segments", "MiB", atMost(0.35))
+	r := newRow(peers, "Disk for the WAL of pgbench after a checkpoint", "raw segments", "MiB", atMost(0.35))
 	relay := w.Relay(primary)
 	// A start leaves all in tables.
 	sizes := func() (spooled, wal float64) {

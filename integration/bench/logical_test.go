@@ -59,7 +59,7 @@ func fedTo(end protocol.LSN) func(admin.Status) bool {
 				return false
 			}
 		}
-		return true
+		return len(s.Feeds) > 0
 	}
 }
 

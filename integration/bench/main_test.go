@@ -24,11 +24,14 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	m.Run()
+	out := os.Getenv("WALRELAY_BENCH_OUT")
+	if m.Run() != 0 {
+		out = "" // Rows or rounds are missing.
+	}
 	if site == nil {
 		return
 	}
-	if err := cmp.Or(site.Close(), report(os.Getenv("WALRELAY_BENCH_OUT"))); err != nil {
+	if err := cmp.Or(site.Close(), report(out)); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

@@ -61,10 +61,10 @@ func Until(ctx context.Context, fired <-chan struct{}, cause error) (_ context.C
 	}
 }
 
-// Rest keeps work that took so long, and that each of many consumers may ask for again, to a fiftieth of a core.
-// Work that takes next to no time gets no rest, and none gets more than 20 ms.
-func Rest(ctx context.Context, took time.Duration) {
-	if rest := min(50*took, 20*time.Millisecond); rest > 250*time.Microsecond {
-		Pause(ctx, rest, nil)
+// Rest comes after a pass over so many claims, each of which may ask for the next pass, and keeps the cost
+// from growing with their square. Up to 32 claims get no rest, and none get more than 10 ms.
+func Rest(ctx context.Context, claims int) {
+	if claims > 32 {
+		Pause(ctx, min(time.Duration(claims)*10*time.Microsecond, 10*time.Millisecond), nil)
 	}
 }

@@ -18,9 +18,13 @@ const idleDelay = 50 * time.Millisecond
 const (
 	receiveBuffer = 64 << 10
 	burstPause    = 15 * time.Millisecond
-	// A backlog brings busyMessages within a pause, of transactions that are at least backlogAge old.
+	// A backlog brings busyMessages within a pause, of transactions that are at least backlogAge and backlogWAL old.
 	busyMessages = 256
 	backlogAge   = 100 * time.Millisecond
+	backlogWAL   = 1 << 20
+	// Within a burst the buffer is full again after refillWait, and one sync in burstSync will do.
+	refillWait = time.Millisecond
+	burstSync  = 10 * time.Millisecond
 )
 
 // intake is the path of changes from the socket to the log, on one goroutine.
@@ -42,6 +46,7 @@ type intake struct {
 	// messages counts those since windowBegan.
 	messages    int
 	windowBegan time.Time
+	committedAt time.Time
 }
 
 func (in *intake) run(ctx context.Context) error {
@@ -56,14 +61,27 @@ func (in *intake) run(ctx context.Context) error {
 		default:
 			err = in.packer.add(event.WAL)
 		}
-		if in.messages++; err == nil && !in.conn.Ready() {
-			err = in.commit()
+		if in.messages++; err == nil && !in.conn.Ready() && !in.refilled(ctx) {
+			err, in.committedAt = in.commit(), time.Now()
 			in.pace()
 		}
 		if err != nil {
 			return err
 		}
 	}
+}
+
+// refilled reports whether a burst has brought a further message. Otherwise each receive buffer would cost a sync.
+func (in *intake) refilled(ctx context.Context) bool {
+	if in.conn.LastRead() < receiveBuffer/4 || time.Since(in.committedAt) >= burstSync {
+		return false
+	}
+	defer in.conn.BindReads(ctx, refillWait)()
+	if _, err := in.conn.Next(); err != nil {
+		return false // If the connection has failed, the next read says so.
+	}
+	in.conn.Unread()
+	return true
 }
 
 // pace pauses after each burst of a backlog. A large read means that the burst goes on.
@@ -76,7 +94,8 @@ func (in *intake) pace() {
 	if busy || passed >= burstPause {
 		in.messages, in.windowBegan = 0, time.Now()
 	}
-	if busy && in.packer.sent.Sub(in.packer.committed) >= backlogAge {
+	// Age alone will not do: a subscriber passes on its origin's commit times.
+	if busy && in.packer.sent.Sub(in.packer.committed) >= backlogAge && max(in.present, in.feed.set.Spool.WAL().View().End()) > in.packer.End()+backlogWAL {
 		time.Sleep(burstPause)
 	}
 }

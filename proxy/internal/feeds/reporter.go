@@ -33,14 +33,12 @@ func (p *reporter) run(ctx context.Context) {
 	defer ticker.Stop()
 	for ping := true; ; {
 		guardChanged, mirrorMoved := set.Guard.Changed(), set.Pair.Moved()
-		began := time.Now()
 		summary := p.feed.summary()
-		took := time.Since(began)
 		p.mu.Lock()
 		p.summary = summary
 		p.sendLocked(ping, false)
 		p.mu.Unlock()
-		beacon.Rest(ctx, took)
+		beacon.Rest(ctx, summary.Claims)
 		select {
 		case <-p.feed.claimsChanged:
 			ping = false

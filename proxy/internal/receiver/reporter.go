@@ -116,11 +116,9 @@ func (p *reporter) reportPositions() {
 	for {
 		select {
 		case <-r.Claims.Changed():
-			began := time.Now()
-			p.refresh()
-			took := time.Since(began)
+			claims := p.refresh()
 			p.acknowledge()
-			beacon.Rest(p.ctx, took)
+			beacon.Rest(p.ctx, claims)
 		case <-ticker.C:
 			p.refresh()
 			p.ping()
@@ -130,7 +128,7 @@ func (p *reporter) reportPositions() {
 	}
 }
 
-func (p *reporter) refresh() {
+func (p *reporter) refresh() (claims int) {
 	summary, mode := p.receiver.Claims.Summary(), p.receiver.ackMode()
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -141,4 +139,5 @@ func (p *reporter) refresh() {
 		}
 	}
 	p.summary, p.mode = summary, mode
+	return summary.Claims
 }

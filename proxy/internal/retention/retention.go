@@ -74,7 +74,11 @@ func (k *Keeper) Run(ctx context.Context) {
 		size := k.feeds.Size()
 		busy := k.WAL.Full() != nil || k.Feeds.Full() != nil || size != feedsSize
 		feedsSize = size
-		if !beacon.Pause(ctx, busyInterval, nil) || !busy && !beacon.Pause(ctx, idleInterval-busyInterval, view.Changed()) {
+		soonest := time.Now().Add(busyInterval)
+		if !busy {
+			beacon.Pause(ctx, idleInterval, view.Changed())
+		}
+		if !beacon.Pause(ctx, time.Until(soonest), nil) {
 			return
 		}
 	}

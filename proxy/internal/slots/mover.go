@@ -18,18 +18,19 @@ const (
 	keepRetry = 10 * time.Second
 	// markRetry is how often the relay looks whether a slot that it left on the upstream still exists.
 	markRetry = time.Minute
-	// moveInterval is how often it looks for a step that is due.
-	moveInterval = 250 * time.Millisecond
+	// moveInterval is how often it looks for a step that is due. Once no command and no step
+	// has come for quietAfter, it looks every quietInterval, as each look wakes an idle process.
+	moveInterval              = 250 * time.Millisecond
+	quietAfter, quietInterval = 10 * time.Second, 2 * time.Second
 )
 
 // Move carries takeovers and releases forward, also those that a crash interrupted, and
 // tends the feeds, until ctx ends.
 func (r *Registry) Move(ctx context.Context) {
-	ticker := time.NewTicker(moveInterval)
-	defer ticker.Stop()
 	var tendAt time.Time
-	for {
+	for active := time.Now(); ; {
 		for _, name := range r.due() {
+			active = time.Now()
 			if r.moving.Acquire(ctx, 1) != nil {
 				return
 			}
@@ -43,9 +44,14 @@ func (r *Registry) Move(ctx context.Context) {
 			}
 			r.moving.Release(1)
 		}
+		interval := moveInterval
+		if time.Since(active) > quietAfter {
+			interval = quietInterval
+		}
 		select {
-		case <-ticker.C:
+		case <-time.After(interval):
 		case <-r.moveWake:
+			active = time.Now()
 		case <-ctx.Done():
 			return
 		}
