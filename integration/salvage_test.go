@@ -28,14 +28,25 @@ type past struct {
 	salvages        int
 }
 
-func newPast(t *testing.T) *past {
+func newPast(t *testing.T, beforeBackup ...string) *past {
 	w := newWorld(t)
 	if w.Version < 16 {
 		t.Skip("a standby cannot decode before PostgreSQL 16")
 	}
 	p := &past{World: w, t: t, primary: w.Publisher(), scratch: w.Dir()}
 	p.relay = w.Relay(p.primary)
+	// A transaction with more subtransactions than a snapshot holds must not stall the scratch server.
+	open := p.primary.Session()
+	_, err := open.Try("BEGIN; " + strings.Repeat("SAVEPOINT s; INSERT INTO t (id) SELECT -1 - count(*) FROM t; ", 70))
+	w.Must(err)
+	for _, sql := range beforeBackup {
+		p.primary.Exec(sql)
+	}
 	p.backup = p.primary.Backup()
+	p.primary.Exec(snapshotNow)
+	_, err = open.Try("ROLLBACK")
+	w.Must(err)
+	p.primary.Exec(snapshotNow)
 	return p
 }
 
@@ -135,6 +146,12 @@ var histories = []struct {
 	{name: "DDL, VACUUM at once", stops: true, steps: []string{
 		insertRows(30), "ALTER TABLE t ADD b int DEFAULT 8", insertRows(100), "ALTER TABLE t DROP b", vacuumCatalogs, insertRows(80),
 	}},
+	// No horizon covers the catalog rows that one transaction wrote and deleted.
+	{name: "a transaction needs its own dead rows", steps: []string{
+		"CREATE TABLE u (id int)", insertRows(1), snapshotNow, vacuumCatalogs,
+		"BEGIN; ALTER PUBLICATION p ADD TABLE u; INSERT INTO u VALUES (1); ALTER PUBLICATION p DROP TABLE u; " + insertRows(1) + "; COMMIT",
+		snapshotNow, snapshotNow, "VACUUM pg_publication_rel", insertRows(1),
+	}},
 	{name: "temporary tables", stops: true, steps: slices.Repeat([]string{
 		strings.Repeat("CREATE TEMPORARY TABLE scrap (a int PRIMARY KEY, b text); COMMIT; "+insertRows(10)+"; DROP TABLE scrap; COMMIT; ", 12), vacuumCatalogs,
 	}, 3)},
@@ -157,7 +174,8 @@ func live(w *harness.World, s *harness.Server, steps []string) protocol.LSN {
 			s.Exec(step)
 		}
 	}
-	return s.Insert(0)
+	s.Exec("SELECT pg_logical_emit_message(true, 'end', '')") // Its commit flushes whole records.
+	return s.Flushed()
 }
 
 // TestSalvageEqualsARealSlot has a twin of the primary live each history too. A slot on the primary itself
@@ -248,7 +266,7 @@ func withoutTimes(changes []protocol.XLogData) (lines []string) {
 }
 
 func TestSalvageChecksFirstAndCleansUp(t *testing.T) {
-	p := newPast(t)
+	p := newPast(t, "ALTER DATABASE postgres SET default_transaction_isolation = serializable") // A standby refuses that.
 	primary, relay := p.primary, p.relay
 	digest := func() string {
 		out, err := exec.CommandContext(t.Context(), "find", p.backup, "-printf", "%p %s %T@ %m\n").Output()
@@ -267,6 +285,9 @@ func TestSalvageChecksFirstAndCleansUp(t *testing.T) {
 		"is of the database system":    {"--backup", other.Backup()},
 		"program postgres is not in":   {"--bin-dir", p.Dir()},
 		"backup is not older":          {"--from", tooEarly.String()},
+		"give --from as a position":    {"--from", "2001-01-01 00:00"},
+		"no commit after --to":         {"--to", "2999-01-01 00:00"},
+		"is inside the backup":         {"--scratch-dir", filepath.Join(p.backup, "base")},
 		"nothing to salvage":           {"--from", (end + 1<<30).String()},
 		"before --to":                  {"--to", (end + 1<<30).String()},
 		"scratch server needs":         {"--scratch-dir", p.Volume(8).Dir},

@@ -56,7 +56,7 @@ func (a *app) salvageCommand() *cobra.Command {
 }
 
 func salvageText(s admin.Salvage) string {
-	text := fmt.Sprintf("slot %s has %d transactions, from %s to %s", s.Slot, s.Transactions, s.StartLSN, s.EndLSN)
+	text := fmt.Sprintf("slot %s has the transactions from %s to %s, %d in all", s.Slot, s.StartLSN, s.EndLSN, s.Transactions)
 	if s.Joins != "" {
 		text += fmt.Sprintf(", and goes on with the feed %s", s.Joins)
 	}

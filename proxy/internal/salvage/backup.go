@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/walrec"
@@ -29,6 +30,8 @@ type backup struct {
 	// Replay begins at start, on that timeline.
 	start    protocol.LSN
 	timeline protocol.TimelineID
+	// startedBy is later than every commit before start.
+	startedBy time.Time
 	// end is where the backup becomes consistent. It is zero if a record in the WAL says so.
 	end protocol.LSN
 }
@@ -53,7 +56,7 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 		return b, err
 	}
 	control := exec.CommandContext(ctx, filepath.Join(b.binDir, "pg_controldata"), "--pgdata", dir)
-	control.Env = []string{"LC_ALL=C"}
+	control.Env = []string{"LC_ALL=C", "TZ=UTC0"}
 	out, err := control.CombinedOutput()
 	if err != nil {
 		return b, fmt.Errorf("pg_controldata: %w: %s", err, out)
@@ -69,8 +72,13 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 func (b *backup) parse(text string) (err error) {
 	values := map[string]string{}
 	for line := range strings.Lines(text) {
-		if name, value, _ := strings.Cut(line, ":"); len(strings.Fields(value)) > 0 {
-			values[name] = strings.Fields(value)[0]
+		name, value, _ := strings.Cut(line, ":")
+		if words := strings.Fields(value); len(words) > 0 {
+			values[name] = words[0]
+		}
+		if name == "Time of latest checkpoint" {
+			b.startedBy, err = time.Parse(time.ANSIC, strings.TrimSpace(value))
+			b.startedBy = b.startedBy.Add(2 * time.Second) // It is rounded down, and taken a moment before the position.
 		}
 	}
 	number := func(name string) uint64 {

@@ -25,6 +25,9 @@ func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol
 		return 0, err
 	}
 	b := j.backup
+	if scratch := cmp.Or(request.ScratchDir, defaultScratchDir); within(b.dir, scratch) {
+		return 0, refuse("the scratch directory %q is inside the backup", scratch).WithHint("Name another with --scratch-dir.")
+	}
 	if j.wal, err = newWALSource(r.Spool.WAL(), b.SegmentSize, request.WALDir, filepath.Join(b.dir, "pg_wal")); err != nil {
 		return 0, err
 	}
@@ -43,6 +46,14 @@ func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol
 		return 0, err
 	}
 	return j.placeSlot()
+}
+
+// within follows links. A path that does not exist is in no directory.
+func within(dir, path string) bool {
+	dir, _ = filepath.EvalSymlinks(dir)
+	path, _ = filepath.EvalSymlinks(path)
+	relative, err := filepath.Rel(dir, path)
+	return err == nil && path != "" && filepath.IsLocal(relative)
 }
 
 func (j *job) surveyAll(ctx context.Context) error {
@@ -66,6 +77,10 @@ func (j *job) surveyAll(ctx context.Context) error {
 			WithHint("For what a feed has, use walrelay slot create --at.")
 	case s.last > reached:
 		return refuse("the WAL ends at %s, before --to", reached)
+	case s.last == 0 && !s.to.Time.IsZero():
+		return refuse("the WAL has no commit after --to, so it may end before that time").WithHint("To take all there is, name %s as --to.", reached)
+	case !s.from.Time.IsZero() && !s.sawEarlier && s.from.Time.Before(j.backup.startedBy):
+		return refuse("the backup is not older than --from").WithHint("Name one that had ended by then, or give --from as a position.")
 	case s.last != 0 && s.last <= s.first:
 		return refuse("nothing committed between --from and --to")
 	}

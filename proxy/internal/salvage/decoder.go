@@ -27,6 +27,10 @@ type decoder struct {
 func (s *server) login(ctx context.Context, role, database string, settings map[string]string) (conn *pgconn.PgConn, err error) {
 	all := map[string]string{
 		"search_path": "pg_catalog", "statement_timeout": "0", "idle_session_timeout": "0", "lock_timeout": "1min",
+		"default_transaction_isolation": "read committed", "role": "none",
+	}
+	if s.major >= 17 {
+		all["transaction_timeout"] = "0"
 	}
 	maps.Copy(all, settings)
 	err = s.await(ctx, "start", func() (_ bool, err error) {

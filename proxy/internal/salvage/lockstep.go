@@ -147,7 +147,7 @@ func (j *job) passDoubt(ctx context.Context, st stop, catchUp func(context.Conte
 		return err
 	}
 	if !j.request.PastCleanup {
-		return refuse("transaction %d was open while a catalog was written anew", st.doubt.XID).WithHint(pastCleanupHint)
+		return refuse("transaction %d may need catalog rows that went while a catalog was locked or written anew", st.doubt.XID).WithHint(pastCleanupHint)
 	}
 	if !st.doubt.alone {
 		return nil

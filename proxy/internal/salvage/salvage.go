@@ -127,6 +127,7 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 	if err := j.feeder.feedTo(ctx, j.survey.ready); err != nil {
 		return err
 	}
+	j.report(admin.Replaying, 0, j.created.Since(j.backup.start))
 	if j.server, err = copied.start(j.backup, j.survey.limits, j.wal); err != nil {
 		return err
 	}

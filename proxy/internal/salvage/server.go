@@ -51,6 +51,7 @@ const (
 
 // server is the scratch standby.
 type server struct {
+	major int
 	scratch
 	process *os.Process
 	// ended is closed once it has.
@@ -77,7 +78,7 @@ func (s scratch) start(b backup, limits [5]uint32, wal walSource) (_ *server, er
 		return nil, err
 	}
 	defer func() { _ = log.Close() }()
-	srv := &server{scratch: s, ended: make(chan struct{})}
+	srv := &server{major: b.major, scratch: s, ended: make(chan struct{})}
 	if srv.root, err = os.Open(s.dir); err != nil {
 		return nil, err
 	}

@@ -58,6 +58,11 @@ type survey struct {
 
 	// first and last are from and to as positions, once they are found.
 	first, last protocol.LSN
+	// sawEarlier says that a commit before from's time was seen.
+	sawEarlier bool
+	// opened says that the server has a snapshot to take queries with. Until then it waits for the transactions before awaited.
+	opened  bool
+	awaited protocol.XID
 	// atFirst is the last place before first where replay can stop.
 	atFirst protocol.LSN
 	limits  [5]uint32
@@ -72,6 +77,8 @@ type survey struct {
 
 	lastCommit, lastStride protocol.LSN
 	exposure               exposure
+	// changed has the databases in which a change of the catalogs has committed since the last stop for one. Zero is for the shared ones.
+	changed map[walrec.OID]bool
 	// While catalogs are locked no query could run, so every stop counts as at the place where the first lock came.
 	// A locker is true once it has written a catalog anew.
 	lockers  map[protocol.XID]bool
@@ -84,12 +91,14 @@ type commit struct {
 	doubt
 	database walrec.OID
 	began    protocol.LSN
+	// changed says that it changed catalogs, and pruned that they were cleaned up before replay could stop.
+	changed, pruned bool
 }
 
 func newSurvey(b backup, wal walSource, from, to admin.Point) *survey {
 	return &survey{
 		backup: b, wal: wal, reader: walrec.NewReader(b.Layout, wal.reader(), b.start), from: from, to: to, first: from.LSN, last: to.LSN,
-		limits: b.Limits, logical: b.Logical, exposure: newExposure(), lockers: map[protocol.XID]bool{},
+		limits: b.Limits, logical: b.Logical, exposure: newExposure(), lockers: map[protocol.XID]bool{}, changed: map[walrec.OID]bool{},
 	}
 }
 
@@ -146,9 +155,7 @@ func (s *survey) take(before protocol.LSN, record walrec.Record) {
 	case walrec.Running:
 		s.takeSnapshot(here, snapshot{Running: e, before: before, end: record.End})
 	case walrec.Cleanup:
-		s.exposure.cleanedUp(e.Database, e.Horizon)
-		here.database, here.cleanup = e.Database, &e
-		s.stops = append(s.stops, here)
+		s.takeCleanup(here, e)
 	case walrec.CatalogLocks:
 		s.takeLocks(here, e)
 	case walrec.NewFile:
@@ -164,7 +171,26 @@ func (s *survey) take(before protocol.LSN, record walrec.Record) {
 	}
 }
 
+// takeCleanup has a transaction that changed catalogs decoded before any cleanup, whatever the
+// horizon: it needs the rows that it wrote and deleted again, which no horizon covers.
+func (s *survey) takeCleanup(here stop, c walrec.Cleanup) {
+	if here.database = c.Database; len(s.lockers) == 0 && s.changed[c.Database] {
+		s.stops = append(s.stops, here)
+		delete(s.changed, c.Database)
+	}
+	for i := range s.undecided {
+		each := &s.undecided[i]
+		each.pruned = each.pruned || each.changed && each.database == c.Database
+	}
+	if c.Horizon != 0 {
+		s.exposure.cleanedUp(c.Database, c.Horizon)
+		here.cleanup = &c
+		s.stops = append(s.stops, here)
+	}
+}
+
 func (s *survey) findPoints(commit protocol.LSN, at time.Time) {
+	s.sawEarlier = s.sawEarlier || at.Before(s.from.Time)
 	if s.first == 0 && !at.Before(s.from.Time) {
 		s.first = commit
 	}
@@ -193,7 +219,8 @@ func (s *survey) takeOutcome(here stop, record walrec.Record, o walrec.Outcome) 
 	}
 	if o.Committed {
 		d := doubt{Doubtful: admin.Doubtful{XID: o.XIDs[0], CommitLSN: record.Start, CommitTime: o.Time}, end: record.End, alone: !locked}
-		s.lastCommit, s.undecided = record.Start, append(s.undecided, commit{doubt: d, database: o.Database, began: began})
+		s.lastCommit, s.undecided = record.Start, append(s.undecided, commit{doubt: d, database: o.Database, began: began, changed: o.ChangedCatalogs})
+		s.changed[o.Database], s.changed[0] = s.changed[o.Database] || o.ChangedCatalogs, s.changed[0] || o.ChangedShared
 	}
 	if o.Committed && rewrote {
 		// The rewrite casts no doubt on itself. It may have been of a shared catalog.
@@ -211,7 +238,7 @@ func (s *survey) decide(here stop) {
 		return
 	}
 	for _, c := range s.undecided {
-		if s.first != 0 && c.CommitLSN >= s.first && s.exposure.affects(c.database, c.began) {
+		if s.first != 0 && c.CommitLSN >= s.first && (c.pruned || s.exposure.affects(c.database, c.began)) {
 			here.database, here.doubt = c.database, &c.doubt
 			s.stops = append(s.stops, here)
 		}
@@ -220,7 +247,7 @@ func (s *survey) decide(here stop) {
 }
 
 func (s *survey) takeSnapshot(here stop, found snapshot) {
-	usable := len(s.lockers) == 0 && s.logical && s.backup.end != 0 && found.before >= s.backup.end
+	usable := s.open(found.Running) && len(s.lockers) == 0 && s.logical && s.backup.end != 0 && found.before >= s.backup.end
 	if len(s.undecided) == 0 {
 		s.exposure.forget(found.Oldest, found.before)
 	}
@@ -240,6 +267,15 @@ func (s *survey) takeSnapshot(here stop, found snapshot) {
 		passed, _ := slices.BinarySearchFunc(s.stops, s.snapshots[0].before, func(st stop, pos protocol.LSN) int { return cmp.Compare(st.at, pos) })
 		s.stops = append(slices.DeleteFunc(s.stops[:passed:passed], func(st stop) bool { return st.halt == nil }), s.stops[passed:]...)
 	}
+}
+
+// open follows how a standby finds its first snapshot. It reports whether the server can take queries before this record.
+func (s *survey) open(r walrec.Running) (before bool) {
+	before = s.opened || s.awaited == 0 // The copy of a stopped server needs no record.
+	if s.opened = s.opened || !r.Overflowed || s.awaited != 0 && !walrec.Precedes(r.Oldest, s.awaited); !s.opened {
+		s.awaited = cmp.Or(s.awaited, r.Next)
+	}
+	return before
 }
 
 func (s *survey) takeObstacle(here stop, event walrec.Event) {

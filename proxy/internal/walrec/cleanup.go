@@ -6,7 +6,8 @@ import "github.com/walrelay/walrelay/protocol"
 // A standby that replays it invalidates each logical slot whose catalog_xmin is not past that.
 type Cleanup struct {
 	Database OID
-	Horizon  protocol.XID
+	// Horizon leaves out rows that one transaction both wrote and deleted, so it may be zero.
+	Horizon protocol.XID
 	// Disguise has it pass for the cleanup of an ordinary table.
 	Disguise [5]Edit
 }
@@ -40,12 +41,12 @@ func (r Record) cleanup(major int) Event {
 	if major >= 17 && r.manager == heap2Manager && r.info >= 0x10 && r.info <= 0x30 {
 		shape, found = cleanupShape{horizonAt: 2, markAt: 1, mark: 2}, true
 	}
-	if !found || len(r.data) < max(shape.horizonAt+4, shape.markAt+1) || r.data[shape.markAt]&shape.mark == 0 {
+	if !found || len(r.data) <= shape.markAt || r.data[shape.markAt]&shape.mark == 0 {
 		return nil
 	}
-	c := Cleanup{Database: r.database, Horizon: protocol.XID(le.Uint32(r.data[shape.horizonAt:]))}
-	if c.Horizon == 0 {
-		return nil
+	c := Cleanup{Database: r.database}
+	if len(r.data) >= shape.horizonAt+4 {
+		c.Horizon = protocol.XID(le.Uint32(r.data[shape.horizonAt:]))
 	}
 	if c.Disguise = r.clearing(shape.markAt, shape.mark); shape.located {
 		c.Database = OID(le.Uint32(r.data[4:]))

@@ -49,7 +49,11 @@ type (
 		ChangedCatalogs, ChangedShared bool
 	}
 	// Running says that every transaction before Oldest has ended, and none from Next on has begun.
-	Running struct{ Oldest, Next protocol.XID }
+	Running struct {
+		Oldest, Next protocol.XID
+		// Overflowed says that it lacks subtransactions, so that a standby cannot open on it.
+		Overflowed bool
+	}
 	// CatalogLocks are the transactions that lock a catalog against readers.
 	CatalogLocks []protocol.XID
 	// NewFile is a relation's new storage.
@@ -88,8 +92,7 @@ func (r Record) Event(major int) Event {
 	case r.manager == xactManager:
 		return r.outcome(major)
 	case r.is(standbyManager, standbyRunning):
-		f.take(12)
-		return Running{Next: protocol.XID(f.u32()), Oldest: protocol.XID(f.u32())}
+		return Running{Overflowed: f.take(12)[8] != 0, Next: protocol.XID(f.u32()), Oldest: protocol.XID(f.u32())}
 	case r.is(standbyManager, standbyLock):
 		var locks CatalogLocks
 		for lock := range slices.Chunk(f.array(12), 12) {
