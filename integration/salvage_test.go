@@ -160,7 +160,8 @@ var histories = []struct {
 	}},
 	{name: "a publication changes in an open transaction", stops: true, doubtful: 1, steps: []string{
 		insertRows(50), "two: BEGIN; ALTER PUBLICATION p SET (publish = 'update')", "one: BEGIN; " + insertRows(1), "two: COMMIT", vacuumCatalogs,
-		"ALTER PUBLICATION p SET (publish = 'insert')", insertRows(30), "one: COMMIT", insertRows(30), "ALTER PUBLICATION p SET (publish = 'insert, update, delete, truncate')",
+		"ALTER PUBLICATION p SET (publish = 'insert')", insertRows(30), "one: COMMIT", insertRows(30),
+		"ALTER PUBLICATION p SET (publish = 'insert, update, delete, truncate')",
 	}},
 }
 

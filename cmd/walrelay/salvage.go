@@ -44,7 +44,8 @@ func (a *app) salvageCommand() *cobra.Command {
 		return protocol.SlotName(text), protocol.SlotName(text).Validate()
 	}),
 		"slot", "the slot to create")
-	flags.BoolVar(&request.PastCleanup, "past-cleanup", false, "go on past the cleanup of catalog rows, and hold the slot before each transaction that it may affect")
+	flags.BoolVar(&request.PastCleanup, "past-cleanup", false,
+		"go on past the cleanup of catalog rows, and hold the slot before each transaction that it may affect")
 	flags.Var(one("DIR", &request.WALDir, filepath.Abs), "wal-dir", "uncompressed segments from before the spool's start")
 	flags.Var(one("DIR", &request.BinDir, filepath.Abs), "bin-dir", "PostgreSQL's programs, of the backup's version (default: the usual places)")
 	flags.Var(one("DIR", &request.ScratchDir, filepath.Abs), "scratch-dir", "where the copy goes (default /var/tmp)")

@@ -49,7 +49,9 @@ func newWorld(b *testing.B) *harness.World {
 }
 
 // durable are the settings that the harness's differ in from a production server's, as far as they matter here.
-var durable = []string{"fsync = on", "wal_recycle = on", "wal_init_zero = on", "shared_buffers = 128MB", "log_replication_commands = off", "wal_sender_timeout = 0"}
+var durable = []string{
+	"fsync = on", "wal_recycle = on", "wal_init_zero = on", "shared_buffers = 128MB", "log_replication_commands = off", "wal_sender_timeout = 0",
+}
 
 // inTurns runs both once a round, and has each go first in every other.
 func inTurns(round int, ours, theirs func()) {
@@ -74,6 +76,6 @@ func quantile(values []float64, q float64) float64 {
 
 func mebibytes(bytes uint64) float64 { return float64(bytes) / (1 << 20) }
 
-func pgbench(w *harness.World, primary *harness.Server, args ...string) string {
-	return w.Run("pgbench", append(primary.ClientArgs(), args...)...)
+func pgbench(w *harness.World, primary *harness.Server, args ...string) {
+	w.Run("pgbench", append(primary.ClientArgs(), args...)...)
 }

@@ -71,7 +71,8 @@ func (b bundle) judge(now time.Time) (findings []admin.Finding) {
 	for _, list := range b.lists {
 		// Lists are short-lived, so the notice is the last quarter of each one's time.
 		if end := list.NextUpdate; !end.IsZero() && end.Sub(now) < min(expiryNotice, end.Sub(list.ThisUpdate)/4) {
-			findings = append(findings, found(failureIf(now.After(end)), topic, fmt.Sprintf("the list of %q in %s ends on %s", list.Issuer, b.source, date(end)), b.remedy))
+			text := fmt.Sprintf("the list of %q in %s ends on %s", list.Issuer, b.source, date(end))
+			findings = append(findings, found(failureIf(now.After(end)), topic, text, b.remedy))
 		}
 	}
 	if len(findings) > 0 || len(b.certificates) == 0 {

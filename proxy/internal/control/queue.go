@@ -67,13 +67,15 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		t.State = string(feedback.SentBefore)
 	case feedback.Waiting:
 	}
-	if rule, holds := r.Policy().Holds(summary.Left); state.Hold.Position == head.Position {
+	unapproved := head.Position >= max(state.Approved, state.Stepped)
+	switch rule, holds := r.Policy().Holds(summary.Left); {
+	case state.Hold.Position == head.Position:
 		t.Hold = gates.HoldCause(state.Hold)
-	} else if r.Skip(head.Position).Stale(head.Numbering) && skip.Empty() {
+	case r.Skip(head.Position).Stale(head.Numbering) && skip.Empty():
 		t.Hold = gates.HoldCause(feedback.Hold{})
-	} else if head.Doubtful && !skip.Whole && head.Position >= max(state.Approved, state.Stepped) {
+	case head.Doubtful && !skip.Whole && unapproved:
 		t.Hold = gates.HoldCause(feedback.Hold{Doubtful: true})
-	} else if holds && head.Position >= max(state.Approved, state.Stepped) {
+	case holds && unapproved:
 		t.Hold = gates.HoldCause(feedback.Hold{Rule: rule})
 	}
 	return t

@@ -64,7 +64,9 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	})
 	handle(mux, adminsock.CheckPath, s.check)
 	handleProgress(mux, adminsock.VerifyPath, s.verify)
-	handleProgress(mux, adminsock.SalvagePath, func(ctx context.Context, c command[admin.SalvageRequest], progress func(admin.SalvageProgress)) (admin.Salvage, error) {
+	handleProgress(mux, adminsock.SalvagePath, func(
+		ctx context.Context, c command[admin.SalvageRequest], progress func(admin.SalvageProgress),
+	) (admin.Salvage, error) {
 		return s.Salvager.Run(ctx, c.actor, c.name, c.args, progress)
 	})
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)

@@ -46,7 +46,8 @@ func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed,
 
 func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 	var doubts []*doubt
-	feed, live, err := j.Slots.BeginSalvage(ctx, j.actor, j.name, j.key, j.request.To == (admin.Point{}), func(liveStart protocol.LSN) (record spool.Feed, err error) {
+	joins := j.request.To == (admin.Point{})
+	feed, live, err := j.Slots.BeginSalvage(ctx, j.actor, j.name, j.key, joins, func(liveStart protocol.LSN) (record spool.Feed, err error) {
 		record, doubts, err = j.describe(ctx, liveStart)
 		return record, err
 	})
@@ -62,7 +63,7 @@ func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 	result = admin.Salvage{Slot: j.name, Feed: feed.Slot, Transactions: j.output.transactions, Doubtful: []admin.Doubtful{}}
 	_, result.EndLSN = feed.Range()
 	if result.StartLSN = j.survey.first; result.EndLSN >= j.until {
-		problem, result.Joins = nil, live
+		result.Joins = live
 	} else {
 		problem = fmt.Errorf("salvage stopped at %s, and all before that is in the slot: %w", result.EndLSN, cmp.Or(context.Cause(ctx), problem))
 		result.Problem = protocol.Describe(problem)

@@ -74,7 +74,8 @@ func (r *Registry) BeginSalvage(
 		if err := r.addLocked(s); err != nil {
 			return err
 		}
-		r.recordLocked(actor.Entry(name, audit.Create, "created the slot at %s, for a salvage with %d doubtful transactions", s.Flushed, len(record.Salvage.Doubtful)))
+		r.recordLocked(actor.Entry(name, audit.Create, "created the slot at %s, for a salvage with %d doubtful transactions",
+			s.Flushed, len(record.Salvage.Doubtful)))
 		r.tellFeedsLocked(s)
 		return nil
 	})
