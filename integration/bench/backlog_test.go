@@ -120,7 +120,7 @@ func BenchmarkRandomBacklog(b *testing.B) {
 	newBacklog(w, primary, 1<<30, func() {
 		primary.Insert(500_000)
 		primary.Exec("TRUNCATE t")
-	}).againstReceiveWAL("The same: indexed rows of random text")
+	}).againstReceiveWAL("Make a 1 GiB backlog durable: random text")
 }
 
 func BenchmarkDisk(b *testing.B) {
