@@ -87,7 +87,7 @@ func BenchmarkLatency(b *testing.B) {
 	memory, err := os.MkdirTemp("/dev/shm", "walrelay-")
 	w.Must(errors.Join(err, os.Chmod(memory, 0o755)))
 	b.Cleanup(func() { w.Must(os.RemoveAll(memory)) })
-	disturbed := newRow(peers, "That p99 while another consumer, of idle priority, replays a backlog", "the same without it", "ms", atMost(2))
+	disturbed := newRow(peers, "That p99 while a low-priority consumer replays a backlog", "the same without it", "ms", atMost(2))
 	replay := newRow(alone, "The speed of that replay", "", "MiB/s", aim{})
 	for round := range rounds {
 		inTurns(round, func() {

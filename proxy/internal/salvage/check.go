@@ -72,6 +72,8 @@ func (j *job) surveyAll(ctx context.Context) error {
 	switch reached := s.reader.Reached(); {
 	case err != nil:
 		return err
+	case s.last != 0 && s.last <= min(reached, cmp.Or(s.first, reached)):
+		return refuse("nothing committed between --from and --to")
 	case s.first == 0 || s.first >= reached:
 		return refuse("there is nothing to salvage from %s on: the WAL ends, or the live feed begins, at %s", j.request.From, reached).
 			WithHint("For what a feed has, use walrelay slot create --at.")
@@ -81,8 +83,6 @@ func (j *job) surveyAll(ctx context.Context) error {
 		return refuse("the WAL has no commit after --to, so it may end before that time").WithHint("To take all there is, name %s as --to.", reached)
 	case !s.from.Time.IsZero() && !s.sawEarlier && s.from.Time.Before(j.backup.startedBy):
 		return refuse("the backup is not older than --from").WithHint("Name one that had ended by then, or give --from as a position.")
-	case s.last != 0 && s.last <= s.first:
-		return refuse("nothing committed between --from and --to")
 	}
 	j.until = cmp.Or(s.last, s.reader.Reached())
 	return nil

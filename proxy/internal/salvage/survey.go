@@ -225,7 +225,7 @@ func (s *survey) takeOutcome(here stop, record walrec.Record, o walrec.Outcome) 
 	if o.Committed && rewrote {
 		// The rewrite casts no doubt on itself. It may have been of a shared catalog.
 		if !s.exposure.affects(o.Database, began) {
-			s.undecided = s.undecided[:len(s.undecided)-1]
+			s.undecided[len(s.undecided)-1].began = record.Start
 		}
 		s.exposure.rewritten(record.Start)
 	}
