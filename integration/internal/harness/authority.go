@@ -38,7 +38,10 @@ func (c *Certificate) Issue(name string) *Certificate {
 
 // IssueUntil is Issue with another end.
 func (c *Certificate) IssueUntil(name string, end time.Time) *Certificate {
-	return c.w.certify(c, &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotAfter: end, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}})
+	return c.w.certify(c, &x509.Certificate{
+		Subject: pkix.Name{CommonName: name}, NotAfter: end, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		DNSNames: []string{"127.0.0.1"}, // Before 15, libpq looks for an address only among these.
+	})
 }
 
 func (w *World) certify(issuer *Certificate, template *x509.Certificate) *Certificate {
