@@ -71,9 +71,12 @@ func (in *intake) run(ctx context.Context) error {
 	}
 }
 
+// inBurst takes a large read to mean that a burst goes on.
+func (in *intake) inBurst() bool { return in.conn.LastRead() >= receiveBuffer/4 }
+
 // refilled reports whether a burst has brought a further message. Otherwise each receive buffer would cost a sync.
 func (in *intake) refilled(ctx context.Context) bool {
-	if in.conn.LastRead() < receiveBuffer/4 || time.Since(in.committedAt) >= burstSync {
+	if !in.inBurst() || time.Since(in.committedAt) >= burstSync {
 		return false
 	}
 	defer in.conn.BindReads(ctx, refillWait)()
@@ -84,9 +87,9 @@ func (in *intake) refilled(ctx context.Context) bool {
 	return true
 }
 
-// pace pauses after each burst of a backlog. A large read means that the burst goes on.
+// pace pauses after each burst of a backlog.
 func (in *intake) pace() {
-	if in.conn.LastRead() >= receiveBuffer/4 {
+	if in.inBurst() {
 		return
 	}
 	passed := time.Since(in.windowBegan)
