@@ -47,7 +47,7 @@ func (e environment) path(name string) string { return e.fs.PathJoin(e.dir, name
 
 func (e environment) options(memTableSize uint64) *pebble.Options {
 	log := e.log.Named("pebble")
-	return &pebble.Options{
+	o := &pebble.Options{
 		Cache:              e.cache,
 		Logger:             quietLogger{log.Sugar()},
 		ErrorIfNotExists:   !e.fresh,
@@ -64,6 +64,9 @@ func (e environment) options(memTableSize uint64) *pebble.Options {
 			},
 		},
 	}
+	// The usual scheduler wakes ten times a second, in case the number of compactions at a time has changed. Here it never does.
+	o.Experimental.CompactionScheduler = pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()
+	return o
 }
 
 // logOptions tune a database whose keys only grow. Its tables hardly overlap, so a

@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"time"
@@ -70,7 +71,7 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 	// Narrow bounds keep Pebble out of other tables, which takes time and may fail.
 	err := v.db.scan(b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf)))), func(iter *pebble.Iterator) error {
 		next := pos
-		for valid := iter.SeekLT(b.bound(pos + 1)); valid; valid = iter.Next() {
+		for valid := b.seek(iter, pos); valid; valid = iter.Next() {
 			c, err := decodeChunk(iter.Key(), iter.Value())
 			if err != nil {
 				return err
@@ -97,6 +98,12 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 		return nil, fmt.Errorf("read WAL at %s: %w", pos, v.health.observe(pos, err))
 	}
 	return out, nil
+}
+
+// seek moves to the chunk that should hold pos. A stream usually stands at the start of one, and a seek backwards costs more.
+func (b branch) seek(iter *pebble.Iterator, pos protocol.LSN) bool {
+	start := b.bound(pos)
+	return iter.SeekGE(start) && bytes.HasPrefix(iter.Key(), start) || iter.Error() == nil && iter.SeekLT(start)
 }
 
 // ReceivedAt returns when the byte at pos arrived, for Start <= pos < End.
