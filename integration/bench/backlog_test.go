@@ -84,15 +84,25 @@ func pgbenchLoad(w *harness.World, primary *harness.Server) func() {
 	}
 }
 
-func BenchmarkBacklog(b *testing.B) {
-	w := newWorld(b)
+func BenchmarkBacklog(b *testing.B) { compareBacklog(newWorld(b), "pgbench", pgbenchLoad) }
+
+func BenchmarkRandomBacklog(b *testing.B) {
+	compareBacklog(newWorld(b), "random text", func(_ *harness.World, primary *harness.Server) func() {
+		return func() {
+			primary.Insert(500_000)
+			primary.Exec("TRUNCATE t")
+		}
+	})
+}
+
+func compareBacklog(w *harness.World, kind string, load func(*harness.World, *harness.Server) func()) {
 	primary := w.PrimaryWithSegments(16, "wal_keep_size = 4GB", "shared_buffers = 128MB")
 	cascade := w.Standby(primary, "", "fsync = on", "wal_recycle = on", "wal_init_zero = on")
 	cascade.Stop()
-	l := newBacklog(w, primary, 1<<30, pgbenchLoad(w, primary))
-	l.againstReceiveWAL("Make a 1 GiB backlog durable: pgbench")
+	l := newBacklog(w, primary, 1<<30, load(w, primary))
+	l.againstReceiveWAL("Make a 1 GiB backlog durable: " + kind)
 
-	cpu := newRow(peers, "CPU to relay it to one consumer", "a cascading standby", "s", atMost(0.4))
+	cpu := newRow(peers, "CPU to relay it to one consumer: "+kind, "a cascading standby", "s", atMost(0.4))
 	consume := func(source harness.Endpoint) {
 		l.onCopy(l.archive, func(dir string) { receiveWAL(w, source, dir, l.end, "--no-sync") })
 	}
@@ -114,20 +124,12 @@ func BenchmarkBacklog(b *testing.B) {
 
 func streaming(s admin.Status) bool { return s.Upstream.State == "streaming" }
 
-func BenchmarkRandomBacklog(b *testing.B) {
-	w := newWorld(b)
-	primary := w.PrimaryWithSegments(16, "wal_keep_size = 4GB", "shared_buffers = 128MB")
-	newBacklog(w, primary, 1<<30, func() {
-		primary.Insert(500_000)
-		primary.Exec("TRUNCATE t")
-	}).againstReceiveWAL("Make a 1 GiB backlog durable: random text")
-}
-
 func BenchmarkDisk(b *testing.B) {
 	w := newWorld(b)
 	primary := w.PrimaryWithSegments(16, "shared_buffers = 256MB")
 	pgbench(w, primary, "--initialize", "--quiet", "--scale", "10")
-	r := newRow(peers, "Disk for the WAL of pgbench after a checkpoint", "raw segments", "MiB", atMost(0.35))
+	early := newRow(peers, "Disk for the WAL of pgbench after a checkpoint", "raw segments", "MiB", atMost(0.35))
+	late := newRow(peers, "Disk for what follows, with few page images", "raw segments", "MiB", atMost(0.35))
 	relay := w.Relay(primary)
 	// A start leaves all in tables.
 	sizes := func() (spooled, wal float64) {
@@ -137,12 +139,16 @@ func BenchmarkDisk(b *testing.B) {
 		spool := relay.AwaitState("streaming").Spool
 		return mebibytes(spool.SizeBytes), mebibytes(uint64(spool.EndLSN))
 	}
-	for range min(rounds, 3) {
+	measure := func(r *row, transactions string) {
 		spooled, wal := sizes()
-		primary.Exec("CHECKPOINT")
-		pgbench(w, primary, "--no-vacuum", "--protocol", "prepared", "--client", "4", "--transactions", "10000")
+		pgbench(w, primary, "--no-vacuum", "--protocol", "prepared", "--client", "4", "--transactions", transactions)
 		spooledAfter, walAfter := sizes()
 		r.addOurs(spooledAfter - spooled)
 		r.addTheirs(walAfter - wal)
+	}
+	for range min(rounds, 3) {
+		primary.Exec("CHECKPOINT")
+		measure(early, "10000")
+		measure(late, "2500")
 	}
 }

@@ -9,10 +9,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// tenfold compares a new relay's time and peak memory at two sizes. Neither may grow faster than the work.
-func tenfold(work, sizes string, small, large int, run func(size int) (seconds float64, peak uint64)) {
+// tenfold compares a new relay's time and peak memory at two sizes. Neither may grow faster than the work,
+// and memory that is to be flat may no more than double.
+func tenfold(work, sizes string, small, large int, flat bool, run func(size int) (seconds float64, peak uint64)) {
 	factor := atMost(float64(large) / float64(small))
 	took, memory := newRow(growth, work+": time", sizes, "s", factor), newRow(growth, work+": memory", sizes, "MiB", factor)
+	if flat {
+		memory.aim = atMost(2)
+	}
 	for round := range min(rounds, 3) {
 		inTurns(round, func() {
 			seconds, peak := run(large)
@@ -32,7 +36,7 @@ func BenchmarkGrowthOfBacklog(b *testing.B) {
 		primary := w.PrimaryWithSegments(16, "wal_keep_size = 4GB")
 		backlogs[size] = newBacklog(w, primary, uint64(size)<<20, func() { primary.WriteNoise(size) })
 	}
-	tenfold("A backlog", "100 MiB, 1000 MiB", 100, 1000, func(size int) (seconds float64, peak uint64) {
+	tenfold("A backlog", "100 MiB, 1000 MiB", 100, 1000, true, func(size int) (seconds float64, peak uint64) {
 		l := backlogs[size]
 		seconds = l.drain(func() {}, func() { peak = l.relay.PeakMemory() })
 		return seconds, peak
@@ -51,7 +55,7 @@ func BenchmarkGrowthOfTransaction(b *testing.B) {
 	primary := publisher(w)
 	relay := w.Relay(primary)
 	feedSlot(w, relay, "s", "p")
-	tenfold("One transaction, from the primary to a consumer", "100,000 rows, a million", 100_000, 1_000_000, func(size int) (float64, uint64) {
+	tenfold("One transaction, from the primary to a consumer", "100,000 rows, a million", 100_000, 1_000_000, true, func(size int) (float64, uint64) {
 		stopCaughtUp(w, primary, relay)
 		primary.Exec("TRUNCATE t")
 		end := writeChanges(primary, 1, size)
@@ -68,7 +72,7 @@ func BenchmarkGrowthOfTransaction(b *testing.B) {
 func BenchmarkGrowthOfSlots(b *testing.B) {
 	w := newWorld(b)
 	primary, made := publisher(w), 0
-	tenfold("Making slots, and streaming 20 commits on each", "100 slots, 1000", 100, 1000, func(size int) (float64, uint64) {
+	tenfold("Making slots, and streaming 20 commits on each", "100 slots, 1000", 100, 1000, false, func(size int) (float64, uint64) {
 		made++
 		relay := w.Relay(primary, "--name", fmt.Sprint("relay", made), "--auth", "trust")
 		defer relay.Stop()
@@ -103,7 +107,7 @@ func BenchmarkGrowthOfFeeds(b *testing.B) {
 		}
 		relays[feeds].Stop()
 	}
-	tenfold("100,000 rows into each feed", "3 feeds, 32", 3, 32, func(feeds int) (float64, uint64) {
+	tenfold("100,000 rows into each feed", "3 feeds, 32", 3, 32, false, func(feeds int) (float64, uint64) {
 		relay, end := relays[feeds], writeChanges(primaries[feeds], 1000, 100)
 		defer stopCaughtUp(w, primaries[feeds], relay)
 		return timed(func() { relay.Launch(); relay.AwaitPromptly("the feeds", fedTo(end)) }), relay.PeakMemory()
