@@ -2,7 +2,7 @@ version: "2"
 
 run:
   timeout: 10m
-  build-tags: [ecosystem]
+  build-tags: [ecosystem, torture]
 
 linters:
   default: standard

@@ -21,7 +21,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-all test-failover test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
+.PHONY: build dist demo test test-all test-failover torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -48,6 +48,18 @@ test-all:
 test-failover:
 	WALRELAY_TEST_FAILOVERS=20 WALRELAY_TEST_PG=$(firstword $(PG)) \
 		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestFailoversUnderLoad -v ./integration
+
+# Needs root and PostgreSQL 16 or later. It goes on until both TIME and FAULTS are reached; see docs/reliability.md.
+torture:
+	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_TORTURE_SEED=$(SEED) WALRELAY_TORTURE_TIME=$(TIME) WALRELAY_TORTURE_FAULTS=$(FAULTS) \
+		WALRELAY_TORTURE_SOAK=$(SOAK) go test $(TESTFLAGS) -count=1 -tags=torture -timeout=24h -v ./integration/torture
+
+# Each fuzz target in turn, for FUZZTIME.
+FUZZTIME ?= 10m
+fuzz:
+	git grep --only-matching '^func Fuzz[A-Za-z]*' | while IFS=': ' read -r file _ target; do \
+		go test $(TESTFLAGS) -run='^$$' -fuzz="^$$target$$" -fuzztime=$(FUZZTIME) ./$$(dirname $$file) || exit; \
+	done
 
 test-ecosystem:
 	WALRELAY_TEST_PG=15 go test $(TESTFLAGS) -count=1 -tags=ecosystem -parallel=3 -timeout=20m -run=^TestEcosystem ./integration

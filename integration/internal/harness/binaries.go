@@ -111,10 +111,16 @@ func install(command ...string) error {
 	return nil
 }
 
+// Racing reports whether this program, and so the relay, has the race detector.
+func Racing() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
 // buildRelay builds the program as it is released, or with the race detector if this one has it.
 func buildRelay(path string) error {
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", path)
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if Racing() {
 		build.Args = append(build.Args, "-race")
 	} else {
 		build.Env = append(os.Environ(), "CGO_ENABLED=0")

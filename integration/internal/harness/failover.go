@@ -80,7 +80,7 @@ func (r *Relay) Readiness(args ...string) (readiness admin.Readiness) {
 // AwaitReady waits until failover ready succeeds, or gives only a tolerated reason.
 func (r *Relay) AwaitReady(tolerated admin.ReasonCode, args ...string) {
 	r.w.t.Helper()
-	r.w.until(func() error {
+	r.w.Eventually(func() error {
 		readiness := r.Readiness(args...)
 		reasons := readiness.Reasons
 		for _, c := range readiness.Candidates {

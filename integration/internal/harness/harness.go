@@ -87,6 +87,9 @@ func (s *Site) NewWorld(t T) *World {
 	t.Cleanup(func() {
 		logs, _ := filepath.Glob(filepath.Join(w.dir, "*.log"))
 		for _, path := range logs {
+			if keep := os.Getenv("WALRELAY_TEST_LOGS"); keep != "" && t.Failed() {
+				w.CopyDir(path, filepath.Join(keep, filepath.Base(w.dir)+"-"+filepath.Base(path)))
+			}
 			if content, _ := os.ReadFile(path); t.Failed() {
 				t.Logf("--- %s\n%s", filepath.Base(path), lastLines(string(content), 30))
 			}
@@ -138,7 +141,7 @@ func (w *World) File(name, content string) string {
 // Until waits for a condition.
 func (w *World) Until(what string, holds func() bool) {
 	w.t.Helper()
-	w.until(func() error {
+	w.Eventually(func() error {
 		if !holds() {
 			return errors.New(what)
 		}
@@ -146,7 +149,8 @@ func (w *World) Until(what string, holds func() bool) {
 	})
 }
 
-func (w *World) until(check func() error) {
+// Eventually is Until for a check that says what is amiss.
+func (w *World) Eventually(check func() error) {
 	w.t.Helper()
 	for began := time.Now(); ; time.Sleep(min(minPoll+time.Since(began)/8, maxPoll)) {
 		err := check()

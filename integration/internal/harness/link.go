@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -16,12 +17,14 @@ type Link struct {
 
 	mu    sync.Mutex
 	flows []*flow
+	// cuts counts the reasons why no connection gets through.
+	cuts int
 }
 
 // flow is one connection over a link.
 type flow struct {
-	client, server net.Conn
-	stalled        atomic.Bool
+	client, server  net.Conn
+	stalled, closed atomic.Bool
 }
 
 // Link starts to forward connections to target.
@@ -56,13 +59,17 @@ func (w *World) Link(target Endpoint) *Link {
 func (l *Link) connect(client net.Conn) *flow {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.cuts > 0 {
+		_ = client.Close()
+		return nil
+	}
 	server, err := net.Dial("tcp", Address(port(l.target.Load())))
 	if err != nil {
 		_ = client.Close()
 		return nil
 	}
 	f := &flow{client: client, server: server}
-	l.flows = append(l.flows, f)
+	l.flows = append(slices.DeleteFunc(l.flows, func(f *flow) bool { return f.closed.Load() }), f)
 	return f
 }
 
@@ -77,6 +84,27 @@ func (l *Link) each(do func(*flow)) {
 // Stall makes the present connections go silent for good: neither bytes nor a close
 // get through. New connections work.
 func (l *Link) Stall() { l.each(func(f *flow) { f.stalled.Store(true) }) }
+
+// Reset closes the connections that were stalled.
+func (l *Link) Reset() {
+	l.each(func(f *flow) {
+		if f.stalled.Load() {
+			f.close()
+		}
+	})
+}
+
+// Cut closes the present connections, and each new one until mend is called.
+func (l *Link) Cut() (mend func()) {
+	count := func(n int) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.cuts += n
+	}
+	count(1)
+	l.each((*flow).close)
+	return func() { count(-1) }
+}
 
 type trap struct {
 	text   []byte
@@ -126,4 +154,7 @@ func (l *Link) copy(f *flow, to, from net.Conn) {
 	}
 }
 
-func (f *flow) close() { _, _ = f.client.Close(), f.server.Close() }
+func (f *flow) close() {
+	f.closed.Store(true)
+	_, _ = f.client.Close(), f.server.Close()
+}

@@ -74,7 +74,7 @@ func (w *World) cgroup() string {
 	dir, err := os.MkdirTemp(find("/proc/self/mounts", ` (\S+) cgroup2 `)+find("/proc/self/cgroup", `(?m)^0::(.*)`), "walrelay-test-")
 	w.Must(err)
 	w.t.Cleanup(func() {
-		w.until(func() error {
+		w.Eventually(func() error {
 			var groups []string
 			err := filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 				if err == nil && entry.IsDir() {
@@ -124,7 +124,7 @@ func (m *Machine) succeeded(script string, result Result) string {
 // Await waits until a script prints just that.
 func (m *Machine) Await(script, want string) {
 	m.w.t.Helper()
-	m.w.until(func() error {
+	m.w.Eventually(func() error {
 		if result := m.Try(script); result.Stdout != want {
 			return fmt.Errorf("%s: got %+v, want %q", script, result, want)
 		}

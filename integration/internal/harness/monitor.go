@@ -46,7 +46,7 @@ func (m Monitor) get(path string) (string, error) {
 // Await waits for an answer with that status code and all the parts, and returns its body.
 func (m Monitor) Await(path string, code int, parts ...string) (body string) {
 	m.w.t.Helper()
-	m.w.until(func() error {
+	m.w.Eventually(func() error {
 		answer, err := m.get(path)
 		if err != nil {
 			return err

@@ -14,7 +14,7 @@ func (r *Relay) StartUnprivileged() {
 	r.w.Must(os.Chmod(r.w.relayProgram(), 0o755))
 	args := append([]string{"run", "--data-dir", r.Dir, "--listen", Address(r), "--upstream", r.Conninfo}, r.Flags...)
 	r.Process = r.w.spawn(unprivileged(r.w.relayProgram(), args...), r.Dir+".log", syscall.SIGTERM)
-	r.w.until(func() error {
+	r.w.Eventually(func() error {
 		_, err := r.tryStatus()
 		return err
 	})

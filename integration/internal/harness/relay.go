@@ -68,7 +68,7 @@ func (r *Relay) Launch() {
 func (r *Relay) Start() {
 	r.w.t.Helper()
 	r.Launch()
-	r.w.until(func() error {
+	r.w.Eventually(func() error {
 		if !r.Running() {
 			r.w.t.Fatalf("the relay did not start")
 		}
@@ -118,7 +118,7 @@ func (r *Relay) Status() admin.Status {
 // Await waits for a status, and returns it.
 func (r *Relay) Await(what string, holds func(admin.Status) bool) (status admin.Status) {
 	r.w.t.Helper()
-	r.w.until(func() error {
+	r.w.Eventually(func() error {
 		if status = r.Status(); holds(status) {
 			return nil
 		}

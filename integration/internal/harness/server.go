@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -134,7 +135,7 @@ func (s *Server) Start() {
 	cmd := unprivileged(filepath.Join(s.w.binDir, "postgres"), "-D", s.Dir, "-p", fmt.Sprint(s.Port()))
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGQUIT
 	s.Process = s.w.spawn(cmd, s.Dir+".log", syscall.SIGQUIT)
-	s.w.until(func() error {
+	s.w.Eventually(func() error {
 		if !s.Running() {
 			s.w.t.Fatalf("%s did not start", filepath.Base(s.Dir))
 		}
@@ -156,6 +157,18 @@ func (s *Server) Stop() {
 func (s *Server) Kill() {
 	s.w.t.Helper()
 	s.Signal(syscall.SIGQUIT)
+	s.Wait()
+}
+
+// KillAll sends SIGKILL to the server and its children, and waits until another can have their shared memory.
+func (s *Server) KillAll() {
+	s.w.t.Helper()
+	children := s.halt()
+	for _, pid := range children {
+		_ = syscall.Kill(pid, syscall.SIGKILL) // A stopped parent cannot have reaped it, so the ID is still its own.
+	}
+	s.w.Until("the end of a server's children", func() bool { return !slices.ContainsFunc(children, func(pid int) bool { return state(pid) != "Z" }) })
+	s.Signal(syscall.SIGKILL)
 	s.Wait()
 }
 

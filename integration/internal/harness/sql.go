@@ -100,7 +100,7 @@ func (s *Server) Expect(sql, want string) {
 // Await waits until a query gives that result.
 func (s *Server) Await(sql, want string) {
 	s.w.t.Helper()
-	s.w.until(func() error { return s.check(sql, want) })
+	s.w.Eventually(func() error { return s.check(sql, want) })
 }
 
 func (s *Server) check(sql, want string) error {

@@ -59,10 +59,23 @@ func (p *Process) endedChildrenCPU() time.Duration {
 	return time.Duration(user+system) * tick
 }
 
+// state returns a process's letter, as ps shows it.
+func state(pid int) string {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, rest, _ := strings.Cut(string(content), "State:\t")
+	return rest[:min(1, len(rest))]
+}
+
+// halt stops a process, and returns its children once it can neither start nor reap one.
+func (p *Process) halt() (children []int) {
+	p.Signal(syscall.SIGSTOP)
+	p.w.Promptly("a process stops", func() bool { return state(p.PID()) == "T" || !p.Running() })
+	return p.Children()
+}
+
 // Freeze stops a process and its children, until thaw is called or the scenario ends.
 func (p *Process) Freeze() (thaw func()) {
-	p.Signal(syscall.SIGSTOP)
-	children := p.Children()
+	children := p.halt()
 	signalAll := func(signal syscall.Signal) {
 		for _, pid := range children {
 			_ = syscall.Kill(pid, signal) // A frozen parent cannot have reaped it, so the ID is still its own.

@@ -1,0 +1,184 @@
+//go:build torture
+
+package torture
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"hash"
+	"hash/fnv"
+	"slices"
+	"sort"
+	"strings"
+	"time"
+
+	"github.com/jackc/pglogrepl"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// transaction stands for all that a consumer can tell of one.
+type transaction struct {
+	commit, end protocol.LSN
+	at          time.Time
+	digest      uint64
+}
+
+func (t transaction) String() string {
+	return fmt.Sprintf("the commit at %s to %s, digest %x", t.commit, t.end, t.digest)
+}
+
+// assembler sums up one connection's messages. A change counts with the definition that its table has
+// then, so it does not matter where definitions are repeated.
+type assembler struct {
+	open    bool
+	sum     hash.Hash64
+	types   []byte
+	defined map[uint32][]byte
+}
+
+func newAssembler() *assembler { return &assembler{sum: fnv.New64a(), defined: map[uint32][]byte{}} }
+
+// add returns a transaction after its last message.
+func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
+	kind := pglogrepl.MessageType(data[0])
+	if kind == pglogrepl.MessageTypeStreamAbort { // PostgreSQL 18 sends stray ones.
+		return nil, nil
+	}
+	if a.open == (kind == pglogrepl.MessageTypeBegin) {
+		return nil, fmt.Errorf("a message %q out of order at %s", data[0], lsn)
+	}
+	a.open = kind != pglogrepl.MessageTypeCommit
+	var tables []byte
+	switch kind {
+	case pglogrepl.MessageTypeBegin:
+		a.sum.Reset()
+		lsn = 0 // SQL shows one, and a stream need not.
+	case pglogrepl.MessageTypeType:
+		a.types = append(a.types, data...)
+		return nil, nil
+	case pglogrepl.MessageTypeRelation:
+		a.defined[binary.BigEndian.Uint32(data[1:])], a.types = append(a.types, data...), nil
+		return nil, nil
+	case pglogrepl.MessageTypeInsert, pglogrepl.MessageTypeUpdate, pglogrepl.MessageTypeDelete:
+		tables = data[1:5]
+	case pglogrepl.MessageTypeTruncate:
+		tables = data[6:]
+	default:
+	}
+	for id := range slices.Chunk(tables, 4) {
+		definition := a.defined[binary.BigEndian.Uint32(id)]
+		if definition == nil {
+			return nil, fmt.Errorf("a change at %s to a table that was not defined", lsn)
+		}
+		a.sum.Write(definition)
+	}
+	a.sum.Write(binary.BigEndian.AppendUint64(nil, uint64(lsn)))
+	if a.sum.Write(data); a.open {
+		return nil, nil
+	}
+	var m pglogrepl.CommitMessage
+	err := m.Decode(data[1:])
+	return &transaction{commit: protocol.LSN(m.CommitLSN), end: protocol.LSN(m.TransactionEndLSN), at: m.CommitTime, digest: a.sum.Sum64()}, err
+}
+
+// changeReader collects transactions, and checks their order and their delay.
+type changeReader struct {
+	*tap
+	*assembler
+	// passed is the furthest that a keepalive has claimed.
+	passed protocol.LSN
+}
+
+func (t *tap) startChanges() (reader, string) {
+	return &changeReader{tap: t, assembler: newAssembler()},
+		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names 'p', messages 'true')", t.slot, t.pos)
+}
+
+func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {
+	got, err := r.add(protocol.LSN(m.WALStart), m.WALData)
+	switch {
+	case got == nil || err != nil:
+		return 0, err
+	case got.commit < r.pos:
+		return 0, fmt.Errorf("got %s again, after all before %s", got, r.pos)
+	case got.commit < r.passed:
+		return 0, fmt.Errorf("got %s after a keepalive at %s", got, r.passed)
+	case time.Since(got.at) < r.delay:
+		return 0, fmt.Errorf("got %s after only %s", got, time.Since(got.at))
+	}
+	r.update(func() { r.pos, r.got = got.end, append(r.got, *got) })
+	return got.end, nil
+}
+
+func (r *changeReader) keepalive(sent protocol.LSN) protocol.LSN {
+	if r.passed = max(r.passed, sent); r.open {
+		return 0
+	}
+	return sent
+}
+
+// reference is what a slot on the primary itself has given. Only the goroutine that injects faults uses it.
+type reference struct {
+	all      []transaction
+	compared int
+}
+
+const createReference = "SELECT pg_create_logical_replication_slot('reference', 'pgoutput')"
+
+func newReference(primary *harness.Server) *reference {
+	primary.Exec(createReference)
+	return &reference{}
+}
+
+// from returns those that commit at or after pos.
+func (r *reference) from(pos protocol.LSN) []transaction {
+	return r.all[sort.Search(len(r.all), func(i int) bool { return r.all[i].commit >= pos }):]
+}
+
+func (r *reference) end() protocol.LSN {
+	if len(r.all) == 0 {
+		return 0
+	}
+	return r.all[len(r.all)-1].end
+}
+
+// readReference takes in what is new. After a crash or a promotion the slot begins earlier.
+func (c *cluster) readReference() {
+	r, a := c.reference, newAssembler()
+	for line := range strings.Lines(c.primary().Exec(`SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes(
+		'reference', NULL, NULL, 'proto_version', '1', 'publication_names', 'p', 'messages', 'true')`)) {
+		position, encoded, _ := strings.Cut(strings.TrimSpace(line), "|")
+		lsn, unparsed := protocol.ParseLSN(position)
+		data, undecoded := hex.DecodeString(encoded)
+		c.Must(errors.Join(unparsed, undecoded))
+		got, err := a.add(lsn, data)
+		if c.Must(err); got != nil && got.commit >= r.end() {
+			r.all = append(r.all, *got)
+		}
+	}
+}
+
+// compareChanges holds all that the taps have so far against the reference.
+func (c *cluster) compareChanges() {
+	got := map[*tap][]transaction{}
+	for _, t := range c.allTaps() {
+		t.update(func() { got[t], t.got = t.got, nil })
+	}
+	c.readReference()
+	for t, theirs := range got {
+		if len(theirs) == 0 {
+			continue
+		}
+		want := c.reference.from(t.checked)
+		for i, one := range theirs {
+			c.require(i < len(want), sameStream, "%s got %s, which the primary lacks", t.slot, one)
+			c.require(one == want[i], sameStream, "%s got %s, and a direct slot %s", t.slot, one, want[i])
+		}
+		t.checked = theirs[len(theirs)-1].end
+		c.reference.compared += len(theirs)
+	}
+}

@@ -1,0 +1,286 @@
+//go:build torture
+
+package torture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+const (
+	// timeout is after how much silence each end of a stream gives up.
+	timeout = 3 * time.Second
+	delay   = time.Second
+
+	nodeSettings = `
+hot_standby_feedback = on
+primary_slot_name = 'db1'
+synchronous_standby_names = 'walrelay'
+synchronous_commit = local
+wal_keep_size = 128MB
+max_wal_senders = 40
+max_replication_slots = 60
+max_standby_streaming_delay = 100ms
+`
+	serverSettings = `
+wal_sender_timeout = 3s
+wal_receiver_timeout = 3s
+wal_retrieve_retry_interval = 500ms
+max_wal_size = 128MB
+log_replication_commands = off
+`
+)
+
+// cluster is the installation. Every connection of replication runs over a link that can fail.
+//
+//	primary --> first relay --> candidate, live and delayed subscribers, taps
+//	                 |--------> mirror
+//	                 `--------> tier relay --> standby, subscriber, taps
+type cluster struct {
+	*harness.World
+	t *testing.T
+	verdict
+	// ctx ends with the run, which then waits for background.
+	ctx        context.Context
+	background sync.WaitGroup
+
+	nodes [2]*harness.Server
+	pair  [2]*relay
+	tier  *relay
+	// leader is the index of the primary in nodes, and serving that of the first relay in pair.
+	leader  atomic.Int32
+	serving int
+	mirrors int
+
+	standby, impostor *harness.Server
+	subscribers       map[string]*harness.Server
+	// Each path has a link to each node, or to each relay of the pair.
+	paths map[parts][]*harness.Link
+
+	workload   *workload
+	timelines  *timelines
+	reference  *reference
+	taps       []*tap
+	guests     []*guest
+	guestsMade int
+	snapshot   *snapshot
+	refusals   atomic.Int64
+
+	samples    []sample
+	peakMemory uint64
+}
+
+// relay has a disk of its own.
+type relay struct {
+	*harness.Relay
+	disk    *harness.Volume
+	monitor harness.Monitor
+	file    string
+	// role is the part of its settings that a reload leaves alone.
+	role string
+}
+
+func (c *cluster) primary() *harness.Server   { return c.nodes[c.leader.Load()] }
+func (c *cluster) candidate() *harness.Server { return c.nodes[1-c.leader.Load()] }
+func (c *cluster) first() *relay              { return c.pair[c.serving] }
+func (c *cluster) mirror() *relay             { return c.pair[1-c.serving] }
+
+// conninfo leads along a path.
+func (c *cluster) conninfo(path parts) string {
+	var hosts []harness.Endpoint
+	for _, link := range c.paths[path] {
+		hosts = append(hosts, link)
+	}
+	return harness.Hosts(hosts...) + " dbname=postgres sslmode=disable"
+}
+
+func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
+	c := &cluster{World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{}}
+	c.nodes = [2]*harness.Server{w.Publisher(serverSettings, nodeSettings), w.Reserve()}
+	c.impostor = w.PrimaryWithSegments(2, "wal_level = logical")
+	c.primary().Exec(schema + primarySchema)
+	c.timelines = &timelines{all: []timeline{{id: 1, dir: filepath.Join(c.primary().Dir, "pg_wal")}}}
+	c.reference = newReference(c.primary())
+	c.startRelays()
+	c.startReplicas()
+
+	c.workload = c.startWorkload(seed)
+	c.background.Go(c.trespass)
+	for _, tap := range []*tap{
+		{slot: "wal_tap", path: consumerPath}, {slot: "change_tap", path: consumerPath, logical: true},
+		{slot: "delayed_tap", path: consumerPath, logical: true, delay: delay},
+		{slot: "tier_wal_tap", path: tierConsumerPath}, {slot: "tier_change_tap", path: tierConsumerPath, logical: true},
+	} {
+		tap.cluster, c.taps = c, append(c.taps, tap)
+		c.background.Go(func() { tap.create(c.primaryConninfo); tap.run(c.ctx) })
+	}
+	t.Cleanup(c.background.Wait)
+	return c
+}
+
+func (c *cluster) primaryConninfo() string {
+	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=postgres sslmode=disable", c.primary().Port(), harness.Superuser)
+}
+
+func (c *cluster) startRelays() {
+	c.pair, c.tier = [2]*relay{c.newRelay(), c.newRelay()}, c.newRelay()
+	for i := range 2 {
+		c.paths[upstreamPath] = append(c.paths[upstreamPath], c.Link(c.nodes[i]))
+		for _, path := range []parts{mirrorPath, consumerPath, tierPath} {
+			c.paths[path] = append(c.paths[path], c.Link(c.pair[i]))
+		}
+	}
+	c.paths[tierConsumerPath] = []*harness.Link{c.Link(c.tier)}
+
+	c.first().role = c.pairRole("walrelay") + "mirror.wait_for = 'mirror1'\n"
+	c.start(c.first())
+	c.first().AwaitState("streaming")
+	c.startMirror()
+	c.tier.role = fmt.Sprintf("name = 'tier'\nupstream.conninfo = '%s target_session_attrs=any'\n", c.conninfo(tierPath))
+	c.start(c.tier)
+	c.tier.AwaitState("streaming")
+}
+
+func (c *cluster) newRelay() *relay {
+	r := &relay{Relay: c.NewRelay(c.primary()), disk: c.Disk(600), monitor: c.Monitor(), file: c.File("relay.toml", "")}
+	users := c.File("users", fmt.Sprintf("%q %q\n", plainRole, plainPassword))
+	r.Dir, r.Conninfo = filepath.Join(r.disk.Dir, "relay"), ""
+	r.Flags = []string{"--config", r.file, r.monitor.Flag(), "--auth-users-file", users, "--upstream-timeout", timeout.String()}
+	return r
+}
+
+func (c *cluster) pairRole(name string) string {
+	links := c.paths[upstreamPath]
+	return fmt.Sprintf(`name = '%s'
+upstream.conninfo = '%s'
+failover.wait_for = ['db1', 'db2']
+standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
+slot = [{ name = 'delayed*', delay = '%s' }]
+`, name, c.conninfo(upstreamPath), harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
+}
+
+// startMirror makes a new one, on an empty directory, and returns its name.
+func (c *cluster) startMirror() (name string) {
+	c.mirrors++
+	name, m := fmt.Sprint("mirror", c.mirrors), c.mirror()
+	m.role = c.pairRole(name) + fmt.Sprintf("mirror.of = '%s'\n", harness.Conninfo(c.paths[mirrorPath][c.serving]))
+	c.Must(os.RemoveAll(m.Dir))
+	c.start(m)
+	m.Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
+	return name
+}
+
+func (c *cluster) configure(r *relay, reloadable string) {
+	c.Must(os.WriteFile(r.file, []byte(r.role+reloadable), 0o600))
+}
+
+func (c *cluster) start(r *relay) {
+	c.configure(r, "spool.retain = '5s'")
+	r.Start()
+}
+
+func (c *cluster) startReplicas() {
+	c.first().Run("slot", "create", "db2")
+	c.candidate().Rebuild(c.paths[consumerPath][0], "db2", c.followsPair())
+	c.standby = c.Standby(c.paths[tierConsumerPath][0], "standby")
+	for _, name := range []string{"live", "delayed", "tiered"} {
+		s, path := c.Primary(serverSettings), consumerPath
+		if name == "tiered" {
+			path = tierConsumerPath
+		}
+		s.Exec(schema + "ALTER TABLE wide ADD extra text")
+		s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s' PUBLICATION p", name, c.conninfo(path)))
+		c.subscribers[name] = s
+	}
+	for _, s := range c.subscribers {
+		s.AwaitCopied()
+	}
+}
+
+func (c *cluster) followsPair() string {
+	return fmt.Sprintf("primary_conninfo = '%s'", c.conninfo(consumerPath))
+}
+
+// raise fails the run if a promise was broken.
+func (c *cluster) raise() {
+	c.t.Helper()
+	if text := c.verdict.first.Load(); text != nil {
+		c.t.Fatal(*text)
+	}
+}
+
+// require is broken and raise, unless a condition holds.
+func (c *cluster) require(holds bool, p promise, format string, args ...any) {
+	c.t.Helper()
+	if !holds {
+		c.broken(p, format, args...)
+	}
+	c.raise()
+}
+
+// await waits until pending has nothing more to say, or a promise is broken.
+func (c *cluster) await(pending func() error) {
+	c.t.Helper()
+	c.Eventually(func() error { c.raise(); return pending() })
+}
+
+func unless(holds bool, format string, args ...any) error {
+	if holds {
+		return nil
+	}
+	return fmt.Errorf(format, args...)
+}
+
+// retry repeats an attempt until it succeeds or ctx ends.
+func retry(ctx context.Context, attempt func() error) {
+	for ctx.Err() == nil && attempt() != nil {
+		nap(ctx, 300*time.Millisecond)
+	}
+}
+
+func nap(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+}
+
+// connect returns a connection that ends with ctx.
+func connect(ctx context.Context, conninfo string) (_ *harness.Session, hangUp func(), err error) {
+	conn, err := pgconn.Connect(ctx, conninfo+" connect_timeout=5")
+	if err != nil {
+		return nil, nil, err
+	}
+	socket := conn.Conn()
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	return &harness.Session{Conn: conn}, func() { stop(); _ = socket.Close() }, nil
+}
+
+// ask runs a statement on a connection of its own.
+func ask(ctx context.Context, conninfo, sql string) (string, error) {
+	session, hangUp, err := connect(ctx, conninfo)
+	if err != nil {
+		return "", err
+	}
+	defer hangUp()
+	return session.Try(sql)
+}
+
+func sqlState(err error) string {
+	if refusal, is := errors.AsType[*pgconn.PgError](err); is {
+		return refusal.Code
+	}
+	return ""
+}

@@ -1,0 +1,108 @@
+//go:build torture
+
+package torture
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+)
+
+// cards returns one of each fault.
+func (c *cluster) cards() []card {
+	subscriber := func(name string) func() *harness.Server { return func() *harness.Server { return c.subscribers[name] } }
+	return slices.Concat(
+		serverCards("the primary", primary, c.primary),
+		serverCards("the candidate", candidate, c.candidate),
+		serverCards("the standby", standby, func() *harness.Server { return c.standby }),
+		serverCards("the live subscriber", liveSubscriber, subscriber("live")),
+		serverCards("the delayed subscriber", delayedSubscriber, subscriber("delayed")),
+		serverCards("the tier's subscriber", tierSubscriber, subscriber("tiered")),
+		c.relayCards("the first relay", first, c.first),
+		c.relayCards("the mirror", mirror, c.mirror),
+		c.relayCards("the tier relay", tier, func() *relay { return c.tier }),
+		c.pathCards("to the nodes", upstreamPath),
+		c.pathCards("of the mirror", mirrorPath),
+		c.pathCards("of the consumers", consumerPath),
+		c.pathCards("of the tier relay", tierPath),
+		c.pathCards("of the tier's consumers", tierConsumerPath),
+		c.powerCards(),
+		c.probeCards(),
+		c.promotionCards(),
+		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true), c.keyCard()},
+	)
+}
+
+func serverCards(target string, holds parts, server func() *harness.Server) []card {
+	return []card{
+		{kind: "SIGKILL", target: target, holds: holds, inject: func(*rand.Rand) func() { server().KillAll(); return server().Start }},
+		{kind: "SIGSTOP", target: target, holds: holds, inject: func(*rand.Rand) func() { return server().Freeze() }},
+	}
+}
+
+func (c *cluster) relayCards(target string, holds parts, r func() *relay) []card {
+	return []card{
+		{kind: "SIGKILL", target: target, holds: holds, endsRelay: true, inject: func(*rand.Rand) func() { c.kill(r()); return r().Start }},
+		{kind: "SIGSTOP", target: target, holds: holds, inject: func(*rand.Rand) func() { return r().Freeze() }},
+		{kind: "full disk", target: target, holds: holds, inject: func(*rand.Rand) func() { r().disk.Fill(); return r().disk.Free }},
+		{kind: "reload", target: target, holds: holds, inject: func(random *rand.Rand) func() { c.reload(r(), random); return nil }},
+	}
+}
+
+// kill looks at a run's memory before it ends.
+func (c *cluster) kill(r *relay) {
+	c.checkMemory(r)
+	r.Kill()
+}
+
+// reload offers invalid settings, and then valid ones.
+func (c *cluster) reload(r *relay, random *rand.Rand) {
+	c.configure(r, "spool.retain = 'briefly'")
+	if r.Reload() {
+		c.t.Fatal("a relay took invalid settings")
+	}
+	c.configure(r, fmt.Sprintf("spool.retain = '%ds'\nconsumer.timeout = '%ds'", random.IntN(10), 2+random.IntN(3)))
+	if !r.Reload() {
+		c.t.Fatal("a relay refused valid settings")
+	}
+}
+
+func (c *cluster) pathCards(target string, path parts) []card {
+	each := func(do func(*harness.Link)) {
+		for _, link := range c.paths[path] {
+			do(link)
+		}
+	}
+	return []card{
+		{kind: "cut links", target: target, holds: path, inject: func(*rand.Rand) func() { return c.cut(path) }},
+		// The reset stands for TCP's keepalive: between commands PostgreSQL's own clients would wait for ever.
+		{kind: "stalled links", target: target, holds: path, inject: func(*rand.Rand) func() {
+			each((*harness.Link).Stall)
+			return func() { each((*harness.Link).Reset) }
+		}},
+	}
+}
+
+func (c *cluster) cut(path parts) (mend func()) {
+	var mends []func()
+	for _, link := range c.paths[path] {
+		mends = append(mends, link.Cut())
+	}
+	return func() {
+		for _, mend := range mends {
+			mend()
+		}
+	}
+}
+
+// keyCard moves a subscriber between two feeds that have the same changes.
+func (c *cluster) keyCard() card {
+	sets := []string{"p", "p, q"}
+	return card{kind: "changed key", target: "of the live subscriber", holds: liveSubscriber, inject: func(*rand.Rand) func() {
+		slices.Reverse(sets)
+		c.subscribers["live"].Exec("ALTER SUBSCRIPTION live SET PUBLICATION " + sets[0] + " WITH (refresh = false)")
+		return nil
+	}}
+}

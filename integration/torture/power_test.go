@@ -1,0 +1,100 @@
+//go:build torture
+
+package torture
+
+import (
+	"math/rand/v2"
+	"slices"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// positions has how far a slot was acknowledged, by its name.
+type positions map[string]protocol.LSN
+
+func (c *cluster) powerCards() []card {
+	power := func(target string, holds parts, run func()) card {
+		return card{kind: "power cut", target: target, holds: holds, probe: true, endsRelay: true, inject: func(*rand.Rand) func() { run(); return nil }}
+	}
+	return []card{
+		// After a start the first relay serves only once it has heard from the upstream or the mirror.
+		power("the first relay", trunk&^candidate, func() {
+			c.kill(c.first())
+			defer c.cut(upstreamPath)()
+			status := c.restartAfterPowerCut(c.first())
+			c.checkAcknowledged(status, "walrelay", c.primarySlots())
+			c.checkServed(c.first(), status, consumerPath)
+		}),
+		// The primary is told nothing that the mirror lacks.
+		power("the mirror", mirror|mirrorPath|primary, func() {
+			c.kill(c.mirror())
+			defer c.cut(mirrorPath)()
+			c.checkAcknowledged(c.restartAfterPowerCut(c.mirror()), "walrelay", c.primarySlots())
+		}),
+		power("the tier relay", tier|tierPath|tierConsumerPath|first, func() {
+			c.kill(c.tier)
+			defer c.cut(tierPath)()
+			status, acknowledged := c.restartAfterPowerCut(c.tier), positions{}
+			for _, slot := range c.first().Status().Slots {
+				acknowledged[string(slot.Name)] = slot.FlushLSN
+			}
+			c.checkAcknowledged(status, "tier", acknowledged)
+			c.checkServed(c.tier, status, tierConsumerPath)
+		}),
+	}
+}
+
+// restartAfterPowerCut returns what a relay has kept. Its upstream must be out of reach.
+func (c *cluster) restartAfterPowerCut(r *relay) admin.Status {
+	r.disk.CutPower()
+	r.Start()
+	return r.Status()
+}
+
+func (c *cluster) primarySlots() positions {
+	all := positions{}
+	for line := range strings.Lines(c.primary().Exec("SELECT slot_name, coalesce(confirmed_flush_lsn, restart_lsn, '0/0') FROM pg_replication_slots")) {
+		name, text, _ := strings.Cut(strings.TrimSpace(line), "|")
+		pos, err := protocol.ParseLSN(text)
+		c.Must(err)
+		all[name] = pos
+	}
+	return all
+}
+
+func (c *cluster) checkAcknowledged(kept admin.Status, name string, acknowledged positions) {
+	c.require(acknowledged[name] != 0 && acknowledged[name] <= kept.Spool.EndLSN, durableFirst,
+		"%s acknowledged WAL up to %s, and has kept that before %s", kept.Name, acknowledged[name], kept.Spool.EndLSN)
+	for _, feed := range kept.Feeds {
+		pos := acknowledged[string(feed.Name)]
+		c.require(pos <= feed.EndLSN || feed.EndLSN == 0, durableFirst,
+			"%s acknowledged %s up to %s, and has kept that before %s", kept.Name, feed.Name, pos, feed.EndLSN)
+	}
+}
+
+// checkServed makes sure that a relay has kept all that it served, and that it serves without its upstream.
+func (c *cluster) checkServed(r *relay, kept admin.Status, path parts) {
+	ends := positions{}
+	for _, feed := range kept.Feeds {
+		ends[string(feed.Name)] = feed.EndLSN
+	}
+	for _, slot := range kept.Slots {
+		if ends[string(slot.Name)] = kept.Spool.EndLSN; slot.Type == "logical" {
+			ends[string(slot.Name)] = ends[string(slot.Feed)]
+		}
+	}
+	for _, t := range c.taps {
+		if t.path != path {
+			continue
+		}
+		pos, _ := t.state()
+		c.require(pos <= ends[t.slot], durableFirst, "%s was served up to %s, and %s has kept that before %s", t.slot, pos, kept.Name, ends[t.slot])
+		c.await(func() error {
+			back := slices.ContainsFunc(r.Status().Consumers, func(s admin.Consumer) bool { return string(s.Slot) == t.slot })
+			pos, problem := t.state()
+			return unless(back && t.logical || pos >= kept.Spool.EndLSN, "promise %s: %s is not served: %v", outage, t.slot, problem)
+		})
+	}
+}

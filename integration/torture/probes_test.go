@@ -1,0 +1,102 @@
+//go:build torture
+
+package torture
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+// The plain role may log in, and lacks REPLICATION.
+const plainRole, plainPassword = "plain", "pl4in-w0rd"
+
+// probeCards are faults with a check of their own.
+func (c *cluster) probeCards() []card {
+	probe := func(kind, target string, holds parts, run func()) card {
+		return card{kind: kind, target: target, holds: holds, probe: true, inject: func(*rand.Rand) func() { run(); return nil }}
+	}
+	return []card{
+		probe("shutdown", "of the primary", primary|first|upstreamPath, func() {
+			c.primary().Stop() // It fails if the shutdown is held up.
+			c.primary().Start()
+		}),
+		probe("stuck consumer", "behind a large transaction", trunk, c.stickConsumer),
+		probe("other cluster", "in the primary's place", first|upstreamPath, c.swapPrimary),
+		probe("lost slot", "of a feed", trunk, c.loseFeedSlot),
+	}
+}
+
+// stickConsumer has one stop reading, with more on its way than its socket holds.
+func (c *cluster) stickConsumer() {
+	stuck := c.Connect(c.first(), "options='-c wal_sender_timeout=0'")
+	defer stuck.Close()
+	stuck.Start("%s", c.first().Status().Spool.EndLSN)
+	c.primary().Exec("INSERT INTO t (v) SELECT repeat(md5(i::text), 50) FROM generate_series(1, 6000) i")
+	end := c.mark()
+	c.await(func() error {
+		err := errors.Join(c.taps[0].reached(end), c.taps[1].reached(end), unless(c.primarySlots()["walrelay"] >= end, "the primary has to keep WAL"))
+		return unless(err == nil, "promise %s: %v", independence, err)
+	})
+}
+
+func (c *cluster) swapPrimary() {
+	link := c.paths[upstreamPath][c.leader.Load()]
+	link.Switch(c.impostor)
+	defer link.Switch(c.primary())
+	c.await(func() error {
+		upstream := c.first().Status().Upstream
+		return unless(upstream.State == "halted" && strings.Contains(upstream.Problem.Message, "another database system"),
+			"promise %s: the relay has not halted: %+v", continuity, upstream)
+	})
+	c.require(c.impostor.Exec("SELECT count(*) FROM pg_replication_slots") == "0", continuity, "the relay made a slot on another cluster")
+}
+
+func (c *cluster) loseFeedSlot() {
+	c.primary().Exec("SELECT pg_create_logical_replication_slot('orphan', 'pgoutput')")
+	consumer := c.ConnectLogical(c.first())
+	c.await(func() error {
+		answer := consumer.Run("START_REPLICATION SLOT orphan LOGICAL 0/0 (proto_version '1', publication_names 'side')")
+		return unless(answer == "copy both", "%s: %s", answer, consumer.Error.Message)
+	})
+	consumer.Close()
+	feed := c.first().AwaitSlot("orphan", "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active }).Feed
+
+	mend := c.cut(upstreamPath)
+	c.await(func() error {
+		_, err := c.primary().Try(fmt.Sprintf("SELECT pg_drop_replication_slot('%s')", feed))
+		return err
+	})
+	mend()
+	c.first().Await("the feed fails", func(s admin.Status) bool {
+		return slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.Name == feed && f.State == "failed" })
+	})
+	c.require(c.primarySlots()[string(feed)] == 0, continuity, "the lost slot %s was created again", feed)
+	c.first().Run("slot", "drop", "orphan", "--purge")
+}
+
+// trespass keeps trying what the primary would refuse.
+func (c *cluster) trespass() {
+	plain := fmt.Sprintf(" user=%s password=%s", plainRole, plainPassword)
+	attempts := [][2]string{
+		{plain + " replication=true", "IDENTIFY_SYSTEM"},
+		{plain + " replication=database", "IDENTIFY_SYSTEM"},
+		{plain, "SELECT pg_create_physical_replication_slot('trespasser')"},
+		{plain, "SELECT * FROM tally"},
+		{" password=guess replication=true", "IDENTIFY_SYSTEM"},
+	}
+	for i := 0; c.ctx.Err() == nil; i++ {
+		attempt, path := attempts[i%len(attempts)], []parts{consumerPath, tierConsumerPath}[i%2]
+		if _, err := ask(c.ctx, c.conninfo(path)+attempt[0], attempt[1]); err == nil {
+			c.broken(rights, "%s succeeded with%s", attempt[1], attempt[0])
+		} else if code := sqlState(err); code == "42501" || code == "28P01" {
+			c.refusals.Add(1)
+		}
+		nap(c.ctx, 300*time.Millisecond)
+	}
+}

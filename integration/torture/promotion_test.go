@@ -1,0 +1,94 @@
+//go:build torture
+
+package torture
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func (c *cluster) promotionCards() []card {
+	promotion := func(target string, endsRelay bool, run func()) card {
+		return card{kind: "promotion", target: target, holds: trunk, promotion: true, endsRelay: endsRelay, inject: func(*rand.Rand) func() {
+			run()
+			end := c.mark()
+			c.first().AwaitDurable(end)
+			c.await(func() error { return c.taps[1].reached(end) })
+			return nil
+		}}
+	}
+	return []card{
+		promotion("of the candidate, by a switchover", false, func() { c.failOver(false) }),
+		promotion("of the candidate, after a crash", false, func() { c.failOver(true) }),
+		promotion("of the mirror", true, c.promoteMirror),
+	}
+}
+
+// failOver follows the runbook in docs/failover.md.
+func (c *cluster) failOver(crash bool) {
+	old, heir, relay := c.primary(), c.candidate(), c.first()
+	oldName := fmt.Sprint("db", 1+c.leader.Load())
+	c.referTo(heir)
+	c.closeSnapshot() // Nothing holds rows on the heir until the relay gets there.
+	relay.AwaitReady("")
+	if crash {
+		old.KillAll()
+		relay.AwaitReady(admin.LacksChanges)
+	} else {
+		old.Stop()
+		relay.AwaitReady("")
+	}
+	heir.Promote()
+	heir.Exec("CHECKPOINT")
+	fork, err := c.timelines.follow(c.Dir(), heir)
+	c.Must(err)
+	c.reference.all = c.reference.all[:len(c.reference.all)-len(c.reference.from(fork))]
+	for _, t := range c.taps {
+		c.require(!t.logical || t.checked <= fork, continuity, "%s has changes up to %s, past the fork at %s", t.slot, t.checked, fork)
+	}
+	c.leader.Store(1 - c.leader.Load())
+
+	status := relay.Await("follows", func(s admin.Status) bool {
+		return s.Upstream.State == "streaming" && s.Spool.EndLSN > fork && int(s.Spool.Timeline) == len(c.timelines.all)
+	})
+	if !slices.ContainsFunc(status.Slots, func(s admin.Slot) bool { return string(s.Name) == oldName }) {
+		relay.Run("slot", "create", oldName)
+	}
+	if source := c.paths[consumerPath][c.serving]; crash {
+		old.Rebuild(source, oldName, c.followsPair())
+	} else {
+		old.Rejoin(source, oldName, c.followsPair())
+		old.Exec("SELECT pg_drop_replication_slot('reference')")
+	}
+}
+
+// referTo gives a standby a reference slot that begins before the primary's ends.
+func (c *cluster) referTo(heir *harness.Server) {
+	created := make(chan error, 1)
+	go func() {
+		_, err := heir.Try(createReference)
+		created <- err
+	}()
+	c.await(func() error {
+		c.primary().Exec("SELECT pg_log_standby_snapshot()")
+		return unless(len(created) > 0, "the candidate has no reference slot")
+	})
+	c.Must(<-created)
+	c.compareChanges()
+}
+
+// promoteMirror loses the first relay with its disk, and then makes a pair again.
+func (c *cluster) promoteMirror() {
+	c.kill(c.first())
+	c.mirror().Run("mirror", "promote")
+	c.serving = 1 - c.serving
+	name, survivor := c.startMirror(), c.first()
+	survivor.role += fmt.Sprintf("mirror.wait_for = '%s'\n", name)
+	c.checkMemory(survivor)
+	survivor.Stop()
+	c.start(survivor)
+}

@@ -1,0 +1,90 @@
+//go:build torture
+
+package torture
+
+import (
+	"fmt"
+	"io/fs"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// gauge is something that a relay must not use ever more of.
+type gauge struct {
+	name, metric string
+	unit         float64
+	// slack is by how much it may grow, beyond growthAllowed.
+	slack float64
+}
+
+var gauges = []gauge{
+	{"memory, MiB", "process_resident_memory_bytes", 1 << 20, 8},
+	{"goroutines", "go_goroutines", 1, 5},
+	{"descriptors", "process_open_fds", 1, 5},
+	{"disk, MiB", "", 1 << 20, 8},
+}
+
+const growthAllowed = 1.15
+
+// sample has each gauge of each relay, at an audit.
+type sample [][]float64
+
+func (c *cluster) takeSample() {
+	var s sample
+	for _, r := range c.relays() {
+		metrics, values := r.monitor.Await("/metrics", http.StatusOK), make([]float64, len(gauges))
+		for i, g := range gauges {
+			if g.metric == "" {
+				values[i] = diskUsed(r.Dir)
+			} else {
+				_, rest, _ := strings.Cut(metrics, "\n"+g.metric+" ")
+				_, err := fmt.Sscan(rest, &values[i])
+				c.Must(err)
+			}
+			values[i] /= g.unit
+		}
+		s = append(s, values)
+	}
+	c.samples = append(c.samples, s)
+}
+
+// diskUsed passes over files that go away meanwhile.
+func diskUsed(dir string) (bytes float64) {
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		var stat syscall.Stat_t
+		if syscall.Lstat(path, &stat) == nil {
+			bytes += float64(stat.Blocks * 512)
+		}
+		return nil
+	})
+	return bytes
+}
+
+// checkFlat compares the median of the last quarter with that of the second. In the first, buffers and logs fill.
+func (c *cluster) checkFlat() {
+	quarter := len(c.samples) / 4
+	if quarter < 3 {
+		c.t.Fatalf("%d audits are too few for a soak", len(c.samples))
+	}
+	table := "the median of each quarter:"
+	for r, name := range []string{"first", "mirror", "tier"} {
+		for i, g := range gauges {
+			var medians []float64
+			for part := range slices.Chunk(c.samples[len(c.samples)-4*quarter:], quarter) {
+				var values []float64
+				for _, s := range part {
+					values = append(values, s[r][i])
+				}
+				medians = append(medians, slices.Sorted(slices.Values(values))[quarter/2])
+			}
+			table += fmt.Sprintf("\n%-7s %-12s %5.0f", name, g.name, medians)
+			if medians[3] > medians[1]*growthAllowed+g.slack {
+				c.t.Errorf("%s of %s grows: %.0f", g.name, name, medians)
+			}
+		}
+	}
+	c.t.Log(table)
+}
