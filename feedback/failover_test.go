@@ -91,6 +91,7 @@ func TestPlanSync(t *testing.T) {
 		return s
 	}
 	lost, active := func(s *ServerSlot) { s.Invalidated = true }, func(s *ServerSlot) { s.Active = true }
+	physical := func(s *ServerSlot) { s.Database, s.Plugin = "", "" }
 	for _, c := range []struct {
 		source, kept ServerSlot
 		tenure       Tenure
@@ -100,6 +101,8 @@ func TestPlanSync(t *testing.T) {
 		{at(50), at(40), Created, SyncPlan{Step: AdvanceCopy, To: 50, State: SyncReady}},
 		{at(500), at(40), Adopted, SyncPlan{Step: AdvanceCopy, To: 100, State: SyncReady}},
 		{at(500), at(100), Created, SyncPlan{State: SyncReady}},
+		{at(50, physical), at(40, physical, func(s *ServerSlot) { s.Xmin = 7 }), Adopted, SyncPlan{Step: ClearXmins, State: SyncReady}},
+		{at(50, physical), at(40, physical, func(s *ServerSlot) { s.CatalogXmin = 7 }), Created, SyncPlan{Step: ClearXmins, State: SyncReady}},
 		{at(30), at(40), Created, SyncPlan{State: SyncWaiting, Note: "has not passed"}},
 		{at(50), at(40), Wanted, SyncPlan{State: SyncBlocked, Note: "did not create"}},
 		{at(50), at(40, active), Created, SyncPlan{State: SyncBlocked, Note: "in use"}},

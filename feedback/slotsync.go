@@ -10,8 +10,8 @@ type ServerSlot struct {
 	// Database and Plugin are empty for a physical slot.
 	Database, Plugin string
 	// Position is a logical slot's confirmed_flush_lsn, and a physical one's restart_lsn.
-	Position    protocol.LSN
-	CatalogXmin protocol.XID
+	Position          protocol.LSN
+	Xmin, CatalogXmin protocol.XID
 
 	Active, Temporary, TwoPhase, Failover, Synced, Invalidated bool
 }
@@ -44,6 +44,7 @@ const (
 	Forget
 	CreateCopy
 	AdvanceCopy
+	ClearXmins
 	DropCopy
 )
 
@@ -92,6 +93,9 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 		return SyncPlan{State: SyncBlocked, Note: "its copy is in use on the standby"}
 	case flaw != "":
 		return SyncPlan{Step: DropCopy, State: SyncWaiting, Note: flaw}
+	// It has them from when that server was the primary. They never move, and its feedback would stop VACUUM on the new one.
+	case kept.Database == "" && !kept.Active && (kept.Xmin != 0 || kept.CatalogXmin != 0):
+		return SyncPlan{Step: ClearXmins, State: SyncReady}
 	// The copy's catalog_xmin may lead: each server raises it at its own times, by the same WAL.
 	case kept.Position > source.Position:
 		return SyncPlan{State: SyncWaiting, Note: "the slot on the primary has not passed its copy"}

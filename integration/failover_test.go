@@ -96,6 +96,8 @@ func failOver(t *testing.T, w *harness.World, native bool, rounds int) {
 		heir.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'", "0")
 		subscriber.AwaitEqual(heir)
 		standby.AwaitEqual(heir)
+		// Or its feedback would stop VACUUM on the heir for good.
+		old.Await("SELECT count(xmin) + count(catalog_xmin) FROM pg_replication_slots WHERE slot_type = 'physical'", "0")
 	}
 	lacks(t, subscriber.Log(), "duplicate key", "did not find")
 	lacks(t, relay.Log(), "is refused", "gap in")

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -127,7 +128,19 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 		c.background.Go(func() { tap.create(c.primaryConninfo); tap.run(c.ctx) })
 	}
 	t.Cleanup(c.background.Wait)
+	t.Cleanup(c.describe)
 	return c
+}
+
+// describe shows a failed run's last state.
+func (c *cluster) describe() {
+	if !c.t.Failed() {
+		return
+	}
+	for _, r := range c.relays() {
+		r.Signal(syscall.SIGCONT)
+		c.t.Logf("%s:\n%s", filepath.Base(filepath.Dir(r.Dir)), r.Try("status").Stdout)
+	}
 }
 
 func (c *cluster) primaryConninfo() string {

@@ -107,6 +107,8 @@ func (p *pass) take(plan feedback.SyncPlan, source, kept feedback.ServerSlot) (f
 	case feedback.AdvanceCopy:
 		p.moving = true
 		p.jobs.start(p.ctx, name, kept.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.AdvanceCopy(ctx, name, plan.To) })
+	case feedback.ClearXmins:
+		p.jobs.start(p.ctx, name, "", func(ctx context.Context, _ *upstream.Conn) error { return p.dialer.ClearXmins(ctx, name) })
 	case feedback.DropCopy:
 		p.drop(kept, plan.Note)
 	default:

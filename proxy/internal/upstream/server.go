@@ -18,17 +18,18 @@ type ServerSlots map[protocol.SlotName]feedback.ServerSlot
 func (c *Conn) Slots() (ServerSlots, error) {
 	rows, err := c.Query(`SELECT slot_name, database, plugin, CASE slot_type WHEN 'logical' THEN confirmed_flush_lsn ELSE restart_lsn END,
 		catalog_xmin, active, temporary, two_phase, j @> '{"failover": true}', j @> '{"synced": true}',
-		wal_status = 'lost' OR j @> '{"conflicting": true}' OR j ->> 'invalidation_reason' IS NOT NULL
+		wal_status = 'lost' OR j @> '{"conflicting": true}' OR j ->> 'invalidation_reason' IS NOT NULL, xmin
 		FROM pg_catalog.pg_replication_slots s, to_jsonb(s) j`)
 	slots := ServerSlots{}
 	for _, row := range rows {
 		// Each of these is zero for NULL.
 		position, _ := protocol.ParseLSN(row[3])
-		xmin, _ := strconv.ParseUint(row[4], 10, 32)
+		catalogXmin, _ := strconv.ParseUint(row[4], 10, 32)
+		xmin, _ := strconv.ParseUint(row[11], 10, 32)
 		slots[protocol.SlotName(row[0])] = feedback.ServerSlot{
-			Name: protocol.SlotName(row[0]), Database: row[1], Plugin: row[2], Position: position, CatalogXmin: protocol.XID(xmin),
+			Name: protocol.SlotName(row[0]), Database: row[1], Plugin: row[2], Position: position, CatalogXmin: protocol.XID(catalogXmin),
 			Active: row[5] == "t", Temporary: row[6] == "t", TwoPhase: row[7] == "t", Failover: row[8] == "t", Synced: row[9] == "t",
-			Invalidated: row[10] == "t",
+			Invalidated: row[10] == "t", Xmin: protocol.XID(xmin),
 		}
 	}
 	return slots, err
@@ -102,6 +103,19 @@ func (c *Conn) CreateCopy(ctx context.Context, source feedback.ServerSlot, seed 
 // AdvanceCopy never passes the standby's replay position, which after a promotion in mid-call is the fork.
 func (c *Conn) AdvanceCopy(ctx context.Context, name protocol.SlotName, to protocol.LSN) error {
 	return c.onStandby(ctx, "pg_replication_slot_advance('%s', least('%s', pg_last_wal_replay_lsn()))", name, to)
+}
+
+// ClearXmins has a physical slot on a standby hold no rows. No SQL function does that.
+func (d *Dialer) ClearXmins(ctx context.Context, name protocol.SlotName) error {
+	conn, err := d.To(Target{Mode: Logical}).Dial(ctx, ForSlotSync)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if !conn.Standby() {
+		return ErrPromoted
+	}
+	return conn.VisitSlot(name, &protocol.Horizon{})
 }
 
 // DropCopy drops a slot on a standby.
