@@ -1,4 +1,8 @@
-// Package beacon wakes any number of goroutines at once, and has the ways to wait for that.
+// Package beacon has the relay's ways to wake a goroutine, and to wait for that.
+//
+// A Beacon wakes all who took its channel before it fired, so each takes the channel first and
+// looks at the state second. A Signal has one reader, and keeps its value until that comes.
+// Waking never blocks, so it may be done under any lock.
 package beacon
 
 import (
@@ -31,6 +35,20 @@ func (b *Beacon) Fire() {
 	if b.next != nil {
 		close(b.next)
 		b.next = nil
+	}
+}
+
+// Signal has a value if it was raised since it was last received from. A nil one never has.
+type Signal chan struct{}
+
+// NewSignal returns one without a value.
+func NewSignal() Signal { return make(Signal, 1) }
+
+// Raise gives it a value, unless it has one.
+func (s Signal) Raise() {
+	select {
+	case s <- struct{}{}:
+	default:
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -24,7 +25,7 @@ type Feed struct {
 	set    *Set
 	logger *zap.Logger
 	// claimsChanged has a value whenever the feed's claims may have changed.
-	claimsChanged chan struct{}
+	claimsChanged beacon.Signal
 	// stop ends the stream and waits for that. Only those who change the set use it.
 	stop func()
 
@@ -60,7 +61,7 @@ type Status struct {
 func (s *Set) add(record spool.Feed) *Feed {
 	f := &Feed{
 		ID: record.ID, Key: record.Key, Slot: s.Dialer.FeedSlot(record.ID), set: s, stop: func() {},
-		claimsChanged: make(chan struct{}, 1), status: Status{State: receiver.Connecting, Since: time.Now()},
+		claimsChanged: beacon.NewSignal(), status: Status{State: receiver.Connecting, Since: time.Now()},
 	}
 	f.logger = s.Log.With(zap.String("feed", string(f.Slot)))
 	if record.Salvage != nil {
@@ -175,12 +176,7 @@ func (f *Feed) Cover() feedback.Cover {
 }
 
 // ClaimsChanged has the feed report its slots' positions again.
-func (f *Feed) ClaimsChanged() {
-	select {
-	case f.claimsChanged <- struct{}{}:
-	default:
-	}
-}
+func (f *Feed) ClaimsChanged() { f.claimsChanged.Raise() }
 
 // Await returns once the log reaches pos, the feed stops growing, or ctx ends.
 func (f *Feed) Await(ctx context.Context, pos protocol.LSN) {
@@ -189,10 +185,7 @@ func (f *Feed) Await(ctx context.Context, pos protocol.LSN) {
 		return
 	}
 	for view := log.View(); view.End < pos && f.Healthy() && f.Status().State != receiver.Paused; view = log.View() {
-		select {
-		case <-view.Changed():
-		case <-time.After(idleDelay):
-		case <-ctx.Done():
+		if !beacon.Pause(ctx, idleDelay, view.Changed()) {
 			return
 		}
 	}

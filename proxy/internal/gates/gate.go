@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -20,7 +21,7 @@ type Gate struct {
 	Slot protocol.SlotName
 
 	set     *Set
-	changed chan struct{}
+	changed beacon.Signal
 	state   atomic.Pointer[feedback.Gate]
 	policy  atomic.Pointer[feedback.Policy]
 
@@ -130,12 +131,7 @@ func (g *Gate) CutBack(fork protocol.LSN) error {
 func (g *Gate) Changed() <-chan struct{} { return g.changed }
 
 // Wake gives Changed a value.
-func (g *Gate) Wake() {
-	select {
-	case g.changed <- struct{}{}:
-	default:
-	}
-}
+func (g *Gate) Wake() { g.changed.Raise() }
 
 // Begin notes that a stream starts at pos.
 func (g *Gate) Begin(pos protocol.LSN) error {

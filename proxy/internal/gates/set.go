@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -71,7 +72,7 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 
 // Blank returns an open gate that is in no set, and must not be edited.
 func Blank(name protocol.SlotName) *Gate {
-	g := &Gate{Slot: name, changed: make(chan struct{}, 1), skips: map[protocol.LSN]feedback.Skip{}}
+	g := &Gate{Slot: name, changed: beacon.NewSignal(), skips: map[protocol.LSN]feedback.Skip{}}
 	g.state.Store(&feedback.Gate{})
 	g.policy.Store(&feedback.Policy{})
 	return g

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -155,13 +156,7 @@ func (r *Receiver) visit(ctx context.Context, host *upstream.Dialer) (*upstream.
 
 // awaitPromotion reports whether a host became a primary of this cluster before ctx ended.
 func (r *Receiver) awaitPromotion(ctx context.Context, host *upstream.Dialer) bool {
-	nap := func() bool {
-		select {
-		case <-time.After(surveyInterval):
-		case <-ctx.Done():
-		}
-		return ctx.Err() == nil
-	}
+	nap := func() bool { return beacon.Pause(ctx, surveyInterval, nil) }
 	for nap() {
 		conn, s := r.visit(ctx, host)
 		if conn == nil {

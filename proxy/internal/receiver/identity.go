@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -73,10 +74,7 @@ func (r *Receiver) watch(ctx context.Context) error {
 				}
 				r.update(func(s *Status) { s.State, s.Problem = Reachable, nil })
 				backoff = minBackoff
-				select {
-				case <-time.After(watchInterval):
-				case <-soon:
-				case <-ctx.Done():
+				if !beacon.Pause(ctx, watchInterval, soon) {
 					return context.Cause(ctx)
 				}
 			}
@@ -87,9 +85,7 @@ func (r *Receiver) watch(ctx context.Context) error {
 		if ctx.Err() == nil {
 			r.noteFailure(err)
 		}
-		select {
-		case <-time.After(backoff):
-		case <-ctx.Done():
+		if !beacon.Pause(ctx, backoff, nil) {
 			return nil
 		}
 	}

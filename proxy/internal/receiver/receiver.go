@@ -167,9 +167,7 @@ func (r *Receiver) Run(ctx context.Context) error {
 			backoff = minBackoff
 		}
 		r.noteFailure(previous)
-		select {
-		case <-time.After(backoff):
-		case <-ctx.Done():
+		if !beacon.Pause(ctx, backoff, nil) {
 			return nil
 		}
 	}

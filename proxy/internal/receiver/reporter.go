@@ -23,7 +23,7 @@ type reporter struct {
 	conn     *upstream.Conn
 
 	// horizonChanged and confirmations lead to reportHorizon, which alone uses horizon.
-	horizonChanged chan struct{}
+	horizonChanged beacon.Signal
 	confirmations  chan chan error
 	horizon        feedback.UpstreamHorizon
 
@@ -43,7 +43,7 @@ type reporter struct {
 func newReporter(ctx context.Context, r *Receiver, conn *upstream.Conn, horizon feedback.UpstreamHorizon) *reporter {
 	return &reporter{
 		ctx: ctx, receiver: r, conn: conn, horizon: horizon, summary: r.Claims.Summary(), mode: r.ackMode(),
-		horizonChanged: make(chan struct{}, 1), confirmations: make(chan chan error),
+		horizonChanged: beacon.NewSignal(), confirmations: make(chan chan error),
 	}
 }
 
@@ -133,10 +133,7 @@ func (p *reporter) refresh() (claims int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if summary.Horizon() != p.wanted {
-		select {
-		case p.horizonChanged <- struct{}{}:
-		default:
-		}
+		p.horizonChanged.Raise()
 	}
 	p.summary, p.mode = summary, mode
 	return summary.Claims

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -87,14 +88,7 @@ func (r *Receiver) store(record spool.Upstream) error {
 // watchSettings rereads the settings while a stream runs, on a connection of its
 // own: a reload can change synchronized_standby_slots, and the stream is not told.
 func (r *Receiver) watchSettings(ctx context.Context) {
-	ticker := time.NewTicker(cmp.Or(r.Config.Timeout, defaultTimeout) / 2)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return
-		}
+	for beacon.Pause(ctx, cmp.Or(r.Config.Timeout, defaultTimeout)/2, nil) {
 		conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
 		if err == nil {
 			err = r.readSettings(conn)

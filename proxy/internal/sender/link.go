@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 )
 
 // link is what physical and logical streams share: the copy in both directions.
@@ -19,10 +20,10 @@ type link struct {
 	// The reading side asks for keepalives through these.
 	answersOwed atomic.Int64
 	pingOwed    atomic.Bool
-	wake        chan struct{}
+	wake        beacon.Signal
 }
 
-func newLink(consumer Consumer) *link { return &link{Consumer: consumer, wake: make(chan struct{}, 1)} }
+func newLink(consumer Consumer) *link { return &link{Consumer: consumer, wake: beacon.NewSignal()} }
 
 // run calls send while it reads the consumer's replies. If send returns nil, the
 // relay's side of the copy is over. run returns nil once both are.

@@ -36,7 +36,7 @@ func (l *link) readUntilEnd(ctx context.Context) error {
 			return ErrTimeout
 		case silent:
 			l.pingOwed.Store(true)
-			l.wakeWriter()
+			l.wake.Raise()
 		case err != nil:
 			return err
 		default:
@@ -70,7 +70,7 @@ func (l *link) handleFeedback(body []byte) error {
 		}
 		if err == nil && status.ReplyRequested {
 			l.answersOwed.Add(1)
-			l.wakeWriter()
+			l.wake.Raise()
 		}
 		return err
 	case protocol.KindHotStandbyFeedback:
@@ -81,12 +81,5 @@ func (l *link) handleFeedback(body []byte) error {
 		return l.Progress.ReportHorizon(horizon)
 	default:
 		return protocol.Fatalf(protocol.ProtocolViolation, "unexpected message type %q", kind)
-	}
-}
-
-func (l *link) wakeWriter() {
-	select {
-	case l.wake <- struct{}{}:
-	default:
 	}
 }

@@ -152,11 +152,11 @@ func (r *Registry) tryDrop(ctx context.Context, by dropper, name protocol.SlotNa
 			return nil, context.Cause(ctx)
 		}
 		defer r.moving.Release(1)
-		defer signal(r.moveWake)
+		defer r.moveWake.Raise()
 	}
 	err = r.remove(name, func(s *slot) error {
 		if user := s.user(client); user != nil {
-			idle = s.idleChannel()
+			idle = s.idle.Next()
 			return active(name, user)
 		}
 		if s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream && client == nil {
@@ -171,7 +171,7 @@ func (r *Registry) tryDrop(ctx context.Context, by dropper, name protocol.SlotNa
 		return errHasTwin
 	})
 	if errors.Is(err, errHasTwin) {
-		signal(r.changed)
+		r.changed.Raise()
 		if err = r.Store(); err == nil {
 			ctx, cancel := context.WithTimeout(ctx, lookTimeout)
 			defer cancel()
@@ -236,9 +236,9 @@ func (r *Registry) DropTemporary(client *Client) {
 
 func (r *Registry) deleteLocked(s *slot) {
 	delete(r.slots, s.Name)
-	s.wakeWaiters()
+	s.idle.Fire()
 	r.tellFeedsLocked(s)
-	signal(r.changed)
+	r.changed.Raise()
 }
 
 // record returns a slot in any phase.

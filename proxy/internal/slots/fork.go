@@ -114,7 +114,7 @@ func (r *Registry) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback
 			for _, s := range r.slots {
 				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.isRelay()) {
 					l.client.Terminate(ErrForked)
-					idle = s.idleChannel()
+					idle = s.idle.Next()
 				}
 			}
 			if idle == nil && cut.At != 0 {

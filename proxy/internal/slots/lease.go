@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -46,7 +47,7 @@ type Lease struct {
 	// key, gate and rerouted are set for a stream from feeds.
 	gate     *gates.Gate
 	key      *spool.FeedKey
-	rerouted chan struct{}
+	rerouted beacon.Signal
 
 	// The rest is under the registry's mu.
 	slot *slot
@@ -189,7 +190,7 @@ func (l *Lease) update(edit func(*feedback.Claim)) error {
 	urgent := l.updateLocked(edit)
 	r.mu.Unlock()
 	if !l.logical {
-		signal(r.changed)
+		r.changed.Raise()
 	}
 	if urgent {
 		return r.Store()
@@ -211,7 +212,7 @@ func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 	s.Flushed, s.Replayed, s.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
 	l.registry.tellFeedsLocked(s)
 	if s.Phase != spool.SlotOwned {
-		signal(l.registry.moveWake)
+		l.registry.moveWake.Raise()
 	}
 	return s.owner == nil && claim.Exceeds(claimOf(&s.stored))
 }
@@ -246,7 +247,7 @@ func (l *Lease) Close() {
 		if !r.stopping.Load() {
 			s.InactiveSince = time.Now()
 		}
-		s.wakeWaiters()
+		s.idle.Fire()
 	}
-	signal(r.changed)
+	r.changed.Raise()
 }

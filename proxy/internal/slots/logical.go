@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -41,7 +42,7 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 		return nil, context.Cause(ctx)
 	}
 	defer r.moving.Release(1)
-	defer signal(r.moveWake)
+	defer r.moveWake.Raise()
 	if _, here := r.Find(name); !here {
 		if err := r.beginLogicalTakeover(ctx, name, key); err != nil {
 			return nil, err
@@ -74,7 +75,7 @@ func fed(s spool.Slot) bool { return s.Logical != nil && s.Flushed != 0 }
 
 func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spool.FeedKey) (*Lease, error) {
 	l := r.newLease(client)
-	l.logical, l.key, l.rerouted = true, &key, make(chan struct{}, 1)
+	l.logical, l.key, l.rerouted = true, &key, beacon.NewSignal()
 	err := r.change(func() error {
 		switch s := r.slots[name]; {
 		case s == nil || s.Phase.Mark():

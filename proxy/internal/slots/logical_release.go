@@ -101,7 +101,7 @@ func (r *Registry) finishLogicalRelease(ctx context.Context, record spool.Slot) 
 		}
 		s.Phase, s.Twin = spool.SlotReleased, spool.Twin{Position: position}
 		r.forgetClaimLocked(s)
-		s.wakeWaiters()
+		s.idle.Fire()
 	})
 }
 
@@ -112,7 +112,7 @@ func (r *Registry) handOver(ctx context.Context, conn *upstream.Conn, name proto
 	s := r.slots[name]
 	if s.lease != nil {
 		s.lease.client.Terminate(ErrReleased)
-		idle := s.idleChannel()
+		idle := s.idle.Next()
 		r.mu.Unlock()
 		select {
 		case <-idle:

@@ -34,7 +34,7 @@ func (r *Registry) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err 
 // ReportMirror takes in the version of the catalog that a mirror has.
 func (r *Registry) ReportMirror(name protocol.SlotName, version spool.Version) {
 	r.Pair.ReportCatalog(name, version)
-	signal(r.changed)
+	r.changed.Raise()
 }
 
 // changeKeyWithMirror is changeKey, only if the mirror is there. One that missed the change

@@ -21,6 +21,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
@@ -55,8 +56,8 @@ type Registry struct {
 	Receiver *receiver.Receiver
 
 	gates    *gates.Set
-	changed  chan struct{}
-	moveWake chan struct{}
+	changed  beacon.Signal
+	moveWake beacon.Signal
 	stopping atomic.Bool
 	reloaded atomic.Pointer[config.Config]
 	// unmirrored has the names of the slots whose change of key the mirror has not confirmed.
@@ -85,8 +86,8 @@ type slot struct {
 	// owner is set for a temporary slot.
 	owner *Client
 	lease *Lease
-	// idle is closed when the lease ends or the slot is dropped. It is nil unless somebody waits.
-	idle chan struct{}
+	// idle fires when the lease ends, or the slot is dropped or released.
+	idle beacon.Beacon
 
 	// note tells an operator why a move is not over, and retryAt is its next attempt.
 	note    string
@@ -100,7 +101,7 @@ func Open(options Options) (*Registry, error) {
 		return nil, err
 	}
 	r := &Registry{
-		Options: options, changed: make(chan struct{}, 1), moveWake: make(chan struct{}, 1), moving: semaphore.NewWeighted(1),
+		Options: options, changed: beacon.NewSignal(), moveWake: beacon.NewSignal(), moving: semaphore.NewWeighted(1),
 		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[spool.DropID]*spool.DroppedSlot{},
 	}
 	r.reloaded.Store(options.Config)
@@ -212,7 +213,7 @@ func (r *Registry) change(edit func() error) error {
 	if err != nil {
 		return err
 	}
-	signal(r.changed)
+	r.changed.Raise()
 	return r.Store()
 }
 
@@ -227,30 +228,8 @@ func (r *Registry) expireXmins(now time.Time) {
 			r.Log.Warn("letting go of a disconnected slot's xmin after feedback.xmin_timeout",
 				slotField(s.Name), zap.Uint32("xmin", s.Horizon.Xmin.XID()))
 			s.Horizon = kept
-			signal(r.changed)
+			r.changed.Raise()
 		}
-	}
-}
-
-func (s *slot) idleChannel() <-chan struct{} {
-	if s.idle == nil {
-		s.idle = make(chan struct{})
-	}
-	return s.idle
-}
-
-// wakeWaiters tells those who wait to drop the slot that they should look again.
-func (s *slot) wakeWaiters() {
-	if s.idle != nil {
-		close(s.idle)
-		s.idle = nil
-	}
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 

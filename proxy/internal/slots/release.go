@@ -21,7 +21,7 @@ func (r *Registry) Release(ctx context.Context, name protocol.SlotName) (Info, e
 		return Info{}, context.Cause(ctx)
 	}
 	defer r.moving.Release(1)
-	defer signal(r.moveWake)
+	defer r.moveWake.Raise()
 	if info, found := r.Find(name); found && info.Phase != spool.SlotReleasing {
 		if err := r.beginRelease(ctx, info); err != nil {
 			return Info{}, err
@@ -115,7 +115,7 @@ func (r *Registry) finishRelease(ctx context.Context, record spool.Slot) (note s
 		}
 		s.Phase = spool.SlotReleased
 		r.forgetClaimLocked(s)
-		s.wakeWaiters()
+		s.idle.Fire()
 	})
 }
 

@@ -32,7 +32,7 @@ func (r *Registry) rerouteLocked(s *slot, change func(*spool.Subscription)) {
 	s.Logical = &next
 	r.tellFeedsLocked(s)
 	if s.lease != nil {
-		signal(s.lease.rerouted)
+		s.lease.rerouted.Raise()
 	}
 }
 
@@ -77,7 +77,7 @@ func (r *Registry) FeedChanged(id feedback.FeedID) {
 	defer r.mu.Unlock()
 	for l := range r.leases {
 		if l.reading == id || l.slot != nil && fed(l.slot.Slot) && l.slot.Logical.Feed == id {
-			signal(l.rerouted)
+			l.rerouted.Raise()
 		}
 	}
 }
