@@ -1,7 +1,6 @@
 package feeds
 
 import (
-	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -11,9 +10,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
-
-// maxStatusInterval is PostgreSQL's default wal_receiver_status_interval.
-const maxStatusInterval = 10 * time.Second
 
 // reporter is everything that goes up a feed's stream. A failed write closes the
 // connection, which the intake notices.
@@ -26,10 +22,10 @@ type reporter struct {
 	reported protocol.StandbyStatus
 }
 
-// run passes on the slots' progress, and pings often enough that neither side times out.
+// run passes on the slots' progress, and pings.
 func (p *reporter) run(ctx context.Context) {
 	set := p.feed.set
-	ticker := time.NewTicker(min(cmp.Or(set.Config.Timeout, minSilence)/4, cmp.Or(set.Receiver.SenderTimeout(), minSilence)/4, maxStatusInterval))
+	ticker := time.NewTicker(set.Receiver.PingInterval())
 	defer ticker.Stop()
 	for ping := true; ; {
 		guardChanged, mirrorMoved := set.Guard.Changed(), set.Pair.Moved()

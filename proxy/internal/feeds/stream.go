@@ -127,9 +127,7 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 		}
 	})
 	err = f.receive(ctx, conn, stream, identity.Flushed)
-	if errors.Is(err, upstream.ErrStalled) && f.set.Receiver.SenderTimeout() == 0 {
-		_ = conn.Cancel(ctx) // Or our old walsender would keep the slot for ever.
-	}
+	f.set.Receiver.CancelIfStalled(ctx, conn, err)
 	return err
 }
 
@@ -154,8 +152,6 @@ func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstrea
 
 	err := in.run(ctx)
 	cancel()
-	unstick := time.AfterFunc(time.Second, conn.Conn.Close) // The reporter may be stuck writing.
-	reporting.Wait()
-	unstick.Stop()
+	conn.AwaitWriters(&reporting)
 	return cmp.Or(in.packer.Close(), err)
 }

@@ -9,6 +9,8 @@ import (
 
 var errNotStreaming = errors.New("the relay is not streaming from the upstream")
 
+var errNotReached error = protocol.Errorf(protocol.CannotConnectNow, "the relay has not reached its upstream yet")
+
 // ErrSpoolFull says why a stream from the upstream is paused.
 var ErrSpoolFull error = protocol.Errorf(protocol.ConfigurationLimitExceeded, "the spool has reached spool.max_size").
 	WithDetail("WAL piles up on the upstream until there is room.").
@@ -54,4 +56,12 @@ func (r *Receiver) gap(view *spool.View, cause error) error {
 
 func (r *Receiver) diverged(format string, args ...any) error {
 	return r.halt(protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...))
+}
+
+func (r *Receiver) otherSystem(theirs, ours protocol.SystemID) error {
+	return r.diverged("the upstream is another database system: its identifier is %d, the spool's is %d", theirs, ours)
+}
+
+func (r *Receiver) olderTimeline(theirs, ours protocol.TimelineID) error {
+	return r.diverged("the upstream is on timeline %d, behind the spool's timeline %d", theirs, ours)
 }

@@ -218,7 +218,7 @@ func (r *Receiver) Admit(timeline protocol.TimelineID) error {
 	case r.Dialer.Follows() && !r.chosen.Load():
 		return errNotChosen
 	case !r.Tenure.Marked():
-		return protocol.Errorf(protocol.CannotConnectNow, "the relay has not reached its upstream yet")
+		return errNotReached
 	case timeline > ours:
 		r.lookSoon.Fire()
 		return protocol.Errorf(protocol.CannotConnectNow, "the relay has not followed the upstream to timeline %d yet", timeline)

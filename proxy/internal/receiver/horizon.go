@@ -12,8 +12,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// guardRetry is the pause after a failure to lower the upstream slot's xmin.
-const guardRetry = 2 * time.Second
+// horizonRetry is the pause after a failure to lower the upstream slot's xmin.
+const horizonRetry = 2 * time.Second
 
 // reportHorizon keeps the upstream slot's xmins at the consumers' oldest. It has its
 // own goroutine because lowering one takes a second connection.
@@ -35,7 +35,7 @@ func (p *reporter) reportHorizon() {
 		// After a failure, wait out the pause even if the horizon moves.
 		changed, retry := p.horizonChanged, (<-chan time.Time)(nil)
 		if err != nil {
-			changed, retry = nil, time.After(guardRetry)
+			changed, retry = nil, time.After(horizonRetry)
 		}
 		select {
 		case <-changed:

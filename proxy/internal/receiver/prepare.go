@@ -114,7 +114,7 @@ func (r *Receiver) check(ctx context.Context, conn *upstream.Conn) error {
 	}
 	tip := view.History().Tip()
 	if identity.Timeline < tip {
-		return r.diverged("the upstream is on timeline %d, behind the spool's timeline %d", identity.Timeline, tip)
+		return r.olderTimeline(identity.Timeline, tip)
 	}
 	if identity.Timeline == tip {
 		if err := r.compareHistory(conn, tip); err != nil {

@@ -194,14 +194,19 @@ func (r *Receiver) connectAndStream(ctx context.Context) error {
 	}
 	release()
 	conn.Close()
-	// Our old walsender keeps the slot until its own timeout. If it has none, end its
-	// command. Otherwise leave it be: blocked on sending the error, it would never time out.
-	if errors.Is(err, upstream.ErrStalled) && r.SenderTimeout() == 0 {
-		if cancelErr := conn.Cancel(ctx); cancelErr != nil {
-			r.Log.Debug("could not cancel the stalled walsender", zap.Error(cancelErr))
+	r.CancelIfStalled(ctx, conn, err)
+	return err
+}
+
+// CancelIfStalled comes after a stream has ended with that cause. A stalled walsender keeps its slot
+// until its own timeout, so one that has none is canceled. Any other is left be: blocked on
+// sending the error, it would never time out.
+func (r *Receiver) CancelIfStalled(ctx context.Context, conn *upstream.Conn, cause error) {
+	if errors.Is(cause, upstream.ErrStalled) && r.SenderTimeout() == 0 {
+		if err := conn.Cancel(ctx); err != nil {
+			r.Log.Debug("could not cancel the stalled walsender", zap.Error(err))
 		}
 	}
-	return err
 }
 
 // Status returns the present state.

@@ -1,7 +1,6 @@
 package receiver
 
 import (
-	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -11,9 +10,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
-
-// maxStatusInterval is PostgreSQL's default wal_receiver_status_interval.
-const maxStatusInterval = 10 * time.Second
 
 // reporter is everything that goes up one stream. A failed write closes the
 // connection, which the intake notices, so its methods return no error for that.
@@ -106,11 +102,10 @@ func (p *reporter) answered() {
 	}
 }
 
-// reportPositions passes on the consumers' progress, and pings often enough that
-// neither side of an idle link reaches its timeout.
+// reportPositions passes on the consumers' progress, and pings.
 func (p *reporter) reportPositions() {
 	r := p.receiver
-	ticker := time.NewTicker(min(r.timeout()/4, cmp.Or(r.SenderTimeout(), defaultTimeout)/4, maxStatusInterval))
+	ticker := time.NewTicker(r.PingInterval())
 	defer ticker.Stop()
 	p.ping()
 	for {

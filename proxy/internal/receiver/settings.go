@@ -18,6 +18,9 @@ import (
 // defaultTimeout stands in when the upstream has no wal_sender_timeout.
 const defaultTimeout = time.Minute
 
+// maxStatusInterval is PostgreSQL's default wal_receiver_status_interval.
+const maxStatusInterval = 10 * time.Second
+
 // storedSettings are what replication clients ask for, or the relay itself needs.
 var storedSettings = []string{
 	"data_directory_mode", "server_version", "server_version_num",
@@ -40,6 +43,12 @@ func (r *Receiver) SenderTimeout() time.Duration {
 // timeout returns how long the upstream may stay silent.
 func (r *Receiver) timeout() time.Duration {
 	return cmp.Or(r.Config.Timeout, r.SenderTimeout(), defaultTimeout)
+}
+
+// PingInterval returns how often a stream from the upstream must ask for a reply, so that
+// neither side of an idle link reaches its timeout.
+func (r *Receiver) PingInterval() time.Duration {
+	return min(r.timeout()/4, cmp.Or(r.SenderTimeout(), defaultTimeout)/4, maxStatusInterval)
 }
 
 // ackMode returns the mode in force. Logical failover slots wait for the slots in

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -41,6 +42,13 @@ func (c *Conn) Close() {
 	c.LimitWrites(100 * time.Millisecond)
 	_ = c.Send(&pgproto3.Terminate{})
 	c.Conn.Close()
+}
+
+// AwaitWriters waits for goroutines that have been told to stop. One may be stuck writing to a
+// stalled link, so after a second it closes the socket.
+func (c *Conn) AwaitWriters(writers *sync.WaitGroup) {
+	defer time.AfterFunc(time.Second, c.Conn.Close).Stop()
+	writers.Wait()
 }
 
 // Detach frees the connection from the context that it was dialled with. Its reads then need BindReads.
