@@ -70,7 +70,7 @@ func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 	return g
 }
 
-// Blank returns an open gate that is in no set, and must not be edited.
+// Blank returns an open gate that is in no set. It can only be looked at: no stream or edit may use it.
 func Blank(name protocol.SlotName) *Gate {
 	g := &Gate{Slot: name, changed: beacon.NewSignal(), skips: map[protocol.LSN]feedback.Skip{}}
 	g.state.Store(&feedback.Gate{})

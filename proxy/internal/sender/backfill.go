@@ -24,7 +24,7 @@ type backfill struct {
 }
 
 // sendFromUpstream sends one message of WAL from before limit.
-func (st *stream) sendFromUpstream(ctx context.Context, view *spool.View, limit protocol.LSN) error {
+func (st *physicalStream) sendFromUpstream(ctx context.Context, view *spool.View, limit protocol.LSN) error {
 	if st.backfill == nil {
 		if !st.backfills.TryAcquire(1) {
 			return protocol.Errorf(protocol.TooManyConnections, "too many consumers need WAL from before the spool's start").
@@ -53,7 +53,7 @@ func (st *stream) sendFromUpstream(ctx context.Context, view *spool.View, limit 
 	return st.send(data, view.End())
 }
 
-func (st *stream) endBackfill() {
+func (st *physicalStream) endBackfill() {
 	if b := st.backfill; b != nil {
 		if b.conn != nil {
 			b.conn.Close()

@@ -7,12 +7,25 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 
 // longestNap bounds a wait for a release time, which goes by the wall clock. That can be set.
 const longestNap = time.Second
+
+// slotGate is what a stream asks of a gates.Gate.
+type slotGate interface {
+	Admit(item feedback.Item, tally *gates.Tally, now time.Time) (feedback.Verdict, error)
+	Changed() <-chan struct{}
+}
+
+// failoverGuard is what a stream asks of a guard.Guard.
+type failoverGuard interface {
+	State() *guard.State
+	Changed() <-chan struct{}
+}
 
 // admit returns the gate's verdict on the next item.
 func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool.FeedView) (feedback.Verdict, error) {
@@ -57,12 +70,7 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 }
 
 // limit returns the position that the failover guard lets nothing pass.
-func (st *logicalStream) limit() protocol.LSN {
-	if st.guard == nil {
-		return protocol.MaxLSN
-	}
-	return st.guard.State().Limit(st.source.History)
-}
+func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
 
 // waitAtGuard waits until an item may have become safe.
 func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head, view *spool.FeedView) error {

@@ -17,8 +17,9 @@ import (
 // definitions that the connection has, what the consumer no longer asks for, and what is skipped.
 type itemWriter struct {
 	out []byte
-	// A message has the time now, unless received is set.
+	// A message has the time now, or with asReceived the time at which its item was received.
 	now, received time.Time
+	asReceived    bool
 
 	source *queue.Source
 
@@ -51,7 +52,10 @@ func (w *itemWriter) inMessage() bool { return w.missing > 0 && !w.dropped }
 // skipOnly reports whether nothing of an open item has been sent.
 func (w *itemWriter) skipOnly() bool { return !w.open || w.skipping }
 
-func (w *itemWriter) begin(verdict feedback.Verdict) {
+func (w *itemWriter) begin(verdict feedback.Verdict, received time.Time) {
+	if w.asReceived {
+		w.received = received
+	}
 	w.open, w.end, w.skipping, w.skip, w.row = true, 0, verdict.Action == feedback.Omit, verdict.Skip, 0
 }
 

@@ -8,7 +8,6 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
-	"github.com/walrelay/walrelay/proxy/internal/guard"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -33,9 +32,8 @@ type Router interface {
 type logicalStream struct {
 	*link
 	router Router
-	gate   *gates.Gate
-	// guard is nil for a mirror.
-	guard  *guard.Guard
+	gate   slotGate
+	guard  failoverGuard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
 	reader *spool.FeedReader
@@ -54,11 +52,6 @@ type logicalStream struct {
 // returns the messages that complete the command. If ctx ends it returns the cause.
 func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN) (reply []byte, err error) {
 	return (&logicalStream{link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter()}).stream(ctx)
-}
-
-// StreamCopy is StreamLogical for a mirror. Nothing holds it back, and each message has the time at which its item was received.
-func (s *Sender) StreamCopy(ctx context.Context, consumer Consumer, router Router, pos protocol.LSN) (reply []byte, err error) {
-	return (&logicalStream{link: newLink(consumer), router: router, gate: gates.Blank(""), pos: pos, items: newItemWriter()}).stream(ctx)
 }
 
 func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
@@ -164,9 +157,7 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun
 	if verdict.Action.Closed() {
 		return false, st.waitAtGate(ctx, head, verdict)
 	}
-	if st.items.begin(verdict); st.guard == nil {
-		st.items.received = head.Received
-	}
+	st.items.begin(verdict, head.Received)
 	return true, nil
 }
 
@@ -203,7 +194,7 @@ func (st *logicalStream) announce() error {
 func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
 	// The guard may have let a keepalive go further.
 	var guarded <-chan struct{}
-	if st.guard != nil && st.announced < min(st.pos, st.source.Log.View().End) {
+	if st.announced < min(st.pos, st.source.Log.View().End) {
 		if guarded = st.guard.Changed(); st.sent() > st.announced {
 			return
 		}

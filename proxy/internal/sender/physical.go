@@ -3,6 +3,7 @@ package sender
 import (
 	"context"
 	"errors"
+	"strconv"
 	"sync"
 	"time"
 
@@ -21,8 +22,8 @@ const maxCopied = 4 << 10
 
 var readBuffers = sync.Pool{New: func() any { return new([protocol.MaxWALPayload]byte) }}
 
-// stream is the writing side of one physical START_REPLICATION.
-type stream struct {
+// physicalStream is the writing side of one physical START_REPLICATION.
+type physicalStream struct {
 	*Sender
 	*link
 	timeline protocol.Timeline
@@ -32,8 +33,52 @@ type stream struct {
 	backfill *backfill
 }
 
+// Resolve fills in the command's timeline, and checks that the start is on it.
+func (s *Sender) Resolve(command protocol.StartPhysical) (protocol.StartPhysical, error) {
+	view := s.wal.View()
+	if command.Timeline == 0 {
+		command.Timeline = view.Timeline()
+	}
+	_, next, found := view.History().Find(command.Timeline)
+	switch {
+	case !found:
+		return command, notInHistory(command.Timeline)
+	case command.Start > next.Begin:
+		return command, protocol.Errorf(protocol.InternalError,
+			"requested starting point %s on timeline %d is not in this server's history", command.Start, command.Timeline).
+			WithDetail("This server's history forked from timeline %d at %s.", command.Timeline, next.Begin)
+	}
+	return command, nil
+}
+
+func notInHistory(timeline protocol.TimelineID) error {
+	return protocol.Errorf(protocol.InternalError, "requested timeline %d is not in this server's history", timeline)
+}
+
+// Stream runs a resolved START_REPLICATION until either side ends it, and returns
+// the messages that complete the command. If ctx ends it returns the cause.
+func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol.StartPhysical) (reply []byte, err error) {
+	timeline, next, found := s.wal.View().History().Find(command.Timeline)
+	if !found {
+		return nil, notInHistory(command.Timeline)
+	}
+	if command.Start != next.Begin {
+		st := &physicalStream{Sender: s, link: newLink(consumer), timeline: timeline, pos: command.Start}
+		if err := st.run(ctx, st.sendTimeline); err != nil {
+			return nil, err
+		}
+		_, next, _ = s.wal.View().History().Find(command.Timeline)
+	}
+	if next.ID != 0 {
+		reply = protocol.AppendRow(reply,
+			protocol.NewField("next_tli", protocol.Int8, strconv.FormatUint(uint64(next.ID), 10)),
+			protocol.NewField("next_tli_startpos", protocol.Text, next.Begin.String()))
+	}
+	return protocol.AppendComplete(protocol.AppendComplete(reply, "START_STREAMING"), "START_REPLICATION"), nil
+}
+
 // sendTimeline returns nil at the timeline's end.
-func (st *stream) sendTimeline(ctx context.Context) error {
+func (st *physicalStream) sendTimeline(ctx context.Context) error {
 	defer st.endBackfill()
 	if err := st.checkStart(ctx); err != nil {
 		return err
@@ -68,7 +113,7 @@ func (st *stream) sendTimeline(ctx context.Context) error {
 
 // checkStart refuses a start that PostgreSQL would. The spool may trail the upstream,
 // so a start past its end is waited for if the upstream has come that far.
-func (st *stream) checkStart(ctx context.Context) error {
+func (st *physicalStream) checkStart(ctx context.Context) error {
 	view := st.wal.View()
 	if st.pos < view.SegmentSize().Floor(st.timeline.Begin) {
 		return st.removed(view)
@@ -83,7 +128,7 @@ func (st *stream) checkStart(ctx context.Context) error {
 		"requested starting point %s is ahead of the WAL flush position of this server %s", st.pos, view.End())
 }
 
-func (st *stream) upstreamReaches(ctx context.Context) bool {
+func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
 	conn, err := st.Dialer.Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return false
@@ -95,7 +140,7 @@ func (st *stream) upstreamReaches(ctx context.Context) bool {
 }
 
 // halted says why the spool will not reach the stream's start, if it will not.
-func (st *stream) halted(view *spool.View) error {
+func (st *physicalStream) halted(view *spool.View) error {
 	status := st.upstream()
 	if status.State != receiver.Halted && status.State != receiver.Paused {
 		return nil
@@ -104,12 +149,12 @@ func (st *stream) halted(view *spool.View) error {
 		WithDetail("The relay has stopped receiving: %s.", status.Problem.Message).WithHint("%s", status.Problem.Hint)
 }
 
-func (st *stream) removed(view *spool.View) *protocol.Error {
+func (st *physicalStream) removed(view *spool.View) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedFile, "requested WAL segment %s has already been removed",
 		view.SegmentSize().FileName(st.timeline.ID, st.pos))
 }
 
-func (st *stream) wait(ctx context.Context, view *spool.View) error {
+func (st *physicalStream) wait(ctx context.Context, view *spool.View) error {
 	var recheck <-chan time.Time
 	if st.pos > view.End() {
 		if err := st.halted(view); err != nil {
@@ -126,7 +171,7 @@ func (st *stream) wait(ctx context.Context, view *spool.View) error {
 	return nil
 }
 
-func (st *stream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
+func (st *physicalStream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
 	data := view.Recent(st.pos)
 	if data == nil {
 		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
@@ -143,7 +188,7 @@ func (st *stream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
 	return st.send(data[:min(uint64(len(data)), limit.Since(st.pos))], min(view.End(), limit))
 }
 
-func (st *stream) send(data []byte, serverEnd protocol.LSN) error {
+func (st *physicalStream) send(data []byte, serverEnd protocol.LSN) error {
 	m := protocol.XLogData{Start: st.pos, ServerEnd: serverEnd, Data: data}
 	st.header = m.AppendHeader(st.header[:0], time.Now())
 	var err error

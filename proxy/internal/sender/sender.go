@@ -4,11 +4,12 @@
 // Each stream has two goroutines. One only writes and the other only reads, so a
 // consumer that has stopped reading still times out. Streams share nothing but the
 // spool, and hold none of its files while they write.
+//
+// Only what is durable is sent. A logical stream's keepalive never passes an item that
+// is still to come, since the consumer confirms that position.
 package sender
 
 import (
-	"context"
-	"strconv"
 	"time"
 
 	"go.uber.org/zap"
@@ -51,48 +52,4 @@ type Consumer struct {
 	// Timeout is how long it may stay silent; zero is for ever.
 	Timeout time.Duration
 	Log     *zap.Logger
-}
-
-// Resolve fills in the command's timeline, and checks that the start is on it.
-func (s *Sender) Resolve(command protocol.StartPhysical) (protocol.StartPhysical, error) {
-	view := s.wal.View()
-	if command.Timeline == 0 {
-		command.Timeline = view.Timeline()
-	}
-	_, next, found := view.History().Find(command.Timeline)
-	switch {
-	case !found:
-		return command, notInHistory(command.Timeline)
-	case command.Start > next.Begin:
-		return command, protocol.Errorf(protocol.InternalError,
-			"requested starting point %s on timeline %d is not in this server's history", command.Start, command.Timeline).
-			WithDetail("This server's history forked from timeline %d at %s.", command.Timeline, next.Begin)
-	}
-	return command, nil
-}
-
-func notInHistory(timeline protocol.TimelineID) error {
-	return protocol.Errorf(protocol.InternalError, "requested timeline %d is not in this server's history", timeline)
-}
-
-// Stream runs a resolved START_REPLICATION until either side ends it, and returns
-// the messages that complete the command. If ctx ends it returns the cause.
-func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol.StartPhysical) (reply []byte, err error) {
-	timeline, next, found := s.wal.View().History().Find(command.Timeline)
-	if !found {
-		return nil, notInHistory(command.Timeline)
-	}
-	if command.Start != next.Begin {
-		st := &stream{Sender: s, link: newLink(consumer), timeline: timeline, pos: command.Start}
-		if err := st.run(ctx, st.sendTimeline); err != nil {
-			return nil, err
-		}
-		_, next, _ = s.wal.View().History().Find(command.Timeline)
-	}
-	if next.ID != 0 {
-		reply = protocol.AppendRow(reply,
-			protocol.NewField("next_tli", protocol.Int8, strconv.FormatUint(uint64(next.ID), 10)),
-			protocol.NewField("next_tli_startpos", protocol.Text, next.Begin.String()))
-	}
-	return protocol.AppendComplete(protocol.AppendComplete(reply, "START_STREAMING"), "START_REPLICATION"), nil
 }
