@@ -1,6 +1,9 @@
 // Package feeds keeps the relay's feeds: for each an upstream slot, a stream from it,
 // and a log. It is the only writer of feeds in the catalog, and of their logs.
 //
+// Nothing is acknowledged before it is durable, nor past the failover guard or a mirror. A lost
+// upstream slot is never made again: the feed fails, and keeps its log.
+//
 // Which feeds are needed is for package slots to decide. It calls the methods that
 // change the set one at a time.
 package feeds

@@ -10,7 +10,7 @@ import (
 // The limits of one gate, which is held in memory.
 const (
 	MaxSkips       = 100_000
-	MaxSkippedRows = 1_000_000
+	maxSkippedRows = 1_000_000
 )
 
 // Draft is a change to a gate in the making.
@@ -79,7 +79,7 @@ func (d *Draft) checkLimits() error {
 	for _, skip := range d.skips {
 		count(skip)
 	}
-	if skips > MaxSkips || rows > MaxSkippedRows {
+	if skips > MaxSkips || rows > maxSkippedRows {
 		return TooManySkips()
 	}
 	return nil
@@ -88,6 +88,6 @@ func (d *Draft) checkLimits() error {
 // TooManySkips is the refusal past a gate's limits.
 func TooManySkips() error {
 	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
-		"a slot can have skips for at most %d transactions, and %d rows and tables within them", MaxSkips, MaxSkippedRows).
+		"a slot can have skips for at most %d transactions, and %d rows and tables within them", MaxSkips, maxSkippedRows).
 		WithHint("A skip counts until its transaction has left the spool. To pass over a whole stretch, use pg_replication_slot_advance.")
 }

@@ -1,4 +1,8 @@
 // Package retention trims the spool, and keeps it within its size limit.
+//
+// It never trims what a slot or a stream needs, or would need after a crash. At the limit it
+// gives up spool.retain first. Then it says that there is no room, which pauses the streams from
+// the upstream, or else has package slots evict. A quarter of the limit is kept for WAL, and one for feeds.
 package retention
 
 import (

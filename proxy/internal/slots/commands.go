@@ -240,13 +240,3 @@ func (r *Registry) deleteLocked(s *slot) {
 	r.tellFeedsLocked(s)
 	r.changed.Raise()
 }
-
-// record returns a slot in any phase.
-func (r *Registry) record(name protocol.SlotName) (spool.Slot, bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if s := r.slots[name]; s != nil {
-		return s.Slot, true
-	}
-	return spool.Slot{}, false
-}

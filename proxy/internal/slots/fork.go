@@ -4,7 +4,6 @@ import (
 	"context"
 	"regexp"
 	"slices"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -91,15 +90,6 @@ func (r *Registry) Serves(name protocol.SlotName) bool {
 	defer r.mu.Unlock()
 	s := r.slots[name]
 	return s != nil && s.Logical == nil && (s.lease != nil || s.Replayed != 0)
-}
-
-// WhileMoving calls change while no slot moves and no feed begins or ends.
-func (r *Registry) WhileMoving(ctx context.Context, change func() error) error {
-	if err := r.moving.Acquire(ctx, 1); err != nil {
-		return context.Cause(ctx)
-	}
-	defer r.moving.Release(1)
-	return change()
 }
 
 // CutFeed durably moves a feed's slots back to a cut, and marks them. Their streams end
@@ -192,41 +182,4 @@ func Diverged(name protocol.SlotName, fork feedback.Fork) *protocol.Error {
 		"the consumer of replication slot %q has transactions that the new primary lacks, past the fork at %s", name, fork.At).
 		WithHint("Copy its tables again under a new slot. Or undo those transactions, which walrelay feed list shows as set aside, "+
 			"run walrelay slot rewind %s --to %s, and then the pg_replication_origin_advance that it prints.", name, fork.At)
-}
-
-// AwaitSafe returns once the guard has passed all that the upstream has now. A new slot's
-// snapshot must wait for that, or a table copy could have rows that a promotion loses.
-func (r *Registry) AwaitSafe(ctx context.Context, database string) error {
-	if r.Guard.State().Position == protocol.MaxLSN {
-		return nil
-	}
-	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: database})
-	if err != nil {
-		return err
-	}
-	identity, err := conn.Identify()
-	if conn.Close(); err != nil {
-		return err
-	}
-	return r.awaitGuard(ctx, identity.Timeline, identity.Flushed)
-}
-
-// awaitGuard returns once the guard has passed a position of that timeline.
-func (r *Registry) awaitGuard(ctx context.Context, timeline protocol.TimelineID, pos protocol.LSN) error {
-	for warning := time.After(lookTimeout); ; {
-		changed, state := r.Guard.Changed(), r.Guard.State()
-		if state.History != nil && state.History.Tip() > timeline {
-			return ErrForked
-		}
-		if state.Position >= pos {
-			return nil
-		}
-		select {
-		case <-changed:
-		case <-warning:
-			r.Log.Warn("a logical slot waits for the failover guard before it can start", zap.String("waiting_for", string(state.Holder)))
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
 }

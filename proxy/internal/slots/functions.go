@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"context"
 	"errors"
 	"time"
 
@@ -9,50 +8,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/spool"
 )
-
-// CheckNewName says whether a logical slot of that name may be created on the upstream.
-func (r *Registry) CheckNewName(name protocol.SlotName) error {
-	if r.Dialer.Owns(name) {
-		return duplicate(name).WithDetail(ownSlotDetail)
-	}
-	if record, found := r.record(name); found && (!record.Phase.Mark() || record.Phase == spool.SlotDropping) {
-		return duplicate(name)
-	}
-	return nil
-}
-
-// NoteCreated records that a permanent logical slot was created on the upstream, so that
-// it is listed until it is taken over.
-func (r *Registry) NoteCreated(name protocol.SlotName, database string) error {
-	if err := r.forgetMark(name); err != nil || name.TableSync() {
-		return err
-	}
-	s := &slot{
-		Slot: spool.Slot{
-			Name: name, Phase: spool.SlotUpstream, Logical: &spool.Subscription{Database: database, Gate: spool.NewGateID()},
-			InactiveSince: time.Now(),
-		},
-		retryAt: time.Now().Add(markRetry),
-	}
-	return r.change(func() error {
-		_ = r.addLocked(s) // At the limit it goes unlisted.
-		return nil
-	})
-}
-
-// checkCreated forgets a slot that was created on the upstream, if it is gone there.
-func (r *Registry) checkCreated(ctx context.Context, record spool.Slot) {
-	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: record.Logical.Database})
-	gone := protocol.CodeOf(err) == protocol.InvalidCatalogName
-	if err == nil {
-		defer conn.Close()
-		slot, err := conn.InspectLogicalSlot(record.Name)
-		gone = err == nil && !slot.Exists
-	}
-	if gone {
-		_ = r.forgetMark(record.Name) // The next look tries again.
-	}
-}
 
 // editIdle changes a slot that no other client is using.
 func (r *Registry) editIdle(client *Client, name protocol.SlotName, change func(*slot) error) error {

@@ -56,7 +56,8 @@ type Lease struct {
 	status          protocol.StandbyStatus
 	lastReply       time.Time
 	horizonReported bool
-	evicted         bool
+	// ended says that the relay has told the stream to end. Then it claims nothing.
+	ended bool
 	// reading is the feed whose log the stream has.
 	reading feedback.FeedID
 }
@@ -79,16 +80,6 @@ func (r *Registry) Attach(ctx context.Context, client *Client, start protocol.St
 		return nil, err
 	}
 	return l, nil
-}
-
-// Tunnel lists a stream that is forwarded to a slot on the upstream. It claims nothing.
-func (r *Registry) Tunnel(client *Client, name protocol.SlotName, logical bool) *Lease {
-	l := r.newLease(client)
-	l.tunnelled, l.logical = name, logical
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.leases[l] = struct{}{}
-	return l
 }
 
 func (r *Registry) newLease(client *Client) *Lease {
@@ -136,7 +127,7 @@ func (l *Lease) Sent(pos protocol.LSN) { l.sent.Store(uint64(pos)) }
 func (l *Lease) needsLocked() protocol.LSN {
 	sent := protocol.LSN(l.sent.Load())
 	switch {
-	case l.evicted, l.logical:
+	case l.ended, l.logical:
 		return 0
 	case l.slot == nil && l.claim.Flushed != 0:
 		return min(sent, l.claim.Flushed)
@@ -201,7 +192,7 @@ func (l *Lease) update(edit func(*feedback.Claim)) error {
 func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
 	s := l.slot
 	switch {
-	case l.evicted, s != nil && s.Phase.Mark():
+	case l.ended, s != nil && s.Phase.Mark():
 		return false
 	case s == nil:
 		edit(&l.claim)
@@ -226,7 +217,7 @@ func (l *Lease) evictLocked() {
 
 // endLocked ends a stream, whose reports no longer count.
 func (l *Lease) endLocked(cause error) {
-	l.evicted, l.claim = true, feedback.Claim{}
+	l.ended, l.claim = true, feedback.Claim{}
 	l.client.Terminate(cause)
 }
 

@@ -98,11 +98,6 @@ func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spoo
 	return l, nil
 }
 
-// dialLogical connects to the upstream for a logical slot's move.
-func (r *Registry) dialLogical(ctx context.Context, key spool.FeedKey) (*upstream.Conn, error) {
-	return r.dialWith(ctx, r.Feeds.ControlDialer(key))
-}
-
 // beginLogicalTakeover puts a slot on a feed that covers its position. The original
 // stays as it is.
 func (r *Registry) beginLogicalTakeover(ctx context.Context, name protocol.SlotName, key spool.FeedKey) error {

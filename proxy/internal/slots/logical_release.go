@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -38,6 +37,22 @@ func (r *Registry) beginLogicalRelease(ctx context.Context, info Info) error {
 		return errors.Join(err, r.edit(info.Name, func(s *slot) { s.Phase, s.Twin = info.Phase, info.Twin }))
 	}
 	return nil
+}
+
+// checkRelease refuses to release a slot whose gate, or mark of a fork, would be lost on the upstream.
+func (r *Registry) checkRelease(info Info) error {
+	if fork := info.Logical.Fork; fork.Diverged() {
+		return Diverged(info.Name, fork)
+	} else if fork.Unchecked() {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the consumer of replication slot %q has not streamed since a promotion", info.Name).
+			WithHint("Let it connect first, so that the relay sees whether it has transactions that the new primary lacks.")
+	}
+	if !info.steered() {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"replication slot %q is delayed, paused or stopped, or has skips ahead of it, none of which the upstream can do", info.Name).
+		WithHint("Run walrelay slot set --delay 0 and walrelay slot resume, and let the consumer pass the skips.")
 }
 
 func (r *Registry) copyFeedSlot(conn *upstream.Conn, record spool.Slot) error {
@@ -127,50 +142,4 @@ func (r *Registry) handOver(ctx context.Context, conn *upstream.Conn, name proto
 		return 0, err
 	}
 	return conn.AdvanceLogicalSlot(ctx, name, record.Flushed)
-}
-
-// TunnelLogical is Tunnel for a logical slot. While a released slot is tunnelled it
-// moves, which must not pass for its consumer having left.
-func (r *Registry) TunnelLogical(ctx context.Context, client *Client, name protocol.SlotName, database string, forward func() error) error {
-	if r.Dialer.Owns(name) {
-		return ownSlot(name)
-	}
-	defer r.Tunnel(client, name, true).Close()
-	if err := r.checkTunnel(ctx, name, database); err != nil {
-		return err
-	}
-	mark, _ := r.record(name)
-	if mark.Phase != spool.SlotReleased || mark.Logical == nil {
-		return forward()
-	}
-	setTwin := func(twin spool.Twin) {
-		_ = r.edit(name, func(s *slot) { // The mark may be gone.
-			if s.Phase == spool.SlotReleased {
-				s.Twin = twin
-			}
-		})
-	}
-	setTwin(spool.Twin{Hidden: true})
-	err := forward()
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookTimeout)
-	defer cancel()
-	if position := r.settledPosition(ctx, mark); position != 0 {
-		setTwin(spool.Twin{Position: position})
-	}
-	return err
-}
-
-// settledPosition returns where a twin stands once its walsender is gone, or zero.
-func (r *Registry) settledPosition(ctx context.Context, mark spool.Slot) protocol.LSN {
-	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: mark.Logical.Database})
-	if err != nil {
-		return 0
-	}
-	defer conn.Close()
-	// If it stays active, the consumer has gone there directly.
-	for deadline := time.Now().Add(lookTimeout / 4); ; time.Sleep(10 * time.Millisecond) {
-		if twin, err := conn.InspectLogicalSlot(mark.Name); err != nil || !twin.Active || time.Now().After(deadline) {
-			return twin.Confirmed
-		}
-	}
 }

@@ -58,6 +58,15 @@ func (r *Registry) Move(ctx context.Context) {
 	}
 }
 
+// WhileMoving calls change while no slot moves and no feed begins or ends.
+func (r *Registry) WhileMoving(ctx context.Context, change func() error) error {
+	if err := r.moving.Acquire(ctx, 1); err != nil {
+		return context.Cause(ctx)
+	}
+	defer r.moving.Release(1)
+	return change()
+}
+
 // due returns the slots that are ready for their next step.
 func (r *Registry) due() (names []protocol.SlotName) {
 	r.mu.Lock()
@@ -107,18 +116,6 @@ func (r *Registry) step(ctx context.Context, name protocol.SlotName) {
 	s.note, s.retryAt = note, time.Now().Add(pause)
 }
 
-// edit changes a slot durably, if it still exists.
-func (r *Registry) edit(name protocol.SlotName, change func(*slot)) error {
-	return r.change(func() error {
-		s := r.slots[name]
-		if s == nil {
-			return Missing(name)
-		}
-		change(s)
-		return nil
-	})
-}
-
 // dial connects to the upstream for a physical slot's move.
 func (r *Registry) dial(ctx context.Context) (*upstream.Conn, error) {
 	return r.dialWith(ctx, r.Dialer)
@@ -134,4 +131,9 @@ func (r *Registry) dialWith(ctx context.Context, dialer *upstream.Dialer) (*upst
 		return nil, err
 	}
 	return conn, nil
+}
+
+// dialLogical connects to the upstream for a logical slot's move.
+func (r *Registry) dialLogical(ctx context.Context, key spool.FeedKey) (*upstream.Conn, error) {
+	return r.dialWith(ctx, r.Feeds.ControlDialer(key))
 }

@@ -4,6 +4,10 @@
 // A change that asks for more is stored at once. Progress is stored within a
 // second, and the spool is trimmed by what is stored, so a crash only brings back a
 // claim to more.
+//
+// A slot's twin is the upstream's slot of the same name: the original during a takeover, the
+// new one during a release. Each step of such a move is stored before the next, and Move
+// takes it up again after a crash. A slot that is served from feeds finds all feeds of its route.
 package slots
 
 import (
@@ -163,6 +167,12 @@ func (r *Registry) Maintain(ctx context.Context) error {
 	}
 }
 
+// Apply puts reloaded settings in force.
+func (r *Registry) Apply(settings *config.Config) error {
+	r.reloaded.Store(settings)
+	return r.gates.Apply(settings)
+}
+
 // BeginShutdown says that streams end from now on because the relay stops, and not
 // because their consumers left.
 func (r *Registry) BeginShutdown() { r.stopping.Store(true) }
@@ -215,6 +225,28 @@ func (r *Registry) change(edit func() error) error {
 	}
 	r.changed.Raise()
 	return r.Store()
+}
+
+// edit changes a slot durably, if it still exists.
+func (r *Registry) edit(name protocol.SlotName, change func(*slot)) error {
+	return r.change(func() error {
+		s := r.slots[name]
+		if s == nil {
+			return Missing(name)
+		}
+		change(s)
+		return nil
+	})
+}
+
+// record returns a slot in any phase.
+func (r *Registry) record(name protocol.SlotName) (spool.Slot, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if s := r.slots[name]; s != nil {
+		return s.Slot, true
+	}
+	return spool.Slot{}, false
 }
 
 func (r *Registry) expireXmins(now time.Time) {

@@ -155,17 +155,3 @@ func placeTwin(ctx context.Context, conn *upstream.Conn, record *spool.Slot) (sp
 	identity, err := conn.Identify()
 	return spool.Twin{Position: identity.Flushed, Hidden: true}, err
 }
-
-// forgetMark removes the mark of a slot that is on the upstream, if there is one.
-func (r *Registry) forgetMark(name protocol.SlotName) error {
-	err := r.remove(name, func(s *slot) error {
-		if s.Phase != spool.SlotReleased && s.Phase != spool.SlotUpstream {
-			return ErrNotHere
-		}
-		return nil
-	})
-	if errors.Is(err, ErrNotHere) {
-		return nil
-	}
-	return err
-}

@@ -88,7 +88,7 @@ func (r *Registry) feedNeededLocked(id feedback.FeedID) (oldest feedback.Oldest[
 		oldest.Lower(needs(s.Slot, id), string(s.Name))
 		oldest.Lower(needs(s.stored, id), string(s.Name))
 		// A consumer can confirm more than it has been sent.
-		if l := s.lease; l != nil && fed(s.Slot) && !l.evicted {
+		if l := s.lease; l != nil && fed(s.Slot) && !l.ended {
 			oldest.Lower(s.Logical.Needs(id, protocol.LSN(l.sent.Load())), string(s.Name))
 		}
 	}
@@ -105,7 +105,7 @@ func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed, resto
 	return trim(needed, restorable)
 }
 
-// EvictFromFeed invalidates the slots that need the oldest part of a feed.
+// EvictFromFeed invalidates the slot that needs the oldest part of a feed.
 func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 	return r.change(func() error {
 		s := r.slots[protocol.SlotName(r.feedNeededLocked(id).Holder)]

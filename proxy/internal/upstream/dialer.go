@@ -1,7 +1,9 @@
 // Package upstream connects to the upstream and runs single commands on it.
 //
 // Only the WAL connection has the relay's name as its application_name. Every other
-// adds a suffix, or the relay would vote twice among synchronous standbys.
+// adds a suffix, or the relay would vote twice among synchronous standbys. While that
+// connection streams, every other goes to the same server. A dialer for a client has none
+// of the relay's credentials.
 package upstream
 
 import (
@@ -40,7 +42,7 @@ const (
 	ForMirror   Purpose = "_mirror"
 	ForSlotSync Purpose = "_slotsync"
 	ForSurvey   Purpose = "_survey"
-	ForTunnel   Purpose = "_tunnel"
+	forTunnel   Purpose = "_tunnel"
 )
 
 // ForFeed is the purpose of a feed's stream.
@@ -224,7 +226,7 @@ func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 // application_name unless that could pass for the relay's.
 func (d *Dialer) DialTunnel(ctx context.Context, applicationName string) (*Conn, error) {
 	if d.target.Mode != Ordinary && strings.EqualFold(applicationName, string(d.name)) {
-		return d.Dial(ctx, ForTunnel)
+		return d.Dial(ctx, forTunnel)
 	}
 	return d.dial(ctx, applicationName, 64<<10)
 }

@@ -30,7 +30,7 @@ type anchor struct {
 // Follows reports whether the relay is to find the primary among several hosts.
 func (d *Dialer) Follows() bool { return d.follows }
 
-// Hosts returns a dialer for each host, whatever its role.
+// Hosts returns a dialer for each host, primary or standby. They log in as the relay.
 func (d *Dialer) Hosts() (hosts []*Dialer) {
 	for _, attempt := range attempts(d.source.Load()) {
 		host := &Dialer{source: d.source, host: &server{host: attempt.Host, port: attempt.Port}, name: d.name, anchor: new(anchor), target: d.target}

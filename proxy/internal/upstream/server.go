@@ -70,8 +70,8 @@ func (c *Conn) Describe() (Server, error) {
 	return s, err
 }
 
-// ErrPromoted says that a command for a standby found a primary, and did nothing.
-var ErrPromoted error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the standby was promoted")
+// errPromoted says that a command for a standby found a primary, and did nothing.
+var errPromoted error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the standby was promoted")
 
 // onStandby calls a slot function, for as long as that takes, unless the server has left recovery. Names must be valid.
 func (c *Conn) onStandby(ctx context.Context, format string, args ...any) error {
@@ -81,7 +81,7 @@ func (c *Conn) onStandby(ctx context.Context, format string, args ...any) error 
 		_ = c.Cancel(context.WithoutCancel(ctx)) // A waiting backend does not notice that its client has gone.
 	}
 	if err == nil && row == nil {
-		return ErrPromoted
+		return errPromoted
 	}
 	return err
 }
@@ -113,7 +113,7 @@ func (d *Dialer) ClearXmins(ctx context.Context, name protocol.SlotName) error {
 	}
 	defer conn.Close()
 	if !conn.Standby() {
-		return ErrPromoted
+		return errPromoted
 	}
 	return conn.VisitSlot(name, &protocol.Horizon{})
 }

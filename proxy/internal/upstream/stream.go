@@ -14,8 +14,8 @@ var (
 	// ErrStreamEnd says that the upstream has ended a stream in good order, as it does
 	// at the end of a timeline. Call Finish.
 	ErrStreamEnd = errors.New("end of the stream")
-	// ErrShutdown says that the upstream has sent all its WAL and is shutting down.
-	ErrShutdown error = protocol.Errorf(protocol.AdminShutdown, "the upstream has shut down")
+	// errShutdown says that the upstream has sent all its WAL and is shutting down.
+	errShutdown error = protocol.Errorf(protocol.AdminShutdown, "the upstream has shut down")
 )
 
 // Stream is a connection while it streams WAL or logical changes.
@@ -96,7 +96,7 @@ func (s *Stream) Next() (event Event, err error) {
 		case protocol.MsgCopyDone:
 			s.receiving = false
 		case protocol.MsgCommandComplete:
-			return Event{}, ErrShutdown
+			return Event{}, errShutdown
 		case protocol.MsgErrorResponse:
 			s.conn.Unread()
 			*s = Stream{conn: s.conn, complete: true}
