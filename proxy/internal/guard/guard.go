@@ -100,6 +100,9 @@ func (g *Guard) Store() error {
 	if state == g.stored {
 		return nil
 	}
+	if err := g.catalog.PutGuard(state.Guard); err != nil {
+		return err
+	}
 	g.stored = state
-	return g.catalog.PutGuard(state.Guard)
+	return nil
 }
