@@ -137,7 +137,7 @@ func (s *Set) dropSlot(ctx context.Context, f *Feed) error {
 	if err := s.Receiver.Verify(conn); err != nil {
 		return err
 	}
-	return conn.DropSlotWhenIdle(f.Slot)
+	return conn.DropSlotWhenIdle(ctx, f.Slot)
 }
 
 // Delete removes a feed that has no upstream slot, and that no slot or stream uses.

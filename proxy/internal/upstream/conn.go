@@ -109,6 +109,17 @@ func (c *Conn) exec(command string) (row, error) {
 	return rows[len(rows)-1], err
 }
 
+// execWaiting is exec for a command that waits on the upstream, for so long or with zero for ever. If the relay
+// gives up it cancels the command: a waiting backend does not notice that its client has gone.
+func (c *Conn) execWaiting(ctx context.Context, patience time.Duration, command string) (row, error) {
+	defer c.BindReads(ctx, patience)()
+	result, err := c.exec(command)
+	if err != nil && (ctx.Err() != nil || errors.Is(err, ErrStalled)) {
+		_ = c.Cancel(context.WithoutCancel(ctx)) // Nothing else can be done about it.
+	}
+	return result, err
+}
+
 // queryRow runs a command that must return a row with at least so many columns.
 func (c *Conn) queryRow(command string, columns int) (row, error) {
 	result, err := c.exec(command)

@@ -92,8 +92,7 @@ func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
 
 // CreateTemporaryLogicalSlot waits for the transactions that are running. The name must be valid.
 func (c *Conn) CreateTemporaryLogicalSlot(ctx context.Context, name protocol.SlotName) error {
-	defer c.BindReads(ctx, advanceTimeout)()
-	_, err := c.exec(fmt.Sprintf("SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
+	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf("SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
 	return err
 }
 

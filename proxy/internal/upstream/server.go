@@ -75,11 +75,7 @@ var errPromoted error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "
 
 // onStandby calls a slot function, for as long as that takes, unless the server has left recovery. Names must be valid.
 func (c *Conn) onStandby(ctx context.Context, format string, args ...any) error {
-	defer c.BindReads(ctx, 0)()
-	row, err := c.exec("SELECT " + fmt.Sprintf(format, args...) + " IS NULL WHERE pg_is_in_recovery()")
-	if ctx.Err() != nil {
-		_ = c.Cancel(context.WithoutCancel(ctx)) // A waiting backend does not notice that its client has gone.
-	}
+	row, err := c.execWaiting(ctx, 0, "SELECT "+fmt.Sprintf(format, args...)+" IS NULL WHERE pg_is_in_recovery()")
 	if err == nil && row == nil {
 		return errPromoted
 	}

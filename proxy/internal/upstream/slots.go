@@ -77,15 +77,18 @@ func (c *Conn) CreateSlot(name protocol.SlotName) error {
 }
 
 // DropSlot drops a slot, unless it is active. A missing one is no error.
-func (c *Conn) DropSlot(name protocol.SlotName) error { return c.dropSlot(name.Quoted()) }
-
-// DropSlotWhenIdle also waits for a walsender that is on its way out.
-func (c *Conn) DropSlotWhenIdle(name protocol.SlotName) error {
-	return c.dropSlot(name.Quoted() + " WAIT")
+func (c *Conn) DropSlot(name protocol.SlotName) error {
+	_, err := c.exec("DROP_REPLICATION_SLOT " + name.Quoted())
+	return unlessMissing(err)
 }
 
-func (c *Conn) dropSlot(arguments string) error {
-	_, err := c.exec("DROP_REPLICATION_SLOT " + arguments)
+// DropSlotWhenIdle also waits for a walsender that is on its way out.
+func (c *Conn) DropSlotWhenIdle(ctx context.Context, name protocol.SlotName) error {
+	_, err := c.execWaiting(ctx, commandTimeout, "DROP_REPLICATION_SLOT "+name.Quoted()+" WAIT")
+	return unlessMissing(err)
+}
+
+func unlessMissing(err error) error {
 	if protocol.CodeOf(err) == protocol.UndefinedObject {
 		return nil
 	}

@@ -1,0 +1,82 @@
+package upstream
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+)
+
+// silentServer admits anybody and answers no command. It calls asked for each, and canceled for each cancel request.
+func silentServer(t *testing.T, asked, canceled func()) *Dialer {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = listener.Close() })
+	serve := func(socket net.Conn) {
+		defer func() { _ = socket.Close() }()
+		backend := pgproto3.NewBackend(socket, socket)
+		first, err := backend.ReceiveStartupMessage()
+		if _, is := first.(*pgproto3.CancelRequest); is {
+			canceled()
+			return
+		}
+		backend.Send(&pgproto3.AuthenticationOk{})
+		backend.Send(&pgproto3.BackendKeyData{ProcessID: 1, SecretKey: []byte("four")})
+		backend.Send(&pgproto3.ReadyForQuery{TxStatus: 'I'})
+		for err == nil && backend.Flush() == nil {
+			var m pgproto3.FrontendMessage
+			m, err = backend.Receive()
+			if query, is := m.(*pgproto3.Query); is && query.String == "-- ping" { // From pgconn's SyncConn.
+				backend.Send(&pgproto3.ReadyForQuery{TxStatus: 'I'})
+			} else if is {
+				asked()
+			}
+		}
+	}
+	go func() {
+		for socket, err := listener.Accept(); err == nil; socket, err = listener.Accept() {
+			go serve(socket)
+		}
+	}()
+	dialer, err := NewDialer(fmt.Sprintf("host=127.0.0.1 port=%d user=relay sslmode=disable", listener.Addr().(*net.TCPAddr).Port), "walrelay")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return dialer
+}
+
+func TestAbandonedWaitIsCanceled(t *testing.T) {
+	for name, wait := range map[string]func(context.Context, *Conn) error{
+		"a drop":       func(ctx context.Context, c *Conn) error { return c.DropSlotWhenIdle(ctx, "s") },
+		"a new slot":   func(ctx context.Context, c *Conn) error { return c.CreateTemporaryLogicalSlot(ctx, "s") },
+		"on a standby": func(ctx context.Context, c *Conn) error { return c.CreateSeed(ctx, "s") },
+		"out of patience": func(ctx context.Context, c *Conn) error {
+			_, err := c.execWaiting(context.WithoutCancel(ctx), time.Millisecond, "SELECT")
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ctx, giveUp := context.WithCancel(t.Context())
+			defer giveUp()
+			canceled := make(chan struct{})
+			conn, err := silentServer(t, giveUp, func() { close(canceled) }).Dial(t.Context(), ForControl)
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer conn.Close()
+			if wait(ctx, conn) == nil {
+				t.Fatal("the command succeeded without an answer")
+			}
+			select {
+			case <-canceled:
+			case <-time.After(10 * time.Second):
+				t.Error("the command was left waiting on the server")
+			}
+		})
+	}
+}
