@@ -286,3 +286,18 @@ func TestTakeoverThroughAChainWaitsForTheXminToArrive(t *testing.T) {
 	primary.Await(slotNames, "walrelay")
 	primary.Expect(relaySlot("xmin"), fmt.Sprint(horizon.Xmin.XID()))
 }
+
+func TestAnOutageDoesNotMakeASlotSeemDropped(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Publisher()
+	primary.Exec("SELECT pg_create_physical_replication_slot('standby', true), pg_create_logical_replication_slot('s', 'pgoutput')")
+	relay := w.Relay(primary)
+	c := w.ConnectLogical(relay)
+	primary.Stop()
+	for _, command := range []string{
+		"DROP_REPLICATION_SLOT s", "START_REPLICATION SLOT standby 0/1",
+		"START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')",
+	} {
+		equal(t, command, c.Run("%s", command), "ERROR 08006; ready")
+	}
+}

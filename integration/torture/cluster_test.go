@@ -128,7 +128,6 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 		c.background.Go(func() { tap.create(c.primaryConninfo); tap.run(c.ctx) })
 	}
 	t.Cleanup(c.background.Wait)
-	t.Cleanup(c.describe)
 	return c
 }
 

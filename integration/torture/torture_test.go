@@ -48,6 +48,7 @@ func TestTorture(t *testing.T) {
 		}
 	})
 	c := newCluster(t, site.NewWorld(t), uint64(seed))
+	defer c.describe()
 	s.cards = slices.DeleteFunc(c.cards(), func(f card) bool { return soak && f.endsRelay })
 
 	c.audit()

@@ -43,7 +43,7 @@ func (s *session) forward(ctx context.Context, text string) error {
 func (s *session) forwardForSlot(ctx context.Context, name protocol.SlotName, text string) error {
 	err := s.forward(ctx, text)
 	if unreachable(err) {
-		return slots.MissingUnchecked(name, err)
+		return slots.Unchecked(name, err)
 	}
 	return err
 }

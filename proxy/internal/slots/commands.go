@@ -162,6 +162,9 @@ func (r *Registry) tryDrop(ctx context.Context, by dropper, name protocol.SlotNa
 		if s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream && client == nil {
 			return ErrNotHere
 		}
+		if !moving && s.Phase != spool.SlotOwned {
+			return protocol.Errorf(protocol.ObjectInUse, "replication slot %q has just begun to move to the upstream", name).WithHint("Try again.")
+		}
 		r.noteDropLocked(s, by)
 		if record = s.Slot; s.Phase == spool.SlotOwned || s.Phase.Mark() {
 			return nil

@@ -28,9 +28,11 @@ func NotInRelay(name protocol.SlotName) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist in the relay", name)
 }
 
-// MissingUnchecked is Missing for when the upstream could not be asked.
-func MissingUnchecked(name protocol.SlotName, cause error) error {
-	return Missing(name).WithDetail("The relay does not have it, and cannot look on the upstream: %v.", cause).
+// Unchecked is for a slot that the relay lacks, and the upstream may have. A client that was told
+// that it does not exist would take it for dropped, or make a new one and skip changes.
+func Unchecked(name protocol.SlotName, cause error) error {
+	return protocol.Errorf(protocol.ConnectionFailure, "cannot tell whether replication slot %q exists", name).
+		WithDetail("The relay does not have it, and cannot look on the upstream: %v.", cause).
 		WithHint("To let a standby drain the relay meanwhile, run walrelay slot create with its slot's name.")
 }
 

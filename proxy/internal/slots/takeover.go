@@ -51,7 +51,7 @@ func (r *Registry) beginTakeover(ctx context.Context, client *Client, start prot
 	case err != nil && known:
 		return nil
 	case err != nil:
-		return MissingUnchecked(name, err)
+		return Unchecked(name, err)
 	}
 	defer conn.Close()
 	original, err := conn.InspectSlot(ctx, name)

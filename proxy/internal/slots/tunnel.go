@@ -64,7 +64,7 @@ func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, data
 	}
 	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: database})
 	if err != nil {
-		return MissingUnchecked(name, err)
+		return Unchecked(name, err)
 	}
 	defer conn.Close()
 	if slot, err := conn.InspectLogicalSlot(name); err != nil || !slot.Exists {
