@@ -6,6 +6,9 @@ import (
 	"strings"
 )
 
+// space is what PostgreSQL's lexers pass over.
+const space = " \t\n\r\f\v"
+
 type tokenKind int
 
 const (
@@ -40,7 +43,7 @@ var (
 
 // scanToken splits the first token of a replication command from the rest.
 func scanToken(s string) (token, string) {
-	s = strings.TrimLeft(s, " \t\n\r\f\v")
+	s = strings.TrimLeft(s, space)
 	if s == "" {
 		return token{kind: tokenEnd}, ""
 	}

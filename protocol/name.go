@@ -71,3 +71,5 @@ func (n QualifiedName) Selects(name QualifiedName) bool {
 	fits := func(pattern, text string) bool { return pattern == text || lowerASCII(pattern) == text }
 	return fits(n.Name, name.Name) && (n.Schema == "" || fits(n.Schema, name.Schema))
 }
+
+func quote(text, mark string) string { return mark + strings.ReplaceAll(text, mark, mark+mark) + mark }

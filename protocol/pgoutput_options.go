@@ -46,8 +46,6 @@ func (s Selection) Options() string {
 	return list + ")"
 }
 
-func quote(text, mark string) string { return mark + strings.ReplaceAll(text, mark, mark+mark) + mark }
-
 // OutputOptions are what a client asks of pgoutput.
 type OutputOptions struct {
 	Selection
@@ -119,7 +117,6 @@ func (o *OutputOptions) set(option Option, major int) (err error) {
 
 // parseNames reads a list of identifiers, in which a bare one may have any character but a comma or a space.
 func parseNames(list string) (names []string, err error) {
-	const space = " \t\n\r\f\v"
 	for rest := strings.TrimLeft(list, space); rest != ""; {
 		var name token
 		if rest[0] == '"' {

@@ -63,7 +63,7 @@ func LexSQL(text string, standardStrings bool) (tokens []SQLToken, complete bool
 // its length, which is zero if it does not end.
 func lexSQLToken(s string, standardStrings bool) (SQLToken, int) {
 	switch two := s[:min(2, len(s))]; {
-	case strings.IndexByte(" \t\n\r\f\v", s[0]) >= 0:
+	case strings.IndexByte(space, s[0]) >= 0:
 		return SQLToken{}, 1
 	case two == "--":
 		if end := strings.IndexAny(s, "\n\r"); end >= 0 {

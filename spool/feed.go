@@ -234,3 +234,13 @@ func (l *FeedLog) Close() error {
 	l.spool.feedsMu.Unlock()
 	return l.db.close()
 }
+
+// Pin durably keeps an empty log's place, which otherwise goes by its feed's Begin when it is opened.
+func (l *FeedLog) Pin() error {
+	pos, batch := l.View().End, l.db.NewBatch()
+	err := block{cursor: cursor{from: pos}, end: pos, received: time.Now()}.addTo(batch)
+	if err == nil {
+		err = batch.Commit(pebble.Sync)
+	}
+	return errors.Join(err, batch.Close())
+}

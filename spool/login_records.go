@@ -6,7 +6,10 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 )
 
-const saltKeyKey = "salt_key"
+const (
+	loginPrefix = "login/"
+	saltKeyKey  = "salt_key"
+)
 
 // LoginKey says who logged in.
 type LoginKey struct {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -34,10 +35,6 @@ type backup struct {
 	startedBy time.Time
 	// end is where the backup becomes consistent. It is zero if a record in the WAL says so.
 	end protocol.LSN
-}
-
-func refuse(format string, args ...any) *protocol.Error {
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...)
 }
 
 func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error) {
@@ -132,4 +129,36 @@ func findBinaries(ctx context.Context, major int, given string) (string, error) 
 	}
 	return "", refuse("the backup is of PostgreSQL %d, and its program postgres is not in %s", major, cmp.Or(given, "the usual places")).
 		WithHint("Install that version on the relay's machine, and name its directory with --bin-dir.")
+}
+
+// notCopied are the backup's settings, slots and WAL. Each could make the server act on its own, or reach out.
+var notCopied = []string{
+	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal", "standby.signal",
+	"tablespace_map", "pg_wal", "pg_replslot", "log",
+}
+
+// walk visits what is copied of a backup, each directory before its contents. It follows links, as to tablespaces.
+func (b backup) walk(ctx context.Context, path string, visit func(path string, info fs.FileInfo) error) error {
+	const maxDepth = 16
+	entries, err := os.ReadDir(filepath.Join(b.dir, path))
+	if strings.Count(path, "/") > maxDepth {
+		return refuse("the backup's links go in a circle at %q", path)
+	}
+	for _, entry := range entries {
+		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
+			var info fs.FileInfo
+			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
+				err = cmp.Or(context.Cause(ctx), visit(name, info))
+			}
+			if err == nil && info.IsDir() {
+				err = b.walk(ctx, name, visit)
+			}
+		}
+	}
+	return err
+}
+
+func (b backup) size(ctx context.Context) (bytes uint64, err error) {
+	err = b.walk(ctx, "", func(_ string, info fs.FileInfo) error { bytes += uint64(info.Size()); return nil })
+	return bytes, err
 }

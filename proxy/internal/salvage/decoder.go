@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"maps"
 	"strconv"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -22,22 +21,6 @@ type decoder struct {
 	database walrec.OID
 	// xmin is the slot's catalog_xmin, as last seen.
 	xmin protocol.XID
-}
-
-func (s *server) login(ctx context.Context, role, database string, settings map[string]string) (conn *pgconn.PgConn, err error) {
-	all := map[string]string{
-		"search_path": "pg_catalog", "statement_timeout": "0", "idle_session_timeout": "0", "lock_timeout": "1min",
-		"default_transaction_isolation": "read committed", "role": "none",
-	}
-	if s.major >= 17 {
-		all["transaction_timeout"] = "0"
-	}
-	maps.Copy(all, settings)
-	err = s.await(ctx, "start", func() (_ bool, err error) {
-		conn, err = s.connect(ctx, role, database, all)
-		return conn != nil, err
-	})
-	return conn, err
 }
 
 // value runs a query that gives one, or else "".

@@ -162,3 +162,7 @@ func (j *job) askTextSettings(ctx context.Context) map[string]string {
 	}
 	return settings
 }
+
+func refuse(format string, args ...any) *protocol.Error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...)
+}

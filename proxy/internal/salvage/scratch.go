@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -31,38 +30,6 @@ type scratch struct {
 	dir string
 	// owner runs its server, if the relay is root, which PostgreSQL refuses.
 	owner *syscall.Credential
-}
-
-// notCopied are the backup's settings, slots and WAL. Each could make the server act on its own, or reach out.
-var notCopied = []string{
-	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal", "standby.signal",
-	"tablespace_map", "pg_wal", "pg_replslot", "log",
-}
-
-// walk visits what is copied of a backup, each directory before its contents. It follows links, as to tablespaces.
-func (b backup) walk(ctx context.Context, path string, visit func(path string, info fs.FileInfo) error) error {
-	const maxDepth = 16
-	entries, err := os.ReadDir(filepath.Join(b.dir, path))
-	if strings.Count(path, "/") > maxDepth {
-		return refuse("the backup's links go in a circle at %q", path)
-	}
-	for _, entry := range entries {
-		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
-			var info fs.FileInfo
-			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
-				err = cmp.Or(context.Cause(ctx), visit(name, info))
-			}
-			if err == nil && info.IsDir() {
-				err = b.walk(ctx, name, visit)
-			}
-		}
-	}
-	return err
-}
-
-func (b backup) size(ctx context.Context) (bytes uint64, err error) {
-	err = b.walk(ctx, "", func(_ string, info fs.FileInfo) error { bytes += uint64(info.Size()); return nil })
-	return bytes, err
 }
 
 // checkSpace fails unless a directory's volume has that much to spare.

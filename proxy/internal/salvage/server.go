@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"os"
 	"os/exec"
@@ -166,4 +167,21 @@ func (s *server) connect(ctx context.Context, role, database string, settings ma
 	default:
 		return nil, refuse("the scratch server refuses the login: %s", refusal.Message).WithHint("Name a role that could replicate at that time, with --role.")
 	}
+}
+
+// login waits until the server takes connections.
+func (s *server) login(ctx context.Context, role, database string, settings map[string]string) (conn *pgconn.PgConn, err error) {
+	all := map[string]string{
+		"search_path": "pg_catalog", "statement_timeout": "0", "idle_session_timeout": "0", "lock_timeout": "1min",
+		"default_transaction_isolation": "read committed", "role": "none",
+	}
+	if s.major >= 17 {
+		all["transaction_timeout"] = "0"
+	}
+	maps.Copy(all, settings)
+	err = s.await(ctx, "start", func() (_ bool, err error) {
+		conn, err = s.connect(ctx, role, database, all)
+		return conn != nil, err
+	})
+	return conn, err
 }

@@ -1,5 +1,8 @@
 // Package walrec reads the records of PostgreSQL's WAL, as versions 16 to 18 write them on a
 // little-endian machine. It knows only as much of their contents as a salvage needs.
+//
+// A Reader returns a record only if its checksum fits and it points back to the one before. No
+// input makes it panic: a field that a record is too short for reads as zero.
 package walrec
 
 import (
