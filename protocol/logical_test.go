@@ -4,6 +4,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/jackc/pglogrepl"
 )
 
 func TestLexSQL(t *testing.T) {
@@ -34,12 +37,19 @@ func TestLexSQL(t *testing.T) {
 
 func FuzzLexSQL(f *testing.F) {
 	f.Add("SELECT e'\\'' /* */ $a$ $a$, \"x\" FROM $1 --", true)
+	f.Add("a /* /* */ */ 'b\\'' -- c\n 'd' $x$ $$ $x$ \"e\"\"f\"::é := 1 => $", false)
 	f.Fuzz(func(t *testing.T, sql string, standardStrings bool) {
 		tokens, _ := LexSQL(sql, standardStrings)
 		end := 0
 		for _, token := range tokens {
 			if token.Start < end || token.End <= token.Start || token.End > len(sql) {
 				t.Fatalf("token %+v after %d", token, end)
+			}
+			// A token is the same by itself, and what is left out holds none.
+			alone, _ := LexSQL(sql[token.Start:token.End], standardStrings)
+			equal(t, "alone", alone, []SQLToken{{Kind: token.Kind, Text: token.Text, End: token.End - token.Start}})
+			if between, complete := LexSQL(sql[end:token.Start], standardStrings); len(between) > 0 || !complete {
+				t.Fatalf("%q was left out", sql[end:token.Start])
 			}
 			end = token.End
 		}
@@ -68,6 +78,9 @@ func FuzzPublicationNames(f *testing.F) {
 func FuzzParseOutput(f *testing.F) {
 	f.Add([]byte("T\x00\x00\x00\x02\x01\x00\x00\x00\x07\x00\x00\x00\x09"))
 	f.Add([]byte("M\x00\x00\x00\x00\x00\x00\x00\x00\x28x\x00\x00\x00\x00\x00"))
+	for _, data := range NoticeTransaction(7, 40, 48, time.UnixMicro(postgresEpoch), "prefix", "text") {
+		f.Add(data)
+	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		m, err := ParseOutput(data)
 		switch {
@@ -77,6 +90,15 @@ func FuzzParseOutput(f *testing.F) {
 			equal(t, "a Truncate", WithTruncatedRelations(data, TruncatedRelations(data)), data)
 		case m.End != 0 && m.End <= m.Position:
 			t.Errorf("%+v ends before it begins", m)
+		case m.Kind == OutBegin:
+			var theirs pglogrepl.BeginMessage
+			xid, _ := ParseBegin(data)
+			equal(t, "error", theirs.Decode(data[1:]), nil)
+			equal(t, "a Begin", []uint64{uint64(m.Position), uint64(xid)}, []uint64{uint64(theirs.FinalLSN), uint64(theirs.Xid)})
+		case m.Kind == OutCommit:
+			var theirs pglogrepl.CommitMessage
+			equal(t, "error", theirs.Decode(data[1:]), nil)
+			equal(t, "a Commit", m.End, LSN(theirs.TransactionEndLSN))
 		}
 	})
 }

@@ -2,8 +2,11 @@ package protocol
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
+	"maps"
 	"reflect"
 	"slices"
 	"testing"
@@ -98,7 +101,13 @@ func TestParseCommand(t *testing.T) {
 
 func FuzzParseCommand(f *testing.F) {
 	f.Add(`CREATE_REPLICATION_SLOT "s" LOGICAL p (a 'b', c 1)`)
-	f.Add("START_REPLICATION SLOT s 0/0 TIMELINE 1;")
+	for _, text := range []string{
+		"START_REPLICATION SLOT s 0/0 TIMELINE 1;", `START_REPLICATION SLOT s LOGICAL A/0 ("a" 'it''s', b)`, "IDENTIFY_SYSTEM", `SHOW a."B"`,
+		"CREATE_REPLICATION_SLOT s TEMPORARY PHYSICAL (RESERVE_WAL 'off')", "CREATE_REPLICATION_SLOT s LOGICAL p USE_SNAPSHOT TWO_PHASE",
+		"ALTER_REPLICATION_SLOT s (failover true)", "DROP_REPLICATION_SLOT s WAIT", "TIMELINE_HISTORY 2", "UPLOAD_MANIFEST", "BASE_BACKUP (WAIT 0)",
+	} {
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text string) {
 		command, err := ParseCommand(text)
 		if (command == nil) == (err == nil) || err != nil && CodeOf(err) == "" {
@@ -152,8 +161,17 @@ func FuzzReader(f *testing.F) {
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		r := NewReader(bytes.NewReader(stream), 8, 1<<20)
 		_, err := r.NextStartup()
-		for err == nil {
-			_, err = r.Next()
+		for rest := stream; err == nil; {
+			if len(rest) == len(stream) {
+				rest = rest[binary.BigEndian.Uint32(rest):]
+			}
+			var m Message
+			if m, err = r.Next(); err == nil {
+				var found bool
+				if rest, found = bytes.CutPrefix(rest, m.Append(nil)); !found {
+					t.Fatalf("got %+v from %x", m, rest)
+				}
+			}
 		}
 		if len(r.buf) > 2*len(stream)+8 {
 			t.Errorf("%d bytes of input made a buffer of %d", len(stream), len(r.buf))
@@ -189,9 +207,19 @@ func roundTrip[T any](t *testing.T, body []byte, parse func([]byte) (T, error), 
 func FuzzParseHistory(f *testing.F) {
 	f.Add("1\t0/300\treason\n2\t0/200\n")
 	f.Fuzz(func(t *testing.T, content string) {
-		if h, err := ParseHistory(9, []byte(content)); err == nil && (h.Tip() != 9 || h.At(MaxLSN) != 9 || h.Fork(h) != MaxLSN) {
+		h, err := ParseHistory(9, []byte(content))
+		if err != nil {
+			return
+		}
+		if h.Tip() != 9 || h.At(MaxLSN) != 9 || h.Fork(h) != MaxLSN {
 			t.Errorf("history %v", h)
 		}
+		var file []byte
+		for i, next := range h[1:] {
+			file = fmt.Appendf(file, "%d\t%s\n", h[i].ID, next.Begin)
+		}
+		again, _ := ParseHistory(9, file)
+		equal(t, "history", again, h)
 	})
 }
 
@@ -202,6 +230,38 @@ func FuzzErrorTextStaysInItsField(f *testing.F) {
 		got := ParseError(Fatalf(SyntaxError, "%s", text).Append(nil)[headerLen:])
 		if got.Code != SyntaxError || !got.Fatal || got.Detail != "" || len(got.Message) < len(text) {
 			t.Errorf("got %+v", got)
+		}
+	})
+}
+
+// What is accepted as a start-up packet, pgproto3 reads in the same way.
+func FuzzStartup(f *testing.F) {
+	for _, m := range []pgproto3.Message{
+		&pgproto3.StartupMessage{ProtocolVersion: 3<<16 | 2, Parameters: map[string]string{"user": "u", "options": "", "_pq_.x": "y"}},
+		&pgproto3.CancelRequest{ProcessID: 7, SecretKey: []byte("12345678")}, &pgproto3.SSLRequest{}, &pgproto3.GSSEncRequest{},
+	} {
+		f.Add(Append(nil, m)[4:])
+	}
+	f.Fuzz(func(t *testing.T, body []byte) {
+		stream := append(binary.BigEndian.AppendUint32(nil, uint32(len(body)+4)), body...)
+		packet, err := NewReader(bytes.NewReader(stream), 8, 0).NextStartup()
+		switch m := packet.(type) {
+		case nil:
+			if e := Describe(err); !e.Fatal || e.Code == InternalError {
+				t.Errorf("got %+v", e)
+			}
+		case CancelRequest:
+			equal(t, "a cancel request", append(binary.BigEndian.AppendUint32(nil, m.ProcessID), m.SecretKey...), body[4:])
+		case StartupMessage:
+			equal(t, "minor version", m.MinorVersion, binary.BigEndian.Uint16(body[2:]))
+			var theirs pgproto3.StartupMessage
+			if err := theirs.Decode(append([]byte{0, 3, 0, 0}, body[4:]...)); err != nil && len(body) > 5 {
+				t.Fatal(err)
+			}
+			maps.DeleteFunc(theirs.Parameters, func(name, _ string) bool { return slices.Contains(m.Extensions, name) })
+			if !maps.Equal(m.Parameters, theirs.Parameters) {
+				t.Errorf("got %+v, and pgproto3 %+v", m, theirs)
+			}
 		}
 	})
 }

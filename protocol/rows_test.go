@@ -1,6 +1,8 @@
 package protocol
 
 import (
+	"bytes"
+	"encoding/binary"
 	"testing"
 	"unicode/utf8"
 )
@@ -44,5 +46,19 @@ func FuzzParseRows(f *testing.F) {
 		if err == nil && (change.Old != nil && len(change.Old) != 2 || change.New != nil && len(change.New) != 2) {
 			t.Errorf("got %+v", change)
 		}
+		// Written out again, the rows read the same.
+		again := bytes.Clone(data[:5])
+		for tag, row := range map[byte][]Value{'K': change.Old, 'N': change.New} {
+			if row != nil {
+				again = append(again, tag, 0, 2)
+			}
+			for _, v := range row {
+				if again = append(again, byte(v.Kind)); v.Data != nil {
+					again = append(binary.BigEndian.AppendUint32(again, uint32(len(v.Data))), v.Data...)
+				}
+			}
+		}
+		got, _ := ParseRowChange(again, 2)
+		equal(t, "rows", [][]Value{got.Old, got.New}, [][]Value{change.Old, change.New})
 	})
 }
