@@ -30,10 +30,13 @@ type fields struct {
 	short bool
 }
 
+// longestField is the most that is taken at once, but for an array.
+const longestField = 12
+
 func (f *fields) take(n uint64) []byte {
 	if n > uint64(len(f.rest)) {
 		f.rest, f.short = nil, true
-		return make([]byte, 8)
+		return make([]byte, longestField)
 	}
 	taken := f.rest[:n]
 	f.rest = f.rest[n:]

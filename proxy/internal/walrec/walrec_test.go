@@ -1,7 +1,11 @@
 package walrec
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
+	"reflect"
+	"slices"
 	"testing"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -61,18 +65,95 @@ func TestADisguiseLeavesAValidRecordWhereverPagesCutIt(t *testing.T) {
 	}
 }
 
+// FuzzRecord gives each body a valid header, and so reaches the events.
 func FuzzRecord(f *testing.F) {
-	f.Add(byte(xactManager), byte(0x80), []byte{255, 20, 0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 9, 0, 0, 0})
-	f.Add(byte(heap2Manager), byte(0x10), append(make([]byte, 20), 255, 6, 0, 10, 5, 0, 0, 0))
+	withData := func(data ...byte) []byte { return append([]byte{255, byte(len(data))}, data...) }
+	for kind := range cleanupShapes {
+		f.Add(kind.manager, kind.info, withData(bytes.Repeat([]byte{7}, 25)...))
+	}
+	for _, kind := range []recordKind{
+		{standbyManager, standbyRunning}, {standbyManager, standbyLock}, {xlogManager, xlogSwitch}, {xlogManager, xlogBackupEnd},
+		{xlogManager, xlogParameters}, {storageManager, storageCreate}, {databaseManager, databaseDrop}, {tablespaceManager, tablespaceCreate},
+	} {
+		f.Add(kind.manager, kind.info, withData(append([]byte{1}, make([]byte, 23)...)...))
+		f.Add(kind.manager, kind.info, withData(1))
+	}
+	// A commit with every part, each of one element.
+	commit := le.AppendUint64(le.AppendUint32(make([]byte, 8), 0x11F), 5)
+	for _, size := range []int{4, 12, 16, 16} {
+		commit = append(le.AppendUint32(commit, 1), make([]byte, size)...)
+	}
+	f.Add(byte(xactManager), byte(0x80), withData(le.AppendUint32(commit, 9)...))
+	// A block with a compressed image that has a hole, an origin, and a long length.
+	f.Add(byte(heap2Manager), byte(0x10), slices.Concat(
+		[]byte{0, 0x10, 0, 0, 1, 0, 0, 0, 0x05, 0, 0}, make([]byte, 16), []byte{253, 1, 0, 254, 6, 0, 0, 0}, []byte{0xEE, 0, 10, 5, 0, 0, 0}))
 	f.Fuzz(func(t *testing.T, manager, info byte, body []byte) {
-		_, _ = read(append(make([]byte, 88), body...), 88).Next()
-		record, err := read(lay(88, manager, info, body), 88).Next()
-		if err != nil {
+		if len(body) > 1000 {
 			return
 		}
-		if record.Event(16); record.End <= record.Start || len(record.data) > len(body) {
-			t.Errorf("got %+v", record)
+		for major := 16; major <= 18; major++ {
+			wal := lay(88, manager, info, body)
+			record, err := read(wal, 88).Next()
+			if err != nil {
+				return
+			}
+			if !bytes.Equal(record.raw[headerLen:], body) || !bytes.HasSuffix(body, record.data) || record.End <= record.Start {
+				t.Fatalf("got %+v", record)
+			}
+			switch e := record.Event(major).(type) {
+			case Outcome:
+				if len(e.XIDs) == 0 || len(e.XIDs) > 1+len(body)/4 {
+					t.Errorf("got %+v", e)
+				}
+			case Cleanup:
+				for _, edit := range e.Disguise {
+					wal[edit.At] = edit.Value
+				}
+				if record, err = read(wal, 88).Next(); err != nil || record.Event(major) != nil {
+					t.Errorf("disguised: %+v, %v", record.Event(major), err)
+				}
+			}
 		}
-		record.Event(18)
+	})
+}
+
+// Whatever the pages hold, records come in order and within them, however the source cuts them up.
+func FuzzReader(f *testing.F) {
+	long := lay(88, xactManager, 0, append([]byte{255, 100}, make([]byte, 100)...))
+	f.Add(long, byte(3))
+	f.Add(lay(88, xlogManager, xlogSwitch, nil), byte(0))
+	// A crash cut the long one short, and the next page begins with another.
+	overwritten := lay(152, storageManager, storageCreate, nil)
+	copy(overwritten, long[:128])
+	overwritten[128+2] = pageOverwrites
+	f.Add(overwritten, byte(60))
+	f.Fuzz(func(t *testing.T, wal []byte, piece byte) {
+		whole := read(wal, 88)
+		pieces := NewReader(small, func(pos protocol.LSN) ([]byte, error) {
+			data, err := whole.source(pos)
+			return data[:min(len(data), 1+int(piece))], err
+		}, 88)
+		for {
+			before := whole.Reached()
+			record, err := whole.Next()
+			other, otherErr := pieces.Next()
+			if !reflect.DeepEqual(record, other) || fmt.Sprint(err) != fmt.Sprint(otherErr) {
+				t.Fatalf("got %+v, %v, and in pieces %+v, %v", record, err, other, otherErr)
+			}
+			if err != nil {
+				if whole.Reached() != before {
+					t.Errorf("%v moved the reader", err)
+				}
+				return
+			}
+			if record.Start < before || record.End <= record.Start {
+				t.Fatalf("got %+v after %s", record, before)
+			}
+			for i, b := range record.raw {
+				if wal[small.advance(record.Start, i)] != b {
+					t.Fatalf("byte %d of %+v is not the WAL's", i, record)
+				}
+			}
+		}
 	})
 }
