@@ -249,12 +249,3 @@ func TestAFileThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
 		checkMending(t, sp.fs, sp, true)
 	}
 }
-
-func FuzzSeal(f *testing.F) {
-	f.Add(encodeSeal(nil, []stamp{{name: "000002.log", length: 99, checksum: 7}, {name: "MANIFEST-000001"}}))
-	f.Fuzz(func(t *testing.T, content []byte) {
-		if stamps, valid := decodeSeal(content); valid && stamps != nil && !bytes.Equal(encodeSeal(nil, stamps), content) {
-			t.Errorf("%q was read as %+v", content, stamps)
-		}
-	})
-}

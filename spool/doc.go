@@ -7,7 +7,7 @@
 //	LOCK       Locked by the one process that uses the directory.
 //	catalog/   A small Pebble database of JSON records.
 //	wal/       A Pebble database that holds nothing but WAL.
-//	incoming/  Tables on their way into a log. Emptied at every start.
+//	incoming/  Tables on their way into a log, and logs on their way out. Emptied at every start.
 //	feeds/<n>/ A Pebble database for each feed.
 //	ballast/   Empty files with preallocated space, which is given up on a full volume.
 //	damaged/   Files that were found damaged, and replaced. Nothing reads them.

@@ -97,7 +97,18 @@ func (l *FeedLog) recover(begin protocol.LSN) error {
 	return err
 }
 
+// discardFrom removes the half-written item at the log's end.
 func (l *FeedLog) discardFrom(pos protocol.LSN) error {
+	var before block
+	err := l.db.scan(nil, cursor{from: pos}.key(), func(iter *pebble.Iterator) (err error) {
+		if iter.Last() {
+			before, err = decodeBlock(iter)
+		}
+		return err
+	})
+	if err == nil && before.end != pos { // The item has overwritten the block that kept the log's place.
+		return l.replaceFrom(cursor{from: pos}.key(), placeholder(pos), nil)
+	}
 	if err := l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()}); err != nil {
 		return err
 	}
@@ -113,7 +124,17 @@ func (s *Spool) DeleteFeed(id feedback.FeedID) error {
 }
 
 // RemoveFeedLog removes a log, if there is one, which must be closed. It leaves the record.
-func (s *Spool) RemoveFeedLog(id feedback.FeedID) error { return s.fs.RemoveAll(s.feedPath(id)) }
+func (s *Spool) RemoveFeedLog(id feedback.FeedID) error {
+	// It goes in one step, or a crash would leave the record with a log that cannot be opened.
+	path, gone := s.feedPath(id), s.fs.PathJoin(s.dir, incomingDir, fmt.Sprint("removed-", id))
+	if s.fs.Rename(path, gone) != nil { // There is none, or it lies on another volume.
+		return s.fs.RemoveAll(path)
+	}
+	if err := syncDir(s.fs, s.fs.PathDir(path)); err != nil {
+		return err
+	}
+	return s.fs.RemoveAll(gone)
+}
 
 // removeStrayFeeds finishes what a crash left of DeleteFeed.
 func (s *Spool) removeStrayFeeds() error {
@@ -160,6 +181,15 @@ func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
 	})
 	found.entries = nil
 	return found, l.health.observe(pos, err)
+}
+
+// lastPart returns the block that ends an item with blocks of its own. Beside damage a half-written item may have had to stay.
+func (l *FeedLog) lastPart(from protocol.LSN) (block, error) {
+	last, err := l.blockAt(from)
+	if err == nil && last.end == 0 {
+		err = l.health.observe(from, damaged("the transaction after %s in a feed's log has no end", from))
+	}
+	return last, err
 }
 
 // Trim removes the blocks before the one that holds pos, and never the last one. Only
@@ -237,8 +267,8 @@ func (l *FeedLog) Close() error {
 
 // Pin durably keeps an empty log's place, which otherwise goes by its feed's Begin when it is opened.
 func (l *FeedLog) Pin() error {
-	pos, batch := l.View().End, l.db.NewBatch()
-	err := block{cursor: cursor{from: pos}, end: pos, received: time.Now()}.addTo(batch)
+	batch := l.db.NewBatch()
+	err := placeholder(l.View().End).addTo(batch)
 	if err == nil {
 		err = batch.Commit(pebble.Sync)
 	}

@@ -40,6 +40,11 @@ type block struct {
 	entries  []byte
 }
 
+// placeholder returns a block that keeps a log's end at pos until the next one overwrites it.
+func placeholder(pos protocol.LSN) block {
+	return block{cursor: cursor{from: pos}, end: pos, received: time.Now()}
+}
+
 // next returns the key of the block that must follow.
 func (b block) next() cursor {
 	if b.end == 0 {
@@ -61,8 +66,9 @@ func (b block) appendValue(dst []byte) []byte {
 }
 
 // decodeBlock returns a block whose entries belong to the iterator.
-func decodeBlock(iter *pebble.Iterator) (block, error) {
-	key, value := iter.Key(), iter.Value()
+func decodeBlock(iter *pebble.Iterator) (block, error) { return parseBlock(iter.Key(), iter.Value()) }
+
+func parseBlock(key, value []byte) (block, error) {
 	at, valid := decodeCursor(key)
 	if !valid || len(value) < blockTrailerLen {
 		return block{}, damaged("invalid block %x", key)

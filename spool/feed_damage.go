@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -70,8 +69,7 @@ func checkEntries(entries []byte) (err error) {
 func (l *FeedLog) CutDamage(d Damage, resume protocol.LSN) error {
 	from := cursor{from: d.From}.key()
 	first := l.db.wholeTablesFrom(from)
-	// The block keeps the log's place until the next one overwrites it.
-	err := l.replaceFrom(first, block{cursor: cursor{from: resume}, end: resume, received: time.Now()}, func(t *table) error {
+	err := l.replaceFrom(first, placeholder(resume), func(t *table) error {
 		if bytes.Equal(first, from) {
 			return nil
 		}

@@ -69,6 +69,7 @@ type Beginning struct {
 }
 
 // Peek returns the beginning of the view's next item, and leaves it unread. The reader must be between items.
+// It fails if the item has no end.
 func (r *FeedReader) Peek(view *FeedView) (b Beginning, found bool, err error) {
 	if found, err := r.load(view); !found {
 		return b, false, err
@@ -77,7 +78,7 @@ func (r *FeedReader) Peek(view *FeedView) (b Beginning, found bool, err error) {
 	second, _, _ := decodeEntry(rest) // Next reports any damage.
 	last := r.at
 	if last.end == 0 && err == nil {
-		last, err = r.log.blockAt(r.at.from)
+		last, err = r.log.lastPart(r.at.from)
 	}
 	return Beginning{First: first, Second: second, Received: last.received, Bound: last.end}, err == nil, err
 }
@@ -87,7 +88,7 @@ func (r *FeedReader) Leap() (leapt bool, err error) {
 	if r.at.end != 0 {
 		return false, nil
 	}
-	last, err := r.log.blockAt(r.at.from)
+	last, err := r.log.lastPart(r.at.from)
 	if err == nil {
 		r.at, r.ahead, r.next = block{}, nil, last.next()
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"syscall"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
@@ -44,4 +45,15 @@ func syncDir(in vfs.FS, dir string) error {
 		return err
 	}
 	return errors.Join(d.Sync(), d.Close())
+}
+
+// syncAncestors makes the path to a new directory durable. One that the relay did not make
+// may be closed to it, or on a file system without syncs, so only a failing disk is an error.
+func syncAncestors(in vfs.FS, dir string) error {
+	for parent := in.PathDir(dir); parent != dir; dir, parent = parent, in.PathDir(parent) {
+		if err := syncDir(in, parent); errors.Is(err, syscall.EIO) {
+			return err
+		}
+	}
+	return nil
 }

@@ -40,7 +40,7 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		ours := slices.Contains([]string{formatFile + tempSuffix, lockFile, ballastDir, catalogDir, walDir, incomingDir, "lost+found"}, name)
+		ours := slices.Contains([]string{formatFile + tempSuffix, lockFile, ballastDir, damagedDir, catalogDir, walDir, incomingDir, "lost+found"}, name)
 		if ext := filepath.Ext(name); !ours && ext != ".toml" && ext != ".log" {
 			return false, fmt.Errorf("it contains %q and is not a walrelay data directory; name an empty or new one", name)
 		}

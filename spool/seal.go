@@ -19,7 +19,8 @@ const (
 	// sealSize is a sector, which a disk writes whole or not at all.
 	sealSize = 512
 	// maxStamps fit a seal, and are more than the logs that a database needs at a time.
-	maxStamps = 10
+	maxStamps    = 10
+	maxStampName = 24
 	// sealDelay is how far the seal may lag behind a log that has no twin.
 	sealDelay = 50 * time.Millisecond
 
@@ -53,7 +54,8 @@ func decodeSeal(content []byte) (stamps []stamp, valid bool) {
 	}
 	for line := range strings.Lines(string(content)) {
 		var s stamp
-		if _, err := fmt.Sscanf(line, "%24s %12d %8x\n", &s.name, &s.length, &s.checksum); err != nil || len(stamps) == maxStamps {
+		_, err := fmt.Sscanf(line, "%s %12d %8x\n", &s.name, &s.length, &s.checksum)
+		if err != nil || len(s.name) > maxStampName || s.length < 0 || len(stamps) == maxStamps {
 			break
 		}
 		stamps = append(stamps, s)

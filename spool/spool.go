@@ -109,6 +109,9 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	if s.wal.View().Started() {
 		return nil, fmt.Errorf("it holds WAL, but its %s file is missing", formatFile)
 	}
+	if err := syncAncestors(fs, dir); err != nil {
+		return nil, err
+	}
 	return s, writeFormat(s.fs, dir)
 }
 
