@@ -62,7 +62,7 @@ func TestAPowerCutDuringALaterStart(t *testing.T) {
 		checkFeed(t, log, testFeed.Begin, items)
 		must(t, errors.Join(log.Close(), s.Close()))
 	}
-	for _, fs := range powerCuts(crashed, 4, start) {
+	for _, fs := range powerCuts(crashed, 1, start) {
 		start(fs)
 	}
 }

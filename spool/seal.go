@@ -131,6 +131,12 @@ func (s *sealedFS) watch(path string, f vfs.File, err error) (vfs.File, error) {
 			return nil, errors.Join(err, f.Close())
 		}
 	}
+	// Pebble syncs a MANIFEST's name only along with that of the marker which points to it. A power cut could leave the marker alone.
+	if isManifest(name) {
+		if err := syncDir(s.FS, s.dir); err != nil {
+			return nil, errors.Join(err, sealed.Close())
+		}
+	}
 	return sealed, nil
 }
 
