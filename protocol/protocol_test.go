@@ -182,6 +182,7 @@ func FuzzReader(f *testing.F) {
 func FuzzStreamMessages(f *testing.F) {
 	now := time.UnixMicro(postgresEpoch)
 	f.Add(append(XLogData{Start: 1, ServerEnd: 9, Data: []byte("x")}.AppendHeader(nil, now), 'x')[headerLen:])
+	f.Add([]byte("w000000000000000000000000"))
 	f.Add(Keepalive{Sent: 5, ReplyRequested: true}.Append(nil, now)[headerLen:])
 	f.Add(StandbyStatus{Write: 3, Flush: 2, Apply: 1}.Append(nil, now)[headerLen:])
 	f.Add(Horizon{Xmin: NewFullXID(1, 3), CatalogXmin: NewFullXID(0, 1<<32-1)}.Append(nil, now)[headerLen:])
@@ -189,7 +190,12 @@ func FuzzStreamMessages(f *testing.F) {
 		roundTrip(t, body, ParseKeepalive, func(m Keepalive) []byte { return m.Append(nil, now) })
 		roundTrip(t, body, ParseStandbyStatus, func(m StandbyStatus) []byte { return m.Append(nil, now) })
 		roundTrip(t, body, ParseHorizon, func(m Horizon) []byte { return m.Append(nil, now) })
-		roundTrip(t, body, ParseXLogData, func(m XLogData) []byte { return slices.Concat(m.AppendHeader(nil, now), m.Data) })
+		sentAnew := func(body []byte) (XLogData, error) { // A message goes on with the time of its sending.
+			m, err := ParseXLogData(body)
+			m.Time = now
+			return m, err
+		}
+		roundTrip(t, body, sentAnew, func(m XLogData) []byte { return slices.Concat(m.AppendHeader(nil, now), m.Data) })
 	})
 }
 
