@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"time"
 
@@ -16,12 +15,7 @@ func (a *app) auditCommand() *cobra.Command {
 	var since time.Time
 	command := &cobra.Command{
 		Use: "audit [SLOT]", Short: "Show who has delayed, stopped, skipped, rewound or dropped what, oldest first",
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) > 1 {
-				return errors.New("audit takes the name of one slot, or none")
-			}
-			return nil
-		},
+		Args: optionalArg("audit takes the name of one slot, or none"),
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
 			form := form[admin.AuditEntry]{item: auditLine, tail: ifNone("no entries\n")}
 			if a.json {

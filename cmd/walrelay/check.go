@@ -23,10 +23,7 @@ func (a *app) checkCommand() *cobra.Command {
 		Example: "  walrelay check --upstream 'host=db1 user=replicator' --data-dir /var/lib/walrelay",
 		Args:    noArgs,
 	}
-	flagged := slices.DeleteFunc(config.Settings(), func(s config.Setting) bool { return s.Key == "data_dir" })
-	for _, s := range flagged {
-		command.Flags().String(s.Flag, s.Default, s.Help)
-	}
+	flagged := settingFlags(command)
 	command.Flags().BoolVar(&local, "local", false, "check the config file and the environment, even if a relay is running")
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		given := slices.ContainsFunc(flagged, func(s config.Setting) bool { return command.Flag(s.Flag).Changed })

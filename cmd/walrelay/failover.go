@@ -1,31 +1,21 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// A promoted mirror is asked every promotionPoll whether it serves, for at most promotionTimeout.
-const promotionPoll, promotionTimeout = 20 * time.Millisecond, time.Minute
-
 func (a *app) failoverCommand() *cobra.Command {
 	ready := &cobra.Command{
 		Use: "ready [HOST[:PORT]]", Short: "Exit with 0 only if promoting a standby now would lose nothing, and else say why",
 		Long: "Exit with 0 only if promoting a standby now would lose nothing, and else say why.\n\n" +
 			"Without an argument, every standby must be ready. It also works with the primary dead.",
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) > 1 {
-				return errors.New("failover ready takes one standby, or none")
-			}
-			return nil
-		},
+		Args: optionalArg("failover ready takes one standby, or none"),
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
 			result, err := relay.FailoverReady(command.Context(), append(args, "")[0])
 			if err != nil {
@@ -64,33 +54,6 @@ func readinessText(r admin.Readiness) (text string) {
 	return text
 }
 
-func (a *app) mirrorCommand() *cobra.Command {
-	var force bool
-	promote := &cobra.Command{
-		Use: "promote", Short: "Have this mirror take the place of the first relay, which must be down", Args: noArgs,
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
-			if _, err := relay.PromoteMirror(command.Context(), force); err != nil {
-				return err
-			}
-			for deadline := time.Now().Add(promotionTimeout); ; time.Sleep(promotionPoll) {
-				status, err := askStatus(command.Context(), relay)
-				tried := status.Upstream.State != "connecting" || status.Upstream.Problem != nil
-				if err == nil && status.Mirror != nil && status.Mirror.Role == "first" && tried {
-					if status.Mirror.Problem != "" {
-						command.PrintErrln("note:", harmless(status.Mirror.Problem))
-					}
-					return show(a, command, *status.Mirror, fmt.Sprintf("promoted; it now serves as the relay %s\n", status.Name))
-				}
-				if time.Now().After(deadline) || command.Context().Err() != nil {
-					return errors.New("the mirror has not begun to serve; see its log")
-				}
-			}
-		}),
-	}
-	promote.Flags().BoolVar(&force, "force", false, "even if the first relay answers, or the mirror has never caught up")
-	return group("mirror", "Promote a mirror relay", a.audited(promote))
-}
-
 // failoverRows are the guard's and the mirror's lines of status.
 func failoverRows(s admin.Status) (rows [][]string) {
 	if g := s.Guard; g != nil {
@@ -117,22 +80,6 @@ func failoverRows(s admin.Status) (rows [][]string) {
 		}
 	}
 	return rows
-}
-
-func mirrorText(m admin.Mirror) string {
-	link := "connected"
-	if !m.Connected {
-		link = "not connected"
-	}
-	switch {
-	case m.Role == "first" && m.Peer == "":
-		return fmt.Sprintf("generation %d; acknowledgements wait for no mirror", m.Generation)
-	case m.Role == "first":
-		return fmt.Sprintf("generation %d; acknowledgements wait for %s, which is %s", m.Generation, m.Peer, link)
-	case m.Complete:
-		return fmt.Sprintf("this is a mirror of %s, %s; it can be promoted", m.Peer, link)
-	}
-	return fmt.Sprintf("this is a mirror of %s, %s; it has not caught up yet", cmp.Or(m.Peer, "a relay"), link)
 }
 
 func standbyTable(standbys []admin.Standby) string {

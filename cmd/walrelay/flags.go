@@ -15,6 +15,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
 )
 
 // parsedFlag is a flag whose text is checked with the command line, so that a bad one is wrong usage.
@@ -132,8 +133,11 @@ func listOfOne[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 	}
 }
 
-// audited adds the flag of a command that goes into the audit log.
-func (a *app) audited(command *cobra.Command) *cobra.Command {
-	command.Flags().StringVar(&a.reason, "reason", "", "`text` for the audit log")
-	return command
+// settingFlags adds a flag for each setting but data_dir, which every command has, and returns those settings.
+func settingFlags(command *cobra.Command) []config.Setting {
+	settings := slices.DeleteFunc(config.Settings(), func(s config.Setting) bool { return s.Key == "data_dir" })
+	for _, s := range settings {
+		command.Flags().String(s.Flag, s.Default, s.Help)
+	}
+	return settings
 }

@@ -1,5 +1,8 @@
 // Walrelay is a PostgreSQL replication relay. It streams WAL and logical changes from
 // an upstream once, makes them durable, and serves standbys and subscribers from there.
+//
+// This package has only flags and printing. Results go to standard output, and notes and progress to
+// standard error. Text that came from elsewhere goes through harmless before it reaches a terminal.
 package main
 
 import (
@@ -89,24 +92,6 @@ func (a *app) rootCommand() *cobra.Command {
 	return root
 }
 
-// group returns a command that is wrong usage without one of its children.
-func group(name, summary string, children ...*cobra.Command) *cobra.Command {
-	command := &cobra.Command{
-		Use: name, Short: summary, Args: cobra.ArbitraryArgs, SuggestionsMinimumDistance: 2,
-		RunE: func(command *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return errors.New("a command is missing")
-			}
-			if near := command.SuggestionsFor(args[0]); len(near) > 0 {
-				return fmt.Errorf("unknown command %q; did you mean %q?", args[0], near[0])
-			}
-			return fmt.Errorf("unknown command %q", args[0])
-		},
-	}
-	command.AddCommand(children...)
-	return command
-}
-
 func (a *app) loadConfig(command *cobra.Command) (*config.Config, error) {
 	given := map[string]string{}
 	for _, s := range config.Settings() {
@@ -115,18 +100,4 @@ func (a *app) loadConfig(command *cobra.Command) (*config.Config, error) {
 		}
 	}
 	return config.Load(config.Sources{File: a.configFile, Getenv: os.Getenv, Flags: given})
-}
-
-// withRelay makes the body of a command that talks to the running relay.
-func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error) func(*cobra.Command, []string) error {
-	return func(command *cobra.Command, args []string) error {
-		settings, err := a.loadConfig(command)
-		if err != nil {
-			return err
-		}
-		a.understood = true
-		relay := admin.NewClient(settings.DataDir)
-		relay.Reason = a.reason
-		return run(command, relay, args)
-	}
 }

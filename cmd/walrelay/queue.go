@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -16,17 +15,6 @@ const timeHelp = "A TIME is written as in '2026-01-31 14:05:00+01', '14:05' or '
 func (a *app) queueCommand() *cobra.Command {
 	return group("queue", "Read and steer what a logical slot has yet to send",
 		a.queueList(), a.queueShow(), a.queueStopBefore(), a.queueStep(), a.queueSkip("skip"), a.queueSkip("unskip"))
-}
-
-// onSlot returns a command whose one argument is a slot's name.
-func (a *app) onSlot(parent, use, summary string, run func(*cobra.Command, *admin.Client, protocol.SlotName) error) *cobra.Command {
-	verb, _, _ := strings.Cut(use, " ")
-	return &cobra.Command{
-		Use: use, Short: summary, Args: oneName(parent+" "+verb, "slot"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
-			return run(command, relay, protocol.SlotName(args[0]))
-		}),
-	}
 }
 
 func (a *app) queueList() *cobra.Command {

@@ -32,20 +32,8 @@ func (a *app) runCommand() *cobra.Command {
 		Args:    noArgs,
 		RunE:    a.run,
 	}
-	for _, s := range config.Settings() {
-		if s.Key != "data_dir" {
-			command.Flags().String(s.Flag, s.Default, s.Help)
-		}
-	}
+	settingFlags(command)
 	return command
-}
-
-// noArgs does not repeat the argument: it may be the password of a connection string that lacks its quotes.
-func noArgs(_ *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		return errors.New("this command takes only flags; put a value that has spaces in quotes")
-	}
-	return nil
 }
 
 func (a *app) runSettings(command *cobra.Command) (*config.Config, error) {

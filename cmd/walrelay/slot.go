@@ -135,15 +135,6 @@ func (a *app) slotRewind() *cobra.Command {
 	return a.audited(command)
 }
 
-func oneName(command, thing string) cobra.PositionalArgs {
-	return func(_ *cobra.Command, args []string) error {
-		if len(args) != 1 {
-			return fmt.Errorf("%s takes the name of one %s", command, thing)
-		}
-		return nil
-	}
-}
-
 func releaseSlot(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
 	ctx := command.Context()
 	for note := ""; ; {
@@ -158,9 +149,6 @@ func releaseSlot(command *cobra.Command, relay *admin.Client, name protocol.Slot
 			note = slot.Note
 			command.PrintErrln(harmless(note))
 		}
-		select {
-		case <-time.After(releasePoll):
-		case <-ctx.Done():
-		}
+		pause(ctx, releasePoll)
 	}
 }
