@@ -55,7 +55,7 @@ func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promote
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
 		for _, listener := range s.consumers {
 			group.Go(func() error {
-				session.Refuse(ctx, listener, func() *certs.Server { return live.Load().policy.TLS }, mirror.ErrNotPromoted)
+				session.Refuse(ctx, listener, func() *certs.Server { return live.Load().policy.TLS }, mirror.ErrNotPromoted, live.Log)
 				return nil
 			})
 		}

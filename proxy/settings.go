@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/certs"
 	"github.com/walrelay/walrelay/proxy/internal/control"
 	"github.com/walrelay/walrelay/proxy/internal/failover"
 	"github.com/walrelay/walrelay/proxy/internal/mender"
@@ -41,7 +42,7 @@ func checkSettings(settings *config.Config) (l *loaded, err error) {
 		return nil, err
 	}
 	if l.policy.TLS != nil {
-		l.status.CertificateExpires = l.policy.TLS.Expires()
+		l.status.CertificateExpires = certs.Expiry(l.policy.TLS.Chain)
 	}
 	if l.standbys, err = failover.Dialers(settings); err != nil {
 		return nil, err

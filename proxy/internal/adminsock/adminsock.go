@@ -1,5 +1,8 @@
 // Package adminsock is where a running relay and its commands meet: a Unix socket in
-// the data directory that speaks HTTP.
+// the data directory that speaks HTTP, and the paths and envelopes that both ends use.
+//
+// There is no login: whoever can open the socket, which is the relay's user or root, may do
+// anything. The kernel says who that is, for the audit log.
 package adminsock
 
 import (
@@ -32,6 +35,9 @@ func Listen(dataDir string) (listener *net.UnixListener, err error) {
 		}
 		return err
 	})
+	if err != nil && listener != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
 	return listener, err
 }
 

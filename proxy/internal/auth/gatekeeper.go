@@ -13,12 +13,12 @@ import (
 
 // RefusalError ends a login. Its cause is for the log alone: it may tell which roles exist.
 type RefusalError struct {
-	Told  *protocol.Error
+	told  *protocol.Error
 	Cause string
 }
 
-func (r RefusalError) Error() string { return r.Told.Error() }
-func (r RefusalError) Unwrap() error { return r.Told }
+func (r RefusalError) Error() string { return r.told.Error() }
+func (r RefusalError) Unwrap() error { return r.told }
 
 func (g *Gatekeeper) trusting() bool { return g.Method == config.Trust }
 

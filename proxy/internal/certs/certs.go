@@ -1,4 +1,7 @@
-// Package certs reads the files of the relay's TLS for consumers.
+// Package certs reads the files of the relay's TLS for consumers, by PostgreSQL's rules.
+//
+// A file is taken whole or refused, and is not read again until a reload. With lists of revoked
+// certificates, a client's needs a list that is up to date from each issuer in its chain.
 package certs
 
 import (
@@ -70,9 +73,9 @@ func Load(settings config.TLS) (s *Server, err error) {
 	return s, nil
 }
 
-// Expires returns when the first of the chain's certificates ends.
-func (s *Server) Expires() time.Time {
-	return slices.MinFunc(s.Chain, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
+// Expiry returns when the first of some certificates ends. There must be one.
+func Expiry(certificates []*x509.Certificate) time.Time {
+	return slices.MinFunc(certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
 }
 
 // Read returns a file's certificates, and passes over a key among them.

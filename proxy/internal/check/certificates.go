@@ -78,6 +78,5 @@ func (b bundle) judge(now time.Time) (findings []admin.Finding) {
 	if len(findings) > 0 || len(b.certificates) == 0 {
 		return findings
 	}
-	first := slices.MinFunc(b.certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
-	return []admin.Finding{passed(topic, "%s is valid until %s", b.source, date(first.NotAfter))}
+	return []admin.Finding{passed(topic, "%s is valid until %s", b.source, date(certs.Expiry(b.certificates)))}
 }

@@ -70,12 +70,17 @@ func handle[Args, Result any](mux *http.ServeMux, path string, run func(context.
 		// A client that has gone needs no answer.
 		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(socketTimeout))
 		if err != nil {
-			w.WriteHeader(http.StatusConflict)
-			_ = json.NewEncoder(w).Encode(describe(err))
+			refuse(w, err)
 			return
 		}
 		_ = json.NewEncoder(w).Encode(result)
 	})
+}
+
+// refuse answers with an error. A client that has gone needs none.
+func refuse(w http.ResponseWriter, err error) {
+	w.WriteHeader(http.StatusConflict)
+	_ = json.NewEncoder(w).Encode(describe(err))
 }
 
 // describe words the end of the relay for a command that was still running. Its client's end needs no words.
@@ -115,8 +120,7 @@ func handleFile[Args any](mux *http.ServeMux, path string, open func(context.Con
 			file, err = open(r.Context(), c)
 		}
 		if err != nil {
-			w.WriteHeader(http.StatusConflict)
-			_ = json.NewEncoder(w).Encode(describe(err))
+			refuse(w, err)
 			return
 		}
 		w.Header().Set("Trailer", adminsock.ErrorTrailer)

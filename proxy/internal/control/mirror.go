@@ -5,13 +5,13 @@ import (
 	"encoding/json"
 	"net"
 	"net/http"
-	"strconv"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -44,7 +44,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 	status := s.status(snapshot.Receiver, snapshot.Size, 0)
 	status.Mirror = &snapshot.Mirror
 	feedName := func(id feedback.FeedID) protocol.SlotName {
-		return snapshot.Peer + protocol.SlotName("_f"+strconv.Itoa(int(id)))
+		return snapshot.Peer + protocol.SlotName(upstream.ForFeed(id))
 	}
 	ends := map[feedback.FeedID]protocol.LSN{}
 	for _, f := range snapshot.Feeds {

@@ -50,12 +50,12 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 	state := r.State()
 	t := admin.Transaction{
 		XID: head.XID, CommitLSN: head.Position, EndLSN: summary.End, CommitTime: head.Committed, ReleaseTime: state.Release(r.Policy(), head.Item),
-		Origin: head.Origin, State: string(feedback.Waiting), Tables: []protocol.QualifiedName{}, Changes: []admin.Count{},
-		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
+		Origin: head.Origin, State: string(feedback.Waiting), Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All),
+		Rows: total(summary.All), Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
 	}
 	seen := map[protocol.QualifiedName]bool{{}: true}
 	for _, c := range summary.All {
-		if t.Rows, t.Changes = t.Rows+c.Rows, append(t.Changes, admin.Count{Table: c.Table, Op: c.Op, Rows: c.Rows}); !seen[c.Table] {
+		if !seen[c.Table] {
 			seen[c.Table], t.Tables = true, append(t.Tables, c.Table)
 		}
 	}
@@ -87,6 +87,14 @@ func (r *reading) skipOf(head queue.Head) feedback.Skip {
 		return skip
 	}
 	return feedback.Skip{}
+}
+
+func describeTally(tally feedback.Tally) []admin.Count {
+	counts := make([]admin.Count, len(tally))
+	for i, c := range tally {
+		counts[i] = admin.Count{Table: c.Table, Op: c.Op, Rows: c.Rows}
+	}
+	return counts
 }
 
 func describeSkip(skip feedback.Skip) *admin.Skip {

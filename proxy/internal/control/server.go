@@ -1,4 +1,9 @@
-// Package control answers the operator's commands on the admin socket.
+// Package control answers the operator's commands on the admin socket, and puts the relay's
+// state into the types of package admin. It keeps no state of its own.
+//
+// A change to a slot or its gate is durable before it is answered, and the answer says so if the
+// mirror does not have it yet. A client that does not read holds up only its own command, and no
+// shutdown. Serve returns only when no command is running.
 package control
 
 import (
@@ -6,6 +11,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -79,7 +85,10 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	return serve(ctx, listener, mux, s.Log)
 }
 
+// serve ends the running commands and waits for them, also if the listener fails.
 func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *zap.Logger) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	server := &http.Server{
 		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxHeaderSize, ErrorLog: zap.NewStdLog(log),
 		BaseContext: func(net.Listener) context.Context { return ctx },
@@ -87,16 +96,16 @@ func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *
 			return context.WithValue(ctx, connKey{}, conn)
 		},
 	}
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-		err := server.Shutdown(context.WithoutCancel(ctx))
-		if served := <-failed; !errors.Is(served, http.ErrServerClosed) {
-			return served
-		}
-		return err
+	var serving sync.WaitGroup
+	var failure error
+	serving.Go(func() {
+		defer stop()
+		failure = server.Serve(listener)
+	})
+	<-ctx.Done()
+	err := server.Shutdown(context.WithoutCancel(ctx))
+	if serving.Wait(); !errors.Is(failure, http.ErrServerClosed) {
+		return failure
 	}
+	return err
 }

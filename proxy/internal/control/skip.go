@@ -202,9 +202,5 @@ func (t target) text() string {
 }
 
 func changesText(tally feedback.Tally) string {
-	counts := make([]admin.Count, len(tally))
-	for i, c := range tally {
-		counts[i] = admin.Count{Table: c.Table, Op: c.Op, Rows: c.Rows}
-	}
-	return admin.Transaction{Changes: counts}.Brief()
+	return admin.Transaction{Changes: describeTally(tally)}.Brief()
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -88,22 +87,4 @@ func (s *Server) droppedSlots() []admin.Slot {
 		list = append(list, slot)
 	}
 	return list
-}
-
-func (s *Server) audit(ctx context.Context, c command[time.Time], emit func(admin.AuditEntry) error) error {
-	for serial := uint64(0); ctx.Err() == nil; {
-		entries, err := s.Slots.Spool.Catalog().AuditAfter(serial)
-		if len(entries) == 0 || err != nil {
-			return err
-		}
-		for _, entry := range entries {
-			if serial = entry.Serial; c.name != "" && entry.Slot != c.name || entry.Time.Before(c.args) {
-				continue
-			}
-			if err := emit(admin.AuditEntry(entry)); err != nil {
-				return err
-			}
-		}
-	}
-	return ctx.Err()
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 )
 
 const (
@@ -23,7 +24,7 @@ func (r *reading) settle(item feedback.Item) {
 		if !asked {
 			r.Wake()
 		}
-		time.Sleep(settlePoll)
+		beacon.Pause(r.ctx, settlePoll, nil)
 	}
 }
 

@@ -65,12 +65,12 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 	for _, name := range names {
 		_, here := f.slots.Find(name)
 		slot, state := sources.slots[name], guard.State()
-		missing, primarys := slot.Name == "" && !here, string(name) == own && !sources.standby && !slot.Active
+		missing, ofPrimary := slot.Name == "" && !here, string(name) == own && !sources.standby && !slot.Active
 		switch {
 		case name == state.Exempt && !slot.Active:
 			continue
 		// So that one list can name every node. If a standby has used the slot, the setting may be a leftover.
-		case primarys && (missing || state.Flushed[name] == 0):
+		case ofPrimary && (missing || state.Flushed[name] == 0):
 			guard.Exempt(name, sources.timeline)
 			continue
 		// Patroni's primary does not say which name is its own. That is a guess, so the guard itself still counts the slot.
@@ -80,7 +80,7 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 		case slot.Name != "" && slot.Database == "" && !slot.Invalidated:
 			guard.Report(name, sources.timeline, slot.Position)
 		}
-		problem = cmp.Or(stalled(name, slot, here, primarys), problem)
+		problem = cmp.Or(stalled(name, slot, here, ofPrimary), problem)
 	}
 	return problem
 }
@@ -93,9 +93,9 @@ func (f *Failover) namesEveryNode() bool {
 
 // stalled says why a slot does not move, given the upstream's of that name, and whether the
 // relay has an inactive one, and whether it may be the primary's own.
-func stalled(name protocol.SlotName, slot feedback.ServerSlot, here, primarys bool) string {
+func stalled(name protocol.SlotName, slot feedback.ServerSlot, here, ofPrimary bool) string {
 	switch {
-	case primarys:
+	case ofPrimary:
 		return fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; if it is the primary's own, drop it", name)
 	case slot.Name == "" && !here:
 		return fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)

@@ -6,12 +6,12 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -156,11 +156,9 @@ func (m *Mirror) startCopies(ctx context.Context) {
 		}
 		running.Go(func() {
 			for ctx.Err() == nil {
-				m.log.Debug("not copying a feed", zap.Uint32("feed", uint32(id)), zap.Error(m.copyFeed(ctx, r, c.log)))
-				select {
-				case <-time.After(retryPause):
-				case <-ctx.Done():
-				}
+				err := m.copyFeed(ctx, r, c.log)
+				m.log.Debug("not copying a feed", zap.Uint32("feed", uint32(id)), zap.Error(err))
+				beacon.Pause(ctx, retryPause, nil)
 			}
 		})
 	}

@@ -1,9 +1,3 @@
-// Package mirror keeps a copy of a relay in another, which can take its place.
-//
-// A mirror is a consumer of the first relay. It takes WAL as any relay does, on a slot of its
-// own name. It takes each feed as a logical stream that no gate and no guard holds back. And it
-// asks, again and again, for the changes to the catalog. It trims as far as the first has, and
-// decides nothing itself. A promotion makes its directory the first's, and starts the relay anew.
 package mirror
 
 import (

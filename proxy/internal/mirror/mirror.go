@@ -1,9 +1,13 @@
+// Package mirror keeps a copy of a relay in another, which can take its place.
+//
+// A mirror is a consumer of the first relay. It takes WAL as any relay does, on a slot of its
+// own name. It takes each feed as a logical stream that no gate and no guard holds back. And it
+// asks, again and again, for the changes to the catalog. It trims as far as the first has, and
+// decides nothing itself. A promotion makes its directory the first's, and starts the relay anew.
 package mirror
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -15,17 +19,15 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/retention"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-const (
-	retryPause = 200 * time.Millisecond
-	// trimInterval spaces out trims. Each one flushes a memtable.
-	trimInterval = 5 * time.Second
-)
+// retryPause comes after a connection to the first relay has ended.
+const retryPause = 200 * time.Millisecond
 
 // Mirror copies the first relay until it is promoted.
 type Mirror struct {
@@ -36,7 +38,8 @@ type Mirror struct {
 	log      *zap.Logger
 	receiver *receiver.Receiver
 	// begin is where the WAL is to begin, once the first has placed the slot.
-	begin atomic.Uint64
+	begin  atomic.Uint64
+	placed beacon.Beacon
 
 	// mu is held while the copy changes, and guards the rest.
 	mu     sync.Mutex
@@ -82,14 +85,7 @@ func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, 
 	m.receiver, err = receiver.New(receiver.Options{
 		Config: upstreamSettings, Dialer: dialer, Spool: store, Claims: unclaimed{}, Room: &retention.Room{Spool: store},
 		Tenure: unclaimed{}, Log: log,
-		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) },
-		BeforeDial: func(ctx context.Context, _ error) error {
-			// The first relay has to place the slot.
-			for !store.WAL().View().Started() && m.begin.Load() == 0 && ctx.Err() == nil {
-				time.Sleep(retryPause / 10)
-			}
-			return ctx.Err()
-		},
+		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) }, BeforeDial: m.awaitSlot,
 	})
 	if err != nil {
 		return nil, err
@@ -98,6 +94,20 @@ func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, 
 		return nil, errors.Join(err, m.closeCopies())
 	}
 	return m, nil
+}
+
+// needsSlot reports whether the first relay has yet to say where the WAL is to begin.
+func (m *Mirror) needsSlot() bool { return !m.spool.WAL().View().Started() && m.begin.Load() == 0 }
+
+// awaitSlot keeps the receiver from connecting before that.
+func (m *Mirror) awaitSlot(ctx context.Context, _ error) error {
+	for placed := m.placed.Next(); m.needsSlot() && ctx.Err() == nil; placed = m.placed.Next() {
+		select {
+		case <-placed:
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err()
 }
 
 // Run copies until ctx ends, or until it has carried out a promotion.
@@ -115,10 +125,7 @@ func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 	})
 	for copying.Err() == nil {
 		m.noteProblem(copying, m.follow(copying))
-		select {
-		case <-time.After(retryPause):
-		case <-copying.Done():
-		}
+		beacon.Pause(copying, retryPause, nil)
 	}
 	receiving.Wait()
 	m.mu.Lock()
@@ -148,114 +155,6 @@ func (m *Mirror) noteProblem(ctx context.Context, err error) {
 
 func (m *Mirror) request() request {
 	return request{Name: m.config.Name, Lineage: m.role.Lineage, Generation: m.role.Generation}
-}
-
-// follow asks for changes on one connection, for as long as that lasts. Each request confirms those before.
-func (m *Mirror) follow(ctx context.Context) error {
-	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	for {
-		m.mu.Lock()
-		r := m.request()
-		r.Sync = &syncRequest{Has: m.last.Version, NeedsSlot: !m.spool.WAL().View().Started() && m.begin.Load() == 0}
-		m.mu.Unlock()
-		rows, err := conn.Query(r.command())
-		if protocol.CodeOf(err) == protocol.SyntaxError || protocol.CodeOf(err) == protocol.FeatureNotSupported {
-			return protocol.Describe(err).WithHint("mirror.of must lead to a relay, with the same upstream.physical.")
-		}
-		if err != nil || len(rows) == 0 {
-			return cmp.Or(err, errors.New("the first relay gave no answer"))
-		}
-		var st state
-		if err := json.Unmarshal([]byte(rows[0][0]), &st); err != nil {
-			return err
-		}
-		changes := make([][]byte, len(rows)-1)
-		for i, row := range rows[1:] {
-			changes[i] = []byte(row[0])
-		}
-		if err := m.apply(ctx, st, changes); err != nil {
-			return err
-		}
-		if r.Sync.NeedsSlot {
-			m.begin.Store(uint64(st.WAL.Start))
-		}
-	}
-}
-
-func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if (st.WAL.End != 0) != m.config.Upstream.Physical {
-		return errors.New("the mirror and the first relay differ in upstream.physical")
-	}
-	// The feeds of another generation can have the same numbers, and other contents.
-	if m.role.Lineage == 0 || m.role.Generation != st.Generation {
-		next := spool.Role{Lineage: st.Lineage, Generation: st.Generation, Copy: &spool.Copy{Name: m.config.Name, Of: st.Name}}
-		if err := cmp.Or(m.closeCopies(), m.putRole(next)); err != nil {
-			return err
-		}
-	}
-	if err := m.spool.Catalog().Apply(changes); err != nil {
-		return err
-	}
-	if err := m.reconcile(&st); err != nil {
-		return err
-	}
-	if view := m.spool.WAL().View(); view.Started() && view.End() < st.WAL.Start {
-		if err := m.fallBehind(); err != nil {
-			return err
-		}
-	}
-	if !m.role.Copy.Complete && m.goal.Lineage != 0 && m.reached(m.goal) {
-		if err := m.editCopy(func(c *spool.Copy) { c.Complete = true }); err != nil {
-			return err
-		}
-		m.log.Info("the mirror has caught up, and can be promoted")
-	}
-	m.goal = st
-	if m.problem != "" || m.last.Lineage == 0 {
-		m.log.Info("copying the first relay", zap.String("name", string(st.Name)), zap.Bool("acknowledgements_wait", st.Waits))
-	}
-	m.last, m.lastSeen, m.problem = st, time.Now(), ""
-	m.startCopies(ctx)
-	return m.trim(st)
-}
-
-// fallBehind notes that the first has trimmed what the mirror never got.
-func (m *Mirror) fallBehind() error {
-	if m.goal = (state{}); !m.role.Copy.Complete {
-		return nil
-	}
-	return m.editCopy(func(c *spool.Copy) { c.Complete = false })
-}
-
-// reached reports whether the logs have all that the first had in a state.
-func (m *Mirror) reached(st state) bool {
-	for id, c := range m.copies {
-		if theirs, known := st.Feeds[id]; !known || c.log.View().End < theirs.End {
-			return false
-		}
-	}
-	view := m.spool.WAL().View()
-	return m.receiver.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End)
-}
-
-func (m *Mirror) trim(st state) (err error) {
-	if time.Since(m.trimmedAt) < trimInterval {
-		return nil
-	}
-	m.trimmedAt = time.Now()
-	for id, c := range m.copies {
-		err = errors.Join(err, c.log.Trim(st.Feeds[id].Start))
-	}
-	if m.spool.WAL().View().Started() {
-		err = errors.Join(err, m.spool.WAL().Trim(st.WAL.Start))
-	}
-	return err
 }
 
 func (m *Mirror) putRole(role spool.Role) error {

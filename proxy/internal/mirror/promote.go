@@ -10,6 +10,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -90,9 +91,6 @@ func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role spool.Role, l
 				log.Info("the replaced relay came back, and was told to stop")
 			}
 		}
-		select {
-		case <-time.After(noticeInterval):
-		case <-ctx.Done():
-		}
+		beacon.Pause(ctx, noticeInterval, nil)
 	}
 }

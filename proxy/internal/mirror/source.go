@@ -4,12 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/pair"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
@@ -61,13 +61,8 @@ func (s Source) sync(ctx context.Context, name protocol.SlotName, r syncRequest)
 	if err := registry.Pair.MayServe(); err != nil {
 		return nil, err
 	}
-	if now, changed := catalog.Version(); now == r.Has {
-		select {
-		case <-changed:
-		case <-time.After(pair.PollTimeout):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
+	if now, changed := catalog.Version(); now == r.Has && !beacon.Pause(ctx, pair.PollTimeout, changed) {
+		return nil, context.Cause(ctx)
 	}
 	st := state{
 		Name: registry.Dialer.Name(), Lineage: role.Lineage, Generation: role.Generation,

@@ -49,7 +49,7 @@ func (m *Mirror) Snapshot() (s Snapshot, err error) {
 func (m *Mirror) statusLocked() admin.Mirror {
 	status := admin.Mirror{
 		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of, Complete: m.role.Copy.Complete, LastSeen: m.lastSeen,
-		Connected: m.problem == "" && time.Since(m.lastSeen) < 5*pair.PollTimeout, Problem: strings.TrimSuffix(m.problem, ". "),
+		Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter, Problem: strings.TrimSuffix(m.problem, ". "),
 	}
 	if status.Connected && !m.last.Waits {
 		status.Problem = "the first relay does not name this one in mirror.wait_for, so it can acknowledge what only it has"

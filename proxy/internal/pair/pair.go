@@ -8,8 +8,6 @@ package pair
 
 import (
 	"cmp"
-	"context"
-	"fmt"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -20,18 +18,16 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
 const (
 	// PollTimeout is the longest that a mirror's request for changes is kept waiting.
 	PollTimeout = time.Second
-	// awaitTimeout is how long a mirror that is there may take, and goneAfter the silence after which it is not.
-	awaitTimeout, goneAfter = 5 * time.Second, 5 * PollTimeout
-	fenceRetry              = 2 * time.Second
-	// generationsAhead is how many later marks are looked for. A promoted standby has only the newest.
-	generationsAhead = 4
+	// GoneAfter is the silence after which either relay takes the other for gone.
+	GoneAfter = 5 * PollTimeout
+	// awaitTimeout is how long a mirror that is there may take.
+	awaitTimeout = 5 * time.Second
 )
 
 // Pair is safe for concurrent use.
@@ -42,6 +38,8 @@ type Pair struct {
 	catalog *spool.Catalog
 	log     *zap.Logger
 	moved   beacon.Beacon
+	// fenceFailed fires when unfenced is set.
+	fenceFailed beacon.Beacon
 	// replaced is closed once the role says so.
 	replaced chan struct{}
 
@@ -121,28 +119,6 @@ func (p *Pair) Replace() error {
 	return ErrReplaced
 }
 
-// Run fails once the relay is replaced. Meanwhile it tries again what Claim could not do.
-func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
-	for {
-		select {
-		case <-p.replaced:
-			return ErrReplaced
-		case <-ctx.Done():
-			return nil
-		case <-time.After(fenceRetry):
-		}
-		p.mu.Lock()
-		fenced := p.unfenced == nil
-		if p.mu.Unlock(); fenced {
-			continue
-		}
-		if conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForControl); err == nil {
-			p.fence(ctx, dialer, conn)
-			conn.Close()
-		}
-	}
-}
-
 // MayServe fails unless the relay knows that it was not replaced.
 func (p *Pair) MayServe() error {
 	if p.Role().Replaced {
@@ -164,74 +140,6 @@ func (p *Pair) Unreached() {
 	p.sure = p.sure || p.Mirror == ""
 }
 
-// Marked reports whether Claim has succeeded since the start, or is not needed.
-func (p *Pair) Marked() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.marked
-}
-
-func mark(name protocol.SlotName, generation uint32) protocol.SlotName {
-	return protocol.SlotName(fmt.Sprintf("%s_g%d", name, generation))
-}
-
-// Check makes sure that the upstream has no mark of a successor.
-func (p *Pair) Check(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
-	role := p.Role()
-	if !role.Mirrored {
-		return nil
-	}
-	for i := range uint32(generationsAhead) {
-		if next, err := conn.InspectSlot(ctx, mark(dialer.Name(), role.Generation+1+i)); err != nil {
-			return err
-		} else if next.Exists {
-			return p.Replace()
-		}
-	}
-	return nil
-}
-
-// Claim is Check, and then fences off the relay before, if there was one.
-func (p *Pair) Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
-	if err := p.Check(ctx, dialer, conn); err != nil {
-		return err
-	}
-	if p.Role().Generation > 0 {
-		p.fence(ctx, dialer, conn)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.sure, p.marked = true, true
-	return nil
-}
-
-// fence leaves this generation's mark, and once ends the streams of the relay before, which
-// would keep the slots. A failure is no reason not to serve.
-func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) {
-	name := mark(dialer.Name(), p.Role().Generation)
-	own, err := conn.InspectSlot(ctx, name)
-	if err == nil && !own.Exists {
-		err = conn.CreateMark(name)
-	}
-	if err == nil && !p.Role().Alone {
-		if err = dialer.EndOwnStreams(ctx); err == nil {
-			p.roleMu.Lock()
-			p.role.Alone = true
-			err = p.catalog.PutRole(p.role)
-			p.roleMu.Unlock()
-		}
-	}
-	if err != nil {
-		err = fmt.Errorf("the replaced relay may not learn through the upstream that it must stop, so keep it from running: %w", err)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err != nil && p.unfenced == nil {
-		p.log.Warn("could not fence off the replaced relay", zap.Error(err))
-	}
-	p.unfenced = err
-}
-
 // Status returns nil for a relay that has never been in a pair.
 func (p *Pair) Status() *admin.Mirror {
 	role := p.Role()
@@ -246,6 +154,6 @@ func (p *Pair) Status() *admin.Mirror {
 	if err := cmp.Or(refusal, p.unfenced); err != nil {
 		status.Problem = err.Error()
 	}
-	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < goneAfter
+	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < GoneAfter
 	return status
 }

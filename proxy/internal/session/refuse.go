@@ -4,8 +4,8 @@ import (
 	"context"
 	"net"
 	"sync"
-	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -17,17 +17,11 @@ import (
 const maxRefusing = 256
 
 // Refuse answers each client's start-up with an error until ctx ends. Then it closes the listener.
-func Refuse(ctx context.Context, listener net.Listener, encryption func() *certs.Server, refusal *protocol.Error) {
+func Refuse(ctx context.Context, listener net.Listener, encryption func() *certs.Server, refusal *protocol.Error, log *zap.Logger) {
 	var clients sync.WaitGroup
 	defer clients.Wait()
-	defer func() { _ = listener.Close() }() // Before this returns, since the address may be used again.
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
-	for room := semaphore.NewWeighted(maxRefusing); ctx.Err() == nil; {
-		socket, err := listener.Accept()
-		if err != nil {
-			time.Sleep(acceptRetry / 10)
-			continue
-		}
+	room := semaphore.NewWeighted(maxRefusing)
+	accept(ctx, listener, log, func(socket net.Conn) {
 		patient := room.TryAcquire(1)
 		clients.Go(func() {
 			conn := wire.New(socket, readBufferSize, maxLoginMessage)
@@ -42,5 +36,5 @@ func Refuse(ctx context.Context, listener net.Listener, encryption func() *certs
 			conn.LimitWrites(farewellTime)
 			_ = conn.Write(refusal.Append(nil))
 		})
-	}
+	})
 }

@@ -1,5 +1,10 @@
 // Package session speaks to clients as a PostgreSQL walsender does: start-up,
 // replication commands, SQL, and cancel requests.
+//
+// What a consumer needs in order to stream is answered from the relay, so that it works in an outage.
+// The rest is forwarded as the client's own role. A session has an upstream session only while a
+// command needs one, or once SQL may have left state there. An error that has an SQLSTATE and is not
+// fatal ends a command; any other ends the session, and no other session.
 package session
 
 import (
@@ -9,7 +14,6 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -21,9 +25,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
-
-// acceptRetry is the pause after a failure to accept, as when files have run out.
-const acceptRetry = 100 * time.Millisecond
 
 // firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
 // pg_terminate_backend must not hit one of the upstream's processes by it.
@@ -79,31 +80,18 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	var sessions sync.WaitGroup
 	defer sessions.Wait()
 	defer endSessions(errShutdown)
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
-
-	for failing := false; ctx.Err() == nil; {
-		socket, err := listener.Accept()
-		switch {
-		case err != nil:
-			if !failing && ctx.Err() == nil {
-				srv.Log.Error("could not accept a connection", zap.Error(err))
-			}
-			select {
-			case <-time.After(acceptRetry):
-			case <-ctx.Done():
-			}
-		case int(srv.sockets.Add(1)) > 2*srv.config.Load().MaxConnections+16:
+	accept(ctx, listener, srv.Log, func(socket net.Conn) {
+		if int(srv.sockets.Add(1)) > 2*srv.config.Load().MaxConnections+16 {
 			srv.sockets.Add(-1)
 			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
 			_ = socket.Close()
-		default:
-			sessions.Go(func() {
-				defer srv.sockets.Add(-1)
-				serve(sessionsCtx, srv, socket)
-			})
+			return
 		}
-		failing = err != nil
-	}
+		sessions.Go(func() {
+			defer srv.sockets.Add(-1)
+			serve(sessionsCtx, srv, socket)
+		})
+	})
 }
 
 func (srv *Server) tooMany() *protocol.Error {

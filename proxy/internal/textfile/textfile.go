@@ -1,4 +1,5 @@
-// Package textfile reads the files that operators write.
+// Package textfile reads the files that operators write, as any system's editors save them.
+// A file that is too large is an error, never cut short.
 package textfile
 
 import (

@@ -1,5 +1,9 @@
 // Package tunnel forwards a client's commands, or its whole session, to the upstream,
 // as the client's own role.
+//
+// Between commands an upstream session has nothing left to read: one that is given up in the middle
+// of a command is closed, and the client's session ends with it, since its state is gone. Within a
+// command only COPY messages go up, so that the next command cannot bypass the relay.
 package tunnel
 
 import (

@@ -1,0 +1,26 @@
+package control
+
+import (
+	"context"
+	"time"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+func (s *Server) audit(ctx context.Context, c command[time.Time], emit func(admin.AuditEntry) error) error {
+	for serial := uint64(0); ctx.Err() == nil; {
+		entries, err := s.Slots.Spool.Catalog().AuditAfter(serial)
+		if len(entries) == 0 || err != nil {
+			return err
+		}
+		for _, entry := range entries {
+			if serial = entry.Serial; c.name != "" && entry.Slot != c.name || entry.Time.Before(c.args) {
+				continue
+			}
+			if err := emit(admin.AuditEntry(entry)); err != nil {
+				return err
+			}
+		}
+	}
+	return ctx.Err()
+}
