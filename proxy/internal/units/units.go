@@ -35,7 +35,7 @@ func ParseSize(s string) (uint64, error) {
 // ParseDuration reads a duration, such as 30min, 1d or 1h30min.
 func ParseDuration(s string) (time.Duration, error) {
 	n, err := parse(s, durationUnits, "s", "us, ms, s, min, h, d and w")
-	return time.Duration(n), err
+	return time.Duration(math.Round(n)), err
 }
 
 func parse(s string, units map[string]float64, example, valid string) (total float64, err error) {
