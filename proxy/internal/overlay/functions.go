@@ -80,12 +80,15 @@ var functions = map[string]function{
 	drop: {parameters: []string{"slot_name name"}, required: 1, verdict: `CASE ` + usable + `ELSE 'ok' END`, lsn: "NULL::pg_lsn"},
 }
 
+// maxNesting is how deep calls are rewritten within each other's arguments. Each level copies the text of all below it.
+const maxNesting = 16
+
 // call rewrites the call that begins at the token first, if it is one of a slot
 // function. It returns the new text, or "", and the last token that this replaces.
 func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	called := r.at(name).Text
 	f, known := functions[called]
-	if !known || !r.at(name).Names(called) || called == createPhysical && !r.physical {
+	if !known || r.depth == maxNesting || !r.at(name).Names(called) || called == createPhysical && !r.physical {
 		return "", name
 	}
 	last = r.find(name+2, limit, ")")
@@ -94,10 +97,8 @@ func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	if last == limit || field && r.at(last+3).Is("*") || !r.mayReplicate() {
 		return "", name
 	}
-	used := r.used
 	arguments, valid := r.arguments(f, name+2, last)
 	if !valid {
-		r.used = used
 		return "", name
 	}
 	r.used.slots = true
@@ -123,23 +124,31 @@ type argument struct{ name, value string }
 // arguments reads the tokens [from, to), and returns the arguments in the function's
 // order. If they do not fit it, the server will say so.
 func (r *rewriter) arguments(f function, from, to int) (arguments []argument, valid bool) {
-	arguments = make([]argument, len(f.parameters))
+	type span struct{ from, to int }
+	spans := make([]span, len(f.parameters))
 	for i := 0; from < to; i++ {
 		end, index := r.find(from, to, ","), i
 		if r.at(from+1).Is(":=") || r.at(from+1).Is("=>") {
 			index = slices.IndexFunc(f.parameters, func(p string) bool { return strings.HasPrefix(p, r.at(from).Text+" ") })
 			from += 2
 		}
-		if index < 0 || index >= len(arguments) || arguments[index].name != "" || from >= end {
+		if index < 0 || index >= len(spans) || spans[index] != (span{}) || from >= end {
 			return nil, false
 		}
-		name, kind, _ := strings.Cut(f.parameters[index], " ")
-		arguments[index], from = argument{name: name, value: "(" + r.rewrite(from, end) + ")::pg_catalog." + kind}, end+1
+		spans[index], from = span{from, end}, end+1
 	}
-	if slices.Contains(arguments[:f.required], argument{}) {
+	if slices.Contains(spans[:f.required], span{}) {
 		return nil, false
 	}
-	return slices.DeleteFunc(arguments, func(a argument) bool { return a == argument{} }), true
+	// Only now: the caller goes through the arguments of a call that does not fit, so each level would double the work.
+	r.depth++
+	defer func() { r.depth-- }()
+	for i, s := range spans {
+		if name, kind, _ := strings.Cut(f.parameters[i], " "); s != (span{}) {
+			arguments = append(arguments, argument{name: name, value: "(" + r.rewrite(s.from, s.to) + ")::pg_catalog." + kind})
+		}
+	}
+	return arguments, true
 }
 
 // callQuery returns a query with the function's result columns.

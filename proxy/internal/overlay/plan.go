@@ -34,6 +34,8 @@ type rewriter struct {
 	mayReplicate func() bool
 	// used is what the present statement has needed so far.
 	used needs
+	// depth counts the calls whose arguments are being rewritten.
+	depth int
 }
 
 // newPlan returns nil if there is nothing to rewrite.
