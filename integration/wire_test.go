@@ -256,6 +256,32 @@ func TestCancelInterruptsAWait(t *testing.T) {
 	primary.Expect(slotNames, "there,walrelay")
 }
 
+// The relay asks an open upstream session for its settings. That answer must not be left for the next command to get.
+func TestCancelDoesNotLeaveAnUpstreamSessionInMidCommand(t *testing.T) {
+	w := newWorld(t)
+	link := w.Link(w.Publisher())
+	relay := w.Relay(link)
+	c, asked := w.Connect(relay, "replication=database dbname=postgres"), make(chan struct{}, 1)
+	c.Run("CREATE_REPLICATION_SLOT s LOGICAL pgoutput")
+	link.Intercept("source = 'session'", false, func() { asked <- struct{}{} })
+	c.Send(&pgproto3.Query{String: "START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')"})
+	w.Until("the relay's query", func() bool { return len(asked) > 0 })
+	c.Cancel(relay, c.SecretKey)
+	equal(t, "the answer", c.Read(), "FATAL 57014; closed")
+}
+
+func TestACommandThatTheUpstreamDoesNotReadHoldsUpNoShutdown(t *testing.T) {
+	w := newWorld(t)
+	link := w.Link(w.Publisher())
+	relay := w.Relay(link)
+	c, stalled := w.Connect(relay, "replication=database dbname=postgres"), make(chan struct{}, 1)
+	link.Intercept("more than sockets hold", false, func() { stalled <- struct{}{} })
+	c.Send(&pgproto3.Query{String: "SELECT 'more than sockets hold" + strings.Repeat(" ", 48<<20) + "'"})
+	w.Until("the command's start", func() bool { return len(stalled) > 0 })
+	relay.Stop()
+	equal(t, "the answer", c.Read(), "FATAL 57P01; closed")
+}
+
 func TestStartPastTheSpoolsEndWaitsForWhatTheUpstreamHas(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()

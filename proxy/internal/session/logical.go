@@ -107,12 +107,7 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 // needs no upstream unless the client has run SQL there.
 func (s *session) feedKey(ctx context.Context, selection protocol.Selection) (spool.FeedKey, error) {
 	if s.tunnel.Open() {
-		conn, err := s.tunnel.Connect(ctx)
-		if err != nil {
-			return spool.FeedKey{}, err
-		}
-		defer conn.BindReads(ctx, 0)()
-		rows, err := conn.Query("SELECT pg_catalog.lower(name), setting FROM pg_catalog.pg_settings WHERE source = 'session'")
+		rows, err := s.tunnel.Query(ctx, "SELECT pg_catalog.lower(name), setting FROM pg_catalog.pg_settings WHERE source = 'session'")
 		if err != nil {
 			return spool.FeedKey{}, err
 		}

@@ -114,19 +114,46 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	if t.Filter != nil {
 		query = t.Filter.Request(ctx, query)
 	}
-	if err := conn.Write(query.Append(nil)); err != nil {
-		return lost(err)
+	if err = send(ctx, conn, query); err == nil {
+		err = t.exchange(ctx, conn, false)
 	}
-	err = t.exchange(ctx, conn, false)
 	if refused, ok := errors.AsType[RefusedError](err); err == nil || ok && !refused.Refusal.Fatal {
 		return err
 	}
-	cancelOn(ctx, conn) // The command may be waiting for something other than its socket.
-	t.Close()
-	if protocol.CodeOf(err) == protocol.QueryCanceled {
-		return protocol.Fatalf(protocol.QueryCanceled, "%v", err) // The session's state is gone.
+	return t.abandon(ctx, err)
+}
+
+// send gives up when ctx ends, since a long command waits for an upstream that does not read.
+func send(ctx context.Context, conn *upstream.Conn, m protocol.Message) error {
+	stop := context.AfterFunc(ctx, conn.Conn.Close)
+	err := conn.Write(m.AppendHeader(nil), m.Body)
+	switch {
+	case !stop():
+		return context.Cause(ctx)
+	case err != nil:
+		return lost(err)
 	}
-	return err
+	return nil
+}
+
+// abandon ends the upstream session in the middle of a command, and returns the error that ends the client's.
+func (t *Tunnel) abandon(ctx context.Context, cause error) error {
+	cancelOn(ctx, t.conn) // The command may be waiting for something other than its socket.
+	t.Close()
+	if code := protocol.CodeOf(cause); code != "" && !protocol.Describe(cause).Fatal {
+		return protocol.Fatalf(code, "%v", cause) // The session's state is gone.
+	}
+	return cause
+}
+
+// Query runs a command of the relay's own, of which the client sees nothing. There must be an upstream session.
+func (t *Tunnel) Query(ctx context.Context, sql string) ([][]string, error) {
+	unbind := t.conn.BindReads(ctx, 0)
+	rows, err := t.conn.Query(sql)
+	if unbind(); err != nil && (ctx.Err() != nil || protocol.CodeOf(err) == protocol.ConnectionFailure) {
+		return nil, t.abandon(ctx, err)
+	}
+	return rows, err
 }
 
 // Pipe passes on everything until either side ends the session. There must be one.
