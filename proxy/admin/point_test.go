@@ -40,3 +40,26 @@ func TestParsePoint(t *testing.T) {
 		}
 	}
 }
+
+// FuzzParsePoint checks that a point has an LSN or a time, and reads back as it is printed.
+func FuzzParsePoint(f *testing.F) {
+	for _, seed := range []string{"16/B374D848", "now", "1h 5min ago", "-2d", "11:05:06.5Z", "2026-01-02", "2026-01-02T03:04:05.000001+05:30", "03:04 UTC"} {
+		f.Add(seed)
+	}
+	now := time.Date(2026, 3, 4, 12, 0, 0, 0, time.FixedZone("", 3600))
+	f.Fuzz(func(t *testing.T, text string) {
+		point, err := ParsePoint(text, now)
+		if err != nil {
+			return
+		}
+		if (point.LSN == 0) == point.Time.IsZero() {
+			t.Fatalf("got %+v", point)
+		}
+		if year := point.Time.Year(); point.LSN == 0 && (year < 1980 || year > 9998) { // The local zone may take those out of the format.
+			return
+		}
+		if again, err := ParsePoint(point.String(), now); err != nil || again.LSN != point.LSN || !again.Time.Equal(point.Time.Truncate(time.Microsecond)) {
+			t.Errorf("%s came back as %s, %v", point, again, err)
+		}
+	})
+}

@@ -184,3 +184,36 @@ func TestEverySettingIsInTheManual(t *testing.T) {
 		}
 	}
 }
+
+// FuzzFile checks that an error names the file, and that what is accepted is within the limits and needs no restart to be reloaded.
+func FuzzFile(f *testing.F) {
+	for _, seed := range []string{
+		sample,
+		"spool = { max_size = \"1GB\", when_full = \"evict\" }\nconsumer.max_connections = 1_000",
+		"[[slot]]\nname = \"r_*\"\ndelay = \"1h\"\nhold = [{ op = \"delete\", min_rows = 10 }]\n[[slot]]\nname = \"*\"\n[[slot.hold]]\ntable = \"a.b\"",
+		"standby = [{ conninfo = \"host=db2\", slots = [\"a*\", \"b\"] }]\n[failover]\nwait_for = [\"s1\"]",
+		"[[slot.hold]]\n[standby]\n[spol]\n",
+	} {
+		f.Add(seed)
+	}
+	path := filepath.Join(f.TempDir(), "relay.toml")
+	f.Fuzz(func(t *testing.T, content string) {
+		if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		c := &Config{}
+		if err := c.loadFile(path); err != nil {
+			if !strings.Contains(err.Error(), path) {
+				t.Fatalf("got %v", err)
+			}
+			return
+		}
+		if slices.ContainsFunc(c.Slots, func(r SlotRule) bool { return checkPattern(r.Name) != nil || slices.Contains(r.Hold, feedback.Match{}) }) ||
+			slices.ContainsFunc(c.Standbys, func(s Standby) bool { return s.Conninfo == "" }) || c.Spool.MaxSize != 0 && c.Spool.MaxSize < minSpoolSize {
+			t.Fatalf("got %+v", c)
+		}
+		if again, pending, _ := c.Reloaded(c); len(pending) > 0 || !reflect.DeepEqual(again, c) {
+			t.Fatalf("%+v was reloaded as %+v, with %v pending", c, again, pending)
+		}
+	})
+}

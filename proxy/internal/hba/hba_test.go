@@ -4,8 +4,13 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"reflect"
+	"slices"
 	"strings"
 	"testing"
+	"unicode/utf8"
+
+	"github.com/walrelay/walrelay/proxy/internal/textfile"
 )
 
 func load(t *testing.T, content string) (Rules, error) {
@@ -71,12 +76,70 @@ func TestAddressesBeyondLoopback(t *testing.T) {
 	}
 }
 
+// FuzzParse checks that no line is passed over, that words read the same when written out again, and that each rule can be honoured.
 func FuzzParse(f *testing.F) {
-	f.Add("hostssl replication,\"a b\" /^x$ 10.0.0.0 255.0.0.0 cert clientname=DN # c\\\nlocal all all peer")
+	for _, seed := range []string{
+		"hostssl replication,\"a b\" /^x$ 10.0.0.0 255.0.0.0 cert clientname=DN # c\\\nlocal all all peer",
+		"# a comment\r\n\r\nlocal sameuser all ident\rhost all \"all\",\"a\"\"b\" ::1/128 md5\n",
+		"host all all 10.1.2.3/16 reject\nhostnossl all ann, bob samenet trust\nhostnogssenc all all .example.com scram-sha-256",
+		"hostssl all all \\\n fe80::1 ffff:ffff:: trust clientcert=verify-ca",
+		"hostgssenc d\"b, #\"x \"\" all trust",
+		"host all +admins all reject",
+		"host all \"ann all reject",
+	} {
+		f.Add(seed)
+	}
 	f.Fuzz(func(t *testing.T, content string) {
-		records, _ := lex("file", []byte(content))
-		if rules, err := parse(records); err == nil && len(rules) != len(records) {
-			t.Errorf("%d lines became %d rules", len(records), len(rules))
+		records, err := lex("file", []byte(content))
+		if err != nil {
+			return
+		}
+		lines := slices.DeleteFunc(textfile.Lines([]byte(content)), func(line string) bool {
+			line = strings.TrimLeft(line, " \t,")
+			return line == "" || line[0] == '#'
+		})
+		if !strings.Contains(content, `\`) && len(records) != len(lines) {
+			t.Fatalf("%d lines became %d records", len(lines), len(records))
+		}
+		for _, r := range records {
+			if again, err := lexLine(written(r)); err != nil || !reflect.DeepEqual(again, r.fields) {
+				t.Fatalf("%+v came back as %+v, %v", r.fields, again, err)
+			}
+		}
+		rules, err := parse(records)
+		if err != nil {
+			return
+		}
+		if len(rules) != len(records) {
+			t.Fatalf("%d records became %d rules", len(records), len(rules))
+		}
+		for _, r := range rules {
+			if !honourable(r) {
+				t.Fatalf("got %+v", r)
+			}
 		}
 	})
+}
+
+// written quotes all of a word, or all but the first character of one that may be a keyword.
+func written(r record) (line string) {
+	for _, f := range r.fields {
+		var words []string
+		for _, t := range f {
+			_, bare := utf8.DecodeRuneInString(t.text)
+			if t.quoted {
+				bare = 0
+			}
+			words = append(words, t.text[:bare]+`"`+strings.ReplaceAll(t.text[bare:], `"`, `""`)+`"`)
+		}
+		line += strings.Join(words, ",") + " "
+	}
+	return line
+}
+
+// honourable reports whether a rule has all that matching it and logging in by it rely on.
+func honourable(r Rule) bool {
+	hasAddress := r.address.prefix.IsValid() || r.address.name.text != ""
+	methods := map[Method]bool{Trust: true, Reject: true, SCRAM: true, Peer: r.kind == local, Cert: r.ClientCert == VerifyFull}
+	return methods[r.Method] && (r.ClientCert == "" || r.NeedsTLS()) && hasAddress == (r.kind != local) && len(r.databases) > 0 && len(r.roles) > 0
 }
