@@ -21,7 +21,7 @@ type guest struct {
 
 func (c *cluster) guestCard(logical, brief bool) card {
 	target := map[bool]string{false: "physical", true: "logical"}[logical] + map[bool]string{false: ", until the audit", true: ", briefly"}[brief]
-	return card{kind: "slot", target: target, inject: func(random *rand.Rand) func() {
+	return card{kind: "slot", target: target, holds: newSlots, inject: func(random *rand.Rand) func() {
 		c.guestsMade++
 		path := []parts{consumerPath, tierConsumerPath}[random.IntN(2)]
 		creator := []func() string{c.primaryConninfo, func() string { return c.conninfo(path) }}[random.IntN(2)]

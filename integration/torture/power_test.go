@@ -31,7 +31,11 @@ func (c *cluster) powerCards() []card {
 		power("the mirror", mirror|mirrorPath|primary, func() {
 			c.kill(c.mirror())
 			defer c.cut(mirrorPath)()
-			c.checkAcknowledged(c.restartAfterPowerCut(c.mirror()), "walrelay", c.primarySlots())
+			status := c.restartAfterPowerCut(c.mirror())
+			if !status.Mirror.Complete { // It is beginning a feed anew, and says that it cannot be promoted.
+				status.Feeds = nil
+			}
+			c.checkAcknowledged(status, "walrelay", c.primarySlots())
 		}),
 		power("the tier relay", tier|tierPath|tierConsumerPath|first, func() {
 			c.kill(c.tier)

@@ -13,7 +13,7 @@ import (
 
 func (c *cluster) promotionCards() []card {
 	promotion := func(target string, endsRelay bool, run func()) card {
-		return card{kind: "promotion", target: target, holds: trunk, promotion: true, endsRelay: endsRelay, inject: func(*rand.Rand) func() {
+		return card{kind: "promotion", target: target, holds: trunk | newSlots, promotion: true, endsRelay: endsRelay, inject: func(*rand.Rand) func() {
 			run()
 			end := c.mark()
 			c.first().AwaitDurable(end)

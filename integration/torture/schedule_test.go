@@ -27,6 +27,8 @@ const (
 	consumerPath
 	tierPath
 	tierConsumerPath
+	// newSlots are lost in a promotion until they are taken over.
+	newSlots
 
 	// trunk is what a change passes, or waits for, on its way to a consumer of the first relay.
 	trunk = primary | candidate | first | mirror | upstreamPath | mirrorPath | consumerPath

@@ -83,14 +83,15 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		}
 		return c.log.Cut(fork)
 	}
-	if err := m.discard(record.ID); err != nil {
-		return err
-	}
-	// A feed that is new to both is held on the upstream until it is here.
+	// A feed that is new to both is held on the upstream until it is here. Of any other the mirror
+	// must know that it lacks a part before the log goes, or a crash would leave it fit for promotion.
 	if start > record.Begin {
 		if err := m.fallBehind(); err != nil {
 			return err
 		}
+	}
+	if err := m.discard(record.ID); err != nil {
+		return err
 	}
 	record.Begin, c = max(record.Begin, start), &feedCopy{}
 	if c.log, err = m.spool.CreateFeedLog(record); err != nil {

@@ -63,6 +63,7 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 	// The feeds of another generation can have the same numbers, and other contents.
 	if m.role.Lineage == 0 || m.role.Generation != st.Generation {
 		next := spool.Role{Lineage: st.Lineage, Generation: st.Generation, Copy: &spool.Copy{Name: m.config.Name, Of: st.Name}}
+		m.goal = state{}
 		if err := cmp.Or(m.closeCopies(), m.putRole(next)); err != nil {
 			return err
 		}
