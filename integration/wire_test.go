@@ -104,6 +104,11 @@ func TestCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 	server.Stop()
 	relay.Kill()
 	relay.Start()
+	for i, command := range commands {
+		if want[i] == "ERROR 42704; ready" && strings.Contains(command, "SLOT") { // The upstream may have a slot that the relay lacks.
+			want[i] = "ERROR 08006; ready"
+		}
+	}
 	compare("with the upstream down", commands)
 	equal(t, "a forwarded command", w.Connect(relay).Run("BASE_BACKUP"), "ERROR 08006; ready")
 }

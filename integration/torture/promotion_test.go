@@ -83,6 +83,7 @@ func (c *cluster) referTo(heir *harness.Server) {
 
 // promoteMirror loses the first relay with its disk, and then makes a pair again.
 func (c *cluster) promoteMirror() {
+	c.mirror().Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
 	c.kill(c.first())
 	c.mirror().Run("mirror", "promote")
 	c.serving = 1 - c.serving
