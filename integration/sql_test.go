@@ -236,3 +236,17 @@ func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
 	lacks(t, publisher.Log(), "ERROR:  trapped")
 	equal(t, "the trap itself", outcome(session, "SELECT 'a'::text = 'a'"), "P0001")
 }
+
+func TestSQLIsNotForwardedToAnotherClusterThatTheRelayHasNotNoticed(t *testing.T) {
+	w := newWorld(t)
+	primary, other := w.Primary(), w.PrimaryWithSegments(2)
+	link := w.Link(primary)
+	relay := w.Relay(link, "--upstream-timeout", "1h")
+	primary.Exec("REVOKE EXECUTE ON FUNCTION pg_control_system() FROM PUBLIC")
+	equal(t, "a role that may not ask", outcome(w.Login(relay), "SELECT 1"), "1")
+
+	link.Divert(other)
+	_, err := w.TryConnect(relay, "replication=false dbname=postgres")
+	contains(t, fmt.Sprint(err), "another database system")
+	equal(t, "the relay's state", relay.Status().Upstream.State, "streaming")
+}

@@ -132,9 +132,12 @@ func (l *Link) sprung(f *flow, data []byte) bool {
 	return true
 }
 
-// Switch closes the present connections, and leads new ones to another target.
+// Divert leads new connections to another target.
+func (l *Link) Divert(target Endpoint) { l.target.Store(int32(target.Port())) }
+
+// Switch is Divert, and closes the present connections.
 func (l *Link) Switch(target Endpoint) {
-	l.target.Store(int32(target.Port()))
+	l.Divert(target)
 	l.each((*flow).close)
 }
 

@@ -46,6 +46,19 @@ func (r *Receiver) Verify(conn *upstream.Conn) error {
 	return err
 }
 
+// VerifySession is Verify for an ordinary connection, which can show only its system identifier. The receiver
+// may take seconds to notice another cluster. A role that may not ask has to go by the receiver alone.
+func (r *Receiver) VerifySession(conn *upstream.Conn) error {
+	theirs, err := conn.SystemID()
+	switch ours := r.Identity().SystemID; {
+	case protocol.CodeOf(err) == protocol.InsufficientPrivilege:
+		return nil
+	case err == nil && theirs != ours:
+		return r.otherSystem(theirs, ours)
+	}
+	return err
+}
+
 func checkVersion(conn *upstream.Conn) error {
 	if major := conn.MajorVersion(); major < 14 {
 		return fmt.Errorf("the upstream is PostgreSQL %d, and walrelay needs 14 or later", major)

@@ -21,10 +21,14 @@ func (s *session) dialTunnel(ctx context.Context) (*upstream.Conn, error) {
 		return nil, err
 	}
 	conn, err := s.dialer.To(s.target).DialTunnel(ctx, s.applicationName)
-	if err != nil || s.target.Mode == upstream.Ordinary {
-		return conn, err
+	if err != nil {
+		return nil, err
 	}
-	if err := s.Receiver.Verify(conn); err != nil {
+	verify := s.Receiver.Verify
+	if s.target.Mode == upstream.Ordinary {
+		verify = s.Receiver.VerifySession
+	}
+	if err := verify(conn); err != nil {
 		conn.Close()
 		return nil, err
 	}

@@ -50,6 +50,21 @@ type Server struct {
 	Slots                     ServerSlots
 }
 
+// SystemID asks by SQL.
+func (c *Conn) SystemID() (protocol.SystemID, error) {
+	row, err := c.queryRow("SELECT system_identifier FROM pg_catalog.pg_control_system()", 1)
+	if err != nil {
+		return 0, err
+	}
+	return parseSystemID(row[0]), nil
+}
+
+// parseSystemID takes the unsigned number that SQL shows as a bigint.
+func parseSystemID(text string) protocol.SystemID {
+	id, _ := strconv.ParseInt(text, 10, 64)
+	return protocol.SystemID(id)
+}
+
 // Describe looks at the server.
 func (c *Conn) Describe() (Server, error) {
 	row, err := c.queryRow(`SELECT system_identifier, pg_is_in_recovery(), pg_last_wal_replay_lsn(), redo_lsn, current_setting('primary_slot_name'),
@@ -58,9 +73,8 @@ func (c *Conn) Describe() (Server, error) {
 	if err != nil {
 		return Server{}, err
 	}
-	system, _ := strconv.ParseInt(row[0], 10, 64) // It is unsigned, and shown as a bigint.
 	s := Server{
-		SystemID: protocol.SystemID(system), Major: c.MajorVersion(), Standby: row[1] == "t", OwnSlot: protocol.SlotName(row[4]),
+		SystemID: parseSystemID(row[0]), Major: c.MajorVersion(), Standby: row[1] == "t", OwnSlot: protocol.SlotName(row[4]),
 		Logical: row[5] == "logical", Feedback: row[6] == "on", Native: row[7] == "on",
 	}
 	s.Replayed, _ = protocol.ParseLSN(row[2])
