@@ -93,12 +93,12 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 		return SyncPlan{State: SyncBlocked, Note: "its copy is in use on the standby"}
 	case flaw != "":
 		return SyncPlan{Step: DropCopy, State: SyncWaiting, Note: flaw}
-	// It has them from when that server was the primary. They never move, and its feedback would stop VACUUM on the new one.
-	case kept.Database == "" && !kept.Active && (kept.Xmin != 0 || kept.CatalogXmin != 0):
-		return SyncPlan{Step: ClearXmins, State: SyncReady}
 	// The copy's catalog_xmin may lead: each server raises it at its own times, by the same WAL.
 	case kept.Position > source.Position:
 		return SyncPlan{State: SyncWaiting, Note: "the slot on the primary has not passed its copy"}
+	// It has them from when that server was the primary. They never move, and its feedback would stop VACUUM on the new one.
+	case kept.Database == "" && !kept.Active && (kept.Xmin != 0 || kept.CatalogXmin != 0):
+		return SyncPlan{Step: ClearXmins, State: SyncReady}
 	case to > kept.Position:
 		return SyncPlan{Step: AdvanceCopy, To: to, State: SyncReady}
 	}

@@ -223,7 +223,9 @@ func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
 
 	w.ConnectLogical(relay, hostile).StartChanges("s", 0).ReadTo(publisher.Insert(1)).Close()
 	relay.AwaitSlot("s", "at rest", func(s admin.Slot) bool { return owned(s) && !s.Active })
-	w.ConnectLogical(relay, hostile).Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')").ReadTo(publisher.Insert(1))
+	afterSQL := w.ConnectLogical(relay, hostile)
+	afterSQL.Run("SELECT 1") // So the relay asks that session for its settings.
+	afterSQL.Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')").ReadTo(publisher.Insert(1))
 	session := w.Login(relay, hostile)
 	for _, sql := range []string{
 		"TABLE pg_replication_slots", "TABLE pg_stat_replication", "SELECT * FROM pg_create_physical_replication_slot('a', true)",

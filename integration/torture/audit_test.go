@@ -60,7 +60,9 @@ func (c *cluster) audit() {
 	c.await(c.checkXmin)
 	c.openSnapshot()
 	c.await(c.checkSlots)
-	c.await(func() error { return unless(c.refusals.Load() > 0, "no trespass was refused for a lack of rights") })
+	c.await(func() error {
+		return unless(c.judged.Load() == 1<<len(trespasses)-1, "only the trespasses %b got their answer", c.judged.Load())
+	})
 	for _, r := range c.relays() {
 		c.checkMemory(r)
 		status := r.Status()
@@ -162,7 +164,7 @@ func (c *cluster) checkXmin() error {
 	}
 	held, _ := strconv.Atoi(c.primary().Exec(harness.SlotQuery("walrelay", "xmin")))
 	rows, err := s.Try(snapshotRows)
-	if c.require(sqlState(err) != "40001", keptRows, "a query on the standby was canceled: %v", err); err != nil {
+	if c.require(sqlState(err) == "", keptRows, "a query on the standby failed: %v", err); err != nil {
 		c.closeSnapshot()
 		return nil //nolint:nilerr // The standby was killed.
 	}

@@ -77,7 +77,8 @@ type cluster struct {
 	guests     []*guest
 	guestsMade int
 	snapshot   *snapshot
-	refusals   atomic.Int64
+	// judged has a bit for each trespass that got the right answer, and not just that of an outage.
+	judged atomic.Int64
 
 	samples    []sample
 	peakMemory uint64
@@ -90,7 +91,8 @@ type relay struct {
 	monitor harness.Monitor
 	file    string
 	// role is the part of its settings that a reload leaves alone.
-	role string
+	role     string
+	killedAt time.Time
 }
 
 func (c *cluster) primary() *harness.Server   { return c.nodes[c.leader.Load()] }

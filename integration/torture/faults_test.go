@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"time"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
@@ -55,6 +56,7 @@ func (c *cluster) relayCards(target string, holds parts, r func() *relay) []card
 func (c *cluster) kill(r *relay) {
 	c.checkMemory(r)
 	r.Kill()
+	r.killedAt = time.Now()
 }
 
 // reload offers invalid settings, and then valid ones.

@@ -4,7 +4,6 @@ package torture
 
 import (
 	"math/rand/v2"
-	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -95,10 +94,19 @@ func (c *cluster) checkServed(r *relay, kept admin.Status, path parts) {
 		}
 		pos, _ := t.state()
 		c.require(pos <= ends[t.slot], durableFirst, "%s was served up to %s, and %s has kept that before %s", t.slot, pos, kept.Name, ends[t.slot])
-		c.await(func() error {
-			back := slices.ContainsFunc(r.Status().Consumers, func(s admin.Consumer) bool { return string(s.Slot) == t.slot })
-			pos, problem := t.state()
-			return unless(back && t.logical || pos >= kept.Spool.EndLSN, "promise %s: %s is not served: %v", outage, t.slot, problem)
+		goal := ends[t.slot]
+		if t.logical && kept.Guard != nil { // The guard can stand within a commit record.
+			goal = max(min(goal, kept.Guard.SafeLSN), largestCommit) - largestCommit
+		}
+		c.await(func() (err error) {
+			t.update(func() {
+				err = unless(t.askedAt.After(r.killedAt) && t.confirmed > 0 && t.confirmed >= goal,
+					"promise %s: %s has drained up to %s, and not to %s: %v", outage, t.slot, t.confirmed, goal, t.problem)
+			})
+			return err
 		})
 	}
 }
+
+// largestCommit is above the size of the workload's commit records.
+const largestCommit = 8 << 10

@@ -80,23 +80,33 @@ func (c *cluster) loseFeedSlot() {
 	c.first().Run("slot", "drop", "orphan", "--purge")
 }
 
+const asPlain = " user=" + plainRole + " password=" + plainPassword
+
+// trespasses each have the SQLSTATE that refuses them. The first shows that the role can log in.
+var trespasses = []struct{ login, command, refusal string }{
+	{asPlain, "SELECT 1", ""},
+	{asPlain + " replication=true", "IDENTIFY_SYSTEM", "42501"},
+	{asPlain + " replication=database", "IDENTIFY_SYSTEM", "42501"},
+	{asPlain, "SELECT pg_create_physical_replication_slot('trespasser')", "42501"},
+	{asPlain, "SELECT * FROM tally", "42501"},
+	{" password=guess replication=true", "IDENTIFY_SYSTEM", "28P01"},
+}
+
 // trespass keeps trying what the primary would refuse.
 func (c *cluster) trespass() {
-	plain := fmt.Sprintf(" user=%s password=%s", plainRole, plainPassword)
-	attempts := [][2]string{
-		{plain + " replication=true", "IDENTIFY_SYSTEM"},
-		{plain + " replication=database", "IDENTIFY_SYSTEM"},
-		{plain, "SELECT pg_create_physical_replication_slot('trespasser')"},
-		{plain, "SELECT * FROM tally"},
-		{" password=guess replication=true", "IDENTIFY_SYSTEM"},
-	}
-	for i := 0; c.ctx.Err() == nil; i++ {
-		attempt, path := attempts[i%len(attempts)], []parts{consumerPath, tierConsumerPath}[i%2]
-		if _, err := ask(c.ctx, c.conninfo(path)+attempt[0], attempt[1]); err == nil {
-			c.broken(rights, "%s succeeded with%s", attempt[1], attempt[0])
-		} else if code := sqlState(err); code == "42501" || code == "28P01" {
-			c.refusals.Add(1)
+	for {
+		for _, path := range []parts{consumerPath, tierConsumerPath} {
+			for i, attempt := range trespasses {
+				switch _, err := ask(c.ctx, c.conninfo(path)+attempt.login, attempt.command); {
+				case c.ctx.Err() != nil:
+					return
+				case err == nil && attempt.refusal != "":
+					c.broken(rights, "%s succeeded with%s", attempt.command, attempt.login)
+				case err == nil, attempt.refusal != "" && sqlState(err) == attempt.refusal:
+					c.judged.Or(1 << i)
+				}
+				nap(c.ctx, 300*time.Millisecond)
+			}
 		}
-		nap(c.ctx, 300*time.Millisecond)
 	}
 }

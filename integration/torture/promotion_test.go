@@ -48,7 +48,8 @@ func (c *cluster) failOver(crash bool) {
 	c.Must(err)
 	c.reference.all = c.reference.all[:len(c.reference.all)-len(c.reference.from(fork))]
 	for _, t := range c.taps {
-		c.require(!t.logical || t.checked <= fork, continuity, "%s has changes up to %s, past the fork at %s", t.slot, t.checked, fork)
+		pos, _ := t.state()
+		c.require(!t.logical || pos <= fork, continuity, "%s has changes up to %s, past the fork at %s", t.slot, pos, fork)
 	}
 	c.leader.Store(1 - c.leader.Load())
 

@@ -29,7 +29,10 @@ type tap struct {
 	// pos is the end of the WAL, or of the last transaction, that it has. It is zero until the slot exists.
 	pos      protocol.LSN
 	timeline protocol.TimelineID
-	problem  error
+	// confirmed is the last position that it has reported, and when it asked for that stream.
+	confirmed protocol.LSN
+	askedAt   time.Time
+	problem   error
 	// got has the transactions that were not compared with the reference yet, and checked is where those before end.
 	got     []transaction
 	checked protocol.LSN
@@ -94,6 +97,7 @@ func (t *tap) stream(ctx context.Context) error {
 	}
 	defer hangUp()
 	in, command := start()
+	t.update(func() { t.confirmed, t.askedAt = 0, time.Now() })
 	socket, frontend := session.Conn.Conn(), session.Conn.Frontend()
 	send := func(message []byte) { _, _ = socket.Write(message) } // The next read fails too.
 	send(protocol.Append(nil, &pgproto3.Query{String: command}))
@@ -118,6 +122,7 @@ func (t *tap) stream(ctx context.Context) error {
 			}
 			if pos > confirmed || m.Data[0] == pglogrepl.PrimaryKeepaliveMessageByteID {
 				confirmed = max(confirmed, pos)
+				t.update(func() { t.confirmed = confirmed })
 				send(protocol.StandbyStatus{Write: confirmed, Flush: confirmed, Apply: confirmed}.Append(nil, time.Now()))
 			}
 		}

@@ -44,7 +44,7 @@ func TestTorture(t *testing.T) {
 	t.Logf("seed %d, PostgreSQL %d", seed, site.Version)
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("make torture SEED=%d SOAK=%t has this schedule:\n%s", seed, soak, strings.Join(s.journal, "\n"))
+			t.Logf("make torture SEED=%d SOAK=%t FAULTS=%d has this schedule:\n%s", seed, soak, s.injected, strings.Join(s.journal, "\n"))
 		}
 	})
 	c := newCluster(t, site.NewWorld(t), uint64(seed))
@@ -60,6 +60,11 @@ func TestTorture(t *testing.T) {
 	t.Logf("%d faults in %s: %v", s.injected, time.Since(began).Round(time.Second), s.counts)
 	t.Logf("%d audits; %d transactions in the reference, %d compared with it, %d acknowledged as synchronous; %d MiB of WAL compared; peak memory %d MiB",
 		len(c.samples), len(c.reference.all), c.reference.compared, c.workload.acknowledged.Load(), c.timelines.compared.Load()>>20, c.peakMemory>>20)
+	// One can be over before a relay writes anything.
+	noticed := slices.ContainsFunc(c.relays(), func(r *relay) bool { return strings.Contains(r.Log(), "what its volume can give") })
+	if !noticed && s.counts["full disk"] >= 10 {
+		t.Error("no relay has met a full disk")
+	}
 	if soak {
 		c.checkFlat()
 	}

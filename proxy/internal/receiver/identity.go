@@ -47,11 +47,11 @@ func (r *Receiver) Verify(conn *upstream.Conn) error {
 }
 
 // VerifySession is Verify for an ordinary connection, which can show only its system identifier. The receiver
-// may take seconds to notice another cluster. A role that may not ask has to go by the receiver alone.
+// may take seconds to notice another cluster. A session that cannot ask, as for a lack of rights, goes by the receiver alone.
 func (r *Receiver) VerifySession(conn *upstream.Conn) error {
 	theirs, err := conn.SystemID()
-	switch ours := r.Identity().SystemID; {
-	case protocol.CodeOf(err) == protocol.InsufficientPrivilege:
+	switch ours, code := r.Identity().SystemID, protocol.CodeOf(err); {
+	case code != "" && code != protocol.ConnectionFailure && !protocol.Describe(err).Fatal:
 		return nil
 	case err == nil && theirs != ours:
 		return r.otherSystem(theirs, ours)

@@ -107,7 +107,8 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 // needs no upstream unless the client has run SQL there.
 func (s *session) feedKey(ctx context.Context, selection protocol.Selection) (spool.FeedKey, error) {
 	if s.tunnel.Open() {
-		rows, err := s.tunnel.Query(ctx, "SELECT pg_catalog.lower(name), setting FROM pg_catalog.pg_settings WHERE source = 'session'")
+		// It runs under the client's search_path.
+		rows, err := s.tunnel.Query(ctx, "SELECT pg_catalog.lower(name), setting FROM pg_catalog.pg_settings WHERE source OPERATOR(pg_catalog.=) 'session'")
 		if err != nil {
 			return spool.FeedKey{}, err
 		}

@@ -2,7 +2,6 @@ package slots
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -67,8 +66,10 @@ func (r *Registry) checkTunnel(ctx context.Context, name protocol.SlotName, data
 		return Unchecked(name, err)
 	}
 	defer conn.Close()
-	if slot, err := conn.InspectLogicalSlot(name); err != nil || !slot.Exists {
-		return errors.Join(Missing(name), err)
+	if slot, err := conn.InspectLogicalSlot(name); err != nil {
+		return Unchecked(name, err)
+	} else if !slot.Exists {
+		return Missing(name)
 	}
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"replication slot %q has a delay, a pause, a stop point or a hold rule, but the relay cannot serve it from a feed", name).
