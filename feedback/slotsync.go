@@ -97,12 +97,17 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 	case kept.Position > source.Position:
 		return SyncPlan{State: SyncWaiting, Note: "the slot on the primary has not passed its copy"}
 	// It has them from when that server was the primary. They never move, and its feedback would stop VACUUM on the new one.
-	case kept.Database == "" && !kept.Active && (kept.Xmin != 0 || kept.CatalogXmin != 0):
+	case kept.holdsRowsUnused():
 		return SyncPlan{Step: ClearXmins, State: SyncReady}
 	case to > kept.Position:
 		return SyncPlan{Step: AdvanceCopy, To: to, State: SyncReady}
 	}
 	return SyncPlan{State: SyncReady}
+}
+
+// holdsRowsUnused reports whether a physical slot has an xmin, and no consumer to move it.
+func (s ServerSlot) holdsRowsUnused() bool {
+	return s.Database == "" && !s.Active && (s.Xmin != 0 || s.CatalogXmin != 0)
 }
 
 // flaw says why a slot of the primary cannot be copied, if so.
