@@ -80,11 +80,8 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 		return SyncPlan{Step: CreateCopy, State: SyncWaiting, Note: "its copy is being created"}
 	case tenure == Wanted:
 		return SyncPlan{State: SyncBlocked, Note: "the standby has a slot of this name that the relay did not create; drop it there"}
-	case flaw != "":
-	case kept.Invalidated:
-		flaw = "its copy was invalidated"
-	case kept.Database != source.Database || kept.Plugin != source.Plugin:
-		flaw = "the primary now has another slot of this name"
+	case flaw == "":
+		flaw = kept.flawAsCopyOf(source)
 	}
 	switch to := min(source.Position, replayed); {
 	case flaw != "" && tenure == Adopted:
@@ -108,6 +105,16 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 // holdsRowsUnused reports whether a physical slot has an xmin, and no consumer to move it.
 func (s ServerSlot) holdsRowsUnused() bool {
 	return s.Database == "" && !s.Active && (s.Xmin != 0 || s.CatalogXmin != 0)
+}
+
+func (s ServerSlot) flawAsCopyOf(source ServerSlot) string {
+	switch {
+	case s.Invalidated:
+		return "its copy was invalidated"
+	case s.Database != source.Database || s.Plugin != source.Plugin:
+		return "the primary now has another slot of this name"
+	}
+	return ""
 }
 
 // flaw says why a slot of the primary cannot be copied, if so.
