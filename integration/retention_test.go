@@ -96,6 +96,9 @@ func TestEvictionSparesASlotWhoseOriginalHoldsItsWAL(t *testing.T) {
 	})
 	primary.RemoveWAL()
 
+	// The spool is near its limit, where any flush could have the stream evicted again.
+	relay.Flags = nil
+	relay.Crash()
 	catchUp(w, relay, "s1", from, end)
 	relay.AwaitSlot("s1", "taken over", owned)
 }

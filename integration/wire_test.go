@@ -268,7 +268,7 @@ func TestCancelDoesNotLeaveAnUpstreamSessionInMidCommand(t *testing.T) {
 	relay := w.Relay(link)
 	c, asked := w.Connect(relay, "replication=database dbname=postgres"), make(chan struct{}, 1)
 	c.Run("CREATE_REPLICATION_SLOT s LOGICAL pgoutput")
-	link.Intercept("source = 'session'", false, func() { asked <- struct{}{} })
+	link.Intercept("pg_catalog.pg_settings", false, func() { asked <- struct{}{} })
 	c.Send(&pgproto3.Query{String: "START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')"})
 	w.Until("the relay's query", func() bool { return len(asked) > 0 })
 	c.Cancel(relay, c.SecretKey)

@@ -22,6 +22,7 @@ type gauge struct {
 
 var gauges = []gauge{
 	{"memory, MiB", "process_resident_memory_bytes", 1 << 20, 8},
+	{"live heap, MiB", "go_memstats_next_gc_bytes", 2 << 20, 8}, // The collector aims at twice that.
 	{"goroutines", "go_goroutines", 1, 5},
 	{"descriptors", "process_open_fds", 1, 5},
 	{"disk, MiB", "", 1 << 20, 8},
@@ -67,7 +68,8 @@ func diskUsed(dir string) (bytes float64) {
 func (c *cluster) checkFlat() {
 	quarter := len(c.samples) / 4
 	if quarter < 3 {
-		c.t.Fatalf("%d audits are too few for a soak", len(c.samples))
+		c.t.Errorf("%d audits are too few for a soak", len(c.samples))
+		return
 	}
 	table := "the median of each quarter:"
 	for r, name := range []string{"first", "mirror", "tier"} {
@@ -80,7 +82,7 @@ func (c *cluster) checkFlat() {
 				}
 				medians = append(medians, slices.Sorted(slices.Values(values))[quarter/2])
 			}
-			table += fmt.Sprintf("\n%-7s %-12s %5.0f", name, g.name, medians)
+			table += fmt.Sprintf("\n%-7s %-15s %5.0f", name, g.name, medians)
 			if medians[3] > medians[1]*growthAllowed+g.slack {
 				c.t.Errorf("%s of %s grows: %.0f", g.name, name, medians)
 			}

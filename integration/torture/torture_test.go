@@ -49,6 +49,9 @@ func TestTorture(t *testing.T) {
 	})
 	c := newCluster(t, site.NewWorld(t), uint64(seed))
 	defer c.describe()
+	if soak {
+		defer c.checkFlat()
+	}
 	s.cards = slices.DeleteFunc(c.cards(), func(f card) bool { return soak && f.endsRelay })
 
 	c.audit()
@@ -64,9 +67,6 @@ func TestTorture(t *testing.T) {
 	noticed := slices.ContainsFunc(c.relays(), func(r *relay) bool { return strings.Contains(r.Log(), "what its volume can give") })
 	if !noticed && s.counts["full disk"] >= 10 {
 		t.Error("no relay has met a full disk")
-	}
-	if soak {
-		c.checkFlat()
 	}
 }
 
