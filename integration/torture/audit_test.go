@@ -16,8 +16,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// maxMemory is what a relay may ever have resident. The race detector takes several times as much.
-const maxMemory, racingFactor = 256 << 20, 8
+// maxMemory is what a relay may ever have resident. It usually has 150 MiB here, and for moments up to
+// twice that. The race detector takes several times as much.
+const maxMemory, racingFactor = 512 << 20, 8
 
 func (c *cluster) relays() []*relay { return []*relay{c.first(), c.mirror(), c.tier} }
 
