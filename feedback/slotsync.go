@@ -44,8 +44,8 @@ const (
 	Forget
 	CreateCopy
 	AdvanceCopy
-	ClearXmins
 	DropCopy
+	ClearXmins
 )
 
 // SyncState says whether a slot would survive a promotion.
