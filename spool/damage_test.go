@@ -214,6 +214,31 @@ func TestAFailedReadLeadsToTheDamage(t *testing.T) {
 	}
 }
 
+func TestALogThatLostAllItHadOpensAgainAndAgain(t *testing.T) {
+	mem := vfs.NewMem()
+	s := openMem(t, mem)
+	must(t, s.WAL().Begin(source(firstTimeline), logStart))
+	write(t, s.WAL(), segment+1000, 0, time.Now())
+	must(t, s.WAL().Trim(logStart+segment))
+	must(t, errors.Join(s.wal.db.trim(branch{}.bound(0), nil, branch{Timeline: 2}.bound(0)), s.Close()))
+	if _, err := open(mem, "", Options{Log: zap.NewNop()}); protocol.CodeOf(err) != protocol.DataCorrupted {
+		t.Fatalf("with no damage to explain the loss: %v", err)
+	}
+	must(t, writeFile(mem, mem.PathJoin(walDir, sealFile), []byte("rot")))
+
+	for start := range 3 {
+		s = openMem(t, mem)
+		if view := s.WAL().View(); view.Start() != logStart+segment || view.End() != view.Start() {
+			t.Errorf("start %d: the log has %s to %s", start, view.Start(), view.End())
+		}
+		if start == 2 {
+			write(t, s.WAL(), 1000, 0, time.Now())
+			checkContent(t, s.WAL().View())
+		}
+		must(t, s.Close())
+	}
+}
+
 func TestDamageWithoutARemedyChangesNothing(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 6))
 	sp := makeSpecimen(t, rng)

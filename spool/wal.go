@@ -52,6 +52,16 @@ func openWAL(env environment, catalog *Catalog) (_ *WAL, err error) {
 			return nil, err
 		}
 	}
+	if view.end < stored.Start {
+		// All that it had is gone. It is recorded as just begun, since the next start may find no trace of the damage.
+		last, _ := stored.branchAt(protocol.MaxLSN)
+		view.end, stored.Branches = stored.Start, []branch{{Timeline: last.Timeline, From: stored.Start}}
+		if !env.readOnly {
+			if err := putRecord(catalog, layoutKey, stored); err != nil {
+				return nil, err
+			}
+		}
+	}
 	if w.view.Store(view); w.db.suspect {
 		w.health.suspect(everything)
 	}

@@ -134,7 +134,7 @@ func (v *View) lastChunk(b branch, from, before protocol.LSN) (end protocol.LSN,
 	return end, received, err
 }
 
-// findEnd derives the durable position of a log that was just opened.
+// findEnd derives the durable position of a log that was just opened. After damage that can lie before its start.
 func (v *View) findEnd() (protocol.LSN, error) {
 	last, _ := v.layout.branchAt(protocol.MaxLSN)
 	end, _, err := v.lastChunk(last, last.From, protocol.MaxLSN)
@@ -142,11 +142,8 @@ func (v *View) findEnd() (protocol.LSN, error) {
 		end, err = v.endBeforeDamage(last)
 		v.health.suspect(span{end - 1, end})
 	}
-	switch {
-	case err != nil || end >= v.Start():
-		return end, err
-	case v.db.suspect: // All that it had is gone, and its start is where to fetch from.
-		return v.Start(), nil
+	if err == nil && end < v.Start() && !v.db.suspect {
+		err = damaged("it should hold WAL from %s on, but ends at %s", v.Start(), end).WithHint(lostHint)
 	}
-	return 0, damaged("it should hold WAL from %s on, but ends at %s", v.Start(), end).WithHint(lostHint)
+	return end, err
 }
