@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -28,7 +29,7 @@ const (
 type jobs struct {
 	dialer *upstream.Dialer
 	// ended has a value whenever a job has.
-	ended   chan struct{}
+	ended   beacon.Signal
 	workers sync.WaitGroup
 	turns   chan struct{}
 
@@ -58,7 +59,7 @@ type seed struct {
 
 func newJobs(dialer *upstream.Dialer) *jobs {
 	return &jobs{
-		dialer: dialer, ended: make(chan struct{}, 1), turns: make(chan struct{}, maxJobs),
+		dialer: dialer, ended: beacon.NewSignal(), turns: make(chan struct{}, maxJobs),
 		busy: map[protocol.SlotName]context.CancelFunc{}, failures: map[protocol.SlotName]failure{},
 		idle: map[string][]idleConn{}, seeds: map[string]*seed{},
 	}
@@ -81,8 +82,13 @@ func (j *jobs) failure(name protocol.SlotName) error {
 	return j.failures[name].err
 }
 
-// start runs a job on a slot, in a database or with "" in any, unless its last one failed just now.
-func (j *jobs) start(ctx context.Context, name protocol.SlotName, database string, job func(context.Context, *upstream.Conn) error) (started bool) {
+// startIn starts a job on a connection to a database, or with "" to any.
+func (j *jobs) startIn(ctx context.Context, name protocol.SlotName, database string, job func(context.Context, *upstream.Conn) error) (started bool) {
+	return j.start(ctx, name, func(ctx context.Context) error { return j.onConnection(ctx, database, job) })
+}
+
+// start runs a job on a slot, unless its last one failed just now.
+func (j *jobs) start(ctx context.Context, name protocol.SlotName, job func(context.Context) error) (started bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if time.Since(j.failures[name].at) < retryPause {
@@ -92,32 +98,29 @@ func (j *jobs) start(ctx context.Context, name protocol.SlotName, database strin
 	j.busy[name] = cancel
 	j.workers.Go(func() {
 		defer cancel()
-		err := j.onConnection(ctx, database, job)
+		err := j.inTurn(ctx, job)
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		delete(j.busy, name)
 		if delete(j.failures, name); err != nil {
 			j.failures[name] = failure{err: err, at: time.Now()}
 		}
-		j.wake()
+		j.ended.Raise()
 	})
 	return true
 }
 
-func (j *jobs) wake() {
+func (j *jobs) inTurn(ctx context.Context, job func(context.Context) error) error {
 	select {
-	case j.ended <- struct{}{}:
-	default:
+	case j.turns <- struct{}{}:
+		defer func() { <-j.turns }()
+		return job(ctx)
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
 func (j *jobs) onConnection(ctx context.Context, database string, job func(context.Context, *upstream.Conn) error) (err error) {
-	select {
-	case j.turns <- struct{}{}:
-		defer func() { <-j.turns }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 	var conn *upstream.Conn
 	j.mu.Lock()
 	if idle := j.idle[database]; len(idle) > 0 {
@@ -197,7 +200,7 @@ func (j *jobs) holdSeed(ctx context.Context, database string, s *seed) error {
 	j.mu.Lock()
 	s.err = nil
 	j.mu.Unlock()
-	j.wake()
+	j.ended.Raise()
 	// A recovery conflict can end it.
 	defer conn.BindReads(ctx, 0)()
 	_, _ = conn.Next()

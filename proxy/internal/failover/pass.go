@@ -106,9 +106,9 @@ func (p *pass) take(plan feedback.SyncPlan, source, kept feedback.ServerSlot) (f
 		return p.create(plan, source)
 	case feedback.AdvanceCopy:
 		p.moving = true
-		p.jobs.start(p.ctx, name, kept.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.AdvanceCopy(ctx, name, plan.To) })
+		p.jobs.startIn(p.ctx, name, kept.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.AdvanceCopy(ctx, name, plan.To) })
 	case feedback.ClearXmins:
-		p.jobs.start(p.ctx, name, "", func(ctx context.Context, _ *upstream.Conn) error { return p.dialer.ClearXmins(ctx, name) })
+		p.jobs.start(p.ctx, name, func(ctx context.Context) error { return p.dialer.ClearXmins(ctx, name) })
 	case feedback.DropCopy:
 		p.drop(kept, plan.Note)
 	default:
@@ -126,7 +126,7 @@ func (p *pass) lastState(name protocol.SlotName) string {
 }
 
 func (p *pass) drop(kept feedback.ServerSlot, why string) {
-	if p.jobs.start(p.ctx, kept.Name, "", func(ctx context.Context, conn *upstream.Conn) error { return conn.DropCopy(ctx, kept.Name) }) {
+	if p.jobs.startIn(p.ctx, kept.Name, "", func(ctx context.Context, conn *upstream.Conn) error { return conn.DropCopy(ctx, kept.Name) }) {
 		p.log.Warn("dropping a slot's copy", zap.String("slot", string(kept.Name)), zap.String("cause", why))
 	}
 }
@@ -210,6 +210,6 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 		return plan, err
 	}
 	p.created++
-	p.jobs.start(p.ctx, source.Name, source.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.CreateCopy(ctx, source, seed) })
+	p.jobs.startIn(p.ctx, source.Name, source.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.CreateCopy(ctx, source, seed) })
 	return plan, nil
 }
