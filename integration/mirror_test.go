@@ -114,6 +114,23 @@ func TestAcknowledgementsWaitForTheMirror(t *testing.T) {
 	publisher.Stop()
 }
 
+func TestAMirrorSaysWhyItCannotCopyAFeed(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	first := w.Relay(publisher, waitForMirror, "--consumer-max-connections=3")
+	mirror := w.Mirror(first, "second") // It takes two, and the consumer the last.
+	publisher.Exec("SELECT pg_create_logical_replication_slot('s', 'pgoutput')")
+	consumer := w.ConnectLogical(first).StartChanges("s", 0)
+	end := publisher.Insert(1)
+
+	status := mirror.Await("has a problem", func(s admin.Status) bool { return s.Mirror.Problem != "" })
+
+	contains(t, status.Mirror.Problem, "feed 1 is not being copied", "too many clients")
+	w.Until("it is logged", func() bool { return strings.Contains(mirror.Log(), "not copying a feed") })
+	consumer.Close()
+	mirror.Await("has the feed", func(s admin.Status) bool { return s.Mirror.Problem == "" && s.Feeds[0].EndLSN >= end })
+}
+
 func TestAReplacedRelayRefusesToServe(t *testing.T) {
 	for _, how := range []string{"by_the_upstream", "by_its_successor", "while_running"} {
 		t.Run(how, func(t *testing.T) {

@@ -1,35 +1,14 @@
 package mirror
 
 import (
-	"context"
 	"errors"
 	"maps"
 	"slices"
-	"sync"
-
-	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/beacon"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
-
-// feedCopy is the mirror's log of one feed.
-type feedCopy struct {
-	log *spool.FeedLog
-	// stop is nil unless a stream fills the log. It ends that, and waits.
-	stop func()
-}
-
-func (c *feedCopy) halt() {
-	if c.stop != nil {
-		c.stop()
-		c.stop = nil
-	}
-}
 
 // reconcile gives each feed of the catalog a log on its history, and removes the others. With a
 // state, it begins a log anew if the first has trimmed past it: then no slot needs what lies between.
@@ -140,41 +119,4 @@ func (m *Mirror) closeCopies() (err error) {
 		delete(m.copies, id)
 	}
 	return err
-}
-
-func (m *Mirror) startCopies(ctx context.Context) {
-	for id, c := range m.copies {
-		if c.stop != nil {
-			continue
-		}
-		r := m.request()
-		r.Feed = &feedRequest{ID: id, Timeline: m.role.Copy.Histories[id].Tip()}
-		ctx, cancel := context.WithCancel(ctx)
-		var running sync.WaitGroup
-		c.stop = func() {
-			cancel()
-			running.Wait()
-		}
-		running.Go(func() {
-			for ctx.Err() == nil {
-				err := m.copyFeed(ctx, r, c.log)
-				m.log.Debug("not copying a feed", zap.Uint32("feed", uint32(id)), zap.Error(err))
-				beacon.Pause(ctx, retryPause, nil)
-			}
-		})
-	}
-}
-
-func (m *Mirror) copyFeed(ctx context.Context, r request, log *spool.FeedLog) error {
-	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	r.Feed.From = log.View().End
-	stream, err := conn.StartCommand(r.command())
-	if err != nil {
-		return err
-	}
-	return feeds.Copy(ctx, conn, stream, log)
 }

@@ -1,6 +1,9 @@
 package mirror
 
 import (
+	"cmp"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -51,7 +54,13 @@ func (m *Mirror) statusLocked() admin.Mirror {
 		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of, Complete: m.role.Copy.Complete, LastSeen: m.lastSeen,
 		Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter, Problem: strings.TrimSuffix(m.problem, ". "),
 	}
-	if status.Connected && !m.last.Waits {
+	if !status.Connected {
+		return status
+	}
+	for _, id := range slices.Sorted(maps.Keys(m.copies)) {
+		status.Problem = cmp.Or(status.Problem, m.copies[id].problem(m.last.Feeds[id].End))
+	}
+	if status.Problem == "" && !m.last.Waits {
 		status.Problem = "the first relay does not name this one in mirror.wait_for, so it can acknowledge what only it has"
 	}
 	return status
