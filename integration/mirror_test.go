@@ -202,6 +202,7 @@ func TestAMirrorFollowsAFork(t *testing.T) {
 	h.subscriber.Exec(fmt.Sprintf("ALTER SUBSCRIPTION s CONNECTION '%s'; ALTER SUBSCRIPTION s ENABLE", harness.DatabaseConninfo(mirror)))
 	h.subscriber.Await("SELECT count(*), count(*) FILTER (WHERE id = 2) FROM t", "99|0")
 	equal(t, "what was set aside", len(mirror.Queue("walrelay_f2")), 1)
+	contains(t, mirror.Run("audit"), "by force")
 	equal(t, "the other relay runs", other.Running(), true)
 }
 

@@ -42,7 +42,11 @@ func (m *Mirror) Promote(ctx context.Context, actor audit.Actor, force bool) (ad
 		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the mirror has not caught up with the first relay").
 			WithHint("With --force, each stream that it lacks a part of stops with an error, unless the upstream still has that.")
 	}
-	if m.promotion = new(actor.Entry("", audit.Promote, "promoted the mirror %s in place of %s", m.config.Name, m.role.Copy.Of)); m.stop != nil {
+	how := ""
+	if force {
+		how = ", by force"
+	}
+	if m.promotion = new(actor.Entry("", audit.Promote, "promoted the mirror %s in place of %s%s", m.config.Name, m.role.Copy.Of, how)); m.stop != nil {
 		m.stop()
 	}
 	return m.statusLocked(), nil
