@@ -58,6 +58,7 @@ func TestCheck(t *testing.T) {
 	contains(t, before(harness.Conninfo(w.Vacant()), "--listen", harness.Address(primary)), "failure connection", "failure listen")
 	contains(t, before(relay.Conninfo+" x"), "failure settings")
 	contains(t, before(relay.Conninfo+"x"), "failure physical_login", "Correct the password")
+	contains(t, before(relay.Conninfo+" password='' passfile=/none", "--auth", "trust"), "failure physical_login", "The password file cannot be read")
 	contains(t, before(harness.Hosts(w.Vacant(), primary)), "warning connection")
 	contains(t, checked(t, w, filepath.Join(primary.Dir, "base"), "--upstream", relay.Conninfo), "failure data_directory")
 
@@ -87,6 +88,7 @@ func TestCheck(t *testing.T) {
 		contains(t, relay.Try("check", "--upstream", secured+" sslmode="+mode).Stdout, "the server's certificate verified")
 	}
 	lacks(t, relay.Try("check", "--upstream", relay.Conninfo).Stdout, "certificate verified")
+	contains(t, before(relay.Conninfo+w.Authority().Verified()), "unknown authority", "sslrootcert")
 
 	// A running relay, with only --data-dir.
 	primary.WriteFile("pg_hba.conf", rules)

@@ -72,10 +72,10 @@ host replication all 127.0.0.1/32 scram-sha-256`))
 	}
 
 	passwordless := w.NewRelay(primary, "--name", "passwordless")
-	passwordless.Conninfo = fmt.Sprintf("host=127.0.0.1 port=%d user=open", primary.Port())
+	passwordless.Conninfo = fmt.Sprintf("host=127.0.0.1 port=%d user=open passfile=/none", primary.Port())
 	passwordless.Launch()
 	equal(t, "exit status", passwordless.Wait(), 2)
-	contains(t, passwordless.Log(), "no password is known", "--auth trust")
+	contains(t, passwordless.Log(), "no password is known", "The password file cannot be read: open /none", "--auth trust")
 }
 
 func TestWaysToNameTheUpstream(t *testing.T) {

@@ -43,10 +43,10 @@ func LoadPolicy(settings *config.Config, dialer *upstream.Dialer) (p *Policy, er
 			return nil, fmt.Errorf("auth.hba_file: %w", err)
 		}
 	}
-	return p, p.check(settings.TLS)
+	return p, p.check(settings.TLS, dialer.WhyNoPassword())
 }
 
-func (p *Policy) check(settings config.TLS) error {
+func (p *Policy) check(settings config.TLS, whyNoPassword string) error {
 	byPasswordOnly := p.Method == config.SCRAM
 	for _, rule := range p.rules {
 		switch {
@@ -59,7 +59,7 @@ func (p *Policy) check(settings config.TLS) error {
 	}
 	if byPasswordOnly && p.ownPassword == "" && len(p.users) == 0 {
 		return protocol.Errorf(protocol.InvalidParameterValue,
-			"no password is known for the upstream role %q, so clients cannot be authenticated", p.own).
+			"no password is known for the upstream role %q, so clients cannot be authenticated", p.own).WithDetail("%s", whyNoPassword).
 			WithHint("Give one in the connection string, PGPASSWORD or the password file, list roles in auth.users_file, " +
 				"or admit local clients without one by --auth trust.")
 	}

@@ -1,6 +1,7 @@
 package check
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -29,8 +30,10 @@ func (s server) loginRemedy(l login) string {
 	role := identifier(s.role)
 	switch protocol.CodeOf(l.err) {
 	case protocol.InvalidPassword:
-		return "Correct the password in the connection string, PGPASSWORD or the password file. " +
-			"The upstream says the same if the role is missing, or its password has expired."
+		return cmp.Or(s.whyNoPassword, "Correct the password in the connection string, PGPASSWORD or the password file. "+
+			"The upstream says the same if the role is missing, or its password has expired.")
+	case protocol.UnableToConnect:
+		return "The relay broke off. Compare the connection string's host, sslmode, sslrootcert, channel_binding and require_auth with what the upstream offers."
 	case protocol.InvalidAuthorization:
 		return fmt.Sprintf("The role must exist and have LOGIN, and the upstream's pg_hba.conf needs a line such as this, and a reload: %s", s.hbaLine(l.database))
 	case protocol.InsufficientPrivilege:

@@ -31,6 +31,7 @@ type login struct {
 // server is what one host has told, which is as much as it lets the relay's role see.
 type server struct {
 	address, role string
+	whyNoPassword string
 	// down is why no login could be tried.
 	down   error
 	logins []login
@@ -68,7 +69,7 @@ func (s Subject) probeHosts(ctx context.Context) []server {
 
 // probe has one connection at a time, so that it takes at most one walsender.
 func (s Subject) probe(ctx context.Context, dialer *upstream.Dialer) server {
-	result := server{address: dialer.Address(), role: dialer.Role()}
+	result := server{address: dialer.Address(), role: dialer.Role(), whyNoPassword: dialer.WhyNoPassword()}
 	for _, database := range s.databases() {
 		mode := upstream.Logical
 		if database == "" {

@@ -6,16 +6,20 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"net/netip"
 	"net/url"
 	"os"
+	"path/filepath"
 	"reflect"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/walrelay/walrelay/proxy/internal/textfile"
 )
 
 // parseConninfo reads a connection string as libpq does for a replication client.
@@ -27,10 +31,33 @@ func parseConninfo(conninfo string) (config *pgconn.Config, wantsPrimary bool, e
 	if config, err = parseForReplication(conninfo); err != nil {
 		return nil, false, err
 	}
+	// pgconn would take any certificate that a public authority has issued, to anyone.
+	if slices.ContainsFunc(attempts(config), func(host *pgconn.FallbackConfig) bool {
+		return host.TLSConfig != nil && host.TLSConfig.VerifyPeerCertificate != nil && host.TLSConfig.RootCAs == nil
+	}) {
+		return nil, false, errNoRoot
+	}
 	check := config.ValidateConnect
 	config.ValidateConnect = validateWithoutSQL(check)
 	return config, check == nil && !wantsAny.MatchString(conninfo) && os.Getenv("PGTARGETSESSIONATTRS") != "any" ||
 		sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsPrimary) || sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsReadWrite), nil
+}
+
+var errNoRoot = errors.New("sslmode=verify-ca needs the authority's certificate, in sslrootcert or ~/.postgresql/root.crt")
+
+// passfileError says why the password file cannot be read, of which pgconn says nothing. The default one need not exist.
+func passfileError(conninfo string) error {
+	// Nor does pgconn tell the path, but it keeps the value of a keyword that it does not know.
+	config, err := pgconn.ParseConfig(strings.ReplaceAll(conninfo, "passfile", "pass_file"))
+	if err != nil {
+		return nil //nolint:nilerr // The word was part of another path.
+	}
+	named := cmp.Or(strings.ReplaceAll(config.RuntimeParams["pass_file"], "pass_file", "passfile"), os.Getenv("PGPASSFILE"))
+	home, _ := os.UserHomeDir()
+	if _, err = textfile.Read(cmp.Or(named, filepath.Join(home, ".pgpass"))); named == "" && errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 // wantsAny is for pgconn, which does not tell that from no setting.
@@ -97,6 +124,9 @@ func withoutSecrets(err error) error {
 	parseErr, ok := errors.AsType[*pgconn.ParseConfigError](err)
 	if !ok {
 		return err
+	}
+	if file, unreadable := errors.AsType[*fs.PathError](err); unreadable {
+		return file
 	}
 	bare := *parseErr
 	bare.ConnString = ""

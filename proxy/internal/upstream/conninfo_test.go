@@ -6,6 +6,7 @@ import (
 )
 
 func TestRefusedConnectionStringsKeepTheirSecrets(t *testing.T) {
+	t.Setenv("HOME", t.TempDir())
 	for conninfo, cause := range map[string]string{
 		"host=db password=hunter2 port=x":             "port",
 		"host=db password='hunter2":                   "unterminated",
@@ -17,10 +18,34 @@ func TestRefusedConnectionStringsKeepTheirSecrets(t *testing.T) {
 		"host=db password=hunter2 gssencmode=require": "not supported",
 		"host=db password=hunter2 sslcrl=revoked.pem": "not supported",
 		"host=db password=hunter2 hostaddr=name":      "numeric",
+		"host=db password=hunter2 sslmode=verify-ca":  "needs the authority's certificate",
+		"host=db password=hunter2 sslrootcert=/none":  "open /none: no such file",
 	} {
 		_, err := NewDialer(conninfo, "walrelay")
 		if err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%s: %v", conninfo, err)
+		}
+	}
+}
+
+func TestAPasswordFileThatCannotBeReadIsNamed(t *testing.T) {
+	t.Setenv("HOME", t.TempDir())
+	t.Setenv("PGPASSWORD", "")
+	for _, c := range []struct{ conninfo, variable, want string }{
+		{conninfo: "host=db"},
+		{conninfo: "host=db passfile=/none password=given"},
+		{conninfo: "host=db user='passfile=/none'"},
+		{conninfo: "host=db passfile='/no passfile'", variable: "/other", want: "open /no passfile: no such file or directory"},
+		{conninfo: "postgresql://db?passfile=/", want: "read /: is a directory"},
+		{conninfo: "host=db", variable: "/other", want: "open /other: no such file or directory"},
+	} {
+		t.Setenv("PGPASSFILE", c.variable)
+		d, err := NewDialer(c.conninfo, "walrelay")
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := d.WhyNoPassword(); !strings.Contains(got, c.want) || c.want == "" && got != "" {
+			t.Errorf("%+v: got %q", c, got)
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"net"
 	"regexp"
@@ -78,7 +79,8 @@ type Dialer struct {
 	anchor *anchor
 	target Target
 	// follows says that it connects only to the primary among its hosts.
-	follows bool
+	follows     bool
+	passfileErr error
 }
 
 // client is a role with what it logs in by.
@@ -92,14 +94,19 @@ type client struct {
 func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	config, wantsPrimary, err := parseConninfo(conninfo)
 	if err != nil {
-		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).
-			WithHint("Write it as 'host=db1 port=5432 user=replicator' or as postgresql://replicator@db1:5432.")
+		hint := "Write it as 'host=db1 port=5432 user=replicator' or as postgresql://replicator@db1:5432."
+		if _, unreadable := errors.AsType[*fs.PathError](err); unreadable || errors.Is(err, errNoRoot) {
+			hint = "Give the full path of a file that the relay's user can read."
+		}
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).WithHint("%s", hint)
 	}
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = defaultConnectTimeout
 	}
 	d := &Dialer{source: new(atomic.Pointer[pgconn.Config]), name: name, anchor: new(anchor), target: Target{Mode: Physical}}
-	d.source.Store(config)
+	if d.source.Store(config); config.Password == "" {
+		d.passfileErr = passfileError(conninfo)
+	}
 	if d.follows = wantsPrimary && len(d.Hosts()) > 1; d.follows {
 		config.ValidateConnect = validateWithoutSQL(pgconn.ValidateConnectTargetSessionAttrsPrimary)
 	}
@@ -154,6 +161,14 @@ func (d *Dialer) Database() string { return d.source.Load().Database }
 
 // Password returns the relay's own, or "" if none is known.
 func (d *Dialer) Password() string { return d.source.Load().Password }
+
+// WhyNoPassword is a sentence if NewDialer found no password and could not read the password file, and else empty.
+func (d *Dialer) WhyNoPassword() string {
+	if d.passfileErr == nil {
+		return ""
+	}
+	return fmt.Sprintf("The password file cannot be read: %v.", d.passfileErr)
+}
 
 // Address returns the first host and port of the connection string.
 func (d *Dialer) Address() string {
