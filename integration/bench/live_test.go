@@ -2,20 +2,14 @@ package bench
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
@@ -83,35 +77,7 @@ func BenchmarkLatency(b *testing.B) {
 	}
 
 	cascade.Stop()
-	// The consumer stands for one on another machine, so it gets no disk, and only the processor time that is left.
-	memory, err := os.MkdirTemp("/dev/shm", "walrelay-")
-	w.Must(errors.Join(err, os.Chmod(memory, 0o755)))
-	b.Cleanup(func() { w.Must(os.RemoveAll(memory)) })
-	disturbed := newRow(peers, "That p99 while a low-priority consumer replays a backlog", "the same without it", "ms", atMost(2))
-	replay := newRow(alone, "The speed of that replay", "", "MiB/s", aim{})
-	for round := range rounds {
-		inTurns(round, func() {
-			ctx, stop := context.WithCancel(b.Context())
-			var replaying sync.WaitGroup
-			replaying.Go(func() {
-				began, passes := time.Now(), 0
-				for ; ctx.Err() == nil; passes++ {
-					dir := filepath.Join(memory, "archive")
-					w.CopyDir(archive, dir)
-					consumer := w.Spawn("pg_receivewal", receiveArgs(relay, dir, end, "--no-sync")...)
-					w.Must(unix.SchedSetAttr(consumer.PID(), &unix.SchedAttr{Policy: unix.SCHED_IDLE}, 0))
-					if consumer.Wait() != 0 {
-						b.Error(consumer.Log())
-					}
-					w.Must(exec.CommandContext(b.Context(), "chrt", "--idle", "0", "rm", "-r", dir).Run())
-				}
-				replay.addOurs(float64(passes) * mebibytes(end.Since(start)) / time.Since(began).Seconds())
-			})
-			disturbed.addOurs(quantile(latencies(w, primary, ours), 0.99))
-			stop()
-			replaying.Wait()
-		}, func() { disturbed.addTheirs(quantile(latencies(w, primary, ours), 0.99)) })
-	}
+	compareDisturbances(b, backlog{World: w, primary: primary, relay: relay, archive: archive, start: start, end: end}, ours)
 }
 
 // BenchmarkFanOut counts the walsenders on both sides: the relay's one, or the consumers' own.
