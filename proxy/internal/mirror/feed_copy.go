@@ -23,7 +23,7 @@ type feedCopy struct {
 	log *spool.FeedLog
 	// stop is nil unless a stream fills the log. It ends that, and waits.
 	stop func()
-	// stuck is the last failure that was remarked on.
+	// stuck is set between the attempts of a stream that keeps failing.
 	stuck atomic.Pointer[stuckCopy]
 }
 
@@ -66,33 +66,35 @@ func (m *Mirror) startCopies(ctx context.Context) {
 }
 
 func (m *Mirror) keepCopying(ctx context.Context, r request, c *feedCopy) {
+	var logged stuckCopy
 	for failures := 0; ctx.Err() == nil; beacon.Pause(ctx, retryPause, nil) {
 		before := c.log.View().End
-		err := m.copyFeed(ctx, r, c.log)
+		err := m.copyFeed(ctx, r, c)
 		if failures++; c.log.View().End != before {
 			failures = 0
 		}
 		level := zap.DebugLevel
 		if failures > passingFailures && ctx.Err() == nil {
 			stuck := stuckCopy{end: before, cause: fmt.Sprintf("feed %d is not being copied: %s", r.Feed.ID, protocol.Describe(err).Message)}
-			if last := c.stuck.Swap(&stuck); last == nil || *last != stuck {
-				level = zap.WarnLevel
+			if c.stuck.Store(&stuck); stuck != logged {
+				level, logged = zap.WarnLevel, stuck
 			}
 		}
 		m.log.Log(level, "not copying a feed", zap.Uint32("feed", uint32(r.Feed.ID)), zap.Error(err))
 	}
 }
 
-func (m *Mirror) copyFeed(ctx context.Context, r request, log *spool.FeedLog) error {
+func (m *Mirror) copyFeed(ctx context.Context, r request, c *feedCopy) error {
 	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	r.Feed.From = log.View().End
+	r.Feed.From = c.log.View().End
 	stream, err := conn.StartCommand(r.command())
 	if err != nil {
 		return err
 	}
-	return feeds.Copy(ctx, conn, stream, log)
+	c.stuck.Store(nil)
+	return feeds.Copy(ctx, conn, stream, c.log)
 }
