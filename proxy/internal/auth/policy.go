@@ -2,6 +2,7 @@ package auth
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
@@ -59,9 +60,9 @@ func (p *Policy) check(settings config.TLS, whyNoPassword string) error {
 	}
 	if byPasswordOnly && p.ownPassword == "" && len(p.users) == 0 {
 		return protocol.Errorf(protocol.InvalidParameterValue,
-			"no password is known for the upstream role %q, so clients cannot be authenticated", p.own).WithDetail("%s", whyNoPassword).
-			WithHint("Give one in the connection string, PGPASSWORD or the password file, list roles in auth.users_file, " +
-				"or admit local clients without one by --auth trust.")
+			"no password is known for the upstream role %q, so clients cannot be authenticated", p.own).
+			WithHint("%s", strings.TrimSpace(whyNoPassword+" Give a password in the connection string, PGPASSWORD or the password file, "+
+				"list roles in auth.users_file, or admit local clients without one by --auth trust."))
 	}
 	return nil
 }

@@ -46,6 +46,7 @@ func parseConninfo(conninfo string) (config *pgconn.Config, wantsPrimary bool, e
 var errNoRoot = errors.New("sslmode=verify-ca needs the authority's certificate, in sslrootcert or ~/.postgresql/root.crt")
 
 // passfileError says why the password file cannot be read, of which pgconn says nothing. The default one need not exist.
+// It does not see a path that a service file gives.
 func passfileError(conninfo string) error {
 	// Nor does pgconn tell the path, but it keeps the value of a keyword that it does not know.
 	config, err := pgconn.ParseConfig(strings.ReplaceAll(conninfo, "passfile", "pass_file"))
@@ -56,6 +57,17 @@ func passfileError(conninfo string) error {
 	home, _ := os.UserHomeDir()
 	if _, err = textfile.Read(cmp.Or(named, filepath.Join(home, ".pgpass"))); named == "" && errors.Is(err, fs.ErrNotExist) {
 		return nil
+	}
+	if file, unreadable := errors.AsType[*fs.PathError](err); unreadable {
+		return withSafePath(file)
+	}
+	return err
+}
+
+// withSafePath leaves out a path that may be a password: a keyword without a value takes the next setting for one.
+func withSafePath(err *fs.PathError) error {
+	if strings.Contains(err.Path, "=") {
+		return &fs.PathError{Op: err.Op, Path: `a path with "=" in it`, Err: err.Err}
 	}
 	return err
 }
@@ -126,7 +138,7 @@ func withoutSecrets(err error) error {
 		return err
 	}
 	if file, unreadable := errors.AsType[*fs.PathError](err); unreadable {
-		return file
+		return withSafePath(file)
 	}
 	bare := *parseErr
 	bare.ConnString = ""

@@ -8,18 +8,20 @@ import (
 func TestRefusedConnectionStringsKeepTheirSecrets(t *testing.T) {
 	t.Setenv("HOME", t.TempDir())
 	for conninfo, cause := range map[string]string{
-		"host=db password=hunter2 port=x":             "port",
-		"host=db password='hunter2":                   "unterminated",
-		"host=db password=my hunter2":                 "keyword/value",
-		"host=db password=my hunter2=x":               "connection option",
-		"postgresql://u:hunter2%zz@db/":               "URL",
-		"postgresql://u:hunter2/x@db/":                "",
-		"host=db password=hunter2 sslmod=require":     "sslmod",
-		"host=db password=hunter2 gssencmode=require": "not supported",
-		"host=db password=hunter2 sslcrl=revoked.pem": "not supported",
-		"host=db password=hunter2 hostaddr=name":      "numeric",
-		"host=db password=hunter2 sslmode=verify-ca":  "needs the authority's certificate",
-		"host=db password=hunter2 sslrootcert=/none":  "open /none: no such file",
+		"host=db password=hunter2 port=x":               "port",
+		"host=db password='hunter2":                     "unterminated",
+		"host=db password=my hunter2":                   "keyword/value",
+		"host=db password=my hunter2=x":                 "connection option",
+		"postgresql://u:hunter2%zz@db/":                 "URL",
+		"postgresql://u:hunter2/x@db/":                  "",
+		"host=db password=hunter2 sslmod=require":       "sslmod",
+		"host=db password=hunter2 gssencmode=require":   "not supported",
+		"host=db password=hunter2 sslcrl=revoked.pem":   "not supported",
+		"host=db password=hunter2 hostaddr=name":        "numeric",
+		"host=db sslrootcert= password=hunter2":         "no such file",
+		"host=db sslcert=c sslkey= sslpassword=hunter2": "no such file",
+		"host=db password=hunter2 sslmode=verify-ca":    "needs the authority's certificate",
+		"host=db password=hunter2 sslrootcert=/none":    "open /none: no such file",
 	} {
 		_, err := NewDialer(conninfo, "walrelay")
 		if err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
@@ -36,6 +38,7 @@ func TestAPasswordFileThatCannotBeReadIsNamed(t *testing.T) {
 		{conninfo: "host=db passfile=/none password=given"},
 		{conninfo: "host=db user='passfile=/none'"},
 		{conninfo: "host=db passfile='/no passfile'", variable: "/other", want: "open /no passfile: no such file or directory"},
+		{conninfo: "host=db passfile= password=hunter2", want: `open a path with "=" in it: no such file`},
 		{conninfo: "postgresql://db?passfile=/", want: "read /: is a directory"},
 		{conninfo: "host=db", variable: "/other", want: "open /other: no such file or directory"},
 	} {
