@@ -26,9 +26,9 @@ func (s Summary) Status(mode AckMode, durable protocol.LSN, answering bool) prot
 		}
 		return durable
 	}
-	status := protocol.StandbyStatus{Write: durable, Flush: durable, Apply: upToDurable(s.Replayed.Value)}
+	status := protocol.StandbyStatus{Write: durable, Flush: upToDurable(s.Margin), Apply: upToDurable(s.Replayed.Value)}
 	if mode == AckDownstream {
-		status.Flush = upToDurable(s.Flushed.Value)
+		status.Flush = min(status.Flush, upToDurable(s.Flushed.Value))
 	}
 	if s.Hold != nil {
 		status.Flush, status.Apply = min(status.Flush, *s.Hold), min(status.Apply, *s.Hold)

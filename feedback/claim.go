@@ -49,6 +49,10 @@ type Summary struct {
 	Claims            int
 	Flushed, Replayed Oldest[protocol.LSN]
 	Xmin, CatalogXmin Oldest[protocol.FullXID]
+	// Decodable is the oldest position of a feed that the margin should keep open.
+	Decodable Oldest[protocol.LSN]
+	// Margin is a position that the flush position does not pass for that reason. Zero is none.
+	Margin protocol.LSN
 	// Hold is a position that no acknowledgement may pass, for the failover guard or a mirror. It may be zero. Nil is none.
 	Hold *protocol.LSN
 }

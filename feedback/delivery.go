@@ -22,8 +22,8 @@ type Delivery struct {
 	Doubt     Doubt `json:"doubt,omitzero"`
 	// The items before Passed were sent or omitted by the running stream. Without one it is zero.
 	Passed protocol.LSN `json:"-"`
-	// fresh says that the running stream has sent nothing yet.
-	fresh bool
+	// First is the position of the first item that the running stream has sent, or zero.
+	First protocol.LSN `json:"-"`
 }
 
 // Resent is the transaction that the latest streams all began with. A consumer starts
@@ -57,13 +57,13 @@ func (d Delivery) Recover(g Gate, policy Policy, now time.Time) Delivery {
 
 // Stored leaves out what only the running stream knows.
 func (d Delivery) Stored() Delivery {
-	d.Passed, d.fresh = 0, false
+	d.Passed, d.First = 0, 0
 	return d
 }
 
 // Begin notes that a stream starts at pos.
 func (d Delivery) Begin(pos protocol.LSN) Delivery {
-	d.Started, d.Passed, d.fresh, d.Streaming, d.Doubt = pos, pos, true, true, Doubt{}
+	d.Started, d.Passed, d.First, d.Streaming, d.Doubt = pos, pos, 0, true, Doubt{}
 	return d
 }
 
@@ -72,7 +72,7 @@ func (d Delivery) Pass(item Item, sent bool) Delivery {
 	switch {
 	case !sent && d.Resent.Position == item.Position:
 		d.Resent = Resent{}
-	case !sent, !d.fresh:
+	case !sent, d.First != 0:
 	case item.Position >= d.Offered:
 		d.Resent = Resent{}
 	case item.Position == d.Resent.Position:
@@ -80,8 +80,9 @@ func (d Delivery) Pass(item Item, sent bool) Delivery {
 	default:
 		d.Resent = Resent{Position: item.Position, XID: item.XID, Times: 1}
 	}
-	if d.Passed = item.Position + 1; sent {
-		d.Offered, d.fresh = max(d.Offered, d.Passed), false
+	d.Passed = item.Position + 1
+	if sent {
+		d.Offered, d.First = max(d.Offered, d.Passed), cmp.Or(d.First, item.Position)
 	}
 	return d
 }

@@ -36,6 +36,8 @@ type Gate struct {
 	// The items before Approved are exempt from hold rules, and those before Stepped from all but skips.
 	Approved protocol.LSN `json:"approved,omitzero"`
 	Stepped  protocol.LSN `json:"stepped,omitzero"`
+	// Accepted is the last stretch whose gap an operator has accepted.
+	Accepted Stretch `json:"accepted,omitzero"`
 }
 
 // Stop is a stop point. It goes by Position if that is known, and else by XID or Time.
@@ -67,14 +69,15 @@ func (s Stop) Blocks(item Item) bool {
 type Hold struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	XID      protocol.XID `json:"xid,omitzero"`
-	// Rule is the one that matched. Without one, the item is Doubtful, or its skip is stale under its Numbering.
+	// Rule is the one that matched. Without one, the stream has met a Gap, the item is Doubtful, or its skip is stale under its Numbering.
 	Rule      Match     `json:"rule,omitzero"`
+	Gap       Gap       `json:"gap,omitzero"`
 	Numbering Numbering `json:"numbering,omitzero"`
 	Doubtful  bool      `json:"doubtful,omitzero"`
 }
 
 // ForStaleSkip reports whether that is its cause.
-func (h Hold) ForStaleSkip() bool { return h.Rule == (Match{}) && !h.Doubtful }
+func (h Hold) ForStaleSkip() bool { return h.Rule == (Match{}) && !h.Doubtful && !h.Gap.Set() }
 
 // Blocks reports whether an item is at or past the held one.
 func (h Hold) Blocks(item Item) bool { return h.Position != 0 && item.Position >= h.Position }
@@ -193,6 +196,9 @@ func (g Gate) Resume() (next Gate, lifted Action) {
 	case g.Paused:
 		g.Paused = false
 		return g, Paused
+	case g.Hold.Gap.Set():
+		g.Accepted, g.Hold = g.Hold.Gap.Stretch, Hold{}
+		return g, Held
 	case g.Hold.Position != 0:
 		if !g.Hold.ForStaleSkip() {
 			g.Approved = max(g.Approved, g.Hold.Position+1)
@@ -230,5 +236,6 @@ func (g Gate) Step(item Item) Gate {
 // Rewind forgets what was let through or held, so that it meets the gate again.
 func (g Gate) Rewind() Gate {
 	g.Approved, g.Stepped, g.Hold, g.Stop.Reached, g.Stop.CatchUp = 0, 0, Hold{}, false, false
+	g.Accepted = Stretch{}
 	return g
 }

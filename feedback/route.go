@@ -13,6 +13,8 @@ type FeedID uint32
 type Leg struct {
 	Feed  FeedID       `json:"feed"`
 	Until protocol.LSN `json:"until"`
+	// Fit is set if the feed has other publications than the route's last one.
+	Fit *Fit `json:"fit,omitempty"`
 }
 
 // Route says which feeds a logical slot is served from. It is immutable.

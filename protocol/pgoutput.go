@@ -29,14 +29,6 @@ const (
 // RelationID is a table's OID on the publisher.
 type RelationID uint32
 
-// Published says which tables some publications have. Both lists are sorted.
-type Published struct {
-	// Tables are those that changes are sent under.
-	Tables []RelationID `json:"tables,omitempty"`
-	// Relatives are their partitions and ancestors, under which other publications can send the same rows.
-	Relatives []RelationID `json:"relatives,omitempty"`
-}
-
 // Output is what the relay needs to know of a pgoutput message.
 //
 // The stream is a series of items: transactions, and logical messages that belong to

@@ -1,9 +1,6 @@
 package protocol
 
-import (
-	"regexp"
-	"strings"
-)
+import "strings"
 
 // maxNameLen is the longest identifier that PostgreSQL keeps.
 const maxNameLen = 63
@@ -28,8 +25,3 @@ func (n SlotName) Validate() error {
 
 // Quoted returns the name as an identifier for a replication command.
 func (n SlotName) Quoted() string { return quote(string(n), `"`) }
-
-var tableSyncSlot = regexp.MustCompile(`^pg_\d+_sync_\d+_\d+$`)
-
-// TableSync reports whether it is the slot of a subscriber's table copy, which lives for moments.
-func (n SlotName) TableSync() bool { return tableSyncSlot.MatchString(string(n)) }

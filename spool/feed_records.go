@@ -29,6 +29,12 @@ func (k FeedKey) Equal(other FeedKey) bool {
 	return k.Database == other.Database && k.Selection.Equal(other.Selection) && maps.Equal(k.Settings, other.Settings)
 }
 
+// Mismatch judges a leg on a feed with this key, for a consumer that wants another and has copied some tables.
+func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copied) feedback.Mismatch {
+	return feedback.Compare(
+		feedback.Asking{Selection: k.Selection, Settings: k.Settings}, feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
+}
+
 // FeedPhase says what a feed has on the upstream.
 type FeedPhase string
 
@@ -61,6 +67,9 @@ type Feed struct {
 	Standby string `json:"standby,omitzero"`
 	// Encoding is the client_encoding of its text, once it has streamed.
 	Encoding string `json:"encoding,omitzero"`
+	// Census and Restarts are from the feed's looks at the upstream's catalog.
+	Census   feedback.Census   `json:"census,omitzero"`
+	Restarts feedback.Restarts `json:"restarts,omitempty"`
 	// KeepUntil is how long it lives on without slots, since one was dropped.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
 	// Salvage is set on a retired feed that never had an upstream slot, and was decoded from old WAL.

@@ -46,6 +46,8 @@ type Upstream struct {
 	Ack      feedback.AckMode
 	// AckSlots, if not empty, are the only slots that count for positions.
 	AckSlots []protocol.SlotName
+	// Margin is how long a feed's upstream slot waits for a consumer. With zero no backlog can be decoded again.
+	Margin   time.Duration
 	TakeOver bool
 	// Physical is false for a relay that takes no WAL.
 	Physical bool

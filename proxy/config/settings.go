@@ -70,6 +70,11 @@ var settings = []Setting{
 		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Upstream.AckSlots }),
 	},
 	{
+		Key: "upstream.margin", Flag: "upstream-margin", Default: "1min",
+		Help:  "how long a feed's upstream slot waits for a consumer, so that its backlog can be decoded again",
+		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Upstream.Margin }),
+	},
+	{
 		Key: "upstream.take_over", Flag: "upstream-take-over", Default: "true",
 		Help:  "move a consumer's slot from the upstream into the relay",
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.TakeOver }),

@@ -99,6 +99,10 @@ func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.O
 		case feedback.Paused:
 			st.did(audit.Resume, "ended the pause")
 		case feedback.Held:
+			if gap := before.Hold.Gap; gap.Set() {
+				st.did(audit.Resume, "accepted the backlog up to %s as it was spooled, although %s", gap.Until, gap.Cause)
+				break
+			}
 			if before.Hold.ForStaleSkip() {
 				st.dropStale(feedback.Item{Position: before.Hold.Position, XID: before.Hold.XID, Numbering: before.Hold.Numbering})
 			}

@@ -31,6 +31,10 @@ func (s *Server) step(ctx context.Context, c command[admin.Selector]) (outcome a
 
 // takeStep lets the next item through, which must be the expected one unless that is zero.
 func (r *reading) takeStep(st steering, expected queue.Head) error {
+	if gap := st.Hold.Gap; gap.Set() {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is held: %s", r.Slot, gap.Cause).
+			WithHint("To accept that and go on step by step, set a stop point, and run walrelay slot resume.")
+	}
 	scanner, next, err := r.nextAtGate(st)
 	if err != nil {
 		return err

@@ -29,6 +29,11 @@ type Feed struct {
 	// stop ends the stream and waits for that. Only those who change the set use it.
 	stop func()
 
+	// votes says that commits on the upstream may wait for the feed's acknowledgements.
+	votes atomic.Bool
+	// surveyMu orders the looks of the census.
+	surveyMu sync.Mutex
+
 	// logMu keeps the log open for those who hold no slot on it.
 	logMu sync.RWMutex
 	log   atomic.Pointer[spool.FeedLog]

@@ -17,10 +17,13 @@ import (
 // maxFeeds bounds memory: an active feed takes about 20 MiB.
 const maxFeeds = 64
 
-// Create makes a feed whose upstream slot is a copy of source, advanced to pos if it
-// is not there yet. conn must come from ControlDialer(key). Whatever a failure or a crash
+// Placer advances a new feed's upstream slot to where the feed is to begin, and returns that.
+type Placer func(slot protocol.SlotName) (begin protocol.LSN, err error)
+
+// Create makes a feed whose upstream slot is a copy of source. If place is nil it begins where
+// that stands. conn must come from ControlDialer(key). Whatever a failure or a crash
 // leaves is a feed without slots, which is retired like any other.
-func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, source protocol.SlotName, pos protocol.LSN) (*Feed, error) {
+func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, source protocol.SlotName, place Placer) (*Feed, error) {
 	// Before, so that an absent mirror costs no number; and after, so that it knows the slot as ours.
 	if err := s.Pair.Await(ctx); err != nil {
 		return nil, err
@@ -38,8 +41,14 @@ func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey
 		}
 		return nil, err
 	}
+	if place == nil {
+		place = func(slot protocol.SlotName) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, slot, 0) }
+	}
 	record := f.Record()
-	if record.Begin, err = conn.AdvanceLogicalSlot(ctx, f.Slot, pos); err != nil {
+	if record.Begin, err = place(f.Slot); err != nil {
+		return nil, err
+	}
+	if err := f.Survey(conn); err != nil {
 		return nil, err
 	}
 	log, err := s.Spool.CreateFeedLog(record)

@@ -145,7 +145,7 @@ func (f *Feed) noteWarning(notice *protocol.Error) {
 func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, present protocol.LSN) error {
 	defer conn.BindReads(ctx, cmp.Or(f.set.Config.Timeout, max(f.set.Receiver.SenderTimeout(), minSilence)))()
 	ctx, cancel := context.WithCancel(ctx)
-	reporter := &reporter{feed: f, conn: conn, summary: f.summary()}
+	reporter := &reporter{feed: f, conn: conn, marginDue: beacon.NewSignal(), summary: f.summary()}
 	var reporting sync.WaitGroup
 	reporting.Go(func() { reporter.run(ctx) })
 	in := &intake{feed: f, conn: conn, stream: stream, reporter: reporter, packer: newPacker(f.Log().Writer()), present: present}

@@ -191,6 +191,24 @@ func (g *Gate) Admit(item feedback.Item, tally *Tally, now time.Time) (feedback.
 	return verdict, nil
 }
 
+// MeetGap reports whether a stream must wait at a gap, which may be none. See feedback.Gate.MeetGap.
+func (g *Gate) MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err error) {
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	d := g.draft(audit.Relay)
+	before := d.Gate
+	closed, d.Gate = before.MeetGap(gap, at)
+	switch {
+	case d.Gate == before:
+		return closed, nil
+	case closed:
+		d.Record(audit.Hold, "held at %s: %s", at.Position, gap.Cause)
+	default:
+		d.Record(audit.Resume, "ended the hold at %s, since its consumer no longer lacks anything there", before.Hold.Position)
+	}
+	return closed, g.commit(d)
+}
+
 // latch stores that the stream has come to a stop point or a hold.
 func (g *Gate) latch(action feedback.Action, item feedback.Item, next feedback.Gate) error {
 	d := g.draft(audit.Relay)
@@ -204,6 +222,9 @@ func (g *Gate) latch(action feedback.Action, item feedback.Item, next feedback.G
 
 // HoldCause says why a slot is held.
 func HoldCause(hold feedback.Hold) string {
+	if hold.Gap.Set() {
+		return hold.Gap.Cause
+	}
 	if hold.Doubtful {
 		return "salvage may have decoded it wrongly, since catalog rows were cleaned up while it was open"
 	}

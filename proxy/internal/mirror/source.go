@@ -123,7 +123,7 @@ func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
 	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == spool.FeedCreating {
 		return nil, errFeedChanged
 	}
-	return queue.NewSource(record, log, protocol.MaxLSN, record.Key, protocol.Published{}), nil
+	return queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil), nil
 }
 
 func (r *feedRoute) Report(status protocol.StandbyStatus) error {

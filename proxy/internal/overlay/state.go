@@ -101,7 +101,7 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 func (o *Overlay) slotRow(info slots.Info) slotRow {
 	row := slotRow{
 		Name: info.Name, Type: "physical", Temporary: info.Temporary, InactiveSince: info.InactiveSince,
-		Xmin: info.Horizon.Xmin.XID(), CatalogXmin: info.Horizon.CatalogXmin.XID(), Restart: info.Flushed,
+		Xmin: info.Horizon.Xmin.XID(), CatalogXmin: info.Horizon.CatalogXmin.XID(), Restart: info.Restart,
 	}
 	if info.User != nil {
 		row.Active, row.ActivePID, row.InactiveSince, row.Busy = true, info.User.ID, time.Time{}, info.User != o.client

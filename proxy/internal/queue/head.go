@@ -12,6 +12,8 @@ import (
 // Head is what an item's beginning tells.
 type Head struct {
 	feedback.Item
+	// First is the LSN of its first record, or zero if that is not known.
+	First protocol.LSN
 	// Origin is set on a transaction that was itself replicated.
 	Origin string
 	// Unwanted says that the consumer no longer asks for such items. Empty marks a
@@ -32,6 +34,7 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 		return h, false, errors.Join(errors.New("an item in a feed's log has no beginning"), err)
 	}
 	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: b.Received, Numbering: s.numbering}
+	h.First = max(b.First.LSN, b.Second.LSN)
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}

@@ -10,7 +10,6 @@ import (
 	"cmp"
 	"fmt"
 	"hash/fnv"
-	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -23,14 +22,13 @@ type Source struct {
 	Log   *spool.FeedLog
 	Until protocol.LSN
 	// Has is the feed's key, and Wants the consumer's. If they differ in their
-	// publications, only changes to the published tables count.
+	// publications, the leg's Fit says which tables count.
 	Has, Wants spool.FeedKey
 	History    protocol.History
 	// Failure is that of the slot's last feed. The consumer gets it once it has all that it can get.
 	Failure *protocol.Error
 
-	published protocol.Published
-	narrowed  bool
+	mismatch  feedback.Mismatch
 	numbering feedback.Numbering
 	charset   charset
 	// salvage is nil for a feed from the upstream.
@@ -38,24 +36,19 @@ type Source struct {
 	encoding string
 }
 
-// NewSource describes a feed for a consumer that wants a key, whose publications have those tables.
-func NewSource(feed spool.Feed, log *spool.FeedLog, until protocol.LSN, wants spool.FeedKey, published protocol.Published) *Source {
+// NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables.
+func NewSource(feed spool.Feed, log *spool.FeedLog, leg feedback.Leg, wants spool.FeedKey, copied feedback.Copied) *Source {
 	digest := fnv.New64a()
 	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)
 	return &Source{
-		Log: log, Until: until, Has: feed.Key, Wants: wants, History: feed.History, published: published,
-		narrowed:  slices.ContainsFunc(feed.Key.Publications, func(name string) bool { return !slices.Contains(wants.Publications, name) }),
+		Log: log, Until: leg.Until, Has: feed.Key, Wants: wants, History: feed.History, mismatch: feed.Key.Mismatch(wants, leg, copied),
 		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
 	}
 }
 
 // Unwanted reports whether the consumer no longer asks for a table.
 func (s *Source) Unwanted(table protocol.RelationID) bool {
-	if !s.narrowed {
-		return false
-	}
-	_, published := slices.BinarySearch(s.published.Tables, table)
-	return !published
+	return s.mismatch.Fit != nil && s.mismatch.Fit.Omits(table)
 }
 
 // OtherEncoding returns the encoding of the feed's text, if the consumer wants another.
@@ -65,10 +58,4 @@ func (s *Source) OtherEncoding() (has string, other bool) {
 		return "", false
 	}
 	return cmp.Or(has, s.encoding), true
-}
-
-// Renamed reports whether the consumer wants a table's rows under a partition's or a root's name.
-func (s *Source) Renamed(table protocol.RelationID) bool {
-	_, related := slices.BinarySearch(s.published.Relatives, table)
-	return related && s.narrowed
 }

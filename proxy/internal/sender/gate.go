@@ -18,6 +18,7 @@ const longestNap = time.Second
 // slotGate is what a stream asks of a gates.Gate.
 type slotGate interface {
 	Admit(item feedback.Item, tally *gates.Tally, now time.Time) (feedback.Verdict, error)
+	MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err error)
 	Changed() <-chan struct{}
 }
 
@@ -35,23 +36,50 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool
 	case head.Empty:
 		return feedback.Verdict{Action: feedback.Send}, nil
 	}
+	// A large item takes a while to read, and the consumer must not time out.
+	tick := func() error {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		return st.flush()
+	}
+	if st.examined != head.Position {
+		gap, err := st.source.GapIn(head, st.reader, view, tick)
+		if err != nil {
+			return feedback.Verdict{}, err
+		}
+		st.examined, st.itemGap = head.Position, gap
+	}
+	if st.itemGap.Set() {
+		if closed, err := st.gate.MeetGap(st.itemGap, head.Item); closed || err != nil {
+			return feedback.Verdict{Action: feedback.Held}, err
+		}
+	}
 	for {
 		verdict, err := st.gate.Admit(head.Item, &st.tally, st.items.now)
 		if err != nil || verdict.Action != feedback.NeedTally {
 			return verdict, err
 		}
-		// A large item takes a while to count, and the consumer must not time out.
-		summary, err := st.source.Summarize(st.reader.Fork(), view, verdict.Skip, func() error {
-			if ctx.Err() != nil {
-				return context.Cause(ctx)
-			}
-			return st.flush()
-		})
+		summary, err := st.source.Summarize(st.reader.Fork(), view, verdict.Skip, tick)
 		if err != nil {
 			return verdict, err
 		}
 		st.tally = gates.Tally{Position: head.Position, Skip: verdict.Skip, Left: summary.Left}
 	}
+}
+
+// enterLeg reports whether the stream may read its source. If that lacks something, it waits instead.
+func (st *logicalStream) enterLeg(ctx context.Context) (entered bool, err error) {
+	closed, err := st.gate.MeetGap(st.source.Gap(st.pos), feedback.Item{Position: st.pos})
+	if !closed || err != nil {
+		return err == nil, err
+	}
+	// Keepalives go on, so that a subscriber can copy the tables that it has added.
+	if err := st.announce(); err != nil {
+		return false, err
+	}
+	st.wait(ctx, nil, nil)
+	return false, nil
 }
 
 // waitAtGate waits until the verdict on an item may have changed.

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -101,7 +100,7 @@ func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
 			return nil
 		}
 		if w.source.Unwanted(m.Relation) {
-			return w.checkRelative(m.Relation)
+			return nil
 		}
 		if has, other := w.source.OtherEncoding(); other {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
@@ -128,8 +127,6 @@ func (w *itemWriter) truncate(entry spool.Entry) error {
 	for _, table := range protocol.TruncatedRelations(entry.Data) {
 		if w.skipped(table) {
 			spared = true
-		} else if err := w.checkRelative(table); err != nil {
-			return err
 		} else if !w.source.Unwanted(table) {
 			tables = append(tables, table)
 		}
@@ -142,17 +139,6 @@ func (w *itemWriter) truncate(entry spool.Entry) error {
 		w.write(spool.Entry{LSN: entry.LSN, Size: len(data), Data: data})
 	}
 	return nil
-}
-
-// checkRelative refuses a change that the consumer wants under another name. A subscriber would ignore it.
-func (w *itemWriter) checkRelative(table protocol.RelationID) error {
-	if !w.source.Renamed(table) {
-		return nil
-	}
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-		"the slot's next changes were spooled under another partition or root than its publications now use").
-		WithHint("Stream the publications %s, as before, until the slot has passed %s. Then change them while the table is not written to.",
-			strings.Join(w.source.Has.Publications, ", "), w.source.Until)
 }
 
 func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
@@ -40,6 +41,10 @@ type logicalStream struct {
 	items  itemWriter
 	// tally is the last one that the gate asked for.
 	tally gates.Tally
+	// entered says that the gate has let the stream into the source. itemGap is what the item at examined may have wrong.
+	entered  bool
+	examined protocol.LSN
+	itemGap  feedback.Gap
 
 	// pos is where the items that are yet to be sent, whole or in part, begin.
 	pos protocol.LSN
@@ -82,6 +87,12 @@ func (st *logicalStream) step(ctx context.Context) error {
 	}
 	view := st.source.Log.View()
 	st.items.now = time.Now()
+	if !st.entered {
+		var err error
+		if st.entered, err = st.enterLeg(ctx); !st.entered {
+			return err
+		}
+	}
 	for read := 0; read < writeSize; {
 		if !st.items.open {
 			if begun, err := st.begin(ctx, view); !begun {
@@ -125,7 +136,7 @@ func (st *logicalStream) route() (err error) {
 		return err
 	}
 	st.items.reset(st.source)
-	st.tally = gates.Tally{}
+	st.tally, st.entered, st.examined = gates.Tally{}, false, 0
 	st.reader, err = st.source.Log.Reader(st.pos)
 	return err
 }

@@ -27,5 +27,7 @@ func (unheld) Admit(feedback.Item, *gates.Tally, time.Time) (feedback.Verdict, e
 	return feedback.Verdict{Action: feedback.Send}, nil
 }
 
+func (unheld) MeetGap(feedback.Gap, feedback.Item) (closed bool, err error) { return false, nil }
+
 func (unheld) State() *guard.State      { return unguarded }
 func (unheld) Changed() <-chan struct{} { return nil }

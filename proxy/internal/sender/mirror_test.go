@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/queue"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
@@ -57,7 +58,7 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 
 	near, far := net.Pipe()
 	mirror := wire.New(far, 4096, 4096)
-	feed := oneFeed{queue.NewSource(record, log, protocol.MaxLSN, record.Key, protocol.Published{})}
+	feed := oneFeed{queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil)}
 	var sending sync.WaitGroup
 	sending.Go(func() {
 		_, _ = New(nil, nil, nil).StreamCopy(context.Background(), Consumer{Conn: wire.New(near, 4096, 4096), Progress: feed}, feed, start)

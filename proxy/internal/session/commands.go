@@ -41,7 +41,10 @@ func (s *session) execute(ctx context.Context, command protocol.Command, text st
 		// The manifest stays in the upstream session, for the BASE_BACKUP that follows.
 		return nil, s.tunnel.Forward(ctx, text)
 	default:
-		return s.runSQL(ctx, text)
+		if reply, err = s.runSQL(ctx, text); err == nil {
+			s.copy.noteSQL(text)
+		}
+		return reply, err
 	}
 }
 

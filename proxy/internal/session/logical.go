@@ -35,6 +35,7 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 		return err
 	}
 	s.mayOwnUpstreamSlots = s.mayOwnUpstreamSlots || command.Temporary
+	s.watchCopy(command.Name)
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}
@@ -49,6 +50,9 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 func (s *session) startLogical(ctx context.Context, command protocol.StartLogical, text string) ([]byte, error) {
 	if s.target.Mode == upstream.Physical {
 		return nil, errNoDatabase
+	}
+	if err := s.copy.noteStart(command, s.majorVersion()); err != nil {
+		return nil, err
 	}
 	lease, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
@@ -93,7 +97,7 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 		}
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay needs names and settings that are valid UTF-8")
 	}
-	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key)
+	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key, command.Start)
 	if err == nil && options.TwoPhase {
 		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
 		s.log.Warn(warning, zap.String("slot", string(command.Slot)))

@@ -52,6 +52,9 @@ type session struct {
 	// mayOwnUpstreamSlots the same of its upstream session.
 	hasTemporary, mayOwnUpstreamSlots bool
 
+	// copy is set if the session is a subscriber's table copy.
+	copy *copyWatcher
+
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
 	cancelCommand context.CancelCauseFunc
@@ -80,6 +83,7 @@ func (s *session) run(ctx context.Context) (err error) {
 			err = protocol.Fatalf(protocol.InternalError, "internal error in the relay")
 		}
 		s.tunnel.Close()
+		s.copy.end()
 		s.Slots.DropTemporary(&s.client)
 		s.unregister(s)
 	}()

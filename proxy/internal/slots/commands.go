@@ -198,6 +198,9 @@ func (r *Registry) noteDropLocked(s *slot, by dropper) {
 	if s.owner != nil || s.Phase.Mark() {
 		return
 	}
+	if s.Logical != nil { // A dropped slot keeps only the feed of its present route going.
+		r.rerouteLocked(s, func(next *spool.Subscription) { next.Spares = nil })
+	}
 	if by.purge || !r.rememberLocked(s.Slot) {
 		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot for good"))
 	} else {

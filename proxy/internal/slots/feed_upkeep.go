@@ -34,25 +34,20 @@ type feedUse struct {
 func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	reach := func(s spool.Slot) {
-		for i := 0; fed(s) && i < len(s.Logical.Legs); i++ {
-			if leg := s.Logical.Legs[i]; leg.Feed == id {
-				use.until = max(use.until, leg.Until)
-			}
-		}
-	}
 	for name, s := range r.slots {
-		switch reach(s.Slot); {
+		until := lastLegOn(s.Slot, id)
+		use.until = max(use.until, until)
+		switch {
 		case !fed(s.Slot):
-		case s.Logical.Feed == id:
+		case s.Logical.EndsIn(id):
 			use.slots = append(use.slots, name)
-		case slices.ContainsFunc(s.Logical.Legs, func(leg feedback.Leg) bool { return leg.Feed == id }):
+		case until != 0:
 			use.legs = append(use.legs, name)
 		}
 		use.log = use.log || fed(s.stored) && s.stored.Logical.Needs(id, 1) != 0
 	}
 	for _, s := range r.dropped {
-		reach(s.Slot)
+		use.until = max(use.until, lastLegOn(s.Slot, id))
 		use.log = use.log || needs(s.Slot, id) != 0 && s.Logical.Feed != id
 	}
 	for l := range r.leases {
@@ -61,6 +56,21 @@ func (r *Registry) useOf(id feedback.FeedID) (use feedUse) {
 	slices.Sort(use.slots)
 	slices.Sort(use.legs)
 	return use
+}
+
+// lastLegOn returns where a slot's last leg on a feed ends, or zero if it has none.
+func lastLegOn(s spool.Slot, id feedback.FeedID) (until protocol.LSN) {
+	if !fed(s) {
+		return 0
+	}
+	for _, route := range s.Logical.Routes() {
+		for _, leg := range route.Legs {
+			if leg.Feed == id {
+				until = max(until, leg.Until)
+			}
+		}
+	}
+	return until
 }
 
 // SlotsOf returns the slots that need a feed, by name.
@@ -78,7 +88,7 @@ func (r *Registry) tendFeeds(ctx context.Context) error {
 	return err
 }
 
-// pruneLegs forgets the legs that consumers have passed.
+// pruneLegs forgets the legs that consumers have passed, and the spare routes that they have confirmed past or that have failed.
 func (r *Registry) pruneLegs() error {
 	r.mu.Lock()
 	pruned := false
@@ -90,9 +100,11 @@ func (r *Registry) pruneLegs() error {
 		if s.lease != nil {
 			pos = min(pos, protocol.LSN(s.lease.sent.Load()))
 		}
-		if rest := s.Logical.From(pos); len(rest.Legs) < len(s.Logical.Legs) {
+		rest := s.Logical.From(pos)
+		spares := s.Logical.Spares.Keeping(s.Flushed, func(id feedback.FeedID) bool { return r.Feeds.Get(id).Healthy() })
+		if len(rest.Legs) < len(s.Logical.Legs) || len(spares) < len(s.Logical.Spares) {
 			pruned = true
-			r.rerouteLocked(s, func(next *spool.Subscription) { next.Route = rest })
+			r.rerouteLocked(s, func(next *spool.Subscription) { next.Route, next.Spares = rest, spares })
 		}
 	}
 	r.mu.Unlock()
@@ -163,13 +175,14 @@ func (r *Registry) absorb(survivor, feed *feeds.Feed) error {
 	err := r.change(func() error {
 		for _, s := range r.slots {
 			if fed(s.Slot) {
-				r.rerouteLocked(s, func(next *spool.Subscription) { next.Route = next.Replace(feed.ID, survivor.ID) })
+				r.rerouteLocked(s, func(next *spool.Subscription) { next.ReplaceFeed(feed.ID, survivor.ID) })
 			}
 		}
 		for _, s := range r.droppedLocked() {
 			if needs(s.Slot, feed.ID) != 0 {
 				next := *s.Logical
-				next.Route, s.Logical = next.Replace(feed.ID, survivor.ID), &next
+				next.ReplaceFeed(feed.ID, survivor.ID)
+				s.Logical = &next
 				r.setDroppedLocked(s.ID(), &s)
 			}
 		}

@@ -58,6 +58,9 @@ type Lease struct {
 	horizonReported bool
 	// ended says that the relay has told the stream to end. Then it claims nothing.
 	ended bool
+	// probation is set when a logical stream begins, which it did at begun.
+	probation feedback.Probation
+	begun     time.Time
 	// reading is the feed whose log the stream has.
 	reading feedback.FeedID
 }
@@ -146,7 +149,12 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 				fork, sent := l.slot.Logical.Fork, protocol.LSN(l.sent.Load())
 				status.Flush, status.Apply = min(fork.Trust(status.Flush), sent), min(fork.Trust(status.Apply), sent)
 			}
-			l.status, claim.Flushed, claim.Replayed = status, max(claim.Flushed, status.Flush), status.Apply
+			l.status, claim.Replayed = status, status.Apply
+			delivery, _ := l.gate.Progress()
+			l.probation.First, l.probation.StreamingFor = delivery.First, time.Since(l.begun)
+			if l.probation.Trusts(status.Flush) {
+				claim.Flushed = max(claim.Flushed, status.Flush)
+			}
 			return
 		}
 		// Past its timeline's end a consumer has other WAL than the spool, at the same positions.

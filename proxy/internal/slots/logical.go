@@ -19,10 +19,10 @@ func (r *Registry) MayTakeOver(name protocol.SlotName) bool {
 	return r.Config.Upstream.TakeOver && name.Validate() == nil && !name.TableSync()
 }
 
-// AttachLogical begins a stream with that key, and returns once a feed has the key.
+// AttachLogical begins a stream with that key, which asks for start, and returns once a feed has the key.
 // It takes over a slot that only the upstream has. If the slot is to stay there, it
 // fails with ErrNotHere.
-func (r *Registry) AttachLogical(ctx context.Context, client *Client, name protocol.SlotName, key spool.FeedKey) (*Lease, error) {
+func (r *Registry) AttachLogical(ctx context.Context, client *Client, name protocol.SlotName, key spool.FeedKey, start protocol.LSN) (*Lease, error) {
 	if r.Dialer.Owns(name) {
 		return nil, ownSlot(name)
 	}
@@ -53,7 +53,7 @@ func (r *Registry) AttachLogical(ctx context.Context, client *Client, name proto
 		return nil, err
 	}
 	if record, _ := r.record(name); !r.hasKey(record, key) {
-		if err := r.changeKeyWithMirror(ctx, record, key); err != nil {
+		if err := r.changeKeyWithMirror(ctx, record, key, start); err != nil {
 			l.Close()
 			return nil, err
 		}
@@ -88,7 +88,10 @@ func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spoo
 		if err := l.acquireLocked(name); err != nil {
 			return err
 		}
-		l.gate = r.gateOf(l.slot.Slot)
+		l.gate, l.slot.host = r.gateOf(l.slot.Slot), client.host()
+		if l.isRelay() { // A copy by one of its consumers does nothing for the others.
+			l.slot.host = ""
+		}
 		return nil
 	})
 	if err != nil {
@@ -130,7 +133,7 @@ func (r *Registry) beginLogicalTakeover(ctx context.Context, name protocol.SlotN
 	if joined, err := r.join(name, key, original); joined || err != nil {
 		return err
 	}
-	feed, err := r.Feeds.Create(ctx, conn, key, name, 0)
+	feed, err := r.Feeds.Create(ctx, conn, key, name, nil)
 	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
 		r.Log.Warn("a slot stays on the upstream, for want of a feed", slotField(name), zap.Error(err))
 		return ErrNotHere
@@ -168,7 +171,7 @@ func (r *Registry) adopt(name protocol.SlotName, feed *feeds.Feed, original upst
 		Name: name, Phase: spool.SlotTakingOver, Flushed: original.Confirmed, InactiveSince: time.Now(),
 		Logical: &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: spool.NewGateID()},
 		Twin:    spool.Twin{Position: original.Confirmed},
-	}}
+	}, copier: feedback.Copier{Since: time.Now()}}
 	return r.change(func() error {
 		mark := r.slots[name]
 		if mark == nil || mark.Phase != spool.SlotUpstream && mark.Phase != spool.SlotReleased {
@@ -177,7 +180,7 @@ func (r *Registry) adopt(name protocol.SlotName, feed *feeds.Feed, original upst
 		if mark.Phase == spool.SlotUpstream { // It may have been delayed or paused already.
 			s.Logical.Gate = mark.Logical.Gate
 		}
-		mark.Slot, mark.note, mark.retryAt = s.Slot, "", time.Time{}
+		mark.Slot, mark.copier, mark.note, mark.retryAt = s.Slot, s.copier, "", time.Time{}
 		return nil
 	})
 }

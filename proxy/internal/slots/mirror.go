@@ -39,12 +39,12 @@ func (r *Registry) ReportMirror(name protocol.SlotName, version spool.Version) {
 
 // changeKeyWithMirror is changeKey, only if the mirror is there. One that missed the change
 // would make it again after a promotion, when a table copy may have begun.
-func (r *Registry) changeKeyWithMirror(ctx context.Context, record spool.Slot, key spool.FeedKey) error {
+func (r *Registry) changeKeyWithMirror(ctx context.Context, record spool.Slot, key spool.FeedKey, start protocol.LSN) error {
 	if err := r.Pair.Await(ctx); err != nil {
 		return err
 	}
 	r.unmirrored.Store(record.Name, true)
-	if err := r.changeKey(ctx, record, key); err != nil {
+	if err := r.changeKey(ctx, record, key, start); err != nil {
 		r.unmirrored.Delete(record.Name)
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
@@ -165,7 +166,7 @@ func (q *Queue) AwaitPresent(ctx context.Context, xid protocol.XID) (running boo
 func wholeFeed(feed *feeds.Feed) queue.Locator {
 	return func(protocol.LSN) (*queue.Source, error) {
 		if log := feed.Log(); log != nil {
-			return queue.NewSource(feed.Record(), log, protocol.MaxLSN, feed.Key, protocol.Published{}), nil
+			return queue.NewSource(feed.Record(), log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key, nil), nil
 		}
 		return nil, errors.New("the feed ended while it was being read")
 	}

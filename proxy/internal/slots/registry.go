@@ -81,6 +81,8 @@ type Registry struct {
 	dropped map[spool.DropID]*spool.DroppedSlot
 	// unstored is what the next store writes beside the slots.
 	unstored spool.SlotChanges
+	// copies are the table copies of late, oldest first.
+	copies []*TableCopy
 }
 
 type slot struct {
@@ -92,6 +94,10 @@ type slot struct {
 	lease *Lease
 	// idle fires when the lease ends, or the slot is dropped or released.
 	idle beacon.Beacon
+
+	// host is where its last logical stream came from, and copier is what tells that consumer's table copies from others.
+	host   string
+	copier feedback.Copier
 
 	// note tells an operator why a move is not over, and retryAt is its next attempt.
 	note    string
@@ -143,6 +149,13 @@ func (r *Registry) checkRoute(s spool.Slot) error {
 			return fmt.Errorf("the catalog is damaged: slot %q needs feed %d, which is missing", s.Name, id)
 		}
 		feed.Log().Expect(pos)
+	}
+	for i := 0; fed(s) && i < len(s.Logical.Spares); i++ {
+		spare := s
+		spare.Logical = &spool.Subscription{Route: s.Logical.Spares[i].Route}
+		if err := r.checkRoute(spare); err != nil {
+			return err
+		}
 	}
 	return nil
 }

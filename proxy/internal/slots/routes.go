@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -26,8 +27,9 @@ func needs(s spool.Slot, id feedback.FeedID) protocol.LSN {
 func (r *Registry) rerouteLocked(s *slot, change func(*spool.Subscription)) {
 	r.tellFeedsLocked(s)
 	next := *s.Logical
-	if change(&next); len(next.Legs) == 0 {
-		next.Published = protocol.Published{}
+	change(&next)
+	if !slices.ContainsFunc(next.Routes(), func(route feedback.Route) bool { return len(route.Legs) > 0 }) {
+		next.Copied = nil
 	}
 	s.Logical = &next
 	r.tellFeedsLocked(s)
@@ -41,9 +43,11 @@ func (r *Registry) tellFeedsLocked(s *slot) {
 	if s.Logical == nil {
 		return
 	}
-	for _, leg := range append(slices.Clip(s.Logical.Legs), feedback.Leg{Feed: s.Logical.Feed}) {
-		if feed := r.Feeds.Get(leg.Feed); feed != nil {
-			feed.ClaimsChanged()
+	for _, route := range s.Logical.Routes() {
+		for _, leg := range append(slices.Clip(route.Legs), feedback.Leg{Feed: route.Feed}) {
+			if feed := r.Feeds.Get(leg.Feed); feed != nil {
+				feed.ClaimsChanged()
+			}
 		}
 	}
 }
@@ -54,8 +58,13 @@ func (r *Registry) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 	for _, s := range r.slots {
 		if from := needs(s.Slot, id); from != 0 {
 			claim := feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: from, Replayed: s.Replayed}
-			if r.gateOf(s.Slot).HoldsBack() { // Or a commit under remote_apply would wait for its gate.
-				claim.Replayed = 0
+			decodable := []protocol.LSN{from}
+			if r.gateOf(s.Slot).HoldsBack() {
+				claim.Replayed = 0 // Or a commit under remote_apply would wait for its gate.
+				decodable = r.pendingSnapshotsLocked(s, r.Config.Upstream.Margin)
+			}
+			for _, pos := range decodable {
+				summary.Decodable.Lower(pos, claim.Holder)
 			}
 			summary.Add(claim, r.Config.Upstream.AckSlots)
 		}
@@ -105,11 +114,15 @@ func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed, resto
 	return trim(needed, restorable)
 }
 
-// EvictFromFeed invalidates the slot that needs the oldest part of a feed.
+// EvictFromFeed invalidates the slot that needs the oldest part of a feed. One that needs it only for a spare route loses its spares instead.
 func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 	return r.change(func() error {
 		s := r.slots[protocol.SlotName(r.feedNeededLocked(id).Holder)]
 		if s == nil {
+			return nil
+		}
+		if fed(s.Slot) && s.Logical.Route.Needs(id, s.stored.Flushed) == 0 && len(s.Logical.Spares) > 0 {
+			r.rerouteLocked(s, func(next *spool.Subscription) { next.Spares = nil })
 			return nil
 		}
 		if s.lease != nil {
@@ -137,6 +150,10 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (protocol.LSN, erro
 	}
 	rewound := s.Logical.Rewound
 	pos = max(cmp.Or(pos, s.Logical.Restored), s.Flushed)
+	l.probation, l.begun = feedback.Probation{Slot: s.Flushed, Start: pos}, time.Now()
+	if pos > s.Flushed { // The gate's waking has the stream ask for a report.
+		time.AfterFunc(feedback.ProbationTime, l.gate.Wake)
+	}
 	s.Replayed = min(s.Replayed, pos) // A consumer that crashed has lost what it had not flushed.
 	if l.Sent(pos); rewound != 0 {
 		r.rerouteLocked(s, func(next *spool.Subscription) { next.Rewound = 0 })
@@ -179,7 +196,7 @@ func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
 func (r *Registry) sourceLocked(s *slot, pos protocol.LSN, wants spool.FeedKey) *queue.Source {
 	leg := s.Logical.At(pos)
 	feed := r.Feeds.Get(leg.Feed)
-	source := queue.NewSource(feed.Record(), feed.Log(), leg.Until, wants, s.Logical.Published)
+	source := queue.NewSource(feed.Record(), feed.Log(), leg, wants, s.Logical.Copied)
 	source.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
 	return source
 }

@@ -19,6 +19,8 @@ type Info struct {
 	Note string
 	// Failure is that of its feed.
 	Failure *protocol.Error
+	// Restart is its restart_lsn.
+	Restart protocol.LSN
 	// Queue is set for a logical slot.
 	Queue *Queue
 }
@@ -33,12 +35,14 @@ func (i Info) steered() bool {
 }
 
 func (r *Registry) infoLocked(s *slot) Info {
-	info := Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note}
+	info := Info{Slot: s.Slot, Temporary: s.owner != nil, User: s.user(nil), Note: s.note, Restart: s.Flushed}
 	if s.Logical != nil {
 		info.Queue = r.queueOf(s.Slot)
 	}
 	if fed(s.Slot) {
 		info.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
+		feed := r.Feeds.Get(s.Logical.At(s.Flushed).Feed).Record()
+		info.Restart = feed.Restarts.At(s.Flushed, feed.Begin)
 	}
 	return info
 }

@@ -2,12 +2,14 @@ package upstream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -139,41 +141,12 @@ func (c *Conn) Running(xid protocol.XID) (bool, error) {
 	return len(result) > 0, err
 }
 
-// PublishedTables returns the tables that some publications have now.
-func (c *Conn) PublishedTables(publications []string) (published protocol.Published, err error) {
-	rows, err := c.Query(`SELECT r.relid::oid, bool_or(r.relid = t.relid)
-		FROM pg_publication p, pg_get_publication_tables(p.pubname::text) t, LATERAL (SELECT t.relid::regclass
-			UNION SELECT relid FROM pg_partition_tree(t.relid) UNION SELECT relid FROM pg_partition_ancestors(t.relid)) r
-		WHERE p.pubname::text IN (` + textList(publications) + ") GROUP BY 1 ORDER BY 1")
-	for _, row := range rows {
-		id, err := strconv.ParseUint(row[0], 10, 32)
-		switch {
-		case err != nil:
-			return published, err
-		case row[1] == "t":
-			published.Tables = append(published.Tables, protocol.RelationID(id))
-		default:
-			published.Relatives = append(published.Relatives, protocol.RelationID(id))
-		}
+// SampleRestart returns a logical slot's two positions, or zeros if it has none. The name must be valid.
+func (c *Conn) SampleRestart(name protocol.SlotName) (sample feedback.Restart, err error) {
+	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn FROM pg_catalog.pg_replication_slots "+
+		"WHERE slot_name = '%s' AND confirmed_flush_lsn IS NOT NULL AND restart_lsn IS NOT NULL", name))
+	if err != nil || len(result) < 2 {
+		return sample, err
 	}
-	return published, err
-}
-
-// CheckPublications returns PostgreSQL's error if one of them does not exist now.
-func (c *Conn) CheckPublications(publications []string) error {
-	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
-		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
-	if len(missing) > 0 {
-		return protocol.Errorf(protocol.UndefinedObject, "publication %q does not exist", missing[0])
-	}
-	return err
-}
-
-// textList writes texts in hex, since quoting depends on the encoding.
-func textList(texts []string) string {
-	values := make([]string, len(texts))
-	for i, text := range texts {
-		values[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", text)
-	}
-	return strings.Join(values, ", ")
+	return sample, errors.Join(sample.Confirmed.UnmarshalText([]byte(result[0])), sample.Restart.UnmarshalText([]byte(result[1])))
 }

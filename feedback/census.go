@@ -1,0 +1,83 @@
+package feedback
+
+import (
+	"maps"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Look is what the upstream's catalog says of a database's publications at one moment.
+type Look struct {
+	// Position is at or past the commit of all that the look has seen.
+	Position protocol.LSN
+	// Digests stand for the catalog rows of the feed's publications. One that does not exist has none.
+	Digests map[string]string
+	// Members counts the rows that put a table or a schema into any publication, and LastMember is the highest OID among them.
+	// Older counts those up to the LastMember of the look before.
+	Members, Older int64
+	LastMember     uint32
+	// Deleted is how many such rows the server's statistics say were ever deleted. It is negative if the server does not count.
+	Deleted int64
+}
+
+// Census says since when a feed's publications have been as they were at the last look. It is immutable.
+//
+// Two equal looks do not show that nothing happened between them: a table can join a publication
+// and leave it again. That deletes a row which no look has seen, so the census compares the rows that
+// it saw go with the server's count of deletions.
+type Census struct {
+	Publications map[string]Definition `json:"publications,omitempty"`
+	// WholeSince is a position since which no publication of the database has lost a member.
+	WholeSince protocol.LSN `json:"whole_since,omitzero"`
+
+	Members    int64  `json:"members,omitzero"`
+	LastMember uint32 `json:"last_member,omitzero"`
+	Deleted    int64  `json:"deleted,omitzero"`
+	// Uncounted is how many rows were seen to go that Deleted lacks so far. Statistics arrive late.
+	Uncounted int64 `json:"uncounted,omitzero"`
+}
+
+// Definition is one publication's entry in a census.
+type Definition struct {
+	Digest string       `json:"digest"`
+	Since  protocol.LSN `json:"since"`
+}
+
+// With takes in a further look.
+func (c Census) With(look Look) Census {
+	gone := max(0, c.Members-look.Older)
+	uncounted := c.Uncounted + gone - (look.Deleted - c.Deleted)
+	unseen := c.WholeSince == 0 || uncounted < 0 || look.Deleted < c.Deleted || look.Deleted < 0
+	next := Census{
+		Publications: map[string]Definition{}, WholeSince: c.WholeSince,
+		Members: look.Members, LastMember: look.LastMember, Deleted: look.Deleted,
+	}
+	if !unseen {
+		next.Uncounted = uncounted
+	}
+	if unseen || gone > 0 {
+		next.WholeSince = look.Position
+	}
+	for name, digest := range look.Digests {
+		known := c.Publications[name]
+		if unseen || known.Digest != digest {
+			known = Definition{Digest: digest, Since: look.Position}
+		}
+		next.Publications[name] = known
+	}
+	return next
+}
+
+// Since returns a position from which on a publication has been as it is, or MaxLSN if it does not exist.
+func (c Census) Since(publication string) protocol.LSN {
+	if known, exists := c.Publications[publication]; exists {
+		return known.Since
+	}
+	return protocol.MaxLSN
+}
+
+// Equal reports whether two censuses say the same.
+func (c Census) Equal(other Census) bool {
+	return maps.Equal(c.Publications, other.Publications) && c.WholeSince == other.WholeSince && c.Members == other.Members &&
+		c.LastMember == other.LastMember && c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
+}

@@ -1,0 +1,197 @@
+package feedback
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Fit says how a backlog that was decoded for some publications serves a consumer that asks for others. It is immutable.
+type Fit struct {
+	// Missing are the tables of which the consumer wants changes that the backlog may lack.
+	Missing []protocol.QualifiedName `json:"missing,omitempty"`
+	// Unknown says that an added publication may have had further tables at the time.
+	Unknown bool `json:"unknown,omitzero"`
+	// Tables says what becomes of the changes that the backlog has, and Rest does for the tables that it does not list.
+	Tables map[protocol.RelationID]Fate `json:"tables,omitempty"`
+	Rest   Fate                         `json:"rest"`
+	// Since is where the publications were first known to be as they are. It bounds the fates that rest on that.
+	Since protocol.LSN `json:"since,omitzero"`
+}
+
+// Fate is what becomes of a table's changes in a backlog.
+type Fate string
+
+const (
+	// TableWanted changes are sent, whatever the publications were at the time: the consumer wants all of that table.
+	TableWanted Fate = "wanted"
+	// TableMatching changes are sent, and TableUnwanted ones are left out, provided that their transaction began at or after Fit.Since.
+	TableMatching Fate = "matching"
+	TableUnwanted Fate = "unwanted"
+	// TableDoubted changes hold the slot. They are sent if an operator accepts that.
+	TableDoubted Fate = "doubted"
+)
+
+// Omits reports whether a table's changes are left out.
+func (f *Fit) Omits(table protocol.RelationID) bool {
+	return cmp.Or(f.Tables[table], f.Rest) == TableUnwanted
+}
+
+// Doubts reports whether a direct slot might send other changes of a table, in a transaction that began at first.
+func (f *Fit) Doubts(table protocol.RelationID, first protocol.LSN) bool {
+	fate := cmp.Or(f.Tables[table], f.Rest)
+	return fate == TableDoubted || fate != TableWanted && first < f.Since
+}
+
+// MayDoubt reports whether Doubts can be true of a transaction that began at first.
+func (f *Fit) MayDoubt(first protocol.LSN) bool {
+	return first < f.Since || f.Rest == TableDoubted || slices.Contains(slices.Collect(maps.Values(f.Tables)), TableDoubted)
+}
+
+// Republishing is a change from one set of publications to another.
+type Republishing struct {
+	Has, Wants []string
+	// Today has those of both sets that exist, and Census is the backlog's feed's as of now.
+	Today  map[string]protocol.Publication
+	Census Census
+	// From is where the backlog begins.
+	From protocol.LSN
+}
+
+// Fit judges the backlog. It is nil if the two sets are the same.
+func (r Republishing) Fit() *Fit {
+	if slices.Equal(r.Has, r.Wants) {
+		return nil
+	}
+	fit := &Fit{Tables: map[protocol.RelationID]Fate{}, Rest: TableWanted}
+	added, dropped := without(r.Wants, r.Has), without(r.Has, r.Wants)
+	wanted := r.share(r.Wants)
+
+	spooled := r.share(slices.DeleteFunc(slices.Clone(r.Has), func(name string) bool { return r.Census.Since(name) > r.From }))
+	for id, table := range r.share(added) {
+		if !wanted.underAncestor(id) && !spooled[id].covers(table) {
+			fit.Missing = append(fit.Missing, table.name)
+		}
+	}
+	slices.SortFunc(fit.Missing, func(a, b protocol.QualifiedName) int { return cmp.Compare(a.String(), b.String()) })
+	// A subscriber ignores the tables that it does not have today, and shows what it is by copying the missing ones.
+	fit.Unknown = len(added) > 0 && len(fit.Missing) == 0 && r.Census.WholeSince > r.From
+
+	if len(dropped) > 0 {
+		r.narrow(fit, wanted, dropped)
+	}
+	// The same rows may have been spooled under another partition or root than they are wanted under.
+	for id, table := range wanted {
+		if wanted.underAncestor(id) {
+			continue
+		}
+		for _, relative := range slices.Concat(table.ancestors, table.partitions) {
+			fit.Tables[relative] = TableDoubted
+		}
+	}
+	maps.DeleteFunc(fit.Tables, func(_ protocol.RelationID, fate Fate) bool { return fate == fit.Rest })
+	return fit
+}
+
+// narrow decides on what the dropped publications may have put into the backlog.
+func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
+	keptSince, droppedSince := r.since(without(r.Has, dropped)), r.since(dropped)
+	if keptSince <= r.From {
+		fit.Since = keptSince
+	}
+	if droppedSince <= r.From {
+		fit.Since = max(fit.Since, droppedSince)
+	}
+	fit.Rest = TableUnwanted
+	if keptSince > r.From || r.any(r.Wants, func(p protocol.Publication) bool { return p.Open }) {
+		fit.Rest = TableDoubted // It may be a table that was wanted, and is gone.
+	}
+	if r.any(r.Wants, func(p protocol.Publication) bool { return p.AllTables && p.Actions == protocol.PublishAll }) {
+		fit.Rest = TableWanted
+	}
+	extra := r.share(dropped)
+	for id := range extra {
+		fit.Tables[id] = TableUnwanted
+	}
+	if keptSince > r.From {
+		fit.Since = protocol.MaxLSN
+	}
+	for id, table := range wanted {
+		switch {
+		case table.whole():
+			fit.Tables[id] = TableWanted
+		case droppedSince <= r.From && table.covers(extra[id]):
+			fit.Tables[id] = TableMatching
+		default:
+			fit.Tables[id] = TableDoubted
+		}
+	}
+}
+
+// since returns a position from which on all of some publications have been as they are.
+func (r Republishing) since(names []string) (since protocol.LSN) {
+	for _, name := range names {
+		since = max(since, r.Census.Since(name))
+	}
+	return since
+}
+
+func (r Republishing) any(names []string, holds func(protocol.Publication) bool) bool {
+	return slices.ContainsFunc(names, func(name string) bool { return holds(r.Today[name]) })
+}
+
+func without(names, others []string) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(others, name) })
+}
+
+// share is what some publications have of one table. pgoutput sends a change if any of its parts asks for it.
+type share struct {
+	name                  protocol.QualifiedName
+	ancestors, partitions []protocol.RelationID
+	parts                 []part
+}
+
+// part is what one publication has of a table.
+type part struct {
+	actions         protocol.Actions
+	filter, columns string
+}
+
+type shares map[protocol.RelationID]share
+
+func (r Republishing) share(names []string) shares {
+	all := shares{}
+	for _, name := range names {
+		publication := r.Today[name]
+		for _, table := range publication.Tables {
+			parts := append(all[table.ID].parts, part{actions: publication.Actions, filter: table.Filter, columns: table.Columns})
+			all[table.ID] = share{name: table.Name, ancestors: table.Ancestors, partitions: table.Partitions, parts: parts}
+		}
+	}
+	return all
+}
+
+// underAncestor reports whether a table's changes go under the name of a partitioned table above it.
+func (s shares) underAncestor(table protocol.RelationID) bool {
+	return slices.ContainsFunc(s[table].ancestors, func(ancestor protocol.RelationID) bool { return s[ancestor].parts != nil })
+}
+
+func (s share) whole() bool { return s.covers(share{parts: []part{{actions: protocol.PublishAll}}}) }
+
+// covers reports whether s has every change that another share has, with the same columns.
+func (s share) covers(other share) bool {
+	for _, theirs := range other.parts {
+		lacking := theirs.actions
+		for _, ours := range s.parts {
+			if ours.columns == theirs.columns && (ours.filter == "" || ours.filter == theirs.filter) {
+				lacking &^= ours.actions
+			}
+		}
+		if lacking != 0 {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,93 @@
+package feedback
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// maxNamedTables is how many tables a cause names.
+const maxNamedTables = 20
+
+// Asking is the part of a feed's key that a consumer chooses.
+type Asking struct {
+	protocol.Selection
+	Settings map[string]string
+}
+
+// Mismatch is all that can make a leg differ from what a direct slot would send its consumer.
+type Mismatch struct {
+	// Lacks names what the leg may be without.
+	Lacks []string
+	// Binary says that its values are binary and wanted as text. Settings are those under which its text was written otherwise.
+	Binary   bool
+	Settings []string
+	Fit      *Fit
+}
+
+// Compare judges a leg of a feed that has one key, for a consumer that wants another and has copied some tables.
+// Messages and origins that are no longer wanted can be left out exactly, and a consumer that asks for binary values must take text too.
+func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
+	m := Mismatch{Binary: has.Binary && !wants.Binary, Settings: protocol.OtherText(has.Settings, wants.Settings), Fit: leg.Fit}
+	if tables := copied.Lacking(leg.Fit, leg.Until); len(tables) > 0 {
+		m.Lacks = append(m.Lacks, "changes to "+NameTables(tables))
+	}
+	if leg.Fit != nil && leg.Fit.Unknown || leg.Fit == nil && has.PublicationNames() != wants.PublicationNames() {
+		m.Lacks = append(m.Lacks, "changes to tables that the publications "+wants.PublicationNames()+" had at the time")
+	}
+	if wants.Messages && !has.Messages {
+		m.Lacks = append(m.Lacks, "logical messages")
+	}
+	if has.NoOrigin && !wants.NoOrigin {
+		m.Lacks = append(m.Lacks, "changes that have an origin")
+	}
+	return m
+}
+
+// Flaws counts the ways in which the leg may hold its slot.
+func (m Mismatch) Flaws() int {
+	n := len(m.Lacks) + len(m.Settings)
+	if m.Binary || m.Fit != nil && m.Fit.MayDoubt(m.Fit.Since) {
+		n++
+	}
+	return n
+}
+
+// MayDoubt reports whether Doubt can find anything in a transaction that began at first.
+func (m Mismatch) MayDoubt(first protocol.LSN) bool {
+	return m.Binary || len(m.Settings) > 0 || m.Fit != nil && m.Fit.MayDoubt(first)
+}
+
+// Doubt says why a direct slot might send a table's changes otherwise, in a transaction that began at first.
+// The types are those of the values that the changes have. The result is empty if there is no doubt.
+func (m Mismatch) Doubt(table protocol.RelationID, types []uint32, first protocol.LSN) string {
+	switch {
+	case m.Fit != nil && m.Fit.Doubts(table, first):
+		return "were chosen by other publications, which may have had other tables, rows or columns"
+	case m.Fit != nil && m.Fit.Omits(table):
+		return ""
+	case m.Binary && len(types) > 0:
+		return "have binary values"
+	}
+	for _, setting := range m.Settings {
+		for _, typeOID := range types {
+			if protocol.Shapes(setting, typeOID) {
+				return "were written under another " + setting
+			}
+		}
+	}
+	return ""
+}
+
+// NameTables lists some tables for an operator.
+func NameTables(tables []protocol.QualifiedName) string {
+	var names []string
+	for _, table := range tables[:min(len(tables), maxNamedTables)] {
+		names = append(names, table.String())
+	}
+	if more := len(tables) - len(names); more > 0 {
+		return fmt.Sprintf("%s and %d more tables", strings.Join(names, ", "), more)
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,38 @@
+package protocol
+
+import "regexp"
+
+// SubscriptionID tells subscriptions apart: it has one's OID and its server's system identifier.
+type SubscriptionID string
+
+var tableSyncSlot = regexp.MustCompile(`^pg_(\d+)_sync_\d+_(\d+)$`)
+
+// TableSync reports whether it is the slot of a subscriber's table copy, which lives for moments.
+func (n SlotName) TableSync() bool { return tableSyncSlot.MatchString(string(n)) }
+
+// Subscription returns the subscription that a table copy's slot belongs to.
+func (n SlotName) Subscription() SubscriptionID {
+	return SubscriptionID(tableSyncSlot.ReplaceAllString(string(n), "$1/$2"))
+}
+
+// CopiedTable returns the table of a subscriber's statement, if that is COPY table ... or COPY (SELECT columns FROM [ONLY] table ...).
+func CopiedTable(sql string) (table QualifiedName, found bool) {
+	tokens, _ := LexSQL(sql, true)
+	if len(tokens) < 2 || !tokens[0].Is("copy") {
+		return table, false
+	}
+	rest := tokens[1:]
+	if rest[0].Is("(") {
+		for len(rest) > 1 && !rest[0].Is("from") {
+			rest = rest[1:]
+		}
+		rest = rest[1:]
+		if len(rest) > 0 && rest[0].Is("only") {
+			rest = rest[1:]
+		}
+	}
+	if len(rest) < 3 || !rest[0].Names(rest[0].Text) || !rest[1].Is(".") || !rest[2].Names(rest[2].Text) {
+		return table, false
+	}
+	return QualifiedName{Schema: rest[0].Text, Name: rest[2].Text}, true
+}

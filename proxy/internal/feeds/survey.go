@@ -1,0 +1,79 @@
+package feeds
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// surveyInterval is how often a feed that moves looks at the upstream's catalog. A slot's restart_lsn moves about as often.
+const surveyInterval = 15 * time.Second
+
+// keepSurveying surveys the upstream until ctx ends, except while the feed stands still.
+func (f *Feed) keepSurveying(ctx context.Context) {
+	var surveyed [2]protocol.LSN
+	for more := true; more; more = beacon.Pause(ctx, surveyInterval, nil) {
+		_, end := f.Range()
+		now := [2]protocol.LSN{end, f.Status().Acknowledged}
+		if now == surveyed {
+			continue
+		}
+		if err := f.dialAndSurvey(ctx); err != nil {
+			f.logger.Debug("could not survey the upstream for a feed", zap.Error(err))
+			continue
+		}
+		surveyed = now
+	}
+}
+
+func (f *Feed) dialAndSurvey(ctx context.Context) error {
+	conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := f.set.Receiver.Verify(conn); err != nil {
+		return err
+	}
+	standbys, err := conn.Show("synchronous_standby_names")
+	if err != nil {
+		return err
+	}
+	if votes := upstream.Lists(standbys, "*") || upstream.Lists(standbys, string(f.Slot)); f.votes.Swap(votes) != votes {
+		f.ClaimsChanged()
+	}
+	return f.Survey(conn)
+}
+
+// Survey records what the feed's stream does not tell: the state of its publications, and its upstream slot's restart_lsn.
+func (f *Feed) Survey(conn *upstream.Conn) error {
+	f.surveyMu.Lock()
+	defer f.surveyMu.Unlock()
+	record := f.Record()
+	look, err := conn.LookAtPublications(f.Key.Publications, record.Census)
+	if err != nil {
+		return err
+	}
+	census, restarts := record.Census.With(look), record.Restarts
+	if record.Phase == spool.FeedReceiving || record.Phase == spool.FeedCreating {
+		sample, err := conn.SampleRestart(f.Slot)
+		if err != nil {
+			return err
+		}
+		if start, _ := f.Range(); sample != (feedback.Restart{}) {
+			restarts = restarts.With(sample, start)
+		}
+	}
+	if census.Equal(record.Census) && slices.Equal(restarts, record.Restarts) {
+		return nil
+	}
+	return f.store(func(r *spool.Feed) { r.Census, r.Restarts = census, restarts })
+}

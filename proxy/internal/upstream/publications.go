@@ -1,0 +1,138 @@
+package upstream
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// The commands in this file need a connection in Logical mode, ForControl, whose search_path is the catalog alone.
+
+// CheckPublications returns PostgreSQL's error if one of them does not exist now.
+func (c *Conn) CheckPublications(publications []string) error {
+	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
+		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
+	if len(missing) > 0 {
+		return protocol.Errorf(protocol.UndefinedObject, "publication %q does not exist", missing[0])
+	}
+	return err
+}
+
+// schemaMembers returns a relation of the schemas in publications, which is empty before PostgreSQL 15.
+func (c *Conn) schemaMembers() string {
+	if c.MajorVersion() < 15 {
+		return "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)"
+	}
+	return "pg_publication_namespace"
+}
+
+// lookQuery locks no table of the user's, and so waits for no DDL. A row's xmin changes with every update, also one that
+// is undone later. It takes the publications, the relation of schemas, and the highest OID of the last look.
+const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL SELECT oid FROM %[2]s n)
+	SELECT (SELECT json_object_agg(p.pubname, encode(sha256(concat_ws(';', p.oid, p.xmin,
+			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid) FROM pg_publication_rel r WHERE r.prpubid = p.oid),
+			(SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) FROM %[2]s n WHERE n.pnpubid = p.oid),
+			(WITH RECURSIVE tree(id) AS (
+				SELECT r.prrelid FROM pg_publication_rel r WHERE r.prpubid = p.oid
+				UNION SELECT c.oid FROM %[2]s n JOIN pg_class c ON c.relnamespace = n.pnnspid AND c.relkind IN ('r', 'p') WHERE n.pnpubid = p.oid
+				UNION SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.id)
+			SELECT string_agg(id::text, ',' ORDER BY id) FROM tree))::bytea), 'base64'))
+		FROM pg_publication p WHERE p.pubname::text IN (%[1]s)),
+	count(*), count(*) FILTER (WHERE oid <= %[3]d::oid), coalesce(max(oid), 0),
+	CASE WHEN pg_is_in_recovery() OR NOT current_setting('track_counts')::bool THEN -1
+		ELSE pg_stat_get_tuples_deleted('pg_publication_rel'::regclass)
+			+ coalesce(pg_stat_get_tuples_deleted(to_regclass('pg_publication_namespace')), 0) END,
+	CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END
+	FROM members`
+
+// LookAtPublications takes the next look for a census.
+func (c *Conn) LookAtPublications(publications []string, census feedback.Census) (look feedback.Look, err error) {
+	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 6)
+	if err != nil {
+		return look, err
+	}
+	if result[0] != "" {
+		if err := json.Unmarshal([]byte(result[0]), &look.Digests); err != nil {
+			return look, err
+		}
+	}
+	if _, err := fmt.Sscan(strings.Join(result[1:5], " "), &look.Members, &look.Older, &look.LastMember, &look.Deleted); err != nil {
+		return look, fmt.Errorf("read the upstream's publications: %w", err)
+	}
+	look.Position, err = protocol.ParseLSN(result[5])
+	return look, err
+}
+
+// publicationsQuery gives a protocol.Publication for each name. It goes through JSON, since not every version has every column.
+// From PostgreSQL 16 on, a table without a column list has all its columns listed.
+const publicationsQuery = `SELECT p.pubname, json_build_object(
+		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
+		'AllTables', p.puballtables,
+		'Open', p.puballtables OR EXISTS (SELECT FROM %[2]s n WHERE n.pnpubid = p.oid)
+			OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid WHERE r.prpubid = p.oid AND c.relkind = 'p'),
+		'Tables', (SELECT json_agg(json_build_object(
+				'ID', c.oid::int8,
+				'Name', '"' || replace(s.nspname, '"', '""') || '"."' || replace(c.relname, '"', '""') || '"',
+				'Filter', %[3]s,
+				'Columns', concat(nullif(to_jsonb(p) ->> 'pubgencols', 'n'), CASE WHEN EXISTS (SELECT FROM pg_publication_rel r
+					WHERE r.prpubid = p.oid AND r.prrelid = c.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL) THEN to_jsonb(t) ->> 'attrs' END),
+				'Ancestors', ARRAY(SELECT a.relid::oid::int8 FROM pg_partition_ancestors(c.oid) a WHERE a.relid <> c.oid),
+				'Partitions', ARRAY(SELECT d.relid::oid::int8 FROM pg_partition_tree(c.oid) d WHERE d.relid <> c.oid)))
+			FROM (SELECT * FROM pg_get_publication_tables(p.pubname::text)) t JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace s ON s.oid = c.relnamespace))
+	FROM pg_publication p WHERE p.pubname::text IN (%[1]s)`
+
+// Publications returns what those of some publications that exist have now.
+func (c *Conn) Publications(names []string) (map[string]protocol.Publication, error) {
+	filter := "pg_get_expr(t.qual, c.oid)"
+	if c.MajorVersion() < 15 {
+		filter = "NULL"
+	}
+	rows, err := c.Query(fmt.Sprintf(publicationsQuery, textList(names), c.schemaMembers(), filter))
+	if err != nil {
+		return nil, err
+	}
+	publications := map[string]protocol.Publication{}
+	for _, row := range rows {
+		var publication protocol.Publication
+		if err := json.Unmarshal([]byte(row[1]), &publication); err != nil {
+			return nil, fmt.Errorf("read publication %q: %w", row[0], err)
+		}
+		publications[row[0]] = publication
+	}
+	return publications, nil
+}
+
+// probeMessages is how much Decodes reads on PostgreSQL 14, which also sends the transactions that change nothing.
+const probeMessages = 100_000
+
+// Decodes reports whether an inactive slot is known to get past its next change under some publications. Before
+// PostgreSQL 18 that fails for ever if one of them is younger than the change. A relay as the upstream cannot tell.
+func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection protocol.Selection) (bool, error) {
+	messages := 1
+	switch {
+	case c.MajorVersion() >= 18:
+		return true, nil
+	case c.MajorVersion() < 15:
+		messages = probeMessages
+	}
+	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
+		"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('%s', NULL, %d, 'proto_version', '1', 'publication_names', %s)",
+		slot, messages, textList([]string{selection.PublicationNames()})))
+	if err != nil && protocol.CodeOf(err).Transient() {
+		return false, err
+	}
+	return err == nil, nil
+}
+
+// textList writes texts in hex, since quoting depends on the encoding.
+func textList(texts []string) string {
+	values := make([]string, len(texts))
+	for i, text := range texts {
+		values[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", text)
+	}
+	return strings.Join(values, ", ")
+}
