@@ -39,8 +39,10 @@ type Census struct {
 
 // Definition is one publication's entry in a census.
 type Definition struct {
-	Digest string       `json:"digest"`
-	Since  protocol.LSN `json:"since"`
+	Digest string `json:"digest"`
+	// Since is a position from which on it has been as it is, and WholeSince one from which on it has lost no member.
+	Since      protocol.LSN `json:"since"`
+	WholeSince protocol.LSN `json:"whole_since"`
 }
 
 // With takes in a further look.
@@ -60,8 +62,12 @@ func (c Census) With(look Look) Census {
 	}
 	for name, digest := range look.Digests {
 		known := c.Publications[name]
-		if unseen || known.Digest != digest {
-			known = Definition{Digest: digest, Since: look.Position}
+		switch {
+		case known.Digest == digest && !unseen:
+		case known.Digest != "" && !unseen && gone == 0:
+			known = Definition{Digest: digest, Since: look.Position, WholeSince: known.WholeSince}
+		default:
+			known = Definition{Digest: digest, Since: look.Position, WholeSince: next.WholeSince}
 		}
 		next.Publications[name] = known
 	}

@@ -97,26 +97,25 @@ func (r Republishing) Fit() *Fit {
 
 // narrow decides on what the dropped publications may have put into the backlog.
 func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
-	keptSince, droppedSince := r.since(without(r.Has, dropped)), r.since(dropped)
-	if keptSince <= r.From {
+	keptSince, droppedSince := r.wholeSince(without(r.Has, dropped)), r.since(dropped)
+	switch {
+	case keptSince > r.From:
+		fit.Since = protocol.MaxLSN
+	case droppedSince > r.From:
 		fit.Since = keptSince
-	}
-	if droppedSince <= r.From {
-		fit.Since = max(fit.Since, droppedSince)
+	default:
+		fit.Since = max(keptSince, droppedSince)
 	}
 	fit.Rest = TableUnwanted
-	if keptSince > r.From || r.any(r.Wants, func(p protocol.Publication) bool { return p.Open }) {
+	if keptSince > r.From || r.anyOf(r.Wants, func(p protocol.Publication) bool { return p.Open }) {
 		fit.Rest = TableDoubted // It may be a table that was wanted, and is gone.
 	}
-	if r.any(r.Wants, func(p protocol.Publication) bool { return p.AllTables && p.Actions == protocol.PublishAll }) {
+	if r.anyOf(r.Wants, func(p protocol.Publication) bool { return p.AllTables && p.Actions == protocol.PublishAll }) {
 		fit.Rest = TableWanted
 	}
 	extra := r.share(dropped)
 	for id := range extra {
 		fit.Tables[id] = TableUnwanted
-	}
-	if keptSince > r.From {
-		fit.Since = protocol.MaxLSN
 	}
 	for id, table := range wanted {
 		switch {
@@ -138,7 +137,19 @@ func (r Republishing) since(names []string) (since protocol.LSN) {
 	return since
 }
 
-func (r Republishing) any(names []string, holds func(protocol.Publication) bool) bool {
+// wholeSince returns a position from which on none of some publications has had a table that it lacks today.
+func (r Republishing) wholeSince(names []string) (since protocol.LSN) {
+	for _, name := range names {
+		if known, exists := r.Census.Publications[name]; exists && !r.Today[name].Open {
+			since = max(since, known.WholeSince)
+		} else {
+			since = max(since, r.Census.Since(name))
+		}
+	}
+	return since
+}
+
+func (r Republishing) anyOf(names []string, holds func(protocol.Publication) bool) bool {
 	return slices.ContainsFunc(names, func(name string) bool { return holds(r.Today[name]) })
 }
 

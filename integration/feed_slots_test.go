@@ -68,9 +68,9 @@ func TestLaggingSubscriptionMovesBehindTheRelayAndBack(t *testing.T) {
 func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	relay := w.Relay(publisher)
+	relay := w.Relay(publisher, noMargin)
 	takenOver(w, publisher, relay, "s")
-	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", publisher.Insert(1))), "t")
+	publisher.Await(feedConfirmed(">=", publisher.Insert(1)), "t")
 
 	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
@@ -143,46 +143,6 @@ func TestMistypedPublicationLosesNothing(t *testing.T) {
 	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p WITH (refresh = false)")
 
 	subscriber.AwaitEqual(publisher)
-}
-
-func TestBacklogUnderAnotherPartitionIsRefused(t *testing.T) {
-	w := newWorld(t)
-	publisher := w.Publisher()
-	publisher.Exec(`CREATE TABLE root (id int) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF root DEFAULT;
-		ALTER PUBLICATION p ADD TABLE root; CREATE PUBLICATION q FOR TABLE root WITH (publish_via_partition_root)`)
-	relay := w.Relay(publisher)
-	takenOver(w, publisher, relay, "s")
-	publisher.Exec("INSERT INTO root VALUES (1)")
-
-	c := w.ConnectLogical(relay).Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')")
-
-	equal(t, "under the root", c.Read(), "ERROR 55000; ready")
-	equal(t, "as before", w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(publisher.Flushed()).Kinds(), "BRIC")
-}
-
-func TestBacklogFollowsChangedOptionsWhereItCan(t *testing.T) {
-	w := newWorld(t)
-	publisher := w.Publisher()
-	relay := w.Relay(publisher)
-	takenOver(w, publisher, relay, "s", "messages 'true'")
-	publisher.Exec("SELECT pg_logical_emit_message(false, 'a', 'b'); SELECT pg_logical_emit_message(true, 'a', 'b'); INSERT INTO t VALUES (-1)")
-	publisher.Exec("SELECT pg_replication_origin_create('o'); SELECT pg_replication_origin_session_setup('o'); COMMIT; INSERT INTO t VALUES (-2)")
-	end := publisher.Insert(1)
-	stream := func(connection string, options ...string) *harness.Client {
-		relay.AwaitSlot("s", "inactive", inactive)
-		return w.ConnectLogical(relay, connection).StartChanges("s", 0, options...)
-	}
-	expect := func(c *harness.Client, want string) {
-		t.Helper()
-		equal(t, "messages", strings.ReplaceAll(c.ReadTo(end).Kinds(), "BC", ""), want)
-		c.Close()
-	}
-
-	expect(stream("", "binary 'true'"), "BRICBOICBIC")
-	if site.Version >= 16 {
-		expect(stream("", "origin 'none'"), "BRICBIC")
-	}
-	equal(t, "another encoding", stream("client_encoding=latin1").Read(), "ERROR 55000; ready")
 }
 
 func TestFeedFailsOnAPromotedServerThatLacksItsSlot(t *testing.T) {

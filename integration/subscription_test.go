@@ -75,7 +75,7 @@ func TestEightSubscriptionsShareOneSlot(t *testing.T) {
 func TestLifeOfASubscription(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	relay, subscriber := w.Relay(publisher), w.Primary()
+	relay, subscriber := w.Relay(publisher, "--upstream-margin", "1s"), w.Primary()
 	both("CREATE TABLE u (id serial PRIMARY KEY, v text)", publisher, subscriber)
 	stop := keepWriting(w, publisher, "t", "u")
 	subscriber.Subscribe(relay, "s", "p")
@@ -88,7 +88,7 @@ func TestLifeOfASubscription(t *testing.T) {
 	// While it is away the publisher recycles its WAL, and then goes down.
 	subscriber.Disable("s")
 	end := publisher.WriteSegments(3)
-	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", end)), "t")
+	publisher.Await(feedConfirmed(">=", end), "t")
 	want := publisher.Exec(harness.Digest)
 	publisher.Stop()
 	relay.Kill()
@@ -248,24 +248,21 @@ func TestIdleSlotsAdvance(t *testing.T) {
 			w := newWorld(t)
 			publisher := w.Publisher("wal_sender_timeout = 0")
 			publisher.Exec("CREATE DATABASE other")
-			relay := w.Relay(publisher, "--upstream-ack", mode)
+			relay := w.Relay(publisher, "--upstream-ack", mode, noMargin)
 			subscriber := w.Subscriber(relay, "s")
-			confirmed := func(operator string, lsn fmt.Stringer) string {
-				return harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn %s '%s'", operator, lsn))
-			}
 
 			for _, database := range []string{"other", "postgres"} {
 				publisher.In(database).Exec("CREATE TABLE unpublished AS SELECT generate_series(1, 10000)")
 				end := publisher.Flushed()
 				relay.AwaitSlot("s", "advanced", func(s admin.Slot) bool { return s.FlushLSN >= end })
-				publisher.Await(confirmed(">=", end), "t")
+				publisher.Await(feedConfirmed(">=", end), "t")
 			}
 
 			// A subscriber that is away holds the upstream slot only in one mode, and the shutdown in neither.
 			subscriber.Kill()
 			held, end := relay.AwaitSlot("s", "inactive", inactive).FlushLSN, publisher.Insert(10)
-			publisher.Await(fmt.Sprintf("SELECT write_lsn >= '%s' FROM pg_stat_replication WHERE application_name = 'walrelay_f1'", end), "t")
-			publisher.Await(confirmed("<=", held), map[string]string{"spool": "f", "downstream": "t"}[mode])
+			awaitFeedReport(publisher, end)
+			publisher.Await(feedConfirmed("<=", held), map[string]string{"spool": "f", "downstream": "t"}[mode])
 			publisher.Stop()
 		})
 	}

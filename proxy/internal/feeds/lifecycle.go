@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -17,35 +18,41 @@ import (
 // maxFeeds bounds memory: an active feed takes about 20 MiB.
 const maxFeeds = 64
 
-// Placer advances a new feed's upstream slot to where the feed is to begin, and returns that.
-type Placer func(slot protocol.SlotName) (begin protocol.LSN, err error)
+// Seed is what a new feed is made from.
+type Seed struct {
+	// Slot is the upstream slot that is copied.
+	Slot protocol.SlotName
+	// Place advances the copy to where the feed is to begin, and returns that. Without it the feed begins where Slot stands.
+	Place func(copied protocol.SlotName) (begin protocol.LSN, err error)
+	// Census may be that of another feed in the database, which the new one then continues.
+	Census feedback.Census
+}
 
-// Create makes a feed whose upstream slot is a copy of source. If place is nil it begins where
-// that stands. conn must come from ControlDialer(key). Whatever a failure or a crash
+// Create makes a feed. conn must come from ControlDialer(key). Whatever a failure or a crash
 // leaves is a feed without slots, which is retired like any other.
-func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, source protocol.SlotName, place Placer) (*Feed, error) {
+func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey, seed Seed) (*Feed, error) {
 	// Before, so that an absent mirror costs no number; and after, so that it knows the slot as ours.
 	if err := s.Pair.Await(ctx); err != nil {
 		return nil, err
 	}
-	f, err := s.recordIntent(conn, key)
+	f, err := s.recordIntent(conn, key, seed.Census)
 	if err == nil {
 		err = s.Pair.Await(ctx)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if err := conn.CopyLogicalSlot(source, f.Slot); err != nil {
+	if err := conn.CopyLogicalSlot(seed.Slot, f.Slot); err != nil {
 		if code := protocol.CodeOf(err); code == protocol.ConfigurationLimitExceeded || code == protocol.DuplicateObject {
 			err = errors.Join(err, s.Delete(f)) // It is certain that there is no slot of ours.
 		}
 		return nil, err
 	}
-	if place == nil {
-		place = func(slot protocol.SlotName) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, slot, 0) }
+	if seed.Place == nil {
+		seed.Place = func(slot protocol.SlotName) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, slot, 0) }
 	}
 	record := f.Record()
-	if record.Begin, err = place(f.Slot); err != nil {
+	if record.Begin, err = seed.Place(f.Slot); err != nil {
 		return nil, err
 	}
 	if err := f.Survey(conn); err != nil {
@@ -74,7 +81,7 @@ func (s *Set) checkCount() error {
 
 // recordIntent records the slot's name first, so that after a crash the slot is known as
 // ours, and looks before that, so that another's never is.
-func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey) (*Feed, error) {
+func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey, census feedback.Census) (*Feed, error) {
 	if err := s.checkCount(); err != nil {
 		return nil, err
 	}
@@ -93,7 +100,7 @@ func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey) (*Feed, error
 	if err != nil {
 		return nil, err
 	}
-	record := spool.Feed{ID: id, Key: key, Phase: spool.FeedCreating, SystemID: identity.SystemID}
+	record := spool.Feed{ID: id, Key: key, Phase: spool.FeedCreating, SystemID: identity.SystemID, Census: census}
 	if record.History, err = conn.History(identity.Timeline); err != nil {
 		return nil, err
 	}

@@ -108,8 +108,9 @@ func (c *keyChange) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		_, err := present()
 		return shared, err
 	}
-	feed, err := c.Feeds.Create(ctx, c.conn, c.key, source, func(slot protocol.SlotName) (protocol.LSN, error) {
-		return c.place(ctx, slot, useful, present)
+	feed, err := c.Feeds.Create(ctx, c.conn, c.key, feeds.Seed{
+		Slot: source, Census: c.old.Record().Census,
+		Place: func(copied protocol.SlotName) (protocol.LSN, error) { return c.place(ctx, copied, useful, present) },
 	})
 	if shared != nil && protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
 		_, err := present()

@@ -133,7 +133,7 @@ func (r *Registry) beginLogicalTakeover(ctx context.Context, name protocol.SlotN
 	if joined, err := r.join(name, key, original); joined || err != nil {
 		return err
 	}
-	feed, err := r.Feeds.Create(ctx, conn, key, name, nil)
+	feed, err := r.Feeds.Create(ctx, conn, key, feeds.Seed{Slot: name})
 	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
 		r.Log.Warn("a slot stays on the upstream, for want of a feed", slotField(name), zap.Error(err))
 		return ErrNotHere

@@ -100,7 +100,7 @@ func (r *Registry) createLiveFeed(ctx context.Context, key spool.FeedKey) error 
 		return protocol.Describe(err).WithHint("The salvage needs a live feed to go on into, or else an end by --to.")
 	}
 	return r.WhileMoving(ctx, func() error {
-		feed, err := r.Feeds.Create(ctx, conn, key, seed, nil)
+		feed, err := r.Feeds.Create(ctx, conn, key, feeds.Seed{Slot: seed})
 		if err != nil {
 			return err
 		}
