@@ -179,6 +179,7 @@ func (c *cluster) pairRole(name string) string {
 	links := c.paths[upstreamPath]
 	return fmt.Sprintf(`name = '%s'
 upstream.conninfo = '%s'
+upstream.margin = '5s'
 failover.wait_for = ['db1', 'db2']
 standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
 slot = [{ name = 'delayed*', delay = '%s' }]

@@ -32,7 +32,8 @@ func (c *cluster) cards() []card {
 		c.powerCards(),
 		c.probeCards(),
 		c.promotionCards(),
-		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true), c.keyCard()},
+		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
+		c.keyCards(),
 	)
 }
 
@@ -97,14 +98,4 @@ func (c *cluster) cut(path parts) (mend func()) {
 			mend()
 		}
 	}
-}
-
-// keyCard moves a subscriber between two feeds that have the same changes.
-func (c *cluster) keyCard() card {
-	sets := []string{"p", "p, q"}
-	return card{kind: "changed key", target: "of the live subscriber", holds: liveSubscriber, inject: func(*rand.Rand) func() {
-		slices.Reverse(sets)
-		c.subscribers["live"].Exec("ALTER SUBSCRIPTION live SET PUBLICATION " + sets[0] + " WITH (refresh = false)")
-		return nil
-	}}
 }

@@ -58,14 +58,7 @@ func (c *cluster) swapPrimary() {
 }
 
 func (c *cluster) loseFeedSlot() {
-	c.primary().Exec("SELECT pg_create_logical_replication_slot('orphan', 'pgoutput')")
-	consumer := c.ConnectLogical(c.first())
-	c.await(func() error {
-		answer := consumer.Run("START_REPLICATION SLOT orphan LOGICAL 0/0 (proto_version '1', publication_names 'side')")
-		return unless(answer == "copy both", "%s: %s", answer, consumer.Error.Message)
-	})
-	consumer.Close()
-	feed := c.first().AwaitSlot("orphan", "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active }).Feed
+	feed := c.takeOverOn("orphan", "lost").Feed
 
 	mend := c.cut(upstreamPath)
 	c.await(func() error {
