@@ -102,8 +102,11 @@ func (c *TableCopy) tellFeedsLocked() {
 // pendingSnapshotsLocked returns the snapshots of the copies that may announce a change of a slot's publications:
 // a subscription's old worker can start the copy of an added table before it reconnects.
 func (r *Registry) pendingSnapshotsLocked(s *slot, within time.Duration) (snapshots []protocol.LSN) {
-	for _, c := range r.copies {
-		if time.Since(c.Began) > within || !c.mayBelongTo(s) || c.publications == nil && !c.ended.IsZero() {
+	for _, c := range slices.Backward(r.copies) {
+		if time.Since(c.Began) > within {
+			break
+		}
+		if !c.mayBelongTo(s) || c.publications == nil && !c.ended.IsZero() {
 			continue
 		}
 		if !slices.Equal(c.publications, r.Feeds.Get(s.Logical.Feed).Key.Publications) {
