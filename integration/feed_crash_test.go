@@ -72,9 +72,10 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 		inRelay     bool
 		publication string
 	}{
-		"takeover and merge": {"spool", []string{copySlot, startFeed, dropOriginal, dropFeed}, false, "p"},
-		"changed key":        {"downstream", []string{copySlot, advance, startFeed, dropFeed}, true, "q"},
-		"release":            {"downstream", []string{copySlot, advance, dropFeed}, true, "p"},
+		"takeover and merge":  {"spool", []string{copySlot, startFeed, dropOriginal, dropFeed}, false, "p"},
+		"changed key":         {"downstream", []string{copySlot, startFeed, dropFeed}, true, "q"},
+		"younger publication": {"spool", []string{"pg_logical_slot_peek_binary_changes", advance}, true, "younger"},
+		"release":             {"downstream", []string{copySlot, advance, dropFeed}, true, "p"},
 	}
 	for name, move := range moves {
 		for _, step := range move.steps {
@@ -93,6 +94,7 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 						publisher.Insert(2)
 						takenOver(w, publisher, c.relay, "newer")
 					}
+					publisher.Exec("CREATE PUBLICATION younger FOR TABLE t")
 					victim := c.relay.Process
 					link.Intercept(step, sent, func() { victim.Signal(syscall.SIGKILL) })
 

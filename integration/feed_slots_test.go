@@ -125,6 +125,7 @@ func TestPublicationsChangeWhileASubscriberLags(t *testing.T) {
 			equal(t, "publications", fmt.Sprint(feed.Publications), "[px]")
 			publisher.Await(logicalSlots, string(feed.Name))
 			lacks(t, subscriber.Log(), "ERROR")
+			lacks(t, relay.Log(), "the upstream warns")
 		})
 	}
 }

@@ -70,6 +70,8 @@ type Feed struct {
 	// Census and Restarts are from the feed's looks at the upstream's catalog.
 	Census   feedback.Census   `json:"census,omitzero"`
 	Restarts feedback.Restarts `json:"restarts,omitempty"`
+	// Before QuietUntil it is expected, and harmless, that the upstream warns of a publication that did not exist yet.
+	QuietUntil protocol.LSN `json:"quiet_until,omitzero"`
 	// KeepUntil is how long it lives on without slots, since one was dropped.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
 	// Salvage is set on a retired feed that never had an upstream slot, and was decoded from old WAL.

@@ -26,6 +26,8 @@ type Seed struct {
 	Place func(copied protocol.SlotName) (begin protocol.LSN, err error)
 	// Census may be that of another feed in the database, which the new one then continues.
 	Census feedback.Census
+	// QuietUntil becomes the record's.
+	QuietUntil protocol.LSN
 }
 
 // Create makes a feed. conn must come from ControlDialer(key). Whatever a failure or a crash
@@ -35,7 +37,7 @@ func (s *Set) Create(ctx context.Context, conn *upstream.Conn, key spool.FeedKey
 	if err := s.Pair.Await(ctx); err != nil {
 		return nil, err
 	}
-	f, err := s.recordIntent(conn, key, seed.Census)
+	f, err := s.recordIntent(conn, key, seed)
 	if err == nil {
 		err = s.Pair.Await(ctx)
 	}
@@ -81,7 +83,7 @@ func (s *Set) checkCount() error {
 
 // recordIntent records the slot's name first, so that after a crash the slot is known as
 // ours, and looks before that, so that another's never is.
-func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey, census feedback.Census) (*Feed, error) {
+func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey, seed Seed) (*Feed, error) {
 	if err := s.checkCount(); err != nil {
 		return nil, err
 	}
@@ -100,7 +102,7 @@ func (s *Set) recordIntent(conn *upstream.Conn, key spool.FeedKey, census feedba
 	if err != nil {
 		return nil, err
 	}
-	record := spool.Feed{ID: id, Key: key, Phase: spool.FeedCreating, SystemID: identity.SystemID, Census: census}
+	record := spool.Feed{ID: id, Key: key, Phase: spool.FeedCreating, SystemID: identity.SystemID, Census: seed.Census, QuietUntil: seed.QuietUntil}
 	if record.History, err = conn.History(identity.Timeline); err != nil {
 		return nil, err
 	}

@@ -133,6 +133,9 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 
 // noteWarning shows what PostgreSQL 18 says instead of failing on a missing publication.
 func (f *Feed) noteWarning(notice *protocol.Error) {
+	if f.Log().View().End < f.Record().QuietUntil {
+		return
+	}
 	f.update(func(s *Status) {
 		if s.Warning != notice.Message {
 			s.Warning = notice.Message

@@ -109,7 +109,7 @@ func (c *keyChange) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		return shared, err
 	}
 	feed, err := c.Feeds.Create(ctx, c.conn, c.key, feeds.Seed{
-		Slot: source, Census: c.old.Record().Census,
+		Slot: source, Census: c.old.Record().Census, QuietUntil: identity.Flushed,
 		Place: func(copied protocol.SlotName) (protocol.LSN, error) { return c.place(ctx, copied, useful, present) },
 	})
 	if shared != nil && protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
@@ -146,7 +146,6 @@ func (c *keyChange) earliestSource() (source protocol.SlotName, at protocol.LSN,
 // place advances a new feed's upstream slot to the first of some positions from which its publications
 // can be decoded, or else to the present. A publication cannot be decoded from before it was created.
 func (c *keyChange) place(ctx context.Context, slot protocol.SlotName, useful []protocol.LSN, present func() (protocol.LSN, error)) (protocol.LSN, error) {
-	tried := c.old.Healthy() && !slices.ContainsFunc(c.key.Publications, func(name string) bool { return !slices.Contains(c.old.Key.Publications, name) })
 	for _, pos := range slices.Compact(useful) {
 		if pos > c.slot.Flushed {
 			end, err := present()
@@ -156,7 +155,7 @@ func (c *keyChange) place(ctx context.Context, slot protocol.SlotName, useful []
 			pos = min(pos, end)
 		}
 		begin, err := c.conn.AdvanceLogicalSlot(ctx, slot, pos)
-		if err != nil || tried {
+		if err != nil || c.decodesAnywhere() {
 			return begin, err
 		}
 		if decodes, err := c.conn.Decodes(ctx, slot, c.key.Selection); decodes || err != nil {
@@ -168,6 +167,16 @@ func (c *keyChange) place(ctx context.Context, slot protocol.SlotName, useful []
 		return 0, err
 	}
 	return c.conn.AdvanceLogicalSlot(ctx, slot, end)
+}
+
+// decodesAnywhere reports whether the age of the new publications cannot matter. The old feed has tried those that it has.
+// PostgreSQL 18 goes without one until it was created, which loses nothing unless it stands in for one that is dropped.
+func (c *keyChange) decodesAnywhere() bool {
+	includes := func(all, some []string) bool {
+		return !slices.ContainsFunc(some, func(name string) bool { return !slices.Contains(all, name) })
+	}
+	has, wants := c.old.Key.Publications, c.key.Publications
+	return c.old.Healthy() && (includes(has, wants) || includes(wants, has) && c.conn.MajorVersion() >= 18)
 }
 
 // awaitPresent gives the old feed time to reach where the upstream was, and returns a position up to which a

@@ -28,6 +28,8 @@ type Conn struct {
 	hijacked *pgconn.HijackedConn
 	unbind   func()
 	promoted bool
+	// warned is set whenever a command brings a notice.
+	warned bool
 }
 
 func newConn(ctx context.Context, dialer *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
@@ -152,6 +154,8 @@ func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 			rows = append(rows, result)
 		case protocol.MsgErrorResponse:
 			err = protocol.ParseError(m.Body)
+		case protocol.MsgNoticeResponse:
+			c.warned = true
 		case protocol.MsgParameterStatus:
 			c.promoted = c.promoted || string(m.Body) == "in_hot_standby\x00off\x00"
 		case protocol.MsgCopyBothResponse:

@@ -109,23 +109,24 @@ func (c *Conn) Publications(names []string) (map[string]protocol.Publication, er
 // probeMessages is how much Decodes reads on PostgreSQL 14, which also sends the transactions that change nothing.
 const probeMessages = 100_000
 
-// Decodes reports whether an inactive slot is known to get past its next change under some publications. Before
-// PostgreSQL 18 that fails for ever if one of them is younger than the change. A relay as the upstream cannot tell.
+// Decodes reports whether an inactive slot is known to decode its next change under some publications. It does not if one of them
+// is younger than the change: PostgreSQL 18 then warns and goes without that one, and older versions fail. A relay as the upstream cannot tell.
 func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection protocol.Selection) (bool, error) {
 	messages := 1
-	switch {
-	case c.MajorVersion() >= 18:
-		return true, nil
-	case c.MajorVersion() < 15:
+	if c.MajorVersion() < 15 {
 		messages = probeMessages
 	}
+	if _, err := c.exec("SET client_min_messages = warning"); err != nil {
+		return false, err
+	}
+	c.warned = false
 	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
 		"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('%s', NULL, %d, 'proto_version', '1', 'publication_names', %s)",
 		slot, messages, textList([]string{selection.PublicationNames()})))
 	if err != nil && protocol.CodeOf(err).Transient() {
 		return false, err
 	}
-	return err == nil, nil
+	return err == nil && !c.warned, nil
 }
 
 // textList writes texts in hex, since quoting depends on the encoding.
