@@ -117,6 +117,26 @@ func Racing() bool {
 	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
+// OtherRelay returns the program that WALRELAY_TEST_RELAY names to run in place of this
+// tree's, such as an earlier release. It is empty if there is none.
+func OtherRelay() string { return os.Getenv("WALRELAY_TEST_RELAY") }
+
+// provideRelay puts the relay that is to be tested at path.
+func provideRelay(path string) error {
+	other := OtherRelay()
+	if other == "" {
+		return buildRelay(path)
+	}
+	// A test runs in its package's directory, where a relative path would not mean what was typed.
+	if !filepath.IsAbs(other) {
+		return fmt.Errorf("WALRELAY_TEST_RELAY must be an absolute path, not %q", other)
+	}
+	if _, err := exec.LookPath(other); err != nil {
+		return fmt.Errorf("WALRELAY_TEST_RELAY: %w", err)
+	}
+	return os.Symlink(other, path)
+}
+
 // buildRelay builds the program as it is released, or with the race detector if this one has it.
 func buildRelay(path string) error {
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", path)

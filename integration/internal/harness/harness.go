@@ -50,7 +50,7 @@ type Site struct {
 	templateMu *sync.Mutex
 }
 
-// NewSite finds or installs PostgreSQL, and builds the relay.
+// NewSite finds or installs PostgreSQL, and builds the relay unless WALRELAY_TEST_RELAY names one.
 func NewSite() (_ *Site, err error) {
 	s := &Site{templateMu: new(sync.Mutex)}
 	if s.Version, s.binDir, err = findPostgres(os.Getenv("WALRELAY_TEST_PG")); err != nil {
@@ -59,7 +59,7 @@ func NewSite() (_ *Site, err error) {
 	if s.dir, err = makeDir("", "walrelay-"); err != nil {
 		return nil, err
 	}
-	if err := buildRelay(s.relayProgram()); err != nil {
+	if err := provideRelay(s.relayProgram()); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
