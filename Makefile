@@ -21,7 +21,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-all test-failover torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
+.PHONY: build dist demo test test-all test-failover test-lives torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -48,6 +48,11 @@ test-all:
 test-failover:
 	WALRELAY_TEST_FAILOVERS=20 WALRELAY_TEST_PG=$(firstword $(PG)) \
 		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestFailoversUnderLoad -v ./integration
+
+# Plays HISTORIES random histories, with the seeds from SEED on; see docs/reliability.md.
+test-lives:
+	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_LIVES_SEED=$(SEED) WALRELAY_LIVES_HISTORIES=$(or $(HISTORIES),500) \
+		go test $(TESTFLAGS) -count=1 -timeout=24h -run=TestLives -v ./integration/lives
 
 # Needs root and PostgreSQL 16 or later. It goes on until both TIME and FAULTS are reached; see docs/reliability.md.
 torture:

@@ -1,0 +1,136 @@
+package lives
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// row is a row as one database has it. The zero value is a row that is absent.
+type row struct {
+	present bool
+	version string
+	// hidden has the columns that a column list leaves out, and shown those that depend on the format.
+	hidden, shown string
+}
+
+func (r row) String() string {
+	if !r.present {
+		return "no row"
+	}
+	return fmt.Sprintf("version %s %s %s", r.version, r.hidden, r.shown)
+}
+
+// witnesses are the three copies of a row.
+type witnesses struct{ publisher, direct, relayed row }
+
+// finding is what a comparison makes of a row.
+type finding string
+
+const (
+	undetermined finding = "is up to timing"
+	agreed       finding = "is the same"
+	missing      finding = "missing behind the relay"
+	surplus      finding = "only behind the relay"
+	different    finding = "different behind the relay"
+	misformatted finding = "written in another format behind the relay"
+	// unforeseen is a fault of the oracle or of PostgreSQL, and says nothing about the relay.
+	unforeseen finding = "not as the oracle expects on the direct subscriber"
+)
+
+// judge compares the copies of a row as far as they are determined.
+func judge(o outlook, copies witnesses, asText bool) finding {
+	if len(o.fates) != 1 {
+		return undetermined
+	}
+	direct, relayed := copies.direct, copies.relayed
+	switch {
+	case !o.fates[0].explains(copies.publisher, direct):
+		return unforeseen
+	case direct.present && !relayed.present:
+		return missing
+	case !direct.present && relayed.present:
+		return surplus
+	case direct.version != relayed.version || direct.hidden != relayed.hidden:
+		return different
+	// A typed column has the same value in whichever format it came.
+	case direct.shown != relayed.shown && (!asText || len(o.formats) == 1):
+		return misformatted
+	}
+	return agreed
+}
+
+// explains reports whether a subscriber's row is what this fate makes of the publisher's.
+func (f fate) explains(original, replica row) bool {
+	switch {
+	case !f.arrives:
+		return !replica.present
+	case !original.present:
+		return !replica.present || !f.follows.delete || !f.follows.truncate
+	case f.narrow:
+		original.hidden = "(,)"
+	}
+	return replica.present && replica.hidden == original.hidden && (replica.version == original.version || !f.follows.update)
+}
+
+// catchUpAndCompare ends the history unless both subscribers catch up and have the same rows.
+func (l *life) catchUpAndCompare() {
+	l.writers.enter(stopped)
+	l.result.outcome, l.result.cause = l.catchUp()
+	if l.result.outcome != undecided {
+		return
+	}
+	var faults []string
+	for t := range table(tableCount) {
+		if l.steps[l.step].after.tables[t].in {
+			faults = append(faults, l.compareTable(t)...)
+		}
+	}
+	if len(faults) > 0 {
+		l.result.outcome = failed
+		l.t.Errorf("the tables differ:\n%s", strings.Join(faults, "\n"))
+	}
+}
+
+// compareTable returns a line for each kind of fault in a table.
+func (l *life) compareTable(t table) (faults []string) {
+	extra := "NULL"
+	if l.steps[l.step].after.widened[t] {
+		extra = "extra"
+	}
+	publisher, direct, relayed := l.read(l.publisher, t, extra), l.read(l.direct.database, t, "extra"), l.read(l.relayed.database, t, "extra")
+	all := maps.Clone(publisher)
+	maps.Copy(all, direct)
+	maps.Copy(all, relayed)
+	copies := func(b birth) witnesses {
+		return witnesses{publisher: publisher[b], direct: direct[b], relayed: relayed[b]}
+	}
+
+	found := map[finding][]birth{}
+	for _, b := range slices.SortedFunc(maps.Keys(all), func(a, b birth) int { return a.id - b.id }) {
+		f := judge(l.outlook(b, l.step), copies(b), l.asText)
+		found[f] = append(found[f], b)
+	}
+	l.result.compared += len(all) - len(found[undetermined])
+	l.result.undetermined += len(found[undetermined])
+	for _, f := range []finding{unforeseen, missing, surplus, different, misformatted} {
+		if rows := found[f]; len(rows) > 0 {
+			first, last := rows[0], rows[len(rows)-1]
+			faults = append(faults, fmt.Sprintf("%s: %d rows %s, written from %s to %s\n    id %d: publisher: %s; direct: %s; relayed: %s",
+				t, len(rows), f, first.epoch, last.epoch, first.id, publisher[first], direct[first], relayed[first]))
+		}
+	}
+	return faults
+}
+
+func (l *life) read(db *database, t table, extra string) map[birth]row {
+	rows := map[birth]row{}
+	for line := range strings.Lines(db.exec(fmt.Sprintf("SELECT concat_ws(' ', id, epoch, writer), version, (secret, %s), (day, moment, bytes) FROM %s", extra, t))) {
+		fields, b := strings.Split(strings.TrimSpace(line), "|"), birth{table: t}
+		_, err := fmt.Sscan(fields[0], &b.id, &b.epoch, &b.writer)
+		l.w.Must(err)
+		rows[b] = row{present: true, version: fields[1], hidden: fields[2], shown: fields[3]}
+	}
+	return rows
+}
