@@ -40,10 +40,11 @@ func (l *life) mark() int {
 // catchUp waits until both subscribers have all that was written, and then returns undecided.
 // If one of them will never get there, it returns how that ends the history.
 func (l *life) catchUp() (o outcome, cause string) {
-	marker, began := l.mark(), time.Now()
+	l.awaited = l.mark()
+	began := time.Now()
 	var hold, directError, relayedError streak
 	l.w.Eventually(func() error {
-		direct, relayed := l.direct.progress(marker), l.relayed.progress(marker)
+		direct, relayed := l.direct.progress(l.awaited), l.relayed.progress(l.awaited)
 		if direct.arrived && relayed.arrived {
 			return nil
 		}
@@ -59,6 +60,8 @@ func (l *life) catchUp() (o outcome, cause string) {
 		switch {
 		case directError.lasted(final):
 			o, cause = directStuck, directError.text
+		case !direct.arrived:
+			return fmt.Errorf("the direct subscriber has %+v", direct)
 		case hold.lasted(final):
 			o, cause = held, hold.text
 		case relayedError.lasted(final) && l.mayAskTooEarly() && missingPublication.MatchString(relayedError.text):
@@ -68,7 +71,7 @@ func (l *life) catchUp() (o outcome, cause string) {
 		case relayedError.lasted(hopeless):
 			l.t.Fatalf("only the relayed subscriber is stuck: %s", relayedError.text)
 		default:
-			return fmt.Errorf("the direct subscriber has %+v, the relayed one %+v, and its slot is %+v with the gate %+v", direct, relayed, slot, slot.Gate)
+			return fmt.Errorf("the relayed subscriber has %+v, and its slot is %+v with the gate %+v", relayed, slot, slot.Gate)
 		}
 		return nil
 	})

@@ -75,16 +75,23 @@ func (f fate) explains(original, replica row) bool {
 }
 
 // catchUpAndCompare ends the history unless both subscribers catch up and have the same rows.
+// A hold or a refusal excuses nothing that was delivered before it.
 func (l *life) catchUpAndCompare() {
 	l.writers.enter(stopped)
 	l.result.outcome, l.result.cause = l.catchUp()
-	if l.result.outcome != undecided {
-		return
+	through, whole := during(l.step), l.result.outcome == undecided
+	if !whole {
+		if !l.direct.progress(l.awaited).arrived {
+			return
+		}
+		// Transactions arrive in commit order, and two epochs overlap only if they are neighbours.
+		_, err := fmt.Sscan(l.relayed.exec(fmt.Sprint("SELECT coalesce(max(epoch), 0) - 2 FROM ", paced)), &through)
+		l.w.Must(err)
 	}
 	var faults []string
 	for t := range table(tableCount) {
-		if l.steps[l.step].after.tables[t].in {
-			faults = append(faults, l.compareTable(t)...)
+		if l.steps[l.step].after.tables[t].in && (whole || l.isComplete(t, through)) {
+			faults = append(faults, l.compareTable(t, through)...)
 		}
 	}
 	if len(faults) > 0 {
@@ -93,8 +100,18 @@ func (l *life) catchUpAndCompare() {
 	}
 }
 
-// compareTable returns a line for each kind of fault in a table.
-func (l *life) compareTable(t table) (faults []string) {
+// isComplete reports whether a relayed subscriber that has got through an epoch has all there is to a table's rows up to it.
+func (l *life) isComplete(t table, through epoch) bool {
+	for n, s := range l.steps[:l.step] {
+		if s.rewrites[t] && during(n) > through {
+			return false
+		}
+	}
+	return l.relayed.exec(fmt.Sprintf("SELECT srsubstate IN ('s', 'r') FROM pg_subscription_rel WHERE srrelid = '%s'::regclass", t)) == "t"
+}
+
+// compareTable returns a line for each kind of fault in the rows that were written up to an epoch.
+func (l *life) compareTable(t table, through epoch) (faults []string) {
 	extra := "NULL"
 	if l.steps[l.step].after.widened[t] {
 		extra = "extra"
@@ -103,6 +120,7 @@ func (l *life) compareTable(t table) (faults []string) {
 	all := maps.Clone(publisher)
 	maps.Copy(all, direct)
 	maps.Copy(all, relayed)
+	maps.DeleteFunc(all, func(b birth, _ row) bool { return b.epoch > through })
 	copies := func(b birth) witnesses {
 		return witnesses{publisher: publisher[b], direct: direct[b], relayed: relayed[b]}
 	}

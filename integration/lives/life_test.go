@@ -27,9 +27,11 @@ type life struct {
 	direct, relayed *subscriber
 	writers         *writers
 
-	// step is the one being played, and markers counts the rows of the table marker.
-	step, markers int
-	result        result
+	// step is the one being played.
+	step int
+	// markers counts the rows of the table marker, and awaited is the one that the latest catch-up waited for.
+	markers, awaited int
+	result           result
 }
 
 // subscriber is a database with one subscription, which connects to source.

@@ -1,6 +1,9 @@
 package lives
 
-import "fmt"
+import (
+	"fmt"
+	"strings"
+)
 
 // look has a second client stream each slot while the subscriptions are disabled.
 // It asks for other publications, or for the same ones under other settings.
@@ -61,5 +64,5 @@ func (g *generator) togglePause() {
 
 func (g *generator) steer(next state, args ...string) {
 	args = append([]string{"slot"}, args...)
-	g.add(step{text: fmt.Sprint("walrelay ", args), after: next, gates: true, play: func(l *life) { l.relay.Run(args...) }})
+	g.add(step{text: "walrelay " + strings.Join(args, " "), after: next, gates: true, play: func(l *life) { l.relay.Run(args...) }})
 }
