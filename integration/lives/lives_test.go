@@ -12,7 +12,6 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -26,10 +25,8 @@ const lanes = 3
 
 // run is what the histories of one test share.
 type run struct {
-	site *harness.Site
-	// hasMargin says whether the relay knows upstream.margin.
-	hasMargin bool
-	tally     tally
+	site  *harness.Site
+	tally tally
 }
 
 func TestLives(t *testing.T) {
@@ -44,10 +41,6 @@ func TestLives(t *testing.T) {
 		}
 	})
 	r := &run{site: site, tally: tally{seeds: map[string][]uint64{}}}
-	r.hasMargin = strings.Contains(site.NewWorld(t).Walrelay("run", "--help").Stdout, "--upstream-margin")
-	if !r.hasMargin {
-		t.Log("this relay has no upstream.margin, so no history sets it")
-	}
 
 	began := time.Now()
 	var taken atomic.Uint64
@@ -74,7 +67,8 @@ func TestLives(t *testing.T) {
 // play runs one history and counts its outcome.
 func (r *run) play(t *testing.T, on *lane, seed uint64) {
 	l := &life{history: generate(seed, r.site.Version), t: t, lane: on}
-	if !r.hasMargin {
+	if harness.OtherRelay() != "" {
+		// An earlier release may not know the setting.
 		l.margin = 0
 	}
 	t.Cleanup(func() {
