@@ -89,7 +89,7 @@ func (g *generator) safe(next state) bool {
 			return false
 		}
 	}
-	return g.version >= 18 || !g.asksTooEarly(n, next) || g.chance(20)
+	return g.version >= 18 || !g.asksTooEarly(n, next) || g.chance(30)
 }
 
 // anyTable returns a table other than the paced one.

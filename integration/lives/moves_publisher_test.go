@@ -73,12 +73,16 @@ func createPublication(id publicationID, p publication) string {
 	return fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s", id, strings.Join(tables, ", "))
 }
 
+// createPublication creates one. The subscriptions may ask for it at once, while it is younger than their backlog.
 func (g *generator) createPublication() {
 	next := g.now()
 	for p := range publicationID(publicationCount) {
 		if !next.catalog[p].exists {
 			next.catalog[p] = g.newPublication(g.anyTable())
 			g.add(onPublisher(createPublication(p, next.catalog[p]), next))
+			if g.chance(60) {
+				g.subscribeTo(p)
+			}
 			return
 		}
 	}

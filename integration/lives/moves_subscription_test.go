@@ -7,9 +7,10 @@ func alterBoth(clause string, next state) step {
 	return step{text: "ALTER SUBSCRIPTION " + clause, after: next, play: func(l *life) { l.alterSubscriptions(clause) }}
 }
 
-func (g *generator) addPublication() {
-	next, p := g.now(), g.anyPublication()
-	if !next.publications[p] {
+func (g *generator) addPublication() { g.subscribeTo(g.anyPublication()) }
+
+func (g *generator) subscribeTo(p publicationID) {
+	if next := g.now(); !next.publications[p] {
 		next.publications[p] = true
 		g.changePublications(fmt.Sprint("ADD PUBLICATION ", p), next.publications)
 	}
@@ -152,8 +153,14 @@ func (g *generator) setSlow(slow bool) {
 }
 
 // compare lifts whatever keeps the subscribers behind, and adds a comparison.
+// Most often it first fetches the tables that are published and not subscribed yet.
 func (g *generator) compare() {
 	g.enable()
+	for t := range table(tableCount) {
+		if now := g.now(); !now.tables[t].in && now.catalog.publishes(now.publications, t) && g.chance(70) {
+			g.refresh()
+		}
+	}
 	if g.now().paused {
 		g.togglePause()
 	}
