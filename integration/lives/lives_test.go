@@ -60,7 +60,7 @@ func TestLives(t *testing.T) {
 	}
 	t.Logf("%d histories on PostgreSQL %d in %s: %s", r.tally.histories, site.Version, time.Since(began).Round(time.Second), &r.tally)
 	if r.tally.vacuous() {
-		t.Error("too little was compared: two thirds of the histories must end equal, and half of the rows be determined")
+		t.Error("the run proves too little: too few histories ended equal, or most rows were up to timing")
 	}
 }
 

@@ -61,9 +61,9 @@ func (t *tally) add(seed uint64, r result) {
 }
 
 // vacuous reports whether the run proved too little. A relay that held every slot would fail no history.
-// One or two histories, as in a rerun, are too few to tell.
+// A fifth of the histories may end otherwise than equal, and two more, so that chance does not fail a short run.
 func (t *tally) vacuous() bool {
-	return t.histories > 2 && (t.equal*3 < t.histories*2 || t.compared < t.undetermined)
+	return t.histories-t.equal > t.histories/5+2 || t.histories > 2 && t.compared < t.undetermined
 }
 
 func (t *tally) String() string {
