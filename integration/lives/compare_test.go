@@ -144,7 +144,8 @@ func (l *life) compareTable(t table, through epoch) (faults []string) {
 
 func (l *life) read(db *database, t table, extra string) map[birth]row {
 	rows := map[birth]row{}
-	for line := range strings.Lines(db.exec(fmt.Sprintf("SELECT concat_ws(' ', id, epoch, writer), version, (secret, %s), (day, moment, bytes) FROM %s", extra, t))) {
+	query := fmt.Sprintf("SELECT concat_ws(' ', id, epoch, writer), version, (secret, %s), (day, moment, bytes) FROM %s", extra, t)
+	for line := range strings.Lines(db.exec(query)) {
 		fields, b := strings.Split(strings.TrimSpace(line), "|"), birth{table: t}
 		_, err := fmt.Sscan(fields[0], &b.id, &b.epoch, &b.writer)
 		l.w.Must(err)
