@@ -2,6 +2,7 @@ package spool
 
 import (
 	"crypto/rand"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 )
@@ -32,6 +33,25 @@ type Login struct {
 	LoginKey
 	// Parameters are the ParameterStatus values that the upstream sent.
 	Parameters map[string]string `json:"parameters"`
+	// Confirmed is when the upstream was last known to admit it. It is zero in a record of format 1.
+	Confirmed time.Time `json:"confirmed,omitzero"`
+	// DecodingRefused says that the upstream did not let the role use pgoutput then.
+	DecodingRefused bool `json:"decoding_refused,omitzero"`
+	// Profiles describe its sessions, the most recently used first. A record of format 1 has none.
+	Profiles []Profile `json:"profiles,omitempty"`
+}
+
+// Profile is what a session on the upstream began with. It is immutable.
+type Profile struct {
+	// Given are those of the client's start-up settings that the other fields depend on.
+	Given map[string]string `json:"given,omitempty"`
+	// Parameters are the ParameterStatus values that the upstream sent.
+	Parameters map[string]string `json:"parameters"`
+	// Settings has every setting that shapes text values, or none if they are not known.
+	Settings map[string]string `json:"settings,omitempty"`
+	// Role is current_user. Schemas says whether it may use each schema that matters to its search_path.
+	Role    string          `json:"role,omitzero"`
+	Schemas map[string]bool `json:"schemas,omitempty"`
 }
 
 // Logins returns every login.

@@ -1,8 +1,9 @@
 // Package auth logs clients in.
 //
 // The relay applies its host rules and checks the password itself, and then has the upstream confirm the role,
-// so that a client never gains rights that it lacks there. The verdict is stored, and
-// stands in while the upstream is down.
+// so that a client never gains rights that it lacks there. The verdict is stored with the session's settings,
+// and stands in while the upstream is down. While it is up, every stored verdict is put to it again and
+// again, so that those which are left when an outage begins still held then.
 package auth
 
 import (
@@ -14,7 +15,8 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/singleflight"
 
-	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -23,16 +25,30 @@ import (
 type Options struct {
 	Dialer  *upstream.Dialer
 	Catalog *spool.Catalog
+	// Timeout is upstream.timeout, or zero. A short one makes rechecks more frequent.
+	Timeout time.Duration
 	Log     *zap.Logger
 }
 
 // Authenticator is safe for concurrent use.
 type Authenticator struct {
 	Options
+	// lifetime ends when Run does. After that no question is put to the upstream, and nothing is stored.
+	lifetime   context.Context
+	end        context.CancelFunc
 	key        []byte
+	interval   time.Duration
 	gatekeeper atomic.Pointer[Gatekeeper]
 	asking     singleflight.Group
+	plugins    pluginTrial
+	// silentUntil is when logins wait for a silent upstream again. It is nil if there never was one.
+	silentUntil atomic.Pointer[time.Time]
+	recheckSoon beacon.Signal
+	// configLoaded is the latest Session.ConfigLoaded, and reloaded fires when that changes.
+	configLoaded atomic.Pointer[string]
+	reloaded     beacon.Beacon
 
+	// mu is held over writes to the catalog, so that it changes in the same order as verdicts.
 	mu       sync.Mutex
 	verdicts map[spool.LoginKey]verdict
 }
@@ -43,9 +59,13 @@ func New(options Options, policy *Policy) (*Authenticator, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Authenticator{Options: options, verdicts: map[spool.LoginKey]verdict{}}
+	a := &Authenticator{
+		Options: options, interval: feedback.RecheckInterval(options.Timeout),
+		recheckSoon: beacon.NewSignal(), verdicts: map[spool.LoginKey]verdict{},
+	}
+	a.lifetime, a.end = context.WithCancel(context.Background())
 	for _, stored := range logins {
-		a.verdicts[stored.LoginKey] = verdict{parameters: stored.Parameters}
+		a.verdicts[stored.LoginKey] = verdict{Login: stored}
 	}
 	if a.key, err = options.Catalog.SaltKey(); err != nil {
 		return nil, err
@@ -60,23 +80,8 @@ func (a *Authenticator) Apply(policy *Policy) error {
 		return err
 	}
 	a.gatekeeper.Store(g)
-	return a.forget(func(who spool.LoginKey) bool { return !g.knows(who.Role, who.Credential) })
+	return a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) })
 }
 
 // Gatekeeper returns the policy in force.
 func (a *Authenticator) Gatekeeper() *Gatekeeper { return a.gatekeeper.Load() }
-
-// Confirm has the upstream admit a client for logical replication in a database, or
-// without one for physical replication. It returns the ParameterStatus values of such
-// a session, which must not be changed.
-func (a *Authenticator) Confirm(ctx context.Context, id Identity, database string) (map[string]string, error) {
-	if v, _ := a.verdict(id.login(database)); time.Now().Before(v.freshUntil) {
-		return v.parameters, nil
-	}
-	parameters, err := a.askOnce(ctx, id, database)
-	if err == nil || refused(err) || ctx.Err() != nil {
-		return parameters, err
-	}
-	return nil, protocol.Fatalf(protocol.CannotConnectNow, "cannot confirm role %q with the upstream", id.Dialer.Role()).
-		WithDetail("The relay has no verdict that it may go by, and %v.", err)
-}

@@ -1,106 +1,105 @@
 package auth
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"maps"
+	"reflect"
+	"slices"
+	"strings"
 	"time"
+	"unicode/utf8"
 
-	"go.uber.org/zap"
-
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
 const (
-	// verdictLifetime is how long a login goes without asking the upstream again.
-	verdictLifetime = time.Minute
-	// outagePatience is how long a role with a verdict waits for a silent upstream,
-	// and how long after that nobody does.
-	outagePatience = 2 * time.Second
+	// maxVerdicts bounds the logins that are stored, and so the time that it takes to recheck them.
+	maxVerdicts = 2048
+	// maxProfiles is how many sets of start-up settings are stored for one login.
+	maxProfiles = 64
 )
 
-func (id Identity) login(database string) spool.LoginKey {
-	return spool.LoginKey{Role: id.Dialer.Role(), Database: database, Credential: id.credential}
-}
-
-// refused also counts a database that takes no connections.
-func refused(err error) bool {
-	return upstream.Denied(err) || protocol.CodeOf(err) == protocol.ObjectNotInPrerequisiteState
-}
-
-// verdict says that the upstream admitted a login.
+// verdict says that the upstream admitted a login. It is immutable.
 type verdict struct {
-	parameters map[string]string
-	freshUntil time.Time
+	spool.Login
+	// identity is zero until the login is confirmed in this process. It is never stored.
+	identity Identity
 }
 
-// Prepare gets a verdict on the relay's own role, so that it can log in during an
-// outage even if it has not before. previous is the error of the relay's last
-// connection. Prepare fails if the upstream cannot be reached and there is no verdict.
-func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
-	id, known := a.Gatekeeper().ownIdentity()
-	if _, stored := a.verdict(id.login("")); !known || stored && !upstream.Denied(previous) {
-		return nil
+// relevant returns those of a client's settings that can change a Profile.
+func relevant(settings map[string]string) map[string]string {
+	others := []string{"default_transaction_read_only", "role", "session_authorization", "standard_conforming_strings", pluginsSetting}
+	var given map[string]string
+	for _, name := range slices.Concat(feedback.ShapingSettings, others) {
+		if value, set := settings[name]; set {
+			if given == nil {
+				given = map[string]string{}
+			}
+			given[name] = value
+		}
 	}
-	if _, err := a.askOnce(ctx, id, ""); !upstream.Denied(err) {
-		return err
-	}
-	return nil // The relay itself may get in, by a certificate that clients are not lent.
+	return given
 }
 
-// askOnce lets all who log in as a role at the same time share one upstream connection.
-// A login's context ends only at its timeout or at shutdown, so sharing that is harmless.
-func (a *Authenticator) askOnce(ctx context.Context, id Identity, database string) (map[string]string, error) {
-	who := id.login(database)
-	result, err, _ := a.asking.Do(fmt.Sprintf("%q", who), func() (any, error) { return a.ask(ctx, id.Dialer, who) })
-	parameters, _ := result.(map[string]string)
-	return parameters, err
+// session returns what a client's session would have begun with when the upstream was last asked.
+func (v verdict) session(request Request) Session {
+	given := relevant(request.Settings)
+	session := Session{DecodingRefused: v.DecodingRefused}
+	if libraries, set := given[pluginsSetting]; set && !feedback.ListsPlugin(libraries, plugin) {
+		session.DecodingRefused = true
+	}
+	if i := v.find(given); i >= 0 {
+		session.Profile = v.Profiles[i]
+		return session
+	}
+	session.Profile = spool.Profile{Given: given, Parameters: maps.Clone(v.Parameters)}
+	for name := range v.Parameters {
+		if value, set := given[strings.ToLower(name)]; set {
+			session.Parameters[name] = value
+		}
+	}
+	if len(v.Profiles) > 0 && v.Database != "" {
+		session.Profile, session.Unknown = v.compose(session.Profile)
+	}
+	return session
 }
 
-func (a *Authenticator) ask(ctx context.Context, dialer *upstream.Dialer, who spool.LoginKey) (map[string]string, error) {
-	old, stored := a.verdict(who)
-	if stored {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, outagePatience)
-		defer cancel()
-	}
-	if who.Database != "" {
-		dialer = dialer.To(upstream.Target{Mode: upstream.Logical, Database: who.Database})
-	}
-	conn, err := dialer.Dial(ctx, upstream.ForLogin)
-	switch {
-	case err == nil:
-		conn.Close()
-		parameters := conn.Parameters()
-		if !maps.Equal(parameters, old.parameters) {
-			if err := a.Catalog.PutLogin(spool.Login{LoginKey: who, Parameters: parameters}); err != nil {
-				return nil, err
+func (v verdict) find(given map[string]string) int {
+	return slices.IndexFunc(v.Profiles, func(p spool.Profile) bool { return maps.Equal(p.Given, given) })
+}
+
+// compose fills in the settings of a profile that was never stored, from a stored one that has the
+// role's defaults for all that the client has not given. The given values stay as the client spelled them.
+// One that is not canonical leads to a key that no feed has, and so never to a wrong feed.
+func (v verdict) compose(profile spool.Profile) (spool.Profile, error) {
+	i := slices.IndexFunc(v.Profiles, func(base spool.Profile) bool {
+		for name := range base.Given {
+			if _, given := profile.Given[name]; !given {
+				return false
 			}
 		}
-		a.remember(who, parameters, verdictLifetime)
-		return parameters, nil
-	case refused(err):
-		refusal, _ := errors.AsType[*protocol.Error](err)
-		if stored {
-			a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database))
-		}
-		if refusal.Code == protocol.InvalidPassword && a.Gatekeeper().users[who.Role].verifier != nil && who.Credential != noCredential {
-			a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload", zap.String("role", who.Role))
-		}
-		// A wrong password is wrong for every database.
-		everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
-		return nil, errors.Join(refusal, a.forget(func(other spool.LoginKey) bool {
-			return other == who || everywhere && other.Role == who.Role && other.Credential == who.Credential
-		}))
-	// An upstream that is full, or asks for another kind of login, is not down: new WAL would flow to a role that may have lost its rights.
-	case stored && protocol.CodeOf(err) != protocol.TooManyConnections && protocol.CodeOf(err) != protocol.UnableToConnect:
-		a.remember(who, old.parameters, outagePatience)
-		return old.parameters, nil
+		return base.Given["role"] == profile.Given["role"]
+	})
+	if i < 0 {
+		return profile, protocol.Errorf(protocol.CannotConnectNow, "cannot tell the settings of role %q without the upstream", v.Role).
+			WithDetail("The role has not logged in with these start-up settings before.").
+			WithHint("Connect with the settings that it used before, or wait for the upstream.")
 	}
-	return nil, err
+	base := v.Profiles[i]
+	profile.Settings, profile.Role, profile.Schemas = maps.Clone(base.Settings), base.Role, base.Schemas
+	for _, name := range feedback.ShapingSettings {
+		if value, set := profile.Given[name]; set && value != base.Given[name] {
+			profile.Settings[name] = value
+		}
+	}
+	for name := range profile.Parameters {
+		if value, shaping := profile.Settings[strings.ToLower(name)]; shaping {
+			profile.Parameters[name] = value
+		}
+	}
+	return profile, nil
 }
 
 func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
@@ -110,24 +109,71 @@ func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
 	return v, stored
 }
 
-func (a *Authenticator) remember(who spool.LoginKey, parameters map[string]string, lifetime time.Duration) {
+// admit stores that the upstream has admitted a login. byClient says that a client
+// has asked for the session, whose profile is then stored too.
+func (a *Authenticator) admit(request Request, session Session, byClient bool) error {
+	who, now := request.login(), time.Now()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.verdicts[who] = verdict{parameters: parameters, freshUntil: time.Now().Add(lifetime)}
-}
-
-func (a *Authenticator) forget(void func(spool.LoginKey) bool) (err error) {
-	var gone []spool.LoginKey
-	a.mu.Lock()
-	for who := range a.verdicts {
-		if void(who) {
-			gone = append(gone, who)
-			delete(a.verdicts, who)
+	old, stored := a.verdicts[who]
+	described := (session.Settings != nil || who.Database == "") && storable(session.Profile)
+	switch {
+	// A reload may have taken the credential away meanwhile.
+	case a.lifetime.Err() != nil, !a.Gatekeeper().knows(who.Role, who.Credential):
+		return nil
+	// A new record without a profile would pass for one of format 1.
+	case !stored && (len(a.verdicts) >= maxVerdicts || who.Database != "" && (!byClient || !described)):
+		return nil
+	}
+	next := verdict{Login: old.Login, identity: request.Identity}
+	next.LoginKey = who
+	if !stored || session.Given == nil {
+		next.Parameters = session.Parameters
+	}
+	if _, own := session.Given[pluginsSetting]; !stored || !own && (session.Settings != nil || session.DecodingRefused) {
+		next.DecodingRefused = session.DecodingRefused
+	}
+	if byClient && described {
+		next.Profiles = withProfile(old, session.Profile)
+	}
+	// A crowd of logins must not cost a sync each.
+	if !byClient || !reflect.DeepEqual(next.Login, old.Login) || now.Sub(old.Confirmed).Abs() > a.interval {
+		next.Confirmed = now
+		if err := a.Catalog.PutLogin(next.Login); err != nil {
+			return err
 		}
 	}
-	a.mu.Unlock()
-	for _, who := range gone {
-		err = errors.Join(err, a.Catalog.DeleteLogin(who))
+	a.verdicts[who] = next
+	return nil
+}
+
+// withProfile returns a verdict's profiles with that one among them. It moves to the
+// front only if it has changed, or is in the half that is next to be left out.
+func withProfile(v verdict, profile spool.Profile) []spool.Profile {
+	others := slices.Clone(v.Profiles)
+	if i := v.find(profile.Given); i >= 0 {
+		if i < maxProfiles/2 && reflect.DeepEqual(others[i], profile) {
+			return v.Profiles
+		}
+		others = slices.Delete(others, i, i+1)
+	}
+	return append([]spool.Profile{profile}, others[:min(len(others), maxProfiles-1)]...)
+}
+
+// storable reports whether the catalog, which holds JSON, would give a profile back unchanged.
+func storable(p spool.Profile) bool {
+	texts := slices.Concat(slices.Collect(maps.Values(p.Given)), slices.Collect(maps.Values(p.Settings)), slices.Collect(maps.Keys(p.Schemas)))
+	return utf8.ValidString(p.Role + " " + strings.Join(texts, " "))
+}
+
+func (a *Authenticator) forget(void func(verdict) bool) (err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for who, v := range a.verdicts {
+		if a.lifetime.Err() == nil && void(v) {
+			delete(a.verdicts, who)
+			err = errors.Join(err, a.Catalog.DeleteLogin(who))
+		}
 	}
 	return err
 }

@@ -2,9 +2,11 @@ package session
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -35,10 +37,12 @@ func (s *session) execute(ctx context.Context, command protocol.Command, text st
 	case protocol.BaseBackup:
 		if s.target.Mode == upstream.Physical {
 			defer s.tunnel.Close()
+			s.hasState = false
 		}
 		return nil, s.tunnel.Forward(ctx, text)
 	case protocol.UploadManifest:
 		// The manifest stays in the upstream session, for the BASE_BACKUP that follows.
+		s.hasState = true
 		return nil, s.tunnel.Forward(ctx, text)
 	default:
 		return s.runSQL(ctx, text)
@@ -97,12 +101,28 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	if value, stored := s.Receiver.Setting(name); stored {
 		return result("SHOW", textField(name, value)), nil
 	}
-	for parameter, value := range s.parameters {
-		if strings.EqualFold(parameter, name) {
-			return result("SHOW", textField(parameter, value)), nil
+	known, found := s.knownSetting(name)
+	if !found {
+		return nil, s.forward(ctx, text)
+	}
+	// A reload may have changed it, and the next stream would go by that.
+	if slices.Contains(feedback.ShapingSettings, name) {
+		if err := s.forward(ctx, text); !unreachable(err) {
+			return nil, err
 		}
 	}
-	return nil, s.forward(ctx, text)
+	return result("SHOW", known), nil
+}
+
+// knownSetting returns a setting's column and value, if the relay has it without an upstream session.
+func (s *session) knownSetting(name string) (_ protocol.Field, found bool) {
+	for parameter, value := range s.parameters {
+		if strings.EqualFold(parameter, name) {
+			return textField(parameter, value), true
+		}
+	}
+	value, found := s.withoutUpstream().Settings[name]
+	return textField(name, value), found
 }
 
 func (s *session) timelineHistory(ctx context.Context, timeline protocol.TimelineID, text string) ([]byte, error) {

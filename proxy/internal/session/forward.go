@@ -3,12 +3,11 @@ package session
 import (
 	"context"
 	"errors"
-	"maps"
-	"strings"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/tunnel"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -28,7 +27,14 @@ func (s *session) dialTunnel(ctx context.Context) (*upstream.Conn, error) {
 	if s.target.Mode == upstream.Ordinary {
 		verify = s.Receiver.VerifySession
 	}
-	if err := verify(conn); err != nil {
+	err = verify(conn)
+	if err == nil && s.emptyPath {
+		_, err = conn.Query(secureSearchPath)
+	}
+	if err == nil && s.target.Mode != upstream.Ordinary {
+		err = s.report(conn.Parameters())
+	}
+	if err != nil {
 		conn.Close()
 		return nil, err
 	}
@@ -67,12 +73,15 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot execute SQL commands in WAL sender for physical replication")
 	}
 	if !s.tunnel.Open() && text == secureSearchPath {
-		s.remember(map[string]string{"search_path": ""})
+		s.emptyPath = true
 		reply := result("SELECT 1", textField("set_config", ""))
 		if s.parameters["search_path"] != "" { // PostgreSQL 18 reports it.
 			s.parameters["search_path"], reply = "", protocol.Append(reply, &pgproto3.ParameterStatus{Name: "search_path"})
 		}
 		return reply, nil
+	}
+	if text == auth.SessionQuery {
+		return s.answerSessionQuery(ctx)
 	}
 	if name, asked := upstream.InspectedSlot(text); asked && !s.tunnel.Open() {
 		if info, found := s.Slots.Find(name); found && info.Logical != nil {
@@ -83,16 +92,10 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 			}.Row()...), nil
 		}
 	}
-	lower := strings.ToLower(text)
-	s.mayOwnUpstreamSlots = s.mayOwnUpstreamSlots || strings.Contains(lower, "pg_create_") || strings.Contains(lower, "pg_copy_")
+	if _, err := s.tunnel.Connect(ctx); err != nil {
+		return nil, err
+	}
+	s.ranSQL = true
+	s.hasState = s.hasState || mayLeaveState(text, s.parameters["standard_conforming_strings"] != "off")
 	return nil, s.tunnel.Forward(ctx, text)
-}
-
-// remember makes settings part of the session, and so of its next upstream session.
-func (s *session) remember(settings map[string]string) {
-	parameters := maps.Clone(s.target.Settings)
-	maps.DeleteFunc(parameters, func(name, _ string) bool { _, replaced := settings[strings.ToLower(name)]; return replaced })
-	maps.Copy(parameters, settings)
-	maps.Copy(s.settings, settings)
-	s.target.Settings = parameters
 }

@@ -12,18 +12,13 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
 var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "logical decoding requires a database connection")
-
-// shapingSettings are those that change how a value is written as text.
-var shapingSettings = []string{
-	"bytea_output", "client_encoding", "datestyle", "extra_float_digits", "intervalstyle",
-	"lc_monetary", "quote_all_identifiers", "search_path", "timezone",
-}
 
 // createLogicalSlot has the upstream create the slot, so that its snapshot is real. The
 // upstream session stays, for that snapshot or for a temporary slot.
@@ -34,10 +29,10 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if err := s.Slots.CheckNewName(command.Name); err != nil {
 		return err
 	}
-	s.mayOwnUpstreamSlots = s.mayOwnUpstreamSlots || command.Temporary
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}
+	s.hasState = s.hasState || command.Temporary
 	if !command.Temporary {
 		if err := s.Slots.NoteCreated(command.Name, s.target.Database); err != nil {
 			return err
@@ -50,7 +45,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	if s.target.Mode == upstream.Physical {
 		return nil, errNoDatabase
 	}
-	lease, err := s.attachLogical(ctx, command)
+	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
 		return nil, s.Slots.TunnelLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
 	}
@@ -58,8 +53,8 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		return nil, err
 	}
 	defer lease.Close()
-	if !s.mayOwnUpstreamSlots && s.tunnel.Status() == 'I' {
-		s.tunnel.Close()
+	if err := s.releaseUpstream(ctx); err != nil {
+		return nil, err
 	}
 
 	pos, err := lease.Begin(ctx, command.Start)
@@ -69,29 +64,32 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
 	defer log.Info("a consumer stops streaming")
-	return s.endStream(s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos))
+	ctx, stop := s.untilReloaded(ctx, own)
+	defer stop()
+	return s.stream(ctx, func(ctx context.Context) ([]byte, error) {
+		return s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
+	})
 }
 
-// attachLogical returns slots.ErrNotHere for a stream that must be tunnelled.
-func (s *session) attachLogical(ctx context.Context, command protocol.StartLogical) (*slots.Lease, error) {
+// attachLogical returns slots.ErrNotHere for a stream that must be tunnelled. own is the session that chose the feed.
+func (s *session) attachLogical(ctx context.Context, command protocol.StartLogical) (_ *slots.Lease, own auth.Session, err error) {
 	info, here := s.Slots.Find(command.Slot)
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	switch {
 	case !here && (err != nil || options.TwoPhase || !s.Slots.MayTakeOver(command.Slot)):
-		return nil, slots.ErrNotHere
+		return nil, own, slots.ErrNotHere
 	case err != nil && info.Logical != nil:
-		return nil, err
+		return nil, own, err
 	}
-	key, err := s.feedKey(ctx, options.Selection)
-	switch {
-	case err != nil:
-		return nil, err
-	// The catalog could not store it.
-	case !utf8.ValidString(key.Database + strings.Join(slices.Concat(key.Publications, slices.Collect(maps.Values(key.Settings))), " ")):
+	if own, err = s.describe(ctx); err != nil {
+		return nil, own, err
+	}
+	key := s.feedKey(own, options.Selection)
+	if err := whyNoFeed(own, key); err != nil {
 		if !here {
-			return nil, slots.ErrNotHere
+			return nil, own, slots.ErrNotHere
 		}
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay needs names and settings that are valid UTF-8")
+		return nil, own, err
 	}
 	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key)
 	if err == nil && options.TwoPhase {
@@ -100,32 +98,20 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 		// If this fails, so will the stream.
 		_ = s.conn.Send(&pgproto3.NoticeResponse{Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: "01000", Message: warning})
 	}
-	return lease, err
+	return lease, own, err
 }
 
-// feedKey goes by what the client has set, and not by the resulting values, so that it
-// needs no upstream unless the client has run SQL there.
-func (s *session) feedKey(ctx context.Context, selection protocol.Selection) (spool.FeedKey, error) {
-	if s.tunnel.Open() {
-		// It runs under the client's search_path.
-		rows, err := s.tunnel.Query(ctx, "SELECT pg_catalog.lower(name), setting FROM pg_catalog.pg_settings WHERE source OPERATOR(pg_catalog.=) 'session'")
-		if err != nil {
-			return spool.FeedKey{}, err
-		}
-		for _, row := range rows {
-			if slices.Contains(shapingSettings, row[0]) {
-				s.remember(map[string]string{row[0]: row[1]})
-			}
-		}
+// whyNoFeed returns an error if a session must not be served from a feed with that key.
+func whyNoFeed(own auth.Session, key spool.FeedKey) error {
+	switch {
+	case own.Unknown != nil:
+		return own.Unknown
+	case own.DecodingRefused:
+		return protocol.Errorf(protocol.InsufficientPrivilege, `library "pgoutput" may not be used as an output plugin`).
+			WithHint(`Add it to this role's "output_plugin_libraries" on the upstream.`)
+	// The catalog could not store it.
+	case !utf8.ValidString(key.Database + strings.Join(slices.Concat(key.Publications, slices.Collect(maps.Values(key.Settings))), " ")):
+		return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay needs names and settings that are valid UTF-8")
 	}
-	key := spool.FeedKey{Database: s.target.Database, Selection: selection, Settings: map[string]string{}}
-	for _, name := range shapingSettings {
-		if value, set := s.settings[name]; set {
-			key.Settings[name] = value
-		}
-	}
-	if encoding, set := key.Settings["client_encoding"]; set {
-		key.Settings["client_encoding"] = strings.ToUpper(strings.ReplaceAll(encoding, "-", ""))
-	}
-	return key, nil
+	return nil
 }

@@ -3,8 +3,8 @@
 //
 // What a consumer needs in order to stream is answered from the relay, so that it works in an outage.
 // The rest is forwarded as the client's own role. A session has an upstream session only while a
-// command needs one, or once SQL may have left state there. An error that has an SQLSTATE and is not
-// fatal ends a command; any other ends the session, and no other session.
+// command needs one, or once SQL may have left state there. Then the two end together. An error that has
+// an SQLSTATE and is not fatal ends a command; any other ends the session, and no other session.
 package session
 
 import (

@@ -43,14 +43,21 @@ type session struct {
 	request
 	client slots.Client
 	// dialer has the client's rights, and none of its settings.
-	dialer     *upstream.Dialer
-	parameters map[string]string
-	tunnel     tunnel.Tunnel
-	cancelKey  string
+	dialer    *upstream.Dialer
+	login     auth.Request
+	tunnel    tunnel.Tunnel
+	cancelKey string
 
-	// hasTemporary says that the client may own temporary slots in the relay, and
-	// mayOwnUpstreamSlots the same of its upstream session.
-	hasTemporary, mayOwnUpstreamSlots bool
+	// begun is what an upstream session of a replication client began with, when one was last tried.
+	begun auth.Session
+	// parameters are the ParameterStatus values that the client has.
+	parameters map[string]string
+	// emptyPath says that the relay has answered secureSearchPath, which each upstream session must then run.
+	emptyPath bool
+	// hasTemporary says that the client may own temporary slots in the relay.
+	hasTemporary bool
+	// ranSQL says that the upstream session has run the client's SQL, and hasState that the client could miss the session.
+	ranSQL, hasState bool
 
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
@@ -90,7 +97,7 @@ func (s *session) run(ctx context.Context) (err error) {
 		return s.tunnel.Pipe(ctx)
 	}
 	for {
-		m, err := s.conn.Next()
+		m, err := s.nextMessage(ctx)
 		if err == nil {
 			err = s.handle(ctx, m)
 		}

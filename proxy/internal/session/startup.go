@@ -63,8 +63,10 @@ func (s *session) start(ctx context.Context) error {
 		return err
 	}
 	s.dialer = identity.Dialer.To(upstream.Target{Mode: s.target.Mode, Database: s.target.Database})
+	s.login = auth.Request{Identity: identity, Target: s.target, Settings: s.settings}
 	s.tunnel.Client, s.tunnel.Dial = s.conn, s.dialTunnel
-	pid, err := s.admit(ctx, identity)
+	s.tunnel.Reported = func(name, value string) { s.parameters[name] = value }
+	pid, err := s.admit(ctx)
 	if err != nil {
 		return err
 	}
@@ -78,7 +80,7 @@ func (s *session) start(ctx context.Context) error {
 
 // admit has the upstream confirm the login. It sets the session's parameters, and
 // returns the process ID that the client is told.
-func (s *session) admit(ctx context.Context, identity auth.Identity) (pid uint32, err error) {
+func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	switch {
 	case s.target.Mode == upstream.Ordinary:
 		conn, err := s.tunnel.Connect(ctx)
@@ -87,21 +89,15 @@ func (s *session) admit(ctx context.Context, identity auth.Identity) (pid uint32
 		} else if err != nil {
 			return 0, err
 		}
-		s.parameters = conn.Parameters()
+		s.parameters = maps.Clone(conn.Parameters())
 		return conn.PID(), nil
 	case s.target.Mode == upstream.Physical && !s.Receiver.Config.Physical:
 		return 0, slots.ErrNotPhysical
 	}
-	defaults, err := s.Auth.Confirm(ctx, identity, s.target.Database)
-	if err != nil {
+	if s.begun, err = s.Auth.Confirm(ctx, s.login); err != nil {
 		return 0, err
 	}
-	s.parameters = maps.Clone(defaults)
-	for name := range defaults {
-		if value, set := s.settings[strings.ToLower(name)]; set && slices.Contains(shapingSettings, strings.ToLower(name)) {
-			s.parameters[name] = value
-		}
-	}
+	s.parameters = maps.Clone(s.begun.Parameters)
 	s.parameters["application_name"] = s.applicationName
 	return s.client.ID, nil
 }

@@ -1,7 +1,7 @@
 // Package tunnel forwards a client's commands, or its whole session, to the upstream,
 // as the client's own role.
 //
-// Between commands an upstream session has nothing left to read: one that is given up in the middle
+// Between commands an upstream session has no answer left to read: one that is given up in the middle
 // of a command is closed, and the client's session ends with it, since its state is gone. Within a
 // command only COPY messages go up, so that the next command cannot bypass the relay.
 package tunnel
@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -45,12 +47,17 @@ type Tunnel struct {
 	Dial func(context.Context) (*upstream.Conn, error)
 	// Filter may be nil.
 	Filter Filter
+	// Reported is called with each ParameterStatus that the client gets.
+	Reported func(name, value string)
 
 	// conn is nil unless there is an upstream session, and busy unless it runs a command.
 	conn *upstream.Conn
 	busy atomic.Pointer[upstream.Conn]
 	// status is the session's transaction status, or zero.
 	status byte
+	// held are the messages that the upstream has sent unasked, and the client does not have yet.
+	held      []protocol.Message
+	heldBytes int
 }
 
 // Connect returns the upstream session, which it opens if there is none.
@@ -146,16 +153,6 @@ func (t *Tunnel) abandon(ctx context.Context, cause error) error {
 	return cause
 }
 
-// Query runs a command of the relay's own, of which the client sees nothing. There must be an upstream session.
-func (t *Tunnel) Query(ctx context.Context, sql string) ([][]string, error) {
-	unbind := t.conn.BindReads(ctx, 0)
-	rows, err := t.conn.Query(sql)
-	if unbind(); err != nil && (ctx.Err() != nil || protocol.CodeOf(err) == protocol.ConnectionFailure) {
-		return nil, t.abandon(ctx, err)
-	}
-	return rows, err
-}
-
 // Pipe passes on everything until either side ends the session. There must be one.
 func (t *Tunnel) Pipe(ctx context.Context) error { return t.exchange(ctx, t.conn, true) }
 
@@ -191,10 +188,7 @@ func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn, whole bo
 		case err != nil:
 			return false, lost(err)
 		}
-		keep := true
-		if t.Filter != nil {
-			m, keep = t.Filter.Response(ctx, m)
-		}
+		m, keep := t.response(ctx, m)
 		if keep && m.Type == protocol.MsgErrorResponse {
 			refusal = protocol.ParseError(m.Body)
 		}
@@ -214,6 +208,20 @@ func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn, whole bo
 			return false, err
 		}
 	}
+}
+
+// response returns what the client gets in place of a message of the upstream's.
+func (t *Tunnel) response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool) {
+	if m.Type == protocol.MsgParameterStatus {
+		var status pgproto3.ParameterStatus
+		if status.Decode(m.Body) == nil {
+			t.Reported(status.Name, status.Value)
+		}
+	}
+	if t.Filter == nil {
+		return m, true
+	}
+	return t.Filter.Response(ctx, m)
 }
 
 // copyFromClient forwards only COPY messages within a command, so that the next

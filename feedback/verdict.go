@@ -1,0 +1,57 @@
+package feedback
+
+import (
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// LoginOutcome is what an attempt to log in on the upstream says about a role.
+type LoginOutcome int
+
+const (
+	// LoginAdmitted means that the role has logged in.
+	LoginAdmitted LoginOutcome = iota
+	// LoginRefused means that the upstream has turned the role away.
+	LoginRefused
+	// LoginUndecided means that the upstream is up, and did not get as far as judging the role.
+	LoginUndecided
+	// LoginUnanswered means that the upstream seems to be down.
+	LoginUnanswered
+)
+
+// crashShutdown is the SQLSTATE with which a server ends its sessions after one of them has crashed.
+const crashShutdown protocol.SQLState = "57P02"
+
+// JudgeLogin classifies a failed login by its SQLSTATE. A login event trigger can raise
+// any code, so one that is not known to mean something else is a refusal.
+func JudgeLogin(code protocol.SQLState) LoginOutcome {
+	switch {
+	case slices.Contains([]protocol.SQLState{protocol.ConnectionFailure, protocol.CannotConnectNow, protocol.AdminShutdown, crashShutdown}, code):
+		return LoginUnanswered
+	case code == "", code == protocol.UnableToConnect, code == protocol.TooManyConnections:
+		return LoginUndecided
+	}
+	return LoginRefused
+}
+
+// maxRecheckInterval keeps the interval plus the lifetime of a verdict within a minute.
+const maxRecheckInterval = 20 * time.Second
+
+// RecheckInterval returns how often stored verdicts are put to the upstream again. The
+// argument is upstream.timeout, or zero if that is not set.
+func RecheckInterval(timeout time.Duration) time.Duration {
+	if timeout == 0 {
+		return maxRecheckInterval
+	}
+	return min(timeout/3, maxRecheckInterval)
+}
+
+// VerdictLapsed reports whether a verdict is too old to count at a time when the upstream is
+// known to be up. It outlasts one recheck that decides nothing. No verdict ages in an outage.
+func VerdictLapsed(confirmed, upAt time.Time, interval time.Duration) bool {
+	age := upAt.Sub(confirmed)
+	// A verdict from the future shows that the clock was set back, and its age is unknown.
+	return age.Abs() >= 2*interval
+}

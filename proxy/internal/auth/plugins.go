@@ -1,0 +1,61 @@
+package auth
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+const (
+	// plugin is the one that feeds are decoded with, and pluginsSetting lists those that a session may use.
+	plugin         = "pgoutput"
+	pluginsSetting = "output_plugin_libraries"
+)
+
+// firstMinorWithPlugins has the release of each major version that brought pluginsSetting.
+var firstMinorWithPlugins = map[int]int{14: 24, 15: 19, 16: 15, 17: 11, 18: 6}
+
+func hasPluginsSetting(serverVersion string) bool {
+	var major, minor int
+	_, _ = fmt.Sscanf(serverVersion, "%d.%d", &major, &minor) // A beta has no minor version.
+	return minor >= firstMinorWithPlugins[major]
+}
+
+// trialQuery makes a temporary copy of a slot and drops it. That loads the plugin and, unlike
+// a new slot, waits for no transaction. It has no rows if there is no slot to copy, or no room.
+const trialQuery = `SET search_path = pg_catalog, pg_temp; RESET ROLE;
+	SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot(slot_name, ('walrelay_trial_' || pg_backend_pid())::name, true, 'pgoutput')).slot_name)
+	FROM (SELECT slot_name FROM pg_replication_slots WHERE confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT temporary
+	AND (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int ORDER BY restart_lsn DESC LIMIT 1) source`
+
+// pluginTrial finds out whether the server's own value of pluginsSetting has the plugin, by trying it
+// in a session that has this value and may not read it. The result holds until the next reload.
+type pluginTrial struct {
+	mu sync.Mutex
+	// loaded is the Session.ConfigLoaded of the last trial that had a result.
+	loaded    string
+	wasDenied bool
+}
+
+// refused changes the connection's session, which must be closed afterwards.
+func (t *pluginTrial) refused(conn *upstream.Conn, session Session) (bool, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.loaded == session.ConfigLoaded {
+		return t.wasDenied, nil
+	}
+	rows, err := conn.Query(trialQuery)
+	denied := protocol.CodeOf(err) == protocol.InsufficientPrivilege
+	switch {
+	case denied || err == nil && len(rows) > 0:
+		t.loaded, t.wasDenied = session.ConfigLoaded, denied
+		return denied, nil
+	case session.pluginsDiffer:
+		return true, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether role %q may use the output plugin %s", session.Role, plugin).
+			WithDetail("The role may not read %s, and the upstream has no free slot to try it with.", pluginsSetting).
+			WithHint("Grant pg_read_all_settings to the role, or raise max_replication_slots.")
+	}
+	return false, nil // The relay's feeds stream under the same value.
+}
