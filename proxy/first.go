@@ -77,7 +77,7 @@ type relay struct {
 
 func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 	settings, log, dialer, store := live.Load(), live.Log, set.Dialer, set.Spool
-	r.logins, err = auth.New(auth.Options{Dialer: dialer, Catalog: store.Catalog(), Log: log}, settings.policy)
+	r.logins, err = auth.New(auth.Options{Dialer: dialer, Catalog: store.Catalog(), Timeout: settings.Upstream.Timeout, Log: log}, settings.policy)
 	if err != nil {
 		return r, err
 	}
@@ -144,6 +144,7 @@ func (r relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	for _, listener := range s.consumers {
 		group.Go(func() error { r.sessions.Serve(serving, listener); return nil })
 	}
+	group.Go(func() error { r.logins.Run(serving); return nil })
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
 	group.Go(func() error { r.control.Mender.Run(ctx); return nil })
 	group.Go(func() error { r.failover.Run(ctx); return nil })
