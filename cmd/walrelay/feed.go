@@ -47,10 +47,10 @@ func feedTable(feeds []admin.Feed) string {
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
 		texts := []string{f.Warning, f.Note}
-		if slices.ContainsFunc(feeds, func(other admin.Feed) bool {
-			return other.Name != f.Name && other.Database == f.Database && slices.Equal(other.Publications, f.Publications)
-		}) {
-			texts = append(texts, "its options are "+cmp.Or(feedOptions(f), "the defaults"))
+		if alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
+			return other.Name == f.Name || other.Database != f.Database || !slices.Equal(other.Publications, f.Publications)
+		}); len(alike) > 0 {
+			texts = append(texts, "its options are "+cmp.Or(feedOptions(f, alike), "the defaults"))
 		}
 		if f.Problem != nil {
 			texts = append(texts, f.Problem.Message, f.Problem.Detail, f.Problem.Hint)
@@ -64,8 +64,9 @@ func feedTable(feeds []admin.Feed) string {
 	return table(rows) + notes
 }
 
-// feedOptions shows the rest of a feed's key, which tells apart feeds of the same publications.
-func feedOptions(f admin.Feed) string {
+// feedOptions shows the rest of a feed's key, which tells it from the other feeds of the same publications.
+// It leaves out the settings that they all share.
+func feedOptions(f admin.Feed, alike []admin.Feed) string {
 	var options []string
 	for name, set := range map[string]bool{"binary": f.Binary, "messages": f.Messages, "origin=none": f.Origin == "none"} {
 		if set {
@@ -73,8 +74,10 @@ func feedOptions(f admin.Feed) string {
 		}
 	}
 	for name, value := range f.Settings {
-		options = append(options, name+"="+value)
+		if slices.ContainsFunc(alike, func(other admin.Feed) bool { return other.Settings[name] != value }) {
+			options = append(options, name+"="+value)
+		}
 	}
 	slices.Sort(options)
-	return strings.Join(options, ",")
+	return strings.Join(options, "; ")
 }
