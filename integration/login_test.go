@@ -39,7 +39,7 @@ func TestRightsLostUpstreamAreLostInTheRelay(t *testing.T) {
 			w := newWorld(t)
 			primary := w.Primary()
 			relay := w.Relay(primary)
-			relay.Stop() // In place of waiting a minute for the verdict to expire.
+			relay.Stop()
 			primary.Exec("ALTER ROLE replicator " + change)
 			relay.Start()
 
@@ -114,14 +114,11 @@ func TestWaysToNameTheUpstream(t *testing.T) {
 func TestFullUpstreamIsNoOutage(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary("max_wal_senders = 2")
-	relay := w.Relay(primary)
-	relay.Stop()
-	relay.Start()
-	relay.AwaitState("streaming")
+	relay := w.Relay(primary, oftenRechecked...)
 	var hog *harness.Client
 	w.Until("the last walsender", func() bool { hog, _ = w.TryConnect(primary); return hog != nil })
 
-	equal(t, "with an expired verdict", loginResult(w, relay), "57P03")
+	w.Until("the end of the verdict", func() bool { return loginResult(w, relay) == "57P03" })
 	hog.Close()
 	w.Until("a login", func() bool { return loginResult(w, relay) == "ok" })
 }
@@ -137,7 +134,7 @@ func TestAnotherKindOfLoginIsNoOutage(t *testing.T) {
 	primary.SetRules("host replication all 127.0.0.1/32 password")
 	relay.Start()
 
-	equal(t, "with an expired verdict", loginResult(w, relay), "57P03")
+	equal(t, "with the upstream up", loginResult(w, relay), "57P03")
 	primary.Stop()
 	equal(t, "in an outage", loginResult(w, relay), "ok")
 }

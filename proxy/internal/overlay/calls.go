@@ -39,7 +39,12 @@ func parseCall(notice *protocol.Error, relay protocol.SlotName) (c call, found b
 
 // act carries out a call, or words its refusal.
 func (o *Overlay) act(ctx context.Context, c call) error {
-	if !o.rights.mayReplicate(ctx) {
+	rights, err := o.rights.get(ctx)
+	if err != nil {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether the role may use replication slots").
+			WithDetail("The relay could not ask on a second connection: %v.", err)
+	}
+	if !rights.replication {
 		return protocol.Errorf(protocol.InsufficientPrivilege, "permission denied to use replication slots")
 	}
 	switch c.Verdict {
@@ -59,7 +64,6 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance or copy replication slot %q", c.Name+c.From).
 			WithDetail("It is past the requested position, or reserves no WAL.")
 	}
-	var err error
 	switch o.hasTemporary = true; c.Function {
 	case createPhysical:
 		err = o.registry.Create(ctx, o.client, protocol.CreateSlot{Name: c.Name, ReserveWAL: c.Reserve, Temporary: c.Temporary != nil && *c.Temporary})

@@ -88,21 +88,38 @@ const maxNesting = 16
 func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	called := r.at(name).Text
 	f, known := functions[called]
-	if !known || r.depth == maxNesting || !r.at(name).Names(called) || called == createPhysical && !r.physical {
+	changes := changesFunction.MatchString(called)
+	r.unlisted = r.unlisted || called == "pg_get_replication_slots"
+	if !known && !changes || !r.at(name).Names(called) || called == createPhysical && !r.physical {
 		return "", name
+	}
+	if r.depth == maxNesting {
+		r.refuse(inForm, called)
+		return "", name
+	}
+	if changes {
+		return r.changesCall(first, name, limit)
 	}
 	last = r.find(name+2, limit, ")")
 	field := r.at(first-1).Is("(") && r.at(last+1).Is(")") && r.at(last+2).Is(".") && last+3 < limit
-	// Without the right, the real function refuses.
-	if last == limit || field && r.at(last+3).Is("*") || !r.mayReplicate() {
+	if field && r.at(last+3).Is("*") {
+		r.refuse(inForm, called)
+		return "", name
+	}
+	if last == limit {
 		return "", name
 	}
 	arguments, valid := r.arguments(f, name+2, last)
 	if !valid {
 		return "", name
 	}
-	r.used.slots = true
-	query := r.callQuery(called, f, arguments)
+	r.used.slots, r.used.calls = true, r.used.calls || called != createLogical
+	return r.placeCall(called, r.callQuery(called, f, arguments), first, last, field)
+}
+
+// placeCall fits a call's query into the place of the tokens [first, last]. field says that one column of the result is taken.
+func (r *rewriter) placeCall(called, query string, first, last int, field bool) (text string, replaced int) {
+	f := functions[called]
 	switch inFrom := r.inFrom(first); {
 	// SQL cannot take a field from a record that a subquery returns. The bracket before the call stays.
 	case field:

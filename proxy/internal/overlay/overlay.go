@@ -1,10 +1,11 @@
 // Package overlay shows the relay's slots and consumers to forwarded SQL, and lets the
 // slot functions act on them.
 //
-// It rewrites only SELECTs that name one of two views or a slot function. Each gets
+// It rewrites only queries that name one of two views or a slot function. Each gets
 // the relay's state as JSON: a simple query as a constant, a prepared statement as a
 // hidden parameter, which keeps it fresh. No statement is added, so pipelines,
-// transactions and USE_SNAPSHOT are undisturbed, and responses need no bookkeeping.
+// transactions and USE_SNAPSHOT are undisturbed. SQL that would use those views and
+// functions where no rewrite reaches, as in DO or in a stored function, is refused.
 //
 // A call that concerns a slot in the relay reaches the real function with a NULL name,
 // so that it does nothing. The server evaluates the arguments and reports them in a
@@ -16,6 +17,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -28,10 +30,10 @@ import (
 )
 
 const (
-	// maxRewritten is the longest SQL that is looked at.
+	// maxRewritten is the longest SQL that is lexed.
 	maxRewritten = 1 << 20
-	// maxPrepared is how many of a session's prepared statements can be rewritten at a time.
-	maxPrepared = 4096
+
+	msgParseComplete, msgCloseComplete protocol.MessageType = '1', '3'
 
 	// A prepared statement gets two more parameters: the state, and a NULL of a type
 	// that no client can have use for, pg_node_tree, by which they are recognized.
@@ -42,11 +44,16 @@ const (
 type Overlay struct {
 	registry *slots.Registry
 	client   *slots.Client
+	side     sideline
 	rights   rightsCache
+	stored   *databaseCode
+	// feedSlots finds the name of a feed's upstream slot in any text.
+	feedSlots  *regexp.Regexp
+	statements statements
 
-	// prepared has what each rewritten statement needs. Only Request uses it.
-	prepared map[string]needs
-	// active says that something was rewritten. Until then responses are not looked at.
+	// defined has the session's own objects that are not harmless, without their schemas. Only Request uses it.
+	defined map[object]use
+	// active says that something was rewritten or refused. Until then no response is changed.
 	active          atomic.Bool
 	backslashQuotes atomic.Bool
 	// failing says that the client has the relay's error, and gets no more of that
@@ -54,11 +61,30 @@ type Overlay struct {
 	failing, hasTemporary bool
 }
 
-// New returns an overlay for a session. dialer opens another like it, and parameters
-// are its ParameterStatus values. replication says that the role is known to have that right.
-func New(registry *slots.Registry, client *slots.Client, dialer *upstream.Dialer, parameters map[string]string, replication bool) *Overlay {
-	o := &Overlay{registry: registry, client: client, rights: rightsCache{dialer: dialer, replication: replication}, prepared: map[string]needs{}}
-	o.backslashQuotes.Store(parameters["standard_conforming_strings"] == "off")
+// Session describes the one that an overlay is for.
+type Session struct {
+	Client *slots.Client
+	// Dialer logs in as the client, and Target says what kind of session it has.
+	Dialer *upstream.Dialer
+	Target upstream.Target
+	// Parameters are its ParameterStatus values.
+	Parameters map[string]string
+}
+
+// New returns an overlay for a session. All of a relay's overlays share the stored code.
+func New(registry *slots.Registry, stored *StoredCode, session Session) *Overlay {
+	ordinary := upstream.Target{Mode: upstream.Ordinary, Database: session.Target.Database}
+	asClient := sideline{session.Dialer.To(ordinary)}
+	if session.Target.Mode == upstream.Logical { // Walsenders have a limit of their own.
+		asClient = append(asClient, session.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: ordinary.Database}))
+	}
+	o := &Overlay{
+		registry: registry, client: session.Client, stored: stored.database(ordinary.Database),
+		rights: rightsCache{asClient: asClient}, side: slices.Concat(asClient, sideline{registry.Dialer.To(ordinary)}),
+		feedSlots:  regexp.MustCompile(`\b` + string(registry.Dialer.Name()) + `_f[0-9]+\b`),
+		statements: statements{rewritten: map[string]*prepared{}}, defined: map[object]use{},
+	}
+	o.backslashQuotes.Store(session.Parameters["standard_conforming_strings"] == "off")
 	return o
 }
 
@@ -66,76 +92,117 @@ func New(registry *slots.Registry, client *slots.Client, dialer *upstream.Dialer
 func (o *Overlay) Request(ctx context.Context, m protocol.Message) protocol.Message {
 	switch m.Type {
 	case protocol.MsgQuery:
-		if !mayMatter(m.Body) {
-			break
-		}
-		sql, err := m.Text()
-		if plan := o.plan(ctx, sql); err == nil && plan != nil {
-			m.Body = append([]byte(plan.apply(quoteASCII(o.state(ctx, plan.needs)))), 0)
-		}
+		return o.query(ctx, m)
 	case protocol.MsgParse:
 		return o.parse(ctx, m)
 	case protocol.MsgBind:
 		return o.bind(ctx, m)
 	case protocol.MsgClose:
-		if name, isStatement := bytes.CutPrefix(m.Body, []byte("S")); isStatement {
-			delete(o.prepared, string(bytes.TrimSuffix(name, []byte{0})))
-		}
+		name, isStatement := bytes.CutPrefix(m.Body, []byte("S"))
+		o.statements.send(sent{kind: m.Type, name: statementName(name), named: isStatement})
+	case protocol.MsgSync:
+		o.statements.send(sent{kind: m.Type})
+	case protocol.MsgFunctionCall:
+		o.statements.send(sent{kind: protocol.MsgQuery})
+	case protocol.MsgCopyDone, protocol.MsgCopyFail:
+		o.statements.endCopy()
 	default:
 	}
 	return m
 }
 
-// mayMatter saves most SQL from being lexed.
-func mayMatter(sql []byte) bool {
-	return len(sql) <= maxRewritten && bytes.Contains(bytes.ToLower(sql), []byte("replication"))
+// statementName returns the name at the start of a message's body, as far as the server tells names apart.
+func statementName(body []byte) string {
+	name, _, _ := bytes.Cut(body, []byte{0})
+	return string(name[:min(len(name), maxNameLen)])
 }
 
-func (o *Overlay) plan(ctx context.Context, sql string) *plan {
-	p := newPlan(sql, !o.backslashQuotes.Load(), o.registry.Dialer, o.registry.Config.Upstream.Physical,
-		func() bool { return o.rights.mayReplicate(ctx) })
-	if p != nil {
+func (o *Overlay) plan(ctx context.Context, sql string, prepared bool) (p *plan) {
+	if len(sql) > maxRewritten {
+		p = &plan{findings: findings{refusal: o.checkLong(ctx, sql)}}
+	} else {
+		tokens, _ := protocol.LexSQL(sql, !o.backslashQuotes.Load()) // The server runs nothing of a text that is not complete.
+		if name, found := deallocated(tokens); found {
+			o.statements.deallocate(name)
+		}
+		r := rewriter{sql: sql, tokens: tokens, dialer: o.registry.Dialer, physical: o.registry.Config.Upstream.Physical, prepared: prepared}
+		if p = r.plan(); p.refusal == (refusal{}) {
+			p.refusal = o.checkStored(ctx, sql, p)
+		}
+	}
+	if p.sql != "" || p.refusal != (refusal{}) {
 		o.active.Store(true)
 	}
 	return p
 }
 
+func (o *Overlay) query(ctx context.Context, m protocol.Message) protocol.Message {
+	sql, _ := m.Text() // It is empty for a malformed message.
+	plan := o.plan(ctx, sql, false)
+	if plan.lists && o.statements.calling() {
+		plan.refusal = refusal{reason: afterCall}
+	}
+	switch {
+	case plan.refusal != (refusal{}):
+		m.Body, plan.calls = append([]byte(plan.refusal.sql()), 0), false
+	case plan.sql != "":
+		m.Body = append([]byte(plan.apply(quoteASCII(o.state(ctx, plan.needs)))), 0)
+	}
+	o.statements.send(sent{kind: m.Type, calls: plan.calls})
+	return m
+}
+
 func (o *Overlay) parse(ctx context.Context, m protocol.Message) protocol.Message {
-	name, _, _ := bytes.Cut(m.Body, []byte{0})
-	delete(o.prepared, string(name))
+	record := sent{kind: m.Type, name: statementName(m.Body), named: true}
+	defer func() { o.statements.send(record) }()
 	var parse pgproto3.Parse
-	if !mayMatter(m.Body) || len(o.prepared) >= maxPrepared || parse.Decode(m.Body) != nil {
+	if parse.Decode(m.Body) != nil {
 		return m
 	}
-	plan := o.plan(ctx, parse.Query)
-	if plan == nil {
-		return m
+	plan := o.plan(ctx, parse.Query, true)
+	if plan.sql != "" && parse.Name != "" && o.statements.full() {
+		plan.refusal = refusal{reason: tooManyPrepared}
 	}
-	count := max(len(parse.ParameterOIDs), plan.parameters)
-	parse.Query = plan.apply(fmt.Sprint("$", count+1))
-	parse.ParameterOIDs = append(append(parse.ParameterOIDs, make([]uint32, count-len(parse.ParameterOIDs))...), textOID, markerOID)
-	rewritten, ok := encode(&parse)
-	if !ok {
-		return m
+	if plan.refusal == (refusal{}) {
+		if plan.sql == "" {
+			return m
+		}
+		count := max(len(parse.ParameterOIDs), plan.parameters)
+		parse.Query = plan.apply(fmt.Sprint("$", count+1))
+		parse.ParameterOIDs = append(append(parse.ParameterOIDs, make([]uint32, count-len(parse.ParameterOIDs))...), textOID, markerOID)
+		if rewritten, ok := encode(&parse); ok {
+			record.statement = &prepared{usage: plan.usage}
+			return rewritten
+		}
+		plan.refusal = refusal{reason: inCommand, subject: "a statement with so many parameters"}
 	}
-	o.prepared[parse.Name] = plan.needs
-	return rewritten
+	refused, _ := encode(&pgproto3.Parse{Name: parse.Name, Query: plan.refusal.sql()})
+	return refused
 }
 
 func (o *Overlay) bind(ctx context.Context, m protocol.Message) protocol.Message {
+	if !o.active.Load() {
+		return m
+	}
 	_, rest, _ := bytes.Cut(m.Body, []byte{0})
-	name, _, _ := bytes.Cut(rest, []byte{0})
 	var bind pgproto3.Bind
-	needs, rewritten := o.prepared[string(name)]
+	used, rewritten := o.statements.find(statementName(rest))
 	if !rewritten || bind.Decode(m.Body) != nil {
 		return m
+	}
+	state := refusal{reason: afterCall}.text()
+	if !used.lists || !o.statements.calling() {
+		state = o.state(ctx, used.needs)
+	}
+	if used.calls {
+		o.statements.send(sent{kind: m.Type, calls: true})
 	}
 	// No format, or a single one, stands for all parameters.
 	if formats := bind.ParameterFormatCodes; len(formats) <= 1 {
 		bind.ParameterFormatCodes = slices.Repeat(append(formats, pgproto3.TextFormat)[:1], len(bind.Parameters))
 	}
 	bind.ParameterFormatCodes = append(bind.ParameterFormatCodes, pgproto3.TextFormat, pgproto3.TextFormat)
-	bind.Parameters = append(bind.Parameters, []byte(o.state(ctx, needs)), nil)
+	bind.Parameters = append(bind.Parameters, []byte(state), nil)
 	if extended, ok := encode(&bind); ok {
 		return extended
 	}
@@ -156,17 +223,22 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 	if value, found := bytes.CutPrefix(m.Body, []byte("standard_conforming_strings\x00")); found && m.Type == protocol.MsgParameterStatus {
 		o.backslashQuotes.Store(bytes.HasPrefix(value, []byte("off")))
 	}
+	o.follow(m)
 	if !o.active.Load() {
 		return m, true
 	}
 	switch m.Type {
 	case protocol.MsgReadyForQuery:
 		o.failing = false
+		o.rights.forget()
 	case protocol.MsgParameterStatus:
 		return m, true
 	case protocol.MsgErrorResponse:
 		if o.hasTemporary {
 			o.registry.DropTemporary(o.client) // As PostgreSQL does.
+		}
+		if refused, found := parseRefusal(protocol.ParseError(m.Body)); found {
+			m = errorMessage(refused.describe())
 		}
 	case protocol.MsgParameterDescription:
 		if n := len(m.Body); n >= 10 && binary.BigEndian.Uint32(m.Body[n-4:]) == markerOID {
@@ -182,10 +254,31 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 			return m, false
 		}
 		o.failing = true
-		return protocol.Message{Type: protocol.MsgErrorResponse, Body: protocol.Describe(err).Append(nil)[5:]}, true
+		return errorMessage(err), true
 	default:
 	}
 	return m, !o.failing
+}
+
+// follow learns from a response what has become of the prepared statements.
+func (o *Overlay) follow(m protocol.Message) {
+	switch m.Type {
+	case msgParseComplete:
+		o.statements.complete(protocol.MsgParse)
+	case msgCloseComplete:
+		o.statements.complete(protocol.MsgClose)
+	case protocol.MsgReadyForQuery:
+		o.statements.ready()
+	case protocol.MsgCommandComplete:
+		if string(m.Body) == "DEALLOCATE ALL\x00" || string(m.Body) == "DISCARD ALL\x00" {
+			o.statements.deallocateAll()
+		}
+	default:
+	}
+}
+
+func errorMessage(err error) protocol.Message {
+	return protocol.Message{Type: protocol.MsgErrorResponse, Body: protocol.Describe(err).Append(nil)[5:]}
 }
 
 // quoteASCII makes a constant that reads the same under any encoding and setting.

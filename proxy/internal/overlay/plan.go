@@ -13,10 +13,28 @@ import (
 // statePlaceholder stands for the state until a plan is applied. No SQL has a zero byte.
 const statePlaceholder = "\x00"
 
-// plan is rewritten SQL that lacks only the state.
+// usage is what SQL does with the relay's state.
+type usage struct {
+	needs
+	// lists says that it reads pg_replication_slots, and calls that it may change a slot in the relay.
+	lists, calls bool
+}
+
+// findings are what SQL needs besides a rewrite.
+type findings struct {
+	// refusal is set if it would miss the relay's slots, and no rewrite can help that.
+	refusal refusal
+	// references are the functions and relations that it names, and definitions those that it creates.
+	references  []object
+	definitions []definition
+}
+
+// plan says what becomes of SQL.
 type plan struct {
-	sql   string
-	needs needs
+	// sql is rewritten, and lacks only the state. It is empty if the original needs no rewrite.
+	sql string
+	usage
+	findings
 	// parameters is the highest $n of the original.
 	parameters int
 }
@@ -29,37 +47,45 @@ type rewriter struct {
 	sql    string
 	tokens []protocol.SQLToken
 	dialer *upstream.Dialer
-	// physical says that the relay has physical slots.
-	physical     bool
-	mayReplicate func() bool
+	// physical says that the relay has physical slots, and prepared that the text is a Parse's.
+	physical, prepared bool
 	// used is what the present statement has needed so far.
-	used needs
+	used usage
+	// unlisted says that the present statement reads the slots in a way that shows only the upstream's.
+	unlisted bool
+	findings
 	// depth counts the calls whose arguments are being rewritten.
 	depth int
+	// fromCommas is nil until commasInFrom has made it.
+	fromCommas []bool
 }
 
-// newPlan returns nil if there is nothing to rewrite.
-func newPlan(sql string, standardStrings bool, dialer *upstream.Dialer, physical bool, mayReplicate func() bool) *plan {
-	tokens, complete := protocol.LexSQL(sql, standardStrings)
-	// The body of a BEGIN ATOMIC has semicolons, and would store the rewrite.
-	if !complete || slices.ContainsFunc(tokens, func(t protocol.SQLToken) bool { return t.Is("atomic") }) {
-		return nil
-	}
-	r, p, done := &rewriter{sql: sql, tokens: tokens, dialer: dialer, physical: physical, mayReplicate: mayReplicate}, &plan{}, 0
+// plan goes through the text's statements.
+func (r *rewriter) plan() *plan {
+	p, done := &plan{}, 0
 	var out strings.Builder
-	for from := 0; from < len(tokens); {
-		to := r.find(from, len(tokens), ";")
-		if text, changed := r.statement(from, to); changed {
-			out.WriteString(sql[done:tokens[from].Start] + text)
-			done, p.needs = tokens[to-1].End, needs{slots: p.needs.slots || r.used.slots, senders: p.needs.senders || r.used.senders}
+	for from := 0; from < len(r.tokens); {
+		to := r.end(from)
+		r.used, r.unlisted = usage{}, false
+		if first, last, text := r.statement(from, to); text != "" {
+			out.WriteString(r.sql[done:r.tokens[first].Start] + text)
+			done = r.tokens[last-1].End
 		}
+		if r.used.lists && p.calls {
+			r.refuse(afterCall, "")
+		}
+		if r.unlisted && r.used.calls {
+			r.refuse(inForm, "pg_get_replication_slots")
+		}
+		p.slots, p.senders = p.slots || r.used.slots, p.senders || r.used.senders
+		p.lists, p.calls = p.lists || r.used.lists, p.calls || r.used.calls
 		from = to + 1
 	}
-	if done == 0 {
-		return nil
+	if p.findings = r.findings; done == 0 {
+		return p
 	}
-	p.sql = out.String() + sql[done:]
-	for _, t := range tokens {
+	p.sql = out.String() + r.sql[done:]
+	for _, t := range r.tokens {
 		if n, err := strconv.ParseUint(t.Text, 10, 16); t.Kind == protocol.SQLParameter && err == nil {
 			p.parameters = max(p.parameters, int(n))
 		}
@@ -99,29 +125,6 @@ func (r *rewriter) find(from, to int, symbol string) int {
 
 func (r *rewriter) name(suffix string) string { return fmt.Sprintf(`"%s %s"`, r.dialer.Name(), suffix) }
 
-// statement rewrites the tokens [from, to) if they are a SELECT that needs it.
-func (r *rewriter) statement(from, to int) (text string, changed bool) {
-	first := from
-	for r.at(first).Is("(") {
-		first++
-	}
-	if first >= to || !slices.ContainsFunc([]string{"select", "with", "table", "values"}, r.at(first).Is) {
-		return "", false
-	}
-	head, joint := "WITH ", " "
-	if r.at(from).Is("with") {
-		if from, joint = from+1, ", "; r.at(from).Is("recursive") {
-			head, from = "WITH RECURSIVE ", from+1
-		}
-	}
-	r.used = needs{}
-	body := r.rewrite(from, to)
-	if r.used == (needs{}) {
-		return "", false
-	}
-	return head + r.definitions() + joint + body, true
-}
-
 var (
 	slotsView = qualify(`, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} WHERE j -> 'slots' -> s.slot_name::text IS NULL ` +
 		`UNION ALL SELECT s.* FROM {state}, jsonb_each(j -> 'slots') e, jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, ` +
@@ -131,10 +134,10 @@ var (
 		`e.value || jsonb_build_object('usesysid', (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename')))) s)`)
 )
 
-// definitions returns the common table expressions that stand in for the views.
-func (r *rewriter) definitions() string {
+// standIns returns the common table expressions that stand in for the views.
+func (r *rewriter) standIns() string {
 	text := `{state} AS (SELECT (` + statePlaceholder + `)::pg_catalog.jsonb AS j)`
-	if r.used.slots {
+	if r.used.lists {
 		text += slotsView
 	}
 	if r.used.senders {
@@ -155,6 +158,10 @@ func (r *rewriter) rewrite(from, to int) string {
 		if r.at(i).Names("pg_catalog") && r.at(i+1).Is(".") && i+2 < to {
 			name = i + 2
 		}
+		r.noteReference(i)
+		if name > i && r.at(i-1).Is(".") && (slotNames.MatchString(r.at(name).Text) || changesFunction.MatchString(r.at(name).Text)) {
+			r.refuse(inForm, r.at(name).Text)
+		}
 		// A type, a label, or something of the user's.
 		if before := r.at(i - 1); before.Is("::") || before.Is("as") || before.Is(".") {
 			continue
@@ -174,9 +181,27 @@ func (r *rewriter) rewrite(from, to int) string {
 	return out.String() + r.sql[done:r.tokens[to-1].End]
 }
 
+// noteReference records the token at i if it is the name of a function or a relation.
+func (r *rewriter) noteReference(i int) {
+	t, first := r.at(i), i
+	if t.Kind != protocol.SQLWord && t.Kind != protocol.SQLQuotedName || r.at(i+1).Is(".") {
+		return
+	}
+	o := object{name: t.Text, view: !r.at(i + 1).Is("(")}
+	if r.at(i - 1).Is(".") {
+		o.schema = r.at(i - 2).Text
+	}
+	for r.at(first - 1).Is(".") {
+		first -= 2
+	}
+	if !o.view || r.at(first-1).Is("table") || r.inFrom(first) {
+		r.references = append(r.references, o)
+	}
+}
+
 // afterTable are the keywords that can follow a table without an alias.
 var afterTable = strings.Fields("cross except fetch for full group having inner intersect join left limit natural offset on order " +
-	"returning right union using where window")
+	"returning right union using where window with")
 
 // view returns what replaces the tokens [first, name], which name a view, or "".
 func (r *rewriter) view(first, name int) string {
@@ -189,7 +214,7 @@ func (r *rewriter) view(first, name int) string {
 	}
 	text := r.name("senders")
 	if view == "pg_replication_slots" {
-		text, r.used.slots = r.name("slots"), true
+		text, r.used.slots, r.used.lists = r.name("slots"), true, true
 	} else {
 		r.used.senders = true
 	}
@@ -201,20 +226,39 @@ func (r *rewriter) view(first, name int) string {
 
 // inFrom reports whether the token at i begins an item of a FROM clause.
 func (r *rewriter) inFrom(i int) bool {
+	if r.at(i - 1).Is("using") {
+		return true
+	}
 	for r.at(i-1).Is("(") || r.at(i-1).Is("only") {
 		i--
 	}
 	if before := r.at(i - 1); !before.Is(",") {
 		return before.Is("from") && !r.at(i-2).Is("distinct") || before.Is("join") || before.Is("lateral")
 	}
-	for depth := 0; i > 0 && depth <= 0; i-- {
-		t := r.at(i - 1)
-		if depth += nesting(t); depth == 0 && t.Is("from") && !r.at(i-2).Is("distinct") {
-			return true
-		}
-		if depth == 0 && slices.ContainsFunc([]string{"select", "by", "values", "returning", "set", ";"}, t.Is) {
-			break
+	return r.commasInFrom()[i-1]
+}
+
+// commasInFrom says of each token whether it is a comma between the items of a FROM clause.
+func (r *rewriter) commasInFrom() []bool {
+	if r.fromCommas != nil {
+		return r.fromCommas
+	}
+	r.fromCommas = make([]bool, len(r.tokens))
+	// within says for each open bracket whether the text there is in a FROM clause.
+	within := []bool{false}
+	for i, t := range r.tokens {
+		switch top := len(within) - 1; {
+		case nesting(t) > 0:
+			within = append(within, false)
+		case nesting(t) < 0:
+			within = within[:max(top, 1)]
+		case t.Is(","):
+			r.fromCommas[i] = within[top]
+		case t.Is("from") && !r.at(i-1).Is("distinct"):
+			within[top] = true
+		case slices.ContainsFunc([]string{"select", "by", "values", "returning", "set", ";"}, t.Is):
+			within[top] = false
 		}
 	}
-	return false
+	return r.fromCommas
 }

@@ -14,17 +14,19 @@ func planner(tb testing.TB) func(sql string, standardStrings bool) *plan {
 		tb.Fatal(err)
 	}
 	return func(sql string, standardStrings bool) *plan {
-		return newPlan(sql, standardStrings, dialer, true, func() bool { return true })
+		tokens, _ := protocol.LexSQL(sql, standardStrings)
+		return (&rewriter{sql: sql, tokens: tokens, dialer: dialer, physical: true}).plan()
 	}
 }
 
 func TestNestedCallsTakeLittleWork(t *testing.T) {
 	plan, calls := planner(t), "SELECT "+strings.Repeat(drop+"(", 200)+"'s'"
-	if p := plan(calls+strings.Repeat(", 'one too many')", 200), true); p != nil {
+	if p := plan(calls+strings.Repeat(", 'one too many')", 200), true); p.sql != "" {
 		t.Errorf("calls that do not fit their function became %s", p.sql)
 	}
-	if got := strings.Count(plan(calls+strings.Repeat(")", 200), true).sql, marker("walrelay")); got != maxNesting {
-		t.Errorf("%d calls were rewritten", got)
+	p := plan(calls+strings.Repeat(")", 200), true)
+	if got := strings.Count(p.sql, marker("walrelay")); got != maxNesting || p.refusal.reason != inForm {
+		t.Errorf("%d calls were rewritten, and the refusal is %+v", got, p.refusal)
 	}
 }
 
@@ -37,6 +39,9 @@ func FuzzPlan(f *testing.F) {
 		`SELECT * FROM pg_replication_slot_advance('a\', /* ) */ (SELECT max(restart_lsn) FROM "pg_replication_slots"))`,
 		"(SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot($$a$$, E'\\'')).slot_name))",
 		"CREATE VIEW v AS SELECT * FROM pg_replication_slots; SELECT pg_drop_replication_slot(",
+		"EXPLAIN (ANALYZE) DECLARE c CURSOR FOR TABLE pg_replication_slots; COPY (TABLE pg_stat_replication) TO STDOUT; DO $$ f() $$",
+		"CREATE TEMP TABLE x AS SELECT * FROM pg_logical_slot_peek_changes(upto_lsn => NULL, slot_name => 's', upto_nchanges => 1) WITH DATA",
+		"CREATE FUNCTION s.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; DELETE FROM t USING pg_replication_slots",
 	} {
 		f.Add(seed, true)
 		f.Add(seed, false)
@@ -44,7 +49,7 @@ func FuzzPlan(f *testing.F) {
 	plan := planner(f)
 	f.Fuzz(func(t *testing.T, sql string, standardStrings bool) {
 		p := plan(sql, standardStrings)
-		if p == nil || strings.Contains(sql, statePlaceholder) { // A message's text ends there.
+		if p.sql == "" || strings.Contains(sql, statePlaceholder) { // A message's text ends there.
 			return
 		}
 		rewritten := p.apply(quoteASCII(`{"a": "';\\"}`))

@@ -1,51 +1,63 @@
 package overlay
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"sync"
-	"time"
 
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// rightsLifetime is how long a session goes without asking for its role's rights again.
-const rightsLifetime = time.Minute
+// sideline has the ways to open a second session, in which the relay asks what it must not take a client's word for.
+type sideline []*upstream.Dialer
 
-// rightsCache asks on a connection of its own. The relay must do the checks itself: a
-// client can read the rewritten query, and forge a notice.
+// query uses the first way that works, and otherwise returns the first one's error.
+func (s sideline) query(ctx context.Context, sql string) (rows [][]string, firstErr error) {
+	for _, dialer := range s {
+		conn, err := dialer.Dial(ctx, upstream.ForLogin)
+		if err == nil {
+			rows, err = conn.Query(sql)
+			conn.Close()
+		}
+		if err == nil {
+			return rows, nil
+		}
+		firstErr = cmp.Or(firstErr, err)
+	}
+	return nil, firstErr
+}
+
+// rightsCache keeps a role's rights for one query, since PostgreSQL checks them in each.
+// The relay must do the checks itself: a client can read the rewritten query, and forge a notice.
 type rightsCache struct {
-	dialer *upstream.Dialer
-	// replication says that the session could not have been opened without that right.
-	replication bool
+	// asClient has only ways that log in as the client.
+	asClient sideline
 
-	mu         sync.Mutex
-	known      rights
-	freshUntil time.Time
+	mu sync.Mutex
+	// known is nil until the present query has needed them.
+	known *rights
 }
 
 type rights struct{ replication, statistics bool }
 
-func (c *rightsCache) mayReplicate(ctx context.Context) bool {
-	return c.replication || c.get(ctx).replication
-}
-
-// get returns no rights if the upstream does not tell.
-func (c *rightsCache) get(ctx context.Context) rights {
+func (c *rightsCache) get(ctx context.Context) (rights, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if time.Now().Before(c.freshUntil) {
-		return c.known
+	if c.known != nil {
+		return *c.known, nil
 	}
-	conn, err := c.dialer.Dial(ctx, upstream.ForLogin)
-	if err != nil {
-		return rights{}
-	}
-	defer conn.Close()
-	rows, err := conn.Query(`SELECT rolreplication OR rolsuper, pg_catalog.pg_has_role(oid, 'pg_read_all_stats', 'USAGE')
+	rows, err := c.asClient.query(ctx, `SELECT rolreplication OR rolsuper, pg_catalog.pg_has_role(oid, 'pg_read_all_stats', 'USAGE')
 		FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) session_user`)
 	if err != nil || len(rows) != 1 {
-		return rights{}
+		return rights{}, cmp.Or(err, errors.New("the role does not exist"))
 	}
-	c.known, c.freshUntil = rights{replication: rows[0][0] == "t", statistics: rows[0][1] == "t"}, time.Now().Add(rightsLifetime)
-	return c.known
+	c.known = &rights{replication: rows[0][0] == "t", statistics: rows[0][1] == "t"}
+	return *c.known, nil
+}
+
+func (c *rightsCache) forget() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.known = nil
 }

@@ -79,10 +79,10 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 		}
 	}
 	if needs.senders {
-		statistics := o.rights.get(ctx).statistics
+		rights, _ := o.rights.get(ctx) // A role has none unless the upstream says so.
 		for _, stream := range o.registry.Streams() {
 			if !stream.Tunnelled { // The upstream shows those itself.
-				s.Senders = append(s.Senders, o.senderRow(stream, statistics))
+				s.Senders = append(s.Senders, o.senderRow(stream, rights.statistics))
 			}
 		}
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -47,7 +48,8 @@ type Options struct {
 // Server runs a session for each connection.
 type Server struct {
 	Options
-	sender *sender.Sender
+	sender     *sender.Sender
+	storedCode overlay.StoredCode
 	// sockets also counts those that have not said what they want. It has room beyond
 	// the sessions' limit, so that a full relay still takes cancel requests.
 	sockets atomic.Int32

@@ -73,7 +73,7 @@ func (s *session) start(ctx context.Context) error {
 	s.conn.SetLimit(maxMessage)
 	if s.target.Mode != upstream.Physical {
 		s.conn.SetLimit(protocol.MaxMessageSize)
-		s.tunnel.Filter = overlay.New(s.Slots, &s.client, s.dialer, s.parameters, s.target.Mode == upstream.Logical)
+		s.tunnel.Filter = overlay.New(s.Slots, &s.storedCode, overlay.Session{Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters})
 	}
 	return s.greet(pid, keyLen)
 }

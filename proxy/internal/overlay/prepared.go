@@ -1,0 +1,153 @@
+package overlay
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+const (
+	// maxPrepared is how many of a session's prepared statements can be rewritten at a time.
+	maxPrepared = 4096
+	// maxUnanswered bounds the messages that are remembered until the server has answered them.
+	maxUnanswered = 1 << 16
+)
+
+// prepared is a rewritten statement.
+type prepared struct {
+	usage
+	// deallocated says that the client has sent a DEALLOCATE for it, which may have failed.
+	deallocated bool
+}
+
+// sent is a message whose answer tells something of the session's statements.
+type sent struct {
+	// kind is MsgParse, MsgClose, MsgSync, MsgQuery for all else that ends in ReadyForQuery, or MsgBind.
+	kind protocol.MessageType
+	// name is the statement's, if named says that there is one. statement is nil unless a Parse was rewritten.
+	name      string
+	named     bool
+	statement *prepared
+	// calls says that the message leads to a call of a slot function.
+	calls bool
+}
+
+func (s sent) endsBatch() bool { return s.kind == protocol.MsgSync || s.kind == protocol.MsgQuery }
+
+// statements follows which of a session's prepared statements are rewritten. A Parse or
+// a Close counts once the server has completed it. If a pipeline makes it guess and the guess
+// is wrong, the server finds the wrong number of parameters, so no result is ever wrong.
+type statements struct {
+	mu         sync.Mutex
+	rewritten  map[string]*prepared
+	unanswered []sent
+}
+
+func (s *statements) send(m sent) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.unanswered) == maxUnanswered {
+		s.unanswered = s.unanswered[1:]
+	}
+	s.unanswered = append(s.unanswered, m)
+}
+
+// endCopy takes back the Syncs before the end of a COPY's data, which the server has ignored.
+func (s *statements) endCopy() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for n := len(s.unanswered); n > 0 && s.unanswered[n-1].kind == protocol.MsgSync; n-- {
+		s.unanswered = s.unanswered[:n-1]
+	}
+}
+
+// complete takes in a ParseComplete or a CloseComplete, for a message of that kind.
+func (s *statements) complete(kind protocol.MessageType) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i := slices.IndexFunc(s.unanswered, func(m sent) bool { return m.kind == kind })
+	if i < 0 {
+		return
+	}
+	switch m := s.unanswered[i]; {
+	case m.statement != nil:
+		s.rewritten[m.name] = m.statement
+	case m.named:
+		delete(s.rewritten, m.name)
+	}
+	s.unanswered = s.unanswered[i+1:]
+}
+
+// ready takes in a ReadyForQuery. What is unanswered before it has failed, or was skipped.
+func (s *statements) ready() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unanswered = s.unanswered[slices.IndexFunc(s.unanswered, sent.endsBatch)+1:]
+}
+
+// find returns the statement that a Bind which is sent now will meet, if that is rewritten.
+func (s *statements) find(name string) (_ usage, rewritten bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	statement := s.rewritten[name]
+	exists := statement != nil && !statement.deallocated
+	batch := 0
+	for i, m := range s.unanswered {
+		if m.endsBatch() {
+			batch = i + 1
+		}
+	}
+	for i, m := range s.unanswered {
+		// A Parse of a name that exists fails. If that is in the Bind's own batch, the Bind is skipped.
+		if m.named && m.name == name && (m.kind == protocol.MsgClose || !exists || name == "" || i >= batch) {
+			statement, exists = m.statement, m.kind == protocol.MsgParse
+		}
+	}
+	if statement == nil {
+		return usage{}, false
+	}
+	return statement.usage, true
+}
+
+// calling reports whether a slot function may be yet to run.
+func (s *statements) calling() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.unanswered, func(m sent) bool { return m.calls })
+}
+
+// full reports whether there is no room for another named statement.
+func (s *statements) full() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	room := maxPrepared
+	for _, m := range s.unanswered {
+		if m.statement != nil && m.name != "" {
+			room--
+		}
+	}
+	if s.rewritten[""] != nil {
+		room++
+	}
+	if len(s.rewritten) >= room {
+		maps.DeleteFunc(s.rewritten, func(_ string, p *prepared) bool { return p.deallocated })
+	}
+	return len(s.rewritten) >= room
+}
+
+func (s *statements) deallocate(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if statement := s.rewritten[name]; statement != nil {
+		statement.deallocated = true
+	}
+}
+
+// deallocateAll takes in the completion of DEALLOCATE ALL or DISCARD ALL, which spare the unnamed statement.
+func (s *statements) deallocateAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.rewritten, func(name string, _ *prepared) bool { return name != "" })
+}

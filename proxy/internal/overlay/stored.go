@@ -1,0 +1,256 @@
+package overlay
+
+import (
+	"context"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	// storedLifetime is how long a name that has been looked up is not looked up again.
+	storedLifetime = 10 * time.Second
+	// maxNames bounds the names that are remembered for a database, and for a session's own definitions.
+	maxNames = 4096
+	// maxDatabases bounds the databases that names are remembered for.
+	maxDatabases = 256
+)
+
+// slotsPattern matches the views and functions that a relay's slots or consumers concern. Go and PostgreSQL read it alike.
+const slotsPattern = `(pg_replication_slots|pg_stat_replication|pg_get_replication_slots|pg_replication_slot_advance|` +
+	`pg_drop_replication_slot|pg_(create|copy)_(physical|logical)_replication_slot)`
+
+var slotNames = regexp.MustCompile(`(?i)\b` + slotsPattern + `\b`)
+
+// object is a function or a procedure, or else a view. Its schema is empty if that is not written out.
+type object struct {
+	schema, name string
+	view         bool
+}
+
+// definition is a CREATE of an object, without its schema.
+type definition struct {
+	object
+	body string
+}
+
+// use says what an object's code does, directly or through others.
+type use int
+
+const (
+	harmless use = iota
+	// readsChanges is right for a slot on the upstream, and fails by itself for one in the relay.
+	readsChanges
+	usesSlots
+)
+
+var codeReference = regexp.MustCompile(`(?i)(\b(?:from|join|table)\s+)?(?:"?(\w+)"?\.)?"?(\w+)"?(\s*\()?`)
+
+// referencesIn returns the objects that code in any language seems to call or read.
+func referencesIn(code string) (references []object) {
+	for _, m := range codeReference.FindAllStringSubmatch(code, -1) {
+		if m[1] != "" || m[4] != "" {
+			written := object{schema: m[2], name: m[3], view: m[4] == ""}
+			references = append(references, written, object{schema: strings.ToLower(m[2]), name: strings.ToLower(m[3]), view: written.view})
+		}
+	}
+	return references
+}
+
+// storedQuery finds the users' functions and views that name the slots' views and functions, or name others that do. It goes
+// by their stored text and trees, since deparsing would wait for locks. shadowed says that a name without
+// a schema means something of PostgreSQL's, which keeps one role from having everybody's count(*) refused.
+const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL standard_conforming_strings = on; SET LOCAL jit = off;
+	WITH RECURSIVE code AS MATERIALIZED (
+		SELECT false AS view, oid, pronamespace AS schema, proname AS name, lower(prosrc) AS source, coalesce(prosqlbody::text, '') AS tree
+		FROM pg_proc WHERE oid >= 16384
+		UNION ALL SELECT true, c.oid, relnamespace, relname, '', ev_action::text
+		FROM pg_class c JOIN pg_rewrite ON ev_class = c.oid WHERE relkind = 'v' AND c.oid >= 16384),
+	builtin AS MATERIALIZED (
+		SELECT false AS view, oid, proname AS name FROM pg_proc WHERE oid < 16384
+		UNION ALL SELECT true, oid, relname FROM pg_class WHERE relnamespace = 'pg_catalog'::regnamespace),
+	found (view, oid, schema, name, slots) AS (
+		SELECT view, oid, 0::oid, name, name !~ '^` + changesPattern + `$' FROM builtin WHERE name ~ '^(` + slotsPattern + `|` + changesPattern + `)$'
+		UNION SELECT c.view, c.oid, c.schema, c.name, f.slots FROM found f JOIN code c
+		ON strpos(tree, CASE WHEN f.view THEN ':relid ' ELSE ':funcid ' END || f.oid || ' ') > 0
+		OR strpos(source, lower(f.name)) > 0 AND (f.schema = 0 OR f.name NOT IN (SELECT name FROM builtin)) AND source ~ format(
+			CASE WHEN f.schema = 0 THEN '\m%s\M' WHEN f.view THEN '(from|join|table|[,.])\s*"?%s(?!\w)' ELSE '(?<!\w)%s"?\s*\(' END,
+			regexp_replace(lower(f.name), '[[:punct:]]', '\\\&', 'g')))
+	SELECT nspname, name, view, bool_or(slots), (view, name) IN (SELECT view, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
+	FROM found JOIN pg_namespace n ON n.oid = schema WHERE nspname !~ '^pg_temp_' GROUP BY 1, 2, 3 LIMIT 65536`
+
+// StoredCode knows which functions and views of the upstream's databases use slots. The server
+// runs their code as it is, so that would see none of the relay's. It is ready to use when zero, and safe for concurrent use.
+type StoredCode struct {
+	mu        sync.Mutex
+	databases map[string]*databaseCode
+}
+
+// databaseCode is what is known of one database.
+type databaseCode struct {
+	mu sync.Mutex
+	// uses is immutable, and was read at readAt. It has an object with its schema, and without unless that is shadowed.
+	uses   map[object]use
+	readAt time.Time
+	// seen are the objects that statements have named. Any other may have been created a moment ago.
+	seen map[object]bool
+}
+
+func (s *StoredCode) database(name string) *databaseCode {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.databases[name] == nil {
+		if s.databases == nil || len(s.databases) >= maxDatabases {
+			s.databases = map[string]*databaseCode{}
+		}
+		s.databases[name] = &databaseCode{seen: map[object]bool{}}
+	}
+	return s.databases[name]
+}
+
+// known returns the uses as they were last read, and whether that will do for those objects.
+// Nothing is refused on old knowledge, and nothing new is let through on it.
+func (d *databaseCode) known(references []object) (uses map[object]use, allHarmless, recent bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	doubtful := slices.ContainsFunc(references, func(o object) bool { return !d.seen[o] || d.uses[o] == usesSlots })
+	return d.uses, !doubtful, time.Since(d.readAt) < storedLifetime
+}
+
+// lookUp returns the uses of at least those objects. It holds no lock while it asks, so no session waits for another's.
+func (d *databaseCode) lookUp(ctx context.Context, references []object, side sideline) (map[object]use, error) {
+	old, allHarmless, recent := d.known(references)
+	if allHarmless && recent {
+		return old, nil
+	}
+	began := time.Now()
+	rows, err := side.query(ctx, storedQuery)
+	if err != nil && allHarmless {
+		return old, nil //nolint:nilerr // A server that is full must not fail the statements that have worked before.
+	}
+	if err != nil {
+		return nil, err
+	}
+	uses := readUses(rows)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if began.After(d.readAt) {
+		d.uses, d.readAt = uses, began
+	}
+	for _, o := range references {
+		if len(d.seen) >= maxNames {
+			clear(d.seen)
+		}
+		d.seen[object{schema: strings.Clone(o.schema), name: strings.Clone(o.name), view: o.view}] = true
+	}
+	return uses, nil
+}
+
+func readUses(rows [][]string) map[object]use {
+	uses := map[object]use{}
+	for _, row := range rows {
+		if len(row) != 5 {
+			continue
+		}
+		o, how := object{schema: row[0], name: row[1], view: row[2] == "t"}, readsChanges
+		if row[3] == "t" {
+			how = usesSlots
+		}
+		uses[o] = how
+		if o.schema = ""; row[4] != "t" {
+			uses[o] = max(uses[o], how)
+		}
+	}
+	return uses
+}
+
+// beforeBracket are common keywords that look like calls. No function is called by these names.
+var beforeBracket = strings.Fields("and any array as cast coalesce exists from in join lateral not on or select using values where")
+
+// maxNameLen is where PostgreSQL cuts a name.
+const maxNameLen = 63
+
+// checkStored returns a refusal if the SQL runs stored code that would miss the relay's slots.
+func (o *Overlay) checkStored(ctx context.Context, sql string, p *plan) refusal {
+	var references []object
+	for _, r := range p.references {
+		if r.schema != "pg_catalog" && (r.schema != "" || !slices.Contains(beforeBracket, r.name)) {
+			r.schema, r.name = r.schema[:min(len(r.schema), maxNameLen)], r.name[:min(len(r.name), maxNameLen)]
+			references = append(references, r)
+		}
+	}
+	var uses map[object]use
+	if len(references) > 0 {
+		var err error
+		if uses, err = o.stored.lookUp(ctx, references, o.side); err != nil {
+			return refusal{reason: storedUnchecked, subject: err.Error()}
+		}
+	}
+	for _, d := range p.definitions {
+		o.define(d)
+	}
+	for _, r := range references {
+		switch max(uses[r], o.defined[object{name: r.name, view: r.view}]) {
+		case usesSlots:
+			return refusal{reason: inStoredCode, subject: r.name}
+		case readsChanges:
+			if slot := o.feedSlots.FindString(sql); slot != "" {
+				return refusal{reason: changesOfOwn, subject: slot}
+			}
+		case harmless:
+		}
+	}
+	return refusal{}
+}
+
+// define notes what the session itself creates. No other connection sees that before its commit, and none a temporary object.
+func (o *Overlay) define(d definition) {
+	how := harmless
+	uses, _, _ := o.stored.known(nil)
+	for _, r := range referencesIn(d.body) {
+		how = max(how, uses[r], o.defined[object{name: r.name, view: r.view}])
+	}
+	if changesNames.MatchString(d.body) {
+		how = max(how, readsChanges)
+	}
+	if slotNames.MatchString(d.body) || how == readsChanges && o.feedSlots.MatchString(d.body) {
+		how = usesSlots
+	}
+	if delete(o.defined, d.object); how != harmless && len(o.defined) < maxNames {
+		o.defined[object{name: strings.Clone(d.name[:min(len(d.name), maxNameLen)]), view: d.view}] = how
+	}
+}
+
+// checkLong returns a refusal if SQL that is too long to be lexed names something that uses slots.
+func (o *Overlay) checkLong(ctx context.Context, sql string) refusal {
+	lower := strings.ToLower(sql)
+	for _, names := range []*regexp.Regexp{slotNames, changesNames} {
+		// The patterns are slow, and nearly all long SQL lacks these words.
+		if strings.Contains(lower, "_replication") || strings.Contains(lower, "pg_logical_slot_") {
+			if name := names.FindString(lower); name != "" {
+				return refusal{reason: tooLong, subject: name}
+			}
+		}
+	}
+	o.stored.expire()
+	uses, err := o.stored.lookUp(ctx, nil, o.side)
+	if err != nil {
+		return refusal{reason: storedUnchecked, subject: err.Error()}
+	}
+	for _, known := range []map[object]use{uses, o.defined} {
+		for used, how := range known {
+			if how == usesSlots && strings.Contains(lower, strings.ToLower(used.name)) {
+				return refusal{reason: tooLong, subject: used.name}
+			}
+		}
+	}
+	return refusal{}
+}
+
+func (d *databaseCode) expire() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.readAt = time.Time{}
+}
