@@ -45,7 +45,10 @@ func (s *session) execute(ctx context.Context, command protocol.Command, text st
 		s.hasState = true
 		return nil, s.tunnel.Forward(ctx, text)
 	default:
-		return s.runSQL(ctx, text)
+		if reply, err = s.runSQL(ctx, text); err == nil {
+			s.copy.noteSQL(text)
+		}
+		return reply, err
 	}
 }
 

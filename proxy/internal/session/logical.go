@@ -29,6 +29,7 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if err := s.Slots.CheckNewName(command.Name); err != nil {
 		return err
 	}
+	s.watchCopy(command.Name)
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}
@@ -44,6 +45,9 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 func (s *session) startLogical(ctx context.Context, command protocol.StartLogical, text string) ([]byte, error) {
 	if s.target.Mode == upstream.Physical {
 		return nil, errNoDatabase
+	}
+	if err := s.copy.noteStart(command, s.majorVersion()); err != nil {
+		return nil, err
 	}
 	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
@@ -91,7 +95,7 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 		}
 		return nil, own, err
 	}
-	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key)
+	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key, command.Start)
 	if err == nil && options.TwoPhase {
 		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
 		s.log.Warn(warning, zap.String("slot", string(command.Slot)))

@@ -59,6 +59,9 @@ type session struct {
 	// ranSQL says that the upstream session has run the client's SQL, and hasState that the client could miss the session.
 	ranSQL, hasState bool
 
+	// copy is set if the session is a subscriber's table copy.
+	copy *copyWatcher
+
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
 	cancelCommand context.CancelCauseFunc
@@ -87,6 +90,7 @@ func (s *session) run(ctx context.Context) (err error) {
 			err = protocol.Fatalf(protocol.InternalError, "internal error in the relay")
 		}
 		s.tunnel.Close()
+		s.copy.end()
 		s.Slots.DropTemporary(&s.client)
 		s.unregister(s)
 	}()
