@@ -104,9 +104,9 @@ func TestAnIdlePositionPastTheForkLosesNothing(t *testing.T) {
 func likeASubscriber(relay *harness.Relay) string {
 	options := ""
 	for name, value := range relay.Status().Feeds[0].Settings {
-		options += fmt.Sprintf("-c %s=%s ", name, value)
+		options += fmt.Sprintf("%s='%s' ", name, value)
 	}
-	return "options='" + options + "'"
+	return options
 }
 
 func TestAFeedOnAStandbyOutlivesItsPromotion(t *testing.T) {
