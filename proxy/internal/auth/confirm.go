@@ -93,14 +93,7 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 		return session, nil
 	case feedback.LoginRefused:
 		refusal, _ := errors.AsType[*protocol.Error](err)
-		if len(request.Target.Settings) == 0 || refusal.Code == protocol.InvalidPassword {
-			return Session{}, errors.Join(refusal, a.refuse(request.login(), refusal))
-		}
-		// The fault may lie with the settings, which says nothing of the role's other clients.
-		if stored && a.recheck(ctx, plainRequest(request.Identity, request.Target.Database)) == feedback.LoginUnanswered {
-			a.logFailure(a.refuse(request.login(), refusal))
-		}
-		return Session{}, refusal
+		return Session{}, errors.Join(refusal, a.refuseRequest(ctx, request, refusal))
 	case feedback.LoginUnanswered:
 		// The verdict may have been withdrawn during the wait.
 		if old, stored = a.verdict(request.login()); stored {
@@ -193,6 +186,18 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 	}
 	a.noteConfig(session.ConfigLoaded)
 	return session, nil
+}
+
+// refuseRequest is refuse for a client's login. Its fault may lie with the settings, which says
+// nothing of the role's other clients, so a login without them decides.
+func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refusal *protocol.Error) error {
+	if len(request.Target.Settings) > 0 && refusal.Code != protocol.InvalidPassword {
+		_, stored := a.verdict(request.login())
+		if !stored || a.recheck(ctx, plainRequest(request.Identity, request.Target.Database)) != feedback.LoginUnanswered {
+			return nil
+		}
+	}
+	return a.refuse(request.login(), refusal)
 }
 
 // refuse withdraws the verdicts that a refusal speaks against.

@@ -126,13 +126,10 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) e
 		return nil
 	}
 	next := verdict{Login: old.Login, identity: request.Identity}
-	next.LoginKey = who
-	if !stored || session.Given == nil {
-		next.Parameters = session.Parameters
+	if !stored {
+		next.Login = spool.Login{LoginKey: who, Parameters: session.Parameters, DecodingRefused: session.DecodingRefused}
 	}
-	if _, own := session.Given[pluginsSetting]; !stored || !own && (session.Settings != nil || session.DecodingRefused) {
-		next.DecodingRefused = session.DecodingRefused
-	}
+	next.Login = withDefaults(next.Login, session)
 	if byClient && described {
 		next.Profiles = withProfile(old, session.Profile)
 	}
@@ -145,6 +142,17 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) e
 	}
 	a.verdicts[who] = next
 	return nil
+}
+
+// withDefaults returns a login with what a session shows of the role itself, as opposed to its client's settings.
+func withDefaults(login spool.Login, session Session) spool.Login {
+	if session.Given == nil {
+		login.Parameters = session.Parameters
+	}
+	if _, given := session.Given[pluginsSetting]; !given && (session.Settings != nil || session.DecodingRefused) {
+		login.DecodingRefused = session.DecodingRefused
+	}
+	return login
 }
 
 // withProfile returns a verdict's profiles with that one among them. It moves to the

@@ -71,7 +71,7 @@ func (r *rewriter) explained(from, to int) int {
 	if r.at(from).Is("(") && !r.isQuery(from) {
 		return r.find(from+1, to, ")") + 1
 	}
-	for r.at(from).Is("analyze") || r.at(from).Is("analyse") || r.at(from).Is("verbose") { //nolint:misspell // SQL has both spellings.
+	for r.at(from).Is("analyze") || r.at(from).Is("analyse") || r.at(from).Is("verbose") {
 		from++
 	}
 	return from

@@ -78,7 +78,8 @@ const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL stan
 		OR strpos(source, lower(f.name)) > 0 AND (f.schema = 0 OR f.name NOT IN (SELECT name FROM builtin)) AND source ~ format(
 			CASE WHEN f.schema = 0 THEN '\m%s\M' WHEN f.view THEN '(from|join|table|[,.])\s*"?%s(?!\w)' ELSE '(?<!\w)%s"?\s*\(' END,
 			regexp_replace(lower(f.name), '[[:punct:]]', '\\\&', 'g')))
-	SELECT nspname, name, view, bool_or(slots), (view, name) IN (SELECT view, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
+	SELECT nspname, name, view, bool_or(slots),
+		(view, name) IN (SELECT view, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
 	FROM found JOIN pg_namespace n ON n.oid = schema WHERE nspname !~ '^pg_temp_' GROUP BY 1, 2, 3 LIMIT 65536`
 
 // StoredCode knows which functions and views of the upstream's databases use slots. The server
@@ -128,7 +129,7 @@ func (d *databaseCode) lookUp(ctx context.Context, references []object, side sid
 	began := time.Now()
 	rows, err := side.query(ctx, storedQuery)
 	if err != nil && allHarmless {
-		return old, nil //nolint:nilerr // A server that is full must not fail the statements that have worked before.
+		return old, nil // A server that is full must not fail the statements that have worked before.
 	}
 	if err != nil {
 		return nil, err

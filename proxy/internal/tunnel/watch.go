@@ -62,7 +62,7 @@ func (t *Tunnel) watch(ctx context.Context, streaming bool) error {
 		m, err := t.conn.Next()
 		switch {
 		case err != nil && ctx.Err() != nil && unanswered == 0:
-			return nil //nolint:nilerr // The watch is over.
+			return nil
 		case err != nil && ctx.Err() != nil:
 			return t.finishPing(ctx)
 		case errors.Is(err, wire.ErrSilent):
