@@ -35,7 +35,7 @@ type function struct {
 // These are pieces of a CASE. All SQL here goes through qualify.
 const (
 	usable   = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL WHEN (s ->> 'busy')::bool THEN 'active' `
-	position = `(s ->> 'restart_lsn')::pg_lsn`
+	position = `COALESCE(s ->> 'confirmed_flush_lsn', s ->> 'restart_lsn')::pg_lsn`
 )
 
 func inRelay(name string) string {
