@@ -29,6 +29,9 @@ func TestSQLSeesTheRelaysSlotsOrIsRefused(t *testing.T) {
 		CREATE VIEW lag AS SELECT slot_name`+mine+`; CREATE VIEW lags AS TABLE lag;
 		CREATE FUNCTION changes(s name) RETURNS bigint LANGUAGE sql AS
 			$$SELECT count(*) FROM pg_logical_slot_peek_binary_changes(s, NULL, NULL, 'proto_version', '1', 'publication_names', 'p')$$;
+		CREATE FUNCTION leave() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM tidy(); RETURN NULL; END$$;
+		CREATE TABLE tenants (); CREATE TRIGGER leave AFTER DELETE OR TRUNCATE ON tenants EXECUTE FUNCTION leave();
+		CREATE FUNCTION evict() RETURNS void LANGUAGE sql AS 'DELETE FROM public.tenants'; CREATE MATERIALIZED VIEW kept AS TABLE lag;
 		CREATE FUNCTION harmless() RETURNS int RETURN 1;
 		CREATE SCHEMA other; GRANT USAGE ON SCHEMA other TO PUBLIC; CREATE FUNCTION other.count() RETURNS bigint RETURN standard()`, "NAME", "relayed"))
 	const options = "NULL, NULL, 'proto_version', '1', 'publication_names', 'p')"
@@ -39,7 +42,7 @@ func TestSQLSeesTheRelaysSlotsOrIsRefused(t *testing.T) {
 		"DELETE FROM copied c USING pg_replication_slots s WHERE s.slot_name = c.slot_name RETURNING s.slot_name",
 		"SELECT 1 AS atomic, slot_name" + mine,
 		"CREATE FUNCTION pg_temp.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; SELECT slot_name" + mine,
-		"SELECT harmless(), count(*) AS lags FROM t", "DO $$BEGIN PERFORM harmless(); END$$", "SELECT changes('direct') + 0 * length('NAME')",
+		"SELECT harmless(), count(*) AS lags FROM tenants", "DO $$BEGIN PERFORM harmless(); END$$", "SELECT changes('direct') + 0 * length('NAME')",
 		"SELECT count(*) + 0 * length('NAME') FROM pg_logical_slot_peek_binary_changes('dir' || 'ect', " + options,
 		"SELECT pg_copy_logical_replication_slot('NAME', 'NAME_c') IS NULL",
 		"EXPLAIN (ANALYZE) SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = 'NAME_c'; SELECT 1",
@@ -57,6 +60,7 @@ func TestSQLSeesTheRelaysSlotsOrIsRefused(t *testing.T) {
 	for _, session := range []*harness.Session{relayed, w.Login(relay, "replication=database")} {
 		for _, sql := range []string{
 			"DO $$" + dropIfExists + "$$", "DO 'BEGIN PERFORM Tidy(); END'", "SELECT tidy()", "CALL public.nightly()", "SELECT standard()",
+			"DELETE FROM tenants", "TRUNCATE t, tenants", "SELECT evict()", "DO 'BEGIN DELETE FROM tenants; END'", "REFRESH MATERIALIZED VIEW kept",
 			"SELECT other.count()", "SELECT * FROM t, lags", "PREPARE s AS SELECT pg_drop_replication_slot(slot_name)" + mine,
 			"CREATE MATERIALIZED VIEW m AS SELECT slot_name" + mine, "SELECT (pg_replication_slot_advance('NAME', 'FF/0')).*",
 			"SELECT pg_drop_replication_slot(slot_name) FROM pg_get_replication_slots() WHERE slot_name = 'NAME'",

@@ -187,16 +187,28 @@ func (r *rewriter) noteReference(i int) {
 	if t.Kind != protocol.SQLWord && t.Kind != protocol.SQLQuotedName || r.at(i+1).Is(".") {
 		return
 	}
-	o := object{name: t.Text, view: !r.at(i + 1).Is("(")}
+	o := object{name: t.Text}
 	if r.at(i - 1).Is(".") {
 		o.schema = r.at(i - 2).Text
 	}
 	for r.at(first - 1).Is(".") {
 		first -= 2
 	}
-	if !o.view || r.at(first-1).Is("table") || r.inFrom(first) {
-		r.references = append(r.references, o)
+	before := first - 1
+	if r.at(before).Is("only") {
+		before--
 	}
+	switch t := r.at(before); {
+	case t.Is("into"), t.Is("update"), t.Is("from") && r.at(before-1).Is("delete"):
+		o.kind = kindWritten
+	case r.at(i + 1).Is("("):
+		o.kind = kindCalled
+	case t.Is("table"), r.inFrom(first):
+		o.kind = kindRead
+	default:
+		return
+	}
+	r.references = append(r.references, o)
 }
 
 // afterTable are the keywords that can follow a table without an alias.

@@ -56,6 +56,8 @@ func (r *rewriter) statement(from, to int) (first, last int, text string) {
 			r.refuse(inCommand, "a prepared COPY")
 		}
 		return from + 2, last, text
+	case t.Is("truncate"), t.Is("refresh"), t.Is("copy") && r.find(from, to, "from") < to:
+		r.noteWritten(from+1, to)
 	case t.Is("create"):
 		return r.create(from, to)
 	case t.Is("prepare"), t.Is("execute"), t.Is("call"):
@@ -64,6 +66,16 @@ func (r *rewriter) statement(from, to int) (first, last int, text string) {
 		r.checkBlock(r.sql[t.End:r.tokens[to-1].End])
 	}
 	return from, to, ""
+}
+
+// noteWritten takes each name in the tokens [from, to) that is outside brackets for that of a relation which is written.
+func (r *rewriter) noteWritten(from, to int) {
+	for i, depth := from, 0; i < to; i++ {
+		t := r.tokens[i]
+		if depth += nesting(t); depth == 0 && (t.Kind == protocol.SQLWord || t.Kind == protocol.SQLQuotedName) {
+			r.references = append(r.references, object{name: t.Text, kind: kindWritten})
+		}
+	}
 }
 
 // explained returns the token at which the statement after EXPLAIN's options begins.
@@ -99,9 +111,11 @@ func (r *rewriter) create(from, to int) (first, last int, text string) {
 			name += 2
 		}
 		if name < to {
-			r.definitions = append(r.definitions, definition{
-				object: object{name: r.at(name).Text, view: t.Is("view")}, body: r.sql[r.at(name).End:r.tokens[to-1].End],
-			})
+			defined := object{name: r.at(name).Text, kind: kindCalled}
+			if t.Is("view") {
+				defined.kind = kindRead
+			}
+			r.definitions = append(r.definitions, definition{object: defined, body: r.sql[r.at(name).End:r.tokens[to-1].End]})
 		}
 	}
 	return from, to, ""

@@ -24,10 +24,21 @@ const slotsPattern = `(pg_replication_slots|pg_stat_replication|pg_get_replicati
 
 var slotNames = regexp.MustCompile(`(?i)\b` + slotsPattern + `\b`)
 
-// object is a function or a procedure, or else a view. Its schema is empty if that is not written out.
+// objectKind says how an object's code comes to run. The values are those of storedQuery.
+type objectKind string
+
+const (
+	// kindCalled is a function or a procedure, and kindRead is a view.
+	kindCalled objectKind = "called"
+	kindRead   objectKind = "read"
+	// kindWritten is a relation with triggers, or a materialized view.
+	kindWritten objectKind = "written"
+)
+
+// object is something with code. Its schema is empty if that is not written out.
 type object struct {
 	schema, name string
-	view         bool
+	kind         objectKind
 }
 
 // definition is a CREATE of an object, without its schema.
@@ -46,40 +57,51 @@ const (
 	usesSlots
 )
 
-var codeReference = regexp.MustCompile(`(?i)(\b(?:from|join|table)\s+)?(?:"?(\w+)"?\.)?"?(\w+)"?(\s*\()?`)
+var codeReference = regexp.MustCompile(`(?i)(?:\b(into|update|delete\s+from)\s+|\b(from|join|table)\s+)?(?:"?(\w+)"?\.)?"?(\w+)"?(\s*\()?`)
 
-// referencesIn returns the objects that code in any language seems to call or read.
+// referencesIn returns the objects that code in any language seems to call, read or write.
 func referencesIn(code string) (references []object) {
 	for _, m := range codeReference.FindAllStringSubmatch(code, -1) {
-		if m[1] != "" || m[4] != "" {
-			written := object{schema: m[2], name: m[3], view: m[4] == ""}
-			references = append(references, written, object{schema: strings.ToLower(m[2]), name: strings.ToLower(m[3]), view: written.view})
+		o := object{schema: m[3], name: m[4]}
+		switch {
+		case m[1] != "":
+			o.kind = kindWritten
+		case m[5] != "":
+			o.kind = kindCalled
+		case m[2] != "":
+			o.kind = kindRead
+		default:
+			continue
 		}
+		references = append(references, o, object{schema: strings.ToLower(o.schema), name: strings.ToLower(o.name), kind: o.kind})
 	}
 	return references
 }
 
-// storedQuery finds the users' functions and views that name the slots' views and functions, or name others that do. It goes
+// storedQuery finds the users' functions, views and triggers that name the slots' views and functions, or name others that do. It goes
 // by their stored text and trees, since deparsing would wait for locks. shadowed says that a name without
 // a schema means something of PostgreSQL's, which keeps one role from having everybody's count(*) refused.
 const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL standard_conforming_strings = on; SET LOCAL jit = off;
 	WITH RECURSIVE code AS MATERIALIZED (
-		SELECT false AS view, oid, pronamespace AS schema, proname AS name, lower(prosrc) AS source, coalesce(prosqlbody::text, '') AS tree
+		SELECT 'called' AS kind, oid, pronamespace AS schema, proname AS name, lower(prosrc) AS source, coalesce(prosqlbody::text, '') AS tree
 		FROM pg_proc WHERE oid >= 16384
-		UNION ALL SELECT true, c.oid, relnamespace, relname, '', ev_action::text
-		FROM pg_class c JOIN pg_rewrite ON ev_class = c.oid WHERE relkind = 'v' AND c.oid >= 16384),
+		UNION ALL SELECT CASE WHEN relkind = 'v' AND ev_type = '1' THEN 'read' ELSE 'written' END, c.oid, relnamespace, relname, '', ev_action::text
+		FROM pg_class c JOIN pg_rewrite ON ev_class = c.oid WHERE c.oid >= 16384
+		UNION ALL SELECT 'written', c.oid, relnamespace, relname, '', ':funcid ' || tgfoid || ' '
+		FROM pg_class c JOIN pg_trigger ON tgrelid = c.oid WHERE tgfoid >= 16384),
 	builtin AS MATERIALIZED (
-		SELECT false AS view, oid, proname AS name FROM pg_proc WHERE oid < 16384
-		UNION ALL SELECT true, oid, relname FROM pg_class WHERE relnamespace = 'pg_catalog'::regnamespace),
-	found (view, oid, schema, name, slots) AS (
-		SELECT view, oid, 0::oid, name, name !~ '^` + changesPattern + `$' FROM builtin WHERE name ~ '^(` + slotsPattern + `|` + changesPattern + `)$'
-		UNION SELECT c.view, c.oid, c.schema, c.name, f.slots FROM found f JOIN code c
-		ON strpos(tree, CASE WHEN f.view THEN ':relid ' ELSE ':funcid ' END || f.oid || ' ') > 0
+		SELECT 'called' AS kind, oid, proname AS name FROM pg_proc WHERE oid < 16384
+		UNION ALL SELECT 'read', oid, relname FROM pg_class WHERE relnamespace = 'pg_catalog'::regnamespace),
+	found (kind, oid, schema, name, slots) AS (
+		SELECT kind, oid, 0::oid, name, name !~ '^` + changesPattern + `$' FROM builtin WHERE name ~ '^(` + slotsPattern + `|` + changesPattern + `)$'
+		UNION SELECT c.kind, c.oid, c.schema, c.name, f.slots FROM found f JOIN code c
+		ON strpos(tree, CASE f.kind WHEN 'read' THEN ':relid ' WHEN 'called' THEN ':funcid ' END || f.oid || ' ') > 0
 		OR strpos(source, lower(f.name)) > 0 AND (f.schema = 0 OR f.name NOT IN (SELECT name FROM builtin)) AND source ~ format(
-			CASE WHEN f.schema = 0 THEN '\m%s\M' WHEN f.view THEN '(from|join|table|[,.])\s*"?%s(?!\w)' ELSE '(?<!\w)%s"?\s*\(' END,
+			CASE WHEN f.schema = 0 THEN '\m%s\M' WHEN f.kind = 'called' THEN '(?<!\w)%s"?\s*\('
+			WHEN f.kind = 'read' THEN '(from|join|table|[,.])\s*"?%s(?!\w)' ELSE '(into|update|delete\s+from)\s+("?\w+"?\.)?"?%s(?!\w)' END,
 			regexp_replace(lower(f.name), '[[:punct:]]', '\\\&', 'g')))
-	SELECT nspname, name, view, bool_or(slots),
-		(view, name) IN (SELECT view, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
+	SELECT nspname, name, kind, bool_or(slots),
+		(kind, name) IN (SELECT kind, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
 	FROM found JOIN pg_namespace n ON n.oid = schema WHERE nspname !~ '^pg_temp_' GROUP BY 1, 2, 3 LIMIT 65536`
 
 // StoredCode knows which functions and views of the upstream's databases use slots. The server
@@ -144,7 +166,7 @@ func (d *databaseCode) lookUp(ctx context.Context, references []object, side sid
 		if len(d.seen) >= maxNames {
 			clear(d.seen)
 		}
-		d.seen[object{schema: strings.Clone(o.schema), name: strings.Clone(o.name), view: o.view}] = true
+		d.seen[object{schema: strings.Clone(o.schema), name: strings.Clone(o.name), kind: o.kind}] = true
 	}
 	return uses, nil
 }
@@ -155,7 +177,7 @@ func readUses(rows [][]string) map[object]use {
 		if len(row) != 5 {
 			continue
 		}
-		o, how := object{schema: row[0], name: row[1], view: row[2] == "t"}, readsChanges
+		o, how := object{schema: row[0], name: row[1], kind: objectKind(row[2])}, readsChanges
 		if row[3] == "t" {
 			how = usesSlots
 		}
@@ -193,7 +215,7 @@ func (o *Overlay) checkStored(ctx context.Context, sql string, p *plan) refusal 
 		o.define(d)
 	}
 	for _, r := range references {
-		switch max(uses[r], o.defined[object{name: r.name, view: r.view}]) {
+		switch max(uses[r], o.defined[object{name: r.name, kind: r.kind}]) {
 		case usesSlots:
 			return refusal{reason: inStoredCode, subject: r.name}
 		case readsChanges:
@@ -211,7 +233,7 @@ func (o *Overlay) define(d definition) {
 	how := harmless
 	uses, _, _ := o.stored.known(nil)
 	for _, r := range referencesIn(d.body) {
-		how = max(how, uses[r], o.defined[object{name: r.name, view: r.view}])
+		how = max(how, uses[r], o.defined[object{name: r.name, kind: r.kind}])
 	}
 	if changesNames.MatchString(d.body) {
 		how = max(how, readsChanges)
@@ -220,7 +242,7 @@ func (o *Overlay) define(d definition) {
 		how = usesSlots
 	}
 	if delete(o.defined, d.object); how != harmless && len(o.defined) < maxNames {
-		o.defined[object{name: strings.Clone(d.name[:min(len(d.name), maxNameLen)]), view: d.view}] = how
+		o.defined[object{name: strings.Clone(d.name[:min(len(d.name), maxNameLen)]), kind: d.kind}] = how
 	}
 }
 
