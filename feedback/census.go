@@ -2,14 +2,20 @@ package feedback
 
 import (
 	"maps"
+	"slices"
 
 	"github.com/walrelay/walrelay/protocol"
 )
+
+// maxHorizons is how many horizons a census keeps.
+const maxHorizons = 16
 
 // Look is what the upstream's catalog says of a database's publications at one moment.
 type Look struct {
 	// Position is at or past the commit of all that the look has seen.
 	Position protocol.LSN
+	// Xmin is the oldest transaction that had not ended.
+	Xmin protocol.FullXID
 	// Digests stand for the catalog rows of the feed's publications. One that does not exist has none.
 	Digests map[string]string
 	// Members counts the rows that put a table or a schema into any publication, and LastMember is the highest OID among them.
@@ -29,6 +35,8 @@ type Census struct {
 	Publications map[string]Definition `json:"publications,omitempty"`
 	// WholeSince is a position since which no publication of the database has lost a member.
 	WholeSince protocol.LSN `json:"whole_since,omitzero"`
+	// Horizons are those of the first look and of the latest ones that saw a change, in order.
+	Horizons []CensusHorizon `json:"horizons,omitempty"`
 
 	Members    int64  `json:"members,omitzero"`
 	LastMember uint32 `json:"last_member,omitzero"`
@@ -43,6 +51,12 @@ type Definition struct {
 	// Since is a position from which on it has been as it is, and WholeSince one from which on it has lost no member.
 	Since      protocol.LSN `json:"since"`
 	WholeSince protocol.LSN `json:"whole_since"`
+}
+
+// CensusHorizon says that all transactions before Xmin had ended at a position.
+type CensusHorizon struct {
+	Position protocol.LSN     `json:"position"`
+	Xmin     protocol.FullXID `json:"xmin"`
 }
 
 // With takes in a further look.
@@ -71,7 +85,19 @@ func (c Census) With(look Look) Census {
 		}
 		next.Publications[name] = known
 	}
+	next.Horizons = c.Horizons
+	if !maps.Equal(next.Publications, c.Publications) {
+		next.Horizons = append(slices.Clone(c.Horizons), CensusHorizon{Position: look.Position, Xmin: look.Xmin})
+	}
+	if len(next.Horizons) > maxHorizons {
+		next.Horizons = slices.Delete(next.Horizons, 1, 2)
+	}
 	return next
+}
+
+// EndedBy reports whether a transaction is known to have ended before a position.
+func (c Census) EndedBy(xid protocol.FullXID, pos protocol.LSN) bool {
+	return xid != 0 && slices.ContainsFunc(c.Horizons, func(h CensusHorizon) bool { return h.Position <= pos && xid < h.Xmin })
 }
 
 // Since returns a position from which on a publication has been as it is, or MaxLSN if it does not exist.

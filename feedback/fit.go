@@ -69,7 +69,9 @@ func (r Republishing) Fit() *Fit {
 	added, dropped := without(r.Wants, r.Has), without(r.Has, r.Wants)
 	wanted := r.share(r.Wants)
 
-	spooled := r.share(slices.DeleteFunc(slices.Clone(r.Has), func(name string) bool { return r.Census.Since(name) > r.From }))
+	spooled := r.shareIf(r.Has, func(name string, table protocol.PublishedTable) bool {
+		return r.Census.Since(name) <= r.From || r.Census.EndedBy(table.Joined, r.From)
+	})
 	for id, table := range r.share(added) {
 		if !wanted.underAncestor(id) && !spooled[id].covers(table) {
 			fit.Missing = append(fit.Missing, table.name)
@@ -173,12 +175,22 @@ type part struct {
 type shares map[protocol.RelationID]share
 
 func (r Republishing) share(names []string) shares {
+	return r.shareIf(names, func(string, protocol.PublishedTable) bool { return true })
+}
+
+// shareIf returns what some publications have today of the tables that count.
+func (r Republishing) shareIf(names []string, counts func(publication string, table protocol.PublishedTable) bool) shares {
 	all := shares{}
 	for _, name := range names {
 		publication := r.Today[name]
 		for _, table := range publication.Tables {
-			parts := append(all[table.ID].parts, part{actions: publication.Actions, filter: table.Filter, columns: table.Columns})
-			all[table.ID] = share{name: table.Name, ancestors: table.Ancestors, partitions: table.Partitions, parts: parts}
+			if !counts(name, table) {
+				continue
+			}
+			s := all[table.ID]
+			s.name, s.ancestors, s.partitions = table.Name, table.Ancestors, table.Partitions
+			s.parts = append(s.parts, part{actions: publication.Actions, filter: table.Filter, columns: table.Columns})
+			all[table.ID] = s
 		}
 	}
 	return all

@@ -30,12 +30,14 @@ func TestFit(t *testing.T) {
 		"a": publication(one), "b": publication(two), "same": publication(one), "inserts": inserts, "all": all, "schema": schema,
 		"filtered": publication(protocol.PublishedTable{ID: 1, Filter: "id > 1"}), "listed": publication(protocol.PublishedTable{ID: 1, Columns: "1"}),
 		"leaf": publication(leaf), "root": publication(root), "altered": publication(one), "grown": publication(one),
+		"swapped": publication(protocol.PublishedTable{ID: 1, Joined: 99}, protocol.PublishedTable{ID: 2, Joined: 100}),
 	}
-	census := Census{WholeSince: 5, Publications: map[string]Definition{}}
+	census := Census{WholeSince: 5, Publications: map[string]Definition{}, Horizons: []CensusHorizon{{5, 100}, {20, 200}}}
 	for name := range today {
 		census.Publications[name] = Definition{Since: 5, WholeSince: 5}
 	}
 	census.Publications["altered"], census.Publications["grown"] = Definition{Since: 20, WholeSince: 20}, Definition{Since: 20, WholeSince: 5}
+	census.Publications["swapped"] = Definition{Since: 20, WholeSince: 20}
 
 	// A fate is s for sent, - for left out, and ? for a hold.
 	for _, c := range []struct{ has, wants, want string }{
@@ -45,6 +47,7 @@ func TestFit(t *testing.T) {
 		{"a", "same", "s---- []"},
 		{"a", "a,same", "sssss []"},
 		{"altered", "altered,same", "sssss [t1]"},
+		{"swapped", "a,b,swapped", "sssss [t2]"},
 		{"altered,b", "altered", "s???? []"},
 		{"b,grown", "grown", "s---- []"},
 		{"b,schema", "schema", "s-??? []"},

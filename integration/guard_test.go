@@ -111,14 +111,15 @@ func TestSynchronizedStandbySlotsGuardFeedsToo(t *testing.T) {
 
 func TestAChangeOfPublicationsWaitsForTheGuard(t *testing.T) {
 	h, heir := clonedPair(newWorld(t), "--failover-wait-for", "heir")
-	h.commit("CREATE PUBLICATION q FOR TABLE t; INSERT INTO t VALUES (1)")
+	h.insert(1)
 	h.subscriber.Await(rowIDs, "1")
 	heir.Detach()
 	h.insert(2)
+	h.commit("CREATE PUBLICATION q FOR TABLE t") // A feed of it cannot begin before the row that the guard holds back.
 	h.subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION q WITH (refresh = false)")
 	h.relay.AwaitLog("a logical slot waits for the failover guard")
 	h.publisher.Kill()
 	heir.Promote()
-	heir.Exec("INSERT INTO t VALUES (3)")
+	heir.Exec("CREATE PUBLICATION q FOR TABLE t; COMMIT; INSERT INTO t VALUES (3)")
 	h.subscriber.Await(rowIDs, "1,3")
 }

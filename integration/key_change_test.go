@@ -31,8 +31,8 @@ func stream(w *harness.World, e harness.Endpoint, slot, publications string, opt
 // twinSlots makes the slot s in the relay and the slot direct on the publisher, both at the present, after a stream of some publications.
 func twinSlots(w *harness.World, publisher *harness.Server, relay *harness.Relay, publications string, options ...string) {
 	logicalSlot(publisher, "s")
-	c, end := stream(w, relay, "s", publications, options...), publisher.LSN("CHECKPOINT; SELECT pg_logical_emit_message(true, '', ''); COMMIT; SELECT pg_current_wal_insert_lsn()")
-	end = max(end, publisher.Insert(1))
+	c := stream(w, relay, "s", publications, options...)
+	end := publisher.Insert(1)
 	c.ReadTo(end).Report(protocol.StandbyStatus{Flush: end}, protocol.Horizon{})
 	c.Close()
 	relay.AwaitSlot("s", "taken over and inactive", func(s admin.Slot) bool { return owned(s) && !s.Active })
@@ -299,7 +299,8 @@ func TestDelayedSubscriptionChangesItsPublicationsUnattended(t *testing.T) {
 	publisher.Insert(10)
 	beyondTheMargin(publisher)
 
-	publisher.Exec("CREATE PUBLICATION pu FOR TABLE u")
+	publisher.Exec("CREATE PUBLICATION pu FOR TABLE t, u; CREATE TABLE unwritten (); ALTER PUBLICATION p ADD TABLE unwritten")
+	subscriber.Exec("CREATE TABLE unwritten ()")
 	subscriber.Exec("ALTER SUBSCRIPTION s ADD PUBLICATION pu")
 	subscriber.Await("SELECT srsubstate FROM pg_subscription_rel WHERE srrelid = 'u'::regclass", "s")
 	publications("[p pu px]")

@@ -28,6 +28,8 @@ type PublishedTable struct {
 	Name QualifiedName
 	// Filter is its row filter and Columns its column list, as texts that are good for comparing. Each is empty for all.
 	Filter, Columns string
+	// Joined is no older than the last transaction that changed how the publication has the table. It is zero if that is not known.
+	Joined FullXID
 	// Another publication can send the same rows under one of its Ancestors or Partitions.
 	Ancestors, Partitions []RelationID
 }

@@ -46,12 +46,13 @@ const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL
 	CASE WHEN pg_is_in_recovery() OR NOT current_setting('track_counts')::bool THEN -1
 		ELSE pg_stat_get_tuples_deleted('pg_publication_rel'::regclass)
 			+ coalesce(pg_stat_get_tuples_deleted(to_regclass('pg_publication_namespace')), 0) END,
-	CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END
+	CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END,
+	pg_snapshot_xmin(pg_current_snapshot())
 	FROM members`
 
 // LookAtPublications takes the next look for a census.
 func (c *Conn) LookAtPublications(publications []string, census feedback.Census) (look feedback.Look, err error) {
-	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 6)
+	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 7)
 	if err != nil {
 		return look, err
 	}
@@ -60,7 +61,7 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 			return look, err
 		}
 	}
-	if _, err := fmt.Sscan(strings.Join(result[1:5], " "), &look.Members, &look.Older, &look.LastMember, &look.Deleted); err != nil {
+	if _, err := fmt.Sscan(strings.Join(result[1:5], " ")+" "+result[6], &look.Members, &look.Older, &look.LastMember, &look.Deleted, &look.Xmin); err != nil {
 		return look, fmt.Errorf("read the upstream's publications: %w", err)
 	}
 	look.Position, err = protocol.ParseLSN(result[5])
@@ -68,7 +69,8 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 }
 
 // publicationsQuery gives a protocol.Publication for each name. It goes through JSON, since not every version has every column.
-// From PostgreSQL 16 on, a table without a column list has all its columns listed.
+// From PostgreSQL 16 on, a table without a column list has all its columns listed. A row's xmin
+// is given the newest epoch that it can have.
 const publicationsQuery = `SELECT p.pubname, json_build_object(
 		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
 		'AllTables', p.puballtables,
@@ -80,10 +82,12 @@ const publicationsQuery = `SELECT p.pubname, json_build_object(
 				'Filter', %[3]s,
 				'Columns', concat(nullif(to_jsonb(p) ->> 'pubgencols', 'n'), CASE WHEN EXISTS (SELECT FROM pg_publication_rel r
 					WHERE r.prpubid = p.oid AND r.prrelid = c.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL) THEN to_jsonb(t) ->> 'attrs' END),
+				'Joined', (SELECT max(e.next - ((e.next - w.xmin::text::int8) & 4294967295)) FROM (SELECT p.xmin
+					UNION ALL SELECT r.xmin FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = c.oid) w HAVING count(*) = 2 OR p.puballtables),
 				'Ancestors', ARRAY(SELECT a.relid::oid::int8 FROM pg_partition_ancestors(c.oid) a WHERE a.relid <> c.oid),
 				'Partitions', ARRAY(SELECT d.relid::oid::int8 FROM pg_partition_tree(c.oid) d WHERE d.relid <> c.oid)))
 			FROM (SELECT * FROM pg_get_publication_tables(p.pubname::text)) t JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace s ON s.oid = c.relnamespace))
-	FROM pg_publication p WHERE p.pubname::text IN (%[1]s)`
+	FROM pg_publication p, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e WHERE p.pubname::text IN (%[1]s)`
 
 // Publications returns what those of some publications that exist have now.
 func (c *Conn) Publications(names []string) (map[string]protocol.Publication, error) {
