@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -195,4 +196,42 @@ func TestDamageThatTheUpstreamCannotMend(t *testing.T) {
 	changes := w.ConnectLogical(relay).StartChanges("s", 0)
 	equal(t, "the subscriber's stream", changes.Read()+changes.Kinds(), "ERROR XX001; ready")
 	catchUp(w, relay, "sound", sound, primary.Insert(1))
+}
+
+// The upstream can send only the second of two damaged transactions again, which leaves a hole for the first.
+func TestAFeedIsMendedInPart(t *testing.T) {
+	w := newWorld(t)
+	h := hub{World: w, publisher: w.Publisher()}
+	h.relay = w.Relay(h.publisher, "--upstream-ack", "downstream")
+	relay, publisher := h.relay, h.publisher
+	takenOver(w, publisher, relay, "s")
+	takenOver(w, publisher, relay, "dropped")
+	relay.AwaitFeeds(1)
+	h.insert(1)
+	c := w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(publisher.Flushed())
+	middle := c.Reached()
+	relay.Run("slot", "drop", "dropped")
+	c.Report(protocol.StandbyStatus{Write: middle, Flush: middle}, protocol.Horizon{})
+	publisher.Await(harness.SlotQuery("walrelay_f1", "confirmed_flush_lsn = '"+middle.String()+"'"), "t")
+	c.Close()
+	h.insert(2)
+	end := publisher.Flushed()
+	relay.Stop()
+	tables, _ := filepath.Glob(filepath.Join(relay.Dir, "feeds/1/*.sst"))
+	w.Must(os.Truncate(tables[len(tables)-1], 100))
+	relay.Start()
+	hole := func(s admin.Status) bool { return len(s.Spool.Damage) == 1 && s.Spool.Damage[0].EndLSN == middle }
+
+	waiting := relay.Await("has tried to mend it", func(s admin.Status) bool { return len(s.Spool.Damage) > 0 && s.Spool.Damage[0].Note != "" })
+	if hole(waiting) || !strings.Contains(waiting.Spool.Damage[0].Note, "--purge") {
+		t.Errorf("while a dropped slot needs the first transaction: %+v", waiting.Spool.Damage)
+	}
+	relay.Run("slot", "drop", "dropped", "--purge")
+	relay.Await("has a hole", hole)
+	relay.AwaitFed(end)
+	relay.Stop()
+	relay.Start()
+
+	equal(t, "the hole shows after a restart", hole(relay.Status()), true)
+	equal(t, "what follows it", strings.ReplaceAll(w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(end).Kinds(), "BC", ""), "BRIC")
 }

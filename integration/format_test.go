@@ -1,15 +1,20 @@
 package integration
 
 import (
+	"bytes"
 	"crypto/sha256"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -27,12 +32,25 @@ func contents(w *harness.World, relay *harness.Relay) string {
 		text += "\n"
 	}
 	digest := sha256.New()
-	c := w.ConnectLogical(relay).StartChanges("open", 0).ReadTo(status.Feeds[0].EndLSN)
-	for _, m := range c.Changes {
+	changes := withoutRepeats(w.ConnectLogical(relay).StartChanges("open", 0).ReadTo(status.Feeds[0].EndLSN).Changes)
+	for _, m := range changes {
 		_, _ = fmt.Fprintf(digest, "%s %x", m.Start, m.Data)
 	}
-	return text + fmt.Sprintf("%d changes: %x\nqueue: %s\nskips: %d\naudit: %s\n", len(c.Changes), digest.Sum(nil), xidsOf(relay.Queue("gated")),
+	return text + fmt.Sprintf("%d changes: %x\nqueue: %s\nskips: %d\naudit: %s\n", len(changes), digest.Sum(nil), xidsOf(relay.Queue("gated")),
 		relay.AwaitSlot("gated", "there", owned).Gate.Skips, actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")))
+}
+
+// withoutRepeats leaves out each Relation message that equals the one before it, as the release that wrote format 1 did.
+func withoutRepeats(changes []protocol.XLogData) []protocol.XLogData {
+	var last []byte
+	return slices.DeleteFunc(changes, func(m protocol.XLogData) bool {
+		if protocol.OutputKind(m.Data[0]) != protocol.OutRelation {
+			return false
+		}
+		repeat := bytes.Equal(m.Data, last)
+		last = m.Data
+		return repeat
+	})
 }
 
 // longRetention keeps a fixture's data from expiring.
@@ -51,14 +69,53 @@ func TestEveryReleasedFormatOpens(t *testing.T) {
 	for _, fixture := range fixtures {
 		want, err := os.ReadFile(strings.TrimSuffix(fixture, "tar.gz") + "txt")
 		w.Must(err)
-		relay := w.NewRelay(w.Vacant(), longRetention...)
-		w.Must(os.Mkdir(relay.Dir, 0o700))
-		w.Must(exec.CommandContext(t.Context(), "tar", "--extract", "--file", fixture, "--directory", relay.Dir).Run())
+		relay := unpack(w, fixture)
 
 		contains(t, relay.Run("verify"), "no damage")
 		relay.Start()
 		equal(t, fixture, contents(w, relay), string(want))
 	}
+}
+
+// unpack returns a relay without an upstream, not yet started, on a fixture's directory.
+func unpack(w *harness.World, fixture string) *harness.Relay {
+	relay := w.NewRelay(w.Vacant(), longRetention...)
+	w.Must(os.Mkdir(relay.Dir, 0o700))
+	w.Must(exec.Command("tar", "--extract", "--file", fixture, "--directory", relay.Dir).Run())
+	return relay
+}
+
+// The fixture has a transaction of several blocks and a row of 3 MB. Beside it is what its release listed for the delayed slot.
+func TestFormat1IsMigrated(t *testing.T) {
+	w := newWorld(t)
+	relay := unpack(w, "testdata/format1-large.tar.gz")
+	format := func() string {
+		content, err := os.ReadFile(filepath.Join(relay.Dir, "FORMAT"))
+		w.Must(err)
+		return string(content)
+	}
+	var want []admin.Transaction
+	listed, err := os.ReadFile("testdata/format1-large.json")
+	w.Must(errors.Join(err, json.Unmarshal(listed, &want)))
+
+	relay.Run("verify")
+	lacks(t, relay.Try("check", "--local", "--upstream", relay.Conninfo).Stdout, "cannot use")
+	equal(t, "the format after verify and check", format(), "1\n")
+	relay.Start()
+	equal(t, "the format", format(), "2\n")
+	relay.Crash()
+
+	got := relay.Queue("gated")
+	equal(t, "transactions", xidsOf(got), xidsOf(want))
+	for i := range want {
+		summary := func(tx admin.Transaction) string {
+			return fmt.Sprint(tx.CommitLSN, tx.EndLSN, tx.CommitTime.UTC(), tx.ReleaseTime.UTC(), tx.Changes)
+		}
+		equal(t, "a transaction", summary(got[i]), summary(want[i]))
+	}
+	// Format 1 does not say where PostgreSQL repeated a definition, so each of its transactions has one.
+	kinds := w.ConnectLogical(relay).StartChanges("open", 0).ReadTo(relay.Status().Feeds[0].EndLSN).Kinds()
+	equal(t, "transactions with a definition", strings.Count(kinds, "BR"), len(want))
 }
 
 // writeFixture archives a directory as a crash leaves it, with data in tables and in Pebble's logs.

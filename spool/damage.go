@@ -28,6 +28,7 @@ type Damage struct {
 
 const (
 	missingCause = "it is not in any file"
+	refetchHint  = "The relay fetches this part again if the upstream still has it; walrelay status says how that goes."
 	lostHint     = "Promote a mirror. Or start a relay of another --name on an empty data directory, and keep the upstream slots until consumers have caught up."
 )
 
@@ -39,6 +40,9 @@ func damaged(format string, args ...any) *protocol.Error {
 func unreadable(err error) bool {
 	return pebble.IsCorruptionError(err) || protocol.CodeOf(err) == protocol.DataCorrupted || errors.Is(err, syscall.EIO) || errors.Is(err, fs.ErrNotExist)
 }
+
+// causeOf returns an error of damage as the Cause of a Damage.
+func causeOf(err error) string { return strings.TrimPrefix(err.Error(), damaged("").Message) }
 
 func firstLine(err error) string {
 	line, _, _ := strings.Cut(err.Error(), "\n")
@@ -113,4 +117,16 @@ func (h *health) within(s span) []Damage {
 	defer h.mu.Unlock()
 	h.found = slices.DeleteFunc(h.found, func(d Damage) bool { return d.To <= s.from || d.From >= s.to })
 	return slices.Clone(h.found)
+}
+
+// at returns the damage that was found at a position, if any.
+func (h *health) at(pos protocol.LSN) (d Damage, found bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, d := range h.found {
+		if d.From <= pos && pos < d.To {
+			return d, true
+		}
+	}
+	return Damage{}, false
 }

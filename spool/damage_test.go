@@ -30,7 +30,7 @@ func addItems(t *testing.T, log *FeedLog, items []modelItem) {
 	w := log.Writer()
 	for _, item := range items {
 		if item.end > w.End() {
-			must(t, errors.Join(item.addTo(w), w.Finish(item.end), w.Commit()))
+			must(t, errors.Join(item.addTo(w), item.finish(w), w.Commit()))
 		}
 	}
 	must(t, w.Close())
@@ -104,14 +104,14 @@ func TestDamageIsFoundAndMended(t *testing.T) {
 		rng := rand.New(rand.NewPCG(seed, 6))
 		sp := makeSpecimen(t, rng)
 		for _, dir := range []string{walDir, feedsDir + "/1", catalogDir} {
-			for _, kind := range []string{".sst", logSuffix, manifestPrefix} {
+			for _, kind := range []string{".sst", logSuffix, manifestPrefix, definitionsPrefix} {
 				paths := filesLike(t, sp.fs, dir, kind)
 				if len(paths) == 0 {
 					continue
 				}
 				fs := sp.fs.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng})
 				t.Run(fmt.Sprint(seed, " ", harm(t, fs, paths[max(0, len(paths)-1-rng.IntN(3)*rng.IntN(2))], rng)), func(t *testing.T) {
-					wal, feed := checkMending(t, fs, sp, dir == catalogDir || kind == manifestPrefix)
+					wal, feed := checkMending(t, fs, sp, dir == catalogDir || kind == manifestPrefix || kind == definitionsPrefix)
 					refilled, cut = refilled+wal, cut+feed
 				})
 			}

@@ -128,7 +128,7 @@ func (db *database) scan(lower, upper []byte, visit func(*pebble.Iterator) error
 		// A failed read looks like the end of the keys to visit, so the iterator's error comes first.
 		closeErr := iter.Close()
 		if unreadable(closeErr) {
-			hint := "The relay fetches this part again if the upstream still has it; walrelay status says how that goes."
+			hint := refetchHint
 			if db.seal.twinLogs {
 				hint = lostHint
 			}

@@ -1,7 +1,6 @@
 package spool
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"reflect"
@@ -22,11 +21,13 @@ func writeMessages(t *testing.T, log *FeedLog, rng *rand.Rand, n int) (ends []pr
 	for range n {
 		end := w.End() + 10
 		if rng.IntN(4) > 0 {
-			data := binary.BigEndian.AppendUint64([]byte{byte(protocol.OutMessage), 0}, uint64(end))
-			must(t, w.Add(end, append(data, make([]byte, []int{1, 1, 9000, 2 * maxWholeEntry}[rng.IntN(4)])...)))
+			must(t, w.Add(end, make([]byte, []int{1, 1, 9000, 2 * maxWholeEntry}[rng.IntN(4)])))
+			must(t, w.Finish(Item{Kind: ItemMessage, Position: end - 1, End: end}))
 			ends = append(ends, end)
+		} else {
+			must(t, w.Advance(end))
 		}
-		if must(t, w.Finish(end)); rng.IntN(6) == 0 {
+		if rng.IntN(6) == 0 {
 			must(t, w.Commit())
 		}
 	}
@@ -36,13 +37,18 @@ func writeMessages(t *testing.T, log *FeedLog, rng *rand.Rand, n int) (ends []pr
 
 func itemEnds(t *testing.T, log *FeedLog) (ends []protocol.LSN) {
 	t.Helper()
-	must(t, log.eachEntry(log.View().Start, func(_ Beginning, _ Entry, m protocol.Output) (bool, error) {
-		if m.End != 0 {
-			ends = append(ends, m.End)
+	view := log.View()
+	reader, err := log.Reader(view.Start)
+	must(t, err)
+	for {
+		e, found, err := reader.Next(view)
+		if must(t, err); !found {
+			return ends
 		}
-		return true, nil
-	}))
-	return ends
+		if e.End != 0 {
+			ends = append(ends, e.End)
+		}
+	}
 }
 
 func TestACutKeepsWhatLiesBeforeItThroughAPowerCut(t *testing.T) {

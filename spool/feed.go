@@ -20,13 +20,20 @@ import (
 // FeedLog is a feed's items: whole transactions, in commit order and without a gap.
 // One goroutine at a time may use a FeedWriter. Everything else is safe for concurrent use.
 type FeedLog struct {
-	spool  *Spool
-	id     feedback.FeedID
-	db     *database
-	tables *tableMaker
-	health *health
-	// endUnknown says that the last block cannot be read.
+	spool       *Spool
+	id          feedback.FeedID
+	db          *database
+	tables      *tableMaker
+	health      *health
+	definitions *definitionStore
+	// endUnknown says that the last block cannot be read, or is part of a half-written item that cannot be removed.
 	endUnknown atomic.Bool
+	// unfinished says that a writer left a half-written item, which the next one must remove first.
+	unfinished atomic.Bool
+
+	// noteMu orders the writers of the file that notes the damage, and guards noted, which is that file's content.
+	noteMu sync.Mutex
+	noted  string
 
 	// viewMu orders the writers of view. It is never held during I/O.
 	viewMu sync.Mutex
@@ -67,7 +74,14 @@ func (s *Spool) openFeedLog(feed Feed, fresh bool) (*FeedLog, error) {
 		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
 	}
 	l := &FeedLog{spool: s, id: feed.ID, db: db, tables: newTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: &health{alarm: s.alarm}}
-	if err := l.recover(feed.Begin); err != nil {
+	l.definitions, err = openDefinitions(env, s.feedPath(feed.ID))
+	if err == nil {
+		err = l.recover(feed.Begin)
+	}
+	if err == nil {
+		err = l.recallDamage()
+	}
+	if err != nil {
 		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.abandon())
 	}
 	s.feedsMu.Lock()
@@ -113,6 +127,19 @@ func (l *FeedLog) discardFrom(pos protocol.LSN) error {
 		return err
 	}
 	return l.db.Flush() // Until then the excision may be in Pebble's log alone.
+}
+
+// keepUnfinished notes that a writer could not discard its half-written item. Nothing may be written over that:
+// its later parts would stay, and be taken for those of the next item.
+func (l *FeedLog) keepUnfinished(cause error) {
+	if !unreadable(cause) {
+		l.unfinished.Store(true)
+		return
+	}
+	// The log now is as the next start would find it, and the mend is the same.
+	l.endUnknown.Store(true)
+	l.publish(func(v *FeedView) { v.End++ })
+	l.health.suspect(everything)
 }
 
 // DeleteFeed removes a feed's record and its log, which must be closed.
@@ -170,26 +197,27 @@ func (l *FeedLog) publish(change func(*FeedView)) {
 	close(old.changed)
 }
 
-// blockAt returns the last block of the stretch that holds pos, without its entries.
-func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
-	err = l.db.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
+// withBlockAt calls use with the last block of the stretch that holds pos. Its content is valid during the call.
+func (l *FeedLog) withBlockAt(pos protocol.LSN, use func(block) error) error {
+	return l.db.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
 			return ErrMissing
 		}
-		found, err = decodeBlock(iter)
-		return err
+		b, err := decodeBlock(iter)
+		if err != nil {
+			return err
+		}
+		return use(b)
 	})
-	found.entries = nil
-	return found, l.health.observe(pos, err)
 }
 
-// lastPart returns the block that ends an item with blocks of its own. Beside damage a half-written item may have had to stay.
-func (l *FeedLog) lastPart(from protocol.LSN) (block, error) {
-	last, err := l.blockAt(from)
-	if err == nil && last.end == 0 {
-		err = l.health.observe(from, damaged("the transaction after %s in a feed's log has no end", from))
-	}
-	return last, err
+// blockAt returns the last block of the stretch that holds pos, without its content.
+func (l *FeedLog) blockAt(pos protocol.LSN) (found block, err error) {
+	err = l.withBlockAt(pos, func(b block) error {
+		found, found.content = b, nil
+		return nil
+	})
+	return found, l.health.observe(pos, err)
 }
 
 // Trim removes the blocks before the one that holds pos, and never the last one. Only
@@ -203,6 +231,9 @@ func (l *FeedLog) Trim(pos protocol.LSN) error {
 	if err == nil && first.from > view.Start {
 		l.publish(func(v *FeedView) { v.Start = first.from })
 		err = l.db.trim(cursor{}.key(), cursor{from: view.Start}.key(), cursor{from: first.from}.key())
+		if err == nil {
+			err = l.definitions.trim(first.from, func() error { return l.db.LogData(nil, pebble.Sync) })
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("trim a feed's log: %w", err)
@@ -255,7 +286,7 @@ func (l *FeedLog) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 }
 
 // Size returns the bytes on disk.
-func (l *FeedLog) Size() uint64 { return l.db.size() }
+func (l *FeedLog) Size() uint64 { return l.db.size() + l.definitions.size() }
 
 // Close releases the log. Only readers may still be using it, and they get ErrMissing.
 func (l *FeedLog) Close() error {

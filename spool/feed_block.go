@@ -12,6 +12,11 @@ import (
 const (
 	blockKeyLen     = 12
 	blockTrailerLen = 16
+
+	// The format of a block lies in the top byte of its time, which format 1 left at zero.
+	blockFormat     = 2
+	blockFormatBits = 56
+	blockTimeMask   = 1<<blockFormatBits - 1
 )
 
 // cursor is a block's key.
@@ -37,8 +42,13 @@ type block struct {
 	// end is zero if the block's item goes on in the next part.
 	end      protocol.LSN
 	received time.Time
-	entries  []byte
+	// format1 says that the content has entries only, and no headers.
+	format1 bool
+	content []byte
 }
+
+// whole reports whether the block has whole items, and is not a part of a large one.
+func (b block) whole() bool { return b.part == 0 && b.end != 0 }
 
 // placeholder returns a block that keeps a log's end at pos until the next one overwrites it.
 func placeholder(pos protocol.LSN) block {
@@ -54,18 +64,22 @@ func (b block) next() cursor {
 }
 
 func (b block) addTo(batch *pebble.Batch) error {
-	op := batch.SetDeferred(blockKeyLen, len(b.entries)+blockTrailerLen)
+	op := batch.SetDeferred(blockKeyLen, len(b.content)+blockTrailerLen)
 	copy(op.Key, b.key())
 	b.appendValue(op.Value[:0])
 	return op.Finish()
 }
 
 func (b block) appendValue(dst []byte) []byte {
-	dst = binary.BigEndian.AppendUint64(append(dst, b.entries...), uint64(b.end))
-	return binary.BigEndian.AppendUint64(dst, uint64(b.received.UnixMicro()))
+	dst = binary.BigEndian.AppendUint64(append(dst, b.content...), uint64(b.end))
+	stamp := uint64(min(max(b.received.UnixMicro(), 0), blockTimeMask))
+	if !b.format1 {
+		stamp |= blockFormat << blockFormatBits
+	}
+	return binary.BigEndian.AppendUint64(dst, stamp)
 }
 
-// decodeBlock returns a block whose entries belong to the iterator.
+// decodeBlock returns a block whose content belongs to the iterator.
 func decodeBlock(iter *pebble.Iterator) (block, error) { return parseBlock(iter.Key(), iter.Value()) }
 
 func parseBlock(key, value []byte) (block, error) {
@@ -74,36 +88,41 @@ func parseBlock(key, value []byte) (block, error) {
 		return block{}, damaged("invalid block %x", key)
 	}
 	n := len(value) - blockTrailerLen
+	stamp := binary.BigEndian.Uint64(value[n+8:])
+	format := stamp >> blockFormatBits
+	if format != 0 && format != blockFormat {
+		return block{}, damaged("block %x has the unknown format %d", key, format)
+	}
 	return block{
 		cursor:   at,
 		end:      protocol.LSN(binary.BigEndian.Uint64(value[n:])),
-		received: time.UnixMicro(int64(binary.BigEndian.Uint64(value[n+8:]))),
-		entries:  value[:n],
+		received: time.UnixMicro(int64(stamp & blockTimeMask)),
+		format1:  format == 0,
+		content:  value[:n],
 	}, nil
 }
 
-// Entry is a pgoutput message, or a piece of one that is longer than maxWholeEntry.
-type Entry struct {
-	// LSN is the one that the message came with.
-	LSN protocol.LSN
-	// Size is the whole message's length. It is zero on each piece after the first.
-	Size int
-	Data []byte
-}
-
-func (e Entry) append(dst []byte) []byte {
-	dst = binary.AppendUvarint(binary.AppendUvarint(dst, uint64(e.Size)), uint64(len(e.Data)))
-	return append(binary.BigEndian.AppendUint64(dst, uint64(e.LSN)), e.Data...)
-}
-
-var errDamagedEntry error = damaged("invalid entry in a feed's log")
-
-func decodeEntry(src []byte) (e Entry, rest []byte, err error) {
-	size, n := binary.Uvarint(src)
-	length, m := binary.Uvarint(src[max(n, 0):])
-	if n <= 0 || m <= 0 || len(src) < n+m+8 || length > uint64(len(src)-n-m-8) {
-		return Entry{}, nil, errDamagedEntry
+// takeItem removes the first item from a whole block's content, and returns it with its entries.
+func (b *block) takeItem() (item Item, entries []byte, err error) {
+	var rest []byte
+	if b.format1 {
+		item, entries, rest, err = decodeFormat1Item(b.content)
+	} else {
+		item, entries, rest, err = decodeItem(b.content)
 	}
-	data := src[n+m+8:]
-	return Entry{LSN: protocol.LSN(binary.BigEndian.Uint64(src[n+m:])), Size: int(size), Data: data[:length:length]}, data[length:], nil
+	if err != nil {
+		return Item{}, nil, err
+	}
+	b.content, item.Received = rest, b.received
+	return item, entries, nil
+}
+
+// takeEntries removes the next run of entries from any block's content: those of one item, or all that a part has.
+func (b *block) takeEntries() (entries []byte, err error) {
+	if b.whole() || b.end != 0 && !b.format1 {
+		_, entries, err = b.takeItem()
+		return entries, err
+	}
+	entries, b.content = b.content, nil
+	return entries, nil
 }

@@ -49,26 +49,19 @@ func (l *FeedLog) replaceFrom(first []byte, last block, fill func(*table) error)
 // blockBefore returns the block that holds pos as it would be if it ended there. If it begins
 // there too, it only keeps the log's place until the next block overwrites it.
 func (l *FeedLog) blockBefore(pos protocol.LSN) (kept block, err error) {
-	err = l.db.scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) (err error) {
-		if !iter.Last() {
-			return ErrMissing
-		}
-		if kept, err = decodeBlock(iter); err != nil || kept.part > 0 {
-			kept.entries = nil
-			return err
-		}
-		for rest := kept.entries; len(rest) > 0; {
-			entry, after, err := decodeEntry(rest)
+	err = l.withBlockAt(pos, func(b block) error {
+		kept, kept.content = b, nil
+		for rest := b; b.whole() && len(rest.content) > 0; {
+			item, _, err := rest.takeItem()
 			if err != nil {
 				return err
 			}
-			if m, err := protocol.ParseOutput(entry.Data); err == nil && entry.Size != 0 && m.Position >= pos {
-				kept.entries = kept.entries[:len(kept.entries)-len(rest)]
+			if item.Position >= pos {
 				break
 			}
-			rest = after
+			kept.content = b.content[:len(b.content)-len(rest.content)]
 		}
-		kept.entries = bytes.Clone(kept.entries)
+		kept.content = bytes.Clone(kept.content)
 		return nil
 	})
 	kept.part, kept.end = 0, pos

@@ -2,6 +2,7 @@ package spool
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 
@@ -34,58 +35,87 @@ func (l *FeedLog) inspect(ctx context.Context, s span, progress func(protocol.LS
 	}
 	in := &inspection{next: want.from, until: s.to, progress: progress}
 	s.from = want.from
+	check := l.definitions.newCheck()
 	err := in.walk(ctx, l.db, want.key(), cursor{from: view.End}.key(), view.End, func(iter *pebble.Iterator) error {
 		b, err := decodeBlock(iter)
-		switch {
+		if err != nil || b.cursor != want && b.part > 0 {
+			return err // Without an error, it is the rest of an item that has lost a part.
+		}
+		switch err := checkBlock(b, check); {
+		case unreadable(err):
+			// The table itself is sound, so the damage reaches only to the next block that passes.
+			want, in.skipped.Cause = cursor{from: in.next}, cmp.Or(in.skipped.Cause, causeOf(err))
+			return nil
 		case err != nil:
 			return err
-		case b.cursor != want && b.part > 0:
-			return nil // It is the rest of an item that has lost a part.
 		case b.cursor != want:
 			in.resume(b.from)
 		}
 		want, in.skipped = b.next(), Damage{}
 		in.next = want.from
-		return checkEntries(b.entries)
+		return nil
 	})
 	for i := range in.found {
 		in.found[i].Feed = l.id
 	}
 	if err == nil {
 		l.health.record(span{s.from, in.next}, in.found)
+		err = l.noteDamage()
 	}
 	return err
 }
 
-func checkEntries(entries []byte) (err error) {
-	for len(entries) > 0 && err == nil {
-		_, entries, err = decodeEntry(entries)
+// checkBlock decodes all of a block, and checks the definitions that it refers to.
+func checkBlock(b block, check func(definitionPlace) error) error {
+	var d Definition
+	for len(b.content) > 0 {
+		entries, err := b.takeEntries()
+		for len(entries) > 0 && err == nil {
+			var e Entry
+			if e, entries, err = decodeEntry(entries, &d); e.Definition != nil {
+				err = check(d.place)
+			}
+		}
+		if err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // CutDamage removes all from the damage on, and has the log end at resume, which lies within the
-// damage or at its beginning. The log must have no writer.
+// damage or at its beginning. What lies before resume stays as a hole. The log must have no writer.
 func (l *FeedLog) CutDamage(d Damage, resume protocol.LSN) error {
 	from := cursor{from: d.From}.key()
 	first := l.db.wholeTablesFrom(from)
-	err := l.replaceFrom(first, placeholder(resume), func(t *table) error {
-		if bytes.Equal(first, from) {
-			return nil
-		}
-		return l.db.copyKeys(t, first, from, func(iter *pebble.Iterator) bool {
-			b, _ := decodeBlock(iter)
-			return b.end >= d.From
+	// Nothing in the log shows a hole until it is read, so the note of it must be durable first.
+	err := l.noteDamage()
+	if err == nil {
+		err = l.replaceFrom(first, placeholder(resume), func(t *table) error {
+			switch {
+			case d.From <= l.View().Start && d.From < resume:
+				// The log's start is its first key, and would otherwise move past the hole at the next start.
+				return t.writer.Set(from, placeholder(d.From).appendValue(nil))
+			case bytes.Equal(first, from):
+				return nil
+			}
+			return l.db.copyKeys(t, first, from, func(iter *pebble.Iterator) bool {
+				b, _ := decodeBlock(iter)
+				return b.end >= d.From
+			})
 		})
-	})
+	}
 	if err != nil {
 		return fmt.Errorf("cut a feed's log at %s: %w", d.From, err)
 	}
 	l.endUnknown.Store(false)
 	l.publish(func(v *FeedView) { v.End, v.recent = resume, nil })
-	l.health.record(span{d.From, protocol.MaxLSN}, nil)
-	l.health.suspect(span{d.From, resume})
-	return nil
+	var hole []Damage
+	if d.From < resume {
+		hole = []Damage{{Feed: l.id, From: d.From, To: resume, Cause: missingCause}}
+	}
+	l.health.record(span{d.From, protocol.MaxLSN}, hole)
+	return l.noteDamage()
 }
 
 // firstBlock returns the key of the first block, even if that cannot be read.
@@ -104,12 +134,12 @@ func (l *FeedLog) firstBlock() (first cursor, err error) {
 	return first, err
 }
 
-// lastBlock returns the last block, without its entries. If that cannot be read, it is taken to be as short as can be.
+// lastBlock returns the last block, without its content. If that cannot be read, it is taken to be as short as can be.
 func (l *FeedLog) lastBlock() (last block, err error) {
 	readLast := func(iter *pebble.Iterator) (err error) {
 		if iter.Last() {
 			last, err = decodeBlock(iter)
-			last.entries = nil
+			last.content = nil
 			l.endUnknown.Store(false)
 		}
 		return err

@@ -2,24 +2,32 @@ package spool
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// FeedReader reads a log's entries in order. It holds no file between calls, and is
+// FeedReader reads a log's items in order. It holds no file between calls, and is
 // not safe for concurrent use.
 type FeedReader struct {
 	log *FeedLog
-	// at has the entries that are unread, ahead the blocks after it, and next the key after those.
+	// at has the content that is unread, ahead the blocks after it, and next the key after those.
 	at    block
 	ahead []block
 	next  cursor
 	// blocks and buf are storage for ahead.
 	blocks []block
 	buf    []byte
+
+	// open says that item's header has been read, and its last entry has not.
+	open bool
+	item Item
+	// entries are the open item's unread ones in the present block. Its last one lies in the part lastPart.
+	entries  []byte
+	lastPart uint32
+	// definition is storage for the last entry that Next returned.
+	definition Definition
 }
 
 // Reader returns a reader that begins with a whole item, no later than the first one
@@ -43,61 +51,101 @@ func (l *FeedLog) Reader(pos protocol.LSN) (*FeedReader, error) {
 
 // Fork returns a second reader at the same place. It is valid until this one is used again.
 func (r *FeedReader) Fork() *FeedReader {
-	return &FeedReader{log: r.log, at: r.at, ahead: r.ahead, next: r.next}
+	fork := *r
+	fork.blocks, fork.buf = nil, nil
+	return &fork
 }
 
-// Reached returns the position before which all was read, once Next has found nothing.
+// Reached returns the position before which all was read, once Peek has found nothing.
 func (r *FeedReader) Reached() protocol.LSN { return r.next.from }
 
-// Next returns the view's next entry, if it has one. The data is valid until the next call.
+// Peek returns the header of the item that the next entry belongs to, if the view has one, and leaves
+// that entry unread. It fails on a large item that has no end, or that is known to be damaged.
+func (r *FeedReader) Peek(view *FeedView) (item Item, found bool, err error) {
+	if r.open {
+		return r.item, true, nil
+	}
+	if found, err := r.load(view); !found {
+		return Item{}, false, err
+	}
+	if r.at.whole() {
+		r.item, r.entries, err = r.at.takeItem()
+		r.lastPart = 0
+	} else {
+		r.item, r.lastPart, err = r.log.largeItem(r.at)
+	}
+	if err != nil {
+		return Item{}, false, r.failure(r.at.from, err)
+	}
+	r.open = true
+	return r.item, true, nil
+}
+
+// Next returns the view's next entry, if it has one. The entry is valid until the next call.
 func (r *FeedReader) Next(view *FeedView) (e Entry, found bool, err error) {
-	if found, err := r.load(view); !found {
-		return Entry{}, false, err
+	if !r.open {
+		if _, found, err := r.Peek(view); !found {
+			return Entry{}, false, err
+		}
 	}
-	e, r.at.entries, err = decodeEntry(r.at.entries)
-	return e, err == nil, err
+	if len(r.entries) == 0 {
+		if found, err := r.load(view); !found {
+			return Entry{}, false, err
+		}
+		if r.entries, err = r.at.takeEntries(); err != nil {
+			return Entry{}, false, r.failure(r.at.from, err)
+		}
+	}
+	e, rest, err := decodeEntry(r.entries, &r.definition)
+	if err != nil {
+		return Entry{}, false, r.failure(r.at.from, err)
+	}
+	r.entries, r.definition.item = rest, r.item.Position
+	if len(rest) == 0 && r.at.part == r.lastPart {
+		r.open, e.End = false, r.item.End
+	}
+	return e, true, nil
 }
 
-// Beginning is the start of an item.
-type Beginning struct {
-	// Second may be zero, or the next item's, if First is a whole item.
-	First, Second Entry
-	// Received is when the item's last byte was spooled.
-	Received time.Time
-	// Bound is at or past its end.
-	Bound protocol.LSN
+// Skip passes over what is unread of the item that Peek has found, without reading it.
+func (r *FeedReader) Skip() {
+	if r.open && !r.at.whole() {
+		r.at, r.ahead, r.next = block{}, nil, cursor{from: r.item.End}
+	}
+	r.open, r.entries = false, nil
 }
 
-// Peek returns the beginning of the view's next item, and leaves it unread. The reader must be between items.
-// It fails if the item has no end.
-func (r *FeedReader) Peek(view *FeedView) (b Beginning, found bool, err error) {
-	if found, err := r.load(view); !found {
-		return b, false, err
-	}
-	first, rest, err := decodeEntry(r.at.entries)
-	second, _, _ := decodeEntry(rest) // Next reports any damage.
-	last := r.at
-	if last.end == 0 && err == nil {
-		last, err = r.log.lastPart(r.at.from)
-	}
-	return Beginning{First: first, Second: second, Received: last.received, Bound: last.end}, err == nil, err
+// failure has the log inspected at pos if the error may mean damage.
+func (r *FeedReader) failure(pos protocol.LSN, err error) error {
+	return fmt.Errorf("read a feed at %s: %w", pos, r.log.health.observe(pos, err))
 }
 
-// Leap passes over the item that Peek has found, unread, if that has blocks of its own.
-func (r *FeedReader) Leap() (leapt bool, err error) {
-	if r.at.end != 0 {
-		return false, nil
+// largeItem returns the header of the item whose first part is given, and the number of the last part that has entries.
+// The header lies in the last part, so an item that was only half written has none and cannot be begun.
+func (l *FeedLog) largeItem(first block) (item Item, lastPart uint32, err error) {
+	if d, known := l.health.at(first.from); known {
+		return item, 0, damaged("%s", d.Cause).WithHint("%s", refetchHint)
 	}
-	last, err := r.log.lastPart(r.at.from)
-	if err == nil {
-		r.at, r.ahead, r.next = block{}, nil, last.next()
-	}
-	return err == nil, err
+	err = l.withBlockAt(first.from, func(last block) (err error) {
+		lastPart = last.part
+		switch {
+		case last.from != first.from:
+			return ErrMissing
+		case last.end == 0:
+			return damaged("the transaction after %s in a feed's log has no end", first.from)
+		case first.format1:
+			item, lastPart, err = largeFormat1Item(first, last)
+		default:
+			item, _, err = last.takeItem()
+		}
+		return err
+	})
+	return item, lastPart, err
 }
 
-// load sees to it that there is an unread entry, if the view has one.
+// load sees to it that there is unread content, if the view has any.
 func (r *FeedReader) load(view *FeedView) (found bool, err error) {
-	for len(r.at.entries) == 0 {
+	for len(r.at.content) == 0 {
 		switch {
 		case len(r.ahead) > 0:
 			r.at, r.ahead = r.ahead[0], r.ahead[1:]
@@ -105,7 +153,7 @@ func (r *FeedReader) load(view *FeedView) (found bool, err error) {
 			return false, nil
 		default:
 			if err := r.fill(view); err != nil {
-				return false, fmt.Errorf("read a feed at %s: %w", r.next.from, r.log.health.observe(r.next.from, err))
+				return false, r.failure(r.next.from, err)
 			}
 		}
 	}
@@ -127,9 +175,9 @@ func (r *FeedReader) fill(view *FeedView) error {
 			if err != nil || b.cursor != r.next {
 				return err
 			}
-			if r.next = b.next(); len(b.entries) > 0 {
-				r.buf = append(r.buf, b.entries...)
-				b.entries = r.buf[len(r.buf)-len(b.entries):]
+			if r.next = b.next(); len(b.content) > 0 {
+				r.buf = append(r.buf, b.content...)
+				b.content = r.buf[len(r.buf)-len(b.content):]
 				r.blocks = append(r.blocks, b)
 			}
 		}

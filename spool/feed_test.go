@@ -23,6 +23,33 @@ var testFeed = Feed{ID: 1, Begin: 100}
 type modelItem struct {
 	end   protocol.LSN
 	sizes []int
+	// version, unless it is zero, has the item begin with references to that version of changingTable, and to steadyTable.
+	version int
+}
+
+const changingTable, steadyTable = 7, 8
+
+// modelDefinition returns a table's definition. Every fifth version is large enough to fill files.
+func modelDefinition(table protocol.RelationID, version int) [][]byte {
+	size := 100
+	if version%5 == 4 {
+		size = minDefinitionsFile / 2
+	}
+	return [][]byte{[]byte("type"), walBytes(firstTimeline, protocol.LSN(table)<<32+protocol.LSN(version)<<24, size)}
+}
+
+func (item modelItem) header() Item {
+	return Item{
+		Kind: ItemTransaction, Position: item.end - 1, End: item.end, FirstLSN: item.end / 2, XID: protocol.XID(item.end),
+		Committed: time.UnixMicro(int64(item.end)), Replicated: item.version == 1, Origin: map[int]string{1: "elsewhere"}[item.version],
+	}
+}
+
+func (item modelItem) finish(w *FeedWriter) error {
+	if len(item.sizes) == 0 {
+		return w.Advance(item.end)
+	}
+	return w.Finish(item.header())
 }
 
 func (item modelItem) message(i int) []byte {
@@ -30,6 +57,13 @@ func (item modelItem) message(i int) []byte {
 }
 
 func (item modelItem) addTo(w *FeedWriter) (err error) {
+	if item.version != 0 {
+		err = w.Define(changingTable, modelDefinition(changingTable, item.version))
+		if !w.Defined(steadyTable) {
+			err = errors.Join(err, w.Define(steadyTable, modelDefinition(steadyTable, 1)))
+		}
+		err = errors.Join(err, w.Use(steadyTable, false))
+	}
 	for i := range item.sizes {
 		err = errors.Join(err, w.Add(item.end, item.message(i)))
 	}
@@ -43,6 +77,9 @@ func randomItem(rng *rand.Rand, end protocol.LSN) modelItem {
 	}
 	if rng.IntN(25) == 0 {
 		item.sizes = append(item.sizes, maxWholeEntry+rng.IntN(maxWholeEntry))
+	}
+	if len(item.sizes) > 0 {
+		item.version = rng.IntN(4 + rng.IntN(8)/7) // The large one is rare.
 	}
 	return item
 }
@@ -63,26 +100,58 @@ func checkFeed(t *testing.T, log *FeedLog, pos protocol.LSN, model []modelItem) 
 	must(t, err)
 	from := reader.Reached()
 	for _, item := range model {
-		if item.end <= from || item.end > view.End {
-			continue
-		}
-		for i, size := range item.sizes {
-			var got []byte
-			for len(got) < size {
-				e, found, err := reader.Next(view)
-				if must(t, err); !found || e.LSN != item.end || (e.Size == size) != (got == nil) {
-					t.Fatalf("item %s, message %d: got %d of %d bytes at %s", item.end, i, len(e.Data), e.Size, e.LSN)
-				}
-				got = append(got, e.Data...)
-			}
-			if !bytes.Equal(got, item.message(i)) {
-				t.Fatalf("item %s, message %d differs", item.end, i)
-			}
+		if item.end > from && item.end <= view.End && len(item.sizes) > 0 {
+			must(t, readItem(t, reader, view, item))
 		}
 	}
 	if _, found, err := reader.Next(view); found || err != nil || reader.Reached() != view.End || from > pos {
 		t.Fatalf("from %s for %s, up to %s of %s: more %t, error %v", from, pos, reader.Reached(), view.End, found, err)
 	}
+}
+
+// readItem expects the reader's next item to be the model's, as far as it can be read.
+func readItem(t *testing.T, reader *FeedReader, view *FeedView, item modelItem) error {
+	t.Helper()
+	header, found, err := reader.Peek(view)
+	if err != nil {
+		return err
+	}
+	if header.Received = (time.Time{}); !found || header != item.header() {
+		t.Fatalf("got the header %+v, want %+v", header, item.header())
+	}
+	if item.version != 0 {
+		for _, want := range [][][]byte{modelDefinition(changingTable, item.version), modelDefinition(steadyTable, 1)} {
+			e, _, err := reader.Next(view)
+			if err != nil {
+				return err
+			}
+			got, err := reader.log.Definition(*e.Definition)
+			if err != nil {
+				return err
+			}
+			if !slices.EqualFunc(got, want, bytes.Equal) {
+				t.Fatalf("item %s has another definition of table %d", item.end, e.Definition.Table)
+			}
+		}
+	}
+	for i, size := range item.sizes {
+		var got []byte
+		for len(got) < size {
+			e, found, err := reader.Next(view)
+			if err != nil {
+				return err
+			}
+			last := i == len(item.sizes)-1 && len(got)+len(e.Data) == size
+			if !found || e.LSN != item.end || (e.Size == size) != (got == nil) || (e.End == item.end) != last {
+				t.Fatalf("item %s, message %d: got %d of %d bytes at %s, and the end %s", item.end, i, len(e.Data), e.Size, e.LSN, e.End)
+			}
+			got = append(got, e.Data...)
+		}
+		if !bytes.Equal(got, item.message(i)) {
+			t.Fatalf("item %s, message %d differs", item.end, i)
+		}
+	}
+	return nil
 }
 
 // TestFeedCrashLeavesWholeItems cuts the power before random file operations, during a
@@ -124,8 +193,8 @@ func TestFeedCrashLeavesWholeItems(t *testing.T) {
 					t.Fatalf("recovered [%s, %s), but %s was acknowledged and trims reached %s", view.Start, view.End, c.acknowledged, trimmedTo)
 				}
 				// Whatever comes next takes the place of what was half written.
-				next, w := modelItem{end: view.End + 1, sizes: []int{blockSize, 9}}, log.Writer()
-				must(t, errors.Join(next.addTo(w), w.Finish(next.end), w.Close()))
+				next, w := modelItem{end: view.End + 1, sizes: []int{blockSize, 9}, version: 2}, log.Writer()
+				must(t, errors.Join(next.addTo(w), next.finish(w), w.Close()))
 				kept := slices.DeleteFunc(slices.Clone(model), func(item modelItem) bool { return item.end > view.End })
 				checkFeed(t, log, view.Start, append(kept, next))
 				must(t, errors.Join(log.Close(), s.Close()))
@@ -147,7 +216,7 @@ func writeRandomFeed(t *testing.T, log *FeedLog, rng *rand.Rand) (model []modelI
 			w = log.Writer()
 			continue
 		}
-		must(t, w.Finish(item.end))
+		must(t, item.finish(w))
 		model = append(model, item)
 		view := log.View()
 		pos := view.Start + protocol.LSN(rng.Uint64N(uint64(view.End-view.Start)+1))
@@ -176,7 +245,8 @@ func TestFeedKnowsWhenItemsArrived(t *testing.T) {
 		for start := time.Now(); time.Since(start) < 2*time.Microsecond; {
 			before[w.End()] = time.Now().Truncate(time.Microsecond)
 		}
-		must(t, errors.Join(modelItem{end: end, sizes: []int{int(end) * 300}}.addTo(w), w.Finish(end), w.Commit()))
+		item := modelItem{end: end, sizes: []int{int(end) * 150, int(end) * 150, 1}}
+		must(t, errors.Join(item.addTo(w), item.finish(w), w.Commit()))
 	}
 	must(t, w.Close())
 

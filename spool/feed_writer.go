@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// blockSize is where a block is cut, after the entry that passes it.
+	// blockSize is where a block is cut, after the item or the entry that passes it.
 	blockSize = 64 << 10
 	// maxWholeEntry is above any message but a row or a logical message.
 	maxWholeEntry = 1 << 20
@@ -26,14 +26,16 @@ const (
 type FeedWriter struct {
 	log   *FeedLog
 	batch *pebble.Batch
-	// next is the key of the block that pending will begin.
+	// next is the key of the block that is cut next.
 	next cursor
-	// pending[:finished] are whole items, which reach to end; the rest is the open item's.
+	// finished has the whole items that are in no block yet. They reach to end.
 	// View().End <= next.from <= end.
-	pending  []byte
-	finished int
+	finished []byte
 	end      protocol.LSN
-	recent   []block
+	// entries are those of the open item that are in no block yet. They are empty only between items.
+	entries     []byte
+	definitions definitionWriter
+	recent      []block
 	// stamp stands in for the time, unless it is zero.
 	stamp time.Time
 	err   error
@@ -43,6 +45,10 @@ type FeedWriter struct {
 func (l *FeedLog) Writer() *FeedWriter {
 	end := l.View().End
 	w := &FeedWriter{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * maxBatchSize)), next: cursor{from: end}, end: end}
+	w.definitions = newDefinitionWriter(l.definitions)
+	if l.unfinished.Swap(false) {
+		w.fail(w.discard())
+	}
 	w.fail(l.CheckEnd())
 	return w
 }
@@ -64,12 +70,56 @@ func (w *FeedWriter) Add(lsn protocol.LSN, data []byte) error {
 }
 
 func (w *FeedWriter) add(entry Entry) {
-	if w.pending = entry.append(w.pending); len(w.pending) >= blockSize {
-		// An item that needs several blocks shares none of them.
-		if w.cutFinished(); len(w.pending) >= blockSize {
-			w.cut(len(w.pending), 0)
-		}
+	w.makeRoom()
+	w.entries = appendMessage(w.entries, entry)
+}
+
+// Define adds to the open item that the upstream has sent a table's definition here, which is
+// those messages. They are stored only if they differ from the last ones. It does not keep them.
+func (w *FeedWriter) Define(table protocol.RelationID, messages [][]byte) error {
+	if w.err == nil {
+		w.addReference(w.definitions.define(table, messages, w.end))
 	}
+	return w.err
+}
+
+// Defined reports whether this writer has been given a table's definition.
+func (w *FeedWriter) Defined(table protocol.RelationID) bool {
+	return w.definitions.tables[table] != nil
+}
+
+// Use says that the open item's next message needs the definition that Define was last given for a table.
+// If the item does not refer to that yet, a reference is added, with sent for its mark.
+func (w *FeedWriter) Use(table protocol.RelationID, sent bool) error {
+	switch known := w.definitions.tables[table]; {
+	case known == nil:
+		w.fail(fmt.Errorf("relation %d has no definition", table))
+	case known.usedBy != w.end && w.err == nil:
+		w.addReference(w.definitions.use(known, sent, w.end))
+	}
+	return w.err
+}
+
+func (w *FeedWriter) addReference(d Definition, err error) {
+	if w.fail(err); err == nil {
+		w.makeRoom()
+		w.entries = appendDefinition(w.entries, d)
+	}
+}
+
+// makeRoom cuts a part off an open item that has outgrown a block. It does so only when a further
+// entry comes, so that the last part is never empty.
+func (w *FeedWriter) makeRoom() {
+	if len(w.entries) < blockSize {
+		return
+	}
+	w.cutFinished() // An item that needs several blocks shares none of them.
+	w.cut(w.entries, 0)
+	w.entries = w.entries[:0]
+	w.commitIfLarge()
+}
+
+func (w *FeedWriter) commitIfLarge() {
 	if w.batch.Len() >= maxBatchSize {
 		_ = w.Commit() // It leaves its error in w.err.
 	}
@@ -83,16 +133,36 @@ func (w *FeedWriter) Stamp(received time.Time) {
 	w.stamp = received
 }
 
-// Finish closes the open item, or with none records that there is none before end.
-func (w *FeedWriter) Finish(end protocol.LSN) error {
-	if end <= w.end {
-		w.fail(fmt.Errorf("an item ends at %s, and the one before it at %s", end, w.end))
+// Finish closes the open item, and gives it its header.
+func (w *FeedWriter) Finish(item Item) error {
+	switch {
+	case !item.valid() || len(w.entries) == 0:
+		w.fail(fmt.Errorf("the item at %s is invalid or has no messages", item.Position))
+	case item.Position < w.end:
+		w.fail(fmt.Errorf("an item lies at %s, and the one before it ends at %s", item.Position, w.end))
 	}
 	if w.err != nil {
 		return w.err
 	}
-	if w.end, w.finished = end, len(w.pending); w.next.part > 0 {
+	if len(w.entries) >= blockSize {
 		w.cutFinished()
+	}
+	w.finished = appendItem(w.finished, item, w.entries)
+	w.entries, w.end = w.entries[:0], item.End
+	if w.next.part > 0 || len(w.finished) >= blockSize {
+		w.cutFinished()
+		w.commitIfLarge()
+	}
+	return w.err
+}
+
+// Advance records that there is no further item before end. Call it between items.
+func (w *FeedWriter) Advance(end protocol.LSN) error {
+	if end <= w.end || len(w.entries) > 0 {
+		w.fail(fmt.Errorf("cannot advance from %s to %s", w.end, end))
+	}
+	if w.err == nil {
+		w.end = end
 	}
 	return w.err
 }
@@ -100,6 +170,10 @@ func (w *FeedWriter) Finish(end protocol.LSN) error {
 // Commit makes the finished items durable.
 func (w *FeedWriter) Commit() error {
 	if w.cutFinished(); w.err != nil || w.batch.Empty() {
+		return w.err
+	}
+	// No block may be durable before the definitions that it refers to.
+	if w.fail(w.definitions.sync()); w.err != nil {
 		return w.err
 	}
 	if w.fail(w.batch.Commit(pebble.Sync)); w.err != nil {
@@ -115,9 +189,18 @@ func (w *FeedWriter) Commit() error {
 
 // Close commits the finished items, discards the open one, and releases the writer.
 func (w *FeedWriter) Close() error {
-	err := cmp.Or(w.Commit(), w.batch.Close())
+	err := cmp.Or(w.Commit(), w.batch.Close(), w.definitions.close())
 	if (w.next.part > 0 || err != nil) && w.log.CheckEnd() == nil {
-		return cmp.Or(err, w.log.discardFrom(w.log.View().End))
+		return cmp.Or(err, w.discard())
+	}
+	return err
+}
+
+// discard removes what lies past the log's end.
+func (w *FeedWriter) discard() error {
+	err := w.log.discardFrom(w.log.View().End)
+	if err != nil {
+		w.log.keepUnfinished(err)
 	}
 	return err
 }
@@ -125,18 +208,19 @@ func (w *FeedWriter) Close() error {
 func (w *FeedWriter) cutFinished() {
 	if w.end > w.next.from {
 		w.cut(w.finished, w.end)
+		w.finished = w.finished[:0]
 	}
 }
 
-// cut moves the first n pending bytes into a block.
-func (w *FeedWriter) cut(n int, end protocol.LSN) {
-	b := block{cursor: w.next, end: end, received: cmp.Or(w.stamp, time.Now()), entries: w.pending[:n]}
+// cut adds the next block to the batch.
+func (w *FeedWriter) cut(content []byte, end protocol.LSN) {
+	b := block{cursor: w.next, end: end, received: cmp.Or(w.stamp, time.Now()), content: content}
 	w.fail(b.addTo(w.batch))
-	if b.part == 0 && end != 0 && n < blockSize {
-		b.entries = bytes.Clone(b.entries)
+	if b.whole() && len(content) < blockSize {
+		b.content = bytes.Clone(content)
 		w.recent = append(w.recent[max(0, len(w.recent)-recentBlocks+1):], b)
 	}
-	w.pending, w.finished, w.next = w.pending[:copy(w.pending, w.pending[n:])], 0, b.next()
+	w.next = b.next()
 }
 
 func (w *FeedWriter) fail(err error) {

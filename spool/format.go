@@ -6,13 +6,17 @@ import (
 	"io"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
+	"go.uber.org/zap"
 )
 
 const (
-	formatVersion = "1"
+	// formatVersion is the format that this release writes. It reads those from oldestFormat on.
+	formatVersion = 2
+	oldestFormat  = 1
 
 	formatFile  = "FORMAT"
 	tempSuffix  = ".new"
@@ -33,7 +37,8 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 		return false, err
 	}
 	if slices.Contains(names, formatFile) {
-		return false, checkFormat(fs, dir)
+		_, err := readFormat(fs, dir)
+		return false, err
 	}
 	if slices.Contains(names, catalogDir) && (slices.Contains(names, feedsDir) || slices.Contains(names, "admin.sock")) {
 		return false, fmt.Errorf("a relay has used it, but its %s file is missing", formatFile)
@@ -48,22 +53,42 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 	return true, nil
 }
 
-func checkFormat(fs vfs.FS, dir string) error {
+// readFormat returns a directory's format, and refuses one that this release cannot read.
+func readFormat(fs vfs.FS, dir string) (version int, err error) {
 	f, err := fs.Open(fs.PathJoin(dir, formatFile))
 	if err != nil {
-		return err
+		return 0, err
 	}
 	content, err := io.ReadAll(io.LimitReader(f, 32))
 	if err = errors.Join(err, f.Close()); err != nil {
-		return err
+		return 0, err
 	}
-	if found := strings.TrimSpace(string(content)); found != formatVersion {
-		return fmt.Errorf("it has format %q, and this walrelay reads format %s; use the release that wrote it, or a later one",
-			found, formatVersion)
+	found := strings.TrimSpace(string(content))
+	if version, err = strconv.Atoi(found); err != nil || version < oldestFormat || version > formatVersion {
+		return 0, fmt.Errorf("it has format %q, and this walrelay reads formats %d to %d; use the release that wrote it, or a later one",
+			found, oldestFormat, formatVersion)
 	}
-	return nil
+	return version, nil
 }
 
 func writeFormat(fs vfs.FS, dir string) error {
-	return writeFile(fs, fs.PathJoin(dir, formatFile), []byte(formatVersion+"\n"))
+	return writeFile(fs, fs.PathJoin(dir, formatFile), fmt.Appendln(nil, formatVersion))
+}
+
+// migrate brings a directory of an earlier format to the present one. That is a single durable step, because
+// blocks of format 1 are read where they lie. It must come before any write that an earlier release would misread.
+func (s *Spool) migrate() error {
+	found, err := readFormat(s.fs, s.dir)
+	if err != nil {
+		return err
+	}
+	if found == formatVersion {
+		// A process that was killed here before may have renamed the file without making that durable.
+		return syncDir(s.fs, s.dir)
+	}
+	if err := writeFormat(s.fs, s.dir); err != nil {
+		return fmt.Errorf("migrate it from format %d: %w", found, err)
+	}
+	s.options.Log.Info("migrated the data directory; earlier releases cannot open it any more", zap.Int("from_format", found), zap.Int("format", formatVersion))
+	return nil
 }

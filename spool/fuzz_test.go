@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"hash/crc32"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -14,8 +15,17 @@ import (
 )
 
 func FuzzBlock(f *testing.F) {
-	entries := Entry{LSN: 7, Data: []byte("piece")}.append(Entry{LSN: 9, Size: 300, Data: make([]byte, 200)}.append(nil))
-	for _, b := range []block{placeholder(5), {cursor: cursor{from: 1 << 40, part: 2}, entries: entries}, {end: 9, entries: entries[:30]}} {
+	entries := appendMessage(appendMessage(nil, Entry{LSN: 9, Size: 300, Data: make([]byte, 200)}), Entry{LSN: 7, Data: []byte("piece")})
+	entries = appendDefinition(entries, Definition{Table: 5, Since: 3, Sent: true, place: definitionPlace{file: 2, offset: 8, size: 9, checksum: 1}})
+	items := appendItem(appendItem(nil, modelItem{end: 8, version: 1}.header(), entries), Item{Kind: ItemMessage, Position: 8, End: 9}, entries)
+	var old []byte
+	for _, m := range format1Transaction(200, "elsewhere", 10).messages {
+		old = appendMessage(old, m)
+	}
+	for _, b := range []block{
+		placeholder(5), {cursor: cursor{from: 1 << 40, part: 2}, content: entries}, {end: 9, content: items}, {end: 9, content: items[:30]},
+		{end: 200, format1: true, content: old},
+	} {
 		f.Add(b.key(), b.appendValue(nil))
 	}
 	f.Fuzz(func(t *testing.T, key, value []byte) {
@@ -23,20 +33,63 @@ func FuzzBlock(f *testing.F) {
 		if err == nil && (!bytes.Equal(b.key(), key) || !bytes.Equal(b.appendValue(nil), value)) {
 			t.Fatalf("read as %+v", b)
 		}
-		for rest := b.entries; len(rest) > 0 && err == nil; {
-			var e Entry
-			before := rest
-			if e, rest, err = decodeEntry(rest); err != nil {
-				break
-			}
-			again, left, err := decodeEntry(e.append(nil))
-			if err != nil || len(left) > 0 || again.LSN != e.LSN || again.Size != e.Size || !bytes.Equal(again.Data, e.Data) ||
-				!bytes.HasSuffix(before, slices.Concat(e.Data, rest)) || len(rest) >= len(before) {
-				t.Fatalf("%x was read as %+v, and then as %+v, %v", before, e, again, err)
-			}
+		if err == nil {
+			err = checkBlock(b, func(definitionPlace) error { return nil })
 		}
 		if err != nil && !Damaged(err) {
 			t.Errorf("%v does not count as damage", err)
+		}
+		if err != nil || !b.whole() || b.format1 || len(b.content) == 0 {
+			return
+		}
+		item, entries, _, _ := decodeItem(b.content)
+		if again, same, rest, err := decodeItem(appendItem(nil, item, entries)); err != nil || again != item && !item.Committed.IsZero() ||
+			!bytes.Equal(same, entries) || len(rest) > 0 {
+			t.Errorf("read as %+v, and then as %+v, %v", item, again, err)
+		}
+	})
+}
+
+func FuzzEntry(f *testing.F) {
+	f.Add(appendMessage(nil, Entry{LSN: 9, Size: 300, Data: make([]byte, 200)}))
+	f.Add(appendDefinition(nil, Definition{Table: 5, Since: 3, place: definitionPlace{file: 2, offset: 8, size: 9, checksum: 1}}))
+	f.Fuzz(func(t *testing.T, src []byte) {
+		var first, second Definition
+		e, rest, err := decodeEntry(src, &first)
+		if err != nil {
+			return
+		}
+		encoded := appendMessage(nil, e)
+		if e.Definition != nil {
+			encoded = appendDefinition(nil, first)
+		}
+		again, left, err := decodeEntry(encoded, &second)
+		if err != nil || len(left) > 0 || again.LSN != e.LSN || again.Size != e.Size || !bytes.Equal(again.Data, e.Data) || first != second ||
+			!bytes.HasSuffix(src, slices.Concat(e.Data, rest)) || len(rest) >= len(src) {
+			t.Fatalf("read as %+v, and then as %+v, %v", e, again, err)
+		}
+	})
+}
+
+func FuzzDefinition(f *testing.F) {
+	f.Add(encodeMessages(modelDefinition(changingTable, 1)))
+	f.Fuzz(func(t *testing.T, content []byte) {
+		messages, err := decodeMessages(content)
+		if err != nil {
+			return
+		}
+		if again, err := decodeMessages(encodeMessages(messages)); err != nil || len(messages) == 0 || !slices.EqualFunc(again, messages, bytes.Equal) {
+			t.Errorf("read as %q, and then as %q, %v", messages, again, err)
+		}
+	})
+}
+
+func FuzzDamageNote(f *testing.F) {
+	f.Add(encodeDamageNote([]Damage{{From: 1, To: 2}, {From: 1 << 40, To: 1 << 41}}))
+	f.Fuzz(func(t *testing.T, text string) {
+		all, valid := decodeDamageNote(text)
+		if again, _ := decodeDamageNote(encodeDamageNote(all)); valid && !reflect.DeepEqual(again, all) {
+			t.Errorf("read as %+v, and then as %+v", all, again)
 		}
 	})
 }

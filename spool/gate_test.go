@@ -50,7 +50,7 @@ func TestGatesAndTheAuditLogSurviveAPowerCut(t *testing.T) {
 	}
 }
 
-// TestAnItemIsReceivedWithItsLastByte also reads each item twice through a fork, or leaps over it.
+// TestAnItemIsReceivedWithItsLastByte also reads each item twice through a fork, or skips it.
 func TestAnItemIsReceivedWithItsLastByte(t *testing.T) {
 	s := openMem(t, vfs.NewMem())
 	log, rng := createFeed(t, s), rand.New(rand.NewPCG(1, 2))
@@ -62,7 +62,7 @@ func TestAnItemIsReceivedWithItsLastByte(t *testing.T) {
 		item := randomItem(rng, end)
 		must(t, item.addTo(w))
 		finished[end] = time.Now().Truncate(time.Microsecond)
-		if must(t, w.Finish(end)); len(item.sizes) > 0 {
+		if must(t, item.finish(w)); len(item.sizes) > 0 {
 			items = append(items, item)
 		}
 	}
@@ -70,32 +70,23 @@ func TestAnItemIsReceivedWithItsLastByte(t *testing.T) {
 
 	reader, err := log.Reader(testFeed.Begin)
 	must(t, err)
-	view, leaps := log.View(), 0
-	read := func(r *FeedReader, item modelItem) {
-		for _, size := range item.sizes {
-			for size > 0 {
-				e, _, err := r.Next(view)
-				if must(t, err); e.LSN != item.end {
-					t.Fatalf("item %s has an entry of %s", item.end, e.LSN)
-				}
-				size -= len(e.Data)
-			}
+	view, large := log.View(), 0
+	for i, item := range items {
+		header, _, err := reader.Peek(view)
+		if must(t, err); header.End != item.end || header.Received.Before(finished[item.end]) {
+			t.Fatalf("item %s, finished at %s: got %s, received at %s", item.end, finished[item.end], header.End, header.Received)
 		}
-	}
-	for _, item := range items {
-		b, _, err := reader.Peek(view)
-		if must(t, err); b.First.LSN != item.end || b.Received.Before(finished[item.end]) {
-			t.Fatalf("item %s, finished at %s: got one of %s, received at %s", item.end, finished[item.end], b.First.LSN, b.Received)
+		if !reader.at.whole() {
+			large++
 		}
-		read(reader.Fork(), item)
-		if leapt, err := reader.Leap(); leapt {
-			leaps++
+		must(t, readItem(t, reader.Fork(), view, item))
+		if i%2 == 0 {
+			reader.Skip()
 		} else {
-			must(t, err)
-			read(reader, item)
+			must(t, readItem(t, reader, view, item))
 		}
 	}
-	if leaps == 0 {
-		t.Error("no item had blocks of its own")
+	if large < 2 {
+		t.Errorf("only %d items had blocks of their own", large)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"strings"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -62,7 +61,7 @@ func (in *inspection) walk(ctx context.Context, db *database, lower, upper []byt
 			return nil
 		})
 		if unreadable(err) {
-			stop, err, in.skipped = past, nil, Damage{Cause: cmp.Or(in.skipped.Cause, strings.TrimPrefix(err.Error(), damaged("").Message)), past: past}
+			stop, err, in.skipped = past, nil, Damage{Cause: cmp.Or(in.skipped.Cause, causeOf(err)), past: past}
 		}
 		if lower, err = stop, cmp.Or(err, ctx.Err()); err != nil {
 			return err

@@ -116,7 +116,7 @@ func (fs halfRemovingFS) RemoveAll(dir string) error {
 func halfWrite(t *testing.T, log *FeedLog) *FeedWriter {
 	t.Helper()
 	w := log.Writer()
-	must(t, errors.Join(modelItem{end: w.End() + 10, sizes: []int{blockSize, blockSize}}.addTo(w), w.Commit()))
+	must(t, errors.Join(modelItem{end: w.End() + 10, sizes: []int{blockSize, blockSize, 1}, version: 1}.addTo(w), w.Commit()))
 	return w
 }
 

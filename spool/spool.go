@@ -20,7 +20,7 @@ type Options struct {
 	// Log gets Pebble's errors. A failed sync, or a failed write to Pebble's own log, goes to
 	// Log.Fatal, which must end the process: Pebble would report the commit as done.
 	Log *zap.Logger
-	// ReadOnly opens a directory as it is, for Verify.
+	// ReadOnly opens a directory as it is, for Verify. It does not migrate it.
 	ReadOnly bool
 	// Stopping, once closed, has a write that waits for space end the process soon. Open and Close would wait with it.
 	Stopping <-chan struct{}
@@ -41,7 +41,7 @@ type Spool struct {
 	feeds map[feedback.FeedID]*FeedLog
 }
 
-// Open locks a data directory and opens it, setting it up first if it is new.
+// Open locks a data directory and opens it, setting it up first if it is new, and migrating it if it has an earlier format.
 func Open(dir string, options Options) (*Spool, error) {
 	s, err := openOnDisk(dir, options)
 	if err != nil {
@@ -104,6 +104,9 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 		return nil, err
 	}
 	if !fresh {
+		if err := s.migrate(); err != nil {
+			return nil, err
+		}
 		return s, s.removeStrayFeeds()
 	}
 	if s.wal.View().Started() {

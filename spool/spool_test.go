@@ -61,7 +61,7 @@ func TestDirectoryIsLocked(t *testing.T) {
 
 func TestOpenRefuses(t *testing.T) {
 	for want, damage := range map[string]func(dir string) error{
-		`format "2"`:             func(dir string) error { return os.WriteFile(filepath.Join(dir, formatFile), []byte("2\n"), 0o600) },
+		`format "3"`:             func(dir string) error { return os.WriteFile(filepath.Join(dir, formatFile), []byte("3\n"), 0o600) },
 		"FORMAT file is missing": func(dir string) error { return os.Remove(filepath.Join(dir, formatFile)) },
 		"catalog: ":              func(dir string) error { return os.RemoveAll(filepath.Join(dir, catalogDir)) },
 		"WAL log: ":              func(dir string) error { return os.RemoveAll(filepath.Join(dir, walDir)) },

@@ -88,6 +88,9 @@ func (s *Spool) Verify(ctx context.Context, progress func(done, total uint64)) (
 		if err != nil && !errors.Is(err, errClosed) {
 			return nil, err
 		}
+		if feed, isFeed := log.inspectable.(*FeedLog); isFeed {
+			more = append(more, feed.definitions.faults()...)
+		}
 		faults, done = append(faults, more...), done+sizes[i]
 		progress(done, total)
 	}

@@ -16,7 +16,13 @@ const copyPing = 5 * time.Second
 
 // Copy appends another relay's stream of a feed to a mirror's log, with the times at which
 // that received the items, and reports what is durable. It returns when the stream fails.
-func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *spool.FeedLog) (err error) {
+//
+// repeats reports whether the other relay repeats definitions where PostgreSQL did. One that writes format 1 does
+// not, so every definition of its items is marked as sent again.
+func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *spool.FeedLog, repeats func() bool) (err error) {
+	if err := log.CheckEnd(); err != nil {
+		return err
+	}
 	defer conn.BindReads(ctx, copyPing)()
 	p := newPacker(log.Writer())
 	defer func() { err = cmp.Or(p.Close(), err) }()
@@ -42,11 +48,12 @@ func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log
 		case !event.IsKeepalive:
 			if !p.open {
 				p.Stamp(event.WAL.Time)
+				p.unmarked = !repeats()
 			}
 			err = p.add(event.WAL)
 		case !p.open && event.Keepalive.Sent > p.End():
 			p.Stamp(time.Time{})
-			err = p.Finish(event.Keepalive.Sent)
+			err = p.Advance(event.Keepalive.Sent)
 		}
 		if err != nil {
 			return err

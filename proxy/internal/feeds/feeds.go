@@ -32,7 +32,7 @@ import (
 // Claims are the slots that are served from feeds.
 type Claims interface {
 	FeedSummary(id feedback.FeedID) feedback.Summary
-	// FeedNeeded returns the oldest position that a slot needs, or MaxLSN.
+	// FeedNeeded returns the oldest position that a slot needs, or MaxLSN. Dropped slots that can be restored count too.
 	FeedNeeded(id feedback.FeedID) protocol.LSN
 	// FeedChanged is called when a feed gets or loses its Failure, or has a new history.
 	FeedChanged(id feedback.FeedID)

@@ -122,7 +122,7 @@ func (in *intake) keepalive(m protocol.Keepalive) error {
 	in.idle = max(in.idle, m.Sent)
 	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay) {
 		in.idleAt = time.Now()
-		if err := in.packer.Finish(in.idle); err != nil {
+		if err := in.packer.Advance(in.idle); err != nil {
 			return err
 		}
 	}

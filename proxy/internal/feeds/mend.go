@@ -49,9 +49,13 @@ func (f *Feed) resendsFrom(ctx context.Context, d spool.Damage) (protocol.LSN, e
 			return 0, errors.New("the feed's upstream slot is invalidated")
 		}
 	}
-	// A slot that is further back might still read some of the damaged table.
-	if needed := f.set.Claims.FeedNeeded(f.ID); from >= d.To || from > d.From && needed < from {
+	if from >= d.To {
 		return 0, fmt.Errorf("the upstream has let these changes go; a subscriber whose slot is before %s must copy its tables again", d.To)
+	}
+	// A slot that is further back might still read some of the damaged table, and so might a dropped one once it is restored.
+	if from > d.From && f.set.Claims.FeedNeeded(f.ID) < from {
+		return 0, fmt.Errorf("the upstream has let the changes before %s go; a subscriber whose slot is before that must copy its tables again, "+
+			"and the rest is fetched once every such slot is dropped with --purge, those that can be restored too", from)
 	}
 	return from, nil
 }

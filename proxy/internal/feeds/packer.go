@@ -2,37 +2,40 @@ package feeds
 
 import (
 	"bytes"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// packer turns one connection's messages into items that stand alone. The upstream
-// defines a table once for a connection; the packer does so again in each transaction.
+// packer turns one connection's pgoutput messages into items: it finds their boundaries and their headers.
+// The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it needs.
 type packer struct {
 	*spool.FeedWriter
 	// open says that an item has begun, and items counts the finished ones.
 	open  bool
 	items uint64
+	// item is the header of the open item, as far as it is known.
+	item spool.Item
 	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the upstream's clock.
 	committed, sent time.Time
+	// unmarked says that the sender leaves out a definition that PostgreSQL repeated, so that any item may have had one.
+	unmarked bool
 
-	definitions map[protocol.RelationID]*definition
 	// types are the Type messages since the last Relation.
 	types [][]byte
+	// pending are the definitions that have come since the last other message.
+	pending []definition
 }
 
 // definition is a table's Type messages and then its Relation message.
 type definition struct {
+	table    protocol.RelationID
 	messages [][]byte
-	// item is the number of the last item that has it.
-	item uint64
 }
 
-func newPacker(writer *spool.FeedWriter) *packer {
-	return &packer{FeedWriter: writer, definitions: map[protocol.RelationID]*definition{}}
-}
+func newPacker(writer *spool.FeedWriter) *packer { return &packer{FeedWriter: writer} }
 
 func (p *packer) add(m protocol.XLogData) error {
 	out, err := protocol.ParseOutput(m.Data)
@@ -45,19 +48,22 @@ func (p *packer) add(m protocol.XLogData) error {
 	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
 		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}
-	switch p.open, p.sent = true, m.Time; out.Kind {
-	case protocol.OutBegin:
-		_, p.committed = protocol.ParseBegin(m.Data)
+	p.open, p.sent = true, m.Time
+	p.describe(out, m)
+	switch out.Kind {
 	case protocol.OutType:
 		p.types = append(p.types, bytes.Clone(m.Data))
+		return nil
 	case protocol.OutRelation:
-		p.definitions[out.Relation] = &definition{messages: append(p.types, bytes.Clone(m.Data)), item: p.items}
+		p.pending = append(p.pending, definition{table: out.Relation, messages: append(p.types, bytes.Clone(m.Data))})
 		p.types = nil
+		return nil
 	case protocol.OutInsert, protocol.OutUpdate, protocol.OutDelete:
 		err = p.define(out.Relation)
 	case protocol.OutTruncate:
 		err = p.define(protocol.TruncatedRelations(m.Data)...)
 	default:
+		err = p.define()
 	}
 	if err != nil {
 		return err
@@ -66,25 +72,54 @@ func (p *packer) add(m protocol.XLogData) error {
 		return err
 	}
 	p.open, p.items = false, p.items+1
-	return p.Finish(out.End)
+	return p.Finish(p.item)
 }
 
+// describe adds to the open item's header what a message tells.
+func (p *packer) describe(out protocol.Output, m protocol.XLogData) {
+	switch {
+	case out.Kind == protocol.OutBegin:
+		p.item = spool.Item{Kind: spool.ItemTransaction, Position: out.Position, FirstLSN: m.Start, Empty: true}
+		p.item.XID, p.item.Committed = protocol.ParseBegin(m.Data)
+		p.committed = p.item.Committed
+	case out.Position != 0:
+		p.item = spool.Item{Kind: spool.ItemMessage, Position: out.Position, FirstLSN: out.Position}
+	case out.Kind == protocol.OutOrigin:
+		// A walsender gives the first LSN to this message, and none to the Begin before it.
+		p.item.Replicated, p.item.Origin, p.item.FirstLSN = true, protocol.ParseOrigin(m.Data), m.Start
+		p.item.Empty = false
+	case out.Kind != protocol.OutCommit:
+		p.item.Empty = false
+	}
+	p.item.End = out.End
+}
+
+// define adds the pending definitions, and the others that a change to those tables needs. They go in the
+// order of the tables, which is how PostgreSQL sends them to a connection that has none of them.
 func (p *packer) define(tables ...protocol.RelationID) error {
-	for _, id := range tables {
-		d := p.definitions[id]
-		if d == nil {
-			return unusable("a change to relation %d without its definition", id)
+	for _, table := range tables {
+		upTo := 1 + slices.IndexFunc(p.pending, func(d definition) bool { return d.table == table })
+		if err := p.addPending(upTo); err != nil {
+			return err
 		}
-		if d.item == p.items {
-			continue
+		if !p.Defined(table) {
+			return unusable("a change to relation %d without its definition", table)
 		}
-		d.item = p.items
-		for _, message := range d.messages {
-			if err := p.Add(0, message); err != nil {
-				return err
-			}
+		if err := p.Use(table, p.unmarked); err != nil {
+			return err
 		}
 	}
+	return p.addPending(len(p.pending))
+}
+
+// addPending adds the first n pending definitions.
+func (p *packer) addPending(n int) error {
+	for _, d := range p.pending[:n] {
+		if err := p.Define(d.table, d.messages); err != nil {
+			return err
+		}
+	}
+	p.pending = p.pending[n:]
 	return nil
 }
 

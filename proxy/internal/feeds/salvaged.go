@@ -59,7 +59,7 @@ func (i *Importer) Reach(pos protocol.LSN) (err error) {
 		return errors.New("the decoded messages end within a transaction")
 	}
 	if pos > i.packer.End() {
-		err = i.packer.Finish(pos)
+		err = i.packer.Advance(pos)
 	}
 	defer i.feed.set.grown.Fire()
 	return errors.Join(err, i.packer.Commit())

@@ -96,5 +96,5 @@ func (m *Mirror) copyFeed(ctx context.Context, r request, c *feedCopy) error {
 		return err
 	}
 	c.stuck.Store(nil)
-	return feeds.Copy(ctx, conn, stream, c.log)
+	return feeds.Copy(ctx, conn, stream, c.log, m.repeats.Load)
 }

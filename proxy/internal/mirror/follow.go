@@ -90,6 +90,7 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 		m.log.Info("copying the first relay", zap.String("name", string(st.Name)), zap.Bool("acknowledgements_wait", st.Waits))
 	}
 	m.last, m.lastSeen, m.problem = st, time.Now(), ""
+	m.repeats.Store(st.RepeatsDefinitions)
 	m.startCopies(ctx)
 	return m.trim(st)
 }

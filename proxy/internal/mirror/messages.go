@@ -54,6 +54,8 @@ type state struct {
 	Version    spool.Version     `json:"version"`
 	// Waits says that its acknowledgements wait for this mirror.
 	Waits bool `json:"waits"`
+	// RepeatsDefinitions says that its streams repeat a table's definition where PostgreSQL did. The first release did not.
+	RepeatsDefinitions bool `json:"repeats_definitions"`
 	// WAL is zero in a relay that takes none.
 	WAL   span                     `json:"wal"`
 	Feeds map[feedback.FeedID]span `json:"feeds"`

@@ -40,6 +40,8 @@ type Mirror struct {
 	// begin is where the WAL is to begin, once the first has placed the slot.
 	begin  atomic.Uint64
 	placed beacon.Beacon
+	// repeats is the RepeatsDefinitions of the first relay's latest state.
+	repeats atomic.Bool
 
 	// mu is held while the copy changes, and guards the rest.
 	mu     sync.Mutex

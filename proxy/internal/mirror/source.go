@@ -66,7 +66,7 @@ func (s Source) sync(ctx context.Context, name protocol.SlotName, r syncRequest)
 	}
 	st := state{
 		Name: registry.Dialer.Name(), Lineage: role.Lineage, Generation: role.Generation,
-		Waits: name == registry.Pair.Mirror, Feeds: map[feedback.FeedID]span{},
+		Waits: name == registry.Pair.Mirror, RepeatsDefinitions: true, Feeds: map[feedback.FeedID]span{},
 	}
 	if view := registry.Spool.WAL().View(); registry.Config.Upstream.Physical {
 		if st.WAL = (span{Start: view.Start(), End: view.End()}); r.NeedsSlot {

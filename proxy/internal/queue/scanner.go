@@ -77,13 +77,7 @@ func (s *Scanner) advance() (found bool, err error) {
 		}
 	}
 	if s.unread {
-		leapt, err := s.reader.Leap()
-		if !leapt && err == nil {
-			_, err = (&walk{reader: s.reader, view: s.view, tick: s.tick}).run()
-		}
-		if err != nil {
-			return false, err
-		}
+		s.reader.Skip()
 	}
 	s.head, s.unread, err = s.source.Head(s.reader, s.view)
 	return s.unread, err

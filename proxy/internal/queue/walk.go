@@ -12,6 +12,9 @@ import (
 // tickSize is how many bytes are read between two calls of a walk's tick.
 const tickSize = 256 << 10
 
+// messageStart is enough of a long message to tell its kind and its table.
+const messageStart = 64
+
 // Change is one numbered change.
 type Change struct {
 	Row uint64
@@ -54,23 +57,20 @@ var errCutShort = errors.New("an item in a feed's log has no end")
 func (w *walk) run() (end protocol.LSN, err error) {
 	for end == 0 {
 		entry, err := w.next()
+		if err == nil && len(entry.Data) < entry.Size {
+			entry, err = w.rest(entry)
+		}
+		switch {
+		case err != nil:
+		case entry.Definition != nil:
+			err = w.define(*entry.Definition)
+		default:
+			err = w.message(entry.Data)
+		}
 		if err != nil {
 			return 0, err
 		}
-		m, err := protocol.ParseOutput(entry.Data)
-		if err != nil {
-			return 0, err
-		}
-		if len(entry.Data) < entry.Size {
-			if entry.Data, err = w.rest(entry); err != nil {
-				return 0, err
-			}
-		}
-		if end = m.End; w.visit != nil {
-			if err := w.message(m, entry.Data); err != nil {
-				return 0, err
-			}
-		}
+		end = entry.End
 	}
 	return end, nil
 }
@@ -89,24 +89,45 @@ func (w *walk) next() (spool.Entry, error) {
 	return entry, err
 }
 
-// rest reads the other pieces of a long message. It returns the whole, if that is wanted.
-func (w *walk) rest(first spool.Entry) (data []byte, err error) {
+// rest reads the other pieces of a long message. It returns the whole if that is wanted, and otherwise the message's beginning.
+func (w *walk) rest(first spool.Entry) (spool.Entry, error) {
+	message := first
 	if w.whole {
-		data = append(make([]byte, 0, first.Size), first.Data...)
+		message.Data = append(make([]byte, 0, first.Size), first.Data...)
+	} else {
+		message.Data = bytes.Clone(first.Data[:min(len(first.Data), messageStart)])
 	}
 	for read := len(first.Data); read < first.Size; {
 		piece, err := w.next()
 		if err != nil {
-			return nil, err
+			return spool.Entry{}, err
 		}
-		if read += len(piece.Data); w.whole {
-			data = append(data, piece.Data...)
+		read, message.End = read+len(piece.Data), piece.End
+		if w.whole {
+			message.Data = append(message.Data, piece.Data...)
 		}
 	}
-	return data, nil
+	return message, nil
 }
 
-func (w *walk) message(m protocol.Output, data []byte) error {
+func (w *walk) define(d spool.Definition) error {
+	messages, err := w.Log.Definition(d)
+	if !w.whole && err == nil {
+		messages = messages[len(messages)-1:] // The name is in the Relation message, and the types matter only for values.
+	}
+	for _, message := range messages {
+		if err := w.message(message); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func (w *walk) message(data []byte) error {
+	m, err := protocol.ParseOutput(data)
+	if err != nil {
+		return err
+	}
 	switch m.Kind {
 	case protocol.OutType:
 		if w.whole {

@@ -73,10 +73,10 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
 
 // waitAtGuard waits until an item may have become safe.
-func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head, view *spool.FeedView) error {
+func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head) error {
 	changed := st.guard.Changed()
-	if safe, err := head.EndsBy(st.limit(), st.reader, view); safe || err != nil {
-		return err
+	if head.End <= st.limit() {
+		return nil
 	}
 	st.pos = max(st.pos, head.Position)
 	if err := st.announce(); err != nil {

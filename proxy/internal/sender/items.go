@@ -3,7 +3,6 @@ package sender
 import (
 	"bytes"
 	"cmp"
-	"slices"
 	"strings"
 	"time"
 
@@ -13,8 +12,9 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// itemWriter turns a feed's entries into one connection's messages. It leaves out the
-// definitions that the connection has, what the consumer no longer asks for, and what is skipped.
+// itemWriter turns a feed's entries into one connection's messages. It sends a table's definition
+// before the connection's first change to it, and again wherever the upstream did. It leaves out what the consumer
+// no longer asks for, and what is skipped.
 type itemWriter struct {
 	out []byte
 	// A message has the time now, or with asReceived the time at which its item was received.
@@ -28,22 +28,24 @@ type itemWriter struct {
 	// skip says which of its changes are left out, and row is the number of the last one.
 	skip feedback.Skip
 	row  uint64
-	// end is the item's, once its last message has begun.
-	end protocol.LSN
 	// missing is how much of a long message is still to come, and dropped says that it is not sent.
 	missing int
 	dropped bool
 
 	// types are the Type messages since the last Relation.
 	types [][]byte
-	// defined has each table's Type and Relation messages, as last sent.
-	defined map[protocol.RelationID][]byte
+	// defined has the Since of each table's definition, as last sent from the source's log. If the upstream sent
+	// the definition again in an item that this connection did not get, the table's next change has another.
+	defined map[protocol.RelationID]protocol.LSN
 }
 
-func newItemWriter() itemWriter { return itemWriter{defined: map[protocol.RelationID][]byte{}} }
+func newItemWriter() itemWriter { return itemWriter{defined: map[protocol.RelationID]protocol.LSN{}} }
 
 // reset goes over to a source. No item may have been sent in part.
 func (w *itemWriter) reset(source *queue.Source) {
+	if w.source != nil && w.source.Log != source.Log {
+		clear(w.defined)
+	}
 	w.source, w.open, w.missing, w.types = source, false, 0, nil
 }
 
@@ -56,41 +58,42 @@ func (w *itemWriter) begin(verdict feedback.Verdict, received time.Time) {
 	if w.asReceived {
 		w.received = received
 	}
-	w.open, w.end, w.skipping, w.skip, w.row = true, 0, verdict.Action == feedback.Omit, verdict.Skip, 0
+	w.open, w.skipping, w.skip, w.row = true, verdict.Action == feedback.Omit, verdict.Skip, 0
 }
 
 // add takes the open item's next entry. After its last, it returns the item's end.
 func (w *itemWriter) add(entry spool.Entry) (end protocol.LSN, err error) {
-	if entry.Size == 0 {
-		if w.missing -= len(entry.Data); !w.dropped {
+	switch {
+	case w.skipping:
+	case entry.Definition != nil:
+		err = w.define(*entry.Definition)
+	case entry.Size == 0:
+		w.missing -= len(entry.Data)
+		if !w.dropped {
 			w.out = append(w.out, entry.Data...)
 		}
-	} else {
-		m, err := protocol.ParseOutput(entry.Data)
-		if err != nil {
-			return 0, err
-		}
-		w.end, w.missing, w.dropped = m.End, entry.Size-len(entry.Data), true
-		if !w.skipping {
-			if err := w.message(m, entry); err != nil {
-				return 0, err
-			}
-		}
+	default:
+		w.missing, w.dropped = entry.Size-len(entry.Data), true
+		err = w.message(entry)
 	}
-	if w.missing > 0 || w.end == 0 {
-		return 0, nil
+	if err != nil {
+		return 0, err
 	}
-	w.open = false
-	return w.end, nil
+	w.open = entry.End == 0
+	return entry.End, nil
 }
 
-func (w *itemWriter) message(m protocol.Output, entry spool.Entry) error {
+func (w *itemWriter) message(entry spool.Entry) error {
+	m, err := protocol.ParseOutput(entry.Data)
+	if err != nil {
+		return err
+	}
 	switch m.Kind {
 	case protocol.OutType:
 		w.types = append(w.types, bytes.Clone(entry.Data))
 		return nil
 	case protocol.OutRelation:
-		w.define(m.Relation, entry)
+		w.defineInline(m.Relation, entry.Data)
 		return nil
 	case protocol.OutMessage:
 		if w.skipped(0) || !w.source.Wants.Messages {
@@ -155,19 +158,35 @@ func (w *itemWriter) checkRelative(table protocol.RelationID) error {
 			strings.Join(w.source.Has.Publications, ", "), w.source.Until)
 }
 
-func (w *itemWriter) define(table protocol.RelationID, relation spool.Entry) {
-	types, definition := w.types, relation.Data
-	if w.types = nil; types != nil {
-		definition = slices.Concat(append(types[:len(types):len(types)], relation.Data)...)
+// define sends a definition, unless the connection has it and the upstream has not sent it since.
+func (w *itemWriter) define(d spool.Definition) error {
+	if w.source.Unwanted(d.Table) || !d.Sent && w.defined[d.Table] == d.Since {
+		return nil
 	}
-	if w.source.Unwanted(table) || bytes.Equal(w.defined[table], definition) {
-		return
+	messages, err := w.source.Log.Definition(d)
+	if err != nil {
+		return err
 	}
-	w.defined[table] = bytes.Clone(definition)
-	for _, data := range types {
+	w.defined[d.Table] = d.Since
+	w.writeDefinition(messages)
+	return nil
+}
+
+// defineInline sends a definition that an item of format 1 has among its messages. Nothing says whether
+// the upstream sent it there, so it always goes out: a consumer may depend on each one that did.
+func (w *itemWriter) defineInline(table protocol.RelationID, relation []byte) {
+	if !w.source.Unwanted(table) {
+		delete(w.defined, table)
+		w.writeDefinition(append(w.types, relation))
+	}
+	w.types = nil
+}
+
+// writeDefinition writes Type and Relation messages, to which a walsender gives no LSN.
+func (w *itemWriter) writeDefinition(messages [][]byte) {
+	for _, data := range messages {
 		w.write(spool.Entry{Size: len(data), Data: data})
 	}
-	w.write(relation)
 }
 
 func (w *itemWriter) write(entry spool.Entry) {

@@ -82,7 +82,8 @@ func (st *logicalStream) step(ctx context.Context) error {
 	}
 	view := st.source.Log.View()
 	st.items.now = time.Now()
-	for read := 0; read < writeSize; {
+	// Definitions lie outside the entries, so the output has a limit of its own.
+	for read := 0; read < writeSize && len(st.items.out) < 4*writeSize; {
 		if !st.items.open {
 			if begun, err := st.begin(ctx, view); !begun {
 				return st.unlessTrimmed(err)
@@ -142,13 +143,8 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun
 		st.pos, st.reader = max(st.pos, st.source.Until), nil
 		return false, nil
 	}
-	if head.Position >= st.pos {
-		if safe, err := head.EndsBy(st.limit(), st.reader, view); !safe {
-			if err == nil {
-				err = st.waitAtGuard(ctx, head, view)
-			}
-			return false, err
-		}
+	if head.Position >= st.pos && head.End > st.limit() {
+		return false, st.waitAtGuard(ctx, head)
 	}
 	verdict, err := st.admit(ctx, head, view)
 	if err != nil {

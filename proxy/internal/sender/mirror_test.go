@@ -53,7 +53,7 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 	for _, m := range messages {
 		check(w.Add(commit, m))
 	}
-	check(errors.Join(w.Finish(end), w.Close()))
+	check(errors.Join(w.Finish(spool.Item{Kind: spool.ItemTransaction, Position: commit, End: end}), w.Close()))
 
 	near, far := net.Pipe()
 	mirror := wire.New(far, 4096, 4096)

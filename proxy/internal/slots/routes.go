@@ -64,11 +64,11 @@ func (r *Registry) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 	return summary
 }
 
-// FeedNeeded returns the oldest position of a feed that a slot needs, or MaxLSN.
+// FeedNeeded returns the oldest position of a feed that a slot needs, or MaxLSN. Dropped slots that can be restored count too.
 func (r *Registry) FeedNeeded(id feedback.FeedID) protocol.LSN {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return cmp.Or(r.feedNeededLocked(id).Value, protocol.MaxLSN)
+	return min(cmp.Or(r.feedNeededLocked(id).Value, protocol.MaxLSN), cmp.Or(r.droppedNeedLocked(id), protocol.MaxLSN))
 }
 
 // FeedChanged has a feed's streams look at their source again.
