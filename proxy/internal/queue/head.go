@@ -11,8 +11,10 @@ import (
 // Head is an item's header, as one slot sees it.
 type Head struct {
 	feedback.Item
-	// End is where the item ends, and FirstLSN where the transaction's first record lies.
-	End, FirstLSN protocol.LSN
+	// First is the LSN of its first record, or zero if that is not known.
+	First protocol.LSN
+	// End is where it ends.
+	End protocol.LSN
 	// Origin is set on a transaction that was itself replicated.
 	Origin string
 	// Unwanted says that the consumer no longer asks for such items. Empty marks a
@@ -26,7 +28,7 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 	if !found {
 		return h, false, err
 	}
-	h = Head{End: item.End, FirstLSN: item.FirstLSN, Empty: item.Empty}
+	h = Head{End: item.End, First: item.FirstLSN, Empty: item.Empty}
 	h.Item = feedback.Item{Position: item.Position, XID: item.XID, Committed: item.Committed, Received: item.Received, Numbering: s.numbering}
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)

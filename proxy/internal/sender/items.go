@@ -3,7 +3,6 @@ package sender
 import (
 	"bytes"
 	"cmp"
-	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -104,7 +103,7 @@ func (w *itemWriter) message(entry spool.Entry) error {
 			return nil
 		}
 		if w.source.Unwanted(m.Relation) {
-			return w.checkRelative(m.Relation)
+			return nil
 		}
 		if has, other := w.source.OtherEncoding(); other {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot's next changes were spooled for another client_encoding").
@@ -131,8 +130,6 @@ func (w *itemWriter) truncate(entry spool.Entry) error {
 	for _, table := range protocol.TruncatedRelations(entry.Data) {
 		if w.skipped(table) {
 			spared = true
-		} else if err := w.checkRelative(table); err != nil {
-			return err
 		} else if !w.source.Unwanted(table) {
 			tables = append(tables, table)
 		}
@@ -145,17 +142,6 @@ func (w *itemWriter) truncate(entry spool.Entry) error {
 		w.write(spool.Entry{LSN: entry.LSN, Size: len(data), Data: data})
 	}
 	return nil
-}
-
-// checkRelative refuses a change that the consumer wants under another name. A subscriber would ignore it.
-func (w *itemWriter) checkRelative(table protocol.RelationID) error {
-	if !w.source.Renamed(table) {
-		return nil
-	}
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-		"the slot's next changes were spooled under another partition or root than its publications now use").
-		WithHint("Stream the publications %s, as before, until the slot has passed %s. Then change them while the table is not written to.",
-			strings.Join(w.source.Has.Publications, ", "), w.source.Until)
 }
 
 // define sends a definition, unless the connection has it and the upstream has not sent it since.
