@@ -69,7 +69,7 @@ func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
 		t.Fatalf("the direct slot has only %d Relation messages", repeats)
 	}
 	backlog := w.ConnectLogical(first).StartChanges("backlog", 0).ReadTo(end)
-	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", direct.Changes[len(direct.Changes)-1].Start)), "t")
+	mirror.AwaitFed(end)
 	first.Kill()
 	mirror.Run("mirror", "promote")
 	mirrored := w.ConnectLogical(mirror).StartChanges("mirrored", 0).ReadTo(end)
