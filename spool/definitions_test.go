@@ -72,7 +72,7 @@ func TestDefinitionsOutlastACutAndACopy(t *testing.T) {
 
 	must(t, errors.Join(log.CopyTo(aside), log.Cut(110)))
 	// The files of the lost items have names among the new positions, and must not pass for the new items' files.
-	kept := append(lost[:1:1], versionedItems(110, 2, 2, 2, 2, 2, 2)...)
+	kept := slices.Concat(lost[:1], versionedItems(110, 2, 2, 2, 2, 2, 2))
 	addItems(t, log, kept)
 	must(t, log.Trim(160))
 

@@ -37,9 +37,10 @@ func (l *FeedLog) recallDamage() error {
 		return err
 	}
 	found, valid := decodeDamageNote(string(content))
-	if l.noted = string(content); err != nil || !valid {
+	l.noted = string(content)
+	if err != nil || !valid {
+		// The whole log is inspected instead, and the file is then written anew.
 		l.noted, l.db.suspect = "unknown", true
-		return nil
 	}
 	for i := range found {
 		found[i].Feed = l.id
