@@ -3,8 +3,8 @@
 //
 // What a consumer needs in order to stream is answered from the relay, so that it works in an outage.
 // The rest is forwarded as the client's own role. A session has an upstream session only while a
-// command needs one, or once SQL may have left state there. An error that has an SQLSTATE and is not
-// fatal ends a command; any other ends the session, and no other session.
+// command needs one, or once SQL may have left state there. Then the two end together. An error that has
+// an SQLSTATE and is not fatal ends a command; any other ends the session, and no other session.
 package session
 
 import (
@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/auth"
+	"github.com/walrelay/walrelay/proxy/internal/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -47,7 +48,8 @@ type Options struct {
 // Server runs a session for each connection.
 type Server struct {
 	Options
-	sender *sender.Sender
+	sender     *sender.Sender
+	storedCode overlay.StoredCode
 	// sockets also counts those that have not said what they want. It has room beyond
 	// the sessions' limit, so that a full relay still takes cancel requests.
 	sockets atomic.Int32
