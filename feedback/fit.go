@@ -100,12 +100,8 @@ func (r Republishing) Fit() *Fit {
 // narrow decides on what the dropped publications may have put into the backlog.
 func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
 	keptSince, droppedSince := r.wholeSince(without(r.Has, dropped)), r.since(dropped)
-	switch {
-	case keptSince > r.From:
-		fit.Since = protocol.MaxLSN
-	case droppedSince > r.From:
-		fit.Since = keptSince
-	default:
+	fit.Since = keptSince
+	if droppedSince <= r.From {
 		fit.Since = max(keptSince, droppedSince)
 	}
 	fit.Rest = TableUnwanted

@@ -62,15 +62,17 @@ func (f *Feed) Survey(conn *upstream.Conn) error {
 	if err != nil {
 		return err
 	}
-	census, restarts := record.Census.With(look), record.Restarts
-	if record.Phase == spool.FeedReceiving || record.Phase == spool.FeedCreating {
-		sample, err := conn.SampleRestart(f.Slot)
-		if err != nil {
-			return err
-		}
-		if start, _ := f.Range(); sample != (feedback.Restart{}) {
-			restarts = restarts.With(sample, start)
-		}
+	sample, catalogXmin, err := conn.SampleSlot(f.Slot)
+	if err != nil {
+		return err
+	}
+	census, restarts := record.Census, record.Restarts
+	if len(census.Horizons) == 0 { // A slot's catalog_xmin says what had ended before the first look.
+		census.Horizons = []feedback.CensusHorizon{{Position: sample.Confirmed, Xmin: catalogXmin}}
+	}
+	census = census.With(look)
+	if start, _ := f.Range(); sample != (feedback.Restart{}) {
+		restarts = restarts.With(sample, start)
 	}
 	if census.Equal(record.Census) && slices.Equal(restarts, record.Restarts) {
 		return nil

@@ -141,12 +141,15 @@ func (c *Conn) Running(xid protocol.XID) (bool, error) {
 	return len(result) > 0, err
 }
 
-// SampleRestart returns a logical slot's two positions, or zeros if it has none. The name must be valid.
-func (c *Conn) SampleRestart(name protocol.SlotName) (sample feedback.Restart, err error) {
-	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn FROM pg_catalog.pg_replication_slots "+
+// SampleSlot returns a logical slot's two positions, and its catalog_xmin in the newest epoch that it can have.
+// Each is zero if the slot has none. The name must be valid.
+func (c *Conn) SampleSlot(name protocol.SlotName) (sample feedback.Restart, catalogXmin protocol.FullXID, err error) {
+	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn, coalesce(next - ((next - catalog_xmin::text::int8) & 4294967295), 0) "+
+		"FROM pg_catalog.pg_replication_slots, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e "+
 		"WHERE slot_name = '%s' AND confirmed_flush_lsn IS NOT NULL AND restart_lsn IS NOT NULL", name))
-	if err != nil || len(result) < 2 {
-		return sample, err
+	if err != nil || len(result) < 3 {
+		return sample, 0, err
 	}
-	return sample, errors.Join(sample.Confirmed.UnmarshalText([]byte(result[0])), sample.Restart.UnmarshalText([]byte(result[1])))
+	_, err = fmt.Sscan(result[2], &catalogXmin)
+	return sample, catalogXmin, errors.Join(err, sample.Confirmed.UnmarshalText([]byte(result[0])), sample.Restart.UnmarshalText([]byte(result[1])))
 }
