@@ -234,7 +234,7 @@ func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 		target.Settings["search_path"] = ""
 		d = d.To(target)
 	}
-	return d.dial(ctx, string(d.name)+string(purpose), bufferSize)
+	return d.identified(purpose).dial(ctx, string(d.name)+string(purpose), bufferSize)
 }
 
 // DialTunnel opens a connection that stands for a client's, under the client's own

@@ -1,0 +1,43 @@
+package upstream
+
+import "maps"
+
+// PeerSetting is how relays recognize each other. A relay sets it at the start of its own replication
+// connections, and a relay that gets it reports it back. PostgreSQL takes any name with a dot for
+// the setting of an extension that is not loaded, and does not report it.
+const PeerSetting = "walrelay.peer"
+
+// Peer is a value of PeerSetting. It is empty for any party that is not a relay.
+type Peer string
+
+const (
+	// RelayPeer is a relay that consumes or serves streams.
+	RelayPeer Peer = "relay"
+	// MirrorPeer is a mirror, or a promoted one, that has commands for its first relay.
+	MirrorPeer Peer = "mirror"
+)
+
+// IsRelay reports whether the party has identified itself as a relay of either kind.
+func (p Peer) IsRelay() bool { return p == RelayPeer || p == MirrorPeer }
+
+// identified returns a dialer that sets PeerSetting. A connection that stands for a client's does
+// not set it, and neither does an ordinary one, since a pooler would refuse the parameter.
+func (d *Dialer) identified(purpose Purpose) *Dialer {
+	if d.target.Mode == Ordinary || purpose == forTunnel || purpose == ForLogin {
+		return d
+	}
+	peer := RelayPeer
+	if purpose == ForMirror {
+		peer = MirrorPeer
+	}
+	target := d.target
+	target.Settings = map[string]string{PeerSetting: string(peer)}
+	maps.Copy(target.Settings, d.target.Settings)
+	return d.To(target)
+}
+
+// Relay reports whether the server is another relay.
+func (c *Conn) Relay() bool { return Peer(c.Parameters()[PeerSetting]).IsRelay() }
+
+// Primary reports whether the server writes its own WAL. Any other may only be behind if it lacks some.
+func (c *Conn) Primary() bool { return !c.Standby() && !c.Relay() }
