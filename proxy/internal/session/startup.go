@@ -43,6 +43,7 @@ func (s *session) start(ctx context.Context) error {
 		return err
 	}
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
+	s.client.Peer = upstream.Peer(s.settings[upstream.PeerSetting])
 	s.log = s.log.With(zap.String("application_name", s.applicationName))
 	rule, err := gatekeeper.Rule(ctx, s.conn, s.role, s.target.Database)
 	if err != nil {
@@ -103,6 +104,9 @@ func (s *session) admit(ctx context.Context, identity auth.Identity) (pid uint32
 		}
 	}
 	s.parameters["application_name"] = s.applicationName
+	if s.client.Peer.IsRelay() {
+		s.parameters[upstream.PeerSetting] = string(upstream.RelayPeer)
+	}
 	return s.client.ID, nil
 }
 
@@ -113,7 +117,7 @@ func (s *session) awaitFirstContact(ctx context.Context) error {
 		if s.Receiver.Identity().SystemID == 0 {
 			refusal = protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
 				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
-		} else if refusal == nil || s.target.Mode != upstream.Ordinary && strings.HasSuffix(s.applicationName, string(upstream.ForMirror)) {
+		} else if refusal == nil || s.target.Mode != upstream.Ordinary && s.client.Peer == upstream.MirrorPeer {
 			return nil
 		}
 		select {

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -24,6 +25,8 @@ type Client struct {
 	Role            string
 	ApplicationName string
 	Address         string
+	// Peer is set if the client has identified itself as a relay.
+	Peer upstream.Peer
 	// Terminate ends the connection with that error. It must not block.
 	Terminate func(error)
 }
