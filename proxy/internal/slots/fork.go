@@ -2,7 +2,6 @@ package slots
 
 import (
 	"context"
-	"regexp"
 	"slices"
 
 	"go.uber.org/zap"
@@ -16,14 +15,6 @@ import (
 
 // ErrForked ends a stream in good order after a promotion. Its consumer comes back, and says what it has.
 var ErrForked error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the upstream is on a new timeline")
-
-// feedSlot matches the name of a relay's slot for a feed.
-var feedSlot = regexp.MustCompile(`_f\d+$`)
-
-// isRelay reports whether a logical stream is that of a relay further down.
-func (l *Lease) isRelay() bool {
-	return l.slot != nil && l.client.ApplicationName == string(l.slot.Name) && feedSlot.MatchString(l.client.ApplicationName)
-}
 
 // CutBack durably moves physical positions past a fork back to it.
 func (r *Registry) CutBack(fork protocol.LSN) error {
@@ -102,7 +93,7 @@ func (r *Registry) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback
 		)
 		err := r.change(func() error {
 			for _, s := range r.slots {
-				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.isRelay()) {
+				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.client.Peer.IsRelay()) {
 					l.client.Terminate(ErrForked)
 					idle = s.idle.Next()
 				}
@@ -163,7 +154,7 @@ func (l *Lease) resumeLocked(start protocol.LSN) (protocol.LSN, error) {
 	if r.Feeds.Get(s.Logical.Feed).Record().Cut.At != 0 {
 		return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
 	}
-	start, fork := s.Logical.Fork.Resume(start, l.isRelay())
+	start, fork := s.Logical.Fork.Resume(start, l.client.Peer.IsRelay())
 	if fork.Cleared && s.Flushed >= fork.End {
 		fork = feedback.Fork{}
 	}
