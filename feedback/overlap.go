@@ -1,0 +1,119 @@
+package feedback
+
+import (
+	"slices"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// maxTailItems is the most items that a Tail has. Only logical messages outside transactions make it longer than one.
+const maxTailItems = 16
+
+// Fingerprint tells an item from any that another history of the server has at its position.
+type Fingerprint struct {
+	Position protocol.LSN `json:"position"`
+	// XID and Committed, in Unix microseconds, are those of a transaction.
+	XID       protocol.XID `json:"xid,omitzero"`
+	Committed int64        `json:"committed,omitzero"`
+	// Checksum covers the beginning of a logical message outside a transaction, which has neither.
+	Checksum uint32 `json:"checksum,omitzero"`
+}
+
+func (f Fingerprint) isMessage() bool { return f.XID == 0 }
+
+// Tail describes how a part of a feed ends: from From on, it has these items and no others. A server that
+// has the same transaction, committed in the same microsecond, has the same history before it. So
+// nothing before the last transaction is kept. The zero Tail says nothing. It is immutable.
+type Tail struct {
+	// From is never within the record of one of the items.
+	From  protocol.LSN  `json:"from"`
+	Items []Fingerprint `json:"items,omitempty"`
+}
+
+// With returns the tail after a further item.
+func (t Tail) With(item Fingerprint) Tail {
+	if !item.isMessage() {
+		return Tail{From: item.Position, Items: []Fingerprint{item}}
+	}
+	if len(t.Items) == maxTailItems {
+		t = Tail{From: t.Items[0].Position + 1, Items: t.Items[1:]}
+	}
+	return Tail{From: t.From, Items: append(slices.Clip(t.Items), item)}
+}
+
+// Equal reports whether two tails say the same.
+func (t Tail) Equal(other Tail) bool {
+	return t.From == other.From && slices.Equal(t.Items, other.Items)
+}
+
+// Before reports whether the tail describes positions before pos, and has no item at or after it.
+func (t Tail) Before(pos protocol.LSN) bool {
+	return t.From != 0 && t.From <= pos && (len(t.Items) == 0 || t.Items[len(t.Items)-1].Position < pos)
+}
+
+// Overlap is the part [From, End) of a feed that the upstream is to send again before the feed goes on.
+//
+// A restored server has its slot at or before the point where its history left the feed's. So it
+// either lacks the feed's last item, or has one of its own after that, or it has not changed anything
+// that the feed carries. A slot that went back in a crash sends just what the feed has.
+type Overlap struct {
+	From, End protocol.LSN
+	// due are the items that are yet to arrive.
+	due []Fingerprint
+	// mayLackFirst says that From can lie within the record of the first one. PostgreSQL leaves such a message out.
+	mayLackFirst bool
+}
+
+// NewOverlap returns as much of a feed's tail as a slot at confirmed can send again.
+func NewOverlap(tail Tail, confirmed, end protocol.LSN) Overlap {
+	o := Overlap{From: min(max(tail.From, confirmed), end), End: end}
+	o.due = slices.DeleteFunc(slices.Clone(tail.Items), func(item Fingerprint) bool { return item.Position < o.From })
+	o.mayLackFirst = confirmed > tail.From && len(o.due) > 0 && o.due[0].isMessage()
+	return o
+}
+
+// Empty reports whether there is nothing to compare.
+func (o Overlap) Empty() bool { return o.From == o.End }
+
+// Lacks returns the position of the first item that must still arrive, or zero if there is none.
+func (o Overlap) Lacks() protocol.LSN {
+	due := o.due
+	if o.mayLackFirst {
+		due = due[1:]
+	}
+	if len(due) == 0 {
+		return 0
+	}
+	return due[0].Position
+}
+
+// Take compares the next item that the upstream has before End. It returns what remains of the
+// overlap, and the position at which the two histories differ, which is zero if they do not.
+func (o Overlap) Take(item Fingerprint) (rest Overlap, differs protocol.LSN) {
+	if o.mayLackFirst && item.Position > o.due[0].Position {
+		o.due = o.due[1:]
+	}
+	o.mayLackFirst = false
+	switch {
+	case len(o.due) == 0:
+		return o, item.Position
+	case item != o.due[0]:
+		return o, min(item.Position, o.due[0].Position)
+	}
+	o.due = o.due[1:]
+	return o, 0
+}
+
+// Divergence records that a feed's upstream was found to have another history on the same timeline.
+type Divergence struct {
+	Problem *protocol.Error `json:"problem"`
+	// Overrun is the position of the upstream slot, if that was past the end of the server's own WAL.
+	// Such a slot skips what the server writes up to there, so no later overlap could show anything.
+	Overrun protocol.LSN `json:"overrun,omitzero"`
+}
+
+// Rules reports whether a server whose slot is at confirmed is known to be the one that diverged.
+// Nothing moves that server's slot, since the feed acknowledges nothing to it.
+func (d Divergence) Rules(confirmed protocol.LSN) bool {
+	return d.Overrun != 0 && confirmed == d.Overrun
+}
