@@ -57,6 +57,10 @@ type Feed struct {
 	History  protocol.History  `json:"history"`
 	// Cut is set while the log is being cut back to a fork. History is the old one until then.
 	Cut feedback.Cut `json:"cut,omitzero"`
+	// Trimmed has the last items that were trimmed from the log. The feed had no others between them and the log's start.
+	Trimmed feedback.Tail `json:"trimmed,omitzero"`
+	// Diverged is set from when the upstream was found to have another history on the same timeline, until a server shows the feed's.
+	Diverged *feedback.Divergence `json:"diverged,omitempty"`
 	// Standby is when the upstream was started, if that is a standby. It tells whether a promoted server is the same.
 	Standby string `json:"standby,omitzero"`
 	// Encoding is the client_encoding of its text, once it has streamed.
