@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -56,6 +57,21 @@ func (r *Receiver) gap(view *spool.View, cause error) error {
 
 func (r *Receiver) diverged(format string, args ...any) error {
 	return r.halt(protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, args...))
+}
+
+func (r *Receiver) otherWAL(before protocol.LSN) error {
+	return r.diverged("the upstream's WAL before %s differs from the spool's, on the same timeline", before)
+}
+
+// short is the error for a server whose WAL reaches only to flushed, before the spool's end.
+func (r *Receiver) short(conn *upstream.Conn, flushed, end protocol.LSN) error {
+	const format = "the upstream's WAL ends before the spool's end %s"
+	if conn.Primary() {
+		return r.halt(protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, end).
+			WithDetail("It reaches %s. The primary has lost WAL, or was restored from a copy.", flushed))
+	}
+	return protocol.Errorf(protocol.CannotConnectNow, format, end).
+		WithDetail("It reaches %s.", flushed).WithHint("A standby or relay will catch up by itself.")
 }
 
 func (r *Receiver) otherSystem(theirs, ours protocol.SystemID) error {

@@ -55,9 +55,14 @@ func (in *intake) run() error {
 func (in *intake) data(m protocol.XLogData) error {
 	in.receiver.upstreamEnd.Store(uint64(m.ServerEnd))
 	if !in.overlap.consume(&m) {
-		return in.receiver.diverged("the upstream's WAL before %s differs from the spool's, on the same timeline", in.overlap.end)
+		return in.receiver.otherWAL(in.overlap.end)
 	}
 	if !in.overlap.done() {
+		return nil
+	}
+	// An upstream relay that can get no further sends the overlap too, and then its error. Only more WAL or a keepalive shows that it goes on.
+	if len(m.Data) == 0 && !in.trusted && in.receiver.Status().DeadEnd != nil {
+		in.reporter.ping()
 		return nil
 	}
 	in.trust()
@@ -96,7 +101,7 @@ func (in *intake) trust() {
 	}
 	in.reporter.trust()
 	r.reporter.Store(in.reporter)
-	r.update(func(s *Status) { s.State, s.Problem = Streaming, nil })
+	r.update(func(s *Status) { s.State, s.Problem, s.DeadEnd = Streaming, nil, nil })
 	r.Log.Info("streaming from the upstream", zap.Stringer("address", in.conn.RemoteAddr()),
 		zap.Stringer("lsn", view.End()), zap.Uint32("timeline", uint32(view.Timeline())))
 }

@@ -137,9 +137,7 @@ func (r *Receiver) check(ctx context.Context, conn *upstream.Conn) error {
 	}
 	r.upstreamEnd.Store(uint64(identity.Flushed))
 	if end := r.wal.View().End(); identity.Flushed < end {
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the upstream's WAL ends before the spool's end %s", end).
-			WithDetail("It reaches %s.", identity.Flushed).
-			WithHint("A standby or relay will catch up by itself. A primary has lost WAL, or was restored from a copy.")
+		return r.short(conn, identity.Flushed, end)
 	}
 	return nil
 }

@@ -97,6 +97,11 @@ type Status struct {
 	Address string
 	// Problem says why it is not streaming.
 	Problem *protocol.Error
+	// DeadEnd says why the spool's WAL will get no further: a gap, a fork or another cluster. Unlike
+	// Problem, it stays while the upstream is down, until a server is seen to continue the spool.
+	DeadEnd *protocol.Error
+	// AtDeadEnd is closed when DeadEnd is next set.
+	AtDeadEnd <-chan struct{}
 	// Warning says why the upstream may not be keeping the rows that consumers need.
 	Warning string
 	// Ack is the mode in force.
@@ -120,6 +125,8 @@ type Receiver struct {
 	chosen                            atomic.Bool
 	standbySlots                      sync.Map
 	interrupted, progressed, lookSoon beacon.Beacon
+	// deadEnd fires under mu.
+	deadEnd beacon.Beacon
 
 	mu     sync.Mutex
 	status Status
@@ -215,6 +222,7 @@ func (r *Receiver) Status() Status {
 	defer r.mu.Unlock()
 	s := r.status
 	s.Ack, s.UpstreamEnd = r.ackMode(), protocol.LSN(r.upstreamEnd.Load())
+	s.AtDeadEnd = r.deadEnd.Next()
 	return s
 }
 
@@ -237,7 +245,12 @@ func (r *Receiver) noteFailure(err error) {
 	} else if NoRoom(err) {
 		state = Paused
 	}
+	wasDiverged := r.Diverged() != nil
 	r.update(func(s *Status) {
+		if state == Halted && !problem.Code.Transient() {
+			s.DeadEnd = problem
+			r.deadEnd.Fire()
+		}
 		if s.Problem == nil || s.Problem.Message != problem.Message {
 			fields := []zap.Field{zap.String("state", string(state)), zap.Error(err)}
 			for key, text := range map[string]string{"detail": problem.Detail, "hint": problem.Hint} {
@@ -249,6 +262,9 @@ func (r *Receiver) noteFailure(err error) {
 		}
 		s.State, s.Problem = state, problem
 	})
+	if !wasDiverged && r.Diverged() != nil {
+		r.interrupted.Fire()
+	}
 }
 
 // ConfirmHorizon returns once the upstream slot is known to hold the consumers'

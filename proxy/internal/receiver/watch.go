@@ -28,7 +28,7 @@ func (r *Receiver) watch(ctx context.Context) error {
 				if err := r.look(ctx); err != nil {
 					return err
 				}
-				r.update(func(s *Status) { s.State, s.Problem = Reachable, nil })
+				r.update(func(s *Status) { s.State, s.Problem, s.DeadEnd = Reachable, nil, nil })
 				backoff = minBackoff
 				if !beacon.Pause(ctx, watchInterval, soon) {
 					return context.Cause(ctx)
