@@ -36,6 +36,8 @@ type Feed struct {
 	recordMu sync.Mutex
 	record   atomic.Pointer[spool.Feed]
 
+	proof proof
+
 	mu     sync.Mutex
 	status Status
 	// history is nil until somebody asks for it.
@@ -66,6 +68,9 @@ func (s *Set) add(record spool.Feed) *Feed {
 	f.logger = s.Log.With(zap.String("feed", string(f.Slot)))
 	if record.Salvage != nil {
 		f.status.Failure = record.Salvage.Problem
+	}
+	if record.Diverged != nil {
+		f.status.Failure = record.Diverged.Problem
 	}
 	f.record.Store(&record)
 	s.mu.Lock()
