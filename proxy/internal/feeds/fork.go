@@ -55,7 +55,12 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 		f.update(func(s *Status) { s.Acknowledged = min(s.Acknowledged, f.Log().View().End) })
 		defer f.set.Claims.FeedChanged(f.ID)
 		defer f.endHistory()
-		return f.store(func(r *spool.Feed) { r.History, r.Cut = history, feedback.Cut{} })
+		return f.store(func(r *spool.Feed) {
+			r.History, r.Cut = history, feedback.Cut{}
+			if cut.At != 0 && !r.Trimmed.Before(cut.At) { // A crash came between the record and its trim.
+				r.Trimmed = feedback.Tail{}
+			}
+		})
 	})
 }
 

@@ -96,39 +96,64 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// This session has the consumers' settings, so no SQL may run in it.
-	target := upstream.Target{Mode: upstream.Logical, Database: f.Key.Database, Settings: f.Key.Settings}
-	conn, err := f.set.Dialer.To(target).Dial(ctx, upstream.ForFeed(f.ID))
+	overlap, err := f.overlap(checked.slot.Confirmed)
+	if err != nil {
+		return err
+	}
+	conn, present, err := f.dialChecked(ctx, checked)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	identity, err := conn.Identify()
-	if err != nil {
-		return err
-	}
-	if identity.SystemID != checked.SystemID || identity.Timeline != checked.Timeline || conn.RemoteAddr().String() != checked.address {
-		return errors.New("the upstream changed after it was checked")
-	}
 	if encoding := conn.Parameters()["client_encoding"]; encoding != f.Record().Encoding {
 		if err := f.store(func(r *spool.Feed) { r.Encoding = encoding }); err != nil {
 			return err
 		}
 	}
-	// Always from the spool's own end: after a crash the slot can be further back.
-	stream, err := conn.StartLogical(f.Slot, f.Log().View().End, f.Key.Selection)
+	// Never from the slot's own position: after a crash that can be much further back.
+	stream, err := conn.StartLogical(f.Slot, overlap.From, f.Key.Selection)
 	if err != nil {
 		return err
 	}
 	stream.OnNotice = f.noteWarning
-	f.update(func(s *Status) {
-		if s.State, s.Problem, s.Warning = receiver.Streaming, nil, ""; s.Failure == nil {
-			f.logger.Info("a feed is streaming", zap.Stringer("lsn", f.Log().View().End))
-		}
-	})
-	err = f.receive(ctx, conn, stream, identity.Flushed)
+	f.update(func(s *Status) { s.Warning = "" })
+	packer := newPacker(f.Log().Writer())
+	differs, err := (&comparison{feed: f, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
+	switch {
+	case differs != 0:
+		conn.Close()
+		err = f.judge(ctx, checked, differs)
+	case err == nil:
+		err = f.receive(ctx, conn, stream, packer, present)
+	}
+	closeErr := packer.Close()
 	f.set.Receiver.CancelIfStalled(ctx, conn, err)
-	return err
+	return cmp.Or(closeErr, err)
+}
+
+// dialChecked opens a connection for a stream to the server that was checked, and returns where that one's WAL ends.
+func (f *Feed) dialChecked(ctx context.Context, checked server) (*upstream.Conn, protocol.LSN, error) {
+	// This session has the consumers' settings, so no SQL may run in it.
+	target := upstream.Target{Mode: upstream.Logical, Database: f.Key.Database, Settings: f.Key.Settings}
+	conn, err := f.set.Dialer.To(target).Dial(ctx, upstream.ForFeed(f.ID))
+	if err != nil {
+		return nil, 0, err
+	}
+	identity, err := conn.Identify()
+	if err == nil && (identity.SystemID != checked.SystemID || identity.Timeline != checked.Timeline ||
+		conn.RemoteAddr().String() != checked.address || conn.Primary() && identity.Flushed < checked.Flushed) {
+		err = errors.New("the upstream changed after it was checked")
+	}
+	if err != nil {
+		conn.Close()
+		return nil, 0, err
+	}
+	return conn, identity.Flushed, nil
+}
+
+// silence returns how long a feed's walsender may go without a word.
+func (f *Feed) silence() time.Duration {
+	return cmp.Or(f.set.Config.Timeout, max(f.set.Receiver.SenderTimeout(), minSilence))
 }
 
 // noteWarning shows what PostgreSQL 18 says instead of failing on a missing publication.
@@ -141,17 +166,26 @@ func (f *Feed) noteWarning(notice *protocol.Error) {
 	})
 }
 
-// receive runs a stream with its reporter, and leaves every whole item durable.
-func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, present protocol.LSN) error {
-	defer conn.BindReads(ctx, cmp.Or(f.set.Config.Timeout, max(f.set.Receiver.SenderTimeout(), minSilence)))()
+// receive runs a stream that has shown the feed's history, with its reporter.
+func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, packer *packer, present protocol.LSN) error {
+	if err := f.converge(); err != nil {
+		return err
+	}
+	defer f.proof.begin()()
+	f.update(func(s *Status) {
+		if s.State, s.Problem = receiver.Streaming, nil; s.Failure == nil {
+			f.logger.Info("a feed is streaming", zap.Stringer("lsn", f.Log().View().End))
+		}
+	})
+	defer conn.BindReads(ctx, f.silence())()
 	ctx, cancel := context.WithCancel(ctx)
 	reporter := &reporter{feed: f, conn: conn, summary: f.summary()}
 	var reporting sync.WaitGroup
 	reporting.Go(func() { reporter.run(ctx) })
-	in := &intake{feed: f, conn: conn, stream: stream, reporter: reporter, packer: newPacker(f.Log().Writer()), present: present}
+	in := &intake{feed: f, conn: conn, stream: stream, reporter: reporter, packer: packer, present: present}
 
 	err := in.run(ctx)
 	cancel()
 	conn.AwaitWriters(&reporting)
-	return cmp.Or(in.packer.Close(), err)
+	return err
 }
