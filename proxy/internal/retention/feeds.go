@@ -64,7 +64,7 @@ func (k *Keeper) trimFeed(feed *feeds.Feed, over bool) error {
 			if restorable != 0 && !over {
 				wanted = min(wanted, restorable)
 			}
-			return log.Trim(min(wanted, cmp.Or(needed, wanted)))
+			return feed.Trim(log, min(wanted, cmp.Or(needed, wanted)))
 		})
 	})
 }
