@@ -34,6 +34,10 @@ func (st *physicalStream) sendFromUpstream(ctx context.Context, view *spool.View
 	}
 	b := st.backfill
 	if len(b.unsent) == 0 {
+		// A restored server has the spool's timelines, and may have other WAL before the spool's start.
+		if cause := st.upstream().DeadEnd; cause != nil && cause.Code != protocol.UndefinedFile {
+			return st.removed(view).WithDetail("The spool starts at %s, and the relay is halted: %s.", view.Start(), cause.Message)
+		}
 		first := b.conn == nil
 		if err := b.fetch(ctx, st.Dialer, view, st.pos, limit); protocol.CodeOf(err) == protocol.UndefinedFile {
 			return st.removed(view).WithDetail("The spool starts at %s, and the upstream no longer has it either.", view.Start())

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -16,6 +17,9 @@ import (
 // aheadInterval is how often a stream that starts past the spool's end checks that
 // the spool can still get there.
 const aheadInterval = 250 * time.Millisecond
+
+// lastReportWait is how long a consumer has to report its position before its stream ends at a dead end.
+const lastReportWait = 250 * time.Millisecond
 
 // maxCopied is the most WAL that is cheaper to copy behind its header than to write as a second buffer.
 const maxCopied = 4 << 10
@@ -84,11 +88,16 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 		return err
 	}
 	for ctx.Err() == nil {
+		// The status comes first, so that the view has all that was spooled before a dead end.
+		status := st.upstream()
+		view := st.wal.View()
+		timeline, next, _ := view.History().Find(st.timeline.ID)
+		if status.DeadEnd != nil && st.pos == view.End() && st.pos < next.Begin {
+			return drained(ctx, view, status.DeadEnd)
+		}
 		if err := st.sendKeepalives(st.pos); err != nil {
 			return err
 		}
-		view := st.wal.View()
-		timeline, next, _ := view.History().Find(st.timeline.ID)
 		var err error
 		switch {
 		case timeline != st.timeline:
@@ -102,13 +111,22 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 			st.endBackfill()
 			err = st.sendFromSpool(view, next.Begin)
 		default:
-			err = st.wait(ctx, view)
+			err = st.wait(ctx, view, status.AtDeadEnd)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	return context.Cause(ctx)
+}
+
+// drained ends a stream that has all the WAL that the relay will ever have. The code is PostgreSQL's
+// for removed WAL, so a relay further down halts too, and its feeds can still drain this one's.
+// No keepalive may come first, since that relay would take it for a sign of life.
+func drained(ctx context.Context, view *spool.View, cause *protocol.Error) error {
+	beacon.Pause(ctx, lastReportWait, nil)
+	return protocol.Errorf(protocol.UndefinedFile, "the relay cannot get the WAL after %s: %s", view.End(), cause.Message).
+		WithDetail("%s", cause.Detail).WithHint("%s", cause.Hint)
 }
 
 // checkStart refuses a start that PostgreSQL would. The spool may trail the upstream,
@@ -154,7 +172,7 @@ func (st *physicalStream) removed(view *spool.View) *protocol.Error {
 		view.SegmentSize().FileName(st.timeline.ID, st.pos))
 }
 
-func (st *physicalStream) wait(ctx context.Context, view *spool.View) error {
+func (st *physicalStream) wait(ctx context.Context, view *spool.View, atDeadEnd <-chan struct{}) error {
 	var recheck <-chan time.Time
 	if st.pos > view.End() {
 		if err := st.halted(view); err != nil {
@@ -166,6 +184,7 @@ func (st *physicalStream) wait(ctx context.Context, view *spool.View) error {
 	case <-view.Changed():
 	case <-st.wake:
 	case <-recheck:
+	case <-atDeadEnd:
 	case <-ctx.Done():
 	}
 	return nil

@@ -16,6 +16,19 @@ import (
 // ErrForked ends a stream in good order after a promotion. Its consumer comes back, and says what it has.
 var ErrForked error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the upstream is on a new timeline")
 
+// deadEnd returns why the consumer of a physical slot can never catch up, or nil. A slot that is being
+// taken over is not lost, since its original still holds the WAL.
+func (r *Registry) deadEnd(s spool.Slot) *protocol.Error {
+	if s.Logical != nil || s.Flushed == 0 || s.Phase != spool.SlotOwned {
+		return nil
+	}
+	cause := r.Receiver.Status().DeadEnd
+	if cause == nil {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "it is lost once its consumer has drained the spool: %s", cause.Message)
+}
+
 // CutBack durably moves physical positions past a fork back to it.
 func (r *Registry) CutBack(fork protocol.LSN) error {
 	return r.change(func() error {
