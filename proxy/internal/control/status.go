@@ -70,6 +70,9 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	}
 	if info.Failure != nil && slot.Note == "" {
 		slot.Note = "its feed has failed"
+		if info.Logical == nil {
+			slot.Note = info.Failure.Message
+		}
 	}
 	if slot.Active {
 		slot.InactiveSince = time.Time{}

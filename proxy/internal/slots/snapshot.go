@@ -17,7 +17,7 @@ type Info struct {
 	User *Client
 	// Note says why a takeover or release is not over.
 	Note string
-	// Failure is that of its feed.
+	// Failure is that of its feed, or says why a physical slot will get no more WAL.
 	Failure *protocol.Error
 	// Queue is set for a logical slot.
 	Queue *Queue
@@ -39,6 +39,8 @@ func (r *Registry) infoLocked(s *slot) Info {
 	}
 	if fed(s.Slot) {
 		info.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
+	} else {
+		info.Failure = r.deadEnd(s.Slot)
 	}
 	return info
 }
