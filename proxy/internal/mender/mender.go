@@ -99,6 +99,11 @@ func (m *Mender) mend(ctx context.Context, d spool.Damage) error {
 }
 
 func (m *Mender) refill(ctx context.Context, d spool.Damage) error {
+	if m.Feeds != nil { // A restored server has the spool's timelines, and other WAL.
+		if err := m.Feeds.Receiver.Diverged(); err != nil {
+			return err
+		}
+	}
 	conn, err := m.Dialer.Dial(ctx, upstream.ForBackfill)
 	if err != nil {
 		return err
