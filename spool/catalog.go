@@ -53,7 +53,10 @@ func (c *Catalog) update(fill func(*pebble.Batch) error) error {
 func (c *Catalog) commit(batch *pebble.Batch) error {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	change, mirrored := c.journal.keep(batch) // First: Pebble takes the bytes of a large batch away.
+	change, mirrored, err := c.journal.keep(batch) // First: Pebble takes the bytes of a large batch away.
+	if err != nil {
+		return err
+	}
 	if err := batch.Commit(pebble.Sync); err != nil || !mirrored {
 		return err
 	}
@@ -78,7 +81,8 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 
 // record is what the catalog stores as JSON.
 type record interface {
-	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby | Role
+	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby | Role |
+		feedback.Stamp | feedback.Ancestry
 }
 
 func setRecord[T record](batch *pebble.Batch, key string, r T) error {

@@ -83,6 +83,8 @@
 //	skip/<hex id>/<hex LSN> a feedback.Skip of that gate
 //	audit/<hex serial> an AuditEntry
 //	role             a Role
+//	stamp            the feedback.Stamp of the last write to records that a mirror copies
+//	ancestry         the feedback.Ancestry of the catalog when the relay last started
 //	guard            a feedback.Guard
 //	standby/<address> a Standby
 //	login/<role>\0<database>\0<credential> a Login
