@@ -41,7 +41,7 @@ func (c *Catalog) Standby(address string) (Standby, error) {
 // PutStandby creates or replaces a record.
 func (c *Catalog) PutStandby(s Standby) error { return putRecord(c, standbyPrefix+s.Address, s) }
 
-// Role is a relay's part in a pair with a mirror. It is zero for one that has never been in any.
+// Role is a relay's part in a pair with a mirror. One that has never been in any has only a Lineage.
 type Role struct {
 	// Lineage is shared by a relay, its mirrors and theirs. Generation counts the promotions among them.
 	Lineage    uint64 `json:"lineage,omitzero"`
@@ -49,6 +49,8 @@ type Role struct {
 	// Mirrored says that a mirror has copied this relay, and Replaced that one was promoted.
 	Mirrored bool `json:"mirrored,omitzero"`
 	Replaced bool `json:"replaced,omitzero"`
+	// Outdated says that a mirror has shown a newer state than this directory's.
+	Outdated bool `json:"outdated,omitzero"`
 	// Alone says that a promoted mirror has ended the streams of the relay before it.
 	Alone bool `json:"alone,omitzero"`
 	// Copy is set on a mirror, and FormerName on one that was promoted.

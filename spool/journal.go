@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
 )
 
 // journalSize bounds the recent writes that are kept for a mirror. One that is further behind gets the whole catalog.
@@ -17,7 +19,7 @@ const journalSize = 4 << 20
 // mirroredKeys are the prefixes of the records that a mirror copies. The others describe
 // one directory's own logs and role. No write has records of both kinds.
 var mirroredKeys = []string{
-	auditPrefix, droppedPrefix, feedPrefix, feedSerialKey, gatePrefix, guardKey, loginPrefix, saltKeyKey, skipPrefix, slotPrefix, standbyPrefix,
+	auditPrefix, droppedPrefix, feedPrefix, feedSerialKey, gatePrefix, guardKey, loginPrefix, saltKeyKey, skipPrefix, slotPrefix, stampKey, standbyPrefix,
 }
 
 // Version counts the writes to mirrored records since the catalog was opened. The zero one is nobody's.
@@ -32,6 +34,8 @@ func (v Version) Includes(other Version) bool { return v.Run == other.Run && v.W
 // journal has the last writes, once a mirror has asked for any.
 type journal struct {
 	version Version
+	// run is what writes are stamped with, apart from their number. It is zero until BeginRun.
+	run     feedback.Stamp
 	wanted  bool
 	batches [][]byte
 	size    int
@@ -42,15 +46,20 @@ func newJournal() journal {
 	return journal{version: Version{Run: rand.Uint64() | 1}, changed: make(chan struct{})}
 }
 
-// keep returns a copy of a write, if a mirror may come to ask for it.
-func (j *journal) keep(batch *pebble.Batch) (change []byte, mirrored bool) {
+// keep stamps a write to mirrored records, and returns a copy of it if a mirror may come to ask for that.
+func (j *journal) keep(batch *pebble.Batch) (change []byte, mirrored bool, err error) {
 	reader := batch.Reader()
 	_, key, _, _, _ := reader.Next()
 	mirrored = slices.ContainsFunc(mirroredKeys, func(prefix string) bool { return bytes.HasPrefix(key, []byte(prefix)) })
+	if mirrored && j.run.Run != 0 {
+		stamp := j.run
+		stamp.Writes = j.version.Writes + 1
+		err = setRecord(batch, stampKey, stamp)
+	}
 	if mirrored && j.wanted {
 		change = bytes.Clone(batch.Repr())
 	}
-	return change, mirrored
+	return change, mirrored, err
 }
 
 func (j *journal) add(change []byte) {

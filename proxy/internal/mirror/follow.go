@@ -64,11 +64,14 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 	if m.role.Lineage == 0 || m.role.Generation != st.Generation {
 		next := spool.Role{Lineage: st.Lineage, Generation: st.Generation, Copy: &spool.Copy{Name: m.config.Name, Of: st.Name}}
 		m.goal = state{}
-		if err := cmp.Or(m.closeCopies(), m.putRole(next)); err != nil {
+		if err := m.closeCopies(); err != nil {
+			return err
+		}
+		if err := m.putRole(next); err != nil {
 			return err
 		}
 	}
-	if err := m.spool.Catalog().Apply(changes); err != nil {
+	if err := m.applyChanges(changes); err != nil {
 		return err
 	}
 	if err := m.reconcile(&st); err != nil {
@@ -92,6 +95,14 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 	m.last, m.lastSeen, m.problem = st, time.Now(), ""
 	m.startCopies(ctx)
 	return m.trim(st)
+}
+
+func (m *Mirror) applyChanges(changes [][]byte) (err error) {
+	if err := m.spool.Catalog().Apply(changes); err != nil {
+		return err
+	}
+	m.stamp, err = m.spool.Catalog().Stamp()
+	return err
 }
 
 // fallBehind notes that the first has trimmed what the mirror never got.

@@ -17,6 +17,8 @@ type request struct {
 	// Lineage and Generation are zero until the mirror has had a state.
 	Lineage    uint64 `json:"lineage,omitzero"`
 	Generation uint32 `json:"generation,omitzero"`
+	// Stamp is that of the mirror's copy of the catalog.
+	Stamp feedback.Stamp `json:"stamp,omitzero"`
 
 	Sync *syncRequest `json:"sync,omitempty"`
 	Feed *feedRequest `json:"feed,omitempty"`

@@ -42,8 +42,10 @@ type Mirror struct {
 	placed beacon.Beacon
 
 	// mu is held while the copy changes, and guards the rest.
-	mu     sync.Mutex
-	role   spool.Role
+	mu   sync.Mutex
+	role spool.Role
+	// stamp is that of the copied catalog.
+	stamp  feedback.Stamp
 	copies map[feedback.FeedID]*feedCopy
 	// last is the first relay's latest state, and goal the same unless the mirror has fallen behind since.
 	last, goal state
@@ -73,9 +75,12 @@ func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, 
 	if m.role, err = store.Catalog().Role(); err != nil {
 		return nil, err
 	}
+	if m.stamp, err = store.Catalog().Stamp(); err != nil {
+		return nil, err
+	}
 	if m.role.Copy == nil {
-		// The receiver takes a slot of a recorded name for its own.
-		m.role.Copy = &spool.Copy{Name: settings.Name}
+		// The receiver takes a slot of a recorded name for its own. A start that never reached an upstream may have left a lineage.
+		m.role = spool.Role{Copy: &spool.Copy{Name: settings.Name}}
 		if err := store.Catalog().PutRoleWithUpstream(m.role, spool.Upstream{Slot: settings.Name}); err != nil {
 			return nil, err
 		}
@@ -154,7 +159,7 @@ func (m *Mirror) noteProblem(ctx context.Context, err error) {
 }
 
 func (m *Mirror) request() request {
-	return request{Name: m.config.Name, Lineage: m.role.Lineage, Generation: m.role.Generation}
+	return request{Name: m.config.Name, Lineage: m.role.Lineage, Generation: m.role.Generation, Stamp: m.stamp}
 }
 
 func (m *Mirror) putRole(role spool.Role) error {

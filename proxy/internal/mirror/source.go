@@ -43,6 +43,15 @@ func (s Source) Run(ctx context.Context, consumer sender.Consumer, role, text st
 	case r.Lineage != 0 && (r.Lineage != own.Lineage || r.Generation > own.Generation):
 		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the mirror's data is from another relay, or a later one, and is kept").
 			WithHint("If that relay is lost, run walrelay mirror promote --force. Otherwise start the mirror on an empty data directory.")
+	}
+	// A mirror without a lineage has copied nothing, whatever its directory was used for before.
+	if r.Lineage == 0 {
+		r.Stamp = feedback.Stamp{}
+	}
+	if err := s.Slots.Pair.Hear(r.Name, r.Stamp); err != nil {
+		return nil, err
+	}
+	switch {
 	case r.Sync != nil:
 		return s.sync(ctx, r.Name, *r.Sync)
 	case r.Feed != nil:
@@ -58,7 +67,7 @@ func (s Source) sync(ctx context.Context, name protocol.SlotName, r syncRequest)
 		return nil, err
 	}
 	registry.ReportMirror(name, r.Has)
-	if err := registry.Pair.MayServe(); err != nil {
+	if err := registry.Pair.MayBeCopied(); err != nil {
 		return nil, err
 	}
 	if now, changed := catalog.Version(); now == r.Has && !beacon.Pause(ctx, pair.PollTimeout, changed) {

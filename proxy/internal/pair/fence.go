@@ -18,9 +18,9 @@ const (
 	generationsAhead = 4
 )
 
-// Run fails once the relay is replaced. Meanwhile it tries again what Claim could not do.
+// Run fails once the relay is replaced, or found to be outdated. Meanwhile it tries again what Claim could not do.
 func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
-	serving, stop := beacon.Until(ctx, p.replaced, ErrReplaced)
+	serving, stop := beacon.Until(ctx, p.ended, nil)
 	defer stop()
 	for p.awaitUnfenced(serving) && beacon.Pause(serving, fenceRetry, nil) {
 		if conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(serving, upstream.ForControl); err == nil {
@@ -28,10 +28,7 @@ func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
 			conn.Close()
 		}
 	}
-	if p.Role().Replaced {
-		return ErrReplaced
-	}
-	return nil
+	return refusal(p.Role())
 }
 
 // awaitUnfenced waits until the last fence has failed, and reports whether ctx goes on.

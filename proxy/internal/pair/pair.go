@@ -40,8 +40,10 @@ type Pair struct {
 	moved   beacon.Beacon
 	// fenceFailed fires when unfenced is set.
 	fenceFailed beacon.Beacon
-	// replaced is closed once the role says so.
-	replaced chan struct{}
+	// ended is closed once the role says that the relay must not serve.
+	ended chan struct{}
+	// ancestry is that of the catalog at the start.
+	ancestry feedback.Ancestry
 
 	roleMu sync.Mutex
 	role   spool.Role
@@ -49,6 +51,8 @@ type Pair struct {
 	mu sync.Mutex
 	// sure says that no later generation is known to exist, and marked that the upstream was looked at.
 	sure, marked bool
+	// hearingUntil is how long the relay waits after its start for a mirror to show its state. It is zero once one has.
+	hearingUntil time.Time
 	// unfenced says why the relay before may not learn through the upstream that it was replaced.
 	unfenced error
 	lastSeen time.Time
@@ -64,20 +68,45 @@ type feedCopy struct {
 	end      protocol.LSN
 }
 
-// Open refuses a directory whose relay was replaced.
+// Open refuses a directory whose relay was replaced, or that is outdated. From then on the catalog's writes are stamped.
 func Open(mirror protocol.SlotName, store *spool.Spool, log *zap.Logger) (*Pair, error) {
-	role, err := store.Catalog().Role()
-	if err == nil && role.Replaced {
-		err = ErrReplaced
+	catalog := store.Catalog()
+	role, err := openRole(catalog, mirror)
+	if err != nil {
+		return nil, err
 	}
 	p := &Pair{
-		Mirror: mirror, catalog: store.Catalog(), log: log, role: role, replaced: make(chan struct{}),
+		Mirror: mirror, catalog: catalog, log: log, role: role, ended: make(chan struct{}),
 		sure: !role.Mirrored, marked: !role.Mirrored && role.Generation == 0, feeds: map[feedback.FeedID]feedCopy{},
+	}
+	if p.ancestry, err = catalog.BeginRun(role.Generation); err != nil {
+		return nil, err
+	}
+	if role.Mirrored || mirror != "" && len(p.ancestry) > 0 {
+		p.hearingUntil = time.Now().Add(hearingTime)
 	}
 	if view := store.WAL().View(); view.Started() {
 		p.walAtStart = view.End()
 	}
-	return p, err
+	return p, nil
+}
+
+// openRole gives a directory its lineage at the first start, so that a mirror knows even the earliest copy of it.
+// A relay that names no mirror may serve from an outdated directory, until a mirror objects again.
+func openRole(catalog *spool.Catalog, mirror protocol.SlotName) (spool.Role, error) {
+	role, err := catalog.Role()
+	switch {
+	case err != nil:
+		return role, err
+	case role.Replaced:
+		return role, ErrReplaced
+	case role.Outdated && mirror != "":
+		return role, ErrOutdated
+	case role.Lineage != 0 && !role.Outdated:
+		return role, nil
+	}
+	role.Lineage, role.Outdated = cmp.Or(role.Lineage, rand.Uint64()|1), false
+	return role, catalog.PutRole(role)
 }
 
 // ErrReplaced ends a relay, and keeps it from starting.
@@ -99,7 +128,7 @@ func (p *Pair) Enroll() (spool.Role, error) {
 		return p.role, nil
 	}
 	next := p.role
-	next.Mirrored, next.Lineage = true, cmp.Or(next.Lineage, rand.Uint64()|1)
+	next.Mirrored = true
 	if err := p.catalog.PutRole(next); err != nil {
 		return next, err
 	}
@@ -108,21 +137,49 @@ func (p *Pair) Enroll() (spool.Role, error) {
 }
 
 // Replace durably ends this relay's service, and returns ErrReplaced.
-func (p *Pair) Replace() error {
+func (p *Pair) Replace() error { return p.end(func(r *spool.Role) { r.Replaced = true }) }
+
+// end durably notes why the relay must not serve, ends it, and returns that reason.
+func (p *Pair) end(note func(*spool.Role)) error {
 	p.roleMu.Lock()
 	defer p.roleMu.Unlock()
-	if !p.role.Replaced {
-		p.role.Replaced = true
-		defer close(p.replaced)
-		return cmp.Or(p.catalog.PutRole(p.role), ErrReplaced)
+	before := p.role
+	note(&p.role)
+	if p.role == before {
+		return refusal(p.role)
 	}
-	return ErrReplaced
+	if refusal(before) == nil {
+		defer close(p.ended)
+	}
+	return cmp.Or(p.catalog.PutRole(p.role), refusal(p.role))
 }
 
-// MayServe fails unless the relay knows that it was not replaced.
-func (p *Pair) MayServe() error {
-	if p.Role().Replaced {
+// refusal returns why a relay in that role must not serve, or nil.
+func refusal(role spool.Role) error {
+	switch {
+	case role.Replaced:
 		return ErrReplaced
+	case role.Outdated:
+		return ErrOutdated
+	}
+	return nil
+}
+
+// MayServe fails unless the relay knows that it was not replaced, and its mirror has had time to object to its state.
+func (p *Pair) MayServe() error {
+	if err := p.MayBeCopied(); err != nil {
+		return err
+	}
+	if p.hearingLeft() > 0 {
+		return protocol.Fatalf(protocol.CannotConnectNow, "the relay has just started, and waits a moment to hear from its mirror")
+	}
+	return nil
+}
+
+// MayBeCopied fails unless the relay knows that it was not replaced.
+func (p *Pair) MayBeCopied() error {
+	if err := refusal(p.Role()); err != nil {
+		return err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -147,11 +204,11 @@ func (p *Pair) Status() *admin.Mirror {
 		return nil
 	}
 	status := &admin.Mirror{Role: "first", Generation: role.Generation, Peer: p.Mirror}
-	refusal := p.MayServe()
-	status.Refusing = refusal != nil
+	refused := p.MayBeCopied()
+	status.Refusing = refused != nil
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := cmp.Or(refusal, p.unfenced); err != nil {
+	if err := cmp.Or(refused, p.unfenced); err != nil {
 		status.Problem = err.Error()
 	}
 	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < GoneAfter

@@ -97,6 +97,9 @@ func (p *Pair) AwaitFeed(ctx context.Context, feed spool.Feed, end protocol.LSN)
 }
 
 func (p *Pair) await(ctx context.Context, done func() bool) error {
+	if err := p.awaitHearing(ctx); err != nil {
+		return err
+	}
 	if p.Mirror == "" {
 		return nil
 	}
