@@ -100,6 +100,31 @@ func TestAnIdlePositionPastTheForkLosesNothing(t *testing.T) {
 	h.relay.AwaitFeeds(1)
 }
 
+// TestOnlyARelayIsTakenForOne has a client with a feed's name confirm a transaction that a promotion loses.
+func TestOnlyARelayIsTakenForOne(t *testing.T) {
+	w := newWorld(t)
+	h, heir := clonedPair(w)
+	h.relay.Run("slot", "create", "orders_f1", "--feed", "walrelay_f1")
+	before := h.publisher.Flushed()
+	heir.Await("SELECT pg_last_wal_replay_lsn() >= '"+before.String()+"'", "t")
+	heir.Detach()
+	connect := func() *harness.Client {
+		return w.ConnectLogical(h.relay, likeASubscriber(h.relay), "application_name=orders_f1")
+	}
+	h.insert(1)
+	client := connect().StartChanges("orders_f1", 0).ReadTo(h.publisher.Flushed())
+	client.Report(protocol.StandbyStatus{Flush: client.Reached()}, protocol.Horizon{})
+	client.Close()
+	h.publisher.Kill()
+	heir.Promote()
+	h.relay.AwaitSlot("orders_f1", "is refused", func(s admin.Slot) bool { return s.State == admin.Forked })
+	end := heir.Insert(1)
+	h.relay.Await("follows", func(s admin.Status) bool { return s.Feeds[0].EndLSN >= end && s.Feeds[0].State == "streaming" })
+
+	equal(t, "its next stream", connect().Run("START_REPLICATION SLOT orders_f1 LOGICAL %s (proto_version '1', publication_names 'p')", before),
+		"ERROR 55000; ready")
+}
+
 // likeASubscriber returns the settings with which a client has the key of the relay's first feed.
 func likeASubscriber(relay *harness.Relay) string {
 	options := ""
