@@ -43,7 +43,7 @@ func TestAFirstRelayOnAnOlderCopyIsRefused(t *testing.T) {
 	first.AwaitFed(publisher.Insert(1))
 
 	first.Stop()
-	for _, older := range []string{beforeTheMirror, beforeThePause} {
+	for _, older := range []string{beforeThePause, beforeTheMirror} {
 		w.ReplaceDir(first.Dir, older)
 		first.Launch()
 		w.Until("the first exits, or is copied", func() bool { return !first.Running() || !hasSlot("newer")(mirror.Status()) })

@@ -131,6 +131,8 @@ func TestAHubWithoutWALNoticesAnotherHistory(t *testing.T) {
 	})
 	t.Run("the tail was lost, and a new feed covers the old", func(t *testing.T) {
 		s := newRestoredScene(t, withoutWAL)
+		lower := s.startRelay(s.relay, "--name", "lower", withoutWAL)
+		takenOver(s.World, s.publisher, lower, "below")
 		kept := s.publisher.Insert(1)
 		s.publisher.WritePast(kept)
 		s.relay.AwaitFed(s.publisher.Insert(2))
@@ -140,9 +142,19 @@ func TestAHubWithoutWALNoticesAnotherHistory(t *testing.T) {
 			s.publisher.WritePast(end)
 		})
 		s.expectStopped(s.relay, end, cause)
-		s.ConnectLogical(s.relay).StartChanges("anew", 0).ReadTo(s.publisher.Insert(4))
-		s.relay.AwaitSlot("anew", "taken over", owned)
-		s.expectDrained(s.relay, "s", 3, cause)
+		s.expectStopped(lower, end, cause)
+		s.ConnectLogical(lower).StartChanges("anew", 0).ReadTo(s.publisher.Insert(4))
+		lower.AwaitSlot("anew", "taken over", owned)
+
+		// Feeds are merged in the pass that ends a takeover, so one pass is over when a later takeover is.
+		takenOver(s.World, s.publisher, s.relay, "later")
+		takenOver(s.World, s.publisher, lower, "later_below")
+		for slot, relay := range map[protocol.SlotName]*harness.Relay{"s": s.relay, "below": lower} {
+			if feed := relay.AwaitSlot(slot, "exists", owned).Feed; !strings.HasSuffix(string(feed), "_f1") {
+				t.Fatalf("the slot %s has moved to %s, which has the other history", slot, feed)
+			}
+			s.expectDrained(relay, string(slot), 3, cause)
+		}
 	})
 	t.Run("the slot has outlived the WAL", func(t *testing.T) {
 		s := newRestoredScene(t, withoutWAL)

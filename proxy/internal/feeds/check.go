@@ -138,7 +138,14 @@ func (f *Feed) Continues(other *Feed) bool {
 	ours, theirs := f.Record(), other.Record()
 	_, end := other.Range()
 	return ours.SystemID == theirs.SystemID && ours.History.Fork(theirs.History) >= end &&
-		ours.Diverged == nil && theirs.Diverged == nil && other.proof.heldSince(f.proof.began())
+		!f.lost() && !other.lost() && other.proof.heldSince(f.proof.began())
+}
+
+// lost reports whether the feed has stopped at a gap or a fork. An upstream relay has the feed's history
+// even then, and says so only by its error.
+func (f *Feed) lost() bool {
+	failure := f.Status().Failure
+	return f.Record().Diverged != nil || failure != nil && failure.Code == protocol.ObjectNotInPrerequisiteState
 }
 
 func behind(end protocol.LSN) error {

@@ -116,7 +116,12 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 		return err
 	}
 	stream.OnNotice = f.noteWarning
-	f.update(func(s *Status) { s.Warning = "" })
+	f.update(func(s *Status) {
+		s.Warning = ""
+		if !overlap.Empty() && s.Failure == nil {
+			s.Problem = protocol.Errorf(protocol.CannotConnectNow, "the upstream has yet to show that it has the feed's changes before %s", overlap.End)
+		}
+	})
 	packer := newPacker(f.Log().Writer())
 	differs, err := (&comparison{feed: f, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
 	switch {
@@ -173,7 +178,8 @@ func (f *Feed) receive(ctx context.Context, conn *upstream.Conn, stream *upstrea
 	}
 	defer f.proof.begin()()
 	f.update(func(s *Status) {
-		if s.State, s.Problem = receiver.Streaming, nil; s.Failure == nil {
+		s.State, s.Problem = receiver.Streaming, nil
+		if s.Failure == nil {
 			f.logger.Info("a feed is streaming", zap.Stringer("lsn", f.Log().View().End))
 		}
 	})
