@@ -125,6 +125,34 @@ func TestOnlyARelayIsTakenForOne(t *testing.T) {
 		"ERROR 55000; ready")
 }
 
+func TestNoFeedThatWasSetAsideIsDeletedToMakeRoom(t *testing.T) {
+	const limit = 64
+	w := newWorld(t)
+	h, heir := clonedPair(w, withoutWAL)
+	heir.Detach()
+	h.insert(1)
+	h.relay.Stop()
+	h.publisher.Kill()
+	heir.Promote()
+	store, err := spool.Open(h.relay.Dir, spool.Options{Log: zap.NewNop()})
+	w.Must(err)
+	for i := range feedback.FeedID(limit) {
+		w.Must(store.Catalog().AddFeed(spool.Feed{ID: 2 + i, Phase: spool.FeedSetAside, History: protocol.History{{ID: 1}}}))
+	}
+	w.Must(store.Close())
+
+	h.relay.Start()
+
+	status := h.relay.Await("its feed waits, or has made room", func(s admin.Status) bool {
+		problem := s.Feeds[0].Problem
+		return problem != nil && problem.Code == protocol.ConfigurationLimitExceeded || s.Feeds[1].Name != "walrelay_f2"
+	})
+	equal(t, "the oldest", status.Feeds[1].Name, "walrelay_f2")
+	h.relay.Run("feed", "drop", "walrelay_f3")
+	h.relay.Await("has followed", func(s admin.Status) bool { return s.Feeds[0].State == "streaming" })
+	equal(t, "lost transactions", len(h.relay.Queue(fmt.Sprint("walrelay_f", limit+2))), 1)
+}
+
 // likeASubscriber returns the settings with which a client has the key of the relay's first feed.
 func likeASubscriber(relay *harness.Relay) string {
 	options := ""

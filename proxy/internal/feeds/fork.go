@@ -12,8 +12,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// maxSetAside is how many set-aside feeds are kept. The oldest makes room.
-const maxSetAside = 8
+// maxSetAside is how many set-aside feeds there can be. One promotion can leave one for every feed.
+const maxSetAside = maxFeeds
 
 // follow moves the feed to a newer history. What it has past the fork becomes a feed of its
 // own. The cut is recorded first and the history last, so that a crash repeats the steps between.
@@ -35,6 +35,11 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 			lost, err := f.Log().FirstItem(fork)
 			if err != nil {
 				return err
+			}
+			if lost < end {
+				if err := f.set.checkRoomAside(); err != nil {
+					return err
+				}
 			}
 			cut = feedback.Fork{Cut: cut}.With(feedback.Cut{At: fork, End: end, Lost: lost}, 0, 0).Cut
 			if err := f.store(func(r *spool.Feed) { r.Cut = cut }); err != nil {
@@ -64,17 +69,21 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 	})
 }
 
+// checkRoomAside fails if no further feed can be set aside. None is deleted to make room, since each may be the only copy of its commits.
+func (s *Set) checkRoomAside() error {
+	if len(slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != spool.FeedSetAside })) < maxSetAside {
+		return nil
+	}
+	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
+		"the feed cannot follow the new timeline, since the relay has its limit of %d feeds that were set aside", maxSetAside).
+		WithHint("Read one with walrelay queue list, and remove it with walrelay feed drop.")
+}
+
 // setAside keeps the items past a cut for an operator: they may be the only copy of acknowledged commits.
 func (f *Feed) setAside(cut feedback.Cut) error {
 	s := f.set
 	if _, end := f.Range(); cut.Lost >= end {
 		return nil
-	}
-	if kept := slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != spool.FeedSetAside }); len(kept) >= maxSetAside {
-		kept[0].logger.Warn("deleting the oldest feed that was set aside, to make room")
-		if err := s.Delete(kept[0]); err != nil {
-			return err
-		}
 	}
 	id, err := s.Spool.Catalog().NextFeedID()
 	if err != nil {
