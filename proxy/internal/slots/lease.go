@@ -161,7 +161,9 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 			claim.Flushed = status.Flush
 		}
 		if s := l.slot; s != nil {
-			l.registry.Pair.ReportWAL(s.Name, status.Flush)
+			if l.client.Peer.IsRelay() { // A standby could have a slot of the mirror's name.
+				l.registry.Pair.ReportWAL(s.Name, status.Flush)
+			}
 			if l.registry.Guard.Report(s.Name, history.Tip(), status.Flush); status.Flush > s.PastFork {
 				s.PastFork = 0
 			}
