@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -112,6 +113,26 @@ func TestAcknowledgementsWaitForTheMirror(t *testing.T) {
 	// Nor does an absent mirror keep the primary from shutting down.
 	mirror.Stop()
 	publisher.Stop()
+}
+
+func TestAStandbyOnTheMirrorsSlotIsNoMirror(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	first := w.Relay(primary, waitForMirror)
+	w.Mirror(first, "second").Stop()
+	first.AwaitSlot("second", "is inactive", inactive)
+	horizon := protocol.Horizon{Xmin: newXID(w, primary)}
+	end := primary.Insert(1)
+	first.AwaitDurable(end)
+	standby := w.Connect(first).Start("SLOT second %s", end)
+
+	// Each change of the xmin shows that the primary has what the relay reported before it.
+	for _, horizon := range []protocol.Horizon{horizon, {}} {
+		standby.Report(protocol.StandbyStatus{Write: end, Flush: end}, horizon)
+		awaitHorizon(primary, horizon)
+	}
+
+	primary.Expect(relaySlot("restart_lsn < '%s'", end), "t")
 }
 
 func TestAMirrorSaysWhyItCannotCopyAFeed(t *testing.T) {

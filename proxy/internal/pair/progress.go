@@ -58,7 +58,7 @@ func (p *Pair) HoldWAL() protocol.LSN {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.lastSeen.IsZero() { // A standby could have a slot of that name.
+	if p.lastSeen.IsZero() { // A relay further down could have a slot of that name.
 		return 0
 	}
 	return p.wal
