@@ -61,7 +61,7 @@ func (in *intake) data(m protocol.XLogData) error {
 		return nil
 	}
 	// An upstream relay that can get no further sends the overlap too, and then its error. Only more WAL or a keepalive shows that it goes on.
-	if len(m.Data) == 0 && !in.trusted && in.receiver.Status().DeadEnd != nil {
+	if len(m.Data) == 0 && !in.trusted && in.receiver.atDeadEnd() {
 		in.reporter.ping()
 		return nil
 	}

@@ -226,6 +226,8 @@ func (r *Receiver) Status() Status {
 	return s
 }
 
+func (r *Receiver) atDeadEnd() bool { return r.Status().DeadEnd != nil }
+
 func (r *Receiver) update(change func(*Status)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
