@@ -58,7 +58,7 @@ func (p *Pair) HoldWAL() protocol.LSN {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.lastSeen.IsZero() { // A standby could have a slot of that name.
+	if p.lastSeen.IsZero() { // A relay further down could have a slot of that name.
 		return 0
 	}
 	return p.wal
@@ -97,6 +97,9 @@ func (p *Pair) AwaitFeed(ctx context.Context, feed spool.Feed, end protocol.LSN)
 }
 
 func (p *Pair) await(ctx context.Context, done func() bool) error {
+	if err := p.awaitHearing(ctx); err != nil {
+		return err
+	}
 	if p.Mirror == "" {
 		return nil
 	}

@@ -2,7 +2,6 @@ package slots
 
 import (
 	"context"
-	"regexp"
 	"slices"
 
 	"go.uber.org/zap"
@@ -17,12 +16,17 @@ import (
 // ErrForked ends a stream in good order after a promotion. Its consumer comes back, and says what it has.
 var ErrForked error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the upstream is on a new timeline")
 
-// feedSlot matches the name of a relay's slot for a feed.
-var feedSlot = regexp.MustCompile(`_f\d+$`)
-
-// isRelay reports whether a logical stream is that of a relay further down.
-func (l *Lease) isRelay() bool {
-	return l.slot != nil && l.client.ApplicationName == string(l.slot.Name) && feedSlot.MatchString(l.client.ApplicationName)
+// deadEnd returns why the consumer of a physical slot can never catch up, or nil. A slot that is being
+// taken over is not lost, since its original still holds the WAL.
+func (r *Registry) deadEnd(s spool.Slot) *protocol.Error {
+	if s.Logical != nil || s.Flushed == 0 || s.Phase != spool.SlotOwned {
+		return nil
+	}
+	cause := r.Receiver.Status().DeadEnd
+	if cause == nil {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "it is lost once its consumer has drained the spool: %s", cause.Message)
 }
 
 // CutBack durably moves physical positions past a fork back to it.
@@ -102,7 +106,7 @@ func (r *Registry) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback
 		)
 		err := r.change(func() error {
 			for _, s := range r.slots {
-				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.isRelay()) {
+				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.client.Peer.IsRelay()) {
 					l.client.Terminate(ErrForked)
 					idle = s.idle.Next()
 				}
@@ -163,7 +167,7 @@ func (l *Lease) resumeLocked(start protocol.LSN) (protocol.LSN, error) {
 	if r.Feeds.Get(s.Logical.Feed).Record().Cut.At != 0 {
 		return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
 	}
-	start, fork := s.Logical.Fork.Resume(start, l.isRelay())
+	start, fork := s.Logical.Fork.Resume(start, l.client.Peer.IsRelay())
 	if fork.Cleared && s.Flushed >= fork.End {
 		fork = feedback.Fork{}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -24,6 +25,8 @@ type Client struct {
 	Role            string
 	ApplicationName string
 	Address         string
+	// Peer is set if the client has identified itself as a relay.
+	Peer upstream.Peer
 	// Terminate ends the connection with that error. It must not block.
 	Terminate func(error)
 }
@@ -166,7 +169,9 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 			claim.Flushed = status.Flush
 		}
 		if s := l.slot; s != nil {
-			l.registry.Pair.ReportWAL(s.Name, status.Flush)
+			if l.client.Peer.IsRelay() { // A standby could have a slot of the mirror's name.
+				l.registry.Pair.ReportWAL(s.Name, status.Flush)
+			}
 			if l.registry.Guard.Report(s.Name, history.Tip(), status.Flush); status.Flush > s.PastFork {
 				s.PastFork = 0
 			}

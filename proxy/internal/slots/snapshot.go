@@ -17,7 +17,7 @@ type Info struct {
 	User *Client
 	// Note says why a takeover or release is not over.
 	Note string
-	// Failure is that of its feed.
+	// Failure is that of its feed, or says why a physical slot will get no more WAL.
 	Failure *protocol.Error
 	// Restart is its restart_lsn.
 	Restart protocol.LSN
@@ -43,6 +43,8 @@ func (r *Registry) infoLocked(s *slot) Info {
 		info.Failure = r.Feeds.Get(s.Logical.Feed).Status().Failure
 		feed := r.Feeds.Get(s.Logical.At(s.Flushed).Feed).Record()
 		info.Restart = feed.Restarts.At(s.Flushed, feed.Begin)
+	} else {
+		info.Failure = r.deadEnd(s.Slot)
 	}
 	return info
 }

@@ -144,7 +144,7 @@ func (c *Conn) Running(xid protocol.XID) (bool, error) {
 // SampleSlot returns a logical slot's two positions, and its catalog_xmin in the newest epoch that it can have.
 // Each is zero if the slot has none. The name must be valid.
 func (c *Conn) SampleSlot(name protocol.SlotName) (sample feedback.Restart, catalogXmin protocol.FullXID, err error) {
-	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn, coalesce(next - ((next - catalog_xmin::text::int8) & 4294967295), 0) "+
+	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn, greatest(next - ((next - catalog_xmin::text::int8) & 4294967295), 0) "+
 		"FROM pg_catalog.pg_replication_slots, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e "+
 		"WHERE slot_name = '%s' AND confirmed_flush_lsn IS NOT NULL AND restart_lsn IS NOT NULL", name))
 	if err != nil || len(result) < 3 {
