@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"errors"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -92,9 +91,14 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 	if err := c.To.Validate(); err != nil {
 		return err
 	}
-	if err := errors.Join(r.CheckNewName(c.To), r.forgetMark(c.To)); err != nil {
+	if err := r.CheckNewName(c.To); err != nil {
 		return err
 	}
+	if err := r.forgetMark(c.To); err != nil {
+		return err
+	}
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
 	return r.change(func() error {
 		source := r.slots[c.From]
 		switch {
@@ -106,6 +110,9 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy a replication slot that doesn't reserve WAL")
 		case c.Plugin != "" && c.Plugin != "pgoutput":
 			return protocol.Errorf(protocol.FeatureNotSupported, "a copy of a slot in the relay cannot have another output plugin")
+		}
+		if err := r.checkCopyLocked(source); err != nil {
+			return err
 		}
 		s := &slot{Slot: spool.Slot{
 			Name: c.To, Phase: spool.SlotOwned, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon, InactiveSince: time.Now(),
@@ -120,4 +127,20 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 		}
 		return r.addLocked(s)
 	})
+}
+
+// checkCopyLocked refuses to copy a physical slot whose WAL or xmin only its original on the upstream
+// holds, since the copy would have no such original. A logical slot's feeds have all that it needs.
+func (r *Registry) checkCopyLocked(source *slot) error {
+	const hint = "Let its consumer stream through the relay until walrelay slot list shows the slot as owned, or copy the slot on the upstream."
+	switch start := r.Spool.WAL().View().Start(); {
+	case source.Logical != nil:
+	case source.Flushed < start:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy replication slot %q: its WAL is not in the spool", source.Name).
+			WithDetail("The slot is at %s, and the spool starts at %s.", source.Flushed, start).WithHint(hint)
+	case source.Phase == spool.SlotTakingOver && !r.protectedLocked(source):
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy replication slot %q while it is being taken over", source.Name).
+			WithDetail("Its consumer has not told the relay its xmin.").WithHint(hint)
+	}
+	return nil
 }
