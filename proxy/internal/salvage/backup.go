@@ -59,10 +59,11 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 		return b, fmt.Errorf("pg_controldata: %w: %s", err, out)
 	}
 	label, err := os.ReadFile(filepath.Join(dir, "backup_label"))
-	if errors.Is(err, fs.ErrNotExist) {
-		err = nil
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return b, err
 	}
-	return b, cmp.Or(err, b.parse(string(out)+"\n"+string(label)))
+	err = b.parse(string(out) + "\n" + string(label))
+	return b, err
 }
 
 // parse reads the lines of pg_controldata and of the backup's label.
@@ -148,7 +149,10 @@ func (b backup) walk(ctx context.Context, path string, visit func(path string, i
 		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
 			var info fs.FileInfo
 			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
-				err = cmp.Or(context.Cause(ctx), visit(name, info))
+				if ctx.Err() != nil {
+					return context.Cause(ctx)
+				}
+				err = visit(name, info)
 			}
 			if err == nil && info.IsDir() {
 				err = b.walk(ctx, name, visit)

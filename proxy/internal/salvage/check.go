@@ -18,7 +18,10 @@ func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol
 	r, request := j.Slots, j.request
 	publications := slices.Compact(slices.Sorted(slices.Values(request.Publications)))
 	j.key = spool.FeedKey{Database: request.Database, Selection: protocol.Selection{Publications: publications, Messages: true}}
-	if err := cmp.Or(request.Validate(), j.name.Validate(), r.CheckNewName(j.name)); err != nil {
+	if err := cmp.Or(request.Validate(), j.name.Validate()); err != nil {
+		return 0, err
+	}
+	if err := r.CheckNewName(j.name); err != nil {
 		return 0, err
 	}
 	if j.backup, err = inspectBackup(ctx, request.Backup, request.BinDir); err != nil {

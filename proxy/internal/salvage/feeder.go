@@ -29,7 +29,10 @@ func newFeeder(s scratch, wal walSource, start protocol.LSN) *feeder {
 func (f *feeder) feedTo(ctx context.Context, end protocol.LSN) error {
 	for size := f.wal.size; f.pos < end; {
 		if size.Floor(f.pos) == f.pos {
-			if err := cmp.Or(context.Cause(ctx), f.nextSegment()); err != nil {
+			if err := context.Cause(ctx); err != nil {
+				return err
+			}
+			if err := f.nextSegment(); err != nil {
 				return err
 			}
 		}
@@ -55,7 +58,10 @@ func (f *feeder) feedTo(ctx context.Context, end protocol.LSN) error {
 func (f *feeder) nextSegment() (err error) {
 	const draft = "pg_wal/next"
 	size := f.wal.size
-	if err := cmp.Or(f.close(), checkSpace(f.scratch.dir, uint64(size))); err != nil {
+	if err := f.close(); err != nil {
+		return err
+	}
+	if err := checkSpace(f.scratch.dir, uint64(size)); err != nil {
 		return err
 	}
 	if f.file, err = f.scratch.create(draft); err != nil {
@@ -63,8 +69,8 @@ func (f *feeder) nextSegment() (err error) {
 	}
 	err = f.file.Truncate(int64(size))
 	for _, timeline := range f.wal.history {
-		if timeline.ID >= f.wal.history.At(f.pos) && timeline.ID <= f.wal.history.At(size.Next(f.pos)-1) {
-			err = cmp.Or(err, os.Link(f.scratch.path(draft), f.scratch.path("pg_wal/"+size.FileName(timeline.ID, f.pos))))
+		if err == nil && timeline.ID >= f.wal.history.At(f.pos) && timeline.ID <= f.wal.history.At(size.Next(f.pos)-1) {
+			err = os.Link(f.scratch.path(draft), f.scratch.path("pg_wal/"+size.FileName(timeline.ID, f.pos)))
 		}
 	}
 	return cmp.Or(err, os.Remove(f.scratch.path(draft)))

@@ -177,7 +177,10 @@ func (j *job) skipTo(ctx context.Context, pos protocol.LSN) error {
 // decodeTo is catchUp from there on.
 func (j *job) decodeTo(ctx context.Context, pos protocol.LSN) error {
 	pos = max(pos, j.reached)
-	if err := cmp.Or(j.checkWanted(), j.replayTo(ctx, pos)); err != nil {
+	if err := j.checkWanted(); err != nil {
+		return err
+	}
+	if err := j.replayTo(ctx, pos); err != nil {
 		return err
 	}
 	if j.reached < j.survey.first {

@@ -1,7 +1,6 @@
 package salvage
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -132,5 +131,8 @@ func (s scratch) fill(ctx context.Context, b backup, progress func(uint64)) erro
 	if err != nil {
 		return fmt.Errorf("copy the backup: %w", err)
 	}
-	return cmp.Or(s.mkdir("pg_wal"), s.mkdir("pg_replslot"))
+	if err := s.mkdir("pg_wal"); err != nil {
+		return err
+	}
+	return s.mkdir("pg_replslot")
 }

@@ -1,7 +1,6 @@
 package salvage
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,14 +67,19 @@ func (s scratch) start(b backup, limits [5]uint32, wal walSource) (_ *server, er
 	}
 	files := map[string]string{"postgresql.conf": settings, "pg_hba.conf": "local all all trust\n", "pg_ident.conf": "", "standby.signal": ""}
 	for _, timeline := range wal.history[1:] {
-		content, readErr := wal.historyFile(timeline.ID)
-		files["pg_wal/"+timeline.ID.HistoryFileName()], err = string(content), cmp.Or(err, readErr)
+		content, err := wal.historyFile(timeline.ID)
+		if err != nil {
+			return nil, err
+		}
+		files["pg_wal/"+timeline.ID.HistoryFileName()] = string(content)
 	}
 	for name, content := range files {
-		err = cmp.Or(err, s.write(name, strings.NewReader(content)))
+		if err := s.write(name, strings.NewReader(content)); err != nil {
+			return nil, err
+		}
 	}
-	log, logErr := s.create(logName)
-	if err = cmp.Or(err, logErr); err != nil {
+	log, err := s.create(logName)
+	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = log.Close() }()
