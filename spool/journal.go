@@ -2,7 +2,6 @@ package spool
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -115,5 +114,8 @@ func (c *Catalog) Apply(changes [][]byte) error {
 		}
 		return nil
 	})
-	return cmp.Or(err, c.recoverAudit())
+	if err != nil {
+		return err
+	}
+	return c.recoverAudit()
 }

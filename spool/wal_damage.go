@@ -120,7 +120,9 @@ func (r *refill) add(data []byte) (err error) {
 		return errors.New("no WAL was fetched")
 	}
 	if r.pos >= r.tableEnd {
-		err = cmp.Or(r.tables[len(r.tables)-1].finish(), r.openTable())
+		if err = r.tables[len(r.tables)-1].finish(); err == nil {
+			err = r.openTable()
+		}
 	}
 	for len(data) > 0 && err == nil {
 		b, end := r.layout.branchAt(r.pos)

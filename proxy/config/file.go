@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -92,7 +91,10 @@ func (f *fileReader) read() error {
 		return err
 	}
 	f.config.Slots, f.config.Standbys = f.rules.rules, f.standbys.standbys
-	return cmp.Or(f.rules.check(), f.standbys.check())
+	if err := f.rules.check(); err != nil {
+		return err
+	}
+	return f.standbys.check()
 }
 
 func tableNames() (names []string) {

@@ -6,7 +6,6 @@ package certs
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -65,7 +64,9 @@ func Load(settings config.TLS) (s *Server, err error) {
 	s.Config.VerifyConnection = func(state tls.ConnectionState) (err error) {
 		for _, chain := range state.VerifiedChains {
 			for i := range len(chain) - 1 {
-				err = cmp.Or(err, checkRevoked(chain[i], chain[i+1], lists))
+				if err == nil {
+					err = checkRevoked(chain[i], chain[i+1], lists)
+				}
 			}
 		}
 		return err

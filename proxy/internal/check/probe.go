@@ -117,7 +117,8 @@ func (s *server) visit(ctx context.Context, dialer *upstream.Dialer, mode upstre
 		s.address, s.version, s.transport = conn.Address(), conn.Parameters()["server_version"], conn.Transport()
 	}
 	if conn.MajorVersion() >= oldestVersion {
-		s.unread = cmp.Or(s.unread, s.read(conn, mode))
+		err := s.read(conn, mode)
+		s.unread = cmp.Or(s.unread, err)
 	}
 	return nil
 }

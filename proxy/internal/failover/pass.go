@@ -71,7 +71,8 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 		})
 	}
 	p.jobs.keepSeeds(p.seeded)
-	return states, cmp.Or(err, p.store(p.tenures, false))
+	storeErr := p.store(p.tenures, false)
+	return states, cmp.Or(err, storeErr)
 }
 
 // tend takes a slot's next step, if it can.

@@ -46,7 +46,10 @@ func (f *Feed) keepUp(ctx context.Context, conn *upstream.Conn) error {
 	if err != nil || identity.SystemID != record.SystemID {
 		return err
 	}
-	if err := cmp.Or(f.set.Receiver.Diverged(), f.set.Receiver.Admit(identity.Timeline)); err != nil {
+	if err := f.set.Receiver.Diverged(); err != nil {
+		return err
+	}
+	if err := f.set.Receiver.Admit(identity.Timeline); err != nil {
 		return err
 	}
 	if err := f.set.Pair.Check(ctx, f.set.Dialer, conn); err != nil {

@@ -64,7 +64,10 @@ func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
 	if m.role.Lineage == 0 || m.role.Generation != st.Generation {
 		next := spool.Role{Lineage: st.Lineage, Generation: st.Generation, Copy: &spool.Copy{Name: m.config.Name, Of: st.Name}}
 		m.goal = state{}
-		if err := cmp.Or(m.closeCopies(), m.putRole(next)); err != nil {
+		if err := m.closeCopies(); err != nil {
+			return err
+		}
+		if err := m.putRole(next); err != nil {
 			return err
 		}
 	}

@@ -234,7 +234,10 @@ func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
 			WithHint("Drop or release its slots first.")
 	}
 	r.forgetDropped(func(s spool.DroppedSlot) bool { return needs(s.Slot, feed.ID) != 0 })
-	if err := cmp.Or(r.Store(), feed.KeepUntil(time.Time{})); err != nil {
+	if err := r.Store(); err != nil {
+		return err
+	}
+	if err := feed.KeepUntil(time.Time{}); err != nil {
 		return err
 	}
 	if err := r.retireIfUnused(ctx, feed); err != nil {

@@ -1,8 +1,6 @@
 package slots
 
 import (
-	"cmp"
-
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/spool"
@@ -23,9 +21,12 @@ func (r *Registry) sweepGates() (err error) {
 	r.mu.Unlock()
 	for _, id := range ids {
 		if name, used := names[id]; used {
-			err = cmp.Or(err, r.gates.Get(id, name).ForgetSkips(starts[id]))
-		} else if err = cmp.Or(err, r.Store()); err == nil { // A crash must not bring back a slot without its gate.
+			err = r.gates.Get(id, name).ForgetSkips(starts[id])
+		} else if err = r.Store(); err == nil { // A crash must not bring back a slot without its gate.
 			err = r.gates.Delete(id)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return err

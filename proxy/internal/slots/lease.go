@@ -1,8 +1,8 @@
 package slots
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -226,7 +226,7 @@ func (l *Lease) Close() {
 	r := l.registry
 	// A client that keeps no position of its own goes by the slot's, and would get duplicates.
 	if l.gate != nil {
-		if err := cmp.Or(r.Store(), l.gate.End()); err != nil {
+		if err := errors.Join(r.Store(), l.gate.End()); err != nil {
 			r.Log.Error("could not store a slot's position", zap.Error(err))
 		}
 	}

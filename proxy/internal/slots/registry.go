@@ -11,7 +11,6 @@
 package slots
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -158,8 +157,10 @@ func (r *Registry) Maintain(ctx context.Context) error {
 			r.forgetDropped(func(s spool.DroppedSlot) bool {
 				return now.After(r.ForgetAt(s)) || s.Logical != nil && r.Feeds.Get(s.Logical.Feed) == nil
 			})
-			if err := cmp.Or(r.Store(), r.sweepGates(), r.Guard.Store()); err != nil {
-				return err
+			for _, step := range []func() error{r.Store, r.sweepGates, r.Guard.Store} {
+				if err := step(); err != nil {
+					return err
+				}
 			}
 		case <-ctx.Done():
 			return nil

@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -118,7 +117,10 @@ func (r *Registry) EndSalvage(feed *feeds.Feed, problem *protocol.Error) error {
 		}
 		return nil
 	})
-	return cmp.Or(err, feed.EndSalvage(problem))
+	if err != nil {
+		return err
+	}
+	return feed.EndSalvage(problem)
 }
 
 // EndInterruptedSalvages deals with what a crash has left.

@@ -110,7 +110,10 @@ func (r *Registry) finishTakeover(ctx context.Context, record spool.Slot) (note 
 	if err := r.Store(); err != nil {
 		return "", err
 	}
-	if err := cmp.Or(r.Pair.Await(ctx), r.confirmHorizon(ctx, record)); err != nil {
+	if err := r.Pair.Await(ctx); err != nil {
+		return "", err
+	}
+	if err := r.confirmHorizon(ctx, record); err != nil {
 		return "", err
 	}
 	reason, err := r.dropTwin(ctx, record)
@@ -166,7 +169,10 @@ func (r *Registry) dropTwin(ctx context.Context, record spool.Slot) (reason stri
 // finishDrop drops the twin of a slot that was dropped in mid-move.
 func (r *Registry) finishDrop(ctx context.Context, record spool.Slot) error {
 	// A relay downstream drops a slot here once it has taken it over, and its xmin must not lapse.
-	if err := cmp.Or(r.Pair.Await(ctx), r.confirmHorizon(ctx, record)); err != nil {
+	if err := r.Pair.Await(ctx); err != nil {
+		return err
+	}
+	if err := r.confirmHorizon(ctx, record); err != nil {
 		return err
 	}
 	reason, err := r.dropTwin(ctx, record)
