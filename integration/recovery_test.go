@@ -134,11 +134,12 @@ func expectFiles(t *testing.T, w *harness.World, relay *harness.Relay, dirs map[
 	same(2, segment.FileName(2, end), int(end-segment.Floor(end)))
 
 	for _, name := range []string{
-		"00000001.history", "00000003.history", segment.FileName(1, first-1), segment.FileName(1, segment.Next(fork)),
+		"00000001.history", "00000003.history", segment.FileName(1, segment.Next(fork)),
 		segment.FileName(2, first), segment.FileName(2, segment.Next(end)), segment.FileName(3, end), segment.FileName(1, fork) + ".partial",
 	} {
 		equal(t, name, relay.Try("wal", "fetch", name, "-"), harness.Result{Status: 1})
 	}
+	equal(t, "status before the spool's start", relay.Try("wal", "fetch", segment.FileName(1, first-1), "-").Status, abortsRecovery)
 	contains(t, relay.Try("wal", "fetch", "00000002.history", w.Dir()).Stderr, "not a regular file")
 	equal(t, "status for another segment size", relay.Try("wal", "fetch", "000000020000000000001000", path).Status, abortsRecovery)
 }

@@ -23,12 +23,13 @@ const (
 )
 
 func (a *app) walCommand() *cobra.Command {
+	var allowIncomplete bool
 	fetch := &cobra.Command{
 		Use: "fetch SEGMENT PATH", Short: "Copy a WAL segment or a timeline history file out of the spool, as restore_command",
 		Long: "Copy a WAL segment or a timeline history file out of the spool, as restore_command.\n\n" +
 			"The last segment is padded with zeros. A PATH of - is standard output.\n" +
-			"The exit status is 1, without a word, if the spool does not have the file. For any other\n" +
-			"failure it is 200, so that PostgreSQL stops and does not take it for the end of the WAL.",
+			"The exit status is 1, without a word, if there is no such file. For a gap in the WAL, or any\n" +
+			"other failure, it is 200, so that PostgreSQL stops and does not take it for the end of the WAL.",
 		Example: "  restore_command = 'walrelay wal fetch %f %p --data-dir /var/lib/walrelay'",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 2 || args[1] == "" {
@@ -37,9 +38,12 @@ func (a *app) walCommand() *cobra.Command {
 			_, err := protocol.ParseWALFile(args[0])
 			return err
 		},
-		RunE: a.withRelay(a.fetchWAL),
+		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+			return a.fetchWAL(command, relay, admin.WALRequest{File: args[0], Whole: a.forStandby, AllowIncomplete: allowIncomplete}, args[1])
+		}),
 	}
 	fetch.Flags().BoolVar(&a.forStandby, "standby", false, "for a server in standby mode: only full segments, and exit status 1 if the relay fails")
+	fetch.Flags().BoolVar(&allowIncomplete, "allow-incomplete", false, "let the recovery end at a gap, or at the end of a spool that lacks WAL")
 	return group(walGroup, "Read WAL files from the spool", fetch)
 }
 
@@ -49,8 +53,8 @@ func (a *app) abortsRecovery(command *cobra.Command) bool {
 	return ofWAL && (!a.forStandby || !a.understood)
 }
 
-func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, args []string) error {
-	ctx, name, path := command.Context(), args[0], args[1]
+func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, request admin.WALRequest, path string) error {
+	ctx := command.Context()
 	if a.forStandby {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, standbyTimeout)
@@ -58,7 +62,7 @@ func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, args []strin
 	} else {
 		debug.SetTraceback("crash") // A panic's exit status, 2, would pass for a missing file.
 	}
-	file, err := relay.FetchWAL(ctx, admin.WALRequest{File: name, Whole: a.forStandby})
+	file, err := relay.FetchWAL(ctx, request.For(path))
 	if err == nil {
 		defer func() { _ = file.Close() }()
 		if path == "-" {
@@ -68,7 +72,7 @@ func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, args []strin
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("could not fetch %s: %w", name, err)
+		return fmt.Errorf("could not fetch %s: %w", request.File, err)
 	}
 	return nil
 }

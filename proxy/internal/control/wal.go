@@ -4,18 +4,15 @@ import (
 	"bytes"
 	"context"
 	"io"
-	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/receiver"
 	"github.com/walrelay/walrelay/spool"
 )
-
-// catchUpInterval is how often a fetch that waits for the spool checks that it still grows.
-const catchUpInterval = 250 * time.Millisecond
 
 // errNoFile is the only error of a fetch that has its code, which ends a recovery in good order.
 var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoWALFile)
@@ -26,13 +23,15 @@ type archive struct {
 	// physical is upstream.physical, and upstream tells what the receiver is doing.
 	physical bool
 	upstream func() receiver.Status
+	// ask finds out how far the upstream's WAL reaches now.
+	ask func(context.Context, *spool.View) (walEnd, error)
 	// behind, if set, says why the log's end must not pass for the end of the WAL.
 	behind error
 	log    *zap.Logger
 }
 
 func (s *Server) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
-	return archive{wal: s.WAL, physical: s.Receiver.Config.Physical, upstream: s.Receiver.Status, log: s.Log}.open(ctx, c.args)
+	return archive{wal: s.WAL, physical: s.Receiver.Config.Physical, upstream: s.Receiver.Status, ask: s.askUpstream, log: s.Log}.open(ctx, c.args)
 }
 
 func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
@@ -40,10 +39,10 @@ func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]
 	if err != nil {
 		return nil, err
 	}
-	a := archive{wal: s.WAL, physical: snapshot.Receiver.Config.Physical, upstream: snapshot.Receiver.Status, log: s.Log}
+	a := archive{wal: s.WAL, physical: snapshot.Receiver.Config.Physical, upstream: snapshot.Receiver.Status, ask: s.askUpstream, log: s.Log}
 	if !snapshot.Complete {
 		a.behind = protocol.Errorf(protocol.CannotConnectNow, "the mirror has not caught up, so its last segment is not the end of the WAL").
-			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force.")
+			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force. " + allowIncompleteHint)
 	}
 	return a.open(ctx, c.args)
 }
@@ -58,8 +57,11 @@ func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterT
 	case !a.wal.View().Started():
 		return nil, protocol.Errorf(protocol.CannotConnectNow, "the relay has no WAL yet").
 			WithHint("Check --data-dir. walrelay status says why the upstream was not reached.")
+	case request.SystemID != 0 && request.SystemID != a.wal.View().SystemID():
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "the server is another database system: its identifier is %d, the spool's is %d",
+			request.SystemID, a.wal.View().SystemID()).WithHint("Check --data-dir.")
 	case file.Kind == protocol.SegmentFile:
-		return a.openSegment(ctx, file, request.Whole)
+		return a.openSegment(ctx, file, request)
 	case file.Kind == protocol.OtherFile:
 		return nil, errNoFile
 	}
@@ -70,44 +72,48 @@ func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterT
 	return bytes.NewReader(content), err
 }
 
-func (a archive) openSegment(ctx context.Context, file protocol.WALFile, whole bool) (io.WriterTo, error) {
+func (a archive) openSegment(ctx context.Context, file protocol.WALFile, request admin.WALRequest) (io.WriterTo, error) {
 	size := a.wal.View().SegmentSize()
 	start, valid := file.Start(size)
 	if !valid {
 		return nil, protocol.Errorf(protocol.InvalidParameterValue, "no segment of %d MB has that name", size>>20).
 			WithHint("Is this the relay of another cluster?")
 	}
-	if !whole {
-		if err := a.catchUp(ctx, start); err != nil {
+	plan := func(view *spool.View) (fill uint64, reach feedback.Reach) {
+		return feedback.Fetch{
+			Timeline: file.Timeline, Segment: start, Local: request.LocalEnd,
+			History: view.History(), SegmentSize: size, Start: view.Start(), End: view.End(),
+		}.Plan()
+	}
+	inside := func(view *spool.View) bool {
+		_, reach := plan(view)
+		return reach != feedback.ReachesEnd
+	}
+	var shortfall, err error
+	view := a.wal.View()
+	if !request.Whole && !inside(view) {
+		if shortfall, err = a.catchUp(ctx, inside); err != nil {
 			return nil, err
 		}
+		view = a.wal.View()
 	}
-	view := a.wal.View()
-	fill := view.History().SegmentFill(file.Timeline, start, size, view.End())
-	if fill == 0 || start < view.Start() || whole && fill < uint64(size) {
+	fill, reach := plan(view)
+	switch {
+	case request.Whole, request.AllowIncomplete: // A standby goes on by streaming.
+	case reach == feedback.ReachesGap:
+		err = gapBefore(view)
+	case reach == feedback.ReachesFork:
+		err = a.checkFork(view, file.Timeline)
+	case reach == feedback.ReachesEnd:
+		err = shortfall
+	}
+	if err != nil {
+		return nil, err
+	}
+	if fill == 0 || request.Whole && fill < uint64(size) {
 		return nil, errNoFile
 	}
 	return segment{archive: a, view: view, start: start, end: start + protocol.LSN(fill)}, nil
-}
-
-// catchUp waits while the segment at start lacks WAL that is on its way from the upstream.
-func (a archive) catchUp(ctx context.Context, start protocol.LSN) error {
-	for goal := a.upstream().UpstreamEnd; ; {
-		view := a.wal.View()
-		switch {
-		case view.End().Since(start) >= uint64(view.SegmentSize()):
-			return nil
-		case a.behind != nil || view.End() >= goal || a.upstream().State != receiver.Streaming:
-			return a.behind
-		}
-		select {
-		case <-view.Changed():
-		case <-time.After(catchUpInterval):
-			goal = min(goal, a.upstream().UpstreamEnd) // A fork moves it back.
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
 }
 
 // segment has the WAL [start, end), and zeros from there to its size.

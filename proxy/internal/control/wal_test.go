@@ -2,6 +2,7 @@ package control
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"testing"
@@ -36,27 +37,60 @@ func newArchive(t *testing.T) (a archive, grow func(n int)) {
 		must(t, errors.Join(writer.Append(protocol.XLogData{Start: wal.View().End(), Data: bytes.Repeat([]byte{1}, n)}, time.Now()), writer.Close()))
 	}
 	grow(segmentSize + 100)
-	return archive{wal: wal, physical: true, upstream: func() receiver.Status { return receiver.Status{} }, log: zap.NewNop()}, grow
+	return archive{
+		wal: wal, physical: true, log: zap.NewNop(),
+		upstream: func() receiver.Status { return receiver.Status{} },
+		ask:      func(context.Context, *spool.View) (walEnd, error) { return walEnd{}, nil },
+	}, grow
 }
 
 var whole, last = admin.WALRequest{File: "000000010000000000000001"}, admin.WALRequest{File: "000000010000000000000002"}
 
-func TestFetchWaitsOnlyForWALThatIsOnItsWay(t *testing.T) {
-	for state, want := range map[receiver.State]int{receiver.Streaming: 300, receiver.Connecting: 200} {
+func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
+	const goal = 2*segmentSize + 300
+	for state, known := range map[receiver.State]protocol.LSN{receiver.Streaming: goal, receiver.Connecting: 0} {
 		a, grow := newArchive(t)
 		a.upstream = func() receiver.Status {
-			if a.wal.View().End() < 2*segmentSize+300 && (state == receiver.Streaming || a.wal.View().End() == 2*segmentSize+100) {
-				grow(100)
+			if a.wal.View().End() < goal {
+				grow(50)
 			}
-			return receiver.Status{State: state, UpstreamEnd: 2*segmentSize + 300}
+			return receiver.Status{State: state, UpstreamEnd: known}
+		}
+		if known == 0 {
+			a.ask = func(context.Context, *spool.View) (walEnd, error) { return walEnd{timeline: 1, lsn: goal}, nil }
 		}
 		file, err := a.open(t.Context(), last)
 		must(t, err)
 		var got bytes.Buffer
 		_, err = file.WriteTo(&got)
 		must(t, err)
-		if !bytes.Equal(got.Bytes(), append(bytes.Repeat([]byte{1}, want), make([]byte, segmentSize-want)...)) {
-			t.Errorf("%s: %d of %d bytes are WAL, want %d", state, bytes.Count(got.Bytes(), []byte{1}), got.Len(), want)
+		if !bytes.Equal(got.Bytes(), append(bytes.Repeat([]byte{1}, 300), make([]byte, segmentSize-300)...)) {
+			t.Errorf("%s: %d of %d bytes are WAL, want 300", state, bytes.Count(got.Bytes(), []byte{1}), got.Len())
+		}
+	}
+}
+
+func TestWALThatADeadUpstreamNeverSentIsAGap(t *testing.T) {
+	a, _ := newArchive(t)
+	a.upstream = func() receiver.Status {
+		return receiver.Status{State: receiver.Connecting, UpstreamEnd: 2*segmentSize + 300}
+	}
+	if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != protocol.ObjectNotInPrerequisiteState {
+		t.Errorf("got %v", err)
+	}
+	_, err := a.open(t.Context(), admin.WALRequest{File: last.File, AllowIncomplete: true})
+	must(t, err)
+}
+
+func TestOldTimelineIsNoEndIfTheLatestCannotBeFound(t *testing.T) {
+	for missing, want := range map[protocol.TimelineID]protocol.SQLState{0: "", 2: protocol.ObjectNotInPrerequisiteState} {
+		a, _ := newArchive(t)
+		files := map[protocol.TimelineID][]byte{2: []byte("1\t0/100000"), 3: []byte("1\t0/200032")}
+		delete(files, missing)
+		history := protocol.History{{ID: 1}, {ID: 3, Begin: 2*segmentSize + 50}}
+		must(t, a.wal.Follow(spool.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}))
+		if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != want {
+			t.Errorf("without history file %d: got %v", missing, err)
 		}
 	}
 }
