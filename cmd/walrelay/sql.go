@@ -22,7 +22,7 @@ var noEquality = regexp.MustCompile(`^_?(json|jsonpath|xml|point|line|lseg|box|p
 // control characters, and means the same whatever standard_conforming_strings says.
 func sqlScript(found admin.Found) form[admin.Row] {
 	head := "-- " + harmless(title(found.Transaction)) + "\nSET client_encoding = 'UTF8';\nBEGIN;\n" +
-		"-- SET LOCAL session_replication_role = replica; -- Without this, triggers and foreign keys act on these rows again.\n"
+		"-- The rows that triggers changed are below, so the next line keeps triggers from acting again.\n" + silenceTriggers(found.Tables) + ";\n"
 	for _, name := range readingSettings {
 		if value, set := found.Settings[name]; set {
 			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, quoteText(value))
@@ -62,15 +62,18 @@ func truncateStatement(rows []admin.Row) string {
 	if len(rows) == 0 {
 		return ""
 	}
-	var tables, notes []string
+	var (
+		tables []protocol.QualifiedName
+		notes  []string
+	)
 	for _, row := range rows {
-		tables, notes = append(tables, quoteName(row.Table)), append(notes, rowNote(row))
+		tables, notes = append(tables, row.Table), append(notes, rowNote(row))
 	}
 	option := ""
 	if rows[0].RestartIdentity {
 		option = " RESTART IDENTITY"
 	}
-	return fmt.Sprintf("TRUNCATE %s%s; -- row %s\n", strings.Join(tables, ", "), option, strings.Join(notes, ", "))
+	return fmt.Sprintf("%s; -- row %s\n", truncateOwnRows(tables, option), strings.Join(notes, ", "))
 }
 
 func rowStatement(row admin.Row) (string, error) {
@@ -87,9 +90,12 @@ func rowStatement(row admin.Row) (string, error) {
 			return "INSERT INTO " + table + " DEFAULT VALUES", nil
 		}
 		// A row filter makes an insert of an update, which can lack large values.
-		known := slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return c.Unchanged })
+		if i := slices.IndexFunc(row.New, func(c admin.Column) bool { return c.Unchanged }); i >= 0 {
+			return "", protocol.Errorf(protocol.FeatureNotSupported, "row %d cannot be written as SQL: PostgreSQL did not send the value of the column %q",
+				row.Row, row.New[i].Name).WithHint("Copy that row from the publisher, and pass over it with --limit and --after.")
+		}
 		return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s)", table,
-			join(known, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) }), join(known, ", ", literal)), nil
+			join(row.New, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) }), join(row.New, ", ", literal)), nil
 	case protocol.OpUpdate:
 		return fmt.Sprintf("UPDATE %s SET %s WHERE %s", table, assignments(row), where(row)), nil
 	case protocol.OpDelete:
@@ -137,9 +143,10 @@ func where(row admin.Row) string {
 		return fmt.Sprintf("%s::%s = %s::%[2]s", name, quoteName(c.Type), literal(c))
 	})
 	if !row.OldIsWhole {
-		return conditions
+		return conditions + " AND " + ownRows(row.Table)
 	}
-	return fmt.Sprintf("(tableoid, ctid) = (SELECT tableoid, ctid FROM %s WHERE %s LIMIT 1)", quoteName(row.Table), cmp.Or(conditions, "true"))
+	return fmt.Sprintf("(tableoid, ctid) = (SELECT tableoid, ctid FROM %s WHERE %s AND %s LIMIT 1)",
+		quoteName(row.Table), cmp.Or(conditions, "true"), ownRows(row.Table))
 }
 
 func join(columns []admin.Column, separator string, text func(admin.Column) string) string {
