@@ -26,6 +26,9 @@ func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
 	for _, done := range outcome.Done {
 		fmt.Fprintf(&text, "%s: %s\n", outcome.Name, harmless(done))
 	}
+	for _, t := range outcome.Dependents {
+		fmt.Fprintf(&text, "%s: %s builds on what is skipped: %s\n", outcome.Name, admin.Ref{XID: t.XID, CommitLSN: t.CommitLSN}, harmless(t.Brief()))
+	}
 	err := show(a, command, outcome, text.String())
 	for _, warning := range outcome.Warnings {
 		command.PrintErrln("note:", harmless(warning))
@@ -89,7 +92,7 @@ func (a *app) queueSkip(verb string) *cobra.Command {
 		}
 		return outcome, err
 	})
-	command.Long = summary + ".\n\nIt does all that is asked, or nothing.\n" + timeHelp
+	command.Long = summary + ".\n\nIt does all that is asked, or nothing. It is refused if a change that is sent would build on a skipped one.\n" + timeHelp
 	command.Example = fmt.Sprintf("  walrelay queue %[1]s reporting --xid 745,751\n  walrelay queue %[1]s reporting --xid 745 --table orders --dry-run", verb)
 	selectorFlags(command, &request.Selector, true)
 	flags := command.Flags()
@@ -99,7 +102,8 @@ func (a *app) queueSkip(verb string) *cobra.Command {
 		return err
 	}}, "table", "only its changes to this table; may be repeated")
 	flags.Var(many("N", &request.Rows, parseCount), "row", "only the row with this number in queue show; may be a list, and be repeated")
-	flags.BoolVar(&request.DryRun, "dry-run", false, "check and say what would be done, and do nothing")
+	flags.BoolVar(&request.DryRun, "dry-run", false, "say what would be done and which transactions build on it, and do nothing")
+	flags.BoolVar(&request.Force, "force", false, "go ahead although queued changes build on skipped ones")
 	command.MarkFlagsOneRequired("xid", "lsn", "time")
 	command.MarkFlagsMutuallyExclusive("table", "row")
 	return command

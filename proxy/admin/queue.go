@@ -143,6 +143,8 @@ type SkipRequest struct {
 	Tables []protocol.QualifiedName `json:"tables,omitempty"`
 	Rows   []uint64                 `json:"rows,omitempty"`
 	DryRun bool                     `json:"dry_run,omitzero"`
+	// Force goes ahead although queued changes that are not skipped build on ones that are.
+	Force bool `json:"force,omitzero"`
 }
 
 // StopRequest places a stop point. Its selector has one ID, any one LSN, or a time.
@@ -177,6 +179,8 @@ type Outcome struct {
 	Warnings []string `json:"warnings,omitempty"`
 	// Transactions are those that it was done to.
 	Transactions []Transaction `json:"transactions,omitempty"`
+	// Dependents are the queued transactions that build on what a skip leaves out, in commit order. There are at most 1000.
+	Dependents []Transaction `json:"dependents,omitempty"`
 }
 
 // AuditEntry records an action on a slot.

@@ -45,6 +45,8 @@ type Server struct {
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32
+	// skipping lets one skip or unskip run at a time. Each must see what the other did, and may need much memory.
+	skipping sync.Mutex
 }
 
 // Serve answers until ctx ends, and then waits for the commands that are running.

@@ -57,14 +57,26 @@ func (s *Server) changeSkips(ctx context.Context, c command[admin.SkipRequest], 
 		return outcome, err
 	}
 	err = s.read(ctx, c.name, func(r *reading) error {
+		s.skipping.Lock()
+		defer s.skipping.Unlock()
 		targets, err := r.targets(c.args, action)
 		if err != nil {
 			return err
 		}
 		r.settle(targets[0].head.Item)
+		found, searchErr := r.findDependents(targets, action)
+		if searchErr != nil && (!c.args.Force || ctx.Err() != nil) {
+			return fmt.Errorf("could not read the queue for changes that build on skipped ones, which only --force can do without: %w", searchErr)
+		}
 		outcome, err = s.steer(ctx, r.Queue, c.actor, func(st steering) error {
 			st.DryRun, st.outcome.DryRun = c.args.DryRun, c.args.DryRun
-			return r.applySkips(st, targets, action)
+			if err := r.applySkips(st, targets, action); err != nil {
+				return err
+			}
+			if searchErr != nil {
+				st.warn("could not read the queue for changes that build on skipped ones: %v", searchErr)
+			}
+			return found.judge(st, action, c.args.Force)
 		})
 		return err
 	})
@@ -146,14 +158,11 @@ func (r *reading) applySkips(st steering, targets []target, action audit.Action)
 	var texts []string
 	for _, t := range targets {
 		before := st.Skip(t.head.Position)
-		after := before.With(t.asked)
-		if action == audit.Unskip {
-			if before.Whole && !t.asked.Whole {
-				return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%s is skipped whole", audit.Item(t.head.XID, t.head.Position)).
-					WithHint("Unskip all of it, and then skip the part that is to stay out.")
-			}
-			after = before.Without(t.asked)
+		if action == audit.Unskip && before.Whole && !t.asked.Whole {
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%s is skipped whole", audit.Item(t.head.XID, t.head.Position)).
+				WithHint("Unskip all of it, and then skip the part that is to stay out.")
 		}
+		after := t.edit(before, action)
 		if after.Equal(before) && after.Numbering == before.Numbering || after.Empty() && before.Empty() {
 			continue
 		}
@@ -186,6 +195,14 @@ func (r *reading) applySkips(st steering, targets []target, action audit.Action)
 		return errNoSuchSkip
 	}
 	return nil
+}
+
+// edit returns the transaction's skip after the request.
+func (t target) edit(before feedback.Skip, action audit.Action) feedback.Skip {
+	if action == audit.Unskip {
+		return before.Without(t.asked)
+	}
+	return before.With(t.asked)
 }
 
 // text says what was asked of the transaction.
