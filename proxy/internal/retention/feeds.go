@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -53,7 +54,7 @@ func (k *Keeper) trimFeed(feed *feeds.Feed, over bool) error {
 	return feed.WithLog(func(log *spool.FeedLog) (err error) {
 		wanted := protocol.MaxLSN
 		if !over {
-			if wanted, err = log.ReceivedBefore(time.Now().Add(-k.config.Load().Retain)); err != nil {
+			if wanted, err = log.ReceivedBefore(clock.Ago(k.config.Load().Retain)); err != nil {
 				return err
 			}
 		}

@@ -19,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
@@ -138,7 +139,7 @@ func (k *Keeper) advanceExpired(view *spool.View) error {
 			continue // It expires with the segment after it.
 		}
 		received, err := view.ReceivedAt(next - 1)
-		if err != nil || time.Since(received) < k.config.Load().Retain {
+		if err != nil || time.Since(clock.Past(received)) < k.config.Load().Retain {
 			return err
 		}
 		k.expired = next

@@ -13,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -67,7 +68,7 @@ func (r *Registry) Dropped() []spool.DroppedSlot {
 
 // ForgetAt returns when a dropped slot is forgotten.
 func (r *Registry) ForgetAt(s spool.DroppedSlot) time.Time {
-	return s.DroppedAt.Add(r.reloaded.Load().Spool.Retain)
+	return clock.Past(s.DroppedAt).Add(r.reloaded.Load().Spool.Retain)
 }
 
 func (r *Registry) forgetDropped(which func(spool.DroppedSlot) bool) {
@@ -99,8 +100,13 @@ func (r *Registry) linger(name protocol.SlotName) (err error) {
 		if s.Logical == nil {
 			continue
 		}
-		if feed := r.Feeds.Get(s.Logical.Feed); feed != nil && feed.Record().KeepUntil.Before(r.ForgetAt(s)) {
-			err = errors.Join(err, feed.KeepUntil(r.ForgetAt(s)))
+		feed := r.Feeds.Get(s.Logical.Feed)
+		if feed == nil {
+			continue
+		}
+		// A deadline from the catalog is set again as well, so that it goes by the monotonic clock.
+		if kept, until := feed.Record().KeepUntil, r.ForgetAt(s); kept.Before(until) || !clock.Steady(kept) {
+			err = errors.Join(err, feed.KeepUntil(until.Add(max(0, kept.Sub(until)))))
 		}
 	}
 	return err
