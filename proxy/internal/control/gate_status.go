@@ -6,6 +6,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
@@ -64,7 +65,7 @@ func netOfDelay(p admin.Progress, q *slots.Queue) admin.Progress {
 		return p
 	}
 	delay := q.DelayInForce()
-	dueBy := time.Now().Add(-delay)
+	dueBy := clock.Ago(delay)
 	source, err := q.Locate(p.FlushLSN)
 	if err != nil {
 		return p
@@ -73,7 +74,7 @@ func netOfDelay(p admin.Progress, q *slots.Queue) admin.Progress {
 	if err != nil {
 		return p
 	}
-	if p.Lag = admin.Duration(max(0, dueBy.Sub(received)).Round(time.Millisecond)); delay == 0 {
+	if p.Lag = admin.Duration(max(0, time.Since(clock.Past(received))-delay).Round(time.Millisecond)); delay == 0 {
 		return p
 	}
 	due := p.FlushLSN

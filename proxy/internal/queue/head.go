@@ -6,6 +6,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -31,7 +32,7 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 	if err != nil || first.Position == 0 {
 		return h, false, errors.Join(errors.New("an item in a feed's log has no beginning"), err)
 	}
-	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: b.Received, Numbering: s.numbering}
+	h.Item = feedback.Item{Position: first.Position, Committed: b.Received, Received: clock.Past(b.Received), Numbering: s.numbering}
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}

@@ -25,6 +25,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
@@ -153,7 +154,7 @@ func (r *Registry) Maintain(ctx context.Context) error {
 	for {
 		select {
 		case now := <-ticker.C:
-			r.expireXmins(now)
+			r.expireXmins(time.Now())
 			r.forgetDropped(func(s spool.DroppedSlot) bool {
 				return now.After(r.ForgetAt(s)) || s.Logical != nil && r.Feeds.Get(s.Logical.Feed) == nil
 			})
@@ -257,7 +258,7 @@ func (r *Registry) expireXmins(now time.Time) {
 		if s.lease != nil {
 			continue
 		}
-		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(s.InactiveSince), r.reloaded.Load().Feedback.XminTimeout); kept != s.Horizon {
+		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(clock.Past(s.InactiveSince)), r.reloaded.Load().Feedback.XminTimeout); kept != s.Horizon {
 			r.Log.Warn("letting go of a disconnected slot's xmin after feedback.xmin_timeout",
 				slotField(s.Name), zap.Uint32("xmin", s.Horizon.Xmin.XID()))
 			s.Horizon = kept
