@@ -5,6 +5,7 @@
 package harness
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -46,6 +47,8 @@ type Site struct {
 	Version int
 	binDir  string
 	dir     string
+	// program, if set, takes the place of the relay that NewSite has built.
+	program string
 
 	templateMu *sync.Mutex
 }
@@ -65,7 +68,7 @@ func NewSite() (_ *Site, err error) {
 	return s, nil
 }
 
-func (s *Site) relayProgram() string { return filepath.Join(s.dir, "walrelay") }
+func (s *Site) relayProgram() string { return cmp.Or(s.program, filepath.Join(s.dir, "walrelay")) }
 
 // Close removes the site's files.
 func (s *Site) Close() error { return os.RemoveAll(s.dir) }
