@@ -65,20 +65,39 @@ func TestCopiesOfAMovingLogicalSlotKeepItsChanges(t *testing.T) {
 		return err
 	}
 
+	// during runs act just before the relay sends a statement upstream. The relay then has to try that again.
+	during := func(statement string, act func() error) (result func() error) {
+		done := make(chan error, 1)
+		link.Intercept(statement, false, func() { done <- act() })
+		return func() error {
+			w.Until("the relay sends "+statement, func() bool { return len(done) > 0 })
+			link.Reset()
+			return <-done
+		}
+	}
+
 	// The takeover's last step is to drop the original.
-	copied := make(chan error, 1)
-	link.Intercept(`DROP_REPLICATION_SLOT "s"`, true, func() { copied <- copyTo("in_takeover") })
+	copied := during(`DROP_REPLICATION_SLOT "s"`, func() error { return copyTo("in_takeover") })
 	w.ConnectLogical(relay).StartChanges("s", 0).Close()
-	relay.AwaitSlot("s", "is taken over", func(s admin.Slot) bool { return owned(s) && inactive(s) && len(copied) > 0 })
-	w.Must(<-copied)
+	w.Must(copied())
+	relay.AwaitSlot("s", "is taken over", func(s admin.Slot) bool { return owned(s) && inactive(s) })
 
 	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", end)), "t")
 	leaving, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	equal(t, "state", leaving.State, admin.Releasing)
 	w.Must(copyTo("in_release"))
-	relay.Run("slot", "drop", "s", "--purge")
+
+	// An advance can end the release. One that comes while the position is being handed over would be lost.
 	end = publisher.Insert(1)
+	advance := func() error {
+		_, err := w.Login(relay).Try(fmt.Sprintf("SELECT pg_replication_slot_advance('s', '%s')", end))
+		return err
+	}
+	late := during("pg_replication_slot_advance('s', ", advance)
+	w.Must(advance())
+	contains(t, fmt.Sprint(late()), "SQLSTATE 55006", "is being handed over")
+	relay.Await("the slot is released", func(s admin.Status) bool { return len(s.Slots) == 2 })
 	for _, slot := range []string{"in_takeover", "in_release"} {
 		equal(t, "inserts of "+slot, strings.Count(w.ConnectLogical(relay).StartChanges(slot, 0).ReadTo(end).Kinds(), "I"), 3)
 	}

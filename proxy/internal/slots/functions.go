@@ -63,18 +63,33 @@ func (r *Registry) Advance(client *Client, name protocol.SlotName, to protocol.L
 		case to < s.Flushed:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot to %s, minimum is %s", to, s.Flushed)
 		}
-		if info := r.infoLocked(s); s.Logical != nil && to > s.Flushed && info.Gated() {
-			gate := info.Queue.State()
-			if gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to || gate.Stop.Set() && gate.Stop.Position < to {
-				return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q past its pause, hold or stop point", name).
-					WithHint("Run walrelay slot resume first.")
+		if s.Logical != nil {
+			if err := r.admitAdvanceLocked(client, s, to); err != nil {
+				return err
 			}
-			r.recordLocked(client.actor().Entry(name, audit.Advance, "advanced the slot from %s to %s, past all that lay between", s.Flushed, to))
 		}
 		s.Flushed, s.Replayed = to, 0
 		r.tellFeedsLocked(s)
 		return nil
 	})
+}
+
+// admitAdvanceLocked refuses to advance a logical slot, or else audits an advance that passes its gate.
+func (r *Registry) admitAdvanceLocked(client *Client, s *slot, to protocol.LSN) error {
+	info := r.infoLocked(s)
+	passesGate, gate := to > s.Flushed && info.Gated(), info.Queue.State()
+	switch {
+	case passesGate && (gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to || gate.Stop.Set() && gate.Stop.Position < to):
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q past its pause, hold or stop point", s.Name).
+			WithHint("Run walrelay slot resume first.")
+	// The release may have read the position that it gives to the upstream's slot.
+	case s.Phase == spool.SlotReleasing && s.Twin.Position != 0 && waitingFor(s.Slot) == "":
+		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is being handed over to the upstream", s.Name).
+			WithHint("Advance it once walrelay slot release has returned.")
+	case passesGate:
+		r.recordLocked(client.actor().Entry(s.Name, audit.Advance, "advanced the slot from %s to %s, past all that lay between", s.Flushed, to))
+	}
+	return nil
 }
 
 // Copy is what the SQL functions that copy a slot are asked.
