@@ -44,7 +44,7 @@ func Ago(d time.Duration) time.Time {
 }
 
 // Steady reports whether a time has a monotonic reading. One that was read from the disk has none.
-func Steady(t time.Time) bool { return t != t.Round(0) } //nolint:staticcheck // Equal would ignore the reading.
+func Steady(t time.Time) bool { return t != t.Round(0) }
 
 // start is the zero of all durations that stand for instants.
 var start = time.Now()
