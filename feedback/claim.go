@@ -51,6 +51,8 @@ type Summary struct {
 	Xmin, CatalogXmin Oldest[protocol.FullXID]
 	// Decodable is the oldest position of a feed that the margin should keep open.
 	Decodable Oldest[protocol.LSN]
+	// Pinned is the oldest position of a feed that must stay open however long that takes.
+	Pinned Oldest[protocol.LSN]
 	// Margin is a position that the flush position does not pass for that reason. Zero is none.
 	Margin protocol.LSN
 	// Hold is a position that no acknowledgement may pass, for the failover guard or a mirror. It may be zero. Nil is none.

@@ -20,6 +20,7 @@ func TestMarginLimit(t *testing.T) {
 		"a consumer that is ahead":   {Margin{Wanted: durable + 10}, durable},
 		"the time has run out":       {Margin{Wanted: durable - 30, Expired: durable - 20}, durable - 20},
 		"too much WAL":               {Margin{Wanted: 1}, durable - MaxMarginWAL},
+		"a slot is being released":   {Margin{Wanted: 1, Pinned: 1, Acknowledged: 5, Expired: durable}, 5},
 		"it cannot go back":          {Margin{Wanted: durable - 30, Acknowledged: durable - 5}, durable - 5},
 	} {
 		if got := c.margin.Limit(durable); got != c.want {

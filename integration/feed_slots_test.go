@@ -75,6 +75,9 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	contains(t, slot.Note, "waiting for the consumer to pass")
+	// A consumer that moves too early finds no slot, instead of one that is past its backlog.
+	equal(t, "the upstream meanwhile", w.ConnectLogical(publisher).Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')"),
+		"ERROR 42704; ready")
 	relay.Kill()
 	relay.Start()
 	confirmed, end := publisher.Insert(2), publisher.Insert(3)

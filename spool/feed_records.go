@@ -20,7 +20,7 @@ const (
 type FeedKey struct {
 	Database string `json:"database"`
 	protocol.Selection
-	// Settings are those that shape text values, as far as the consumer set them.
+	// Settings are those that shape text values. Format 1 stored only the ones that the consumer had set.
 	Settings map[string]string `json:"settings,omitempty"`
 }
 
@@ -71,6 +71,8 @@ type Feed struct {
 	Standby string `json:"standby,omitzero"`
 	// Encoding is the client_encoding of its text, once it has streamed.
 	Encoding string `json:"encoding,omitzero"`
+	// PartialKey is the key before the settings that it lacked were read from the upstream. A login that was stored in format 1 still asks for it in an outage.
+	PartialKey *FeedKey `json:"partial_key,omitempty"`
 	// Census and Restarts are from the feed's looks at the upstream's catalog.
 	Census   feedback.Census   `json:"census,omitzero"`
 	Restarts feedback.Restarts `json:"restarts,omitempty"`

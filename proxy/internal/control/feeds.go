@@ -25,7 +25,7 @@ func describeKey(name protocol.SlotName, key spool.FeedKey) admin.Feed {
 }
 
 func (s *Server) feed(f *feeds.Feed) admin.Feed {
-	record, status, feed := f.Record(), f.Status(), describeKey(f.Slot, f.Key)
+	record, status, feed := f.Record(), f.Status(), describeKey(f.Slot, f.Key())
 	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
 	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Slots.SlotsOf(f.ID)...)
 	feed.StartLSN, feed.EndLSN = f.Range()
@@ -44,7 +44,7 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	case len(feed.Slots) == 0 && time.Now().Before(record.KeepUntil):
 		feed.KeptUntil = record.KeepUntil
 		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
-			f.Key.Database, record.KeepUntil.Format(time.DateTime), f.Slot)
+			f.Key().Database, record.KeepUntil.Format(time.DateTime), f.Slot)
 	}
 	return feed
 }

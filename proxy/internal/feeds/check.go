@@ -24,7 +24,7 @@ func (f *Feed) check(ctx context.Context) (server, error) {
 	if err := f.Log().CheckEnd(); err != nil {
 		return server{}, err
 	}
-	conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
+	conn, err := f.set.ControlDialer(f.Key()).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return server{}, err
 	}

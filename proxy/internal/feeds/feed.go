@@ -17,8 +17,7 @@ import (
 
 // Feed is one spooled pgoutput stream. It is safe for concurrent use.
 type Feed struct {
-	ID  feedback.FeedID
-	Key spool.FeedKey
+	ID feedback.FeedID
 	// Slot is its upstream slot.
 	Slot protocol.SlotName
 
@@ -67,7 +66,7 @@ type Status struct {
 
 func (s *Set) add(record spool.Feed) *Feed {
 	f := &Feed{
-		ID: record.ID, Key: record.Key, Slot: s.Dialer.FeedSlot(record.ID), set: s, stop: func() {},
+		ID: record.ID, Slot: s.Dialer.FeedSlot(record.ID), set: s, stop: func() {},
 		claimsChanged: beacon.NewSignal(), status: Status{State: receiver.Connecting, Since: time.Now()},
 	}
 	f.logger = s.Log.With(zap.String("feed", string(f.Slot)))
@@ -86,6 +85,15 @@ func (s *Set) add(record spool.Feed) *Feed {
 
 // Record returns what the catalog has.
 func (f *Feed) Record() spool.Feed { return *f.record.Load() }
+
+// Key returns what shapes the feed's content. It changes only by CompleteKey.
+func (f *Feed) Key() spool.FeedKey { return f.record.Load().Key }
+
+// Serves reports whether the feed has what a stream with that key asks for.
+func (f *Feed) Serves(key spool.FeedKey) bool {
+	record := f.record.Load()
+	return record.Key.Equal(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
+}
 
 func (f *Feed) store(change func(*spool.Feed)) error {
 	f.recordMu.Lock()

@@ -134,7 +134,7 @@ func (s *Set) Grown() <-chan struct{} { return s.grown.Next() }
 
 // Healthy returns the feeds with that key that are receiving and have not failed.
 func (s *Set) Healthy(key spool.FeedKey) []*Feed {
-	return slices.DeleteFunc(s.List(), func(f *Feed) bool { return !f.Key.Equal(key) || !f.Healthy() })
+	return slices.DeleteFunc(s.List(), func(f *Feed) bool { return !f.Serves(key) || !f.Healthy() })
 }
 
 // Size returns the bytes of all logs on disk.

@@ -143,7 +143,7 @@ func (s *Set) Retire(ctx context.Context, f *Feed) error {
 }
 
 func (s *Set) dropSlot(ctx context.Context, f *Feed) error {
-	conn, err := s.ControlDialer(spool.FeedKey{Database: f.Key.Database}).Dial(ctx, upstream.ForControl)
+	conn, err := s.ControlDialer(spool.FeedKey{Database: f.Key().Database}).Dial(ctx, upstream.ForControl)
 	if protocol.CodeOf(err) == protocol.InvalidCatalogName {
 		// The database was dropped with its slots, or renamed. Any other will do.
 		conn, err = s.ControlDialer(spool.FeedKey{}).Dial(ctx, upstream.ForControl)

@@ -36,7 +36,7 @@ func (s *Set) Mend(ctx context.Context, d spool.Damage) error {
 func (f *Feed) resendsFrom(ctx context.Context, d spool.Damage) (protocol.LSN, error) {
 	from := max(d.From, f.Status().Acknowledged)
 	if from < d.To {
-		conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
+		conn, err := f.set.ControlDialer(f.Key()).Dial(ctx, upstream.ForControl)
 		if err != nil {
 			return 0, err
 		}

@@ -1,10 +1,8 @@
 package feeds
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"math"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -86,13 +84,4 @@ func (c *comparison) next() (upstream.Event, error) {
 // report claims no position. A failed write closes the connection, which the next read notices.
 func (c *comparison) report(askForReply bool) {
 	_ = c.conn.Write(protocol.StandbyStatus{ReplyRequested: askForReply}.Append(nil, time.Now()))
-}
-
-// learn takes in a Type or Relation message of an item that the log already has.
-func (p *packer) learn(out protocol.Output, data []byte) {
-	p.types = append(p.types, bytes.Clone(data))
-	if out.Kind == protocol.OutRelation {
-		p.definitions[out.Relation] = &definition{messages: p.types, item: math.MaxUint64}
-		p.types = nil
-	}
 }

@@ -27,6 +27,8 @@ type packer struct {
 	types [][]byte
 	// pending are the definitions that have come since the last other message.
 	pending []definition
+	// learned are the definitions that came with items that the log already had, until a change needs them.
+	learned map[protocol.RelationID][][]byte
 }
 
 // definition is a table's Type messages and then its Relation message.
@@ -35,7 +37,17 @@ type definition struct {
 	messages [][]byte
 }
 
-func newPacker(writer *spool.FeedWriter) *packer { return &packer{FeedWriter: writer} }
+func newPacker(writer *spool.FeedWriter) *packer {
+	return &packer{FeedWriter: writer, learned: map[protocol.RelationID][][]byte{}}
+}
+
+// learn takes in a Type or Relation message of an item that the log already has.
+func (p *packer) learn(out protocol.Output, data []byte) {
+	p.types = append(p.types, bytes.Clone(data))
+	if out.Kind == protocol.OutRelation {
+		p.learned[out.Relation], p.types = p.types, nil
+	}
+}
 
 func (p *packer) add(m protocol.XLogData) error {
 	out, err := protocol.ParseOutput(m.Data)
@@ -103,7 +115,13 @@ func (p *packer) define(tables ...protocol.RelationID) error {
 			return err
 		}
 		if !p.Defined(table) {
-			return unusable("a change to relation %d without its definition", table)
+			if p.learned[table] == nil {
+				return unusable("a change to relation %d without its definition", table)
+			}
+			if err := p.Define(table, p.learned[table]); err != nil {
+				return err
+			}
+			delete(p.learned, table)
 		}
 		if err := p.Use(table, p.unmarked); err != nil {
 			return err

@@ -98,7 +98,7 @@ func (f *Feed) compareAlone(ctx context.Context, checked server, overlap feedbac
 		return err
 	}
 	defer conn.Close()
-	stream, err := conn.StartLogical(f.Slot, overlap.From, f.Key.Selection)
+	stream, err := conn.StartLogical(f.Slot, overlap.From, f.Key().Selection)
 	if err != nil {
 		return err
 	}
@@ -120,7 +120,7 @@ func (f *Feed) compareAlone(ctx context.Context, checked server, overlap feedbac
 // An earlier walsender, or the upkeep of a standby's copy, may have moved the slot since it was
 // inspected. Then the upstream has rightly left items out, and the comparison must be repeated.
 func (f *Feed) judge(ctx context.Context, checked server, pos protocol.LSN) error {
-	conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
+	conn, err := f.set.ControlDialer(f.Key()).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -66,7 +67,7 @@ func (p *reporter) run(ctx context.Context) {
 
 // expire lets the margin run out for a consumer at a position, if that was received long enough ago.
 func (p *reporter) expire(wanted protocol.LSN) {
-	log, limit := p.feed.Log(), time.Now().Add(-p.feed.set.Config.Margin)
+	log, limit := p.feed.Log(), clock.Ago(p.feed.set.Config.Margin)
 	view, expired := log.View(), protocol.LSN(0)
 	if wanted = max(wanted, view.Start, p.feed.Status().Acknowledged); wanted < view.End {
 		if received, err := log.ReceivedAt(wanted); err != nil || received.Before(limit) {
@@ -82,8 +83,10 @@ func (p *reporter) expire(wanted protocol.LSN) {
 func (f *Feed) summary() feedback.Summary {
 	record, summary := f.Record(), f.set.Claims.FeedSummary(f.ID)
 	switch {
-	case f.set.Config.Margin == 0, f.votes.Load(): // Commits would wait for the slowest consumer.
-		summary.Decodable = feedback.Oldest[protocol.LSN]{}
+	case f.votes.Load(): // Commits would wait for the slowest consumer.
+		summary.Decodable.Value, summary.Pinned.Value = 0, 0
+	case f.set.Config.Margin == 0:
+		summary.Decodable.Value = 0
 	case summary.Claims == 0 && record.KeepUntil.IsZero(): // It is about to get its first slot.
 		summary.Decodable.Value = record.Begin
 	}
@@ -108,7 +111,9 @@ func (p *reporter) sendLocked(ping, answering bool) {
 	f := p.feed
 	mode, durable := f.set.Config.Ack, f.Log().View().End
 	summary := p.summary
-	summary.Margin = feedback.Margin{Wanted: summary.Decodable.Value, Expired: p.expired, Acknowledged: f.Status().Acknowledged}.Limit(durable)
+	summary.Margin = feedback.Margin{
+		Wanted: summary.Decodable.Value, Pinned: summary.Pinned.Value, Expired: p.expired, Acknowledged: f.Status().Acknowledged,
+	}.Limit(durable)
 	if summary.Margin < durable && !p.timing {
 		p.timing = true
 		time.AfterFunc(marginInterval, p.marginDue.Raise)

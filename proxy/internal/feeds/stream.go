@@ -111,7 +111,7 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 		}
 	}
 	// Never from the slot's own position: after a crash that can be much further back.
-	stream, err := conn.StartLogical(f.Slot, overlap.From, f.Key.Selection)
+	stream, err := conn.StartLogical(f.Slot, overlap.From, f.Key().Selection)
 	if err != nil {
 		return err
 	}
@@ -136,11 +136,15 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 	return cmp.Or(closeErr, err)
 }
 
+// dial opens a session with the consumers' settings. Those include a search_path, so no SQL may run in it.
+func (f *Feed) dial(ctx context.Context) (*upstream.Conn, error) {
+	key := f.Key()
+	return f.set.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: key.Settings}).Dial(ctx, upstream.ForFeed(f.ID))
+}
+
 // dialChecked opens a connection for a stream to the server that was checked, and returns where that one's WAL ends.
 func (f *Feed) dialChecked(ctx context.Context, checked server) (*upstream.Conn, protocol.LSN, error) {
-	// This session has the consumers' settings, so no SQL may run in it.
-	target := upstream.Target{Mode: upstream.Logical, Database: f.Key.Database, Settings: f.Key.Settings}
-	conn, err := f.set.Dialer.To(target).Dial(ctx, upstream.ForFeed(f.ID))
+	conn, err := f.dial(ctx)
 	if err != nil {
 		return nil, 0, err
 	}

@@ -35,7 +35,10 @@ func (f *Feed) keepSurveying(ctx context.Context) {
 }
 
 func (f *Feed) dialAndSurvey(ctx context.Context) error {
-	conn, err := f.set.ControlDialer(f.Key).Dial(ctx, upstream.ForControl)
+	if err := f.CompleteKey(ctx); err != nil {
+		return err
+	}
+	conn, err := f.set.ControlDialer(f.Key()).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return err
 	}
@@ -58,7 +61,7 @@ func (f *Feed) Survey(conn *upstream.Conn) error {
 	f.surveyMu.Lock()
 	defer f.surveyMu.Unlock()
 	record := f.Record()
-	look, err := conn.LookAtPublications(f.Key.Publications, record.Census)
+	look, err := conn.LookAtPublications(f.Key().Publications, record.Census)
 	if err != nil {
 		return err
 	}
@@ -78,4 +81,29 @@ func (f *Feed) Survey(conn *upstream.Conn) error {
 		return nil
 	}
 	return f.store(func(r *spool.Feed) { r.Census, r.Restarts = census, restarts })
+}
+
+// CompleteKey fixes the settings that a feed's key leaves open, at the values that its stream gets from the relay's role.
+// Only a key from format 1, or from a salvage, leaves any open.
+func (f *Feed) CompleteKey(ctx context.Context) error {
+	partial := f.Key()
+	if len(partial.Settings) == len(feedback.ShapingSettings) {
+		return nil
+	}
+	conn, err := f.dial(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := f.set.Receiver.Verify(conn); err != nil {
+		return err
+	}
+	key := partial
+	key.Settings = map[string]string{}
+	for _, name := range feedback.ShapingSettings {
+		if key.Settings[name], err = conn.Show(name); err != nil {
+			return err
+		}
+	}
+	return f.store(func(r *spool.Feed) { r.Key, r.PartialKey = key, &partial })
 }

@@ -39,21 +39,15 @@ func readTail(log *spool.FeedLog, from, until protocol.LSN) (feedback.Tail, erro
 		if !found {
 			return tail, err
 		}
-		first, err := protocol.ParseOutput(item.First.Data)
-		if err != nil || first.Position >= until {
-			return tail, err
+		if item.Position >= until {
+			return tail, nil
 		}
-		tail = tail.With(fingerprint(first.Position, item.First.Data))
-		for passed, err := reader.Leap(); !passed; {
-			if err != nil {
-				return tail, err
-			}
-			var entry spool.Entry
-			if entry, found, err = reader.Next(&view); !found {
-				return tail, cmp.Or(err, spool.ErrMissing)
-			}
-			passed = first.Kind != protocol.OutBegin || protocol.OutputKind(entry.Data[0]) == protocol.OutCommit
+		first, found, err := reader.Next(&view)
+		if !found {
+			return tail, cmp.Or(err, spool.ErrMissing)
 		}
+		tail = tail.With(fingerprint(item.Position, first.Data))
+		reader.Skip()
 	}
 }
 

@@ -15,10 +15,19 @@ import (
 func (s *Source) Gap(pos protocol.LSN) feedback.Gap {
 	gap := feedback.Gap{Stretch: s.stretch()}
 	if lacks := s.mismatch.Lacks; len(lacks) > 0 {
-		gap.Cause = fmt.Sprintf("its consumer asks for other publications or options, and the backlog from %s to %s may lack %s",
-			pos, s.Until, strings.Join(lacks, ", and "))
+		gap.Cause = fmt.Sprintf("its consumer asks for other publications or options, and %s may lack %s",
+			s.backlog(pos), strings.Join(lacks, ", and "))
 	}
 	return gap
+}
+
+// backlog names the source's range from a position on. Only a salvaged feed has another key and no end.
+func (s *Source) backlog(from protocol.LSN) string {
+	until := s.Until
+	if s.salvage != nil {
+		until = min(until, s.salvage.Until)
+	}
+	return fmt.Sprintf("the backlog from %s to %s", from, until)
 }
 
 func (s *Source) stretch() feedback.Stretch {
@@ -68,6 +77,6 @@ func (s *Source) GapIn(head Head, reader *spool.FeedReader, view *spool.FeedView
 		return feedback.Gap{}, err
 	}
 	return feedback.Gap{Stretch: s.stretch(), OfItem: true, Cause: fmt.Sprintf(
-		"its consumer asks for other publications or options, and in the backlog from %s to %s the changes to %s %s",
-		head.Position, s.Until, feedback.NameTables(tables), doubt)}, nil
+		"its consumer asks for other publications or options, and in %s the changes to %s %s",
+		s.backlog(head.Position), feedback.NameTables(tables), doubt)}, nil
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -29,7 +30,7 @@ func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, f
 		return h, false, err
 	}
 	h = Head{End: item.End, First: item.FirstLSN, Empty: item.Empty}
-	h.Item = feedback.Item{Position: item.Position, XID: item.XID, Committed: item.Committed, Received: item.Received, Numbering: s.numbering}
+	h.Item = feedback.Item{Position: item.Position, XID: item.XID, Committed: item.Committed, Received: clock.Past(item.Received), Numbering: s.numbering}
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}

@@ -31,7 +31,7 @@ func (j *job) replayTo(ctx context.Context, pos protocol.LSN) error {
 func (j *job) recover(ctx context.Context) error {
 	// The database may be younger than the backup.
 	for _, database := range []string{"postgres", j.request.Database} {
-		conn, err := j.server.login(ctx, j.role, database, j.textSettings)
+		conn, err := j.server.login(ctx, j.role, database, j.key.Settings)
 		if err != nil && database != j.request.Database {
 			continue
 		} else if err != nil {
@@ -59,7 +59,7 @@ func (j *job) hangUp() {
 
 // createSlot feeds the server while it looks for a consistent snapshot.
 func (j *job) createSlot(ctx context.Context, consistent protocol.LSN) error {
-	settings := maps.Clone(j.textSettings)
+	settings := maps.Clone(j.key.Settings)
 	settings["replication"] = "database" // A function would hold a snapshot, which replay would wait for.
 	conn, err := j.server.login(ctx, j.role, j.request.Database, settings)
 	if err != nil {
@@ -177,7 +177,10 @@ func (j *job) skipTo(ctx context.Context, pos protocol.LSN) error {
 // decodeTo is catchUp from there on.
 func (j *job) decodeTo(ctx context.Context, pos protocol.LSN) error {
 	pos = max(pos, j.reached)
-	if err := cmp.Or(j.checkWanted(), j.replayTo(ctx, pos)); err != nil {
+	if err := j.checkWanted(); err != nil {
+		return err
+	}
+	if err := j.replayTo(ctx, pos); err != nil {
 		return err
 	}
 	if j.reached < j.survey.first {

@@ -48,17 +48,16 @@ type job struct {
 	actor    audit.Actor
 	progress func(admin.SalvageProgress)
 
-	key          spool.FeedKey
-	role         string
-	textSettings map[string]string
-	backup       backup
-	wal          walSource
-	lease        *slots.Lease
-	survey       *survey
-	server       *server
-	feeder       *feeder
-	decoder      *decoder
-	output       *output
+	key     spool.FeedKey
+	role    string
+	backup  backup
+	wal     walSource
+	lease   *slots.Lease
+	survey  *survey
+	server  *server
+	feeder  *feeder
+	decoder *decoder
+	output  *output
 
 	// The scratch slot is created at created, and has come to reached. The feed is to end at until.
 	created, reached, until protocol.LSN
@@ -123,7 +122,7 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 	if err != nil {
 		return err
 	}
-	j.feeder, j.textSettings = newFeeder(copied, j.wal, j.backup.start), j.askTextSettings(ctx)
+	j.feeder, j.key.Settings = newFeeder(copied, j.wal, j.backup.start), j.askTextSettings(ctx)
 	if err := j.feeder.feedTo(ctx, j.survey.ready); err != nil {
 		return err
 	}
@@ -148,14 +147,14 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 
 // askTextSettings has values written as a subscriber asks, and otherwise as on the upstream if that answers.
 func (j *job) askTextSettings(ctx context.Context) map[string]string {
-	settings := map[string]string{"DateStyle": "ISO", "IntervalStyle": "postgres", "extra_float_digits": "3"}
+	settings := map[string]string{"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": ""}
 	conn, err := j.Slots.Feeds.ControlDialer(j.key).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		j.Log.Warn("salvage writes values with default settings, since it cannot ask the upstream", zap.Error(err))
 		return settings
 	}
 	defer conn.Close()
-	for _, name := range []string{"TimeZone", "bytea_output", "lc_monetary"} {
+	for _, name := range []string{"timezone", "bytea_output", "lc_monetary"} {
 		if rows, _ := conn.Query("SHOW " + name); len(rows) == 1 {
 			settings[name] = rows[0][0]
 		}

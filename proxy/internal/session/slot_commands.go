@@ -24,9 +24,7 @@ func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot, t
 func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text string) ([]byte, error) {
 	slot, found := s.Slots.Find(name)
 	if !found && s.majorVersion() >= 15 {
-		if err := s.forward(ctx, text); !unreachable(err) {
-			return nil, err
-		}
+		return nil, s.forwardForSlot(ctx, name, text)
 	}
 	if slot.Logical != nil {
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot use READ_REPLICATION_SLOT with a logical replication slot")

@@ -120,7 +120,7 @@ func (r *Registry) merge(ctx context.Context, feed *feeds.Feed) error {
 	if feed.Record().Phase != spool.FeedReceiving {
 		return nil
 	}
-	for _, other := range r.Feeds.Healthy(feed.Key) {
+	for _, other := range r.Feeds.Healthy(feed.Key()) {
 		if other == feed || feed.Healthy() && other.Cover().Start > feed.Cover().Start && r.mayAbsorb(feed, other) || !r.mayAbsorb(other, feed) {
 			continue
 		}
@@ -247,7 +247,10 @@ func (r *Registry) DropFeed(ctx context.Context, feed *feeds.Feed) error {
 			WithHint("Drop or release its slots first.")
 	}
 	r.forgetDropped(func(s spool.DroppedSlot) bool { return needs(s.Slot, feed.ID) != 0 })
-	if err := cmp.Or(r.Store(), feed.KeepUntil(time.Time{})); err != nil {
+	if err := r.Store(); err != nil {
+		return err
+	}
+	if err := feed.KeepUntil(time.Time{}); err != nil {
 		return err
 	}
 	if err := r.retireIfUnused(ctx, feed); err != nil {

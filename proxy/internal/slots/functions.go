@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"errors"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -64,18 +63,33 @@ func (r *Registry) Advance(client *Client, name protocol.SlotName, to protocol.L
 		case to < s.Flushed:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot to %s, minimum is %s", to, s.Flushed)
 		}
-		if info := r.infoLocked(s); s.Logical != nil && to > s.Flushed && info.Gated() {
-			gate := info.Queue.State()
-			if gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to || gate.Stop.Set() && gate.Stop.Position < to {
-				return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q past its pause, hold or stop point", name).
-					WithHint("Run walrelay slot resume first.")
+		if s.Logical != nil {
+			if err := r.admitAdvanceLocked(client, s, to); err != nil {
+				return err
 			}
-			r.recordLocked(client.actor().Entry(name, audit.Advance, "advanced the slot from %s to %s, past all that lay between", s.Flushed, to))
 		}
 		s.Flushed, s.Replayed = to, 0
 		r.tellFeedsLocked(s)
 		return nil
 	})
+}
+
+// admitAdvanceLocked refuses to advance a logical slot, or else audits an advance that passes its gate.
+func (r *Registry) admitAdvanceLocked(client *Client, s *slot, to protocol.LSN) error {
+	info := r.infoLocked(s)
+	passesGate, gate := to > s.Flushed && info.Gated(), info.Queue.State()
+	switch {
+	case passesGate && (gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to || gate.Stop.Set() && gate.Stop.Position < to):
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance replication slot %q past its pause, hold or stop point", s.Name).
+			WithHint("Run walrelay slot resume first.")
+	// The release may have read the position that it gives to the upstream's slot.
+	case s.Phase == spool.SlotReleasing && s.Twin.Position != 0 && waitingFor(s.Slot) == "":
+		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is being handed over to the upstream", s.Name).
+			WithHint("Advance it once walrelay slot release has returned.")
+	case passesGate:
+		r.recordLocked(client.actor().Entry(s.Name, audit.Advance, "advanced the slot from %s to %s, past all that lay between", s.Flushed, to))
+	}
+	return nil
 }
 
 // Copy is what the SQL functions that copy a slot are asked.
@@ -92,9 +106,14 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 	if err := c.To.Validate(); err != nil {
 		return err
 	}
-	if err := errors.Join(r.CheckNewName(c.To), r.forgetMark(c.To)); err != nil {
+	if err := r.CheckNewName(c.To); err != nil {
 		return err
 	}
+	if err := r.forgetMark(c.To); err != nil {
+		return err
+	}
+	r.trimMu.RLock()
+	defer r.trimMu.RUnlock()
 	return r.change(func() error {
 		source := r.slots[c.From]
 		switch {
@@ -106,6 +125,9 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy a replication slot that doesn't reserve WAL")
 		case c.Plugin != "" && c.Plugin != "pgoutput":
 			return protocol.Errorf(protocol.FeatureNotSupported, "a copy of a slot in the relay cannot have another output plugin")
+		}
+		if err := r.checkCopyLocked(source); err != nil {
+			return err
 		}
 		s := &slot{Slot: spool.Slot{
 			Name: c.To, Phase: spool.SlotOwned, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon, InactiveSince: time.Now(),
@@ -120,4 +142,20 @@ func (r *Registry) Copy(client *Client, c Copy) error {
 		}
 		return r.addLocked(s)
 	})
+}
+
+// checkCopyLocked refuses to copy a physical slot whose WAL or xmin only its original on the upstream
+// holds, since the copy would have no such original. A logical slot's feeds have all that it needs.
+func (r *Registry) checkCopyLocked(source *slot) error {
+	const hint = "Let its consumer stream through the relay until walrelay slot list shows the slot as owned, or copy the slot on the upstream."
+	switch start := r.Spool.WAL().View().Start(); {
+	case source.Logical != nil:
+	case source.Flushed < start:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy replication slot %q: its WAL is not in the spool", source.Name).
+			WithDetail("The slot is at %s, and the spool starts at %s.", source.Flushed, start).WithHint(hint)
+	case source.Phase == spool.SlotTakingOver && !r.protectedLocked(source):
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot copy replication slot %q while it is being taken over", source.Name).
+			WithDetail("Its consumer has not told the relay its xmin.").WithHint(hint)
+	}
+	return nil
 }

@@ -38,7 +38,11 @@ func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.F
 	c := &keyChange{Registry: r, slot: record, key: key, start: max(start, record.Flushed), old: r.Feeds.Get(record.Logical.Feed)}
 	if c.old.Record().Salvage != nil {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q has only the salvaged changes of the publications %s",
-			record.Name, c.old.Key.PublicationNames())
+			record.Name, c.old.Key().PublicationNames())
+	}
+	// If the upstream is down, what is spooled may still do.
+	if c.old.CompleteKey(ctx) == nil && c.old.Serves(key) {
+		return nil
 	}
 	if done, err := c.useWhatIsSpooled(); done || err != nil {
 		return err
@@ -64,7 +68,7 @@ func (c *keyChange) useWhatIsSpooled() (done bool, err error) {
 	for _, spare := range c.slot.Logical.Spares {
 		feed, moved := c.Feeds.Get(spare.Feed), c.slot
 		moved.Logical = &spool.Subscription{Route: spare.Route}
-		if feed.Key.Equal(c.key) && feed.Continues(c.old) && c.checkSpooled(moved) == nil {
+		if feed.Serves(c.key) && feed.Continues(c.old) && c.checkSpooled(moved) == nil {
 			return true, c.take(spare.Route)
 		}
 	}
@@ -175,7 +179,7 @@ func (c *keyChange) decodesAnywhere() bool {
 	includes := func(all, some []string) bool {
 		return !slices.ContainsFunc(some, func(name string) bool { return !slices.Contains(all, name) })
 	}
-	has, wants := c.old.Key.Publications, c.key.Publications
+	has, wants := c.old.Key().Publications, c.key.Publications
 	return c.old.Healthy() && (includes(has, wants) || includes(wants, has) && c.conn.MajorVersion() >= 18)
 }
 
@@ -233,7 +237,7 @@ func (c *keyChange) fit(route feedback.Route) (feedback.Route, error) {
 	from := c.slot.Flushed
 	for i, leg := range route.Legs {
 		feed := c.Feeds.Get(leg.Feed)
-		change := feedback.Republishing{Has: feed.Key.Publications, Wants: c.key.Publications, From: from}
+		change := feedback.Republishing{Has: feed.Key().Publications, Wants: c.key.Publications, From: from}
 		if !slices.Equal(change.Has, change.Wants) {
 			var err error
 			// The tables first: the survey after them shows any change that came between.
@@ -253,7 +257,7 @@ func (c *keyChange) fit(route feedback.Route) (feedback.Route, error) {
 // flaws counts what may hold the slot on a route.
 func (c *keyChange) flaws(route feedback.Route) (n int) {
 	for _, leg := range route.Legs {
-		n += c.Feeds.Get(leg.Feed).Key.Mismatch(c.key, leg, c.slot.Logical.Copied).Flaws()
+		n += c.Feeds.Get(leg.Feed).Key().Mismatch(c.key, leg, c.slot.Logical.Copied).Flaws()
 	}
 	return n
 }
@@ -268,7 +272,7 @@ func (c *keyChange) take(route feedback.Route) error {
 		c.rerouteLocked(s, func(next *spool.Subscription) {
 			next.Spares, next.Route = next.Spares.With(feedback.Spare{Route: next.Route, Until: max(end, s.Flushed)}, route.Feed), route
 		})
-		if !samePublications(c.old.Key, c.key) {
+		if !samePublications(c.old.Key(), c.key) {
 			s.copier = feedback.Copier{Since: time.Now()}
 		}
 		c.creditCopiesLocked(s)

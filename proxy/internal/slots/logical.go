@@ -67,7 +67,7 @@ func (r *Registry) hasKey(record spool.Slot, key spool.FeedKey) bool {
 	}
 	feed := r.Feeds.Get(record.Logical.Feed)
 	// A salvaged feed stands in for any options, as it does on a leg.
-	return feed != nil && (feed.Key.Equal(key) || feed.Record().Salvage != nil && samePublications(feed.Key, key))
+	return feed != nil && (feed.Serves(key) || feed.Record().Salvage != nil && samePublications(feed.Key(), key))
 }
 
 // fed reports whether a slot is served from feeds.
@@ -89,7 +89,7 @@ func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spoo
 			return err
 		}
 		l.gate, l.slot.host = r.gateOf(l.slot.Slot), client.host()
-		if l.isRelay() { // A copy by one of its consumers does nothing for the others.
+		if client.Peer.IsRelay() { // A copy by one of its consumers does nothing for the others.
 			l.slot.host = ""
 		}
 		return nil
@@ -169,7 +169,7 @@ func (r *Registry) adopt(name protocol.SlotName, feed *feeds.Feed, original upst
 	defer feed.ClaimsChanged()
 	s := &slot{Slot: spool.Slot{
 		Name: name, Phase: spool.SlotTakingOver, Flushed: original.Confirmed, InactiveSince: time.Now(),
-		Logical: &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: spool.NewGateID()},
+		Logical: &spool.Subscription{Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: spool.NewGateID()},
 		Twin:    spool.Twin{Position: original.Confirmed},
 	}, copier: feedback.Copier{Since: time.Now()}}
 	return r.change(func() error {

@@ -29,11 +29,15 @@ func (r *Registry) beginLogicalRelease(ctx context.Context, info Info) error {
 	if twin.Exists && (info.Phase == spool.SlotOwned || !twin.Usable || twin.Confirmed > info.Twin.Position) {
 		return otherTwin(info.Name)
 	}
-	if err := r.edit(info.Name, func(s *slot) { s.Phase, s.Twin = spool.SlotReleasing, spool.Twin{} }); err != nil || twin.Exists {
+	err = r.edit(info.Name, func(s *slot) {
+		s.Phase, s.Twin = spool.SlotReleasing, spool.Twin{}
+		r.tellFeedsLocked(s)
+	})
+	if err != nil || twin.Exists {
 		return err
 	}
 	// After a failure of the connection the slot may exist, and the next step looks.
-	if err := r.copyFeedSlot(conn, info.Slot); err != nil && protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil {
+	if _, err := r.copyFeedSlot(conn, info.Slot); err != nil && protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil {
 		return errors.Join(err, r.edit(info.Name, func(s *slot) { s.Phase, s.Twin = info.Phase, info.Twin }))
 	}
 	return nil
@@ -55,16 +59,21 @@ func (r *Registry) checkRelease(info Info) error {
 		WithHint("Run walrelay slot set --delay 0 and walrelay slot resume, and let the consumer pass the skips.")
 }
 
-func (r *Registry) copyFeedSlot(conn *upstream.Conn, record spool.Slot) error {
+// copyFeedSlot creates a slot's twin, unless the feed's upstream slot is ahead of the consumer. Then it returns where that stands:
+// a consumer that went to the upstream early would miss what lies between. The feed's slot waits there meanwhile.
+func (r *Registry) copyFeedSlot(conn *upstream.Conn, record spool.Slot) (ahead protocol.LSN, err error) {
 	feed := r.Feeds.Get(record.Logical.Feed)
-	_, _, err := feed.Verify(conn)
+	_, source, err := feed.Verify(conn)
+	if ahead = max(source.Confirmed, feed.Status().Acknowledged); err == nil && ahead > record.Flushed {
+		return ahead, nil
+	}
 	if err == nil {
 		err = conn.CopyLogicalSlot(feed.Slot, record.Name)
 	}
 	if err != nil {
-		return fmt.Errorf("create the slot on the upstream: %w", err)
+		return 0, fmt.Errorf("create the slot on the upstream: %w", err)
 	}
-	return nil
+	return 0, nil
 }
 
 // finishLogicalRelease is finishRelease for a logical slot. It ends the consumer's
@@ -78,8 +87,14 @@ func (r *Registry) finishLogicalRelease(ctx context.Context, record spool.Slot) 
 	defer conn.Close()
 	twin, err := conn.InspectLogicalSlot(name)
 	if err == nil && !twin.Exists {
-		if err = r.copyFeedSlot(conn, record); err == nil {
-			record.Twin = spool.Twin{}
+		if !fed(record) { // It was evicted while it waited.
+			return "", r.edit(name, func(s *slot) { s.Phase, s.Twin = spool.SlotOwned, spool.Twin{} })
+		}
+		record.Twin = spool.Twin{}
+		if record.Twin.Position, err = r.copyFeedSlot(conn, record); record.Twin.Position != 0 {
+			return waitingFor(record), nil
+		}
+		if err == nil {
 			twin, err = conn.InspectLogicalSlot(name)
 		}
 	}

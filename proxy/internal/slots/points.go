@@ -56,7 +56,7 @@ func (r *Registry) walPosition(at admin.Point) (protocol.LSN, error) {
 func (r *Registry) placeOnFeed(ctx context.Context, wanted admin.NewSlot) (*spool.Subscription, protocol.LSN, error) {
 	database, publications, at := wanted.Database, slices.Compact(slices.Sorted(slices.Values(wanted.Publications))), wanted.At
 	candidates := slices.DeleteFunc(r.Feeds.List(), func(f *feeds.Feed) bool {
-		fits := f.Slot == wanted.Feed || wanted.Feed == "" && f.Key.Database == database && slices.Equal(f.Key.Publications, publications)
+		fits := f.Slot == wanted.Feed || wanted.Feed == "" && f.Key().Database == database && slices.Equal(f.Key().Publications, publications)
 		return !fits || f.Record().Phase != spool.FeedReceiving
 	})
 	if len(candidates) == 0 && wanted.Feed != "" {
@@ -73,7 +73,7 @@ func (r *Registry) placeOnFeed(ctx context.Context, wanted admin.NewSlot) (*spoo
 		start, end := feed.Range()
 		pos, err := feedPosition(ctx, wholeFeed(feed), start, end, at)
 		if err == nil {
-			return &spool.Subscription{Database: feed.Key.Database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
+			return &spool.Subscription{Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}
@@ -86,7 +86,7 @@ func byDrawbacks(a, b *feeds.Feed) int {
 
 // drawbacks ranks a feed by what could keep it from standing in for one with other options.
 func drawbacks(f *feeds.Feed) (rank int) {
-	for _, has := range []bool{!f.Healthy(), f.Key.NoOrigin, f.Key.Binary, !f.Key.Messages} {
+	for _, has := range []bool{!f.Healthy(), f.Key().NoOrigin, f.Key().Binary, !f.Key().Messages} {
 		if rank <<= 1; has {
 			rank++
 		}

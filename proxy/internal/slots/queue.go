@@ -123,7 +123,7 @@ func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.sourceLocked(s, pos, r.Feeds.Get(s.Logical.Feed).Key), nil
+	return r.sourceLocked(s, pos, r.Feeds.Get(s.Logical.Feed).Key()), nil
 }
 
 // TellFeeds has the slot's feeds look again whether it is behind on purpose.
@@ -150,7 +150,7 @@ func (q *Queue) AwaitPresent(ctx context.Context, xid protocol.XID) (running boo
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
 	defer cancel()
-	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: feed.Key.Database})
+	conn, err := r.dialLogical(ctx, spool.FeedKey{Database: feed.Key().Database})
 	if err != nil {
 		return false
 	}
@@ -166,7 +166,7 @@ func (q *Queue) AwaitPresent(ctx context.Context, xid protocol.XID) (running boo
 func wholeFeed(feed *feeds.Feed) queue.Locator {
 	return func(protocol.LSN) (*queue.Source, error) {
 		if log := feed.Log(); log != nil {
-			return queue.NewSource(feed.Record(), log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key, nil), nil
+			return queue.NewSource(feed.Record(), log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key(), nil), nil
 		}
 		return nil, errors.New("the feed ended while it was being read")
 	}

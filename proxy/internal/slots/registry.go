@@ -11,7 +11,6 @@
 package slots
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -26,6 +25,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/gates"
 	"github.com/walrelay/walrelay/proxy/internal/guard"
@@ -167,12 +167,14 @@ func (r *Registry) Maintain(ctx context.Context) error {
 	for {
 		select {
 		case now := <-ticker.C:
-			r.expireXmins(now)
+			r.expireXmins(time.Now())
 			r.forgetDropped(func(s spool.DroppedSlot) bool {
 				return now.After(r.ForgetAt(s)) || s.Logical != nil && r.Feeds.Get(s.Logical.Feed) == nil
 			})
-			if err := cmp.Or(r.Store(), r.sweepGates(), r.Guard.Store()); err != nil {
-				return err
+			for _, step := range []func() error{r.Store, r.sweepGates, r.Guard.Store} {
+				if err := step(); err != nil {
+					return err
+				}
 			}
 		case <-ctx.Done():
 			return nil
@@ -269,7 +271,7 @@ func (r *Registry) expireXmins(now time.Time) {
 		if s.lease != nil {
 			continue
 		}
-		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(s.InactiveSince), r.reloaded.Load().Feedback.XminTimeout); kept != s.Horizon {
+		if kept := feedback.ExpireXmin(s.Horizon, now.Sub(clock.Past(s.InactiveSince)), r.reloaded.Load().Feedback.XminTimeout); kept != s.Horizon {
 			r.Log.Warn("letting go of a disconnected slot's xmin after feedback.xmin_timeout",
 				slotField(s.Name), zap.Uint32("xmin", s.Horizon.Xmin.XID()))
 			s.Horizon = kept

@@ -63,6 +63,9 @@ func (r *Registry) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 				claim.Replayed = 0 // Or a commit under remote_apply would wait for its gate.
 				decodable = r.pendingSnapshotsLocked(s, r.Config.Upstream.Margin)
 			}
+			if s.Phase == spool.SlotReleasing && s.Logical.Feed == id {
+				summary.Pinned.Lower(from, claim.Holder)
+			}
 			for _, pos := range decodable {
 				summary.Decodable.Lower(pos, claim.Holder)
 			}

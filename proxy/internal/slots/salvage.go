@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -16,7 +15,7 @@ import (
 
 // LiveFeed returns the healthy feed of a key's database and publications that serves most consumers, or nil.
 func (r *Registry) LiveFeed(key spool.FeedKey) *feeds.Feed {
-	all := slices.DeleteFunc(r.Feeds.List(), func(f *feeds.Feed) bool { return !f.Healthy() || !samePublications(f.Key, key) })
+	all := slices.DeleteFunc(r.Feeds.List(), func(f *feeds.Feed) bool { return !f.Healthy() || !samePublications(f.Key(), key) })
 	if len(all) == 0 {
 		return nil
 	}
@@ -118,7 +117,10 @@ func (r *Registry) EndSalvage(feed *feeds.Feed, problem *protocol.Error) error {
 		}
 		return nil
 	})
-	return cmp.Or(err, feed.EndSalvage(problem))
+	if err != nil {
+		return err
+	}
+	return feed.EndSalvage(problem)
 }
 
 // EndInterruptedSalvages deals with what a crash has left.

@@ -69,7 +69,7 @@ func (c *TableCopy) Copied(table protocol.QualifiedName, publications []string) 
 		c.Table, c.publications = table, publications
 		c.tellFeedsLocked()
 		for _, s := range r.slots {
-			if c.mayBelongTo(s) && slices.Equal(r.Feeds.Get(s.Logical.Feed).Key.Publications, publications) {
+			if c.mayBelongTo(s) && slices.Equal(r.Feeds.Get(s.Logical.Feed).Key().Publications, publications) {
 				r.creditCopiesLocked(s)
 				break
 			}
@@ -109,7 +109,7 @@ func (r *Registry) pendingSnapshotsLocked(s *slot, within time.Duration) (snapsh
 		if !c.mayBelongTo(s) || c.publications == nil && !c.ended.IsZero() {
 			continue
 		}
-		if !slices.Equal(c.publications, r.Feeds.Get(s.Logical.Feed).Key.Publications) {
+		if !slices.Equal(c.publications, r.Feeds.Get(s.Logical.Feed).Key().Publications) {
 			snapshots = append(snapshots, c.Snapshot)
 		}
 	}
@@ -128,7 +128,7 @@ func (r *Registry) snapshotsFor(name protocol.SlotName) []protocol.LSN {
 
 // creditCopiesLocked notes the finished copies in the slots that have the same host, database and publications as one slot.
 func (r *Registry) creditCopiesLocked(like *slot) {
-	key := r.Feeds.Get(like.Logical.Feed).Key
+	key := r.Feeds.Get(like.Logical.Feed).Key()
 	var copies []feedback.TableCopy
 	for _, c := range r.copies {
 		if c.mayBelongTo(like) && slices.Equal(c.publications, key.Publications) {
@@ -140,7 +140,7 @@ func (r *Registry) creditCopiesLocked(like *slot) {
 		copiers []feedback.Copier
 	)
 	for _, s := range r.slots {
-		if fed(s.Slot) && s.host != "" && s.host == like.host && samePublications(r.Feeds.Get(s.Logical.Feed).Key, key) {
+		if fed(s.Slot) && s.host != "" && s.host == like.host && samePublications(r.Feeds.Get(s.Logical.Feed).Key(), key) {
 			s.copier.Lacks = slices.ContainsFunc(s.Logical.From(s.Flushed).Legs, func(leg feedback.Leg) bool {
 				return len(s.Logical.Copied.Lacking(leg.Fit, leg.Until)) > 0
 			})
