@@ -49,7 +49,7 @@ notices() {
 # gather collects what is the same for every architecture, as the archives have it.
 gather() {
 	mkdir -p "$1/completions" "$1/monitoring"
-	cp -R README.md docs packaging/walrelay.toml packaging/walrelay.service "$1"
+	cp -R README.md CHANGELOG.md docs packaging/walrelay.toml packaging/walrelay.service "$1"
 	find packaging -maxdepth 1 \( -name prometheus -o -name grafana \) -exec cp -R {} "$1/monitoring" \;
 	notices >"$1/third-party-licenses.txt"
 	GOOS='' GOARCH='' go build -trimpath -buildvcs=false -o "$work/native" ./cmd/walrelay
