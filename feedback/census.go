@@ -3,20 +3,19 @@ package feedback
 import (
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
 )
-
-// maxHorizons is how many horizons a census keeps.
-const maxHorizons = 16
 
 // Look is what the upstream's catalog says of a database's publications at one moment.
 type Look struct {
 	// Position is at or past the commit of all that the look has seen.
 	Position protocol.LSN
-	// Xmin is the oldest transaction that had not ended.
-	Xmin protocol.FullXID
-	// Digests stand for the catalog rows of the feed's publications. One that does not exist has none.
+	// All transactions before Xmin had ended, and none from Xmax on.
+	Xmin, Xmax protocol.FullXID
+	// Digests stand for the catalog rows of the feed's publications. Each begins with the publication's OID and a colon.
+	// One that does not exist has none.
 	Digests map[string]string
 	// Members counts the rows that put a table or a schema into any publication, and LastMember is the highest OID among them.
 	// Older counts those up to the LastMember of the look before.
@@ -35,7 +34,7 @@ type Census struct {
 	Publications map[string]Definition `json:"publications,omitempty"`
 	// WholeSince is a position since which no publication of the database has lost a member.
 	WholeSince protocol.LSN `json:"whole_since,omitzero"`
-	// Horizons are those of the first look and of the latest ones that saw a change, in order.
+	// Horizons are those of some of the looks, in order.
 	Horizons []CensusHorizon `json:"horizons,omitempty"`
 
 	Members    int64  `json:"members,omitzero"`
@@ -59,6 +58,14 @@ type CensusHorizon struct {
 	Xmin     protocol.FullXID `json:"xmin"`
 }
 
+// NewCensus takes in a first look. The horizon is that of the feed's upstream slot, which reaches further back.
+func NewCensus(look Look, slot CensusHorizon) Census {
+	if look.Xmax <= slot.Xmin { // No transaction has ended since.
+		look.Position = slot.Position
+	}
+	return Census{Horizons: []CensusHorizon{slot}}.With(look)
+}
+
 // With takes in a further look.
 func (c Census) With(look Look) Census {
 	gone := max(0, c.Members-look.Older)
@@ -78,6 +85,8 @@ func (c Census) With(look Look) Census {
 		known := c.Publications[name]
 		switch {
 		case known.Digest == digest && !unseen:
+		case known.Digest != "" && !strings.HasPrefix(known.Digest, digest[:strings.Index(digest, ":")+1]): // Another has taken the name.
+			known = Definition{Digest: digest, Since: look.Position, WholeSince: look.Position}
 		case known.Digest != "" && !unseen && gone == 0:
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: known.WholeSince}
 		default:
@@ -86,11 +95,9 @@ func (c Census) With(look Look) Census {
 		next.Publications[name] = known
 	}
 	next.Horizons = c.Horizons
-	if !maps.Equal(next.Publications, c.Publications) {
+	if len(c.Horizons) == 0 || look.Xmin > c.Horizons[len(c.Horizons)-1].Xmin {
 		next.Horizons = append(slices.Clone(c.Horizons), CensusHorizon{Position: look.Position, Xmin: look.Xmin})
-	}
-	if len(next.Horizons) > maxHorizons {
-		next.Horizons = slices.Delete(next.Horizons, 1, 2)
+		next.Horizons = thin(next.Horizons, func(h CensusHorizon) protocol.LSN { return h.Position })
 	}
 	return next
 }
@@ -110,6 +117,6 @@ func (c Census) Since(publication string) protocol.LSN {
 
 // Equal reports whether two censuses say the same.
 func (c Census) Equal(other Census) bool {
-	return maps.Equal(c.Publications, other.Publications) && c.WholeSince == other.WholeSince && c.Members == other.Members &&
-		c.LastMember == other.LastMember && c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
+	return maps.Equal(c.Publications, other.Publications) && slices.Equal(c.Horizons, other.Horizons) && c.WholeSince == other.WholeSince &&
+		c.Members == other.Members && c.LastMember == other.LastMember && c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
 }

@@ -108,12 +108,22 @@ func TestCensus(t *testing.T) {
 		{"the statistics were reset", Look{Position: 80, Digests: digests("z"), Members: 2, Older: 2}, 80, 80},
 		{"the server does not count", Look{Position: 90, Digests: digests("z"), Members: 2, Older: 2, Deleted: -1}, 90, 90},
 		{"it still does not", Look{Position: 95, Digests: digests("z"), Members: 2, Older: 2, Deleted: -1}, 95, 95},
+		{"it is counted again", Look{Position: 96, Digests: digests("1:z"), Members: 2, Older: 2}, 96, 96},
+		{"another has taken its name", Look{Position: 97, Digests: digests("2:z"), Members: 2, Older: 2}, 97, 97},
 		{"it is dropped", Look{Position: 99, Deleted: -1}, protocol.MaxLSN, 0},
 	} {
 		census = census.With(c.look)
 		if since, whole := census.Since("a"), census.Publications["a"].WholeSince; since != c.since || whole != c.whole {
 			t.Errorf("%s: as it is since %d and whole since %d, want %d and %d", c.what, since, whole, c.since, c.whole)
 		}
+	}
+}
+
+func TestAFirstLookReachesBackOnlyIfNoTransactionHasEnded(t *testing.T) {
+	slot := CensusHorizon{Position: 5, Xmin: 100}
+	quiet, busy := NewCensus(Look{Position: 10, Xmin: 100, Xmax: 100}, slot), NewCensus(Look{Position: 10, Xmin: 100, Xmax: 101}, slot)
+	if quiet.WholeSince != 5 || busy.WholeSince != 10 || !busy.EndedBy(99, 5) || busy.EndedBy(100, 5) || busy.EndedBy(99, 4) {
+		t.Errorf("got %+v and %+v", quiet, busy)
 	}
 }
 
@@ -131,6 +141,8 @@ func TestCreditCopies(t *testing.T) {
 		"the only one that waits":      {[]Copier{lacking, old}, []TableCopy{copyBy("x", 1, 5)}, "[{x map[t1:0/5]} { map[]}]"},
 		"it may be a new one's":        {[]Copier{lacking, fresh}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} { map[]}]"},
 		"it is known to be another's":  {[]Copier{lacking, {Subscription: "x"}}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} {x map[t1:0/5]}]"},
+		"it was a slot's that is gone": {[]Copier{lacking}, []TableCopy{{Subscription: "x", Snapshot: 5, Began: epoch, Credited: true}}, "[{ map[]}]"},
+		"it is from before the change": {[]Copier{{Lacks: true, Since: epoch.Add(time.Hour)}}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]}]"},
 		"two wait, and one has copied": {[]Copier{lacking, lacking}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} { map[]}]"},
 		"both have copied one table": {
 			[]Copier{lacking, lacking}, []TableCopy{copyBy("x", 1, 5), copyBy("x", 2, 6), copyBy("y", 1, 7)}, "[{ map[t1:0/5]} { map[t1:0/5]}]",
@@ -171,7 +183,7 @@ func TestGapHoldsUntilItIsAcceptedOrGone(t *testing.T) {
 func TestSparesKeepTheOldestRoute(t *testing.T) {
 	var spares Spares
 	for feed := FeedID(1); feed <= 5; feed++ {
-		spares = spares.With(Spare{Route: Route{Feed: feed}, Until: protocol.LSN(10 * feed)}, feed+1)
+		spares = spares.With(Spare{Route: Route{Feed: feed}, Left: protocol.LSN(feed), Until: protocol.LSN(10 * feed)}, feed+1)
 	}
 	feeds := func(spares Spares) (ids []FeedID) {
 		for _, spare := range spares {
@@ -179,9 +191,10 @@ func TestSparesKeepTheOldestRoute(t *testing.T) {
 		}
 		return ids
 	}
-	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, 1)),
+	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, 1)), feeds(spares.With(Spare{Route: Route{Feed: 6}, Left: 5}, 7)),
+		feeds(spares.Keeping(4, func(FeedID) bool { return false })),
 		feeds(spares.Keeping(10, func(id FeedID) bool { return id != 4 })), feeds(spares.Keeping(11, func(FeedID) bool { return true })))
-	if want := "[1 4 5] [4 5 6] [1 5] [4 5]"; got != want {
+	if want := "[1 4 5] [4 5 6] [1 4 5] [4 5] [1 5] [4 5]"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

@@ -67,12 +67,12 @@ func TestRestartIsNeverLaterThanTheUpstreamSlotsWas(t *testing.T) {
 			all  = []Restart{{Confirmed: 100, Restart: 90}}
 		)
 		kept = kept.With(all[0], 0)
-		for _, step := range rapid.SliceOfN(rapid.Uint64Range(1, 20), 1, 3*maxRestarts).Draw(t, "steps") {
+		for _, step := range rapid.SliceOfN(rapid.Uint64Range(1, 20), 1, 3*maxSamples).Draw(t, "steps") {
 			last := all[len(all)-1]
 			next := Restart{Confirmed: last.Confirmed + protocol.LSN(step), Restart: last.Confirmed}
 			all, kept = append(all, next), kept.With(next, 0)
 		}
-		if newest := all[len(all)-1]; len(kept) > maxRestarts || kept.At(newest.Confirmed, 100) != newest.Restart {
+		if newest := all[len(all)-1]; len(kept) > maxSamples || kept.At(newest.Confirmed, 100) != newest.Restart {
 			t.Fatalf("kept %v of %v", kept, all)
 		}
 		for _, sample := range all {

@@ -47,11 +47,21 @@ func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
 
 // Flaws counts the ways in which the leg may hold its slot.
 func (m Mismatch) Flaws() int {
-	n := len(m.Lacks) + len(m.Settings)
-	if m.Binary || m.Fit != nil && m.Fit.MayDoubt(m.Fit.Since) {
-		n++
+	return len(m.Lacks) + len(m.Reservations())
+}
+
+// Reservations names what may be wrong in single items of the leg. Whoever accepts the leg accepts those too.
+func (m Mismatch) Reservations() (all []string) {
+	if m.Fit != nil && m.Fit.MayDoubt(m.Fit.Since) {
+		all = append(all, "tables, rows or columns that are no longer published")
 	}
-	return n
+	if m.Binary {
+		all = append(all, "binary values")
+	}
+	for _, setting := range m.Settings {
+		all = append(all, "values under another "+setting)
+	}
+	return all
 }
 
 // MayDoubt reports whether Doubt can find anything in a transaction that began at first.

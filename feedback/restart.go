@@ -6,8 +6,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// maxRestarts is how many samples a feed keeps.
-const maxRestarts = 64
+// maxSamples is how many samples of one kind a feed keeps.
+const maxSamples = 64
 
 // Restart is a sample of a real logical slot: its restart_lsn at a confirmed_flush_lsn.
 type Restart struct {
@@ -31,17 +31,22 @@ func (r Restarts) With(sample Restart, start protocol.LSN) Restarts {
 	for len(r) > 1 && r[1].Confirmed <= start {
 		r = r[1:]
 	}
-	if len(r) <= maxRestarts {
-		return r
+	return thin(r, func(sample Restart) protocol.LSN { return sample.Confirmed })
+}
+
+// thin makes room in some samples, which are in order, by removing the one whose neighbours lie closest. The first and the last stay.
+func thin[T Restart | CensusHorizon](samples []T, position func(T) protocol.LSN) []T {
+	if len(samples) <= maxSamples {
+		return samples
 	}
-	// The sample that is missed least is the one whose neighbours lie closest.
-	spare := 1
-	for i := 2; i < len(r)-1; i++ {
-		if r[i+1].Confirmed-r[i-1].Confirmed < r[spare+1].Confirmed-r[spare-1].Confirmed {
-			spare = i
+	span := func(i int) uint64 { return position(samples[i+1]).Since(position(samples[i-1])) }
+	least := 1
+	for i := 2; i < len(samples)-1; i++ {
+		if span(i) < span(least) {
+			least = i
 		}
 	}
-	return slices.Delete(r, spare, spare+1)
+	return slices.Delete(samples, least, least+1)
 }
 
 // At returns the restart_lsn of a slot that has confirmed pos. Before the first

@@ -13,6 +13,8 @@ const maxSpares = 3
 // nothing leaves no trace, so the route's last feed goes on, and the slot can come back to it.
 type Spare struct {
 	Route
+	// Left is the slot's position when it left the route.
+	Left protocol.LSN `json:"left"`
 	// Until is where that feed ended at the time. The change is final once the consumer has confirmed more.
 	Until protocol.LSN `json:"until"`
 }
@@ -20,21 +22,29 @@ type Spare struct {
 // Spares are a slot's spare routes, oldest first. They are immutable.
 type Spares []Spare
 
-// With adds the route that a slot leaves for one that ends in the feed next. If that is one too many,
-// the second oldest goes: the oldest is the last that the consumer is known to have meant.
+// With adds the route that a slot leaves for one that ends in the feed next. If that is one too many, the latest
+// goes under which nothing was confirmed, since that was only a look. Without such a one, the second oldest goes.
 func (s Spares) With(left Spare, next FeedID) Spares {
 	s = slices.DeleteFunc(append(slices.Clone(s), left), func(spare Spare) bool { return spare.Feed == next })
-	if len(s) > maxSpares {
-		s = slices.Delete(s, 1, 2)
+	if len(s) <= maxSpares {
+		return s
 	}
-	return s
+	gone := 1
+	for i := 2; i < len(s); i++ {
+		if s[i].Left == s[i-1].Left {
+			gone = i
+		}
+	}
+	return slices.Delete(s, gone, gone+1)
 }
 
-// Keeping returns those that a slot at a position still keeps, without the legs that it has passed.
-func (s Spares) Keeping(confirmed protocol.LSN, usable func(FeedID) bool) (kept Spares) {
+// Keeping returns those that a slot at a position still keeps, without the legs that it has passed. A feed that has failed
+// holds WAL on the upstream, so its route is kept only while the consumer has confirmed nothing under another key.
+func (s Spares) Keeping(confirmed protocol.LSN, healthy func(FeedID) bool) (kept Spares) {
 	for _, spare := range s {
-		if confirmed <= spare.Until && usable(spare.Feed) {
-			kept = append(kept, Spare{Route: spare.From(confirmed), Until: spare.Until})
+		if confirmed <= spare.Left || confirmed <= spare.Until && healthy(spare.Feed) {
+			spare.Route = spare.From(confirmed)
+			kept = append(kept, spare)
 		}
 	}
 	return kept

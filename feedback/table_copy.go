@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// copyLead is how long before a table copy begins its subscription may have taken the publications that called for it.
+// copyLead is how far apart a table copy's beginning and the change of publications that called for it may lie.
 const copyLead = time.Minute
 
 // TableCopy is a subscriber's copy of a table, which the relay has forwarded to its end.
@@ -18,6 +18,8 @@ type TableCopy struct {
 	// Snapshot is the position that the copy shows. The subscriber ignores the table's changes before it.
 	Snapshot protocol.LSN
 	Began    time.Time
+	// Credited says that the subscription was found to be that of some slot, which may be gone or have other publications by now.
+	Credited bool
 }
 
 // Copier is a slot whose consumer may have made table copies.
@@ -48,15 +50,19 @@ func CreditCopies(slots []Copier, copies []TableCopy) []Credit {
 	bySubscription, earliest := map[protocol.SubscriptionID]Copied{}, time.Time{}
 	var strangers []protocol.SubscriptionID
 	for _, c := range copies {
-		known := slices.ContainsFunc(slots, func(s Copier) bool { return s.Subscription == c.Subscription })
-		if bySubscription[c.Subscription] == nil {
-			bySubscription[c.Subscription] = Copied{}
-			if !known {
+		if !slices.ContainsFunc(slots, func(s Copier) bool { return s.Subscription == c.Subscription }) {
+			if c.Credited || !slices.ContainsFunc(slots, func(s Copier) bool { return s.mayHaveMade(c.Began) }) {
+				continue
+			}
+			if bySubscription[c.Subscription] == nil {
 				strangers = append(strangers, c.Subscription)
 			}
+			if earliest.IsZero() || c.Began.Before(earliest) {
+				earliest = c.Began
+			}
 		}
-		if !known && (earliest.IsZero() || c.Began.Before(earliest)) {
-			earliest = c.Began
+		if bySubscription[c.Subscription] == nil {
+			bySubscription[c.Subscription] = Copied{}
 		}
 		bySubscription[c.Subscription][c.Table] = max(c.Snapshot, bySubscription[c.Subscription][c.Table])
 	}
@@ -79,6 +85,11 @@ func CreditCopies(slots []Copier, copies []TableCopy) []Credit {
 		credits[i].Copied = copiedByAll(strangers, bySubscription)
 	}
 	return credits
+}
+
+// mayHaveMade reports whether a copy that began at that time is not too old for a slot whose subscription is unknown.
+func (c Copier) mayHaveMade(began time.Time) bool {
+	return c.Subscription == "" && began.After(c.Since.Add(-copyLead))
 }
 
 // copiedByAll returns the tables that each of some subscriptions has copied, with the earliest of their snapshots.

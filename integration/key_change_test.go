@@ -340,3 +340,40 @@ func TestCopyOfAnotherSubscriptionLiftsNoHold(t *testing.T) {
 	contains(t, relay.Run("status"), "may lack changes to public.u")
 	subscriber.Expect("SELECT count(*) FROM t", "0")
 }
+
+func TestChangedKeyIsExactBehindACascade(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	publisher.Exec("CREATE TABLE u (id int); CREATE PUBLICATION q FOR TABLE u")
+	hub := w.Relay(publisher)
+	leaf := w.Relay(hub, "--name", "leaf")
+	twinSlots(w, publisher, leaf, "p")
+	publisher.Exec("INSERT INTO u VALUES (1), (2)")
+	leaf.AwaitFed(publisher.Insert(1))
+
+	expectAsDirectly(t, w, publisher, leaf, 2, "q")
+	expectAsDirectly(t, w, publisher, leaf, 3, "p,q")
+}
+
+func TestFeedThatFailsForAWhileAfterALookKeepsTheBacklog(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	publisher.Exec("CREATE PUBLICATION other")
+	relay := w.Relay(publisher, noMargin)
+	twinSlots(w, publisher, relay, "p")
+	publisher.Insert(2)
+	beyondTheMargin(publisher)
+	stream(w, relay, "s", "other").Close()
+
+	publisher.Exec("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC")
+	publisher.Exec("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = 'walrelay_f1'")
+	relay.Await("the first feed has failed", func(s admin.Status) bool { return s.Feeds[0].State == "failed" })
+	relay.Crash() // A relay tends its feeds when it starts.
+	relay.Await("it has failed again", func(s admin.Status) bool { return s.Feeds[0].State == "failed" })
+	relay.Run("slot", "create", "beside") // That waits for the tending.
+	publisher.Exec("GRANT CONNECT ON DATABASE postgres TO PUBLIC")
+	publisher.Insert(3)
+	relay.AwaitFeeds(2)
+
+	expectAsDirectly(t, w, publisher, relay, 5, "p")
+}

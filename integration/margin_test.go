@@ -148,3 +148,18 @@ func TestRowThatASubscriberHadNotFlushedIsSentAgain(t *testing.T) {
 
 	subscriber.AwaitEqual(publisher)
 }
+
+func TestSlotOfAFeedThatCommitsWaitForIsReleasedUnderLoad(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	relay := w.Relay(publisher)
+	publisher.Configure("synchronous_standby_names = '*'")
+	subscriber := w.Subscriber(relay, "s")
+	relay.AwaitSlot("s", "taken over", owned)
+	stop := keepWriting(w, publisher, "t")
+
+	contains(t, relay.Run("slot", "release", "s"), "released slot s")
+
+	stop()
+	subscriber.AwaitEqual(publisher)
+}

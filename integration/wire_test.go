@@ -105,7 +105,8 @@ func TestCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 	relay.Kill()
 	relay.Start()
 	for i, command := range commands {
-		if want[i] == "ERROR 42704; ready" && strings.Contains(command, "SLOT") { // The upstream may have a slot that the relay lacks.
+		// The upstream may have a slot that the relay lacks.
+		if want[i] == "ERROR 42704; ready" && strings.Contains(command, "SLOT") || command == "READ_REPLICATION_SLOT absent" {
 			want[i] = "ERROR 08006; ready"
 		}
 	}

@@ -15,6 +15,8 @@ const (
 
 // Publication is what a publication has at one moment.
 type Publication struct {
+	// Altered is no older than the transaction that created it.
+	Altered   FullXID
 	Actions   Actions
 	AllTables bool
 	// Open says that a table can join or leave it without ALTER PUBLICATION: it has all tables, a schema or a partitioned table.

@@ -1,6 +1,11 @@
 package protocol
 
-import "regexp"
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"unicode/utf8"
+)
 
 // SubscriptionID tells subscriptions apart: it has one's OID and its server's system identifier.
 type SubscriptionID string
@@ -34,5 +39,20 @@ func CopiedTable(sql string) (table QualifiedName, found bool) {
 	if len(rest) < 3 || !rest[0].Names(rest[0].Text) || !rest[1].Is(".") || !rest[2].Names(rest[2].Text) {
 		return table, false
 	}
-	return QualifiedName{Schema: rest[0].Text, Name: rest[2].Text}, true
+	return QualifiedName{Schema: SpellBytes(rest[0].Text), Name: SpellBytes(rest[2].Text)}, true
+}
+
+// SpellBytes writes each byte that is not UTF-8 as <hex>. That keeps names in another encoding apart in JSON.
+func SpellBytes(text string) string {
+	var out strings.Builder
+	for len(text) > 0 {
+		r, n := utf8.DecodeRuneInString(text)
+		if r == utf8.RuneError && n == 1 {
+			fmt.Fprintf(&out, "<%x>", text[0])
+		} else {
+			out.WriteString(text[:n])
+		}
+		text = text[n:]
+	}
+	return out.String()
 }

@@ -13,6 +13,7 @@ func FuzzCopiedTable(f *testing.F) {
 		`COPY "My".  "from" (a, b) TO STDOUT WITH (FORMAT binary)`:      `"My".from`,
 		`COPY (SELECT a, "from" FROM ONLY s.t WHERE (a > 1)) TO STDOUT`: "s.t",
 		"COPY (SELECT a FROM s.t) TO STDOUT":                            "s.t",
+		"COPY s.\"caf\xe9\" TO STDOUT":                                  `s."caf<e9>"`,
 		"COPY t TO STDOUT":                                              "",
 		"COPY (":                                                        "",
 		"SELECT a FROM s.t":                                             "",

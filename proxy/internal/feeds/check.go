@@ -42,6 +42,12 @@ func (f *Feed) check(ctx context.Context) (server, error) {
 			return server{}, err
 		}
 	}
+	// A relay cannot tell during its own upstream's outage, and has no commits of its own to wait.
+	if !conn.Relay() {
+		if err := f.readVotes(conn); err != nil {
+			return server{}, err
+		}
+	}
 	return checked, f.set.Receiver.CompareWAL(conn)
 }
 

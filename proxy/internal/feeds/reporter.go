@@ -83,7 +83,7 @@ func (p *reporter) expire(wanted protocol.LSN) {
 func (f *Feed) summary() feedback.Summary {
 	record, summary := f.Record(), f.set.Claims.FeedSummary(f.ID)
 	switch {
-	case f.votes.Load(): // Commits would wait for the slowest consumer.
+	case f.Votes(): // Commits would wait for the slowest consumer.
 		summary.Decodable.Value, summary.Pinned.Value = 0, 0
 	case f.set.Config.Margin == 0:
 		summary.Decodable.Value = 0

@@ -46,6 +46,16 @@ func (f *Feed) dialAndSurvey(ctx context.Context) error {
 	if err := f.set.Receiver.Verify(conn); err != nil {
 		return err
 	}
+	if err := f.readVotes(conn); err != nil {
+		return err
+	}
+	return f.Survey(conn)
+}
+
+// Votes reports whether commits on the upstream may wait for the feed's acknowledgements. Then it holds none back for a consumer.
+func (f *Feed) Votes() bool { return f.votes.Load() }
+
+func (f *Feed) readVotes(conn *upstream.Conn) error {
 	standbys, err := conn.Show("synchronous_standby_names")
 	if err != nil {
 		return err
@@ -53,7 +63,7 @@ func (f *Feed) dialAndSurvey(ctx context.Context) error {
 	if votes := upstream.Lists(standbys, "*") || upstream.Lists(standbys, string(f.Slot)); f.votes.Swap(votes) != votes {
 		f.ClaimsChanged()
 	}
-	return f.Survey(conn)
+	return nil
 }
 
 // Survey records what the feed's stream does not tell: the state of its publications, and its upstream slot's restart_lsn.
@@ -69,11 +79,10 @@ func (f *Feed) Survey(conn *upstream.Conn) error {
 	if err != nil {
 		return err
 	}
-	census, restarts := record.Census, record.Restarts
-	if len(census.Horizons) == 0 { // A slot's catalog_xmin says what had ended before the first look.
-		census.Horizons = []feedback.CensusHorizon{{Position: sample.Confirmed, Xmin: catalogXmin}}
+	census, restarts := record.Census.With(look), record.Restarts
+	if record.Census.WholeSince == 0 {
+		census = feedback.NewCensus(look, feedback.CensusHorizon{Position: sample.Confirmed, Xmin: catalogXmin})
 	}
-	census = census.With(look)
 	if start, _ := f.Range(); sample != (feedback.Restart{}) {
 		restarts = restarts.With(sample, start)
 	}

@@ -16,9 +16,18 @@ func (s *Source) Gap(pos protocol.LSN) feedback.Gap {
 	gap := feedback.Gap{Stretch: s.stretch()}
 	if lacks := s.mismatch.Lacks; len(lacks) > 0 {
 		gap.Cause = fmt.Sprintf("its consumer asks for other publications or options, and %s may lack %s",
-			s.backlog(pos), strings.Join(lacks, ", and "))
+			s.backlog(pos), strings.Join(lacks, ", and ")) + s.reservations(0)
 	}
 	return gap
+}
+
+// reservations returns the end of a cause: what else may be wrong in the source, if there is more than the cause has named.
+func (s *Source) reservations(named int) string {
+	all := s.mismatch.Reservations()
+	if len(all) <= named {
+		return ""
+	}
+	return "; it may also have " + strings.Join(all, ", and ")
 }
 
 // backlog names the source's range from a position on. Only a salvaged feed has another key and no end.
@@ -78,5 +87,5 @@ func (s *Source) GapIn(head Head, reader *spool.FeedReader, view *spool.FeedView
 	}
 	return feedback.Gap{Stretch: s.stretch(), OfItem: true, Cause: fmt.Sprintf(
 		"its consumer asks for other publications or options, and in %s the changes to %s %s",
-		s.backlog(head.Position), feedback.NameTables(tables), doubt)}, nil
+		s.backlog(head.Position), feedback.NameTables(tables), doubt) + s.reservations(1)}, nil
 }

@@ -96,8 +96,8 @@ func (r *Registry) Serves(name protocol.SlotName) bool {
 	return s != nil && s.Logical == nil && (s.lease != nil || s.Replayed != 0)
 }
 
-// CutFeed durably moves a feed's slots back to a cut, and marks them. Their streams end
-// first. If the cut is zero, only relays' streams do, so that those learn of the new timeline.
+// CutFeed durably moves a feed's slots back to a cut, and marks them. Their streams end first. If the cut is zero, only
+// two kinds of stream do: a relay's, so that it learns of the new timeline, and one whose spare route may yet be cut.
 func (r *Registry) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut) error {
 	for {
 		var (
@@ -106,7 +106,8 @@ func (r *Registry) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback
 		)
 		err := r.change(func() error {
 			for _, s := range r.slots {
-				if l := s.lease; l != nil && fed(s.Slot) && s.Logical.Feed == id && (cut.At != 0 || l.client.Peer.IsRelay()) {
+				l := s.lease
+				if l != nil && fed(s.Slot) && s.Logical.EndsIn(id) && (cut.At != 0 || l.client.Peer.IsRelay() || len(s.Logical.Spares) > 0) {
 					l.client.Terminate(ErrForked)
 					idle = s.idle.Next()
 				}
@@ -145,7 +146,7 @@ func (r *Registry) markLocked(id feedback.FeedID, cut feedback.Cut) (marked []*g
 		s.Logical, s.Flushed, s.Replayed, marked = &next, min(s.Flushed, cut.At), min(s.Replayed, cut.At), append(marked, gate)
 	}
 	for _, s := range r.slots {
-		if fed(s.Slot) && s.Logical.Feed == id {
+		if fed(s.Slot) && s.Logical.EndsIn(id) {
 			mark(&s.Slot)
 		}
 	}
@@ -158,13 +159,22 @@ func (r *Registry) markLocked(id feedback.FeedID, cut feedback.Cut) (marked []*g
 	return marked
 }
 
+// betweenTimelines reports whether a cut may still mark a slot. A spare route counts, since the consumer may have transactions from its feed.
+func (r *Registry) betweenTimelines(s spool.Slot) bool {
+	present := r.Feeds.Get(s.Logical.Feed).Record()
+	return slices.ContainsFunc(s.Logical.Routes(), func(route feedback.Route) bool {
+		feed := r.Feeds.Get(route.Feed)
+		return feed.Record().Cut.At != 0 || feed.Healthy() && feed.Record().History.Tip() < present.History.Tip()
+	})
+}
+
 // resumeLocked applies a slot's mark to the position that its stream asks for.
 func (l *Lease) resumeLocked(start protocol.LSN) (protocol.LSN, error) {
 	r, s := l.registry, l.slot
 	if !fed(s.Slot) {
 		return 0, invalidated(s.Name)
 	}
-	if r.Feeds.Get(s.Logical.Feed).Record().Cut.At != 0 {
+	if r.betweenTimelines(s.Slot) {
 		return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
 	}
 	start, fork := s.Logical.Fork.Resume(start, l.client.Peer.IsRelay())

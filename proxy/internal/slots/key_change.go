@@ -2,6 +2,7 @@ package slots
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -32,6 +33,8 @@ type keyChange struct {
 	// old is the last feed of the slot's route.
 	old  *feeds.Feed
 	conn *upstream.Conn
+	// waited says that the old feed has had its time to catch up.
+	waited bool
 }
 
 func (r *Registry) changeKey(ctx context.Context, record spool.Slot, key spool.FeedKey, start protocol.LSN) (err error) {
@@ -68,7 +71,9 @@ func (c *keyChange) useWhatIsSpooled() (done bool, err error) {
 	for _, spare := range c.slot.Logical.Spares {
 		feed, moved := c.Feeds.Get(spare.Feed), c.slot
 		moved.Logical = &spool.Subscription{Route: spare.Route}
-		if feed.Serves(c.key) && feed.Continues(c.old) && c.checkSpooled(moved) == nil {
+		// If the present route was only looked at, it does not matter what has become of its feed.
+		continues := c.slot.Flushed <= spare.Left || feed.Continues(c.old)
+		if feed.Serves(c.key) && continues && c.checkSpooled(moved) == nil {
 			return true, c.take(spare.Route)
 		}
 	}
@@ -85,12 +90,12 @@ func (c *keyChange) sharedFeed() *feeds.Feed {
 
 // findFeed returns a feed with the key that starts as early as is of use, and no later than the old one ends.
 func (c *keyChange) findFeed(ctx context.Context) (*feeds.Feed, error) {
-	identity, _, err := c.old.Verify(c.conn)
-	if err != nil {
-		return nil, err
-	}
 	// A mistyped name has no tables, so on PostgreSQL 18 the consumer would confirm its backlog unseen.
 	if err := c.conn.CheckPublications(c.key.Publications); err != nil {
+		return nil, err
+	}
+	identity, _, err := c.old.Verify(c.conn)
+	if err != nil {
 		return nil, err
 	}
 	source, sourceAt, err := c.earliestSource()
@@ -105,19 +110,18 @@ func (c *keyChange) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		}
 	}
 	slices.Sort(useful)
-	present := func() (protocol.LSN, error) { return c.awaitPresent(ctx, identity) }
 
 	shared := c.sharedFeed()
 	if shared != nil && (len(useful) == 0 || shared.Cover().Start <= useful[0]) {
-		_, err := present()
+		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
 	}
 	feed, err := c.Feeds.Create(ctx, c.conn, c.key, feeds.Seed{
 		Slot: source, Census: c.old.Record().Census, QuietUntil: identity.Flushed,
-		Place: func(copied protocol.SlotName) (protocol.LSN, error) { return c.place(ctx, copied, useful, present) },
+		Place: func(copied protocol.SlotName) (protocol.LSN, error) { return c.place(ctx, copied, useful, identity) },
 	})
 	if shared != nil && protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
-		_, err := present()
+		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
 	}
 	return feed, err
@@ -149,28 +153,43 @@ func (c *keyChange) earliestSource() (source protocol.SlotName, at protocol.LSN,
 
 // place advances a new feed's upstream slot to the first of some positions from which its publications
 // can be decoded, or else to the present. A publication cannot be decoded from before it was created.
-func (c *keyChange) place(ctx context.Context, slot protocol.SlotName, useful []protocol.LSN, present func() (protocol.LSN, error)) (protocol.LSN, error) {
-	for _, pos := range slices.Compact(useful) {
+func (c *keyChange) place(ctx context.Context, slot protocol.SlotName, useful []protocol.LSN, identity upstream.Identity) (protocol.LSN, error) {
+	for _, pos := range append(slices.Compact(useful), identity.Flushed) {
 		if pos > c.slot.Flushed {
-			end, err := present()
+			end, err := c.awaitPresent(ctx, identity)
 			if err != nil {
 				return 0, err
 			}
 			pos = min(pos, end)
 		}
 		begin, err := c.conn.AdvanceLogicalSlot(ctx, slot, pos)
-		if err != nil || c.decodesAnywhere() {
+		if err != nil || begin >= identity.Flushed || c.decodesAnywhere() {
 			return begin, err
 		}
-		if decodes, err := c.conn.Decodes(ctx, slot, c.key.Selection); decodes || err != nil {
+		decodes, err := c.conn.Decodes(ctx, slot, c.key.Selection)
+		if errors.Is(err, upstream.ErrCannotTell) {
+			decodes, err = c.existedAt(begin)
+		}
+		if decodes || err != nil {
 			return begin, err
 		}
 	}
-	end, err := present()
-	if err != nil {
-		return 0, err
+	if _, end := c.old.Range(); !c.old.Healthy() { // It will get no further.
+		return c.conn.AdvanceLogicalSlot(ctx, slot, min(end, identity.Flushed))
 	}
-	return c.conn.AdvanceLogicalSlot(ctx, slot, end)
+	return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot cannot change to these publications until its feed has caught up with their creation")
+}
+
+// existedAt reports whether the new publications are known to be older than a position, without decoding. A table copy shows that they are.
+func (c *keyChange) existedAt(pos protocol.LSN) (bool, error) {
+	if slices.Contains(c.snapshotsFor(c.slot.Name), pos) {
+		return true, nil
+	}
+	today, err := c.conn.Publications(c.key.Publications)
+	old := c.old.Record()
+	return !slices.ContainsFunc(c.key.Publications, func(name string) bool {
+		return old.Census.Since(name) > pos && !old.Census.EndedBy(today[name].Altered, pos)
+	}), err
 }
 
 // decodesAnywhere reports whether the age of the new publications cannot matter. The old feed has tried those that it has.
@@ -186,13 +205,16 @@ func (c *keyChange) decodesAnywhere() bool {
 // awaitPresent gives the old feed time to reach where the upstream was, and returns a position up to which a
 // leg on it may go. That is never later than now, so a table copy that starts afterwards misses nothing.
 func (c *keyChange) awaitPresent(ctx context.Context, identity upstream.Identity) (protocol.LSN, error) {
-	waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
-	c.old.Await(waiting, identity.Flushed)
-	cancel()
+	if !c.waited {
+		c.waited = true
+		waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
+		c.old.Await(waiting, identity.Flushed)
+		cancel()
+	}
 	_, end := c.old.Range()
 	end = min(end, max(identity.Flushed, c.slot.Flushed))
 	// A feed that begins past the guard could begin past a fork.
-	waiting, cancel = context.WithTimeoutCause(ctx, catchUpPatience,
+	waiting, cancel := context.WithTimeoutCause(ctx, catchUpPatience,
 		protocol.Errorf(protocol.CannotConnectNow, "the slot cannot change its publications or options until the failover guard moves on"))
 	defer cancel()
 	return end, c.awaitGuard(waiting, identity.Timeline, end)
@@ -270,7 +292,7 @@ func (c *keyChange) take(route feedback.Route) error {
 	_, end := c.old.Range()
 	return c.edit(c.slot.Name, func(s *slot) {
 		c.rerouteLocked(s, func(next *spool.Subscription) {
-			next.Spares, next.Route = next.Spares.With(feedback.Spare{Route: next.Route, Until: max(end, s.Flushed)}, route.Feed), route
+			next.Spares, next.Route = next.Spares.With(feedback.Spare{Route: next.Route, Left: s.Flushed, Until: max(end, s.Flushed)}, route.Feed), route
 		})
 		if !samePublications(c.old.Key(), c.key) {
 			s.copier = feedback.Copier{Since: time.Now()}

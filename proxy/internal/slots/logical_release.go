@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -37,7 +39,7 @@ func (r *Registry) beginLogicalRelease(ctx context.Context, info Info) error {
 		return err
 	}
 	// After a failure of the connection the slot may exist, and the next step looks.
-	if _, err := r.copyFeedSlot(conn, info.Slot); err != nil && protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil {
+	if _, err := r.copyFeedSlot(ctx, conn, info.Slot); err != nil && protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil {
 		return errors.Join(err, r.edit(info.Name, func(s *slot) { s.Phase, s.Twin = info.Phase, info.Twin }))
 	}
 	return nil
@@ -59,21 +61,42 @@ func (r *Registry) checkRelease(info Info) error {
 		WithHint("Run walrelay slot set --delay 0 and walrelay slot resume, and let the consumer pass the skips.")
 }
 
+// stagePatience is how long a consumer that keeps up gets to pass a position that its feed has just reached.
+const stagePatience = 2 * time.Second
+
 // copyFeedSlot creates a slot's twin, unless the feed's upstream slot is ahead of the consumer. Then it returns where that stands:
 // a consumer that went to the upstream early would miss what lies between. The feed's slot waits there meanwhile.
-func (r *Registry) copyFeedSlot(conn *upstream.Conn, record spool.Slot) (ahead protocol.LSN, err error) {
+func (r *Registry) copyFeedSlot(ctx context.Context, conn *upstream.Conn, record spool.Slot) (ahead protocol.LSN, err error) {
+	defer func() {
+		if err != nil {
+			ahead, err = 0, fmt.Errorf("create the slot on the upstream: %w", err)
+		}
+	}()
 	feed := r.Feeds.Get(record.Logical.Feed)
-	_, source, err := feed.Verify(conn)
-	if ahead = max(source.Confirmed, feed.Status().Acknowledged); err == nil && ahead > record.Flushed {
-		return ahead, nil
-	}
-	if err == nil {
-		err = conn.CopyLogicalSlot(feed.Slot, record.Name)
-	}
+	_, slot, err := feed.Verify(conn)
 	if err != nil {
-		return 0, fmt.Errorf("create the slot on the upstream: %w", err)
+		return 0, err
 	}
-	return 0, nil
+	source, position := feed.Slot, max(slot.Confirmed, feed.Status().Acknowledged)
+	passed := func() bool {
+		now, _ := r.record(record.Name)
+		return now.Flushed >= position
+	}
+	// A slot that commits wait for cannot wait itself, so a temporary copy stands still in its place.
+	if info, _ := r.Find(record.Name); feed.Votes() && info.User != nil && !passed() {
+		source = r.Dialer.Name() + "_release"
+		if position, err = conn.CopyLogicalSlotForNow(feed.Slot, source); err != nil {
+			return 0, err
+		}
+		for began := time.Now(); !passed() && time.Since(began) < stagePatience && ctx.Err() == nil; {
+			info.Queue.Wake() // The stream then asks for a report.
+			beacon.Pause(ctx, stagePatience/40, nil)
+		}
+	}
+	if !passed() {
+		return position, nil
+	}
+	return 0, conn.CopyLogicalSlot(source, record.Name)
 }
 
 // finishLogicalRelease is finishRelease for a logical slot. It ends the consumer's
@@ -91,7 +114,7 @@ func (r *Registry) finishLogicalRelease(ctx context.Context, record spool.Slot) 
 			return "", r.edit(name, func(s *slot) { s.Phase, s.Twin = spool.SlotOwned, spool.Twin{} })
 		}
 		record.Twin = spool.Twin{}
-		if record.Twin.Position, err = r.copyFeedSlot(conn, record); record.Twin.Position != 0 {
+		if record.Twin.Position, err = r.copyFeedSlot(ctx, conn, record); record.Twin.Position != 0 {
 			return waitingFor(record), nil
 		}
 		if err == nil {

@@ -117,15 +117,14 @@ func (r *Registry) WhileTrimmingFeed(id feedback.FeedID, trim func(needed, resto
 	return trim(needed, restorable)
 }
 
-// EvictFromFeed invalidates the slot that needs the oldest part of a feed. One that needs it only for a spare route loses its spares instead.
+// EvictFromFeed invalidates the slot that needs the oldest part of a feed. One that has another route keeps only that instead.
 func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 	return r.change(func() error {
 		s := r.slots[protocol.SlotName(r.feedNeededLocked(id).Holder)]
 		if s == nil {
 			return nil
 		}
-		if fed(s.Slot) && s.Logical.Route.Needs(id, s.stored.Flushed) == 0 && len(s.Logical.Spares) > 0 {
-			r.rerouteLocked(s, func(next *spool.Subscription) { next.Spares = nil })
+		if r.evictSparesLocked(s, id) {
 			return nil
 		}
 		if s.lease != nil {
@@ -139,6 +138,24 @@ func (r *Registry) EvictFromFeed(id feedback.FeedID) error {
 		}
 		return nil
 	})
+}
+
+// evictSparesLocked leaves a slot only a route that does without a feed, if it has one: the present one, or the one before a look.
+func (r *Registry) evictSparesLocked(s *slot, id feedback.FeedID) bool {
+	if !fed(s.Slot) || len(s.Logical.Spares) == 0 {
+		return false
+	}
+	routes := []feedback.Route{s.Logical.Route}
+	for _, spare := range s.Logical.Spares {
+		if s.lease == nil && s.Flushed <= spare.Left {
+			routes = append(routes, spare.Route)
+		}
+	}
+	i := slices.IndexFunc(routes, func(route feedback.Route) bool { return route.Needs(id, s.stored.Flushed) == 0 })
+	if i >= 0 {
+		r.rerouteLocked(s, func(next *spool.Subscription) { next.Route, next.Spares = routes[i], nil })
+	}
+	return i >= 0
 }
 
 // Begin returns where a logical stream starts that asks for pos.

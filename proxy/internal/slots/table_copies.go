@@ -12,9 +12,10 @@ import (
 )
 
 const (
-	// maxTableCopies are remembered, each for copyMemory after its session has ended. The oldest makes room.
+	// maxTableCopies are remembered. The oldest makes room.
 	maxTableCopies = 4096
-	copyMemory     = 10 * time.Minute
+	// copyPatience is how long after a copy's beginning a new feed is still made to start at its snapshot.
+	copyPatience = 10 * time.Minute
 )
 
 // TableCopy is a subscriber's copy of one table through the relay. The subscriber ignores that table's changes from
@@ -28,7 +29,7 @@ type TableCopy struct {
 	feedback.TableCopy
 	// publications are the subscription's. They are nil until the table is copied.
 	publications []string
-	ended        time.Time
+	ended        bool
 }
 
 // host returns the client's address without its port.
@@ -49,7 +50,6 @@ func (r *Registry) BeginTableCopy(client *Client, name protocol.SlotName, databa
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.copies = slices.DeleteFunc(r.copies, func(old *TableCopy) bool { return !old.ended.IsZero() && time.Since(old.ended) > copyMemory })
 	r.copies = append(r.copies[max(0, len(r.copies)+1-maxTableCopies):], c)
 	c.tellFeedsLocked()
 	return c
@@ -82,7 +82,7 @@ func (c *TableCopy) Copied(table protocol.QualifiedName, publications []string) 
 func (c *TableCopy) End() {
 	c.registry.mu.Lock()
 	defer c.registry.mu.Unlock()
-	c.ended = time.Now()
+	c.ended = true
 	c.tellFeedsLocked()
 }
 
@@ -106,7 +106,7 @@ func (r *Registry) pendingSnapshotsLocked(s *slot, within time.Duration) (snapsh
 		if time.Since(c.Began) > within {
 			break
 		}
-		if !c.mayBelongTo(s) || c.publications == nil && !c.ended.IsZero() {
+		if !c.mayBelongTo(s) || c.publications == nil && c.ended {
 			continue
 		}
 		if !slices.Equal(c.publications, r.Feeds.Get(s.Logical.Feed).Key().Publications) {
@@ -121,7 +121,7 @@ func (r *Registry) snapshotsFor(name protocol.SlotName) []protocol.LSN {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if s := r.slots[name]; s != nil {
-		return r.pendingSnapshotsLocked(s, copyMemory)
+		return r.pendingSnapshotsLocked(s, copyPatience)
 	}
 	return nil
 }
@@ -150,7 +150,11 @@ func (r *Registry) creditCopiesLocked(like *slot) {
 	for i, credit := range feedback.CreditCopies(copiers, copies) {
 		s := peers[i]
 		s.copier.Subscription = credit.Subscription
-		if !s.copier.Lacks || len(credit.Copied) == 0 {
+		for _, c := range r.copies {
+			c.Credited = c.Credited || c.Subscription == credit.Subscription
+		}
+		// A later change of key judges the legs anew, and may miss a table that is not missed now.
+		if len(s.Logical.Legs) == 0 || len(credit.Copied) == 0 {
 			continue
 		}
 		r.rerouteLocked(s, func(next *spool.Subscription) {

@@ -92,6 +92,15 @@ func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
 	return err
 }
 
+// CopyLogicalSlotForNow makes a copy that ends with the connection, and returns its position. Both names must be valid.
+func (c *Conn) CopyLogicalSlotForNow(from, to protocol.SlotName) (protocol.LSN, error) {
+	result, err := c.queryRow(fmt.Sprintf("SELECT lsn FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', true)", from, to), 1)
+	if err != nil {
+		return 0, err
+	}
+	return protocol.ParseLSN(result[0])
+}
+
 // CreateTemporaryLogicalSlot waits for the transactions that are running. The name must be valid.
 func (c *Conn) CreateTemporaryLogicalSlot(ctx context.Context, name protocol.SlotName) error {
 	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf("SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))

@@ -3,7 +3,9 @@ package upstream
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -33,7 +35,7 @@ func (c *Conn) schemaMembers() string {
 // lookQuery locks no table of the user's, and so waits for no DDL. A row's xmin changes with every update, also one that
 // is undone later. It takes the publications, the relation of schemas, and the highest OID of the last look.
 const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL SELECT oid FROM %[2]s n)
-	SELECT (SELECT json_object_agg(p.pubname, encode(sha256(concat_ws(';', p.oid, p.xmin,
+	SELECT (SELECT json_object_agg(p.pubname, p.oid || ':' || encode(sha256(concat_ws(';', p.xmin,
 			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid) FROM pg_publication_rel r WHERE r.prpubid = p.oid),
 			(SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) FROM %[2]s n WHERE n.pnpubid = p.oid),
 			(WITH RECURSIVE tree(id) AS (
@@ -47,12 +49,12 @@ const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL
 		ELSE pg_stat_get_tuples_deleted('pg_publication_rel'::regclass)
 			+ coalesce(pg_stat_get_tuples_deleted(to_regclass('pg_publication_namespace')), 0) END,
 	CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END,
-	pg_snapshot_xmin(pg_current_snapshot())
+	pg_snapshot_xmin(pg_current_snapshot()), pg_snapshot_xmax(pg_current_snapshot())
 	FROM members`
 
 // LookAtPublications takes the next look for a census.
 func (c *Conn) LookAtPublications(publications []string, census feedback.Census) (look feedback.Look, err error) {
-	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 7)
+	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 8)
 	if err != nil {
 		return look, err
 	}
@@ -61,7 +63,8 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 			return look, err
 		}
 	}
-	if _, err := fmt.Sscan(strings.Join(result[1:5], " ")+" "+result[6], &look.Members, &look.Older, &look.LastMember, &look.Deleted, &look.Xmin); err != nil {
+	numbers := strings.Join(slices.Concat(result[1:5], result[6:8]), " ")
+	if _, err := fmt.Sscan(numbers, &look.Members, &look.Older, &look.LastMember, &look.Deleted, &look.Xmin, &look.Xmax); err != nil {
 		return look, fmt.Errorf("read the upstream's publications: %w", err)
 	}
 	look.Position, err = protocol.ParseLSN(result[5])
@@ -73,6 +76,7 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 // is given the newest epoch that it can have.
 const publicationsQuery = `SELECT p.pubname, json_build_object(
 		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
+		'Altered', e.next - ((e.next - p.xmin::text::int8) & 4294967295),
 		'AllTables', p.puballtables,
 		'Open', p.puballtables OR EXISTS (SELECT FROM %[2]s n WHERE n.pnpubid = p.oid)
 			OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid WHERE r.prpubid = p.oid AND c.relkind = 'p'),
@@ -102,7 +106,7 @@ func (c *Conn) Publications(names []string) (map[string]protocol.Publication, er
 	publications := map[string]protocol.Publication{}
 	for _, row := range rows {
 		var publication protocol.Publication
-		if err := json.Unmarshal([]byte(row[1]), &publication); err != nil {
+		if err := json.Unmarshal([]byte(protocol.SpellBytes(row[1])), &publication); err != nil {
 			return nil, fmt.Errorf("read publication %q: %w", row[0], err)
 		}
 		publications[row[0]] = publication
@@ -113,8 +117,11 @@ func (c *Conn) Publications(names []string) (map[string]protocol.Publication, er
 // probeMessages is how much Decodes reads on PostgreSQL 14, which also sends the transactions that change nothing.
 const probeMessages = 100_000
 
+// ErrCannotTell says that the upstream does not let the relay peek at a slot.
+var ErrCannotTell = errors.New("the upstream cannot tell whether a slot decodes")
+
 // Decodes reports whether an inactive slot is known to decode its next change under some publications. It does not if one of them
-// is younger than the change: PostgreSQL 18 then warns and goes without that one, and older versions fail. A relay as the upstream cannot tell.
+// is younger than the change: PostgreSQL 18 then warns and goes without that one, and older versions fail. A relay as the upstream gives ErrCannotTell.
 func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection protocol.Selection) (bool, error) {
 	messages := 1
 	if c.MajorVersion() < 15 {
@@ -127,8 +134,12 @@ func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection pr
 	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
 		"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('%s', NULL, %d, 'proto_version', '1', 'publication_names', %s)",
 		slot, messages, textList([]string{selection.PublicationNames()})))
-	if err != nil && protocol.CodeOf(err).Transient() {
+	switch code := protocol.CodeOf(err); {
+	case err == nil, code == protocol.UndefinedObject:
+	case code.Transient():
 		return false, err
+	default:
+		return false, ErrCannotTell
 	}
 	return err == nil && !c.warned, nil
 }
