@@ -55,3 +55,18 @@ func VerdictLapsed(confirmed, upAt time.Time, interval time.Duration) bool {
 	// A verdict from the future shows that the clock was set back, and its age is unknown.
 	return age.Abs() >= 2*interval
 }
+
+// maxSuspension is how long a verdict that does not count is kept, in case its role is admitted again.
+const maxSuspension = 7 * 24 * time.Hour
+
+// RefusalIsFinal reports whether a refusal deletes a verdict, because its password or its database is gone. Any other
+// only suspends it: the server may be short of memory, or an operator may take a change of rights back.
+func RefusalIsFinal(code protocol.SQLState) bool {
+	return code == protocol.InvalidPassword || code == protocol.InvalidCatalogName
+}
+
+// SuspensionIsFinal reports whether a verdict that the upstream still does not confirm has been
+// suspended for long enough to be deleted. The time of the suspension is zero if there is none.
+func SuspensionIsFinal(suspended, now time.Time) bool {
+	return !suspended.IsZero() && now.Sub(suspended) >= maxSuspension
+}

@@ -305,6 +305,22 @@ func TestUpstreamThatDoesNotContinueTheSpool(t *testing.T) {
 	}
 }
 
+func TestAStandbyThatHasYetToFollowAPromotionIsNoDeadEnd(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary("wal_keep_size = 1GB")
+	link := w.Link(primary)
+	relay := w.Relay(link)
+	late := w.Standby(primary, "late")
+	promoteBehind(w.Standby(primary, "heir"), link, relay)
+
+	link.Switch(late)
+
+	status := relay.Await("the older timeline", func(s admin.Status) bool {
+		return s.Upstream.Problem != nil && strings.Contains(s.Upstream.Problem.Message, "is on timeline 1")
+	})
+	equal(t, "the state", status.Upstream.State, "connecting")
+}
+
 func promoteBehind(heir *harness.Server, link *harness.Link, relay *harness.Relay) {
 	heir.Promote()
 	link.Switch(heir)

@@ -119,8 +119,11 @@ func TestFullUpstreamIsNoOutage(t *testing.T) {
 	w.Until("the last walsender", func() bool { hog, _ = w.TryConnect(primary); return hog != nil })
 
 	w.Until("the end of the verdict", func() bool { return loginResult(w, relay) == "57P03" })
+	awaitWithdrawn(w, relay, 1)
 	hog.Close()
-	w.Until("a login", func() bool { return loginResult(w, relay) == "ok" })
+	relay.AwaitLog("admits a role again")
+	primary.Stop()
+	equal(t, "in a later outage", loginResult(w, relay), "ok")
 }
 
 func TestAnotherKindOfLoginIsNoOutage(t *testing.T) {

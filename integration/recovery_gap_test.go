@@ -107,6 +107,14 @@ func TestRecoveryStopsAtTheEndOfASpoolThatLacksWAL(t *testing.T) {
 	contains(t, restoring(w, backup, relay).FailToStart(), "is not the end of the WAL", "halted", "exit code 200")
 	equal(t, "status past the end", relay.Try("wal", "fetch", segment.FileName(1, segment.Next(end)), "-").Status, abortsRecovery)
 	expectRecovery(restoring(w, backup, relay, "--allow-incomplete"), spooled)
+
+	// Nobody is left to tell a restarted relay of the gap.
+	primary.Kill()
+	relay.Stop()
+	relay.StartUnprivileged()
+	last := relay.Try("wal", "fetch", segment.FileName(1, segment.Next(end)), "-")
+	equal(t, "status after a restart", last.Status, abortsRecovery)
+	contains(t, last.Stderr, "gap in WAL")
 }
 
 func TestFetchFromAPausedRelayOrItsMirrorStops(t *testing.T) {
@@ -124,4 +132,10 @@ func TestFetchFromAPausedRelayOrItsMirrorStops(t *testing.T) {
 		equal(t, "status at the end", last.Status, abortsRecovery)
 		contains(t, last.Stderr, "is not the end of the WAL")
 	}
+
+	known := relay.Await("more WAL upstream", func(s admin.Status) bool { return s.Upstream.EndLSN > end }).Spool.EndLSN
+	primary.Kill()
+	relay.Stop()
+	relay.Start()
+	equal(t, "more WAL is known of after a restart", relay.Status().Upstream.EndLSN > known, true)
 }

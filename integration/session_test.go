@@ -160,15 +160,28 @@ func TestSessionStateOutlastsTheStartOfAStream(t *testing.T) {
 	contains(t, want, "f|f 2 FATAL 57P01; closed FATAL 57P01; closed")
 	equal(t, "through a relay", fmt.Sprint(talk(hub, "hub")), want)
 	equal(t, "through two", fmt.Sprint(talk(leaf, "leaf")), want)
+
+	// A relay upstream can tell that a session holds nothing that others rely on.
+	logicalSlot(publisher, "private")
+	private := w.ConnectLogical(leaf, "application_name=private")
+	private.Run("SET statement_timeout = 0")
+	private.StartChanges("private", 0)
+	publisher.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'private'")
+	leaf.AwaitLog("has lost its upstream session")
 }
 
-func TestOnlyAStreamWithStateDependsOnThePrimary(t *testing.T) {
+func TestOnlyAStreamWithSharedStateDependsOnThePrimary(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
 	plain, holder := w.ConnectLogical(relay, "application_name=plain"), w.ConnectLogical(relay, "application_name=holder")
 	converse(plain, []string{"CREATE_REPLICATION_SLOT plain LOGICAL pgoutput", "SELECT count(*), pg_is_in_recovery() FROM pg_publication WHERE pubname IN ('p')"})
-	converse(holder, []string{"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SET idle_session_timeout = '3s'"})
+	converse(holder, []string{"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SET idle_session_timeout = '3s'", "SELECT pg_advisory_lock(1)"})
+	private, temporary := w.ConnectLogical(relay), w.ConnectLogical(relay)
+	converse(private, []string{"CREATE_REPLICATION_SLOT private LOGICAL pgoutput", "SET statement_timeout = 0", "SELECT now(), lower('A')"})
+	converse(temporary, []string{"CREATE_REPLICATION_SLOT other LOGICAL pgoutput", "SELECT pg_create_logical_replication_slot('brief', 'pgoutput', true)"})
+	private.StartChanges("private", 0)
+	temporary.StartChanges("other", 0)
 	plain.StartChanges("plain", 0)
 	holder.StartChanges("holder", 0)
 
@@ -178,6 +191,12 @@ func TestOnlyAStreamWithStateDependsOnThePrimary(t *testing.T) {
 	relay.AwaitFed(end)
 	publisher.Stop()
 	equal(t, "the stream with state", holder.Read(), "FATAL 57P01; closed")
+	contains(t, temporary.Read(), "FATAL 57P01; closed")
+	relay.AwaitLog("has lost its upstream session")
+	contains(t, private.ReadTo(end).Kinds(), "I")
+	private.Send(&pgproto3.CopyDone{})
+	contains(t, private.Read(), "complete START_REPLICATION; ready")
+	equal(t, "the session that has lost its settings", private.Read(), "FATAL 57P01; closed")
 	contains(t, plain.ReadTo(end).Kinds(), "I")
 	plain.Send(&pgproto3.CopyDone{})
 	contains(t, plain.Read(), "complete START_REPLICATION; ready")

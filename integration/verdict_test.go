@@ -60,8 +60,11 @@ func TestAVerdictThatCannotBeRecheckedLapses(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()
 	primary.Exec("CREATE ROLE away LOGIN REPLICATION PASSWORD 'pw'; CREATE ROLE back LOGIN REPLICATION PASSWORD 'pw'")
-	relay := w.Relay(primary, append([]string{"--auth-users-file", w.File("users", verifier(primary, "away")+verifier(primary, "back"))}, oftenRechecked...)...)
-	for _, role := range []string{"back", "away"} {
+	primary.Exec("CREATE ROLE late LOGIN REPLICATION PASSWORD 'pw'")
+	users := w.File("users", verifier(primary, "away")+verifier(primary, "back")+verifier(primary, "late"))
+	relay := w.Relay(primary, append([]string{"--auth-users-file", users}, oftenRechecked...)...)
+	equal(t, "a logical login", loginResult(w, relay, logicalLogin+"password=pw user=late"), "ok")
+	for _, role := range []string{"back", "away", "late"} {
 		equal(t, role, loginResult(w, relay, "password=pw user="+role), "ok")
 	}
 	relay.Stop()
@@ -70,9 +73,32 @@ func TestAVerdictThatCannotBeRecheckedLapses(t *testing.T) {
 	equal(t, "after the restart", loginResult(w, relay, "password=pw user=back"), "ok")
 
 	relay.AwaitLog(`"role": "away"`)
+	awaitWithdrawn(w, relay, 3)
+	equal(t, "after the suspension", loginResult(w, relay, "password=pw user=late"), "ok")
+	w.Until("both of the role's verdicts", func() bool { return strings.Count(relay.Log(), `again	{"role": "late"`) == 2 })
 	primary.Stop()
 	equal(t, "the dropped role", loginResult(w, relay, "password=pw user=away"), "57P03")
 	equal(t, "the other", loginResult(w, relay, "password=pw user=back"), "ok")
+	equal(t, "the late role's other consumer", loginResult(w, relay, logicalLogin+"password=pw user=late"), "ok")
+}
+
+func TestASuspendedVerdictCountsAgainOnceItIsAdmitted(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Publisher()
+	relay := w.Relay(primary, slices.Concat(withRoles(w, primary, "cdc"), oftenRechecked)...)
+	c := w.ConnectLogical(relay, "user=cdc timezone=Asia/Tokyo")
+	c.Run("CREATE_REPLICATION_SLOT s LOGICAL pgoutput NOEXPORT_SNAPSHOT")
+	c.StartChanges("s", 0).Close()
+	relay.AwaitSlot("s", "at rest", atRest)
+
+	primary.Exec("ALTER ROLE cdc NOLOGIN")
+	awaitWithdrawn(w, relay, 1)
+	primary.Exec("ALTER ROLE cdc LOGIN")
+	relay.AwaitLog("admits a role again")
+	end := primary.Insert(1)
+	relay.AwaitFed(end)
+	primary.Stop()
+	contains(t, w.ConnectLogical(relay, "user=cdc timezone=Asia/Tokyo").StartChanges("s", 0).ReadTo(end).Kinds(), "I")
 }
 
 func TestARefusalByALoginTriggerIsNoOutage(t *testing.T) {
@@ -116,7 +142,7 @@ func TestARoleThatMayNotUsePgoutputGetsNoFeed(t *testing.T) {
 	if publisher.Exec("SELECT count(*) FROM pg_settings WHERE name = 'output_plugin_libraries'") == "0" {
 		t.Skip("this release of PostgreSQL has no output_plugin_libraries")
 	}
-	users := withRoles(w, publisher, "barred", "ordinary")
+	users := withRoles(w, publisher, "barred", "ordinary", "switched", "limited")
 	hub := w.Relay(publisher, users...)
 	leaf := w.Relay(hub, append(users, "--name", "leaf")...)
 	takenOver(w, publisher, hub, "hub")
@@ -142,7 +168,18 @@ func TestARoleThatMayNotUsePgoutputGetsNoFeed(t *testing.T) {
 	}
 
 	publisher.Exec("ALTER ROLE barred SET output_plugin_libraries = ''")
+	// The first trial after a reload is made as a role that begins as another, which may not replicate.
+	publisher.Exec("CREATE ROLE app_owner; GRANT app_owner TO switched; ALTER ROLE switched SET role = app_owner")
+	compare("switched", "copy both")
 	compare("barred", refused)
+	compare("ordinary", "copy both")
+	// A role that may not make the trial says nothing of the plugin, neither for others nor for itself.
+	const copySlot = " EXECUTE ON FUNCTION pg_copy_logical_replication_slot(name, name, boolean, name) "
+	publisher.Exec("REVOKE" + copySlot + "FROM PUBLIC; GRANT" + copySlot + "TO replicator; ALTER ROLE replicator SET output_plugin_libraries = pgoutput")
+	publisher.Configure("work_mem = '5MB'")
+	publisher.Await("SHOW work_mem", "5MB")
+	equal(t, "without a trial", start(hub, "hub", "limited"), "ERROR 55000; ready")
+	publisher.Exec("GRANT" + copySlot + "TO PUBLIC")
 	compare("ordinary", "copy both")
 	publisher.Exec("ALTER ROLE replicator SET output_plugin_libraries = test_decoding, pgoutput")
 	publisher.Configure("output_plugin_libraries = 'test_decoding'")

@@ -35,8 +35,14 @@ type Login struct {
 	Parameters map[string]string `json:"parameters"`
 	// Confirmed is when the upstream was last known to admit it. It is zero in a record of format 1.
 	Confirmed time.Time `json:"confirmed,omitzero"`
+	// Suspended is when the login stopped counting in an outage. It is zero while the login counts.
+	Suspended time.Time `json:"suspended,omitzero"`
+	// FromFormat1 says that the login was first stored in format 1, so it may have clients that no profile describes.
+	FromFormat1 bool `json:"from_format_1,omitzero"`
 	// DecodingRefused says that the upstream did not let the role use pgoutput then.
 	DecodingRefused bool `json:"decoding_refused,omitzero"`
+	// DecodingUntold says that the relay has never been able to tell whether it does.
+	DecodingUntold bool `json:"decoding_untold,omitzero"`
 	// Profiles describe its sessions, the most recently used first. A record of format 1 has none.
 	Profiles []Profile `json:"profiles,omitempty"`
 }

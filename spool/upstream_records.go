@@ -15,6 +15,10 @@ type Upstream struct {
 	Timeline protocol.TimelineID `json:"timeline,omitzero"`
 	// Settings are answers to SHOW, kept for outages.
 	Settings map[string]string `json:"settings,omitzero"`
+	// DeadEnd says why the spool's WAL will get no further. It is nil again once a server is seen to continue the spool.
+	DeadEnd *protocol.Error `json:"dead_end,omitempty"`
+	// End is a position that the upstream's WAL is known to reach. It is recorded when a stream stops short of it.
+	End protocol.LSN `json:"end,omitzero"`
 }
 
 // Upstream returns the record, which is zero before first contact.

@@ -3,7 +3,8 @@
 // The relay applies its host rules and checks the password itself, and then has the upstream confirm the role,
 // so that a client never gains rights that it lacks there. The verdict is stored with the session's settings,
 // and stands in while the upstream is down. While it is up, every stored verdict is put to it again and
-// again, so that those which are left when an outage begins still held then.
+// again, so that those which count when an outage begins still held then. One that is not
+// confirmed is suspended: it does not count, and is put to the upstream until that admits the role again.
 package auth
 
 import (
@@ -48,9 +49,15 @@ type Authenticator struct {
 	configLoaded atomic.Pointer[string]
 	reloaded     beacon.Beacon
 
-	// mu is held over writes to the catalog, so that it changes in the same order as verdicts.
+	// writeMu is held over writes to the catalog, so that an older verdict never replaces a newer one. It is taken before mu.
+	writeMu  sync.Mutex
+	saveSoon beacon.Signal
+
+	// mu is never held over a write, which waits for as long as the volume is full.
 	mu       sync.Mutex
 	verdicts map[spool.LoginKey]verdict
+	// unsaved has the logins whose record in the catalog is behind verdicts.
+	unsaved map[spool.LoginKey]bool
 }
 
 // New loads the stored verdicts.
@@ -61,10 +68,12 @@ func New(options Options, policy *Policy) (*Authenticator, error) {
 	}
 	a := &Authenticator{
 		Options: options, interval: feedback.RecheckInterval(options.Timeout),
-		recheckSoon: beacon.NewSignal(), verdicts: map[spool.LoginKey]verdict{},
+		recheckSoon: beacon.NewSignal(), saveSoon: beacon.NewSignal(),
+		verdicts: map[spool.LoginKey]verdict{}, unsaved: map[spool.LoginKey]bool{},
 	}
 	a.lifetime, a.end = context.WithCancel(context.Background())
 	for _, stored := range logins {
+		stored.FromFormat1 = stored.FromFormat1 || stored.Database != "" && len(stored.Profiles) == 0
 		a.verdicts[stored.LoginKey] = verdict{Login: stored}
 	}
 	if a.key, err = options.Catalog.SaltKey(); err != nil {
@@ -80,7 +89,10 @@ func (a *Authenticator) Apply(policy *Policy) error {
 		return err
 	}
 	a.gatekeeper.Store(g)
-	return a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) })
+	if a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) }) {
+		return a.save()
+	}
+	return nil
 }
 
 // Gatekeeper returns the policy in force.

@@ -76,14 +76,17 @@ func (a *Authenticator) share(ctx context.Context, purpose string, request Reque
 
 func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, error) {
 	old, stored := a.verdict(request.login())
-	if until := a.silentUntil.Load(); stored && until != nil && time.Now().Before(*until) {
+	counts := stored && old.counts()
+	if until := a.silentUntil.Load(); counts && until != nil && time.Now().Before(*until) {
 		return old.session(request), nil
 	}
-	session, outcome, err := a.attempt(ctx, request, stored)
+	session, outcome, err := a.attempt(ctx, request, counts)
 	switch outcome {
 	case feedback.LoginAdmitted:
-		if err := a.admit(request, session, true); err != nil {
-			return Session{}, err
+		if a.admit(request, session, true) {
+			if err := a.save(); err != nil {
+				return Session{}, err
+			}
 		}
 		if stored && request.Target.Database != "" && session.untold() {
 			known := old.session(request)
@@ -95,13 +98,14 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 		refusal, _ := errors.AsType[*protocol.Error](err)
 		return Session{}, errors.Join(refusal, a.refuseRequest(ctx, request, refusal))
 	case feedback.LoginUnanswered:
-		// The verdict may have been withdrawn during the wait.
-		if old, stored = a.verdict(request.login()); stored {
+		// The verdict may have been suspended during the wait.
+		if old, counts = a.standing(request.login()); counts {
 			return old.session(request), nil
 		}
 	case feedback.LoginUndecided:
 		// An upstream that is full is not down, so only a recent verdict will do.
-		if stored && protocol.CodeOf(err) == protocol.TooManyConnections && !feedback.VerdictLapsed(old.Confirmed, time.Now(), a.interval) {
+		old, counts = a.standing(request.login())
+		if counts && protocol.CodeOf(err) == protocol.TooManyConnections && !feedback.VerdictLapsed(old.Confirmed, time.Now(), a.interval) {
 			return old.session(request), nil
 		}
 	}
@@ -111,7 +115,7 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 
 // attempt logs in as the client. If a verdict is at stake, the upstream counts as down only if it does not answer
 // the relay either. A login trigger can raise any error, auth_delay makes a refusal slow, and a relay says
-// "cannot connect now" of a role whose verdict it has withdrawn.
+// "cannot connect now" of a role whose verdict does not count.
 func (a *Authenticator) attempt(ctx context.Context, request Request, atStake bool) (Session, feedback.LoginOutcome, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -177,6 +181,7 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 	}
 	if err == nil && session.pluginsUnseen {
 		session.DecodingRefused, session.Unknown = a.plugins.refused(conn, session)
+		session.pluginsUntold = session.Unknown != nil
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -191,26 +196,35 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 // refuseRequest is refuse for a client's login. Its fault may lie with the settings, which says
 // nothing of the role's other clients, so a login without them decides.
 func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refusal *protocol.Error) error {
-	if len(request.Target.Settings) > 0 && refusal.Code != protocol.InvalidPassword {
-		_, stored := a.verdict(request.login())
-		if !stored || a.recheck(ctx, plainRequest(request.Identity, request.Target.Database)) != feedback.LoginUnanswered {
-			return nil
-		}
+	who := request.login()
+	_, counted := a.standing(who)
+	settingsMayBeAtFault := len(request.Target.Settings) > 0 && refusal.Code != protocol.InvalidPassword
+	if !settingsMayBeAtFault || counted && a.recheck(ctx, plainRequest(request.Identity, who.Database)) == feedback.LoginUnanswered {
+		a.refuse(who, refusal)
 	}
-	return a.refuse(request.login(), refusal)
+	if _, counts := a.standing(who); counted && !counts {
+		return a.save()
+	}
+	return nil
 }
 
-// refuse withdraws the verdicts that a refusal speaks against.
-func (a *Authenticator) refuse(who spool.LoginKey, refusal *protocol.Error) error {
-	if _, stored := a.verdict(who); stored {
-		a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database))
-	}
+// refuse suspends the verdicts that a refusal speaks against, or deletes them if it is final.
+func (a *Authenticator) refuse(who spool.LoginKey, refusal *protocol.Error) {
 	// A wrong password is wrong for every database.
 	everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
 	if everywhere && a.Gatekeeper().users[who.Role].verifier != nil {
 		a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload", zap.String("role", who.Role))
 	}
-	return a.forget(func(v verdict) bool {
+	_, counted := a.standing(who)
+	refused := func(v verdict) bool {
 		return v.LoginKey == who || everywhere && v.Role == who.Role && v.Credential == who.Credential
-	})
+	}
+	if feedback.RefusalIsFinal(refusal.Code) {
+		a.forget(refused)
+	} else {
+		a.suspend(refused)
+	}
+	if counted {
+		a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database), zap.Error(refusal))
+	}
 }

@@ -25,10 +25,11 @@ func hasPluginsSetting(serverVersion string) bool {
 
 // trialQuery makes a temporary copy of a slot and drops it. That loads the plugin and, unlike
 // a new slot, waits for no transaction. It has no rows if there is no slot to copy, or no room.
-const trialQuery = `SET search_path = pg_catalog, pg_temp; RESET ROLE;
+// Its parameter is how many slots it copies. It runs as the role that logged in, whatever role that has by default.
+const trialQuery = `SET search_path = pg_catalog, pg_temp; SET ROLE NONE;
 	SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot(slot_name, ('walrelay_trial_' || pg_backend_pid())::name, true, 'pgoutput')).slot_name)
 	FROM (SELECT slot_name FROM pg_replication_slots WHERE confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT temporary
-	AND (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int ORDER BY restart_lsn DESC LIMIT 1) source`
+	AND (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int ORDER BY restart_lsn DESC LIMIT %d) source`
 
 // pluginTrial finds out whether the server's own value of pluginsSetting has the plugin, by trying it
 // in a session that has this value and may not read it. The result holds until the next reload.
@@ -46,15 +47,24 @@ func (t *pluginTrial) refused(conn *upstream.Conn, session Session) (bool, error
 	if t.loaded == session.ConfigLoaded {
 		return t.wasDenied, nil
 	}
-	rows, err := conn.Query(trialQuery)
-	denied := protocol.CodeOf(err) == protocol.InsufficientPrivilege
+	// A run that copies nothing needs every right but the one to the plugin. Only if that passes is a refusal about the plugin.
+	denied := false
+	rows, err := conn.Query(fmt.Sprintf(trialQuery, 0))
+	if err == nil {
+		rows, err = conn.Query(fmt.Sprintf(trialQuery, 1))
+		denied = protocol.CodeOf(err) == protocol.InsufficientPrivilege
+	}
 	switch {
 	case denied || err == nil && len(rows) > 0:
 		t.loaded, t.wasDenied = session.ConfigLoaded, denied
 		return denied, nil
 	case session.pluginsDiffer:
-		return true, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether role %q may use the output plugin %s", session.Role, plugin).
-			WithDetail("The role may not read %s, and the upstream has no free slot to try it with.", pluginsSetting).
+		cause := "the upstream has no free slot to try it with"
+		if err != nil {
+			cause = fmt.Sprintf("trying it failed: %v", err)
+		}
+		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether role %q may use the output plugin %s", session.Role, plugin).
+			WithDetail("The role may not read %s, and %s.", pluginsSetting, cause).
 			WithHint("Grant pg_read_all_settings to the role, or raise max_replication_slots.")
 	}
 	return false, nil // The relay's feeds stream under the same value.

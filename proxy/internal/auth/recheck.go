@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -20,20 +22,21 @@ const recheckPatience = 10 * time.Second
 
 // Prepare gets a verdict on the relay's own role, so that it can log in during an
 // outage even if it has not before. previous is the error of the relay's last
-// connection. Prepare fails if the upstream cannot be reached and there is no verdict.
+// connection. Prepare fails if the upstream cannot be reached and no verdict counts.
 func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
 	if previous != nil {
 		a.recheckSoon.Raise() // Rights may have changed while the relay was cut off.
 	}
 	id, known := a.Gatekeeper().ownIdentity()
 	request := plainRequest(id, "")
-	if _, stored := a.verdict(request.login()); !known || stored {
+	if _, counts := a.standing(request.login()); !known || counts {
 		return nil
 	}
 	session, outcome, err := a.attempt(ctx, request, false)
 	switch {
 	case outcome == feedback.LoginAdmitted:
-		return a.admit(request, session, false)
+		a.admit(request, session, false)
+		return a.save()
 	case upstream.Denied(err):
 		return nil // The relay itself may get in, by a certificate that clients are not lent.
 	}
@@ -42,9 +45,13 @@ func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
 
 // Run puts the stored verdicts to the upstream until ctx ends.
 func (a *Authenticator) Run(ctx context.Context) {
+	var saver sync.WaitGroup
+	saver.Go(func() { a.keepSaved(ctx) })
 	defer func() {
-		a.mu.Lock() // This waits for a write to the catalog, which is closed next.
-		defer a.mu.Unlock()
+		saver.Wait()
+		a.logFailure(a.save())
+		a.writeMu.Lock() // This waits for a write to the catalog, which is closed next.
+		defer a.writeMu.Unlock()
 		a.end()
 	}()
 	for {
@@ -59,29 +66,52 @@ func (a *Authenticator) Run(ctx context.Context) {
 // Pause waits for as long as lies between two rechecks.
 func (a *Authenticator) Pause(ctx context.Context) { beacon.Pause(ctx, a.interval, nil) }
 
-// recheckAll takes one login at a time, since each needs a walsender. It withdraws
-// the verdicts that it has been unable to confirm for too long, unless the upstream is down.
+// recheckAll takes one login at a time, since each needs a walsender. Suspended verdicts come last, in any
+// order and only until the next round is due, so that slow refusals do not hold up the verdicts that count.
 func (a *Authenticator) recheckAll(ctx context.Context) {
 	began := time.Now()
 	a.mu.Lock()
 	verdicts := slices.SortedFunc(maps.Values(a.verdicts), func(x, y verdict) int { return x.Confirmed.Compare(y.Confirmed) })
 	a.mu.Unlock()
+	var suspended []verdict
 	for _, v := range verdicts {
-		outcome := feedback.LoginUndecided
-		if id, known := a.identity(v); known {
-			outcome = a.recheck(ctx, plainRequest(id, v.Database))
-		} else if feedback.VerdictLapsed(v.Confirmed, began, a.interval) && !a.upstreamAnswers(ctx, outagePatience) {
-			outcome = feedback.LoginUnanswered
-		}
-		if outcome == feedback.LoginUnanswered || ctx.Err() != nil {
+		if !v.counts() {
+			suspended = append(suspended, v)
+		} else if !a.review(ctx, v, began) {
 			return
 		}
-		if outcome == feedback.LoginUndecided && feedback.VerdictLapsed(v.Confirmed, began, a.interval) {
-			a.Log.Warn("a role could not be confirmed with the upstream, so it must log in again before it can in an outage",
-				zap.String("role", v.Role), zap.String("database", v.Database))
-			a.logFailure(a.forget(func(now verdict) bool { return now.LoginKey == v.LoginKey && now.Confirmed.Equal(v.Confirmed) }))
+	}
+	for _, i := range rand.Perm(len(suspended)) {
+		if !a.review(ctx, suspended[i], began) || time.Since(began) > a.interval {
+			return
 		}
 	}
+}
+
+// review rechecks a verdict. It suspends one that it has been unable to confirm for too long, and deletes
+// one that has been suspended for too long. It changes nothing and returns false if the upstream is down.
+func (a *Authenticator) review(ctx context.Context, v verdict, began time.Time) (up bool) {
+	lapsed := v.counts() && feedback.VerdictLapsed(v.Confirmed, began, a.interval)
+	expired := feedback.SuspensionIsFinal(v.Suspended, began)
+	outcome := feedback.LoginUndecided
+	if id, known := a.identity(v); known {
+		outcome = a.recheck(ctx, plainRequest(id, v.Database))
+	} else if (lapsed || expired) && !a.upstreamAnswers(ctx, outagePatience) {
+		outcome = feedback.LoginUnanswered
+	}
+	if outcome == feedback.LoginUnanswered || ctx.Err() != nil {
+		return false
+	}
+	unconfirmed := func(now verdict) bool { return now.LoginKey == v.LoginKey && now.Confirmed.Equal(v.Confirmed) }
+	switch {
+	case outcome == feedback.LoginAdmitted:
+	case expired:
+		a.forget(unconfirmed)
+	case lapsed && a.suspend(unconfirmed):
+		a.Log.Warn("a role could not be confirmed with the upstream, so it cannot log in during an outage until it is",
+			zap.String("role", v.Role), zap.String("database", v.Database))
+	}
+	return true
 }
 
 // identity returns what a verdict's client logs in with. For a role that is listed
@@ -93,28 +123,32 @@ func (a *Authenticator) identity(v verdict) (id Identity, known bool) {
 			return id, true
 		}
 	}
-	id = g.byPassword(v.Role)
-	return id, g.accounts[v.Role].password != "" && id.credential == v.Credential
+	if id = g.byPassword(v.Role); g.accounts[v.Role].password != "" && id.credential == v.Credential {
+		return id, true
+	}
+	// A key that was proved for one database serves for the role's others.
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, other := range a.verdicts {
+		if other.Role == v.Role && other.Credential == v.Credential && other.identity.Dialer != nil {
+			return other.identity, true
+		}
+	}
+	return Identity{}, false
 }
 
-// recheck confirms or withdraws one verdict. It leaves the stored settings as they are: they
+// recheck confirms, suspends or deletes one verdict. It leaves the stored settings as they are: they
 // are those that the role's consumers stream with, and need in order to drain their feeds.
 func (a *Authenticator) recheck(ctx context.Context, request Request) feedback.LoginOutcome {
 	ctx, cancel := context.WithTimeout(ctx, recheckPatience)
 	defer cancel()
 	session, outcome, err := a.attempt(ctx, request, true)
 	if refusal, is := errors.AsType[*protocol.Error](err); is && outcome == feedback.LoginRefused {
-		a.logFailure(a.refuse(request.login(), refusal))
+		a.refuse(request.login(), refusal)
 	} else if outcome == feedback.LoginAdmitted {
-		a.logFailure(a.admit(request, session, false))
+		a.admit(request, session, false)
 	}
 	return outcome
-}
-
-func (a *Authenticator) logFailure(err error) {
-	if err != nil {
-		a.Log.Error("could not store a verdict on a role", zap.Error(err))
-	}
 }
 
 // noteConfig takes in a Session.ConfigLoaded.

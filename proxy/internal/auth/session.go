@@ -27,6 +27,8 @@ type Session struct {
 	// pluginsUnseen says that the session has the server's output_plugin_libraries, may not read it,
 	// and cannot go by the relay's feeds. pluginsDiffer says that some role or database has its own value.
 	pluginsUnseen, pluginsDiffer bool
+	// pluginsUntold says that a trial could not settle it either, so DecodingRefused means nothing.
+	pluginsUntold bool
 }
 
 // untold reports whether the upstream has admitted the login and then had nothing to say about it, as a relay in an outage may.

@@ -1,13 +1,14 @@
 package auth
 
 import (
-	"errors"
 	"maps"
 	"reflect"
 	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
+
+	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -27,6 +28,9 @@ type verdict struct {
 	// identity is zero until the login is confirmed in this process. It is never stored.
 	identity Identity
 }
+
+// counts reports whether the verdict stands in for the upstream in an outage.
+func (v verdict) counts() bool { return v.Suspended.IsZero() }
 
 // relevant returns those of a client's settings that can change a Profile.
 func relevant(settings map[string]string) map[string]string {
@@ -50,6 +54,10 @@ func (v verdict) session(request Request) Session {
 	if libraries, set := given[pluginsSetting]; set && !feedback.ListsPlugin(libraries, plugin) {
 		session.DecodingRefused = true
 	}
+	if _, set := given[pluginsSetting]; !set && v.DecodingUntold {
+		session.Unknown = protocol.Errorf(protocol.CannotConnectNow, "cannot tell whether role %q may use the output plugin %s", v.Role, plugin).
+			WithDetail("The relay could not find that out while the upstream was reachable.").WithHint("Wait for the upstream.")
+	}
 	if i := v.find(given); i >= 0 {
 		session.Profile = v.Profiles[i]
 		return session
@@ -60,7 +68,8 @@ func (v verdict) session(request Request) Session {
 			session.Parameters[name] = value
 		}
 	}
-	if len(v.Profiles) > 0 && v.Database != "" {
+	// A client from the time of format 1 gets no settings, and so asks for the key that its feed had then.
+	if !v.FromFormat1 && v.Database != "" && session.Unknown == nil {
 		session.Profile, session.Unknown = v.compose(session.Profile)
 	}
 	return session
@@ -109,9 +118,15 @@ func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
 	return v, stored
 }
 
-// admit stores that the upstream has admitted a login. byClient says that a client
-// has asked for the session, whose profile is then stored too.
-func (a *Authenticator) admit(request Request, session Session, byClient bool) error {
+// standing returns a login's verdict, and whether there is one that counts in an outage.
+func (a *Authenticator) standing(who spool.LoginKey) (v verdict, counts bool) {
+	v, stored := a.verdict(who)
+	return v, stored && v.counts()
+}
+
+// admit notes that the upstream has admitted a login. byClient says that a client has asked for the session, whose
+// profile is then noted too. It reports whether more than the time has changed, which is worth waiting for save.
+func (a *Authenticator) admit(request Request, session Session, byClient bool) (changed bool) {
 	who, now := request.login(), time.Now()
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -120,28 +135,34 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) e
 	switch {
 	// A reload may have taken the credential away meanwhile.
 	case a.lifetime.Err() != nil, !a.Gatekeeper().knows(who.Role, who.Credential):
-		return nil
+		return false
 	// A new record without a profile would pass for one of format 1.
-	case !stored && (len(a.verdicts) >= maxVerdicts || who.Database != "" && (!byClient || !described)):
-		return nil
+	case !stored && who.Database != "" && (!byClient || !described):
+		return false
+	case !stored && !a.makeRoomLocked():
+		return false
 	}
 	next := verdict{Login: old.Login, identity: request.Identity}
 	if !stored {
-		next.Login = spool.Login{LoginKey: who, Parameters: session.Parameters, DecodingRefused: session.DecodingRefused}
+		next.Login = spool.Login{LoginKey: who, Parameters: session.Parameters, DecodingRefused: session.DecodingRefused, DecodingUntold: session.pluginsUntold}
 	}
 	next.Login = withDefaults(next.Login, session)
+	next.Suspended = time.Time{}
 	if byClient && described {
 		next.Profiles = withProfile(old, session.Profile)
 	}
+	changed = !reflect.DeepEqual(next.Login, old.Login)
 	// A crowd of logins must not cost a sync each.
-	if !byClient || !reflect.DeepEqual(next.Login, old.Login) || now.Sub(old.Confirmed).Abs() > a.interval {
+	if changed || !byClient || now.Sub(old.Confirmed).Abs() > a.interval {
 		next.Confirmed = now
-		if err := a.Catalog.PutLogin(next.Login); err != nil {
-			return err
-		}
+		a.markUnsavedLocked(who)
 	}
 	a.verdicts[who] = next
-	return nil
+	if !old.counts() {
+		a.Log.Info("the upstream admits a role again", zap.String("role", who.Role), zap.String("database", who.Database))
+		a.recheckSoon.Raise() // The role's other verdicts may have waited for this client's key.
+	}
+	return changed
 }
 
 // withDefaults returns a login with what a session shows of the role itself, as opposed to its client's settings.
@@ -149,8 +170,8 @@ func withDefaults(login spool.Login, session Session) spool.Login {
 	if session.Given == nil {
 		login.Parameters = session.Parameters
 	}
-	if _, given := session.Given[pluginsSetting]; !given && (session.Settings != nil || session.DecodingRefused) {
-		login.DecodingRefused = session.DecodingRefused
+	if _, given := session.Given[pluginsSetting]; !given && !session.pluginsUntold && (session.Settings != nil || session.DecodingRefused) {
+		login.DecodingRefused, login.DecodingUntold = session.DecodingRefused, false
 	}
 	return login
 }
@@ -172,16 +193,4 @@ func withProfile(v verdict, profile spool.Profile) []spool.Profile {
 func storable(p spool.Profile) bool {
 	texts := slices.Concat(slices.Collect(maps.Values(p.Given)), slices.Collect(maps.Values(p.Settings)), slices.Collect(maps.Keys(p.Schemas)))
 	return utf8.ValidString(p.Role + " " + strings.Join(texts, " "))
-}
-
-func (a *Authenticator) forget(void func(verdict) bool) (err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for who, v := range a.verdicts {
-		if a.lifetime.Err() == nil && void(v) {
-			delete(a.verdicts, who)
-			err = errors.Join(err, a.Catalog.DeleteLogin(who))
-		}
-	}
-	return err
 }

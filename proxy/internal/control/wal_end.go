@@ -83,6 +83,8 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 			return nil, nil
 		case status.State == receiver.Paused, status.State == receiver.Halted:
 			return notTheEnd(view, "The relay is %s: %s.", status.State, status.Problem.Message), nil
+		case status.DeadEnd != nil:
+			return notTheEnd(view, "The relay has halted, and has not streamed since: %s.", status.DeadEnd.Message), nil
 		case refusal != nil && !streaming:
 			return notTheEnd(view, "The upstream is running, and does not say how far its WAL reaches: %v.", refusal), nil
 		case view.End() >= goal && view.Timeline() >= asked.timeline:

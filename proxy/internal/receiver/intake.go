@@ -102,6 +102,7 @@ func (in *intake) trust() {
 	in.reporter.trust()
 	r.reporter.Store(in.reporter)
 	r.update(func(s *Status) { s.State, s.Problem, s.DeadEnd = Streaming, nil, nil })
+	r.storeShortfall()
 	r.Log.Info("streaming from the upstream", zap.Stringer("address", in.conn.RemoteAddr()),
 		zap.Stringer("lsn", view.End()), zap.Uint32("timeline", uint32(view.Timeline())))
 }

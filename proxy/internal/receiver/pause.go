@@ -80,6 +80,7 @@ func (r *Receiver) checkWhilePaused(ctx context.Context) error {
 	switch err = r.probe(conn, view); {
 	case err == nil:
 		r.update(func(s *Status) { s.DeadEnd = nil })
+		r.storeShortfall()
 	case protocol.CodeOf(err) == protocol.UndefinedFile:
 		return r.gap(view, err)
 	}

@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -56,7 +57,7 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 		if info.Exists {
 			return NameTaken(name)
 		}
-		if err := r.store(spool.Upstream{Slot: name}); err != nil {
+		if err := r.store(func(u *spool.Upstream) { *u = spool.Upstream{Slot: name} }); err != nil {
 			return err
 		}
 	}
@@ -68,7 +69,7 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 	case code == protocol.DuplicateObject && resumed:
 		return nil
 	case code == protocol.DuplicateObject:
-		return errors.Join(NameTaken(name), r.store(spool.Upstream{}))
+		return errors.Join(NameTaken(name), r.store(func(u *spool.Upstream) { *u = spool.Upstream{} }))
 	}
 	return fmt.Errorf("create the upstream slot: %w", err)
 }
@@ -114,7 +115,7 @@ func (r *Receiver) check(ctx context.Context, conn *upstream.Conn) error {
 	}
 	tip := view.History().Tip()
 	if identity.Timeline < tip {
-		return r.olderTimeline(identity.Timeline, tip)
+		return r.behind(conn, identity.Timeline, view.History())
 	}
 	if identity.Timeline == tip {
 		if err := r.compareHistory(conn, tip); err != nil {
@@ -140,6 +141,23 @@ func (r *Receiver) check(ctx context.Context, conn *upstream.Conn) error {
 		return r.short(conn, identity.Flushed, end)
 	}
 	return nil
+}
+
+// behind returns the error for a server on an older timeline than the spool's. A standby
+// or a relay that has yet to follow the promotion is no dead end.
+func (r *Receiver) behind(conn *upstream.Conn, timeline protocol.TimelineID, ours protocol.History) error {
+	if conn.Primary() {
+		return r.olderTimeline(timeline, ours.Tip())
+	}
+	theirs, err := conn.History(timeline)
+	if err != nil {
+		return err
+	}
+	if !feedback.IsAncestor(theirs, ours) {
+		return r.olderTimeline(timeline, ours.Tip())
+	}
+	return protocol.Errorf(protocol.CannotConnectNow, "the upstream is on timeline %d, and has yet to follow the spool's timeline %d", timeline, ours.Tip()).
+		WithHint("A standby or relay will catch up by itself if it follows the new primary.")
 }
 
 // compareHistory tells apart two promotions that arrived at the same timeline number.

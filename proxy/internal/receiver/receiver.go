@@ -98,7 +98,7 @@ type Status struct {
 	// Problem says why it is not streaming.
 	Problem *protocol.Error
 	// DeadEnd says why the spool's WAL will get no further: a gap, a fork or another cluster. Unlike
-	// Problem, it stays while the upstream is down, until a server is seen to continue the spool.
+	// Problem, it outlasts an outage and a restart, until a server is seen to continue the spool.
 	DeadEnd *protocol.Error
 	// AtDeadEnd is closed when DeadEnd is next set.
 	AtDeadEnd <-chan struct{}
@@ -115,6 +115,8 @@ type Receiver struct {
 	Options
 	wal *spool.WAL
 
+	// storeMu orders the changes of record.
+	storeMu     sync.Mutex
 	record      atomic.Pointer[spool.Upstream]
 	upstreamEnd atomic.Uint64
 	// reporter is nil between streams.
@@ -145,7 +147,10 @@ func New(options Options) (*Receiver, error) {
 	}
 	r := &Receiver{Options: options, wal: options.Spool.WAL()}
 	r.record.Store(&record)
-	r.status = Status{State: Connecting, Since: time.Now(), Address: options.Dialer.Address()}
+	r.status = Status{State: Connecting, Since: time.Now(), Address: options.Dialer.Address(), DeadEnd: record.DeadEnd}
+	if view := r.wal.View(); options.Config.Physical && view.Started() && record.End > view.End() {
+		r.upstreamEnd.Store(uint64(record.End))
+	}
 	return r, nil
 }
 
@@ -267,6 +272,7 @@ func (r *Receiver) noteFailure(err error) {
 	if !wasDiverged && r.Diverged() != nil {
 		r.interrupted.Fire()
 	}
+	r.storeShortfall()
 }
 
 // ConfirmHorizon returns once the upstream slot is known to hold the consumers'

@@ -66,18 +66,17 @@ func (r *Receiver) readSettings(conn *upstream.Conn) (err error) {
 	if conn.HasSynchronizedSlots() {
 		names = append([]string{upstream.SynchronizedSlotsSetting}, names...)
 	}
-	record := *r.record.Load()
-	record.Settings = map[string]string{}
+	settings := map[string]string{}
 	for _, name := range names {
-		if record.Settings[name], err = conn.Show(name); err != nil {
+		if settings[name], err = conn.Show(name); err != nil {
 			return err
 		}
 	}
-	if maps.Equal(record.Settings, r.record.Load().Settings) {
+	if maps.Equal(settings, r.record.Load().Settings) {
 		return nil
 	}
 	before := r.ackMode()
-	if err := r.store(record); err != nil {
+	if err := r.store(func(u *spool.Upstream) { u.Settings = settings }); err != nil {
 		return err
 	}
 	if mode := r.ackMode(); mode != before {
@@ -86,12 +85,34 @@ func (r *Receiver) readSettings(conn *upstream.Conn) (err error) {
 	return nil
 }
 
-func (r *Receiver) store(record spool.Upstream) error {
+// store durably changes the record of the upstream.
+func (r *Receiver) store(change func(*spool.Upstream)) error {
+	r.storeMu.Lock()
+	defer r.storeMu.Unlock()
+	record := *r.record.Load()
+	change(&record)
 	if err := r.Spool.Catalog().PutUpstream(record); err != nil {
 		return err
 	}
 	r.record.Store(&record)
 	return nil
+}
+
+// storeShortfall records why the spool's end is not the end of the WAL, since after a restart the
+// upstream may not be there to say so again. It writes only if the record would otherwise mislead.
+func (r *Receiver) storeShortfall() {
+	status, record := r.Status(), r.record.Load()
+	end := record.End
+	if view := r.wal.View(); r.Config.Physical && view.Started() {
+		end = feedback.EndToRecord(record.End, status.UpstreamEnd, view.End())
+	}
+	sameDeadEnd := status.DeadEnd == record.DeadEnd || status.DeadEnd != nil && record.DeadEnd != nil && status.DeadEnd.Message == record.DeadEnd.Message
+	if sameDeadEnd && end == record.End {
+		return
+	}
+	if err := r.store(func(u *spool.Upstream) { u.DeadEnd, u.End = status.DeadEnd, end }); err != nil {
+		r.Log.Error("could not store whether the spool lacks WAL", zap.Error(err))
+	}
 }
 
 // watchSettings rereads the settings while a stream runs, on a connection of its

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
 )
 
 // watchInterval is how often a relay that takes no WAL looks at its upstream.
@@ -29,6 +30,7 @@ func (r *Receiver) watch(ctx context.Context) error {
 					return err
 				}
 				r.update(func(s *Status) { s.State, s.Problem, s.DeadEnd = Reachable, nil, nil })
+				r.storeShortfall()
 				backoff = minBackoff
 				if !beacon.Pause(ctx, watchInterval, soon) {
 					return context.Cause(ctx)
@@ -81,9 +83,9 @@ func (r *Receiver) look(ctx context.Context) error {
 	}
 	history, err := conn.History(identity.Timeline)
 	if err == nil && (record.SystemID == 0 || record.Timeline != identity.Timeline) {
-		next := *r.record.Load()
-		next.Slot, next.SystemID, next.Timeline = r.Dialer.Name(), identity.SystemID, identity.Timeline
-		err = r.store(next)
+		err = r.store(func(u *spool.Upstream) {
+			u.Slot, u.SystemID, u.Timeline = r.Dialer.Name(), identity.SystemID, identity.Timeline
+		})
 	}
 	if err != nil {
 		return err

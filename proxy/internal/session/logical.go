@@ -33,7 +33,7 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}
-	s.hasState = s.hasState || command.Temporary
+	s.hasUpstreamSlot = s.hasUpstreamSlot || command.Temporary
 	if !command.Temporary {
 		if err := s.Slots.NoteCreated(command.Name, s.target.Database); err != nil {
 			return err
@@ -57,7 +57,8 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		return nil, err
 	}
 	defer lease.Close()
-	if err := s.releaseUpstream(ctx); err != nil {
+	shared, err := s.releaseUpstream(ctx)
+	if err != nil {
 		return nil, err
 	}
 
@@ -70,7 +71,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	defer log.Info("a consumer stops streaming")
 	ctx, stop := s.untilReloaded(ctx, own)
 	defer stop()
-	return s.stream(ctx, func(ctx context.Context) ([]byte, error) {
+	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
 		return s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
 	})
 }

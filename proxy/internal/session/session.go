@@ -58,6 +58,10 @@ type session struct {
 	hasTemporary bool
 	// ranSQL says that the upstream session has run the client's SQL, and hasState that the client could miss the session.
 	ranSQL, hasState bool
+	// hasUpstreamSlot says that the client has created a temporary slot in its upstream session by a replication command.
+	hasUpstreamSlot bool
+	// lost says why the upstream session ended during a stream that went on. The client's session ends after that stream.
+	lost error
 
 	// copy is set if the session is a subscriber's table copy.
 	copy *copyWatcher

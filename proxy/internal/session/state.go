@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.uber.org/zap"
+
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -52,43 +54,67 @@ func mayLeaveState(sql string, standardStrings bool) bool {
 	return false
 }
 
-// hiddenStateQuery has a row if a view or a trigger has left state behind SQL that looked harmless.
-const hiddenStateQuery = `SELECT WHERE pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0::pg_catalog.oid ` +
-	`OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) OR EXISTS (SELECT FROM pg_catalog.pg_locks ` +
-	`WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid() AND locktype OPERATOR(pg_catalog.=) 'advisory')`
+// stateQuery finds what a session holds, whichever function, view or trigger took it. The first column says that there
+// is something that other sessions can see and rely on, and the second that there is something of the session's own.
+const stateQuery = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks ` +
+	`WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid() AND locktype OPERATOR(pg_catalog.=) 'advisory') ` +
+	`OR EXISTS (SELECT FROM pg_catalog.pg_replication_slots WHERE temporary AND active_pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()), ` +
+	`pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0::pg_catalog.oid OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels())`
 
-// releaseUpstream ends the upstream session before a stream from the spool, unless the client could tell.
-func (s *session) releaseUpstream(ctx context.Context) error {
-	if !s.tunnel.Open() || s.hasState || s.tunnel.Status() != 'I' {
-		return nil
+// releaseUpstream ends the upstream session before a stream from the spool, unless the client could tell. shared says
+// that the session stays and holds what others can see or rely on: an advisory lock, a temporary slot or a transaction.
+func (s *session) releaseUpstream(ctx context.Context) (shared bool, err error) {
+	if !s.tunnel.Open() {
+		return false, nil
+	}
+	if s.hasUpstreamSlot || s.tunnel.Status() != 'I' {
+		return true, nil
 	}
 	if s.ranSQL {
-		rows, err := s.tunnel.Query(ctx, hiddenStateQuery)
+		rows, err := s.tunnel.Query(ctx, stateQuery)
 		if !s.tunnel.Open() {
-			return err
+			return false, err
 		}
-		// A session that may not ask is kept too.
-		if s.hasState = err != nil || len(rows) > 0; s.hasState {
-			return nil
+		// A session that may not ask could hold anything.
+		if answered := err == nil && len(rows) == 1 && len(rows[0]) == 2; !answered || rows[0][0] != "f" {
+			return true, nil
 		}
+		s.hasState = s.hasState || rows[0][1] != "f"
 	}
-	s.tunnel.Close()
-	s.ranSQL = false
-	return nil
+	if !s.hasState {
+		s.tunnel.Close()
+		s.ranSQL = false
+	}
+	return false, nil
 }
 
-// stream runs a stream from the spool. If it leaves an upstream session open, it ends when that does.
-func (s *session) stream(ctx context.Context, send func(context.Context) ([]byte, error)) ([]byte, error) {
+// stream runs a stream from the spool. If the upstream session has shared state, the stream ends when that session does.
+// Nobody can miss any other state before the client's next command, so then the stream goes on, and the session ends after it.
+func (s *session) stream(ctx context.Context, shared bool, send func(context.Context) ([]byte, error)) ([]byte, error) {
 	watched, stop := s.tunnel.Watch(ctx, true)
-	reply, err := send(watched)
-	if lost := stop(); lost != nil {
-		return nil, lost
+	if shared {
+		reply, err := send(watched)
+		if lost := stop(); lost != nil {
+			return nil, lost
+		}
+		return s.endStream(reply, err)
 	}
+	stopNoting := context.AfterFunc(watched, func() {
+		if ctx.Err() == nil {
+			s.log.Info("a client has lost its upstream session, so its connection will end after its stream", zap.Error(context.Cause(watched)))
+		}
+	})
+	reply, err := send(ctx)
+	stopNoting()
+	s.lost = stop()
 	return s.endStream(reply, err)
 }
 
 // nextMessage waits for the client. Meanwhile it passes on what the upstream session says, such as its end.
 func (s *session) nextMessage(ctx context.Context) (protocol.Message, error) {
+	if s.lost != nil {
+		return protocol.Message{}, s.lost
+	}
 	if !s.tunnel.Open() {
 		return s.conn.Next()
 	}

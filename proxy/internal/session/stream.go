@@ -28,14 +28,15 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 		return nil, err
 	}
 	defer lease.Close()
-	if err := s.releaseUpstream(ctx); err != nil {
+	shared, err := s.releaseUpstream(ctx)
+	if err != nil {
 		return nil, err
 	}
 
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
 	defer log.Info("a consumer stops streaming")
-	return s.stream(ctx, func(ctx context.Context) ([]byte, error) {
+	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
 		return s.sender.Stream(ctx, s.consumer(lease, log), command)
 	})
 }

@@ -36,6 +36,7 @@ func (t *Tunnel) Watch(ctx context.Context, streaming bool) (_ context.Context, 
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		if failure = t.watch(watched, streaming); failure != nil {
+			t.conn.Conn.Close() // The stream may go on for long, and must not keep a walsender that it cannot use.
 			end(failure)
 		}
 	})
