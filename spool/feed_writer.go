@@ -3,6 +3,7 @@ package spool
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -189,7 +190,7 @@ func (w *FeedWriter) Commit() error {
 
 // Close commits the finished items, discards the open one, and releases the writer.
 func (w *FeedWriter) Close() error {
-	err := cmp.Or(w.Commit(), w.batch.Close(), w.definitions.close())
+	err := errors.Join(w.Commit(), w.batch.Close(), w.definitions.close())
 	if (w.next.part > 0 || err != nil) && w.log.CheckEnd() == nil {
 		return cmp.Or(err, w.discard())
 	}

@@ -151,7 +151,10 @@ func (p *Pair) end(note func(*spool.Role)) error {
 	if refusal(before) == nil {
 		defer close(p.ended)
 	}
-	return cmp.Or(p.catalog.PutRole(p.role), refusal(p.role))
+	if err := p.catalog.PutRole(p.role); err != nil {
+		return err
+	}
+	return refusal(p.role)
 }
 
 // refusal returns why a relay in that role must not serve, or nil.
