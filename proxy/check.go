@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/check"
+	"github.com/walrelay/walrelay/proxy/internal/ops/check"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 

@@ -8,19 +8,19 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/walrelay/walrelay/proxy/internal/auth"
-	"github.com/walrelay/walrelay/proxy/internal/control"
-	"github.com/walrelay/walrelay/proxy/internal/failover"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/guard"
-	"github.com/walrelay/walrelay/proxy/internal/mender"
-	"github.com/walrelay/walrelay/proxy/internal/mirror"
-	"github.com/walrelay/walrelay/proxy/internal/pair"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
-	"github.com/walrelay/walrelay/proxy/internal/retention"
-	"github.com/walrelay/walrelay/proxy/internal/salvage"
-	"github.com/walrelay/walrelay/proxy/internal/session"
+	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
+	"github.com/walrelay/walrelay/proxy/internal/ops/control"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/serve/session"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -69,7 +69,7 @@ type relay struct {
 	logins   *auth.Authenticator
 	slots    *slots.Registry
 	keeper   *retention.Keeper
-	receiver *receiver.Receiver
+	receiver *physical.Receiver
 	sessions *session.Server
 	control  *control.Server
 	failover *failover.Failover
@@ -88,7 +88,7 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 	if r.keeper, err = retention.New(settings.Spool, store, r.slots, log); err != nil {
 		return r, err
 	}
-	r.receiver, err = receiver.New(receiver.Options{
+	r.receiver, err = physical.New(physical.Options{
 		Config: settings.Upstream, Dialer: dialer, Spool: store, Claims: r.slots, Room: &r.keeper.WAL, Tenure: set.Pair,
 		BeforeDial: r.logins.Prepare, Log: log,
 	})
@@ -107,7 +107,7 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 		return r, err
 	}
 	r.control = &control.Server{
-		Host: live.host(dialer.Name(), &mender.Mender{Spool: store, Dialer: dialer, Feeds: set, Log: log}),
+		Host: live.host(dialer.Name(), &repair.Repairer{Spool: store, Dialer: dialer, Feeds: set, Log: log}),
 		WAL:  store.WAL(), Receiver: r.receiver, Keeper: r.keeper, Slots: r.slots, Failover: r.failover,
 		Salvager: &salvage.Salvager{Slots: r.slots, Log: log},
 	}
@@ -146,7 +146,7 @@ func (r relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	}
 	group.Go(func() error { r.logins.Run(serving); return nil })
 	group.Go(func() error { r.keeper.Run(ctx); return nil })
-	group.Go(func() error { r.control.Mender.Run(ctx); return nil })
+	group.Go(func() error { r.control.Repairer.Run(ctx); return nil })
 	group.Go(func() error { r.failover.Run(ctx); return nil })
 	group.Go(func() error { r.slots.Move(ctx); return nil })
 	group.Go(func() error { return r.slots.Maintain(ctx) })

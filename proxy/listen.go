@@ -12,9 +12,9 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
-	"github.com/walrelay/walrelay/proxy/internal/monitor"
-	"github.com/walrelay/walrelay/proxy/internal/session"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/monitor"
+	"github.com/walrelay/walrelay/proxy/internal/serve/session"
 )
 
 // sockets are where a relay listens.

@@ -9,10 +9,10 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/certs"
-	"github.com/walrelay/walrelay/proxy/internal/control"
-	"github.com/walrelay/walrelay/proxy/internal/mender"
-	"github.com/walrelay/walrelay/proxy/internal/mirror"
-	"github.com/walrelay/walrelay/proxy/internal/session"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
+	"github.com/walrelay/walrelay/proxy/internal/ops/control"
+	"github.com/walrelay/walrelay/proxy/internal/serve/session"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -48,10 +48,10 @@ func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promote
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	err = listen(ctx, live, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
-		host := live.host(settings.Name, &mender.Mender{Spool: store, Dialer: settings.first, Log: live.Log})
+		host := live.host(settings.Name, &repair.Repairer{Spool: store, Dialer: settings.first, Log: live.Log})
 		host.Listen = s.consumers[0].Addr()
 		server := &control.MirrorServer{Host: host, WAL: store.WAL(), Mirror: m}
-		group.Go(func() error { host.Mender.Run(ctx); return nil })
+		group.Go(func() error { host.Repairer.Run(ctx); return nil })
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
 		for _, listener := range s.consumers {
 			group.Go(func() error {

@@ -13,12 +13,12 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/auth"
 	"github.com/walrelay/walrelay/proxy/internal/certs"
-	"github.com/walrelay/walrelay/proxy/internal/control"
-	"github.com/walrelay/walrelay/proxy/internal/failover"
-	"github.com/walrelay/walrelay/proxy/internal/mender"
-	"github.com/walrelay/walrelay/proxy/internal/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
+	"github.com/walrelay/walrelay/proxy/internal/ops/control"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -114,8 +114,8 @@ type settings struct {
 	atomic.Pointer[loaded]
 }
 
-func (s *settings) host(name protocol.SlotName, m *mender.Mender) *control.Host {
-	return &control.Host{Name: name, Version: s.Version, Mender: m, Log: s.Log, Settings: func() (*config.Config, admin.Settings) {
+func (s *settings) host(name protocol.SlotName, m *repair.Repairer) *control.Host {
+	return &control.Host{Name: name, Version: s.Version, Repairer: m, Log: s.Log, Settings: func() (*config.Config, admin.Settings) {
 		inForce := s.Load()
 		return inForce.Config, inForce.status
 	}}

@@ -5,14 +5,14 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/mender"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 )
 
 // Verify reads the whole spool of a data directory: through its relay if one is running, and else read-only.
 func Verify(ctx context.Context, dataDir string, progress func(admin.VerifyProgress)) (admin.Verification, error) {
 	result, err := admin.NewClient(dataDir).Verify(ctx, progress)
 	if protocol.CodeOf(err) == protocol.ConnectionFailure {
-		return mender.VerifyStopped(ctx, dataDir, progress)
+		return repair.VerifyStopped(ctx, dataDir, progress)
 	}
 	return result, err
 }

@@ -78,7 +78,7 @@ func (c *copier) copyItem(item Item) error {
 
 func (c *copier) copyDefinition(d Definition) error {
 	if !d.Sent && c.since[d.Table] == d.Since {
-		return c.writer.Use(d.Table, false)
+		return c.writer.Use(d.Table)
 	}
 	messages, err := c.from.Definition(d)
 	if err != nil {

@@ -62,7 +62,7 @@ func (item modelItem) addTo(w *FeedWriter) (err error) {
 		if !w.Defined(steadyTable) {
 			err = errors.Join(err, w.Define(steadyTable, modelDefinition(steadyTable, 1)))
 		}
-		err = errors.Join(err, w.Use(steadyTable, false))
+		err = errors.Join(err, w.Use(steadyTable))
 	}
 	for i := range item.sizes {
 		err = errors.Join(err, w.Add(item.end, item.message(i)))

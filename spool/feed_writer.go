@@ -90,13 +90,13 @@ func (w *FeedWriter) Defined(table protocol.RelationID) bool {
 }
 
 // Use says that the open item's next message needs the definition that Define was last given for a table.
-// If the item does not refer to that yet, a reference is added, with sent for its mark.
-func (w *FeedWriter) Use(table protocol.RelationID, sent bool) error {
+// If the item does not refer to that yet, a reference is added.
+func (w *FeedWriter) Use(table protocol.RelationID) error {
 	switch known := w.definitions.tables[table]; {
 	case known == nil:
 		w.fail(fmt.Errorf("relation %d has no definition", table))
 	case known.usedBy != w.end && w.err == nil:
-		w.addReference(w.definitions.use(known, sent, w.end))
+		w.addReference(w.definitions.use(known, false, w.end))
 	}
 	return w.err
 }

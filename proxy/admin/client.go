@@ -17,7 +17,7 @@ import (
 	"syscall"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // Client talks to the relay of one data directory. A refusal by the relay is a *protocol.Error.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // Status returns a snapshot of the relay.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // SalvageRequest says which changes to decode from the past. Its paths are absolute, and the relay reads them.

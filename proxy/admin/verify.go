@@ -3,7 +3,7 @@ package admin
 import (
 	"context"
 
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // Verification is the outcome of reading the whole spool.

@@ -12,8 +12,8 @@ import (
 	"path/filepath"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/adminsock"
-	"github.com/walrelay/walrelay/proxy/internal/walrec"
+	"github.com/walrelay/walrelay/protocol/walrec"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // WALRequest asks for a file as a WAL archive would have it.

@@ -2,7 +2,7 @@ package slots
 
 import (
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/spool"
 )
 

@@ -12,8 +12,8 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/beacon"
-	"github.com/walrelay/walrelay/proxy/internal/gates"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -50,7 +50,7 @@ type Lease struct {
 	// key, gate and rerouted are set for a stream from feeds.
 	gate     *gates.Gate
 	key      *spool.FeedKey
-	rerouted beacon.Signal
+	rerouted notify.Signal
 
 	// The rest is under the registry's mu.
 	slot *slot

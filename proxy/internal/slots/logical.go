@@ -8,8 +8,8 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/beacon"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -75,7 +75,7 @@ func fed(s spool.Slot) bool { return s.Logical != nil && s.Flushed != 0 }
 
 func (r *Registry) leaseLogical(client *Client, name protocol.SlotName, key spool.FeedKey) (*Lease, error) {
 	l := r.newLease(client)
-	l.logical, l.key, l.rerouted = true, &key, beacon.NewSignal()
+	l.logical, l.key, l.rerouted = true, &key, notify.NewSignal()
 	err := r.change(func() error {
 		switch s := r.slots[name]; {
 		case s == nil || s.Phase.Mark():

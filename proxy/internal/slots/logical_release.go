@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/beacon"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -90,7 +90,7 @@ func (r *Registry) copyFeedSlot(ctx context.Context, conn *upstream.Conn, record
 		}
 		for began := time.Now(); !passed() && time.Since(began) < stagePatience && ctx.Err() == nil; {
 			info.Queue.Wake() // The stream then asks for a report.
-			beacon.Pause(ctx, stagePatience/40, nil)
+			notify.Pause(ctx, stagePatience/40, nil)
 		}
 	}
 	if !passed() {

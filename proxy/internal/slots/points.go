@@ -11,8 +11,8 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/queue"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 

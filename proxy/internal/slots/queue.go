@@ -6,9 +6,9 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/gates"
-	"github.com/walrelay/walrelay/proxy/internal/queue"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool"
 )
 

@@ -24,13 +24,13 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/beacon"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/gates"
-	"github.com/walrelay/walrelay/proxy/internal/guard"
-	"github.com/walrelay/walrelay/proxy/internal/pair"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -57,11 +57,11 @@ type Options struct {
 type Registry struct {
 	Options
 	// Receiver must be set before the registry is used. Each needs the other.
-	Receiver *receiver.Receiver
+	Receiver *physical.Receiver
 
 	gates    *gates.Set
-	changed  beacon.Signal
-	moveWake beacon.Signal
+	changed  notify.Signal
+	moveWake notify.Signal
 	stopping atomic.Bool
 	reloaded atomic.Pointer[config.Config]
 	// unmirrored has the names of the slots whose change of key the mirror has not confirmed.
@@ -93,7 +93,7 @@ type slot struct {
 	owner *Client
 	lease *Lease
 	// idle fires when the lease ends, or the slot is dropped or released.
-	idle beacon.Beacon
+	idle notify.Broadcast
 
 	// host is where its last logical stream came from, and copier is what tells that consumer's table copies from others.
 	host   string
@@ -111,7 +111,7 @@ func Open(options Options) (*Registry, error) {
 		return nil, err
 	}
 	r := &Registry{
-		Options: options, changed: beacon.NewSignal(), moveWake: beacon.NewSignal(), moving: semaphore.NewWeighted(1),
+		Options: options, changed: notify.NewSignal(), moveWake: notify.NewSignal(), moving: semaphore.NewWeighted(1),
 		slots: map[protocol.SlotName]*slot{}, leases: map[*Lease]struct{}{}, dropped: map[spool.DropID]*spool.DroppedSlot{},
 	}
 	r.reloaded.Store(options.Config)

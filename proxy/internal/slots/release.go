@@ -8,7 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/receiver"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -56,7 +56,7 @@ func (r *Registry) beginRelease(ctx context.Context, info Info) error {
 	}
 	defer conn.Close()
 	// Only a stream shows that the server has the same WAL, and not just the same history.
-	if r.Receiver.Status().State == receiver.Connecting {
+	if r.Receiver.Status().State == physical.Connecting {
 		return protocol.Errorf(protocol.CannotConnectNow, "cannot release a slot until the relay streams from the upstream again")
 	}
 	twin, err := conn.InspectSlot(ctx, name)

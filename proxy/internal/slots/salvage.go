@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/spool"
 )
 

@@ -1,0 +1,136 @@
+package failover
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// The pause between two nudges doubles from minNudge to maxNudge, and starts over after twice that without a call.
+const minNudge, maxNudge = 200 * time.Millisecond, 15 * time.Second
+
+// primary is the one connection on which the upstream's slots are read. It is safe for concurrent use.
+type primary struct {
+	registry *slots.Registry
+
+	// seen has the last slots that were read. It can be had while a read hangs.
+	seen atomic.Pointer[upstream.ServerSlots]
+
+	mu sync.Mutex
+	// cancel ends the reads of conn.
+	cancel      context.CancelFunc
+	conn        *upstream.Conn
+	interrupted <-chan struct{}
+	last        sources
+	nudgedAt    time.Time
+	nudgePause  time.Duration
+}
+
+// sources are the upstream's slots at one moment. They are immutable.
+type sources struct {
+	slots    upstream.ServerSlots
+	timeline protocol.TimelineID
+	// standby says that the upstream is one itself.
+	standby bool
+	readAt  time.Time
+}
+
+// read returns the slots as they were no longer ago than age. The context must be the relay's.
+func (p *primary) read(ctx context.Context, age time.Duration) (sources, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.connect(ctx); err != nil || time.Since(p.last.readAt) < age {
+		return p.last, err
+	}
+	slots, err := p.conn.Slots()
+	if err != nil {
+		p.closeLocked()
+		return p.last, err
+	}
+	p.last.slots, p.last.readAt = slots, time.Now()
+	p.seen.Store(&slots)
+	return p.last, nil
+}
+
+// remembered returns the last slots that were read, if any.
+func (p *primary) remembered() upstream.ServerSlots {
+	if slots := p.seen.Load(); slots != nil {
+		return *slots
+	}
+	return nil
+}
+
+func (p *primary) connect(ctx context.Context) error {
+	select {
+	case <-p.interrupted:
+		p.closeLocked()
+	default:
+	}
+	if p.conn != nil {
+		return nil
+	}
+	r := p.registry
+	p.closeLocked()
+	p.interrupted = r.Receiver.Interrupted()
+	ctx, p.cancel = notify.Until(ctx, p.interrupted, nil)
+	conn, err := r.Dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync)
+	if err != nil {
+		return err
+	}
+	identity, err := conn.Identify()
+	if err == nil {
+		err = r.Receiver.Admit(identity.Timeline)
+	}
+	if err == nil {
+		err = r.Receiver.Verify(conn)
+	}
+	if err != nil {
+		conn.Close()
+		return err
+	}
+	p.conn, p.last.timeline, p.last.standby, p.last.readAt = conn, identity.Timeline, conn.Standby(), time.Time{}
+	return nil
+}
+
+// nudge has the primary write a record of its running transactions, unless it just did.
+// It returns when it would again. fresh says that something new waits for one.
+func (p *primary) nudge(fresh bool) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if fresh || time.Since(p.nudgedAt) > 2*maxNudge {
+		p.nudgePause = minNudge
+	}
+	if p.conn == nil || p.last.standby || time.Since(p.nudgedAt) < p.nudgePause {
+		return p.nudgePause
+	}
+	if err := p.conn.LogRunningTransactions(p.registry.Dialer.Name() + "_snapshot"); err != nil {
+		p.registry.Log.Debug("could not have the primary log its running transactions", zap.Error(err))
+		p.closeLocked()
+	}
+	p.nudgedAt, p.nudgePause = time.Now(), min(p.nudgePause*3/2, maxNudge)
+	return p.nudgePause
+}
+
+func (p *primary) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closeLocked()
+}
+
+func (p *primary) closeLocked() {
+	if p.cancel != nil {
+		p.cancel()
+	}
+	if p.conn != nil {
+		p.conn.Close()
+		p.conn = nil
+	}
+}

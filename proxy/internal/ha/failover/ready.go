@@ -1,0 +1,121 @@
+package failover
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+const (
+	// answerTimeout is how long a server has to answer, and catchUpTimeout a standby to get what there was.
+	answerTimeout  = 3 * time.Second
+	catchUpTimeout = 2 * time.Second
+	catchUpPoll    = 20 * time.Millisecond
+)
+
+// Ready says whether promoting each candidate now, or the one at that host or address, would
+// lose anything that the primary, if it is alive, or the relay had when it was called.
+func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, error) {
+	standbys := slices.DeleteFunc(slices.Clone(f.standbys), func(s *standby) bool {
+		return only != "" && s.dialer.Address() != only && !strings.HasPrefix(s.dialer.Address(), only+":")
+	})
+	if only != "" && len(standbys) == 0 {
+		return admin.Readiness{}, protocol.Errorf(protocol.UndefinedObject, "the relay knows no standby at %q", only).
+			WithHint("Run walrelay status. It knows each [[standby]], and the hosts of upstream.conninfo.")
+	}
+	result := admin.Readiness{Candidates: []admin.Candidate{}, Reasons: []admin.Reason{}}
+	if f.askPrimary(ctx, &result); result.PrimaryLSN == 0 {
+		f.awaitDrained(ctx, &result)
+	}
+	if view := f.slots.Spool.WAL().View(); view.Started() {
+		result.SpoolLSN = view.End()
+	}
+	var judging sync.WaitGroup
+	candidates := make([]*candidate, len(standbys))
+	for i, s := range standbys {
+		judging.Go(func() { candidates[i] = s.judge(ctx, result) })
+	}
+	judging.Wait()
+	// The primary is no candidate, alive or dead, unless it was asked for.
+	if i := slices.IndexFunc(candidates, func(c *candidate) bool { return c.isUpstream(result) }); i >= 0 && only == "" {
+		candidates = slices.Delete(candidates, i, i+1)
+	}
+	for _, c := range candidates {
+		result.Candidates = append(result.Candidates, c.Candidate)
+		if c.server.Standby && c.server.Major >= 16 && unmet(c.server) != "" && len(f.slots.Feeds.Receiving()) > 0 {
+			result.Warnings = append(result.Warnings, c.Address+": "+unmet(c.server))
+		}
+	}
+	if view := f.slots.Spool.WAL().View(); result.PrimaryLSN == 0 && view.Started() && view.End() > result.SpoolLSN {
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay has received more WAL meanwhile"})
+	}
+	f.conclude(&result)
+	return result, ctx.Err()
+}
+
+// askPrimary leaves PrimaryLSN zero if the primary is dead. One that refuses is not, and may have more than anybody.
+func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	dialer := f.slots.Dialer
+	if !f.slots.Config.Upstream.Physical {
+		dialer = dialer.To(upstream.Target{Mode: upstream.Logical})
+	}
+	conn, err := dialer.Dial(ctx, upstream.ForControl)
+	if err == nil {
+		defer conn.Close()
+		var identity upstream.Identity
+		identity, err = conn.Identify()
+		result.PrimaryLSN = identity.Flushed
+	}
+	if code := protocol.CodeOf(err); code != "" && code != protocol.ConnectionFailure {
+		result.Reasons = append(result.Reasons, admin.Reason{
+			Code: admin.Unreachable, Text: "the primary is running, and will not say how far its WAL reaches: " + protocol.Describe(err).Message,
+		})
+	}
+	if status := f.slots.Receiver.Status(); status.State == physical.Halted {
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Diverged, Text: "the relay is halted: " + status.Problem.Message})
+	}
+}
+
+// awaitDrained waits for the relay to spool the last that a dead primary sent. Its standbys
+// would get that too, and then could not follow a candidate that was promoted without it.
+func (f *Failover) awaitDrained(ctx context.Context, result *admin.Readiness) {
+	status := f.slots.Receiver.Status()
+	for deadline := time.Now().Add(catchUpTimeout); status.State == physical.Streaming && time.Now().Before(deadline); {
+		notify.Pause(ctx, catchUpPoll, nil)
+		status = f.slots.Receiver.Status()
+	}
+	switch {
+	case status.State != physical.Streaming:
+	case status.UpstreamEnd > f.slots.Spool.WAL().View().End():
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay is still receiving WAL from the primary"})
+	default:
+		result.Warnings = append(result.Warnings, "the relay's stream from the primary is silent, and not closed; make sure that the primary is down")
+	}
+}
+
+// conclude adds what concerns no one candidate, and sums up.
+func (f *Failover) conclude(result *admin.Readiness) {
+	if len(result.Candidates) == 0 {
+		result.Reasons = append(result.Reasons, admin.Reason{
+			Code: admin.NoCandidate, Text: "the relay knows no standby; list one in upstream.conninfo, or add a [[standby]]",
+		})
+	}
+	if f.slots.Receiver.Identity().SystemID == 0 {
+		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Unreachable, Text: "the relay has never reached its upstream"})
+	}
+	synchronized, _ := f.slots.Receiver.Setting(upstream.SynchronizedSlotsSetting)
+	if len(f.slots.Guard.Slots) == 0 && synchronized == "" && len(f.slots.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
+		result.Warnings = append(result.Warnings, "failover.wait_for is not set, so a crash of the primary can leave subscribers ahead of every standby")
+	}
+	result.Ready = len(result.Reasons) == 0 && !slices.ContainsFunc(result.Candidates, func(c admin.Candidate) bool { return !c.Ready })
+}

@@ -1,0 +1,222 @@
+package failover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// The nap between two cycles doubles from minNap to maxNap while nothing moves. New WAL ends it.
+const minNap, maxNap = 200 * time.Millisecond, 10 * time.Second
+
+// standby keeps the slots of one server. Apart from status and record, only its own goroutine uses it.
+type standby struct {
+	*Failover
+	dialer *upstream.Dialer
+	// table is nil for a host that is only watched.
+	table *config.Standby
+	log   *zap.Logger
+
+	status atomic.Pointer[admin.Standby]
+	record atomic.Pointer[spool.Standby]
+
+	conn *upstream.Conn
+	jobs *jobs
+	// awaited are the slots that waited for the primary's running transactions in the last cycle.
+	awaited map[protocol.SlotName]bool
+}
+
+func newStandby(f *Failover, dialer *upstream.Dialer, record spool.Standby, log *zap.Logger) *standby {
+	s := &standby{Failover: f, dialer: dialer, log: log, jobs: newJobs(dialer)}
+	s.status.Store(&admin.Standby{Address: dialer.Address(), State: "connecting", Slots: []admin.SyncedSlot{}})
+	s.record.Store(&record)
+	return s
+}
+
+func (s *standby) run(ctx context.Context) {
+	defer s.disconnect()
+	for pause := minNap; ctx.Err() == nil; {
+		grown, walGrown := s.slots.Feeds.Grown(), s.slots.Spool.WAL().View().Changed()
+		status := admin.Standby{Address: s.dialer.Address(), State: "standby", Slots: []admin.SyncedSlot{}}
+		soon, err := s.cycle(ctx, &status)
+		if ctx.Err() != nil {
+			return
+		}
+		if pause = min(2*pause, maxNap, soon); err != nil {
+			status.Problem, pause = protocol.Describe(err).Message, min(pause, maxPoll)
+		}
+		if s.publish(status); err != nil || status.State == "primary" {
+			grown, walGrown, pause = nil, nil, min(pause, maxNap/5)
+		}
+		notify.Pause(ctx, minNap, nil)
+		select {
+		case <-time.After(pause - minNap):
+		case <-grown:
+		case <-walGrown:
+		case <-s.jobs.ended:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (s *standby) disconnect() {
+	if s.jobs.reset(); s.conn != nil {
+		s.conn.Close()
+		s.conn = nil
+	}
+}
+
+// cycle looks at both servers and starts what is due. It returns how soon it should run again.
+func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.Duration, err error) {
+	// Before the look, or a job could end in between, and its work be planned again.
+	busy := s.jobs.running()
+	server, err := s.describe(ctx)
+	if err != nil {
+		s.disconnect()
+		status.State = "unreachable"
+		return maxNap, err
+	}
+	if status.Sync = s.method(server); !server.Standby {
+		s.jobs.reset()
+		status.State = "primary"
+		return maxNap, s.adopt(server)
+	}
+	if err := s.store(s.record.Load().Slots, false); err != nil {
+		return maxNap, err
+	}
+	sources, err := s.primary.read(ctx, minNap/2)
+	if err != nil {
+		status.Slots = s.status.Load().Slots
+		s.log.Debug("could not read the upstream's slots", zap.Error(err))
+		return maxNap, errors.New("the upstream's slots cannot be read, so its copies stand still")
+	}
+	p := &pass{standby: s, ctx: ctx, server: server, sources: sources.slots, busy: busy, tenures: map[protocol.SlotName]feedback.Tenure{}}
+	maps.Copy(p.tenures, s.record.Load().Slots)
+	if s.table != nil {
+		status.Problem = unmet(server)
+	}
+	status.Slots, err = p.run()
+	soon = maxNap
+	if len(p.awaited) > 0 {
+		soon = s.primary.nudge(slices.ContainsFunc(slices.Collect(maps.Keys(p.awaited)), func(name protocol.SlotName) bool { return !s.awaited[name] }))
+	}
+	if s.awaited = p.awaited; p.moving {
+		soon = minNap
+	}
+	return max(soon, minNap), err
+}
+
+func (s *standby) describe(ctx context.Context) (server upstream.Server, err error) {
+	if s.conn == nil {
+		// An ordinary session would hold up a smart shutdown.
+		if s.conn, err = s.dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync); err != nil {
+			return server, cmp.Or(errors.Unwrap(err), err) // It is not the upstream that cannot be reached.
+		}
+	}
+	if server, err = s.conn.Describe(); err != nil {
+		return server, err
+	}
+	if ours := s.slots.Receiver.Identity().SystemID; server.SystemID != ours && ours != 0 {
+		return server, errors.New("it is another database system than the upstream")
+	}
+	return server, nil
+}
+
+// method says who brings the slots there.
+func (s *standby) method(server upstream.Server) string {
+	switch {
+	case server.Native:
+		return "native"
+	case s.table != nil:
+		return "pulled"
+	}
+	return "none"
+}
+
+// unmet names the first thing that a standby lacks to keep logical slots.
+func unmet(server upstream.Server) string {
+	switch {
+	case server.Major < 16:
+		return fmt.Sprintf("PostgreSQL %d cannot create a logical slot on a standby; that takes 16, or a tool such as Patroni or pg_failover_slots", server.Major)
+	case !server.Logical:
+		return "the standby needs wal_level = logical"
+	case !server.Feedback:
+		return "the standby needs hot_standby_feedback = on, or VACUUM invalidates its slots"
+	case server.OwnSlot == "":
+		return "the standby needs a physical slot in primary_slot_name, or VACUUM invalidates its slots while it is disconnected"
+	}
+	return ""
+}
+
+// adopt notes the slots that a server has as the primary. When it is a standby again they are stale, and must be advanced.
+func (s *standby) adopt(server upstream.Server) error {
+	tenures := map[protocol.SlotName]feedback.Tenure{}
+	for name, slot := range server.Slots {
+		if s.table != nil && s.selects(slot, server) && !s.slots.Dialer.Owns(name) {
+			tenures[name] = feedback.Adopted
+		}
+	}
+	return s.store(tenures, true)
+}
+
+// selects reports whether a slot of the primary should be on that server.
+func (s *standby) selects(slot feedback.ServerSlot, server upstream.Server) bool {
+	switch {
+	case slot.Name == "" || slot.Temporary || slot.Name.TableSync() || slot.Name == server.OwnSlot:
+		return false
+	case s.slots.Dialer.Owns(slot.Name):
+		return slot.Database != "" || slot.Name == s.slots.Dialer.Name()
+	}
+	return server.Native && slot.Failover || s.table != nil && s.table.Selects(slot.Name)
+}
+
+func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure, primary bool) error {
+	if before := s.record.Load(); maps.Equal(tenures, before.Slots) && primary == before.Primary {
+		return nil
+	}
+	record := spool.Standby{Address: s.dialer.Address(), Primary: primary, Slots: maps.Clone(tenures)}
+	if err := s.slots.Spool.Catalog().PutStandby(record); err != nil {
+		return err
+	}
+	s.record.Store(&record)
+	return nil
+}
+
+// publish logs what has changed.
+func (s *standby) publish(status admin.Standby) {
+	before := s.status.Swap(&status)
+	if status.State != before.State || status.Problem != before.Problem {
+		level := zap.InfoLevel
+		if status.Problem != "" && s.table != nil {
+			level = zap.WarnLevel
+		}
+		s.log.Log(level, "a failover candidate has changed", zap.String("state", status.State), zap.String("problem", status.Problem))
+	}
+	for _, slot := range status.Slots {
+		if slices.ContainsFunc(before.Slots, func(old admin.SyncedSlot) bool {
+			return old.Name == slot.Name && old.State == slot.State && old.Note == slot.Note
+		}) {
+			continue
+		}
+		level := zap.InfoLevel
+		if slot.State == string(feedback.SyncBlocked) && status.Sync != "none" {
+			level = zap.WarnLevel
+		}
+		s.log.Log(level, "a slot's copy has changed", zap.String("slot", string(slot.Name)), zap.String("state", slot.State), zap.String("note", slot.Note))
+	}
+}

@@ -1,0 +1,108 @@
+// Package guard keeps logical changes from getting ahead of the standbys that may be
+// promoted: it says how far a feed may be delivered and acknowledged. The decisions are
+// feedback.Guard's. It is the only writer of that record in the catalog.
+//
+// A position that is lost in a crash only holds back more, so those are stored now and then.
+package guard
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Guard is safe for concurrent use.
+type Guard struct {
+	feedback.WaitFor
+	catalog *spool.Catalog
+	changed notify.Broadcast
+
+	storeMu sync.Mutex
+	stored  *State
+	// mu orders the writers of state. It is never held during I/O.
+	mu    sync.Mutex
+	state atomic.Pointer[State]
+}
+
+// State is the guard at one moment. It is immutable.
+type State struct {
+	feedback.Guard
+	// Position and Holder are the result of Safe.
+	Position protocol.LSN
+	Holder   protocol.SlotName
+}
+
+// Limit returns the position that no item and no keepalive of a feed with that history may pass.
+func (s *State) Limit(feed protocol.History) protocol.LSN { return min(s.Position, s.Shared(feed)) }
+
+// Open loads the guard.
+func Open(waitFor feedback.WaitFor, catalog *spool.Catalog) (*Guard, error) {
+	record, err := catalog.Guard()
+	g := &Guard{WaitFor: waitFor, catalog: catalog}
+	g.publish(record)
+	g.stored = g.State()
+	return g, err
+}
+
+// State returns the present one.
+func (g *Guard) State() *State { return g.state.Load() }
+
+// Changed is closed once a limit may have changed.
+func (g *Guard) Changed() <-chan struct{} { return g.changed.Next() }
+
+func (g *Guard) publish(next feedback.Guard) {
+	state := &State{Guard: next}
+	state.Position, state.Holder = next.Safe(g.WaitFor)
+	g.state.Store(state)
+	g.changed.Fire()
+}
+
+func (g *Guard) update(change func(feedback.Guard) (feedback.Guard, bool)) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if next, changed := change(g.State().Guard); changed {
+		g.publish(next)
+	}
+}
+
+// Report takes in how far a slot's standby has flushed the history of that timeline.
+func (g *Guard) Report(slot protocol.SlotName, timeline protocol.TimelineID, flushed protocol.LSN) {
+	if slices.Contains(g.Slots, slot) {
+		g.update(func(now feedback.Guard) (feedback.Guard, bool) { return now.Report(slot, timeline, flushed) })
+	}
+}
+
+// Exempt stops waiting for the slot that the primary of that timeline would use as a standby.
+func (g *Guard) Exempt(slot protocol.SlotName, timeline protocol.TimelineID) {
+	g.update(func(now feedback.Guard) (feedback.Guard, bool) {
+		changed := now.History != nil && now.History.Tip() == timeline && now.Exempt != slot
+		now.Exempt = slot
+		return now, changed
+	})
+}
+
+// Follow durably moves to the history of a server that was promoted, and had that slot.
+func (g *Guard) Follow(history protocol.History, promoted protocol.SlotName) error {
+	g.update(func(now feedback.Guard) (feedback.Guard, bool) { return now.Follow(history, promoted), true })
+	return g.Store()
+}
+
+// Store makes the present state durable.
+func (g *Guard) Store() error {
+	g.storeMu.Lock()
+	defer g.storeMu.Unlock()
+	state := g.State()
+	if state == g.stored {
+		return nil
+	}
+	if err := g.catalog.PutGuard(state.Guard); err != nil {
+		return err
+	}
+	g.stored = state
+	return nil
+}

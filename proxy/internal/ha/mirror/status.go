@@ -1,0 +1,67 @@
+package mirror
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Snapshot is what a mirror has.
+type Snapshot struct {
+	admin.Mirror
+	Receiver *physical.Receiver
+	// Size counts the WAL and the feeds.
+	Size  uint64
+	Feeds []FeedSnapshot
+	Slots []spool.Slot
+}
+
+// FeedSnapshot is a feed, and the mirror's log of it.
+type FeedSnapshot struct {
+	spool.Feed
+	View *spool.FeedView
+	Size uint64
+}
+
+// Snapshot describes the copy.
+func (m *Mirror) Snapshot() (s Snapshot, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	s = Snapshot{Mirror: m.statusLocked(), Receiver: m.receiver, Size: m.spool.WAL().Size()}
+	records, err := m.spool.Catalog().Feeds()
+	if err != nil {
+		return s, err
+	}
+	for _, record := range records {
+		if c := m.copies[record.ID]; c != nil {
+			s.Feeds = append(s.Feeds, FeedSnapshot{Feed: record, View: c.log.View(), Size: c.log.Size()})
+			s.Size += s.Feeds[len(s.Feeds)-1].Size
+		}
+	}
+	s.Slots, err = m.spool.Catalog().Slots()
+	return s, err
+}
+
+func (m *Mirror) statusLocked() admin.Mirror {
+	status := admin.Mirror{
+		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of, Complete: m.role.Copy.Complete, LastSeen: m.lastSeen,
+		Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter, Problem: strings.TrimSuffix(m.problem, ". "),
+	}
+	if !status.Connected {
+		return status
+	}
+	for _, id := range slices.Sorted(maps.Keys(m.copies)) {
+		status.Problem = cmp.Or(status.Problem, m.copies[id].problem(m.last.Feeds[id].End))
+	}
+	if status.Problem == "" && !m.last.Waits {
+		status.Problem = "the first relay does not name this one in mirror.wait_for, so it can acknowledge what only it has"
+	}
+	return status
+}

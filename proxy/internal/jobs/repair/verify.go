@@ -1,0 +1,48 @@
+package repair
+
+import (
+	"context"
+	"errors"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Verify reads the whole spool.
+func (m *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
+	faults, err := m.Spool.Verify(ctx, func(done, total uint64) {
+		v.CheckedBytes = done
+		progress(admin.VerifyProgress{DoneBytes: done, TotalBytes: total})
+	})
+	v.Damage, v.Faults = append([]admin.Damage{}, m.Damage()...), append([]string{}, faults...)
+	v.OK = len(v.Damage)+len(v.Faults) == 0
+	return v, err
+}
+
+// VerifyStopped is Verify for a directory that no relay is using. It changes nothing there.
+func VerifyStopped(ctx context.Context, dir string, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
+	store, err := spool.Open(dir, spool.Options{Log: zap.NewNop(), ReadOnly: true})
+	if err != nil {
+		return v, err
+	}
+	defer func() { err = errors.Join(err, store.Close()) }()
+	// What keeps the catalog from being read is among Verify's faults.
+	feeds, _ := store.Catalog().Feeds()
+	role, _ := store.Catalog().Role()
+	var unopened []string
+	for _, feed := range feeds {
+		if feed.Begin == 0 || role.Copy != nil && role.Copy.Histories[feed.ID] == nil {
+			continue
+		}
+		if log, openErr := store.OpenFeedLog(feed); openErr != nil {
+			unopened = append(unopened, openErr.Error())
+		} else {
+			defer func() { err = errors.Join(err, log.Close()) }()
+		}
+	}
+	v, err = (&Repairer{Spool: store}).Verify(ctx, progress)
+	v.Faults, v.OK = append(v.Faults, unopened...), v.OK && len(unopened) == 0
+	return v, err
+}

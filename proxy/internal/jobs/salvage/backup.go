@@ -1,0 +1,168 @@
+package salvage
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/protocol/walrec"
+)
+
+// The versions that can decode on a standby, and whose records are known.
+const oldestMajor, newestMajor = 16, 18
+
+// backup describes a base backup, or a copy of a stopped server.
+type backup struct {
+	walrec.Layout
+	walrec.Parameters
+	dir, binDir string
+	major       int
+	// Replay begins at start, on that timeline.
+	start    protocol.LSN
+	timeline protocol.TimelineID
+	// startedBy is later than every commit before start.
+	startedBy time.Time
+	// end is where the backup becomes consistent. It is zero if a record in the WAL says so.
+	end protocol.LSN
+}
+
+func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error) {
+	version, err := os.ReadFile(filepath.Join(dir, "PG_VERSION"))
+	if err != nil {
+		return b, refuse("%q is not a base backup: %v", dir, err).WithHint("Name a plain one that the relay's user can read. Unpack one in tar format first.")
+	}
+	b.dir = dir
+	if b.major, _ = strconv.Atoi(strings.TrimSpace(string(version))); b.major < oldestMajor || b.major > newestMajor {
+		return b, refuse("the backup is of PostgreSQL %d, and salvage needs %d to %d", b.major, oldestMajor, newestMajor)
+	}
+	if _, err := os.Stat(filepath.Join(dir, "postmaster.pid")); err == nil {
+		return b, refuse("%q is the data directory of a server that is running, or has crashed", dir).WithHint("Name a base backup.")
+	}
+	if b.binDir, err = findBinaries(ctx, b.major, binDir); err != nil {
+		return b, err
+	}
+	control := exec.CommandContext(ctx, filepath.Join(b.binDir, "pg_controldata"), "--pgdata", dir)
+	control.Env = []string{"LC_ALL=C", "TZ=UTC0"}
+	out, err := control.CombinedOutput()
+	if err != nil {
+		return b, fmt.Errorf("pg_controldata: %w: %s", err, out)
+	}
+	label, err := os.ReadFile(filepath.Join(dir, "backup_label"))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return b, err
+	}
+	err = b.parse(string(out) + "\n" + string(label))
+	return b, err
+}
+
+// parse reads the lines of pg_controldata and of the backup's label.
+func (b *backup) parse(text string) (err error) {
+	values := map[string]string{}
+	for line := range strings.Lines(text) {
+		name, value, _ := strings.Cut(line, ":")
+		if words := strings.Fields(value); len(words) > 0 {
+			values[name] = words[0]
+		}
+		if name == "Time of latest checkpoint" {
+			b.startedBy, err = time.Parse(time.ANSIC, strings.TrimSpace(value))
+			b.startedBy = b.startedBy.Add(2 * time.Second) // It is rounded down, and taken a moment before the position.
+		}
+	}
+	number := func(name string) uint64 {
+		n, parseErr := strconv.ParseUint(values[name], 10, 64)
+		err = cmp.Or(err, parseErr)
+		return n
+	}
+	lsn := func(name string) protocol.LSN {
+		pos, parseErr := protocol.ParseLSN(values[name])
+		err = cmp.Or(err, parseErr)
+		return pos
+	}
+	b.SystemID, b.SegmentSize = protocol.SystemID(number("Database system identifier")), protocol.SegmentSize(number("Bytes per WAL segment"))
+	b.PageSize, b.Logical = protocol.LSN(number("WAL block size")), values["wal_level setting"] == "logical"
+	for i, name := range [...]string{"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_xacts", "max_locks_per_xact"} {
+		b.Limits[i] = uint32(number(name + " setting"))
+	}
+	b.start, b.timeline = lsn("Latest checkpoint's REDO location"), protocol.TimelineID(number("Latest checkpoint's TimeLineID"))
+	b.end = max(lsn("Minimum recovery ending location"), lsn("Latest checkpoint location")+1)
+	if values["START WAL LOCATION"] != "" {
+		b.start, b.timeline = lsn("START WAL LOCATION"), protocol.TimelineID(number("START TIMELINE"))
+	}
+	if values["BACKUP FROM"] == "primary" {
+		b.end = 0
+	}
+	switch {
+	case err != nil || !b.SegmentSize.Valid() || b.PageSize == 0:
+		return refuse("the backup's pg_control or backup_label cannot be read")
+	case values["INCREMENTAL FROM LSN"] != "":
+		return refuse("the backup is incremental").WithHint("Make a full one of it with pg_combinebackup.")
+	}
+	return nil
+}
+
+var reportedMajor = regexp.MustCompile(`\(PostgreSQL\) (\d+)`)
+
+func findBinaries(ctx context.Context, major int, given string) (string, error) {
+	candidates := []string{given}
+	if given == "" {
+		onPath, _ := exec.LookPath("postgres")
+		candidates = []string{fmt.Sprintf("/usr/lib/postgresql/%d/bin", major), fmt.Sprintf("/usr/pgsql-%d/bin", major), filepath.Dir(onPath)}
+	}
+	for _, dir := range candidates {
+		if !filepath.IsAbs(dir) {
+			continue
+		}
+		out, _ := exec.CommandContext(ctx, filepath.Join(dir, "postgres"), "--version").Output()
+		if match := reportedMajor.FindSubmatch(out); match != nil && string(match[1]) == strconv.Itoa(major) {
+			return dir, nil
+		}
+	}
+	return "", refuse("the backup is of PostgreSQL %d, and its program postgres is not in %s", major, cmp.Or(given, "the usual places")).
+		WithHint("Install that version on the relay's machine, and name its directory with --bin-dir.")
+}
+
+// notCopied are the backup's settings, slots and WAL. Each could make the server act on its own, or reach out.
+var notCopied = []string{
+	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal", "standby.signal",
+	"tablespace_map", "pg_wal", "pg_replslot", "log",
+}
+
+// walk visits what is copied of a backup, each directory before its contents. It follows links, as to tablespaces.
+func (b backup) walk(ctx context.Context, path string, visit func(path string, info fs.FileInfo) error) error {
+	const maxDepth = 16
+	entries, err := os.ReadDir(filepath.Join(b.dir, path))
+	if strings.Count(path, "/") > maxDepth {
+		return refuse("the backup's links go in a circle at %q", path)
+	}
+	for _, entry := range entries {
+		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
+			var info fs.FileInfo
+			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
+				if ctx.Err() != nil {
+					return context.Cause(ctx)
+				}
+				err = visit(name, info)
+			}
+			if err == nil && info.IsDir() {
+				err = b.walk(ctx, name, visit)
+			}
+		}
+	}
+	return err
+}
+
+func (b backup) size(ctx context.Context) (bytes uint64, err error) {
+	err = b.walk(ctx, "", func(_ string, info fs.FileInfo) error { bytes += uint64(info.Size()); return nil })
+	return bytes, err
+}

@@ -1,0 +1,41 @@
+package control
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/check"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+func (s *Server) check(ctx context.Context, _ command[adminsock.None]) (admin.Report, error) {
+	status, err := s.Status()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	settings, _ := s.Settings()
+	return runCheck(ctx, check.Subject{Config: settings, Dialer: s.Slots.Dialer, Status: &status})
+}
+
+// check tests the way to the first relay, and the upstream that a promotion would lead to.
+func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (admin.Report, error) {
+	status, err := s.Status()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	snapshot, err := s.Mirror.Snapshot()
+	if err != nil {
+		return admin.Report{}, err
+	}
+	settings, _ := s.Settings()
+	subject := check.Subject{Config: settings, First: snapshot.Receiver.Dialer, Status: &status}
+	subject.Dialer, subject.Invalid = upstream.NewDialer(subject.Config.Upstream.Conninfo, s.Name)
+	return runCheck(ctx, subject)
+}
+
+func runCheck(ctx context.Context, subject check.Subject) (admin.Report, error) {
+	report := check.Run(ctx, subject)
+	report.ByRelay = true
+	return report, ctx.Err()
+}

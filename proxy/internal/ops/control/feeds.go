@@ -1,0 +1,61 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool"
+)
+
+func describeKey(name protocol.SlotName, key spool.FeedKey) admin.Feed {
+	feed := admin.Feed{
+		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
+		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{},
+	}
+	if key.NoOrigin {
+		feed.Origin = "none"
+	}
+	return feed
+}
+
+func (s *Server) feed(f *feeds.Feed) admin.Feed {
+	record, status, feed := f.Record(), f.Status(), describeKey(f.Slot, f.Key())
+	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
+	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Slots.SlotsOf(f.ID)...)
+	feed.StartLSN, feed.EndLSN = f.Range()
+	switch {
+	case record.Phase == spool.FeedSetAside:
+		feed.State = string(record.Phase)
+		feed.Note = fmt.Sprintf("a promotion lost these transactions; read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
+	case record.Salvage != nil:
+		if feed.State = "salvaged"; record.Salvage.Running {
+			feed.State = "salvaging"
+		}
+	case record.Phase != spool.FeedReceiving:
+		feed.State, feed.Problem = string(record.Phase), status.Problem
+	case status.Failure != nil:
+		feed.State = "failed"
+	case len(feed.Slots) == 0 && time.Now().Before(record.KeepUntil):
+		feed.KeptUntil = record.KeepUntil
+		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
+			f.Key().Database, record.KeepUntil.Format(time.DateTime), f.Slot)
+	}
+	return feed
+}
+
+func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin.Feed, error) {
+	name := c.name
+	for _, f := range s.Slots.Feeds.List() {
+		if f.Slot == name || fmt.Sprint(f.ID) == string(name) {
+			feed := s.feed(f)
+			return feed, s.Slots.DropFeed(ctx, f)
+		}
+	}
+	return admin.Feed{}, protocol.Errorf(protocol.UndefinedObject, "feed %q does not exist", name).WithHint("Run walrelay feed list.")
+}

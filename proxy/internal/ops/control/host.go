@@ -1,0 +1,57 @@
+package control
+
+import (
+	"context"
+	"net"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+)
+
+// Host is what a relay and a mirror have alike.
+type Host struct {
+	Name    protocol.SlotName
+	Version string
+	Listen  net.Addr
+	// Settings returns those in force.
+	Settings func() (*config.Config, admin.Settings)
+	Repairer *repair.Repairer
+	Log      *zap.Logger
+
+	verifying atomic.Bool
+}
+
+// status describes the host, with a spool of that size.
+func (h *Host) status(r *physical.Receiver, size, maxSize uint64) admin.Status {
+	upstream, identity := r.Status(), r.Identity()
+	status := admin.Status{
+		Name: string(h.Name), Version: h.Version, Listen: h.Listen.String(),
+		Upstream: admin.Upstream{
+			State: string(upstream.State), Since: upstream.Since, Address: upstream.Address, Ack: string(upstream.Ack),
+			EndLSN: upstream.UpstreamEnd, Problem: upstream.Problem, Warning: upstream.Warning,
+		},
+		Spool: admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize, Damage: h.Repairer.Damage()},
+		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
+	}
+	_, status.Settings = h.Settings()
+	status.Spool.FreeBytes, _ = r.Spool.FreeSpace() // A volume that cannot be asked has nothing to give.
+	if view := r.Spool.WAL().View(); view.Started() {
+		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
+	}
+	return status
+}
+
+func (h *Host) verify(ctx context.Context, _ command[adminsock.None], progress func(admin.VerifyProgress)) (admin.Verification, error) {
+	if h.verifying.Swap(true) {
+		return admin.Verification{}, protocol.Errorf(protocol.ObjectInUse, "the spool is being verified already")
+	}
+	defer h.verifying.Store(false)
+	return h.Repairer.Verify(ctx, progress)
+}

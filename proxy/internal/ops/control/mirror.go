@@ -1,0 +1,75 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"net"
+	"net/http"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// MirrorServer stands in for Server until a mirror is promoted.
+type MirrorServer struct {
+	*Host
+	WAL    *spool.WAL
+	Mirror *mirror.Mirror
+}
+
+// Serve is as Server's.
+func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
+	mux := http.NewServeMux()
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
+	handle(mux, adminsock.PromotePath, func(ctx context.Context, c command[bool]) (admin.Mirror, error) {
+		return s.Mirror.Promote(ctx, c.actor, c.args)
+	})
+	handle(mux, adminsock.CheckPath, s.check)
+	handleProgress(mux, adminsock.VerifyPath, s.verify)
+	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
+	handle(mux, "/", func(context.Context, command[json.RawMessage]) (adminsock.None, error) {
+		return adminsock.None{}, mirror.ErrNotPromoted
+	})
+	return serve(ctx, listener, mux, s.Log)
+}
+
+// Status takes a snapshot.
+func (s *MirrorServer) Status() (admin.Status, error) {
+	snapshot, err := s.Mirror.Snapshot()
+	status := s.status(snapshot.Receiver, snapshot.Size, 0)
+	status.Mirror = &snapshot.Mirror
+	feedName := func(id feedback.FeedID) protocol.SlotName {
+		return snapshot.Peer + protocol.SlotName(upstream.ForFeed(id))
+	}
+	ends := map[feedback.FeedID]protocol.LSN{}
+	for _, f := range snapshot.Feeds {
+		feed := describeKey(feedName(f.ID), f.Key)
+		feed.State, feed.StartLSN, feed.EndLSN, feed.SizeBytes = string(f.Phase), f.View.Start, f.View.End, f.Size
+		if ends[f.ID] = f.View.End; f.Phase == spool.FeedReceiving {
+			feed.State = string(admin.Mirrored)
+		}
+		for _, slot := range snapshot.Slots {
+			if slot.Logical != nil && slot.Flushed != 0 && slot.Logical.Needs(f.ID, slot.Flushed) != 0 {
+				feed.Slots = append(feed.Slots, slot.Name)
+			}
+		}
+		status.Feeds = append(status.Feeds, feed)
+	}
+	for _, record := range snapshot.Slots {
+		if record.Phase.Mark() || record.Name == s.Name && record.Logical == nil {
+			continue
+		}
+		slot, end := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}, status.Spool.EndLSN
+		if record.Logical != nil {
+			slot.Database, slot.Feed, end = record.Logical.Database, feedName(record.Logical.Feed), ends[record.Logical.Feed]
+		}
+		slot.Progress = progress(record.Flushed, record.Replayed, end, record.Horizon)
+		status.Slots = append(status.Slots, slot)
+	}
+	return status, err
+}

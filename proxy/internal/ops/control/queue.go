@@ -1,0 +1,153 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+)
+
+func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit func(admin.Transaction) error) error {
+	filter := c.args
+	match := feedback.Match{Op: filter.Op, Table: filter.Table, MinRows: filter.MinRows}
+	return s.read(ctx, c.name, func(r *reading) error {
+		from := r.applied
+		if filter.Applied {
+			from = r.Start
+		}
+		scanner := r.scan(max(from, min(filter.After, r.End)+1), r.End)
+		for listed := uint64(0); filter.Limit == 0 || listed < filter.Limit; {
+			head, found, err := scanner.Find(func(h queue.Head) bool {
+				return !h.Committed.Before(filter.Since) && (filter.Until.IsZero() || h.Committed.Before(filter.Until)) &&
+					(!filter.Skipped || !r.Skip(h.Position).Empty())
+			})
+			if !found {
+				return err
+			}
+			skip := r.skipOf(head)
+			summary, err := scanner.Summarize(skip)
+			if err == nil && match.Matches(summary.All) {
+				listed++
+				err = emit(r.transaction(head, summary, skip))
+			}
+			if err != nil && !errors.Is(err, queue.ErrMoved) {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// transaction describes an item, whose summary was made under that skip.
+func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedback.Skip) admin.Transaction {
+	state := r.State()
+	t := admin.Transaction{
+		XID: head.XID, CommitLSN: head.Position, EndLSN: summary.End, CommitTime: head.Committed, ReleaseTime: state.Release(r.Policy(), head.Item),
+		Origin: head.Origin, State: string(feedback.Waiting), Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All),
+		Rows: total(summary.All), Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
+	}
+	seen := map[protocol.QualifiedName]bool{{}: true}
+	for _, c := range summary.All {
+		if !seen[c.Table] {
+			seen[c.Table], t.Tables = true, append(t.Tables, c.Table)
+		}
+	}
+	switch r.delivery.Standing(head.Item, r.Reported) {
+	case feedback.Applied:
+		t.State = string(feedback.Applied)
+		return t
+	case feedback.InFlight, feedback.SentBefore:
+		t.State = string(feedback.SentBefore)
+	case feedback.Waiting:
+	}
+	unapproved := head.Position >= max(state.Approved, state.Stepped)
+	switch rule, holds := r.Policy().Holds(summary.Left); {
+	case state.Hold.Position == head.Position:
+		t.Hold = gates.HoldCause(state.Hold)
+	case r.Skip(head.Position).Stale(head.Numbering) && skip.Empty():
+		t.Hold = gates.HoldCause(feedback.Hold{})
+	case head.Doubtful && !skip.Whole && unapproved:
+		t.Hold = gates.HoldCause(feedback.Hold{Doubtful: true})
+	case holds && unapproved:
+		t.Hold = gates.HoldCause(feedback.Hold{Rule: rule})
+	}
+	return t
+}
+
+// skipOf returns the skip that applies to an item.
+func (r *reading) skipOf(head queue.Head) feedback.Skip {
+	if skip := r.Skip(head.Position); !skip.Stale(head.Numbering) {
+		return skip
+	}
+	return feedback.Skip{}
+}
+
+func describeTally(tally feedback.Tally) []admin.Count {
+	counts := make([]admin.Count, len(tally))
+	for i, c := range tally {
+		counts[i] = admin.Count{Table: c.Table, Op: c.Op, Rows: c.Rows}
+	}
+	return counts
+}
+
+func describeSkip(skip feedback.Skip) *admin.Skip {
+	if skip.Empty() {
+		return nil
+	}
+	tables := slices.SortedFunc(maps.Values(skip.Tables), func(a, b protocol.QualifiedName) int { return strings.Compare(a.String(), b.String()) })
+	return &admin.Skip{Whole: skip.Whole, Tables: tables, Rows: skip.Rows}
+}
+
+// describeAt reads the item that a scanner stands at.
+func (r *reading) describeAt(scanner *queue.Scanner, head queue.Head) (admin.Transaction, error) {
+	skip := r.skipOf(head)
+	summary, err := scanner.Summarize(skip)
+	return r.transaction(head, summary, skip), err
+}
+
+func (s *Server) find(ctx context.Context, c command[admin.Selector]) (found admin.Found, err error) {
+	if err := checkSelector(c.args, false); err != nil {
+		return found, err
+	}
+	err = s.read(ctx, c.name, func(r *reading) error {
+		return r.each(c.args, func(scanner *queue.Scanner, head queue.Head) (err error) {
+			found.Settings = scanner.Source().Has.Settings
+			found.Transaction, err = r.describeAt(scanner, head)
+			return err
+		})
+	})
+	return found, err
+}
+
+var errPageFull = errors.New("the page is full")
+
+func (s *Server) rows(ctx context.Context, c command[admin.RowsRequest], emit func(admin.Row) error) error {
+	page, shown := c.args, uint64(0)
+	fits := func(change queue.Change) bool {
+		return change.Row > page.After && (page.Op == "" || page.Op == change.Op) && (page.Table.Name == "" || page.Table.Selects(change.Table.Name))
+	}
+	err := s.read(ctx, c.name, func(r *reading) error {
+		return r.byLSN(page.CommitLSN, func(scanner *queue.Scanner, head queue.Head) error {
+			return scanner.Rows(r.skipOf(head), fits, func(row admin.Row) error {
+				if err := emit(row); err != nil {
+					return err
+				}
+				if shown++; shown == page.Limit {
+					return errPageFull
+				}
+				return nil
+			})
+		})
+	})
+	if errors.Is(err, errPageFull) {
+		return nil
+	}
+	return err
+}

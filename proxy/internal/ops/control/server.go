@@ -1,0 +1,113 @@
+// Package control answers the operator's commands on the admin socket, and puts the relay's
+// state into the types of package admin. It keeps no state of its own.
+//
+// A change to a slot or its gate is durable before it is answered, and the answer says so if the
+// mirror does not have it yet. A client that does not read holds up only its own command, and no
+// shutdown. Serve returns only when no command is running.
+package control
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
+	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const (
+	maxHeaderSize = 4 << 10
+	socketTimeout = 10 * time.Second
+)
+
+// Server has what the commands look at and act on.
+type Server struct {
+	*Host
+	WAL      *spool.WAL
+	Receiver *physical.Receiver
+	Keeper   *retention.Keeper
+	Slots    *slots.Registry
+	Failover *failover.Failover
+	Salvager *salvage.Salvager
+
+	// readers counts the commands that are reading queues.
+	readers atomic.Int32
+	// skipping lets one skip or unskip run at a time. Each must see what the other did, and may need much memory.
+	skipping sync.Mutex
+}
+
+// Serve answers until ctx ends, and then waits for the commands that are running.
+func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
+	mux := http.NewServeMux()
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
+	handle(mux, adminsock.CreateSlotPath, s.createSlot)
+	handle(mux, adminsock.DropSlotPath, s.dropSlot)
+	handle(mux, adminsock.RestoreSlotPath, s.restoreSlot)
+	handle(mux, adminsock.RewindSlotPath, s.rewindSlot)
+	handle(mux, adminsock.ReleaseSlotPath, s.releaseSlot)
+	handle(mux, adminsock.DropFeedPath, s.dropFeed)
+	handle(mux, adminsock.SetDelayPath, s.setDelay)
+	handle(mux, adminsock.PausePath, s.pause)
+	handle(mux, adminsock.ResumePath, s.resume)
+	handle(mux, adminsock.StopBeforePath, s.stopBefore)
+	handle(mux, adminsock.StepPath, s.step)
+	handle(mux, adminsock.SkipPath, s.skip)
+	handle(mux, adminsock.UnskipPath, s.unskip)
+	handle(mux, adminsock.FindPath, s.find)
+	handle(mux, adminsock.ReadyPath, func(ctx context.Context, c command[string]) (admin.Readiness, error) {
+		return s.Failover.Ready(ctx, c.args)
+	})
+	handle(mux, adminsock.CheckPath, s.check)
+	handleProgress(mux, adminsock.VerifyPath, s.verify)
+	handleProgress(mux, adminsock.SalvagePath, func(
+		ctx context.Context, c command[admin.SalvageRequest], progress func(admin.SalvageProgress),
+	) (admin.Salvage, error) {
+		return s.Salvager.Run(ctx, c.actor, c.name, c.args, progress)
+	})
+	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
+	handleStream(mux, adminsock.QueuePath, s.listQueue)
+	handleStream(mux, adminsock.RowsPath, s.rows)
+	handleStream(mux, adminsock.AuditPath, s.audit)
+	handle(mux, adminsock.PromotePath, func(context.Context, command[bool]) (admin.Mirror, error) {
+		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "this relay is not a mirror")
+	})
+	return serve(ctx, listener, mux, s.Log)
+}
+
+// serve ends the running commands and waits for them, also if the listener fails.
+func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *zap.Logger) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	server := &http.Server{
+		Handler: mux, ReadTimeout: socketTimeout, MaxHeaderBytes: maxHeaderSize, ErrorLog: zap.NewStdLog(log),
+		BaseContext: func(net.Listener) context.Context { return ctx },
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, conn)
+		},
+	}
+	var serving sync.WaitGroup
+	var failure error
+	serving.Go(func() {
+		defer stop()
+		failure = server.Serve(listener)
+	})
+	<-ctx.Done()
+	err := server.Shutdown(context.WithoutCancel(ctx))
+	if serving.Wait(); !errors.Is(failure, http.ErrServerClosed) {
+		return failure
+	}
+	return err
+}

@@ -1,0 +1,123 @@
+package control
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+)
+
+const (
+	// maxFollowedRows is how many rows one command follows by their keys. They take up to 60 MB.
+	maxFollowedRows = 1_000_000
+	// maxDependents is how many transactions a command lists, and namedDependents how many a message names.
+	maxDependents, namedDependents = 1000, 10
+)
+
+// dependents are the queued transactions that would build on a skipped change.
+type dependents struct {
+	transactions []admin.Transaction
+	// more says that there are others past maxDependents, and coarse that rows past maxFollowedRows were not told apart.
+	more, coarse bool
+}
+
+// findDependents reads the queue as it would be with the targets' skips changed.
+func (r *reading) findDependents(targets []target, action audit.Action) (found dependents, err error) {
+	first := targets[0].head.Position
+	r.AwaitPresent(r.ctx, 0)
+	if err := r.refresh(); err != nil {
+		return found, err
+	}
+	if r.SkipsFrom(r.applied) > r.SkipsFrom(first) {
+		first = r.applied
+	}
+	edited := make(map[protocol.LSN]feedback.Skip, len(targets))
+	for _, t := range targets {
+		edited[t.head.Position] = t.edit(r.skipOf(t.head), action)
+	}
+	search, keys := &feedback.Dependents{MaxRows: maxFollowedRows}, &keyDigester{}
+	for scanner := r.scan(first, r.End); search.Count() <= maxDependents; {
+		head, more, err := scanner.Next()
+		if err != nil {
+			return found, err
+		}
+		if !more {
+			break
+		}
+		before := r.skipOf(head)
+		after, isTarget := edited[head.Position]
+		if !isTarget {
+			after = before
+		}
+		if err := addChanges(search, keys, scanner, head, before, after); err != nil {
+			return found, err
+		}
+	}
+	positions := search.Found()
+	found.more, found.coarse = len(positions) > maxDependents, search.Overflowed
+	for _, pos := range positions[:min(len(positions), maxDependents)] {
+		err := r.byLSN(pos, func(scanner *queue.Scanner, head queue.Head) error {
+			transaction, err := r.describeAt(scanner, head)
+			found.transactions = append(found.transactions, transaction)
+			return err
+		})
+		if err != nil {
+			return found, err
+		}
+	}
+	return found, nil
+}
+
+// addChanges gives a search the item that the scanner stands at, whose skip goes from before to after.
+func addChanges(search *feedback.Dependents, keys *keyDigester, scanner *queue.Scanner, head queue.Head, before, after feedback.Skip) error {
+	var change feedback.QueuedChange
+	matters := func(c queue.Change) bool {
+		change = feedback.QueuedChange{Position: head.Position, Op: c.Op, Relation: c.Table.ID, Table: c.Table.Name, Skipped: after.Covers(c.Row, c.Table.ID)}
+		change.Edited = change.Skipped != before.Covers(c.Row, c.Table.ID)
+		return change.Skipped || change.Edited || search.Follows(change.Relation, change.Table)
+	}
+	feed := scanner.Source().Has
+	format := fmt.Sprint(feed.Binary, feed.Settings)
+	return scanner.Rows(after, matters, func(row admin.Row) error {
+		keys.describe(&change, row, format)
+		search.Add(change)
+		return nil
+	})
+}
+
+// judge refuses an edit that has dependents, unless it is forced or a dry run. Then it tells of them.
+func (d dependents) judge(st steering, action audit.Action, force bool) error {
+	if len(d.transactions) == 0 {
+		return nil
+	}
+	st.outcome.Dependents = d.transactions
+	var names []string
+	for _, t := range d.transactions[:min(len(d.transactions), namedDependents)] {
+		names = append(names, audit.Item(t.XID, t.CommitLSN))
+	}
+	list := strings.Join(names, ", ")
+	if others := len(d.transactions) - len(names); d.more {
+		list += fmt.Sprintf(", and over %d others", others)
+	} else if others > 0 {
+		list += fmt.Sprintf(", and %d more", others)
+	}
+	if d.coarse {
+		list += fmt.Sprintf(" (past %d skipped rows, every later change to their table counts)", maxFollowedRows)
+	}
+	switch {
+	case st.DryRun && !force:
+		st.warn("without --force this is refused, since queued changes would build on skipped ones: %s", list)
+	case force:
+		st.Record(action, "forced, although queued changes build on skipped ones: %s", list)
+		st.warn("queued changes build on skipped ones, so the consumer may fail or keep wrong rows: %s", list)
+	default:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot %s that: queued changes would build on skipped ones", action).
+			WithDetail("They are in %s. The consumer would fail on them, miss their rows, or get the skipped values with them.", list).
+			WithHint("Skip those too, or add --force and mend the consumer's rows yourself. --dry-run lists them.")
+	}
+	return nil
+}

@@ -1,0 +1,157 @@
+package control
+
+import (
+	"bytes"
+	"context"
+	"io"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// errNoFile is the only error of a fetch that has its code, which ends a recovery in good order.
+var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoWALFile)
+
+// archive presents the WAL log as the files of a WAL archive.
+type archive struct {
+	wal *spool.WAL
+	// physical is upstream.physical, and upstream tells what the receiver is doing.
+	physical bool
+	upstream func() physical.Status
+	// ask finds out how far the upstream's WAL reaches now.
+	ask func(context.Context, *spool.View) (walEnd, error)
+	// behind, if set, says why the log's end must not pass for the end of the WAL.
+	behind error
+	log    *zap.Logger
+}
+
+func (s *Server) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
+	return archive{wal: s.WAL, physical: s.Receiver.Config.Physical, upstream: s.Receiver.Status, ask: s.askUpstream, log: s.Log}.open(ctx, c.args)
+}
+
+func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
+	snapshot, err := s.Mirror.Snapshot()
+	if err != nil {
+		return nil, err
+	}
+	a := archive{wal: s.WAL, physical: snapshot.Receiver.Config.Physical, upstream: snapshot.Receiver.Status, ask: s.askUpstream, log: s.Log}
+	if !snapshot.Complete {
+		a.behind = protocol.Errorf(protocol.CannotConnectNow, "the mirror has not caught up, so its last segment is not the end of the WAL").
+			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force. " + allowIncompleteHint)
+	}
+	return a.open(ctx, c.args)
+}
+
+func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterTo, error) {
+	file, err := protocol.ParseWALFile(request.File)
+	switch {
+	case err != nil:
+		return nil, err
+	case !a.physical:
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the relay takes no WAL, since upstream.physical is false")
+	case !a.wal.View().Started():
+		return nil, protocol.Errorf(protocol.CannotConnectNow, "the relay has no WAL yet").
+			WithHint("Check --data-dir. walrelay status says why the upstream was not reached.")
+	case request.SystemID != 0 && request.SystemID != a.wal.View().SystemID():
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "the server is another database system: its identifier is %d, the spool's is %d",
+			request.SystemID, a.wal.View().SystemID()).WithHint("Check --data-dir.")
+	case file.Kind == protocol.SegmentFile:
+		return a.openSegment(ctx, file, request)
+	case file.Kind == protocol.OtherFile:
+		return nil, errNoFile
+	}
+	content, found, err := a.wal.HistoryFile(file.Timeline)
+	if err == nil && !found {
+		err = errNoFile
+	}
+	return bytes.NewReader(content), err
+}
+
+func (a archive) openSegment(ctx context.Context, file protocol.WALFile, request admin.WALRequest) (io.WriterTo, error) {
+	size := a.wal.View().SegmentSize()
+	start, valid := file.Start(size)
+	if !valid {
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "no segment of %d MB has that name", size>>20).
+			WithHint("Is this the relay of another cluster?")
+	}
+	plan := func(view *spool.View) (fill uint64, reach feedback.Reach) {
+		return feedback.Fetch{
+			Timeline: file.Timeline, Segment: start, Local: request.LocalEnd,
+			History: view.History(), SegmentSize: size, Start: view.Start(), End: view.End(),
+		}.Plan()
+	}
+	inside := func(view *spool.View) bool {
+		_, reach := plan(view)
+		return reach != feedback.ReachesEnd
+	}
+	var shortfall, err error
+	view := a.wal.View()
+	if !request.Whole && !inside(view) {
+		if shortfall, err = a.catchUp(ctx, inside); err != nil {
+			return nil, err
+		}
+		view = a.wal.View()
+	}
+	fill, reach := plan(view)
+	switch {
+	case request.Whole, request.AllowIncomplete: // A standby goes on by streaming.
+	case reach == feedback.ReachesGap:
+		err = gapBefore(view)
+	case reach == feedback.ReachesFork:
+		err = a.checkFork(view, file.Timeline)
+	case reach == feedback.ReachesEnd:
+		err = shortfall
+	}
+	if err != nil {
+		return nil, err
+	}
+	if fill == 0 || request.Whole && fill < uint64(size) {
+		return nil, errNoFile
+	}
+	return segment{archive: a, view: view, start: start, end: start + protocol.LSN(fill)}, nil
+}
+
+// segment has the WAL [start, end), and zeros from there to its size.
+type segment struct {
+	archive
+	view       *spool.View
+	start, end protocol.LSN
+}
+
+func (s segment) WriteTo(w io.Writer) (written int64, err error) {
+	buf := make([]byte, protocol.MaxWALPayload)
+	for size := int64(s.view.SegmentSize()); written < size; {
+		data := buf[:min(int64(len(buf)), size-written)]
+		if pos := s.start + protocol.LSN(written); pos >= s.end {
+			clear(data)
+		} else if data, err = s.read(pos, buf); err != nil {
+			return written, err
+		}
+		n, err := w.Write(data)
+		if written += int64(n); err != nil {
+			return written, err
+		}
+	}
+	return written, nil
+}
+
+func (s segment) read(pos protocol.LSN, buf []byte) (data []byte, err error) {
+	if data = s.view.Recent(pos); data == nil {
+		data, err = s.view.Read(pos, buf)
+	}
+	switch {
+	case err == nil:
+		return data[:min(uint64(len(data)), s.end.Since(pos))], nil
+	case pos < s.wal.View().Start():
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the segment was trimmed while it was being read").
+			WithHint("Hold the WAL of a recovery with walrelay slot create --at.")
+	}
+	s.log.Error("could not read WAL for wal fetch", zap.Error(err))
+	return nil, protocol.Errorf(protocol.DataCorrupted, "could not read WAL at %s from the spool", pos).
+		WithHint("The relay's log has the cause. Take the segment from a mirror or an archive, or recover to a point before it.")
+}

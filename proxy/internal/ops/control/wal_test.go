@@ -1,0 +1,121 @@
+package control
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/spool"
+)
+
+const segmentSize = 1 << 20
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// newArchive has a whole segment and 100 bytes of the next, all ones. grow adds more.
+func newArchive(t *testing.T) (a archive, grow func(n int)) {
+	store, err := spool.Open(t.TempDir(), spool.Options{Log: zap.NewNop()})
+	must(t, err)
+	t.Cleanup(func() { must(t, store.Close()) })
+	wal := store.WAL()
+	must(t, wal.Begin(spool.Source{SystemID: 1, SegmentSize: segmentSize, History: protocol.History{{ID: 1}}}, segmentSize))
+	grow = func(n int) {
+		writer := wal.Writer()
+		must(t, errors.Join(writer.Append(protocol.XLogData{Start: wal.View().End(), Data: bytes.Repeat([]byte{1}, n)}, time.Now()), writer.Close()))
+	}
+	grow(segmentSize + 100)
+	return archive{
+		wal: wal, physical: true, log: zap.NewNop(),
+		upstream: func() physical.Status { return physical.Status{} },
+		ask:      func(context.Context, *spool.View) (walEnd, error) { return walEnd{}, nil },
+	}, grow
+}
+
+var whole, last = admin.WALRequest{File: "000000010000000000000001"}, admin.WALRequest{File: "000000010000000000000002"}
+
+func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
+	const goal = 2*segmentSize + 300
+	for state, known := range map[physical.State]protocol.LSN{physical.Streaming: goal, physical.Connecting: 0} {
+		a, grow := newArchive(t)
+		a.upstream = func() physical.Status {
+			if a.wal.View().End() < goal {
+				grow(50)
+			}
+			return physical.Status{State: state, UpstreamEnd: known}
+		}
+		if known == 0 {
+			a.ask = func(context.Context, *spool.View) (walEnd, error) { return walEnd{timeline: 1, lsn: goal}, nil }
+		}
+		file, err := a.open(t.Context(), last)
+		must(t, err)
+		var got bytes.Buffer
+		_, err = file.WriteTo(&got)
+		must(t, err)
+		if !bytes.Equal(got.Bytes(), append(bytes.Repeat([]byte{1}, 300), make([]byte, segmentSize-300)...)) {
+			t.Errorf("%s: %d of %d bytes are WAL, want 300", state, bytes.Count(got.Bytes(), []byte{1}), got.Len())
+		}
+	}
+}
+
+func TestWALThatADeadUpstreamNeverSentIsAGap(t *testing.T) {
+	a, _ := newArchive(t)
+	a.upstream = func() physical.Status {
+		return physical.Status{State: physical.Connecting, UpstreamEnd: 2*segmentSize + 300}
+	}
+	if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != protocol.ObjectNotInPrerequisiteState {
+		t.Errorf("got %v", err)
+	}
+	_, err := a.open(t.Context(), admin.WALRequest{File: last.File, AllowIncomplete: true})
+	must(t, err)
+}
+
+func TestOldTimelineIsNoEndIfTheLatestCannotBeFound(t *testing.T) {
+	for missing, want := range map[protocol.TimelineID]protocol.SQLState{0: "", 2: protocol.ObjectNotInPrerequisiteState} {
+		a, _ := newArchive(t)
+		files := map[protocol.TimelineID][]byte{2: []byte("1\t0/100000"), 3: []byte("1\t0/200032")}
+		delete(files, missing)
+		history := protocol.History{{ID: 1}, {ID: 3, Begin: 2*segmentSize + 50}}
+		must(t, a.wal.Follow(spool.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}))
+		if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != want {
+			t.Errorf("without history file %d: got %v", missing, err)
+		}
+	}
+}
+
+func TestEndOfAnIncompleteCopyIsNotTheEndOfWAL(t *testing.T) {
+	a, _ := newArchive(t)
+	a.behind = errors.New("behind")
+	for request, want := range map[admin.WALRequest]error{
+		whole: nil, last: a.behind, {File: "000000010000000000000003"}: a.behind, {File: last.File, Whole: true}: errNoFile,
+	} {
+		if _, err := a.open(t.Context(), request); !errors.Is(err, want) {
+			t.Errorf("%+v: got %v, want %v", request, err, want)
+		}
+	}
+}
+
+func TestSegmentTrimmedInMidFetchIsAFailure(t *testing.T) {
+	a, grow := newArchive(t)
+	for range 40 { // It must have left the tail in memory.
+		grow(segmentSize)
+	}
+	file, err := a.open(t.Context(), whole)
+	must(t, err)
+	must(t, a.wal.Trim(3*segmentSize))
+	if _, err := file.WriteTo(io.Discard); protocol.CodeOf(err) != protocol.ObjectNotInPrerequisiteState {
+		t.Errorf("got %v", err)
+	}
+}

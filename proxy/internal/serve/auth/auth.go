@@ -1,0 +1,99 @@
+// Package auth logs clients in.
+//
+// The relay applies its host rules and checks the password itself, and then has the upstream confirm the role,
+// so that a client never gains rights that it lacks there. The verdict is stored with the session's settings,
+// and stands in while the upstream is down. While it is up, every stored verdict is put to it again and
+// again, so that those which count when an outage begins still held then. One that is not
+// confirmed is suspended: it does not count, and is put to the upstream until that admits the role again.
+package auth
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Options are an Authenticator's settings and collaborators.
+type Options struct {
+	Dialer  *upstream.Dialer
+	Catalog *spool.Catalog
+	// Timeout is upstream.timeout, or zero. A short one makes rechecks more frequent.
+	Timeout time.Duration
+	Log     *zap.Logger
+}
+
+// Authenticator is safe for concurrent use.
+type Authenticator struct {
+	Options
+	// lifetime ends when Run does. After that no question is put to the upstream, and nothing is stored.
+	lifetime   context.Context
+	end        context.CancelFunc
+	key        []byte
+	interval   time.Duration
+	gatekeeper atomic.Pointer[Gatekeeper]
+	asking     singleflight.Group
+	plugins    pluginTrial
+	// silentUntil is when logins wait for a silent upstream again. It is nil if there never was one.
+	silentUntil atomic.Pointer[time.Time]
+	recheckSoon notify.Signal
+	// configLoaded is the latest Session.ConfigLoaded, and reloaded fires when that changes.
+	configLoaded atomic.Pointer[string]
+	reloaded     notify.Broadcast
+
+	// writeMu is held over writes to the catalog, so that an older verdict never replaces a newer one. It is taken before mu.
+	writeMu  sync.Mutex
+	saveSoon notify.Signal
+
+	// mu is never held over a write, which waits for as long as the volume is full.
+	mu       sync.Mutex
+	verdicts map[spool.LoginKey]verdict
+	// unsaved has the logins whose record in the catalog is behind verdicts.
+	unsaved map[spool.LoginKey]bool
+}
+
+// New loads the stored verdicts.
+func New(options Options, policy *Policy) (*Authenticator, error) {
+	logins, err := options.Catalog.Logins()
+	if err != nil {
+		return nil, err
+	}
+	a := &Authenticator{
+		Options: options, interval: feedback.RecheckInterval(options.Timeout),
+		recheckSoon: notify.NewSignal(), saveSoon: notify.NewSignal(),
+		verdicts: map[spool.LoginKey]verdict{}, unsaved: map[spool.LoginKey]bool{},
+	}
+	a.lifetime, a.end = context.WithCancel(context.Background())
+	for _, stored := range logins {
+		stored.FromFormat1 = stored.FromFormat1 || stored.Database != "" && len(stored.Profiles) == 0
+		a.verdicts[stored.LoginKey] = verdict{Login: stored}
+	}
+	if a.key, err = options.Catalog.SaltKey(); err != nil {
+		return nil, err
+	}
+	return a, a.Apply(policy)
+}
+
+// Apply puts a policy in force for the logins to come.
+func (a *Authenticator) Apply(policy *Policy) error {
+	g, err := newGatekeeper(policy, a.Dialer, a.key)
+	if err != nil {
+		return err
+	}
+	a.gatekeeper.Store(g)
+	if a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) }) {
+		return a.save()
+	}
+	return nil
+}
+
+// Gatekeeper returns the policy in force.
+func (a *Authenticator) Gatekeeper() *Gatekeeper { return a.gatekeeper.Load() }

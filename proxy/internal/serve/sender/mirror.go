@@ -1,0 +1,33 @@
+package sender
+
+import (
+	"context"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
+)
+
+// StreamCopy is StreamLogical for a mirror. Nothing holds it back, and each message has the time at which its item was received.
+func (s *Sender) StreamCopy(ctx context.Context, consumer Consumer, router Router, pos protocol.LSN) (reply []byte, err error) {
+	st := &logicalStream{link: newLink(consumer), router: router, gate: unheld{}, guard: unheld{}, pos: pos, items: newItemWriter()}
+	st.items.asReceived = true
+	return st.stream(ctx)
+}
+
+// unheld is the gate and the guard of a mirror's stream. It lets all through, doubtful
+// items too: those are held where a slot reads them.
+type unheld struct{}
+
+var unguarded = &guard.State{Position: protocol.MaxLSN}
+
+func (unheld) Admit(feedback.Item, *gates.Tally, time.Time) (feedback.Verdict, error) {
+	return feedback.Verdict{Action: feedback.Send}, nil
+}
+
+func (unheld) MeetGap(feedback.Gap, feedback.Item) (closed bool, err error) { return false, nil }
+
+func (unheld) State() *guard.State      { return unguarded }
+func (unheld) Changed() <-chan struct{} { return nil }

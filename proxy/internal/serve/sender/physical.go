@@ -1,0 +1,226 @@
+package sender
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// aheadInterval is how often a stream that starts past the spool's end checks that
+// the spool can still get there.
+const aheadInterval = 250 * time.Millisecond
+
+// lastReportWait is how long a consumer has to report its position before its stream ends at a dead end.
+const lastReportWait = 250 * time.Millisecond
+
+// maxCopied is the most WAL that is cheaper to copy behind its header than to write as a second buffer.
+const maxCopied = 4 << 10
+
+var readBuffers = sync.Pool{New: func() any { return new([protocol.MaxWALPayload]byte) }}
+
+// physicalStream is the writing side of one physical START_REPLICATION.
+type physicalStream struct {
+	*Sender
+	*link
+	timeline protocol.Timeline
+	// pos is the next byte to send.
+	pos      protocol.LSN
+	header   []byte
+	backfill *backfill
+}
+
+// Resolve fills in the command's timeline, and checks that the start is on it.
+func (s *Sender) Resolve(command protocol.StartPhysical) (protocol.StartPhysical, error) {
+	view := s.wal.View()
+	if command.Timeline == 0 {
+		command.Timeline = view.Timeline()
+	}
+	_, next, found := view.History().Find(command.Timeline)
+	switch {
+	case !found:
+		return command, notInHistory(command.Timeline)
+	case command.Start > next.Begin:
+		return command, protocol.Errorf(protocol.InternalError,
+			"requested starting point %s on timeline %d is not in this server's history", command.Start, command.Timeline).
+			WithDetail("This server's history forked from timeline %d at %s.", command.Timeline, next.Begin)
+	}
+	return command, nil
+}
+
+func notInHistory(timeline protocol.TimelineID) error {
+	return protocol.Errorf(protocol.InternalError, "requested timeline %d is not in this server's history", timeline)
+}
+
+// Stream runs a resolved START_REPLICATION until either side ends it, and returns
+// the messages that complete the command. If ctx ends it returns the cause.
+func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol.StartPhysical) (reply []byte, err error) {
+	timeline, next, found := s.wal.View().History().Find(command.Timeline)
+	if !found {
+		return nil, notInHistory(command.Timeline)
+	}
+	if command.Start != next.Begin {
+		st := &physicalStream{Sender: s, link: newLink(consumer), timeline: timeline, pos: command.Start}
+		if err := st.run(ctx, st.sendTimeline); err != nil {
+			return nil, err
+		}
+		_, next, _ = s.wal.View().History().Find(command.Timeline)
+	}
+	if next.ID != 0 {
+		reply = protocol.AppendRow(reply,
+			protocol.NewField("next_tli", protocol.Int8, strconv.FormatUint(uint64(next.ID), 10)),
+			protocol.NewField("next_tli_startpos", protocol.Text, next.Begin.String()))
+	}
+	return protocol.AppendComplete(protocol.AppendComplete(reply, "START_STREAMING"), "START_REPLICATION"), nil
+}
+
+// sendTimeline returns nil at the timeline's end.
+func (st *physicalStream) sendTimeline(ctx context.Context) error {
+	defer st.endBackfill()
+	if err := st.checkStart(ctx); err != nil {
+		return err
+	}
+	for ctx.Err() == nil {
+		// The status comes first, so that the view has all that was spooled before a dead end.
+		status := st.upstream()
+		view := st.wal.View()
+		timeline, next, _ := view.History().Find(st.timeline.ID)
+		if status.DeadEnd != nil && st.pos == view.End() && st.pos < next.Begin {
+			return drained(ctx, view, status.DeadEnd)
+		}
+		if err := st.sendKeepalives(st.pos); err != nil {
+			return err
+		}
+		var err error
+		switch {
+		case timeline != st.timeline:
+			return notInHistory(st.timeline.ID)
+		// Past the end, the consumer can still follow if all it got there is part of a record.
+		case st.pos >= next.Begin:
+			return nil
+		case st.pos < view.Start():
+			err = st.sendFromUpstream(ctx, view, min(view.Start(), next.Begin))
+		case st.pos < view.End():
+			st.endBackfill()
+			err = st.sendFromSpool(view, next.Begin)
+		default:
+			err = st.wait(ctx, view, status.AtDeadEnd)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// drained ends a stream that has all the WAL that the relay will ever have. The code is PostgreSQL's
+// for removed WAL, so a relay further down halts too, and its feeds can still drain this one's.
+// No keepalive may come first, since that relay would take it for a sign of life.
+func drained(ctx context.Context, view *spool.View, cause *protocol.Error) error {
+	notify.Pause(ctx, lastReportWait, nil)
+	return protocol.Errorf(protocol.UndefinedFile, "the relay cannot get the WAL after %s: %s", view.End(), cause.Message).
+		WithDetail("%s", cause.Detail).WithHint("%s", cause.Hint)
+}
+
+// checkStart refuses a start that PostgreSQL would. The spool may trail the upstream,
+// so a start past its end is waited for if the upstream has come that far.
+func (st *physicalStream) checkStart(ctx context.Context) error {
+	view := st.wal.View()
+	if st.pos < view.SegmentSize().Floor(st.timeline.Begin) {
+		return st.removed(view)
+	}
+	if st.pos <= max(view.End(), st.upstream().UpstreamEnd) || st.upstreamReaches(ctx) {
+		return nil
+	}
+	if err := st.halted(view); err != nil {
+		return err
+	}
+	return protocol.Errorf(protocol.InternalError,
+		"requested starting point %s is ahead of the WAL flush position of this server %s", st.pos, view.End())
+}
+
+func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
+	conn, err := st.Dialer.Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	// Unlike IDENTIFY_SYSTEM, this makes a relay ask its own upstream.
+	probe, err := conn.Start("", st.pos, st.timeline.ID)
+	return err == nil && probe.RoundTrip() == nil
+}
+
+// halted says why the spool will not reach the stream's start, if it will not.
+func (st *physicalStream) halted(view *spool.View) error {
+	status := st.upstream()
+	if status.State != physical.Halted && status.State != physical.Paused {
+		return nil
+	}
+	return protocol.Errorf(status.Problem.Code, "requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).
+		WithDetail("The relay has stopped receiving: %s.", status.Problem.Message).WithHint("%s", status.Problem.Hint)
+}
+
+func (st *physicalStream) removed(view *spool.View) *protocol.Error {
+	return protocol.Errorf(protocol.UndefinedFile, "requested WAL segment %s has already been removed",
+		view.SegmentSize().FileName(st.timeline.ID, st.pos))
+}
+
+func (st *physicalStream) wait(ctx context.Context, view *spool.View, atDeadEnd <-chan struct{}) error {
+	var recheck <-chan time.Time
+	if st.pos > view.End() {
+		if err := st.halted(view); err != nil {
+			return err
+		}
+		recheck = time.After(aheadInterval)
+	}
+	select {
+	case <-view.Changed():
+	case <-st.wake:
+	case <-recheck:
+	case <-atDeadEnd:
+	case <-ctx.Done():
+	}
+	return nil
+}
+
+func (st *physicalStream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
+	data := view.Recent(st.pos)
+	if data == nil {
+		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
+		defer readBuffers.Put(buf)
+		defer yield()
+		var err error
+		if data, err = view.Read(st.pos, buf[:]); err != nil {
+			if errors.Is(err, spool.ErrMissing) && st.pos < st.wal.View().Start() {
+				return nil // It was trimmed meanwhile.
+			}
+			return err
+		}
+	}
+	return st.send(data[:min(uint64(len(data)), limit.Since(st.pos))], min(view.End(), limit))
+}
+
+func (st *physicalStream) send(data []byte, serverEnd protocol.LSN) error {
+	m := protocol.XLogData{Start: st.pos, ServerEnd: serverEnd, Data: data}
+	st.header = m.AppendHeader(st.header[:0], time.Now())
+	var err error
+	if len(data) <= maxCopied {
+		st.header = append(st.header, data...)
+		err = st.Conn.Write(st.header)
+	} else {
+		err = st.Conn.Write(st.header, data)
+	}
+	if err != nil {
+		return err
+	}
+	st.pos = m.End()
+	st.Progress.Sent(st.pos)
+	return nil
+}

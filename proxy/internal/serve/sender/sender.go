@@ -1,0 +1,55 @@
+// Package sender streams WAL or a feed from the spool to one consumer, as
+// PostgreSQL's walsender does.
+//
+// Each stream has two goroutines. One only writes and the other only reads, so a
+// consumer that has stopped reading still times out. Streams share nothing but the
+// spool, and hold none of its files while they write.
+//
+// Only what is durable is sent. A logical stream's keepalive never passes an item that
+// is still to come, since the consumer confirms that position.
+package sender
+
+import (
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/wire"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Sender is what all streams have in common.
+type Sender struct {
+	wal       *spool.WAL
+	upstream  func() physical.Status
+	backfills *semaphore.Weighted
+	guard     *guard.Guard
+}
+
+// New returns a sender for a log, which that receiver fills.
+func New(wal *spool.WAL, upstream func() physical.Status, guard *guard.Guard) *Sender {
+	return &Sender{guard: guard, wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
+}
+
+// Progress is told how a stream goes.
+type Progress interface {
+	Sent(pos protocol.LSN)
+	Report(status protocol.StandbyStatus) error
+	ReportHorizon(horizon protocol.Horizon) error
+}
+
+// Consumer is the other end of a stream.
+type Consumer struct {
+	Conn *wire.Conn
+	// Dialer logs in as the consumer, for WAL that the spool does not have.
+	Dialer   *upstream.Dialer
+	Progress Progress
+	// Timeout is how long it may stay silent; zero is for ever.
+	Timeout time.Duration
+	Log     *zap.Logger
+}

@@ -1,0 +1,101 @@
+package session
+
+import (
+	"context"
+	"errors"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/serve/tunnel"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// dialTunnel opens the client's upstream session. It keeps the client from taking
+// another cluster's answers, or its base backup, for this one's.
+func (s *session) dialTunnel(ctx context.Context) (*upstream.Conn, error) {
+	if err := s.Receiver.Diverged(); err != nil {
+		return nil, err
+	}
+	conn, err := s.dialer.To(s.target).DialTunnel(ctx, s.applicationName)
+	if err != nil {
+		return nil, err
+	}
+	verify := s.Receiver.Verify
+	if s.target.Mode == upstream.Ordinary {
+		verify = s.Receiver.VerifySession
+	}
+	err = verify(conn)
+	if err == nil && s.emptyPath {
+		_, err = conn.Query(secureSearchPath)
+	}
+	if err == nil && s.target.Mode != upstream.Ordinary {
+		err = s.report(conn.Parameters())
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// forward has the upstream run a command. It keeps an upstream session only if there was one before.
+func (s *session) forward(ctx context.Context, text string) error {
+	if !s.tunnel.Open() {
+		defer s.tunnel.Close()
+	}
+	return s.tunnel.Forward(ctx, text)
+}
+
+// forwardForSlot forwards a command on a slot that the relay does not have.
+func (s *session) forwardForSlot(ctx context.Context, name protocol.SlotName, text string) error {
+	err := s.forward(ctx, text)
+	if unreachable(err) {
+		return slots.Unchecked(name, err)
+	}
+	return err
+}
+
+func unreachable(err error) bool {
+	_, is := errors.AsType[tunnel.UnreachableError](err)
+	return is
+}
+
+// secureSearchPath is how PostgreSQL's own clients begin a session.
+const secureSearchPath = "SELECT pg_catalog.set_config('search_path', '', false);"
+
+// runSQL forwards SQL, whose upstream session then stays. It answers itself what a
+// subscriber or another relay asks before it streams, which must work in an outage.
+func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
+	if s.target.Mode == upstream.Physical {
+		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot execute SQL commands in WAL sender for physical replication")
+	}
+	if !s.tunnel.Open() && text == secureSearchPath {
+		s.emptyPath = true
+		reply := result("SELECT 1", textField("set_config", ""))
+		if s.parameters["search_path"] != "" { // PostgreSQL 18 reports it.
+			s.parameters["search_path"], reply = "", protocol.Append(reply, &pgproto3.ParameterStatus{Name: "search_path"})
+		}
+		return reply, nil
+	}
+	if text == auth.SessionQuery {
+		return s.answerSessionQuery(ctx)
+	}
+	if name, asked := upstream.InspectedSlot(text); asked && !s.tunnel.Open() {
+		if info, found := s.Slots.Find(name); found && info.Logical != nil {
+			// A relay downstream would take a slot over as a copy, which has no gate. So it tunnels this one.
+			return result("SELECT 1", upstream.LogicalSlot{
+				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
+				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed,
+			}.Row()...), nil
+		}
+	}
+	if _, err := s.tunnel.Connect(ctx); err != nil {
+		return nil, err
+	}
+	s.ranSQL = true
+	s.hasState = s.hasState || mayLeaveState(text, s.parameters["standard_conforming_strings"] != "off")
+	return nil, s.tunnel.Forward(ctx, text)
+}

@@ -1,0 +1,122 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "logical decoding requires a database connection")
+
+// createLogicalSlot has the upstream create the slot, so that its snapshot is real. The
+// upstream session stays, for that snapshot or for a temporary slot.
+func (s *session) createLogicalSlot(ctx context.Context, command protocol.CreateSlot, text string) error {
+	if s.target.Mode == upstream.Physical {
+		return errNoDatabase
+	}
+	if err := s.Slots.CheckNewName(command.Name); err != nil {
+		return err
+	}
+	s.watchCopy(command.Name)
+	if err := s.tunnel.Forward(ctx, text); err != nil {
+		return err
+	}
+	s.hasUpstreamSlot = s.hasUpstreamSlot || command.Temporary
+	if !command.Temporary {
+		if err := s.Slots.NoteCreated(command.Name, s.target.Database); err != nil {
+			return err
+		}
+	}
+	return s.Slots.AwaitSafe(ctx, s.target.Database)
+}
+
+func (s *session) startLogical(ctx context.Context, command protocol.StartLogical, text string) ([]byte, error) {
+	if s.target.Mode == upstream.Physical {
+		return nil, errNoDatabase
+	}
+	if err := s.copy.noteStart(command, s.majorVersion()); err != nil {
+		return nil, err
+	}
+	lease, own, err := s.attachLogical(ctx, command)
+	if errors.Is(err, slots.ErrNotHere) {
+		return nil, s.Slots.TunnelLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer lease.Close()
+	shared, err := s.releaseUpstream(ctx)
+	if err != nil {
+		return nil, err
+	}
+
+	pos, err := lease.Begin(ctx, command.Start)
+	if err != nil {
+		return nil, err
+	}
+	log := s.log.With(zap.String("slot", string(command.Slot)))
+	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
+	defer log.Info("a consumer stops streaming")
+	ctx, stop := s.untilReloaded(ctx, own)
+	defer stop()
+	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
+		return s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
+	})
+}
+
+// attachLogical returns slots.ErrNotHere for a stream that must be tunnelled. own is the session that chose the feed.
+func (s *session) attachLogical(ctx context.Context, command protocol.StartLogical) (_ *slots.Lease, own auth.Session, err error) {
+	info, here := s.Slots.Find(command.Slot)
+	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
+	switch {
+	case !here && (err != nil || options.TwoPhase || !s.Slots.MayTakeOver(command.Slot)):
+		return nil, own, slots.ErrNotHere
+	case err != nil && info.Logical != nil:
+		return nil, own, err
+	}
+	if own, err = s.describe(ctx); err != nil {
+		return nil, own, err
+	}
+	key := s.feedKey(own, options.Selection)
+	if err := whyNoFeed(own, key); err != nil {
+		if !here {
+			return nil, own, slots.ErrNotHere
+		}
+		return nil, own, err
+	}
+	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key, command.Start)
+	if err == nil && options.TwoPhase {
+		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
+		s.log.Warn(warning, zap.String("slot", string(command.Slot)))
+		// If this fails, so will the stream.
+		_ = s.conn.Send(&pgproto3.NoticeResponse{Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: "01000", Message: warning})
+	}
+	return lease, own, err
+}
+
+// whyNoFeed returns an error if a session must not be served from a feed with that key.
+func whyNoFeed(own auth.Session, key spool.FeedKey) error {
+	switch {
+	case own.Unknown != nil:
+		return own.Unknown
+	case own.DecodingRefused:
+		return protocol.Errorf(protocol.InsufficientPrivilege, `library "pgoutput" may not be used as an output plugin`).
+			WithHint(`Add it to this role's "output_plugin_libraries" on the upstream.`)
+	// The catalog could not store it.
+	case !utf8.ValidString(key.Database + strings.Join(slices.Concat(key.Publications, slices.Collect(maps.Values(key.Settings))), " ")):
+		return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay needs names and settings that are valid UTF-8")
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+// Package session speaks to clients as a PostgreSQL walsender does: start-up,
+// replication commands, SQL, and cancel requests.
+//
+// What a consumer needs in order to stream is answered from the relay, so that it works in an outage.
+// The rest is forwarded as the client's own role. A session has an upstream session only while a
+// command needs one, or once SQL may have left state there. Then the two end together. An error that has
+// an SQLSTATE and is not fatal ends a command; any other ends the session, and no other session.
+package session
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
+	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
+// pg_terminate_backend must not hit one of the upstream's processes by it.
+const firstID = 1_000_000_000
+
+var (
+	errShutdown error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection due to administrator command")
+	errCanceled error = protocol.Errorf(protocol.QueryCanceled, "canceling statement due to user request")
+)
+
+// Options are a Server's settings and collaborators.
+type Options struct {
+	Auth     *auth.Authenticator
+	Receiver *physical.Receiver
+	Slots    *slots.Registry
+	WAL      *spool.WAL
+	Log      *zap.Logger
+}
+
+// Server runs a session for each connection.
+type Server struct {
+	Options
+	sender     *sender.Sender
+	storedCode overlay.StoredCode
+	// sockets also counts those that have not said what they want. It has room beyond
+	// the sessions' limit, so that a full relay still takes cancel requests.
+	sockets atomic.Int32
+	config  atomic.Pointer[config.Consumer]
+
+	mu       sync.Mutex
+	sessions map[uint32]*session
+	// cancelKeys has the sessions that have logged in, by the process ID and key that they were told.
+	cancelKeys map[string]*session
+	lastID     uint32
+}
+
+// NewServer returns a server that is not serving yet.
+func NewServer(options Options, settings config.Consumer) *Server {
+	srv := &Server{
+		Options: options, sender: sender.New(options.WAL, options.Receiver.Status, options.Slots.Guard),
+		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
+	}
+	srv.Apply(settings)
+	return srv
+}
+
+// Apply changes the settings of the connections and streams to come.
+func (srv *Server) Apply(settings config.Consumer) { srv.config.Store(&settings) }
+
+// Serve accepts clients until ctx ends. Then it closes the listener, ends every
+// session that came by it, and waits for them.
+func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
+	sessionsCtx, endSessions := context.WithCancelCause(context.WithoutCancel(ctx))
+	var sessions sync.WaitGroup
+	defer sessions.Wait()
+	defer endSessions(errShutdown)
+	accept(ctx, listener, srv.Log, func(socket net.Conn) {
+		if int(srv.sockets.Add(1)) > 2*srv.config.Load().MaxConnections+16 {
+			srv.sockets.Add(-1)
+			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
+			_ = socket.Close()
+			return
+		}
+		sessions.Go(func() {
+			defer srv.sockets.Add(-1)
+			serve(sessionsCtx, srv, socket)
+		})
+	})
+}
+
+func (srv *Server) tooMany() *protocol.Error {
+	return protocol.Fatalf(protocol.TooManyConnections, "sorry, too many clients already").
+		WithHint("The relay's consumer.max_connections is %d.", srv.config.Load().MaxConnections)
+}
+
+// register gives a session an ID that no other has.
+func (srv *Server) register(s *session) (id uint32, err error) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	if len(srv.sessions) >= srv.config.Load().MaxConnections {
+		return 0, srv.tooMany()
+	}
+	for {
+		srv.lastID = (srv.lastID + 1) % firstID
+		if id := firstID + srv.lastID; srv.sessions[id] == nil {
+			srv.sessions[id] = s
+			return id, nil
+		}
+	}
+}
+
+func (srv *Server) unregister(s *session) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	delete(srv.sessions, s.client.ID)
+	delete(srv.cancelKeys, s.cancelKey)
+}
+
+func cancelKey(pid uint32, secret []byte) string { return fmt.Sprintf("%d/%x", pid, secret) }
+
+func (srv *Server) allowCancel(s *session, pid uint32, secret []byte) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	s.cancelKey = cancelKey(pid, secret)
+	srv.cancelKeys[s.cancelKey] = s
+}
+
+func (srv *Server) cancel(ctx context.Context, request protocol.CancelRequest) {
+	srv.mu.Lock()
+	s := srv.cancelKeys[cancelKey(request.ProcessID, request.SecretKey)]
+	srv.mu.Unlock()
+	if s == nil || s.tunnel.Cancel(ctx) {
+		return
+	}
+	s.cancelMu.Lock()
+	defer s.cancelMu.Unlock()
+	if s.cancelCommand != nil {
+		s.cancelCommand(errCanceled)
+	}
+}

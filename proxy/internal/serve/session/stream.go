@@ -1,0 +1,54 @@
+package session
+
+import (
+	"context"
+	"errors"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+)
+
+func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysical, text string) ([]byte, error) {
+	if !s.Receiver.Config.Physical {
+		return nil, slots.ErrNotPhysical
+	}
+	command, err := s.sender.Resolve(command)
+	if err != nil {
+		return nil, err
+	}
+	lease, err := s.Slots.Attach(ctx, &s.client, command)
+	if errors.Is(err, slots.ErrNotHere) {
+		defer s.Slots.Tunnel(&s.client, command.Slot, false).Close()
+		return nil, s.forwardForSlot(ctx, command.Slot, text)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer lease.Close()
+	shared, err := s.releaseUpstream(ctx)
+	if err != nil {
+		return nil, err
+	}
+
+	log := s.log.With(zap.String("slot", string(command.Slot)))
+	log.Info("a consumer starts streaming", zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
+	defer log.Info("a consumer stops streaming")
+	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
+		return s.sender.Stream(ctx, s.consumer(lease, log), command)
+	})
+}
+
+func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
+	return sender.Consumer{Conn: s.conn, Dialer: s.dialer, Progress: lease, Timeout: s.timeout(), Log: log}
+}
+
+// endStream ends a stream that the relay gives up as a primary that shuts down would.
+func (s *session) endStream(reply []byte, err error) ([]byte, error) {
+	if errors.Is(err, errShutdown) || errors.Is(err, slots.ErrReleased) || errors.Is(err, slots.ErrForked) {
+		return nil, errors.Join(errSaidGoodbye, s.conn.Write(protocol.AppendComplete(nil, "COPY 0")))
+	}
+	return reply, err
+}

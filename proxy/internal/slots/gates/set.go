@@ -1,0 +1,122 @@
+// Package gates keeps each logical slot's gate: its delay, pause, stop point, hold and
+// skips. The decisions are package feedback's. This one stores them, each with its entry in
+// the audit log and before it takes effect, and is the only writer of gates in the catalog.
+//
+// A gate's stream and its operators take turns. So when a change succeeds, it is known
+// which items went by before it.
+package gates
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Set is all gates. It is safe for concurrent use.
+type Set struct {
+	catalog *spool.Catalog
+	log     *zap.Logger
+
+	mu     sync.Mutex
+	config *config.Config
+	gates  map[spool.GateID]*Gate
+}
+
+// Open loads the gates, given the name of each one's slot.
+func Open(settings *config.Config, catalog *spool.Catalog, log *zap.Logger, slots map[spool.GateID]protocol.SlotName) (*Set, error) {
+	records, err := catalog.Gates()
+	if err != nil {
+		return nil, err
+	}
+	s := &Set{config: settings, catalog: catalog, log: log, gates: map[spool.GateID]*Gate{}}
+	for _, record := range records {
+		skips, err := catalog.Skips(record.ID)
+		if err != nil {
+			return nil, err
+		}
+		g := s.Get(record.ID, slots[record.ID])
+		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, g.Policy(), time.Now())
+		g.state.Store(&record.Gate)
+		for _, skip := range skips {
+			g.putSkip(skip)
+		}
+	}
+	return s, nil
+}
+
+// Get returns a slot's gate. A new one leaves all to the policy.
+func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	g := s.gates[id]
+	if g == nil {
+		g = Blank(slot)
+		g.set, g.stored.ID = s, id
+		g.policy.Store(new(s.config.PolicyFor(slot)))
+		s.gates[id] = g
+	}
+	return g
+}
+
+// Blank returns an open gate that is in no set. It can only be looked at: no stream or edit may use it.
+func Blank(name protocol.SlotName) *Gate {
+	g := &Gate{Slot: name, changed: notify.NewSignal(), skips: map[protocol.LSN]feedback.Skip{}}
+	g.state.Store(&feedback.Gate{})
+	g.policy.Store(&feedback.Policy{})
+	return g
+}
+
+// Apply gives each gate its policy from reloaded settings.
+func (s *Set) Apply(settings *config.Config) (err error) {
+	s.mu.Lock()
+	s.config = settings
+	all := slices.Collect(maps.Values(s.gates))
+	s.mu.Unlock()
+	for _, g := range all {
+		if policy, before := settings.PolicyFor(g.Slot), g.Policy(); policy.Delay != before.Delay || !slices.Equal(policy.Hold, before.Hold) {
+			err = errors.Join(err, g.setPolicy(policy))
+		}
+	}
+	return err
+}
+
+// setPolicy first stores how far the stream has come, which after a crash is worked out from the delay.
+func (g *Gate) setPolicy(policy feedback.Policy) error {
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	d := g.draft(audit.Relay)
+	d.Record(audit.Set, "a reload changed its rule to a delay of %s and the hold rules %v", admin.Duration(policy.Delay), policy.Hold)
+	if err := g.commit(d); err != nil {
+		return err
+	}
+	g.policy.Store(&policy)
+	g.Wake()
+	return nil
+}
+
+// IDs returns those of all gates.
+func (s *Set) IDs() []spool.GateID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.gates))
+}
+
+// Delete removes a gate that no slot refers to.
+func (s *Set) Delete(id spool.GateID) error {
+	s.mu.Lock()
+	delete(s.gates, id)
+	s.mu.Unlock()
+	return s.catalog.DeleteGate(id)
+}
