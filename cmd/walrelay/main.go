@@ -45,6 +45,8 @@ type app struct {
 	forStandby bool
 	// understood says that the command line and the settings were accepted.
 	understood bool
+	// logQueue takes the place of standard error once the run command has begun to log. It is nil until then.
+	logQueue *logQueue
 }
 
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (status int) {
@@ -54,6 +56,10 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 	command, err := root.ExecuteContextC(ctx)
+	if a.logQueue != nil {
+		stderr = a.logQueue
+		defer func() { _ = a.logQueue.Sync() }() // A stalled reader must not keep the process from ending.
+	}
 	if err == nil {
 		return 0
 	}
@@ -76,9 +82,11 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 }
 
 func (a *app) rootCommand() *cobra.Command {
-	root := group("walrelay", "Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
+	root := group("walrelay",
+		"Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
 		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(),
-		a.checkCommand(), a.verifyCommand(), a.salvageCommand(), a.walCommand(), a.failoverCommand(), a.mirrorCommand(), a.versionCommand())
+		a.checkCommand(), a.verifyCommand(), a.salvageCommand(), a.walCommand(), a.failoverCommand(),
+		a.mirrorCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()

@@ -3,14 +3,12 @@ package main
 import (
 	"context"
 	"errors"
-	"io"
 	"os/signal"
 	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy"
@@ -20,14 +18,16 @@ import (
 // errLogged marks an error that is in the log already.
 var errLogged = errors.New("see the log")
 
-var errNoUpstream = errors.New("no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
+var errNoUpstream = errors.New(
+	"no upstream: give --upstream, WALRELAY_UPSTREAM or upstream.conninfo in the config file")
 
 func (a *app) runCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "run",
 		Short: "Run the relay until SIGTERM or SIGINT",
 		Long: "Run the relay until SIGTERM or SIGINT. SIGHUP reloads the settings.\n\n" +
-			"A flag such as --spool-retain overrides the variable WALRELAY_SPOOL_RETAIN,\nwhich overrides the config file.",
+			"A flag such as --spool-retain overrides the variable WALRELAY_SPOOL_RETAIN,\n" +
+			"which overrides the config file.",
 		Example: "  walrelay run --upstream 'host=db1 user=replicator' --data-dir /var/lib/walrelay",
 		Args:    noArgs,
 		RunE:    a.run,
@@ -63,7 +63,8 @@ func (a *app) run(command *cobra.Command, _ []string) error {
 	defer context.AfterFunc(ctx, func() { notify(daemon.SdNotifyStopping) })()
 
 	level := zap.NewAtomicLevelAt(settings.Log.Level)
-	log := newLogger(settings.Log.Format, level, command.ErrOrStderr())
+	log, queue := newLogger(settings.Log.Format, level, command.ErrOrStderr())
+	a.logQueue = queue
 	err = proxy.Run(ctx, proxy.Options{
 		Config: settings, Log: log, Version: version(), Reloads: reloads,
 		Ready: func(inForce *config.Config) {
@@ -76,20 +77,9 @@ func (a *app) run(command *cobra.Command, _ []string) error {
 		log.Info("walrelay has stopped")
 	case settings.Log.Format == config.JSON:
 		e := protocol.Describe(err)
-		log.Error("walrelay cannot run", zap.String("error", e.Message), zap.String("detail", e.Detail), zap.String("hint", e.Hint))
+		log.Error("walrelay cannot run",
+			zap.String("error", e.Message), zap.String("detail", e.Detail), zap.String("hint", e.Hint))
 		return errors.Join(err, errLogged)
 	}
 	return err
-}
-
-func newLogger(format config.LogFormat, level zap.AtomicLevel, out io.Writer) *zap.Logger {
-	encoding := zapcore.EncoderConfig{
-		TimeKey: "time", LevelKey: "level", MessageKey: "message",
-		EncodeTime: zapcore.ISO8601TimeEncoder, EncodeLevel: zapcore.LowercaseLevelEncoder, EncodeDuration: zapcore.StringDurationEncoder,
-	}
-	encoder := zapcore.NewConsoleEncoder(encoding)
-	if format == config.JSON {
-		encoder = zapcore.NewJSONEncoder(encoding)
-	}
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(out)), level))
 }
