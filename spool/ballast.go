@@ -14,18 +14,19 @@ const (
 	maxBallast    = 32 << 20
 )
 
-// priority is how many pieces a write must leave.
+// priority is the number of ballast pieces that a write must leave for more urgent writes.
 type priority int
 
 const (
-	// A table can wait, since its data is in Pebble's log.
+	// forTable is for writing a table, which can wait because its data is in Pebble's log.
 	forTable priority = 12
-	forLog   priority = 10
+	// forLog is for writing Pebble's log.
+	forLog priority = 10
 	// forSurvival is for starting, for dropping a slot, and for trimming.
 	forSurvival priority = 0
 )
 
-// ballast is space that is held for the moment when the volume is full.
+// ballast is disk space that the spool reserves in files, and gives up when the volume is full.
 type ballast struct {
 	mu sync.Mutex
 	// held counts the pieces that are known to have their space.
@@ -34,7 +35,8 @@ type ballast struct {
 	hopeless bool
 }
 
-// fill makes the missing pieces, as far as they fit into spare bytes. It does without any that it cannot make.
+// fill creates the missing pieces of a ballast of size bytes, as far as they fit into spare bytes. A piece that
+// cannot be created is no error.
 func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -46,7 +48,7 @@ func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 		if err != nil {
 			return
 		}
-		if err = errors.Join(f.Preallocate(0, int64(piece)), f.Close()); err != nil {
+		if err := errors.Join(f.Preallocate(0, int64(piece)), f.Close()); err != nil {
 			b.hopeless = !noSpace(err)
 			return
 		}
@@ -54,7 +56,8 @@ func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 	}
 }
 
-// release removes a piece, also one from an earlier run, and reports whether there was one.
+// release removes one piece that a write of priority p may use, and reports whether there was one. Pieces from an
+// earlier run of the relay count too.
 func (b *ballast) release(fs vfs.FS, dir string, p priority) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()

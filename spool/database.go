@@ -12,24 +12,25 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 )
 
-// database is a Pebble database under a seal.
+// database is a Pebble database whose log and MANIFEST are protected by a seal; see sealedFS.
 type database struct {
 	*pebble.DB
 	seal     *sealedFS
 	volume   *volume
 	readOnly bool
-	// suspect says that it was opened with something missing.
+	// suspect says that writes or tables may have been missing when the database was opened.
 	suspect bool
 
-	// closeMu is shared by reads, which fail once the database is closed.
+	// closeMu is held shared by every read, so that the database is not closed under one.
 	closeMu sync.RWMutex
 	closed  bool
 }
 
-// errClosed is for a reader of a feed that was deleted.
+// errClosed is what a reader gets after its feed was deleted.
 var errClosed = fmt.Errorf("%w: the log is closed", ErrMissing)
 
-// openDatabase looks for damage before Pebble can delete anything. If it is a log, it opens even with parts missing.
+// openDatabase opens a database, and looks for damage before Pebble can delete anything. The database of a WAL log
+// or a feed's log opens even if parts are missing, since those can be fetched again.
 func (e environment) openDatabase(dir string, options *pebble.Options, isLog bool) (*database, error) {
 	db := &database{seal: &sealedFS{FS: e.fs, dir: dir, twinLogs: !isLog}, volume: e.fs, readOnly: e.readOnly}
 	if !e.fresh {
@@ -61,10 +62,12 @@ func (e environment) openDatabase(dir string, options *pebble.Options, isLog boo
 	return db, nil
 }
 
-// close flushes first, if there is space, which leaves nothing in a log that has no twin.
+// close closes the database. If the volume has space it flushes first, so that no data is left only in Pebble's log,
+// which may have no copy to be repaired from.
 func (db *database) close() (err error) {
 	if !db.readOnly {
-		if _, _ = db.volume.measure(); !db.volume.isCramped() {
+		_, _ = db.volume.measure() // If this fails, the last measurement stands.
+		if !db.volume.isCramped() {
 			err = db.Flush()
 		}
 	}
@@ -79,6 +82,7 @@ func (db *database) abandon() error {
 	return errors.Join(db.Close(), db.seal.close())
 }
 
+// whileOpen runs use and keeps the database open meanwhile, or returns errClosed.
 func (db *database) whileOpen(use func() error) error {
 	db.closeMu.RLock()
 	defer db.closeMu.RUnlock()
@@ -88,14 +92,17 @@ func (db *database) whileOpen(use func() error) error {
 	return use()
 }
 
-// trim removes the keys in [lowest, to), of which those before from are only what a crash in an earlier trim
-// left, or what was set aside. Excise frees the files at once; a range deletion would wait for a compaction.
+// trim removes the keys in [lowest, to). The log proper begins at from: any keys before it were set aside, or were
+// left by a crash in an earlier trim. Excise frees the files at once; a range deletion would wait for a compaction.
 func (db *database) trim(lowest, from, to []byte) error {
-	// An excision of keys in a memtable waits for its flush, which takes space. One of a table alone does not.
+	// Excising keys that are in a memtable waits for its flush, which takes space. Excising one whole table does not.
 	if db.volume.isCramped() {
-		whole := slices.DeleteFunc(db.tables(), func(t keyRange) bool { return bytes.Compare(t.first, from) < 0 || bytes.Compare(t.last, to) >= 0 })
+		whole := slices.DeleteFunc(db.tables(), func(t keyRange) bool {
+			return bytes.Compare(t.first, from) < 0 || bytes.Compare(t.last, to) >= 0
+		})
 		for _, table := range whole[:min(len(whole), maxSingleExcisions)] {
-			if err := db.Excise(context.Background(), pebble.KeyRange{Start: table.first, End: successor(table.last)}); err != nil {
+			keys := pebble.KeyRange{Start: table.first, End: successor(table.last)}
+			if err := db.Excise(context.Background(), keys); err != nil {
 				return err
 			}
 		}
@@ -103,10 +110,10 @@ func (db *database) trim(lowest, from, to []byte) error {
 	return db.Excise(context.Background(), pebble.KeyRange{Start: lowest, End: to})
 }
 
-// maxSingleExcisions free far more than a flush needs.
+// maxSingleExcisions bounds the tables that a trim removes one by one. So many free far more than a flush needs.
 const maxSingleExcisions = 256
 
-// size leaves out files that are about to be deleted.
+// size returns the bytes that the database takes on disk, without the tables that are about to be deleted.
 func (db *database) size() (bytes uint64) {
 	_ = db.whileOpen(func() error {
 		m := db.Metrics()

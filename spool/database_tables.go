@@ -2,6 +2,8 @@ package spool
 
 import (
 	"bytes"
+	"errors"
+	"io/fs"
 	"slices"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -10,27 +12,21 @@ import (
 // keyRange is a table's first and last key.
 type keyRange struct{ first, last []byte }
 
-// tables reads no table. They come by last key. A closed database has none.
+// tables returns the key ranges of the database's tables, ordered by their last keys. It reads no table, so it also
+// lists those whose files are damaged or missing. A closed database has no tables.
 func (db *database) tables() (all []keyRange) {
-	// SSTables would fail if a file is missing. A version stays valid only while an iterator has it.
 	_ = db.whileOpen(func() error {
-		for {
-			version := db.DebugCurrentVersion()
-			pin, err := db.NewIter(nil)
-			if err != nil {
-				return err
-			}
-			if db.DebugCurrentVersion() != version {
-				_ = pin.Close() // It has read nothing.
-				continue
-			}
-			for _, level := range version.Levels {
-				for table := range level.All() {
-					all = append(all, keyRange{table.Smallest().UserKey, table.Largest().UserKey})
-				}
-			}
-			return pin.Close()
+		levels, err := db.SSTables()
+		if errors.Is(err, fs.ErrNotExist) {
+			all, err = tablesInManifest(db.DB)
+			return err
 		}
+		for _, level := range levels {
+			for _, table := range level {
+				all = append(all, keyRange{table.Smallest.UserKey, table.Largest.UserKey})
+			}
+		}
+		return err
 	})
 	slices.SortFunc(all, func(a, b keyRange) int { return bytes.Compare(a.last, b.last) })
 	return all
@@ -46,9 +42,11 @@ func (db *database) tableStart(key []byte) (start []byte) {
 	return start
 }
 
+// successor returns the smallest key that is greater than key.
 func successor(key []byte) []byte { return append(bytes.Clone(key), 0) }
 
-// copyKeys copies [lower, upper) into a table. isLast saves it the step past the last key, which may lead into damage.
+// copyKeys copies the keys in [lower, upper) into a table. It stops at the key for which isLast is true, because a
+// step past that key may lead into a damaged table.
 func (db *database) copyKeys(to *table, lower, upper []byte, isLast func(*pebble.Iterator) bool) error {
 	return db.scan(lower, upper, func(iter *pebble.Iterator) error {
 		for valid := iter.First(); valid; valid = iter.Next() {
@@ -60,7 +58,8 @@ func (db *database) copyKeys(to *table, lower, upper []byte, isLast func(*pebble
 	})
 }
 
-// wholeTablesFrom returns the first key of the tables that hold any from key on. A damaged table can only be removed whole.
+// wholeTablesFrom returns where a removal of all keys from key on must begin so that it splits no table. A damaged
+// table can only be removed whole.
 func (db *database) wholeTablesFrom(key []byte) []byte {
 	first := key
 	for _, table := range db.tables() {

@@ -10,7 +10,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
 
-// readFile takes a missing file for an empty one.
+// readFile returns a file's content. A missing file counts as an empty one.
 func readFile(from vfs.FS, path string) ([]byte, error) {
 	f, err := from.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -30,7 +30,7 @@ func writeFile(to vfs.FS, path string, content []byte) error {
 		return err
 	}
 	_, err = f.Write(bytes.Clone(content))
-	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
+	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
 		return err
 	}
 	if err := to.Rename(temp, path); err != nil {
@@ -47,8 +47,8 @@ func syncDir(in vfs.FS, dir string) error {
 	return errors.Join(d.Sync(), d.Close())
 }
 
-// syncAncestors makes the path to a new directory durable. One that the relay did not make
-// may be closed to it, or on a file system without syncs, so only a failing disk is an error.
+// syncAncestors makes the path to a new directory durable. An ancestor that the relay did not create may be
+// unreadable, or on a file system that cannot sync, so only an I/O error counts as a failure.
 func syncAncestors(in vfs.FS, dir string) error {
 	for parent := in.PathDir(dir); parent != dir; dir, parent = parent, in.PathDir(parent) {
 		if err := syncDir(in, parent); errors.Is(err, syscall.EIO) {

@@ -16,7 +16,7 @@ const (
 
 	walMemTableSize     = 8 << 20
 	catalogMemTableSize = 256 << 10
-	// There can be many feeds, so each gets less.
+	// There can be many feeds, so each gets a smaller memtable than the WAL.
 	feedMemTableSize = 4 << 20
 	feedCacheSize    = 2*feedMemTableSize + 1<<20
 	feedOpenFiles    = 64
@@ -36,15 +36,16 @@ type environment struct {
 	dir   string
 	cache *pebble.Cache
 	log   *zap.Logger
-	// fresh allows databases to be created. Otherwise a missing one is lost data.
+	// fresh allows databases to be created. Otherwise a missing database means that data was lost.
 	fresh    bool
 	readOnly bool
-	// alarm is for the logs' health.
+	// alarm is raised when the health of the WAL log or of a feed's log changes.
 	alarm chan<- struct{}
 }
 
 func (e environment) path(name string) string { return e.fs.PathJoin(e.dir, name) }
 
+// options returns the settings that every database has. Each database needs a value of its own.
 func (e environment) options(memTableSize uint64) *pebble.Options {
 	log := e.log.Named("pebble")
 	o := &pebble.Options{
@@ -64,8 +65,7 @@ func (e environment) options(memTableSize uint64) *pebble.Options {
 			},
 		},
 	}
-	// The usual scheduler wakes ten times a second, in case the number of compactions at a time has changed. Here it never does.
-	o.Experimental.CompactionScheduler = pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()
+	o.Experimental.CompactionScheduler = new(serialScheduler)
 	return o
 }
 

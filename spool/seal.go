@@ -18,7 +18,7 @@ const (
 	sealFile = "SEAL"
 	// sealSize is a sector, which a disk writes whole or not at all.
 	sealSize = 512
-	// maxStamps fit a seal, and are more than the logs that a database needs at a time.
+	// maxStamps is the number of stamps that fit into a seal. A database needs fewer log files than that at a time.
 	maxStamps    = 10
 	maxStampName = 24
 	// sealDelay is how far the seal may lag behind a log that has no twin.
@@ -31,7 +31,7 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// stamp says how a file begins. That much of it has been synced.
+// stamp records the length and the checksum of the part of a file that has been synced.
 type stamp struct {
 	name     string
 	length   int64
@@ -47,7 +47,7 @@ func encodeSeal(dst []byte, stamps []stamp) []byte {
 	return append(dst, make([]byte, sealSize-len(dst))...)
 }
 
-// decodeSeal takes an unwritten seal for an empty one.
+// decodeSeal parses the content of a seal file. A seal that was never written is valid, and has no stamps.
 func decodeSeal(content []byte) (stamps []stamp, valid bool) {
 	if len(bytes.Trim(content, "\x00")) == 0 {
 		return nil, true
@@ -70,12 +70,14 @@ func decodeSeal(content []byte) (stamps []stamp, valid bool) {
 // MANIFEST for the torn end of a crash: it drops the rest in silence, and deletes the tables
 // that it has forgotten. So after each sync the seal records how those files begin.
 //
-// The seal itself is synced only before a file that it names goes away. After a power cut
-// it may therefore say less than was synced, but never more. For a log without a twin it is also up to sealDelay late.
+// The seal itself is synced only before a file that it names goes away. After a power cut it may therefore say less
+// than was synced, but never more. For a log without a twin the seal is also written up to sealDelay late.
+//
+// A twin is a second copy of a file, from which a damaged original is repaired.
 type sealedFS struct {
 	vfs.FS
 	dir string
-	// twinLogs gives the logs a twin, as every MANIFEST has: a copy to mend it from.
+	// twinLogs says that Pebble's log files get twins. A MANIFEST always has one.
 	twinLogs bool
 
 	mu     sync.Mutex
@@ -83,7 +85,7 @@ type sealedFS struct {
 	// file is nil until the seal is first written.
 	file vfs.File
 	buf  []byte
-	// due is set while the file lags behind the stamps.
+	// due is the timer that will write the seal file. It is nil unless the file lags behind the stamps.
 	due *time.Timer
 }
 
@@ -120,6 +122,7 @@ func (s *sealedFS) hasTwin(name string) bool {
 	return isManifest(name) || s.twinLogs && strings.HasSuffix(name, logSuffix)
 }
 
+// watch takes the result of creating a file. It wraps a log or a MANIFEST, so that each sync updates the seal.
 func (s *sealedFS) watch(path string, f vfs.File, err error) (vfs.File, error) {
 	name := s.PathBase(path)
 	if err != nil || !isManifest(name) && !strings.HasSuffix(name, logSuffix) {
@@ -127,11 +130,13 @@ func (s *sealedFS) watch(path string, f vfs.File, err error) (vfs.File, error) {
 	}
 	sealed := &sealedFile{File: f, seal: s, written: stamp{name: name}}
 	if s.hasTwin(name) {
-		if sealed.twin, err = s.FS.Create(s.path(twinPrefix+name), vfs.WriteCategoryUnspecified); err != nil {
+		sealed.twin, err = s.FS.Create(s.path(twinPrefix+name), vfs.WriteCategoryUnspecified)
+		if err != nil {
 			return nil, errors.Join(err, f.Close())
 		}
 	}
-	// Pebble syncs a MANIFEST's name only along with that of the marker which points to it. A power cut could leave the marker alone.
+	// Pebble syncs a MANIFEST's directory entry only along with that of the marker file which points to it. A power
+	// cut could leave the marker without the MANIFEST.
 	if isManifest(name) {
 		if err := syncDir(s.FS, s.dir); err != nil {
 			return nil, errors.Join(err, sealed.Close())
@@ -140,7 +145,7 @@ func (s *sealedFS) watch(path string, f vfs.File, err error) (vfs.File, error) {
 	return sealed, nil
 }
 
-// unseal durably forgets a file, and removes its twin.
+// unseal durably removes a file's stamp from the seal, and removes the file's twin.
 func (s *sealedFS) unseal(path string) (err error) {
 	name := s.PathBase(path)
 	s.mu.Lock()
@@ -150,13 +155,15 @@ func (s *sealedFS) unseal(path string) (err error) {
 		err = s.storeLocked(true)
 	}
 	if err == nil && s.hasTwin(name) {
-		if err = s.FS.Remove(s.path(twinPrefix + name)); errors.Is(err, fs.ErrNotExist) {
+		err = s.FS.Remove(s.path(twinPrefix + name))
+		if errors.Is(err, fs.ErrNotExist) {
 			return nil
 		}
 	}
 	return err
 }
 
+// put records a file's stamp after a sync of that file.
 func (s *sealedFS) put(st stamp) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -165,13 +172,13 @@ func (s *sealedFS) put(st stamp) error {
 		if s.hasTwin(st.name) {
 			return s.storeLocked(false)
 		}
-		// A consumer's commit may be waiting for this sync.
+		// A commit on the primary may be waiting for this sync, so the seal is written later.
 		if s.due == nil {
 			s.due = time.AfterFunc(sealDelay, s.catchUp)
 		}
 		return nil
 	}
-	// The oldest log is only waiting to be reused.
+	// A full seal gives up the stamp of the oldest log file, which is only waiting to be reused.
 	full := len(s.stamps) == maxStamps
 	if full {
 		oldest := max(0, slices.IndexFunc(s.stamps, func(other stamp) bool { return !isManifest(other.name) }))
@@ -181,11 +188,12 @@ func (s *sealedFS) put(st stamp) error {
 	return s.storeLocked(full)
 }
 
+// catchUp writes the stamps that put has left for later.
 func (s *sealedFS) catchUp() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.due != nil {
-		_ = s.storeLocked(false) // A seal may always say less.
+		_ = s.storeLocked(false) // A seal may always say less than was synced, so a failure does no harm.
 	}
 }
 
@@ -195,12 +203,14 @@ func (s *sealedFS) storeLocked(durably bool) (err error) {
 		s.due = nil
 	}
 	if s.file == nil {
-		if s.file, err = s.OpenReadWrite(s.path(sealFile), vfs.WriteCategoryUnspecified); err != nil {
+		s.file, err = s.OpenReadWrite(s.path(sealFile), vfs.WriteCategoryUnspecified)
+		if err != nil {
 			return err
 		}
 	}
 	s.buf = encodeSeal(s.buf, s.stamps)
-	if _, err = s.file.WriteAt(s.buf, 0); err != nil || !durably {
+	_, err = s.file.WriteAt(s.buf, 0)
+	if err != nil || !durably {
 		return err
 	}
 	return s.file.SyncData()
@@ -215,17 +225,20 @@ func (s *sealedFS) close() error {
 	return errors.Join(s.storeLocked(true), s.file.Close())
 }
 
-// sealedFile is written from its beginning, by one goroutine at a time.
+// sealedFile is a log or a MANIFEST whose syncs update the seal. It is written from its beginning, by one goroutine
+// at a time.
 type sealedFile struct {
 	vfs.File
 	seal    *sealedFS
 	written stamp
-	// twin may be nil. It is synced only at the end: it matters only if a crash and damage come together.
+	// twin is nil if the file has none. It is synced only when it is closed: an earlier sync would matter only if a
+	// crash and damage came together.
 	twin vfs.File
 }
 
 func (f *sealedFile) Write(p []byte) (int, error) {
-	f.written.length, f.written.checksum = f.written.length+int64(len(p)), crc32.Update(f.written.checksum, castagnoli, p)
+	f.written.length += int64(len(p))
+	f.written.checksum = crc32.Update(f.written.checksum, castagnoli, p)
 	if f.twin != nil {
 		if _, err := f.twin.Write(bytes.Clone(p)); err != nil { // A file may scribble on what it is given.
 			return 0, err

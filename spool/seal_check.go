@@ -1,26 +1,22 @@
 package spool
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io"
 	"io/fs"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
-	pebblelog "github.com/cockroachdb/pebble/v2/record"
 	"go.uber.org/zap"
 )
 
+// fits reports whether content begins with the bytes that the stamp was made of.
 func (st stamp) fits(content []byte) bool {
 	return int64(len(content)) >= st.length && crc32.Checksum(content[:st.length], castagnoli) == st.checksum
 }
 
-// load reads the seal. A damaged one says nothing, and is not valid.
+// load reads the seal file, and reports whether it is valid. A damaged seal yields no stamps.
 func (s *sealedFS) load(log *zap.Logger) (valid bool, err error) {
 	content, err := readFile(s.FS, s.path(sealFile))
 	if unreadable(err) {
@@ -28,17 +24,20 @@ func (s *sealedFS) load(log *zap.Logger) (valid bool, err error) {
 	} else if err != nil {
 		return false, err
 	}
-	if s.stamps, valid = decodeSeal(content); !valid {
-		log.Error("a seal is damaged, so damage to its database's log or MANIFEST may go unnoticed at this start", zap.String("path", s.path(sealFile)))
+	s.stamps, valid = decodeSeal(content)
+	if !valid {
+		log.Error("a seal is damaged, so damage to its database's log or MANIFEST may go unnoticed at this start",
+			zap.String("path", s.path(sealFile)))
 	}
 	return valid, nil
 }
 
 func failingDisk(readErr error) error {
-	return damaged("%v", readErr).WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
+	return damaged("%v", readErr).
+		WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
 }
 
-// broken returns the stamps of the files that do not begin as they did. The database may be in use.
+// broken returns the stamps that their files no longer fit. The database may be in use.
 func (s *sealedFS) broken() (broken []stamp, err error) {
 	s.mu.Lock()
 	stamps := slices.Clone(s.stamps)
@@ -57,35 +56,40 @@ func (s *sealedFS) broken() (broken []stamp, err error) {
 	return broken, nil
 }
 
-// mend deals with the broken files before Pebble sees them, and keeps each in keepDir.
-// It reports whether writes may be missing.
+// mend repairs each broken file from its twin, or else cuts it at the damage, before Pebble sees it. The damaged
+// originals are kept in keepDir. It reports whether writes may be missing.
 func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error) {
 	broken, err := s.broken()
 	for _, st := range broken {
 		path := s.path(st.name)
 		content, readErr := readFile(s.FS, path)
-		twin, _ := readFile(s.FS, s.path(twinPrefix+st.name)) // What counts is whether it fits.
+		twin, _ := readFile(s.FS, s.path(twinPrefix+st.name)) // A twin that cannot be read does not fit the stamp.
 		kept := s.PathJoin(keepDir, fmt.Sprintf("%d-%s-%s", time.Now().UnixMilli(), s.PathBase(s.dir), st.name))
 		switch _, statErr := s.Stat(path); {
-		case st.fits(content): // It could be read this time.
+		case st.fits(content): // The file could be read this time.
 		case readErr != nil:
 			return false, failingDisk(readErr)
 		case st.fits(twin):
-			log.Warn("a file is damaged, and is mended from its twin", zap.String("path", path), zap.String("kept_as", kept))
+			log.Warn("a file is damaged, and is mended from its twin",
+				zap.String("path", path), zap.String("kept_as", kept))
 			if len(content) >= len(twin) { // After a power cut more may have been synced than the seal says.
 				twin = slices.Concat(twin[:st.length], content[st.length:])
 			} else {
-				lossy = true // And more than the twin has.
+				lossy = true // The file may have had synced writes that the twin lacks.
 			}
 			err = s.replace(path, twin, kept)
 		case isManifest(st.name) && errors.Is(statErr, fs.ErrNotExist):
-			// A crash came before its name was synced. If it is in use, Pebble misses it.
+			// A crash came before the file's directory entry was synced. If Pebble needs the file, it fails to open.
 			err = s.unseal(path)
 		case s.hasTwin(st.name):
-			return false, damaged("%s and its twin are both missing, or have changed since they were written", path).WithHint(lostHint)
+			return false, damaged("%s and its twin are both missing, or have changed since they were written", path).
+				WithHint(lostHint)
 		default:
-			log.Error("a log of Pebble's is damaged; what follows the damage in it is missing from the spool", zap.String("path", path), zap.String("kept_as", kept))
-			if lossy, err = true, s.replace(path, wholeRecords(st.name, content), kept); err == nil {
+			log.Error("a log of Pebble's is damaged; what follows the damage in it is missing from the spool",
+				zap.String("path", path), zap.String("kept_as", kept))
+			lossy = true
+			err = s.replace(path, wholeRecords(st.name, content), kept)
+			if err == nil {
 				err = s.unseal(path)
 			}
 		}
@@ -96,6 +100,7 @@ func (s *sealedFS) mend(keepDir string, log *zap.Logger) (lossy bool, err error)
 	return lossy, err
 }
 
+// replace durably gives a file new content, and keeps the old file as keepAs.
 func (s *sealedFS) replace(path string, content []byte, keepAs string) error {
 	if err := s.MkdirAll(s.PathDir(keepAs), 0o700); err != nil {
 		return err
@@ -107,28 +112,4 @@ func (s *sealedFS) replace(path string, content []byte, keepAs string) error {
 		return err
 	}
 	return writeFile(s.FS, path, content)
-}
-
-// wholeRecords returns a log that ends cleanly before the first damaged record.
-func wholeRecords(name string, content []byte) []byte {
-	number, _ := strconv.ParseUint(strings.TrimSuffix(name, logSuffix), 10, 64)
-	var log bytes.Buffer
-	in, out := newLogReader(pebblelog.NewReader, content, number), pebblelog.NewWriter(&log)
-	for {
-		next, err := in.Next()
-		var batch []byte
-		if err == nil {
-			batch, err = io.ReadAll(next)
-		}
-		if err != nil {
-			_ = out.Close() // Writes to memory do not fail.
-			return log.Bytes()
-		}
-		_, _ = out.WriteRecord(batch)
-	}
-}
-
-// newLogReader names the type of a log's number, which Pebble does not export.
-func newLogReader[Number ~uint64](open func(io.Reader, Number) *pebblelog.Reader, content []byte, number uint64) *pebblelog.Reader {
-	return open(bytes.NewReader(content), Number(number))
 }

@@ -23,7 +23,12 @@ type tableMaker struct {
 }
 
 func newTableMaker(env environment, db *database, options *pebble.Options, name string) *tableMaker {
-	return &tableMaker{fs: env.fs, prefix: env.fs.PathJoin(env.path(incomingDir), name), db: db, options: options.MakeWriterOptions(0, db.TableFormat())}
+	return &tableMaker{
+		fs:      env.fs,
+		prefix:  env.fs.PathJoin(env.path(incomingDir), name),
+		db:      db,
+		options: options.MakeWriterOptions(0, db.TableFormat()),
+	}
 }
 
 // emptyIncoming removes the tables that a crash left.
@@ -48,13 +53,15 @@ func (m *tableMaker) create() (*table, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &table{maker: m, path: path, writer: sstable.NewWriter(objstorageprovider.NewFileWritable(f), m.options)}, nil
+	writer := sstable.NewWriter(objstorageprovider.NewFileWritable(f), m.options)
+	return &table{maker: m, path: path, writer: writer}, nil
 }
 
 // finish syncs the table. It may be called again.
 func (t *table) finish() error {
 	writer := t.writer
-	if t.writer = nil; writer == nil {
+	t.writer = nil
+	if writer == nil {
 		return nil
 	}
 	return writer.Close()
@@ -72,7 +79,8 @@ func (m *tableMaker) replace(keys pebble.KeyRange, tables ...*table) error {
 	if _, err := m.db.IngestAndExcise(context.Background(), paths, nil, nil, keys); err != nil {
 		return err
 	}
-	return m.db.Flush() // If a memtable has keys in the range, reads go on opening the old tables until then.
+	// If a memtable has keys in the range, reads go on opening the old tables until it is flushed.
+	return m.db.Flush()
 }
 
 // ingest syncs the table and makes it a durable part of the database. An ingest

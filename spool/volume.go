@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// maxHeadroom is left free for what is written after the receivers have been told to stop.
+	// maxHeadroom is the space that is left free for what is written after the receivers have been told to stop.
 	maxHeadroom = 64 << 20
 	// measureEvery is how many bytes are written between two looks at the free space.
 	measureEvery = 1 << 20
@@ -33,12 +33,14 @@ type volume struct {
 	dir string
 	log *zap.Logger
 
-	ballast    ballast
+	ballast ballast
+	// unmeasured counts the bytes that were written since the last look at the free space.
 	unmeasured atomic.Int64
-	cramped    atomic.Bool
-	waiting    atomic.Int32
-	opening    atomic.Int32
-	// stopping is Options.Stopping.
+	// cramped says that the free space was below the headroom at the last look.
+	cramped atomic.Bool
+	// waiting counts the operations that wait for space, and opening the databases that are being opened.
+	waiting, opening atomic.Int32
+	// stopping is closed once the relay is to stop.
 	stopping <-chan struct{}
 }
 
@@ -52,7 +54,7 @@ func (v *volume) measure() (uint64, error) {
 	}
 	headroom := min(maxHeadroom, usage.TotalBytes/8)
 	floor := headroom
-	if v.cramped.Load() { // Or the relay would reconnect for every write.
+	if v.cramped.Load() { // Without this margin, the relay would reconnect to its upstream for every write.
 		floor += headroom / 2
 	}
 	v.cramped.Store(usage.AvailBytes < floor)
@@ -62,19 +64,24 @@ func (v *volume) measure() (uint64, error) {
 	return usage.AvailBytes - min(usage.AvailBytes, floor), nil
 }
 
-func noSpace(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
+func noSpace(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+}
 
 // persist repeats an operation on a file until it has found space.
 func (v *volume) persist(path string, operation func() error) (err error) {
-	if err = operation(); !noSpace(err) {
+	err = operation()
+	if !noSpace(err) {
 		return err
 	}
-	if v.waiting.Add(1) == 1 {
+	waiters := v.waiting.Add(1)
+	if waiters == 1 {
 		v.log.Warn("the volume is full; using the ballast, and then waiting for space", zap.String("path", path))
 	}
 	defer v.waiting.Add(-1)
 	for waited := time.Duration(0); noSpace(err); err = operation() {
-		if v.ballast.release(v.FS, v.dir, v.priority(path)) {
+		released := v.ballast.release(v.FS, v.dir, v.priority(path))
+		if released {
 			continue
 		}
 		time.Sleep(retryPause)
@@ -84,12 +91,14 @@ func (v *volume) persist(path string, operation func() error) (err error) {
 		default:
 		}
 		if waited > shutdownPatience {
-			v.log.Fatal("the volume is full, so the relay stops without closing the spool; nothing that it acknowledged is lost")
+			v.log.Fatal("the volume is full, so the relay stops without closing the spool; " +
+				"nothing that it acknowledged is lost")
 		}
 	}
 	return err
 }
 
+// priority says how much of the ballast a write to path may use.
 func (v *volume) priority(path string) priority {
 	switch {
 	// Opening a database turns its logs into a table, and then deletes them.
@@ -104,7 +113,11 @@ func (v *volume) priority(path string) priority {
 
 func (v *volume) open(path string, open func() (vfs.File, error)) (vfs.File, error) {
 	f := &volumeFile{volume: v, path: path}
-	if err := v.persist(path, func() (err error) { f.File, err = open(); return err }); err != nil {
+	err := v.persist(path, func() (err error) {
+		f.File, err = open()
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	return f, nil
@@ -114,7 +127,9 @@ func (v *volume) Create(name string, category vfs.DiskWriteCategory) (vfs.File, 
 	return v.open(name, func() (vfs.File, error) { return v.FS.Create(name, category) })
 }
 
-func (v *volume) OpenReadWrite(name string, category vfs.DiskWriteCategory, options ...vfs.OpenOption) (vfs.File, error) {
+func (v *volume) OpenReadWrite(
+	name string, category vfs.DiskWriteCategory, options ...vfs.OpenOption,
+) (vfs.File, error) {
 	return v.open(name, func() (vfs.File, error) { return v.FS.OpenReadWrite(name, category, options...) })
 }
 
@@ -140,6 +155,7 @@ func (v *volume) MkdirAll(dir string, mode os.FileMode) error {
 
 func (v *volume) Unwrap() vfs.FS { return v.FS }
 
+// volumeFile is a file whose writes wait for space, and whose failed sync ends the process.
 type volumeFile struct {
 	vfs.File
 	volume *volume
@@ -147,9 +163,10 @@ type volumeFile struct {
 }
 
 func (f *volumeFile) Write(p []byte) (n int, err error) {
-	if v := f.volume; v.unmeasured.Add(int64(len(p))) >= measureEvery {
-		v.unmeasured.Store(0)
-		_, _ = v.measure() // FreeSpace reports it.
+	unmeasured := f.volume.unmeasured.Add(int64(len(p)))
+	if unmeasured >= measureEvery {
+		f.volume.unmeasured.Store(0)
+		_, _ = f.volume.measure() // FreeSpace reports a failure to measure.
 	}
 	err = f.volume.persist(f.path, func() error {
 		written, err := f.File.Write(p[n:])
@@ -160,11 +177,14 @@ func (f *volumeFile) Write(p []byte) (n int, err error) {
 }
 
 func (f *volumeFile) WriteAt(p []byte, offset int64) (n int, err error) {
-	err = f.volume.persist(f.path, func() (err error) { n, err = f.File.WriteAt(p, offset); return err })
+	err = f.volume.persist(f.path, func() (err error) {
+		n, err = f.File.WriteAt(p, offset)
+		return err
+	})
 	return n, err
 }
 
-// Preallocate only saves time, so it does without space.
+// Preallocate reserves space for the file. That only saves time, so a lack of space is no error.
 func (f *volumeFile) Preallocate(offset, length int64) (err error) {
 	if v := f.volume; v.PathBase(v.PathDir(f.path)) == walDir && strings.HasSuffix(f.path, logSuffix) {
 		err = f.fillWithZeros(offset + length)
@@ -204,7 +224,8 @@ func (f *volumeFile) SyncTo(length int64) (full bool, err error) {
 
 func (f *volumeFile) synced(err error) error {
 	if err != nil {
-		f.volume.log.Fatal("could not sync a file, so the relay stops without acknowledging what it wrote", zap.String("path", f.path), zap.Error(err))
+		f.volume.log.Fatal("could not sync a file, so the relay stops without acknowledging what it wrote",
+			zap.String("path", f.path), zap.Error(err))
 	}
 	return err
 }
