@@ -2,55 +2,55 @@ package upstream
 
 import (
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
-	"net"
+	"encoding/pem"
+	"os"
 	"slices"
 
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// ClientCertificates returns the chain, if any, that the dialer shows to a server that asks for one. It uses no network.
-//
-// The path can come from the connection string, the environment, a service file or a default, and
-// pgconn does not tell it. So pgconn is made to shake hands with a server in memory.
-func (d *Dialer) ClientCertificates(ctx context.Context) ([]*x509.Certificate, error) {
-	config := d.config()
-	all := attempts(config)
-	i := slices.IndexFunc(all, func(attempt *pgconn.FallbackConfig) bool { return attempt.TLSConfig != nil })
-	if i < 0 {
-		return nil, nil
+// clientCertFile returns the path of the client certificate, or "" if there is none. The default certificate counts
+// only if the default key exists too.
+func (k keywords) clientCertFile() string {
+	if path, found := k.lookup("sslcert", "PGSSLCERT"); found {
+		return path
 	}
-	certificate, err := throwawayCertificate()
-	if err != nil {
-		return nil, err
+	path := inHome(".postgresql/postgresql.crt")
+	for _, needed := range []string{path, inHome(".postgresql/postgresql.key")} {
+		if _, err := os.Stat(needed); err != nil {
+			return ""
+		}
 	}
-	near, far := net.Pipe()
-	config.Host, config.TLSConfig, config.Fallbacks, config.SSLNegotiation = all[i].Host, all[i].TLSConfig, nil, "direct"
-	config.TLSConfig.InsecureSkipVerify, config.TLSConfig.VerifyPeerCertificate = true, nil
-	config.LookupFunc = func(context.Context, string) ([]string, error) { return []string{"127.0.0.1"}, nil }
-	config.DialFunc = func(context.Context, string, string) (net.Conn, error) { return near, nil }
-
-	server := tls.Server(far, &tls.Config{Certificates: []tls.Certificate{certificate}, ClientAuth: tls.RequestClientCert, SessionTicketsDisabled: true})
-	shaken := make(chan error, 1)
-	go func() {
-		defer func() { _ = far.Close() }()
-		shaken <- server.HandshakeContext(ctx)
-	}()
-	_, err = pgconn.ConnectConfig(ctx, config) // It always fails, since the server hangs up.
-	if _ = near.Close(); <-shaken != nil {
-		return nil, err
-	}
-	return server.ConnectionState().PeerCertificates, nil
+	return path
 }
 
-func throwawayCertificate() (tls.Certificate, error) {
-	public, private, err := ed25519.GenerateKey(nil)
-	if err != nil {
-		return tls.Certificate{}, err
+// ClientCertificates returns the chain, if any, that the dialer shows to a server that asks for one. It reads the
+// files as they are now, as each new connection does, and uses no network.
+func (d *Dialer) ClientCertificates(context.Context) ([]*x509.Certificate, error) {
+	source, config := d.source.Load(), d.config()
+	usesTLS := slices.ContainsFunc(attempts(config), func(a *pgconn.FallbackConfig) bool { return a.TLSConfig != nil })
+	if !usesTLS || config.SSLCertMode == "disable" || source.clientCertFile == "" {
+		return nil, nil
 	}
-	encoded, err := x509.CreateCertificate(rand.Reader, new(x509.Certificate), new(x509.Certificate), public, private)
-	return tls.Certificate{Certificate: [][]byte{encoded}, PrivateKey: private}, err
+	// Parsing loads the key, and so finds out whether it still goes with the certificate.
+	if _, err := pgconn.ParseConfig(source.conninfo); err != nil {
+		return nil, withoutSecrets(err)
+	}
+	content, err := os.ReadFile(source.clientCertFile)
+	if err != nil {
+		return nil, err
+	}
+	var chain []*x509.Certificate
+	for block, rest := pem.Decode(content); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type != "CERTIFICATE" { // The file may hold the key too.
+			continue
+		}
+		certificate, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, err
+		}
+		chain = append(chain, certificate)
+	}
+	return chain, nil
 }

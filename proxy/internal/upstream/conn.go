@@ -26,19 +26,22 @@ type Conn struct {
 	dialer   *Dialer
 	server   server
 	hijacked *pgconn.HijackedConn
-	unbind   func()
+	// unbind frees the connection's reads from the context that it was dialled with.
+	unbind func()
+	// promoted says that the server has reported the end of recovery since the session began.
 	promoted bool
 	// warned is set whenever a command brings a notice.
 	warned bool
 }
 
-func newConn(ctx context.Context, dialer *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
-	c := &Conn{Conn: wire.New(hijacked.Conn, bufferSize, protocol.MaxMessageSize), dialer: dialer, server: reached, hijacked: hijacked}
+func newConn(ctx context.Context, d *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
+	socket := wire.New(hijacked.Conn, bufferSize, protocol.MaxMessageSize)
+	c := &Conn{Conn: socket, dialer: d, server: reached, hijacked: hijacked}
 	c.unbind = c.BindReads(ctx, commandTimeout)
 	return c
 }
 
-// Close says goodbye if it can, and ends the connection. Nobody may be reading.
+// Close sends Terminate if it can, and ends the connection. No goroutine may be reading from it.
 func (c *Conn) Close() {
 	c.unbind()
 	c.LimitWrites(100 * time.Millisecond)
@@ -111,8 +114,8 @@ func (c *Conn) exec(command string) (row, error) {
 	return rows[len(rows)-1], err
 }
 
-// execWaiting is exec for a command that waits on the upstream, for so long or with zero for ever. If the relay
-// gives up it cancels the command: a waiting backend does not notice that its client has gone.
+// execWaiting runs a command that may wait on the upstream, and returns its last row. A patience of zero means no
+// limit. If the relay gives up it cancels the command: a waiting backend does not notice that its client has gone.
 func (c *Conn) execWaiting(ctx context.Context, patience time.Duration, command string) (row, error) {
 	defer c.BindReads(ctx, patience)()
 	result, err := c.exec(command)
@@ -167,8 +170,8 @@ func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 	}
 }
 
-// lost words a failed read. It does not wrap a network error, which a caller that
-// also has a client could take for the end of that connection.
+// lost returns the error for a failed read or write. It does not wrap a network error, because a caller that also
+// serves a client could take that for the end of the client's connection.
 func lost(err error) error {
 	switch {
 	case wire.Gone(err):
@@ -180,4 +183,5 @@ func lost(err error) error {
 }
 
 // ErrStalled says that the upstream neither answers nor hangs up.
-var ErrStalled error = protocol.Errorf(protocol.ConnectionFailure, "the upstream is silent; terminating the connection due to timeout")
+var ErrStalled error = protocol.Errorf(protocol.ConnectionFailure,
+	"the upstream is silent; terminating the connection due to timeout")

@@ -2,7 +2,6 @@ package upstream
 
 import (
 	"context"
-	"fmt"
 	"net"
 	"testing"
 	"time"
@@ -10,15 +9,10 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 )
 
-// silentServer admits anybody and answers no command. It calls asked for each, and canceled for each cancel request.
+// silentServer admits anybody and answers no command. It calls asked for each command, and canceled for each cancel
+// request.
 func silentServer(t *testing.T, asked, canceled func()) *Dialer {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	serve := func(socket net.Conn) {
-		defer func() { _ = socket.Close() }()
+	port := listen(t, func(socket net.Conn) {
 		backend := pgproto3.NewBackend(socket, socket)
 		first, err := backend.ReceiveStartupMessage()
 		if _, is := first.(*pgproto3.CancelRequest); is {
@@ -37,17 +31,8 @@ func silentServer(t *testing.T, asked, canceled func()) *Dialer {
 				asked()
 			}
 		}
-	}
-	go func() {
-		for socket, err := listener.Accept(); err == nil; socket, err = listener.Accept() {
-			go serve(socket)
-		}
-	}()
-	dialer, err := NewDialer(fmt.Sprintf("host=127.0.0.1 port=%d user=relay sslmode=disable", listener.Addr().(*net.TCPAddr).Port), "walrelay")
-	if err != nil {
-		t.Fatal(err)
-	}
-	return dialer
+	})
+	return newDialer(t, "host=127.0.0.1 port=%d user=relay sslmode=disable", port)
 }
 
 func TestAbandonedWaitIsCanceled(t *testing.T) {

@@ -9,10 +9,7 @@ import (
 	"io/fs"
 	"maps"
 	"net/netip"
-	"net/url"
 	"os"
-	"path/filepath"
-	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,40 +19,55 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/textfile"
 )
 
+// source is a connection string that has been read. It is immutable once NewDialer has returned.
+type source struct {
+	*pgconn.Config
+	conninfo string
+	// wantsPrimary says that target_session_attrs is left out, or asks for a primary.
+	wantsPrimary bool
+	// clientCertFile is the path of sslcert, or "" if there is no client certificate.
+	clientCertFile string
+	// passfileErr says why the password file could not be read. It is nil if a password was found.
+	passfileErr error
+}
+
 // parseConninfo reads a connection string as libpq does for a replication client.
 // pgconn does most of that. It takes the keywords that it does not know for server
 // settings, though, and among them are some that pg_basebackup -R writes.
-//
-// wantsPrimary says that target_session_attrs is left out, or asks for a primary.
-func parseConninfo(conninfo string) (config *pgconn.Config, wantsPrimary bool, err error) {
-	if config, err = parseForReplication(conninfo); err != nil {
-		return nil, false, err
+func parseConninfo(conninfo string) (*source, error) {
+	config, err := parseForReplication(conninfo)
+	if err != nil {
+		return nil, err
 	}
-	// pgconn would take any certificate that a public authority has issued, to anyone.
-	if slices.ContainsFunc(attempts(config), func(host *pgconn.FallbackConfig) bool {
-		return host.TLSConfig != nil && host.TLSConfig.VerifyPeerCertificate != nil && host.TLSConfig.RootCAs == nil
+	// Without a root certificate, pgconn would accept any certificate that a public authority has issued to anyone.
+	if slices.ContainsFunc(attempts(config), func(attempt *pgconn.FallbackConfig) bool {
+		return verifiesChainOnly(attempt) && attempt.TLSConfig.RootCAs == nil
 	}) {
-		return nil, false, errNoRoot
+		return nil, errNoRoot
 	}
-	check := config.ValidateConnect
-	config.ValidateConnect = validateWithoutSQL(check)
-	return config, check == nil && !wantsAny.MatchString(conninfo) && os.Getenv("PGTARGETSESSIONATTRS") != "any" ||
-		sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsPrimary) || sameCheck(check, pgconn.ValidateConnectTargetSessionAttrsReadWrite), nil
+	values, err := readKeywords(conninfo)
+	if err != nil {
+		return nil, err
+	}
+	kind, wantsPrimary := values.sessionKind()
+	config.ValidateConnect = kind.validate
+	s := &source{Config: config, conninfo: conninfo, wantsPrimary: wantsPrimary}
+	s.clientCertFile = values.clientCertFile()
+	if config.Password == "" {
+		s.passfileErr = values.passfileError()
+	}
+	return s, nil
 }
 
-var errNoRoot = errors.New("sslmode=verify-ca needs the authority's certificate, in sslrootcert or ~/.postgresql/root.crt")
+var errNoRoot = errors.New(
+	"sslmode=verify-ca needs the authority's certificate, in sslrootcert or ~/.postgresql/root.crt")
 
-// passfileError says why the password file cannot be read, of which pgconn says nothing. The default one need not exist.
-// It does not see a path that a service file gives.
-func passfileError(conninfo string) error {
-	// Nor does pgconn tell the path, but it keeps the value of a keyword that it does not know.
-	config, err := pgconn.ParseConfig(strings.ReplaceAll(conninfo, "passfile", "pass_file"))
-	if err != nil {
-		return nil //nolint:nilerr // The word was part of another path.
-	}
-	named := cmp.Or(strings.ReplaceAll(config.RuntimeParams["pass_file"], "pass_file", "passfile"), os.Getenv("PGPASSFILE"))
-	home, _ := os.UserHomeDir()
-	if _, err = textfile.Read(cmp.Or(named, filepath.Join(home, ".pgpass"))); named == "" && errors.Is(err, fs.ErrNotExist) {
+// passfileError says why the password file cannot be read, which pgconn does not report. The default file need not
+// exist. A path in a service file is not looked at.
+func (k keywords) passfileError() error {
+	named := cmp.Or(k.given["passfile"], os.Getenv("PGPASSFILE"))
+	_, err := textfile.Read(cmp.Or(named, inHome(".pgpass")))
+	if named == "" && errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if file, unreadable := errors.AsType[*fs.PathError](err); unreadable {
@@ -64,7 +76,8 @@ func passfileError(conninfo string) error {
 	return err
 }
 
-// withSafePath leaves out a path that may be a password: a keyword without a value takes the next setting for one.
+// withSafePath hides a path that may hold a password. In "passfile= password=x" the keyword without a value takes the
+// next setting as its value.
 func withSafePath(err *fs.PathError) error {
 	if strings.Contains(err.Path, "=") {
 		return &fs.PathError{Op: err.Op, Path: `a path with "=" in it`, Err: err.Err}
@@ -72,13 +85,7 @@ func withSafePath(err *fs.PathError) error {
 	return err
 }
 
-// wantsAny is for pgconn, which does not tell that from no setting.
-var wantsAny = regexp.MustCompile(`target_session_attrs\s*=\s*'?any\b`)
-
-func sameCheck(a, b pgconn.ValidateConnectFunc) bool {
-	return reflect.ValueOf(a).Pointer() == reflect.ValueOf(b).Pointer()
-}
-
+// parseForReplication has pgconn parse a connection string, and applies the keywords that pgconn does not know.
 func parseForReplication(conninfo string) (*pgconn.Config, error) {
 	config, err := pgconn.ParseConfig(conninfo)
 	if err != nil {
@@ -111,24 +118,7 @@ func parseForReplication(conninfo string) (*pgconn.Config, error) {
 	return config, nil
 }
 
-func override(conninfo, keyword, value string) string {
-	switch {
-	case !strings.HasPrefix(conninfo, "postgres://") && !strings.HasPrefix(conninfo, "postgresql://"):
-		// A last keyword without a value would take what follows as its value.
-		if emptyLastValue.MatchString(conninfo) {
-			conninfo += "''"
-		}
-		return fmt.Sprintf("%s %s='%s'", conninfo, keyword, value)
-	case strings.Contains(conninfo, "?"):
-		return strings.TrimSuffix(conninfo, "&") + "&" + keyword + "=" + url.QueryEscape(value)
-	}
-	return conninfo + "?" + keyword + "=" + url.QueryEscape(value)
-}
-
-var (
-	emptyLastValue = regexp.MustCompile(`(^|\s)[a-z_]+\s*=\s*$`)
-	quotedText     = regexp.MustCompile(`"(\\.|[^"\\])*"`)
-)
+var quotedText = regexp.MustCompile(`"(\\.|[^"\\])*"`)
 
 // withoutSecrets removes the connection string, and any piece of it, from an error:
 // in a malformed one there is no telling which part is the password.
@@ -140,21 +130,23 @@ func withoutSecrets(err error) error {
 	if file, unreadable := errors.AsType[*fs.PathError](err); unreadable {
 		return withSafePath(file)
 	}
-	bare := *parseErr
-	bare.ConnString = ""
-	return errors.New(quotedText.ReplaceAllString(strings.TrimPrefix(bare.Error(), "cannot parse ``: "), `"..."`))
+	return errors.New(quotedText.ReplaceAllString(parseFailure(parseErr), `"..."`))
 }
 
 var tlsVersions = map[string]uint16{
-	"": 0, "TLSv1": tls.VersionTLS10, "TLSv1.1": tls.VersionTLS11, "TLSv1.2": tls.VersionTLS12, "TLSv1.3": tls.VersionTLS13,
+	"":        0,
+	"TLSv1":   tls.VersionTLS10,
+	"TLSv1.1": tls.VersionTLS11,
+	"TLSv1.2": tls.VersionTLS12,
+	"TLSv1.3": tls.VersionTLS13,
 }
 
 // applyKeyword handles a keyword that pgconn left over. One that would tighten
 // security is never ignored.
 func applyKeyword(config *pgconn.Config, keyword, value string) error {
 	switch keyword {
-	case "options", "hostaddr", "application_name", "fallback_application_name", "replication", "client_encoding", "timezone",
-		"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
+	case "options", "hostaddr", "application_name", "fallback_application_name", "replication", "client_encoding",
+		"timezone", "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
 		"sslcompression", "gssdelegation", "gsslib", "load_balance_hosts":
 		return nil
 	case "gssencmode":
@@ -182,29 +174,10 @@ func applyKeyword(config *pgconn.Config, keyword, value string) error {
 		return nil
 	default:
 		if strings.Trim(keyword, "abcdefghijklmnopqrstuvwxyz_") != "" {
-			// It may be the rest of a password.
+			// The keyword may be the rest of a password, so the error does not show it.
 			return errors.New("invalid connection option; put a value that has spaces in single quotes")
 		}
 		return fmt.Errorf("invalid connection option %q", keyword)
 	}
 	return fmt.Errorf("connection option %s=%s is not supported", keyword, value)
-}
-
-var errOtherKind = errors.New("server does not match target_session_attrs, which for a list of hosts is primary")
-
-// validateWithoutSQL replaces pgconn's checks for target_session_attrs. They run
-// SQL, which a physical connection rejects; libpq goes by the reported parameters.
-func validateWithoutSQL(check pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
-	is := func(other pgconn.ValidateConnectFunc) bool { return sameCheck(check, other) }
-	return func(_ context.Context, conn *pgconn.PgConn) error {
-		standby := conn.ParameterStatus("in_hot_standby") == "on"
-		readOnly := standby || conn.ParameterStatus("default_transaction_read_only") == "on"
-		if is(pgconn.ValidateConnectTargetSessionAttrsPrimary) && standby ||
-			is(pgconn.ValidateConnectTargetSessionAttrsStandby) && !standby ||
-			is(pgconn.ValidateConnectTargetSessionAttrsReadWrite) && readOnly ||
-			is(pgconn.ValidateConnectTargetSessionAttrsReadOnly) && !readOnly {
-			return errOtherKind
-		}
-		return nil
-	}
 }

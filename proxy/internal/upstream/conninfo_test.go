@@ -37,7 +37,10 @@ func TestAPasswordFileThatCannotBeReadIsNamed(t *testing.T) {
 		{conninfo: "host=db"},
 		{conninfo: "host=db passfile=/none password=given"},
 		{conninfo: "host=db user='passfile=/none'"},
-		{conninfo: "host=db passfile='/no passfile'", variable: "/other", want: "open /no passfile: no such file or directory"},
+		{
+			conninfo: "host=db passfile='/no passfile'", variable: "/other",
+			want: "open /no passfile: no such file or directory",
+		},
 		{conninfo: "host=db passfile= password=hunter2", want: `open a path with "=" in it: no such file`},
 		{conninfo: "postgresql://db?passfile=/", want: "read /: is a directory"},
 		{conninfo: "host=db", variable: "/other", want: "open /other: no such file or directory"},
@@ -59,7 +62,8 @@ func TestClientsInheritNoCredentials(t *testing.T) {
 		t.Fatal(err)
 	}
 	client := relay.As("client", "").config()
-	if client.User != "client" || client.Password != "" || len(client.RuntimeParams) != 0 || client.SSLCertMode != "disable" {
+	if client.User != "client" || client.Password != "" || len(client.RuntimeParams) != 0 ||
+		client.SSLCertMode != "disable" {
 		t.Errorf("got %+v", client)
 	}
 	if relay.Password() != "secret" || relay.config().RuntimeParams["options"] == "" {

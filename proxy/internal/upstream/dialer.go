@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -24,7 +23,6 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 // defaultConnectTimeout applies to each host if the connection string sets none.
@@ -33,7 +31,7 @@ const defaultConnectTimeout = 10 * time.Second
 // Purpose is the suffix of a connection's application_name.
 type Purpose string
 
-// What the relay connects for.
+// These are the purposes that the relay connects for.
 const (
 	ForWAL      Purpose = ""
 	ForBackfill Purpose = "_backfill"
@@ -52,7 +50,7 @@ func ForFeed(id feedback.FeedID) Purpose { return Purpose(fmt.Sprint("_f", id)) 
 // Mode is a kind of connection, as the start-up parameter "replication" names it.
 type Mode string
 
-// The modes. Logical takes both replication commands and simple SQL.
+// These are the modes. Logical takes both replication commands and simple SQL.
 const (
 	Physical Mode = "true"
 	Logical  Mode = "database"
@@ -62,7 +60,7 @@ const (
 // Target says what kind of session a connection opens. It is immutable.
 type Target struct {
 	Mode Mode
-	// Database does not apply in Physical mode. If it is empty, the connection string's does.
+	// Database does not apply in Physical mode. If it is empty, the connection string's database is used.
 	Database string
 	// Settings are further start-up parameters.
 	Settings map[string]string
@@ -71,44 +69,47 @@ type Target struct {
 // Dialer opens connections as one role. It is safe for concurrent use.
 type Dialer struct {
 	// source is shared with every dialer that is made from this one, so that Renew reaches them all.
-	source *atomic.Pointer[pgconn.Config]
-	// host, if set, is the only one of the source's that it uses, and client takes the place of the source's role.
-	host   *server
+	source *atomic.Pointer[source]
+	// host is the only one of the source's hosts that the dialer uses, or nil if it uses all of them.
+	host *server
+	// client is the role that the dialer logs in as, or nil for the relay's own role.
 	client *client
 	name   protocol.SlotName
 	anchor *anchor
 	target Target
-	// follows says that it connects only to the primary among its hosts.
-	follows     bool
+	// follows says that the dialer connects only to the primary among its hosts.
+	follows bool
+	// passfileErr is that of the source that NewDialer read. Renew does not change it.
 	passfileErr error
 }
 
-// client is a role with what it logs in by.
+// client is a client's role, with its password or its SCRAM keys.
 type client struct {
 	role, password string
 	keys           *Keys
 }
 
 // NewDialer reads a libpq connection string, with the PG* variables and the
-// password file. name is the relay's.
+// password file. name is the relay's name.
 func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
-	config, wantsPrimary, err := parseConninfo(conninfo)
+	parsed, err := parseConninfo(conninfo)
 	if err != nil {
 		hint := "Write it as 'host=db1 port=5432 user=replicator' or as postgresql://replicator@db1:5432."
 		if _, unreadable := errors.AsType[*fs.PathError](err); unreadable || errors.Is(err, errNoRoot) {
 			hint = "Give the full path of a file that the relay's user can read."
 		}
-		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).WithHint("%s", hint)
+		return nil, protocol.Errorf(protocol.InvalidParameterValue, "upstream connection string: %v", err).
+			WithHint("%s", hint)
 	}
-	if config.ConnectTimeout == 0 {
-		config.ConnectTimeout = defaultConnectTimeout
+	parsed.ConnectTimeout = cmp.Or(parsed.ConnectTimeout, defaultConnectTimeout)
+	d := &Dialer{
+		source: new(atomic.Pointer[source]), name: name, anchor: new(anchor), target: Target{Mode: Physical},
+		passfileErr: parsed.passfileErr,
 	}
-	d := &Dialer{source: new(atomic.Pointer[pgconn.Config]), name: name, anchor: new(anchor), target: Target{Mode: Physical}}
-	if d.source.Store(config); config.Password == "" {
-		d.passfileErr = passfileError(conninfo)
-	}
-	if d.follows = wantsPrimary && len(d.Hosts()) > 1; d.follows {
-		config.ValidateConnect = validateWithoutSQL(pgconn.ValidateConnectTargetSessionAttrsPrimary)
+	d.source.Store(parsed)
+	d.follows = parsed.wantsPrimary && len(d.Hosts()) > 1
+	if d.follows {
+		parsed.ValidateConnect = primarySession.validate
 	}
 	return d, nil
 }
@@ -129,10 +130,11 @@ func (d *Dialer) SameWay(other *Dialer) bool {
 		slices.EqualFunc(d.Hosts(), other.Hosts(), func(a, b *Dialer) bool { return *a.host == *b.host })
 }
 
-// Renew has new connections use the password, the certificates and the options of a dialer of the SameWay.
+// Renew makes new connections use the password, the certificates and the options of another dialer, for which
+// SameWay must be true.
 func (d *Dialer) Renew(from *Dialer) { d.source.Store(from.source.Load()) }
 
-// config returns a copy of what a connection is made with.
+// config returns a copy of the settings that the next connection is made with.
 func (d *Dialer) config() *pgconn.Config {
 	config := d.source.Load().Copy()
 	if d.host != nil {
@@ -141,7 +143,8 @@ func (d *Dialer) config() *pgconn.Config {
 	}
 	if c := d.client; c != nil {
 		config.User, config.Password, config.SSLCertMode = c.role, c.password, "disable"
-		if clear(config.RuntimeParams); c.keys != nil {
+		clear(config.RuntimeParams)
+		if c.keys != nil {
 			c.keys.useIn(config)
 		}
 	}
@@ -156,13 +159,14 @@ func (d *Dialer) Role() string {
 	return d.source.Load().User
 }
 
-// Database returns the one that the connection string names, if any.
+// Database returns the database that the connection string names, or "" if it names none.
 func (d *Dialer) Database() string { return d.source.Load().Database }
 
-// Password returns the relay's own, or "" if none is known.
+// Password returns the password of the relay's own role, or "" if none is known.
 func (d *Dialer) Password() string { return d.source.Load().Password }
 
-// WhyNoPassword is a sentence if NewDialer found no password and could not read the password file, and else empty.
+// WhyNoPassword returns a sentence for a hint if NewDialer found no password and could not read the password file.
+// Otherwise it returns "".
 func (d *Dialer) WhyNoPassword() string {
 	if d.passfileErr == nil {
 		return ""
@@ -184,7 +188,7 @@ func (d *Dialer) As(role, password string) *Dialer {
 	return d.as(client{role: role, password: password})
 }
 
-// AsProven is As for a client whose password only the client knows.
+// AsProven returns a dialer like that of As, for a client that has proved its SCRAM keys and never sent a password.
 func (d *Dialer) AsProven(role string, keys Keys) *Dialer {
 	return d.as(client{role: role, keys: &keys})
 }
@@ -195,7 +199,7 @@ func (d *Dialer) as(c client) *Dialer {
 	return &other
 }
 
-// To returns a dialer for another kind of session. A new one is for physical replication.
+// To returns a dialer for another kind of session. A dialer from NewDialer is for physical replication.
 func (d *Dialer) To(target Target) *Dialer {
 	other := *d
 	other.target = target
@@ -216,18 +220,18 @@ func (d *Dialer) Owns(name protocol.SlotName) bool {
 	return name == d.name || len(suffix) < len(name) && ownSuffix.MatchString(suffix)
 }
 
-// ownSuffix is that of a feed's slot, or of a generation's mark.
+// ownSuffix matches the suffix of a feed's slot, or of the fence slot that keeps a replaced relay from serving.
 var ownSuffix = regexp.MustCompile(`^_[fg][0-9]+$`)
 
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	bufferSize := 64 << 10
-	// A stream commits what one read brings.
+	// A stream commits what one read brings, so it gets a larger buffer.
 	if d.Owns(d.name+protocol.SlotName(purpose)) || purpose == ForMirror {
 		bufferSize = 1 << 20
 	}
 	if (purpose == ForControl || purpose == ForSlotSync) && d.target.Mode != Physical {
-		// Or whoever can write to a schema in the path could have code run as the relay's role.
+		// Without an empty search_path, whoever can write to a schema in it could have code run as the relay's role.
 		target := d.target
 		target.Settings = map[string]string{}
 		maps.Copy(target.Settings, d.target.Settings)
@@ -264,72 +268,4 @@ func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize in
 		config.Database = "postgres"
 	}
 	return d.connect(ctx, config, bufferSize)
-}
-
-func (d *Dialer) connect(ctx context.Context, config *pgconn.Config, bufferSize int) (*Conn, error) {
-	hijacked, reached, err := d.loginAnywhere(ctx, config)
-	switch refusal, refused := errors.AsType[*pgconn.PgError](err); {
-	case err == nil:
-		return newConn(ctx, d, reached, hijacked, bufferSize), nil
-	case errors.Is(ctx.Err(), context.Canceled):
-		return nil, context.Cause(ctx)
-	case refused:
-		err = &protocol.Error{Code: protocol.SQLState(refusal.Code), Message: refusal.Message, Detail: refusal.Detail, Hint: refusal.Hint}
-	default:
-		// pgconn lists each attempt on a line; the last is the one without a fallback.
-		text := err.Error()
-		if _, cause, found := strings.Cut(text, "`:"); found {
-			text = cause
-		}
-		err = protocol.Errorf(failureCode(err), "%s", strings.TrimSpace(text[strings.LastIndexByte(text, '\n')+1:]))
-	}
-	return nil, fmt.Errorf("could not connect to the upstream: %w", err)
-}
-
-// failureCode tells a server that is not there from one that the relay could not come to terms with, as on the method of a login.
-func failureCode(err error) protocol.SQLState {
-	var attempts interface{ Unwrap() []error }
-	if errors.As(err, &attempts) {
-		all := attempts.Unwrap()
-		err = all[len(all)-1]
-	}
-	if _, network := errors.AsType[net.Error](err); network || wire.Gone(err) || pgconn.Timeout(err) || errors.Is(err, errOtherKind) {
-		return protocol.ConnectionFailure
-	}
-	return protocol.UnableToConnect
-}
-
-// login lets pgconn connect and authenticate, then takes the socket from it.
-func login(ctx context.Context, config *pgconn.Config) (*pgconn.HijackedConn, error) {
-	conn, err := pgconn.ConnectConfig(ctx, config)
-	if err != nil {
-		return nil, err
-	}
-	// After a slow write pgconn may still be reading in the background. SyncConn ends
-	// that with an empty query, which does its job even though it is rejected.
-	syncCtx, cancel := context.WithTimeout(ctx, config.ConnectTimeout)
-	defer cancel()
-	err = conn.SyncConn(syncCtx)
-	for retries := 0; err != nil && !conn.IsClosed() && retries < 3; retries++ {
-		err = conn.SyncConn(syncCtx)
-	}
-	if err != nil {
-		return nil, errors.Join(conn.Close(syncCtx), err)
-	}
-	hijacked, err := conn.Hijack()
-	if err != nil {
-		return nil, err
-	}
-	if keyed, is := hijacked.Conn.(*keyedLogin); is {
-		hijacked.Conn = keyed.Conn
-	}
-	return hijacked, nil
-}
-
-// Denied reports whether err is the upstream's refusal of a role, as opposed to its
-// being down, full or not yet ready.
-func Denied(err error) bool {
-	return slices.Contains([]protocol.SQLState{
-		protocol.InvalidAuthorization, protocol.InvalidPassword, protocol.InsufficientPrivilege, protocol.InvalidCatalogName,
-	}, protocol.CodeOf(err))
 }

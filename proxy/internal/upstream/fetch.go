@@ -13,15 +13,15 @@ const (
 	burstLimit = 8 << 20
 )
 
-// Log says whose WAL is wanted.
+// Log identifies the WAL that is wanted: its cluster, its history and its segment size.
 type Log interface {
 	SystemID() protocol.SystemID
 	History() protocol.History
 	SegmentSize() protocol.SegmentSize
 }
 
-// FetchWAL returns at least one byte of [pos, limit), in buf if that has room. It uses no slot, and
-// leaves no walsender waiting.
+// FetchWAL returns the WAL from pos on: at least one byte, and none from limit on. It reuses buf if that has room.
+// It uses no slot, and leaves no walsender waiting.
 func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, error) {
 	if err := c.Verify(log.SystemID(), log.History(), limit); err != nil {
 		return nil, err
@@ -30,7 +30,8 @@ func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, e
 	if err != nil {
 		return nil, err
 	}
-	if buf, err = readBurst(stream, buf[:0], pos, min(limit.Since(pos), burstLimit)); err != nil {
+	buf, err = readBurst(stream, buf[:0], pos, min(limit.Since(pos), burstLimit))
+	if err != nil {
 		return nil, err
 	}
 	if len(buf) == 0 {
@@ -39,7 +40,8 @@ func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, e
 	return buf, stream.Finish()
 }
 
-// readBurst appends whole messages, of which the last may be cut at most bytes.
+// readBurst appends the WAL of whole messages to buf, up to most bytes. It cuts the last message short only if most
+// is the caller's limit rather than burstLimit.
 func readBurst(stream *Stream, buf []byte, pos protocol.LSN, most uint64) ([]byte, error) {
 	for full := false; ; {
 		event, err := stream.Next()
@@ -56,7 +58,8 @@ func readBurst(stream *Stream, buf []byte, pos protocol.LSN, most uint64) ([]byt
 			return buf, fmt.Errorf("the upstream sent WAL at %s out of order", event.WAL.Start)
 		}
 		room := most - uint64(len(buf))
-		if full = uint64(len(event.WAL.Data)) >= room; !full || most < burstLimit {
+		full = uint64(len(event.WAL.Data)) >= room
+		if !full || most < burstLimit {
 			buf = append(buf, event.WAL.Data[:min(uint64(len(event.WAL.Data)), room)]...)
 		}
 		if full || len(buf) >= burstSize {

@@ -1,10 +1,7 @@
 package upstream
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"net"
 	"slices"
 	"sync/atomic"
 
@@ -15,27 +12,30 @@ import (
 type server struct {
 	host string
 	port uint16
-	// ip is empty for a Unix socket, or for any address.
+	// ip is empty for a Unix socket, or if any of the host's addresses will do.
 	ip string
 }
 
-// anchor is the server that the relay streams from, if it does. Every other
-// connection goes there too: a guard or a slot on another host would protect nothing.
+// anchor is the server that the relay streams from, or nil between streams. Every other connection goes there too:
+// an xmin holder or a slot on another host would protect nothing.
 type anchor struct {
 	atomic.Pointer[server]
-	// chosen stands in between streams, for a dialer that follows the primary.
+	// chosen is the server to use between streams, for a dialer that follows the primary.
 	chosen atomic.Pointer[server]
 }
 
 // Follows reports whether the relay is to find the primary among several hosts.
 func (d *Dialer) Follows() bool { return d.follows }
 
-// Hosts returns a dialer for each host, primary or standby. They log in as the relay.
+// Hosts returns a dialer for each host of the connection string. Each accepts a primary or a standby, and logs in as
+// the relay's role.
 func (d *Dialer) Hosts() (hosts []*Dialer) {
-	for _, attempt := range attempts(d.source.Load()) {
-		host := &Dialer{source: d.source, host: &server{host: attempt.Host, port: attempt.Port}, name: d.name, anchor: new(anchor), target: d.target}
-		if (d.host == nil || *d.host == *host.host) && !slices.ContainsFunc(hosts, func(other *Dialer) bool { return *other.host == *host.host }) {
-			hosts = append(hosts, host)
+	for _, attempt := range attempts(d.source.Load().Config) {
+		host := server{host: attempt.Host, port: attempt.Port}
+		listed := slices.ContainsFunc(hosts, func(other *Dialer) bool { return *other.host == host })
+		if !listed && (d.host == nil || *d.host == host) {
+			dialer := &Dialer{source: d.source, host: &host, name: d.name, anchor: new(anchor), target: d.target}
+			hosts = append(hosts, dialer)
 		}
 	}
 	return hosts
@@ -61,47 +61,22 @@ func (c *Conn) Address() string {
 	return address
 }
 
-// attempts lists a config's hosts, each with and without TLS as sslmode has it.
+// attempts lists the connections that pgconn would try in turn: each host with TLS, without it, or both, by sslmode.
 func attempts(config *pgconn.Config) []*pgconn.FallbackConfig {
-	return append([]*pgconn.FallbackConfig{{Host: config.Host, Port: config.Port, TLSConfig: config.TLSConfig}}, config.Fallbacks...)
+	first := &pgconn.FallbackConfig{Host: config.Host, Port: config.Port, TLSConfig: config.TLSConfig}
+	return append([]*pgconn.FallbackConfig{first}, config.Fallbacks...)
 }
 
-// loginAnywhere tries the anchored server alone, or else each host in turn.
-func (d *Dialer) loginAnywhere(ctx context.Context, config *pgconn.Config) (hijacked *pgconn.HijackedConn, reached server, err error) {
-	var servers []server
-	for _, attempt := range attempts(config) {
-		servers = append(servers, server{host: attempt.Host, port: attempt.Port})
-	}
-	if anchored := cmp.Or(d.anchor.Load(), d.anchor.chosen.Load()); anchored != nil {
-		servers = []server{*anchored}
-	}
-	for _, reached = range slices.Compact(servers) {
-		hijacked, err = login(ctx, reached.only(config))
-		if err == nil {
-			if address, ok := hijacked.Conn.RemoteAddr().(*net.TCPAddr); ok {
-				reached.ip = address.AddrPort().Addr().Unmap().String()
-			}
-			break
-		}
-		// As in libpq, a refused login ends the search.
-		if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code[:min(2, len(refusal.Code))] == "28" {
-			break
-		}
-	}
-	return hijacked, reached, err
-}
-
+// only returns a copy of config that leads to this server alone.
 func (s server) only(config *pgconn.Config) *pgconn.Config {
-	config = config.Copy() // First: a config finds its client certificate by the address of its own TLS settings.
-	ours := slices.DeleteFunc(attempts(config), func(a *pgconn.FallbackConfig) bool { return a.Host != s.host || a.Port != s.port })
-	config.Host, config.Port, config.TLSConfig, config.Fallbacks = s.host, s.port, ours[0].TLSConfig, ours[1:]
+	config = onlyHost(config, s.host, s.port)
 	if s.ip != "" {
 		config.LookupFunc = func(context.Context, string) ([]string, error) { return []string{s.ip}, nil }
 	}
 	return config
 }
 
-// Anchor leads all connections to this one's server, until release is called.
+// Anchor leads all of the dialer's connections to this connection's server, until release is called.
 func (c *Conn) Anchor() (release func()) {
 	c.dialer.anchor.Store(&c.server)
 	return func() { c.dialer.anchor.CompareAndSwap(&c.server, nil) }

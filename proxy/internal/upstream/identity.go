@@ -14,7 +14,7 @@ import (
 type Identity struct {
 	SystemID protocol.SystemID
 	Timeline protocol.TimelineID
-	// Flushed is how far it can send.
+	// Flushed is the position up to which the upstream can send WAL.
 	Flushed protocol.LSN
 }
 
@@ -30,7 +30,9 @@ func (c *Conn) Identify() (Identity, error) {
 	if err := errors.Join(err1, err2, err3); err != nil {
 		return Identity{}, fmt.Errorf("invalid answer to IDENTIFY_SYSTEM: %w", err)
 	}
-	return Identity{SystemID: protocol.SystemID(systemID), Timeline: protocol.TimelineID(timeline), Flushed: flushed}, nil
+	return Identity{
+		SystemID: protocol.SystemID(systemID), Timeline: protocol.TimelineID(timeline), Flushed: flushed,
+	}, nil
 }
 
 // HistoryFile fetches a timeline's history file. The first timeline has none, and a
@@ -58,7 +60,7 @@ func (c *Conn) History(timeline protocol.TimelineID) (protocol.History, error) {
 	return protocol.ParseHistory(timeline, content)
 }
 
-// Verify makes sure that the server is of that cluster, and has that history up to end.
+// Verify returns an error unless the server belongs to the cluster system, and has the WAL of history up to end.
 func (c *Conn) Verify(system protocol.SystemID, history protocol.History, end protocol.LSN) error {
 	identity, err := c.Identify()
 	if err != nil {
@@ -66,12 +68,13 @@ func (c *Conn) Verify(system protocol.SystemID, history protocol.History, end pr
 	}
 	theirs, err := c.History(identity.Timeline)
 	if err == nil && (identity.SystemID != system || theirs.Fork(history) < end || identity.Flushed < end) {
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the server at %s does not have the WAL that the spool came from", c.RemoteAddr())
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"the server at %s does not have the WAL that the spool came from", c.RemoteAddr())
 	}
 	return err
 }
 
-// Show returns a setting. The name must be one of the relay's own choosing.
+// Show returns the value of a setting. The name is not quoted, so it must not come from a client.
 func (c *Conn) Show(name string) (string, error) {
 	result, err := c.queryRow("SHOW "+name, 1)
 	if err != nil {
@@ -91,6 +94,7 @@ func (c *Conn) HasSynchronizedSlots() bool { return c.MajorVersion() >= 17 }
 
 // Lists reports whether a setting that lists slots or standbys has the name.
 func Lists(list, name string) bool {
-	items := strings.FieldsFunc(strings.ToLower(list), func(r rune) bool { return strings.ContainsRune("(),\" \t\n", r) })
+	separates := func(r rune) bool { return strings.ContainsRune("(),\" \t\n", r) }
+	items := strings.FieldsFunc(strings.ToLower(list), separates)
 	return slices.Contains(items, strings.ToLower(name))
 }

@@ -2,7 +2,6 @@ package upstream
 
 import (
 	"bytes"
-	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
@@ -21,24 +20,22 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Keys log in by SCRAM without the password, for as long as the server has the verifier that they go with.
+// Keys are a role's SCRAM ClientKey and ServerKey. They log in without the password, for as long as the server has
+// the verifier that they belong to.
 type Keys struct{ Client, Server []byte }
 
 const maxLoginMessage = 64 << 10
 
-// useIn has a connection log in by the keys. Neither pgconn nor the SCRAM library takes
-// any, so the exchange runs beneath pgconn, which then sees a server that asks for nothing.
+// useIn makes the connections of config log in by the keys, unless require_auth forbids SCRAM. Neither pgconn nor the
+// SCRAM library accepts keys in place of a password, so keyedLogin runs the exchange.
 func (k Keys) useIn(config *pgconn.Config) {
 	binding, methods := config.ChannelBinding, strings.Split(config.RequireAuth, ",")
 	allows := func(method string) bool {
-		return methods[0] == "" || slices.Contains(methods, method) || methods[0][0] == '!' && !slices.Contains(methods, "!"+method)
+		negated := strings.HasPrefix(methods[0], "!")
+		return methods[0] == "" || slices.Contains(methods, method) || negated && !slices.Contains(methods, "!"+method)
 	}
-	if !allows("scram-sha-256") {
-		return
-	}
-	config.ChannelBinding, config.RequireAuth = "disable", ""
-	config.AfterNetConnect = func(_ context.Context, _ *pgconn.Config, socket net.Conn) (net.Conn, error) {
-		return &keyedLogin{Conn: socket, keys: k, binding: binding, optional: binding != "require" && allows("none")}, nil
+	if allows("scram-sha-256") {
+		logInBeneath(config, keyedLogin{keys: k, binding: binding, optional: binding != "require" && allows("none")})
 	}
 }
 
@@ -46,10 +43,11 @@ func (k Keys) useIn(config *pgconn.Config) {
 type keyedLogin struct {
 	net.Conn
 	keys Keys
-	// binding is the value of channel_binding. optional says that the server need not prove itself.
-	binding  string
+	// binding is the value of channel_binding.
+	binding string
+	// optional says that a server which does not ask for SCRAM is acceptable.
 	optional bool
-	// rest is what the server sent after the exchange. It is nil until then.
+	// rest is what the server sent after the exchange. It is nil until the exchange is over.
 	rest *bytes.Buffer
 }
 
@@ -73,6 +71,7 @@ var (
 	errUnproven = errors.New("the server did not prove that it has the role's SCRAM verifier")
 )
 
+// logIn runs the client's side of SCRAM-SHA-256 (RFC 5802), and checks the server's signature.
 func (l *keyedLogin) logIn(in *protocol.Reader) error {
 	var offer pgproto3.AuthenticationSASL
 	if err := expect(in, &offer); err != nil {
@@ -87,7 +86,8 @@ func (l *keyedLogin) logIn(in *protocol.Reader) error {
 	}
 	nonce := "r=" + rand.Text()
 	var serverFirst pgproto3.AuthenticationSASLContinue
-	if err := l.ask(in, &pgproto3.SASLInitialResponse{AuthMechanism: mechanism, Data: []byte(header + "n=," + nonce)}, &serverFirst); err != nil {
+	clientFirst := &pgproto3.SASLInitialResponse{AuthMechanism: mechanism, Data: []byte(header + "n=," + nonce)}
+	if err := l.ask(in, clientFirst, &serverFirst); err != nil {
 		return err
 	}
 	nonces, _, _ := strings.Cut(string(serverFirst.Data), ",")
@@ -100,7 +100,8 @@ func (l *keyedLogin) logIn(in *protocol.Reader) error {
 	proof := sign(storedKey[:], signed)
 	subtle.XORBytes(proof, proof, l.keys.Client)
 	var serverFinal pgproto3.AuthenticationSASLFinal
-	if err := l.ask(in, &pgproto3.SASLResponse{Data: []byte(final + ",p=" + base64.StdEncoding.EncodeToString(proof))}, &serverFinal); err != nil {
+	clientFinal := &pgproto3.SASLResponse{Data: []byte(final + ",p=" + base64.StdEncoding.EncodeToString(proof))}
+	if err := l.ask(in, clientFinal, &serverFinal); err != nil {
 		return err
 	}
 	if !hmac.Equal(serverFinal.Data, []byte("v="+base64.StdEncoding.EncodeToString(sign(l.keys.Server, signed)))) {
@@ -115,7 +116,8 @@ func (l *keyedLogin) chooseBinding(offered []string) (mechanism, header string, 
 	header = "n,,"
 	if secure, is := l.Conn.(*tls.Conn); is && l.binding != "disable" {
 		if binding, err := scram.NewTLSServerEndpointBinding(new(secure.ConnectionState())); err == nil {
-			if header = "y,,"; slices.Contains(offered, bound) {
+			header = "y,,"
+			if slices.Contains(offered, bound) {
 				return bound, "p=tls-server-end-point,,", binding.Data, nil
 			}
 		}
@@ -133,7 +135,7 @@ func (l *keyedLogin) ask(in *protocol.Reader, request, reply pgproto3.Message) e
 	return expect(in, reply)
 }
 
-// expect leaves any other message unread.
+// expect reads the next message into reply. If it is of another kind, it is left unread for pgconn.
 func expect(in *protocol.Reader, reply pgproto3.Message) error {
 	m, err := in.Next()
 	switch {

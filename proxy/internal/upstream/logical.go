@@ -21,7 +21,7 @@ const advanceTimeout = 10 * time.Minute
 
 // LogicalSlot describes a slot on the upstream.
 type LogicalSlot struct {
-	// Exists is false for a physical slot, too.
+	// Exists says that there is a logical slot of that name. It is false for a physical slot.
 	Exists bool
 	// Usable says that it is a permanent pgoutput slot of this database, and neither
 	// two-phase, synchronized from elsewhere nor invalidated.
@@ -32,15 +32,18 @@ type LogicalSlot struct {
 }
 
 // logicalSlotQuery goes through JSON, since not every version has every column.
-const logicalSlotQuery = `SELECT plugin = 'pgoutput' AND database = pg_catalog.current_database() AND NOT temporary AND NOT two_phase ` +
-	`AND restart_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT j @> '{"synced": true}' AND NOT j @> '{"conflicting": true}', ` +
-	`active, j @> '{"failover": true}', confirmed_flush_lsn FROM pg_catalog.pg_replication_slots s, pg_catalog.to_jsonb(s) j ` +
+const logicalSlotQuery = `SELECT plugin = 'pgoutput' AND database = pg_catalog.current_database() ` +
+	`AND NOT temporary AND NOT two_phase AND restart_lsn IS NOT NULL AND wal_status <> 'lost' ` +
+	`AND NOT j @> '{"synced": true}' AND NOT j @> '{"conflicting": true}', ` +
+	`active, j @> '{"failover": true}', confirmed_flush_lsn ` +
+	`FROM pg_catalog.pg_replication_slots s, pg_catalog.to_jsonb(s) j ` +
 	`WHERE slot_type = 'logical' AND slot_name = '%s'`
 
-var logicalSlotPattern = regexp.MustCompile("^" + strings.Replace(regexp.QuoteMeta(logicalSlotQuery), "%s", "([a-z0-9_]+)", 1) + "$")
+var logicalSlotPattern = regexp.MustCompile(
+	"^" + strings.Replace(regexp.QuoteMeta(logicalSlotQuery), "%s", "([a-z0-9_]+)", 1) + "$")
 
 // InspectedSlot returns the slot that sql is about, if it is InspectLogicalSlot's query.
-// A relay answers that itself, so that one downstream can drain it during an outage.
+// A relay answers that query itself, so that a relay downstream can drain it during an outage of the primary.
 func InspectedSlot(sql string) (name protocol.SlotName, found bool) {
 	if match := logicalSlotPattern.FindStringSubmatch(sql); match != nil {
 		return protocol.SlotName(match[1]), true
@@ -69,16 +72,17 @@ func (c *Conn) InspectLogicalSlot(name protocol.SlotName) (LogicalSlot, error) {
 		return LogicalSlot{}, err
 	}
 	slot := LogicalSlot{Exists: true, Active: result[1] == "t", Failover: result[2] == "t"}
-	if result[3] != "" { // It has none while it is being created.
+	if result[3] != "" { // A slot has no confirmed position while it is being created.
 		slot.Usable = result[0] == "t"
 		slot.Confirmed, err = protocol.ParseLSN(result[3])
 	}
 	return slot, err
 }
 
-// OwnSlots returns the upstream's slots that have a name of the relay's.
+// OwnSlots returns the names of the upstream's slots that belong to this relay.
 func (c *Conn) OwnSlots() (names []protocol.SlotName, err error) {
-	rows, err := c.Query(fmt.Sprintf("SELECT slot_name FROM pg_catalog.pg_replication_slots WHERE slot_name ~ '%s'", c.dialer.OwnSlots()))
+	rows, err := c.Query(fmt.Sprintf(
+		"SELECT slot_name FROM pg_catalog.pg_replication_slots WHERE slot_name ~ '%s'", c.dialer.OwnSlots()))
 	for _, row := range rows {
 		names = append(names, protocol.SlotName(row[0]))
 	}
@@ -88,22 +92,27 @@ func (c *Conn) OwnSlots() (names []protocol.SlotName, err error) {
 // CopyLogicalSlot makes a permanent copy, which is neither two-phase nor for failover.
 // Both names must be valid.
 func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
-	_, err := c.exec(fmt.Sprintf("SELECT FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', false)", from, to))
+	_, err := c.exec(fmt.Sprintf(
+		"SELECT FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', false)", from, to))
 	return err
 }
 
-// CopyLogicalSlotForNow makes a copy that ends with the connection, and returns its position. Both names must be valid.
+// CopyLogicalSlotForNow makes a temporary copy, which ends with the connection, and returns its position.
+// Both names must be valid.
 func (c *Conn) CopyLogicalSlotForNow(from, to protocol.SlotName) (protocol.LSN, error) {
-	result, err := c.queryRow(fmt.Sprintf("SELECT lsn FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', true)", from, to), 1)
+	result, err := c.queryRow(fmt.Sprintf(
+		"SELECT lsn FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', true)", from, to), 1)
 	if err != nil {
 		return 0, err
 	}
 	return protocol.ParseLSN(result[0])
 }
 
-// CreateTemporaryLogicalSlot waits for the transactions that are running. The name must be valid.
+// CreateTemporaryLogicalSlot creates a slot that ends with the connection. That waits for the transactions that are
+// running. The name must be valid.
 func (c *Conn) CreateTemporaryLogicalSlot(ctx context.Context, name protocol.SlotName) error {
-	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf("SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
+	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
+		"SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
 	return err
 }
 
@@ -118,14 +127,15 @@ func (c *Conn) AdvanceLogicalSlot(ctx context.Context, name protocol.SlotName, p
 		return slot.Confirmed, err
 	}
 	defer c.BindReads(ctx, advanceTimeout)()
-	result, err := c.queryRow(fmt.Sprintf("SELECT end_lsn FROM pg_catalog.pg_replication_slot_advance('%s', '%s')", name, pos), 1)
+	result, err := c.queryRow(fmt.Sprintf(
+		"SELECT end_lsn FROM pg_catalog.pg_replication_slot_advance('%s', '%s')", name, pos), 1)
 	if err != nil {
 		return 0, err
 	}
 	return protocol.ParseLSN(result[0])
 }
 
-// SetFailover has standbys synchronize an inactive slot, or not, where the upstream can do that.
+// SetFailover sets the failover property of an inactive slot. It does nothing on a standby or before PostgreSQL 17.
 func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
 	if c.MajorVersion() < 17 || c.Standby() {
 		return nil
@@ -136,7 +146,8 @@ func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
 
 // StartTime returns when the server was started, as a text that is good only for comparing.
 func (c *Conn) StartTime() (string, error) {
-	result, err := c.queryRow("SELECT pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::pg_catalog.numeric(20, 6)", 1)
+	result, err := c.queryRow(
+		"SELECT pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::pg_catalog.numeric(20, 6)", 1)
 	if err != nil {
 		return "", err
 	}
@@ -153,12 +164,14 @@ func (c *Conn) Running(xid protocol.XID) (bool, error) {
 // SampleSlot returns a logical slot's two positions, and its catalog_xmin in the newest epoch that it can have.
 // Each is zero if the slot has none. The name must be valid.
 func (c *Conn) SampleSlot(name protocol.SlotName) (sample feedback.Restart, catalogXmin protocol.FullXID, err error) {
-	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn, greatest(next - ((next - catalog_xmin::text::int8) & 4294967295), 0) "+
+	result, err := c.exec(fmt.Sprintf("SELECT confirmed_flush_lsn, restart_lsn, "+
+		"greatest(next - ((next - catalog_xmin::text::int8) & 4294967295), 0) "+
 		"FROM pg_catalog.pg_replication_slots, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e "+
 		"WHERE slot_name = '%s' AND confirmed_flush_lsn IS NOT NULL AND restart_lsn IS NOT NULL", name))
 	if err != nil || len(result) < 3 {
 		return sample, 0, err
 	}
 	_, err = fmt.Sscan(result[2], &catalogXmin)
-	return sample, catalogXmin, errors.Join(err, sample.Confirmed.UnmarshalText([]byte(result[0])), sample.Restart.UnmarshalText([]byte(result[1])))
+	return sample, catalogXmin, errors.Join(err,
+		sample.Confirmed.UnmarshalText([]byte(result[0])), sample.Restart.UnmarshalText([]byte(result[1])))
 }

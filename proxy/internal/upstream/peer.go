@@ -39,5 +39,5 @@ func (d *Dialer) identified(purpose Purpose) *Dialer {
 // Relay reports whether the server is another relay.
 func (c *Conn) Relay() bool { return Peer(c.Parameters()[PeerSetting]).IsRelay() }
 
-// Primary reports whether the server writes its own WAL. Any other may only be behind if it lacks some.
+// Primary reports whether the server writes its own WAL. A standby or a relay that lacks some WAL may only be behind.
 func (c *Conn) Primary() bool { return !c.Standby() && !c.Relay() }

@@ -14,7 +14,7 @@ import (
 
 // The commands in this file need a connection in Logical mode, ForControl, whose search_path is the catalog alone.
 
-// CheckPublications returns PostgreSQL's error if one of them does not exist now.
+// CheckPublications returns PostgreSQL's error for the first of the publications that does not exist now.
 func (c *Conn) CheckPublications(publications []string) error {
 	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
 		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
@@ -32,15 +32,18 @@ func (c *Conn) schemaMembers() string {
 	return "pg_publication_namespace"
 }
 
-// lookQuery locks no table of the user's, and so waits for no DDL. A row's xmin changes with every update, also one that
-// is undone later. It takes the publications, the relation of schemas, and the highest OID of the last look.
+// lookQuery gives a feedback.Look. It locks no table of the user's, and so waits for no DDL. It reads the xmin of
+// catalog rows, because that changes with every update, even one that is undone later. Its arguments are the
+// publications, the relation of schemas, and the highest OID of the last look.
 const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL SELECT oid FROM %[2]s n)
 	SELECT (SELECT json_object_agg(p.pubname, p.oid || ':' || encode(sha256(concat_ws(';', p.xmin,
-			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid) FROM pg_publication_rel r WHERE r.prpubid = p.oid),
+			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid)
+				FROM pg_publication_rel r WHERE r.prpubid = p.oid),
 			(SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) FROM %[2]s n WHERE n.pnpubid = p.oid),
 			(WITH RECURSIVE tree(id) AS (
 				SELECT r.prrelid FROM pg_publication_rel r WHERE r.prpubid = p.oid
-				UNION SELECT c.oid FROM %[2]s n JOIN pg_class c ON c.relnamespace = n.pnnspid AND c.relkind IN ('r', 'p') WHERE n.pnpubid = p.oid
+				UNION SELECT c.oid FROM %[2]s n
+					JOIN pg_class c ON c.relnamespace = n.pnnspid AND c.relkind IN ('r', 'p') WHERE n.pnpubid = p.oid
 				UNION SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.id)
 			SELECT string_agg(id::text, ',' ORDER BY id) FROM tree))::bytea), 'base64'))
 		FROM pg_publication p WHERE p.pubname::text IN (%[1]s)),
@@ -52,7 +55,7 @@ const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL
 	pg_snapshot_xmin(pg_current_snapshot()), pg_snapshot_xmax(pg_current_snapshot())
 	FROM members`
 
-// LookAtPublications takes the next look for a census.
+// LookAtPublications reads the present state of the publications, which the census compares with earlier ones.
 func (c *Conn) LookAtPublications(publications []string, census feedback.Census) (look feedback.Look, err error) {
 	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 8)
 	if err != nil {
@@ -64,36 +67,44 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 		}
 	}
 	numbers := strings.Join(slices.Concat(result[1:5], result[6:8]), " ")
-	if _, err := fmt.Sscan(numbers, &look.Members, &look.Older, &look.LastMember, &look.Deleted, &look.Xmin, &look.Xmax); err != nil {
+	_, err = fmt.Sscan(numbers, &look.Members, &look.Older, &look.LastMember, &look.Deleted, &look.Xmin, &look.Xmax)
+	if err != nil {
 		return look, fmt.Errorf("read the upstream's publications: %w", err)
 	}
 	look.Position, err = protocol.ParseLSN(result[5])
 	return look, err
 }
 
-// publicationsQuery gives a protocol.Publication for each name. It goes through JSON, since not every version has every column.
-// From PostgreSQL 16 on, a table without a column list has all its columns listed. A row's xmin
-// is given the newest epoch that it can have.
+// publicationsQuery gives a protocol.Publication for each name. It goes through JSON, since not every version has
+// every column. From PostgreSQL 16 on, a table without a column list has all its columns listed. A row's xmin is
+// given the newest epoch that it can have.
 const publicationsQuery = `SELECT p.pubname, json_build_object(
 		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
 		'Altered', e.next - ((e.next - p.xmin::text::int8) & 4294967295),
 		'AllTables', p.puballtables,
 		'Open', p.puballtables OR EXISTS (SELECT FROM %[2]s n WHERE n.pnpubid = p.oid)
-			OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid WHERE r.prpubid = p.oid AND c.relkind = 'p'),
+			OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid
+				WHERE r.prpubid = p.oid AND c.relkind = 'p'),
 		'Tables', (SELECT json_agg(json_build_object(
 				'ID', c.oid::int8,
 				'Name', '"' || replace(s.nspname, '"', '""') || '"."' || replace(c.relname, '"', '""') || '"',
 				'Filter', %[3]s,
-				'Columns', concat(nullif(to_jsonb(p) ->> 'pubgencols', 'n'), CASE WHEN EXISTS (SELECT FROM pg_publication_rel r
-					WHERE r.prpubid = p.oid AND r.prrelid = c.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL) THEN to_jsonb(t) ->> 'attrs' END),
+				'Columns', concat(nullif(to_jsonb(p) ->> 'pubgencols', 'n'),
+					CASE WHEN EXISTS (SELECT FROM pg_publication_rel r
+						WHERE r.prpubid = p.oid AND r.prrelid = c.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL)
+					THEN to_jsonb(t) ->> 'attrs' END),
 				'Joined', (SELECT max(e.next - ((e.next - w.xmin::text::int8) & 4294967295)) FROM (SELECT p.xmin
-					UNION ALL SELECT r.xmin FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = c.oid) w HAVING count(*) = 2 OR p.puballtables),
-				'Ancestors', ARRAY(SELECT a.relid::oid::int8 FROM pg_partition_ancestors(c.oid) a WHERE a.relid <> c.oid),
+					UNION ALL SELECT r.xmin FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = c.oid) w
+					HAVING count(*) = 2 OR p.puballtables),
+				'Ancestors', ARRAY(SELECT a.relid::oid::int8 FROM pg_partition_ancestors(c.oid) a
+					WHERE a.relid <> c.oid),
 				'Partitions', ARRAY(SELECT d.relid::oid::int8 FROM pg_partition_tree(c.oid) d WHERE d.relid <> c.oid)))
-			FROM (SELECT * FROM pg_get_publication_tables(p.pubname::text)) t JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace s ON s.oid = c.relnamespace))
-	FROM pg_publication p, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e WHERE p.pubname::text IN (%[1]s)`
+			FROM (SELECT * FROM pg_get_publication_tables(p.pubname::text)) t
+				JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace s ON s.oid = c.relnamespace))
+	FROM pg_publication p, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e
+	WHERE p.pubname::text IN (%[1]s)`
 
-// Publications returns what those of some publications that exist have now.
+// Publications returns the present definitions of the named publications. It leaves out any that does not exist.
 func (c *Conn) Publications(names []string) (map[string]protocol.Publication, error) {
 	filter := "pg_get_expr(t.qual, c.oid)"
 	if c.MajorVersion() < 15 {
@@ -114,14 +125,15 @@ func (c *Conn) Publications(names []string) (map[string]protocol.Publication, er
 	return publications, nil
 }
 
-// probeMessages is how much Decodes reads on PostgreSQL 14, which also sends the transactions that change nothing.
+// probeMessages is how many messages Decodes reads on PostgreSQL 14, which also sends empty transactions.
 const probeMessages = 100_000
 
 // ErrCannotTell says that the upstream does not let the relay peek at a slot.
 var ErrCannotTell = errors.New("the upstream cannot tell whether a slot decodes")
 
-// Decodes reports whether an inactive slot is known to decode its next change under some publications. It does not if one of them
-// is younger than the change: PostgreSQL 18 then warns and goes without that one, and older versions fail. A relay as the upstream gives ErrCannotTell.
+// Decodes reports whether an inactive slot is known to decode its next change under some publications. It does not
+// if one of them is younger than the change: PostgreSQL 18 then warns and goes without that publication, and older
+// versions fail. If the upstream is a relay, the error is ErrCannotTell.
 func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection protocol.Selection) (bool, error) {
 	messages := 1
 	if c.MajorVersion() < 15 {
@@ -132,7 +144,8 @@ func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection pr
 	}
 	c.warned = false
 	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
-		"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('%s', NULL, %d, 'proto_version', '1', 'publication_names', %s)",
+		"SELECT count(*) FROM pg_logical_slot_peek_binary_changes('%s', NULL, %d, "+
+			"'proto_version', '1', 'publication_names', %s)",
 		slot, messages, textList([]string{selection.PublicationNames()})))
 	switch code := protocol.CodeOf(err); {
 	case err == nil, code == protocol.UndefinedObject:
@@ -144,11 +157,12 @@ func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection pr
 	return err == nil && !c.warned, nil
 }
 
-// textList writes texts in hex, since quoting depends on the encoding.
+// textList returns a list of SQL expressions for the texts. They are in hex, since quoting depends on the encoding.
 func textList(texts []string) string {
 	values := make([]string, len(texts))
 	for i, text := range texts {
-		values[i] = fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", text)
+		values[i] = fmt.Sprintf(
+			"pg_catalog.convert_from(pg_catalog.decode('%x', 'hex'), pg_catalog.pg_client_encoding())", text)
 	}
 	return strings.Join(values, ", ")
 }

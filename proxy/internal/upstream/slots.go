@@ -12,7 +12,7 @@ import (
 type SlotInfo struct {
 	Exists  bool
 	Logical bool
-	// Position is its restart_lsn: zero if it reserves no WAL, or if Hidden.
+	// Position is the slot's restart_lsn. It is zero if the slot reserves no WAL, or is Hidden.
 	Position protocol.LSN
 	// Hidden says that the upstream tells only that the slot exists.
 	Hidden bool
@@ -39,8 +39,8 @@ func (c *Conn) InspectSlot(ctx context.Context, name protocol.SlotName) (SlotInf
 	}
 	defer sql.Close()
 	// The name is valid, so it needs no escaping.
-	return slotInfo(sql.exec(fmt.Sprintf(
-		"SELECT slot_type, restart_lsn FROM pg_catalog.pg_replication_slots WHERE slot_name OPERATOR(pg_catalog.=) '%s'", name)))
+	return slotInfo(sql.exec(fmt.Sprintf("SELECT slot_type, restart_lsn FROM pg_catalog.pg_replication_slots "+
+		"WHERE slot_name OPERATOR(pg_catalog.=) '%s'", name)))
 }
 
 // slotInfo reads a row of slot type and restart_lsn.
@@ -82,7 +82,7 @@ func (c *Conn) DropSlot(name protocol.SlotName) error {
 	return unlessMissing(err)
 }
 
-// DropSlotWhenIdle also waits for a walsender that is on its way out.
+// DropSlotWhenIdle drops a slot, and first waits for any walsender that uses it to exit.
 func (c *Conn) DropSlotWhenIdle(ctx context.Context, name protocol.SlotName) error {
 	_, err := c.execWaiting(ctx, commandTimeout, "DROP_REPLICATION_SLOT "+name.Quoted()+" WAIT")
 	return unlessMissing(err)
@@ -124,6 +124,7 @@ func (d *Dialer) EndOwnStreams(ctx context.Context) error {
 		return err
 	}
 	defer conn.Close()
-	_, err = conn.exec(fmt.Sprintf("SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name ~ '%s'", d.OwnSlots()))
+	_, err = conn.exec(fmt.Sprintf(
+		"SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name ~ '%s'", d.OwnSlots()))
 	return err
 }

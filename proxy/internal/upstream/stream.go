@@ -23,7 +23,7 @@ type Stream struct {
 	conn *Conn
 	// sending and receiving say which directions are still open.
 	sending, receiving bool
-	// complete says that the command is over, too.
+	// complete says that the command which began the stream is over too.
 	complete bool
 	// OnNotice, if set, is given each notice.
 	OnNotice func(*protocol.Error)
@@ -60,7 +60,7 @@ func (c *Conn) StartCommand(command string) (*Stream, error) {
 	return &Stream{conn: c, sending: streaming, receiving: streaming, complete: !streaming}, nil
 }
 
-// StartAtEnd begins a stream for the sake of its feedback, with as little WAL as can be.
+// StartAtEnd begins a stream only to send feedback on it. It starts at the server's end of WAL, to receive little.
 func (c *Conn) StartAtEnd(slot protocol.SlotName) (*Stream, error) {
 	identity, err := c.Identify()
 	if err != nil {
@@ -87,7 +87,8 @@ func (s *Stream) Next() (event Event, err error) {
 		}
 		switch m.Type {
 		case protocol.MsgCopyData:
-			if event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive; event.IsKeepalive {
+			event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive
+			if event.IsKeepalive {
 				event.Keepalive, err = protocol.ParseKeepalive(m.Body)
 			} else {
 				event.WAL, err = protocol.ParseXLogData(m.Body)
@@ -106,7 +107,7 @@ func (s *Stream) Next() (event Event, err error) {
 			if s.OnNotice != nil {
 				s.OnNotice(protocol.ParseError(m.Body))
 			}
-		default: // A changed parameter.
+		default: // A ParameterStatus is of no interest here.
 		}
 	}
 	return Event{}, ErrStreamEnd
