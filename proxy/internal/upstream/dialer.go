@@ -36,12 +36,15 @@ const (
 	ForWAL      Purpose = ""
 	ForBackfill Purpose = "_backfill"
 	ForControl  Purpose = "_control"
-	ForGuard    Purpose = "_guard"
 	ForLogin    Purpose = "_login"
 	ForMirror   Purpose = "_mirror"
 	ForSlotSync Purpose = "_slotsync"
 	ForSurvey   Purpose = "_survey"
 	forTunnel   Purpose = "_tunnel"
+
+	// ForXminHolder is for the connection that holds an xmin while the xmin of the relay's slot is being lowered.
+	// Operators know it by this suffix. It has nothing to do with the failover guard.
+	ForXminHolder Purpose = "_guard"
 )
 
 // ForFeed is the purpose of a feed's stream.

@@ -111,8 +111,9 @@ func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) erro
 	return stream.Finish()
 }
 
-// CreateMark creates a permanent physical slot that holds nothing.
-func (c *Conn) CreateMark(name protocol.SlotName) error {
+// CreateFence creates a permanent physical slot that holds no WAL and no xmin. Its name tells a relay that a mirror
+// has replaced it.
+func (c *Conn) CreateFence(name protocol.SlotName) error {
 	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL")
 	return err
 }

@@ -93,7 +93,7 @@ func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstrea
 	name := mark(dialer.Name(), p.Role().Generation)
 	own, err := conn.InspectSlot(ctx, name)
 	if err == nil && !own.Exists {
-		err = conn.CreateMark(name)
+		err = conn.CreateFence(name)
 	}
 	if err == nil && !p.Role().Alone {
 		if err = dialer.EndOwnStreams(ctx); err == nil {

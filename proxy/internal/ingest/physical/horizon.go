@@ -66,7 +66,7 @@ func (p *reporter) moveHorizon() error {
 
 // lowerHorizon clears and sets the slot's xmins while another connection holds them.
 func (p *reporter) lowerHorizon(plan feedback.HorizonPlan) error {
-	guard, err := p.receiver.Dialer.Dial(p.ctx, upstream.ForGuard)
+	guard, err := p.receiver.Dialer.Dial(p.ctx, upstream.ForXminHolder)
 	if err != nil {
 		return err
 	}
