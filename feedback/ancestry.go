@@ -20,7 +20,7 @@ type Stamp struct {
 // Ancestry has the last stamp of each run that led to a catalog's state, oldest first. It is immutable.
 type Ancestry []Stamp
 
-// With returns the ancestry of a catalog whose latest write has that stamp.
+// With returns the ancestry of a catalog whose latest write has the stamp latest.
 func (a Ancestry) With(latest Stamp) Ancestry {
 	if latest == (Stamp{}) {
 		return a
@@ -30,9 +30,9 @@ func (a Ancestry) With(latest Stamp) Ancestry {
 }
 
 // Lacks reports whether a mirror's copy has writes that never led to this catalog, whose relay is
-// of that generation. Then the relay runs on an older copy of its directory.
+// of the given generation. If so, the relay runs on an older copy of its directory.
 //
-// A copy from an earlier generation does not count: the operator has chosen its successor. Nor does one
+// A copy from an earlier generation does not count: the operator has chosen its successor. Nor does a copy
 // that is older than all remembered runs.
 func (a Ancestry) Lacks(copied Stamp, generation uint32) bool {
 	if copied == (Stamp{}) || copied.Generation < generation || len(a) == maxAncestry && copied.Epoch < a[0].Epoch {
