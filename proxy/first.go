@@ -58,7 +58,7 @@ func runFirst(ctx context.Context, live *settings, store *spool.Spool) (err erro
 		r.start(ctx, group, s)
 		group.Go(func() error { return live.serveReloads(ctx, r.apply) })
 		if replaced := settings.first; replaced != nil {
-			group.Go(func() error { mirror.GiveNotice(ctx, replaced, role, log); return nil })
+			group.Go(func() error { mirror.GiveNotice(ctx, replaced, role, live.Version, log); return nil })
 		}
 		return r.control.Status
 	})
@@ -96,7 +96,9 @@ func assemble(live *settings, set *feeds.Set) (r relay, err error) {
 		return r, err
 	}
 	r.slots.Receiver, set.Receiver, set.Claims, set.Room = r.receiver, r.receiver, r.slots, &r.keeper.Feeds
-	r.sessions = session.NewServer(session.Options{Auth: r.logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Log: log}, settings.Consumer)
+	r.sessions = session.NewServer(session.Options{
+		Auth: r.logins, Receiver: r.receiver, Slots: r.slots, WAL: store.WAL(), Release: live.Version, Log: log,
+	}, settings.Consumer)
 	if err := salvage.RemoveScratch(settings.DataDir); err != nil {
 		log.Warn("could not remove the scratch directory of a salvage", zap.Error(err))
 	}

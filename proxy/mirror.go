@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/certs"
@@ -16,31 +17,37 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// isMirror refuses a directory whose role is not the one that the settings ask for.
+// isMirror reports whether the relay starts as a mirror. It refuses settings that do not fit the directory's role.
 func isMirror(settings *config.Config, catalog *spool.Catalog) (bool, error) {
 	role, err := catalog.Role()
 	if err != nil {
 		return false, err
 	}
 	record, err := catalog.Upstream()
-	switch wanted := settings.Mirror.Of != ""; {
-	case err != nil || role.FormerName != "" || role.Replaced:
+	if err != nil {
 		return false, err
-	case role.Copy != nil && !wanted:
-		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue, "the data directory is a mirror's, and mirror.of is not set").
-			WithHint("Set it again. To have the mirror serve, start it so, and run walrelay mirror promote.")}
-	case role.Copy == nil && wanted && record.Slot != "":
-		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue, "the data directory is that of the relay %q, and not a mirror's", record.Slot).
-			WithHint("Start a mirror on an empty one.")}
-	default:
-		return wanted, nil
 	}
+	// This only looks ahead. Opening the mirror or the pair takes the step, and reports any other refusal.
+	step := role.Step(feedback.RoleEvent{
+		Kind: feedback.OnStart, MirrorOf: settings.Mirror.Of != "", HasUpstream: record.Slot != "",
+	})
+	if step.Refusal == feedback.RefusedIsMirror {
+		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue,
+			"the data directory is a mirror's, and mirror.of is not set").
+			WithHint("Set it again. To have the mirror serve, start it so, and run walrelay mirror promote.")}
+	}
+	if step.Refusal == feedback.RefusedIsFirst {
+		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue,
+			"the data directory is that of the relay %q, and not a mirror's", record.Slot).
+			WithHint("Start a mirror on an empty one.")}
+	}
+	return step.Next.State.Mirror(), nil
 }
 
-// runMirror returns when ctx ends, or once the directory is a first relay's.
+// runMirror runs a mirror until ctx ends, or until a promotion has made its directory a first relay's.
 func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promoted bool, err error) {
 	settings := live.Load()
-	m, err := mirror.Open(settings.Config, store, settings.first, live.Log)
+	m, err := mirror.Open(settings.Config, live.Version, store, settings.first, live.Log)
 	if err != nil {
 		return false, err
 	}
@@ -53,9 +60,10 @@ func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promote
 		server := &control.MirrorServer{Host: host, WAL: store.WAL(), Mirror: m}
 		group.Go(func() error { host.Repairer.Run(ctx); return nil })
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
+		certificates := func() *certs.Server { return live.Load().policy.TLS }
 		for _, listener := range s.consumers {
 			group.Go(func() error {
-				session.Refuse(ctx, listener, func() *certs.Server { return live.Load().policy.TLS }, mirror.ErrNotPromoted, live.Log)
+				session.Refuse(ctx, listener, certificates, mirror.ErrNotPromoted, live.Log)
 				return nil
 			})
 		}

@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	auditPrefix = "audit/"
-	// auditLength is how many entries are kept. The oldest make room.
+	// auditLength is how many entries are kept. Each entry beyond that deletes the oldest.
 	auditLength = 100_000
-	auditPage   = 256
+	// auditPage is how many entries AuditAfter returns at most.
+	auditPage = 256
 )
 
 // AuditEntry records an action on a slot. It is stored along with the action's effect.
@@ -28,10 +28,15 @@ type AuditEntry struct {
 	Reason string            `json:"reason,omitzero"`
 }
 
-func auditKey(serial uint64) string { return fmt.Sprintf("%s%016x", auditPrefix, serial) }
+var allAudit = recordKey{kind: kindAudit}
 
+func auditKey(serial uint64) recordKey {
+	return recordKey{kind: kindAudit, name: fmt.Sprintf("%016x", serial)}
+}
+
+// recoverAudit reads the serial of the last stored entry.
 func (c *Catalog) recoverAudit() error {
-	return c.db.scan([]byte(auditPrefix), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
+	return c.db.scan(allAudit.bytes(), allAudit.prefixEnd(), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
 			return nil
 		}
@@ -41,36 +46,32 @@ func (c *Catalog) recoverAudit() error {
 	})
 }
 
-// updateAudited is update, with entries for the audit log.
-func (c *Catalog) updateAudited(entries []AuditEntry, fill func(*pebble.Batch) error) error {
+// commitAudited stores a list of changes and the audit entries that explain them, all or none.
+func (c *Catalog) commitAudited(list changeList, entries []AuditEntry) error {
 	if len(entries) == 0 {
-		return c.update(fill)
+		return c.commit(list)
 	}
 	c.auditMu.Lock()
 	defer c.auditMu.Unlock()
-	err := c.update(func(b *pebble.Batch) error {
-		for i, entry := range entries {
-			entry.Serial = c.audited + 1 + uint64(i)
-			if err := setRecord(b, auditKey(entry.Serial), entry); err != nil {
-				return err
-			}
-			if entry.Serial > auditLength {
-				if err := b.Delete([]byte(auditKey(entry.Serial-auditLength)), nil); err != nil {
-					return err
-				}
-			}
+	serial := c.audited
+	for _, entry := range entries {
+		serial++
+		entry.Serial = serial
+		addRecord(&list, auditKey(serial), entry)
+		if serial > auditLength {
+			list.delete(auditKey(serial - auditLength))
 		}
-		return fill(b)
-	})
-	if err == nil {
-		c.audited += uint64(len(entries))
 	}
-	return err
+	if err := c.commit(list); err != nil {
+		return err
+	}
+	c.audited = serial
+	return nil
 }
 
-// AuditAfter returns the next few entries after a serial. At the end there are none.
+// AuditAfter returns the next few entries after a serial. At the end of the log it returns none.
 func (c *Catalog) AuditAfter(serial uint64) (entries []AuditEntry, err error) {
-	err = c.db.scan([]byte(auditKey(serial+1)), prefixEnd(auditPrefix), func(iter *pebble.Iterator) error {
+	err = c.db.scan(auditKey(serial+1).bytes(), allAudit.prefixEnd(), func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid() && len(entries) < auditPage; iter.Next() {
 			entry, err := decodeRecord[AuditEntry](string(iter.Key()), iter.Value())
 			if err != nil {

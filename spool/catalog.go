@@ -4,11 +4,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
-
-	"github.com/walrelay/walrelay/feedback"
 )
 
 // Catalog stores small records. Every write is durable when it returns. It is safe
@@ -16,13 +15,14 @@ import (
 type Catalog struct {
 	db *database
 
-	// writeMu orders writes, so that the journal has them in order.
-	writeMu sync.Mutex
-	journal journal
-
+	// auditMu is taken before writeMu.
 	auditMu sync.Mutex
 	// audited is the serial of the last AuditEntry.
 	audited uint64
+
+	// writeMu orders writes, so that the journal has them in the order in which Pebble does.
+	writeMu sync.Mutex
+	journal journal
 }
 
 func openCatalog(env environment) (*Catalog, error) {
@@ -37,39 +37,58 @@ func openCatalog(env environment) (*Catalog, error) {
 	return c, nil
 }
 
-// update commits everything that fill adds to a batch, or nothing.
-func (c *Catalog) update(fill func(*pebble.Batch) error) error {
-	batch := c.db.NewBatch()
-	err := fill(batch)
-	if err == nil {
-		err = c.commit(batch)
-	}
-	if err = errors.Join(err, batch.Close()); err != nil {
-		return fmt.Errorf("write catalog: %w", err)
-	}
-	return nil
-}
-
-func (c *Catalog) commit(batch *pebble.Batch) error {
+// commit stores all changes of a list, or none. Every write to the catalog goes through it. If the list changes
+// records that a mirror copies, the write is stamped, and those changes enter the journal once they are durable.
+func (c *Catalog) commit(list changeList) error {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	change, mirrored, err := c.journal.keep(batch) // First: Pebble takes the bytes of a large batch away.
-	if err != nil {
-		return err
+	mirrored := slices.ContainsFunc(list.changes, change.mirrored)
+	if stamp, stamping := c.journal.nextStamp(); mirrored && stamping {
+		addRecord(&list, stampKey, stamp)
 	}
-	if err := batch.Commit(pebble.Sync); err != nil || !mirrored {
-		return err
+	if err := c.store(list); err != nil {
+		return fmt.Errorf("write catalog: %w", err)
 	}
-	c.journal.add(change)
+	if mirrored {
+		c.journal.add(list.changes)
+	}
 	return nil
 }
 
-func (c *Catalog) remove(key string) error {
-	return c.update(func(b *pebble.Batch) error { return b.Delete([]byte(key), nil) })
+// store writes a list to Pebble as one synced batch.
+func (c *Catalog) store(list changeList) (err error) {
+	if list.err != nil {
+		return list.err
+	}
+	batch := c.db.NewBatch()
+	defer func() { err = errors.Join(err, batch.Close()) }()
+	for _, next := range list.changes {
+		if err := next.checkShape(); err != nil {
+			return err
+		}
+		if err := next.addTo(batch); err != nil {
+			return err
+		}
+	}
+	return batch.Commit(pebble.Sync)
 }
 
-func (c *Catalog) read(key string) (value []byte, found bool, err error) {
-	stored, closer, err := c.db.Get([]byte(key))
+// putRecord creates or replaces one record.
+func putRecord[T record](c *Catalog, key recordKey, r T) error {
+	var list changeList
+	addRecord(&list, key, r)
+	return c.commit(list)
+}
+
+// remove deletes one record, if it exists.
+func (c *Catalog) remove(key recordKey) error {
+	var list changeList
+	list.delete(key)
+	return c.commit(list)
+}
+
+func (c *Catalog) read(key recordKey) (value []byte, found bool, err error) {
+	stored, closer, err := c.db.Get(key.bytes())
 	if errors.Is(err, pebble.ErrNotFound) {
 		return nil, false, nil
 	}
@@ -79,24 +98,6 @@ func (c *Catalog) read(key string) (value []byte, found bool, err error) {
 	return append(value, stored...), true, closer.Close()
 }
 
-// record is what the catalog stores as JSON.
-type record interface {
-	Slot | Login | Upstream | Feed | feedSerial | layout | Gate | feedback.Skip | DroppedSlot | AuditEntry | feedback.Guard | Standby | Role |
-		feedback.Stamp | feedback.Ancestry
-}
-
-func setRecord[T record](batch *pebble.Batch, key string, r T) error {
-	value, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	return batch.Set([]byte(key), value, nil)
-}
-
-func putRecord[T record](c *Catalog, key string, r T) error {
-	return c.update(func(b *pebble.Batch) error { return setRecord(b, key, r) })
-}
-
 func decodeRecord[T record](key string, value []byte) (r T, err error) {
 	if err := json.Unmarshal(value, &r); err != nil {
 		return r, fmt.Errorf("decode catalog record %q: %w", key, err)
@@ -104,18 +105,18 @@ func decodeRecord[T record](key string, value []byte) (r T, err error) {
 	return r, nil
 }
 
-// getRecord returns the zero record if there is none.
-func getRecord[T record](c *Catalog, key string) (r T, err error) {
+// getRecord returns the record with a key, or the zero record if there is none.
+func getRecord[T record](c *Catalog, key recordKey) (r T, err error) {
 	value, found, err := c.read(key)
 	if err != nil || !found {
 		return r, err
 	}
-	return decodeRecord[T](key, value)
+	return decodeRecord[T](key.String(), value)
 }
 
 // listRecords returns the records whose keys begin with prefix, in key order.
-func listRecords[T record](c *Catalog, prefix string) (records []T, err error) {
-	err = c.db.scan([]byte(prefix), prefixEnd(prefix), func(iter *pebble.Iterator) error {
+func listRecords[T record](c *Catalog, prefix recordKey) (records []T, err error) {
+	err = c.db.scan(prefix.bytes(), prefix.prefixEnd(), func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid(); iter.Next() {
 			r, err := decodeRecord[T](string(iter.Key()), iter.Value())
 			if err != nil {
@@ -126,11 +127,4 @@ func listRecords[T record](c *Catalog, prefix string) (records []T, err error) {
 		return nil
 	})
 	return records, err
-}
-
-// prefixEnd returns the first key after those with the prefix.
-func prefixEnd(prefix string) []byte {
-	end := []byte(prefix)
-	end[len(end)-1]++
-	return end
 }

@@ -104,16 +104,19 @@ func TestAMirrorsCatalogFollowsByChangesOrAsAWhole(t *testing.T) {
 		return fmt.Sprint(slots, skips, entries, feeds, next, err1, err2, err3, err4, err5)
 	}
 	var has Version
-	for round, want := range []int{1, 4, 1, 4} {
+	for round, want := range []int{1, 4, 2, 4} {
 		size := []int{1, 1, journalSize, 1}[round]
 		must(t, from.DeleteGate(1))
-		must(t, from.PutGate(Gate{ID: 1}, []feedback.Skip{{Position: protocol.LSN(1 + round), Whole: true}}, AuditEntry{What: strings.Repeat("x", size)}))
-		must(t, from.ChangeSlots(SlotChanges{Put: []Slot{{Name: protocol.SlotName(fmt.Sprint("s", round))}}, Delete: []protocol.SlotName{"s0"}}))
+		skips := []feedback.Skip{{Position: protocol.LSN(1 + round), Whole: true}}
+		must(t, from.PutGate(Gate{ID: 1}, skips, AuditEntry{What: strings.Repeat("x", size)}))
+		slot := Slot{Name: protocol.SlotName(fmt.Sprint("s", round))}
+		must(t, from.ChangeSlots(SlotChanges{Put: []Slot{slot}, Delete: []protocol.SlotName{"s0"}}))
 		must(t, from.AddFeed(Feed{ID: feedback.FeedID(1 + round)}))
 		must(t, from.PutUpstream(Upstream{Slot: "first"}))
 		changes, now, err := from.ChangesSince(has)
 		must(t, err)
-		if must(t, to.Apply(changes)); len(changes) != want || dump(to) != dump(from) {
+		must(t, to.Apply(changes))
+		if len(changes) != want || dump(to) != dump(from) {
 			t.Fatalf("round %d: %d changes gave %.300s", round, len(changes), dump(to))
 		}
 		has = now

@@ -5,16 +5,11 @@ import (
 	"maps"
 	"time"
 
-	"github.com/cockroachdb/pebble/v2"
-
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
-const (
-	feedPrefix    = "feed/"
-	feedSerialKey = "feed_serial"
-)
+var feedSerialKey = recordKey{kind: kindFeedSerial}
 
 // FeedKey is all that shapes a feed's content. It is immutable.
 type FeedKey struct {
@@ -32,7 +27,8 @@ func (k FeedKey) Equal(other FeedKey) bool {
 // Mismatch judges a leg on a feed with this key, for a consumer that wants another and has copied some tables.
 func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copied) feedback.Mismatch {
 	return feedback.Compare(
-		feedback.Asking{Selection: k.Selection, Settings: k.Settings}, feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
+		feedback.Asking{Selection: k.Selection, Settings: k.Settings},
+		feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
 }
 
 // FeedPhase says what a feed has on the upstream.
@@ -63,15 +59,18 @@ type Feed struct {
 	History  protocol.History  `json:"history"`
 	// Cut is set while the log is being cut back to a fork. History is the old one until then.
 	Cut feedback.Cut `json:"cut,omitzero"`
-	// Trimmed has the last items that were trimmed from the log. The feed had no others between them and the log's start.
+	// Trimmed has the last items that were trimmed from the log.
+	// The feed had no others between them and the log's start.
 	Trimmed feedback.Tail `json:"trimmed,omitzero"`
-	// Diverged is set from when the upstream was found to have another history on the same timeline, until a server shows the feed's.
+	// Diverged is set from when the upstream was found to have another history on the same timeline,
+	// until a server shows the feed's.
 	Diverged *feedback.Divergence `json:"diverged,omitempty"`
 	// Standby is when the upstream was started, if that is a standby. It tells whether a promoted server is the same.
 	Standby string `json:"standby,omitzero"`
 	// Encoding is the client_encoding of its text, once it has streamed.
 	Encoding string `json:"encoding,omitzero"`
-	// PartialKey is the key before the settings that it lacked were read from the upstream. A login that was stored in format 1 still asks for it in an outage.
+	// PartialKey is the key before the settings that it lacked were read from the upstream.
+	// A login that was stored in format 1 still asks for it in an outage.
 	PartialKey *FeedKey `json:"partial_key,omitempty"`
 	// Census and Restarts are from the feed's looks at the upstream's catalog.
 	Census   feedback.Census   `json:"census,omitzero"`
@@ -98,10 +97,12 @@ type feedSerial struct {
 	Last feedback.FeedID `json:"last"`
 }
 
-func feedKey(id feedback.FeedID) string { return fmt.Sprintf("%s%010d", feedPrefix, id) }
+func feedKey(id feedback.FeedID) recordKey {
+	return recordKey{kind: kindFeed, name: fmt.Sprintf("%010d", id)}
+}
 
 // Feeds returns every feed, by number.
-func (c *Catalog) Feeds() ([]Feed, error) { return listRecords[Feed](c, feedPrefix) }
+func (c *Catalog) Feeds() ([]Feed, error) { return listRecords[Feed](c, recordKey{kind: kindFeed}) }
 
 // NextFeedID returns a number that no feed has had. AddFeed uses it up.
 func (c *Catalog) NextFeedID() (feedback.FeedID, error) {
@@ -111,12 +112,10 @@ func (c *Catalog) NextFeedID() (feedback.FeedID, error) {
 
 // AddFeed creates a feed's record.
 func (c *Catalog) AddFeed(feed Feed) error {
-	return c.update(func(b *pebble.Batch) error {
-		if err := setRecord(b, feedSerialKey, feedSerial{Last: feed.ID}); err != nil {
-			return err
-		}
-		return setRecord(b, feedKey(feed.ID), feed)
-	})
+	var list changeList
+	addRecord(&list, feedSerialKey, feedSerial{Last: feed.ID})
+	addRecord(&list, feedKey(feed.ID), feed)
+	return c.commit(list)
 }
 
 // PutFeed replaces a feed's record.

@@ -4,21 +4,14 @@ import (
 	"fmt"
 	"math/rand/v2"
 
-	"github.com/cockroachdb/pebble/v2"
-
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
-const (
-	gatePrefix = "gate/"
-	skipPrefix = "skip/"
-)
-
-// GateID ties a logical slot to its gate. A later slot of the same name has another.
+// GateID ties a logical slot to its gate. A later slot of the same name has another GateID.
 type GateID uint64
 
-// NewGateID returns one that is not in use.
+// NewGateID returns a random ID, which no other gate has.
 func NewGateID() GateID { return GateID(rand.Uint64()) }
 
 // Gate is the state of a logical slot's gate, without its skips.
@@ -28,46 +21,42 @@ type Gate struct {
 	Delivery feedback.Delivery `json:"delivery,omitzero"`
 }
 
-func gateKey(id GateID) string { return fmt.Sprintf("%s%016x", gatePrefix, id) }
-func skipsOf(id GateID) string { return fmt.Sprintf("%s%016x/", skipPrefix, id) }
+func gateKey(id GateID) recordKey { return recordKey{kind: kindGate, name: fmt.Sprintf("%016x", id)} }
 
-func skipKey(id GateID, pos protocol.LSN) string {
-	return fmt.Sprintf("%s%016x", skipsOf(id), uint64(pos))
+// skipsOf returns the prefix of the keys of a gate's skips.
+func skipsOf(id GateID) recordKey { return recordKey{kind: kindSkip, name: fmt.Sprintf("%016x/", id)} }
+
+func skipKey(id GateID, pos protocol.LSN) recordKey {
+	return recordKey{kind: kindSkip, name: fmt.Sprintf("%016x/%016x", id, uint64(pos))}
 }
 
 // Gates returns every gate that was ever changed.
-func (c *Catalog) Gates() ([]Gate, error) { return listRecords[Gate](c, gatePrefix) }
+func (c *Catalog) Gates() ([]Gate, error) { return listRecords[Gate](c, recordKey{kind: kindGate}) }
 
 // Skips returns a gate's skips, by position.
 func (c *Catalog) Skips(id GateID) ([]feedback.Skip, error) {
 	return listRecords[feedback.Skip](c, skipsOf(id))
 }
 
-// PutGate stores a gate, those of its skips that have changed, and the record of why, all
+// PutGate stores a gate, those of its skips that have changed, and the audit entries that say why, all
 // or none. An empty skip is removed.
 func (c *Catalog) PutGate(gate Gate, skips []feedback.Skip, why ...AuditEntry) error {
-	return c.updateAudited(why, func(b *pebble.Batch) error {
-		for _, skip := range skips {
-			var err error
-			if key := skipKey(gate.ID, skip.Position); skip.Empty() {
-				err = b.Delete([]byte(key), nil)
-			} else {
-				err = setRecord(b, key, skip)
-			}
-			if err != nil {
-				return err
-			}
+	var list changeList
+	for _, skip := range skips {
+		if key := skipKey(gate.ID, skip.Position); skip.Empty() {
+			list.delete(key)
+		} else {
+			addRecord(&list, key, skip)
 		}
-		return setRecord(b, gateKey(gate.ID), gate)
-	})
+	}
+	addRecord(&list, gateKey(gate.ID), gate)
+	return c.commitAudited(list, why)
 }
 
 // DeleteGate removes a gate and its skips.
 func (c *Catalog) DeleteGate(id GateID) error {
-	return c.update(func(b *pebble.Batch) error {
-		if err := b.DeleteRange([]byte(skipsOf(id)), prefixEnd(skipsOf(id)), nil); err != nil {
-			return err
-		}
-		return b.Delete([]byte(gateKey(id)), nil)
-	})
+	var list changeList
+	list.deletePrefix(skipsOf(id))
+	list.delete(gateKey(id))
+	return c.commit(list)
 }

@@ -3,14 +3,9 @@ package spool
 import (
 	"crypto/rand"
 	"time"
-
-	"github.com/cockroachdb/pebble/v2"
 )
 
-const (
-	loginPrefix = "login/"
-	saltKeyKey  = "salt_key"
-)
+var saltKeyKey = recordKey{kind: kindSaltKey}
 
 // LoginKey says who logged in.
 type LoginKey struct {
@@ -21,11 +16,12 @@ type LoginKey struct {
 	Credential string `json:"credential,omitzero"`
 }
 
-func (k LoginKey) key() string {
-	if k.Credential == "" {
-		return loginPrefix + k.Role + "\x00" + k.Database
+func (k LoginKey) key() recordKey {
+	name := k.Role + "\x00" + k.Database
+	if k.Credential != "" {
+		name += "\x00" + k.Credential
 	}
-	return loginPrefix + k.Role + "\x00" + k.Database + "\x00" + k.Credential
+	return recordKey{kind: kindLogin, name: name}
 }
 
 // Login records that the upstream admitted a role for replication.
@@ -33,7 +29,7 @@ type Login struct {
 	LoginKey
 	// Parameters are the ParameterStatus values that the upstream sent.
 	Parameters map[string]string `json:"parameters"`
-	// Confirmed is when the upstream was last known to admit it. It is zero in a record of format 1.
+	// Confirmed is when the upstream was last known to admit the role. It is zero in a record of format 1.
 	Confirmed time.Time `json:"confirmed,omitzero"`
 	// Suspended is when the login stopped counting in an outage. It is zero while the login counts.
 	Suspended time.Time `json:"suspended,omitzero"`
@@ -41,9 +37,9 @@ type Login struct {
 	FromFormat1 bool `json:"from_format_1,omitzero"`
 	// DecodingRefused says that the upstream did not let the role use pgoutput then.
 	DecodingRefused bool `json:"decoding_refused,omitzero"`
-	// DecodingUntold says that the relay has never been able to tell whether it does.
+	// DecodingUntold says that the relay has never been able to tell whether the role may use pgoutput.
 	DecodingUntold bool `json:"decoding_untold,omitzero"`
-	// Profiles describe its sessions, the most recently used first. A record of format 1 has none.
+	// Profiles describe the role's sessions, the most recently used first. A record of format 1 has none.
 	Profiles []Profile `json:"profiles,omitempty"`
 }
 
@@ -61,7 +57,7 @@ type Profile struct {
 }
 
 // Logins returns every login.
-func (c *Catalog) Logins() ([]Login, error) { return listRecords[Login](c, loginPrefix) }
+func (c *Catalog) Logins() ([]Login, error) { return listRecords[Login](c, recordKey{kind: kindLogin}) }
 
 // PutLogin creates or replaces a login.
 func (c *Catalog) PutLogin(login Login) error { return putRecord(c, login.key(), login) }
@@ -76,5 +72,7 @@ func (c *Catalog) SaltKey() ([]byte, error) {
 		return key, err
 	}
 	key = []byte(rand.Text())
-	return key, c.update(func(b *pebble.Batch) error { return b.Set([]byte(saltKeyKey), key, nil) })
+	var list changeList
+	list.put(saltKeyKey, key)
+	return key, c.commit(list)
 }

@@ -1,18 +1,10 @@
 package spool
 
 import (
-	"errors"
 	"fmt"
 	"time"
 
-	"github.com/cockroachdb/pebble/v2"
-
 	"github.com/walrelay/walrelay/protocol"
-)
-
-const (
-	slotPrefix    = "slot/"
-	droppedPrefix = "dropped/"
 )
 
 // SlotPhase says where a slot lives.
@@ -71,7 +63,7 @@ type Twin struct {
 }
 
 // Slots returns every slot, by name.
-func (c *Catalog) Slots() ([]Slot, error) { return listRecords[Slot](c, slotPrefix) }
+func (c *Catalog) Slots() ([]Slot, error) { return listRecords[Slot](c, recordKey{kind: kindSlot}) }
 
 // DroppedSlot is a slot as it was when it was dropped, kept so that it can be restored.
 type DroppedSlot struct {
@@ -82,14 +74,14 @@ type DroppedSlot struct {
 // DropID tells a dropped slot from others of its name.
 type DropID string
 
-// ID returns its own.
+// ID returns the ID under which the dropped slot is stored.
 func (s DroppedSlot) ID() DropID {
 	return DropID(fmt.Sprintf("%s/%016x", s.Name, s.DroppedAt.UnixNano()))
 }
 
 // DroppedSlots returns every dropped slot, by name.
 func (c *Catalog) DroppedSlots() ([]DroppedSlot, error) {
-	return listRecords[DroppedSlot](c, droppedPrefix)
+	return listRecords[DroppedSlot](c, recordKey{kind: kindDroppedSlot})
 }
 
 // SlotChanges are stored together or not at all.
@@ -105,22 +97,25 @@ type SlotChanges struct {
 // Empty reports whether there is nothing to store.
 func (c SlotChanges) Empty() bool { return len(c.Put)+len(c.Delete)+len(c.Dropped)+len(c.Audit) == 0 }
 
-// ChangeSlots stores changes.
+// ChangeSlots stores changes to slots with their audit entries, all or none.
 func (c *Catalog) ChangeSlots(changes SlotChanges) error {
-	return c.updateAudited(changes.Audit, func(b *pebble.Batch) (err error) {
-		for _, name := range changes.Delete {
-			err = errors.Join(err, b.Delete([]byte(slotPrefix+name), nil))
+	return c.commitAudited(changes.list(), changes.Audit)
+}
+
+// list returns the changes to the slots' records, without the audit entries.
+func (c SlotChanges) list() (list changeList) {
+	for _, name := range c.Delete {
+		list.delete(recordKey{kind: kindSlot, name: string(name)})
+	}
+	for _, slot := range c.Put {
+		addRecord(&list, recordKey{kind: kindSlot, name: string(slot.Name)}, slot)
+	}
+	for id, slot := range c.Dropped {
+		if key := (recordKey{kind: kindDroppedSlot, name: string(id)}); slot == nil {
+			list.delete(key)
+		} else {
+			addRecord(&list, key, *slot)
 		}
-		for _, slot := range changes.Put {
-			err = errors.Join(err, setRecord(b, slotPrefix+string(slot.Name), slot))
-		}
-		for id, slot := range changes.Dropped {
-			if slot == nil {
-				err = errors.Join(err, b.Delete([]byte(droppedPrefix+id), nil))
-			} else {
-				err = errors.Join(err, setRecord(b, droppedPrefix+string(id), *slot))
-			}
-		}
-		return err
-	})
+	}
+	return list
 }

@@ -2,16 +2,16 @@ package spool
 
 import "github.com/walrelay/walrelay/feedback"
 
-const (
-	stampKey    = "stamp"
-	ancestryKey = "ancestry"
+var (
+	stampKey    = recordKey{kind: kindStamp}
+	ancestryKey = recordKey{kind: kindAncestry}
 )
 
-// Stamp returns that of the last write to mirrored records, which a mirror copies with them.
+// Stamp returns the stamp of the last write to mirrored records. A mirror copies the stamp with the records.
 func (c *Catalog) Stamp() (feedback.Stamp, error) { return getRecord[feedback.Stamp](c, stampKey) }
 
 // BeginRun has all later writes to mirrored records stamped as those of a new run of a first relay
-// of that generation. It returns the runs before it. Nothing else may be writing.
+// of that generation. It returns the ancestry of the earlier runs. Nothing else may be writing.
 func (c *Catalog) BeginRun(generation uint32) (feedback.Ancestry, error) {
 	ancestry, err := getRecord[feedback.Ancestry](c, ancestryKey)
 	if err != nil {

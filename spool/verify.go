@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -120,7 +119,7 @@ func (c *Catalog) verify() (faults []string, err error) {
 	}
 	err = c.db.scan(nil, nil, func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid(); iter.Next() {
-			if key := string(iter.Key()); !strings.HasPrefix(key, historyPrefix) && key != saltKeyKey && !json.Valid(iter.Value()) {
+			if key := string(iter.Key()); !json.Valid(iter.Value()) && !holdsOpaqueBytes(key) {
 				faults = append(faults, fmt.Sprintf("the catalog's record %q is malformed", key))
 			}
 		}

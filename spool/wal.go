@@ -7,8 +7,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/cockroachdb/pebble/v2"
-
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -130,15 +128,12 @@ func (w *WAL) startBranch(source Source, earlier []branch, start, end protocol.L
 		Branches: append(earlier, branch{Timeline: source.History.Tip(), From: end}),
 		Start:    start,
 	}
-	err := w.catalog.update(func(b *pebble.Batch) error {
-		for timeline, content := range source.HistoryFiles {
-			if err := b.Set([]byte(historyKey(timeline)), content, nil); err != nil {
-				return err
-			}
-		}
-		return setRecord(b, layoutKey, *next)
-	})
-	if err != nil {
+	var list changeList
+	for timeline, content := range source.HistoryFiles {
+		list.put(historyKey(timeline), content)
+	}
+	addRecord(&list, layoutKey, *next)
+	if err := w.catalog.commit(list); err != nil {
 		return err
 	}
 	w.publish(func(v *View) { v.layout, v.end, v.tail = next, end, tail{} })

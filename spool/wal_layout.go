@@ -8,11 +8,9 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-const (
-	layoutKey     = "wal"
-	historyPrefix = "history/"
-	chunkKeyLen   = 20
-)
+const chunkKeyLen = 20
+
+var layoutKey = recordKey{kind: kindLayout}
 
 // layout is the catalog's description of the WAL log. Once stored it is immutable.
 type layout struct {
@@ -83,6 +81,6 @@ func decodeChunk(key, value []byte) (chunk, error) {
 	}, nil
 }
 
-func historyKey(timeline protocol.TimelineID) string {
-	return fmt.Sprintf("%s%08X", historyPrefix, uint32(timeline))
+func historyKey(timeline protocol.TimelineID) recordKey {
+	return recordKey{kind: kindHistory, name: fmt.Sprintf("%08X", uint32(timeline))}
 }

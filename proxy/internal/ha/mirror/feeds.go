@@ -11,7 +11,7 @@ import (
 )
 
 // reconcile gives each feed of the catalog a log on its history, and removes the others. With a
-// state, it begins a log anew if the first has trimmed past it: then no slot needs what lies between.
+// state, it begins a log anew if the first relay has trimmed past its end: then no slot needs what lies between.
 func (m *Mirror) reconcile(st *state) error {
 	records, err := m.spool.Catalog().Feeds()
 	if err != nil {
@@ -19,7 +19,7 @@ func (m *Mirror) reconcile(st *state) error {
 	}
 	records = slices.DeleteFunc(records, func(f spool.Feed) bool { return f.Begin == 0 })
 	histories := map[feedback.FeedID]protocol.History{}
-	// Newest first, so that what was set aside has a log before the feed that it came from is cut.
+	// The newest feed comes first, so that a feed that was set aside has a log before its origin is cut.
 	for _, record := range slices.Backward(records) {
 		var start protocol.LSN
 		if st != nil {
@@ -43,11 +43,13 @@ func (m *Mirror) reconcile(st *state) error {
 	return m.editCopy(func(c *spool.Copy) { c.Histories = histories })
 }
 
+// reconcileFeed keeps, cuts back or begins anew the log of one feed. The first relay's log begins at start.
 func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spool.Feed) (err error) {
 	ours, c := m.role.Copy.Histories[record.ID], m.copies[record.ID]
 	if c == nil && ours != nil {
 		c = &feedCopy{}
-		if c.log, err = m.spool.CreateFeedLog(record); err != nil {
+		c.log, err = m.spool.CreateFeedLog(record)
+		if err != nil {
 			return err
 		}
 		m.copies[record.ID] = c
@@ -62,8 +64,8 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		}
 		return c.log.Cut(fork)
 	}
-	// A feed that is new to both is held on the upstream until it is here. Of any other the mirror
-	// must know that it lacks a part before the log goes, or a crash would leave it fit for promotion.
+	// A feed that is new to both relays is held on the upstream until the mirror has it. For any other feed the mirror
+	// must record that it lacks a part before the log goes, or a crash would leave it fit for promotion.
 	if start > record.Begin {
 		if err := m.fallBehind(); err != nil {
 			return err
@@ -73,14 +75,15 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		return err
 	}
 	record.Begin, c = max(record.Begin, start), &feedCopy{}
-	if c.log, err = m.spool.CreateFeedLog(record); err != nil {
+	c.log, err = m.spool.CreateFeedLog(record)
+	if err != nil {
 		return err
 	}
 	m.copies[record.ID] = c
 	if err := c.log.Pin(); err != nil {
 		return err
 	}
-	// At once, or it would be begun anew after a crash, without what is about to be set aside in it.
+	// The history is stored at once. Otherwise a crash would begin the log anew, and lose what is set aside in it next.
 	return m.editCopy(func(c *spool.Copy) {
 		histories := map[feedback.FeedID]protocol.History{}
 		maps.Copy(histories, c.Histories)
@@ -88,14 +91,19 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 	})
 }
 
-// setAside moves what a log has past a fork into the feed that the first relay made of that, which may be lost any moment.
-func (m *Mirror) setAside(from *feedCopy, key spool.FeedKey, history protocol.History, fork protocol.LSN, all []spool.Feed) error {
+// setAside copies what a log has past a fork into the feed that the first relay has set aside for those items.
+// The first relay may be lost at any moment, so the mirror does not wait to get them from there.
+func (m *Mirror) setAside(
+	from *feedCopy, key spool.FeedKey, history protocol.History, fork protocol.LSN, all []spool.Feed,
+) error {
 	for _, record := range all {
 		aside := m.copies[record.ID]
-		if record.Phase != spool.FeedSetAside || aside == nil || record.Begin != fork || !record.Key.Equal(key) || !slices.Equal(record.History, history) {
+		if record.Phase != spool.FeedSetAside || aside == nil || record.Begin != fork ||
+			!record.Key.Equal(key) || !slices.Equal(record.History, history) {
 			continue
 		}
-		if aside.halt(); aside.log.View().End < from.log.View().End {
+		aside.halt()
+		if aside.log.View().End < from.log.View().End {
 			return from.log.CopyTo(aside.log)
 		}
 	}
@@ -112,6 +120,7 @@ func (m *Mirror) discard(id feedback.FeedID) (err error) {
 	return errors.Join(err, m.spool.RemoveFeedLog(id))
 }
 
+// closeCopies ends the feeds' streams, and closes their logs.
 func (m *Mirror) closeCopies() (err error) {
 	for id, c := range m.copies {
 		c.halt()

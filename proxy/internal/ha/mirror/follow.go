@@ -1,119 +1,151 @@
 package mirror
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// trimInterval spaces out trims. Each one flushes a memtable.
+// trimInterval spaces out trims, since each trim flushes a memtable.
 const trimInterval = 5 * time.Second
 
-// follow asks for changes on one connection, for as long as that lasts. Each request confirms those before.
+// keepFollowing copies the first relay's catalog until ctx ends, and reconnects after each failure.
+func (m *Mirror) keepFollowing(ctx context.Context) {
+	for {
+		err := m.follow(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		m.noteProblem(err)
+		pause := retryPause
+		if protocol.CodeOf(err) == protocol.ProtocolViolation {
+			pause = versionPause
+		}
+		notify.Pause(ctx, pause, nil)
+	}
+}
+
+// noteProblem has the status show why a connection ended, and logs the cause unless it is the same as last time.
+func (m *Mirror) noteProblem(err error) {
+	cause := protocol.Describe(err)
+	text := cause.Message
+	if cause.Hint != "" {
+		text += ". " + cause.Hint
+	}
+	m.mu.Lock()
+	repeated := text == m.problem
+	m.problem = text
+	m.mu.Unlock()
+	if !repeated {
+		m.log.Warn("not copying the first relay", zap.Error(err), zap.String("hint", cause.Hint))
+	}
+}
+
+// follow polls for changes on one connection, and returns why the connection ended.
 func (m *Mirror) follow(ctx context.Context) error {
 	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
+	m.greeted.Store(true)
+	defer m.greeted.Store(false)
+	m.admitted.Fire()
 	for {
-		m.mu.Lock()
-		r := m.request()
-		r.Sync = &syncRequest{Has: m.last.Version, NeedsSlot: m.needsSlot()}
-		m.mu.Unlock()
-		rows, err := conn.Query(r.command())
-		if protocol.CodeOf(err) == protocol.SyntaxError || protocol.CodeOf(err) == protocol.FeatureNotSupported {
-			return protocol.Describe(err).WithHint("mirror.of must lead to a relay, with the same upstream.physical.")
-		}
-		if err != nil || len(rows) == 0 {
-			return cmp.Or(err, errors.New("the first relay gave no answer"))
-		}
-		var st state
-		if err := json.Unmarshal([]byte(rows[0][0]), &st); err != nil {
+		if err := m.poll(ctx, conn); err != nil {
 			return err
-		}
-		changes := make([][]byte, len(rows)-1)
-		for i, row := range rows[1:] {
-			changes[i] = []byte(row[0])
-		}
-		if err := m.apply(ctx, st, changes); err != nil {
-			return err
-		}
-		if r.Sync.NeedsSlot {
-			m.begin.Store(uint64(st.WAL.Start))
-			m.placed.Fire()
 		}
 	}
 }
 
-func (m *Mirror) apply(ctx context.Context, st state, changes [][]byte) error {
+// poll confirms what the mirror has, asks for the changes since, and stores them.
+func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	if (st.WAL.End != 0) != m.config.Upstream.Physical {
-		return errors.New("the mirror and the first relay differ in upstream.physical")
-	}
-	// The feeds of another generation can have the same numbers, and other contents.
-	if m.role.Lineage == 0 || m.role.Generation != st.Generation {
-		next := spool.Role{Lineage: st.Lineage, Generation: st.Generation, Copy: &spool.Copy{Name: m.config.Name, Of: st.Name}}
-		m.goal = state{}
-		if err := m.closeCopies(); err != nil {
-			return err
-		}
-		if err := m.putRole(next); err != nil {
-			return err
-		}
-	}
-	if err := m.applyChanges(changes); err != nil {
+	r := m.request()
+	r.Sync = &syncRequest{Has: m.last.Version, NeedsSlot: m.needsSlot()}
+	m.mu.Unlock()
+	rows, err := conn.Query(r.command())
+	if err != nil {
 		return err
 	}
-	if err := m.reconcile(&st); err != nil {
+	st, entries, err := decodeAnswer[state](rows)
+	if err != nil {
 		return err
 	}
-	if view := m.spool.WAL().View(); view.Started() && view.End() < st.WAL.Start {
-		if err := m.fallBehind(); err != nil {
-			return err
-		}
-	}
-	if !m.role.Copy.Complete && m.goal.Lineage != 0 && m.reached(m.goal) {
-		if err := m.editCopy(func(c *spool.Copy) { c.Complete = true }); err != nil {
-			return err
-		}
+	news, err := m.apply(ctx, st, entries)
+	if news.caughtUp {
 		m.log.Info("the mirror has caught up, and can be promoted")
 	}
-	m.goal = st
-	if m.problem != "" || m.last.Lineage == 0 {
-		m.log.Info("copying the first relay", zap.String("name", string(st.Name)), zap.Bool("acknowledgements_wait", st.Waits))
+	if news.connected {
+		m.log.Info("copying the first relay",
+			zap.String("name", string(st.Name)), zap.Bool("acknowledgements_wait", st.Waits))
 	}
-	m.last, m.lastSeen, m.problem = st, time.Now(), ""
-	m.startCopies(ctx)
-	return m.trim(st)
-}
-
-func (m *Mirror) applyChanges(changes [][]byte) (err error) {
-	if err := m.spool.Catalog().Apply(changes); err != nil {
-		return err
+	if err == nil && r.Sync.NeedsSlot {
+		m.begin.Store(uint64(st.WAL.Start))
+		m.admitted.Fire()
 	}
-	m.stamp, err = m.spool.Catalog().Stamp()
 	return err
 }
 
-// fallBehind notes that the first has trimmed what the mirror never got.
-func (m *Mirror) fallBehind() error {
-	if m.goal = (state{}); !m.role.Copy.Complete {
-		return nil
-	}
-	return m.editCopy(func(c *spool.Copy) { c.Complete = false })
+// answerNews is what an answer has changed that deserves a line in the log.
+type answerNews struct {
+	// connected says that the answer was the first one after a start or a problem.
+	connected bool
+	// caughtUp says that the copy has become complete.
+	caughtUp bool
 }
 
-// reached reports whether the logs have all that the first had in a state.
+// apply stores an answer's changes to the catalog, and brings the logs and their streams in line with the result.
+func (m *Mirror) apply(ctx context.Context, st state, entries []spool.JournalEntry) (news answerNews, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if (st.WAL.End != 0) != m.config.Upstream.Physical {
+		return news, errors.New("the mirror and the first relay differ in upstream.physical")
+	}
+	if err := m.adopt(st); err != nil {
+		return news, err
+	}
+	if err := m.spool.Catalog().Apply(entries); err != nil {
+		return news, err
+	}
+	if err := m.loadStamp(); err != nil {
+		return news, err
+	}
+	if err := m.reconcile(&st); err != nil {
+		return news, err
+	}
+	news.caughtUp, err = m.judgeProgress(st)
+	if err != nil {
+		return news, err
+	}
+	news.connected = m.problem != "" || m.last.Lineage == 0
+	m.last, m.goal, m.lastSeen, m.problem = st, st, time.Now(), ""
+	m.startCopies(ctx)
+	return news, m.trim(st)
+}
+
+// judgeProgress records whether the mirror has fallen behind or caught up. It reports whether the copy has just
+// become complete.
+func (m *Mirror) judgeProgress(st state) (caughtUp bool, err error) {
+	if view := m.spool.WAL().View(); view.Started() && view.End() < st.WAL.Start {
+		return false, m.fallBehind()
+	}
+	if m.role.State == feedback.RoleCompleteMirror || m.goal.Lineage == 0 || !m.reached(m.goal) {
+		return false, nil
+	}
+	err = m.step(feedback.OnCaughtUp)
+	return err == nil, err
+}
+
+// reached reports whether the mirror's logs have all that the first relay had in a state.
 func (m *Mirror) reached(st state) bool {
 	for id, c := range m.copies {
 		if theirs, known := st.Feeds[id]; !known || c.log.View().End < theirs.End {
@@ -124,6 +156,7 @@ func (m *Mirror) reached(st state) bool {
 	return m.receiver.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End)
 }
 
+// trim removes from each log what the first relay has trimmed, at most once in trimInterval.
 func (m *Mirror) trim(st state) (err error) {
 	if time.Since(m.trimmedAt) < trimInterval {
 		return nil

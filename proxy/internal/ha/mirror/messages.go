@@ -2,6 +2,9 @@ package mirror
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -9,33 +12,62 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// keyword begins a mirror's command. The rest is a request in JSON, with one of its parts.
+// keyword begins each of a mirror's commands, and JSON follows it. The first command of a connection is a hello,
+// and each later one is a request.
 const keyword = "WALRELAY_MIRROR "
 
-type request struct {
-	Name protocol.SlotName `json:"name"`
-	// Lineage and Generation are zero until the mirror has had a state.
-	Lineage    uint64 `json:"lineage,omitzero"`
-	Generation uint32 `json:"generation,omitzero"`
-	// Stamp is that of the mirror's copy of the catalog.
-	Stamp feedback.Stamp `json:"stamp,omitzero"`
+// commandTag completes the answer to a command.
+const commandTag = "MIRROR"
 
-	Sync *syncRequest `json:"sync,omitempty"`
-	Feed *feedRequest `json:"feed,omitempty"`
-	// Replace says that the mirror was promoted, to that Generation.
-	Replace bool `json:"replace,omitzero"`
+// request asks the first relay for one thing, so exactly one of Sync and Feed is set.
+type request struct {
+	// Generation is the generation of the mirror's copy. A feed's number means nothing in another generation.
+	Generation uint32       `json:"generation,omitzero"`
+	Sync       *syncRequest `json:"sync,omitempty"`
+	Feed       *feedRequest `json:"feed,omitempty"`
 }
 
-func (r request) command() string {
-	text, _ := json.Marshal(r) // None of these types can fail.
-	return keyword + string(text)
+func (r request) command() string { return keyword + string(encode(r)) }
+
+// encode returns the JSON of a message.
+func encode[T hello | introduction | request | state](message T) []byte {
+	text, _ := json.Marshal(message) // None of these types can fail.
+	return text
+}
+
+// decodeCommand decodes the JSON of a mirror's command.
+func decodeCommand[T hello | introduction | request](text string) (message T, err error) {
+	if err := json.Unmarshal([]byte(strings.TrimPrefix(text, keyword)), &message); err != nil {
+		return message, protocol.Errorf(protocol.SyntaxError, "invalid command of a mirror: %v", err)
+	}
+	return message, nil
+}
+
+// appendAnswer encodes the first row of an answer, which has a message in JSON.
+func appendAnswer[T introduction | state](dst []byte, message T) []byte {
+	return protocol.AppendRow(dst, protocol.Field{Name: "mirror", Type: protocol.Text, Value: encode(message)})
+}
+
+// decodeAnswer decodes the rows of an answer: a message, and then any entries of the first relay's journal.
+func decodeAnswer[T introduction | state](rows [][]string) (message T, entries []spool.JournalEntry, err error) {
+	if len(rows) == 0 || slices.ContainsFunc(rows, func(row []string) bool { return len(row) != 1 }) {
+		return message, nil, errors.New("invalid answer of the first relay: it must have rows of one column")
+	}
+	if err := json.Unmarshal([]byte(rows[0][0]), &message); err != nil {
+		return message, nil, fmt.Errorf("invalid answer of the first relay: %w", err)
+	}
+	for _, row := range rows[1:] {
+		entries = append(entries, spool.JournalEntry(row[0]))
+	}
+	return message, entries, nil
 }
 
 // IsCommand reports whether a query is a mirror's.
 func IsCommand(text string) bool { return strings.HasPrefix(text, keyword) }
 
-// syncRequest is answered with a row that has a state, and one for each change to the catalog.
+// syncRequest is a poll. Its answer is a row with a state, and then a row for each spool.JournalEntry.
 type syncRequest struct {
+	// Has is the version of the catalog that the mirror has made durable. So each poll confirms the last answer.
 	Has spool.Version `json:"has"`
 	// NeedsSlot asks for the mirror's slot to be put at the start of the WAL.
 	NeedsSlot bool `json:"needs_slot,omitzero"`
@@ -48,19 +80,21 @@ type feedRequest struct {
 	From     protocol.LSN        `json:"from"`
 }
 
-// state is the first relay's. Its starts were read before its catalog, so that needs nothing before them.
+// state describes the first relay. The starts of its logs are read before the catalog's changes, so no record
+// that comes with the state needs anything before those starts.
 type state struct {
 	Name       protocol.SlotName `json:"name"`
 	Lineage    uint64            `json:"lineage"`
 	Generation uint32            `json:"generation"`
 	Version    spool.Version     `json:"version"`
-	// Waits says that its acknowledgements wait for this mirror.
+	// Waits says that the first relay's acknowledgements wait for this mirror.
 	Waits bool `json:"waits"`
-	// WAL is zero in a relay that takes none.
+	// WAL is zero in a relay that takes no WAL.
 	WAL   span                     `json:"wal"`
 	Feeds map[feedback.FeedID]span `json:"feeds"`
 }
 
+// span is the positions [Start, End) that a log has.
 type span struct {
 	Start protocol.LSN `json:"start"`
 	End   protocol.LSN `json:"end"`

@@ -2,8 +2,12 @@
 //
 // A mirror is a consumer of the first relay. It takes WAL as any relay does, on a slot of its
 // own name. It takes each feed as a logical stream that no gate and no guard holds back. And it
-// asks, again and again, for the changes to the catalog. It trims as far as the first has, and
-// decides nothing itself. A promotion makes its directory the first's, and starts the relay anew.
+// polls for the changes to the catalog. It trims as far as the first relay has, and decides nothing
+// itself. A promotion makes its directory that of a first relay, and starts the relay anew.
+//
+// The connections for the catalog and the feeds begin with a handshake, and the stream of WAL starts only after one
+// has succeeded. Relays with different versions of the mirror protocol refuse each other there. Mirror is the
+// mirror's end of the copying, and Source is the first relay's.
 package mirror
 
 import (
@@ -19,6 +23,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
@@ -26,38 +31,50 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// retryPause comes after a connection to the first relay has ended.
-const retryPause = 200 * time.Millisecond
+const (
+	// retryPause comes after a connection to the first relay has ended.
+	retryPause = 200 * time.Millisecond
+	// versionPause takes its place if the first relay has another version, since that relay logs every attempt.
+	// It is shorter than the time for which a first relay that has just started waits for a hello.
+	versionPause = time.Second
+)
 
 // Mirror copies the first relay until it is promoted.
 type Mirror struct {
-	config *config.Config
-	spool  *spool.Spool
+	config  *config.Config
+	release string
+	spool   *spool.Spool
 	// dialer leads to the first relay.
-	dialer   *upstream.Dialer
+	dialer   *greeter
 	log      *zap.Logger
 	receiver *physical.Receiver
-	// begin is where the WAL is to begin, once the first has placed the slot.
-	begin  atomic.Uint64
-	placed notify.Broadcast
 
-	// mu is held while the copy changes, and guards the rest.
+	// greeted says that the connection which polls the catalog is open, and its handshake has succeeded.
+	greeted atomic.Bool
+	// begin is the LSN at which the WAL is to begin, once the first relay has placed the mirror's slot.
+	begin atomic.Uint64
+	// admitted fires when greeted or begin is set.
+	admitted notify.Broadcast
+
+	// mu is held while the copy changes, and guards the fields below.
 	mu   sync.Mutex
 	role spool.Role
-	// stamp is that of the copied catalog.
+	// stamp is the stamp of the copied catalog.
 	stamp  feedback.Stamp
 	copies map[feedback.FeedID]*feedCopy
-	// last is the first relay's latest state, and goal the same unless the mirror has fallen behind since.
+	// last is the first relay's latest state. goal is the state that the logs must reach for the copy to be
+	// complete. It equals last, or is zero if the mirror has fallen behind since.
 	last, goal state
 	lastSeen   time.Time
 	trimmedAt  time.Time
-	problem    string
-	// promotion is set once a promotion is accepted, and stop ends Run then.
+	// problem says why the last connection ended. It is empty again after the next answer.
+	problem string
+	// promotion is set once a promotion is accepted, and stop ends the copying then.
 	promotion *spool.AuditEntry
 	stop      context.CancelFunc
 }
 
-// NewDialer returns one for the first relay.
+// NewDialer returns a dialer for the first relay, which mirror.of names.
 func NewDialer(settings *config.Config) (*upstream.Dialer, error) {
 	dialer, err := upstream.NewDialer(settings.Mirror.Of, settings.Name)
 	if err != nil {
@@ -69,28 +86,26 @@ func NewDialer(settings *config.Config) (*upstream.Dialer, error) {
 	return dialer, nil
 }
 
-// Open makes an unused directory a mirror's, or opens one that is.
-func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, log *zap.Logger) (_ *Mirror, err error) {
-	m := &Mirror{config: settings, spool: store, dialer: dialer, log: log, copies: map[feedback.FeedID]*feedCopy{}}
-	if m.role, err = store.Catalog().Role(); err != nil {
+// Open makes an unused directory a mirror's, or opens a mirror's directory. release is this program's version.
+func Open(
+	settings *config.Config, release string, store *spool.Spool, dialer *upstream.Dialer, log *zap.Logger,
+) (_ *Mirror, err error) {
+	m := &Mirror{
+		config: settings, release: release, spool: store, dialer: &greeter{first: dialer}, log: log,
+		copies: map[feedback.FeedID]*feedCopy{},
+	}
+	if err := m.openRole(); err != nil {
 		return nil, err
 	}
-	if m.stamp, err = store.Catalog().Stamp(); err != nil {
+	if err := m.loadStamp(); err != nil {
 		return nil, err
-	}
-	if m.role.Copy == nil {
-		// The receiver takes a slot of a recorded name for its own. A start that never reached an upstream may have left a lineage.
-		m.role = spool.Role{Copy: &spool.Copy{Name: settings.Name}}
-		if err := store.Catalog().PutRoleWithUpstream(m.role, spool.Upstream{Slot: settings.Name}); err != nil {
-			return nil, err
-		}
 	}
 	upstreamSettings := settings.Upstream
 	upstreamSettings.Ack, upstreamSettings.AckSlots = feedback.AckSpool, nil
 	m.receiver, err = physical.New(physical.Options{
-		Config: upstreamSettings, Dialer: dialer, Spool: store, Claims: unclaimed{}, Room: &retention.Room{Spool: store},
-		Tenure: unclaimed{}, Log: log,
-		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) }, BeforeDial: m.awaitSlot,
+		Config: upstreamSettings, Dialer: dialer, Spool: store, Room: &retention.Room{Spool: store},
+		Claims: unclaimed{}, Tenure: unclaimed{}, Log: log,
+		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) }, BeforeDial: m.awaitAdmission,
 	})
 	if err != nil {
 		return nil, err
@@ -104,22 +119,28 @@ func Open(settings *config.Config, store *spool.Spool, dialer *upstream.Dialer, 
 // needsSlot reports whether the first relay has yet to say where the WAL is to begin.
 func (m *Mirror) needsSlot() bool { return !m.spool.WAL().View().Started() && m.begin.Load() == 0 }
 
-// awaitSlot keeps the receiver from connecting before that.
-func (m *Mirror) awaitSlot(ctx context.Context, _ error) error {
-	for placed := m.placed.Next(); m.needsSlot() && ctx.Err() == nil; placed = m.placed.Next() {
+// awaitAdmission keeps the receiver from connecting until the first relay has accepted this mirror, and has said
+// where the WAL is to begin. So a relay that refuses the mirror gets no report of flushed WAL from it.
+func (m *Mirror) awaitAdmission(ctx context.Context, _ error) error {
+	for {
+		admitted := m.admitted.Next()
+		if m.greeted.Load() && !m.needsSlot() {
+			return ctx.Err()
+		}
 		select {
-		case <-placed:
+		case <-admitted:
 		case <-ctx.Done():
+			return ctx.Err()
 		}
 	}
-	return ctx.Err()
 }
 
 // Run copies until ctx ends, or until it has carried out a promotion.
 func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 	copying, stop := context.WithCancel(ctx)
 	m.mu.Lock()
-	if m.stop = stop; m.promotion != nil {
+	m.stop = stop
+	if m.promotion != nil {
 		stop()
 	}
 	m.mu.Unlock()
@@ -128,17 +149,25 @@ func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 		defer stop()
 		err = m.receiver.Run(copying)
 	})
-	for copying.Err() == nil {
-		m.noteProblem(copying, m.follow(copying))
-		notify.Pause(copying, retryPause, nil)
-	}
+	m.keepFollowing(copying)
 	receiving.Wait()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if err = errors.Join(err, m.reconcile(nil), m.closeCopies()); err != nil || m.promotion == nil {
+	promotion, err := m.finish(err)
+	if promotion == nil || err != nil {
 		return false, err
 	}
-	return true, m.promote()
+	audit.Log(m.log, *promotion)
+	return true, nil
+}
+
+// finish closes the feeds' logs after the copying has ended with cause. Then it carries out the promotion that was
+// accepted, if any, and returns its audit entry.
+func (m *Mirror) finish(cause error) (*spool.AuditEntry, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := errors.Join(cause, m.reconcile(nil), m.closeCopies()); err != nil || m.promotion == nil {
+		return nil, err
+	}
+	return m.promotion, m.storePromotion()
 }
 
 // Close releases the feeds' logs, if Run has not.
@@ -148,36 +177,7 @@ func (m *Mirror) Close() error {
 	return m.closeCopies()
 }
 
-func (m *Mirror) noteProblem(ctx context.Context, err error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	problem := protocol.Describe(err)
-	if text := problem.Message + ". " + problem.Hint; ctx.Err() == nil && text != m.problem {
-		m.log.Warn("not copying the first relay", zap.Error(err), zap.String("hint", problem.Hint))
-		m.problem = text
-	}
-}
-
-func (m *Mirror) request() request {
-	return request{Name: m.config.Name, Lineage: m.role.Lineage, Generation: m.role.Generation, Stamp: m.stamp}
-}
-
-func (m *Mirror) putRole(role spool.Role) error {
-	if err := m.spool.Catalog().PutRole(role); err != nil {
-		return err
-	}
-	m.role = role
-	return nil
-}
-
-func (m *Mirror) editCopy(edit func(*spool.Copy)) error {
-	role, next := m.role, *m.role.Copy
-	edit(&next)
-	role.Copy = &next
-	return m.putRole(role)
-}
-
-// unclaimed stands in for slots and a mirror, of which a mirror has none of its own.
+// unclaimed stands in for the receiver's slots and pair. A mirror has no consumers, and no mirror of its own.
 type unclaimed struct{}
 
 func (unclaimed) Summary() feedback.Summary                                     { return feedback.Summary{} }

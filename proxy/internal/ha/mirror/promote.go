@@ -2,99 +2,83 @@ package mirror
 
 import (
 	"context"
-	"errors"
 	"time"
 
-	"go.uber.org/zap"
-
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
-	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-const (
-	// answerTimeout is how long the first relay has to show that it is running.
-	answerTimeout = 2 * time.Second
-	// noticeInterval is how often a promoted mirror tries to tell it.
-	noticeInterval = time.Second
-)
+// answerTimeout is how long the first relay has to show that it is running.
+const answerTimeout = 2 * time.Second
 
 // ErrNotPromoted is what a mirror says to consumers. Its code has libpq try the next host.
-var ErrNotPromoted = protocol.Fatalf(protocol.CannotConnectNow, "this relay is a mirror, and its slots cannot be used or changed").
+var ErrNotPromoted = protocol.Fatalf(protocol.CannotConnectNow,
+	"this relay is a mirror, and its slots cannot be used or changed").
 	WithHint("Use the first relay. If that is lost, run walrelay mirror promote here.")
 
-// Promote has Run make this relay the first, and return.
+// promotionRefusals words the refusals of a promotion.
+var promotionRefusals = map[feedback.RoleRefusal]error{
+	feedback.RefusedFirstAnswers: protocol.Errorf(protocol.ObjectInUse, "the first relay is still running").
+		WithHint("Stop it first. With --force it is told to stop, " +
+			"and what it has acknowledged without waiting for this mirror may be lost."),
+	feedback.RefusedNoCopy: protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the mirror has no copy of the first relay yet"),
+	feedback.RefusedPartialCopy: protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the mirror has not caught up with the first relay").
+		WithHint("With --force, each stream that it lacks a part of stops with an error, " +
+			"unless the upstream still has that."),
+}
+
+// Promote accepts or refuses a promotion. If it accepts, Run ends the copying, stores the promotion, and returns.
 func (m *Mirror) Promote(ctx context.Context, actor audit.Actor, force bool) (admin.Mirror, error) {
-	if !force && m.firstAnswers(ctx) {
-		return admin.Mirror{}, protocol.Errorf(protocol.ObjectInUse, "the first relay is still running").
-			WithHint("Stop it first. With --force it is told to stop, and what it has acknowledged without waiting for this mirror may be lost.")
-	}
+	event := feedback.RoleEvent{Kind: feedback.OnPromote, Force: force, FirstAnswers: !force && m.firstAnswers(ctx)}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.role.Lineage == 0 || m.receiver.Identity().SystemID == 0 {
-		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the mirror has no copy of the first relay yet")
-	}
-	if !m.role.Copy.Complete && !force {
-		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the mirror has not caught up with the first relay").
-			WithHint("With --force, each stream that it lacks a part of stops with an error, unless the upstream still has that.")
+	event.KnowsCluster = m.receiver.Identity().SystemID != 0
+	if refusal := m.role.Step(event).Refusal; refusal != "" {
+		return admin.Mirror{}, promotionRefusals[refusal]
 	}
 	how := ""
 	if force {
 		how = ", by force"
 	}
-	if m.promotion = new(actor.Entry("", audit.Promote, "promoted the mirror %s in place of %s%s", m.config.Name, m.role.Copy.Of, how)); m.stop != nil {
+	m.promotion = new(actor.Entry("", audit.Promote,
+		"promoted the mirror %s in place of %s%s", m.config.Name, m.role.Copy.Of, how))
+	if m.stop != nil {
 		m.stop()
 	}
 	return m.statusLocked(), nil
 }
 
-// firstAnswers counts a refusal, too.
+// firstAnswers reports whether the first relay is alive, whatever its version. A refused login counts: only a live
+// relay refuses.
 func (m *Mirror) firstAnswers(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	conn, err := m.dialer.Dial(ctx, upstream.ForMirror)
+	conn, err := m.dialer.first.Dial(ctx, upstream.ForMirror)
 	if err == nil {
 		conn.Close()
 	}
 	return protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil
 }
 
-// promote makes the directory the first relay's. Until its last write it is still a mirror's.
-func (m *Mirror) promote() error {
+// storePromotion makes the directory the first relay's, in one write. The copying must have ended.
+func (m *Mirror) storePromotion() error {
 	catalog := m.spool.Catalog()
 	record, err := catalog.Upstream()
 	if err != nil {
 		return err
 	}
+	record.Slot = m.role.Copy.Of
 	changes := spool.SlotChanges{Audit: []spool.AuditEntry{*m.promotion}}
-	if m.config.Upstream.Physical { // Only then has it had a slot.
+	if m.config.Upstream.Physical { // Only a mirror that takes WAL has had a slot in the first relay.
 		changes.Delete = []protocol.SlotName{m.config.Name}
 	}
-	if err := catalog.ChangeSlots(changes); err != nil {
-		return err
-	}
-	audit.Log(m.log, *m.promotion)
-	record.Slot = m.role.Copy.Of
-	return catalog.PutRoleWithUpstream(spool.Role{Lineage: m.role.Lineage, Generation: m.role.Generation + 1, FormerName: m.config.Name}, record)
-}
-
-// GiveNotice tells the relay that a promoted mirror has replaced, whenever that comes back, until ctx ends.
-func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role spool.Role, log *zap.Logger) {
-	command := request{Name: role.FormerName, Lineage: role.Lineage, Generation: role.Generation, Replace: true}.command()
-	for ctx.Err() == nil {
-		if conn, err := dialer.Dial(ctx, upstream.ForMirror); err == nil {
-			_, err := conn.Query(command)
-			if conn.Close(); err == nil {
-				return
-			}
-			if refusal, is := errors.AsType[*protocol.Error](err); is && refusal.Code == protocol.CodeOf(pair.ErrReplaced) {
-				log.Info("the replaced relay came back, and was told to stop")
-			}
-		}
-		notify.Pause(ctx, noticeInterval, nil)
-	}
+	// The step is taken again, since a last answer may have changed the role. The promotion stands all the same.
+	step := m.role.Step(feedback.RoleEvent{Kind: feedback.OnPromote, Force: true, KnowsCluster: true})
+	return catalog.PutPromotion(spool.Role{Role: step.Next, FormerName: m.config.Name}, record, changes)
 }

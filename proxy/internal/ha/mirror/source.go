@@ -2,8 +2,6 @@ package mirror
 
 import (
 	"context"
-	"encoding/json"
-	"strings"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -12,134 +10,153 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
-	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Source is the first relay's side: it answers a mirror's commands.
+// Slots is what a Source needs of the relay's slots.
+type Slots interface {
+	// PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that position.
+	PlaceMirror(name protocol.SlotName) (protocol.LSN, error)
+	// ReportMirror takes in the version of the catalog that a mirror has made durable.
+	ReportMirror(name protocol.SlotName, version spool.Version)
+}
+
+// Source is the first relay's end of the copying. Its fields do not change once it is in use.
 type Source struct {
-	Slots  *slots.Registry
-	Sender *sender.Sender
+	Pair  *pair.Pair
+	Spool *spool.Spool
+	Slots Slots
+	Feeds *feeds.Set
+	// Dialer leads to the upstream. It tells the relay's own name and role.
+	Dialer *upstream.Dialer
+	// Physical is the setting upstream.physical.
+	Physical bool
+	Sender   *sender.Sender
+	// Release is the program's version.
+	Release string
 }
 
-// Run returns the messages that complete a command. Only the relay's own role may send one, since it reads every feed.
-func (s Source) Run(ctx context.Context, consumer sender.Consumer, role, text string) (reply []byte, err error) {
-	var r request
-	if err := json.Unmarshal([]byte(strings.TrimPrefix(text, keyword)), &r); err != nil {
-		return nil, protocol.Errorf(protocol.SyntaxError, "invalid command of a mirror: %v", err)
+// Conversation answers the mirror's commands of one connection. It is not safe for concurrent use.
+type Conversation struct {
+	source *Source
+	// mirror is the name in the hello. It is empty until the handshake has succeeded.
+	mirror protocol.SlotName
+}
+
+// NewConversation returns the state of a connection that has not sent a hello.
+func (s *Source) NewConversation() *Conversation { return &Conversation{source: s} }
+
+// Run runs a command for which IsCommand holds, and returns the messages that complete it. role is the client's.
+// Only the relay's own role may be a mirror, since a mirror reads every feed.
+func (c *Conversation) Run(ctx context.Context, consumer sender.Consumer, role, text string) ([]byte, error) {
+	s := c.source
+	if own := s.Dialer.Role(); role != own {
+		return nil, protocol.Errorf(protocol.InsufficientPrivilege,
+			"a mirror must log in as the relay's own role, %q", own)
 	}
-	own := s.Slots.Pair.Role()
+	if c.mirror == "" {
+		return c.greet(text)
+	}
+	r, err := decodeCommand[request](text)
 	switch {
-	case role != s.Slots.Dialer.Role():
-		return nil, protocol.Errorf(protocol.InsufficientPrivilege, "a mirror must log in as the relay's own role, %q", s.Slots.Dialer.Role())
-	case r.Name.Validate() != nil || s.Slots.Dialer.Owns(r.Name):
-		return nil, protocol.Errorf(protocol.InvalidName, "a mirror cannot have the name %q", r.Name).WithHint("Give it a name of its own.")
-	case r.Replace && (r.Lineage != own.Lineage || r.Generation <= own.Generation):
-		return protocol.AppendComplete(nil, "MIRROR"), nil // It means another relay.
-	case r.Replace:
-		return nil, s.Slots.Pair.Replace()
-	case r.Lineage != 0 && (r.Lineage != own.Lineage || r.Generation > own.Generation):
-		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the mirror's data is from another relay, or a later one, and is kept").
-			WithHint("If that relay is lost, run walrelay mirror promote --force. Otherwise start the mirror on an empty data directory.")
-	}
-	// A mirror without a lineage has copied nothing, whatever its directory was used for before.
-	if r.Lineage == 0 {
-		r.Stamp = feedback.Stamp{}
-	}
-	if err := s.Slots.Pair.Hear(r.Name, r.Stamp); err != nil {
+	case err != nil:
 		return nil, err
-	}
-	switch {
 	case r.Sync != nil:
-		return s.sync(ctx, r.Name, *r.Sync)
+		return s.sync(ctx, c.mirror, *r.Sync)
+	case r.Feed != nil && r.Generation != s.Pair.Role().Generation:
+		return nil, errFeedChanged
 	case r.Feed != nil:
-		return s.stream(ctx, consumer, r.Name, *r.Feed)
+		return s.stream(ctx, consumer, c.mirror, *r.Feed)
 	}
-	return nil, protocol.Errorf(protocol.FeatureNotSupported, "unknown command of a mirror; is it another release?")
+	return nil, protocol.Errorf(protocol.FeatureNotSupported, "unknown command of a mirror")
 }
 
-func (s Source) sync(ctx context.Context, name protocol.SlotName, r syncRequest) (reply []byte, err error) {
-	registry, catalog := s.Slots, s.Slots.Spool.Catalog()
-	role, err := registry.Pair.Enroll()
+// greet answers the first command of a connection, which must be a hello.
+func (c *Conversation) greet(text string) ([]byte, error) {
+	s := c.source
+	own := introduce(s.Dialer.Name(), s.Pair.Role(), s.Release)
+	peer, err := decodeCommand[introduction](text)
+	switch {
+	case err != nil:
+		return nil, err
+	case peer.Name == "":
+		return nil, protocol.Errorf(protocol.ProtocolViolation, "a mirror's connection must begin with a hello")
+	case peer.Name.Validate() != nil || s.Dialer.Owns(peer.Name):
+		return nil, protocol.Errorf(protocol.InvalidName, "a mirror cannot have the name %q", peer.Name).
+			WithHint("Give it a name of its own.")
+	case peer.Replace:
+		// A notice counts whatever its version, or a replaced relay would go on serving beside its successor.
+		if err := s.Pair.TakeNotice(peer.Lineage, peer.Generation); err != nil {
+			return nil, err
+		}
+		return protocol.AppendComplete(nil, commandTag), nil
+	case peer.Protocol != own.Protocol:
+		refusal := otherVersion(peer, own)
+		s.Pair.NoteOtherVersion(peer.Name, refusal)
+		// The refusal goes out as the reply. As an error it would be logged again at each of the mirror's calls.
+		return refusal.Append(nil), nil
+	}
+	h, err := decodeCommand[hello](text)
 	if err != nil {
 		return nil, err
 	}
-	registry.ReportMirror(name, r.Has)
-	if err := registry.Pair.MayBeCopied(); err != nil {
+	err = s.Pair.Greet(pair.Hello{Name: h.Name, Lineage: h.Lineage, Generation: h.Generation, Stamp: h.Stamp})
+	if err != nil {
 		return nil, err
 	}
-	if now, changed := catalog.Version(); now == r.Has && !notify.Pause(ctx, pair.PollTimeout, changed) {
+	c.mirror = h.Name
+	return protocol.AppendComplete(appendAnswer(nil, own), commandTag), nil
+}
+
+// sync answers a poll. If the mirror has the whole catalog, the answer waits up to pair.PollTimeout for a change.
+func (s *Source) sync(ctx context.Context, mirror protocol.SlotName, r syncRequest) ([]byte, error) {
+	if err := s.Pair.Enroll(mirror); err != nil {
+		return nil, err
+	}
+	s.Slots.ReportMirror(mirror, r.Has)
+	catalog := s.Spool.Catalog()
+	now, changed := catalog.Version()
+	if now == r.Has && !notify.Pause(ctx, pair.PollTimeout, changed) {
 		return nil, context.Cause(ctx)
 	}
-	st := state{
-		Name: registry.Dialer.Name(), Lineage: role.Lineage, Generation: role.Generation,
-		Waits: name == registry.Pair.Mirror, Feeds: map[feedback.FeedID]span{},
+	st, err := s.state(mirror, r.NeedsSlot)
+	if err != nil {
+		return nil, err
 	}
-	if view := registry.Spool.WAL().View(); registry.Config.Upstream.Physical {
-		if st.WAL = (span{Start: view.Start(), End: view.End()}); r.NeedsSlot {
-			if st.WAL.Start, err = registry.PlaceMirror(name); err != nil {
-				return nil, err
-			}
-		}
-	}
-	for _, feed := range registry.Feeds.List() {
-		start, end := feed.Range()
-		st.Feeds[feed.ID] = span{Start: start, End: end}
-	}
-	changes, version, err := catalog.ChangesSince(r.Has)
+	entries, version, err := catalog.ChangesSince(r.Has)
 	if err != nil {
 		return nil, err
 	}
 	st.Version = version
-	text, err := json.Marshal(st)
-	reply = protocol.AppendRow(nil, protocol.Field{Name: "mirror", Type: protocol.Text, Value: text})
-	for _, change := range changes {
-		reply = protocol.Append(reply, &pgproto3.DataRow{Values: [][]byte{change}})
+	reply := appendAnswer(nil, st)
+	for _, entry := range entries {
+		reply = protocol.Append(reply, &pgproto3.DataRow{Values: [][]byte{entry}})
 	}
-	return protocol.AppendComplete(reply, "MIRROR"), err
+	return protocol.AppendComplete(reply, commandTag), nil
 }
 
-func (s Source) stream(ctx context.Context, consumer sender.Consumer, name protocol.SlotName, r feedRequest) ([]byte, error) {
-	feed := s.Slots.Feeds.Get(r.ID)
-	if feed == nil {
-		return nil, errFeedChanged
+// state describes the relay's logs to a mirror. It first places the mirror's slot, if the mirror needs one.
+func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err error) {
+	role := s.Pair.Role()
+	st = state{
+		Name: s.Dialer.Name(), Lineage: role.Lineage, Generation: role.Generation,
+		Waits: mirror == s.Pair.Mirror, Feeds: map[feedback.FeedID]span{},
 	}
-	route := &feedRoute{pair: s.Slots.Pair, mirror: name, feed: feed, timeline: r.Timeline}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(feed.History(), func() { cancel(errFeedChanged) })()
-	if _, err := route.Source(r.From); err != nil {
-		return nil, err
+	if s.Physical {
+		view := s.Spool.WAL().View()
+		st.WAL = span{Start: view.Start(), End: view.End()}
 	}
-	consumer.Progress = route
-	return s.Sender.StreamCopy(ctx, consumer, route, r.From)
-}
-
-var errFeedChanged error = protocol.Errorf(protocol.CannotConnectNow, "the feed has ended, or is on another timeline")
-
-// feedRoute is the router and the progress of a stream that copies one feed.
-type feedRoute struct {
-	pair     *pair.Pair
-	mirror   protocol.SlotName
-	feed     *feeds.Feed
-	timeline protocol.TimelineID
-}
-
-func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
-	record, log := r.feed.Record(), r.feed.Log()
-	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == spool.FeedCreating {
-		return nil, errFeedChanged
+	if s.Physical && needsSlot {
+		st.WAL.Start, err = s.Slots.PlaceMirror(mirror)
+		if err != nil {
+			return state{}, err
+		}
 	}
-	return queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil), nil
+	for _, feed := range s.Feeds.List() {
+		start, end := feed.Range()
+		st.Feeds[feed.ID] = span{Start: start, End: end}
+	}
+	return st, nil
 }
-
-func (r *feedRoute) Report(status protocol.StandbyStatus) error {
-	r.pair.ReportFeed(r.mirror, r.feed.ID, r.timeline, status.Flush)
-	return nil
-}
-
-func (*feedRoute) Rerouted() <-chan struct{}            { return nil }
-func (*feedRoute) Sent(protocol.LSN)                    {}
-func (*feedRoute) ReportHorizon(protocol.Horizon) error { return nil }

@@ -4,20 +4,20 @@ import (
 	"cmp"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Snapshot is what a mirror has.
+// Snapshot describes a mirror's copy at one moment.
 type Snapshot struct {
 	admin.Mirror
 	Receiver *physical.Receiver
-	// Size counts the WAL and the feeds.
+	// Size is the bytes that the WAL and the feeds take on disk.
 	Size  uint64
 	Feeds []FeedSnapshot
 	Slots []spool.Slot
@@ -51,8 +51,9 @@ func (m *Mirror) Snapshot() (s Snapshot, err error) {
 
 func (m *Mirror) statusLocked() admin.Mirror {
 	status := admin.Mirror{
-		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of, Complete: m.role.Copy.Complete, LastSeen: m.lastSeen,
-		Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter, Problem: strings.TrimSuffix(m.problem, ". "),
+		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of,
+		Complete: m.role.State == feedback.RoleCompleteMirror, Problem: m.problem,
+		LastSeen: m.lastSeen, Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter,
 	}
 	if !status.Connected {
 		return status
@@ -61,7 +62,8 @@ func (m *Mirror) statusLocked() admin.Mirror {
 		status.Problem = cmp.Or(status.Problem, m.copies[id].problem(m.last.Feeds[id].End))
 	}
 	if status.Problem == "" && !m.last.Waits {
-		status.Problem = "the first relay does not name this one in mirror.wait_for, so it can acknowledge what only it has"
+		status.Problem = "the first relay does not name this one in mirror.wait_for, " +
+			"so it can acknowledge what only it has"
 	}
 	return status
 }

@@ -7,35 +7,35 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-const (
-	fenceRetry = 2 * time.Second
-	// generationsAhead is how many later marks are looked for. A promoted standby has only the newest.
-	generationsAhead = 4
-)
+// fenceRetry is the pause between attempts to fence off the predecessor.
+const fenceRetry = 2 * time.Second
 
-// Run fails once the relay is replaced, or found to be outdated. Meanwhile it tries again what Claim could not do.
+// Run fails once the relay is replaced, or found to be outdated. Until then it tries again to fence off the
+// predecessor whenever Claim could not.
 func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
 	serving, stop := notify.Until(ctx, p.ended, nil)
 	defer stop()
-	for p.awaitUnfenced(serving) && notify.Pause(serving, fenceRetry, nil) {
-		if conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(serving, upstream.ForControl); err == nil {
-			p.fence(serving, dialer, conn)
+	logical := dialer.To(upstream.Target{Mode: upstream.Logical})
+	for p.awaitFenceFailure(serving) && notify.Pause(serving, fenceRetry, nil) {
+		if conn, err := logical.Dial(serving, upstream.ForControl); err == nil {
+			p.noteFence(p.fence(serving, dialer, conn))
 			conn.Close()
 		}
 	}
-	return refusal(p.Role())
+	return p.endCause()
 }
 
-// awaitUnfenced waits until the last fence has failed, and reports whether ctx goes on.
-func (p *Pair) awaitUnfenced(ctx context.Context) bool {
+// awaitFenceFailure waits until the last attempt at the fence is one that failed. It reports whether ctx goes on.
+func (p *Pair) awaitFenceFailure(ctx context.Context) bool {
 	failed := p.fenceFailed.Next()
 	p.mu.Lock()
-	fenced := p.unfenced == nil
+	fenced := p.fenceErr == nil
 	p.mu.Unlock()
 	if fenced {
 		select {
@@ -50,67 +50,81 @@ func (p *Pair) awaitUnfenced(ctx context.Context) bool {
 func (p *Pair) Marked() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.marked
+	return p.claimed
 }
 
-func mark(name protocol.SlotName, generation uint32) protocol.SlotName {
-	return protocol.SlotName(fmt.Sprintf("%s_g%d", name, generation))
+// fenceName returns the name of a generation's fence, for a relay of the given name.
+func fenceName(relay protocol.SlotName, generation uint32) protocol.SlotName {
+	return protocol.SlotName(fmt.Sprintf("%s_g%d", relay, generation))
 }
 
-// Check makes sure that the upstream has no mark of a successor.
+// Check looks for a successor's fence on the upstream. If there is one, it durably ends the relay's service, and
+// returns ErrReplaced.
 func (p *Pair) Check(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
-	role := p.Role()
-	if !role.Mirrored {
-		return nil
-	}
-	for i := range uint32(generationsAhead) {
-		if next, err := conn.InspectSlot(ctx, mark(dialer.Name(), role.Generation+1+i)); err != nil {
+	for _, generation := range p.Role().SuccessorFences() {
+		fence, err := conn.InspectSlot(ctx, fenceName(dialer.Name(), generation))
+		if err != nil {
 			return err
-		} else if next.Exists {
-			return p.Replace()
+		}
+		if fence.Exists {
+			return p.step(feedback.RoleEvent{Kind: feedback.OnFence})
 		}
 	}
 	return nil
 }
 
-// Claim is Check, and then fences off the relay before, if there was one.
+// Claim runs Check, fences off the predecessor if there is one, and then lets the relay serve. A failure to fence
+// is reported by Status, and is no reason not to serve.
 func (p *Pair) Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
 	if err := p.Check(ctx, dialer, conn); err != nil {
 		return err
 	}
-	if p.Role().Generation > 0 {
-		p.fence(ctx, dialer, conn)
+	if p.Role().Promoted() {
+		p.noteFence(p.fence(ctx, dialer, conn))
+	}
+	if err := p.step(feedback.RoleEvent{Kind: feedback.OnNoFence}); err != nil {
+		return err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.sure, p.marked = true, true
+	p.claimed = true
 	return nil
 }
 
-// fence leaves this generation's mark, and once ends the streams of the relay before, which
-// would keep the slots. A failure is no reason not to serve.
-func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) {
-	name := mark(dialer.Name(), p.Role().Generation)
+// fence creates this generation's fence if the upstream lacks it. After a promotion it also ends the predecessor's
+// streams, which would keep the slots busy. The fence comes first, so the predecessor finds it when it reconnects.
+func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error {
+	name := fenceName(dialer.Name(), p.Role().Generation)
 	own, err := conn.InspectSlot(ctx, name)
-	if err == nil && !own.Exists {
-		err = conn.CreateMark(name)
+	if err != nil {
+		return err
 	}
-	if err == nil && !p.Role().Alone {
-		if err = dialer.EndOwnStreams(ctx); err == nil {
-			p.roleMu.Lock()
-			p.role.Alone = true
-			err = p.catalog.PutRole(p.role)
-			p.roleMu.Unlock()
+	if !own.Exists {
+		if err := conn.CreateMark(name); err != nil {
+			return err
 		}
 	}
+	if !p.Role().MustEvict {
+		return nil
+	}
+	if err := dialer.EndOwnStreams(ctx); err != nil {
+		return err
+	}
+	return p.step(feedback.RoleEvent{Kind: feedback.OnEvicted})
+}
+
+// noteFence records the outcome of an attempt at the fence, and logs the first failure of a series.
+func (p *Pair) noteFence(err error) {
 	if err != nil {
-		err = fmt.Errorf("the replaced relay may not learn through the upstream that it must stop, so keep it from running: %w", err)
+		err = fmt.Errorf(
+			"the replaced relay may not learn through the upstream that it must stop, so keep it from running: %w", err)
 	}
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err != nil && p.unfenced == nil {
+	first := err != nil && p.fenceErr == nil
+	p.fenceErr = err
+	p.mu.Unlock()
+	if first {
 		p.log.Warn("could not fence off the replaced relay", zap.Error(err))
 		p.fenceFailed.Fire()
 	}
-	p.unfenced = err
 }

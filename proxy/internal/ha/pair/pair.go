@@ -1,14 +1,13 @@
-// Package pair is a first relay's side of a pair: how far its mirror has come, and whether
-// it is still the one that may serve. It is the only writer of the role of a relay that serves.
+// Package pair is a first relay's side of a pair: how far its mirror has come, and whether this relay is still the
+// one that may serve. It is the only writer of the role of a first relay, whose life cycle is feedback.Role.
 //
-// Each promotion of a mirror begins a generation, whose relay leaves a mark on the upstream: a
-// slot <name>_g<generation> that holds nothing. A relay that has ever had a mirror looks for the
-// marks of the next generations whenever it connects, and after a start serves nobody until it knows.
+// Each promotion of a mirror begins a generation, whose relay leaves a fence on the upstream: a slot
+// <name>_g<generation> that holds nothing. A relay that has ever had a mirror looks for the fences of the next
+// generations whenever it connects. After a start it serves nobody until it knows that it was not replaced.
 package pair
 
 import (
 	"cmp"
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -26,64 +25,67 @@ const (
 	PollTimeout = time.Second
 	// GoneAfter is the silence after which either relay takes the other for gone.
 	GoneAfter = 5 * PollTimeout
-	// awaitTimeout is how long a mirror that is there may take.
-	awaitTimeout = 5 * time.Second
 )
 
-// Pair is safe for concurrent use.
+// Pair is a first relay's role, and its view of its mirror. It is safe for concurrent use.
 type Pair struct {
-	// Mirror is the one that acknowledgements wait for, if any.
+	// Mirror names the mirror that acknowledgements wait for. If it is empty, they wait for none.
 	Mirror protocol.SlotName
 
 	catalog *spool.Catalog
 	log     *zap.Logger
-	moved   notify.Broadcast
-	// fenceFailed fires when unfenced is set.
-	fenceFailed notify.Broadcast
-	// ended is closed once the role says that the relay must not serve.
-	ended chan struct{}
-	// ancestry is that of the catalog at the start.
+	// ancestry is the catalog's ancestry at the start.
 	ancestry feedback.Ancestry
+	// moved fires at each report of the named mirror.
+	moved notify.Broadcast
+	// fenceFailed fires when fenceErr is set.
+	fenceFailed notify.Broadcast
+	// ended is closed once the role says that the relay must exit.
+	ended chan struct{}
 
+	// roleMu is held while the role is stored. It is never held together with mu.
 	roleMu sync.Mutex
 	role   spool.Role
 
 	mu sync.Mutex
-	// sure says that no later generation is known to exist, and marked that the upstream was looked at.
-	sure, marked bool
-	// hearingUntil is how long the relay waits after its start for a mirror to show its state. It is zero once one has.
-	hearingUntil time.Time
-	// unfenced says why the relay before may not learn through the upstream that it was replaced.
-	unfenced error
+	// claimed says that Claim has succeeded since the start, or that the role does not need it.
+	claimed bool
+	// fenceErr says why the predecessor may not learn through the upstream that it was replaced.
+	fenceErr error
+	// helloDeadline ends the wait for the mirror's hello after a start. It is zero once the hello has come.
+	helloDeadline time.Time
+	// refused has the mirrors that were lately refused for their version.
+	refused map[protocol.SlotName]refusedMirror
+	// lastSeen is the time of the named mirror's last poll, and version is the catalog that it had then.
 	lastSeen time.Time
 	version  spool.Version
-	// wal only grows, and is zero until it passes walAtStart: a lower flush would move the upstream slot back.
+	// wal is how far the named mirror has flushed WAL. It stays zero until it reaches walAtStart, the spool's end at
+	// the start: a lower flush would move the upstream slot back.
 	wal, walAtStart protocol.LSN
 	feeds           map[feedback.FeedID]feedCopy
 }
 
-// feedCopy is how far the mirror has a feed, on the history of a timeline.
-type feedCopy struct {
-	timeline protocol.TimelineID
-	end      protocol.LSN
-}
-
-// Open refuses a directory whose relay was replaced, or that is outdated. From then on the catalog's writes are stamped.
+// Open starts a first relay's role. It refuses a directory that was replaced or is outdated. From then on the
+// catalog's writes are stamped. mirror is the setting mirror.wait_for.
 func Open(mirror protocol.SlotName, store *spool.Spool, log *zap.Logger) (*Pair, error) {
 	catalog := store.Catalog()
-	role, err := openRole(catalog, mirror)
+	role, err := startRole(catalog, mirror != "")
 	if err != nil {
 		return nil, err
 	}
-	p := &Pair{
-		Mirror: mirror, catalog: catalog, log: log, role: role, ended: make(chan struct{}),
-		sure: !role.Mirrored, marked: !role.Mirrored && role.Generation == 0, feeds: map[feedback.FeedID]feedCopy{},
-	}
-	if p.ancestry, err = catalog.BeginRun(role.Generation); err != nil {
+	ancestry, err := catalog.BeginRun(role.Generation)
+	if err != nil {
 		return nil, err
 	}
-	if role.Mirrored || mirror != "" && len(p.ancestry) > 0 {
-		p.hearingUntil = time.Now().Add(hearingTime)
+	copied := role.State != feedback.RoleSingle
+	p := &Pair{
+		Mirror: mirror, catalog: catalog, log: log, ancestry: ancestry, ended: make(chan struct{}), role: role,
+		claimed: !copied && !role.Promoted(),
+		refused: map[protocol.SlotName]refusedMirror{}, feeds: map[feedback.FeedID]feedCopy{},
+	}
+	// A directory that no mirror has copied can still be an older copy, from before the mirror came.
+	if copied || mirror != "" && len(ancestry) > 0 {
+		p.helloDeadline = time.Now().Add(helloTime)
 	}
 	if view := store.WAL().View(); view.Started() {
 		p.walAtStart = view.End()
@@ -91,129 +93,22 @@ func Open(mirror protocol.SlotName, store *spool.Spool, log *zap.Logger) (*Pair,
 	return p, nil
 }
 
-// openRole gives a directory its lineage at the first start, so that a mirror knows even the earliest copy of it.
-// A relay that names no mirror may serve from an outdated directory, until a mirror objects again.
-func openRole(catalog *spool.Catalog, mirror protocol.SlotName) (spool.Role, error) {
-	role, err := catalog.Role()
-	switch {
-	case err != nil:
-		return role, err
-	case role.Replaced:
-		return role, ErrReplaced
-	case role.Outdated && mirror != "":
-		return role, ErrOutdated
-	case role.Lineage != 0 && !role.Outdated:
-		return role, nil
-	}
-	role.Lineage, role.Outdated = cmp.Or(role.Lineage, rand.Uint64()|1), false
-	return role, catalog.PutRole(role)
-}
-
-// ErrReplaced ends a relay, and keeps it from starting.
-var ErrReplaced error = protocol.Fatalf(protocol.CannotConnectNow, "this relay was replaced by its mirror, and must not serve").
-	WithHint("To make it the mirror of its successor, start it on an empty data directory, with mirror.of and another name.")
-
-// Role returns what the catalog has.
-func (p *Pair) Role() spool.Role {
-	p.roleMu.Lock()
-	defer p.roleMu.Unlock()
-	return p.role
-}
-
-// Enroll durably notes that there is a mirror, before that gets anything.
-func (p *Pair) Enroll() (spool.Role, error) {
-	p.roleMu.Lock()
-	defer p.roleMu.Unlock()
-	if p.role.Mirrored {
-		return p.role, nil
-	}
-	next := p.role
-	next.Mirrored = true
-	if err := p.catalog.PutRole(next); err != nil {
-		return next, err
-	}
-	p.role = next
-	return next, nil
-}
-
-// Replace durably ends this relay's service, and returns ErrReplaced.
-func (p *Pair) Replace() error { return p.end(func(r *spool.Role) { r.Replaced = true }) }
-
-// end durably notes why the relay must not serve, ends it, and returns that reason.
-func (p *Pair) end(note func(*spool.Role)) error {
-	p.roleMu.Lock()
-	defer p.roleMu.Unlock()
-	before := p.role
-	note(&p.role)
-	if p.role == before {
-		return refusal(p.role)
-	}
-	if refusal(before) == nil {
-		defer close(p.ended)
-	}
-	if err := p.catalog.PutRole(p.role); err != nil {
-		return err
-	}
-	return refusal(p.role)
-}
-
-// refusal returns why a relay in that role must not serve, or nil.
-func refusal(role spool.Role) error {
-	switch {
-	case role.Replaced:
-		return ErrReplaced
-	case role.Outdated:
-		return ErrOutdated
-	}
-	return nil
-}
-
-// MayServe fails unless the relay knows that it was not replaced, and its mirror has had time to object to its state.
-func (p *Pair) MayServe() error {
-	if err := p.MayBeCopied(); err != nil {
-		return err
-	}
-	if p.hearingLeft() > 0 {
-		return protocol.Fatalf(protocol.CannotConnectNow, "the relay has just started, and waits a moment to hear from its mirror")
-	}
-	return nil
-}
-
-// MayBeCopied fails unless the relay knows that it was not replaced.
-func (p *Pair) MayBeCopied() error {
-	if err := refusal(p.Role()); err != nil {
-		return err
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.sure {
-		return nil
-	}
-	return protocol.Fatalf(protocol.CannotConnectNow, "the relay cannot tell yet whether its mirror has replaced it").
-		WithHint("It needs to reach the upstream or its mirror. If both are gone for good, start it without mirror.wait_for.")
-}
-
-// Unreached notes that the upstream could not be asked. Only a relay that names its mirror waits for that then.
-func (p *Pair) Unreached() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.sure = p.sure || p.Mirror == ""
-}
-
-// Status returns nil for a relay that has never been in a pair.
+// Status describes the pair. It returns nil for a relay that is in no pair and has never been in one.
 func (p *Pair) Status() *admin.Mirror {
 	role := p.Role()
-	if !role.Mirrored && role.Generation == 0 && p.Mirror == "" {
-		return nil
-	}
-	status := &admin.Mirror{Role: "first", Generation: role.Generation, Peer: p.Mirror}
-	refused := p.MayBeCopied()
-	status.Refusing = refused != nil
+	refusal := refusalError(role.Step(feedback.RoleEvent{Kind: feedback.OnConsumer}).Refusal)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := cmp.Or(refused, p.unfenced); err != nil {
-		status.Problem = err.Error()
+	problem := cmp.Or(refusal, p.fenceErr, p.versionProblemLocked())
+	if role.State == feedback.RoleSingle && !role.Promoted() && p.Mirror == "" && problem == nil {
+		return nil
 	}
-	status.LastSeen, status.Connected = p.lastSeen, time.Since(p.lastSeen) < GoneAfter
+	status := &admin.Mirror{
+		Role: "first", Generation: role.Generation, Peer: p.Mirror, Refusing: refusal != nil,
+		LastSeen: p.lastSeen, Connected: time.Since(p.lastSeen) < GoneAfter,
+	}
+	if problem != nil {
+		status.Problem = problem.Error()
+	}
 	return status
 }

@@ -9,10 +9,19 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Moved is closed once the named mirror has reported more.
+// awaitTimeout is how long a connected mirror may take to confirm a change.
+const awaitTimeout = 5 * time.Second
+
+// feedCopy is how far the mirror has a feed, on the history of a timeline.
+type feedCopy struct {
+	timeline protocol.TimelineID
+	end      protocol.LSN
+}
+
+// Moved returns a channel that is closed once the named mirror has reported more.
 func (p *Pair) Moved() <-chan struct{} { return p.moved.Next() }
 
-// report applies what a mirror says, if it is the named one.
+// report applies a mirror's report under the lock, if that mirror is the one in mirror.wait_for.
 func (p *Pair) report(mirror protocol.SlotName, apply func()) {
 	if mirror != p.Mirror || mirror == "" {
 		return
@@ -23,9 +32,9 @@ func (p *Pair) report(mirror protocol.SlotName, apply func()) {
 	p.moved.Fire()
 }
 
-// ReportCatalog takes in the version that a mirror has. So that one has not been promoted.
+// ReportCatalog takes in the version of the catalog that a mirror has made durable.
 func (p *Pair) ReportCatalog(mirror protocol.SlotName, version spool.Version) {
-	p.report(mirror, func() { p.version, p.lastSeen, p.sure = version, time.Now(), true })
+	p.report(mirror, func() { p.version, p.lastSeen = version, time.Now() })
 }
 
 // ReportWAL takes in the position of a physical slot, which may be a mirror's.
@@ -37,13 +46,15 @@ func (p *Pair) ReportWAL(slot protocol.SlotName, flushed protocol.LSN) {
 	})
 }
 
-// CutBack moves the WAL's positions back to a fork.
+// CutBack moves the mirror's position in the WAL back to a fork.
 func (p *Pair) CutBack(fork protocol.LSN) {
 	p.report(p.Mirror, func() { p.wal, p.walAtStart = min(p.wal, fork), min(p.walAtStart, fork) })
 }
 
-// ReportFeed takes in how far a mirror has a feed, on the history of that timeline.
-func (p *Pair) ReportFeed(mirror protocol.SlotName, id feedback.FeedID, timeline protocol.TimelineID, end protocol.LSN) {
+// ReportFeed takes in how far a mirror has a feed, on the history of the given timeline.
+func (p *Pair) ReportFeed(
+	mirror protocol.SlotName, id feedback.FeedID, timeline protocol.TimelineID, end protocol.LSN,
+) {
 	p.report(mirror, func() {
 		if timeline >= p.feeds[id].timeline {
 			p.feeds[id] = feedCopy{timeline: timeline, end: end}
@@ -58,7 +69,8 @@ func (p *Pair) HoldWAL() protocol.LSN {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.lastSeen.IsZero() { // A relay further down could have a slot of that name.
+	// Until the mirror has polled, the slot of its name could be that of a relay further down.
+	if p.lastSeen.IsZero() {
 		return 0
 	}
 	return p.wal
@@ -77,8 +89,8 @@ func (p *Pair) HoldFeed(feed spool.Feed) protocol.LSN {
 	return 0
 }
 
-// Await returns once the named mirror, if any, has the catalog as it is now. Whatever only
-// the upstream could bring back must wait for that.
+// Await returns once the named mirror, if any, has the catalog as it is now. A step that gives up
+// something on the upstream must wait for that, or a promotion could lose it.
 func (p *Pair) Await(ctx context.Context) error {
 	version, _ := p.catalog.Version()
 	return p.await(ctx, func() bool {
@@ -96,8 +108,9 @@ func (p *Pair) AwaitFeed(ctx context.Context, feed spool.Feed, end protocol.LSN)
 	return p.await(ctx, func() bool { return p.HoldFeed(feed) >= end })
 }
 
+// await returns once done reports true. It fails at once if the named mirror is not connected.
 func (p *Pair) await(ctx context.Context, done func() bool) error {
-	if err := p.awaitHearing(ctx); err != nil {
+	if err := p.awaitHello(ctx); err != nil {
 		return err
 	}
 	if p.Mirror == "" {
@@ -108,7 +121,7 @@ func (p *Pair) await(ctx context.Context, done func() bool) error {
 		if done() {
 			return nil
 		}
-		if p.Status().Connected {
+		if p.connected() {
 			select {
 			case <-moved:
 				continue
@@ -117,7 +130,15 @@ func (p *Pair) await(ctx context.Context, done func() bool) error {
 			case <-timeout:
 			}
 		}
-		return protocol.Errorf(protocol.CannotConnectNow, "the mirror %q has not confirmed the relay's state", p.Mirror).
+		return protocol.Errorf(protocol.CannotConnectNow,
+			"the mirror %q has not confirmed the relay's state", p.Mirror).
 			WithHint("Start the mirror, or restart this relay without mirror.wait_for.")
 	}
+}
+
+// connected reports whether the named mirror has polled lately.
+func (p *Pair) connected() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return time.Since(p.lastSeen) < GoneAfter
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
@@ -43,12 +44,15 @@ type Options struct {
 	Slots    *slots.Registry
 	WAL      *spool.WAL
 	Log      *zap.Logger
+	// Release is the program's version, which a mirror is told.
+	Release string
 }
 
 // Server runs a session for each connection.
 type Server struct {
 	Options
 	sender     *sender.Sender
+	mirrors    *mirror.Source
 	storedCode overlay.StoredCode
 	// sockets also counts those that have not said what they want. It has room beyond
 	// the sessions' limit, so that a full relay still takes cancel requests.
@@ -67,6 +71,11 @@ func NewServer(options Options, settings config.Consumer) *Server {
 	srv := &Server{
 		Options: options, sender: sender.New(options.WAL, options.Receiver.Status, options.Slots.Guard),
 		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
+	}
+	registry := options.Slots
+	srv.mirrors = &mirror.Source{
+		Pair: registry.Pair, Spool: registry.Spool, Feeds: registry.Feeds, Dialer: registry.Dialer, Slots: registry,
+		Physical: registry.Config.Upstream.Physical, Sender: srv.sender, Release: options.Release,
 	}
 	srv.Apply(settings)
 	return srv

@@ -66,6 +66,9 @@ type session struct {
 	// copy is set if the session is a subscriber's table copy.
 	copy *copyWatcher
 
+	// mirror answers the client's commands if the client is a mirror.
+	mirror *mirror.Conversation
+
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
 	cancelCommand context.CancelCauseFunc
@@ -78,6 +81,7 @@ func serve(ctx context.Context, srv *Server, socket net.Conn) {
 		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
 		client: slots.Client{Address: clientAddress(socket), Terminate: terminate},
 		log:    srv.Log.With(zap.String("client", clientAddress(socket))),
+		mirror: srv.mirrors.NewConversation(),
 	}
 	defer terminate(nil)
 	defer s.conn.Close()
@@ -171,7 +175,7 @@ func (s *session) runCommand(ctx context.Context, text string) (reply []byte, er
 	defer s.setCancel(nil)
 	if mirror.IsCommand(text) {
 		consumer := sender.Consumer{Conn: s.conn, Timeout: s.timeout(), Log: s.log}
-		return s.endStream(mirror.Source{Slots: s.Slots, Sender: s.sender}.Run(ctx, consumer, s.role, text))
+		return s.endStream(s.mirror.Run(ctx, consumer, s.role, text))
 	}
 	if err := s.Slots.Pair.MayServe(); err != nil {
 		return nil, err

@@ -1,0 +1,157 @@
+package pair
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// relay is a first relay on a data directory that outlives its restarts.
+type relay struct {
+	*Pair
+	t     *testing.T
+	dir   string
+	store *spool.Spool
+	logs  *observer.ObservedLogs
+}
+
+func newRelay(t *testing.T, mirror protocol.SlotName) *relay {
+	t.Helper()
+	r := &relay{t: t, dir: t.TempDir()}
+	r.expect(r.restart(mirror), nil)
+	t.Cleanup(func() { r.expect(r.store.Close(), nil) })
+	return r
+}
+
+func (r *relay) restart(mirror protocol.SlotName) (err error) {
+	if r.store != nil {
+		r.expect(r.store.Close(), nil)
+	}
+	r.store, err = spool.Open(r.dir, spool.Options{Log: zap.NewNop()})
+	r.expect(err, nil)
+	core, logs := observer.New(zap.InfoLevel)
+	r.logs = logs
+	r.Pair, err = Open(mirror, r.store, zap.New(core))
+	return err
+}
+
+func (r *relay) expect(got, want error) {
+	r.t.Helper()
+	if !errors.Is(got, want) {
+		r.t.Fatalf("got %v, want %v", got, want)
+	}
+}
+
+// write changes a mirrored record, and returns the hello of a mirror that has copied the change.
+func (r *relay) write() Hello {
+	r.expect(r.catalog.PutGuard(feedback.Guard{}), nil)
+	stamp, err := r.catalog.Stamp()
+	r.expect(err, nil)
+	return Hello{Name: "second", Lineage: r.Role().Lineage, Stamp: stamp}
+}
+
+func (r *relay) poll(mirror protocol.SlotName) {
+	r.expect(r.Enroll(mirror), nil)
+	version, _ := r.catalog.Version()
+	r.ReportCatalog(mirror, version)
+}
+
+func TestARelayWithoutAMirrorWaitsForNothing(t *testing.T) {
+	r := newRelay(t, "")
+	r.write()
+	r.expect(r.restart(""), nil)
+	r.expect(r.MayServe(), nil)
+	r.expect(r.Await(t.Context()), nil)
+	if r.Status() != nil || !r.Marked() || r.HoldWAL() != protocol.MaxLSN {
+		t.Errorf("its status is %+v, and it holds WAL at %s", r.Status(), r.HoldWAL())
+	}
+}
+
+func TestAfterAStartARelayServesOnceItsMirrorHasCalled(t *testing.T) {
+	r := newRelay(t, "second")
+	r.poll("second")
+	hello := r.write()
+	r.expect(r.restart("second"), nil)
+	r.Unreached()
+	r.expect(r.MayServe(), errUnsure)
+	r.expect(r.Enroll("other"), errUnsure)
+	r.expect(r.Greet(hello), nil)
+	r.expect(r.MayServe(), errUnsure)
+	r.poll("second")
+	r.expect(r.MayServe(), nil)
+
+	r.expect(r.restart(""), nil)
+	r.Unreached()
+	r.expect(r.MayServe(), errAwaitsHello)
+}
+
+func TestASuccessorsNoticeEndsARelayForGood(t *testing.T) {
+	r := newRelay(t, "second")
+	r.expect(r.TakeNotice(r.Role().Lineage+2, 1), nil)
+	r.expect(r.TakeNotice(r.Role().Lineage, 1), ErrReplaced)
+	r.expect(r.TakeNotice(r.Role().Lineage, 1), ErrReplaced)
+	<-r.ended
+	r.expect(r.MayServe(), ErrReplaced)
+	r.expect(r.Await(t.Context()), ErrReplaced)
+	r.expect(r.restart(""), ErrReplaced)
+}
+
+func TestAMirrorWithANewerCatalogEndsARelay(t *testing.T) {
+	r := newRelay(t, "second")
+	hello := r.write()
+	hello.Stamp.Writes++
+	r.expect(r.Greet(hello), ErrOutdated)
+	<-r.ended
+	r.expect(r.restart("second"), ErrOutdated)
+	r.expect(r.restart(""), nil)
+}
+
+func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
+	r := newRelay(t, "second")
+	feed := spool.Feed{ID: 1, History: make(protocol.History, 1)}
+	holds := func(wal, ofFeed protocol.LSN) {
+		t.Helper()
+		if r.HoldWAL() != wal || r.HoldFeed(feed) != ofFeed {
+			t.Fatalf("it holds WAL at %d and the feed at %d, want %d and %d",
+				r.HoldWAL(), r.HoldFeed(feed), wal, ofFeed)
+		}
+	}
+	r.expect(r.Greet(r.write()), nil)
+	r.poll("other")
+	r.ReportWAL("other", 900)
+	r.ReportFeed("other", 1, feed.History.Tip(), 900)
+	r.ReportWAL("second", 100)
+	holds(0, 0)
+	if protocol.CodeOf(r.Await(t.Context())) != protocol.CannotConnectNow {
+		t.Error("a hello, or another mirror's poll, was taken for a confirmation")
+	}
+
+	r.poll("second")
+	r.ReportFeed("second", 1, feed.History.Tip(), 50)
+	r.expect(r.AwaitFeed(t.Context(), feed, 50), nil)
+	holds(100, 50)
+	r.CutBack(80)
+	r.ReportFeed("second", 1, feed.History.Tip()+1, 70)
+	holds(80, 0)
+}
+
+func TestAMirrorOfAnotherVersionIsLoggedOnceAndShownUntilItIsUpgraded(t *testing.T) {
+	r := newRelay(t, "")
+	for range 3 {
+		r.NoteOtherVersion("second", protocol.Errorf(protocol.ProtocolViolation, "cause").WithHint("Remedy."))
+	}
+	if status := r.Status(); r.logs.Len() != 1 || !strings.Contains(status.Problem, "cause. Remedy.") {
+		t.Errorf("it has logged %d lines, and its status is %+v", r.logs.Len(), status)
+	}
+	r.expect(r.Greet(Hello{Name: "second"}), nil)
+	if r.Status() != nil {
+		t.Errorf("its status is still %+v", r.Status())
+	}
+}
