@@ -18,7 +18,8 @@ const waitForMirror = "--mirror-wait-for=second"
 // subscribeToBoth starts a subscriber that lists a relay and its mirror.
 func subscribeToBoth(w *harness.World, name string, relays ...harness.Endpoint) *harness.Server {
 	s := w.Primary()
-	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=postgres' PUBLICATION p WITH (%s)", name, harness.Hosts(relays...), quickFlush))
+	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=postgres' PUBLICATION p WITH (%s)",
+		name, harness.Hosts(relays...), quickFlush))
 	s.AwaitCopied()
 	return s
 }
@@ -64,14 +65,16 @@ func TestLosingTheFirstRelayUnderLoadLosesNothing(t *testing.T) {
 	standby.Configure(fmt.Sprintf("primary_conninfo = '%s'", harness.Hosts(first, mirror)))
 	standby.Start()
 	standby.AwaitEqual(publisher)
-	equal(t, "release", mirror.Queue("delayed", "--limit", "2")[1].ReleaseTime.Sub(release).Abs() < time.Millisecond, true)
+	releaseOnMirror := mirror.Queue("delayed", "--limit", "2")[1].ReleaseTime
+	equal(t, "release", releaseOnMirror.Sub(release).Abs() < time.Millisecond, true)
 	mirror.Run("slot", "set", "delayed", "--delay", "0")
 	publisher.Exec("DELETE FROM t WHERE id = -1")
 	delayed.AwaitEqual(publisher)
 	contains(t, delayed.Exec("SELECT count(*) FROM t WHERE id < 0"), "1")
 	equal(t, "actions", actionsOf(harness.Decode[[]admin.AuditEntry](mirror, "audit")), "set skip promote set")
 	publisher.Expect(slotNames, "walrelay,walrelay_f1,walrelay_g1")
-	publisher.Await("SELECT application_name FROM pg_stat_replication WHERE state = 'streaming' ORDER BY 1", "walrelay\nwalrelay_f1")
+	publisher.Await("SELECT application_name FROM pg_stat_replication WHERE state = 'streaming' ORDER BY 1",
+		"walrelay\nwalrelay_f1")
 
 	// The first one's place makes a mirror for it.
 	first.Flags = []string{"--name", "third", "--mirror-of", harness.Conninfo(mirror)}
@@ -101,7 +104,8 @@ func TestAcknowledgementsWaitForTheMirror(t *testing.T) {
 	subscriber.Await(rowIDs, "1")
 	contains(t, first.Try("slot", "pause", "s").Stderr, "only this relay has the change")
 	publisher.Expect("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'", "1")
-	publisher.Expect(fmt.Sprintf("SELECT bool_and(coalesce(confirmed_flush_lsn, restart_lsn) <= '%s') FROM pg_replication_slots", before), "t")
+	publisher.Expect(fmt.Sprintf(
+		"SELECT bool_and(coalesce(confirmed_flush_lsn, restart_lsn) <= '%s') FROM pg_replication_slots", before), "t")
 
 	// A slot's original stays until the mirror knows of the takeover.
 	w.ConnectLogical(first, likeASubscriber(first)).StartChanges("moved", 0)
@@ -149,7 +153,9 @@ func TestAMirrorSaysWhyItCannotCopyAFeed(t *testing.T) {
 	contains(t, status.Mirror.Problem, "feed 1 is not being copied", "too many clients")
 	w.Until("it is logged", func() bool { return strings.Contains(mirror.Log(), "not copying a feed") })
 	consumer.Close()
-	mirror.Await("has the feed", func(s admin.Status) bool { return s.Mirror.Problem == "" && s.Feeds[0].EndLSN >= end })
+	mirror.Await("has the feed", func(s admin.Status) bool {
+		return s.Mirror.Problem == "" && s.Feeds[0].EndLSN >= end
+	})
 }
 
 func TestAReplacedRelayRefusesToServe(t *testing.T) {
@@ -209,7 +215,8 @@ func TestAMirrorFollowsAFork(t *testing.T) {
 	heir.Exec("INSERT INTO t SELECT generate_series(3, 100)")
 	end := heir.Flushed()
 	mirror.Await("has all", func(s admin.Status) bool {
-		return len(s.Feeds) == 2 && s.Feeds[0].EndLSN >= end && s.Feeds[1].EndLSN > s.Feeds[1].StartLSN && s.Spool.EndLSN >= end
+		return len(s.Feeds) == 2 && s.Feeds[0].EndLSN >= end && s.Feeds[1].EndLSN > s.Feeds[1].StartLSN &&
+			s.Spool.EndLSN >= end
 	})
 	h.relay.Stop()
 
@@ -218,9 +225,12 @@ func TestAMirrorFollowsAFork(t *testing.T) {
 	other := w.NewRelay(w.Primary())
 	other.Endpoint = h.relay.Endpoint
 	other.Start()
-	mirror.Await("is refused", func(s admin.Status) bool { return strings.Contains(s.Mirror.Problem, "from another relay") })
+	mirror.Await("is refused", func(s admin.Status) bool {
+		return strings.Contains(s.Mirror.Problem, "from another relay")
+	})
 	mirror.Run("mirror", "promote", "--force")
-	h.subscriber.Exec(fmt.Sprintf("ALTER SUBSCRIPTION s CONNECTION '%s'; ALTER SUBSCRIPTION s ENABLE", harness.DatabaseConninfo(mirror)))
+	h.subscriber.Exec(fmt.Sprintf("ALTER SUBSCRIPTION s CONNECTION '%s'; ALTER SUBSCRIPTION s ENABLE",
+		harness.DatabaseConninfo(mirror)))
 	h.subscriber.Await("SELECT count(*), count(*) FILTER (WHERE id = 2) FROM t", "99|0")
 	equal(t, "what was set aside", len(mirror.Queue("walrelay_f2")), 1)
 	contains(t, mirror.Run("audit"), "by force")
@@ -247,14 +257,16 @@ func TestAMirrorThatIsPromotedInTheMiddleOfItsWork(t *testing.T) {
 	link.Intercept(`"feed":{"id":1,`, false, func() {})
 	mirror.Start()
 
-	// The old feed becomes a leg, of which the mirror lacks the end. And the upstream has no room for a mark.
+	// The old feed becomes a leg, of which the mirror lacks the end. And the upstream has no room for a fence.
 	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p, q WITH (copy_data = false)")
-	mirror.Await("knows of the change", func(s admin.Status) bool { return len(s.Slots) == 1 && s.Slots[0].Feed == "walrelay_f2" })
+	mirror.Await("knows of the change", func(s admin.Status) bool {
+		return len(s.Slots) == 1 && s.Slots[0].Feed == "walrelay_f2"
+	})
 	publisher.Exec("SELECT pg_create_physical_replication_slot('filler' || i) FROM generate_series(1, 17) i")
 	first.Kill()
 	contains(t, mirror.Try("mirror", "promote").Stderr, "keep it from running")
 	publisher.Exec("SELECT pg_drop_replication_slot('filler1')")
-	mirror.Await("has left its mark", func(s admin.Status) bool { return s.Mirror.Problem == "" })
+	mirror.Await("has left its fence", func(s admin.Status) bool { return s.Mirror.Problem == "" })
 	mirror.Run("slot", "resume", "s")
 	publisher.Insert(1)
 	subscriber.AwaitEqual(publisher)
