@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -44,7 +45,9 @@ func Run(ctx context.Context, options Options) (err error) {
 	}
 	live := &settings{Options: options}
 	live.Store(first)
-	store, err := spool.Open(options.Config.DataDir, spool.Options{Log: options.Log, Stopping: ctx.Done()})
+	store, err := spool.Open(options.Config.DataDir, spool.Options{
+		Log: options.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
+	})
 	if err != nil {
 		return err
 	}

@@ -144,8 +144,9 @@
 // among those, whether or not the upstream sent them there.
 //
 // The migration replaces FORMAT and nothing else, before the first block is written. Old blocks stay
-// until they are trimmed, and a reader makes up their headers. A copy of such an item has a header,
-// and still has its definitions as messages, which a sender always passes on.
+// until they are trimmed, and a reader makes up their headers with Options.DescribeFormat1, so this
+// package parses no message. A copy of such an item has a header, and still has its definitions as
+// messages, which a sender always passes on.
 //
 // # The catalog
 //

@@ -26,7 +26,8 @@ type cursor struct {
 }
 
 func (c cursor) key() []byte {
-	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(make([]byte, 0, blockKeyLen), uint64(c.from)), c.part)
+	key := binary.BigEndian.AppendUint64(make([]byte, 0, blockKeyLen), uint64(c.from))
+	return binary.BigEndian.AppendUint32(key, c.part)
 }
 
 func decodeCursor(key []byte) (c cursor, valid bool) {
@@ -50,7 +51,7 @@ type block struct {
 // whole reports whether the block has whole items, and is not a part of a large one.
 func (b block) whole() bool { return b.part == 0 && b.end != 0 }
 
-// placeholder returns a block that keeps a log's end at pos until the next one overwrites it.
+// placeholder returns a block that keeps a log's end at pos until the next block overwrites it.
 func placeholder(pos protocol.LSN) block {
 	return block{cursor: cursor{from: pos}, end: pos, received: time.Now()}
 }
@@ -103,10 +104,11 @@ func parseBlock(key, value []byte) (block, error) {
 }
 
 // takeItem removes the first item from a whole block's content, and returns it with its entries.
-func (b *block) takeItem() (item Item, entries []byte, err error) {
+// It uses describe only for a block of format 1.
+func (b *block) takeItem(describe protocol.ItemDescriber) (item Item, entries []byte, err error) {
 	var rest []byte
 	if b.format1 {
-		item, entries, rest, err = decodeFormat1Item(b.content)
+		item, entries, rest, err = decodeFormat1Item(b.content, describe)
 	} else {
 		item, entries, rest, err = decodeItem(b.content)
 	}
@@ -117,10 +119,11 @@ func (b *block) takeItem() (item Item, entries []byte, err error) {
 	return item, entries, nil
 }
 
-// takeEntries removes the next run of entries from any block's content: those of one item, or all that a part has.
-func (b *block) takeEntries() (entries []byte, err error) {
+// takeEntries removes the next run of entries from a block's content: the entries of one item if the block is whole,
+// and otherwise all the entries of that part.
+func (b *block) takeEntries(describe protocol.ItemDescriber) (entries []byte, err error) {
 	if b.whole() || b.end != 0 && !b.format1 {
-		_, entries, err = b.takeItem()
+		_, entries, err = b.takeItem(describe)
 		return entries, err
 	}
 	entries, b.content = b.content, nil

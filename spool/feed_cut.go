@@ -52,7 +52,7 @@ func (l *FeedLog) blockBefore(pos protocol.LSN) (kept block, err error) {
 	err = l.withBlockAt(pos, func(b block) error {
 		kept, kept.content = b, nil
 		for rest := b; b.whole() && len(rest.content) > 0; {
-			item, _, err := rest.takeItem()
+			item, _, err := rest.takeItem(l.describer())
 			if err != nil {
 				return err
 			}

@@ -41,7 +41,7 @@ func (l *FeedLog) inspect(ctx context.Context, s span, progress func(protocol.LS
 		if err != nil || b.cursor != want && b.part > 0 {
 			return err // Without an error, it is the rest of an item that has lost a part.
 		}
-		switch err := checkBlock(b, check); {
+		switch err := checkBlock(b, l.describer(), check); {
 		case unreadable(err):
 			// The table itself is sound, so the damage reaches only to the next block that passes.
 			want, in.skipped.Cause = cursor{from: in.next}, cmp.Or(in.skipped.Cause, causeOf(err))
@@ -66,10 +66,10 @@ func (l *FeedLog) inspect(ctx context.Context, s span, progress func(protocol.LS
 }
 
 // checkBlock decodes all of a block, and checks the definitions that it refers to.
-func checkBlock(b block, check func(definitionPlace) error) error {
+func checkBlock(b block, describe protocol.ItemDescriber, check func(definitionPlace) error) error {
 	var d Definition
 	for len(b.content) > 0 {
-		entries, err := b.takeEntries()
+		entries, err := b.takeEntries(describe)
 		for len(entries) > 0 && err == nil {
 			var e Entry
 			if e, entries, err = decodeEntry(entries, &d); e.Definition != nil {

@@ -10,14 +10,14 @@ import (
 // Entry is one element of an item: a message of the plugin, a piece of a message that is longer
 // than maxWholeEntry, or a reference to a table's definition.
 type Entry struct {
-	// LSN is the one that the message came with.
+	// LSN is the LSN that the upstream sent with the message.
 	LSN protocol.LSN
 	// Size is the whole message's length. It is zero on each piece after the first.
 	Size int
 	Data []byte
 	// Definition is set in place of all the above in a reference. It is valid as long as Data would be.
 	Definition *Definition
-	// End is the item's end on its last entry, and zero on the others.
+	// End is the item's end on its last entry, and zero on its other entries.
 	End protocol.LSN
 }
 
@@ -53,7 +53,9 @@ func appendDefinition(dst []byte, d Definition) []byte {
 	}
 	dst = append(dst, tag, 0)
 	p := d.place
-	for _, field := range [...]uint64{uint64(d.Table), uint64(d.Since), uint64(p.file), uint64(p.offset), uint64(p.size), uint64(p.checksum)} {
+	for _, field := range [...]uint64{
+		uint64(d.Table), uint64(d.Since), uint64(p.file), uint64(p.offset), uint64(p.size), uint64(p.checksum),
+	} {
 		dst = binary.AppendUvarint(dst, field)
 	}
 	return dst
@@ -61,7 +63,7 @@ func appendDefinition(dst []byte, d Definition) []byte {
 
 var errDamagedEntry error = damaged("invalid entry in a feed's log")
 
-// decodeEntry returns an entry whose data refers to src. A reference is decoded into d, and is invalid if that is nil.
+// decodeEntry returns an entry whose data refers to src. A reference is decoded into d, and is invalid if d is nil.
 func decodeEntry(src []byte, d *Definition) (e Entry, rest []byte, err error) {
 	f := fields{rest: src}
 	size, length := f.uvarint(), f.uvarint()
@@ -76,9 +78,15 @@ func decodeEntry(src []byte, d *Definition) (e Entry, rest []byte, err error) {
 		return Entry{}, nil, errDamagedEntry
 	}
 	tag := size
-	*d = Definition{Sent: tag == tagDefinitionSent, Table: protocol.RelationID(f.uvarint()), Since: protocol.LSN(f.uvarint())}
-	d.place = definitionPlace{file: protocol.LSN(f.uvarint()), offset: int64(f.uvarint()), size: uint32(f.uvarint()), checksum: uint32(f.uvarint())}
-	if f.short || tag != tagDefinitionUsed && tag != tagDefinitionSent || d.Since == 0 || d.place.offset < 0 || d.place.size > maxDefinitionSize {
+	*d = Definition{
+		Sent: tag == tagDefinitionSent, Table: protocol.RelationID(f.uvarint()), Since: protocol.LSN(f.uvarint()),
+	}
+	d.place = definitionPlace{
+		file: protocol.LSN(f.uvarint()), offset: int64(f.uvarint()),
+		size: uint32(f.uvarint()), checksum: uint32(f.uvarint()),
+	}
+	known := tag == tagDefinitionUsed || tag == tagDefinitionSent
+	if f.short || !known || d.Since == 0 || d.place.offset < 0 || d.place.size > maxDefinitionSize {
 		return Entry{}, nil, errDamagedEntry
 	}
 	return Entry{Definition: d}, f.rest, nil

@@ -101,5 +101,6 @@ func decodeItem(src []byte) (item Item, entries, rest []byte, err error) {
 }
 
 func (item Item) valid() bool {
-	return (item.Kind == ItemTransaction || item.Kind == ItemMessage) && item.Position < item.End && len(item.Origin) <= maxOriginLen
+	known := item.Kind == ItemTransaction || item.Kind == ItemMessage
+	return known && item.Position < item.End && len(item.Origin) <= maxOriginLen
 }

@@ -12,7 +12,8 @@ import (
 // not safe for concurrent use.
 type FeedReader struct {
 	log *FeedLog
-	// at has the content that is unread, ahead the blocks after it, and next the key after those.
+	// at is the block that is being read, with its unread content. ahead has the blocks that were fetched after it,
+	// and next is the key of the first block that has not been fetched.
 	at    block
 	ahead []block
 	next  cursor
@@ -23,14 +24,14 @@ type FeedReader struct {
 	// open says that item's header has been read, and its last entry has not.
 	open bool
 	item Item
-	// entries are the open item's unread ones in the present block. Its last one lies in the part lastPart.
+	// entries are the open item's unread entries in the present block. The item's last entry lies in part lastPart.
 	entries  []byte
 	lastPart uint32
 	// definition is storage for the last entry that Next returned.
 	definition Definition
 }
 
-// Reader returns a reader that begins with a whole item, no later than the first one
+// Reader returns a reader that begins with a whole item, no later than the first item
 // at or after pos.
 func (l *FeedLog) Reader(pos protocol.LSN) (*FeedReader, error) {
 	view := l.View()
@@ -49,14 +50,14 @@ func (l *FeedLog) Reader(pos protocol.LSN) (*FeedReader, error) {
 	return r, nil
 }
 
-// Fork returns a second reader at the same place. It is valid until this one is used again.
+// Fork returns a second reader at the same place. It is valid until the original is used again.
 func (r *FeedReader) Fork() *FeedReader {
 	fork := *r
 	fork.blocks, fork.buf = nil, nil
 	return &fork
 }
 
-// Reached returns the position before which all was read, once Peek has found nothing.
+// Reached returns the position before which every item has been read, once Peek has found nothing.
 func (r *FeedReader) Reached() protocol.LSN { return r.next.from }
 
 // Peek returns the header of the item that the next entry belongs to, if the view has one, and leaves
@@ -69,7 +70,7 @@ func (r *FeedReader) Peek(view *FeedView) (item Item, found bool, err error) {
 		return Item{}, false, err
 	}
 	if r.at.whole() {
-		r.item, r.entries, err = r.at.takeItem()
+		r.item, r.entries, err = r.at.takeItem(r.log.describer())
 		r.lastPart = 0
 	} else {
 		r.item, r.lastPart, err = r.log.largeItem(r.at)
@@ -92,7 +93,8 @@ func (r *FeedReader) Next(view *FeedView) (e Entry, found bool, err error) {
 		if found, err := r.load(view); !found {
 			return Entry{}, false, err
 		}
-		if r.entries, err = r.at.takeEntries(); err != nil {
+		r.entries, err = r.at.takeEntries(r.log.describer())
+		if err != nil {
 			return Entry{}, false, r.failure(r.at.from, err)
 		}
 	}
@@ -115,13 +117,13 @@ func (r *FeedReader) Skip() {
 	r.open, r.entries = false, nil
 }
 
-// failure has the log inspected at pos if the error may mean damage.
+// failure wraps the error of a read at pos. If the error may mean damage, it also has the log inspected there.
 func (r *FeedReader) failure(pos protocol.LSN, err error) error {
 	return fmt.Errorf("read a feed at %s: %w", pos, r.log.health.observe(pos, err))
 }
 
-// largeItem returns the header of the item whose first part is given, and the number of the last part that has entries.
-// The header lies in the last part, so an item that was only half written has none and cannot be begun.
+// largeItem returns the header of the item whose first part is given, and the number of the last part that has
+// entries. The header lies in the last part, so an item that was only half written has none and cannot be begun.
 func (l *FeedLog) largeItem(first block) (item Item, lastPart uint32, err error) {
 	if d, known := l.health.at(first.from); known {
 		return item, 0, damaged("%s", d.Cause).WithHint("%s", refetchHint)
@@ -134,16 +136,16 @@ func (l *FeedLog) largeItem(first block) (item Item, lastPart uint32, err error)
 		case last.end == 0:
 			return damaged("the transaction after %s in a feed's log has no end", first.from)
 		case first.format1:
-			item, lastPart, err = largeFormat1Item(first, last)
+			item, lastPart, err = largeFormat1Item(first, last, l.describer())
 		default:
-			item, _, err = last.takeItem()
+			item, _, err = last.takeItem(l.describer())
 		}
 		return err
 	})
 	return item, lastPart, err
 }
 
-// load sees to it that there is unread content, if the view has any.
+// load moves on to the next block that has unread content, and reports whether the view has such a block.
 func (r *FeedReader) load(view *FeedView) (found bool, err error) {
 	for len(r.at.content) == 0 {
 		switch {
@@ -160,6 +162,7 @@ func (r *FeedReader) load(view *FeedView) (found bool, err error) {
 	return true, nil
 }
 
+// fill fetches the next blocks, from memory if they are recent and otherwise from the database.
 func (r *FeedReader) fill(view *FeedView) error {
 	for _, b := range view.recent {
 		if b.cursor == r.next {
@@ -175,7 +178,8 @@ func (r *FeedReader) fill(view *FeedView) error {
 			if err != nil || b.cursor != r.next {
 				return err
 			}
-			if r.next = b.next(); len(b.content) > 0 {
+			r.next = b.next()
+			if len(b.content) > 0 {
 				r.buf = append(r.buf, b.content...)
 				b.content = r.buf[len(r.buf)-len(b.content):]
 				r.blocks = append(r.blocks, b)
@@ -183,7 +187,8 @@ func (r *FeedReader) fill(view *FeedView) error {
 		}
 		return nil
 	})
-	if r.ahead = r.blocks; err == nil && r.next == before {
+	r.ahead = r.blocks
+	if err == nil && r.next == before {
 		return ErrMissing
 	}
 	return err

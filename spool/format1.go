@@ -1,22 +1,29 @@
 package spool
 
-import "github.com/walrelay/walrelay/protocol"
+import (
+	"errors"
 
-// A block of format 1 has pgoutput's messages and no headers. It stays as it is until it is trimmed,
-// and the headers are made up whenever it is read. This file is all that the package knows of a plugin.
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// A block of format 1 has the plugin's messages and no headers. It stays as it is until it is trimmed, and the headers
+// are made up whenever it is read. Options.DescribeFormat1 reads the messages for that.
+
+// errNoDescriber does not count as damage, since nothing must be repaired or cut because of it.
+var errNoDescriber = errors.New("the feed has blocks of format 1, and the spool was opened without DescribeFormat1")
+
+func (l *FeedLog) describer() protocol.ItemDescriber { return l.spool.options.DescribeFormat1 }
 
 // decodeFormat1Item is decodeItem for a whole block of format 1.
-func decodeFormat1Item(src []byte) (item Item, entries, rest []byte, err error) {
-	if item, err = beginFormat1Item(src); err != nil {
-		return Item{}, nil, nil, err
-	}
-	for rest = src; item.End == 0; {
-		var m protocol.Output
-		if _, m, rest, err = decodeFormat1Entry(rest); err != nil {
+func decodeFormat1Item(src []byte, describe protocol.ItemDescriber) (item Item, entries, rest []byte, err error) {
+	var header protocol.ItemHeader
+	for rest = src; header.End == 0; {
+		header, rest, err = describeFormat1Entry(header, rest, describe)
+		if err != nil {
 			return Item{}, nil, nil, err
 		}
-		item.End = m.End
 	}
+	item = itemFromHeader(header)
 	if !item.valid() {
 		return Item{}, nil, nil, errDamagedItem
 	}
@@ -24,43 +31,49 @@ func decodeFormat1Item(src []byte) (item Item, entries, rest []byte, err error) 
 }
 
 // largeFormat1Item makes up the header of an item from its first and its last part. It also returns the
-// number of the last part that has entries, since format 1 could end an item with an empty one.
-func largeFormat1Item(first, last block) (item Item, lastPart uint32, err error) {
-	item, err = beginFormat1Item(first.content)
+// number of the last part that has entries, since format 1 could end an item with an empty part.
+func largeFormat1Item(first, last block, describe protocol.ItemDescriber) (item Item, lastPart uint32, err error) {
+	// The first two messages of a transaction tell all of its header but its end.
+	header, rest, err := describeFormat1Entry(protocol.ItemHeader{}, first.content, describe)
+	if err == nil && header.Transaction {
+		header, _, err = describeFormat1Entry(header, rest, describe)
+	}
+	if err != nil {
+		return Item{}, 0, err
+	}
+	item = itemFromHeader(header)
 	item.End, item.Received, lastPart = last.end, last.received, last.part
 	if len(last.content) == 0 {
 		lastPart--
 	}
-	return item, lastPart, err
+	return item, lastPart, nil
 }
 
-// beginFormat1Item returns all of an item's header but its end, which the first two messages tell.
-func beginFormat1Item(entries []byte) (Item, error) {
-	first, m, rest, err := decodeFormat1Entry(entries)
-	switch {
-	case err != nil || m.Position == 0:
-		return Item{}, errDamagedItem
-	case m.Kind != protocol.OutBegin:
-		return Item{Kind: ItemMessage, Position: m.Position, FirstLSN: m.Position}, nil
+// describeFormat1Entry adds the first entry of src to a header. That entry must begin a message.
+func describeFormat1Entry(
+	header protocol.ItemHeader, src []byte, describe protocol.ItemDescriber,
+) (_ protocol.ItemHeader, rest []byte, err error) {
+	if describe == nil {
+		return header, nil, errNoDescriber
 	}
-	item := Item{Kind: ItemTransaction, Position: m.Position, FirstLSN: first.LSN}
-	item.XID, item.Committed = protocol.ParseBegin(first.Data)
-	second, m, _, err := decodeFormat1Entry(rest)
-	item.Empty = m.Kind == protocol.OutCommit
-	if m.Kind == protocol.OutOrigin {
-		item.Replicated, item.Origin, item.FirstLSN = true, protocol.ParseOrigin(second.Data), second.LSN
+	entry, rest, err := decodeEntry(src, nil)
+	if err != nil || entry.Size == 0 {
+		return header, nil, errDamagedEntry
 	}
-	return item, err
+	header, err = describe(header, entry.LSN, entry.Data)
+	if err != nil {
+		return header, nil, errDamagedItem
+	}
+	return header, rest, nil
 }
 
-// decodeFormat1Entry decodes an entry that begins a message.
-func decodeFormat1Entry(src []byte) (e Entry, m protocol.Output, rest []byte, err error) {
-	e, rest, err = decodeEntry(src, nil)
-	if err == nil {
-		m, err = protocol.ParseOutput(e.Data)
+func itemFromHeader(h protocol.ItemHeader) Item {
+	item := Item{
+		Kind: ItemMessage, Position: h.Position, End: h.End, FirstLSN: h.FirstLSN, XID: h.XID, Committed: h.Committed,
+		Empty: h.Empty, Replicated: h.Replicated, Origin: h.Origin,
 	}
-	if err != nil || e.Size == 0 {
-		return Entry{}, protocol.Output{}, nil, errDamagedEntry
+	if h.Transaction {
+		item.Kind = ItemTransaction
 	}
-	return e, m, rest, nil
+	return item
 }

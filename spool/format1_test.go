@@ -16,6 +16,13 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
+func openFormat1(t *testing.T, fs vfs.FS) *Spool {
+	t.Helper()
+	s, err := open(fs, "", Options{Log: zap.NewNop(), DescribeFormat1: protocol.DescribePgoutputItem})
+	must(t, err)
+	return s
+}
+
 // format1Item is an item's entries, and the header that they should be given.
 type format1Item struct {
 	header   Item
@@ -25,8 +32,9 @@ type format1Item struct {
 // format1Transaction returns a transaction with rows of those sizes. An empty origin is none.
 func format1Transaction(end protocol.LSN, origin string, rows ...int) (item format1Item) {
 	item.header = Item{
-		Kind: ItemTransaction, Position: end - 8, End: end, FirstLSN: end - 50, XID: protocol.XID(end), Committed: time.Unix(1e9+int64(end), 0),
-		Empty: len(rows) == 0, Replicated: origin != "", Origin: origin, Received: time.Unix(2e9+int64(end), 0),
+		Kind: ItemTransaction, Position: end - 8, End: end, FirstLSN: end - 50, XID: protocol.XID(end),
+		Committed: time.Unix(1e9+int64(end), 0), Received: time.Unix(2e9+int64(end), 0),
+		Empty: len(rows) == 0, Replicated: origin != "", Origin: origin,
 	}
 	add := func(lsn protocol.LSN, data []byte) {
 		for size := len(data); len(data) > 0; size = 0 {
@@ -59,13 +67,15 @@ func writeFormat1(t *testing.T, log *FeedLog, at cursor, items []format1Item, fi
 	b := block{cursor: at, format1: true, received: last.Received.Add(-time.Minute)}
 	for _, item := range items {
 		for _, m := range item.messages {
-			if b.content = appendMessage(b.content, m); len(b.content) >= blockSize {
+			b.content = appendMessage(b.content, m)
+			if len(b.content) >= blockSize {
 				must(t, b.addTo(batch))
 				b.cursor, b.content = b.next(), nil
 			}
 		}
 	}
-	if b.end, b.received = last.End, last.Received; finished {
+	b.end, b.received = last.End, last.Received
+	if finished {
 		must(t, b.addTo(batch))
 	}
 	must(t, errors.Join(batch.Commit(pebble.Sync), batch.Close()))
@@ -77,7 +87,10 @@ func format1Directory(t *testing.T) (*vfs.MemFS, []format1Item) {
 	message := append(binary.BigEndian.AppendUint64([]byte("M\x00"), 450), "prefix\x00\x00\x00\x00\x00"...)
 	shared := []format1Item{
 		format1Transaction(200, "", 10), format1Transaction(300, ""), format1Transaction(400, "elsewhere", 5, 5),
-		{Item{Kind: ItemMessage, Position: 449, End: 450, FirstLSN: 449}, []Entry{{LSN: 450, Size: len(message), Data: message}}},
+		{
+			Item{Kind: ItemMessage, Position: 449, End: 450, FirstLSN: 449},
+			[]Entry{{LSN: 450, Size: len(message), Data: message}},
+		},
 	}
 	for i := range shared {
 		shared[i].header.Received = time.Unix(2e9, 0)
@@ -89,7 +102,7 @@ func format1Directory(t *testing.T) (*vfs.MemFS, []format1Item) {
 		{format1Transaction(800, "", 1)},
 	}
 	mem := &crashableFS{MemFS: vfs.NewCrashableMem()}
-	s := openMem(t, mem)
+	s := openFormat1(t, mem)
 	log, at := createFeed(t, s), cursor{from: testFeed.Begin}
 	for _, items := range blocks {
 		at = writeFormat1(t, log, at, items, true)
@@ -117,7 +130,8 @@ func checkFormat1(t *testing.T, log *FeedLog, items []format1Item) *FeedReader {
 	for _, item := range items {
 		for _, r := range []*FeedReader{reader, skipper} {
 			got, _, err := r.Peek(view)
-			if must(t, err); got != item.header {
+			must(t, err)
+			if got != item.header {
 				t.Fatalf("got the header %+v, want %+v", got, item.header)
 			}
 		}
@@ -127,8 +141,10 @@ func checkFormat1(t *testing.T, log *FeedLog, items []format1Item) *FeedReader {
 				want.End = item.header.End
 			}
 			got, _, err := reader.Next(view)
-			if must(t, err); !reflect.DeepEqual(got, want) {
-				t.Fatalf("item %s, entry %d: got %d bytes at %s, and the end %s", item.header.End, i, len(got.Data), got.LSN, got.End)
+			must(t, err)
+			if !reflect.DeepEqual(got, want) {
+				t.Fatalf("item %s, entry %d: got %d bytes at %s, and the end %s",
+					item.header.End, i, len(got.Data), got.LSN, got.End)
 			}
 		}
 	}
@@ -147,7 +163,7 @@ func TestAPowerCutDuringTheMigration(t *testing.T) {
 	added := modelItem{end: 1000, sizes: []int{9}, version: 1}
 	start := func(fs vfs.FS) {
 		before := formatOf(t, fs)
-		s := openMem(t, fs)
+		s := openFormat1(t, fs)
 		log, err := s.OpenFeedLog(testFeed)
 		must(t, err)
 		if before == 1 && log.View().End != 800 {
@@ -156,7 +172,8 @@ func TestAPowerCutDuringTheMigration(t *testing.T) {
 		addItems(t, log, []modelItem{added})
 		must(t, readItem(t, checkFormat1(t, log, items), log.View(), added))
 		faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
-		if must(t, err); len(faults)+len(s.Damage()) > 0 || formatOf(t, fs) != 2 {
+		must(t, err)
+		if len(faults)+len(s.Damage()) > 0 || formatOf(t, fs) != 2 {
 			t.Errorf("format %d, with %q and %+v", formatOf(t, fs), faults, s.Damage())
 		}
 		must(t, errors.Join(log.Close(), s.Close()))
@@ -173,21 +190,35 @@ func TestAPowerCutDuringTheMigration(t *testing.T) {
 
 func TestVerifyDoesNotMigrate(t *testing.T) {
 	fs, items := format1Directory(t)
-	s, err := open(fs, "", Options{Log: zap.NewNop(), ReadOnly: true})
+	s, err := open(fs, "", Options{Log: zap.NewNop(), ReadOnly: true, DescribeFormat1: protocol.DescribePgoutputItem})
 	must(t, err)
 	log, err := s.OpenFeedLog(testFeed)
 	must(t, err)
 	checkFormat1(t, log, items)
 	faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
 	must(t, errors.Join(err, log.Close(), s.Close()))
-	if content, _ := readFile(fs, formatFile); len(faults)+len(s.Damage()) > 0 || !bytes.Equal(content, []byte("1\n")) {
+	content, _ := readFile(fs, formatFile)
+	if len(faults)+len(s.Damage()) > 0 || !bytes.Equal(content, []byte("1\n")) {
 		t.Errorf("format %q, with %q", content, faults)
+	}
+}
+
+func TestFormat1WithoutADescriberIsNotDamage(t *testing.T) {
+	fs, _ := format1Directory(t)
+	s := openMem(t, fs)
+	log, err := s.OpenFeedLog(testFeed)
+	must(t, err)
+	defer func() { must(t, errors.Join(log.Close(), s.Close())) }()
+	reader, err := log.Reader(testFeed.Begin)
+	must(t, err)
+	if _, _, err := reader.Peek(log.View()); !errors.Is(err, errNoDescriber) || Damaged(err) {
+		t.Errorf("got %v", err)
 	}
 }
 
 func TestItemsOfFormat1AreCopiedAndCut(t *testing.T) {
 	fs, items := format1Directory(t)
-	s := openMem(t, fs)
+	s := openFormat1(t, fs)
 	log, err := s.OpenFeedLog(testFeed)
 	must(t, err)
 	aside, err := s.CreateFeedLog(Feed{ID: 2, Begin: 200})
@@ -195,7 +226,8 @@ func TestItemsOfFormat1AreCopiedAndCut(t *testing.T) {
 	defer func() { must(t, errors.Join(aside.Close(), log.Close(), s.Close())) }()
 
 	first, err := log.FirstItem(200)
-	if must(t, err); first != 392 {
+	must(t, err)
+	if first != 392 {
 		t.Errorf("the first item with changes is at %s", first)
 	}
 	must(t, errors.Join(log.CopyTo(aside), log.Cut(300)))

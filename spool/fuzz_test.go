@@ -34,7 +34,7 @@ func FuzzBlock(f *testing.F) {
 			t.Fatalf("read as %+v", b)
 		}
 		if err == nil {
-			err = checkBlock(b, func(definitionPlace) error { return nil })
+			err = checkBlock(b, protocol.DescribePgoutputItem, func(definitionPlace) error { return nil })
 		}
 		if err != nil && !Damaged(err) {
 			t.Errorf("%v does not count as damage", err)

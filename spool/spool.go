@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 )
 
 // Options configure Open.
@@ -24,6 +25,9 @@ type Options struct {
 	ReadOnly bool
 	// Stopping, once closed, has a write that waits for space end the process soon. Open and Close would wait with it.
 	Stopping <-chan struct{}
+	// DescribeFormat1 makes up the headers that a feed's blocks of format 1 lack, from the plugin's messages. If it is
+	// nil, reading such a block fails.
+	DescribeFormat1 protocol.ItemDescriber
 }
 
 // Spool is an open data directory.

@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -23,7 +24,9 @@ func (m *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgres
 
 // VerifyStopped is Verify for a directory that no relay is using. It changes nothing there.
 func VerifyStopped(ctx context.Context, dir string, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
-	store, err := spool.Open(dir, spool.Options{Log: zap.NewNop(), ReadOnly: true})
+	store, err := spool.Open(dir, spool.Options{
+		Log: zap.NewNop(), ReadOnly: true, DescribeFormat1: protocol.DescribePgoutputItem,
+	})
 	if err != nil {
 		return v, err
 	}
