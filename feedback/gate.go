@@ -8,7 +8,7 @@ import (
 
 // Item is the beginning of a transaction, or a logical message outside one, at the head of a slot's queue.
 type Item struct {
-	// Position is its commit LSN.
+	// Position is the item's commit LSN.
 	Position protocol.LSN
 	// XID is zero for a message, whose Committed is its Received.
 	XID protocol.XID
@@ -33,7 +33,8 @@ type Gate struct {
 	Paused   bool          `json:"paused,omitzero"`
 	Stop     Stop          `json:"stop,omitzero"`
 	Hold     Hold          `json:"hold,omitzero"`
-	// The items before Approved are exempt from hold rules, and those before Stepped from all but skips.
+	// The items before Approved are exempt from hold rules. The items before Stepped are exempt from everything but
+	// their skips.
 	Approved protocol.LSN `json:"approved,omitzero"`
 	Stepped  protocol.LSN `json:"stepped,omitzero"`
 	// Accepted is the last stretch whose gap an operator has accepted.
@@ -69,17 +70,21 @@ func (s Stop) Blocks(item Item) bool {
 type Hold struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	XID      protocol.XID `json:"xid,omitzero"`
-	// Rule is the one that matched. Without one, the stream has met a Gap, the item is Doubtful, or its skip is stale under its Numbering.
+	// Rule is the hold rule that matched. Without a rule, the stream has met a Gap, the item is Doubtful, or the item's
+	// skip is stale under its Numbering.
 	Rule      Match     `json:"rule,omitzero"`
 	Gap       Gap       `json:"gap,omitzero"`
 	Numbering Numbering `json:"numbering,omitzero"`
 	Doubtful  bool      `json:"doubtful,omitzero"`
 }
 
-// ForStaleSkip reports whether that is its cause.
+// Set reports whether there is a hold.
+func (h Hold) Set() bool { return h.Position != 0 }
+
+// ForStaleSkip reports whether the cause of the hold is a stale skip.
 func (h Hold) ForStaleSkip() bool { return h.Rule == (Match{}) && !h.Doubtful && !h.Gap.Set() }
 
-// Blocks reports whether an item is at or past the held one.
+// Blocks reports whether an item is at or past the held item.
 func (h Hold) Blocks(item Item) bool { return h.Position != 0 && item.Position >= h.Position }
 
 // Action is what a stream does with an item.
@@ -87,13 +92,13 @@ type Action string
 
 // The actions.
 const (
-	// Send lets it through, without what Verdict.Skip covers.
+	// Send lets the item through, without what Verdict.Skip covers.
 	Send Action = "send"
-	// Omit passes over it.
+	// Omit passes over the item.
 	Omit Action = "omit"
 	// NeedTally asks for another decision, with a tally of what Verdict.Skip leaves.
 	NeedTally Action = "tally"
-	// Delayed keeps it until Verdict.Release. The others keep it until the gate changes.
+	// Delayed keeps the item until Verdict.Release. Paused, Stopped and Held keep it until the gate changes.
 	Delayed Action = "delayed"
 	Paused  Action = "paused"
 	Stopped Action = "stopped"
@@ -147,7 +152,8 @@ func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time
 		g.Stop = Stop{Position: item.Position, XID: item.XID, CatchUp: g.Stop.CatchUp, Reached: true}
 		return Verdict{Action: Stopped}, g
 	case skip.Stale(item.Numbering):
-		g.Hold, g.Stepped = Hold{Position: item.Position, XID: item.XID, Numbering: item.Numbering}, min(g.Stepped, item.Position)
+		g.Hold = Hold{Position: item.Position, XID: item.XID, Numbering: item.Numbering}
+		g.Stepped = min(g.Stepped, item.Position)
 		return Verdict{Action: Held}, g
 	case stepped, item.Position < g.Approved, skip.Whole:
 	case item.Doubtful:
@@ -212,9 +218,10 @@ func (g Gate) Resume() (next Gate, lifted Action) {
 	return g, Send
 }
 
-// StopBefore replaces the stop point. One that is to be caught up with ends a pause.
+// StopBefore replaces the stop point. A stop point with CatchUp also ends a pause.
 func (g Gate) StopBefore(stop Stop) Gate {
-	if g.Stop, g.Paused = stop, g.Paused && !stop.CatchUp; stop.Position != 0 {
+	g.Stop, g.Paused = stop, g.Paused && !stop.CatchUp
+	if stop.Position != 0 {
 		g.Stepped = min(g.Stepped, stop.Position)
 	}
 	return g

@@ -31,7 +31,9 @@ type bench struct {
 var epoch = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 
 func newBench() *bench {
-	return &bench{now: epoch, delivery: Delivery{}.Begin(1), tallies: map[protocol.LSN]Tally{}, skips: map[protocol.LSN]Skip{}}
+	return &bench{
+		now: epoch, delivery: Delivery{}.Begin(1), tallies: map[protocol.LSN]Tally{}, skips: map[protocol.LSN]Skip{},
+	}
 }
 
 func (b *bench) spool(op protocol.Op, rows uint64, age time.Duration) {
@@ -50,7 +52,8 @@ func (b *bench) decide() (Item, Verdict) {
 		left[0].Rows -= uint64(len(skip.Rows))
 		verdict, next = b.gate.Decide(b.policy, item, skip, &left, b.now)
 	}
-	if b.gate = next; !verdict.Action.Closed() {
+	b.gate = next
+	if !verdict.Action.Closed() {
 		b.next, b.delivery = b.next+1, b.delivery.Pass(item, verdict.Action == Send)
 	}
 	return item, verdict
@@ -67,7 +70,8 @@ func (b *bench) flow() string {
 		} else if verdict.Skip.Partial() {
 			event += fmt.Sprint(" without ", verdict.Skip.Rows)
 		}
-		if events = append(events, event); verdict.Action.Closed() {
+		events = append(events, event)
+		if verdict.Action.Closed() {
 			break
 		}
 	}
@@ -99,7 +103,8 @@ func (b *bench) run(t *testing.T, words []string) {
 		"stop-in":  func() { b.gate = b.gate.StopBefore(Stop{Time: b.now.Add(duration(1))}) },
 		"skip":     func() { b.skips[position] = b.skips[position].With(Skip{Whole: true}) },
 		"skip-row": func() {
-			b.skips[position] = b.skips[position].With(Skip{Rows: []uint64{uint64(number(2))}, Numbering: Numbering(number(3))})
+			added := Skip{Rows: []uint64{uint64(number(2))}, Numbering: Numbering(number(3))}
+			b.skips[position] = b.skips[position].With(added)
 		},
 		"unskip":    func() { b.skips[position] = b.skips[position].Without(Skip{Whole: true}) },
 		"reconnect": func() { b.next, b.delivery = number(1)-1, b.delivery.End().Begin(position) },
@@ -143,7 +148,9 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 			paused         bool
 			stop           protocol.LSN
 			stepped, shown = map[protocol.LSN]bool{}, map[protocol.LSN]bool{}
-			span           = rapid.Map(rapid.IntRange(0, 5), func(n int) time.Duration { return time.Duration(n) * time.Minute })
+			span           = rapid.Map(rapid.IntRange(0, 5), func(n int) time.Duration {
+				return time.Duration(n) * time.Minute
+			})
 		)
 		ahead := func(t *rapid.T) protocol.LSN {
 			return protocol.LSN(10 * (b.next + rapid.IntRange(1, 4).Draw(t, "ahead")))
@@ -159,7 +166,8 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 			"stop":  func(t *rapid.T) { stop = ahead(t); b.gate = b.gate.StopBefore(Stop{Position: stop}) },
 			"resume": func(*rapid.T) {
 				held := b.gate.Hold.Position
-				if b.gate, _ = b.gate.Resume(); !paused && held != 0 {
+				b.gate, _ = b.gate.Resume()
+				if !paused && held != 0 {
 					shown[held] = true
 				} else if !paused {
 					stop = 0
@@ -169,7 +177,8 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 			"step": func(*rapid.T) {
 				if b.next < len(b.items) {
 					item := b.items[b.next]
-					if paused = paused || b.gate.Hold.Blocks(item); stop != 0 && item.Position >= stop {
+					paused = paused || b.gate.Hold.Blocks(item)
+					if stop != 0 && item.Position >= stop {
 						paused, stop = true, 0
 					}
 					b.gate, stepped[item.Position] = b.gate.Step(item), true
@@ -184,7 +193,8 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 					switch {
 					case verdict.Action.Closed():
 						return
-					case sent == b.skips[pos].Whole, !stepped[pos] && (paused || early || unseen || stop != 0 && pos >= stop):
+					case sent == b.skips[pos].Whole,
+						!stepped[pos] && (paused || early || unseen || stop != 0 && pos >= stop):
 						t.Fatalf("%s %d under %+v", verdict.Action, item.XID, b.gate)
 					}
 				}
@@ -212,14 +222,19 @@ func TestStandingOfAnItem(t *testing.T) {
 		pos, reported protocol.LSN
 		want          Standing
 	}{
-		{sent, 10, 0, Applied}, {sent, 30, 31, Applied}, {sent, 30, 30, InFlight}, {sent, 40, 0, InFlight}, {sent, 50, 0, Waiting},
-		{sent.End(), 30, 0, SentBefore}, {sent.End(), 40, 0, Waiting}, {sent.End().Begin(35), 30, 0, Applied}, {sent.End().Begin(5), 10, 0, SentBefore},
-		{crashed(Gate{}), 90, 0, SentBefore}, {crashed(Gate{}), 101, 0, Waiting}, {crashed(Gate{}).Begin(20), 90, 0, Waiting},
+		{sent, 10, 0, Applied}, {sent, 30, 31, Applied}, {sent, 30, 30, InFlight},
+		{sent, 40, 0, InFlight}, {sent, 50, 0, Waiting},
+		{sent.End(), 30, 0, SentBefore}, {sent.End(), 40, 0, Waiting},
+		{sent.End().Begin(35), 30, 0, Applied}, {sent.End().Begin(5), 10, 0, SentBefore},
+		{crashed(Gate{}), 90, 0, SentBefore}, {crashed(Gate{}), 101, 0, Waiting},
+		{crashed(Gate{}).Begin(20), 90, 0, Waiting},
 		{crashed(Gate{Paused: true, Stepped: 51}), 50, 0, SentBefore}, {crashed(Gate{Paused: true}), 50, 0, Waiting},
-		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 40, 0, SentBefore}, {crashed(Gate{OwnDelay: true, Delay: time.Hour}), 41, 0, Waiting},
+		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 40, 0, SentBefore},
+		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 41, 0, Waiting},
 		{crashed(Gate{Stop: Stop{Position: 50}}), 50, 0, Waiting},
 	} {
-		if got := c.delivery.Standing(Item{Position: c.pos, Received: epoch.Add(time.Duration(c.pos) * time.Minute)}, c.reported); got != c.want {
+		item := Item{Position: c.pos, Received: epoch.Add(time.Duration(c.pos) * time.Minute)}
+		if got := c.delivery.Standing(item, c.reported); got != c.want {
 			t.Errorf("%+v: got %s", c, got)
 		}
 	}
@@ -230,12 +245,16 @@ func TestMatchSumsOverTables(t *testing.T) {
 		return protocol.QualifiedName{Schema: schema, Name: table}
 	}
 	tally := Tally{
-		{Table: name("a", "t"), Op: protocol.OpDelete, Rows: 3}, {Table: name("b", "t"), Op: protocol.OpDelete, Rows: 4},
-		{Table: name("a", "t"), Op: protocol.OpInsert, Rows: 5}, {Table: name("a", "Gone"), Op: protocol.OpTruncate, Rows: 1},
+		{Table: name("a", "t"), Op: protocol.OpDelete, Rows: 3},
+		{Table: name("b", "t"), Op: protocol.OpDelete, Rows: 4},
+		{Table: name("a", "t"), Op: protocol.OpInsert, Rows: 5},
+		{Table: name("a", "Gone"), Op: protocol.OpTruncate, Rows: 1},
 	}
 	for match, want := range map[Match]bool{
-		{Op: protocol.OpDelete, MinRows: 7}: true, {Op: protocol.OpDelete, MinRows: 8}: false, {Op: protocol.OpUpdate}: false,
-		{Table: name("", "T"), MinRows: 12}: true, {Table: name("a", "t"), MinRows: 9}: false, {Table: name("c", "t")}: false,
+		{Op: protocol.OpDelete, MinRows: 7}: true, {Op: protocol.OpDelete, MinRows: 8}: false,
+		{Op: protocol.OpUpdate}:             false,
+		{Table: name("", "T"), MinRows: 12}: true, {Table: name("a", "t"), MinRows: 9}: false,
+		{Table: name("c", "t")}:                 false,
 		{Table: name("", "Gone"), MinRows: 1e9}: true, {Table: name("", "gone")}: false,
 	} {
 		if match.Matches(tally) != want {
