@@ -27,7 +27,9 @@ type Draft struct {
 }
 
 func (g *Gate) draft(actor audit.Actor) *Draft {
-	return &Draft{Gate: g.State(), Delivery: g.delivery, gate: g, actor: actor, skips: map[protocol.LSN]feedback.Skip{}}
+	return &Draft{
+		Gate: g.State(), Delivery: g.delivery, gate: g, actor: actor, skips: map[protocol.LSN]feedback.Skip{},
+	}
 }
 
 // Edit makes a change durably, or none of it. The slot's stream begins no item meanwhile.
@@ -67,7 +69,8 @@ func (d *Draft) checkLimits() error {
 	}
 	var skips, rows int
 	count := func(skip feedback.Skip) {
-		if rows += len(skip.Rows) + len(skip.Tables); !skip.Empty() {
+		rows += len(skip.Rows) + len(skip.Tables)
+		if !skip.Empty() {
 			skips++
 		}
 	}
@@ -85,9 +88,11 @@ func (d *Draft) checkLimits() error {
 	return nil
 }
 
-// TooManySkips is the refusal past a gate's limits.
+// TooManySkips returns the error for a change that would exceed a gate's limits.
 func TooManySkips() error {
 	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
-		"a slot can have skips for at most %d transactions, and %d rows and tables within them", MaxSkips, maxSkippedRows).
-		WithHint("A skip counts until its transaction has left the spool. To pass over a whole stretch, use pg_replication_slot_advance.")
+		"a slot can have skips for at most %d transactions, and %d rows and tables within them",
+		MaxSkips, maxSkippedRows).
+		WithHint("A skip counts until its transaction has left the spool. " +
+			"To pass over a whole stretch, use pg_replication_slot_advance.")
 }

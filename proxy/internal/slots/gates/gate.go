@@ -16,7 +16,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Gate is one slot's. It is safe for concurrent use.
+// Gate decides which items one logical slot's stream may send, and stores what operators have decided for that slot.
+// It is safe for concurrent use.
 type Gate struct {
 	Slot protocol.SlotName
 
@@ -25,15 +26,16 @@ type Gate struct {
 	state   atomic.Pointer[feedback.Gate]
 	policy  atomic.Pointer[feedback.Policy]
 
-	// turn is held for a decision on an item, and for an edit with its I/O.
+	// turn is held for a decision on an item, and for an edit until it is stored. The slot's stream waits for it, so
+	// nobody may read an item while holding it.
 	turn   sync.Mutex
 	stored spool.Gate
 
-	// mu guards the rest for those who only look. Writers hold turn, too.
+	// mu guards the fields below. A writer holds both turn and mu, so a reader needs only one of the two.
 	mu       sync.Mutex
 	delivery feedback.Delivery
 	skips    map[protocol.LSN]feedback.Skip
-	// oldestSkip is no later than any of skips, and zero if there never was one.
+	// oldestSkip is no later than any position in skips. It is zero if there never was a skip.
 	oldestSkip protocol.LSN
 	waiting    Waiting
 }
@@ -56,7 +58,7 @@ func (g *Gate) DelayInForce() time.Duration { return g.State().DelayUnder(g.Poli
 // HoldsBack reports whether the slot is behind on purpose, or will be.
 func (g *Gate) HoldsBack() bool { return g.State().HoldsBack(g.Policy()) }
 
-// Progress returns what the consumer has, and what its stream waits for, which may be zero.
+// Progress returns what the consumer has, and the item that its stream is kept at, which is zero if there is none.
 func (g *Gate) Progress() (feedback.Delivery, Waiting) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -83,14 +85,18 @@ func (g *Gate) SkipsFrom(pos protocol.LSN) (n int) {
 }
 
 func (g *Gate) putSkip(skip feedback.Skip) {
-	if g.skips[skip.Position] = skip; skip.Empty() {
+	if skip.Empty() {
 		delete(g.skips, skip.Position)
-	} else if g.oldestSkip == 0 || skip.Position < g.oldestSkip {
+		return
+	}
+	g.skips[skip.Position] = skip
+	if g.oldestSkip == 0 || skip.Position < g.oldestSkip {
 		g.oldestSkip = skip.Position
 	}
 }
 
-// ForgetSkips removes those before the start of the spool. Until then a rewind must find them.
+// ForgetSkips removes the skips of the items before a position, which have left the spool. A skip is kept until then,
+// because a rewind must find it.
 func (g *Gate) ForgetSkips(before protocol.LSN) error {
 	g.mu.Lock()
 	due := len(g.skips) > 0 && g.oldestSkip < before
@@ -113,7 +119,7 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 	})
 }
 
-// CutBack forgets all about the items past a fork, whose positions others are going to have.
+// CutBack forgets all about the items past a fork, since other items are going to have their positions.
 func (g *Gate) CutBack(fork protocol.LSN) error {
 	return g.Edit(audit.Relay, func(d *Draft) error {
 		d.Gate, d.Delivery = d.CutBack(fork), d.Delivery.CutBack(fork)
@@ -183,9 +189,12 @@ func (g *Gate) Admit(item feedback.Item, tally *Tally, now time.Time) (feedback.
 		g.note(g.delivery, Waiting{Item: item, Verdict: verdict})
 	case verdict.Action != feedback.NeedTally:
 		suspected := g.delivery.Suspect(0)
-		if g.note(g.delivery.Pass(item, verdict.Action == feedback.Send), Waiting{}); g.delivery.Suspect(0) && !suspected {
-			g.set.log.Warn("a consumer keeps asking for the same transaction, and may be failing on it or one soon after",
-				zap.String("slot", string(g.Slot)), zap.Uint32("xid", uint32(item.XID)), zap.Stringer("lsn", item.Position))
+		g.note(g.delivery.Pass(item, verdict.Action == feedback.Send), Waiting{})
+		if g.delivery.Suspect(0) && !suspected {
+			g.set.log.Warn(
+				"a consumer keeps asking for the same transaction, and may be failing on it or one soon after",
+				zap.String("slot", string(g.Slot)), zap.Uint32("xid", uint32(item.XID)),
+				zap.Stringer("lsn", item.Position))
 		}
 	}
 	return verdict, nil
@@ -204,7 +213,8 @@ func (g *Gate) MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err err
 	case closed:
 		d.Record(audit.Hold, "held at %s: %s", at.Position, gap.Cause)
 	default:
-		d.Record(audit.Resume, "ended the hold at %s, since its consumer no longer lacks anything there", before.Hold.Position)
+		d.Record(audit.Resume,
+			"ended the hold at %s, since its consumer no longer lacks anything there", before.Hold.Position)
 	}
 	return closed, g.commit(d)
 }
@@ -212,7 +222,8 @@ func (g *Gate) MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err err
 // latch stores that the stream has come to a stop point or a hold.
 func (g *Gate) latch(action feedback.Action, item feedback.Item, next feedback.Gate) error {
 	d := g.draft(audit.Relay)
-	if d.Gate = next; action == feedback.Held {
+	d.Gate = next
+	if action == feedback.Held {
 		d.Record(audit.Hold, "held before %s: %s", audit.Item(item.XID, item.Position), HoldCause(next.Hold))
 	} else {
 		d.Record(audit.Stop, "stopped before %s", audit.Item(item.XID, item.Position))

@@ -24,7 +24,7 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Set is all gates. It is safe for concurrent use.
+// Set holds the gates of all slots. It is safe for concurrent use.
 type Set struct {
 	catalog *spool.Catalog
 	log     *zap.Logger
@@ -56,7 +56,7 @@ func Open(settings *config.Config, catalog *spool.Catalog, log *zap.Logger, slot
 	return s, nil
 }
 
-// Get returns a slot's gate. A new one leaves all to the policy.
+// Get returns a slot's gate. A new gate leaves every decision to the policy.
 func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -85,19 +85,22 @@ func (s *Set) Apply(settings *config.Config) (err error) {
 	all := slices.Collect(maps.Values(s.gates))
 	s.mu.Unlock()
 	for _, g := range all {
-		if policy, before := settings.PolicyFor(g.Slot), g.Policy(); policy.Delay != before.Delay || !slices.Equal(policy.Hold, before.Hold) {
+		policy, before := settings.PolicyFor(g.Slot), g.Policy()
+		if policy.Delay != before.Delay || !slices.Equal(policy.Hold, before.Hold) {
 			err = errors.Join(err, g.setPolicy(policy))
 		}
 	}
 	return err
 }
 
-// setPolicy first stores how far the stream has come, which after a crash is worked out from the delay.
+// setPolicy changes the gate's policy. It first stores how far the stream has come, because after a crash that is
+// worked out from the delay, which is about to change.
 func (g *Gate) setPolicy(policy feedback.Policy) error {
 	g.turn.Lock()
 	defer g.turn.Unlock()
 	d := g.draft(audit.Relay)
-	d.Record(audit.Set, "a reload changed its rule to a delay of %s and the hold rules %v", admin.Duration(policy.Delay), policy.Hold)
+	d.Record(audit.Set, "a reload changed its rule to a delay of %s and the hold rules %v",
+		admin.Duration(policy.Delay), policy.Hold)
 	if err := g.commit(d); err != nil {
 		return err
 	}
@@ -106,7 +109,7 @@ func (g *Gate) setPolicy(policy feedback.Policy) error {
 	return nil
 }
 
-// IDs returns those of all gates.
+// IDs returns the IDs of all gates.
 func (s *Set) IDs() []spool.GateID {
 	s.mu.Lock()
 	defer s.mu.Unlock()
