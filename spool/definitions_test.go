@@ -70,7 +70,7 @@ func TestDefinitionsOutlastACutAndACopy(t *testing.T) {
 	lost := versionedItems(testFeed.Begin, 4, 9, 4, 9, 4, 1)
 	addItems(t, log, lost)
 
-	must(t, errors.Join(log.CopyTo(aside), log.Cut(110)))
+	must(t, errors.Join(log.CopyTo(t.Context(), aside), log.Cut(110)))
 	// The files of the lost items have names among the new positions, and must not pass for the new items' files.
 	kept := slices.Concat(lost[:1], versionedItems(110, 2, 2, 2, 2, 2, 2))
 	addItems(t, log, kept)

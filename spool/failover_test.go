@@ -62,7 +62,7 @@ func TestACutKeepsWhatLiesBeforeItThroughAPowerCut(t *testing.T) {
 		fork := start + 10*protocol.LSN(rng.IntN(int(log.View().End-start)/10))
 		aside, err := s.CreateFeedLog(Feed{ID: 2, Begin: fork})
 		must(t, err)
-		must(t, log.CopyTo(aside))
+		must(t, log.CopyTo(t.Context(), aside))
 		must(t, log.Cut(fork))
 
 		want := slices.DeleteFunc(slices.Clone(ends), func(end protocol.LSN) bool { return end <= start || end > fork })

@@ -1,50 +1,33 @@
 package spool
 
 import (
+	"context"
 	"errors"
 
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// FirstItem returns the position of the first item at or after pos that has changes, or MaxLSN.
-func (l *FeedLog) FirstItem(pos protocol.LSN) (protocol.LSN, error) {
-	view := l.View()
-	reader, err := l.Reader(pos)
-	if err != nil {
-		return protocol.MaxLSN, err
-	}
-	for ; ; reader.Skip() {
-		item, found, err := reader.Peek(view)
-		if !found {
-			return protocol.MaxLSN, err
-		}
-		if item.Position >= pos && !item.Empty {
-			return item.Position, nil
-		}
-	}
-}
-
-// CopyTo appends the items from another log's end on to that, with their definitions and the times at which they were received.
-func (l *FeedLog) CopyTo(other *FeedLog) (err error) {
+// CopyTo appends to another log the items that lie at or after that log's end, with their definitions and the times at
+// which they were received. If ctx ends, it returns the cause, and the other log keeps the items that were finished.
+func (l *FeedLog) CopyTo(ctx context.Context, other *FeedLog) (err error) {
 	c := copier{from: l, view: l.View(), writer: other.Writer(), since: map[protocol.RelationID]protocol.LSN{}}
 	defer func() { err = errors.Join(err, c.writer.Close()) }()
-	if c.reader, err = l.Reader(c.writer.End()); err != nil {
+	c.reader, err = l.Reader(c.writer.End())
+	if err != nil {
 		return err
 	}
 	for {
-		item, found, err := c.reader.Peek(c.view)
+		item, found, err := c.reader.find(ctx, c.view, func(item Item) bool { return item.Position >= c.writer.End() })
 		if !found {
 			return err
 		}
-		if item.Position < c.writer.End() {
-			c.reader.Skip()
-		} else if err := c.copyItem(item); err != nil {
+		if err := c.copyItem(ctx, item); err != nil {
 			return err
 		}
 	}
 }
 
-// copier copies items from one log to another.
+// copier copies items from one log to another, entry by entry. It neither numbers nor leaves out any change.
 type copier struct {
 	from   *FeedLog
 	view   *FeedView
@@ -54,9 +37,9 @@ type copier struct {
 	since map[protocol.RelationID]protocol.LSN
 }
 
-func (c *copier) copyItem(item Item) error {
+func (c *copier) copyItem(ctx context.Context, item Item) error {
 	c.writer.Stamp(item.Received)
-	for {
+	for ctx.Err() == nil {
 		entry, found, err := c.reader.Next(c.view)
 		switch {
 		case err != nil:
@@ -74,6 +57,7 @@ func (c *copier) copyItem(item Item) error {
 			return c.writer.Finish(item)
 		}
 	}
+	return context.Cause(ctx)
 }
 
 func (c *copier) copyDefinition(d Definition) error {

@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -115,6 +116,32 @@ func (r *FeedReader) Skip() {
 		r.at, r.ahead, r.next = block{}, nil, cursor{from: r.item.End}
 	}
 	r.open, r.entries = false, nil
+}
+
+// find passes over items until one fits, and leaves that item unread. If ctx ends, it returns the cause.
+func (r *FeedReader) find(ctx context.Context, view *FeedView, fits func(Item) bool) (Item, bool, error) {
+	for ctx.Err() == nil {
+		item, found, err := r.Peek(view)
+		if !found || fits(item) {
+			return item, found, err
+		}
+		r.Skip()
+	}
+	return Item{}, false, context.Cause(ctx)
+}
+
+// FirstItem returns the position of the first item at or after pos that has changes, or MaxLSN if there is none.
+func (l *FeedLog) FirstItem(ctx context.Context, pos protocol.LSN) (protocol.LSN, error) {
+	view := l.View()
+	reader, err := l.Reader(pos)
+	if err != nil {
+		return protocol.MaxLSN, err
+	}
+	item, found, err := reader.find(ctx, view, func(item Item) bool { return item.Position >= pos && !item.Empty })
+	if !found {
+		return protocol.MaxLSN, err
+	}
+	return item.Position, nil
 }
 
 // failure wraps the error of a read at pos. If the error may mean damage, it also has the log inspected there.

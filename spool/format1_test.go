@@ -225,12 +225,12 @@ func TestItemsOfFormat1AreCopiedAndCut(t *testing.T) {
 	must(t, err)
 	defer func() { must(t, errors.Join(aside.Close(), log.Close(), s.Close())) }()
 
-	first, err := log.FirstItem(200)
+	first, err := log.FirstItem(t.Context(), 200)
 	must(t, err)
 	if first != 392 {
 		t.Errorf("the first item with changes is at %s", first)
 	}
-	must(t, errors.Join(log.CopyTo(aside), log.Cut(300)))
+	must(t, errors.Join(log.CopyTo(t.Context(), aside), log.Cut(300)))
 	added := modelItem{end: 400, sizes: []int{9}, version: 1}
 	addItems(t, log, []modelItem{added})
 

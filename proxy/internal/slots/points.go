@@ -99,14 +99,15 @@ func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol
 	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
 		return cmp.Or(at.LSN, end), nil
 	}
-	since, err := queue.CompleteSince(locate, start, ctx.Err)
+	since, err := queue.CompleteSince(ctx, locate, start)
 	if err != nil {
 		return 0, err
 	}
 	if at.LSN != 0 || at.Time.Before(since) || at.Time.After(time.Now()) {
 		return 0, outsideSpool(at, start, end, since)
 	}
-	head, found, err := queue.NewScanner(locate, start, end, ctx.Err).Find(func(h queue.Head) bool { return !h.Committed.Before(at.Time) })
+	head, found, err := queue.NewScanner(locate, start, end).
+		Find(ctx, func(h queue.Head) bool { return !h.Committed.Before(at.Time) })
 	if err != nil {
 		return 0, err
 	}
@@ -114,7 +115,7 @@ func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol
 	if source, err := locate(start); err != nil {
 		return 0, err
 	} else if trimmed := source.Log.View().Start; trimmed > start && source.Until > trimmed {
-		if since, err = queue.CompleteSince(locate, trimmed, ctx.Err); err != nil || at.Time.Before(since) {
+		if since, err = queue.CompleteSince(ctx, locate, trimmed); err != nil || at.Time.Before(since) {
 			return 0, cmp.Or(err, outsideSpool(at, trimmed, end, since))
 		}
 	}

@@ -41,7 +41,7 @@ func (s *standby) judge(ctx context.Context, goal admin.Readiness) *candidate {
 		c.add(admin.NotAStandby, "it is a primary")
 	default:
 		c.checkWAL(goal)
-		c.checkFeeds(goal)
+		c.checkFeeds(ctx, goal)
 		c.checkSlots()
 	}
 	c.Ready = len(c.Reasons) == 0
@@ -88,7 +88,7 @@ func (c *candidate) checkWAL(goal admin.Readiness) {
 	}
 }
 
-func (c *candidate) checkFeeds(goal admin.Readiness) {
+func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
 	for _, feed := range c.slots.Feeds.Receiving() {
 		users := c.slots.SlotsOf(feed.ID)
 		if len(users) == 0 {
@@ -112,7 +112,7 @@ func (c *candidate) checkFeeds(goal admin.Readiness) {
 		}
 		first := protocol.MaxLSN
 		err := feed.WithLog(func(log *spool.FeedLog) (err error) {
-			first, err = log.FirstItem(max(c.server.Replayed, log.View().Start))
+			first, err = log.FirstItem(ctx, max(c.server.Replayed, log.View().Start))
 			return err
 		})
 		if first != protocol.MaxLSN || err != nil {

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -96,7 +97,8 @@ func (m *Mirror) setAside(from *feedCopy, key spool.FeedKey, history protocol.Hi
 			continue
 		}
 		if aside.halt(); aside.log.View().End < from.log.View().End {
-			return from.log.CopyTo(aside.log)
+			// A promotion must not cut this short, since the items may exist nowhere else.
+			return from.log.CopyTo(context.Background(), aside.log)
 		}
 	}
 	return nil

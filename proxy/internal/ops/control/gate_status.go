@@ -3,7 +3,6 @@ package control
 import (
 	"time"
 
-	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
@@ -11,44 +10,44 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 )
 
-// gateStatus returns nil for a gate that does nothing.
+// gateStatus describes a logical slot's gate. It returns nil for a gate that does nothing.
 func gateStatus(info slots.Info) *admin.Gate {
 	if !info.Gated() {
 		return nil
 	}
 	q := info.Queue
-	state := q.State()
+	state, policy := q.State(), q.Policy()
 	delivery, waiting := q.Progress()
 	gate := &admin.Gate{
-		State: "open", Delay: admin.Duration(q.DelayInForce()), Paused: state.Paused,
+		State: "open", Delay: admin.Duration(state.DelayUnder(policy)), Paused: state.Paused,
 		Skips: q.SkipsFrom(delivery.Applied(max(info.Flushed, info.Replayed))),
 	}
-	for _, rule := range q.Policy().Hold {
+	for _, rule := range policy.Hold {
 		gate.HoldRules = append(gate.HoldRules, rule.String())
 	}
 	if stop := state.Stop; stop.Set() {
-		gate.Stop = &admin.Stop{Ref: admin.Ref{XID: stop.XID, CommitLSN: stop.Position}, Time: stop.Time, CatchUp: stop.CatchUp, Reached: stop.Reached}
+		gate.Stop = &admin.Stop{
+			Ref:  admin.Ref{XID: stop.XID, CommitLSN: stop.Position},
+			Time: stop.Time, CatchUp: stop.CatchUp, Reached: stop.Reached,
+		}
 	}
-	if hold := state.Hold; hold.Position != 0 {
+	if hold := state.Hold; hold.Set() {
 		gate.Hold = &admin.Hold{Ref: admin.Ref{XID: hold.XID, CommitLSN: hold.Position}, Cause: gates.HoldCause(hold)}
 	}
 	if waiting.Position != 0 {
-		gate.Next = &admin.Next{Ref: admin.Ref{XID: waiting.XID, CommitLSN: waiting.Position}, ReleaseTime: state.Release(q.Policy(), waiting.Item)}
+		gate.Next = &admin.Next{
+			Ref:         admin.Ref{XID: waiting.XID, CommitLSN: waiting.Position},
+			ReleaseTime: state.Release(policy, waiting.Item),
+		}
 	}
-	switch {
-	case state.Paused:
-		gate.State = string(feedback.Paused)
-	case gate.Hold != nil:
-		gate.State = string(feedback.Held)
-	case state.Stop.Reached:
-		gate.State = string(feedback.Stopped)
-	case gate.Delay > 0:
-		gate.State = string(feedback.Delayed)
+	if restraint := state.Restraint(policy); restraint.Closed() {
+		gate.State = string(restraint)
 	}
 	return gate
 }
 
-// resentStatus returns nil unless the consumer keeps failing on a transaction that is not skipped.
+// resentStatus names the transaction that the consumer keeps failing on. It returns nil if there is no such
+// transaction, or if it is skipped.
 func resentStatus(info slots.Info) *admin.Resent {
 	delivery, _ := info.Queue.Progress()
 	resent := delivery.Resent
@@ -74,7 +73,8 @@ func netOfDelay(p admin.Progress, q *slots.Queue) admin.Progress {
 	if err != nil {
 		return p
 	}
-	if p.Lag = admin.Duration(max(0, time.Since(clock.Past(received))-delay).Round(time.Millisecond)); delay == 0 {
+	p.Lag = admin.Duration(max(0, time.Since(clock.Past(received))-delay).Round(time.Millisecond))
+	if delay == 0 {
 		return p
 	}
 	due := p.FlushLSN
@@ -83,10 +83,12 @@ func netOfDelay(p admin.Progress, q *slots.Queue) admin.Progress {
 		if err != nil {
 			return p
 		}
-		if due = max(due, min(reached, source.Until)); due < source.Until || source.Until == protocol.MaxLSN {
+		due = max(due, min(reached, source.Until))
+		if due < source.Until || source.Until == protocol.MaxLSN {
 			break
 		}
-		if source, err = q.Locate(due); err != nil {
+		source, err = q.Locate(due)
+		if err != nil {
 			return p
 		}
 	}

@@ -17,22 +17,23 @@ import (
 func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit func(admin.Transaction) error) error {
 	filter := c.args
 	match := feedback.Match{Op: filter.Op, Table: filter.Table, MinRows: filter.MinRows}
-	return s.read(ctx, c.name, func(r *reading) error {
+	return s.read(c.name, func(r *reading) error {
 		from := r.applied
 		if filter.Applied {
 			from = r.Start
 		}
 		scanner := r.scan(max(from, min(filter.After, r.End)+1), r.End)
 		for listed := uint64(0); filter.Limit == 0 || listed < filter.Limit; {
-			head, found, err := scanner.Find(func(h queue.Head) bool {
-				return !h.Committed.Before(filter.Since) && (filter.Until.IsZero() || h.Committed.Before(filter.Until)) &&
-					(!filter.Skipped || !r.Skip(h.Position).Empty())
+			head, found, err := scanner.Find(ctx, func(h queue.Head) bool {
+				return !h.Committed.Before(filter.Since) &&
+					(filter.Until.IsZero() || h.Committed.Before(filter.Until)) &&
+					(!filter.Skipped || !r.gate.Skip(h.Position).Empty())
 			})
 			if !found {
 				return err
 			}
 			skip := r.skipOf(head)
-			summary, err := scanner.Summarize(skip)
+			summary, err := scanner.Summarize(ctx, skip)
 			if err == nil && match.Matches(summary.All) {
 				listed++
 				err = emit(r.transaction(head, summary, skip))
@@ -45,13 +46,14 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 	})
 }
 
-// transaction describes an item, whose summary was made under that skip.
+// transaction describes an item, whose summary was counted under the given skip.
 func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedback.Skip) admin.Transaction {
-	state := r.State()
+	state, policy := r.gate.State(), r.gate.Policy()
 	t := admin.Transaction{
-		XID: head.XID, CommitLSN: head.Position, EndLSN: summary.End, CommitTime: head.Committed, ReleaseTime: state.Release(r.Policy(), head.Item),
-		Origin: head.Origin, State: string(feedback.Waiting), Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All),
-		Rows: total(summary.All), Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
+		XID: head.XID, CommitLSN: head.Position, EndLSN: head.End, CommitTime: head.Committed,
+		ReleaseTime: state.Release(policy, head.Item), Origin: head.Origin, State: string(feedback.Waiting),
+		Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All), Rows: total(summary.All),
+		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
 	}
 	seen := map[protocol.QualifiedName]bool{{}: true}
 	for _, c := range summary.All {
@@ -67,26 +69,29 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		t.State = string(feedback.SentBefore)
 	case feedback.Waiting:
 	}
-	unapproved := head.Position >= max(state.Approved, state.Stepped)
-	switch rule, holds := r.Policy().Holds(summary.Left); {
-	case state.Hold.Position == head.Position:
-		t.Hold = gates.HoldCause(state.Hold)
-	case r.Skip(head.Position).Stale(head.Numbering) && skip.Empty():
-		t.Hold = gates.HoldCause(feedback.Hold{})
-	case head.Doubtful && !skip.Whole && unapproved:
-		t.Hold = gates.HoldCause(feedback.Hold{Doubtful: true})
-	case holds && unapproved:
-		t.Hold = gates.HoldCause(feedback.Hold{Rule: rule})
+	// If no skip applies because the stored skip is stale, the gate is going to hold the slot for that.
+	judged := skip
+	judged.Numbering = head.Numbering
+	if stored := r.gate.Skip(head.Position); skip.Empty() && stored.Stale(head.Numbering) {
+		judged = stored
+	}
+	if hold := state.HoldFor(policy, head.Item, judged, summary.Left); hold.Set() {
+		t.Hold = gates.HoldCause(hold)
 	}
 	return t
 }
 
-// skipOf returns the skip that applies to an item.
+// skipOf returns the stored skip that applies to an item.
 func (r *reading) skipOf(head queue.Head) feedback.Skip {
-	if skip := r.Skip(head.Position); !skip.Stale(head.Numbering) {
-		return skip
+	return applicable(r.gate.Skip(head.Position), head)
+}
+
+// applicable returns an item's skip, or an empty skip if it is stale.
+func applicable(skip feedback.Skip, head queue.Head) feedback.Skip {
+	if skip.Stale(head.Numbering) {
+		return feedback.Skip{}
 	}
-	return feedback.Skip{}
+	return skip
 }
 
 func describeTally(tally feedback.Tally) []admin.Count {
@@ -101,14 +106,16 @@ func describeSkip(skip feedback.Skip) *admin.Skip {
 	if skip.Empty() {
 		return nil
 	}
-	tables := slices.SortedFunc(maps.Values(skip.Tables), func(a, b protocol.QualifiedName) int { return strings.Compare(a.String(), b.String()) })
+	tables := slices.SortedFunc(maps.Values(skip.Tables), func(a, b protocol.QualifiedName) int {
+		return strings.Compare(a.String(), b.String())
+	})
 	return &admin.Skip{Whole: skip.Whole, Tables: tables, Rows: skip.Rows}
 }
 
-// describeAt reads the item that a scanner stands at.
-func (r *reading) describeAt(scanner *queue.Scanner, head queue.Head) (admin.Transaction, error) {
+// describeAt reads and describes the item that a scanner stands at.
+func (r *reading) describeAt(ctx context.Context, scanner *queue.Scanner, head queue.Head) (admin.Transaction, error) {
 	skip := r.skipOf(head)
-	summary, err := scanner.Summarize(skip)
+	summary, err := scanner.Summarize(ctx, skip)
 	return r.transaction(head, summary, skip), err
 }
 
@@ -116,10 +123,10 @@ func (s *Server) find(ctx context.Context, c command[admin.Selector]) (found adm
 	if err := checkSelector(c.args, false); err != nil {
 		return found, err
 	}
-	err = s.read(ctx, c.name, func(r *reading) error {
-		return r.each(c.args, func(scanner *queue.Scanner, head queue.Head) (err error) {
+	err = s.read(c.name, func(r *reading) error {
+		return r.each(ctx, c.args, func(scanner *queue.Scanner, head queue.Head) (err error) {
 			found.Settings = scanner.Source().Has.Settings
-			found.Transaction, err = r.describeAt(scanner, head)
+			found.Transaction, err = r.describeAt(ctx, scanner, head)
 			return err
 		})
 	})
@@ -130,16 +137,18 @@ var errPageFull = errors.New("the page is full")
 
 func (s *Server) rows(ctx context.Context, c command[admin.RowsRequest], emit func(admin.Row) error) error {
 	page, shown := c.args, uint64(0)
-	fits := func(change queue.Change) bool {
-		return change.Row > page.After && (page.Op == "" || page.Op == change.Op) && (page.Table.Name == "" || page.Table.Selects(change.Table.Name))
+	fits := func(change queue.TableChange) bool {
+		return change.Row > page.After && (page.Op == "" || page.Op == change.Op) &&
+			(page.Table.Name == "" || page.Table.Selects(change.Table))
 	}
-	err := s.read(ctx, c.name, func(r *reading) error {
-		return r.byLSN(page.CommitLSN, func(scanner *queue.Scanner, head queue.Head) error {
-			return scanner.Rows(r.skipOf(head), fits, func(row admin.Row) error {
+	err := s.read(c.name, func(r *reading) error {
+		return r.byLSN(ctx, page.CommitLSN, func(scanner *queue.Scanner, head queue.Head) error {
+			return scanner.Rows(ctx, r.skipOf(head), fits, func(row admin.Row) error {
 				if err := emit(row); err != nil {
 					return err
 				}
-				if shown++; shown == page.Limit {
+				shown++
+				if shown == page.Limit {
 					return errPageFull
 				}
 				return nil

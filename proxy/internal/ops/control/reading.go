@@ -5,49 +5,67 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 )
 
 // maxReaders is how many commands may read queues at once.
 const maxReaders = 32
 
+// slotItems is the way to a slot's items. See slots.Queue for the methods.
+type slotItems interface {
+	Span() (slots.Span, error)
+	Locate(pos protocol.LSN) (*queue.Source, error)
+	AwaitPresent(ctx context.Context, xid protocol.XID) (running bool)
+}
+
 // reading is one command's use of a slot's queue.
 type reading struct {
-	*slots.Queue
+	gate  *gates.Gate
+	items slotItems
+	// steer edits the gate. The slot's stream waits while edit runs, so edit must not read much of the spool.
+	steer func(ctx context.Context, actor audit.Actor, edit func(steering) error) (admin.Outcome, error)
+
+	// Span, applied and delivery are as of the last refresh. The consumer has applied the items before applied.
 	slots.Span
-	// applied is where the queue begins, and delivery what the consumer has, when the span was taken.
 	applied  protocol.LSN
 	delivery feedback.Delivery
-	ctx      context.Context
 }
 
 // read calls use with a slot's queue.
-func (s *Server) read(ctx context.Context, name protocol.SlotName, use func(*reading) error) error {
-	if s.readers.Add(1) > maxReaders {
-		s.readers.Add(-1)
+func (s *Server) read(name protocol.SlotName, use func(*reading) error) error {
+	readers := s.readers.Add(1)
+	defer s.readers.Add(-1)
+	if readers > maxReaders {
 		return protocol.Errorf(protocol.TooManyConnections, "%d commands are reading queues already", maxReaders).
 			WithHint("One that is piped into a pager counts until that ends.")
 	}
-	defer s.readers.Add(-1)
 	q, err := s.Slots.Queue(name)
 	if err != nil {
 		return err
 	}
-	r := &reading{Queue: q, ctx: ctx}
+	r := &reading{gate: q.Gate, items: q}
+	r.steer = func(ctx context.Context, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
+		return s.steer(ctx, q, actor, edit)
+	}
 	if err := r.refresh(); err != nil {
 		return err
 	}
 	return use(r)
 }
 
+// refresh looks again at where the queue begins and ends, and at what the consumer has. It does no I/O.
 func (r *reading) refresh() (err error) {
-	r.Span, err = r.Queue.Span()
-	r.delivery, _ = r.Progress()
+	r.Span, err = r.items.Span()
+	r.delivery, _ = r.gate.Progress()
 	r.applied = max(r.Start, r.delivery.Applied(r.Reported))
 	return err
 }
 
+// scan returns a scanner of the slot's items in [from, until).
 func (r *reading) scan(from, until protocol.LSN) *queue.Scanner {
-	return queue.NewScanner(r.Locate, from, until, r.ctx.Err)
+	return queue.NewScanner(r.items.Locate, from, until)
 }

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"context"
 	"fmt"
 	"strings"
 
@@ -21,18 +22,22 @@ const (
 // dependents are the queued transactions that would build on a skipped change.
 type dependents struct {
 	transactions []admin.Transaction
-	// more says that there are others past maxDependents, and coarse that rows past maxFollowedRows were not told apart.
-	more, coarse bool
+	// more says that there are more than maxDependents such transactions.
+	more bool
+	// coarse says that the rows past maxFollowedRows were not told apart by their keys.
+	coarse bool
 }
 
-// findDependents reads the queue as it would be with the targets' skips changed.
-func (r *reading) findDependents(targets []target, action audit.Action) (found dependents, err error) {
+// findDependents returns the transactions that would build on skipped changes once the targets' skips are changed.
+func (r *reading) findDependents(
+	ctx context.Context, targets []target, action audit.Action,
+) (found dependents, err error) {
 	first := targets[0].head.Position
-	r.AwaitPresent(r.ctx, 0)
+	r.items.AwaitPresent(ctx, 0)
 	if err := r.refresh(); err != nil {
 		return found, err
 	}
-	if r.SkipsFrom(r.applied) > r.SkipsFrom(first) {
+	if r.gate.SkipsFrom(r.applied) > r.gate.SkipsFrom(first) {
 		first = r.applied
 	}
 	edited := make(map[protocol.LSN]feedback.Skip, len(targets))
@@ -41,7 +46,7 @@ func (r *reading) findDependents(targets []target, action audit.Action) (found d
 	}
 	search, keys := &feedback.Dependents{MaxRows: maxFollowedRows}, &keyDigester{}
 	for scanner := r.scan(first, r.End); search.Count() <= maxDependents; {
-		head, more, err := scanner.Next()
+		head, more, err := scanner.Next(ctx)
 		if err != nil {
 			return found, err
 		}
@@ -53,15 +58,15 @@ func (r *reading) findDependents(targets []target, action audit.Action) (found d
 		if !isTarget {
 			after = before
 		}
-		if err := addChanges(search, keys, scanner, head, before, after); err != nil {
+		if err := addChanges(ctx, search, keys, scanner, head, before, after); err != nil {
 			return found, err
 		}
 	}
 	positions := search.Found()
 	found.more, found.coarse = len(positions) > maxDependents, search.Overflowed
 	for _, pos := range positions[:min(len(positions), maxDependents)] {
-		err := r.byLSN(pos, func(scanner *queue.Scanner, head queue.Head) error {
-			transaction, err := r.describeAt(scanner, head)
+		err := r.byLSN(ctx, pos, func(scanner *queue.Scanner, head queue.Head) error {
+			transaction, err := r.describeAt(ctx, scanner, head)
 			found.transactions = append(found.transactions, transaction)
 			return err
 		})
@@ -72,24 +77,30 @@ func (r *reading) findDependents(targets []target, action audit.Action) (found d
 	return found, nil
 }
 
-// addChanges gives a search the item that the scanner stands at, whose skip goes from before to after.
-func addChanges(search *feedback.Dependents, keys *keyDigester, scanner *queue.Scanner, head queue.Head, before, after feedback.Skip) error {
+// addChanges adds to a search the changes of the item that the scanner stands at. The command changes that item's
+// skip from before to after.
+func addChanges(
+	ctx context.Context, search *feedback.Dependents, keys *keyDigester, scanner *queue.Scanner, head queue.Head,
+	before, after feedback.Skip,
+) error {
 	var change feedback.QueuedChange
-	matters := func(c queue.Change) bool {
-		change = feedback.QueuedChange{Position: head.Position, Op: c.Op, Relation: c.Table.ID, Table: c.Table.Name, Skipped: after.Covers(c.Row, c.Table.ID)}
-		change.Edited = change.Skipped != before.Covers(c.Row, c.Table.ID)
+	matters := func(c queue.TableChange) bool {
+		change = feedback.QueuedChange{
+			Position: head.Position, Op: c.Op, Relation: c.Relation, Table: c.Table, Skipped: c.Skipped,
+		}
+		change.Edited = change.Skipped != before.Covers(c.Row, c.Relation)
 		return change.Skipped || change.Edited || search.Follows(change.Relation, change.Table)
 	}
 	feed := scanner.Source().Has
 	format := fmt.Sprint(feed.Binary, feed.Settings)
-	return scanner.Rows(after, matters, func(row admin.Row) error {
+	return scanner.Rows(ctx, after, matters, func(row admin.Row) error {
 		keys.describe(&change, row, format)
 		search.Add(change)
 		return nil
 	})
 }
 
-// judge refuses an edit that has dependents, unless it is forced or a dry run. Then it tells of them.
+// judge refuses an edit that has dependents, unless it is forced or a dry run, in which case it warns of them.
 func (d dependents) judge(st steering, action audit.Action, force bool) error {
 	if len(d.transactions) == 0 {
 		return nil
@@ -115,8 +126,10 @@ func (d dependents) judge(st steering, action audit.Action, force bool) error {
 		st.Record(action, "forced, although queued changes build on skipped ones: %s", list)
 		st.warn("queued changes build on skipped ones, so the consumer may fail or keep wrong rows: %s", list)
 	default:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot %s that: queued changes would build on skipped ones", action).
-			WithDetail("They are in %s. The consumer would fail on them, miss their rows, or get the skipped values with them.", list).
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot %s that: queued changes would build on skipped ones", action).
+			WithDetail("They are in %s. The consumer would fail on them, miss their rows, "+
+				"or get the skipped values with them.", list).
 			WithHint("Skip those too, or add --force and mend the consumer's rows yourself. --dry-run lists them.")
 	}
 	return nil

@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// keyDigester reduces rows to their keys. Its digests mean nothing to another.
+// keyDigester reduces rows to their keys. Digests from different digesters cannot be compared.
 type keyDigester struct{ hash maphash.Hash }
 
 // describe fills in a change's keys. format stands for the options that the row's values were written under.
@@ -54,7 +54,7 @@ func keyColumns(columns []admin.Column) (key []admin.Column) {
 	return key
 }
 
-// key is zero if there are no columns, or one's value was not sent.
+// key returns the digest of a row's key columns. It is zero if there are none, or if the value of one was not sent.
 func (k *keyDigester) key(columns []admin.Column) feedback.RowKey {
 	if len(columns) == 0 {
 		return 0
@@ -73,7 +73,7 @@ func (k *keyDigester) key(columns []admin.Column) feedback.RowKey {
 	return feedback.RowKey(max(k.hash.Sum64(), 1))
 }
 
-// add puts the length first, so that no two lists of texts give the same bytes.
+// add adds a text to the digest. It puts the length first, so that no two lists of texts give the same bytes.
 func (k *keyDigester) add(text string) {
 	maphash.WriteComparable(&k.hash, len(text))
 	_, _ = k.hash.WriteString(text) // It cannot fail.

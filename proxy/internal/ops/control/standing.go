@@ -1,6 +1,7 @@
 package control
 
 import (
+	"context"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -16,41 +17,45 @@ const (
 )
 
 // settle waits a moment for an item that is in flight to be applied, or for its stream to end.
-func (r *reading) settle(item feedback.Item) {
-	for deadline, asked := time.Now().Add(settleTimeout), false; time.Now().Before(deadline) && r.ctx.Err() == nil; asked = true {
-		if r.refresh() != nil || r.delivery.Standing(item, r.Reported) != feedback.InFlight {
+func (r *reading) settle(ctx context.Context, item feedback.Item) {
+	deadline := time.Now().Add(settleTimeout)
+	for asked := false; time.Now().Before(deadline) && ctx.Err() == nil; asked = true {
+		err := r.refresh()
+		if err != nil || r.delivery.Standing(item, r.Reported) != feedback.InFlight {
 			return
 		}
 		if !asked {
-			r.Wake()
+			r.gate.Wake() // The stream then asks its consumer for a reply.
 		}
-		notify.Pause(r.ctx, settlePoll, nil)
+		notify.Pause(ctx, settlePoll, nil)
 	}
 }
 
-// checkAhead refuses to decide about an item that the gate can no longer keep from the
-// consumer, and warns if that is in doubt. The verb says what the operator is trying.
+// checkAhead refuses to decide about an item that the gate can no longer keep from the consumer, and warns if the
+// consumer may have the item already. The verb says what the operator is trying to do.
 func (r *reading) checkAhead(st steering, item feedback.Item, verb string) error {
 	if err := r.refresh(); err != nil {
 		return err
 	}
 	name := audit.Item(item.XID, item.Position)
-	standing := st.Delivery.Standing(item, r.Reported)
-	stuck := st.Delivery.Suspect(r.Reported)
-	switch {
-	case standing == feedback.Waiting:
-		return nil
-	case st.Skip(item.Position).Whole && (standing == feedback.Applied || standing == feedback.InFlight && !stuck):
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot %s %s: it was skipped, and the slot has passed it", verb, name).
+	switch st.Delivery.GateReach(item, st.Skip(item.Position), r.Reported) {
+	case feedback.GoneSkipped:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot %s %s: it was skipped, and the slot has passed it", verb, name).
 			WithHint("Get its changes with walrelay queue show --sql, or go back with walrelay slot rewind.")
-	case standing == feedback.Applied:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot %s %s: the consumer has already applied it", verb, name).
+	case feedback.GoneApplied:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot %s %s: the consumer has already applied it", verb, name).
 			WithDetail("It has reported all before %s.", r.applied).
 			WithHint("To keep later transactions from it, run walrelay slot pause.")
-	case standing == feedback.InFlight && !stuck:
-		return protocol.Errorf(protocol.ObjectInUse, "cannot %s %s: it has been sent, and the consumer may be applying it", verb, name).
+	case feedback.GoneInFlight:
+		return protocol.Errorf(protocol.ObjectInUse,
+			"cannot %s %s: it has been sent, and the consumer may be applying it", verb, name).
 			WithHint("Run walrelay slot pause, stop the consumer (ALTER SUBSCRIPTION ... DISABLE), and try again.")
+	case feedback.InReachIfResent:
+		st.warn("%s was sent before, or may have been; "+
+			"this counts if the consumer has not applied it, and asks for it again", name)
+	case feedback.InReach:
 	}
-	st.warn("%s was sent before, or may have been; this counts if the consumer has not applied it, and asks for it again", name)
 	return nil
 }

@@ -9,10 +9,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
 )
 
-// longestNap bounds a wait for a release time, which goes by the wall clock. That can be set.
+// longestNap bounds a wait for a release time, because that time goes by the wall clock, which can be set.
 const longestNap = time.Second
 
 // slotGate is what a stream asks of a gates.Gate.
@@ -29,22 +28,15 @@ type failoverGuard interface {
 }
 
 // admit returns the gate's verdict on the next item.
-func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool.FeedView) (feedback.Verdict, error) {
+func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.Verdict, error) {
 	switch {
 	case head.Position < st.pos, head.Unwanted:
 		return feedback.Verdict{Action: feedback.Omit}, nil
 	case head.Empty:
 		return feedback.Verdict{Action: feedback.Send}, nil
 	}
-	// A large item takes a while to read, and the consumer must not time out.
-	tick := func() error {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		return st.flush()
-	}
 	if st.examined != head.Position {
-		gap, err := st.source.GapIn(head, st.reader, view, tick)
+		gap, err := st.reader.Gap(ctx, head, st.keepAlive)
 		if err != nil {
 			return feedback.Verdict{}, err
 		}
@@ -60,7 +52,7 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool
 		if err != nil || verdict.Action != feedback.NeedTally {
 			return verdict, err
 		}
-		summary, err := st.source.Summarize(st.reader.Fork(), view, verdict.Skip, tick)
+		summary, err := st.reader.Fork().Summarize(ctx, verdict.Skip, st.keepAlive)
 		if err != nil {
 			return verdict, err
 		}
@@ -68,7 +60,8 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head, view *spool
 	}
 }
 
-// enterLeg reports whether the stream may read its source. If that lacks something, it waits instead.
+// enterLeg reports whether the stream may read its source. If the gate holds the slot because the source lacks
+// something, it waits for a change and returns false.
 func (st *logicalStream) enterLeg(ctx context.Context) (entered bool, err error) {
 	closed, err := st.gate.MeetGap(st.source.Gap(st.pos), feedback.Item{Position: st.pos})
 	if !closed || err != nil {
@@ -100,7 +93,7 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 // limit returns the position that the failover guard lets nothing pass.
 func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
 
-// waitAtGuard waits until an item may have become safe.
+// waitAtGuard waits until the standbys may have flushed an item's commit record.
 func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head) error {
 	changed := st.guard.Changed()
 	if head.End <= st.limit() {
@@ -110,7 +103,7 @@ func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head) error
 	if err := st.announce(); err != nil {
 		return err
 	}
-	// An item of an abandoned timeline never will.
+	// No standby will ever have an item of an abandoned timeline.
 	if st.source.Failure != nil && head.Position >= st.guard.State().Shared(st.source.History) {
 		return st.failure()
 	}

@@ -1,7 +1,6 @@
 package sender
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -20,6 +19,8 @@ const (
 	// its timeout. A subscriber answers only when it reaches a keepalive, and the socket
 	// holds megabytes, so keepalives go among the data at that spacing.
 	slowestConsumer = 64 << 10
+	// omittedSize is what an omitted item counts towards writeSize, so that keepalives go on among many of them.
+	omittedSize = 256
 )
 
 // Router says which feed a slot is served from.
@@ -37,26 +38,37 @@ type logicalStream struct {
 	guard  failoverGuard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
-	reader *spool.FeedReader
+	reader *queue.Reader
 	items  itemWriter
-	// tally is the last one that the gate asked for.
+	// itemEnd is where the item that is being sent ends.
+	itemEnd protocol.LSN
+	// keepAlive is flush, bound once to save an allocation for each item. It keeps the consumer from timing out while
+	// a large item is read for the gate.
+	keepAlive queue.KeepAlive
+	// tally is the latest count of an item's changes that the gate asked for.
 	tally gates.Tally
-	// entered says that the gate has let the stream into the source. itemGap is what the item at examined may have wrong.
-	entered  bool
+	// entered says that the gate has let the stream into the source.
+	entered bool
+	// itemGap says how the item at the position examined may differ from what a direct slot would send.
 	examined protocol.LSN
 	itemGap  feedback.Gap
 
 	// pos is where the items that are yet to be sent, whole or in part, begin.
 	pos protocol.LSN
-	// announced is the position in the last keepalive, and unpinged the bytes since the last ping.
+	// announced is the position in the last keepalive, and unpinged counts the bytes sent since the last ping.
 	announced protocol.LSN
 	unpinged  int
 }
 
 // StreamLogical sends the items from pos on until the consumer ends the stream, and
 // returns the messages that complete the command. If ctx ends it returns the cause.
-func (s *Sender) StreamLogical(ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN) (reply []byte, err error) {
-	return (&logicalStream{link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter()}).stream(ctx)
+func (s *Sender) StreamLogical(
+	ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN,
+) (reply []byte, err error) {
+	st := &logicalStream{
+		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter(),
+	}
+	return st.stream(ctx)
 }
 
 func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
@@ -67,9 +79,10 @@ func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 }
 
 func (st *logicalStream) send(ctx context.Context) error {
-	for ctx.Err() == nil || st.items.inMessage() {
+	st.keepAlive = st.flush
+	for ctx.Err() == nil || st.inMessage() {
 		if err := st.step(ctx); err != nil {
-			if st.items.inMessage() {
+			if st.inMessage() {
 				st.Conn.Close() // Nothing can follow half a message.
 			} else if flushErr := st.flush(); flushErr != nil {
 				return flushErr
@@ -80,71 +93,84 @@ func (st *logicalStream) send(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-// step sends about one write's worth, or waits for it.
+// inMessage reports whether the consumer has been sent only a part of a message.
+func (st *logicalStream) inMessage() bool { return st.reader != nil && st.reader.InMessage() }
+
+// step sends about one write's worth of items, or waits until there may be something to send.
 func (st *logicalStream) step(ctx context.Context) error {
 	if err := st.route(); err != nil {
 		return err
 	}
-	view := st.source.Log.View()
+	view := st.reader.Refresh()
 	st.items.now = time.Now()
 	if !st.entered {
-		var err error
-		if st.entered, err = st.enterLeg(ctx); !st.entered {
+		entered, err := st.enterLeg(ctx)
+		if !entered {
 			return err
 		}
+		st.entered = true
 	}
-	// Definitions lie outside the entries, so the output has a limit of its own.
+	// Definitions do not count as read, so the output has a limit of its own.
 	for read := 0; read < writeSize && len(st.items.out) < 4*writeSize; {
-		if !st.items.open {
-			if begun, err := st.begin(ctx, view); !begun {
+		if !st.reader.InItem() {
+			admitted, err := st.begin(ctx, view)
+			if !admitted {
 				return st.unlessTrimmed(err)
 			}
+			if !st.reader.InItem() {
+				read += omittedSize
+				continue
+			}
 		}
-		entry, found, err := st.reader.Next(view)
-		if !found {
-			return st.unlessTrimmed(cmp.Or(err, spool.ErrMissing))
-		}
-		read += len(entry.Data)
-		end, err := st.items.add(entry)
+		part, err := st.reader.Next()
 		if err != nil {
 			return err
 		}
-		st.pos = max(st.pos, end)
+		read += len(part.Data)
+		if err := st.items.add(part, st.reader); err != nil {
+			return err
+		}
+		if !st.reader.InItem() {
+			st.pos = max(st.pos, st.itemEnd)
+		}
 	}
 	defer yield()
 	return st.flush()
 }
 
-// unlessTrimmed forgives that the log was trimmed past what this stream was only skipping.
+// unlessTrimmed returns an error that came between two items, unless the log was trimmed past the reader. The reader
+// can be behind the stream's position, so the stream then looks that position up again.
 func (st *logicalStream) unlessTrimmed(err error) error {
-	if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start && st.items.skipOnly() {
+	if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start {
 		st.reader = nil
 		return nil
 	}
 	return err
 }
 
-// route looks the source up if that is due. It keeps to one log within an item.
+// route looks up the source for the stream's position, if it may have changed. It keeps to one log within an item.
 func (st *logicalStream) route() (err error) {
-	if st.reader != nil && (st.items.open || st.pos < st.source.Until && len(st.router.Rerouted()) == 0) {
+	if st.reader != nil && (st.reader.InItem() || st.pos < st.source.Until && len(st.router.Rerouted()) == 0) {
 		return nil
 	}
 	select {
 	case <-st.router.Rerouted():
 	default:
 	}
-	if st.source, err = st.router.Source(st.pos); err != nil {
+	st.source, err = st.router.Source(st.pos)
+	if err != nil {
 		return err
 	}
 	st.items.reset(st.source)
 	st.tally, st.entered, st.examined = gates.Tally{}, false, 0
-	st.reader, err = st.source.Log.Reader(st.pos)
+	st.reader, err = st.source.Reader(st.pos)
 	return err
 }
 
-// begin opens the next item. If there is none yet, or the gate is closed, it waits instead.
-func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun bool, err error) {
-	head, found, err := st.source.Head(st.reader, view)
+// begin opens the next item, or passes over it if the gate omits it. If there is no item yet, or the gate or the
+// failover guard keeps it back, begin waits for a change and returns false.
+func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (admitted bool, err error) {
+	head, found, err := st.reader.Head()
 	switch {
 	case err != nil:
 		return false, err
@@ -157,19 +183,27 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (begun
 	if head.Position >= st.pos && head.End > st.limit() {
 		return false, st.waitAtGuard(ctx, head)
 	}
-	verdict, err := st.admit(ctx, head, view)
-	if err != nil {
+	verdict, err := st.admit(ctx, head)
+	switch {
+	case err != nil:
 		return false, err
-	}
-	if verdict.Action.Closed() {
+	case verdict.Action.Closed():
 		return false, st.waitAtGate(ctx, head, verdict)
+	case verdict.Action == feedback.Omit:
+		st.reader.Pass()
+		st.pos = max(st.pos, head.End)
+	default:
+		st.reader.Open(verdict.Skip)
+		st.items.begin(head.Received)
+		st.itemEnd = head.End
 	}
-	st.items.begin(verdict, head.Received)
 	return true, nil
 }
 
+// caughtUp waits for the log to grow past a view whose items have all been read, unless the source ends there.
 func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) error {
-	if st.pos = max(st.pos, min(st.reader.Reached(), st.source.Until)); st.pos >= st.source.Until {
+	st.pos = max(st.pos, min(st.reader.Reached(), st.source.Until))
+	if st.pos >= st.source.Until {
 		return nil
 	}
 	if err := st.announce(); err != nil {
@@ -182,14 +216,15 @@ func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) err
 	return nil
 }
 
+// failure returns the error of the slot's feed, as one that ends the command and not the session.
 func (st *logicalStream) failure() error {
 	failure := *st.source.Failure
 	failure.Fatal = false
 	return &failure
 }
 
-// announce flushes, with a keepalive if that is news. This is how a consumer's position
-// moves while there is nothing for it.
+// announce flushes, and adds a keepalive if the stream's position has moved since the last keepalive. This is how a
+// consumer's position moves while there is nothing for it.
 func (st *logicalStream) announce() error {
 	if sent := st.sent(); sent > st.announced {
 		st.announced, st.items.out = sent, protocol.Keepalive{Sent: sent}.Append(st.items.out, st.items.now)
@@ -202,7 +237,8 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 	// The guard may have let a keepalive go further.
 	var guarded <-chan struct{}
 	if st.announced < min(st.pos, st.source.Log.View().End) {
-		if guarded = st.guard.Changed(); st.sent() > st.announced {
+		guarded = st.guard.Changed()
+		if st.sent() > st.announced {
 			return
 		}
 	}
@@ -219,8 +255,8 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 	}
 }
 
-// sent is what a keepalive may say. A consumer confirms that, so it must pass no item
-// that is still to come, nor what the relay has, nor the failover guard.
+// sent returns the position that a keepalive may report. A consumer confirms that position, so it must not pass an
+// item that is still to come, the end of the feed, or the failover guard's limit.
 func (st *logicalStream) sent() protocol.LSN {
 	if st.source == nil {
 		return 0
@@ -228,6 +264,7 @@ func (st *logicalStream) sent() protocol.LSN {
 	return min(st.pos, st.source.Log.View().End, st.limit())
 }
 
+// flush writes the pending output, and then the keepalives that are owed unless a message is unfinished.
 func (st *logicalStream) flush() error {
 	if out := st.items.out; len(out) > 0 {
 		st.items.out, st.unpinged = out[:0], st.unpinged+len(out)
@@ -236,7 +273,7 @@ func (st *logicalStream) flush() error {
 		}
 	}
 	st.Progress.Sent(st.pos)
-	if st.items.inMessage() {
+	if st.inMessage() {
 		return nil
 	}
 	if st.Timeout > 0 && float64(st.unpinged) >= slowestConsumer*st.Timeout.Seconds() {

@@ -73,7 +73,8 @@ func sendAll(t testing.TB, source *queue.Source, gate slotGate, socket *sink) {
 	feed := oneFeed{source}
 	consumer := Consumer{Conn: wire.New(socket, 4096, 4096), Progress: untilEnd{feed, stop}}
 	st := &logicalStream{
-		link: newLink(consumer), router: feed, gate: gate, guard: unheld{}, pos: queuetest.Start, items: newItemWriter(),
+		link: newLink(consumer), router: feed, gate: gate, guard: unheld{}, pos: queuetest.Start,
+		items: newItemWriter(),
 	}
 	if err := st.send(ctx); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
@@ -146,7 +147,8 @@ func BenchmarkLogicalStream(b *testing.B) {
 		{20_000, 1, 100, counting},
 		{200, 500, 100, counting},
 	} {
-		b.Run(fmt.Sprintf("%dx%dx%dB/rules=%d", c.transactions, c.rows, c.size, len(c.policy.Hold)), func(b *testing.B) {
+		name := fmt.Sprintf("%dx%dx%dB/rules=%d", c.transactions, c.rows, c.size, len(c.policy.Hold))
+		b.Run(name, func(b *testing.B) {
 			feed := queuetest.NewFeed(b)
 			rows := slices.Repeat([][]byte{queuetest.Insert(1, strings.Repeat("a", c.size))}, c.rows)
 			for i := range c.transactions {

@@ -10,15 +10,20 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 )
 
-// StreamCopy is StreamLogical for a mirror. Nothing holds it back, and each message has the time at which its item was received.
-func (s *Sender) StreamCopy(ctx context.Context, consumer Consumer, router Router, pos protocol.LSN) (reply []byte, err error) {
-	st := &logicalStream{link: newLink(consumer), router: router, gate: unheld{}, guard: unheld{}, pos: pos, items: newItemWriter()}
+// StreamCopy is StreamLogical for a mirror. Nothing holds the stream back, and each message carries the time at which
+// its item was received.
+func (s *Sender) StreamCopy(
+	ctx context.Context, consumer Consumer, router Router, pos protocol.LSN,
+) (reply []byte, err error) {
+	st := &logicalStream{
+		link: newLink(consumer), router: router, gate: unheld{}, guard: unheld{}, pos: pos, items: newItemWriter(),
+	}
 	st.items.asReceived = true
 	return st.stream(ctx)
 }
 
-// unheld is the gate and the guard of a mirror's stream. It lets all through, doubtful
-// items too: those are held where a slot reads them.
+// unheld is the gate and the guard of a mirror's stream. It lets every item through, even a doubtful one:
+// such an item is held when a slot reads it.
 type unheld struct{}
 
 var unguarded = &guard.State{Position: protocol.MaxLSN}

@@ -61,7 +61,8 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 	feed := oneFeed{queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil)}
 	var sending sync.WaitGroup
 	sending.Go(func() {
-		_, _ = New(nil, nil, nil).StreamCopy(context.Background(), Consumer{Conn: wire.New(near, 4096, 4096), Progress: feed}, feed, start)
+		consumer := Consumer{Conn: wire.New(near, 4096, 4096), Progress: feed}
+		_, _ = New(nil, nil, nil).StreamCopy(context.Background(), consumer, feed, start)
 	})
 	defer sending.Wait()
 	defer mirror.Close()

@@ -32,7 +32,7 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 	return f.set.Claims.WhileMoving(ctx, func() (err error) {
 		cut := record.Cut
 		if fork < end && (cut.At == 0 || fork < cut.At) {
-			lost, err := f.Log().FirstItem(fork)
+			lost, err := f.Log().FirstItem(ctx, fork)
 			if err != nil {
 				return err
 			}
@@ -47,7 +47,7 @@ func (f *Feed) follow(ctx context.Context, history protocol.History, sameServer 
 			}
 		}
 		if cut.At != 0 {
-			if err := f.setAside(cut); err != nil {
+			if err := f.setAside(ctx, cut); err != nil {
 				return err
 			}
 			if err := f.Log().Cut(cut.At); err != nil {
@@ -80,7 +80,7 @@ func (s *Set) checkRoomAside() error {
 }
 
 // setAside keeps the items past a cut for an operator: they may be the only copy of acknowledged commits.
-func (f *Feed) setAside(cut feedback.Cut) error {
+func (f *Feed) setAside(ctx context.Context, cut feedback.Cut) error {
 	s := f.set
 	if _, end := f.Range(); cut.Lost >= end {
 		return nil
@@ -101,7 +101,7 @@ func (f *Feed) setAside(cut feedback.Cut) error {
 	if err != nil {
 		return err
 	}
-	if err := f.Log().CopyTo(log); err != nil {
+	if err := f.Log().CopyTo(ctx, log); err != nil {
 		return errors.Join(err, log.Close())
 	}
 	aside.log.Store(log)

@@ -7,14 +7,15 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 // overlap returns what an upstream slot at confirmed must send again, to show that its server has the feed's history.
-func (f *Feed) overlap(confirmed protocol.LSN) (feedback.Overlap, error) {
+func (f *Feed) overlap(ctx context.Context, confirmed protocol.LSN) (feedback.Overlap, error) {
 	log := f.Log()
 	end := log.View().End
-	tail, err := f.tail(log, confirmed, end)
+	tail, err := f.tail(ctx, log, confirmed, end)
 	return feedback.NewOverlap(tail, confirmed, end), err
 }
 
@@ -55,7 +56,7 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 			c.report(false)
 		case out.Position != 0:
 			inItem = true
-			c.rest, differs = c.rest.Take(fingerprint(out.Position, event.WAL.Data))
+			c.rest, differs = c.rest.Take(queue.Fingerprint(out.Position, event.WAL.Data))
 		case out.Kind == protocol.OutType, out.Kind == protocol.OutRelation:
 			c.define(out, event.WAL.Data)
 		}

@@ -79,7 +79,7 @@ func (f *Feed) prove(control *upstream.Conn, checked server) error {
 }
 
 func (f *Feed) proveAlone(ctx context.Context, checked server) error {
-	overlap, err := f.overlap(checked.slot.Confirmed)
+	overlap, err := f.overlap(ctx, checked.slot.Confirmed)
 	if err != nil {
 		return err
 	}

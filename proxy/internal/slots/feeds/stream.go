@@ -96,7 +96,7 @@ func (f *Feed) connectAndStream(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	overlap, err := f.overlap(checked.slot.Confirmed)
+	overlap, err := f.overlap(ctx, checked.slot.Confirmed)
 	if err != nil {
 		return err
 	}

@@ -26,8 +26,9 @@ func (d decoder) fromBinary(oid uint32, data []byte) (text string, known bool) {
 		return d.charset.decode(data)
 	case pgtype.JSONBOID: // A version comes before its text.
 		return d.charset.decode(data[min(1, len(data)):])
-	case pgtype.BoolOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.OIDOID, pgtype.Float4OID, pgtype.Float8OID,
-		pgtype.NumericOID, pgtype.ByteaOID, pgtype.UUIDOID, pgtype.BitOID, pgtype.VarbitOID, pgtype.InetOID, pgtype.CIDROID,
+	case pgtype.BoolOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.OIDOID,
+		pgtype.Float4OID, pgtype.Float8OID, pgtype.NumericOID, pgtype.ByteaOID, pgtype.UUIDOID,
+		pgtype.BitOID, pgtype.VarbitOID, pgtype.InetOID, pgtype.CIDROID,
 		pgtype.MacaddrOID, pgtype.DateOID, pgtype.TimeOID, pgtype.TimestampOID, pgtype.TimestamptzOID:
 		value, err := t.Codec.DecodeValue(d.builtin, oid, pgtype.BinaryFormatCode, data)
 		if err != nil {
@@ -57,8 +58,10 @@ func intervalText(data []byte) (text string, known bool) {
 	if int64(micros) < 0 {
 		sign, micros = '-', -micros
 	}
-	months, days, seconds := int32(binary.BigEndian.Uint32(data[12:])), int32(binary.BigEndian.Uint32(data[8:])), micros/1e6
-	return fmt.Sprintf("%+d mons %+d days %c%02d:%02d:%02d.%06d", months, days, sign, seconds/3600, seconds/60%60, seconds%60, micros%1e6), true
+	months, days := int32(binary.BigEndian.Uint32(data[12:])), int32(binary.BigEndian.Uint32(data[8:]))
+	seconds := micros / 1e6
+	return fmt.Sprintf("%+d mons %+d days %c%02d:%02d:%02d.%06d",
+		months, days, sign, seconds/3600, seconds/60%60, seconds%60, micros%1e6), true
 }
 
 func (d decoder) arrayText(element uint32, data []byte) (text string, known bool) {
@@ -72,7 +75,8 @@ func (d decoder) arrayText(element uint32, data []byte) (text string, known bool
 	lengths, bounds, shifted := make([]int, dimensions), "", false
 	for i := range lengths {
 		length, lower := a.int(), a.int()
-		lengths[i], bounds, shifted = length, bounds+fmt.Sprintf("[%d:%d]", lower, lower+length-1), shifted || lower != 1
+		lengths[i], shifted = length, shifted || lower != 1
+		bounds += fmt.Sprintf("[%d:%d]", lower, lower+length-1)
 	}
 	if shifted {
 		a.text.WriteString(bounds + "=")
@@ -93,7 +97,8 @@ type arrayReader struct {
 var elementEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`)
 
 func (a *arrayReader) int() (n int) {
-	if a.valid = a.valid && len(a.data) >= 4; a.valid {
+	a.valid = a.valid && len(a.data) >= 4
+	if a.valid {
 		n, a.data = int(int32(binary.BigEndian.Uint32(a.data))), a.data[4:]
 	}
 	return n
@@ -109,7 +114,9 @@ func (a *arrayReader) dimension(lengths []int) {
 			a.dimension(lengths[1:])
 		} else if size := a.int(); size < 0 {
 			a.text.WriteString("NULL")
-		} else if a.valid = a.valid && size <= len(a.data); a.valid {
+		} else if !a.valid || size > len(a.data) {
+			a.valid = false
+		} else {
 			var text string
 			text, a.valid = a.fromBinary(a.element, a.data[:size])
 			a.text.WriteString(`"` + elementEscaper.Replace(text) + `"`)

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"context"
 	"fmt"
 	"hash/fnv"
 	"slices"
@@ -8,10 +9,9 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
 )
 
-// Gap returns what the source lacks for a consumer at pos. If that is nothing, the gap only names the stretch.
+// Gap returns what the source lacks for a consumer at pos. If it lacks nothing, the gap only names the stretch.
 func (s *Source) Gap(pos protocol.LSN) feedback.Gap {
 	gap := feedback.Gap{Stretch: s.stretch()}
 	if lacks := s.mismatch.Lacks; len(lacks) > 0 {
@@ -21,7 +21,8 @@ func (s *Source) Gap(pos protocol.LSN) feedback.Gap {
 	return gap
 }
 
-// reservations returns the end of a cause: what else may be wrong in the source, if there is more than the cause has named.
+// reservations returns a clause that lists all that may be wrong in the source's items. The clause is empty if the
+// gap's cause has already named that many reservations.
 func (s *Source) reservations(named int) string {
 	all := s.mismatch.Reservations()
 	if len(all) <= named {
@@ -45,44 +46,42 @@ func (s *Source) stretch() feedback.Stretch {
 	return feedback.Stretch{Key: digest.Sum64(), Until: s.Until}
 }
 
-// GapIn reads the item that Head has found, if a direct slot might send some items of this source
-// otherwise, and says whether that is one. It calls tick now and then if the item is large.
-func (s *Source) GapIn(head Head, reader *spool.FeedReader, view *spool.FeedView, tick func() error) (feedback.Gap, error) {
+// Gap reports whether a direct slot might send the item that Head has found otherwise than the source has it.
+// If that is possible for any item of the source, it reads the item, and leaves it unread for this reader.
+func (r *Reader) Gap(ctx context.Context, head Head, keepAlive KeepAlive) (feedback.Gap, error) {
+	s := r.source
 	if !s.mismatch.MayDoubt(head.First) {
 		return feedback.Gap{}, nil
 	}
 	var (
 		tables []protocol.QualifiedName
 		doubt  string
-		seen   = map[*Table]bool{}
+		seen   = map[*table]bool{}
 	)
-	// Changes that are left out count too.
-	whole := *s
-	whole.mismatch.Fit = nil
-	w := walk{Source: &whole, reader: reader.Fork(), view: view, tick: tick, whole: true, tables: map[protocol.RelationID]*Table{},
-		types: map[uint32]protocol.QualifiedName{}}
-	w.visit = func(c Change) error {
-		if c.Op == protocol.OpMessage || seen[c.Table] {
+	walk := changeWalk{reader: r.Fork(), keepAlive: keepAlive}
+	// Unwanted changes count too, since a direct slot might have sent them.
+	err := walk.run(ctx, feedback.Skip{}, func(c TableChange, t *table) error {
+		if c.Op == protocol.OpMessage || seen[t] {
 			return nil
 		}
 		var types []uint32
 		if c.Op != protocol.OpTruncate {
-			columns, err := protocol.ParseColumns(c.Table.definition)
+			columns, err := t.parseColumns()
 			if err != nil {
 				return err
 			}
 			for _, column := range columns {
 				types = append(types, column.Type)
 			}
-			seen[c.Table] = true
+			seen[t] = true
 		}
-		found := s.mismatch.Doubt(c.Table.ID, types, head.First)
-		if found != "" && (doubt == "" || doubt == found) && !slices.Contains(tables, c.Table.Name) {
-			doubt, tables = found, append(tables, c.Table.Name)
+		found := s.mismatch.Doubt(c.Relation, types, head.First)
+		if found != "" && (doubt == "" || doubt == found) && !slices.Contains(tables, c.Table) {
+			doubt, tables = found, append(tables, c.Table)
 		}
 		return nil
-	}
-	if _, err := w.run(); err != nil || doubt == "" {
+	})
+	if err != nil || doubt == "" {
 		return feedback.Gap{}, err
 	}
 	return feedback.Gap{Stretch: s.stretch(), OfItem: true, Cause: fmt.Sprintf(

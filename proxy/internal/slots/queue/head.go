@@ -12,9 +12,9 @@ import (
 // Head is an item's header, as one slot sees it.
 type Head struct {
 	feedback.Item
-	// First is the LSN of its first record, or zero if that is not known.
+	// First is the LSN of the item's first WAL record, or zero if that is not known.
 	First protocol.LSN
-	// End is where it ends.
+	// End is the LSN just past the item's last WAL record.
 	End protocol.LSN
 	// Origin is set on a transaction that was itself replicated.
 	Origin string
@@ -23,14 +23,24 @@ type Head struct {
 	Unwanted, Empty bool
 }
 
-// Head describes the view's next item and leaves it unread. The reader must be between items.
-func (s *Source) Head(reader *spool.FeedReader, view *spool.FeedView) (h Head, found bool, err error) {
-	item, found, err := reader.Peek(view)
+// Same reports whether two headers stand for the same item, with the same numbers for its changes.
+func (h Head) Same(other Head) bool {
+	return h.Position == other.Position && h.End == other.End && h.XID == other.XID &&
+		h.Committed.Equal(other.Committed) && h.Numbering == other.Numbering
+}
+
+// Head describes the next item, if the reader's view has one, and leaves it unread. The reader must be between items.
+func (r *Reader) Head() (h Head, found bool, err error) {
+	s := r.source
+	item, found, err := r.entries.Peek(r.view)
 	if !found {
 		return h, false, err
 	}
 	h = Head{End: item.End, First: item.FirstLSN, Empty: item.Empty}
-	h.Item = feedback.Item{Position: item.Position, XID: item.XID, Committed: item.Committed, Received: clock.Past(item.Received), Numbering: s.numbering}
+	h.Item = feedback.Item{
+		Position: item.Position, XID: item.XID, Committed: item.Committed, Received: clock.Past(item.Received),
+		Numbering: s.numbering,
+	}
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"context"
 	"encoding/hex"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -10,62 +11,63 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// Rows reads the present item, and visits with their values the changes that the consumer wants and that fit.
-func (s *Scanner) Rows(skip feedback.Skip, fits func(Change) bool, visit func(admin.Row) error) error {
+// Rows reads the present item, and visits the changes that the consumer wants and that fit, with their values.
+// Each item may be read once. A long message is held whole only if its change fits.
+func (s *Scanner) Rows(
+	ctx context.Context, skip feedback.Skip, fits func(TableChange) bool, visit func(admin.Row) error,
+) error {
 	d := decoder{charset: s.source.charset, builtin: pgtype.NewMap(), types: map[uint32]protocol.QualifiedName{}}
-	_, err := (&walk{
-		Source: s.source, reader: s.reader, view: s.view, tick: s.tick, whole: true, tables: map[protocol.RelationID]*Table{}, types: d.types,
-		visit: func(c Change) error {
-			if !fits(c) {
-				return nil
-			}
-			row, err := d.row(c)
-			if err != nil {
-				return err
-			}
-			row.Skipped = skip.Covers(c.Row, c.Table.ID)
-			return visit(row)
-		},
-	}).run()
-	return s.finish(err)
+	walk := changeWalk{reader: s.reader, types: d.types}
+	return s.finish(walk.run(ctx, skip, func(c TableChange, t *table) error {
+		if c.Unwanted || !fits(c) {
+			return nil
+		}
+		message, err := walk.wholeMessage(ctx)
+		if err != nil {
+			return err
+		}
+		row, err := d.row(c, t, message)
+		if err != nil {
+			return err
+		}
+		return visit(row)
+	}))
 }
 
 // decoder turns one item's messages into text.
 type decoder struct {
 	charset charset
 	builtin *pgtype.Map
-	// types are those that the item defines. A domain has the name of its base type.
+	// types has the names of the types that the item defines. A domain has the name of its base type.
 	types map[uint32]protocol.QualifiedName
 }
 
-func (d decoder) row(c Change) (row admin.Row, err error) {
-	row = admin.Row{Row: c.Row, Op: c.Op, Table: c.Table.Name}
+func (d decoder) row(c TableChange, t *table, message []byte) (row admin.Row, err error) {
+	row = admin.Row{Row: c.Row, Op: c.Op, Table: c.Table, Skipped: c.Skipped}
 	switch c.Op {
 	case protocol.OpTruncate:
-		row.RestartIdentity = protocol.RestartsIdentity(c.data)
+		row.RestartIdentity = protocol.RestartsIdentity(message)
 		return row, nil
 	case protocol.OpMessage:
-		prefix, content := protocol.ParseLogicalMessage(c.data)
+		prefix, content := protocol.ParseLogicalMessage(message)
 		row.New = []admin.Column{{Name: "prefix"}, {Name: "content"}}
 		d.setText(&row.New[0], prefix)
 		d.setText(&row.New[1], content)
 		return row, nil
 	default:
 	}
-	table := c.Table
-	if table.columns == nil {
-		if table.columns, err = protocol.ParseColumns(table.definition); err != nil {
-			return row, err
-		}
+	columns, err := t.parseColumns()
+	if err != nil {
+		return row, err
 	}
-	change, err := protocol.ParseRowChange(c.data, len(table.columns))
+	change, err := protocol.ParseRowChange(message, len(columns))
 	for i, value := range change.Old {
-		if change.OldIsWhole || table.columns[i].Key {
-			row.Old = append(row.Old, d.column(table.columns[i], value))
+		if change.OldIsWhole || columns[i].Key {
+			row.Old = append(row.Old, d.column(columns[i], value))
 		}
 	}
 	for i, value := range change.New {
-		row.New = append(row.New, d.column(table.columns[i], value))
+		row.New = append(row.New, d.column(columns[i], value))
 	}
 	row.OldIsWhole = change.OldIsWhole
 	return row, err
@@ -99,7 +101,8 @@ func (d decoder) column(c protocol.Column, value protocol.Value) admin.Column {
 
 func (d decoder) setText(column *admin.Column, data []byte) {
 	text, valid := d.charset.decode(data)
-	if column.Value = &text; !valid {
+	if !valid {
 		text, column.Format = hex.EncodeToString(data), admin.HexText
 	}
+	column.Value = &text
 }

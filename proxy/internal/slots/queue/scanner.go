@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -12,47 +13,47 @@ import (
 // Locator returns the source of a slot's items at a position.
 type Locator func(pos protocol.LSN) (*Source, error)
 
-// ErrMoved says that an item was trimmed, or its feed merged into another, while it was read.
-// If it still exists, the scanner's next item is the same one again.
-var ErrMoved error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the transaction left its feed while it was being read").
-	WithHint("Run the command again.")
+// ErrMoved says that an item was trimmed, or that its feed was merged into another, while the item was read.
+// If the item still exists, the scanner's next item is the same one again.
+var ErrMoved error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+	"the transaction left its feed while it was being read").WithHint("Run the command again.")
 
-// Scanner goes through a slot's items in order, from feed to feed, and leaves out the
-// unwanted and the empty ones. It claims nothing, so it also passes over what is trimmed
-// ahead of it. It is not safe for concurrent use.
+// Scanner goes through a slot's items in order, from feed to feed, and leaves out the unwanted and the empty items.
+// It does not hold back trimming, so it also passes over what is trimmed ahead of it. It is not safe for concurrent
+// use.
 type Scanner struct {
 	locate Locator
-	tick   func() error
 	// The items in [pos, until) are yet to be read.
 	pos, until protocol.LSN
 
 	source *Source
-	view   *spool.FeedView
-	// reader is nil when the source must be looked up. If unread is set, it stands at head.
-	reader *spool.FeedReader
-	head   Head
-	unread bool
+	// view is the source's log as it was when the source was looked up.
+	view *spool.FeedView
+	// reader is nil when the source must be looked up.
+	reader *Reader
+	// head is the header of the present item.
+	head Head
 }
 
-// NewScanner returns a scanner of the items in [from, until) that are spooled. It calls
-// tick for each item, and now and then within a large one, and stops at its error.
-func NewScanner(locate Locator, from, until protocol.LSN, tick func() error) *Scanner {
-	return &Scanner{locate: locate, tick: tick, pos: from, until: until}
+// NewScanner returns a scanner of the spooled items in [from, until).
+func NewScanner(locate Locator, from, until protocol.LSN) *Scanner {
+	return &Scanner{locate: locate, pos: from, until: until}
 }
 
-// Next moves to the next item.
-func (s *Scanner) Next() (h Head, found bool, err error) {
+// Next moves to the next item, and reports whether there is one.
+func (s *Scanner) Next(ctx context.Context) (head Head, found bool, err error) {
 	for s.pos < s.until {
-		if err := s.tick(); err != nil {
-			return h, false, err
+		if err := ctx.Err(); err != nil {
+			return Head{}, false, err
 		}
 		found, err := s.advance()
-		switch err = s.explain(err); {
+		err = s.explain(err)
+		switch {
 		case errors.Is(err, ErrMoved):
 		case err != nil:
-			return h, false, err
+			return Head{}, false, err
 		case !found && s.view.End < s.source.Until:
-			return h, false, nil
+			return Head{}, false, nil
 		case !found || s.head.Position >= s.source.Until:
 			s.pos, s.reader = max(s.pos, s.source.Until), nil
 		case s.head.Position >= s.until:
@@ -62,28 +63,30 @@ func (s *Scanner) Next() (h Head, found bool, err error) {
 			return s.head, true, nil
 		}
 	}
-	return h, false, nil
+	return Head{}, false, nil
 }
 
+// advance reads the next header of the present source. It looks the source up first if there is no reader.
 func (s *Scanner) advance() (found bool, err error) {
 	if s.reader == nil {
-		if s.source, err = s.locate(s.pos); err != nil {
+		source, err := s.locate(s.pos)
+		if err != nil {
 			return false, err
 		}
-		s.view, s.unread = s.source.Log.View(), false
-		s.pos = max(s.pos, min(s.view.Start, s.source.Until))
-		if s.reader, err = s.source.Log.Reader(max(s.pos, s.view.Start)); err != nil {
+		s.source, s.view = source, source.Log.View()
+		s.pos = max(s.pos, min(s.view.Start, source.Until))
+		s.reader, err = source.Reader(max(s.pos, s.view.Start))
+		if err != nil {
 			return false, err
 		}
+		s.reader.view = s.view
 	}
-	if s.unread {
-		s.reader.Skip()
-	}
-	s.head, s.unread, err = s.source.Head(s.reader, s.view)
-	return s.unread, err
+	s.reader.Pass()
+	s.head, found, err = s.reader.Head()
+	return found, err
 }
 
-// explain tells data that has moved from data that is damaged.
+// explain turns an error about missing data into ErrMoved if the data has moved, and is therefore not damaged.
 func (s *Scanner) explain(err error) error {
 	if !errors.Is(err, spool.ErrMissing) {
 		return err
@@ -99,48 +102,51 @@ func (s *Scanner) explain(err error) error {
 	return ErrMoved
 }
 
-// finish ends the reading of the present item.
+// finish ends the reading of the present item. After an error the scanner comes to that item again.
 func (s *Scanner) finish(err error) error {
-	if s.unread = false; err != nil {
+	if err != nil {
 		s.pos, s.reader = s.head.Position, nil
 	}
 	return s.explain(err)
 }
 
-// Source returns the present item's.
+// Source returns the source of the present item.
 func (s *Scanner) Source() *Source { return s.source }
 
-// Summarize reads the present item. Each may be read once.
-func (s *Scanner) Summarize(skip feedback.Skip) (Summary, error) {
-	summary, err := s.source.Summarize(s.reader, s.view, skip, s.tick)
+// Summarize reads the present item and counts its changes. Each item may be read once.
+func (s *Scanner) Summarize(ctx context.Context, skip feedback.Skip) (Summary, error) {
+	summary, err := s.reader.Summarize(ctx, skip, nil)
 	return summary, s.finish(err)
 }
 
-// Find moves to the first item that fits.
-func (s *Scanner) Find(fits func(Head) bool) (h Head, found bool, err error) {
+// Find moves to the next item whose header fits, and reports whether there is one.
+func (s *Scanner) Find(ctx context.Context, fits func(Head) bool) (head Head, found bool, err error) {
 	for {
-		if h, found, err = s.Next(); !found || fits(h) {
-			return h, found, err
+		head, found, err = s.Next(ctx)
+		if !found || fits(head) {
+			return head, found, err
 		}
 	}
 }
 
-// CompleteSince returns a time such that whatever committed then or later lies at or after start.
-func CompleteSince(locate Locator, start protocol.LSN, tick func() error) (time.Time, error) {
+// CompleteSince returns a time such that every transaction that committed then or later lies at or after start.
+func CompleteSince(ctx context.Context, locate Locator, start protocol.LSN) (time.Time, error) {
 	source, err := locate(start)
 	if err != nil {
 		return time.Time{}, err
 	}
 	view := source.Log.View()
-	if start = max(start, view.Start); start >= view.End {
+	start = max(start, view.Start)
+	if start >= view.End {
 		return time.Now(), nil
 	}
 	since, err := source.Log.ReceivedAt(start)
 	if err != nil {
 		return since, err
 	}
-	// A backlog arrives long after it committed. An origin's commit times say nothing of the others.
-	first, found, err := NewScanner(locate, start, protocol.MaxLSN, tick).Next()
+	// A backlog arrives long after it committed. The commit time of a replicated transaction is its origin's, and says
+	// nothing of the other transactions.
+	first, found, err := NewScanner(locate, start, protocol.MaxLSN).Next(ctx)
 	if found && first.Origin == "" && first.Committed.Before(since) {
 		since = first.Committed
 	}

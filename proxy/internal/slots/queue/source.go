@@ -1,9 +1,3 @@
-// Package queue reads a feed's items as one slot would get them: their beginnings for
-// the gate, and their tallies and rows for hold rules and operators. It changes nothing,
-// and needs memory for one message at most.
-//
-// An item's changes are numbered from 1 as the feed has them, whether or not the slot
-// wants them. A TRUNCATE takes a number for each of its tables.
 package queue
 
 import (
@@ -21,11 +15,11 @@ import (
 type Source struct {
 	Log   *spool.FeedLog
 	Until protocol.LSN
-	// Has is the feed's key, and Wants the consumer's. If they differ in their
-	// publications, the leg's Fit says which tables count.
+	// Has is the feed's key, and Wants is the key that the consumer asks for. If the two differ in their publications,
+	// the leg's Fit says which tables count.
 	Has, Wants spool.FeedKey
 	History    protocol.History
-	// Failure is that of the slot's last feed. The consumer gets it once it has all that it can get.
+	// Failure is the error that stopped the slot's last feed, or nil. The consumer gets it after the last item.
 	Failure *protocol.Error
 
 	mismatch  feedback.Mismatch
@@ -37,21 +31,24 @@ type Source struct {
 }
 
 // NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables.
-func NewSource(feed spool.Feed, log *spool.FeedLog, leg feedback.Leg, wants spool.FeedKey, copied feedback.Copied) *Source {
+func NewSource(
+	feed spool.Feed, log *spool.FeedLog, leg feedback.Leg, wants spool.FeedKey, copied feedback.Copied,
+) *Source {
 	digest := fnv.New64a()
 	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)
 	return &Source{
-		Log: log, Until: leg.Until, Has: feed.Key, Wants: wants, History: feed.History, mismatch: feed.Key.Mismatch(wants, leg, copied),
-		numbering: feedback.Numbering(digest.Sum64()), charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
+		Log: log, Until: leg.Until, Has: feed.Key, Wants: wants, History: feed.History,
+		mismatch: feed.Key.Mismatch(wants, leg, copied), numbering: feedback.Numbering(digest.Sum64()),
+		charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
 	}
 }
 
-// Unwanted reports whether the consumer no longer asks for a table.
-func (s *Source) Unwanted(table protocol.RelationID) bool {
+// unwanted reports whether the consumer no longer asks for a table.
+func (s *Source) unwanted(table protocol.RelationID) bool {
 	return s.mismatch.Fit != nil && s.mismatch.Fit.Omits(table)
 }
 
-// OtherEncoding returns the encoding of the feed's text, if the consumer wants another.
+// OtherEncoding returns the encoding of the feed's text, if the consumer wants another encoding.
 func (s *Source) OtherEncoding() (has string, other bool) {
 	has, wants := s.Has.Settings["client_encoding"], s.Wants.Settings["client_encoding"]
 	if has == wants || wants == strings.ReplaceAll(s.encoding, "-", "") {

@@ -1,0 +1,174 @@
+package queue
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Reader reads a source's items in order. Head shows the next item. The caller then either calls Pass, or calls Open
+// and then Next for as long as InItem is true. A reader holds no file between calls, and is not safe for concurrent
+// use.
+type Reader struct {
+	source  *Source
+	entries spool.FeedReader
+	view    *spool.FeedView
+
+	// inItem says that an item has been opened, and that Next has not returned its last part.
+	inItem bool
+	// skip is the open item's skip, and row is the number of its latest change.
+	skip feedback.Skip
+	row  uint64
+	// missing is how many bytes of a long message are still to come.
+	missing int
+
+	// part is the part that Next returned last. The fields after it are storage for what it refers to.
+	part      Part
+	oneChange [1]Change
+	// inline is the definition that inlineMessages make up, in an item of format 1.
+	inline         spool.Definition
+	inlineMessages [][]byte
+}
+
+// Reader returns a reader that begins with a whole item, no later than the first item at or after pos.
+func (s *Source) Reader(pos protocol.LSN) (*Reader, error) {
+	entries, err := s.Log.Reader(pos)
+	if err != nil {
+		return nil, err
+	}
+	return &Reader{source: s, entries: *entries, view: s.Log.View()}, nil
+}
+
+// Fork returns a second reader at the same place, which must be between items. The fork can read the next item
+// without consuming it for the original, and is valid until the original is used again.
+func (r *Reader) Fork() *Reader {
+	return &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view}
+}
+
+// Refresh lets the reader see the items that have been spooled since it was made, and returns its new view.
+func (r *Reader) Refresh() *spool.FeedView {
+	r.view = r.source.Log.View()
+	return r.view
+}
+
+// Reached returns the position before which every item has been read, once Head has found nothing.
+func (r *Reader) Reached() protocol.LSN { return r.entries.Reached() }
+
+// Pass goes past what is unread of the item that Head has found, without reading it.
+func (r *Reader) Pass() {
+	r.entries.Skip()
+	r.inItem, r.missing = false, 0
+}
+
+// Open begins to read the item that Head has found. The changes that the skip covers are marked as skipped.
+func (r *Reader) Open(skip feedback.Skip) { r.inItem, r.skip, r.row = true, skip, 0 }
+
+// InItem reports whether the open item has further parts.
+func (r *Reader) InItem() bool { return r.inItem }
+
+// InMessage reports whether the consumer is owed further pieces of a long message.
+func (r *Reader) InMessage() bool { return r.missing > 0 && !r.part.Omitted }
+
+// Next returns the open item's next part.
+func (r *Reader) Next() (*Part, error) {
+	r.inlineMessages = r.inlineMessages[:0]
+	for {
+		entry, found, err := r.entries.Next(r.view)
+		if !found {
+			return nil, cmp.Or(err, spool.ErrMissing)
+		}
+		r.inItem = entry.End == 0
+		switch {
+		case entry.Definition != nil:
+			r.setDefinition(entry.Definition)
+			return &r.part, nil
+		case entry.Size == 0:
+			r.missing -= len(entry.Data)
+			r.part = Part{Kind: PartContinuation, Omitted: r.part.Omitted, Data: entry.Data}
+			return &r.part, nil
+		}
+		m, err := protocol.ParseOutput(entry.Data)
+		if err != nil {
+			return nil, err
+		}
+		if m.Kind != protocol.OutType && m.Kind != protocol.OutRelation {
+			r.setMessage(m, &entry)
+			return &r.part, nil
+		}
+		// An item of format 1 has its definitions among its messages: any Type messages, and then the Relation.
+		r.inlineMessages = append(r.inlineMessages, bytes.Clone(entry.Data))
+		if m.Kind == protocol.OutRelation {
+			r.inline = spool.Definition{Table: m.Relation, Sent: true}
+			r.setDefinition(&r.inline)
+			return &r.part, nil
+		}
+	}
+}
+
+// DefinitionMessages returns the Type messages and then the Relation message of the PartDefinition that Next has just
+// returned. The list is valid as long as that part is. The messages stay valid, and must not be changed.
+func (r *Reader) DefinitionMessages() ([][]byte, error) {
+	if len(r.inlineMessages) > 0 {
+		return r.inlineMessages, nil
+	}
+	return r.source.Log.Definition(*r.part.Definition)
+}
+
+func (r *Reader) setDefinition(d *spool.Definition) {
+	r.part = Part{Kind: PartDefinition, Omitted: r.source.unwanted(d.Table), Definition: d}
+}
+
+func (r *Reader) setMessage(m protocol.Output, entry *spool.Entry) {
+	r.missing = entry.Size - len(entry.Data)
+	r.part = Part{Kind: PartMessage, LSN: entry.LSN, Size: entry.Size, Data: entry.Data}
+	switch op := m.Kind.Op(); op {
+	case "":
+	case protocol.OpTruncate:
+		r.setTruncate()
+	default:
+		change := &r.oneChange[0]
+		r.number(change, op, m.Relation)
+		r.part.Changes, r.part.Omitted = r.oneChange[:], change.omitted()
+	}
+}
+
+// number fills in the item's next change: its number, and whether the consumer gets it.
+func (r *Reader) number(c *Change, op protocol.Op, table protocol.RelationID) {
+	r.row++
+	c.Row, c.Op, c.Relation = r.row, op, table
+	c.Skipped = r.skip.Covers(r.row, table)
+	if op == protocol.OpMessage {
+		c.Unwanted = !r.source.Wants.Messages
+	} else {
+		c.Unwanted = r.source.unwanted(table)
+	}
+}
+
+// setTruncate numbers the tables of the present part, which is a TRUNCATE, and removes the omitted ones from it.
+func (r *Reader) setTruncate() {
+	p := &r.part
+	tables := protocol.TruncatedRelations(p.Data)
+	p.Changes = slices.Grow(r.oneChange[:0], len(tables))[:len(tables)]
+	kept, anySkipped := tables[:0], false
+	for i, table := range tables {
+		change := &p.Changes[i]
+		r.number(change, protocol.OpTruncate, table)
+		anySkipped = anySkipped || change.Skipped
+		if !change.omitted() {
+			kept = append(kept, table)
+		}
+	}
+	p.Omitted = len(kept) == 0
+	if p.Omitted || len(kept) == len(tables) {
+		return
+	}
+	p.Data = protocol.WithTruncatedRelations(p.Data, kept)
+	p.Size = len(p.Data)
+	if anySkipped {
+		protocol.ClearCascade(p.Data) // CASCADE could reach the skipped table on the consumer.
+	}
+}

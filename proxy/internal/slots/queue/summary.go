@@ -1,0 +1,74 @@
+package queue
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/feedback"
+)
+
+// Summary sums up an item.
+type Summary struct {
+	// All counts the changes that the consumer wants, and Left counts those of them that a skip does not cover.
+	All, Left feedback.Tally
+}
+
+// Summarize reads the item that Head has found, and counts its changes. It never holds a long message whole.
+func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive KeepAlive) (Summary, error) {
+	var all, left counter
+	walk := changeWalk{reader: r, keepAlive: keepAlive}
+	anySkipped := !skip.Empty()
+	err := walk.run(ctx, skip, func(c TableChange, _ *table) error {
+		if c.Unwanted {
+			return nil
+		}
+		all.add(&c)
+		if anySkipped && !c.Skipped {
+			left.add(&c)
+		}
+		return nil
+	})
+	if !anySkipped {
+		left = all
+	}
+	return Summary{All: all.tally, Left: left.tally}, err
+}
+
+// counter builds a tally, in the order in which its counts first occur.
+type counter struct {
+	tally feedback.Tally
+	// index finds a count's place in the tally by the count with zero Rows. It is nil until there are two counts.
+	index map[feedback.Count]int
+	// last is the place of the count that was added to last.
+	last int
+}
+
+func (c *counter) add(change *TableChange) {
+	if len(c.tally) > 0 {
+		last := &c.tally[c.last]
+		if last.Relation == change.Relation && last.Op == change.Op && last.Table == change.Table {
+			last.Rows++
+			return
+		}
+	}
+	c.last = c.place(feedback.Count{Relation: change.Relation, Table: change.Table, Op: change.Op})
+	c.tally[c.last].Rows++
+}
+
+// place returns where the tally has the count for a key, which has zero Rows. It adds that count if it is new.
+func (c *counter) place(key feedback.Count) int {
+	if len(c.tally) == 0 {
+		c.tally = append(c.tally, key)
+		return 0
+	}
+	if c.index == nil {
+		first := c.tally[0]
+		first.Rows = 0
+		c.index = map[feedback.Count]int{first: 0}
+	}
+	place, found := c.index[key]
+	if !found {
+		place = len(c.tally)
+		c.index[key], c.tally = place, append(c.tally, key)
+	}
+	return place
+}
