@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -15,13 +16,6 @@ const checkInterval = 256 << 10
 // Its error ends the read. It may be nil.
 type KeepAlive func() error
 
-// TableChange is a change with the name that its table had at the time.
-type TableChange struct {
-	Change
-	// Table is zero for a logical message.
-	Table protocol.QualifiedName
-}
-
 // table is a table as an item defines it.
 type table struct {
 	name protocol.QualifiedName
@@ -29,6 +23,9 @@ type table struct {
 	relation []byte
 	columns  []protocol.Column
 }
+
+// noTable stands in for the table of a logical message.
+var noTable = &table{}
 
 func (t *table) parseColumns() (_ []protocol.Column, err error) {
 	if t.columns == nil {
@@ -51,8 +48,8 @@ type changeWalk struct {
 var errNoDefinition = errors.New("a change in a feed's log has no definition")
 
 // run reads the item that Head has found, and visits all its changes, also the unwanted and the skipped ones.
-// The table is nil for a logical message.
-func (w *changeWalk) run(ctx context.Context, skip feedback.Skip, visit func(TableChange, *table) error) error {
+// A change is valid during its visit. The table of a logical message has no name.
+func (w *changeWalk) run(ctx context.Context, skip feedback.Skip, visit func(*Change, *table) error) error {
 	tables := map[protocol.RelationID]*table{}
 	w.reader.Open(skip)
 	for w.reader.InItem() {
@@ -66,14 +63,13 @@ func (w *changeWalk) run(ctx context.Context, skip feedback.Skip, visit func(Tab
 				return err
 			}
 		}
-		for _, change := range part.Changes {
-			named, t := TableChange{Change: change}, tables[change.Relation]
-			if t != nil {
-				named.Table = t.name
-			} else if change.Op != protocol.OpMessage {
+		for i := range part.Changes {
+			change := &part.Changes[i]
+			t := tables[change.Relation]
+			if t == nil && change.Op != protocol.OpMessage {
 				return errNoDefinition
 			}
-			if err := visit(named, t); err != nil {
+			if err := visit(change, cmp.Or(t, noTable)); err != nil {
 				return err
 			}
 		}

@@ -60,7 +60,7 @@ func (r *Reader) Gap(ctx context.Context, head Head, keepAlive KeepAlive) (feedb
 	)
 	walk := changeWalk{reader: r.Fork(), keepAlive: keepAlive}
 	// Unwanted changes count too, since a direct slot might have sent them.
-	err := walk.run(ctx, feedback.Skip{}, func(c TableChange, t *table) error {
+	err := walk.run(ctx, feedback.Skip{}, func(c *Change, t *table) error {
 		if c.Op == protocol.OpMessage || seen[t] {
 			return nil
 		}
@@ -76,8 +76,8 @@ func (r *Reader) Gap(ctx context.Context, head Head, keepAlive KeepAlive) (feedb
 			seen[t] = true
 		}
 		found := s.mismatch.Doubt(c.Relation, types, head.First)
-		if found != "" && (doubt == "" || doubt == found) && !slices.Contains(tables, c.Table) {
-			doubt, tables = found, append(tables, c.Table)
+		if found != "" && (doubt == "" || doubt == found) && !slices.Contains(tables, t.name) {
+			doubt, tables = found, append(tables, t.name)
 		}
 		return nil
 	})

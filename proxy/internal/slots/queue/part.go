@@ -52,4 +52,4 @@ type Change struct {
 	Unwanted, Skipped bool
 }
 
-func (c Change) omitted() bool { return c.Unwanted || c.Skipped }
+func (c *Change) omitted() bool { return c.Unwanted || c.Skipped }

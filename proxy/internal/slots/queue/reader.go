@@ -20,9 +20,11 @@ type Reader struct {
 
 	// inItem says that an item has been opened, and that Next has not returned its last part.
 	inItem bool
-	// skip is the open item's skip, and row is the number of its latest change.
-	skip feedback.Skip
-	row  uint64
+	// skip is the open item's skip, and hasSkip says that it is not empty.
+	skip    feedback.Skip
+	hasSkip bool
+	// row is the number of the open item's latest change.
+	row uint64
 	// missing is how many bytes of a long message are still to come.
 	missing int
 
@@ -65,7 +67,10 @@ func (r *Reader) Pass() {
 }
 
 // Open begins to read the item that Head has found. The changes that the skip covers are marked as skipped.
-func (r *Reader) Open(skip feedback.Skip) { r.inItem, r.skip, r.row = true, skip, 0 }
+func (r *Reader) Open(skip feedback.Skip) {
+	r.inItem, r.row = true, 0
+	r.skip, r.hasSkip = skip, !skip.Empty()
+}
 
 // InItem reports whether the open item has further parts.
 func (r *Reader) InItem() bool { return r.inItem }
@@ -124,15 +129,18 @@ func (r *Reader) setDefinition(d *spool.Definition) {
 
 func (r *Reader) setMessage(m protocol.Output, entry *spool.Entry) {
 	r.missing = entry.Size - len(entry.Data)
-	r.part = Part{Kind: PartMessage, LSN: entry.LSN, Size: entry.Size, Data: entry.Data}
+	// This runs for every row, and assigning the fields is faster than copying a whole Part.
+	p := &r.part
+	p.Kind, p.LSN, p.Size, p.Data, p.Definition = PartMessage, entry.LSN, entry.Size, entry.Data, nil
 	switch op := m.Kind.Op(); op {
 	case "":
+		p.Changes, p.Omitted = nil, false
 	case protocol.OpTruncate:
 		r.setTruncate()
 	default:
 		change := &r.oneChange[0]
 		r.number(change, op, m.Relation)
-		r.part.Changes, r.part.Omitted = r.oneChange[:], change.omitted()
+		p.Changes, p.Omitted = r.oneChange[:], change.omitted()
 	}
 }
 
@@ -140,7 +148,7 @@ func (r *Reader) setMessage(m protocol.Output, entry *spool.Entry) {
 func (r *Reader) number(c *Change, op protocol.Op, table protocol.RelationID) {
 	r.row++
 	c.Row, c.Op, c.Relation = r.row, op, table
-	c.Skipped = r.skip.Covers(r.row, table)
+	c.Skipped = r.hasSkip && r.skip.Covers(r.row, table)
 	if op == protocol.OpMessage {
 		c.Unwanted = !r.source.Wants.Messages
 	} else {

@@ -11,6 +11,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
+// TableChange is a change with the name that its table had at the time.
+type TableChange struct {
+	Change
+	// Table is zero for a logical message.
+	Table protocol.QualifiedName
+}
+
 // Rows reads the present item, and visits the changes that the consumer wants and that fit, with their values.
 // Each item may be read once. A long message is held whole only if its change fits.
 func (s *Scanner) Rows(
@@ -18,8 +25,8 @@ func (s *Scanner) Rows(
 ) error {
 	d := decoder{charset: s.source.charset, builtin: pgtype.NewMap(), types: map[uint32]protocol.QualifiedName{}}
 	walk := changeWalk{reader: s.reader, types: d.types}
-	return s.finish(walk.run(ctx, skip, func(c TableChange, t *table) error {
-		if c.Unwanted || !fits(c) {
+	return s.finish(walk.run(ctx, skip, func(c *Change, t *table) error {
+		if c.Unwanted || !fits(TableChange{Change: *c, Table: t.name}) {
 			return nil
 		}
 		message, err := walk.wholeMessage(ctx)
@@ -42,8 +49,8 @@ type decoder struct {
 	types map[uint32]protocol.QualifiedName
 }
 
-func (d decoder) row(c TableChange, t *table, message []byte) (row admin.Row, err error) {
-	row = admin.Row{Row: c.Row, Op: c.Op, Table: c.Table, Skipped: c.Skipped}
+func (d decoder) row(c *Change, t *table, message []byte) (row admin.Row, err error) {
+	row = admin.Row{Row: c.Row, Op: c.Op, Table: t.name, Skipped: c.Skipped}
 	switch c.Op {
 	case protocol.OpTruncate:
 		row.RestartIdentity = protocol.RestartsIdentity(message)

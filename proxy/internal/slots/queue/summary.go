@@ -17,13 +17,13 @@ func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive Ke
 	var all, left counter
 	walk := changeWalk{reader: r, keepAlive: keepAlive}
 	anySkipped := !skip.Empty()
-	err := walk.run(ctx, skip, func(c TableChange, _ *table) error {
+	err := walk.run(ctx, skip, func(c *Change, t *table) error {
 		if c.Unwanted {
 			return nil
 		}
-		all.add(&c)
+		all.add(c, t)
 		if anySkipped && !c.Skipped {
-			left.add(&c)
+			left.add(c, t)
 		}
 		return nil
 	})
@@ -42,15 +42,15 @@ type counter struct {
 	last int
 }
 
-func (c *counter) add(change *TableChange) {
+func (c *counter) add(change *Change, t *table) {
 	if len(c.tally) > 0 {
 		last := &c.tally[c.last]
-		if last.Relation == change.Relation && last.Op == change.Op && last.Table == change.Table {
+		if last.Relation == change.Relation && last.Op == change.Op && last.Table == t.name {
 			last.Rows++
 			return
 		}
 	}
-	c.last = c.place(feedback.Count{Relation: change.Relation, Table: change.Table, Op: change.Op})
+	c.last = c.place(feedback.Count{Relation: change.Relation, Table: t.name, Op: change.Op})
 	c.tally[c.last].Rows++
 }
 
