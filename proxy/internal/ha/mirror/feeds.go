@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -104,7 +105,8 @@ func (m *Mirror) setAside(
 		}
 		aside.halt()
 		if aside.log.View().End < from.log.View().End {
-			return from.log.CopyTo(aside.log)
+			// A promotion must not cut this short, since the items may exist nowhere else.
+			return from.log.CopyTo(context.Background(), aside.log)
 		}
 	}
 	return nil
