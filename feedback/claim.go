@@ -59,17 +59,8 @@ type Summary struct {
 	Hold *protocol.LSN
 }
 
-// Summarize finds the oldest claims. If ackSlots is not empty only those slots count
-// for positions. Every claim counts for the horizon.
-func Summarize(claims []Claim, ackSlots []protocol.SlotName) Summary {
-	var s Summary
-	for _, c := range claims {
-		s.Add(c, ackSlots)
-	}
-	return s
-}
-
-// Add takes in one more claim, as Summarize does.
+// Add takes in one more claim. If ackSlots is not empty, only those slots count for
+// positions. Every claim counts for the horizon.
 func (s *Summary) Add(c Claim, ackSlots []protocol.SlotName) {
 	s.Claims++
 	s.Xmin.Lower(c.Horizon.Xmin, c.Holder)

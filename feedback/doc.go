@@ -1,7 +1,11 @@
-// Package feedback makes the relay's decisions: what to report upstream, how to
-// move the upstream slot's xmin, what may be trimmed, when a takeover may end, which feed
-// serves a position, what a slot's gate and the failover guard let through, who may go on
-// after a fork, the next step for a slot's copy on a standby, and a relay's role in a pair.
+// Package feedback makes the relay's decisions:
+//
+//   - The life cycles of a slot, a feed and the relay's role. Each has named states and one table of transitions.
+//   - What to report upstream, and how to move the upstream slot's xmin.
+//   - What may be trimmed, and who must wait or be evicted when the spool is full.
+//   - Which feed serves a position, and whether a server continues a feed.
+//   - What a slot's gate and the failover guard let through, and who may go on after a fork.
+//   - Which host is the primary, and the next step for a slot's copy on a standby.
 //
 // Every function is pure. State and the time go in and a decision comes out; the
 // caller does the I/O. Throughout, a zero LSN or transaction ID is "no claim".

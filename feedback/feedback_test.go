@@ -61,13 +61,13 @@ func TestOldestXminAcrossWraparound(t *testing.T) {
 			claims = append(claims, Claim{Holder: fmt.Sprint(i), Horizon: horizon})
 		}
 
-		summary := Summarize(claims, []protocol.SlotName{"only_positions_are_narrowed"})
+		summary := summarize(claims, []protocol.SlotName{"only_positions_are_narrowed"})
 		for field, got := range []protocol.FullXID{summary.Xmin.Value, summary.CatalogXmin.Value} {
 			if got.XID() != oldest[field] || got != 0 && got.Epoch() != epochOf(got.XID()) {
 				t.Fatalf("field %d: got %d in epoch %d, want %d", field, got.XID(), got.Epoch(), oldest[field])
 			}
 		}
-		if slices.Reverse(claims); Summarize(claims, nil) != summary {
+		if slices.Reverse(claims); summarize(claims, nil) != summary {
 			t.Fatalf("the order of claims matters")
 		}
 	})
@@ -92,8 +92,8 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 			want := primarySlot{xid.Draw(t, "xmin"), xid.Draw(t, "catalog_xmin")}
 			horizon := protocol.Horizon{Xmin: want[0], CatalogXmin: want[1]}
 			plan, before := known.Plan(horizon), slot
-			guarded := plan.Guard == 0 || rapid.Bool().Draw(t, "the guard connects")
-			if !guarded {
+			held := plan.Hold == 0 || rapid.Bool().Draw(t, "the holder connects")
+			if !held {
 				plan = HorizonPlan{Messages: []protocol.Horizon{horizon}}
 			}
 			for _, m := range plan.Messages {
@@ -102,12 +102,12 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 				// What was protected, and is still wanted, stays protected.
 				for i := range slot {
 					kept := max(before[i], want[i])
-					if before[i] != 0 && want[i] != 0 && older(kept, slot[i]) && older(kept, plan.Guard) {
-						t.Fatalf("from %v to %v by way of %v, guard %d", before, want, slot, plan.Guard)
+					if before[i] != 0 && want[i] != 0 && older(kept, slot[i]) && older(kept, plan.Hold) {
+						t.Fatalf("from %v to %v by way of %v, holding %d", before, want, slot, plan.Hold)
 					}
 				}
 			}
-			if guarded && (slot != want || len(known.Plan(horizon).Messages) != 0) {
+			if held && (slot != want || len(known.Plan(horizon).Messages) != 0) {
 				t.Fatalf("the slot holds %v, want %v, and next comes %v", slot, want, known.Plan(horizon))
 			}
 			if rapid.IntRange(0, 4).Draw(t, "reconnect") == 0 {
@@ -135,7 +135,7 @@ func TestStatus(t *testing.T) {
 		"a claim past the spool": {[]Claim{{Flushed: 500, Replayed: 500}}, AckDownstream, false, durable, durable},
 	} {
 		want := protocol.StandbyStatus{Write: durable, Flush: c.flush, Apply: c.apply}
-		if got := Summarize(c.claims, nil).Status(c.mode, durable, c.answering); got != want {
+		if got := summarize(c.claims, nil).Status(c.mode, durable, c.answering); got != want {
 			t.Errorf("%s: got %+v, want %+v", name, got, want)
 		}
 	}
@@ -163,9 +163,9 @@ func TestExpireXmin(t *testing.T) {
 
 const size protocol.SegmentSize = 1 << 20
 
-func drawRetention(t *rapid.T) Retention {
+func drawRetention(t *rapid.T) walRetention {
 	lsn := rapid.Map(rapid.Uint64Range(0, 40), func(n uint64) protocol.LSN { return protocol.LSN(n << 18) })
-	r := Retention{SegmentSize: size, Start: size.Floor(lsn.Draw(t, "start")), Needed: lsn.Draw(t, "needed"), Expired: lsn.Draw(t, "expired")}
+	r := walRetention{SegmentSize: size, Start: size.Floor(lsn.Draw(t, "start")), Needed: lsn.Draw(t, "needed"), Expired: lsn.Draw(t, "expired")}
 	r.End, r.Size, r.MaxSize = r.Start+lsn.Draw(t, "length"), rapid.Uint64Range(1, 200).Draw(t, "size"), 100
 	return r
 }
@@ -214,12 +214,11 @@ func TestTakeoverIsProtected(t *testing.T) {
 			t.Errorf("%+v: want %t", takeover, want)
 		}
 	}
-	for original, keep := range map[Original]bool{
-		{Recorded: 5, Current: 5}: false, {Recorded: 5}: false, {Recorded: 5, Current: 4}: false, {}: false,
-		{Recorded: 5, Current: 6}: true, {Current: 6}: true, {PositionHidden: true}: true, {Synchronized: true}: true, {Logical: true}: true,
-	} {
-		if (original.ReasonToKeep() != "") != keep {
-			t.Errorf("%+v: want %t", original, keep)
-		}
+}
+
+func summarize(claims []Claim, ackSlots []protocol.SlotName) (summary Summary) {
+	for _, claim := range claims {
+		summary.Add(claim, ackSlots)
 	}
+	return summary
 }

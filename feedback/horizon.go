@@ -11,7 +11,7 @@ import (
 // On a slot, PostgreSQL lets each xmin move only forward: it ignores a lower value,
 // and zero clears the field. So lowering one takes two messages, and between them
 // the slot protects nothing. A connection without a slot can hold any xmin, and
-// stands guard meanwhile.
+// stands held meanwhile.
 type UpstreamHorizon struct {
 	// atMost bounds each of the slot's fields from above; zero if it is clear.
 	atMost protocol.Horizon
@@ -28,14 +28,14 @@ func UnknownHorizon() UpstreamHorizon {
 
 // HorizonPlan says how to move the upstream slot's xmins.
 type HorizonPlan struct {
-	// Guard, unless zero, must be held by a second connection from before the first
+	// Hold, unless zero, must be held by a second connection from before the first
 	// message is sent until the upstream has processed the last.
-	Guard    protocol.FullXID
+	Hold     protocol.FullXID
 	Messages []protocol.Horizon
 }
 
 // Plan returns the steps after which the slot holds exactly want. Call Sent for
-// each message that goes out. If no guard can be had, it is safe to send want alone.
+// each message that goes out. If no second connection can be had, it is safe to send want alone.
 func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 	cleared := want
 	if want.Xmin < u.atMost.Xmin {
@@ -47,10 +47,10 @@ func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 	switch {
 	case cleared != want:
 		// Without a slot there is one xmin for both kinds of row.
-		var guard Oldest[protocol.FullXID]
-		guard.Lower(want.Xmin, "")
-		guard.Lower(want.CatalogXmin, "")
-		return HorizonPlan{Guard: guard.Value, Messages: []protocol.Horizon{cleared, want}}
+		var held Oldest[protocol.FullXID]
+		held.Lower(want.Xmin, "")
+		held.Lower(want.CatalogXmin, "")
+		return HorizonPlan{Hold: held.Value, Messages: []protocol.Horizon{cleared, want}}
 	case u.told && u.last == want:
 		return HorizonPlan{}
 	default:

@@ -29,31 +29,3 @@ func (t Takeover) Protected() bool {
 	replays := t.Status.Apply != 0
 	return t.HorizonReported || !replays || t.StreamingFor >= horizonPatience
 }
-
-// Original is what the upstream says of a slot that is being taken over.
-type Original struct {
-	// Recorded is its position when the takeover began, and Current its position now.
-	Recorded, Current protocol.LSN
-	// PositionHidden says that the upstream would not tell one of the two.
-	PositionHidden bool
-	// Synchronized says that synchronized_standby_slots names it.
-	Synchronized bool
-	// Logical says that the name now belongs to a logical slot.
-	Logical bool
-}
-
-// ReasonToKeep says why the original must not be dropped, or "" if it may be.
-func (o Original) ReasonToKeep() string {
-	switch {
-	case o.Synchronized:
-		return "synchronized_standby_slots names it"
-	case o.Logical:
-		return "a logical slot has taken its name"
-	case o.PositionHidden:
-		return "the relay cannot see whether it has moved (on PostgreSQL 14 that takes an SQL login)"
-	// A crash of the upstream moves a slot back, and invalidation clears its position.
-	case o.Current > o.Recorded:
-		return "it has moved since the takeover began, so something else uses it"
-	}
-	return ""
-}

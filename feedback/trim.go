@@ -2,8 +2,8 @@ package feedback
 
 import "github.com/walrelay/walrelay/protocol"
 
-// Retention is the state of a log, which holds [Start, End).
-type Retention struct {
+// walRetention is the state of the WAL log, which holds [Start, End).
+type walRetention struct {
 	SegmentSize protocol.SegmentSize
 	Start, End  protocol.LSN
 	// Needed is the oldest position that a consumer needs.
@@ -14,8 +14,8 @@ type Retention struct {
 	Size, MaxSize uint64
 }
 
-// TrimPlan says what to do with a log.
-type TrimPlan struct {
+// walTrim says what to do with the WAL log.
+type walTrim struct {
 	// Start is where the log should begin: a segment boundary, no lower than now.
 	Start protocol.LSN
 	// Full says that the log is over its limit and only a consumer stands in the way.
@@ -25,9 +25,9 @@ type TrimPlan struct {
 // Plan decides how far to trim. It keeps whole segments, since clients start at a
 // segment's first byte, and always the one with the last byte. Over the size limit
 // it gives up as much of spool.retain as it must, and never what is needed.
-func (r Retention) Plan() TrimPlan {
+func (r walRetention) Plan() walTrim {
 	if r.End <= r.Start {
-		return TrimPlan{Start: r.Start}
+		return walTrim{Start: r.Start}
 	}
 	last := r.SegmentSize.Floor(r.End - 1)
 	allowed := last
@@ -44,7 +44,7 @@ func (r Retention) Plan() TrimPlan {
 		excess := float64(r.Size-r.MaxSize) / float64(r.Size)
 		wanted = max(wanted, r.SegmentSize.Next(r.Start+protocol.LSN(excess*float64(r.End-r.Start))))
 	}
-	return TrimPlan{
+	return walTrim{
 		Start: max(r.Start, min(wanted, allowed)),
 		Full:  over && allowed < min(wanted, last),
 	}

@@ -137,7 +137,7 @@ func TestNoFeedThatWasSetAsideIsDeletedToMakeRoom(t *testing.T) {
 	store, err := spool.Open(h.relay.Dir, spool.Options{Log: zap.NewNop()})
 	w.Must(err)
 	for i := range feedback.FeedID(limit) {
-		w.Must(store.Catalog().AddFeed(spool.Feed{ID: 2 + i, Phase: spool.FeedSetAside, History: protocol.History{{ID: 1}}}))
+		w.Must(store.Catalog().AddFeed(spool.Feed{ID: 2 + i, Phase: feedback.FeedSetAside, History: protocol.History{{ID: 1}}}))
 	}
 	w.Must(store.Close())
 

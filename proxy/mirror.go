@@ -55,9 +55,10 @@ func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promote
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	err = listen(ctx, live, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
-		host := live.host(settings.Name, &repair.Repairer{Spool: store, Dialer: settings.first, Log: live.Log})
+		repairer := &repair.Repairer{Spool: store, Dialer: settings.first, Log: live.Log}
+		host := live.host(settings.Name, m.Upstream(), repairer)
 		host.Listen = s.consumers[0].Addr()
-		server := &control.MirrorServer{Host: host, WAL: store.WAL(), Mirror: m}
+		server := &control.MirrorServer{Host: host, First: settings.first, Mirror: m}
 		group.Go(func() error { host.Repairer.Run(ctx); return nil })
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
 		certificates := func() *certs.Server { return live.Load().policy.TLS }

@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ops/control"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
 // loaded is settings with all the files that they name read and checked. It is immutable.
@@ -114,11 +115,15 @@ type settings struct {
 	atomic.Pointer[loaded]
 }
 
-func (s *settings) host(name protocol.SlotName, m *repair.Repairer) *control.Host {
-	return &control.Host{Name: name, Version: s.Version, Repairer: m, Log: s.Log, Settings: func() (*config.Config, admin.Settings) {
-		inForce := s.Load()
-		return inForce.Config, inForce.status
-	}}
+// host returns what the commands of a relay and of a mirror share.
+func (s *settings) host(name protocol.SlotName, source *cluster.Cluster, repairer *repair.Repairer) *control.Host {
+	return &control.Host{
+		Name: name, Version: s.Version, Spool: repairer.Spool, Cluster: source, Repairer: repairer, Log: s.Log,
+		Settings: func() (*config.Config, admin.Settings) {
+			inForce := s.Load()
+			return inForce.Config, inForce.status
+		},
+	}
 }
 
 // serveReloads has apply hand each reload's settings to the relay's parts, until ctx ends.

@@ -3,6 +3,7 @@ package spool
 import (
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -24,6 +25,11 @@ func (k FeedKey) Equal(other FeedKey) bool {
 	return k.Database == other.Database && k.Selection.Equal(other.Selection) && maps.Equal(k.Settings, other.Settings)
 }
 
+// SamePublications reports whether two keys have the same database and publications.
+func (k FeedKey) SamePublications(other FeedKey) bool {
+	return k.Database == other.Database && slices.Equal(k.Publications, other.Publications)
+}
+
 // Mismatch judges a leg on a feed with this key, for a consumer that wants another and has copied some tables.
 func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copied) feedback.Mismatch {
 	return feedback.Compare(
@@ -31,28 +37,11 @@ func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copie
 		feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
 }
 
-// FeedPhase says what a feed has on the upstream.
-type FeedPhase string
-
-const (
-	// FeedCreating is the intent to make an upstream slot. There is no log yet, and
-	// after a crash the feed is retired.
-	FeedCreating FeedPhase = "creating"
-	// FeedReceiving has a log and an upstream slot.
-	FeedReceiving FeedPhase = "receiving"
-	// FeedRetiring has an upstream slot that is to be dropped.
-	FeedRetiring FeedPhase = "retiring"
-	// FeedRetired has none. Its log stays while a slot needs it.
-	FeedRetired FeedPhase = "retired"
-	// FeedSetAside has none, and serves no slot. It has what another feed had past a fork.
-	FeedSetAside FeedPhase = "set_aside"
-)
-
 // Feed describes a spooled pgoutput stream.
 type Feed struct {
-	ID    feedback.FeedID `json:"id"`
-	Key   FeedKey         `json:"key"`
-	Phase FeedPhase       `json:"phase"`
+	ID    feedback.FeedID    `json:"id"`
+	Key   FeedKey            `json:"key"`
+	Phase feedback.FeedPhase `json:"phase"`
 	// Begin is where the log began; zero if it never did.
 	Begin    protocol.LSN      `json:"begin,omitzero"`
 	SystemID protocol.SystemID `json:"system_id,string"`

@@ -4,36 +4,14 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// SlotPhase says where a slot lives.
-type SlotPhase string
-
-const (
-	// SlotOwned is a slot that only the relay has.
-	SlotOwned SlotPhase = "owned"
-	// SlotTakingOver is a slot whose original is still on the upstream.
-	SlotTakingOver SlotPhase = "taking_over"
-	// SlotReleasing is a slot that is being put back on the upstream.
-	SlotReleasing SlotPhase = "releasing"
-	// SlotReleased marks a slot that went back, so that it is not taken over again
-	// before its consumer has left. It claims nothing.
-	SlotReleased SlotPhase = "released"
-	// SlotUpstream marks a logical slot that was created through the relay, and has not
-	// been taken over. It claims nothing.
-	SlotUpstream SlotPhase = "upstream"
-	// SlotDropping marks a slot that was dropped in mid-move, until its twin is too. It claims nothing.
-	SlotDropping SlotPhase = "dropping"
-)
-
-// Mark reports whether the record only remembers a slot that the relay does not have.
-func (p SlotPhase) Mark() bool { return p == SlotReleased || p == SlotUpstream || p == SlotDropping }
-
 // Slot is a consumer's durable position.
 type Slot struct {
-	Name  protocol.SlotName `json:"name"`
-	Phase SlotPhase         `json:"phase"`
+	Name  protocol.SlotName  `json:"name"`
+	Phase feedback.SlotPhase `json:"phase"`
 	// Logical is nil for a physical slot.
 	Logical *Subscription `json:"logical,omitempty"`
 	// Flushed is a physical slot's restart_lsn, which is zero until it reserves WAL,
@@ -51,19 +29,54 @@ type Slot struct {
 	Promoted bool `json:"promoted,omitzero"`
 	// PastFork is a fork that its standby had WAL beyond, until that streams on the new timeline.
 	PastFork protocol.LSN `json:"past_fork,omitzero"`
-	// Twin is the upstream's slot of the same name, in any phase but SlotOwned.
-	Twin Twin `json:"twin,omitzero"`
-}
-
-// Twin is where a slot on the upstream stood when the relay last set it aside.
-type Twin struct {
-	Position protocol.LSN `json:"position,omitzero"`
-	// Hidden says that the upstream would not tell the position.
-	Hidden bool `json:"hidden,omitzero"`
+	// Namesake is the upstream's slot of the same name. It is zero in the phase SlotOwned.
+	Namesake feedback.Namesake `json:"twin,omitzero"`
 }
 
 // Slots returns every slot, by name.
-func (c *Catalog) Slots() ([]Slot, error) { return listRecords[Slot](c, recordKey{kind: kindSlot}) }
+func (c *Catalog) Slots() ([]Slot, error) {
+	slots, err := listRecords[Slot](c, recordKey{kind: kindSlot})
+	for i, slot := range slots {
+		// Format 1 wrote the phase SlotForwarded in this way. A logical slot's position is never inexact otherwise.
+		if slot.Phase == feedback.SlotReleased && slot.Logical != nil && slot.Namesake.Inexact {
+			slots[i].Phase, slots[i].Namesake = feedback.SlotForwarded, feedback.Namesake{}
+		}
+	}
+	return slots, err
+}
+
+// Fed reports whether the slot is a logical one that is served from feeds.
+func (s Slot) Fed() bool { return s.Logical != nil && s.Flushed != 0 }
+
+// Needs returns from where on the slot needs a feed, or zero if it does not.
+func (s Slot) Needs(id feedback.FeedID) protocol.LSN {
+	if !s.Fed() {
+		return 0
+	}
+	return s.Logical.Needs(id, s.Flushed)
+}
+
+// Feeds returns the feeds of all the slot's routes. A feed can be listed twice.
+func (s Slot) Feeds() (ids []feedback.FeedID) {
+	if s.Logical == nil {
+		return nil
+	}
+	for _, route := range s.Logical.Routes() {
+		for _, leg := range route.Legs {
+			ids = append(ids, leg.Feed)
+		}
+		ids = append(ids, route.Feed)
+	}
+	return ids
+}
+
+// Move returns the part of the record that the slot's life cycle goes by.
+func (s Slot) Move() feedback.Move {
+	return feedback.Move{
+		Name: s.Name, Phase: s.Phase, Logical: s.Logical != nil,
+		Flushed: s.Flushed, Invalidated: s.Invalidated, Namesake: s.Namesake,
+	}
+}
 
 // DroppedSlot is a slot as it was when it was dropped, kept so that it can be restored.
 type DroppedSlot struct {

@@ -11,6 +11,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -18,7 +19,7 @@ func TestCatalogSurvivesACrash(t *testing.T) {
 	mem := vfs.NewCrashableMem()
 	s := openMem(t, mem)
 	slot := Slot{
-		Name: "kept", Phase: SlotTakingOver, Flushed: 1 << 40, Replayed: 7, Twin: Twin{Position: 5},
+		Name: "kept", Phase: feedback.SlotTakingOver, Flushed: 1 << 40, Replayed: 7, Namesake: feedback.Namesake{Position: 5},
 		Horizon:       protocol.Horizon{Xmin: protocol.NewFullXID(1<<31, 9), CatalogXmin: 3},
 		InactiveSince: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC),
 	}

@@ -1,103 +1,264 @@
 package slots
 
 import (
-	"go.uber.org/zap"
+	"cmp"
+	"slices"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool"
 )
 
-func claimOf(s *spool.Slot) feedback.Claim {
-	return feedback.Claim{Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon}
+// Claims is the view of the table that says what the slots and streams ask the relay to keep.
+type Claims struct{ table *Table }
+
+// NewClaims returns that view of a table.
+func NewClaims(t *Table) Claims { return Claims{table: t} }
+
+func claimOf(s spool.Slot) feedback.Claim {
+	return feedback.Claim{
+		Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon,
+	}
 }
 
-// Summary returns the oldest claims of all physical slots, and of streams without one.
-func (r *Registry) Summary() (summary feedback.Summary) {
-	ackSlots := r.Config.Upstream.AckSlots
-	r.mu.Lock()
-	for _, s := range r.slots {
-		if s.Logical == nil {
-			summary.Add(claimOf(&s.Slot), ackSlots)
+// Summary returns the oldest claims of all physical slots, and of streams without a slot.
+func (c Claims) Summary() (summary feedback.Summary) {
+	t := c.table
+	ackSlots := t.options.Config.Upstream.AckSlots
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.slots {
+		if e.Logical == nil {
+			summary.Add(claimOf(e.Slot), ackSlots)
 		}
 	}
-	for l := range r.leases {
+	for l := range t.leases {
 		if l.slot == nil {
 			summary.Add(l.claim, ackSlots)
 		}
 	}
-	r.mu.Unlock()
-	return summary.HoldAt(r.Pair.HoldWAL())
+	return summary
 }
 
 // Changed has a value whenever Summary may have changed since it was last received from.
-func (r *Registry) Changed() <-chan struct{} { return r.changed }
+func (c Claims) Changed() <-chan struct{} { return c.table.walClaimsChanged }
 
-// Needed returns the oldest WAL that a consumer needs now.
-func (r *Registry) Needed() feedback.Oldest[protocol.LSN] {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.neededLocked(false)
+// Serves reports whether a standby streams on a slot, or has and may come back.
+func (c Claims) Serves(name protocol.SlotName) bool {
+	c.table.mu.Lock()
+	defer c.table.mu.Unlock()
+	e := c.table.slots[name]
+	return e != nil && e.Logical == nil && (e.lease != nil || e.Replayed != 0)
 }
 
-// neededLocked can also count what consumers would need again after a crash.
-func (r *Registry) neededLocked(afterCrash bool) (oldest feedback.Oldest[protocol.LSN]) {
-	for _, s := range r.slots {
-		if s.Logical != nil {
-			continue
-		}
-		oldest.Lower(s.Flushed, string(s.Name))
-		if afterCrash {
-			oldest.Lower(s.stored.Flushed, string(s.Name))
+// OldestWAL returns the oldest WAL that a consumer needs now.
+func (c Claims) OldestWAL() (oldest feedback.Oldest[protocol.LSN]) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.slots {
+		if e.Logical == nil {
+			oldest.Lower(e.Flushed, string(e.Name))
 		}
 	}
-	for l := range r.leases {
-		oldest.Lower(l.needsLocked(), l.claim.Holder)
+	for l := range t.leases {
+		oldest.Lower(l.walNeededLocked(), l.claim.Holder)
 	}
 	return oldest
 }
 
-// WhileTrimming calls trim with the oldest WAL that must stay, and the oldest that would
-// restore a dropped slot. Either may be zero. No stream starts until it returns.
-func (r *Registry) WhileTrimming(trim func(needed, restorable protocol.LSN) error) error {
-	r.trimMu.Lock()
-	defer r.trimMu.Unlock()
-	r.mu.Lock()
-	needed, restorable := r.neededLocked(true).Value, r.droppedNeedLocked(0)
-	r.mu.Unlock()
-	return trim(needed, restorable)
+// FeedSummary returns the oldest claims on a feed.
+func (c Claims) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
+	t := c.table
+	settings := t.options.Config.Upstream
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.slots {
+		from := e.Needs(id)
+		if from == 0 {
+			continue
+		}
+		claim := feedback.Claim{Slot: e.Name, Holder: string(e.Name), Flushed: from, Replayed: e.Replayed}
+		decodable := []protocol.LSN{from}
+		if t.gateOf(e.Slot).HoldsBack() {
+			claim.Replayed = 0 // Or a commit under remote_apply would wait for its gate.
+			decodable = NewTableCopies(t).snapshotsLocked(e, settings.Margin)
+		}
+		if e.Phase == feedback.SlotReleasing && e.Logical.Feed == id {
+			summary.Pinned.Lower(from, claim.Holder)
+		}
+		for _, pos := range decodable {
+			summary.Decodable.Lower(pos, claim.Holder)
+		}
+		summary.Add(claim, settings.AckSlots)
+	}
+	return summary
 }
 
-// Evict invalidates the slots, and ends the streams, that need WAL before pos.
-func (r *Registry) Evict(pos protocol.LSN) error {
-	return r.change(func() error {
-		behind := func(s *slot) bool { return s != nil && s.Logical == nil && s.Flushed != 0 && s.Flushed < pos }
-		for l := range r.leases {
-			if needs := l.needsLocked(); needs != 0 && needs < pos || behind(l.slot) {
-				l.evictLocked()
+// Needs says what must stay of each log. The WAL log's number is zero.
+type Needs map[feedback.FeedID]feedback.Need
+
+// lower takes in that a slot needs its logs from its position on, or would if it were restored.
+func (n Needs) lower(s spool.Slot, restorable bool) {
+	ids := s.Feeds()
+	if s.Logical == nil {
+		ids = []feedback.FeedID{0}
+	}
+	for _, id := range ids {
+		pos, need := s.Flushed, n[id]
+		if s.Logical != nil {
+			pos = s.Needs(id)
+		}
+		if restorable {
+			need.Restorable = older(need.Restorable, pos)
+		} else {
+			need.Oldest = older(need.Oldest, pos)
+		}
+		n[id] = need
+	}
+}
+
+// older returns the lower of two positions, of which zero is none.
+func older(a, b protocol.LSN) protocol.LSN { return min(cmp.Or(a, b), cmp.Or(b, a)) }
+
+// Needs returns what the slots and streams need now, and would after a crash or a restore.
+func (c Claims) Needs() Needs {
+	c.table.mu.Lock()
+	defer c.table.mu.Unlock()
+	return c.table.needsLocked()
+}
+
+func (t *Table) needsLocked() Needs {
+	needs := Needs{}
+	for _, e := range t.slots {
+		for _, record := range e.versions() {
+			needs.lower(record, false)
+		}
+	}
+	for _, d := range t.pending {
+		needs.lower(d.Slot, false)
+	}
+	for claim := range t.reserved {
+		needs.lower(*claim, false)
+	}
+	for l := range t.leases {
+		needs.lower(spool.Slot{Flushed: l.walNeededLocked()}, false)
+	}
+	for _, s := range t.dropped {
+		needs.lower(s.Slot, true)
+	}
+	return needs
+}
+
+// versions returns the records whose needs count for a slot: the one in force, the one that a crash would
+// bring back, and the one in force at its stream's position. A consumer can confirm more than it has been sent.
+func (e *entry) versions() [3]spool.Slot {
+	versions := [3]spool.Slot{e.Slot, e.stored}
+	if l := e.lease; l != nil && e.Fed() && !l.ended {
+		versions[2] = e.Slot
+		versions[2].Flushed = l.position()
+	}
+	return versions
+}
+
+// BeginTrim calls plan with what is needed. plan runs under the table's lock, and returns where logs are going
+// to start. No new claim is admitted before those starts until end is called, so the caller can trim without
+// the lock. Only one trim may run at a time.
+func (c Claims) BeginTrim(plan func(Needs) map[feedback.FeedID]protocol.LSN) (end func()) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.trimming = plan(t.needsLocked())
+	return func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.trimming = nil
+	}
+}
+
+// Reserve keeps a feed from being trimmed until end is called, and returns where it starts.
+func (c Claims) Reserve(id feedback.FeedID) (start protocol.LSN, end func()) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	start = t.startLocked(id)
+	claim := &spool.Slot{Flushed: start, Logical: &spool.Subscription{Route: feedback.Route{Feed: id}}}
+	t.reserved[claim] = struct{}{}
+	return start, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		delete(t.reserved, claim)
+	}
+}
+
+// startLocked returns the first position of a log that a new claim can count on.
+func (t *Table) startLocked(id feedback.FeedID) protocol.LSN {
+	if id == 0 {
+		return max(t.options.WAL.View().Start(), t.trimming[0])
+	}
+	start, _ := t.options.Feeds.Get(id).Range()
+	return max(start, t.trimming[id])
+}
+
+// UseOf says what depends on a feed.
+func (c Claims) UseOf(id feedback.FeedID) (use feedback.FeedUse) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for name, e := range t.slots {
+		until := lastLegOn(e.Slot, id)
+		use.LegsUntil = max(use.LegsUntil, until)
+		switch {
+		case !e.Fed():
+		case e.Logical.EndsIn(id):
+			use.Slots = append(use.Slots, name)
+		case until != 0:
+			use.Legs = append(use.Legs, name)
+		}
+		use.Read = use.Read || e.stored.Fed() && slices.Contains(e.stored.Feeds(), id)
+	}
+	for _, s := range t.dropped {
+		use.LegsUntil = max(use.LegsUntil, lastLegOn(s.Slot, id))
+		use.Read = use.Read || s.Needs(id) != 0 && s.Logical.Feed != id
+	}
+	for l := range t.leases {
+		use.Read = use.Read || l.reading == id
+	}
+	slices.Sort(use.Slots)
+	slices.Sort(use.Legs)
+	return use
+}
+
+// SlotsOf returns the slots that need a feed, by name.
+func (c Claims) SlotsOf(id feedback.FeedID) []protocol.SlotName {
+	use := c.UseOf(id)
+	return slices.Sorted(slices.Values(append(use.Slots, use.Legs...)))
+}
+
+// DelayedOn returns from where on each delayed slot needs a feed.
+func (c Claims) DelayedOn(id feedback.FeedID) (positions []protocol.LSN) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.slots {
+		if from := e.Needs(id); from != 0 && t.gateOf(e.Slot).DelayInForce() > 0 {
+			positions = append(positions, from)
+		}
+	}
+	return positions
+}
+
+// lastLegOn returns where a slot's last leg on a feed ends, or zero if it has none.
+func lastLegOn(s spool.Slot, id feedback.FeedID) (until protocol.LSN) {
+	if !s.Fed() {
+		return 0
+	}
+	for _, route := range s.Logical.Routes() {
+		for _, leg := range route.Legs {
+			if leg.Feed == id {
+				until = max(until, leg.Until)
 			}
 		}
-		for _, s := range r.slots {
-			switch {
-			case !behind(s):
-			case s.Phase == spool.SlotTakingOver:
-				s.Flushed = 0 // Its original still holds the WAL.
-			default:
-				r.invalidateLocked(s)
-			}
-		}
-		return nil
-	})
-}
-
-func (r *Registry) invalidateLocked(s *slot) {
-	r.Log.Warn("invalidating the slot that is furthest behind, to keep the spool within its size limit",
-		slotField(s.Name), zap.Stringer("flushed", s.Flushed))
-	s.Invalidated = true
-	r.forgetClaimLocked(s)
-}
-
-func (r *Registry) forgetClaimLocked(s *slot) {
-	s.Flushed, s.Replayed, s.Horizon = 0, 0, protocol.Horizon{}
-	r.tellFeedsLocked(s)
+	}
+	return until
 }

@@ -1,248 +1,255 @@
 package slots
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"strings"
-	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// lookTimeout is how long a command that works without the upstream waits for it.
-const lookTimeout = 3 * time.Second
+// Commands is the view of the table that runs the clients' commands which take one step, and no upstream.
+// Each change to a permanent slot waits for the mirror.
+type Commands struct{ table *Table }
 
-// Create makes a client's physical slot.
-func (r *Registry) Create(ctx context.Context, client *Client, command protocol.CreateSlot) error {
-	name := command.Name
-	if !r.Config.Upstream.Physical {
-		return cmp.Or(name.Validate(), ErrNotPhysical)
-	}
-	// PostgreSQL's tools name their temporary slots after our process IDs, which mean nothing upstream.
-	generated := command.Temporary && strings.HasPrefix(string(name), "pg_")
-	if err := r.claimName(ctx, name, !generated); err != nil {
-		return err
-	}
+// NewCommands returns that view of a table.
+func NewCommands(t *Table) Commands { return Commands{table: t} }
 
-	s := &slot{Slot: spool.Slot{Name: name, Phase: spool.SlotOwned, InactiveSince: time.Now()}}
+// CheckNewName says whether a new slot may have that name, as far as the relay's own slots go.
+func (c Commands) CheckNewName(name protocol.SlotName) error {
+	if c.table.options.Names.Owns(name) {
+		return Duplicate(name).WithDetail(ownSlotDetail)
+	}
+	if phase := c.table.Record(name).Phase; phase != feedback.SlotAbsent && !phase.Allows(feedback.SlotForget) {
+		return Duplicate(name)
+	}
+	return nil
+}
+
+// Create makes a client's physical slot. The caller has checked its name.
+func (c Commands) Create(ctx context.Context, client *Client, command protocol.CreateSlot) error {
+	wait := commit.Mirrored
 	if command.Temporary {
-		s.owner = client
+		wait = commit.Local
 	}
-	r.trimMu.RLock()
-	defer r.trimMu.RUnlock()
-	if command.ReserveWAL {
-		view := r.Spool.WAL().View()
-		if !view.Started() {
-			return errNoWAL
+	return c.table.Update(ctx, wait, func(tx *Tx) error {
+		record := spool.Slot{Name: command.Name}
+		if command.ReserveWAL {
+			view := c.table.options.WAL.View()
+			if !view.Started() {
+				return ErrNoWAL
+			}
+			record.Flushed = view.End()
 		}
-		s.Flushed = view.End()
-	}
-	if err := r.change(func() error { return r.addLocked(s) }); err != nil {
-		return err
-	}
-	if !command.Temporary {
-		r.Log.Info("created a slot", slotField(name))
-		r.AwaitMirror(ctx)
-	}
-	return nil
-}
-
-// claimName refuses a name that a new slot cannot have, also by a look at the upstream,
-// and clears away a stale mark.
-func (r *Registry) claimName(ctx context.Context, name protocol.SlotName, look bool) error {
-	if err := name.Validate(); err != nil {
-		return err
-	}
-	if r.Dialer.Owns(name) {
-		return duplicate(name).WithDetail(ownSlotDetail)
-	}
-	if _, here := r.Find(name); !here && look && r.existsUpstream(ctx, name) {
-		return duplicate(name).WithDetail("It is on the upstream. A consumer can stream from it through the relay.")
-	}
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return r.forgetMark(name)
-}
-
-func (r *Registry) addLocked(s *slot) error {
-	switch {
-	case r.slots[s.Name] != nil:
-		return duplicate(s.Name)
-	case len(r.slots) >= maxSlots:
-		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "all replication slots are in use").
-			WithHint("A relay holds at most %d. Drop one, or add a relay.", maxSlots)
-	}
-	r.slots[s.Name] = s
-	return nil
-}
-
-// existsUpstream is false if the upstream cannot tell in time.
-func (r *Registry) existsUpstream(ctx context.Context, name protocol.SlotName) bool {
-	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
-	defer cancel()
-	info, err := r.inspect(ctx, name)
-	return err == nil && info.Exists
-}
-
-func (r *Registry) inspect(ctx context.Context, name protocol.SlotName) (upstream.SlotInfo, error) {
-	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
-	if err != nil {
-		return upstream.SlotInfo{}, err
-	}
-	defer conn.Close()
-	return conn.InspectSlot(ctx, name)
-}
-
-// Drop removes a slot, and its twin on the upstream if nothing else uses that. For a
-// slot that the relay does not have it returns ErrNotHere.
-func (r *Registry) Drop(ctx context.Context, client *Client, command protocol.DropSlot) error {
-	err := r.drop(ctx, dropper{client: client, actor: client.actor()}, command)
-	if err == nil {
-		r.AwaitMirror(ctx)
-	}
-	return err
-}
-
-// DropAsOperator is Drop. With purge the slot cannot be restored.
-func (r *Registry) DropAsOperator(ctx context.Context, actor audit.Actor, name protocol.SlotName, purge bool) error {
-	return r.drop(ctx, dropper{actor: actor, purge: purge}, protocol.DropSlot{Name: name})
-}
-
-// dropper is who drops a slot.
-type dropper struct {
-	// client is nil for an operator.
-	client *Client
-	actor  audit.Actor
-	purge  bool
-}
-
-func (r *Registry) drop(ctx context.Context, by dropper, command protocol.DropSlot) error {
-	if r.Dialer.Owns(command.Name) {
-		return ownSlot(command.Name)
-	}
-	for {
-		idle, err := r.tryDrop(ctx, by, command.Name)
-		if record, _ := r.record(command.Name); errors.Is(err, ErrNotHere) && record.Phase == spool.SlotDropping {
-			return Missing(command.Name)
-		}
-		if idle == nil || !command.Wait {
+		d, err := tx.Add(record, feedback.SlotCreate)
+		switch {
+		case err != nil:
 			return err
+		case command.Temporary:
+			d.owner = client
+		default:
+			tx.Log(zap.InfoLevel, "created a slot", Field(d.Name))
 		}
-		select {
-		case <-idle:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-}
-
-// tryDrop returns a channel along with the error if the slot is in use.
-func (r *Registry) tryDrop(ctx context.Context, by dropper, name protocol.SlotName) (idle <-chan struct{}, err error) {
-	client := by.client
-	// A slot that is not here may be on its way.
-	record, _ := r.record(name)
-	moving := record.Phase != spool.SlotOwned || record.Logical != nil
-	if moving {
-		if err := r.moving.Acquire(ctx, 1); err != nil {
-			return nil, context.Cause(ctx)
-		}
-		defer r.moving.Release(1)
-		defer r.moveWake.Raise()
-	}
-	err = r.remove(name, func(s *slot) error {
-		if user := s.user(client); user != nil {
-			idle = s.idle.Next()
-			return active(name, user)
-		}
-		if s.Phase == spool.SlotDropping || s.Phase == spool.SlotUpstream && client == nil {
-			return ErrNotHere
-		}
-		if !moving && s.Phase != spool.SlotOwned {
-			return protocol.Errorf(protocol.ObjectInUse, "replication slot %q has just begun to move to the upstream", name).WithHint("Try again.")
-		}
-		r.noteDropLocked(s, by)
-		if record = s.Slot; s.Phase == spool.SlotOwned || s.Phase.Mark() {
-			return nil
-		}
-		s.Phase = spool.SlotDropping
-		r.forgetClaimLocked(s)
-		return errHasTwin
+		return nil
 	})
-	if errors.Is(err, errHasTwin) {
-		r.changed.Raise()
-		if err = r.Store(); err == nil {
-			ctx, cancel := context.WithTimeout(ctx, lookTimeout)
-			defer cancel()
-			r.step(ctx, name)
-		}
-	}
-	switch {
-	case err != nil:
-		return idle, err
-	// To a client a mark is no slot. An operator drops the mark of a release.
-	case record.Phase.Mark() && client != nil:
-		return nil, ErrNotHere
-	}
-	if moving { // So its feed cannot have been retired yet.
-		err = r.linger(name)
-	}
-	return nil, err
 }
 
-func (r *Registry) noteDropLocked(s *slot, by dropper) {
-	if s.owner != nil || s.Phase.Mark() {
-		return
+// NoteCreated records that a permanent logical slot was created on the upstream, so that
+// it is listed until it is taken over.
+func (c Commands) NoteCreated(name protocol.SlotName, database string) error {
+	if name.TableSync() {
+		return nil
 	}
-	if s.Logical != nil { // A dropped slot keeps only the feed of its present route going.
-		r.rerouteLocked(s, func(next *spool.Subscription) { next.Spares = nil })
-	}
-	if by.purge || !r.rememberLocked(s.Slot) {
-		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot for good"))
-	} else {
-		r.recordLocked(by.actor.Entry(s.Name, audit.Drop, "dropped the slot at %s", max(s.Flushed, s.Replayed)))
-	}
-}
-
-var errHasTwin = errors.New("the slot's twin must be dropped first")
-
-// remove deletes a slot durably, unless allow, which runs under the lock, objects.
-func (r *Registry) remove(name protocol.SlotName, allow func(*slot) error) error {
-	r.storeMu.Lock()
-	defer r.storeMu.Unlock()
-	r.mu.Lock()
-	s, err := r.slots[name], ErrNotHere
-	if s != nil {
-		err = allow(s)
-	}
-	if err == nil {
-		r.deleteLocked(s)
-	}
-	r.mu.Unlock()
-	if err != nil || s.owner != nil {
-		return err
-	}
-	return r.storeWith(name)
+	return c.table.update(func(tx *Tx) error {
+		record := spool.Slot{Name: name, Logical: &spool.Subscription{Database: database, Gate: spool.NewGateID()}}
+		_, _ = tx.Add(record, feedback.SlotCreateUpstream) // At the limit it goes unlisted.
+		return nil
+	})
 }
 
 // DropTemporary removes a client's temporary slots. None may be streaming.
-func (r *Registry) DropTemporary(client *Client) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, s := range r.slots {
-		if s.owner == client {
-			r.deleteLocked(s)
+func (c Commands) DropTemporary(client *Client) {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for name, e := range t.slots {
+		if e.owner == client {
+			delete(t.slots, name)
+			e.idle.Fire()
+			t.tellFeeds(e.Slot)
+			t.walClaimsChanged.Raise()
 		}
 	}
 }
 
-func (r *Registry) deleteLocked(s *slot) {
-	delete(r.slots, s.Name)
-	s.idle.Fire()
-	r.tellFeedsLocked(s)
-	r.changed.Raise()
+// editIdle changes a slot that no other client is using, or returns ErrNotHere.
+func (c Commands) editIdle(ctx context.Context, client *Client, name protocol.SlotName, edit func(*Draft) error) error {
+	return c.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
+		d := tx.Slot(name)
+		if err := d.CheckIdle(client); err != nil {
+			return err
+		}
+		return edit(d)
+	})
+}
+
+// Alter runs ALTER_REPLICATION_SLOT, or returns ErrNotHere.
+func (c Commands) Alter(ctx context.Context, client *Client, command protocol.AlterSlot) error {
+	return c.editIdle(ctx, client, command.Name, func(d *Draft) error {
+		if d.Logical == nil {
+			return protocol.Errorf(protocol.FeatureNotSupported,
+				"cannot use ALTER_REPLICATION_SLOT with a physical replication slot")
+		}
+		for _, option := range command.Options {
+			on, err := option.Boolean()
+			switch {
+			case err != nil:
+				return err
+			case option.Name == "failover":
+				d.Reroute(func(next *spool.Subscription) { next.Failover = on })
+			case option.Name != "two_phase":
+				return protocol.Errorf(protocol.InternalError, "unrecognized option: %s", option.Name)
+			case on:
+				return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay cannot be two-phase").
+					WithHint("Put it back on the upstream with walrelay slot release.")
+			}
+		}
+		return nil
+	})
+}
+
+// Advance moves a slot forward, or returns ErrNotHere.
+func (c Commands) Advance(ctx context.Context, client *Client, name protocol.SlotName, to protocol.LSN) error {
+	return c.editIdle(ctx, client, name, func(d *Draft) error {
+		switch {
+		case d.Flushed == 0:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q cannot be advanced", name).
+				WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
+		case to < d.Flushed:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"cannot advance replication slot to %s, minimum is %s", to, d.Flushed)
+		case d.Logical != nil:
+			if err := admitAdvance(client, d, to); err != nil {
+				return err
+			}
+		}
+		d.Flushed, d.Replayed = to, 0
+		return nil
+	})
+}
+
+// admitAdvance refuses to advance a logical slot, or else audits an advance that passes its gate.
+func admitAdvance(client *Client, d *Draft, to protocol.LSN) error {
+	gate := d.Gate().State()
+	passesGate := to > d.Flushed && d.tx.table.infoLocked(d.entry).Gated()
+	closed := gate.Paused || gate.Hold.Position != 0 && gate.Hold.Position < to ||
+		gate.Stop.Set() && gate.Stop.Position < to
+	switch {
+	case passesGate && closed:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot advance replication slot %q past its pause, hold or stop point", d.Name).
+			WithHint("Run walrelay slot resume first.")
+	// The release may have read the position that it gives to the upstream's slot.
+	case d.Phase == feedback.SlotReleasing && d.Namesake.Position != 0 && d.Move().ConsumerHasPassed():
+		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is being handed over to the upstream", d.Name).
+			WithHint("Advance it once walrelay slot release has returned.")
+	case passesGate:
+		d.tx.Audit(client.Actor().Entry(d.Name, audit.Advance,
+			"advanced the slot from %s to %s, past all that lay between", d.Flushed, to))
+	}
+	return nil
+}
+
+// Copy is what the SQL functions that copy a slot are asked.
+type Copy struct {
+	From, To protocol.SlotName
+	Logical  bool
+	// Temporary is nil to go by the source, and Plugin empty.
+	Temporary *bool
+	Plugin    string
+}
+
+// Copy makes a slot at another's position, or returns ErrNotHere.
+func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
+	if err := asked.To.Validate(); err != nil {
+		return err
+	}
+	if err := c.CheckNewName(asked.To); err != nil {
+		return err
+	}
+	return c.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
+		source := tx.Slot(asked.From)
+		if err := checkCopy(source, asked); err != nil {
+			return err
+		}
+		record := spool.Slot{Name: asked.To, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon}
+		d, err := tx.Add(record, feedback.SlotCreate)
+		if err != nil {
+			return err
+		}
+		if asked.Temporary == nil && source.owner != nil || asked.Temporary != nil && *asked.Temporary {
+			d.owner = client
+		}
+		if asked.Logical {
+			d.Reroute(func(next *spool.Subscription) {
+				next.Failover, next.Gate, next.Restored, next.Rewound = false, spool.NewGateID(), 0, 0
+			})
+		}
+		return nil
+	})
+}
+
+// checkCopy refuses what PostgreSQL would. It also refuses a physical slot whose WAL or xmin only its original
+// on the upstream holds, since the copy would have no such original. A logical slot's feeds have all that it needs.
+func checkCopy(source *Draft, asked Copy) error {
+	const hint = "Let its consumer stream through the relay until walrelay slot list shows the slot as owned, " +
+		"or copy the slot on the upstream."
+	switch start := source.tx.Start(0); {
+	case source.Phase == feedback.SlotAbsent || source.Phase.Tombstone():
+		return ErrNotHere
+	case asked.Logical != (source.Logical != nil):
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot copy replication slot %q as a slot of the other type", source.Name)
+	case source.Flushed == 0:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot copy a replication slot that doesn't reserve WAL")
+	case asked.Plugin != "" && asked.Plugin != "pgoutput":
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"a copy of a slot in the relay cannot have another output plugin")
+	case source.Logical != nil:
+	case source.Flushed < start:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot copy replication slot %q: its WAL is not in the spool", source.Name).
+			WithDetail("The slot is at %s, and the spool starts at %s.", source.Flushed, start).WithHint(hint)
+	case source.Phase == feedback.SlotTakingOver && !source.tx.table.protectedLocked(source.entry):
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot copy replication slot %q while it is being taken over", source.Name).
+			WithDetail("Its consumer has not told the relay its xmin.").WithHint(hint)
+	}
+	return nil
+}
+
+// PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that.
+func (c Commands) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err error) {
+	err = c.table.update(func(tx *Tx) error {
+		start = tx.Start(0)
+		switch d := tx.Slot(name); {
+		case d.Phase == feedback.SlotAbsent:
+		case !d.Mirror:
+			return Duplicate(name).WithHint("Give the mirror another name, or drop that slot.")
+		case d.entry.lease != nil:
+			return active(name, d.entry.lease.client)
+		default:
+			if err := d.Step(feedback.SlotDrop); err != nil {
+				return err
+			}
+		}
+		_, err := tx.Add(spool.Slot{Name: name, Mirror: true, Flushed: start}, feedback.SlotCreate)
+		return err
+	})
+	return start, err
 }

@@ -2,11 +2,7 @@ package slots
 
 import (
 	"cmp"
-	"context"
-	"errors"
-	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -20,146 +16,105 @@ import (
 // A dropped slot is remembered for spool.retain, with its gate. It keeps its part of the
 // spool as spool.retain does: until there is no room. It claims nothing of the upstream.
 
-// rememberLocked keeps a slot that is being dropped, and reports whether that can be of any use.
-func (r *Registry) rememberLocked(s spool.Slot) bool {
-	if s.Flushed == 0 || r.reloaded.Load().Spool.Retain == 0 {
-		return false
-	}
-	if len(r.dropped) >= maxSlots {
-		r.setDroppedLocked(slices.MinFunc(r.droppedLocked(), byTime).ID(), nil)
-	}
-	s.Phase, s.Twin, s.Horizon = spool.SlotOwned, spool.Twin{}, protocol.Horizon{}
-	dropped := &spool.DroppedSlot{Slot: s, DroppedAt: time.Now()}
-	r.setDroppedLocked(dropped.ID(), dropped)
-	return true
+// Dropper is who drops a slot.
+type Dropper struct {
+	// Client is nil for an operator.
+	Client *Client
+	Actor  audit.Actor
+	// Purge says that the slot is not to be remembered.
+	Purge bool
 }
 
-func byTime(a, b spool.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }
+// Dropper returns the client as one who drops a slot.
+func (c *Client) Dropper() Dropper { return Dropper{Client: c, Actor: c.Actor()} }
 
-// setDroppedLocked replaces a dropped slot, or with nil forgets it. The next store has that.
-func (r *Registry) setDroppedLocked(id spool.DropID, s *spool.DroppedSlot) {
-	if r.dropped[id] = s; s == nil {
-		delete(r.dropped, id)
-	}
-	if r.unstored.Dropped == nil {
-		r.unstored.Dropped = map[spool.DropID]*spool.DroppedSlot{}
-	}
-	r.unstored.Dropped[id] = s
+// InUseError refuses to drop a slot that a client is using.
+type InUseError struct {
+	error
+	// Idle is closed once that may have changed.
+	Idle <-chan struct{}
 }
 
-// droppedNamed returns the dropped slots of a name, oldest first.
-func (r *Registry) droppedNamed(name protocol.SlotName) []spool.DroppedSlot {
-	return slices.DeleteFunc(r.Dropped(), func(s spool.DroppedSlot) bool { return s.Name != name })
-}
+func (e InUseError) Unwrap() error { return e.error }
 
-func (r *Registry) droppedLocked() (slots []spool.DroppedSlot) {
-	for _, s := range r.dropped {
-		slots = append(slots, *s)
+// Drop drops the slot, or its tombstone. One that is in mid-move becomes a tombstone until its namesake is gone too.
+func (d *Draft) Drop(by Dropper) error {
+	if user := d.entry.user(by.Client); user != nil {
+		return InUseError{error: active(d.Name, user), Idle: d.entry.idle.Next()}
 	}
-	return slots
+	if d.owner != nil || d.Phase.Tombstone() {
+		return d.Step(feedback.SlotDrop)
+	}
+	if d.Logical != nil { // A dropped slot keeps only the feed of its present route going.
+		d.Reroute(func(next *spool.Subscription) { next.Spares = nil })
+	}
+	if by.Purge || d.Flushed == 0 || d.tx.table.config.Load().Spool.Retain == 0 {
+		d.tx.Audit(by.Actor.Entry(d.Name, audit.Drop, "dropped the slot for good"))
+	} else {
+		d.remember()
+		d.tx.Audit(by.Actor.Entry(d.Name, audit.Drop, "dropped the slot at %s", max(d.Flushed, d.Replayed)))
+	}
+	return d.Step(feedback.SlotDrop)
 }
 
-// Dropped returns the slots that are remembered, by name.
-func (r *Registry) Dropped() []spool.DroppedSlot {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return slices.SortedFunc(slices.Values(r.droppedLocked()), func(a, b spool.DroppedSlot) int { return cmp.Compare(a.ID(), b.ID()) })
+// remember keeps the slot so that it can be restored. At the limit, the one that was dropped first makes room.
+func (d *Draft) remember() {
+	tx := d.tx
+	if len(tx.table.dropped) >= maxSlots {
+		byTime := func(a, b spool.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }
+		tx.ForgetDropped(slices.MinFunc(tx.Dropped(), byTime))
+	}
+	s := spool.DroppedSlot{Slot: d.Slot, DroppedAt: tx.now()}
+	s.Namesake, s.Horizon = feedback.Namesake{}, protocol.Horizon{}
+	tx.PutDropped(s)
+}
+
+func (t *Table) droppedLocked() (all []spool.DroppedSlot) {
+	for _, s := range t.dropped {
+		all = append(all, *s)
+	}
+	slices.SortFunc(all, func(a, b spool.DroppedSlot) int { return cmp.Compare(a.ID(), b.ID()) })
+	return all
+}
+
+// Dropped returns the dropped slots that are remembered, by name and then oldest first.
+func (t *Table) Dropped() []spool.DroppedSlot {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.droppedLocked()
 }
 
 // ForgetAt returns when a dropped slot is forgotten.
-func (r *Registry) ForgetAt(s spool.DroppedSlot) time.Time {
-	return clock.Past(s.DroppedAt).Add(r.reloaded.Load().Spool.Retain)
+func (t *Table) ForgetAt(s spool.DroppedSlot) time.Time {
+	return clock.Past(s.DroppedAt).Add(t.config.Load().Spool.Retain)
 }
 
-func (r *Registry) forgetDropped(which func(spool.DroppedSlot) bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for id, s := range r.dropped {
-		if which(*s) {
-			r.setDroppedLocked(id, nil)
+// CheckSpooled makes sure that the spool has all that a slot would need from its position on, and is going to keep that.
+func (tx *Tx) CheckSpooled(s spool.Slot) error {
+	options := tx.table.options
+	if s.Logical == nil {
+		if !options.Config.Upstream.Physical {
+			return ErrNotPhysical
 		}
-	}
-}
-
-// droppedNeedLocked returns the oldest position that dropped slots would need of a feed, or with zero of the WAL.
-func (r *Registry) droppedNeedLocked(id feedback.FeedID) protocol.LSN {
-	var oldest feedback.Oldest[protocol.LSN]
-	for _, s := range r.dropped {
-		if id == 0 && s.Logical == nil {
-			oldest.Lower(s.Flushed, "")
-		} else {
-			oldest.Lower(needs(s.Slot, id), "")
-		}
-	}
-	return oldest.Value
-}
-
-// linger keeps the feeds of a name's dropped slots for as long as those are remembered.
-func (r *Registry) linger(name protocol.SlotName) (err error) {
-	for _, s := range r.droppedNamed(name) {
-		if s.Logical == nil {
-			continue
-		}
-		feed := r.Feeds.Get(s.Logical.Feed)
-		if feed == nil {
-			continue
-		}
-		// A deadline from the catalog is set again as well, so that it goes by the monotonic clock.
-		if kept, until := feed.Record().KeepUntil, r.ForgetAt(s); kept.Before(until) || !clock.Steady(kept) {
-			err = errors.Join(err, feed.KeepUntil(until.Add(max(0, kept.Sub(until)))))
-		}
-	}
-	return err
-}
-
-// Forget gives up the dropped slots of a name now, and reports whether there was one.
-func (r *Registry) Forget(actor audit.Actor, name protocol.SlotName) (found bool, err error) {
-	all := r.droppedNamed(name)
-	return len(all) > 0, r.change(func() error {
-		for _, s := range all {
-			r.setDroppedLocked(s.ID(), nil)
-			r.recordLocked(actor.Entry(name, audit.Drop, "gave up for good the slot that was dropped at %s", max(s.Flushed, s.Replayed)))
+		if start := tx.Start(0); s.Flushed < start {
+			return OutsideSpool(admin.Point{LSN: s.Flushed}, start, options.WAL.View().End(), time.Time{})
 		}
 		return nil
-	})
+	}
+	for pos := s.Flushed; pos != protocol.MaxLSN; pos = s.Logical.At(pos).Until {
+		leg := s.Logical.At(pos)
+		feed := options.Feeds.Get(leg.Feed)
+		if feed == nil || leg.Until == protocol.MaxLSN && !goesOn(feed.Record()) {
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"the feed %q has ended", options.Names.FeedSlot(leg.Feed)).WithHint("Run walrelay feed list.")
+		}
+		if start := tx.Start(leg.Feed); pos < start {
+			_, end := feed.Range()
+			return OutsideSpool(admin.Point{LSN: pos}, start, end, time.Time{})
+		}
+	}
+	return nil
 }
 
-// Restore brings a dropped slot back where it stood, with its gate. If there are several of
-// that name, at must be the position of one.
-func (r *Registry) Restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {
-	var positions []string
-	all := slices.DeleteFunc(r.droppedNamed(name), func(s spool.DroppedSlot) bool { return at != 0 && at != max(s.Flushed, s.Replayed) })
-	for _, s := range all {
-		positions = append(positions, fmt.Sprintf("%s, on %s", max(s.Flushed, s.Replayed), admin.Point{Time: s.DroppedAt}))
-	}
-	if len(all) == 0 {
-		return neverDropped(name)
-	}
-	if len(all) > 1 && at == 0 {
-		return protocol.Errorf(protocol.InvalidParameterValue, "%d slots named %q were dropped", len(all), name).
-			WithDetail("They stood at %s.", strings.Join(positions[max(0, len(all)-10):], "; and at ")).WithHint("Choose one with --at LSN.")
-	}
-	id := all[len(all)-1].ID()
-	return r.createInPast(ctx, name, func() (spool.Slot, spool.AuditEntry, error) {
-		dropped := r.dropped[id]
-		if dropped == nil {
-			return spool.Slot{}, spool.AuditEntry{}, neverDropped(name)
-		}
-		s := dropped.Slot
-		if err := r.checkSpooled(s); err != nil {
-			return s, spool.AuditEntry{}, err
-		}
-		if s.Logical != nil {
-			next := *s.Logical
-			next.Route, next.Restored = next.From(s.Flushed), max(next.Restored, s.Replayed)
-			s.Logical = &next
-		}
-		return s, actor.Entry(name, audit.Restore, "restored the slot at %s", max(s.Flushed, s.Replayed)), nil
-	}, func() { r.setDroppedLocked(id, nil) })
-}
-
-func neverDropped(name protocol.SlotName) error {
-	return protocol.Errorf(protocol.UndefinedObject, "the relay remembers no dropped slot %q", name).
-		WithDetail("It remembers a slot of its own for spool.retain after the drop, unless its feed ends first.").
-		WithHint("Run walrelay slot list --dropped. If the spool still has the changes, walrelay slot create --at makes a slot in the past.")
-}
+// goesOn reports whether a route can end in a feed.
+func goesOn(feed spool.Feed) bool { return feed.Phase == feedback.FeedReceiving || feed.Salvage != nil }

@@ -2,8 +2,11 @@ package slots
 
 import (
 	"errors"
+	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
 )
 
 // ErrNotHere says that the relay has no such slot, though the upstream may.
@@ -13,10 +16,17 @@ var ErrNotHere = errors.New("the slot is not in the relay")
 var ErrNotPhysical error = protocol.Errorf(protocol.FeatureNotSupported, "this relay serves no physical replication").
 	WithDetail("Its upstream.physical is false.")
 
-var errNoWAL error = protocol.Errorf(protocol.CannotConnectNow, "cannot reserve WAL before the relay has reached its upstream")
+// ErrNoWAL refuses a position in the WAL log before that has begun.
+var ErrNoWAL error = protocol.Errorf(protocol.CannotConnectNow,
+	"cannot reserve WAL before the relay has reached its upstream")
 
 // ErrReleased ends the logical stream of a slot that has gone back to the upstream.
-var ErrReleased error = protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the slot was released to the upstream")
+var ErrReleased error = protocol.Fatalf(protocol.AdminShutdown,
+	"terminating connection because the slot was released to the upstream")
+
+// ErrForked ends a stream in good order after a promotion. Its consumer comes back, and says what it has.
+var ErrForked error = protocol.Fatalf(protocol.AdminShutdown,
+	"terminating connection because the upstream is on a new timeline")
 
 // Missing is PostgreSQL's error for an unknown slot.
 func Missing(name protocol.SlotName) *protocol.Error {
@@ -36,7 +46,8 @@ func Unchecked(name protocol.SlotName, cause error) error {
 		WithHint("To let a standby drain the relay meanwhile, run walrelay slot create with its slot's name.")
 }
 
-func duplicate(name protocol.SlotName) *protocol.Error {
+// Duplicate is PostgreSQL's error for a name that is taken.
+func Duplicate(name protocol.SlotName) *protocol.Error {
 	return protocol.Errorf(protocol.DuplicateObject, "replication slot %q already exists", name)
 }
 
@@ -45,7 +56,8 @@ func active(name protocol.SlotName, user *Client) error {
 		WithDetail("It is in use by %s.", user)
 }
 
-func invalidated(name protocol.SlotName) error {
+// Invalidated is the error for a slot that was evicted.
+func Invalidated(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
 		WithDetail("It was invalidated when the spool reached its size limit.").
 		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
@@ -53,11 +65,27 @@ func invalidated(name protocol.SlotName) error {
 
 const ownSlotDetail = "The name belongs to the relay's own slots on the upstream."
 
-func ownSlot(name protocol.SlotName) error {
+// OwnSlot refuses the use of one of the relay's own slots on the upstream.
+func OwnSlot(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", name).WithDetail(ownSlotDetail)
 }
 
-func otherTwin(name protocol.SlotName) error {
-	return protocol.Errorf(protocol.DuplicateObject, "the upstream already has another replication slot %q", name).
-		WithHint("Drop it there if nothing uses it.")
+// Diverged is the error of a slot whose consumer has what was set aside.
+func Diverged(name protocol.SlotName, fork feedback.Fork) *protocol.Error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the consumer of replication slot %q has transactions that the new primary lacks, past the fork at %s",
+		name, fork.At).
+		WithHint("Copy its tables again under a new slot. Or undo those transactions, which walrelay feed list "+
+			"shows as set aside, run walrelay slot rewind %s --to %s, and then the pg_replication_origin_advance "+
+			"that it prints.", name, fork.At)
+}
+
+// OutsideSpool refuses a point, given that the spool has [start, end]. The time of its start may be zero.
+func OutsideSpool(at admin.Point, start, end protocol.LSN, since time.Time) error {
+	refusal := protocol.Errorf(protocol.InvalidParameterValue,
+		"%s is outside the spool, which has %s to %s", at, start, end)
+	if !since.IsZero() {
+		refusal.Message += ", from " + admin.Point{Time: since}.String() + " until now"
+	}
+	return refusal.WithHint("The setting spool.retain says how far back it reaches.")
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -24,22 +23,24 @@ type Client struct {
 	ID              uint32
 	Role            string
 	ApplicationName string
-	Address         string
-	// Peer is set if the client has identified itself as a relay.
-	Peer upstream.Peer
+	// Host is the client's Address without its port.
+	Address, Host string
+	// IsRelay says that the client has identified itself as a relay.
+	IsRelay bool
 	// Terminate ends the connection with that error. It must not block.
 	Terminate func(error)
 }
 
 func (c *Client) String() string { return fmt.Sprintf("%s (%s)", c.ApplicationName, c.Address) }
 
-func (c *Client) actor() audit.Actor {
+// Actor returns the client as the audit log names it.
+func (c *Client) Actor() audit.Actor {
 	return audit.Actor{Who: fmt.Sprintf("role %s, from %s", c.Role, c)}
 }
 
-// Lease is one stream's use of a slot, or its claim without one.
+// Lease is one stream's use of a slot, or its claim without one. A consumer's reports enter the relay here.
 type Lease struct {
-	registry *Registry
+	table    *Table
 	client   *Client
 	timeline protocol.TimelineID
 	since    time.Time
@@ -49,11 +50,11 @@ type Lease struct {
 	logical   bool
 	// key, gate and rerouted are set for a stream from feeds.
 	gate     *gates.Gate
-	key      *spool.FeedKey
+	key      spool.FeedKey
 	rerouted notify.Signal
 
-	// The rest is under the registry's mu.
-	slot *slot
+	// The rest is under the table's mu.
+	slot *entry
 	// claim has what this stream reported. It counts only without a slot.
 	claim           feedback.Claim
 	status          protocol.StandbyStatus
@@ -68,77 +69,74 @@ type Lease struct {
 	reading feedback.FeedID
 }
 
-// Attach begins a stream, whose timeline must be given. It takes over a slot that
-// only the upstream has, or else fails with ErrNotHere if that is turned off.
-func (r *Registry) Attach(ctx context.Context, client *Client, start protocol.StartPhysical) (*Lease, error) {
-	if start.Slot != "" {
-		if err := r.fetch(ctx, client, start); err != nil {
-			return nil, err
-		}
-	}
-	l := r.newLease(client)
+func (t *Table) newLease(client *Client) *Lease {
+	return &Lease{table: t, client: client, since: t.options.Now(), claim: feedback.Claim{Holder: client.String()}}
+}
+
+// LeasePhysical begins a physical stream, whose timeline must be given. Its slot, if it names one, must be in the table.
+func (t *Table) LeasePhysical(client *Client, start protocol.StartPhysical) (*Lease, error) {
+	l := t.newLease(client)
 	l.timeline = start.Timeline
 	l.Sent(start.Start)
-	r.trimMu.RLock()
-	defer r.trimMu.RUnlock()
-	if err := r.change(func() error { return l.acquireLocked(start.Slot) }); err != nil {
-		l.Close()
+	err := t.update(func(tx *Tx) error {
+		tx.then(func() { t.leases[l] = struct{}{} })
+		if start.Slot == "" {
+			return nil
+		}
+		switch d := tx.Slot(start.Slot); {
+		case d.Phase == feedback.SlotAbsent, d.Phase == feedback.SlotDropping:
+			return Missing(d.Name)
+		case d.Logical != nil:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"cannot use a logical replication slot for physical replication")
+		case d.Phase == feedback.SlotReleased:
+			tx.Log(zap.WarnLevel, "a released slot's consumer still streams from the relay; "+
+				"point it at the upstream, where the slot holds WAL", Field(d.Name))
+			return nil
+		default:
+			return l.acquire(d)
+		}
+	})
+	if err != nil {
 		return nil, err
 	}
 	return l, nil
 }
 
-func (r *Registry) newLease(client *Client) *Lease {
-	return &Lease{registry: r, client: client, since: time.Now(), claim: feedback.Claim{Holder: client.String()}}
+// LeaseTunnel lists a stream that is forwarded to a slot on the upstream. It claims nothing.
+func (t *Table) LeaseTunnel(client *Client, name protocol.SlotName, logical bool) *Lease {
+	l := t.newLease(client)
+	l.tunnelled, l.logical = name, logical
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.leases[l] = struct{}{}
+	return l
 }
 
-func (l *Lease) acquireLocked(name protocol.SlotName) error {
-	r := l.registry
-	switch s := r.slots[name]; {
-	case name == "":
-	case s == nil, s.Phase == spool.SlotDropping:
-		return Missing(name)
-	case s.Logical != nil && !l.logical:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot use a logical replication slot for physical replication")
-	case s.Phase == spool.SlotReleased:
-		r.Log.Warn("a released slot's consumer still streams from the relay; point it at the upstream, where the slot holds WAL",
-			slotField(name))
-	case s.user(l.client) != nil:
-		return active(name, s.user(l.client))
-	case s.Invalidated:
-		return invalidated(name)
-	default:
-		l.slot, l.claim.Holder = s, string(name)
-		s.lease, s.InactiveSince, s.retryAt, s.Promoted = l, time.Time{}, time.Time{}, false
+// acquire gives a slot to the stream, unless another has it.
+func (l *Lease) acquire(d *Draft) error {
+	if err := d.CheckIdle(l.client); err != nil {
+		return err
 	}
-	r.leases[l] = struct{}{}
-	return nil
-}
-
-// user returns the client that keeps asker from using the slot, if any.
-func (s *slot) user(asker *Client) *Client {
-	switch {
-	case s.lease != nil:
-		return s.lease.client
-	case s.owner != asker:
-		return s.owner
-	}
+	d.InactiveSince, d.Promoted = time.Time{}, false
+	d.tx.then(func() { l.slot, l.claim.Holder, d.entry.lease = d.entry, string(d.Name), l })
 	return nil
 }
 
 // Sent notes how far the stream has come. The spool keeps what follows.
 func (l *Lease) Sent(pos protocol.LSN) { l.sent.Store(uint64(pos)) }
 
-// needsLocked returns the oldest WAL that the stream needs, whatever its slot says.
-func (l *Lease) needsLocked() protocol.LSN {
-	sent := protocol.LSN(l.sent.Load())
+func (l *Lease) position() protocol.LSN { return protocol.LSN(l.sent.Load()) }
+
+// walNeededLocked returns the oldest WAL that the stream needs, whatever its slot says.
+func (l *Lease) walNeededLocked() protocol.LSN {
 	switch {
 	case l.ended, l.logical:
 		return 0
 	case l.slot == nil && l.claim.Flushed != 0:
-		return min(sent, l.claim.Flushed)
+		return min(l.position(), l.claim.Flushed)
 	}
-	return sent
+	return l.position()
 }
 
 // Report takes in the consumer's positions.
@@ -146,112 +144,122 @@ func (l *Lease) Report(status protocol.StandbyStatus) error {
 	if status.Write == 0 && status.Flush == 0 && status.Apply == 0 {
 		return nil
 	}
-	return l.update(func(claim *feedback.Claim) {
-		if l.lastReply = time.Now(); l.logical {
-			if l.slot != nil && l.slot.Logical.Fork.Set() { // It may still name a position of the old timeline.
-				fork, sent := l.slot.Logical.Fork, protocol.LSN(l.sent.Load())
-				status.Flush, status.Apply = min(fork.Trust(status.Flush), sent), min(fork.Trust(status.Apply), sent)
-			}
-			l.status, claim.Replayed = status, status.Apply
-			delivery, _ := l.gate.Progress()
-			l.probation.First, l.probation.StreamingFor = delivery.First, time.Since(l.begun)
-			if l.probation.Trusts(status.Flush) {
-				claim.Flushed = max(claim.Flushed, status.Flush)
-			}
-			return
-		}
-		// Past its timeline's end a consumer has other WAL than the spool, at the same positions.
-		history := l.registry.Spool.WAL().View().History()
-		_, next, _ := history.Find(l.timeline)
-		status.Flush, status.Apply = min(status.Flush, next.Begin), min(status.Apply, next.Begin)
-		l.status, claim.Replayed = status, status.Apply
-		if status.Flush != 0 {
-			claim.Flushed = status.Flush
-		}
-		if s := l.slot; s != nil {
-			if l.client.Peer.IsRelay() { // A standby could have a slot of the mirror's name.
-				l.registry.Pair.ReportWAL(s.Name, status.Flush)
-			}
-			if l.registry.Guard.Report(s.Name, history.Tip(), status.Flush); status.Flush > s.PastFork {
-				s.PastFork = 0
-			}
+	return l.progress(func(claim *feedback.Claim) {
+		l.lastReply = l.table.options.Now()
+		if l.logical {
+			l.reportLogicalLocked(claim, status)
+		} else {
+			l.reportPhysicalLocked(claim, status)
 		}
 	})
+}
+
+func (l *Lease) reportPhysicalLocked(claim *feedback.Claim, status protocol.StandbyStatus) {
+	// Past its timeline's end a consumer has other WAL than the spool, at the same positions.
+	history := l.table.options.WAL.View().History()
+	_, next, _ := history.Find(l.timeline)
+	status.Flush, status.Apply = min(status.Flush, next.Begin), min(status.Apply, next.Begin)
+	l.status, claim.Replayed = status, status.Apply
+	if status.Flush != 0 {
+		claim.Flushed = status.Flush
+	}
+	if l.slot == nil {
+		return
+	}
+	l.table.options.Follower.Flushed(l.slot.Name, l.client.IsRelay, history.Tip(), status.Flush)
+	if status.Flush > l.slot.PastFork {
+		l.slot.PastFork = 0
+	}
 }
 
 // ReportHorizon takes in hot standby feedback. Unlike PostgreSQL's slots, these
 // accept a lower xmin: it is what the standby needs.
 func (l *Lease) ReportHorizon(horizon protocol.Horizon) error {
 	if l.logical {
-		return nil // A slot that is served from a feed pins nothing.
+		return nil // A slot that is served from a feed keeps no rows on the upstream.
 	}
-	return l.update(func(claim *feedback.Claim) { l.horizonReported, claim.Horizon = true, horizon })
+	return l.progress(func(claim *feedback.Claim) { l.horizonReported, claim.Horizon = true, horizon })
 }
 
-func (l *Lease) update(edit func(*feedback.Claim)) error {
-	r := l.registry
-	r.mu.Lock()
-	urgent := l.updateLocked(edit)
-	r.mu.Unlock()
+// progress changes the stream's claim. One that asks for more than is stored is stored at once.
+func (l *Lease) progress(edit func(*feedback.Claim)) error {
+	t := l.table
+	t.mu.Lock()
+	asksForMore := l.progressLocked(edit)
+	t.mu.Unlock()
 	if !l.logical {
-		r.changed.Raise()
+		t.walClaimsChanged.Raise()
 	}
-	if urgent {
-		return r.Store()
+	if asksForMore {
+		return t.Store()
 	}
 	return nil
 }
 
-func (l *Lease) updateLocked(edit func(*feedback.Claim)) (urgent bool) {
-	s := l.slot
+func (l *Lease) progressLocked(edit func(*feedback.Claim)) (asksForMore bool) {
+	e := l.slot
 	switch {
-	case l.ended, s != nil && s.Phase.Mark():
+	case l.ended, e != nil && e.Phase.Tombstone():
 		return false
-	case s == nil:
+	case e == nil:
 		edit(&l.claim)
 		return false
 	}
-	claim := claimOf(&s.Slot)
+	claim := claimOf(e.Slot)
 	edit(&claim)
-	s.Flushed, s.Replayed, s.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
-	l.registry.tellFeedsLocked(s)
-	if s.Phase != spool.SlotOwned {
-		l.registry.moveWake.Raise()
+	e.Flushed, e.Replayed, e.Horizon = claim.Flushed, claim.Replayed, claim.Horizon
+	l.table.tellFeeds(e.Slot)
+	if e.Phase != feedback.SlotOwned {
+		l.table.edited.Fire()
 	}
-	return s.owner == nil && claim.Exceeds(claimOf(&s.stored))
+	return e.owner == nil && claim.Exceeds(claimOf(e.stored))
 }
 
-func (l *Lease) evictLocked() {
-	l.registry.Log.Warn("ending the stream that is furthest behind, to keep the spool within its size limit",
-		zap.Stringer("consumer", l.client))
-	l.endLocked(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the spool has reached its size limit").
-		WithDetail("This consumer is the furthest behind."))
-}
-
-// endLocked ends a stream, whose reports no longer count.
-func (l *Lease) endLocked(cause error) {
-	l.ended, l.claim = true, feedback.Claim{}
-	l.client.Terminate(cause)
+// end has a transaction end the stream, whose reports then no longer count.
+func (l *Lease) end(tx *Tx, cause error) {
+	tx.then(func() {
+		l.ended, l.claim = true, feedback.Claim{}
+		l.client.Terminate(cause)
+	})
 }
 
 // Close ends the stream's use of its slot.
 func (l *Lease) Close() {
-	r := l.registry
+	t := l.table
 	// A client that keeps no position of its own goes by the slot's, and would get duplicates.
 	if l.gate != nil {
-		if err := errors.Join(r.Store(), l.gate.End()); err != nil {
-			r.Log.Error("could not store a slot's position", zap.Error(err))
+		if err := errors.Join(t.Store(), l.gate.End()); err != nil {
+			t.options.Log.Error("could not store a slot's position", zap.Error(err))
 		}
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.leases, l)
-	if s := l.slot; s != nil {
-		s.lease, l.slot = nil, nil
-		if !r.stopping.Load() {
-			s.InactiveSince = time.Now()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.leases, l)
+	if e := l.slot; e != nil {
+		e.lease, l.slot = nil, nil
+		if !t.stopping.Load() {
+			e.InactiveSince = t.options.Now()
 		}
-		s.idle.Fire()
+		e.idle.Fire()
 	}
-	r.changed.Raise()
+	t.walClaimsChanged.Raise()
+}
+
+// EndStream ends a slot's stream with that cause, if it has one, and waits until that is over.
+func (t *Table) EndStream(ctx context.Context, name protocol.SlotName, cause error) error {
+	t.mu.Lock()
+	e := t.slots[name]
+	if e == nil || e.lease == nil {
+		t.mu.Unlock()
+		return nil
+	}
+	e.lease.client.Terminate(cause)
+	idle := e.idle.Next()
+	t.mu.Unlock()
+	select {
+	case <-idle:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }

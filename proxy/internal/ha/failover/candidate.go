@@ -35,7 +35,7 @@ func (s *standby) judge(ctx context.Context, goal admin.Readiness) *candidate {
 	switch err := c.look(ctx, max(goal.PrimaryLSN, goal.SpoolLSN)); {
 	case err != nil:
 		c.add(admin.Unreachable, "it does not answer: %s", protocol.Describe(cmp.Or(errors.Unwrap(err), err)).Message)
-	case c.server.SystemID != s.slots.Receiver.Identity().SystemID:
+	case c.server.SystemID != s.relay.Cluster.Identity().SystemID:
 		c.add(admin.Diverged, "it is another database system than the upstream")
 	case !c.server.Standby:
 		c.add(admin.NotAStandby, "it is a primary")
@@ -72,7 +72,7 @@ func (c *candidate) look(ctx context.Context, goal protocol.LSN) error {
 }
 
 func (c *candidate) checkWAL(goal admin.Readiness) {
-	if fork := c.slots.Guard.State().Shared(c.history); fork < c.LSN {
+	if fork := c.relay.Guard.State().Shared(c.history); fork < c.LSN {
 		c.add(admin.Diverged, "its WAL is not the relay's from %s on; it needs pg_rewind", fork)
 	}
 	switch {
@@ -82,15 +82,15 @@ func (c *candidate) checkWAL(goal admin.Readiness) {
 	case c.LSN < max(goal.PrimaryLSN, goal.SpoolLSN):
 		c.add(admin.LacksWAL, "it has WAL up to %s, and the primary had reached %s", c.LSN, max(goal.PrimaryLSN, goal.SpoolLSN))
 	}
-	view, kept := c.slots.Spool.WAL().View(), c.server.Slots[c.slots.Dialer.Name()]
+	view, kept := c.relay.WAL.View(), c.server.Slots[c.relay.Dialer.Name()]
 	if view.Started() && view.End() < view.SegmentSize().Floor(c.server.Redo) && (kept.Position == 0 || kept.Invalidated || kept.Position > view.End()) {
 		c.add(admin.RelayBehind, "the relay has WAL only up to %s, and no slot keeps what follows there", view.End())
 	}
 }
 
 func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
-	for _, feed := range c.slots.Feeds.Receiving() {
-		users := c.slots.SlotsOf(feed.ID)
+	for _, feed := range c.relay.Feeds.Receiving() {
+		users := c.relay.Claims.SlotsOf(feed.ID)
 		if len(users) == 0 {
 			continue
 		}
@@ -126,7 +126,7 @@ func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
 func (c *candidate) ahead(users []protocol.SlotName) string {
 	var names []string
 	for _, name := range users {
-		if info, found := c.slots.Find(name); found {
+		if info, found := c.relay.Slots.Find(name); found {
 			if delivery, _ := info.Queue.Progress(); delivery.Offered > c.LSN {
 				names = append(names, string(name))
 			}
@@ -141,12 +141,12 @@ func (c *candidate) ahead(users []protocol.SlotName) string {
 // needed returns the primary's slots that are to be copied, and without a tenure those that consumers use through the relay.
 func (c *candidate) needed(sources upstream.ServerSlots) map[protocol.SlotName]feedback.Tenure {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
-	for _, info := range c.slots.List() {
-		if info.Phase == spool.SlotUpstream {
+	for _, info := range c.relay.Slots.List() {
+		if info.Phase == feedback.SlotUpstream {
 			tenures[info.Name] = ""
 		}
 	}
-	for _, stream := range c.slots.Streams() {
+	for _, stream := range c.relay.Slots.Streams() {
 		if stream.Tunnelled && stream.Logical && !stream.Slot.TableSync() && !sources[stream.Slot].Temporary {
 			tenures[stream.Slot] = ""
 		}
@@ -166,7 +166,7 @@ func (c *candidate) checkSlots() {
 	for _, name := range slices.Sorted(maps.Keys(tenures)) {
 		source, kept := sources[name], c.server.Slots[name]
 		// A physical slot without a position, or any that is lost already, has nothing to lose.
-		if c.slots.Dialer.Owns(name) || sources != nil && (source.Position == 0 || source.Invalidated) && tenures[name] != "" {
+		if c.relay.Dialer.Owns(name) || sources != nil && (source.Position == 0 || source.Invalidated) && tenures[name] != "" {
 			continue
 		}
 		switch flaw := unusable(kept); {
@@ -211,7 +211,7 @@ func (c *candidate) isUpstream(result admin.Readiness) bool {
 	case len(c.Reasons) == 0:
 		return false
 	case c.Reasons[0].Code == admin.NotAStandby:
-		return result.PrimaryLSN != 0 && slices.Equal(c.history, c.slots.Guard.State().History)
+		return result.PrimaryLSN != 0 && slices.Equal(c.history, c.relay.Guard.State().History)
 	}
-	return c.Reasons[0].Code == admin.Unreachable && (c.record.Load().Primary || c.Address == c.slots.Dialer.Chosen())
+	return c.Reasons[0].Code == admin.Unreachable && (c.record.Load().Primary || c.Address == c.relay.Dialer.Chosen())
 }

@@ -18,13 +18,31 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool"
 )
+
+// Options are a Failover's settings and collaborators.
+type Options struct {
+	Config  *config.Config
+	Dialer  *upstream.Dialer
+	Cluster *cluster.Cluster
+	Catalog *spool.Catalog
+	WAL     *spool.WAL
+	Slots   *slots.Table
+	Claims  slots.Claims
+	Feeds   *feeds.Set
+	Guard   *guard.Guard
+	Log     *zap.Logger
+}
 
 // Failover is safe for concurrent use.
 type Failover struct {
-	slots   *slots.Registry
+	relay   Options
 	primary *primary
 	// standbys are the [[standby]] tables, and then the upstream's other hosts, which are only watched.
 	standbys []*standby
@@ -56,26 +74,26 @@ func Dialers(settings *config.Config) (all []*upstream.Dialer, err error) {
 }
 
 // New connects to nothing yet. standbys come from Dialers.
-func New(registry *slots.Registry, standbys []*upstream.Dialer) (*Failover, error) {
-	f := &Failover{slots: registry, primary: &primary{registry: registry}}
+func New(options Options, standbys []*upstream.Dialer) (*Failover, error) {
+	f := &Failover{relay: options, primary: &primary{dialer: options.Dialer, cluster: options.Cluster, log: options.Log}}
 	var all []*upstream.Dialer
 	for _, dialer := range standbys {
-		all = append(all, dialer.Named(registry.Dialer.Name()))
+		all = append(all, dialer.Named(options.Dialer.Name()))
 	}
-	if registry.Dialer.Follows() {
-		all = append(all, registry.Dialer.Hosts()...)
+	if options.Dialer.Follows() {
+		all = append(all, options.Dialer.Hosts()...)
 	}
 	for i, dialer := range all {
 		if slices.ContainsFunc(f.standbys, func(s *standby) bool { return s.dialer.Address() == dialer.Address() }) {
 			continue
 		}
-		record, err := registry.Spool.Catalog().Standby(dialer.Address())
+		record, err := options.Catalog.Standby(dialer.Address())
 		if err != nil {
 			return nil, err
 		}
-		s := newStandby(f, dialer, record, registry.Log.With(zap.String("standby", dialer.Address())))
-		if i < len(registry.Config.Standbys) {
-			s.table = &registry.Config.Standbys[i]
+		s := newStandby(f, dialer, record, options.Log.With(zap.String("standby", dialer.Address())))
+		if i < len(options.Config.Standbys) {
+			s.table = &options.Config.Standbys[i]
 		}
 		f.standbys = append(f.standbys, s)
 	}
@@ -87,7 +105,7 @@ func (f *Failover) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	defer f.primary.close()
 	defer workers.Wait()
-	if len(f.slots.Guard.Slots) > 0 {
+	if len(f.relay.Guard.Slots) > 0 {
 		workers.Go(func() { f.watchGuard(ctx) })
 	}
 	for _, s := range f.standbys {
@@ -97,7 +115,7 @@ func (f *Failover) Run(ctx context.Context) {
 
 // Guard returns nil if no slot is waited for.
 func (f *Failover) Guard() *admin.Guard {
-	guard := f.slots.Guard
+	guard := f.relay.Guard
 	if len(guard.Slots) == 0 {
 		return nil
 	}
@@ -106,7 +124,7 @@ func (f *Failover) Guard() *admin.Guard {
 	if state.Position != protocol.MaxLSN {
 		status.SafeLSN = state.Position
 	}
-	for _, feed := range f.slots.Feeds.Receiving() {
+	for _, feed := range f.relay.Feeds.Receiving() {
 		_, end := feed.Range()
 		status.HeldBytes = max(status.HeldBytes, end.Since(max(state.Position, feed.Cover().Start)))
 	}

@@ -23,16 +23,16 @@ const warnAfter = 5 * time.Second
 // watchGuard reads the positions of the slots in failover.wait_for on the primary.
 // It leaves out those that stream from the relay, which are told by their consumers.
 func (f *Failover) watchGuard(ctx context.Context) {
-	guard := f.slots.Guard
+	guard := f.relay.Guard
 	for pause := minPoll; ctx.Err() == nil; {
-		grown, view, before := f.slots.Feeds.Grown(), f.slots.Spool.WAL().View(), guard.State().Position
+		grown, view, before := f.relay.Feeds.Grown(), f.relay.WAL.View(), guard.State().Position
 		remote := slices.DeleteFunc(slices.Clone(guard.Slots), func(name protocol.SlotName) bool {
-			info, _ := f.slots.Find(name)
+			info, _ := f.relay.Slots.Find(name)
 			return info.User != nil && info.Logical == nil
 		})
 		f.noteGuard(f.readGuard(ctx, remote))
-		end := f.slots.Receiver.Identity().Flushed
-		for _, feed := range f.slots.Feeds.Receiving() {
+		end := f.relay.Cluster.Identity().Flushed
+		for _, feed := range f.relay.Feeds.Receiving() {
 			_, feedEnd := feed.Range()
 			end = max(end, feedEnd)
 		}
@@ -55,15 +55,15 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 	if len(names) == 0 {
 		return ""
 	}
-	guard := f.slots.Guard
+	guard := f.relay.Guard
 	sources, err := f.primary.read(ctx, 0)
 	if err != nil {
 		return fmt.Sprint("cannot read the upstream's slots: ", protocol.Describe(err).Message)
 	}
-	own, _ := f.slots.Receiver.Setting(upstream.OwnSlotSetting)
+	own, _ := f.relay.Cluster.Setting(upstream.OwnSlotSetting)
 	unclaimed := own == "" && !sources.standby && f.namesEveryNode()
 	for _, name := range names {
-		_, here := f.slots.Find(name)
+		_, here := f.relay.Slots.Find(name)
 		slot, state := sources.slots[name], guard.State()
 		missing, ofPrimary := slot.Name == "" && !here, string(name) == own && !sources.standby && !slot.Active
 		switch {
@@ -87,8 +87,8 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 
 // namesEveryNode reports whether the guard seems to have a slot for the primary among its own, and can do without it.
 func (f *Failover) namesEveryNode() bool {
-	guard := f.slots.Guard
-	return len(guard.Slots) == len(f.slots.Dialer.Hosts()) && guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
+	guard := f.relay.Guard
+	return len(guard.Slots) == len(f.relay.Dialer.Hosts()) && guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
 }
 
 // stalled says why a slot does not move, given the upstream's of that name, and whether the
@@ -116,7 +116,7 @@ func (f *Failover) noteGuard(problem string) {
 		return
 	}
 	if f.troubledSince = cmp.Or(f.troubledSince, time.Now()); !f.warned && time.Since(f.troubledSince) > warnAfter {
-		f.slots.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
+		f.relay.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
 		f.warned = true
 	}
 }

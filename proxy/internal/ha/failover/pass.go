@@ -46,7 +46,7 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 	}
 	for name, kept := range p.server.Slots {
 		// Whichever way a slot of one of the relay's names got there, it comes from one that the relay created.
-		if p.slots.Dialer.Owns(name) && p.selects(kept, p.server) {
+		if p.relay.Dialer.Owns(name) && p.selects(kept, p.server) {
 			p.tenures[name] = feedback.Created
 		}
 	}
@@ -91,7 +91,7 @@ func (p *pass) tend(name protocol.SlotName, source, kept feedback.ServerSlot) (f
 	case p.server.Native && (kept.Synced || source.Failover):
 		return p.watchNative(source, kept), nil
 	// If the primary has lost a feed's slot, this copy may be the last.
-	case source.Name == "" && slices.ContainsFunc(p.slots.Feeds.Receiving(), func(f *feeds.Feed) bool { return f.Slot == name }):
+	case source.Name == "" && slices.ContainsFunc(p.relay.Feeds.Receiving(), func(f *feeds.Feed) bool { return f.Slot == name }):
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the primary no longer has the slot"}, nil
 	case logical && (p.table == nil || p.server.Major < 16 || plan.Step == feedback.CreateCopy && unmet(p.server) != ""):
 		return carriedOver(source, kept, p.table != nil), nil
@@ -179,7 +179,7 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: note}, nil
 	}
 	// A physical slot begins at the standby's last restartpoint. Any WAL that it keeps is of use to the relay.
-	if source.Database == "" && source.Position < p.server.Redo && !p.slots.Dialer.Owns(source.Name) {
+	if source.Database == "" && source.Position < p.server.Redo && !p.relay.Dialer.Owns(source.Name) {
 		plan.Note = notPassed
 		return plan, nil
 	}
@@ -191,7 +191,7 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 		case standing.Position == 0:
 			if p.awaited[source.Name] = true; !begun {
 				p.created++
-				p.jobs.plant(p.ctx, source.Database, p.slots.Dialer.Name())
+				p.jobs.plant(p.ctx, source.Database, p.relay.Dialer.Name())
 			}
 			if err := p.jobs.seedFailure(source.Database); err != nil {
 				return feedback.SyncPlan{State: feedback.SyncBlocked, Note: protocol.Describe(err).Message}, nil

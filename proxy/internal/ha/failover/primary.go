@@ -10,8 +10,8 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
 // The pause between two nudges doubles from minNudge to maxNudge, and starts over after twice that without a call.
@@ -19,7 +19,9 @@ const minNudge, maxNudge = 200 * time.Millisecond, 15 * time.Second
 
 // primary is the one connection on which the upstream's slots are read. It is safe for concurrent use.
 type primary struct {
-	registry *slots.Registry
+	dialer  *upstream.Dialer
+	cluster *cluster.Cluster
+	log     *zap.Logger
 
 	// seen has the last slots that were read. It can be had while a read hangs.
 	seen atomic.Pointer[upstream.ServerSlots]
@@ -77,20 +79,19 @@ func (p *primary) connect(ctx context.Context) error {
 	if p.conn != nil {
 		return nil
 	}
-	r := p.registry
 	p.closeLocked()
-	p.interrupted = r.Receiver.Interrupted()
+	p.interrupted = p.cluster.Interrupted()
 	ctx, p.cancel = notify.Until(ctx, p.interrupted, nil)
-	conn, err := r.Dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync)
+	conn, err := p.dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync)
 	if err != nil {
 		return err
 	}
 	identity, err := conn.Identify()
 	if err == nil {
-		err = r.Receiver.Admit(identity.Timeline)
+		err = p.cluster.Admit(identity.Timeline)
 	}
 	if err == nil {
-		err = r.Receiver.Verify(conn)
+		err = p.cluster.Verify(conn)
 	}
 	if err != nil {
 		conn.Close()
@@ -111,8 +112,8 @@ func (p *primary) nudge(fresh bool) time.Duration {
 	if p.conn == nil || p.last.standby || time.Since(p.nudgedAt) < p.nudgePause {
 		return p.nudgePause
 	}
-	if err := p.conn.LogRunningTransactions(p.registry.Dialer.Name() + "_snapshot"); err != nil {
-		p.registry.Log.Debug("could not have the primary log its running transactions", zap.Error(err))
+	if err := p.conn.LogRunningTransactions(p.dialer.Name() + "_snapshot"); err != nil {
+		p.log.Debug("could not have the primary log its running transactions", zap.Error(err))
 		p.closeLocked()
 	}
 	p.nudgedAt, p.nudgePause = time.Now(), min(p.nudgePause*3/2, maxNudge)

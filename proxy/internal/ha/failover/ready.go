@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -35,7 +35,7 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 	if f.askPrimary(ctx, &result); result.PrimaryLSN == 0 {
 		f.awaitDrained(ctx, &result)
 	}
-	if view := f.slots.Spool.WAL().View(); view.Started() {
+	if view := f.relay.WAL.View(); view.Started() {
 		result.SpoolLSN = view.End()
 	}
 	var judging sync.WaitGroup
@@ -50,11 +50,11 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 	}
 	for _, c := range candidates {
 		result.Candidates = append(result.Candidates, c.Candidate)
-		if c.server.Standby && c.server.Major >= 16 && unmet(c.server) != "" && len(f.slots.Feeds.Receiving()) > 0 {
+		if c.server.Standby && c.server.Major >= 16 && unmet(c.server) != "" && len(f.relay.Feeds.Receiving()) > 0 {
 			result.Warnings = append(result.Warnings, c.Address+": "+unmet(c.server))
 		}
 	}
-	if view := f.slots.Spool.WAL().View(); result.PrimaryLSN == 0 && view.Started() && view.End() > result.SpoolLSN {
+	if view := f.relay.WAL.View(); result.PrimaryLSN == 0 && view.Started() && view.End() > result.SpoolLSN {
 		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay has received more WAL meanwhile"})
 	}
 	f.conclude(&result)
@@ -65,8 +65,8 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	dialer := f.slots.Dialer
-	if !f.slots.Config.Upstream.Physical {
+	dialer := f.relay.Dialer
+	if !f.relay.Config.Upstream.Physical {
 		dialer = dialer.To(upstream.Target{Mode: upstream.Logical})
 	}
 	conn, err := dialer.Dial(ctx, upstream.ForControl)
@@ -81,7 +81,7 @@ func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 			Code: admin.Unreachable, Text: "the primary is running, and will not say how far its WAL reaches: " + protocol.Describe(err).Message,
 		})
 	}
-	if status := f.slots.Receiver.Status(); status.State == physical.Halted {
+	if status := f.relay.Cluster.Status(); status.State == feedback.StreamHalted {
 		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Diverged, Text: "the relay is halted: " + status.Problem.Message})
 	}
 }
@@ -89,14 +89,14 @@ func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 // awaitDrained waits for the relay to spool the last that a dead primary sent. Its standbys
 // would get that too, and then could not follow a candidate that was promoted without it.
 func (f *Failover) awaitDrained(ctx context.Context, result *admin.Readiness) {
-	status := f.slots.Receiver.Status()
-	for deadline := time.Now().Add(catchUpTimeout); status.State == physical.Streaming && time.Now().Before(deadline); {
+	status := f.relay.Cluster.Status()
+	for deadline := time.Now().Add(catchUpTimeout); status.State == feedback.StreamRunning && time.Now().Before(deadline); {
 		notify.Pause(ctx, catchUpPoll, nil)
-		status = f.slots.Receiver.Status()
+		status = f.relay.Cluster.Status()
 	}
 	switch {
-	case status.State != physical.Streaming:
-	case status.UpstreamEnd > f.slots.Spool.WAL().View().End():
+	case status.State != feedback.StreamRunning:
+	case status.UpstreamEnd > f.relay.WAL.View().End():
 		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay is still receiving WAL from the primary"})
 	default:
 		result.Warnings = append(result.Warnings, "the relay's stream from the primary is silent, and not closed; make sure that the primary is down")
@@ -110,11 +110,11 @@ func (f *Failover) conclude(result *admin.Readiness) {
 			Code: admin.NoCandidate, Text: "the relay knows no standby; list one in upstream.conninfo, or add a [[standby]]",
 		})
 	}
-	if f.slots.Receiver.Identity().SystemID == 0 {
+	if f.relay.Cluster.Identity().SystemID == 0 {
 		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Unreachable, Text: "the relay has never reached its upstream"})
 	}
-	synchronized, _ := f.slots.Receiver.Setting(upstream.SynchronizedSlotsSetting)
-	if len(f.slots.Guard.Slots) == 0 && synchronized == "" && len(f.slots.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
+	synchronized, _ := f.relay.Cluster.Setting(upstream.SynchronizedSlotsSetting)
+	if len(f.relay.Guard.Slots) == 0 && synchronized == "" && len(f.relay.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
 		result.Warnings = append(result.Warnings, "failover.wait_for is not set, so a crash of the primary can leave subscribers ahead of every standby")
 	}
 	result.Ready = len(result.Reasons) == 0 && !slices.ContainsFunc(result.Candidates, func(c admin.Candidate) bool { return !c.Ready })

@@ -51,7 +51,7 @@ func newStandby(f *Failover, dialer *upstream.Dialer, record spool.Standby, log 
 func (s *standby) run(ctx context.Context) {
 	defer s.disconnect()
 	for pause := minNap; ctx.Err() == nil; {
-		grown, walGrown := s.slots.Feeds.Grown(), s.slots.Spool.WAL().View().Changed()
+		grown, walGrown := s.relay.Feeds.Grown(), s.relay.WAL.View().Changed()
 		status := admin.Standby{Address: s.dialer.Address(), State: "standby", Slots: []admin.SyncedSlot{}}
 		soon, err := s.cycle(ctx, &status)
 		if ctx.Err() != nil {
@@ -131,7 +131,7 @@ func (s *standby) describe(ctx context.Context) (server upstream.Server, err err
 	if server, err = s.conn.Describe(); err != nil {
 		return server, err
 	}
-	if ours := s.slots.Receiver.Identity().SystemID; server.SystemID != ours && ours != 0 {
+	if ours := s.relay.Cluster.Identity().SystemID; server.SystemID != ours && ours != 0 {
 		return server, errors.New("it is another database system than the upstream")
 	}
 	return server, nil
@@ -167,7 +167,7 @@ func unmet(server upstream.Server) string {
 func (s *standby) adopt(server upstream.Server) error {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
 	for name, slot := range server.Slots {
-		if s.table != nil && s.selects(slot, server) && !s.slots.Dialer.Owns(name) {
+		if s.table != nil && s.selects(slot, server) && !s.relay.Dialer.Owns(name) {
 			tenures[name] = feedback.Adopted
 		}
 	}
@@ -179,8 +179,8 @@ func (s *standby) selects(slot feedback.ServerSlot, server upstream.Server) bool
 	switch {
 	case slot.Name == "" || slot.Temporary || slot.Name.TableSync() || slot.Name == server.OwnSlot:
 		return false
-	case s.slots.Dialer.Owns(slot.Name):
-		return slot.Database != "" || slot.Name == s.slots.Dialer.Name()
+	case s.relay.Dialer.Owns(slot.Name):
+		return slot.Database != "" || slot.Name == s.relay.Dialer.Name()
 	}
 	return server.Native && slot.Failover || s.table != nil && s.table.Selects(slot.Name)
 }
@@ -190,7 +190,7 @@ func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure, primary b
 		return nil
 	}
 	record := spool.Standby{Address: s.dialer.Address(), Primary: primary, Slots: maps.Clone(tenures)}
-	if err := s.slots.Spool.Catalog().PutStandby(record); err != nil {
+	if err := s.relay.Catalog.PutStandby(record); err != nil {
 		return err
 	}
 	s.record.Store(&record)

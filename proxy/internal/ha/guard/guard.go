@@ -52,6 +52,9 @@ func Open(waitFor feedback.WaitFor, catalog *spool.Catalog) (*Guard, error) {
 // State returns the present one.
 func (g *Guard) State() *State { return g.state.Load() }
 
+// History returns the history that the relay last followed. It is nil before first contact.
+func (g *Guard) History() protocol.History { return g.State().History }
+
 // Changed is closed once a limit may have changed.
 func (g *Guard) Changed() <-chan struct{} { return g.changed.Next() }
 

@@ -5,12 +5,13 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -33,6 +34,7 @@ type stuckCopy struct {
 	cause string
 }
 
+// halt ends the stream that fills the log, if there is one.
 func (c *feedCopy) halt() {
 	if c.stop != nil {
 		c.stop()
@@ -40,7 +42,7 @@ func (c *feedCopy) halt() {
 	}
 }
 
-// problem is empty unless the log is stuck before the end of the first relay's.
+// problem says why the log is stuck before the end of the first relay's log. It is empty if it is not.
 func (c *feedCopy) problem(theirEnd protocol.LSN) string {
 	if stuck := c.stuck.Load(); stuck != nil && stuck.end == c.log.View().End && stuck.end < theirEnd {
 		return stuck.cause
@@ -65,23 +67,37 @@ func (m *Mirror) startCopies(ctx context.Context) {
 	}
 }
 
+// keepCopying fills a feed's log until ctx ends.
 func (m *Mirror) keepCopying(ctx context.Context, r request, c *feedCopy) {
-	var logged stuckCopy
-	for failures := 0; ctx.Err() == nil; notify.Pause(ctx, retryPause, nil) {
+	var (
+		// failures counts the attempts since the log last grew.
+		failures int
+		logged   stuckCopy
+	)
+	attempt := func(ctx context.Context) (grew bool, err error) {
 		before := c.log.View().End
-		err := m.copyFeed(ctx, r, c)
-		if failures++; c.log.View().End != before {
+		err = m.copyFeed(ctx, r, c)
+		failures++
+		if c.log.View().End != before {
 			failures = 0
 		}
+		return failures == 0, err
+	}
+	failed := func(cause error) error {
 		level := zap.DebugLevel
-		if failures > passingFailures && ctx.Err() == nil {
-			stuck := stuckCopy{end: before, cause: fmt.Sprintf("feed %d is not being copied: %s", r.Feed.ID, protocol.Describe(err).Message)}
-			if c.stuck.Store(&stuck); stuck != logged {
+		if failures > passingFailures {
+			text := fmt.Sprintf("feed %d is not being copied: %s", r.Feed.ID, protocol.Describe(cause).Message)
+			stuck := stuckCopy{end: c.log.View().End, cause: text}
+			c.stuck.Store(&stuck)
+			if stuck != logged {
 				level, logged = zap.WarnLevel, stuck
 			}
 		}
-		m.log.Log(level, "not copying a feed", zap.Uint32("feed", uint32(r.Feed.ID)), zap.Error(err))
+		m.log.Log(level, "not copying a feed", zap.Uint32("feed", uint32(r.Feed.ID)), zap.Error(cause))
+		return nil
 	}
+	// No failure of a copy ends the loop.
+	_ = ingest.Loop{Attempt: attempt, Failed: failed, MaxPause: func() time.Duration { return retryPause }}.Run(ctx)
 }
 
 func (m *Mirror) copyFeed(ctx context.Context, r request, c *feedCopy) error {
@@ -96,5 +112,5 @@ func (m *Mirror) copyFeed(ctx context.Context, r request, c *feedCopy) error {
 		return err
 	}
 	c.stuck.Store(nil)
-	return feeds.Copy(ctx, conn, stream, c.log)
+	return logical.Copy(ctx, conn, stream, c.log)
 }

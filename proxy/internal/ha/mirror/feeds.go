@@ -99,7 +99,7 @@ func (m *Mirror) setAside(
 ) error {
 	for _, record := range all {
 		aside := m.copies[record.ID]
-		if record.Phase != spool.FeedSetAside || aside == nil || record.Begin != fork ||
+		if record.Phase != feedback.FeedSetAside || aside == nil || record.Begin != fork ||
 			!record.Key.Equal(key) || !slices.Equal(record.History, history) {
 			continue
 		}

@@ -153,7 +153,7 @@ func (m *Mirror) reached(st state) bool {
 		}
 	}
 	view := m.spool.WAL().View()
-	return m.receiver.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End)
+	return m.cluster.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End)
 }
 
 // trim removes from each log what the first relay has trimmed, at most once in trimInterval.

@@ -48,14 +48,10 @@ func newDialer(t *testing.T, name protocol.SlotName) *upstream.Dialer {
 	return dialer
 }
 
-// pairSlots stands in for the relay's slots.
-type pairSlots struct{ *pair.Pair }
+// noSlots stands in for the relay's slots.
+type noSlots struct{}
 
-func (pairSlots) PlaceMirror(protocol.SlotName) (protocol.LSN, error) { return 0, nil }
-
-func (s pairSlots) ReportMirror(name protocol.SlotName, version spool.Version) {
-	s.ReportCatalog(name, version)
-}
+func (noSlots) PlaceMirror(protocol.SlotName) (protocol.LSN, error) { return 0, nil }
 
 func newSource(t *testing.T) *Source {
 	t.Helper()
@@ -63,7 +59,7 @@ func newSource(t *testing.T) *Source {
 	p, err := pair.Open("second", store, zap.NewNop())
 	must(t, err)
 	return &Source{
-		Pair: p, Spool: store, Slots: pairSlots{p}, Feeds: &feeds.Set{}, Dialer: newDialer(t, "first"), Release: "v2",
+		Pair: p, Spool: store, Slots: noSlots{}, Feeds: &feeds.Set{}, Dialer: newDialer(t, "first"), Release: "v2",
 	}
 }
 

@@ -62,8 +62,8 @@ func decodeAnswer[T introduction | state](rows [][]string) (message T, entries [
 	return message, entries, nil
 }
 
-// IsCommand reports whether a query is a mirror's.
-func IsCommand(text string) bool { return strings.HasPrefix(text, keyword) }
+// isCommand reports whether a query is a mirror's.
+func isCommand(text string) bool { return strings.HasPrefix(text, keyword) }
 
 // syncRequest is a poll. Its answer is a row with a state, and then a row for each spool.JournalEntry.
 type syncRequest struct {

@@ -24,10 +24,11 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
-	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -45,8 +46,10 @@ type Mirror struct {
 	release string
 	spool   *spool.Spool
 	// dialer leads to the first relay.
-	dialer   *greeter
-	log      *zap.Logger
+	dialer *greeter
+	log    *zap.Logger
+	// cluster is what the mirror knows of the first relay as the source of its WAL.
+	cluster  *cluster.Cluster
 	receiver *physical.Receiver
 
 	// greeted says that the connection which polls the catalog is open, and its handshake has succeeded.
@@ -102,14 +105,17 @@ func Open(
 	}
 	upstreamSettings := settings.Upstream
 	upstreamSettings.Ack, upstreamSettings.AckSlots = feedback.AckSpool, nil
-	m.receiver, err = physical.New(physical.Options{
-		Config: upstreamSettings, Dialer: dialer, Spool: store, Room: &retention.Room{Spool: store},
-		Claims: unclaimed{}, Tenure: unclaimed{}, Log: log,
-		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) }, BeforeDial: m.awaitAdmission,
+	m.cluster, err = cluster.Open(cluster.Options{
+		Config: upstreamSettings, Dialer: dialer, Catalog: store.Catalog(), WAL: store.WAL(), Tenure: unclaimed{}, Log: log,
 	})
 	if err != nil {
 		return nil, err
 	}
+	m.receiver = physical.New(physical.Options{
+		Cluster: m.cluster, Dialer: dialer, WAL: store.WAL(), Room: ingest.NewRoom(store),
+		Claims: unclaimed{}, Forks: unclaimed{}, Mirror: unclaimed{}, Log: log,
+		Begin: func() protocol.LSN { return protocol.LSN(m.begin.Load()) }, BeforeDial: m.awaitAdmission,
+	})
 	if err := m.reconcile(nil); err != nil {
 		return nil, errors.Join(err, m.closeCopies())
 	}
@@ -170,6 +176,9 @@ func (m *Mirror) finish(cause error) (*spool.AuditEntry, error) {
 	return m.promotion, m.storePromotion()
 }
 
+// Upstream returns what the mirror knows of the first relay as the source of its WAL.
+func (m *Mirror) Upstream() *cluster.Cluster { return m.cluster }
+
 // Close releases the feeds' logs, if Run has not.
 func (m *Mirror) Close() error {
 	m.mu.Lock()
@@ -186,5 +195,7 @@ func (unclaimed) CutBack(protocol.LSN) error                                    
 func (unclaimed) Track(protocol.History, protocol.SlotName) (bool, error)       { return false, nil }
 func (unclaimed) Serves(protocol.SlotName) bool                                 { return false }
 func (unclaimed) Claim(context.Context, *upstream.Dialer, *upstream.Conn) error { return nil }
-func (unclaimed) Marked() bool                                                  { return true }
+func (unclaimed) Fenced() bool                                                  { return true }
 func (unclaimed) Unreached()                                                    {}
+func (unclaimed) HoldWAL() protocol.LSN                                         { return protocol.MaxLSN }
+func (unclaimed) Moved() <-chan struct{}                                        { return nil }

@@ -38,7 +38,7 @@ func (m *Mirror) Promote(ctx context.Context, actor audit.Actor, force bool) (ad
 	event := feedback.RoleEvent{Kind: feedback.OnPromote, Force: force, FirstAnswers: !force && m.firstAnswers(ctx)}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	event.KnowsCluster = m.receiver.Identity().SystemID != 0
+	event.KnowsCluster = m.cluster.Identity().SystemID != 0
 	if refusal := m.role.Step(event).Refusal; refusal != "" {
 		return admin.Mirror{}, promotionRefusals[refusal]
 	}

@@ -19,8 +19,6 @@ import (
 type Slots interface {
 	// PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that position.
 	PlaceMirror(name protocol.SlotName) (protocol.LSN, error)
-	// ReportMirror takes in the version of the catalog that a mirror has made durable.
-	ReportMirror(name protocol.SlotName, version spool.Version)
 }
 
 // Source is the first relay's end of the copying. Its fields do not change once it is in use.
@@ -48,7 +46,10 @@ type Conversation struct {
 // NewConversation returns the state of a connection that has not sent a hello.
 func (s *Source) NewConversation() *Conversation { return &Conversation{source: s} }
 
-// Run runs a command for which IsCommand holds, and returns the messages that complete it. role is the client's.
+// Takes reports whether a query is a mirror's command.
+func (c *Conversation) Takes(text string) bool { return isCommand(text) }
+
+// Run runs a command for which Takes holds, and returns the messages that complete it. role is the client's.
 // Only the relay's own role may be a mirror, since a mirror reads every feed.
 func (c *Conversation) Run(ctx context.Context, consumer sender.Consumer, role, text string) ([]byte, error) {
 	s := c.source
@@ -115,7 +116,7 @@ func (s *Source) sync(ctx context.Context, mirror protocol.SlotName, r syncReque
 	if err := s.Pair.Enroll(mirror); err != nil {
 		return nil, err
 	}
-	s.Slots.ReportMirror(mirror, r.Has)
+	s.Pair.ReportCatalog(mirror, r.Has)
 	catalog := s.Spool.Catalog()
 	now, changed := catalog.Version()
 	if now == r.Has && !notify.Pause(ctx, pair.PollTimeout, changed) {

@@ -9,7 +9,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
 )
 
 var errFeedChanged error = protocol.Errorf(protocol.CannotConnectNow, "the feed has ended, or is on another timeline")
@@ -43,7 +42,7 @@ type feedRoute struct {
 
 func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
 	record, log := r.feed.Record(), r.feed.Log()
-	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == spool.FeedCreating {
+	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == feedback.FeedCreating {
 		return nil, errFeedChanged
 	}
 	return queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil), nil

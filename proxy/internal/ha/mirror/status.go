@@ -9,14 +9,12 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/spool"
 )
 
 // Snapshot describes a mirror's copy at one moment.
 type Snapshot struct {
 	admin.Mirror
-	Receiver *physical.Receiver
 	// Size is the bytes that the WAL and the feeds take on disk.
 	Size  uint64
 	Feeds []FeedSnapshot
@@ -34,7 +32,7 @@ type FeedSnapshot struct {
 func (m *Mirror) Snapshot() (s Snapshot, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	s = Snapshot{Mirror: m.statusLocked(), Receiver: m.receiver, Size: m.spool.WAL().Size()}
+	s = Snapshot{Mirror: m.statusLocked(), Size: m.spool.WAL().Size()}
 	records, err := m.spool.Catalog().Feeds()
 	if err != nil {
 		return s, err

@@ -46,8 +46,8 @@ func (p *Pair) awaitFenceFailure(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// Marked reports whether Claim has succeeded since the start, or is not needed.
-func (p *Pair) Marked() bool {
+// Fenced reports whether Claim has succeeded since the start, or is not needed.
+func (p *Pair) Fenced() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.claimed

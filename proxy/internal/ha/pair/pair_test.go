@@ -69,7 +69,7 @@ func TestARelayWithoutAMirrorWaitsForNothing(t *testing.T) {
 	r.expect(r.restart(""), nil)
 	r.expect(r.MayServe(), nil)
 	r.expect(r.Await(t.Context()), nil)
-	if r.Status() != nil || !r.Marked() || r.HoldWAL() != protocol.MaxLSN {
+	if r.Status() != nil || !r.Fenced() || r.HoldWAL() != protocol.MaxLSN {
 		t.Errorf("its status is %+v, and it holds WAL at %s", r.Status(), r.HoldWAL())
 	}
 }

@@ -2,131 +2,171 @@ package physical
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 // horizonRetry is the pause after a failure to lower the upstream slot's xmin.
 const horizonRetry = 2 * time.Second
 
-// reportHorizon keeps the upstream slot's xmins at the consumers' oldest. It has its
-// own goroutine because lowering one takes a second connection.
-func (p *reporter) reportHorizon() {
+var errNotStreaming = errors.New("the relay is not streaming from the upstream")
+
+// horizonMover keeps the upstream slot's xmins at the consumers' oldest, for one stream.
+// It has a goroutine of its own because lowering an xmin takes a second connection.
+type horizonMover struct {
+	receiver *Receiver
+	conn     *upstream.Conn
+	changed  notify.Signal
+	// confirmations are requests to move now. Each is answered with the result, once the upstream has processed it.
+	confirmations chan chan error
+	// ended is closed when run returns.
+	ended chan struct{}
+	// onSlot is what the upstream slot is known to have. Only run uses it.
+	onSlot feedback.UpstreamHorizon
+
+	mu sync.Mutex
+	// aim is the horizon that the last move went by.
+	aim protocol.Horizon
+}
+
+func newHorizonMover(r *Receiver, conn *upstream.Conn, onSlot feedback.UpstreamHorizon) *horizonMover {
+	return &horizonMover{
+		receiver: r, conn: conn, onSlot: onSlot,
+		changed: notify.NewSignal(), confirmations: make(chan chan error), ended: make(chan struct{}),
+	}
+}
+
+// notice wakes the mover if the consumers' horizon is not the one that it last went by.
+func (h *horizonMover) notice(horizon protocol.Horizon) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if horizon != h.aim {
+		h.changed.Raise()
+	}
+}
+
+func (h *horizonMover) run(ctx context.Context, reporter *ingest.Reporter) {
+	defer close(h.ended)
 	var confirmed chan error
 	for {
-		err := p.moveHorizon()
-		if p.ctx.Err() != nil {
+		err := h.move(ctx, reporter)
+		if ctx.Err() != nil {
 			return
 		}
-		p.noteHorizon(err)
+		h.warn(err)
 		if confirmed != nil {
 			if err == nil {
-				err = p.roundTrip()
+				err = roundTrip(ctx, reporter)
 			}
 			confirmed <- err
 			confirmed = nil
 		}
 		// After a failure, wait out the pause even if the horizon moves.
-		changed, retry := p.horizonChanged, (<-chan time.Time)(nil)
+		changed, retry := h.changed, (<-chan time.Time)(nil)
 		if err != nil {
 			changed, retry = nil, time.After(horizonRetry)
 		}
 		select {
 		case <-changed:
 		case <-retry:
-		case confirmed = <-p.confirmations:
-		case <-p.ctx.Done():
+		case confirmed = <-h.confirmations:
+		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (p *reporter) moveHorizon() error {
-	p.mu.Lock()
-	want := p.receiver.Claims.Summary().Horizon()
-	p.wanted = want
-	p.mu.Unlock()
-	plan := p.horizon.Plan(want)
-	if plan.Guard == 0 {
-		p.sendHorizons(plan.Messages...)
+func (h *horizonMover) move(ctx context.Context, reporter *ingest.Reporter) error {
+	// A confirmation must go by the claims as they are now, and not by the reporter's last summary.
+	h.mu.Lock()
+	aim := h.receiver.Claims.Summary().Horizon()
+	h.aim = aim
+	h.mu.Unlock()
+	plan := h.onSlot.Plan(aim)
+	if plan.Hold == 0 {
+		h.send(plan.Messages...)
 		return nil
 	}
-	if err := p.lowerHorizon(plan); err != nil {
-		p.sendHorizons(want) // Whatever of it is no lower still takes effect.
+	if err := h.lower(ctx, reporter, plan); err != nil {
+		h.send(aim) // Whatever of it is no lower still takes effect.
 		return fmt.Errorf("could not lower the upstream slot's xmin, which takes a second replication connection: %w", err)
 	}
 	return nil
 }
 
-// lowerHorizon clears and sets the slot's xmins while another connection holds them.
-func (p *reporter) lowerHorizon(plan feedback.HorizonPlan) error {
-	guard, err := p.receiver.Dialer.Dial(p.ctx, upstream.ForXminHolder)
+// lower clears and sets the slot's xmins while a second connection holds them.
+func (h *horizonMover) lower(ctx context.Context, reporter *ingest.Reporter, plan feedback.HorizonPlan) error {
+	holder, err := h.receiver.Dialer.Dial(ctx, upstream.ForXminHolder)
 	if err != nil {
 		return err
 	}
-	defer guard.Close()
-	stream, err := guard.StartAtEnd("")
+	defer holder.Close()
+	stream, err := holder.StartAtEnd("")
 	if err != nil {
 		return err
 	}
-	if err := guard.Write(protocol.Horizon{Xmin: plan.Guard}.Append(nil, time.Now())); err != nil {
+	if err := holder.Write(protocol.Horizon{Xmin: plan.Hold}.Append(nil, time.Now())); err != nil {
 		return err
 	}
 	if err := stream.RoundTrip(); err != nil {
 		return err
 	}
-	p.sendHorizons(plan.Messages...)
-	return p.roundTrip()
+	h.send(plan.Messages...)
+	return roundTrip(ctx, reporter)
 }
 
-// sendHorizons uses one write, so that a crash cannot come between the messages.
-func (p *reporter) sendHorizons(messages ...protocol.Horizon) {
+// send writes hot standby feedback messages in one write, so that a crash cannot come between them.
+func (h *horizonMover) send(messages ...protocol.Horizon) {
 	var buf []byte
 	for _, m := range messages {
-		buf, p.horizon = m.Append(buf, time.Now()), p.horizon.Sent(m)
+		buf, h.onSlot = m.Append(buf, time.Now()), h.onSlot.Sent(m)
 	}
 	if buf != nil {
-		_ = p.conn.Write(buf)
+		_ = h.conn.Write(buf) // A failure closes the connection, which the intake notices.
 	}
 }
 
 // roundTrip returns once the upstream has processed everything sent so far.
-func (p *reporter) roundTrip() error {
+func roundTrip(ctx context.Context, reporter *ingest.Reporter) error {
 	select {
-	case <-p.ping():
+	case <-reporter.Ping():
 		return nil
-	case <-p.ctx.Done():
+	case <-ctx.Done():
 		return errNotStreaming
 	}
 }
 
-func (p *reporter) noteHorizon(err error) {
-	warning := ""
-	if err != nil {
-		warning = err.Error()
+// warn shows the result of a move in the relay's status.
+func (h *horizonMover) warn(failure error) {
+	if failure == nil {
+		h.receiver.Cluster.NoteWarning("")
+		return
 	}
-	p.receiver.update(func(s *Status) {
-		if warning != "" && s.Warning == "" {
-			p.receiver.Log.Warn("queries on standbys may be canceled", zap.Error(err))
-		}
-		s.Warning = warning
-	})
+	first := h.receiver.Cluster.NoteWarning(failure.Error())
+	if first {
+		h.receiver.Log.Warn("queries on standbys may be canceled", zap.Error(failure))
+	}
 }
 
-func (p *reporter) confirmHorizon(ctx context.Context) error {
+// confirm returns once the upstream slot holds the consumers' present horizon.
+func (h *horizonMover) confirm(ctx context.Context) error {
 	result := make(chan error, 1)
-	for request := p.confirmations; ; request = nil {
+	for request := h.confirmations; ; request = nil {
 		select {
 		case request <- result:
 		case err := <-result:
 			return err
-		case <-p.ctx.Done():
+		case <-h.ended:
 			return errNotStreaming
 		case <-ctx.Done():
 			return context.Cause(ctx)

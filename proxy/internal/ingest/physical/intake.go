@@ -1,23 +1,27 @@
 package physical
 
 import (
+	"context"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// intake is the path of WAL from the socket to the spool. It runs on one goroutine,
-// which also commits and acknowledges: a hand-over would add to every commit's latency.
+// intake is the path of WAL from the socket to the spool. It is an ingest.Sink.
 type intake struct {
-	receiver  *Receiver
-	conn      *upstream.Conn
-	stream    *upstream.Stream
-	writer    *spool.WALWriter
-	reporter  *reporter
+	receiver *Receiver
+	conn     *upstream.Conn
+	stream   *upstream.Stream
+	writer   *spool.WALWriter
+	claims   *streamClaims
+	reporter *ingest.Reporter
+	// recreated says that the upstream slot had to be created again.
 	recreated bool
 	// newServer says that there was a promotion since the last connection.
 	newServer bool
@@ -28,81 +32,62 @@ type intake struct {
 	trusted bool
 }
 
-func (in *intake) run() error {
-	for {
-		event, err := in.stream.Next()
-		if err != nil {
-			return err
-		}
-		if event.IsKeepalive {
-			err = in.keepalive(event.Keepalive)
-		} else {
-			err = in.data(event.WAL)
-		}
-		if err == nil && !in.conn.Ready() {
-			err = in.writer.Idle()
-		}
-		if err != nil {
-			return err
-		}
-		in.reporter.acknowledge()
-		if err := in.receiver.Room.Full(); err != nil {
-			return err
-		}
-	}
-}
+func (in *intake) Next(context.Context) (upstream.Event, error) { return in.stream.Next() }
 
-func (in *intake) data(m protocol.XLogData) error {
-	in.receiver.upstreamEnd.Store(uint64(m.ServerEnd))
-	if !in.overlap.consume(&m) {
-		return in.receiver.otherWAL(in.overlap.end)
+func (in *intake) Dry(context.Context) error { return in.writer.Idle() }
+
+func (in *intake) Durable() protocol.LSN { return in.receiver.WAL.View().End() }
+
+func (in *intake) Data(m protocol.XLogData) error {
+	r := in.receiver
+	r.Cluster.NoteEnd(m.ServerEnd)
+	matches := in.overlap.consume(&m)
+	if !matches {
+		return r.checker.otherWAL(in.overlap.end)
 	}
 	if !in.overlap.done() {
 		return nil
 	}
-	// An upstream relay that can get no further sends the overlap too, and then its error. Only more WAL or a keepalive shows that it goes on.
-	if len(m.Data) == 0 && !in.trusted && in.receiver.atDeadEnd() {
-		in.reporter.ping()
+	// An upstream relay that can get no further sends the overlap too, and then its error.
+	// Only more WAL or a keepalive shows that it goes on.
+	if len(m.Data) == 0 && !in.trusted && r.Cluster.Status().DeadEnd != nil {
+		in.reporter.Ping()
 		return nil
 	}
 	in.trust()
 	return in.writer.Append(m, time.Now())
 }
 
-func (in *intake) keepalive(m protocol.Keepalive) error {
+func (in *intake) Keepalive(m protocol.Keepalive) error {
 	// With nothing to compare, it is enough that the upstream has nothing to send. It
 	// may answer before it has looked for the WAL, though.
-	if in.overlap.done() && m.Sent >= protocol.LSN(in.receiver.upstreamEnd.Load()) {
+	if !in.trusted && in.overlap.done() && m.Sent >= in.receiver.Cluster.Status().UpstreamEnd {
 		in.trust()
 	}
-	if !m.ReplyRequested {
-		in.reporter.answered()
-		return nil
+	if m.ReplyRequested {
+		return in.writer.Commit()
 	}
-	if err := in.writer.Commit(); err != nil {
-		return err
-	}
-	in.reporter.answer()
 	return nil
 }
 
+// trust notes that the upstream continues the spool, and lets positions be reported from now on.
 func (in *intake) trust() {
 	if in.trusted {
 		return
 	}
 	in.trusted = true
-	r, view := in.receiver, in.receiver.wal.View()
+	r, view := in.receiver, in.receiver.WAL.View()
+	slot := zap.String("slot", string(r.Dialer.Name()))
 	if in.recreated {
-		r.Log.Warn("the upstream slot was missing or invalidated, and was created again; WAL continues without a gap",
-			zap.String("slot", string(r.Dialer.Name())))
+		r.Log.Warn("the upstream slot was missing or invalidated, and was created again; WAL continues without a gap", slot)
 	} else if in.newServer {
-		r.Log.Info("the promoted server already had the upstream slot; unless that is a copy, make sure that no other relay has this name",
-			zap.String("slot", string(r.Dialer.Name())))
+		r.Log.Info("the promoted server already had the upstream slot; "+
+			"unless that is a copy, make sure that no other relay has this name", slot)
 	}
-	in.reporter.trust()
-	r.reporter.Store(in.reporter)
-	r.update(func(s *Status) { s.State, s.Problem, s.DeadEnd = Streaming, nil, nil })
-	r.storeShortfall()
+	in.claims.trusted.Store(true)
+	r.horizon.Store(in.claims.horizon)
+	r.Cluster.NoteContinues(feedback.StreamRunning)
+	in.reporter.Acknowledge()
 	r.Log.Info("streaming from the upstream", zap.Stringer("address", in.conn.RemoteAddr()),
 		zap.Stringer("lsn", view.End()), zap.Uint32("timeline", uint32(view.Timeline())))
 }

@@ -3,20 +3,23 @@ package physical
 import (
 	"cmp"
 	"context"
-	"errors"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
 const (
 	// pausedInterval is how often a paused receiver looks for a change of the horizon.
 	pausedInterval = time.Second
 	// pausedCheckInterval is how often it checks the upstream, unless a feed waits for that.
-	pausedCheckInterval = maxBackoff
+	pausedCheckInterval = ingest.MaxBackoff
 )
 
 // awaitRoom returns once the spool may grow, or ctx ends. Meanwhile it lets go of xmins
@@ -31,11 +34,11 @@ func (r *Receiver) awaitRoom(ctx context.Context) {
 		asked     <-chan struct{}
 	)
 	for full := r.Room.Full(); full != nil && ctx.Err() == nil; full = r.Room.Full() {
-		r.noteFailure(cmp.Or(halt, full))
-		if fired(asked) || time.Since(checkedAt) >= pausedCheckInterval {
-			asked, checkedAt = r.lookSoon.Next(), time.Now()
+		_ = r.failed(cmp.Or(halt, full)) // Neither of the two ends the relay.
+		if notify.Fired(asked) || time.Since(checkedAt) >= pausedCheckInterval {
+			asked, checkedAt = r.Cluster.LookWanted(), time.Now()
 			err := r.checkWhilePaused(ctx)
-			if _, halted := errors.AsType[haltError](err); halted || err == nil {
+			if err == nil || cluster.Halts(err) {
 				halt = err
 			} else {
 				r.Log.Debug("could not check the upstream while paused", zap.Error(err))
@@ -54,18 +57,9 @@ func (r *Receiver) awaitRoom(ctx context.Context) {
 	}
 }
 
-func fired(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}
-
 // checkWhilePaused does all that comes before a stream, and takes in no WAL.
 func (r *Receiver) checkWhilePaused(ctx context.Context) error {
-	if !r.wal.View().Started() {
+	if !r.WAL.View().Started() {
 		return nil
 	}
 	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
@@ -76,28 +70,28 @@ func (r *Receiver) checkWhilePaused(ctx context.Context) error {
 	if err := r.check(ctx, conn); err != nil {
 		return err
 	}
-	view := r.wal.View()
-	switch err = r.probe(conn, view); {
+	err = r.checker.probe(conn, r.WAL.View())
+	switch {
 	case err == nil:
-		r.update(func(s *Status) { s.DeadEnd = nil })
-		r.storeShortfall()
+		r.Cluster.NoteContinues(feedback.StreamPaused)
 	case protocol.CodeOf(err) == protocol.UndefinedFile:
-		return r.gap(view, err)
+		return r.checker.gap(err)
 	}
 	return err
 }
 
+// leaveHorizon puts a horizon on the upstream slot, on a connection that streams only for a moment.
 func (r *Receiver) leaveHorizon(ctx context.Context, horizon protocol.Horizon) error {
 	conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	view := r.wal.View()
+	view := r.WAL.View()
 	if err := conn.Verify(view.SystemID(), view.History(), view.End()); err != nil {
 		return err
 	}
-	if err := r.Tenure.Claim(ctx, r.Dialer, conn); err != nil {
+	if err := r.Cluster.Claim(ctx, conn); err != nil {
 		return err
 	}
 	return conn.VisitSlot(r.Dialer.Name(), &horizon)

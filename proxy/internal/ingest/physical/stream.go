@@ -3,25 +3,30 @@ package physical
 import (
 	"context"
 	"errors"
-	"sync"
+	"fmt"
+
+	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
 // streamTimeline checks the upstream and streams until a timeline ends.
 func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn, newConnection bool) error {
-	if !r.wal.View().Started() {
+	if !r.WAL.View().Started() {
 		if err := r.beginLog(ctx, conn); err != nil {
 			return err
 		}
 	}
-	tip := r.wal.View().History().Tip()
+	tip := r.WAL.View().History().Tip()
 	if err := r.check(ctx, conn); err != nil {
 		return err
 	}
-	in := &intake{receiver: r, conn: conn, newServer: newConnection && r.wal.View().History().Tip() != tip}
+	in := &intake{receiver: r, conn: conn, newServer: newConnection && r.WAL.View().History().Tip() != tip}
 	// The wide overlap reaches into a segment that the upstream may have removed.
 	err := r.attempt(ctx, in, true)
 	if protocol.CodeOf(err) == protocol.UndefinedFile && !in.trusted {
@@ -38,11 +43,11 @@ func (r *Receiver) streamTimeline(ctx context.Context, conn *upstream.Conn, newC
 			return err
 		}
 	}
-	return r.gap(r.wal.View(), err)
+	return r.checker.gap(err)
 }
 
 func (r *Receiver) attempt(ctx context.Context, in *intake, wide bool) (err error) {
-	if in.overlap, err = readOverlap(r.wal.View(), wide); err != nil {
+	if in.overlap, err = readOverlap(r.WAL.View(), wide); err != nil {
 		return err
 	}
 	var recreated bool
@@ -53,29 +58,75 @@ func (r *Receiver) attempt(ctx context.Context, in *intake, wide bool) (err erro
 	return r.receive(ctx, in, recreated)
 }
 
+// start begins a stream on the upstream slot. If the slot is gone, as after a
+// promotion, or was invalidated, it makes a new one and says so.
+func (r *Receiver) start(ctx context.Context, conn *upstream.Conn, pos protocol.LSN) (_ *upstream.Stream, recreated bool, err error) {
+	view, name := r.WAL.View(), r.Dialer.Name()
+	timeline := upstream.TimelineFor(view.History(), view.SegmentSize(), pos)
+
+	// Before 18 an invalidated slot still streams, but it no longer holds anything.
+	usable := true
+	if conn.CanReadSlots() {
+		info, err := conn.InspectSlot(ctx, name)
+		if err != nil {
+			return nil, false, err
+		}
+		if info.Logical {
+			return nil, false, cluster.NameTaken(name)
+		}
+		usable = info.Position != 0
+	}
+	if usable {
+		stream, err := conn.Start(name, pos, timeline)
+		code := protocol.CodeOf(err)
+		invalidated := code == protocol.ObjectNotInPrerequisiteState && conn.CanReadSlots()
+		if code != protocol.UndefinedObject && !invalidated {
+			return stream, false, err
+		}
+	}
+	if err := conn.DropSlot(name); err != nil {
+		return nil, false, err
+	}
+	if err := conn.CreateSlot(name); err != nil {
+		return nil, false, fmt.Errorf("recreate the upstream slot: %w", err)
+	}
+	stream, err := conn.Start(name, pos, timeline)
+	return stream, true, err
+}
+
 // receive runs a stream with its helpers, and leaves all that arrived durable.
 func (r *Receiver) receive(ctx context.Context, in *intake, newSlot bool) error {
-	conn := in.conn
-	defer conn.BindReads(ctx, r.timeout())()
-	ctx, cancel := context.WithCancel(ctx)
-	horizon := feedback.UnknownHorizon()
+	onSlot := feedback.UnknownHorizon()
 	if newSlot {
-		horizon = feedback.UpstreamHorizon{}
+		onSlot = feedback.UpstreamHorizon{}
 	}
-	in.writer, in.reporter = r.wal.Writer(), newReporter(ctx, r, conn, horizon)
-
-	var helpers sync.WaitGroup
-	helpers.Go(in.reporter.reportPositions)
-	helpers.Go(in.reporter.reportHorizon)
-	if conn.HasSynchronizedSlots() {
-		helpers.Go(func() { r.watchSettings(ctx) })
+	horizon := newHorizonMover(r, in.conn, onSlot)
+	in.writer, in.claims = r.WAL.Writer(), &streamClaims{receiver: r, horizon: horizon}
+	in.reporter = ingest.NewReporter(in.conn, in.claims, r.Cluster.PingInterval())
+	stream := ingest.Stream{Conn: in.conn, Sink: in, Reporter: in.reporter, Silence: r.Cluster.Timeout(), Room: r.Room}
+	stream.Helpers = append(stream.Helpers, func(ctx context.Context) { horizon.run(ctx, in.reporter) })
+	if in.conn.HasSynchronizedSlots() {
+		stream.Helpers = append(stream.Helpers, r.watchSettings)
 	}
-	err := in.run()
-	r.reporter.Store(nil)
-	cancel()
-	conn.AwaitWriters(&helpers)
+	err := stream.Receive(ctx)
+	r.horizon.Store(nil)
 	if closeErr := in.writer.Close(); closeErr != nil {
 		return closeErr
 	}
 	return err
+}
+
+// watchSettings rereads the settings while a stream runs, on a connection of its
+// own: a reload can change synchronized_standby_slots, and the stream is not told.
+func (r *Receiver) watchSettings(ctx context.Context) {
+	for notify.Pause(ctx, r.Cluster.SettingsInterval(), nil) {
+		conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
+		if err == nil {
+			err = r.Cluster.ReadSettings(conn)
+			conn.Close()
+		}
+		if err != nil {
+			r.Log.Debug("could not reread the upstream's settings", zap.Error(err))
+		}
+	}
 }

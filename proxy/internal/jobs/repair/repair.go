@@ -14,8 +14,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -26,9 +26,10 @@ const minPause, maxPause = 100 * time.Millisecond, 30 * time.Second
 type Repairer struct {
 	Spool  *spool.Spool
 	Dialer *upstream.Dialer
-	// Feeds is nil on a mirror.
-	Feeds *feeds.Set
-	Log   *zap.Logger
+	// Cluster and Feeds are nil on a mirror.
+	Cluster *cluster.Cluster
+	Feeds   *FeedRepairer
+	Log     *zap.Logger
 
 	mu sync.Mutex
 	// notes say why the last attempt at each damage failed.
@@ -40,78 +41,78 @@ type place struct {
 	to   protocol.LSN
 }
 
-// Run mends until ctx ends.
-func (m *Repairer) Run(ctx context.Context) {
+// Run repairs damage until ctx ends.
+func (r *Repairer) Run(ctx context.Context) {
 	for pause := minPause; notify.Pause(ctx, pause, nil); pause = min(2*pause, maxPause) {
-		if len(m.Spool.Damage()) == 0 {
+		if len(r.Spool.Damage()) == 0 {
 			select {
-			case <-m.Spool.Suspicious():
+			case <-r.Spool.Suspicious():
 				pause = minPause
 			case <-ctx.Done():
 				return
 			}
 		}
-		if err := m.Spool.Inspect(ctx); err != nil && ctx.Err() == nil {
-			m.Log.Error("could not look for damage to the spool", zap.Error(err))
+		if err := r.Spool.Inspect(ctx); err != nil && ctx.Err() == nil {
+			r.Log.Error("could not look for damage to the spool", zap.Error(err))
 		}
-		m.pass(ctx)
+		r.pass(ctx)
 	}
 }
 
-func (m *Repairer) pass(ctx context.Context) {
+func (r *Repairer) pass(ctx context.Context) {
 	notes := map[place]string{}
-	for _, d := range m.Spool.Damage() {
-		at, described := place{d.Feed, d.To}, describe(m.Spool.Catalog(), d)
-		log := m.Log.With(zap.String("part", described.Part()), zap.Stringer("from", d.From), zap.Stringer("to", d.To), zap.String("cause", d.Cause))
-		err := m.mend(ctx, d)
+	for _, d := range r.Spool.Damage() {
+		at, described := place{d.Feed, d.To}, describe(r.Spool.Catalog(), d)
+		log := r.Log.With(zap.String("part", described.Part()), zap.Stringer("from", d.From), zap.Stringer("to", d.To), zap.String("cause", d.Cause))
+		err := r.repair(ctx, d)
 		switch {
 		case ctx.Err() != nil:
 			return
 		case err == nil:
 			log.Warn("a part of the spool was damaged, and is replaced from the upstream; check the disk")
 			continue
-		case m.note(at) == "":
+		case r.note(at) == "":
 			log.Error("a part of the spool is damaged, and cannot be fetched again", zap.Error(err))
 		}
 		notes[at] = err.Error()
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.notes = notes
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.notes = notes
 }
 
-func (m *Repairer) note(at place) string {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.notes[at]
+func (r *Repairer) note(at place) string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.notes[at]
 }
 
-func (m *Repairer) mend(ctx context.Context, d spool.Damage) error {
+func (r *Repairer) repair(ctx context.Context, d spool.Damage) error {
 	switch {
-	case m.Spool.Cramped():
+	case r.Spool.Cramped():
 		return errors.New("the volume has no room for it")
 	case d.Feed == 0:
-		return m.refill(ctx, d)
-	case m.Feeds == nil:
+		return r.refill(ctx, d)
+	case r.Feeds == nil:
 		return errors.New("a mirror does not fetch a feed again; start it anew on an empty data directory")
 	}
-	return m.Feeds.Mend(ctx, d)
+	return r.Feeds.repair(ctx, d)
 }
 
-func (m *Repairer) refill(ctx context.Context, d spool.Damage) error {
-	if m.Feeds != nil { // A restored server has the spool's timelines, and other WAL.
-		if err := m.Feeds.Receiver.Diverged(); err != nil {
+func (r *Repairer) refill(ctx context.Context, d spool.Damage) error {
+	if r.Cluster != nil { // A restored server has the spool's timelines, and other WAL.
+		if err := r.Cluster.Diverged(); err != nil {
 			return err
 		}
 	}
-	conn, err := m.Dialer.Dial(ctx, upstream.ForBackfill)
+	conn, err := r.Dialer.Dial(ctx, upstream.ForBackfill)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	var buf []byte
-	view := m.Spool.WAL().View()
-	err = m.Spool.WAL().Refill(ctx, d, func(pos protocol.LSN) (_ []byte, err error) {
+	view := r.Spool.WAL().View()
+	err = r.Spool.WAL().Refill(ctx, d, func(pos protocol.LSN) (_ []byte, err error) {
 		buf, err = conn.FetchWAL(buf, view, pos, d.To)
 		return buf, err
 	})
@@ -122,10 +123,10 @@ func (m *Repairer) refill(ctx context.Context, d spool.Damage) error {
 }
 
 // Damage describes what is known.
-func (m *Repairer) Damage() (all []admin.Damage) {
-	for _, d := range m.Spool.Damage() {
-		described := describe(m.Spool.Catalog(), d)
-		described.Note = m.note(place{d.Feed, d.To})
+func (r *Repairer) Damage() (all []admin.Damage) {
+	for _, d := range r.Spool.Damage() {
+		described := describe(r.Spool.Catalog(), d)
+		described.Note = r.note(place{d.Feed, d.To})
 		all = append(all, described)
 	}
 	return all

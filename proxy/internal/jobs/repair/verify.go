@@ -12,12 +12,12 @@ import (
 )
 
 // Verify reads the whole spool.
-func (m *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
-	faults, err := m.Spool.Verify(ctx, func(done, total uint64) {
+func (r *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
+	faults, err := r.Spool.Verify(ctx, func(done, total uint64) {
 		v.CheckedBytes = done
 		progress(admin.VerifyProgress{DoneBytes: done, TotalBytes: total})
 	})
-	v.Damage, v.Faults = append([]admin.Damage{}, m.Damage()...), append([]string{}, faults...)
+	v.Damage, v.Faults = append([]admin.Damage{}, r.Damage()...), append([]string{}, faults...)
 	v.OK = len(v.Damage)+len(v.Faults) == 0
 	return v, err
 }

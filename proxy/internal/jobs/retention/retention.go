@@ -1,8 +1,8 @@
-// Package retention trims the spool, and keeps it within its size limit.
+// Package retention trims the spool, and keeps it within its size limit. The decisions are feedback.SpoolUsage's.
 //
-// It never trims what a slot or a stream needs, or would need after a crash. At the limit it
-// gives up spool.retain first. Then it says that there is no room, which pauses the streams from
-// the upstream, or else has package slots evict. A quarter of the limit is kept for WAL, and one for feeds.
+// It never trims what a slot or a stream needs, or would need after a crash. At the limit it gives up
+// spool.retain first. Then it says that there is no room, which pauses the streams from the upstream, or else
+// evicts slots. It plans under the slot table's lock, and reads and trims the logs outside it.
 package retention
 
 import (
@@ -19,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
@@ -30,30 +31,43 @@ const (
 	// pass its limit by what arrives in that time. Otherwise idleInterval is enough.
 	busyInterval = 100 * time.Millisecond
 	idleInterval = time.Second
+	// feedTrimInterval spaces out routine trims of feeds. Each one flushes a memtable.
+	feedTrimInterval = 5 * time.Second
 )
+
+// Options are a Keeper's collaborators.
+type Options struct {
+	Spool  *spool.Spool
+	Feeds  *feeds.Set
+	Claims slots.Claims
+	// WALRoom and FeedsRoom are told whether those logs may grow.
+	WALRoom, FeedsRoom *ingest.Room
+	Log                *zap.Logger
+}
 
 // Keeper is safe for concurrent use.
 type Keeper struct {
-	config atomic.Pointer[config.Spool]
-	spool  *spool.Spool
-	slots  *slots.Registry
-	feeds  *feeds.Set
-	log    *zap.Logger
-
-	// WAL and Feeds say whether each may grow.
-	WAL, Feeds Room
-
+	options Options
+	config  atomic.Pointer[config.Spool]
 	maxSize atomic.Uint64
-	// limit is maxSize, or less if the volume cannot give that much.
-	limit uint64
-	// expired is a segment boundary before which all is older than spool.retain. Only passes use it, and limit.
-	expired                   protocol.LSN
+
+	// Only Run uses the rest.
+
+	// limit is maxSize, or less if the volume cannot give that much. byVolume says that it is not spool.max_size.
+	limit    uint64
+	byVolume bool
+	// walExpired is a segment boundary before which all WAL is older than spool.retain.
+	walExpired protocol.LSN
+	// last is the plan that was last carried out.
+	last feedback.RetentionPlan
+	// feedsTrimmed is the time of the feeds' last routine trim.
+	// feedsFilled is when they became full, or the time of the last eviction since.
 	feedsTrimmed, feedsFilled time.Time
 }
 
-// New returns a keeper that has had its first look at the spool.
-func New(settings config.Spool, s *spool.Spool, registry *slots.Registry, log *zap.Logger) (*Keeper, error) {
-	k := &Keeper{spool: s, slots: registry, feeds: registry.Feeds, log: log, WAL: Room{Spool: s}, Feeds: Room{Spool: s}}
+// New returns a keeper that has had its first look at the volume.
+func New(settings config.Spool, options Options) (*Keeper, error) {
+	k := &Keeper{options: options}
 	k.Apply(settings)
 	return k, k.measureLimit()
 }
@@ -65,76 +79,135 @@ func (k *Keeper) Apply(settings config.Spool) { k.config.Store(&settings) }
 func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
 
 // Size returns the bytes that count towards the limit.
-func (k *Keeper) Size() uint64 { return k.spool.WAL().Size() + k.feeds.Size() }
+func (k *Keeper) Size() uint64 { return k.options.Spool.WAL().Size() + k.options.Feeds.Size() }
 
 // Run trims until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
-	for failing, feedsSize := false, uint64(0); ; {
-		view := k.spool.WAL().View()
-		err := errors.Join(k.measureLimit(), k.passWAL(), k.passFeeds())
-		if err != nil && !failing {
-			k.log.Error("could not trim the spool", zap.Error(err))
+	o := k.options
+	failing, lastFeedsSize := false, uint64(0)
+	for ctx.Err() == nil {
+		view := o.Spool.WAL().View()
+		err := errors.Join(k.measureLimit(), k.pass(ctx))
+		if err != nil && !failing && ctx.Err() == nil {
+			o.Log.Error("could not trim the spool", zap.Error(err))
 		}
-		failing = err != nil
-		size := k.feeds.Size()
-		busy := k.WAL.Full() != nil || k.Feeds.Full() != nil || size != feedsSize
-		feedsSize = size
+		feedsSize := o.Feeds.Size()
+		busy := o.WALRoom.Full() != nil || o.FeedsRoom.Full() != nil || feedsSize != lastFeedsSize
+		failing, lastFeedsSize = err != nil, feedsSize
 		soonest := time.Now().Add(busyInterval)
 		if !busy {
 			notify.Pause(ctx, idleInterval, view.Changed())
 		}
-		if !notify.Pause(ctx, time.Until(soonest), nil) {
-			return
-		}
+		notify.Pause(ctx, time.Until(soonest), nil)
 	}
 }
 
-func (k *Keeper) passWAL() error {
-	wal := k.spool.WAL()
-	view := wal.View()
-	if !view.Started() {
-		return nil
+// pass makes plans and carries them out, until one needs no further round.
+func (k *Keeper) pass(ctx context.Context) (err error) {
+	routine := time.Since(k.feedsTrimmed) >= feedTrimInterval
+	if routine {
+		k.feedsTrimmed = time.Now()
 	}
-	err := k.advanceExpired(view) // Without that, the size limit still holds.
-	state := feedback.Retention{
-		SegmentSize: view.SegmentSize(), Start: view.Start(), End: view.End(),
-		Expired: k.expired, Size: wal.Size(), MaxSize: k.WAL.limit(max(k.limit-min(k.limit, k.feeds.Size()), k.walReserve())),
-	}
-	var plan feedback.TrimPlan
-	err = errors.Join(err, k.slots.WhileTrimming(func(needed, restorable protocol.LSN) error {
-		if state.Needed = needed; restorable != 0 {
-			// A restarted standby can ask for the segment before its slot's.
-			state.Expired = min(state.Expired, restorable-min(restorable, protocol.LSN(state.SegmentSize)))
+	sacrificed := feedback.NoSacrifice
+	for {
+		// A log whose age cannot be read is not trimmed by age, but the size limit still holds.
+		usage, ageErr := k.measure(routine)
+		usage.Sacrificed = sacrificed
+		plan, trimErr := k.trim(ctx, usage)
+		err = errors.Join(err, ageErr, trimErr)
+		if plan.Again == feedback.NoSacrifice {
+			return errors.Join(err, k.enforce(plan))
 		}
-		plan = state.Plan()
-		return wal.Trim(plan.Start)
-	}))
-	if plan.Full && k.config.Load().WhenFull == config.Evict {
-		return errors.Join(err, k.slots.Store(), k.slots.Evict(view.SegmentSize().Next(state.Needed)))
+		sacrificed = plan.Again
 	}
-	k.WAL.full.Store(plan.Full)
+}
+
+// measure describes the logs, without the slots' needs. Only a routine pass reads how old the feeds are.
+func (k *Keeper) measure(routine bool) (usage feedback.SpoolUsage, err error) {
+	settings, wal := k.config.Load(), k.options.Spool.WAL()
+	usage = feedback.SpoolUsage{
+		Limit: k.limit, Evict: settings.WhenFull == config.Evict,
+		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
+	}
+	usage.WAL.Size = wal.Size()
+	if view := wal.View(); view.Started() {
+		err = k.advanceExpired(view)
+		usage.SegmentSize = view.SegmentSize()
+		usage.WAL.Start, usage.WAL.End, usage.WAL.Expired = view.Start(), view.End(), k.walExpired
+	}
+	for _, feed := range k.options.Feeds.List() {
+		err = errors.Join(err, feed.WithLog(func(log *spool.FeedLog) (err error) {
+			view := log.View()
+			measured := feedback.FeedUsage{ID: feed.ID, Lingers: !feed.Record().KeepUntil.IsZero()}
+			measured.Start, measured.End, measured.Size = view.Start, view.End, log.Size()
+			if routine {
+				measured.Expired, err = log.ReceivedBefore(clock.Ago(settings.Retain))
+			}
+			usage.Feeds = append(usage.Feeds, measured)
+			return err
+		}))
+	}
+	return usage, err
+}
+
+// trim completes the usage with the slots' needs, makes the plan, and trims the logs by it.
+func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feedback.RetentionPlan, err error) {
+	endTrim := k.options.Claims.BeginTrim(func(needs slots.Needs) map[feedback.FeedID]protocol.LSN {
+		usage.WAL.Need = needs[0]
+		for i, feed := range usage.Feeds {
+			usage.Feeds[i].Need = needs[feed.ID]
+		}
+		plan = usage.Plan()
+		return plan.Starts
+	})
+	defer endTrim()
+	for id, start := range plan.Starts {
+		switch feed := k.options.Feeds.Get(id); {
+		case id == 0:
+			err = errors.Join(err, k.options.Spool.WAL().Trim(start))
+		case feed != nil:
+			err = errors.Join(err, feed.WithLog(func(log *spool.FeedLog) error { return feed.Trim(ctx, log, start) }))
+		}
+	}
+	return plan, err
+}
+
+// enforce pauses or resumes the streams, and evicts slots, as a pass's last plan says.
+func (k *Keeper) enforce(plan feedback.RetentionPlan) (err error) {
+	if plan.FeedsFull && !k.last.FeedsFull || plan.EvictFrom != 0 {
+		k.feedsFilled = time.Now()
+	}
+	k.last = plan
+	k.options.WALRoom.Set(plan.WALFull, k.byVolume)
+	k.options.FeedsRoom.Set(plan.FeedsFull, k.byVolume)
+	if plan.EvictBefore != 0 {
+		err = k.options.Claims.EvictBefore(plan.EvictBefore)
+	}
+	if plan.EvictFrom != 0 {
+		err = errors.Join(err, k.options.Claims.EvictFromFeed(plan.EvictFrom))
+	}
 	return err
 }
 
 func (k *Keeper) measureLimit() error {
-	free, err := k.spool.FreeSpace()
+	free, err := k.options.Spool.FreeSpace()
 	if err != nil {
 		return err
 	}
 	most, configured := free+k.Size(), k.config.Load().MaxSize
 	k.maxSize.Store(cmp.Or(configured, most/5*4))
-	// Short of all that it can give, so that spool.retain gives way before the receivers have to stop.
+	// Short of all that the volume can give, so that spool.retain gives way before the streams have to stop.
 	k.limit = min(k.MaxSize(), most/10*9)
-	k.WAL.byVolume.Store(k.limit != configured)
-	k.Feeds.byVolume.Store(k.limit != configured)
+	k.byVolume = k.limit != configured
 	return nil
 }
 
+// advanceExpired moves walExpired past the segments that have become older than spool.retain.
 func (k *Keeper) advanceExpired(view *spool.View) error {
 	size := view.SegmentSize()
-	k.expired = min(max(k.expired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
-	damage := k.spool.Damage()
-	for next := size.Next(k.expired); next <= view.End(); next = size.Next(next) {
+	k.walExpired = min(max(k.walExpired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
+	damage := k.options.Spool.Damage()
+	for next := size.Next(k.walExpired); next <= view.End(); next = size.Next(next) {
 		if slices.ContainsFunc(damage, func(d spool.Damage) bool { return d.Feed == 0 && d.From < next && next <= d.To }) {
 			continue // It expires with the segment after it.
 		}
@@ -142,7 +215,7 @@ func (k *Keeper) advanceExpired(view *spool.View) error {
 		if err != nil || time.Since(clock.Past(received)) < k.config.Load().Retain {
 			return err
 		}
-		k.expired = next
+		k.walExpired = next
 	}
 	return nil
 }

@@ -15,13 +15,13 @@ import (
 
 // check finds out all that can be known without a server. It returns where the scratch slot will be consistent.
 func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol.LSN, err error) {
-	r, request := j.Slots, j.request
+	request := j.request
 	publications := slices.Compact(slices.Sorted(slices.Values(request.Publications)))
 	j.key = spool.FeedKey{Database: request.Database, Selection: protocol.Selection{Publications: publications, Messages: true}}
 	if err := cmp.Or(request.Validate(), j.name.Validate()); err != nil {
 		return 0, err
 	}
-	if err := r.CheckNewName(j.name); err != nil {
+	if err := j.Commands.CheckNewName(j.name); err != nil {
 		return 0, err
 	}
 	if j.backup, err = inspectBackup(ctx, request.Backup, request.BinDir); err != nil {
@@ -31,17 +31,17 @@ func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol
 	if scratch := cmp.Or(request.ScratchDir, defaultScratchDir); within(b.dir, scratch) {
 		return 0, refuse("the scratch directory %q is inside the backup", scratch).WithHint("Name another with --scratch-dir.")
 	}
-	if j.wal, err = newWALSource(r.Spool.WAL(), b.SegmentSize, request.WALDir, filepath.Join(b.dir, "pg_wal")); err != nil {
+	if j.wal, err = newWALSource(j.WAL, b.SegmentSize, request.WALDir, filepath.Join(b.dir, "pg_wal")); err != nil {
 		return 0, err
 	}
 	switch {
-	case b.SystemID != r.Receiver.Identity().SystemID:
-		return 0, refuse("the backup is of the database system %d, and the relay's upstream is %d", b.SystemID, r.Receiver.Identity().SystemID)
+	case b.SystemID != j.Cluster.Identity().SystemID:
+		return 0, refuse("the backup is of the database system %d, and the relay's upstream is %d", b.SystemID, j.Cluster.Identity().SystemID)
 	case j.wal.history.At(b.start) != b.timeline:
 		return 0, refuse("the backup begins at %s of timeline %d, which is not in the history of timeline %d", b.start, b.timeline, j.wal.history.Tip())
 	}
 	client := &slots.Client{ApplicationName: "salvage", Address: "[local]", Terminate: evict}
-	if j.lease, err = r.Attach(ctx, client, protocol.StartPhysical{Start: b.SegmentSize.Floor(b.start), Timeline: j.wal.history.Tip()}); err != nil {
+	if j.lease, err = j.Slots.LeasePhysical(client, protocol.StartPhysical{Start: b.SegmentSize.Floor(b.start), Timeline: j.wal.history.Tip()}); err != nil {
 		return 0, err
 	}
 	j.survey = newSurvey(b, j.wal, request.From, request.To)
@@ -61,11 +61,11 @@ func within(dir, path string) bool {
 
 func (j *job) surveyAll(ctx context.Context) error {
 	s, start, end := j.survey, j.backup.start, protocol.MaxLSN
-	if view := j.Slots.Spool.WAL().View(); view.Started() {
+	if view := j.WAL.View(); view.Started() {
 		end = view.End()
 	}
-	if live := j.Slots.LiveFeed(j.key); live != nil && j.request.To == (admin.Point{}) {
-		end, _ = live.Range()
+	if live := j.liveFeeds(); len(live) > 0 && j.request.To == (admin.Point{}) {
+		end, _ = live[0].Range()
 	}
 	total := min(end, cmp.Or(s.last, end)).Since(start)
 	if end == protocol.MaxLSN {

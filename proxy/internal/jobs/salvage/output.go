@@ -2,12 +2,12 @@ package salvage
 
 import (
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 )
 
 // output puts the decoded items before until into a feed.
 type output struct {
-	*feeds.Importer
+	*logical.Importer
 	until protocol.LSN
 	// doubts are those that the feed does not have yet, in order.
 	doubts []*doubt

@@ -9,7 +9,9 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -45,16 +47,12 @@ func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed,
 }
 
 func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
-	var doubts []*doubt
-	joins := j.request.To == (admin.Point{})
-	feed, live, err := j.Slots.BeginSalvage(ctx, j.actor, j.name, j.key, joins, func(liveStart protocol.LSN) (record spool.Feed, err error) {
-		record, doubts, err = j.describe(ctx, liveStart)
-		return record, err
-	})
+	target, err := j.createTarget(ctx, j.request.To == (admin.Point{}))
 	if err != nil {
 		return result, err
 	}
-	j.output = &output{Importer: feed.Importer(), until: j.until, doubts: doubts}
+	feed, doubts := target.feed, target.doubts
+	j.output = &output{Importer: logical.NewImporter(feed), until: j.until, doubts: doubts}
 	problem := j.follow(ctx, j.survey.reader.Reached(), j.decodeTo)
 	if problem == nil {
 		problem = j.decodeTo(ctx, j.survey.reader.Reached())
@@ -63,7 +61,7 @@ func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 	result = admin.Salvage{Slot: j.name, Feed: feed.Slot, Transactions: j.output.transactions, Doubtful: []admin.Doubtful{}}
 	_, result.EndLSN = feed.Range()
 	if result.StartLSN = j.survey.first; result.EndLSN >= j.until {
-		result.Joins = live
+		result.Joins = target.joins
 	} else {
 		problem = fmt.Errorf("salvage stopped at %s, and all before that is in the slot: %w", result.EndLSN, cmp.Or(context.Cause(ctx), problem))
 		result.Problem = protocol.Describe(problem)
@@ -73,11 +71,12 @@ func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 			result.Doubtful = append(result.Doubtful, d.Doubtful)
 		}
 	}
-	if err := j.Slots.EndSalvage(feed, result.Problem); err != nil || ctx.Err() == nil {
+	if err := j.end(feed, result.Problem); err != nil || ctx.Err() == nil {
 		return result, err
 	}
 	// Nobody is left to hear how far it got. A slot that is in use stays all the same.
-	return result, errors.Join(context.Cause(ctx), j.Slots.DropAsOperator(context.WithoutCancel(ctx), j.actor, j.name, true))
+	err = j.Mover.Drop(context.WithoutCancel(ctx), slots.Dropper{Actor: j.actor, Purge: true}, protocol.DropSlot{Name: j.name})
+	return result, errors.Join(context.Cause(ctx), err)
 }
 
 // checkWanted fails once the output has nowhere to go.
@@ -85,5 +84,5 @@ func (j *job) checkWanted() error {
 	if info, found := j.Slots.Find(j.name); !found || info.Invalidated {
 		return refuse("its slot was dropped or invalidated")
 	}
-	return j.Slots.Feeds.Room.Full()
+	return j.Room.Full()
 }

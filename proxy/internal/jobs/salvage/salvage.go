@@ -20,8 +20,14 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -34,8 +40,21 @@ const (
 
 // Salvager runs one salvage at a time.
 type Salvager struct {
-	Slots *slots.Registry
-	Log   *zap.Logger
+	DataDir  string
+	Dialer   *upstream.Dialer
+	Cluster  *cluster.Cluster
+	Control  *cluster.Control
+	WAL      *spool.WAL
+	Slots    *slots.Table
+	Claims   slots.Claims
+	Commands slots.Commands
+	Feeds    *feeds.Set
+	// Room says whether the feeds may grow.
+	Room    *ingest.Room
+	Creator *upkeep.Creator
+	Placer  *place.Placer
+	Mover   *move.Mover
+	Log     *zap.Logger
 
 	running atomic.Bool
 }
@@ -75,7 +94,7 @@ func (s *Salvager) Run(
 	defer s.running.Store(false)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	j := &job{Salvager: s, name: name, request: request, actor: actor, progress: progress, role: cmp.Or(request.Role, s.Slots.Dialer.Role())}
+	j := &job{Salvager: s, name: name, request: request, actor: actor, progress: progress, role: cmp.Or(request.Role, s.Dialer.Role())}
 	defer func() { err = errors.Join(err, j.cleanUp()) }()
 	consistent, err := j.check(ctx, cancel)
 	if err == nil {
@@ -101,7 +120,7 @@ func (j *job) cleanUp() (err error) {
 	if j.lease != nil {
 		j.lease.Close()
 	}
-	return errors.Join(err, RemoveScratch(j.Slots.Config.DataDir))
+	return errors.Join(err, RemoveScratch(j.DataDir))
 }
 
 // prepare brings a scratch server and its slot to --from.
@@ -115,7 +134,7 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 	if err := checkSpace(parent, size+min(j.until.Since(j.backup.start), 1<<30)); err != nil {
 		return err
 	}
-	copied, err := newScratch(j.Slots.Config.DataDir, parent, j.backup)
+	copied, err := newScratch(j.DataDir, parent, j.backup)
 	if err == nil {
 		err = copied.fill(ctx, j.backup, func(done uint64) { j.report(admin.Copying, done, size) })
 	}
@@ -148,7 +167,7 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 // askTextSettings has values written as a subscriber asks, and otherwise as on the upstream if that answers.
 func (j *job) askTextSettings(ctx context.Context) map[string]string {
 	settings := map[string]string{"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": ""}
-	conn, err := j.Slots.Feeds.ControlDialer(j.key).Dial(ctx, upstream.ForControl)
+	conn, err := cluster.ForKey(j.Dialer, j.key).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		j.Log.Warn("salvage writes values with default settings, since it cannot ask the upstream", zap.Error(err))
 		return settings

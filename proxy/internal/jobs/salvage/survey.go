@@ -84,10 +84,10 @@ type survey struct {
 	lockers  map[protocol.XID]bool
 	lockedAt stop
 	// undecided are the commits since then.
-	undecided []commit
+	undecided []commitRecord
 }
 
-type commit struct {
+type commitRecord struct {
 	doubt
 	database walrec.OID
 	began    protocol.LSN
@@ -189,13 +189,13 @@ func (s *survey) takeCleanup(here stop, c walrec.Cleanup) {
 	}
 }
 
-func (s *survey) findPoints(commit protocol.LSN, at time.Time) {
+func (s *survey) findPoints(commitAt protocol.LSN, at time.Time) {
 	s.sawEarlier = s.sawEarlier || at.Before(s.from.Time)
 	if s.first == 0 && !at.Before(s.from.Time) {
-		s.first = commit
+		s.first = commitAt
 	}
 	if s.last == 0 && !s.to.Time.IsZero() && at.After(s.to.Time) {
-		s.last = commit
+		s.last = commitAt
 	}
 }
 
@@ -219,7 +219,7 @@ func (s *survey) takeOutcome(here stop, record walrec.Record, o walrec.Outcome) 
 	}
 	if o.Committed {
 		d := doubt{Doubtful: admin.Doubtful{XID: o.XIDs[0], CommitLSN: record.Start, CommitTime: o.Time}, end: record.End, alone: !locked}
-		s.lastCommit, s.undecided = record.Start, append(s.undecided, commit{doubt: d, database: o.Database, began: began, changed: o.ChangedCatalogs})
+		s.lastCommit, s.undecided = record.Start, append(s.undecided, commitRecord{doubt: d, database: o.Database, began: began, changed: o.ChangedCatalogs})
 		s.changed[o.Database], s.changed[0] = s.changed[o.Database] || o.ChangedCatalogs, s.changed[0] || o.ChangedShared
 	}
 	if o.Committed && rewrote {

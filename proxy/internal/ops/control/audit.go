@@ -9,7 +9,7 @@ import (
 
 func (s *Server) audit(ctx context.Context, c command[time.Time], emit func(admin.AuditEntry) error) error {
 	for serial := uint64(0); ctx.Err() == nil; {
-		entries, err := s.Slots.Spool.Catalog().AuditAfter(serial)
+		entries, err := s.Spool.Catalog().AuditAfter(serial)
 		if len(entries) == 0 || err != nil {
 			return err
 		}

@@ -15,7 +15,7 @@ func (s *Server) check(ctx context.Context, _ command[adminsock.None]) (admin.Re
 		return admin.Report{}, err
 	}
 	settings, _ := s.Settings()
-	return runCheck(ctx, check.Subject{Config: settings, Dialer: s.Slots.Dialer, Status: &status})
+	return runCheck(ctx, check.Subject{Config: settings, Dialer: s.Dialer, Status: &status})
 }
 
 // check tests the way to the first relay, and the upstream that a promotion would lead to.
@@ -24,12 +24,8 @@ func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (ad
 	if err != nil {
 		return admin.Report{}, err
 	}
-	snapshot, err := s.Mirror.Snapshot()
-	if err != nil {
-		return admin.Report{}, err
-	}
 	settings, _ := s.Settings()
-	subject := check.Subject{Config: settings, First: snapshot.Receiver.Dialer, Status: &status}
+	subject := check.Subject{Config: settings, First: s.First, Status: &status}
 	subject.Dialer, subject.Invalid = upstream.NewDialer(subject.Config.Upstream.Conninfo, s.Name)
 	return runCheck(ctx, subject)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
@@ -27,17 +28,17 @@ func describeKey(name protocol.SlotName, key spool.FeedKey) admin.Feed {
 func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	record, status, feed := f.Record(), f.Status(), describeKey(f.Slot, f.Key())
 	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
-	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Slots.SlotsOf(f.ID)...)
+	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Claims.SlotsOf(f.ID)...)
 	feed.StartLSN, feed.EndLSN = f.Range()
 	switch {
-	case record.Phase == spool.FeedSetAside:
+	case record.Phase == feedback.FeedSetAside:
 		feed.State = string(record.Phase)
 		feed.Note = fmt.Sprintf("a promotion lost these transactions; read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
 	case record.Salvage != nil:
 		if feed.State = "salvaged"; record.Salvage.Running {
 			feed.State = "salvaging"
 		}
-	case record.Phase != spool.FeedReceiving:
+	case record.Phase != feedback.FeedReceiving:
 		feed.State, feed.Problem = string(record.Phase), status.Problem
 	case status.Failure != nil:
 		feed.State = "failed"
@@ -51,10 +52,10 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 
 func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin.Feed, error) {
 	name := c.name
-	for _, f := range s.Slots.Feeds.List() {
+	for _, f := range s.Feeds.List() {
 		if f.Slot == name || fmt.Sprint(f.ID) == string(name) {
 			feed := s.feed(f)
-			return feed, s.Slots.DropFeed(ctx, f)
+			return feed, s.Upkeep.Drop(ctx, f)
 		}
 	}
 	return admin.Feed{}, protocol.Errorf(protocol.UndefinedObject, "feed %q does not exist", name).WithHint("Run walrelay feed list.")

@@ -10,9 +10,10 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool"
 )
 
 // Host is what a relay and a mirror have alike.
@@ -22,6 +23,9 @@ type Host struct {
 	Listen  net.Addr
 	// Settings returns those in force.
 	Settings func() (*config.Config, admin.Settings)
+	Spool    *spool.Spool
+	// Cluster is the source of the WAL: the upstream, or for a mirror the first relay.
+	Cluster  *cluster.Cluster
 	Repairer *repair.Repairer
 	Log      *zap.Logger
 
@@ -29,8 +33,8 @@ type Host struct {
 }
 
 // status describes the host, with a spool of that size.
-func (h *Host) status(r *physical.Receiver, size, maxSize uint64) admin.Status {
-	upstream, identity := r.Status(), r.Identity()
+func (h *Host) status(size, maxSize uint64) admin.Status {
+	upstream, identity := h.Cluster.Status(), h.Cluster.Identity()
 	status := admin.Status{
 		Name: string(h.Name), Version: h.Version, Listen: h.Listen.String(),
 		Upstream: admin.Upstream{
@@ -41,8 +45,8 @@ func (h *Host) status(r *physical.Receiver, size, maxSize uint64) admin.Status {
 		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
 	}
 	_, status.Settings = h.Settings()
-	status.Spool.FreeBytes, _ = r.Spool.FreeSpace() // A volume that cannot be asked has nothing to give.
-	if view := r.Spool.WAL().View(); view.Started() {
+	status.Spool.FreeBytes, _ = h.Spool.FreeSpace() // A volume that cannot be asked has nothing to give.
+	if view := h.Spool.WAL().View(); view.Started() {
 		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
 	}
 	return status

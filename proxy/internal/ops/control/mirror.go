@@ -12,13 +12,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
 )
 
 // MirrorServer stands in for Server until a mirror is promoted.
 type MirrorServer struct {
 	*Host
-	WAL    *spool.WAL
+	// First leads to the first relay.
+	First  *upstream.Dialer
 	Mirror *mirror.Mirror
 }
 
@@ -41,7 +41,7 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 // Status takes a snapshot.
 func (s *MirrorServer) Status() (admin.Status, error) {
 	snapshot, err := s.Mirror.Snapshot()
-	status := s.status(snapshot.Receiver, snapshot.Size, 0)
+	status := s.status(snapshot.Size, 0)
 	status.Mirror = &snapshot.Mirror
 	feedName := func(id feedback.FeedID) protocol.SlotName {
 		return snapshot.Peer + protocol.SlotName(upstream.ForFeed(id))
@@ -50,7 +50,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 	for _, f := range snapshot.Feeds {
 		feed := describeKey(feedName(f.ID), f.Key)
 		feed.State, feed.StartLSN, feed.EndLSN, feed.SizeBytes = string(f.Phase), f.View.Start, f.View.End, f.Size
-		if ends[f.ID] = f.View.End; f.Phase == spool.FeedReceiving {
+		if ends[f.ID] = f.View.End; f.Phase == feedback.FeedReceiving {
 			feed.State = string(admin.Mirrored)
 		}
 		for _, slot := range snapshot.Slots {
@@ -61,7 +61,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		status.Feeds = append(status.Feeds, feed)
 	}
 	for _, record := range snapshot.Slots {
-		if record.Phase.Mark() || record.Name == s.Name && record.Logical == nil {
+		if record.Phase.Tombstone() || record.Name == s.Name && record.Logical == nil {
 			continue
 		}
 		slot, end := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}, status.Spool.EndLSN

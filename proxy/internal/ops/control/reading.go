@@ -7,6 +7,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
@@ -15,11 +16,23 @@ import (
 // maxReaders is how many commands may read queues at once.
 const maxReaders = 32
 
-// slotItems is the way to a slot's items. See slots.Queue for the methods.
+// slotItems is the way to a slot's items. See queueItems for the methods.
 type slotItems interface {
 	Span() (slots.Span, error)
 	Locate(pos protocol.LSN) (*queue.Source, error)
 	AwaitPresent(ctx context.Context, xid protocol.XID) (running bool)
+}
+
+// queueItems are the items of a slot's queue.
+type queueItems struct {
+	*slots.Queue
+	present present.Waiter
+}
+
+// AwaitPresent waits a moment for the queue to have all that has committed.
+// It reports whether a transaction had not ended by then.
+func (q queueItems) AwaitPresent(ctx context.Context, xid protocol.XID) (running bool) {
+	return q.present.AwaitFeed(ctx, q.Feed(), xid)
 }
 
 // reading is one command's use of a slot's queue.
@@ -47,7 +60,7 @@ func (s *Server) read(name protocol.SlotName, use func(*reading) error) error {
 	if err != nil {
 		return err
 	}
-	r := &reading{gate: q.Gate, items: q}
+	r := &reading{gate: q.Gate, items: queueItems{Queue: q, present: s.Present}}
 	r.steer = func(ctx context.Context, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
 		return s.steer(ctx, q, actor, edit)
 	}

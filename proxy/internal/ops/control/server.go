@@ -20,12 +20,16 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 const (
@@ -36,12 +40,19 @@ const (
 // Server has what the commands look at and act on.
 type Server struct {
 	*Host
-	WAL      *spool.WAL
-	Receiver *physical.Receiver
-	Keeper   *retention.Keeper
-	Slots    *slots.Registry
-	Failover *failover.Failover
-	Salvager *salvage.Salvager
+	Dialer *upstream.Dialer
+	// MirrorStatus describes the relay's part in a pair, or returns nil.
+	MirrorStatus func() *admin.Mirror
+	Slots        *slots.Table
+	Claims       slots.Claims
+	Feeds        *feeds.Set
+	Mover        *move.Mover
+	Placer       *place.Placer
+	Upkeep       *upkeep.Keeper
+	Present      present.Waiter
+	Retention    *retention.Keeper
+	Failover     *failover.Failover
+	Salvager     *salvage.Salvager
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32

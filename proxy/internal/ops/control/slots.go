@@ -5,78 +5,73 @@ import (
 	"context"
 	"errors"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
 )
 
 // slotNamed describes a slot after a command. It may have been dropped since.
 func (s *Server) slotNamed(name protocol.SlotName) admin.Slot {
-	info, _ := s.Slots.FindListed(name)
+	info := s.Slots.Describe(name)
+	if info.Phase == feedback.SlotDropping {
+		info = slots.Info{}
+	}
 	info.Name = name
 	return s.slot(info)
 }
 
-// changed ends a command on a slot, once the mirror has its result.
-func (s *Server) changed(ctx context.Context, name protocol.SlotName, err error) (admin.Slot, error) {
-	if err != nil {
+// change runs a command on a slot, and describes the slot afterwards. Its note says so if the mirror lacks the change.
+func (s *Server) change(ctx context.Context, name protocol.SlotName, run func(context.Context) error) (admin.Slot, error) {
+	ctx, receipt := commit.WithReceipt(ctx)
+	if err := run(ctx); err != nil {
 		return admin.Slot{}, err
 	}
 	slot := s.slotNamed(name)
-	slot.Note = cmp.Or(s.Slots.AwaitMirror(ctx), slot.Note)
+	slot.Note = cmp.Or(receipt.Warning(), slot.Note)
 	return slot, nil
 }
 
 func (s *Server) createSlot(ctx context.Context, c command[admin.NewSlot]) (admin.Slot, error) {
 	if (c.args.Database == "") != (len(c.args.Publications) == 0) {
-		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue, "a logical slot needs both a database and a publication")
+		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue,
+			"a logical slot needs both a database and a publication")
 	}
-	err := s.Slots.CreateAt(ctx, c.actor, c.name, c.args)
-	return s.changed(ctx, c.name, err)
+	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.CreateAt(ctx, c.actor, c.name, c.args) })
 }
 
-// dropSlot's argument says whether to purge.
+// dropSlot describes the slot as it was before the drop. The command's argument says whether to purge.
 func (s *Server) dropSlot(ctx context.Context, c command[bool]) (admin.Slot, error) {
 	info, _ := s.Slots.Find(c.name)
-	info.Name, info.Phase = c.name, cmp.Or(info.Phase, spool.SlotReleased)
+	info.Name, info.Phase = c.name, cmp.Or(info.Phase, feedback.SlotReleased)
 	slot := s.slot(info)
-	err := s.Slots.DropAsOperator(ctx, c.actor, c.name, c.args)
-	if err == nil {
-		slot.Note = s.Slots.AwaitMirror(ctx)
+	ctx, receipt := commit.WithReceipt(ctx)
+	err := s.Mover.Drop(ctx, slots.Dropper{Actor: c.actor, Purge: c.args}, protocol.DropSlot{Name: c.name})
+	if errors.Is(err, slots.ErrNotHere) && c.args {
+		slot.State, err = admin.Dropped, s.Placer.Purge(ctx, c.actor, c.name)
 	}
-	if !errors.Is(err, slots.ErrNotHere) {
-		return slot, err
+	if errors.Is(err, slots.ErrNotHere) {
+		err = slots.NotInRelay(c.name).WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
 	}
-	if c.args {
-		if found, err := s.Slots.Forget(c.actor, c.name); found || err != nil {
-			slot.State = admin.Dropped
-			return slot, err
-		}
-	}
-	return slot, slots.NotInRelay(c.name).WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
+	slot.Note = receipt.Warning()
+	return slot, err
 }
 
 func (s *Server) restoreSlot(ctx context.Context, c command[protocol.LSN]) (admin.Slot, error) {
-	err := s.Slots.Restore(ctx, c.actor, c.name, c.args)
-	return s.changed(ctx, c.name, err)
+	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.Restore(ctx, c.actor, c.name, c.args) })
 }
 
 func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.Slot, error) {
 	if c.args == (admin.Point{}) {
 		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue, "a rewind needs an LSN or a time")
 	}
-	err := s.Slots.Rewind(ctx, c.actor, c.name, c.args)
-	return s.changed(ctx, c.name, err)
+	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.Rewind(ctx, c.actor, c.name, c.args) })
 }
 
 func (s *Server) releaseSlot(ctx context.Context, c command[adminsock.None]) (admin.Slot, error) {
-	info, err := s.Slots.Release(ctx, c.name)
-	if err == nil && info.Phase == spool.SlotReleased {
-		info.Note = s.Slots.AwaitMirror(ctx)
-	}
-	return s.slot(info), err
+	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Mover.Release(ctx, c.name) })
 }
 
 func (s *Server) droppedSlots() []admin.Slot {

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
 )
 
 func slotType(logical bool) string {
@@ -20,20 +20,21 @@ func slotType(logical bool) string {
 
 // Status takes a snapshot.
 func (s *Server) Status() (admin.Status, error) {
-	summary, needed := s.Slots.Summary(), s.Slots.Needed()
-	status := s.status(s.Receiver, s.Keeper.Size(), s.Keeper.MaxSize())
+	summary, needed := s.Claims.Summary(), s.Claims.OldestWAL()
+	status := s.status(s.Retention.Size(), s.Retention.MaxSize())
 	status.Oldest = admin.Oldest{
 		LSN: needed.Value, LSNHolder: needed.Holder,
 		Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 		CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 	}
-	status.DroppedSlots, status.Guard, status.Standbys, status.Mirror = s.droppedSlots(), s.Failover.Guard(), s.Failover.Standbys(), s.Slots.Pair.Status()
-	for _, name := range s.Slots.Config.Upstream.AckSlots {
+	status.DroppedSlots, status.Guard, status.Standbys, status.Mirror = s.droppedSlots(), s.Failover.Guard(), s.Failover.Standbys(), s.MirrorStatus()
+	settings, _ := s.Settings()
+	for _, name := range settings.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
 			status.Upstream.Warning = fmt.Sprintf("upstream.ack_slots names the slot %q, which the relay does not have", name)
 		}
 	}
-	for _, feed := range s.Slots.Feeds.List() {
+	for _, feed := range s.Feeds.List() {
 		status.Feeds = append(status.Feeds, s.feed(feed))
 	}
 	for _, info := range s.Slots.List() {
@@ -80,8 +81,10 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	switch {
 	case info.Invalidated:
 		slot.State = admin.Invalidated
-	case info.Phase == spool.SlotUpstream:
+	case info.Phase == feedback.SlotUpstream:
 		slot.State = admin.Tunnelled
+	case info.Phase == feedback.SlotForwarded:
+		slot.State = admin.SlotState(feedback.SlotReleased)
 	case info.Promoted:
 		slot.State = admin.Promoted
 	case info.Logical != nil && info.Logical.Fork.Diverged():
@@ -92,7 +95,7 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	}
 	if info.Logical != nil {
 		if slot.Database = info.Logical.Database; info.Flushed != 0 {
-			slot.Feed = s.Slots.Dialer.FeedSlot(info.Logical.Feed)
+			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)
 		}
 	}
 	return slot
@@ -101,9 +104,9 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 // end returns the end of what a slot is served from.
 func (s *Server) end(info slots.Info) (end protocol.LSN) {
 	if info.Logical == nil {
-		return s.WAL.View().End()
+		return s.Spool.WAL().View().End()
 	}
-	if feed := s.Slots.Feeds.Get(info.Logical.Feed); feed != nil {
+	if feed := s.Feeds.Get(info.Logical.Feed); feed != nil {
 		_, end = feed.Range()
 	}
 	return end

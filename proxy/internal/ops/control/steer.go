@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
@@ -36,11 +37,12 @@ func (s *Server) steer(ctx context.Context, q *slots.Queue, actor audit.Actor, e
 	if q.SetAside() {
 		return outcome, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%q is a feed that was set aside, and can only be read", q.Slot)
 	}
-	if err := q.Edit(actor, func(d *gates.Draft) error { return edit(steering{Draft: d, outcome: &outcome}) }); err != nil {
+	ctx, receipt := commit.WithReceipt(ctx)
+	err := q.Edit(ctx, actor, func(d *gates.Draft) error { return edit(steering{Draft: d, outcome: &outcome}) })
+	if err != nil {
 		return admin.Outcome{}, err
 	}
-	q.TellFeeds()
-	if warning := s.Slots.AwaitMirror(ctx); warning != "" && !outcome.DryRun {
+	if warning := receipt.Warning(); warning != "" && !outcome.DryRun {
 		outcome.Warnings = append(outcome.Warnings, warning)
 	}
 	if outcome.Slot = s.slotNamed(q.Slot); outcome.State == admin.Tunnelled {

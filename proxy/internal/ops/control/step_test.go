@@ -13,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
@@ -39,7 +40,7 @@ type pausedSlot struct {
 const midstOfLargeItem = 10
 
 func newPausedSlot(t *testing.T) *pausedSlot {
-	set, err := gates.Open(&config.Config{}, queuetest.OpenSpool(t).Catalog(), zap.NewNop(), nil)
+	set, err := gates.Open(&config.Config{}, queuetest.OpenSpool(t).Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), nil)
 	must(t, err)
 	s := &pausedSlot{Context: t.Context(), Feed: queuetest.NewFeed(t), t: t, gate: set.Get(1, "s")}
 	s.Commit(1, queuetest.Insert(1, "a"))
@@ -73,7 +74,7 @@ func (s *pausedSlot) AwaitPresent(context.Context, protocol.XID) bool {
 }
 
 func (s *pausedSlot) edit(change func(*gates.Draft)) {
-	must(s.t, s.gate.Edit(audit.Relay, func(d *gates.Draft) error {
+	must(s.t, s.gate.Edit(s.t.Context(), audit.Relay, func(d *gates.Draft) error {
 		change(d)
 		return nil
 	}))
@@ -84,7 +85,7 @@ func (s *pausedSlot) steer(_ context.Context, actor audit.Actor, edit func(steer
 		s.beforeLock()
 	}
 	var outcome admin.Outcome
-	err := s.gate.Edit(actor, func(d *gates.Draft) error {
+	err := s.gate.Edit(s.t.Context(), actor, func(d *gates.Draft) error {
 		s.locked = true
 		defer func() { s.locked = false }()
 		return edit(steering{Draft: d, outcome: &outcome})

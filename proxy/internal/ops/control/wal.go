@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -22,7 +22,7 @@ type archive struct {
 	wal *spool.WAL
 	// physical is upstream.physical, and upstream tells what the receiver is doing.
 	physical bool
-	upstream func() physical.Status
+	upstream func() cluster.Status
 	// ask finds out how far the upstream's WAL reaches now.
 	ask func(context.Context, *spool.View) (walEnd, error)
 	// behind, if set, says why the log's end must not pass for the end of the WAL.
@@ -31,7 +31,7 @@ type archive struct {
 }
 
 func (s *Server) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
-	return archive{wal: s.WAL, physical: s.Receiver.Config.Physical, upstream: s.Receiver.Status, ask: s.askUpstream, log: s.Log}.open(ctx, c.args)
+	return archive{wal: s.Spool.WAL(), physical: s.Cluster.Physical(), upstream: s.Cluster.Status, ask: s.askUpstream, log: s.Log}.open(ctx, c.args)
 }
 
 func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
@@ -39,7 +39,7 @@ func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]
 	if err != nil {
 		return nil, err
 	}
-	a := archive{wal: s.WAL, physical: snapshot.Receiver.Config.Physical, upstream: snapshot.Receiver.Status, ask: s.askUpstream, log: s.Log}
+	a := archive{wal: s.Spool.WAL(), physical: s.Cluster.Physical(), upstream: s.Cluster.Status, ask: s.askUpstream, log: s.Log}
 	if !snapshot.Complete {
 		a.behind = protocol.Errorf(protocol.CannotConnectNow, "the mirror has not caught up, so its last segment is not the end of the WAL").
 			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force. " + allowIncompleteHint)

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -77,11 +77,11 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 		if asked.timeline >= view.Timeline() {
 			goal = max(known, asked.lsn)
 		}
-		streaming := status.State == physical.Streaming
+		streaming := status.State == feedback.StreamRunning
 		switch {
 		case enough(view):
 			return nil, nil
-		case status.State == physical.Paused, status.State == physical.Halted:
+		case status.State == feedback.StreamPaused, status.State == feedback.StreamHalted:
 			return notTheEnd(view, "The relay is %s: %s.", status.State, status.Problem.Message), nil
 		case status.DeadEnd != nil:
 			return notTheEnd(view, "The relay has halted, and has not streamed since: %s.", status.DeadEnd.Message), nil

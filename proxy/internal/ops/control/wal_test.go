@@ -10,9 +10,10 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -39,7 +40,7 @@ func newArchive(t *testing.T) (a archive, grow func(n int)) {
 	grow(segmentSize + 100)
 	return archive{
 		wal: wal, physical: true, log: zap.NewNop(),
-		upstream: func() physical.Status { return physical.Status{} },
+		upstream: func() cluster.Status { return cluster.Status{} },
 		ask:      func(context.Context, *spool.View) (walEnd, error) { return walEnd{}, nil },
 	}, grow
 }
@@ -48,13 +49,13 @@ var whole, last = admin.WALRequest{File: "000000010000000000000001"}, admin.WALR
 
 func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 	const goal = 2*segmentSize + 300
-	for state, known := range map[physical.State]protocol.LSN{physical.Streaming: goal, physical.Connecting: 0} {
+	for state, known := range map[feedback.StreamState]protocol.LSN{feedback.StreamRunning: goal, feedback.StreamConnecting: 0} {
 		a, grow := newArchive(t)
-		a.upstream = func() physical.Status {
+		a.upstream = func() cluster.Status {
 			if a.wal.View().End() < goal {
 				grow(50)
 			}
-			return physical.Status{State: state, UpstreamEnd: known}
+			return cluster.Status{State: state, UpstreamEnd: known}
 		}
 		if known == 0 {
 			a.ask = func(context.Context, *spool.View) (walEnd, error) { return walEnd{timeline: 1, lsn: goal}, nil }
@@ -72,8 +73,8 @@ func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 
 func TestWALThatADeadUpstreamNeverSentIsAGap(t *testing.T) {
 	a, _ := newArchive(t)
-	a.upstream = func() physical.Status {
-		return physical.Status{State: physical.Connecting, UpstreamEnd: 2*segmentSize + 300}
+	a.upstream = func() cluster.Status {
+		return cluster.Status{State: feedback.StreamConnecting, UpstreamEnd: 2*segmentSize + 300}
 	}
 	if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != protocol.ObjectNotInPrerequisiteState {
 		t.Errorf("got %v", err)

@@ -102,7 +102,7 @@ func exported(t *testing.T) map[string][]string {
 }
 
 func readFile(t *testing.T, path string) string {
-	content, err := os.ReadFile("../../../" + path)
+	content, err := os.ReadFile("../../../../" + path)
 	if err != nil {
 		t.Fatal(err)
 	}

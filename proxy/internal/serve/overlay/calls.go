@@ -52,7 +52,7 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	case "exists":
 		return protocol.Errorf(protocol.DuplicateObject, "replication slot %q already exists", c.Name+c.To)
 	case "active":
-		if o.registry.Dialer.Owns(c.Name) {
+		if o.relay.Dialer.Owns(c.Name) {
 			return protocol.Errorf(protocol.ObjectInUse, "replication slot name %q belongs to the relay", c.Name)
 		}
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", c.Name)
@@ -66,13 +66,13 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	}
 	switch o.hasTemporary = true; c.Function {
 	case createPhysical:
-		err = o.registry.Create(ctx, o.client, protocol.CreateSlot{Name: c.Name, ReserveWAL: c.Reserve, Temporary: c.Temporary != nil && *c.Temporary})
+		err = o.relay.Placer.Create(ctx, o.client, protocol.CreateSlot{Name: c.Name, ReserveWAL: c.Reserve, Temporary: c.Temporary != nil && *c.Temporary})
 	case copyPhysical, copyLogical:
-		err = o.registry.Copy(o.client, slots.Copy{From: c.From, To: c.To, Logical: c.Function == copyLogical, Temporary: c.Temporary, Plugin: c.Plugin})
+		err = o.relay.Commands.Copy(ctx, o.client, slots.Copy{From: c.From, To: c.To, Logical: c.Function == copyLogical, Temporary: c.Temporary, Plugin: c.Plugin})
 	case advance:
-		err = o.registry.Advance(o.client, c.Name, c.LSN)
+		err = o.relay.Commands.Advance(ctx, o.client, c.Name, c.LSN)
 	case drop:
-		err = o.registry.Drop(ctx, o.client, protocol.DropSlot{Name: c.Name})
+		err = o.relay.Mover.Drop(ctx, o.client.Dropper(), protocol.DropSlot{Name: c.Name})
 	}
 	if errors.Is(err, slots.ErrNotHere) {
 		err = slots.Missing(c.Name + c.From)

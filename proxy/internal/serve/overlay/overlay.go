@@ -25,8 +25,11 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
 const (
@@ -40,13 +43,24 @@ const (
 	textOID, markerOID = 25, 194
 )
 
+// Relay is what an overlay needs of the relay.
+type Relay struct {
+	// Dialer logs in as the relay's own role.
+	Dialer   *upstream.Dialer
+	Cluster  *cluster.Cluster
+	Slots    *slots.Table
+	Commands slots.Commands
+	Placer   *place.Placer
+	Mover    *move.Mover
+}
+
 // Overlay is one session's tunnel.Filter.
 type Overlay struct {
-	registry *slots.Registry
-	client   *slots.Client
-	side     sideline
-	rights   rightsCache
-	stored   *databaseCode
+	relay  Relay
+	client *slots.Client
+	side   sideline
+	rights rightsCache
+	stored *databaseCode
 	// feedSlots finds the name of a feed's upstream slot in any text.
 	feedSlots  *regexp.Regexp
 	statements statements
@@ -72,16 +86,16 @@ type Session struct {
 }
 
 // New returns an overlay for a session. All of a relay's overlays share the stored code.
-func New(registry *slots.Registry, stored *StoredCode, session Session) *Overlay {
+func New(relay Relay, stored *StoredCode, session Session) *Overlay {
 	ordinary := upstream.Target{Mode: upstream.Ordinary, Database: session.Target.Database}
 	asClient := sideline{session.Dialer.To(ordinary)}
 	if session.Target.Mode == upstream.Logical { // Walsenders have a limit of their own.
 		asClient = append(asClient, session.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: ordinary.Database}))
 	}
 	o := &Overlay{
-		registry: registry, client: session.Client, stored: stored.database(ordinary.Database),
-		rights: rightsCache{asClient: asClient}, side: slices.Concat(asClient, sideline{registry.Dialer.To(ordinary)}),
-		feedSlots:  regexp.MustCompile(`\b` + string(registry.Dialer.Name()) + `_f[0-9]+\b`),
+		relay: relay, client: session.Client, stored: stored.database(ordinary.Database),
+		rights: rightsCache{asClient: asClient}, side: slices.Concat(asClient, sideline{relay.Dialer.To(ordinary)}),
+		feedSlots:  regexp.MustCompile(`\b` + string(relay.Dialer.Name()) + `_f[0-9]+\b`),
 		statements: statements{rewritten: map[string]*prepared{}}, defined: map[object]use{},
 	}
 	o.backslashQuotes.Store(session.Parameters["standard_conforming_strings"] == "off")
@@ -125,7 +139,7 @@ func (o *Overlay) plan(ctx context.Context, sql string, prepared bool) (p *plan)
 		if name, found := deallocated(tokens); found {
 			o.statements.deallocate(name)
 		}
-		r := rewriter{sql: sql, tokens: tokens, dialer: o.registry.Dialer, physical: o.registry.Config.Upstream.Physical, prepared: prepared}
+		r := rewriter{sql: sql, tokens: tokens, dialer: o.relay.Dialer, physical: o.relay.Cluster.Physical(), prepared: prepared}
 		if p = r.plan(); p.refusal == (refusal{}) {
 			p.refusal = o.checkStored(ctx, sql, p)
 		}
@@ -235,7 +249,7 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 		return m, true
 	case protocol.MsgErrorResponse:
 		if o.hasTemporary {
-			o.registry.DropTemporary(o.client) // As PostgreSQL does.
+			o.relay.Commands.DropTemporary(o.client) // As PostgreSQL does.
 		}
 		if refused, found := parseRefusal(protocol.ParseError(m.Body)); found {
 			m = errorMessage(refused.describe())
@@ -245,7 +259,7 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 			m.Body = append(binary.BigEndian.AppendUint16(nil, binary.BigEndian.Uint16(m.Body)-2), m.Body[2:n-8]...)
 		}
 	case protocol.MsgNoticeResponse:
-		c, found := parseCall(protocol.ParseError(m.Body), o.registry.Dialer.Name())
+		c, found := parseCall(protocol.ParseError(m.Body), o.relay.Dialer.Name())
 		if !found || o.failing {
 			break
 		}

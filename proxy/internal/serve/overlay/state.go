@@ -70,17 +70,17 @@ type senderRow struct {
 
 // state returns JSON in ASCII, with only what the client may see.
 func (o *Overlay) state(ctx context.Context, needs needs) string {
-	s := state{Slots: map[protocol.SlotName]slotRow{}, Senders: []senderRow{}, End: o.registry.Receiver.Identity().Flushed}
+	s := state{Slots: map[protocol.SlotName]slotRow{}, Senders: []senderRow{}, End: o.relay.Cluster.Identity().Flushed}
 	if needs.slots {
-		for _, info := range o.registry.List() {
-			if !info.Phase.Mark() {
+		for _, info := range o.relay.Slots.List() {
+			if !info.Phase.Tombstone() {
 				s.Slots[info.Name] = o.slotRow(info)
 			}
 		}
 	}
 	if needs.senders {
 		rights, _ := o.rights.get(ctx) // A role has none unless the upstream says so.
-		for _, stream := range o.registry.Streams() {
+		for _, stream := range o.relay.Slots.Streams() {
 			if !stream.Tunnelled { // The upstream shows those itself.
 				s.Senders = append(s.Senders, o.senderRow(stream, rights.statistics))
 			}

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
@@ -160,7 +160,7 @@ func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
 // halted says why the spool will not reach the stream's start, if it will not.
 func (st *physicalStream) halted(view *spool.View) error {
 	status := st.upstream()
-	if status.State != physical.Halted && status.State != physical.Paused {
+	if status.State != feedback.StreamHalted && status.State != feedback.StreamPaused {
 		return nil
 	}
 	return protocol.Errorf(status.Problem.Code, "requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).

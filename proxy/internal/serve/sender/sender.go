@@ -17,8 +17,8 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -26,13 +26,13 @@ import (
 // Sender is what all streams have in common.
 type Sender struct {
 	wal       *spool.WAL
-	upstream  func() physical.Status
+	upstream  func() cluster.Status
 	backfills *semaphore.Weighted
 	guard     *guard.Guard
 }
 
-// New returns a sender for a log, which that receiver fills.
-func New(wal *spool.WAL, upstream func() physical.Status, guard *guard.Guard) *Sender {
+// New returns a sender for a WAL log. upstream tells whether that can still grow.
+func New(wal *spool.WAL, upstream func() cluster.Status, guard *guard.Guard) *Sender {
 	return &Sender{guard: guard, wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
 }
 

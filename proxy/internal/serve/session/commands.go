@@ -10,7 +10,6 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
 )
 
 // execute runs a command. It returns what is still to be sent before its error, if any.
@@ -67,23 +66,23 @@ func timelineField(name string, oid protocol.TypeOID, timeline protocol.Timeline
 }
 
 func (s *session) identifySystem(ctx context.Context, text string) ([]byte, error) {
-	identity, oid, database := s.Receiver.Identity(), protocol.Int4, nullField("dbname")
+	identity, oid, database := s.Cluster.Identity(), protocol.Int4, nullField("dbname")
 	if s.majorVersion() >= 16 {
 		oid = protocol.Int8
 	}
 	if s.target.Mode == upstream.Logical {
-		if s.tunnel.Open() || !s.Receiver.Config.Physical {
+		if s.tunnel.Open() || !s.Cluster.Physical() {
 			if err := s.forward(ctx, text); !unreachable(err) {
 				return nil, err
 			}
 		}
 		database = textField(database.Name, s.target.Database)
 		// Feeds can be ahead of the WAL, also by a timeline.
-		if history := s.Slots.Guard.State().History; history != nil {
+		if history := s.Guard.History(); history != nil {
 			identity.Timeline = max(identity.Timeline, history.Tip())
 		}
-		for _, feed := range s.Slots.Feeds.List() {
-			if _, end := feed.Range(); feed.Record().Phase != spool.FeedSetAside {
+		for _, feed := range s.Feeds.List() {
+			if _, end := feed.Range(); feed.Record().Phase != feedback.FeedSetAside {
 				identity.Flushed = max(identity.Flushed, end)
 			}
 		}
@@ -101,7 +100,7 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	if s.tunnel.Open() { // SQL may have changed it.
 		return nil, s.forward(ctx, text)
 	}
-	if value, stored := s.Receiver.Setting(name); stored {
+	if value, stored := s.Cluster.Setting(name); stored {
 		return result("SHOW", textField(name, value)), nil
 	}
 	known, found := s.knownSetting(name)
@@ -129,7 +128,7 @@ func (s *session) knownSetting(name string) (_ protocol.Field, found bool) {
 }
 
 func (s *session) timelineHistory(ctx context.Context, timeline protocol.TimelineID, text string) ([]byte, error) {
-	if !s.Receiver.Config.Physical {
+	if !s.Cluster.Physical() {
 		return nil, s.forward(ctx, text)
 	}
 	content, found, err := s.WAL.HistoryFile(timeline)

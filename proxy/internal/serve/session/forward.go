@@ -16,16 +16,16 @@ import (
 // dialTunnel opens the client's upstream session. It keeps the client from taking
 // another cluster's answers, or its base backup, for this one's.
 func (s *session) dialTunnel(ctx context.Context) (*upstream.Conn, error) {
-	if err := s.Receiver.Diverged(); err != nil {
+	if err := s.Cluster.Diverged(); err != nil {
 		return nil, err
 	}
 	conn, err := s.dialer.To(s.target).DialTunnel(ctx, s.applicationName)
 	if err != nil {
 		return nil, err
 	}
-	verify := s.Receiver.Verify
+	verify := s.Cluster.Verify
 	if s.target.Mode == upstream.Ordinary {
-		verify = s.Receiver.VerifySession
+		verify = s.Cluster.VerifySession
 	}
 	err = verify(conn)
 	if err == nil && s.emptyPath {

@@ -6,11 +6,13 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -26,7 +28,7 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if s.target.Mode == upstream.Physical {
 		return errNoDatabase
 	}
-	if err := s.Slots.CheckNewName(command.Name); err != nil {
+	if err := s.Commands.CheckNewName(command.Name); err != nil {
 		return err
 	}
 	s.watchCopy(command.Name)
@@ -35,11 +37,11 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	}
 	s.hasUpstreamSlot = s.hasUpstreamSlot || command.Temporary
 	if !command.Temporary {
-		if err := s.Slots.NoteCreated(command.Name, s.target.Database); err != nil {
+		if err := s.Commands.NoteCreated(command.Name, s.target.Database); err != nil {
 			return err
 		}
 	}
-	return s.Slots.AwaitSafe(ctx, s.target.Database)
+	return s.Present.AwaitSafe(ctx, s.target.Database)
 }
 
 func (s *session) startLogical(ctx context.Context, command protocol.StartLogical, text string) ([]byte, error) {
@@ -51,7 +53,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	}
 	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		return nil, s.Slots.TunnelLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
+		return nil, s.Mover.ForwardLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
 	}
 	if err != nil {
 		return nil, err
@@ -62,9 +64,12 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		return nil, err
 	}
 
-	pos, err := lease.Begin(ctx, command.Start)
+	pos, onProbation, err := lease.Begin(ctx, command.Start)
 	if err != nil {
 		return nil, err
+	}
+	if onProbation { // The gate's waking has the stream ask for a report.
+		defer time.AfterFunc(feedback.ProbationTime, lease.Gate().Wake).Stop()
 	}
 	log := s.log.With(zap.String("slot", string(command.Slot)))
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
@@ -72,7 +77,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	ctx, stop := s.untilReloaded(ctx, own)
 	defer stop()
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
-		return s.sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
+		return s.Sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
 	})
 }
 
@@ -81,7 +86,7 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 	info, here := s.Slots.Find(command.Slot)
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	switch {
-	case !here && (err != nil || options.TwoPhase || !s.Slots.MayTakeOver(command.Slot)):
+	case !here && (err != nil || options.TwoPhase || !s.Attacher.MayTakeOver(command.Slot)):
 		return nil, own, slots.ErrNotHere
 	case err != nil && info.Logical != nil:
 		return nil, own, err
@@ -96,7 +101,7 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 		}
 		return nil, own, err
 	}
-	lease, err := s.Slots.AttachLogical(ctx, &s.client, command.Slot, key, command.Start)
+	lease, err := s.Attacher.Logical(ctx, &s.client, command.Slot, key, command.Start)
 	if err == nil && options.TwoPhase {
 		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
 		s.log.Warn(warning, zap.String("slot", string(command.Slot)))

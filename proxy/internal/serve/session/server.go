@@ -19,12 +19,17 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
-	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -37,22 +42,43 @@ var (
 	errCanceled error = protocol.Errorf(protocol.QueryCanceled, "canceling statement due to user request")
 )
 
-// Options are a Server's settings and collaborators.
+// MirrorTalk answers the commands that a mirror sends on one connection.
+type MirrorTalk interface {
+	// Takes reports whether a query is a mirror's command.
+	Takes(text string) bool
+	// Run runs such a command for a client with that role, and returns the messages that complete it.
+	Run(ctx context.Context, consumer sender.Consumer, role, text string) ([]byte, error)
+}
+
+// Options are a Server's collaborators.
 type Options struct {
-	Auth     *auth.Authenticator
-	Receiver *physical.Receiver
-	Slots    *slots.Registry
-	WAL      *spool.WAL
-	Log      *zap.Logger
-	// Release is the program's version, which a mirror is told.
-	Release string
+	Auth    *auth.Authenticator
+	Cluster *cluster.Cluster
+	WAL     *spool.WAL
+	Feeds   *feeds.Set
+	Guard   *guard.Guard
+	Sender  *sender.Sender
+	// Overlay is what the overlay of forwarded SQL needs.
+	Overlay overlay.Relay
+
+	// These look at slots, and act on them.
+	Slots    *slots.Table
+	Commands slots.Commands
+	Copies   slots.TableCopies
+	Attacher attach.Attacher
+	Mover    *move.Mover
+	Placer   *place.Placer
+	Present  present.Waiter
+
+	// MayServe fails while the relay does not know whether its mirror has replaced it.
+	MayServe      func() error
+	NewMirrorTalk func() MirrorTalk
+	Log           *zap.Logger
 }
 
 // Server runs a session for each connection.
 type Server struct {
 	Options
-	sender     *sender.Sender
-	mirrors    *mirror.Source
 	storedCode overlay.StoredCode
 	// sockets also counts those that have not said what they want. It has room beyond
 	// the sessions' limit, so that a full relay still takes cancel requests.
@@ -69,13 +95,7 @@ type Server struct {
 // NewServer returns a server that is not serving yet.
 func NewServer(options Options, settings config.Consumer) *Server {
 	srv := &Server{
-		Options: options, sender: sender.New(options.WAL, options.Receiver.Status, options.Slots.Guard),
-		sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
-	}
-	registry := options.Slots
-	srv.mirrors = &mirror.Source{
-		Pair: registry.Pair, Spool: registry.Spool, Feeds: registry.Feeds, Dialer: registry.Dialer, Slots: registry,
-		Physical: registry.Config.Upstream.Physical, Sender: srv.sender, Release: options.Release,
+		Options: options, sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
 	}
 	srv.Apply(settings)
 	return srv

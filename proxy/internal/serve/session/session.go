@@ -14,7 +14,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/serve/tunnel"
@@ -42,6 +41,8 @@ type session struct {
 	// These are set at start-up.
 	request
 	client slots.Client
+	// peer is set if the client has identified itself as a relay.
+	peer upstream.Peer
 	// dialer has the client's rights, and none of its settings.
 	dialer    *upstream.Dialer
 	login     auth.Request
@@ -67,7 +68,7 @@ type session struct {
 	copy *copyWatcher
 
 	// mirror answers the client's commands if the client is a mirror.
-	mirror *mirror.Conversation
+	mirror MirrorTalk
 
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
@@ -79,9 +80,9 @@ func serve(ctx context.Context, srv *Server, socket net.Conn) {
 	ctx, terminate := context.WithCancelCause(ctx)
 	s := &session{
 		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
-		client: slots.Client{Address: clientAddress(socket), Terminate: terminate},
+		client: slots.Client{Address: clientAddress(socket), Host: hostOf(clientAddress(socket)), Terminate: terminate},
 		log:    srv.Log.With(zap.String("client", clientAddress(socket))),
-		mirror: srv.mirrors.NewConversation(),
+		mirror: srv.NewMirrorTalk(),
 	}
 	defer terminate(nil)
 	defer s.conn.Close()
@@ -99,7 +100,7 @@ func (s *session) run(ctx context.Context) (err error) {
 		}
 		s.tunnel.Close()
 		s.copy.end()
-		s.Slots.DropTemporary(&s.client)
+		s.Commands.DropTemporary(&s.client)
 		s.unregister(s)
 	}()
 	if err := s.start(ctx); err != nil {
@@ -173,11 +174,11 @@ func (s *session) runCommand(ctx context.Context, text string) (reply []byte, er
 	defer cancel(nil)
 	s.setCancel(cancel)
 	defer s.setCancel(nil)
-	if mirror.IsCommand(text) {
+	if s.mirror.Takes(text) {
 		consumer := sender.Consumer{Conn: s.conn, Timeout: s.timeout(), Log: s.log}
 		return s.endStream(s.mirror.Run(ctx, consumer, s.role, text))
 	}
-	if err := s.Slots.Pair.MayServe(); err != nil {
+	if err := s.MayServe(); err != nil {
 		return nil, err
 	}
 	command, err := protocol.ParseCommand(text)
@@ -230,7 +231,7 @@ func (s *session) refuseExtended() error {
 
 func (s *session) dropTemporary() {
 	if s.hasTemporary {
-		s.Slots.DropTemporary(&s.client)
+		s.Commands.DropTemporary(&s.client)
 		s.hasTemporary = false
 	}
 }
@@ -243,7 +244,7 @@ func (s *session) timeout() time.Duration {
 	if own := s.config.Load().Timeout; own != 0 {
 		return own
 	}
-	return s.Receiver.SenderTimeout()
+	return s.Cluster.SenderTimeout()
 }
 
 // maxLoggedText keeps a client from filling the log with its own text.

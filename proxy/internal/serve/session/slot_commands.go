@@ -13,7 +13,7 @@ func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot, t
 		return nil, s.createLogicalSlot(ctx, command, text)
 	}
 	s.hasTemporary = s.hasTemporary || command.Temporary
-	if err := s.Slots.Create(ctx, &s.client, command); err != nil {
+	if err := s.Placer.Create(ctx, &s.client, command); err != nil {
 		return nil, err
 	}
 	return result("CREATE_REPLICATION_SLOT", textField("slot_name", string(command.Name)), textField("consistent_point", "0/0"),
@@ -42,11 +42,11 @@ func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text str
 }
 
 func (s *session) dropSlot(ctx context.Context, command protocol.DropSlot, text string) ([]byte, error) {
-	return s.onSlot(ctx, command.Name, text, "DROP_REPLICATION_SLOT", s.Slots.Drop(ctx, &s.client, command))
+	return s.onSlot(ctx, command.Name, text, "DROP_REPLICATION_SLOT", s.Mover.Drop(ctx, s.client.Dropper(), command))
 }
 
 func (s *session) alterSlot(ctx context.Context, command protocol.AlterSlot, text string) ([]byte, error) {
-	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Slots.Alter(&s.client, command))
+	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Commands.Alter(ctx, &s.client, command))
 }
 
 // onSlot completes a command that had that outcome in the relay.

@@ -43,3 +43,11 @@ func clientAddress(socket net.Conn) string {
 	}
 	return socket.RemoteAddr().String()
 }
+
+// hostOf returns a client's address without its port.
+func hostOf(address string) string {
+	if host, _, err := net.SplitHostPort(address); err == nil {
+		return host
+	}
+	return address
+}

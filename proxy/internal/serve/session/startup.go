@@ -42,7 +42,8 @@ func (s *session) start(ctx context.Context) error {
 		return err
 	}
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
-	s.client.Peer = upstream.Peer(s.settings[upstream.PeerSetting])
+	s.peer = upstream.Peer(s.settings[upstream.PeerSetting])
+	s.client.IsRelay = s.peer.IsRelay()
 	s.log = s.log.With(zap.String("application_name", s.applicationName))
 	rule, err := gatekeeper.Rule(ctx, s.conn, s.role, s.target.Database)
 	if err != nil {
@@ -73,7 +74,7 @@ func (s *session) start(ctx context.Context) error {
 	s.conn.SetLimit(maxMessage)
 	if s.target.Mode != upstream.Physical {
 		s.conn.SetLimit(protocol.MaxMessageSize)
-		s.tunnel.Filter = overlay.New(s.Slots, &s.storedCode, overlay.Session{Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters})
+		s.tunnel.Filter = overlay.New(s.Overlay, &s.storedCode, overlay.Session{Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters})
 	}
 	return s.greet(pid, keyLen)
 }
@@ -91,7 +92,7 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 		}
 		s.parameters = maps.Clone(conn.Parameters())
 		return conn.PID(), nil
-	case s.target.Mode == upstream.Physical && !s.Receiver.Config.Physical:
+	case s.target.Mode == upstream.Physical && !s.Cluster.Physical():
 		return 0, slots.ErrNotPhysical
 	}
 	if s.begun, err = s.Auth.Confirm(ctx, s.login); err != nil {
@@ -99,7 +100,7 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	}
 	s.parameters = maps.Clone(s.begun.Parameters)
 	s.parameters["application_name"] = s.applicationName
-	if s.client.Peer.IsRelay() {
+	if s.client.IsRelay {
 		s.parameters[upstream.PeerSetting] = string(upstream.RelayPeer)
 	}
 	return s.client.ID, nil
@@ -108,11 +109,11 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 // awaitFirstContact also waits for a relay to know that it was not replaced. A mirror may be what tells it.
 func (s *session) awaitFirstContact(ctx context.Context) error {
 	for patience := time.After(firstContactWait); ; {
-		refusal := s.Slots.Pair.MayServe()
-		if s.Receiver.Identity().SystemID == 0 {
+		refusal := s.MayServe()
+		if s.Cluster.Identity().SystemID == 0 {
 			refusal = protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
 				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
-		} else if refusal == nil || s.target.Mode != upstream.Ordinary && s.client.Peer == upstream.MirrorPeer {
+		} else if refusal == nil || s.target.Mode != upstream.Ordinary && s.peer == upstream.MirrorPeer {
 			return nil
 		}
 		select {
@@ -126,7 +127,7 @@ func (s *session) awaitFirstContact(ctx context.Context) error {
 }
 
 func (s *session) majorVersion() int {
-	version, _ := s.Receiver.Setting("server_version")
+	version, _ := s.Cluster.Setting("server_version")
 	return upstream.MajorVersion(version)
 }
 

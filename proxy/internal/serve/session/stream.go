@@ -12,16 +12,16 @@ import (
 )
 
 func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysical, text string) ([]byte, error) {
-	if !s.Receiver.Config.Physical {
+	if !s.Cluster.Physical() {
 		return nil, slots.ErrNotPhysical
 	}
-	command, err := s.sender.Resolve(command)
+	command, err := s.Sender.Resolve(command)
 	if err != nil {
 		return nil, err
 	}
-	lease, err := s.Slots.Attach(ctx, &s.client, command)
+	lease, err := s.Attacher.Physical(ctx, &s.client, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		defer s.Slots.Tunnel(&s.client, command.Slot, false).Close()
+		defer s.Slots.LeaseTunnel(&s.client, command.Slot, false).Close()
 		return nil, s.forwardForSlot(ctx, command.Slot, text)
 	}
 	if err != nil {
@@ -37,7 +37,7 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
 	defer log.Info("a consumer stops streaming")
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
-		return s.sender.Stream(ctx, s.consumer(lease, log), command)
+		return s.Sender.Stream(ctx, s.consumer(lease, log), command)
 	})
 }
 

@@ -26,7 +26,7 @@ func (s *session) watchCopy(name protocol.SlotName) {
 	if !name.TableSync() || s.copy != nil {
 		return
 	}
-	s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: s.Slots.BeginTableCopy(&s.client, name, s.target.Database), slot: name}
+	s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: s.Copies.Begin(&s.client, name, s.target.Database), slot: name}
 	s.tunnel.Filter = s.copy
 }
 

@@ -10,37 +10,33 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/spool"
 )
 
+// awaitInterval is how often Await looks whether a feed that does not grow has stopped.
+const awaitInterval = 50 * time.Millisecond
+
 // Feed is one spooled pgoutput stream. It is safe for concurrent use.
 type Feed struct {
 	ID feedback.FeedID
-	// Slot is its upstream slot.
+	// Slot is the name of its upstream slot, by which operators know the feed.
 	Slot protocol.SlotName
+	// ClaimsChanged has a value whenever what may be acknowledged on the feed's stream may have changed.
+	ClaimsChanged notify.Signal
+	// Proof says when the upstream was known to have the feed's history.
+	Proof Proof
 
-	set    *Set
-	logger *zap.Logger
-	// claimsChanged has a value whenever the feed's claims may have changed.
-	claimsChanged notify.Signal
-	// stop ends the stream and waits for that. Only those who change the set use it.
-	stop func()
+	set *Set
+	use useLock
 
-	// votes says that commits on the upstream may wait for the feed's acknowledgements.
-	votes atomic.Bool
-	// surveyMu orders the looks of the census.
-	surveyMu sync.Mutex
-
-	// logMu keeps the log open for those who hold no slot on it.
+	// logMu keeps the log open for those who have no slot on it.
 	logMu sync.RWMutex
 	log   atomic.Pointer[spool.FeedLog]
 	// recordMu orders writes of the record.
 	recordMu sync.Mutex
 	record   atomic.Pointer[spool.Feed]
-
-	proof proof
 
 	mu     sync.Mutex
 	status Status
@@ -51,8 +47,8 @@ type Feed struct {
 
 // Status is a snapshot of a feed's stream.
 type Status struct {
-	// State is connecting, streaming or paused.
-	State physical.State
+	// State is connecting, streaming or paused, and Since is when that began.
+	State feedback.StreamState
 	Since time.Time
 	// Problem says why it is not streaming.
 	Problem *protocol.Error
@@ -62,14 +58,16 @@ type Status struct {
 	Warning string
 	// Acknowledged is how far the upstream slot may have moved.
 	Acknowledged protocol.LSN
+	// Votes says that commits on the upstream may wait for the feed's acknowledgements.
+	// Then it holds none back for a consumer.
+	Votes bool
 }
 
-func (s *Set) add(record spool.Feed) *Feed {
+func newFeed(s *Set, record spool.Feed) *Feed {
 	f := &Feed{
-		ID: record.ID, Slot: s.Dialer.FeedSlot(record.ID), set: s, stop: func() {},
-		claimsChanged: notify.NewSignal(), status: Status{State: physical.Connecting, Since: time.Now()},
+		ID: record.ID, Slot: s.options.SlotName(record.ID), ClaimsChanged: notify.NewSignal(), set: s,
+		status: Status{State: feedback.StreamConnecting, Since: time.Now()},
 	}
-	f.logger = s.Log.With(zap.String("feed", string(f.Slot)))
 	if record.Salvage != nil {
 		f.status.Failure = record.Salvage.Problem
 	}
@@ -77,16 +75,13 @@ func (s *Set) add(record spool.Feed) *Feed {
 		f.status.Failure = record.Diverged.Problem
 	}
 	f.record.Store(&record)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.feeds[f.ID] = f
 	return f
 }
 
-// Record returns what the catalog has.
+// Record returns what the catalog has of the feed.
 func (f *Feed) Record() spool.Feed { return *f.record.Load() }
 
-// Key returns what shapes the feed's content. It changes only by CompleteKey.
+// Key returns what shapes the feed's content. It changes only when a key from format 1 is completed.
 func (f *Feed) Key() spool.FeedKey { return f.record.Load().Key }
 
 // Serves reports whether the feed has what a stream with that key asks for.
@@ -95,28 +90,53 @@ func (f *Feed) Serves(key spool.FeedKey) bool {
 	return record.Key.Equal(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
 }
 
-func (f *Feed) store(change func(*spool.Feed)) error {
-	f.recordMu.Lock()
-	defer f.recordMu.Unlock()
-	record := f.Record()
-	change(&record)
-	if err := f.set.Spool.Catalog().PutFeed(record); err != nil {
-		return err
-	}
-	f.record.Store(&record)
-	return nil
+// Store durably changes the feed's record, apart from its phase.
+func (f *Feed) Store(change func(*spool.Feed)) error { return f.Step("", change) }
+
+// Step durably takes the feed to the phase that an event leads to. The event may be empty, and change nil.
+// No step waits for the mirror: the jobs do that before they touch the feed's upstream slot.
+func (f *Feed) Step(event feedback.FeedEvent, change func(*spool.Feed)) error {
+	return f.set.options.Commits.Do(context.Background(), commit.Local, func() (err error) {
+		f.recordMu.Lock()
+		defer f.recordMu.Unlock()
+		record := f.Record()
+		if event != "" {
+			if record.Phase, err = phaseAfter(record.Phase, event); err != nil {
+				return err
+			}
+		}
+		if change != nil {
+			change(&record)
+		}
+		if err := f.set.options.Spool.Catalog().PutFeed(record); err != nil {
+			return err
+		}
+		f.record.Store(&record)
+		return nil
+	})
 }
 
 // KeepUntil durably sets how long the feed lives on without slots.
 func (f *Feed) KeepUntil(t time.Time) error {
-	return f.store(func(record *spool.Feed) { record.KeepUntil = t })
+	return f.Store(func(record *spool.Feed) { record.KeepUntil = t })
 }
 
-// Log returns the log, or nil if there is none. It stays open while a slot or a stream
-// uses the feed. Others may only take its View, or use WithLog.
+// CreateLog gives a new feed an empty log. The log counts once the record has its Begin.
+func (f *Feed) CreateLog(begin protocol.LSN) error {
+	record := f.Record()
+	record.Begin = begin
+	log, err := f.set.options.Spool.CreateFeedLog(record)
+	if err == nil {
+		f.log.Store(log)
+	}
+	return err
+}
+
+// Log returns the log, or nil if there is none. It stays open while a slot, a stream or
+// a pin uses the feed. Others may only take its View, or use WithLog.
 func (f *Feed) Log() *spool.FeedLog { return f.log.Load() }
 
-// WithLog calls use, if there is a log, and keeps that open meanwhile.
+// WithLog calls use, if there is a log, and keeps the log open meanwhile.
 func (f *Feed) WithLog(use func(*spool.FeedLog) error) error {
 	f.logMu.RLock()
 	defer f.logMu.RUnlock()
@@ -137,9 +157,15 @@ func (f *Feed) Range() (start, end protocol.LSN) {
 
 // Size returns the log's bytes on disk.
 func (f *Feed) Size() (size uint64) {
-	_ = f.WithLog(func(log *spool.FeedLog) error { size = log.Size(); return nil })
+	_ = f.WithLog(func(log *spool.FeedLog) error {
+		size = log.Size()
+		return nil
+	})
 	return size
 }
+
+// Grew tells those who wait on Set.Grown that the log has more.
+func (f *Feed) Grew() { f.set.grown.Fire() }
 
 // Status returns the stream's present state.
 func (f *Feed) Status() Status {
@@ -148,9 +174,10 @@ func (f *Feed) Status() Status {
 	return f.status
 }
 
-func (f *Feed) update(change func(*Status)) {
+// Update changes the status, and returns it as it was before. change runs under a lock, and must not block.
+func (f *Feed) Update(change func(*Status)) (before Status) {
 	f.mu.Lock()
-	before := f.status
+	before = f.status
 	change(&f.status)
 	if f.status.State != before.State {
 		f.status.Since = time.Now()
@@ -158,8 +185,9 @@ func (f *Feed) update(change func(*Status)) {
 	failureChanged := f.status.Failure != before.Failure
 	f.mu.Unlock()
 	if failureChanged {
-		f.set.Claims.FeedChanged(f.ID)
+		f.set.tellObservers(f.ID)
 	}
+	return before
 }
 
 // History returns a context that ends when the feed has a new history, or is deleted.
@@ -172,39 +200,41 @@ func (f *Feed) History() context.Context {
 	return f.history
 }
 
-func (f *Feed) endHistory() {
+// EndHistory says that positions in the log may mean other items from now on.
+func (f *Feed) EndHistory() {
 	f.mu.Lock()
-	defer f.mu.Unlock()
 	if f.history != nil {
 		f.cancelHistory()
 		f.history = nil
 	}
+	f.mu.Unlock()
+	f.set.tellObservers(f.ID)
 }
 
 // Healthy reports whether the feed is receiving, or expects to again.
 func (f *Feed) Healthy() bool {
-	return f.Record().Phase == spool.FeedReceiving && f.Status().Failure == nil
+	return f.record.Load().Phase == feedback.FeedReceiving && f.Status().Failure == nil
 }
 
 // Cover returns what the feed can offer a slot now.
 func (f *Feed) Cover() feedback.Cover {
 	start, _ := f.Range()
 	status := f.Status()
-	return feedback.Cover{Start: start, Acknowledged: status.Acknowledged, Verified: f.Healthy() && status.State == physical.Streaming}
+	return feedback.Cover{
+		Start: start, Acknowledged: status.Acknowledged, Verified: f.Healthy() && status.State == feedback.StreamRunning,
+	}
 }
-
-// ClaimsChanged has the feed report its slots' positions again.
-func (f *Feed) ClaimsChanged() { f.claimsChanged.Raise() }
 
 // Await returns once the log reaches pos, the feed stops growing, or ctx ends.
 func (f *Feed) Await(ctx context.Context, pos protocol.LSN) {
 	log := f.Log()
-	if log == nil {
-		return
-	}
-	for view := log.View(); view.End < pos && f.Healthy() && f.Status().State != physical.Paused; view = log.View() {
-		if !notify.Pause(ctx, idleDelay, view.Changed()) {
+	for log != nil && f.Healthy() && f.Status().State != feedback.StreamPaused {
+		view := log.View()
+		if view.End >= pos || !notify.Pause(ctx, awaitInterval, view.Changed()) {
 			return
 		}
 	}
 }
+
+// Field names the feed in the log.
+func (f *Feed) Field() zap.Field { return zap.String("feed", string(f.Slot)) }

@@ -12,9 +12,9 @@ import (
 // The search for a log's last item goes back in steps of WAL that double from minTailStep to maxTailStep.
 const minTailStep, maxTailStep = 8 << 10, 16 << 20
 
-// tail returns how the feed's part before end ends. It looks no further back than floor, nor past damage,
+// Tail returns how the feed's part before end ends. It looks no further back than floor, nor past damage,
 // since the upstream would fill up while the feed waited for what it may never get back.
-func (f *Feed) tail(ctx context.Context, log *spool.FeedLog, floor, end protocol.LSN) (feedback.Tail, error) {
+func (f *Feed) Tail(ctx context.Context, log *spool.FeedLog, floor, end protocol.LSN) (feedback.Tail, error) {
 	tail := feedback.Tail{From: end}
 	for step := protocol.LSN(minTailStep); len(tail.Items) == 0 && tail.From > floor; step = min(2*step, maxTailStep) {
 		start := log.View().Start
@@ -41,19 +41,19 @@ func (f *Feed) tail(ctx context.Context, log *spool.FeedLog, floor, end protocol
 
 // Trim trims the feed's log, which the caller keeps open. It first records the last items that are to
 // go, since the log may have no others by which to recognize the upstream's history.
-func (f *Feed) Trim(log *spool.FeedLog, pos protocol.LSN) error {
+func (f *Feed) Trim(ctx context.Context, log *spool.FeedLog, pos protocol.LSN) error {
 	view, record := log.View(), f.Record()
 	pos = min(pos, view.End-1)
 	if pos <= view.Start {
 		return nil
 	}
 	start := log.Floor(pos)
-	if record.Phase != spool.FeedReceiving || start <= view.Start {
+	if record.Phase != feedback.FeedReceiving || start <= view.Start {
 		return log.Trim(pos)
 	}
-	tail, err := f.tail(context.Background(), log, 0, start)
+	tail, err := f.Tail(ctx, log, 0, start)
 	if err == nil && !tail.Equal(record.Trimmed) {
-		err = f.store(func(r *spool.Feed) { r.Trimmed = tail })
+		err = f.Store(func(r *spool.Feed) { r.Trimmed = tail })
 	}
 	if err != nil {
 		return err

@@ -1,9 +1,12 @@
 package gates
 
 import (
+	"context"
+
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -33,7 +36,13 @@ func (g *Gate) draft(actor audit.Actor) *Draft {
 }
 
 // Edit makes a change durably, or none of it. The slot's stream begins no item meanwhile.
-func (g *Gate) Edit(actor audit.Actor, edit func(*Draft) error) error {
+// Then it waits for the mirror, while the stream goes on.
+func (g *Gate) Edit(ctx context.Context, actor audit.Actor, edit func(*Draft) error) error {
+	return g.set.commits.Do(ctx, commit.Mirrored, func() error { return g.edit(actor, edit) })
+}
+
+// edit is Edit for a change that the relay makes by itself, and that a promoted mirror would make again.
+func (g *Gate) edit(actor audit.Actor, edit func(*Draft) error) error {
 	g.turn.Lock()
 	defer g.turn.Unlock()
 	d := g.draft(actor)

@@ -11,6 +11,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -37,14 +38,14 @@ func newFixture(t *testing.T, policy feedback.Policy) *fixture {
 
 // restart loads the gate from the catalog, as after a crash.
 func (f *fixture) restart() {
-	set, err := Open(f.settings, f.store.Catalog(), zap.NewNop(), map[spool.GateID]protocol.SlotName{1: "s"})
+	set, err := Open(f.settings, f.store.Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), map[spool.GateID]protocol.SlotName{1: "s"})
 	must(f.t, err)
 	f.Gate = set.Get(1, "s")
 }
 
 func (f *fixture) edit(change func(*Draft)) {
 	f.t.Helper()
-	must(f.t, f.Edit(audit.Relay, func(d *Draft) error {
+	must(f.t, f.Edit(f.t.Context(), audit.Relay, func(d *Draft) error {
 		change(d)
 		return nil
 	}))
@@ -105,7 +106,7 @@ func TestAnEditThatFailsOrIsADryRunChangesNothing(t *testing.T) {
 		},
 	} {
 		f := newFixture(t, feedback.Policy{})
-		err := f.Edit(audit.Relay, func(d *Draft) error {
+		err := f.Edit(f.t.Context(), audit.Relay, func(d *Draft) error {
 			d.Gate = d.Pause()
 			d.SetSkip(feedback.Skip{Position: 10, Whole: true})
 			return end(d)

@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -27,6 +28,7 @@ import (
 // Set holds the gates of all slots. It is safe for concurrent use.
 type Set struct {
 	catalog *spool.Catalog
+	commits commit.Path
 	log     *zap.Logger
 
 	mu     sync.Mutex
@@ -35,12 +37,15 @@ type Set struct {
 }
 
 // Open loads the gates, given the name of each one's slot.
-func Open(settings *config.Config, catalog *spool.Catalog, log *zap.Logger, slots map[spool.GateID]protocol.SlotName) (*Set, error) {
+func Open(
+	settings *config.Config, catalog *spool.Catalog, commits commit.Path, log *zap.Logger,
+	slots map[spool.GateID]protocol.SlotName,
+) (*Set, error) {
 	records, err := catalog.Gates()
 	if err != nil {
 		return nil, err
 	}
-	s := &Set{config: settings, catalog: catalog, log: log, gates: map[spool.GateID]*Gate{}}
+	s := &Set{config: settings, catalog: catalog, commits: commits, log: log, gates: map[spool.GateID]*Gate{}}
 	for _, record := range records {
 		skips, err := catalog.Skips(record.ID)
 		if err != nil {

@@ -1,0 +1,158 @@
+package feedback
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// evictionDelay gives paused feeds time to discard their unfinished transactions, for which no slot is to blame.
+const evictionDelay = 2 * time.Second
+
+// Need is what the slots need of one log. Each position is zero for nothing.
+type Need struct {
+	// Oldest is the oldest position that a slot or a stream needs, also after a crash.
+	Oldest protocol.LSN
+	// Restorable is the oldest position that a dropped slot would need if it were restored.
+	Restorable protocol.LSN
+}
+
+// LogUsage describes the WAL log or a feed's log, which holds [Start, End).
+type LogUsage struct {
+	Start, End protocol.LSN
+	// Size is its bytes on disk.
+	Size uint64
+	// Expired is the position before which everything is older than spool.retain.
+	Expired protocol.LSN
+	Need
+}
+
+// FeedUsage describes a feed's log.
+type FeedUsage struct {
+	ID FeedID
+	LogUsage
+	// Lingers says that the feed is kept for a dropped slot. One that has no need and does
+	// not linger is about to get its first slot, or to be deleted.
+	Lingers bool
+}
+
+// Sacrifice says whose spool.retain has been given up for the feeds' sake, in the rounds of one pass so far.
+type Sacrifice int
+
+// The WAL gives up spool.retain before the feeds do.
+const (
+	NoSacrifice Sacrifice = iota
+	WALSacrificed
+	FeedsSacrificed
+)
+
+// SpoolUsage is all that retention goes by.
+type SpoolUsage struct {
+	// Limit is the most that the logs may take together.
+	Limit uint64
+	// Evict says that a slot which holds a log at its limit is invalidated. Otherwise the log's streams pause.
+	Evict bool
+	// SegmentSize is zero if there is no WAL log.
+	SegmentSize protocol.SegmentSize
+	WAL         LogUsage
+	Feeds       []FeedUsage
+	// WALFull and FeedsFull are those of the last plan. FeedsFullFor counts
+	// from when the feeds became full, or from the last eviction since.
+	WALFull, FeedsFull bool
+	FeedsFullFor       time.Duration
+	Sacrificed         Sacrifice
+}
+
+// RetentionPlan says what to do with the spool.
+type RetentionPlan struct {
+	// Starts has the position before which a log is to be trimmed. The WAL log's is under the number zero.
+	Starts map[FeedID]protocol.LSN
+	// WALFull and FeedsFull say that the streams into those logs must pause.
+	WALFull, FeedsFull bool
+	// EvictBefore, unless zero, has the slots evicted that need WAL before it.
+	EvictBefore protocol.LSN
+	// EvictFrom, unless zero, has the slot evicted that needs the oldest part of that feed.
+	EvictFrom FeedID
+	// Again, unless it is NoSacrifice, asks for another round once the logs are trimmed and measured anew.
+	// It is that round's Sacrificed.
+	Again Sacrifice
+}
+
+// Plan decides how far to trim each log, and what follows if that is not enough. It never trims what is needed.
+// WAL and feeds each get at least a quarter of the limit, and each may use what the other does not.
+func (u SpoolUsage) Plan() RetentionPlan {
+	plan := RetentionPlan{Starts: map[FeedID]protocol.LSN{}, FeedsFull: u.FeedsFull}
+	var feedsSize, walShare uint64
+	for _, feed := range u.Feeds {
+		feedsSize += feed.Size
+	}
+	if u.SegmentSize != 0 {
+		walShare = u.Limit / 4
+		u.planWAL(&plan, withHysteresis(max(u.left(feedsSize), walShare), u.WALFull))
+	}
+
+	over := feedsSize > max(withHysteresis(u.left(max(u.WAL.Size, walShare)), u.FeedsFull), u.Limit/4)
+	switch {
+	case over && u.Sacrificed == NoSacrifice && plan.Starts[0] != 0:
+		plan.Again = WALSacrificed
+		return plan
+	case over && u.Sacrificed != FeedsSacrificed:
+		plan.Again = FeedsSacrificed
+	default:
+		plan.FeedsFull = over
+	}
+	for _, feed := range u.Feeds {
+		if start := feed.start(over); start > feed.Start {
+			plan.Starts[feed.ID] = start
+		}
+	}
+	if plan.Again == NoSacrifice && over && u.Evict && u.FeedsFull && u.FeedsFullFor >= evictionDelay {
+		plan.EvictFrom = slices.MaxFunc(u.Feeds, func(a, b FeedUsage) int { return cmp.Compare(a.Size, b.Size) }).ID
+	}
+	return plan
+}
+
+// left returns what remains of the limit beside so many bytes.
+func (u SpoolUsage) left(used uint64) uint64 { return u.Limit - min(u.Limit, used) }
+
+// withHysteresis lowers a limit while it is reached, or the relay would reconnect for every segment.
+func withHysteresis(limit uint64, full bool) uint64 {
+	if full {
+		return limit - limit/10
+	}
+	return limit
+}
+
+func (u SpoolUsage) planWAL(plan *RetentionPlan, limit uint64) {
+	log := walRetention{
+		SegmentSize: u.SegmentSize, Start: u.WAL.Start, End: u.WAL.End,
+		Needed: u.WAL.Oldest, Expired: u.WAL.Expired, Size: u.WAL.Size, MaxSize: limit,
+	}
+	if restorable := u.WAL.Restorable; restorable != 0 {
+		// A restarted standby can ask for the segment before its slot's.
+		log.Expired = min(log.Expired, restorable-min(restorable, protocol.LSN(u.SegmentSize)))
+	}
+	trim := log.Plan()
+	if trim.Start > u.WAL.Start {
+		plan.Starts[0] = trim.Start
+	}
+	if trim.Full && u.Evict {
+		plan.EvictBefore = u.SegmentSize.Next(u.WAL.Oldest)
+	} else {
+		plan.WALFull = trim.Full
+	}
+}
+
+// start returns where a feed's log should begin. Over the limit it keeps only what is needed.
+func (f FeedUsage) start(over bool) protocol.LSN {
+	if f.Oldest == 0 && !f.Lingers {
+		return f.Start
+	}
+	wanted := f.End
+	if !over {
+		wanted = min(wanted, f.Expired, cmp.Or(f.Restorable, wanted))
+	}
+	return min(wanted, cmp.Or(f.Oldest, wanted))
+}

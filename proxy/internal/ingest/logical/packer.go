@@ -1,0 +1,145 @@
+package logical
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// packer turns one connection's pgoutput messages into items: it finds their boundaries and their headers.
+// The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it needs.
+type packer struct {
+	*spool.FeedWriter
+	// open says that an item has begun, and items counts the finished ones.
+	open  bool
+	items uint64
+	// item is the header of the open item, as far as it is known.
+	item spool.Item
+	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the upstream's clock.
+	committed, sent time.Time
+
+	// types are the Type messages since the last Relation.
+	types [][]byte
+	// pending are the definitions that have come since the last other message.
+	pending []definition
+	// learned are the definitions that came with items that the log already had, until a change needs them.
+	learned map[protocol.RelationID][][]byte
+}
+
+// definition is a table's Type messages and then its Relation message.
+type definition struct {
+	table    protocol.RelationID
+	messages [][]byte
+}
+
+func newPacker(writer *spool.FeedWriter) *packer {
+	return &packer{FeedWriter: writer, learned: map[protocol.RelationID][][]byte{}}
+}
+
+// learn takes in a Type or Relation message of an item that the log already has.
+func (p *packer) learn(out protocol.Output, data []byte) {
+	p.types = append(p.types, bytes.Clone(data))
+	if out.Kind == protocol.OutRelation {
+		p.learned[out.Relation], p.types = p.types, nil
+	}
+}
+
+func (p *packer) add(m protocol.XLogData) error {
+	out, err := protocol.ParseOutput(m.Data)
+	if err != nil {
+		return unusable("%v at %s", err, m.Start)
+	}
+	if out.Kind == protocol.OutStreamAbort {
+		return nil
+	}
+	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
+		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
+	}
+	p.open, p.sent = true, m.Time
+	p.describe(out, m)
+	switch out.Kind {
+	case protocol.OutType:
+		p.types = append(p.types, bytes.Clone(m.Data))
+		return nil
+	case protocol.OutRelation:
+		p.pending = append(p.pending, definition{table: out.Relation, messages: append(p.types, bytes.Clone(m.Data))})
+		p.types = nil
+		return nil
+	case protocol.OutInsert, protocol.OutUpdate, protocol.OutDelete:
+		err = p.define(out.Relation)
+	case protocol.OutTruncate:
+		err = p.define(protocol.TruncatedRelations(m.Data)...)
+	default:
+		err = p.define()
+	}
+	if err != nil {
+		return err
+	}
+	if err := p.Add(m.Start, m.Data); err != nil || out.End == 0 {
+		return err
+	}
+	p.open, p.items = false, p.items+1
+	return p.Finish(p.item)
+}
+
+// describe adds to the open item's header what a message tells.
+func (p *packer) describe(out protocol.Output, m protocol.XLogData) {
+	switch {
+	case out.Kind == protocol.OutBegin:
+		p.item = spool.Item{Kind: spool.ItemTransaction, Position: out.Position, FirstLSN: m.Start, Empty: true}
+		p.item.XID, p.item.Committed = protocol.ParseBegin(m.Data)
+		p.committed = p.item.Committed
+	case out.Position != 0:
+		p.item = spool.Item{Kind: spool.ItemMessage, Position: out.Position, FirstLSN: out.Position}
+	case out.Kind == protocol.OutOrigin:
+		// A walsender gives the first LSN to this message, and none to the Begin before it.
+		p.item.Replicated, p.item.Origin, p.item.FirstLSN = true, protocol.ParseOrigin(m.Data), m.Start
+		p.item.Empty = false
+	case out.Kind != protocol.OutCommit:
+		p.item.Empty = false
+	}
+	p.item.End = out.End
+}
+
+// define adds the pending definitions, and the others that a change to those tables needs. They go in the
+// order of the tables, which is how PostgreSQL sends them to a connection that has none of them.
+func (p *packer) define(tables ...protocol.RelationID) error {
+	for _, table := range tables {
+		upTo := 1 + slices.IndexFunc(p.pending, func(d definition) bool { return d.table == table })
+		if err := p.addPending(upTo); err != nil {
+			return err
+		}
+		if !p.Defined(table) {
+			if p.learned[table] == nil {
+				return unusable("a change to relation %d without its definition", table)
+			}
+			if err := p.Define(table, p.learned[table]); err != nil {
+				return err
+			}
+			delete(p.learned, table)
+		}
+		if err := p.Use(table); err != nil {
+			return err
+		}
+	}
+	return p.addPending(len(p.pending))
+}
+
+// addPending adds the first n pending definitions.
+func (p *packer) addPending(n int) error {
+	for _, d := range p.pending[:n] {
+		if err := p.Define(d.table, d.messages); err != nil {
+			return err
+		}
+	}
+	p.pending = p.pending[n:]
+	return nil
+}
+
+// unusable fails the feed, since the upstream would send the same again.
+func unusable(format string, args ...any) error {
+	return protocol.Errorf(protocol.InternalError, "the relay cannot use what the upstream sent: "+format, args...)
+}

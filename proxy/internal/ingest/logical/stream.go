@@ -1,0 +1,178 @@
+package logical
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// minSilence is how long a walsender may go without a word, whatever its own
+// timeout: it reads no message while it restores or cleans up a spilled transaction.
+const minSilence = time.Minute
+
+var errInterrupted error = protocol.Errorf(protocol.CannotConnectNow,
+	"the upstream may be another server, or on another timeline")
+
+// run streams and reconnects until ctx ends.
+func (s *source) run(ctx context.Context) {
+	// No failure of a feed ends the loop.
+	_ = ingest.Loop{Attempt: s.attempt, Failed: s.noteProblem, Hope: s.Cluster.Progressed}.Run(ctx)
+}
+
+// attempt uses one connection, for as long as the relay stays with that server.
+func (s *source) attempt(ctx context.Context) (grew bool, err error) {
+	if full := s.Room.Full(); full != nil {
+		_ = s.noteProblem(full)
+		s.Room.Wait(ctx)
+	}
+	ctx, stop := notify.Until(ctx, s.Cluster.Interrupted(), errInterrupted)
+	defer stop()
+	_, before := s.feed.Range()
+	err = s.connectAndStream(ctx)
+	_, after := s.feed.Range()
+	return after > before, cmp.Or(context.Cause(ctx), err)
+}
+
+// noteProblem records why streaming ended, and logs it unless it is a repeat. It always returns nil.
+func (s *source) noteProblem(cause error) error {
+	problem, code := protocol.Describe(cause), protocol.CodeOf(cause)
+	before := s.feed.Update(func(status *feeds.Status) {
+		status.State, status.Problem = feedback.StreamConnecting, problem
+		if ingest.NoRoom(cause) {
+			status.State = feedback.StreamPaused
+		}
+		if !code.Transient() {
+			status.Failure = problem
+		}
+	})
+	level, last := zap.WarnLevel, before.Problem
+	switch {
+	case !code.Transient():
+		level, last = zap.ErrorLevel, before.Failure
+	case code == protocol.CannotConnectNow: // The WAL stream warns of whatever lasts.
+		level = zap.InfoLevel
+	}
+	if last == nil || last.Message != problem.Message {
+		s.log.Log(level, "a feed is not streaming", zap.Error(cause), zap.String("detail", problem.Detail))
+	}
+	return nil
+}
+
+func (s *source) connectAndStream(ctx context.Context) error {
+	checked, err := s.check(ctx)
+	if err != nil {
+		return err
+	}
+	overlap, err := s.overlap(ctx, checked.slot.Confirmed)
+	if err != nil {
+		return err
+	}
+	conn, present, err := s.dialChecked(ctx, checked)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if encoding := conn.Parameters()["client_encoding"]; encoding != s.feed.Record().Encoding {
+		if err := s.feed.Store(func(r *spool.Feed) { r.Encoding = encoding }); err != nil {
+			return err
+		}
+	}
+	// Never from the slot's own position: after a crash that can be much further back.
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection)
+	if err != nil {
+		return err
+	}
+	stream.OnNotice = s.noteWarning
+	s.feed.Update(func(status *feeds.Status) {
+		status.Warning = ""
+		if !overlap.Empty() && status.Failure == nil {
+			status.Problem = protocol.Errorf(protocol.CannotConnectNow, "the upstream has yet to show that it has the feed's changes before %s", overlap.End)
+		}
+	})
+	packer := newPacker(s.feed.Log().Writer())
+	differs, err := (&comparison{source: s, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
+	switch {
+	case differs != 0:
+		conn.Close()
+		err = s.judge(ctx, checked, differs)
+	case err == nil:
+		err = s.receive(ctx, conn, stream, packer, present)
+	}
+	closeErr := packer.Close()
+	ingest.CancelIfStalled(ctx, conn, err, s.Cluster.SenderTimeout(), s.log)
+	return cmp.Or(closeErr, err)
+}
+
+// dial opens a session with the consumers' settings. Those include a search_path, so no SQL may run in it.
+func (s *source) dial(ctx context.Context) (*upstream.Conn, error) {
+	key := s.feed.Key()
+	return s.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: key.Settings}).Dial(ctx, upstream.ForFeed(s.feed.ID))
+}
+
+// dialChecked opens a connection for a stream to the server that was checked, and returns where that one's WAL ends.
+func (s *source) dialChecked(ctx context.Context, checked server) (*upstream.Conn, protocol.LSN, error) {
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return nil, 0, err
+	}
+	identity, err := conn.Identify()
+	if err == nil && (identity.SystemID != checked.SystemID || identity.Timeline != checked.Timeline ||
+		conn.RemoteAddr().String() != checked.address || conn.Primary() && identity.Flushed < checked.Flushed) {
+		err = errors.New("the upstream changed after it was checked")
+	}
+	if err != nil {
+		conn.Close()
+		return nil, 0, err
+	}
+	return conn, identity.Flushed, nil
+}
+
+// silence returns how long a feed's walsender may go without a word.
+func (s *source) silence() time.Duration {
+	return cmp.Or(s.Config.Timeout, max(s.Cluster.SenderTimeout(), minSilence))
+}
+
+// noteWarning shows what PostgreSQL 18 says instead of failing on a missing publication.
+func (s *source) noteWarning(notice *protocol.Error) {
+	if s.feed.Log().View().End < s.feed.Record().QuietUntil {
+		return
+	}
+	before := s.feed.Update(func(status *feeds.Status) { status.Warning = notice.Message })
+	if before.Warning != notice.Message {
+		s.log.Warn("the upstream warns on a feed", zap.String("warning", notice.Message))
+	}
+}
+
+// receive runs a stream that has shown the feed's history. present is where the upstream's WAL ended when it began.
+func (s *source) receive(
+	ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, packer *packer, present protocol.LSN,
+) error {
+	if err := s.converge(); err != nil {
+		return err
+	}
+	defer s.feed.Proof.Begin()()
+	before := s.feed.Update(func(status *feeds.Status) { status.State, status.Problem = feedback.StreamRunning, nil })
+	if before.Failure == nil {
+		s.log.Info("a feed is streaming", zap.Stringer("lsn", s.feed.Log().View().End))
+	}
+	conn.NarrowIfNear(receiveBuffer)
+	return ingest.Stream{
+		Conn:     conn,
+		Sink:     &intake{feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, present: present},
+		Reporter: ingest.NewReporter(conn, &streamClaims{source: s}, s.Cluster.PingInterval()),
+		Silence:  s.silence(),
+		Room:     s.Room,
+		Helpers:  []func(context.Context){s.keepSurveying},
+	}.Receive(ctx)
+}

@@ -1,0 +1,104 @@
+// Package attach gives a consumer its slot. On the way it takes the slot over
+// from the upstream, or moves it to a feed with the consumer's key.
+package attach
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Attacher is safe for concurrent use. A stream whose slot needs no job takes no lock, and so waits for none.
+type Attacher struct {
+	// TakeOver is upstream.take_over.
+	TakeOver bool
+	Names    slots.Names
+	Slots    *slots.Table
+	Feeds    *feeds.Set
+	Mover    *move.Mover
+	Changer  *rekey.Changer
+}
+
+// Physical begins a stream, whose timeline must be given. It takes over a slot that
+// only the upstream has, or else fails with slots.ErrNotHere if that is turned off.
+func (a Attacher) Physical(ctx context.Context, client *slots.Client, start protocol.StartPhysical) (*slots.Lease, error) {
+	switch _, here := a.Slots.Find(start.Slot); {
+	case start.Slot == "":
+	case a.Names.Owns(start.Slot):
+		return nil, slots.OwnSlot(start.Slot)
+	case here:
+	case start.Slot.Validate() != nil:
+		return nil, slots.Missing(start.Slot)
+	case !a.TakeOver:
+		return nil, slots.ErrNotHere
+	default:
+		if err := a.Mover.TakeOverPhysical(ctx, client, start); err != nil {
+			return nil, err
+		}
+	}
+	return a.Slots.LeasePhysical(client, start)
+}
+
+// MayTakeOver reports whether a logical slot of that name could move into the relay.
+func (a Attacher) MayTakeOver(name protocol.SlotName) bool {
+	return a.TakeOver && name.Validate() == nil && !name.TableSync()
+}
+
+// Logical begins a stream with that key, which asks for start, and returns once a feed has the key. It takes
+// over a slot that only the upstream has. If the slot is to stay there, it fails with slots.ErrNotHere.
+func (a Attacher) Logical(
+	ctx context.Context, client *slots.Client, name protocol.SlotName, key spool.FeedKey, start protocol.LSN,
+) (*slots.Lease, error) {
+	if a.Names.Owns(name) {
+		return nil, slots.OwnSlot(name)
+	}
+	if a.isReady(name, key) {
+		lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
+		// Another stream may have come, changed the key, and gone. Or a release may have begun.
+		if err != nil || a.isReady(name, key) {
+			return lease, err
+		}
+		lease.Close()
+	}
+	unlock, err := a.Slots.Lock(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if _, here := a.Slots.Find(name); !here {
+		if err := a.Mover.TakeOverLogical(ctx, name, key); err != nil {
+			return nil, err
+		}
+	}
+	lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
+	if err != nil || a.hasKey(a.Slots.Record(name), key) {
+		return lease, err
+	}
+	if err := a.Changer.Change(ctx, name, key, start); err != nil {
+		lease.Close()
+		return nil, err
+	}
+	return lease, nil
+}
+
+// isReady reports whether a stream can begin without the slot's lock. During a release it
+// cannot, since no stream may begin while the slot is being handed over.
+func (a Attacher) isReady(name protocol.SlotName, key spool.FeedKey) bool {
+	record := a.Slots.Record(name)
+	return record.Phase != feedback.SlotReleasing && a.hasKey(record, key)
+}
+
+func (a Attacher) hasKey(record spool.Slot, key spool.FeedKey) bool {
+	if !record.Fed() {
+		return false
+	}
+	feed := a.Feeds.Get(record.Logical.Feed)
+	// A salvaged feed stands in for any options, as it does on a leg.
+	return feed != nil && (feed.Serves(key) || feed.Record().Salvage != nil && feed.Key().SamePublications(key))
+}

@@ -1,0 +1,157 @@
+package move
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// errStartsLater says that a feed does not reach back to a slot.
+var errStartsLater = errors.New("the feed starts after the slot's position")
+
+// TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
+// it is. If the slot is to stay on the upstream, it fails with slots.ErrNotHere. The caller has the slot locked.
+func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key spool.FeedKey) error {
+	tombstone := m.Slots.Record(name)
+	if tombstone.Phase == feedback.SlotDropping {
+		return slots.Missing(name)
+	}
+	// Whatever keeps the slot from being taken over, the tunnel shows the consumer as PostgreSQL would.
+	conn, err := m.Control.Logical(ctx, key)
+	if err != nil {
+		return slots.ErrNotHere
+	}
+	defer conn.Close()
+	original, err := conn.InspectLogicalSlot(name)
+	switch {
+	case err != nil:
+		return err
+	case !original.Usable:
+		return slots.ErrNotHere
+	case original.Active:
+		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active on the upstream", name)
+	case tombstone.Logical != nil && tombstone.Move().StaysUpstream(sightingOf(original)):
+		return slots.ErrNotHere
+	}
+	// A feed would fail, or on PostgreSQL 18 skip changes whether or not the consumer is there.
+	if err := conn.CheckPublications(key.Publications); protocol.CodeOf(err) == protocol.UndefinedObject {
+		return slots.ErrNotHere
+	}
+
+	endSeeding, err := m.seeding.begin(ctx, key, original.Confirmed)
+	if err != nil {
+		return err
+	}
+	defer endSeeding()
+	var pins feeds.Pins
+	defer pins.Release()
+	if err := m.join(ctx, &pins, name, key, original); !errors.Is(err, errStartsLater) {
+		return err
+	}
+	feed, err := m.Creator.Create(ctx, &pins, conn.Conn, key, upkeep.Seed{Slot: name})
+	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
+		m.Log.Warn("a slot stays on the upstream, for want of a feed", slots.Field(name), zap.Error(err))
+		return slots.ErrNotHere
+	}
+	if err != nil {
+		return err
+	}
+	original.Confirmed = feed.Record().Begin
+	return m.adopt(ctx, name, feed, original)
+}
+
+// join puts a slot on an existing feed, or fails with errStartsLater.
+func (m *Mover) join(
+	ctx context.Context, pins *feeds.Pins, name protocol.SlotName, key spool.FeedKey, original upstream.LogicalSlot,
+) error {
+	feed, err := m.Feeds.PinHealthy(ctx, pins, key)
+	if err != nil {
+		return err
+	}
+	if feed == nil {
+		return errStartsLater
+	}
+	return m.adopt(ctx, name, feed, original)
+}
+
+// adopt records a slot at its original's position, on a feed that is pinned.
+func (m *Mover) adopt(ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot) error {
+	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
+		gate := spool.NewGateID()
+		switch tombstone := tx.Slot(name); {
+		case tx.Start(feed.ID) > original.Confirmed:
+			return errStartsLater
+		case tombstone.Phase == feedback.SlotForwarded: // Another client's stream has just been forwarded.
+			return slots.ErrNotHere
+		case tombstone.Phase == feedback.SlotUpstream: // It may have been delayed or paused already.
+			gate = tombstone.Logical.Gate
+		}
+		d, err := tx.Add(spool.Slot{
+			Name: name, Flushed: original.Confirmed, Namesake: feedback.Namesake{Position: original.Confirmed},
+			Logical: &spool.Subscription{
+				Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: gate,
+			},
+		}, feedback.SlotTakeOver)
+		if err != nil {
+			return err
+		}
+		d.CreditCopies(true)
+		tx.Log(zap.InfoLevel, "taking over a slot from the upstream",
+			slots.Field(name), feed.Field(), zap.Stringer("lsn", original.Confirmed))
+		return nil
+	})
+}
+
+// seeding has the takeovers that may be about to create a feed. Each feed takes a slot on the
+// upstream, so a takeover waits for one whose feed it could join, and for no other.
+type seeding struct {
+	mu     sync.Mutex
+	active []*seed
+}
+
+type seed struct {
+	key      spool.FeedKey
+	position protocol.LSN
+	// done is closed when the takeover has its feed, or has failed.
+	done chan struct{}
+}
+
+// begin notes a takeover at a position, and waits for those with its key that began
+// before it at an earlier position, or at the same. end must be called unless it fails.
+func (s *seeding) begin(ctx context.Context, key spool.FeedKey, position protocol.LSN) (end func(), err error) {
+	own := &seed{key: key, position: position, done: make(chan struct{})}
+	s.mu.Lock()
+	earlier := slices.Clone(s.active)
+	s.active = append(s.active, own)
+	s.mu.Unlock()
+	end = func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.active = slices.DeleteFunc(s.active, func(other *seed) bool { return other == own })
+		close(own.done)
+	}
+	for _, other := range earlier {
+		if !other.key.Equal(key) || other.position > position {
+			continue
+		}
+		select {
+		case <-other.done:
+		case <-ctx.Done():
+			end()
+			return nil, context.Cause(ctx)
+		}
+	}
+	return end, nil
+}

@@ -1,0 +1,112 @@
+package place
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sort"
+	"strings"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// walPosition resolves a point. A time gives the start of the segment that was then being received.
+func (p *Placer) walPosition(at admin.Point) (protocol.LSN, error) {
+	view := p.WAL.View()
+	if !view.Started() {
+		return 0, slots.ErrNoWAL
+	}
+	start, end, size := view.Start(), view.End(), view.SegmentSize()
+	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
+		return cmp.Or(at.LSN, end), nil
+	}
+	if start == end {
+		return 0, slots.OutsideSpool(at, start, end, time.Time{})
+	}
+	since, err := view.ReceivedAt(start)
+	if err == nil && (at.LSN != 0 || at.Time.Before(since) || at.Time.After(time.Now())) {
+		return 0, slots.OutsideSpool(at, start, end, since)
+	}
+	segment := func(i int) protocol.LSN { return max(start, size.Floor(start)+protocol.LSN(i)*protocol.LSN(size)) }
+	later := sort.Search(int((end-1-size.Floor(start))/protocol.LSN(size))+1, func(i int) bool {
+		received, readErr := view.ReceivedAt(segment(i))
+		err = cmp.Or(err, readErr)
+		return received.After(at.Time)
+	})
+	return segment(max(later-1, 0)), err
+}
+
+// placeOnFeed finds a feed of those publications that has the point. Of several it takes
+// the one that serves most consumers: one with other options moves on when it first streams.
+func (p *Placer) placeOnFeed(
+	ctx context.Context, pins *feeds.Pins, wanted admin.NewSlot,
+) (*spool.Subscription, protocol.LSN, error) {
+	database, publications, at := wanted.Database, slices.Compact(slices.Sorted(slices.Values(wanted.Publications))), wanted.At
+	candidates := slices.DeleteFunc(p.Feeds.List(), func(f *feeds.Feed) bool {
+		fits := f.Slot == wanted.Feed || wanted.Feed == "" && f.Key().Database == database && slices.Equal(f.Key().Publications, publications)
+		return !fits || f.Record().Phase != feedback.FeedReceiving
+	})
+	if len(candidates) == 0 && wanted.Feed != "" {
+		return nil, 0, protocol.Errorf(protocol.UndefinedObject, "the relay receives no feed %q", wanted.Feed).WithHint("Run walrelay feed list.")
+	}
+	if len(candidates) == 0 {
+		return nil, 0, protocol.Errorf(protocol.UndefinedObject,
+			"the relay has no feed of the publications %q in the database %q", strings.Join(publications, ","), database).
+			WithHint("Run walrelay feed list. A feed begins when a consumer first streams those publications through the relay.")
+	}
+	slices.SortStableFunc(candidates, feeds.ByDrawbacks)
+	var refusal error
+	for _, feed := range candidates {
+		if err := pins.Add(ctx, feed); err != nil {
+			return nil, 0, err
+		}
+		if feed.Record().Phase != feedback.FeedReceiving { // It has just been merged into another, or has ended.
+			return p.placeOnFeed(ctx, pins, wanted)
+		}
+		start, end := feed.Range()
+		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
+		if err == nil {
+			return &spool.Subscription{Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
+		}
+		refusal = cmp.Or(refusal, err)
+	}
+	return nil, 0, refusal
+}
+
+// feedPosition resolves a point within [start, end]. A time gives the first item that committed then or later.
+func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol.LSN, at admin.Point) (protocol.LSN, error) {
+	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
+		return cmp.Or(at.LSN, end), nil
+	}
+	since, err := queue.CompleteSince(ctx, locate, start)
+	if err != nil {
+		return 0, err
+	}
+	if at.LSN != 0 || at.Time.Before(since) || at.Time.After(time.Now()) {
+		return 0, slots.OutsideSpool(at, start, end, since)
+	}
+	head, found, err := queue.NewScanner(locate, start, end).
+		Find(ctx, func(h queue.Head) bool { return !h.Committed.Before(at.Time) })
+	if err != nil {
+		return 0, err
+	}
+	// The scanner passes over what is trimmed meanwhile.
+	if source, err := locate(start); err != nil {
+		return 0, err
+	} else if trimmed := source.Log.View().Start; trimmed > start && source.Until > trimmed {
+		if since, err = queue.CompleteSince(ctx, locate, trimmed); err != nil || at.Time.Before(since) {
+			return 0, cmp.Or(err, slots.OutsideSpool(at, trimmed, end, since))
+		}
+	}
+	if !found {
+		return end, nil
+	}
+	return head.Position, nil
+}

@@ -1,0 +1,87 @@
+package repair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool"
+)
+
+var errNoUpstreamSlot = errors.New("the feed has no upstream slot")
+
+// FeedRepairer has the upstream send a feed's damaged part again.
+type FeedRepairer struct {
+	Feeds   *feeds.Set
+	Claims  slots.Claims
+	Streams *logical.Streams
+	Control *cluster.Control
+}
+
+// repair cuts a feed back to its damage and has it stream from there, if its upstream slot has not passed all of that.
+func (r *FeedRepairer) repair(ctx context.Context, d spool.Damage) error {
+	f := r.Feeds.Get(d.Feed)
+	if f == nil {
+		return errNoUpstreamSlot
+	}
+	unlock, err := f.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if f.Record().Phase != feedback.FeedReceiving {
+		return errNoUpstreamSlot
+	}
+	if _, err := r.resendsFrom(ctx, f, d); err != nil {
+		return err
+	}
+	r.Streams.Stop(f)
+	defer r.Streams.Start(f)
+	// The stream may have acknowledged more before it ended.
+	resume, err := r.resendsFrom(ctx, f, d)
+	if err != nil {
+		return err
+	}
+	defer f.EndHistory() // Its readers would look for blocks that are cut differently now.
+	return f.Log().CutDamage(d, resume)
+}
+
+// resendsFrom returns the first position of the damage that the upstream can send again.
+func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d spool.Damage) (protocol.LSN, error) {
+	from := max(d.From, f.Status().Acknowledged)
+	if from < d.To {
+		conn, err := r.Control.Logical(ctx, f.Key())
+		if err != nil {
+			return 0, err
+		}
+		defer conn.Close()
+		_, slot, err := r.Streams.Verify(ctx, f, conn.Conn)
+		if err != nil {
+			return 0, err
+		}
+		if !slot.Usable {
+			return 0, errors.New("the feed's upstream slot is invalidated")
+		}
+		from = max(from, slot.Confirmed)
+	}
+	if from >= d.To {
+		return 0, fmt.Errorf("the upstream has let these changes go; "+
+			"a subscriber whose slot is before %s must copy its tables again", d.To)
+	}
+	// A slot that is further back might still read some of the damaged
+	// table, and so might a dropped one once it is restored.
+	need := r.Claims.Needs()[f.ID]
+	before := func(pos protocol.LSN) bool { return pos != 0 && pos < from }
+	if from > d.From && (before(need.Oldest) || before(need.Restorable)) {
+		return 0, fmt.Errorf("the upstream has let the changes before %s go; a subscriber whose slot is before that "+
+			"must copy its tables again, and the rest is fetched once every such slot is dropped with --purge, "+
+			"those that can be restored too", from)
+	}
+	return from, nil
+}

@@ -1,0 +1,172 @@
+package salvage
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// liveFeeds returns the healthy feeds of the job's database and publications, those that serve most consumers first.
+func (j *job) liveFeeds() []*feeds.Feed {
+	live := slices.DeleteFunc(j.Feeds.List(), func(f *feeds.Feed) bool {
+		return !f.Healthy() || !f.Key().SamePublications(j.key)
+	})
+	slices.SortStableFunc(live, feeds.ByDrawbacks)
+	return live
+}
+
+// pinLiveFeed returns the feed that the salvaged slot goes on into. If there is
+// none, it makes one at the upstream's present, which lasts a minute without a slot.
+func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Feed, error) {
+	if live, err := pins.AddBest(ctx, j.liveFeeds); live != nil || err != nil {
+		return live, err
+	}
+	seed := j.Dialer.Name() + "_salvage"
+	conn, err := j.Control.Logical(ctx, j.key)
+	if err == nil {
+		defer conn.Close()
+		err = conn.CheckPublications(j.key.Publications)
+	}
+	if err == nil {
+		err = conn.CreateTemporaryLogicalSlot(ctx, seed)
+	}
+	if err != nil {
+		return nil, protocol.Describe(err).WithHint("The salvage needs a live feed to go on into, or else an end by --to.")
+	}
+	live, err := j.Creator.Create(ctx, pins, conn.Conn, j.key, upkeep.Seed{Slot: seed})
+	if err != nil {
+		return nil, err
+	}
+	return live, live.KeepUntil(time.Now().Add(time.Minute))
+}
+
+// target is the feed that a salvage fills.
+type target struct {
+	feed *feeds.Feed
+	// joins is the live feed that its slot goes on into, if any.
+	joins  protocol.SlotName
+	doubts []*doubt
+}
+
+// createTarget makes the feed that is to be filled, and a slot at its beginning.
+// Unless the salvage has an end of its own, the slot goes on into a live feed.
+func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error) {
+	if err := j.Placer.CheckName(ctx, j.name); err != nil {
+		return t, err
+	}
+	var pins feeds.Pins
+	defer pins.Release()
+	var (
+		live      *feeds.Feed
+		liveStart protocol.LSN
+	)
+	if joins {
+		if live, err = j.pinLiveFeed(ctx, &pins); err != nil {
+			return t, err
+		}
+		// The slot's stream has not begun, so nothing else would keep the live feed's start from being trimmed.
+		var end func()
+		liveStart, end = j.Claims.Reserve(live.ID)
+		defer end()
+	}
+	record, doubts, err := j.describe(ctx, liveStart)
+	if err != nil {
+		return t, err
+	}
+	if joins && live.Record().History.Fork(record.History) < record.Salvage.Until {
+		return t, refuse("the live feed is on another timeline than the WAL").WithHint("Run the salvage again.")
+	}
+	if t.feed, err = j.addFeed(ctx, &pins, record); err != nil {
+		return t, err
+	}
+	route := feedback.Route{Feed: t.feed.ID}
+	if joins {
+		route = feedback.Route{Legs: []feedback.Leg{{Feed: t.feed.ID, Until: record.Salvage.Until}}, Feed: live.ID}
+		t.joins = live.Slot
+	}
+	if err := j.addSlot(ctx, record, route); err != nil {
+		return t, errors.Join(err, endFilling(t.feed, nil))
+	}
+	t.doubts = doubts
+	return t, nil
+}
+
+// addFeed makes a feed without an upstream slot. Until it has a log it is a retired one, which a crash leaves to be deleted.
+func (j *job) addFeed(ctx context.Context, pins *feeds.Pins, described spool.Feed) (*feeds.Feed, error) {
+	record := described
+	record.Begin, record.Salvage = 0, nil
+	feed, err := j.Feeds.Add(ctx, pins, feeds.Addition{Record: record, Event: feedback.FeedImport})
+	if err == nil {
+		err = feed.CreateLog(described.Begin)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return feed, feed.Store(func(r *spool.Feed) { r.Begin, r.Salvage = described.Begin, described.Salvage })
+}
+
+func (j *job) addSlot(ctx context.Context, feed spool.Feed, route feedback.Route) error {
+	return j.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
+		tx.Audit(j.actor.Entry(j.name, audit.Create, "created the slot at %s, for a salvage with %d doubtful transactions",
+			feed.Begin, len(feed.Salvage.Doubtful)))
+		_, err := tx.Add(spool.Slot{
+			Name: j.name, Flushed: feed.Begin,
+			Logical: &spool.Subscription{Database: j.key.Database, Route: route, Gate: spool.NewGateID()},
+		}, feedback.SlotCreate)
+		return err
+	})
+}
+
+// end ends the filling of a feed. After a problem, its slot never goes on into the live feed.
+func (s *Salvager) end(feed *feeds.Feed, problem *protocol.Error) error {
+	if problem != nil {
+		err := s.Slots.Update(context.Background(), commit.Local, func(tx *slots.Tx) error {
+			for _, d := range tx.Where(func(slot spool.Slot) bool { return slot.Needs(feed.ID) != 0 }) {
+				d.Reroute(func(next *spool.Subscription) { next.Route = feedback.Route{Feed: feed.ID} })
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return endFilling(feed, problem)
+}
+
+// endFilling records that a salvaged feed gets no more. Its consumers get the problem, if any, once they have drained it.
+func endFilling(feed *feeds.Feed, problem *protocol.Error) error {
+	ended := *feed.Record().Salvage
+	ended.Running, ended.Problem = false, problem
+	if err := feed.Store(func(r *spool.Feed) { r.Salvage = &ended }); err != nil {
+		return err
+	}
+	feed.Update(func(s *feeds.Status) { s.Failure = problem })
+	return nil
+}
+
+// EndInterrupted ends the salvages that a crash has left.
+func (s *Salvager) EndInterrupted() (err error) {
+	for _, feed := range s.Feeds.List() {
+		state := feed.Record().Salvage
+		if state == nil || !state.Running {
+			continue
+		}
+		var problem *protocol.Error
+		if _, end := feed.Range(); end < state.Until {
+			problem = refuse("salvage stopped at %s, and all before that is in the slot: the relay crashed", end).
+				WithHint("Salvage the rest into another slot.")
+		}
+		err = errors.Join(err, s.end(feed, problem))
+	}
+	return err
+}

@@ -1,0 +1,108 @@
+package upkeep
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
+	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// Creator makes feeds. It is safe for concurrent use.
+type Creator struct {
+	Feeds   *feeds.Set
+	Streams *logical.Streams
+	Log     *zap.Logger
+}
+
+// Seed is what a new feed is made from.
+type Seed struct {
+	// Slot is the upstream slot that is copied.
+	Slot protocol.SlotName
+	// Place advances the copy to where the feed is to begin, and returns that.
+	// Without it the feed begins where Slot stands.
+	Place func(copied protocol.SlotName) (begin protocol.LSN, err error)
+	// Census may be that of another feed in the database, which the new one then continues.
+	Census feedback.Census
+	// QuietUntil goes into the feed's record.
+	QuietUntil protocol.LSN
+}
+
+// Create makes a feed, pins it and starts its stream. conn must be a control connection for the key.
+// Whatever a failure or a crash leaves is a feed without slots, which is retired like any other.
+func (c *Creator) Create(
+	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, key spool.FeedKey, seed Seed,
+) (*feeds.Feed, error) {
+	f, err := c.recordIntent(ctx, pins, conn, spool.Feed{Key: key, Census: seed.Census, QuietUntil: seed.QuietUntil})
+	if err != nil {
+		return nil, err
+	}
+	if err := conn.CopyLogicalSlot(seed.Slot, f.Slot); err != nil {
+		if code := protocol.CodeOf(err); code == protocol.ConfigurationLimitExceeded || code == protocol.DuplicateObject {
+			err = errors.Join(err, c.Feeds.Delete(f, feedback.FeedAbandon)) // It is certain that there is no slot of ours.
+		}
+		return nil, err
+	}
+	if seed.Place == nil {
+		seed.Place = func(slot protocol.SlotName) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, slot, 0) }
+	}
+	begin, err := seed.Place(f.Slot)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.Streams.Survey(ctx, f, conn); err != nil {
+		return nil, err
+	}
+	if err := f.CreateLog(begin); err != nil {
+		return nil, err
+	}
+	if err := f.Step(feedback.FeedBegin, func(r *spool.Feed) { r.Begin = begin }); err != nil {
+		return nil, err
+	}
+	c.Log.Info("created a feed", f.Field(), zap.String("database", key.Database),
+		zap.Strings("publications", key.Publications), zap.Stringer("lsn", begin))
+	c.Streams.Start(f)
+	return f, nil
+}
+
+// recordIntent records the feed before its slot exists, also on the mirror, so that after a crash or a
+// promotion the slot is known as ours. It looks at the upstream first, so that another's slot never is.
+func (c *Creator) recordIntent(
+	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, record spool.Feed,
+) (*feeds.Feed, error) {
+	taken, err := conn.OwnSlots()
+	if err != nil {
+		return nil, err
+	}
+	identity, err := conn.Identify()
+	if err != nil {
+		return nil, err
+	}
+	record.SystemID = identity.SystemID
+	if record.History, err = conn.History(identity.Timeline); err != nil {
+		return nil, err
+	}
+	if conn.Standby() {
+		if record.Standby, err = conn.StartTime(); err != nil {
+			return nil, err
+		}
+	}
+	return c.Feeds.Add(ctx, pins, feeds.Addition{
+		Record: record, Event: feedback.FeedCreate, Wait: commit.Confirmed,
+		CheckName: func(name protocol.SlotName) error {
+			if slices.Contains(taken, name) {
+				return cluster.NameTaken(name)
+			}
+			return nil
+		},
+	})
+}

@@ -1,0 +1,53 @@
+package notify
+
+import (
+	"context"
+	"sync"
+)
+
+// Locks is a lock for each key, whose wait can be given up. It is ready to use when zero, and safe for concurrent use.
+type Locks[Key comparable] struct {
+	mu sync.Mutex
+	// held has a channel for each key that is locked, which is closed when it is unlocked.
+	held map[Key]chan struct{}
+}
+
+// Lock waits for a key's lock until ctx ends.
+func (l *Locks[Key]) Lock(ctx context.Context, key Key) (unlock func(), err error) {
+	for {
+		unlock, freed := l.try(key)
+		if unlock != nil {
+			return unlock, nil
+		}
+		select {
+		case <-freed:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// TryLock is Lock without the wait. It returns nil if the key is locked.
+func (l *Locks[Key]) TryLock(key Key) (unlock func()) {
+	unlock, _ = l.try(key)
+	return unlock
+}
+
+func (l *Locks[Key]) try(key Key) (unlock func(), freed <-chan struct{}) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if other := l.held[key]; other != nil {
+		return nil, other
+	}
+	if l.held == nil {
+		l.held = map[Key]chan struct{}{}
+	}
+	own := make(chan struct{})
+	l.held[key] = own
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		delete(l.held, key)
+		close(own)
+	}, nil
+}

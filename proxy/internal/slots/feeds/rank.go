@@ -1,0 +1,20 @@
+package feeds
+
+import "cmp"
+
+// ByDrawbacks orders feeds of the same publications by how well each can stand in for one with other options.
+// Among equals, the one that reaches back further comes first.
+func ByDrawbacks(a, b *Feed) int {
+	return cmp.Or(cmp.Compare(drawbacks(a), drawbacks(b)), cmp.Compare(a.Cover().Start, b.Cover().Start))
+}
+
+// drawbacks has a bit for each thing that could keep a feed from standing in. The worst is the highest.
+func drawbacks(f *Feed) (rank int) {
+	for _, has := range []bool{!f.Healthy(), f.Key().NoOrigin, f.Key().Binary, !f.Key().Messages} {
+		rank <<= 1
+		if has {
+			rank++
+		}
+	}
+	return rank
+}

@@ -1,0 +1,157 @@
+package slots
+
+import (
+	"cmp"
+	"context"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/commit"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
+	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+	"github.com/walrelay/walrelay/spool"
+)
+
+// LeaseLogical gives a slot to a stream that asks for a key. The slot's feed may still have another.
+// For a slot that the upstream may have it returns ErrNotHere.
+func (t *Table) LeaseLogical(
+	ctx context.Context, client *Client, name protocol.SlotName, key spool.FeedKey,
+) (*Lease, error) {
+	if err := t.confirm(ctx, name); err != nil {
+		return nil, err
+	}
+	l := t.newLease(client)
+	l.logical, l.key, l.rerouted = true, key, notify.NewSignal()
+	err := t.update(func(tx *Tx) error {
+		d := tx.Slot(name)
+		switch {
+		case d.Phase == feedback.SlotAbsent || d.Phase.Tombstone():
+			return ErrNotHere
+		case d.Logical == nil:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"cannot use physical replication slot for logical decoding")
+		case d.Logical.Database != key.Database:
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"replication slot %q was not created in this database", name)
+		}
+		tx.then(func() {
+			t.leases[l], l.gate, d.entry.host = struct{}{}, d.Gate(), client.Host
+			if client.IsRelay { // A table copy by one of its consumers does nothing for the others.
+				d.entry.host = ""
+			}
+		})
+		return l.acquire(d)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+// confirm returns once the mirror has a slot's last change of key. A mirror that missed the
+// change would make it again after a promotion, when a table copy may have begun.
+func (t *Table) confirm(ctx context.Context, name protocol.SlotName) error {
+	t.mu.Lock()
+	unconfirmed := t.slots[name] != nil && t.slots[name].unconfirmed
+	t.mu.Unlock()
+	if !unconfirmed {
+		return nil
+	}
+	return t.Update(ctx, commit.Confirmed, func(tx *Tx) error {
+		tx.Slot(name)
+		return nil
+	})
+}
+
+// Begin returns where a logical stream starts that asks for pos. onProbation says that the consumer's
+// first report is not trusted until feedback.ProbationTime has passed, when it should be asked for another.
+func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN, onProbation bool, err error) {
+	t := l.table
+	t.mu.Lock()
+	name, wait := l.slot.Name, commit.Local
+	// After a promotion of the mirror, its positions on the new timeline would be taken for the old one's.
+	if l.slot.Logical.Fork.Set() {
+		wait = commit.Mirrored
+	}
+	t.mu.Unlock()
+
+	var refusal error
+	err = t.Update(ctx, wait, func(tx *Tx) error {
+		d := tx.Slot(name)
+		start, refusal = resume(d, pos, l.client.IsRelay)
+		if refusal != nil {
+			return nil //nolint:nilerr // The slot's record notes the refusal, so that is stored all the same.
+		}
+		start = max(cmp.Or(start, d.Logical.Restored), d.Flushed)
+		onProbation = start > d.Flushed
+		d.Replayed = min(d.Replayed, start) // A consumer that crashed has lost what it had not flushed.
+		endRewind(d, start)
+		tx.then(func() {
+			l.probation, l.begun = feedback.Probation{Slot: d.Flushed, Start: start}, tx.now()
+			l.Sent(start)
+		})
+		return nil
+	})
+	if failure := cmp.Or(err, refusal); failure != nil {
+		return 0, false, failure
+	}
+	return start, onProbation, l.gate.Begin(start)
+}
+
+// endRewind notes that a slot which may have been rewound streams again, from start.
+func endRewind(d *Draft, start protocol.LSN) {
+	rewound := d.Logical.Rewound
+	if rewound == 0 {
+		return
+	}
+	d.Reroute(func(next *spool.Subscription) { next.Rewound = 0 })
+	if start > max(rewound, d.Flushed) {
+		d.tx.Log(zap.WarnLevel, "a rewound slot's consumer starts from a later position of its own; "+
+			"rewind again, and set a subscriber's origin back too",
+			Field(d.Name), zap.Stringer("rewound_to", rewound), zap.Stringer("lsn", start))
+	}
+}
+
+func (l *Lease) reportLogicalLocked(claim *feedback.Claim, status protocol.StandbyStatus) {
+	if l.slot != nil && l.slot.Logical.Fork.Set() { // The consumer may still name a position of the old timeline.
+		fork, sent := l.slot.Logical.Fork, l.position()
+		status.Flush, status.Apply = min(fork.Trust(status.Flush), sent), min(fork.Trust(status.Apply), sent)
+	}
+	l.status, claim.Replayed = status, status.Apply
+	delivery, _ := l.gate.Progress()
+	l.probation.First, l.probation.StreamingFor = delivery.First, l.lastReply.Sub(l.begun)
+	if l.probation.Trusts(status.Flush) {
+		claim.Flushed = max(claim.Flushed, status.Flush)
+	}
+}
+
+// Gate returns the gate of this stream's slot, or nil for a physical stream.
+func (l *Lease) Gate() *gates.Gate { return l.gate }
+
+// Rerouted has a value whenever Source may have changed since it was last received from.
+func (l *Lease) Rerouted() <-chan struct{} { return l.rerouted }
+
+// Source returns what a logical stream reads at pos. Its log stays open until the next call, or Close.
+func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
+	t := l.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !l.slot.Fed() {
+		return nil, Invalidated(l.slot.Name)
+	}
+	l.reading = l.slot.Logical.At(pos).Feed
+	return sourceOf(t.options.Feeds, l.slot.Slot, pos, l.key), nil
+}
+
+// sourceOf returns what a slot's consumer that wants a key reads at pos.
+func sourceOf(set *feeds.Set, s spool.Slot, pos protocol.LSN, wants spool.FeedKey) *queue.Source {
+	leg := s.Logical.At(pos)
+	feed := set.Get(leg.Feed)
+	source := queue.NewSource(feed.Record(), feed.Log(), leg, wants, s.Logical.Copied)
+	source.Failure = set.Get(s.Logical.Feed).Status().Failure
+	return source
+}
