@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 )
@@ -124,37 +123,6 @@ func TestAFirstLookReachesBackOnlyIfNoTransactionHasEnded(t *testing.T) {
 	quiet, busy := NewCensus(Look{Position: 10, Xmin: 100, Xmax: 100}, slot), NewCensus(Look{Position: 10, Xmin: 100, Xmax: 101}, slot)
 	if quiet.WholeSince != 5 || busy.WholeSince != 10 || !busy.EndedBy(99, 5) || busy.EndedBy(100, 5) || busy.EndedBy(99, 4) {
 		t.Errorf("got %+v and %+v", quiet, busy)
-	}
-}
-
-func TestCreditCopies(t *testing.T) {
-	copyBy := func(subscription protocol.SubscriptionID, table protocol.RelationID, snapshot protocol.LSN) TableCopy {
-		return TableCopy{Subscription: subscription, Table: tableName(table), Snapshot: snapshot, Began: epoch}
-	}
-	lacking, old, fresh := Copier{Lacks: true}, Copier{Since: epoch.Add(-time.Hour)}, Copier{Since: epoch}
-	for name, c := range map[string]struct {
-		slots  []Copier
-		copies []TableCopy
-		want   string
-	}{
-		"no copy":                      {[]Copier{lacking}, nil, "[{ map[]}]"},
-		"the only one that waits":      {[]Copier{lacking, old}, []TableCopy{copyBy("x", 1, 5)}, "[{x map[t1:0/5]} { map[]}]"},
-		"it may be a new one's":        {[]Copier{lacking, fresh}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} { map[]}]"},
-		"it is known to be another's":  {[]Copier{lacking, {Subscription: "x"}}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} {x map[t1:0/5]}]"},
-		"it was a slot's that is gone": {[]Copier{lacking}, []TableCopy{{Subscription: "x", Snapshot: 5, Began: epoch, Credited: true}}, "[{ map[]}]"},
-		"it is from before the change": {[]Copier{{Lacks: true, Since: epoch.Add(time.Hour)}}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]}]"},
-		"two wait, and one has copied": {[]Copier{lacking, lacking}, []TableCopy{copyBy("x", 1, 5)}, "[{ map[]} { map[]}]"},
-		"both have copied one table": {
-			[]Copier{lacking, lacking}, []TableCopy{copyBy("x", 1, 5), copyBy("x", 2, 6), copyBy("y", 1, 7)}, "[{ map[t1:0/5]} { map[t1:0/5]}]",
-		},
-	} {
-		if got := fmt.Sprint(CreditCopies(c.slots, c.copies)); got != c.want {
-			t.Errorf("%s: got %s, want %s", name, got, c.want)
-		}
-	}
-	fit := &Fit{Missing: []protocol.QualifiedName{tableName(1), tableName(2), tableName(3)}}
-	if got := fmt.Sprint(Copied{tableName(1): 10, tableName(2): 9}.Lacking(fit, 10)); got != "[t2 t3]" {
-		t.Errorf("a leg that ends after a copy's snapshot lacks %s", got)
 	}
 }
 

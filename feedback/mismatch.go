@@ -2,6 +2,7 @@ package feedback
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -18,20 +19,23 @@ type Asking struct {
 
 // Mismatch is all that can make a leg differ from what a direct slot would send its consumer.
 type Mismatch struct {
-	// Lacks names what the leg may be without.
-	Lacks []string
-	// Binary says that its values are binary and wanted as text. Settings are those under which its text was written otherwise.
-	Binary   bool
+	// Tables are those whose changes the leg may be without, and Lacks names all else that it may be without.
+	Tables []protocol.QualifiedName
+	Lacks  []string
+	// Binary says that the leg's values are binary and wanted as text.
+	Binary bool
+	// Settings are those under which the leg's text was written otherwise than it is wanted.
 	Settings []string
 	Fit      *Fit
 }
 
 // Compare judges a leg of a feed that has one key, for a consumer that wants another and has copied some tables.
-// Messages and origins that are no longer wanted can be left out exactly, and a consumer that asks for binary values must take text too.
+// Messages and origins that are no longer wanted can be left out exactly. A consumer that asks for binary values
+// must take text too.
 func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
-	m := Mismatch{Binary: has.Binary && !wants.Binary, Settings: protocol.OtherText(has.Settings, wants.Settings), Fit: leg.Fit}
-	if tables := copied.Lacking(leg.Fit, leg.Until); len(tables) > 0 {
-		m.Lacks = append(m.Lacks, "changes to "+NameTables(tables))
+	m := Mismatch{
+		Tables: copied.Lacking(leg.Fit, leg.Until), Binary: has.Binary && !wants.Binary,
+		Settings: protocol.OtherText(has.Settings, wants.Settings), Fit: leg.Fit,
 	}
 	if leg.Fit != nil && leg.Fit.Unknown || leg.Fit == nil && has.PublicationNames() != wants.PublicationNames() {
 		m.Lacks = append(m.Lacks, "changes to tables that the publications "+wants.PublicationNames()+" had at the time")
@@ -45,9 +49,27 @@ func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
 	return m
 }
 
-// Flaws counts the ways in which the leg may hold its slot.
-func (m Mismatch) Flaws() int {
-	return len(m.Lacks) + len(m.Reservations())
+// Missing names for an operator all that the leg may be without.
+func (m Mismatch) Missing() []string {
+	if len(m.Tables) == 0 {
+		return m.Lacks
+	}
+	return append([]string{"changes to " + NameTables(m.Tables)}, m.Lacks...)
+}
+
+// CountFlaws counts the different things for which the legs of a route may hold its slot. A table that several legs
+// are missing counts once, since one copy of it makes up for them all.
+func CountFlaws(legs []Mismatch) int {
+	tables, others := map[protocol.QualifiedName]bool{}, map[string]bool{}
+	for _, leg := range legs {
+		for _, table := range leg.Tables {
+			tables[table] = true
+		}
+		for _, flaw := range slices.Concat(leg.Lacks, leg.Reservations()) {
+			others[flaw] = true
+		}
+	}
+	return len(tables) + len(others)
 }
 
 // Reservations names what may be wrong in single items of the leg. Whoever accepts the leg accepts those too.

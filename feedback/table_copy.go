@@ -1,7 +1,6 @@
 package feedback
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -18,16 +17,18 @@ type TableCopy struct {
 	// Snapshot is the position that the copy shows. The subscriber ignores the table's changes before it.
 	Snapshot protocol.LSN
 	Began    time.Time
-	// Credited says that the subscription was found to be that of some slot, which may be gone or have other publications by now.
-	Credited bool
+	// Spent says that the copy cannot be that of a slot whose subscription is still to be found out:
+	// it has been matched to a slot, or a slot that may have made it has been dropped.
+	Spent bool
 }
 
 // Copier is a slot whose consumer may have made table copies.
 type Copier struct {
-	// Subscription is empty until it is known.
+	// Subscription is the one that was last found to use the slot. It is empty until one is.
 	Subscription protocol.SubscriptionID
-	// Lacks says that its backlog is missing tables, and Since is when it took its present publications, if that is known.
+	// Lacks says that the slot's backlog is missing tables.
 	Lacks bool
+	// Since is when the slot took its present publications, or zero if that is not known.
 	Since time.Time
 }
 
@@ -40,41 +41,31 @@ type Credit struct {
 	Copied       Copied
 }
 
-// CreditCopies says who made which copies, for each of some slots. All of them, and the copies, must have
-// the same host, database and publications.
+// CreditCopies says who made which copies, for each of some slots. The slots must be all those with one host,
+// database and set of publications, and the copies must have the same.
 //
 // A copy names its subscription, and a slot's stream does not. So the two are matched by counting: a table is
-// credited to the slots that may have called for a copy only if as many subscriptions have copied it.
-// One that was changed with copy_data = false thus keeps the others waiting, instead of passing for one of them.
+// credited to the slots that may have made a copy only if as many subscriptions have copied it. Any slot whose
+// subscription is unknown may have, since REFRESH PUBLICATION does not show in its stream. A subscription that was
+// changed with copy_data = false thus keeps the others waiting, instead of passing for one of them.
 func CreditCopies(slots []Copier, copies []TableCopy) []Credit {
-	bySubscription, earliest := map[protocol.SubscriptionID]Copied{}, time.Time{}
-	var strangers []protocol.SubscriptionID
+	bySubscription := map[protocol.SubscriptionID]Copied{}
 	for _, c := range copies {
-		if !slices.ContainsFunc(slots, func(s Copier) bool { return s.Subscription == c.Subscription }) {
-			if c.Credited || !slices.ContainsFunc(slots, func(s Copier) bool { return s.mayHaveMade(c.Began) }) {
-				continue
-			}
-			if bySubscription[c.Subscription] == nil {
-				strangers = append(strangers, c.Subscription)
-			}
-			if earliest.IsZero() || c.Began.Before(earliest) {
-				earliest = c.Began
-			}
-		}
 		if bySubscription[c.Subscription] == nil {
 			bySubscription[c.Subscription] = Copied{}
 		}
 		bySubscription[c.Subscription][c.Table] = max(c.Snapshot, bySubscription[c.Subscription][c.Table])
 	}
-
 	credits := make([]Credit, len(slots))
 	var candidates []int
 	for i, s := range slots {
 		credits[i] = Credit{Subscription: s.Subscription, Copied: bySubscription[s.Subscription]}
-		if s.Subscription == "" && (s.Lacks || s.Since.After(earliest.Add(-copyLead))) {
+		// A slot that waits in vain for its known subscription may have been given to another.
+		if s.Subscription == "" || s.Lacks && credits[i].Copied == nil {
 			candidates = append(candidates, i)
 		}
 	}
+	strangers := strangersAmong(copies, slots, candidates)
 	if len(strangers) < len(candidates) {
 		return credits
 	}
@@ -87,18 +78,29 @@ func CreditCopies(slots []Copier, copies []TableCopy) []Credit {
 	return credits
 }
 
-// mayHaveMade reports whether a copy that began at that time is not too old for a slot whose subscription is unknown.
-func (c Copier) mayHaveMade(began time.Time) bool {
-	return c.Subscription == "" && began.After(c.Since.Add(-copyLead))
+// strangersAmong returns the subscriptions that are not known to be any slot's, and that have made a copy
+// which one of the candidates may have called for. The candidates are indexes of slots.
+func strangersAmong(copies []TableCopy, slots []Copier, candidates []int) (strangers []protocol.SubscriptionID) {
+	for _, c := range copies {
+		known := slices.ContainsFunc(slots, func(s Copier) bool { return s.Subscription == c.Subscription })
+		recent := slices.ContainsFunc(candidates, func(i int) bool { return c.Began.After(slots[i].Since.Add(-copyLead)) })
+		if !known && !c.Spent && recent && !slices.Contains(strangers, c.Subscription) {
+			strangers = append(strangers, c.Subscription)
+		}
+	}
+	return strangers
 }
 
 // copiedByAll returns the tables that each of some subscriptions has copied, with the earliest of their snapshots.
 func copiedByAll(subscriptions []protocol.SubscriptionID, copied map[protocol.SubscriptionID]Copied) Copied {
 	common := Copied{}
 	for table := range copied[subscriptions[0]] {
-		earliest := slices.MinFunc(subscriptions, func(a, b protocol.SubscriptionID) int { return cmp.Compare(copied[a][table], copied[b][table]) })
-		if snapshot := copied[earliest][table]; snapshot != 0 {
-			common[table] = snapshot
+		earliest := protocol.MaxLSN
+		for _, subscription := range subscriptions {
+			earliest = min(earliest, copied[subscription][table])
+		}
+		if earliest != 0 {
+			common[table] = earliest
 		}
 	}
 	return common
@@ -109,5 +111,6 @@ func (c Copied) Lacking(fit *Fit, until protocol.LSN) []protocol.QualifiedName {
 	if fit == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(fit.Missing), func(table protocol.QualifiedName) bool { return c[table] >= until })
+	madeUpFor := func(table protocol.QualifiedName) bool { return c[table] >= until }
+	return slices.DeleteFunc(slices.Clone(fit.Missing), madeUpFor)
 }

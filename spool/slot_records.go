@@ -14,6 +14,8 @@ type Slot struct {
 	Phase feedback.SlotPhase `json:"phase"`
 	// Logical is nil for a physical slot.
 	Logical *Subscription `json:"logical,omitempty"`
+	// Subscription is the one that a table copy has shown to use a logical slot. It is empty until one has.
+	Subscription protocol.SubscriptionID `json:"subscription,omitempty"`
 	// Flushed is a physical slot's restart_lsn, which is zero until it reserves WAL,
 	// and a logical slot's confirmed_flush_lsn.
 	Flushed  protocol.LSN     `json:"flushed,omitzero"`

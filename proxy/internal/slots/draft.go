@@ -80,6 +80,7 @@ func (d *Draft) CheckIdle(asker *Client) error {
 // without the slot, and claims what it needs itself. A logical stream ends, and its next one is forwarded.
 func (d *Draft) HandOver(namesake feedback.Namesake) error {
 	claim := claimOf(d.Slot)
+	d.forgetCopier()
 	if err := d.Step(feedback.SlotHandOver); err != nil {
 		return err
 	}

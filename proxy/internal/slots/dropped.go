@@ -45,6 +45,7 @@ func (d *Draft) Drop(by Dropper) error {
 	if d.owner != nil || d.Phase.Tombstone() {
 		return d.Step(feedback.SlotDrop)
 	}
+	d.forgetCopier()
 	if d.Logical != nil { // A dropped slot keeps only the feed of its present route going.
 		d.Reroute(func(next *spool.Subscription) { next.Spares = nil })
 	}

@@ -67,6 +67,28 @@ func (t *Table) confirm(ctx context.Context, name protocol.SlotName) error {
 	})
 }
 
+// PassLegs is for a lease whose stream has not begun. It advances the slot to where its last feed takes over,
+// gives up its spare routes, and returns its position. The caller has the slot locked.
+func (l *Lease) PassLegs(ctx context.Context) (pos protocol.LSN, err error) {
+	err = l.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
+		d := tx.Slot(l.slot.Name)
+		if !d.Fed() {
+			return Invalidated(d.Name)
+		}
+		pos = d.Flushed
+		for _, leg := range d.Logical.Legs {
+			pos = max(pos, leg.Until)
+		}
+		if err := admitAdvance(l.client, d, pos); err != nil {
+			return err
+		}
+		d.Flushed, d.Replayed = pos, 0
+		d.Reroute(func(next *spool.Subscription) { next.Route, next.Spares = next.From(pos), nil })
+		return nil
+	})
+	return pos, err
+}
+
 // Begin returns where a logical stream starts that asks for pos. onProbation says that the consumer's
 // first report is not trusted until feedback.ProbationTime has passed, when it should be asked for another.
 func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN, onProbation bool, err error) {

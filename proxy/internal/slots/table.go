@@ -90,6 +90,10 @@ type Table struct {
 	trimming map[feedback.FeedID]protocol.LSN
 	// copies are the table copies of late, oldest first.
 	copies []*TableCopy
+	// copyChanged fires when one of those has its snapshot, or ends.
+	copyChanged notify.Broadcast
+	// bystanders are the tunnelled streams of slots whose consumers may make table copies too.
+	bystanders map[*bystander]struct{}
 }
 
 // entry is a slot in the table.
@@ -107,9 +111,9 @@ type entry struct {
 	unconfirmed bool
 
 	// host is where the slot's last logical stream came from.
-	// copier is what tells that consumer's table copies from those of others.
-	host   string
-	copier feedback.Copier
+	host string
+	// republished is when the slot took its present publications, if that was since the relay started.
+	republished time.Time
 	// note tells an operator why a takeover or a release is not over.
 	note string
 }
@@ -135,6 +139,7 @@ func Open(options Options) (*Table, error) {
 		options: options, walClaimsChanged: notify.NewSignal(),
 		slots: map[protocol.SlotName]*entry{}, leases: map[*Lease]struct{}{},
 		dropped: map[spool.DropID]*spool.DroppedSlot{}, reserved: map[*spool.Slot]struct{}{},
+		bystanders: map[*bystander]struct{}{},
 	}
 	t.config.Store(options.Config)
 	for _, record := range stored {

@@ -1,7 +1,7 @@
 package slots
 
 import (
-	"maps"
+	"context"
 	"slices"
 	"time"
 
@@ -29,18 +29,20 @@ func NewTableCopies(t *Table) TableCopies { return TableCopies{table: t} }
 type TableCopy struct {
 	slots          *Table
 	host, database string
+	// slot is the copy's own slot, on the primary.
+	slot protocol.SlotName
 
 	// The rest is under the table's mu. Until the upstream has named the snapshot, that is a position before it.
 	feedback.TableCopy
 	// publications are the subscription's. They are nil until the table is copied.
 	publications []string
-	ended        bool
+	taken, ended bool
 }
 
 // Begin is called before the slot of a table copy is created. End must follow.
 func (v TableCopies) Begin(client *Client, name protocol.SlotName, database string) *TableCopy {
 	t := v.table
-	c := &TableCopy{slots: t, host: client.Host, database: database}
+	c := &TableCopy{slots: t, host: client.Host, database: database, slot: name}
 	c.Subscription, c.Began = name.Subscription(), t.options.Now()
 	for _, feed := range t.options.Feeds.Receiving() {
 		_, end := feed.Range()
@@ -57,7 +59,8 @@ func (v TableCopies) Begin(client *Client, name protocol.SlotName, database stri
 func (c *TableCopy) Taken(snapshot protocol.LSN) {
 	c.slots.mu.Lock()
 	defer c.slots.mu.Unlock()
-	c.Snapshot = snapshot
+	c.Snapshot, c.taken = snapshot, true
+	c.slots.copyChanged.Fire()
 }
 
 // Copied notes that the subscriber has the table, and asks for the changes to it under those publications.
@@ -70,7 +73,7 @@ func (c *TableCopy) Copied(table protocol.QualifiedName, publications []string) 
 	return t.update(func(tx *Tx) error {
 		for name, e := range t.slots {
 			if c.mayBelongTo(e) && slices.Equal(keyOf(t, e.Slot).Publications, publications) {
-				creditCopies(tx.Slot(name), e.copier)
+				creditCopies(tx.Slot(name), e.republished)
 				break
 			}
 		}
@@ -83,6 +86,7 @@ func (c *TableCopy) End() {
 	c.slots.mu.Lock()
 	defer c.slots.mu.Unlock()
 	c.ended = true
+	c.slots.copyChanged.Fire()
 	c.tellFeedsLocked()
 }
 
@@ -128,64 +132,37 @@ func (v TableCopies) snapshotsLocked(e *entry, within time.Duration) (snapshots 
 	return snapshots
 }
 
-// CreditCopies comes after a slot has been put on a route. It notes the table copies that its consumer has
-// finished. newPublications says that the consumer asks for others than before, or that it is new to the relay.
-func (d *Draft) CreditCopies(newPublications bool) {
-	copier := d.entry.copier
-	if newPublications {
-		copier = feedback.Copier{Since: d.tx.now()}
-		d.tx.then(func() { d.entry.copier = copier })
-	}
-	creditCopies(d, copier)
-}
-
-// creditCopies notes the finished copies in the slots that have the same host, database
-// and publications as one slot, whose consumer is known as that copier.
-func creditCopies(like *Draft, copier feedback.Copier) {
-	tx, t, host := like.tx, like.tx.table, like.entry.host
-	if host == "" {
-		return
-	}
-	key := keyOf(t, like.Slot)
-	var copies []feedback.TableCopy
-	for _, c := range t.copies {
-		if c.host == host && c.database == key.Database && slices.Equal(c.publications, key.Publications) {
-			copies = append(copies, c.TableCopy)
-		}
-	}
-	peers, copiers := []*Draft{like}, []feedback.Copier{copier}
-	for name, e := range t.slots {
-		if e != like.entry && e.Fed() && e.host == host && keyOf(t, e.Slot).SamePublications(key) {
-			peers, copiers = append(peers, tx.Slot(name)), append(copiers, e.copier)
-		}
-	}
-	for i, d := range peers {
-		copiers[i].Lacks = slices.ContainsFunc(d.Logical.From(d.Flushed).Legs, func(leg feedback.Leg) bool {
-			return len(d.Logical.Copied.Lacking(leg.Fit, leg.Until)) > 0
+// AwaitSnapshots returns once no copy that may be that of a slot's consumer is waiting for its snapshot, or ctx ends.
+func (v TableCopies) AwaitSnapshots(ctx context.Context, name protocol.SlotName) {
+	t := v.table
+	for {
+		changed := t.copyChanged.Next()
+		t.mu.Lock()
+		e := t.slots[name]
+		waiting := e != nil && slices.ContainsFunc(t.copies, func(c *TableCopy) bool {
+			return c.mayBelongTo(e) && !c.taken && !c.ended
 		})
-	}
-	for i, credit := range feedback.CreditCopies(copiers, copies) {
-		peers[i].credit(credit)
+		t.mu.Unlock()
+		if !waiting {
+			return
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
-func (d *Draft) credit(credit feedback.Credit) {
-	d.tx.then(func() {
-		d.entry.copier.Subscription = credit.Subscription
-		for _, c := range d.tx.table.copies {
-			c.Credited = c.Credited || c.Subscription == credit.Subscription
+// SlotsAt returns the upstream slots of a database's running copies whose snapshots are among some positions.
+// Such a slot stays at its snapshot until the subscriber has the table, so the upstream can decode from there.
+func (v TableCopies) SlotsAt(database string, positions []protocol.LSN) (names []protocol.SlotName) {
+	v.table.mu.Lock()
+	defer v.table.mu.Unlock()
+	for _, c := range v.table.copies {
+		if c.database == database && c.taken && !c.ended && slices.Contains(positions, c.Snapshot) {
+			names = append(names, c.slot)
 		}
-	})
-	// A later change of key judges the legs anew, and may miss a table that is not missed now.
-	if len(d.Logical.Legs) == 0 || len(credit.Copied) == 0 {
-		return
 	}
-	d.Reroute(func(next *spool.Subscription) {
-		all := feedback.Copied{}
-		maps.Copy(all, next.Copied)
-		for table, snapshot := range credit.Copied {
-			all[table] = max(all[table], snapshot)
-		}
-		next.Copied = all
-	})
+	return names
 }

@@ -151,6 +151,19 @@ func (s *Streams) CompleteKey(ctx context.Context, f *feeds.Feed) error {
 	return s.source(f).completeKey(ctx)
 }
 
+// Place has an upstream relay prepare the slot of a feed that has no stream yet. See upstream.Placement.
+func (s *Streams) Place(ctx context.Context, f *feeds.Feed, wanted []protocol.LSN) (protocol.LSN, error) {
+	conn, err := s.source(f).dial(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	if err := s.options.Cluster.Verify(conn); err != nil {
+		return 0, err
+	}
+	return conn.Place(ctx, f.Slot, f.Key().Selection, wanted)
+}
+
 // source is the upstream's side of one feed. It has no state of its own.
 type source struct {
 	Options

@@ -27,7 +27,9 @@ type Attacher struct {
 
 // Physical begins a stream, whose timeline must be given. It takes over a slot that
 // only the upstream has, or else fails with slots.ErrNotHere if that is turned off.
-func (a Attacher) Physical(ctx context.Context, client *slots.Client, start protocol.StartPhysical) (*slots.Lease, error) {
+func (a Attacher) Physical(
+	ctx context.Context, client *slots.Client, start protocol.StartPhysical,
+) (*slots.Lease, error) {
 	switch _, here := a.Slots.Find(start.Slot); {
 	case start.Slot == "":
 	case a.Names.Owns(start.Slot):
@@ -80,11 +82,35 @@ func (a Attacher) Logical(
 	if err != nil || a.hasKey(a.Slots.Record(name), key) {
 		return lease, err
 	}
-	if err := a.Changer.Change(ctx, name, key, start); err != nil {
+	if err := a.Changer.Change(ctx, name, key, []protocol.LSN{start}); err != nil {
 		lease.Close()
 		return nil, err
 	}
 	return lease, nil
+}
+
+// Place gives a slot a key, and advances it to the first of some positions from which the relay has exactly what a
+// direct slot would send. Without such a position it goes to the present. It returns where the slot then stands.
+// This is for the slot of a new feed in a relay downstream, which serves the older backlog from a feed of its own.
+func (a Attacher) Place(
+	ctx context.Context, client *slots.Client, name protocol.SlotName, key spool.FeedKey, wanted []protocol.LSN,
+) (protocol.LSN, error) {
+	unlock, err := a.Slots.Lock(ctx, name)
+	if err != nil {
+		return 0, err
+	}
+	defer unlock()
+	lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
+	if err != nil {
+		return 0, err
+	}
+	defer lease.Close()
+	if !a.hasKey(a.Slots.Record(name), key) {
+		if err := a.Changer.Change(ctx, name, key, wanted); err != nil {
+			return 0, err
+		}
+	}
+	return lease.PassLegs(ctx)
 }
 
 // isReady reports whether a stream can begin without the slot's lock. During a release it

@@ -28,9 +28,9 @@ type Creator struct {
 type Seed struct {
 	// Slot is the upstream slot that is copied.
 	Slot protocol.SlotName
-	// Place advances the copy to where the feed is to begin, and returns that.
+	// Place advances the feed's copy of that slot to where the feed is to begin, and returns that.
 	// Without it the feed begins where Slot stands.
-	Place func(copied protocol.SlotName) (begin protocol.LSN, err error)
+	Place func(feed *feeds.Feed) (begin protocol.LSN, err error)
 	// Census may be that of another feed in the database, which the new one then continues.
 	Census feedback.Census
 	// QuietUntil goes into the feed's record.
@@ -53,9 +53,9 @@ func (c *Creator) Create(
 		return nil, err
 	}
 	if seed.Place == nil {
-		seed.Place = func(slot protocol.SlotName) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, slot, 0) }
+		seed.Place = func(*feeds.Feed) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, f.Slot, 0) }
 	}
-	begin, err := seed.Place(f.Slot)
+	begin, err := seed.Place(f)
 	if err != nil {
 		return nil, err
 	}

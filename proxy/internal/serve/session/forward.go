@@ -80,6 +80,9 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 		}
 		return reply, nil
 	}
+	if s.client.IsRelay && s.target.Mode == upstream.Logical && upstream.IsPlacement(text) {
+		return s.place(ctx, text)
+	}
 	if text == auth.SessionQuery {
 		return s.answerSessionQuery(ctx)
 	}

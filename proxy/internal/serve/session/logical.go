@@ -20,7 +20,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "logical decoding requires a database connection")
+var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+	"logical decoding requires a database connection")
 
 // createLogicalSlot has the upstream create the slot, so that its snapshot is real. The
 // upstream session stays, for that snapshot or for a temporary slot.
@@ -53,7 +54,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	}
 	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		return nil, s.Mover.ForwardLogical(ctx, &s.client, command.Slot, s.target.Database, func() error { return s.forwardForSlot(ctx, command.Slot, text) })
+		return nil, s.forwardLogical(ctx, command, text)
 	}
 	if err != nil {
 		return nil, err
@@ -81,8 +82,50 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	})
 }
 
-// attachLogical returns slots.ErrNotHere for a stream that must be tunnelled. own is the session that chose the feed.
-func (s *session) attachLogical(ctx context.Context, command protocol.StartLogical) (_ *slots.Lease, own auth.Session, err error) {
+// forwardLogical tunnels a stream whose slot stays on the upstream.
+func (s *session) forwardLogical(ctx context.Context, command protocol.StartLogical, text string) error {
+	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
+	if err == nil && !command.Slot.TableSync() {
+		end := s.Copies.NoteTunnelled(&s.client, spool.FeedKey{Database: s.target.Database, Selection: options.Selection})
+		defer end()
+	}
+	forward := func() error { return s.forwardForSlot(ctx, command.Slot, text) }
+	return s.Mover.ForwardLogical(ctx, &s.client, command.Slot, s.target.Database, forward)
+}
+
+// place answers the upstream.Placement of a relay downstream. There is no row for a slot that this relay does not have.
+func (s *session) place(ctx context.Context, text string) ([]byte, error) {
+	placement, err := upstream.ParsePlacement(text)
+	if err != nil {
+		return nil, err
+	}
+	options, err := protocol.ParseOutputOptions(placement.Stream.Options, s.majorVersion())
+	if err != nil {
+		return nil, err
+	}
+	own, err := s.describe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	key := s.feedKey(own, options.Selection)
+	if err := whyNoFeed(own, key); err != nil {
+		return nil, err
+	}
+	pos, err := s.Attacher.Place(ctx, &s.client, placement.Stream.Slot, key, placement.Wanted)
+	if errors.Is(err, slots.ErrNotHere) {
+		return protocol.AppendComplete(protocol.AppendColumns(nil, nullField("lsn")), "SELECT 0"), nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return result("SELECT 1", textField("lsn", pos.String())), nil
+}
+
+// attachLogical gives the stream its slot, or returns slots.ErrNotHere for a stream that must be tunnelled.
+// own describes the client's session as it was when the feed was chosen.
+func (s *session) attachLogical(
+	ctx context.Context, command protocol.StartLogical,
+) (_ *slots.Lease, own auth.Session, err error) {
 	info, here := s.Slots.Find(command.Slot)
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	switch {
@@ -106,22 +149,25 @@ func (s *session) attachLogical(ctx context.Context, command protocol.StartLogic
 		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
 		s.log.Warn(warning, zap.String("slot", string(command.Slot)))
 		// If this fails, so will the stream.
-		_ = s.conn.Send(&pgproto3.NoticeResponse{Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: "01000", Message: warning})
+		_ = s.conn.Send(&pgproto3.NoticeResponse{
+			Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: "01000", Message: warning,
+		})
 	}
 	return lease, own, err
 }
 
 // whyNoFeed returns an error if a session must not be served from a feed with that key.
 func whyNoFeed(own auth.Session, key spool.FeedKey) error {
+	texts := slices.Concat([]string{key.Database}, key.Publications, slices.Collect(maps.Values(key.Settings)))
 	switch {
 	case own.Unknown != nil:
 		return own.Unknown
 	case own.DecodingRefused:
 		return protocol.Errorf(protocol.InsufficientPrivilege, `library "pgoutput" may not be used as an output plugin`).
 			WithHint(`Add it to this role's "output_plugin_libraries" on the upstream.`)
-	// The catalog could not store it.
-	case !utf8.ValidString(key.Database + strings.Join(slices.Concat(key.Publications, slices.Collect(maps.Values(key.Settings))), " ")):
-		return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay needs names and settings that are valid UTF-8")
+	case !utf8.ValidString(strings.Join(texts, " ")): // The catalog could not store the key.
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"a slot in the relay needs names and settings that are valid UTF-8")
 	}
 	return nil
 }

@@ -28,16 +28,19 @@ type request struct {
 }
 
 func readRequest(parameters map[string]string) (r request, err error) {
-	if r.role = cut(parameters["user"]); r.role == "" {
+	r.role = cut(parameters["user"])
+	if r.role == "" {
 		return r, protocol.Fatalf(protocol.InvalidAuthorization, "no PostgreSQL user name specified in startup packet")
 	}
-	r.target = upstream.Target{Mode: upstream.Logical, Database: cut(cmp.Or(parameters["database"], r.role)), Settings: maps.Clone(parameters)}
+	database := cut(cmp.Or(parameters["database"], r.role))
+	r.target = upstream.Target{Mode: upstream.Logical, Database: database, Settings: maps.Clone(parameters)}
 	if mode := cmp.Or(parameters["replication"], "false"); mode != "database" {
 		physical, err := units.ParseBool(mode)
 		if err != nil {
 			return r, invalidParameter("replication", mode).WithHint(`Valid values are: "false", 0, "true", 1, "database".`)
 		}
-		if r.target.Mode = upstream.Ordinary; physical {
+		r.target.Mode = upstream.Ordinary
+		if physical {
 			r.target.Mode, r.target.Database = upstream.Physical, ""
 		}
 	}

@@ -26,14 +26,16 @@ func (s *session) watchCopy(name protocol.SlotName) {
 	if !name.TableSync() || s.copy != nil {
 		return
 	}
-	s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: s.Copies.Begin(&s.client, name, s.target.Database), slot: name}
+	tableCopy := s.Copies.Begin(&s.client, name, s.target.Database)
+	s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: tableCopy, slot: name}
 	s.tunnel.Filter = s.copy
 }
 
 // Response takes the snapshot from the row that answers the slot's creation.
 func (w *copyWatcher) Response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool) {
 	var row pgproto3.DataRow
-	if !w.taken && m.Type == protocol.MsgDataRow && row.Decode(m.Body) == nil && len(row.Values) > 1 && string(row.Values[0]) == string(w.slot) {
+	isRow := !w.taken && m.Type == protocol.MsgDataRow && row.Decode(m.Body) == nil
+	if isRow && len(row.Values) > 1 && string(row.Values[0]) == string(w.slot) {
 		if snapshot, err := protocol.ParseLSN(string(row.Values[1])); err == nil {
 			w.taken = true
 			w.Taken(snapshot)

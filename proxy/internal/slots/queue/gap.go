@@ -14,7 +14,7 @@ import (
 // Gap returns what the source lacks for a consumer at pos. If it lacks nothing, the gap only names the stretch.
 func (s *Source) Gap(pos protocol.LSN) feedback.Gap {
 	gap := feedback.Gap{Stretch: s.stretch()}
-	if lacks := s.mismatch.Lacks; len(lacks) > 0 {
+	if lacks := s.mismatch.Missing(); len(lacks) > 0 {
 		gap.Cause = fmt.Sprintf("its consumer asks for other publications or options, and %s may lack %s",
 			s.backlog(pos), strings.Join(lacks, ", and ")) + s.reservations(0)
 	}

@@ -1,0 +1,202 @@
+package rekey
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+const (
+	// catchUpPatience is how long a change of key waits for the old feed, and then for the failover guard.
+	catchUpPatience = 10 * time.Second
+	// snapshotPatience is how long it waits for the slot of a table copy that is being created. One that takes
+	// longer is waiting for a transaction, so its snapshot is going to lie past the new feed's start.
+	snapshotPatience = 3 * time.Second
+)
+
+// findFeed returns a feed with the key that starts as early as is of use, and no later than the old one ends.
+func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
+	// A mistyped name has no tables, so on PostgreSQL 18 the consumer would confirm its backlog unseen.
+	if err := c.conn.CheckPublications(c.key.Publications); err != nil {
+		return nil, err
+	}
+	identity, _, err := c.Streams.Verify(ctx, c.old, c.conn)
+	if err != nil {
+		return nil, err
+	}
+	useful := c.usefulStarts(ctx)
+	source, sourceAt, err := c.earliestSource(useful)
+	if err != nil {
+		return nil, err
+	}
+	useful = slices.DeleteFunc(useful, func(pos protocol.LSN) bool { return pos < sourceAt })
+
+	shared, err := c.sharedFeed(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if shared != nil && (len(useful) == 0 || shared.Cover().Start <= useful[0]) {
+		_, err := c.awaitPresent(ctx, identity)
+		return shared, err
+	}
+	feed, err := c.Creator.Create(ctx, &c.pins, c.conn, c.key, upkeep.Seed{
+		Slot: source, Census: c.old.Record().Census, QuietUntil: identity.Flushed,
+		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return c.place(ctx, feed, useful, identity) },
+	})
+	if shared != nil && protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
+		_, err := c.awaitPresent(ctx, identity)
+		return shared, err
+	}
+	return feed, err
+}
+
+// usefulStarts returns, in order, the positions at which the new feed might as well start. The first is the slot's.
+// Short of the whole backlog, it is enough to have all that follows the snapshots of the consumer's table copies.
+func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
+	// How far back an upstream relay can decode is not known yet.
+	if c.conn.Relay() || c.old.Status().Acknowledged > c.slot.Flushed {
+		waiting, cancel := context.WithTimeout(ctx, snapshotPatience)
+		c.Copies.AwaitSnapshots(waiting, c.slot.Name)
+		cancel()
+	}
+	starts := []protocol.LSN{c.slot.Flushed}
+	for _, pos := range slices.Concat(c.wanted, c.Copies.Snapshots(c.slot.Name)) {
+		starts = append(starts, max(pos, c.slot.Flushed))
+	}
+	slices.Sort(starts)
+	return slices.Compact(starts)
+}
+
+// earliestSource returns the upstream slot that a new feed's can be copied from and that is furthest back, and its
+// position. That is the slot of one of the consumer's feeds, its original, or the slot of a table copy.
+func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName, at protocol.LSN, err error) {
+	names := []protocol.SlotName{c.old.Slot}
+	for _, spare := range c.slot.Logical.Spares {
+		if feed := c.Feeds.Get(spare.Feed); feed.Healthy() && feed.Continues(c.old) {
+			names = append(names, feed.Slot)
+		}
+	}
+	if c.slot.Phase == feedback.SlotTakingOver {
+		names = append(names, c.slot.Name)
+	}
+	if c.old.Healthy() { // Otherwise the copy's snapshot may lie past the old feed's end.
+		names = append(names, c.Copies.SlotsAt(c.key.Database, useful)...)
+	}
+	source, at = c.old.Slot, protocol.MaxLSN
+	for _, name := range names {
+		slot, err := c.conn.InspectLogicalSlot(name)
+		if err != nil {
+			return "", 0, err
+		}
+		if slot.Usable && slot.Confirmed < at {
+			source, at = name, slot.Confirmed
+		}
+	}
+	return source, at, nil
+}
+
+// place advances a new feed's upstream slot to the first of some positions from which its key can be
+// decoded, or else to the present. It returns where the slot then stands.
+func (c *change) place(
+	ctx context.Context, feed *feeds.Feed, useful []protocol.LSN, identity upstream.Identity,
+) (protocol.LSN, error) {
+	if c.conn.Relay() {
+		if begin, err := c.placeInRelay(ctx, feed, useful, identity); !errors.Is(err, upstream.ErrNotInRelay) {
+			return begin, err
+		}
+	}
+	for _, pos := range append(useful, identity.Flushed) {
+		if pos > c.slot.Flushed {
+			end, err := c.awaitPresent(ctx, identity)
+			if err != nil {
+				return 0, err
+			}
+			pos = min(pos, end)
+		}
+		begin, err := c.conn.AdvanceLogicalSlot(ctx, feed.Slot, pos)
+		if err != nil || begin >= identity.Flushed || c.decodesAnywhere() {
+			return begin, err
+		}
+		// A publication cannot be decoded from before it was created.
+		decodes, err := c.conn.Decodes(ctx, feed.Slot, c.key.Selection)
+		if errors.Is(err, upstream.ErrCannotTell) {
+			decodes, err = c.existedAt(begin)
+		}
+		if decodes || err != nil {
+			return begin, err
+		}
+	}
+	if _, end := c.old.Range(); !c.old.Healthy() { // It will get no further.
+		return c.conn.AdvanceLogicalSlot(ctx, feed.Slot, min(end, identity.Flushed))
+	}
+	return 0, protocol.Errorf(protocol.CannotConnectNow,
+		"the slot cannot change to these publications until its feed has caught up with their creation")
+}
+
+// placeInRelay is place for a slot that the upstream relay has. That relay's slots stand further back than it can
+// decode again, so it chooses the position. The backlog before it is judged here, where the table copies are known.
+func (c *change) placeInRelay(
+	ctx context.Context, feed *feeds.Feed, useful []protocol.LSN, identity upstream.Identity,
+) (protocol.LSN, error) {
+	_, end := c.old.Range()
+	wanted := append(slices.Clone(useful), max(end, c.slot.Flushed))
+	slices.Sort(wanted)
+	begin, err := c.Streams.Place(ctx, feed, slices.Compact(wanted))
+	if err != nil {
+		return 0, err
+	}
+	if begin <= c.slot.Flushed {
+		return c.conn.AdvanceLogicalSlot(ctx, feed.Slot, c.slot.Flushed)
+	}
+	identity.Flushed = begin
+	if end, err := c.awaitPresent(ctx, identity); err != nil || end >= begin {
+		return begin, err
+	}
+	return 0, protocol.Errorf(protocol.CannotConnectNow,
+		"the slot cannot change its publications or options until its feed has caught up with the upstream relay")
+}
+
+// existedAt reports whether the new publications are known to be older than a position, without decoding.
+func (c *change) existedAt(pos protocol.LSN) (bool, error) {
+	today, err := c.conn.Publications(c.key.Publications)
+	census := c.old.Record().Census
+	return !slices.ContainsFunc(c.key.Publications, func(name string) bool {
+		return census.Since(name) > pos && !census.EndedBy(today[name].Altered, pos)
+	}), err
+}
+
+// decodesAnywhere reports whether the age of the new publications cannot matter. The old feed has tried those that
+// it has. PostgreSQL 18 goes without a publication until its creation, which loses nothing unless that publication
+// stands in for one that is dropped.
+func (c *change) decodesAnywhere() bool {
+	includes := func(all, some []string) bool {
+		return !slices.ContainsFunc(some, func(name string) bool { return !slices.Contains(all, name) })
+	}
+	has, wants := c.old.Key().Publications, c.key.Publications
+	return c.old.Healthy() && (includes(has, wants) || includes(wants, has) && c.conn.MajorVersion() >= 18)
+}
+
+// awaitPresent gives the old feed time to reach where the upstream was, and returns a position up to which a
+// leg on it may go. That is never later than now, so a table copy that starts afterwards misses nothing.
+func (c *change) awaitPresent(ctx context.Context, identity upstream.Identity) (protocol.LSN, error) {
+	if !c.waited {
+		c.waited = true
+		waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
+		c.old.Await(waiting, identity.Flushed)
+		cancel()
+	}
+	_, end := c.old.Range()
+	end = min(end, max(identity.Flushed, c.slot.Flushed))
+	// A feed that begins past the guard could begin past a fork.
+	waiting, cancel := context.WithTimeoutCause(ctx, catchUpPatience, protocol.Errorf(protocol.CannotConnectNow,
+		"the slot cannot change its publications or options until the failover guard moves on"))
+	defer cancel()
+	return end, c.Present.AwaitGuard(waiting, identity.Timeline, end)
+}
