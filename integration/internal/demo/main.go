@@ -44,9 +44,11 @@ func perform(w *harness.World) {
 	relay := w.Relay(primary)
 	fmt.Printf("The relay streams from it, and listens on %s.\n", harness.Address(relay))
 	standby := w.Standby(relay, "standby1", "hot_standby_feedback = on")
-	fmt.Printf("A standby, made by pg_basebackup -R -C -S standby1 against the relay, runs on %s.\n", harness.Address(standby))
+	fmt.Printf("A standby, made by pg_basebackup -R -C -S standby1 against the relay, runs on %s.\n",
+		harness.Address(standby))
 	subscriber := w.Subscriber(relay, "subscriber1")
-	fmt.Printf("A subscriber, made by CREATE SUBSCRIPTION subscriber1 against the relay, runs on %s.\n\n", harness.Address(subscriber))
+	fmt.Printf("A subscriber, made by CREATE SUBSCRIPTION subscriber1 against the relay, runs on %s.\n\n",
+		harness.Address(subscriber))
 	counts := func() string {
 		const count = "SELECT count(*) FROM t"
 		return fmt.Sprintf("the standby has %s, and the subscriber %s", standby.Exec(count), subscriber.Exec(count))
@@ -87,7 +89,8 @@ func rescue(primary *harness.Server, relay *harness.Relay, live, delayed *harnes
 	xid := primary.Commit("DELETE FROM t")
 	relay.AwaitFed(primary.Flushed())
 	live.AwaitEqual(primary)
-	fmt.Printf("\nInserted 100 rows, and then ran DELETE FROM t by mistake. The primary has %s rows, subscriber1 %s, and the delayed one %s.\n",
+	fmt.Printf("\nInserted 100 rows, and then ran DELETE FROM t by mistake. "+
+		"The primary has %s rows, subscriber1 %s, and the delayed one %s.\n",
 		primary.Exec(count), live.Exec(count), delayed.Exec(count))
 
 	run("queue", "list", "delayed")
@@ -95,7 +98,8 @@ func rescue(primary *harness.Server, relay *harness.Relay, live, delayed *harnes
 	repair := primary.CopyFrom(delayed, "t")
 	relay.AwaitFed(primary.Flushed())
 	live.AwaitEqual(primary)
-	fmt.Printf("\nCopied the rows back from the delayed subscriber. The primary has %s rows, and subscriber1 %s.\n", primary.Exec(count), live.Exec(count))
+	fmt.Printf("\nCopied the rows back from the delayed subscriber. The primary has %s rows, and subscriber1 %s.\n",
+		primary.Exec(count), live.Exec(count))
 	fmt.Println("The delayed one needs neither the DELETE nor the repair.")
 	run("queue", "skip", "delayed", "--xid", xid+","+repair)
 	run("slot", "resume", "delayed")

@@ -36,7 +36,7 @@ func (c *Certificate) Issue(name string) *Certificate {
 	return c.IssueUntil(name, time.Now().AddDate(1, 0, 0))
 }
 
-// IssueUntil is Issue with another end.
+// IssueUntil is like Issue, but the certificate expires at end.
 func (c *Certificate) IssueUntil(name string, end time.Time) *Certificate {
 	return c.w.certify(c, &x509.Certificate{
 		Subject: pkix.Name{CommonName: name}, NotAfter: end, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
@@ -44,6 +44,7 @@ func (c *Certificate) IssueUntil(name string, end time.Time) *Certificate {
 	})
 }
 
+// certify makes a key and a certificate from template. With a nil issuer, the certificate signs itself.
 func (w *World) certify(issuer *Certificate, template *x509.Certificate) *Certificate {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	w.Must(err)
@@ -56,10 +57,12 @@ func (w *World) certify(issuer *Certificate, template *x509.Certificate) *Certif
 	parsed, parseErr := x509.ParseCertificate(raw)
 	private, keyErr := x509.MarshalPKCS8PrivateKey(key)
 	w.Must(errors.Join(parseErr, keyErr))
-	return &Certificate{Certificate: parsed, File: w.pemFile("CERTIFICATE", raw), KeyFile: w.pemFile("PRIVATE KEY", private), w: w, key: key}
+	return &Certificate{
+		Certificate: parsed, File: w.pemFile("CERTIFICATE", raw), KeyFile: w.pemFile("PRIVATE KEY", private), w: w, key: key,
+	}
 }
 
-// Revoke returns a file that lists a certificate as revoked, and is good until then.
+// Revoke writes a revocation list that names one certificate and expires at until. It returns the file's path.
 func (c *Certificate) Revoke(revoked *Certificate, until time.Time) string {
 	now := time.Now().Add(-time.Hour)
 	raw, err := x509.CreateRevocationList(rand.Reader, &x509.RevocationList{
@@ -76,18 +79,22 @@ func (w *World) pemFile(kind string, raw []byte) string {
 	return path
 }
 
-// ServerSettings have PostgreSQL show the certificate, and take those of an authority.
+// ServerSettings returns the settings with which PostgreSQL presents this certificate, and trusts the client
+// certificates that the authority clients has issued.
 func (c *Certificate) ServerSettings(clients *Certificate) []string {
-	return []string{"ssl = on", "ssl_cert_file = '" + c.File + "'", "ssl_key_file = '" + c.KeyFile + "'", "ssl_ca_file = '" + clients.File + "'"}
+	return []string{
+		"ssl = on", "ssl_cert_file = '" + c.File + "'", "ssl_key_file = '" + c.KeyFile + "'",
+		"ssl_ca_file = '" + clients.File + "'",
+	}
 }
 
-// RelayFlags are ServerSettings for a relay.
+// RelayFlags returns the flags that do for a relay what ServerSettings does for PostgreSQL.
 func (c *Certificate) RelayFlags(clients *Certificate) []string {
 	return []string{"--tls-cert-file", c.File, "--tls-key-file", c.KeyFile, "--tls-ca-file", clients.File}
 }
 
-// Options have a client show the certificate.
+// Options returns the connection options with which a client presents this certificate.
 func (c *Certificate) Options() string { return " sslcert=" + c.File + " sslkey=" + c.KeyFile }
 
-// Verified are a client's options for trusting nobody but this authority.
+// Verified returns the connection options with which a client trusts only servers that this authority certified.
 func (c *Certificate) Verified() string { return " sslmode=verify-full sslrootcert=" + c.File }

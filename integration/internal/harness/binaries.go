@@ -15,21 +15,24 @@ import (
 
 const oldestVersion, newestVersion = 14, 18
 
-// findPostgres returns the version that is wanted, or else the newest
-// at hand, with the directory of its programs. It installs what is missing.
+// findPostgres returns a major version and the directory of its programs. The version is wanted, or the newest
+// at hand if wanted is empty. If it finds no such version, it installs one.
 func findPostgres(wanted string) (version int, binDir string, err error) {
 	oldest, newest := oldestVersion, newestVersion
 	if wanted != "" {
-		if newest, err = strconv.Atoi(wanted); err != nil || newest < oldestVersion || newest > newestVersion {
+		newest, err = strconv.Atoi(wanted)
+		if err != nil || newest < oldestVersion || newest > newestVersion {
 			return 0, "", fmt.Errorf("cannot test PostgreSQL %q; use one of %d to %d", wanted, oldestVersion, newestVersion)
 		}
 		oldest = newest
 	}
-	if version, binDir = searchPostgres(oldest, newest); binDir != "" {
+	version, binDir = searchPostgres(oldest, newest)
+	if binDir != "" {
 		return version, binDir, nil
 	}
 	err = installPostgres(oldest, newest)
-	if version, binDir = searchPostgres(oldest, newest); binDir != "" {
+	version, binDir = searchPostgres(oldest, newest)
+	if binDir != "" {
 		return version, binDir, nil
 	}
 	wanted = strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
@@ -37,7 +40,8 @@ func findPostgres(wanted string) (version int, binDir string, err error) {
 		"and name their directory in WALRELAY_TEST_PG_BIN if it is an unusual one; or install micromamba", wanted), err)
 }
 
-// cacheDir is outside the home directory, which the servers' user may not be able to read.
+// cacheDir returns the directory that micromamba installs PostgreSQL into. It is outside the home directory,
+// which the servers' user may not be able to read.
 func cacheDir() string { return fmt.Sprintf("/var/tmp/walrelay-pg-%d", os.Getuid()) }
 
 func searchPostgres(oldest, newest int) (version int, binDir string) {
@@ -56,12 +60,14 @@ func searchPostgres(oldest, newest int) (version int, binDir string) {
 	return 0, ""
 }
 
+// ours reports whether dir exists and belongs to this process's user.
 func ours(dir string) bool {
 	var stat syscall.Stat_t
 	return syscall.Lstat(dir, &stat) == nil && int(stat.Uid) == os.Getuid()
 }
 
-// hasPostgres runs the server as its user will, which shows that the user can.
+// hasPostgres reports whether dir has the programs of a major version. It asks postgres for its version as the
+// servers' user, which also shows that this user can run it.
 func hasPostgres(dir string, version int) bool {
 	for _, program := range []string{"initdb", "pg_basebackup", "pg_receivewal", "pgbench", "postgres", "vacuumdb"} {
 		if _, err := os.Stat(filepath.Join(dir, program)); err != nil {
@@ -95,7 +101,8 @@ func installPostgres(oldest, newest int) error {
 			name = fmt.Sprint("postgresql-", newest)
 		}
 		apt := slices.Concat(sudo, []string{"env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet", "--yes"})
-		return errors.Join(install(slices.Concat(apt, []string{"update"})...), install(slices.Concat(apt, []string{"install", name})...))
+		return errors.Join(install(slices.Concat(apt, []string{"update"})...),
+			install(slices.Concat(apt, []string{"install", name})...))
 	}
 	if _, err := exec.LookPath("dnf"); err == nil {
 		return install(append(sudo, "dnf", "--quiet", "--assumeyes", "install", "postgresql-server", "postgresql-contrib")...)
@@ -111,7 +118,7 @@ func install(command ...string) error {
 	return nil
 }
 
-// Racing reports whether this program, and so the relay, has the race detector.
+// Racing reports whether this program was built with the race detector. If so, the relay is built with it too.
 func Racing() bool {
 	info, _ := debug.ReadBuildInfo()
 	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})

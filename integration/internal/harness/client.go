@@ -21,20 +21,20 @@ import (
 type Client struct {
 	*pgconn.HijackedConn
 	w *World
-	// WAL is what streams have brought, and Keepalives what Next has passed over.
+	// WAL has the bytes that physical streams have brought, and Keepalives the keepalives of any stream.
 	WAL        []byte
 	Keepalives []protocol.Keepalive
 	// Changes are the messages of a logical stream, which adds nothing to WAL.
 	Changes []protocol.XLogData
 	logical bool
-	// Error is the last one received.
+	// Error is the last ErrorResponse received.
 	Error pgproto3.ErrorResponse
 }
 
-// Closed is the line for the end of the connection.
+// Closed is the line that Next and Read return when the connection has ended.
 const Closed = "closed"
 
-// TryConnect logs in. Its options override Conninfo's.
+// TryConnect opens a physical replication connection as Role. The options override those of Conninfo.
 func (w *World) TryConnect(e Endpoint, options ...string) (*Client, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
@@ -42,7 +42,7 @@ func (w *World) TryConnect(e Endpoint, options ...string) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	for range 3 { // Its empty query is refused, and still does its job.
+	for range 3 { // SyncConn's empty query is refused, but still drains what pgconn has buffered.
 		if conn.SyncConn(ctx) == nil {
 			break
 		}
@@ -75,23 +75,23 @@ func (w *World) Dial(e Endpoint) *Client {
 	return c
 }
 
-// Close hangs up without a word.
+// Close closes the socket without sending a Terminate message.
 func (c *Client) Close() { _ = c.Conn.Close() }
 
-// Write sends bytes.
+// Write sends raw bytes, which need not be a valid message.
 func (c *Client) Write(data []byte) {
 	c.w.t.Helper()
 	_, err := c.Conn.Write(data)
 	c.w.Must(err)
 }
 
-// Send sends messages.
+// Send encodes messages and sends them in one write.
 func (c *Client) Send(messages ...pgproto3.Message) {
 	c.w.t.Helper()
 	c.Write(protocol.Append(nil, messages...))
 }
 
-// Run sends a command and returns Read's result.
+// Run sends a command as a simple query, and returns the answer as Read does.
 func (c *Client) Run(format string, args ...any) string {
 	c.w.t.Helper()
 	command := fmt.Sprintf(format, args...)
@@ -100,7 +100,7 @@ func (c *Client) Run(format string, args ...any) string {
 	return c.Read()
 }
 
-// Read returns the lines up to where the server waits for the client, joined by "; ".
+// Read receives messages until the server waits for the client or hangs up. It returns their lines, joined by "; ".
 func (c *Client) Read() string {
 	c.w.t.Helper()
 	var lines []string
@@ -113,7 +113,7 @@ func (c *Client) Read() string {
 	}
 }
 
-// Start begins a stream, which must be granted.
+// Start runs START_REPLICATION with the given arguments, and fails the scenario unless a stream begins.
 func (c *Client) Start(format string, args ...any) *Client {
 	c.w.t.Helper()
 	if got := c.Run("START_REPLICATION "+format, args...); got != "copy both" {
@@ -142,7 +142,7 @@ func (c *Client) ReadUntil(holds func() bool) {
 	}
 }
 
-// Report sends hot standby feedback and a status, and waits until both are taken in.
+// Report sends hot standby feedback and a status update, and waits for the keepalive that answers the update.
 func (c *Client) Report(status protocol.StandbyStatus, horizon protocol.Horizon) {
 	c.w.t.Helper()
 	status.ReplyRequested, c.Keepalives = true, nil
@@ -150,7 +150,7 @@ func (c *Client) Report(status protocol.StandbyStatus, horizon protocol.Horizon)
 	c.ReadUntil(func() bool { return len(c.Keepalives) > 0 && !c.Keepalives[len(c.Keepalives)-1].ReplyRequested })
 }
 
-// Cancel sends a cancel request with that key, and waits until it has been handled.
+// Cancel asks e to cancel this connection's command, using key as the secret. It waits until e has handled the request.
 func (c *Client) Cancel(e Endpoint, key []byte) {
 	c.w.t.Helper()
 	other := c.w.Dial(e)
@@ -160,6 +160,7 @@ func (c *Client) Cancel(e Endpoint, key []byte) {
 	}
 }
 
+// receive reads one message and returns its line. It records WAL, changes and keepalives, and returns "" for them.
 func (c *Client) receive() string {
 	c.w.t.Helper()
 	_ = c.Conn.SetReadDeadline(time.Now().Add(Patience))

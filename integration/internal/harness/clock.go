@@ -1,7 +1,7 @@
 package harness
 
 import (
-	_ "embed" // It has the source of package jumpy.
+	_ "embed" // For testdata/jumpy.go.
 	"encoding/json"
 	"fmt"
 	"os"
@@ -28,7 +28,8 @@ func (w *World) WithJumpyClock() *World {
 	root := strings.TrimSpace(w.runGo("list", "-m", "-f", "{{.Dir}}"))
 	replaced := map[string]string{filepath.Join(root, "protocol", "jumpy", "jumpy.go"): w.File("jumpy.go", jumpySource)}
 	const listFiles = `{{range .GoFiles}}{{$.Dir}}/{{.}}{{"\n"}}{{end}}`
-	for line := range strings.Lines(w.runGo("list", "-buildvcs=false", "-f", listFiles, module+"/proxy/...", module+"/spool/...")) {
+	files := w.runGo("list", "-buildvcs=false", "-f", listFiles, module+"/proxy/...", module+"/spool/...")
+	for line := range strings.Lines(files) {
 		path := strings.TrimSuffix(line, "\n")
 		source, err := os.ReadFile(path)
 		w.Must(err)

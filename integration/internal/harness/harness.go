@@ -17,7 +17,7 @@ import (
 	"time"
 )
 
-// Role and Password are for replication. Superuser needs no password.
+// Role and Password are the replication login that every server has. Superuser needs no password.
 const (
 	Role      = "replicator"
 	Password  = "s3cret-w0rd"
@@ -27,7 +27,8 @@ const (
 const (
 	// Patience is how long anything may take before its scenario fails.
 	Patience = 90 * time.Second
-	// Each look can cost a new session, so a long wait has longer pauses.
+	// minPoll and maxPoll bound the pause between two checks of a condition. A check can cost a new session, so
+	// the pause grows with the wait.
 	minPoll, maxPoll = 20 * time.Millisecond, 250 * time.Millisecond
 )
 
@@ -41,7 +42,8 @@ type T interface {
 	Fatalf(format string, args ...any)
 }
 
-// Site is what all scenarios of one run share.
+// Site holds what all scenarios of one run share: PostgreSQL's programs, the relay's program and the template
+// data directories.
 type Site struct {
 	// Version is PostgreSQL's major version.
 	Version int
@@ -81,7 +83,7 @@ type World struct {
 	names *atomic.Int32
 }
 
-// NewWorld returns an empty world, which t cleans up.
+// NewWorld returns an empty world that is removed when t ends. If t has failed, it gets the end of each log.
 func (s *Site) NewWorld(t T) *World {
 	w := &World{Site: s, t: t, names: new(atomic.Int32)}
 	var err error
@@ -122,7 +124,7 @@ func (w *World) Must(err error) {
 	}
 }
 
-// Path returns a new path, where nothing exists yet.
+// Path returns a new path in the world's directory, with a name that ends in kind. Nothing exists there yet.
 func (w *World) Path(kind string) string {
 	return filepath.Join(w.dir, fmt.Sprintf("%02d-%s", w.names.Add(1), kind))
 }
@@ -134,14 +136,14 @@ func (w *World) Dir() string {
 	return dir
 }
 
-// File writes a new file that only this process's user can read.
+// File writes a new file that only this process's user can read, and returns its path.
 func (w *World) File(name, content string) string {
 	path := w.Path(name)
 	w.Must(os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
 
-// Until waits for a condition.
+// Until waits for a condition, and fails the scenario after Patience. what names the condition in that failure.
 func (w *World) Until(what string, holds func() bool) {
 	w.t.Helper()
 	w.Eventually(func() error {
@@ -152,7 +154,7 @@ func (w *World) Until(what string, holds func() bool) {
 	})
 }
 
-// Eventually is Until for a check that says what is amiss.
+// Eventually repeats check until it returns nil, and fails the scenario with its last error after Patience.
 func (w *World) Eventually(check func() error) {
 	w.t.Helper()
 	for began := time.Now(); ; time.Sleep(min(minPoll+time.Since(began)/8, maxPoll)) {
@@ -169,7 +171,8 @@ func (w *World) Eventually(check func() error) {
 // Endpoint is a server, a relay or a link to one.
 type Endpoint interface{ Port() int }
 
-// Conninfo reaches an endpoint as Role, and with the options that it asks for, if any.
+// Conninfo returns a connection string that logs in to an endpoint as Role. If the endpoint has a method
+// Options, its result is appended.
 func Conninfo(e Endpoint) string {
 	conninfo := fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s", e.Port(), Role, Password)
 	if particular, is := e.(interface{ Options() string }); is {
@@ -181,7 +184,7 @@ func Conninfo(e Endpoint) string {
 // Address returns an endpoint's host and port.
 func Address(e Endpoint) string { return fmt.Sprint("127.0.0.1:", e.Port()) }
 
-// port stays reserved across a server's restarts.
+// port is an Endpoint that is only a port number. It stays reserved across a server's restarts.
 type port int
 
 func (p port) Port() int { return int(p) }
@@ -207,8 +210,8 @@ func (w *World) Vacant() Endpoint {
 	return nil
 }
 
-// portTaken only binds: a listening socket could be inherited for a moment by a child
-// that is being started, and keep the port from its server.
+// portTaken reports whether a TCP port is in use. It binds without listening: a child that is being started
+// could inherit a listening socket for a moment, and keep the port from its server.
 func portTaken(p port) bool {
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	if err != nil {

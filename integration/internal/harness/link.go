@@ -17,7 +17,7 @@ type Link struct {
 
 	mu    sync.Mutex
 	flows []*flow
-	// cuts counts the reasons why no connection gets through.
+	// cuts counts the calls of Cut that are not mended yet. While there are any, no connection gets through.
 	cuts int
 }
 
@@ -27,7 +27,7 @@ type flow struct {
 	stalled, closed atomic.Bool
 }
 
-// Link starts to forward connections to target.
+// Link returns a new endpoint that forwards each connection to target.
 func (w *World) Link(target Endpoint) *Link {
 	w.t.Helper()
 	l := &Link{Endpoint: w.Vacant()}
@@ -106,26 +106,28 @@ func (l *Link) Cut() (mend func()) {
 	return func() { count(-1) }
 }
 
+// trap holds the arguments of Intercept until a client sends the text.
 type trap struct {
 	text   []byte
 	sent   bool
 	spring func()
 }
 
-// Intercept calls spring the first time that a client sends some text. That gets through
-// only if sent is true, and no answer does.
+// Intercept calls spring the first time that a client sends text, and ends that connection's traffic. The
+// bytes with the text then reach the server only if sent is true, and no answer reaches the client.
 func (l *Link) Intercept(text string, sent bool, spring func()) {
 	l.trap.Store(&trap{text: []byte(text), sent: sent, spring: spring})
 }
 
-// sprung deals with a client's bytes if they are trapped.
+// sprung reports whether a client's data contains the trap's text. If so, it has done what Intercept describes.
 func (l *Link) sprung(f *flow, data []byte) bool {
 	t := l.trap.Load()
 	if t == nil || !bytes.Contains(data, t.text) || !l.trap.CompareAndSwap(t, nil) {
 		return false
 	}
 	f.stalled.Store(true)
-	if t.spring(); t.sent {
+	t.spring()
+	if t.sent {
 		_, _ = f.server.Write(data)
 	}
 	_ = f.server.(*net.TCPConn).CloseWrite()
@@ -135,7 +137,7 @@ func (l *Link) sprung(f *flow, data []byte) bool {
 // Divert leads new connections to another target.
 func (l *Link) Divert(target Endpoint) { l.target.Store(int32(target.Port())) }
 
-// Switch is Divert, and closes the present connections.
+// Switch leads new connections to another target, and closes the present ones.
 func (l *Link) Switch(target Endpoint) {
 	l.Divert(target)
 	l.each((*flow).close)

@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// DatabaseConninfo reaches an endpoint's database postgres as Role.
+// DatabaseConninfo returns a connection string that logs in to an endpoint's database postgres as Role.
 func DatabaseConninfo(e Endpoint) string { return Conninfo(e) + " dbname=postgres" }
 
 // Publisher starts a primary whose publication p has the table t.
@@ -20,7 +20,7 @@ func (w *World) Publisher(settings ...string) *Server {
 	return s
 }
 
-// Subscriber starts a server that subscribes to p.
+// Subscriber starts a server that subscribes to the publication p at source, and waits for the initial copy.
 func (w *World) Subscriber(source Endpoint, name string, options ...string) *Server {
 	w.t.Helper()
 	s := w.Primary()
@@ -32,7 +32,8 @@ func (w *World) Subscriber(source Endpoint, name string, options ...string) *Ser
 func (s *Server) Subscribe(source Endpoint, name, publications string, options ...string) {
 	s.w.t.Helper()
 	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=%s' PUBLICATION %s WITH (%s)",
-		name, Conninfo(source), s.Exec("SELECT current_database()"), publications, strings.Join(append(options, "enabled = true"), ", ")))
+		name, Conninfo(source), s.Exec("SELECT current_database()"), publications,
+		strings.Join(append(options, "enabled = true"), ", ")))
 	s.AwaitCopied()
 }
 
@@ -67,7 +68,8 @@ func (w *World) ConnectLogical(e Endpoint, options ...string) *Client {
 // StartChanges begins a pgoutput stream of the publication p.
 func (c *Client) StartChanges(slot string, from protocol.LSN, options ...string) *Client {
 	c.w.t.Helper()
-	return c.Start("SLOT %s LOGICAL %s (%s)", slot, from, strings.Join(append([]string{"proto_version '1', publication_names 'p'"}, options...), ", "))
+	all := append([]string{"proto_version '1', publication_names 'p'"}, options...)
+	return c.Start("SLOT %s LOGICAL %s (%s)", slot, from, strings.Join(all, ", "))
 }
 
 // ReadTo takes in a logical stream until it has passed all that committed before lsn.
@@ -77,7 +79,7 @@ func (c *Client) ReadTo(lsn protocol.LSN) *Client {
 	return c
 }
 
-// TryReadTo is ReadTo for a stream that may end first.
+// TryReadTo is like ReadTo, but returns false if the stream ends before it gets there.
 func (c *Client) TryReadTo(lsn protocol.LSN) bool {
 	for c.Reached() < lsn {
 		if c.receive() != "" {
@@ -87,7 +89,7 @@ func (c *Client) TryReadTo(lsn protocol.LSN) bool {
 	return true
 }
 
-// Reached returns the position in the last keepalive.
+// Reached returns the position in the last keepalive, or zero if none has arrived.
 func (c *Client) Reached() protocol.LSN {
 	if len(c.Keepalives) == 0 {
 		return 0
@@ -95,7 +97,7 @@ func (c *Client) Reached() protocol.LSN {
 	return c.Keepalives[len(c.Keepalives)-1].Sent
 }
 
-// Kinds returns the first letters of the changes so far.
+// Kinds returns the type byte of each pgoutput message so far, such as "BRIC" for Begin, Relation, Insert, Commit.
 func (c *Client) Kinds() (kinds string) {
 	for _, m := range c.Changes {
 		kinds += string(m.Data[:1])
@@ -103,7 +105,7 @@ func (c *Client) Kinds() (kinds string) {
 	return kinds
 }
 
-// AwaitFeeds waits until the relay has just so many feeds, all streaming, and returns them.
+// AwaitFeeds waits until the relay has exactly n feeds, all streaming, and returns them.
 func (r *Relay) AwaitFeeds(n int) []admin.Feed {
 	r.w.t.Helper()
 	return r.Await(fmt.Sprint(n, " feeds"), func(s admin.Status) bool {
@@ -111,7 +113,7 @@ func (r *Relay) AwaitFeeds(n int) []admin.Feed {
 	}).Feeds
 }
 
-// AwaitFed waits until every streaming feed reaches lsn.
+// AwaitFed waits until the relay has a feed, and every feed that is neither retired nor salvaged reaches lsn.
 func (r *Relay) AwaitFed(lsn protocol.LSN) {
 	r.w.t.Helper()
 	r.Await(fmt.Sprint("feeds reach ", lsn), func(s admin.Status) bool {

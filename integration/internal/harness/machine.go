@@ -16,14 +16,15 @@ import (
 //go:embed machine.sh
 var machineScript string
 
-// Machine is this one as a package would find it, with systemd running. It has namespaces of
-// its own but for the network, and whatever it writes is in memory and ends with the scenario.
+// Machine is a throw-away view of the host with systemd running, for installing a package. It shares the
+// host's network, and has its own mounts and processes. Whatever it writes is in memory and ends with the
+// scenario.
 type Machine struct {
 	w    *World
 	init *Process
 }
 
-// Machine boots one. It needs root.
+// Machine boots a new Machine and waits until its journal runs. It needs root.
 func (w *World) Machine() *Machine {
 	w.t.Helper()
 	w.needRoot()
@@ -36,7 +37,7 @@ func (w *World) Machine() *Machine {
 	cmd.SysProcAttr.Unshareflags = syscall.CLONE_NEWCGROUP
 	cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(cgroup.Fd())
 	m := &Machine{w: w, init: w.spawn(cmd, w.Path("machine.log"), syscall.SIGKILL)}
-	// Until it says so, its root is still the developer's.
+	// Until machine.sh prints this line, the machine's root directory is still the host's.
 	w.Until("the machine's own root", func() bool {
 		if !m.init.Running() {
 			w.t.Fatalf("the machine did not boot")
@@ -71,7 +72,8 @@ func (w *World) cgroup() string {
 		}
 		return string(match[1])
 	}
-	dir, err := os.MkdirTemp(find("/proc/self/mounts", ` (\S+) cgroup2 `)+find("/proc/self/cgroup", `(?m)^0::(.*)`), "walrelay-test-")
+	parent := find("/proc/self/mounts", ` (\S+) cgroup2 `) + find("/proc/self/cgroup", `(?m)^0::(.*)`)
+	dir, err := os.MkdirTemp(parent, "walrelay-test-")
 	w.Must(err)
 	w.t.Cleanup(func() {
 		w.Eventually(func() error {
@@ -97,10 +99,12 @@ func (m *Machine) Try(script string) Result {
 	return m.feed(script, nil)
 }
 
+// feed is like Try, and gives the script input as its standard input.
 func (m *Machine) feed(script string, input []byte) Result {
 	m.w.t.Helper()
 	var stdout strings.Builder
-	cmd := command("nsenter", "--target", fmt.Sprint(m.init.PID()), "--mount", "--pid", "--uts", "--ipc", "--root", "--wd", "/bin/sh", "-ec", script)
+	cmd := command("nsenter", "--target", fmt.Sprint(m.init.PID()), "--mount", "--pid", "--uts", "--ipc", "--root",
+		"--wd", "/bin/sh", "-ec", script)
 	cmd.Env, cmd.Stdin, cmd.Stdout = []string{"PATH=" + toolPath, "HOME=/tmp"}, bytes.NewReader(input), &stdout
 	p := m.w.spawn(cmd, m.w.Path("script"), syscall.SIGKILL)
 	status := p.Wait()
@@ -121,7 +125,7 @@ func (m *Machine) succeeded(script string, result Result) string {
 	return result.Stdout
 }
 
-// Await waits until a script prints just that.
+// Await repeats a script until its output equals want.
 func (m *Machine) Await(script, want string) {
 	m.w.t.Helper()
 	m.w.Eventually(func() error {

@@ -16,16 +16,16 @@ type Monitor struct {
 	w *World
 }
 
-// Monitor returns one that nothing listens on yet.
+// Monitor reserves an address for an HTTP listener. Nothing listens there yet.
 func (w *World) Monitor() Monitor { return Monitor{w.Vacant(), w} }
 
-// Flag has a relay listen there.
+// Flag returns the flag that makes a relay serve HTTP at this address.
 func (m Monitor) Flag() string { return "--http=" + Address(m) }
 
-// URL returns that of a path.
+// URL returns the URL of a path on this listener.
 func (m Monitor) URL(path string) string { return "http://" + Address(m) + path }
 
-// get returns the status code, a space and the body.
+// get requests a path, and returns the status code, a space and the body.
 func (m Monitor) get(path string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
@@ -43,7 +43,7 @@ func (m Monitor) get(path string) (string, error) {
 	return fmt.Sprintf("%d %s", response.StatusCode, body), err
 }
 
-// Await waits for an answer with that status code and all the parts, and returns its body.
+// Await requests a path until the answer has the status code and its body contains all parts. It returns the body.
 func (m Monitor) Await(path string, code int, parts ...string) (body string) {
 	m.w.t.Helper()
 	m.w.Eventually(func() error {
@@ -52,7 +52,8 @@ func (m Monitor) Await(path string, code int, parts ...string) (body string) {
 			return err
 		}
 		var matches bool
-		if body, matches = strings.CutPrefix(answer, fmt.Sprint(code, " ")); !matches {
+		body, matches = strings.CutPrefix(answer, fmt.Sprint(code, " "))
+		if !matches {
 			return fmt.Errorf("%s: %d, and not %.1000s", path, code, answer)
 		}
 		for _, part := range parts {
@@ -69,14 +70,16 @@ func (m Monitor) Await(path string, code int, parts ...string) (body string) {
 func (w *World) Prometheus(relay Monitor, rules string) Monitor {
 	w.t.Helper()
 	m := w.Monitor()
-	config := w.File("prometheus.yml", fmt.Sprintf("global: {scrape_interval: 1s, evaluation_interval: 1s}\nrule_files: [%q]\n"+
-		"scrape_configs: [{job_name: walrelay, static_configs: [{targets: [%q]}]}]\n", rules, Address(relay)))
-	cmd := command("prometheus", "--config.file", config, "--storage.tsdb.path", w.Dir(), "--web.listen-address", Address(m))
+	settings := fmt.Sprintf("global: {scrape_interval: 1s, evaluation_interval: 1s}\nrule_files: [%q]\n"+
+		"scrape_configs: [{job_name: walrelay, static_configs: [{targets: [%q]}]}]\n", rules, Address(relay))
+	config := w.File("prometheus.yml", settings)
+	cmd := command("prometheus", "--config.file", config, "--storage.tsdb.path", w.Dir(),
+		"--web.listen-address", Address(m))
 	w.spawn(cmd, w.Path("prometheus.log"), syscall.SIGKILL)
 	return m
 }
 
-// Promtool runs promtool, which must succeed.
+// Promtool runs promtool with input as its standard input, and fails the scenario unless it succeeds.
 func (w *World) Promtool(input string, args ...string) {
 	w.t.Helper()
 	cmd := command("promtool", args...)
@@ -86,12 +89,13 @@ func (w *World) Promtool(input string, args ...string) {
 	}
 }
 
-// Chromium loads a page in a new headless browser, and returns what that prints and logs.
+// Chromium loads a page in a new headless browser, and returns the browser's output and its log.
 func (w *World) Chromium(url string, flags ...string) (output, log string) {
 	w.t.Helper()
 	home := w.Dir()
 	args := []string{
-		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update",
+		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+		"--disable-component-update",
 		"--disable-sync", "--no-proxy-server", "--enable-logging=stderr", "--user-data-dir=" + home,
 	}
 	if os.Geteuid() == 0 {

@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// nobody runs PostgreSQL when this process is root's, since PostgreSQL refuses root.
+// nobody is the user and group that run PostgreSQL when this process is root's, since PostgreSQL refuses root.
 const nobody = 65534
 
 // command prepares a program that ends with this process and sees none of its
@@ -27,6 +27,7 @@ func command(path string, args ...string) *exec.Cmd {
 	return cmd
 }
 
+// unprivileged is like command, but the program runs as the servers' user: nobody under root, else this process's.
 func unprivileged(path string, args ...string) *exec.Cmd {
 	cmd := command(path, args...)
 	if os.Getuid() == 0 {
@@ -35,7 +36,7 @@ func unprivileged(path string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// giveAway hands a file to the user of unprivileged.
+// giveAway makes the servers' user the owner of a file.
 func giveAway(path string) error {
 	if os.Getuid() != 0 {
 		return nil
@@ -80,12 +81,13 @@ func (w *World) Run(program string, args ...string) string {
 	return p.Log()
 }
 
-// spawn starts cmd, and ends it with that signal when the scenario is over.
+// spawn starts cmd with its output appended to logPath. When the scenario is over, the process gets the signal last.
 func (w *World) spawn(cmd *exec.Cmd, logPath string, last syscall.Signal) *Process {
 	w.t.Helper()
 	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
 	w.Must(err)
-	if cmd.Stderr = log; cmd.Stdout == nil {
+	cmd.Stderr = log
+	if cmd.Stdout == nil {
 		cmd.Stdout = log
 	}
 	w.Must(errors.Join(cmd.Start(), log.Close()))
@@ -105,7 +107,7 @@ func (w *World) spawn(cmd *exec.Cmd, logPath string, last syscall.Signal) *Proce
 // PID returns the process's ID.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
-// Signal does nothing if the process has ended.
+// Signal sends a signal to the process. It does nothing if the process has ended.
 func (p *Process) Signal(signal syscall.Signal) { _ = p.cmd.Process.Signal(signal) }
 
 // Running reports whether the process has not ended.
@@ -118,7 +120,7 @@ func (p *Process) Running() bool {
 	}
 }
 
-// Wait returns the exit status, or -1 after death by a signal.
+// Wait waits for the process to end, and returns its exit status, or -1 if a signal killed it.
 func (p *Process) Wait() int {
 	p.w.t.Helper()
 	select {
@@ -129,23 +131,25 @@ func (p *Process) Wait() int {
 	return p.cmd.ProcessState.ExitCode()
 }
 
-// Log returns the output so far, with that of the same server's earlier runs.
+// Log returns the process's output so far, after that of earlier runs of the same server or relay.
 func (p *Process) Log() string {
 	content, err := os.ReadFile(p.logPath)
 	p.w.Must(err)
 	return string(content)
 }
 
-// AwaitLog waits until the log has some text.
+// AwaitLog waits until the log contains text.
 func (p *Process) AwaitLog(text string) {
 	p.w.t.Helper()
-	p.w.Until(fmt.Sprintf("%q in %s", text, filepath.Base(p.logPath)), func() bool { return strings.Contains(p.Log(), text) })
+	p.w.Until(fmt.Sprintf("%q in %s", text, filepath.Base(p.logPath)), func() bool {
+		return strings.Contains(p.Log(), text)
+	})
 }
 
 // PeakMemory returns the most bytes that the running process has had resident.
 func (p *Process) PeakMemory() uint64 { return p.w.PeakMemory(p.PID()) }
 
-// PeakMemory is Process.PeakMemory for a server's child.
+// PeakMemory returns the most bytes that any running process, such as a server's child, has had resident.
 func (w *World) PeakMemory(pid int) (bytes uint64) {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	w.Must(err)

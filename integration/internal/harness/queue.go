@@ -17,37 +17,41 @@ func (s *Server) Commit(sql string) (xid string) {
 	return s.Exec(sql + "; SELECT pg_current_xact_id()")
 }
 
-// Psql runs a script, which must succeed, and returns its output.
+// Psql runs a script in psql as the superuser, and returns its output. The script must succeed.
 func (s *Server) Psql(script string) string {
 	s.w.t.Helper()
 	path := s.w.File("script.sql", script)
 	s.w.Must(giveAway(path))
-	args := []string{"--dbname", s.Exec("SELECT current_database()"), "--quiet", "--tuples-only", "--no-align", "--set", "ON_ERROR_STOP=1", "--file", path}
+	args := []string{
+		"--dbname", s.Exec("SELECT current_database()"), "--quiet", "--tuples-only", "--no-align",
+		"--set", "ON_ERROR_STOP=1", "--file", path,
+	}
 	return s.w.Run("psql", append(s.ClientArgs(), args...)...)
 }
 
-// CopyFrom copies a table's rows from another server with pg_dump, and returns the ID of that transaction.
+// CopyFrom copies a table's rows from source with pg_dump, and returns the ID of the transaction that inserts them.
 func (s *Server) CopyFrom(source *Server, table string) (xid string) {
 	s.w.t.Helper()
-	dump := s.w.Run("pg_dump", append(source.ClientArgs(), "--data-only", "--table", table, "--exclude-table-data", "*_seq", "postgres")...)
+	dump := s.w.Run("pg_dump",
+		append(source.ClientArgs(), "--data-only", "--table", table, "--exclude-table-data", "*_seq", "postgres")...)
 	lines := strings.Fields(s.Psql("BEGIN;\n" + dump + "SELECT pg_catalog.pg_current_xact_id(); COMMIT;"))
 	return lines[len(lines)-1]
 }
 
-// Decode runs a command with --json, and returns its result.
+// Decode runs a walrelay command with --json, and returns its decoded output.
 func Decode[T any](r *Relay, args ...string) (result T) {
 	r.w.t.Helper()
 	r.w.Must(json.Unmarshal([]byte(r.Run(append(args, "--json")...)), &result))
 	return result
 }
 
-// Queue returns what queue list prints.
+// Queue returns the transactions that walrelay queue list prints for a slot.
 func (r *Relay) Queue(slot string, flags ...string) []admin.Transaction {
 	r.w.t.Helper()
 	return Decode[[]admin.Transaction](r, append([]string{"queue", "list", slot}, flags...)...)
 }
 
-// Refused runs a command that must fail, and not for its usage. It returns the error.
+// Refused runs a command that must fail with status 1, which is not that of a usage error. It returns the message.
 func (r *Relay) Refused(args ...string) string {
 	r.w.t.Helper()
 	result := r.Try(args...)
@@ -64,23 +68,25 @@ func (r *Relay) Crash() {
 	r.Start()
 }
 
-// AwaitGate waits until a slot's gate is in that state, its stream waits there for a
-// transaction, and the consumer has confirmed all before that.
+// AwaitGate waits until a slot's gate is in state, the transaction xid is the next at the gate, and the
+// consumer has confirmed everything before that transaction.
 func (r *Relay) AwaitGate(slot protocol.SlotName, state, xid string) admin.Slot {
 	r.w.t.Helper()
 	return r.AwaitSlot(slot, fmt.Sprintf("%s before %s", state, xid), func(s admin.Slot) bool {
-		return s.Gate != nil && s.Gate.State == state && s.Gate.Next != nil && fmt.Sprint(s.Gate.Next.XID) == xid && s.FlushLSN == s.Gate.Next.CommitLSN
+		return s.Gate != nil && s.Gate.State == state && s.Gate.Next != nil && fmt.Sprint(s.Gate.Next.XID) == xid &&
+			s.FlushLSN == s.Gate.Next.CommitLSN
 	})
 }
 
-// Measurement is how a command ran. First is the time to its first output.
+// Measurement has what a command cost. First is the time to its first line of output, and All the time to its end.
 type Measurement struct {
 	First, All time.Duration
 	Lines      int
 	PeakMemory uint64
 }
 
-// Measure runs a command that must succeed and print much, and throws that away.
+// Measure runs a command that must succeed, and counts and discards its output. It first samples the memory
+// after 50,000 lines, so PeakMemory is zero for a shorter output.
 func (r *Relay) Measure(args ...string) Measurement {
 	r.w.t.Helper()
 	cmd := command(r.w.relayProgram(), append(args, "--data-dir", r.Dir)...)

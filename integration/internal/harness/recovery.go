@@ -8,7 +8,7 @@ import (
 	"syscall"
 )
 
-// StartUnprivileged is Start as the servers' user, so that their restore_command can reach the relay.
+// StartUnprivileged starts the relay as the servers' user, so that their restore_command can reach it.
 func (r *Relay) StartUnprivileged() {
 	r.w.t.Helper()
 	r.w.Must(os.Chmod(r.w.relayProgram(), 0o755))
@@ -20,25 +20,27 @@ func (r *Relay) StartUnprivileged() {
 	})
 }
 
-// Program returns the path of walrelay.
+// Program returns the path of the walrelay program under test.
 func (w *World) Program() string { return w.relayProgram() }
 
-// Script writes a shell script that the servers' user can run.
+// Script writes a shell script that the servers' user can run, and returns its path.
 func (w *World) Script(content string) string {
 	path := w.File("script", content)
 	w.Must(os.Chmod(path, 0o755))
 	return path
 }
 
-// Backup takes a base backup that has no WAL.
+// Backup takes a base backup of source without WAL, and returns its directory.
 func (w *World) Backup(source Endpoint) (dir string) {
 	w.t.Helper()
 	dir = w.Path("backup")
-	w.Run("pg_basebackup", "--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--wal-method", "none")
+	w.Run("pg_basebackup", "--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast",
+		"--no-sync", "--wal-method", "none")
 	return dir
 }
 
-// Restore returns a server that is not started, on a copy of a backup. signal is recovery.signal or standby.signal.
+// Restore copies a backup, and returns a server on the copy that is not started yet. signal names the file
+// that selects the kind of recovery: recovery.signal or standby.signal.
 func (w *World) Restore(backup, signal string, settings ...string) *Server {
 	w.t.Helper()
 	s := &Server{w: w, Endpoint: w.Vacant(), Dir: w.Path("restored")}
@@ -48,7 +50,7 @@ func (w *World) Restore(backup, signal string, settings ...string) *Server {
 	return s
 }
 
-// FailToStart runs a server that must end by itself, and returns its log.
+// FailToStart runs a server that must exit with an error, and returns its log.
 func (s *Server) FailToStart() string {
 	s.w.t.Helper()
 	p := s.w.Spawn("postgres", "-D", s.Dir, "-p", fmt.Sprint(s.Port()))
@@ -58,7 +60,7 @@ func (s *Server) FailToStart() string {
 	return p.Log()
 }
 
-// Upgrade runs pg_upgrade from a stopped primary to the world's version, and starts the result on the same port.
+// Upgrade runs pg_upgrade from a stopped primary to the world's version, and starts the new server on the same port.
 func (w *World) Upgrade(old *Server, settings ...string) *Server {
 	w.t.Helper()
 	s := &Server{w: w, Endpoint: old.Endpoint, Dir: w.Path("upgraded")}
@@ -70,7 +72,7 @@ func (w *World) Upgrade(old *Server, settings ...string) *Server {
 	w.appendTo(filepath.Join(s.Dir, "postgresql.conf"), baseSettings+strings.Join(settings, "\n"))
 	cmd := unprivileged(filepath.Join(w.binDir, "pg_upgrade"), "--username", Superuser,
 		"--old-bindir", old.w.binDir, "--old-datadir", old.Dir, "--new-bindir", w.binDir, "--new-datadir", s.Dir)
-	cmd.Dir = w.Dir() // It gets the sockets.
+	cmd.Dir = w.Dir() // pg_upgrade puts its sockets in the working directory.
 	old.WriteFile("pg_hba.conf", []byte(baseRules+"local all all trust\n"))
 	if status := w.spawn(cmd, w.Path("pg_upgrade.log"), syscall.SIGKILL).Wait(); status != 0 {
 		w.t.Fatalf("pg_upgrade exited with status %d", status)

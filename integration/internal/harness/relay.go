@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// Relay is the program walrelay, running.
+// Relay is a walrelay daemon with its port and data directory. It can be stopped and started again.
 type Relay struct {
 	// Process is the latest run.
 	*Process
@@ -34,7 +34,7 @@ func (w *World) Relay(upstream Endpoint, flags ...string) *Relay {
 	return r
 }
 
-// NewRelay returns a relay that is not started.
+// NewRelay returns a relay that is not started. The scenario fails if its log shows a data race, a panic or Password.
 func (w *World) NewRelay(upstream Endpoint, flags ...string) *Relay {
 	r := &Relay{w: w, Endpoint: w.Vacant(), Dir: w.Path("relay"), Conninfo: Conninfo(upstream), Flags: flags}
 	r.log = r.Dir + ".log"
@@ -86,7 +86,7 @@ func (r *Relay) Stop() {
 	}
 }
 
-// Kill sends SIGKILL.
+// Kill sends SIGKILL, and waits until the relay has ended.
 func (r *Relay) Kill() {
 	r.w.t.Helper()
 	r.Signal(syscall.SIGKILL)
@@ -115,11 +115,12 @@ func (r *Relay) Status() admin.Status {
 	return status
 }
 
-// Await waits for a status, and returns it.
+// Await waits until the relay's status meets a condition, and returns that status.
 func (r *Relay) Await(what string, holds func(admin.Status) bool) (status admin.Status) {
 	r.w.t.Helper()
 	r.w.Eventually(func() error {
-		if status = r.Status(); holds(status) {
+		status = r.Status()
+		if holds(status) {
 			return nil
 		}
 		text, err := json.Marshal(status)
@@ -129,7 +130,7 @@ func (r *Relay) Await(what string, holds func(admin.Status) bool) (status admin.
 	return status
 }
 
-// AwaitState waits for a state of the upstream connection.
+// AwaitState waits until the upstream connection is in state, and returns the relay's status.
 func (r *Relay) AwaitState(state string) admin.Status {
 	r.w.t.Helper()
 	return r.Await(state, func(s admin.Status) bool { return s.Upstream.State == state })
@@ -141,11 +142,14 @@ func (r *Relay) AwaitDurable(lsn protocol.LSN) {
 	r.Await(fmt.Sprint("spool reaches ", lsn), func(s admin.Status) bool { return s.Spool.EndLSN >= lsn })
 }
 
-// AwaitSlot waits until a slot exists and meets a condition, and returns it.
+// AwaitSlot waits until a slot exists and meets a condition, and returns the slot.
 func (r *Relay) AwaitSlot(name protocol.SlotName, what string, holds func(admin.Slot) bool) (slot admin.Slot) {
 	r.w.t.Helper()
 	r.Await(fmt.Sprintf("slot %s: %s", name, what), func(s admin.Status) bool {
-		return slices.ContainsFunc(s.Slots, func(found admin.Slot) bool { slot = found; return slot.Name == name && holds(slot) })
+		return slices.ContainsFunc(s.Slots, func(found admin.Slot) bool {
+			slot = found
+			return slot.Name == name && holds(slot)
+		})
 	})
 	return slot
 }
@@ -156,7 +160,7 @@ type Result struct {
 	Stdout, Stderr string
 }
 
-// Walrelay runs a command to its end.
+// Walrelay runs the program walrelay with args, and waits for its end.
 func (w *World) Walrelay(args ...string) Result {
 	w.t.Helper()
 	var stdout strings.Builder
@@ -167,7 +171,7 @@ func (w *World) Walrelay(args ...string) Result {
 	return Result{Status: status, Stdout: stdout.String(), Stderr: p.Log()}
 }
 
-// Try runs a command on this relay.
+// Try runs a walrelay command on this relay's data directory. The command may fail.
 func (r *Relay) Try(args ...string) Result {
 	r.w.t.Helper()
 	return r.w.Walrelay(append(slices.Clone(args), "--data-dir", r.Dir)...)
@@ -186,5 +190,6 @@ func (r *Relay) Run(args ...string) string {
 // Begin starts a command on this relay, and does not wait for it.
 func (r *Relay) Begin(args ...string) *Process {
 	r.w.t.Helper()
-	return r.w.spawn(command(r.w.relayProgram(), append(slices.Clone(args), "--data-dir", r.Dir)...), r.w.Path("command.log"), syscall.SIGKILL)
+	cmd := command(r.w.relayProgram(), append(slices.Clone(args), "--data-dir", r.Dir)...)
+	return r.w.spawn(cmd, r.w.Path("command.log"), syscall.SIGKILL)
 }

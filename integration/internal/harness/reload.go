@@ -5,7 +5,7 @@ import (
 	"syscall"
 )
 
-// SetRules replaces pg_hba.conf, below a line for the superuser, and waits until it is in force.
+// SetRules replaces pg_hba.conf with a line for the superuser followed by rules, and waits for the server's reload.
 func (s *Server) SetRules(rules string) {
 	s.w.t.Helper()
 	s.WriteFile("pg_hba.conf", []byte("host all "+Superuser+" 127.0.0.1/32 trust\n"+rules))
@@ -15,7 +15,7 @@ func (s *Server) SetRules(rules string) {
 	s.Await("SELECT pg_conf_load_time() > '"+before+"'", "t")
 }
 
-// Reload sends SIGHUP, and waits until the relay has taken or refused its settings.
+// Reload sends SIGHUP, waits for the relay's answer in its log, and reports whether it took the new settings.
 func (r *Relay) Reload() (taken bool) {
 	r.w.t.Helper()
 	const yes, no = "reloaded the settings", "were not reloaded"

@@ -7,7 +7,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// ColdCopy restarts a server, and returns a directory with its files as they were meanwhile, slots included.
+// ColdCopy stops a server, copies its files, slots included, and starts it again. It returns the copy's directory.
 func (s *Server) ColdCopy() string {
 	s.w.t.Helper()
 	dir := s.w.Path("copy")
@@ -17,14 +17,14 @@ func (s *Server) ColdCopy() string {
 	return dir
 }
 
-// ReplaceDir moves the directory from into the place of another, which nothing may be using.
+// ReplaceDir removes dir and moves the directory from into its place. Nothing may be using dir.
 func (w *World) ReplaceDir(dir, from string) {
 	w.t.Helper()
 	w.Must(os.RemoveAll(dir))
 	w.Must(os.Rename(from, dir))
 }
 
-// Restore kills a server, and starts it on a ColdCopy. It stays on its timeline.
+// Restore kills a server, and starts it on the files of a ColdCopy. The server stays on its timeline.
 func (s *Server) Restore(coldCopy string) {
 	s.w.t.Helper()
 	s.Kill()
@@ -32,8 +32,8 @@ func (s *Server) Restore(coldCopy string) {
 	s.Start()
 }
 
-// LoseWAL kills a primary on its first timeline with 1 MB segments, and starts it without its WAL from pos on,
-// as after a power cut on a disk that lies. There must have been no checkpoint since.
+// LoseWAL kills a primary and starts it without its WAL from pos on, as after a power cut on a disk that
+// ignores fsync. The primary must be on timeline 1, with 1 MB segments and no checkpoint since pos.
 func (s *Server) LoseWAL(pos protocol.LSN) {
 	s.w.t.Helper()
 	const size protocol.SegmentSize = 1 << 20
@@ -47,7 +47,7 @@ func (s *Server) LoseWAL(pos protocol.LSN) {
 	s.Start()
 }
 
-// WritePast writes to no published table until a primary's WAL has passed pos.
+// WritePast writes to an unpublished table until a primary's WAL has passed pos.
 func (s *Server) WritePast(pos protocol.LSN) {
 	s.w.t.Helper()
 	for s.Flushed() <= pos {

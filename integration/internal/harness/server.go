@@ -10,8 +10,8 @@ import (
 	"syscall"
 )
 
-// baseSettings make a server small and quick. They keep no WAL that no slot holds,
-// and nothing writes WAL unasked for long.
+// baseSettings make a server small and quick. It keeps only the WAL that a slot holds, and writes hardly any
+// WAL in the background.
 const baseSettings = `
 listen_addresses = '127.0.0.1'
 unix_socket_directories = ''
@@ -46,7 +46,7 @@ type Server struct {
 	Endpoint
 	w   *World
 	Dir string
-	// database is where SQL goes; empty for postgres.
+	// database is the database that SQL runs in. Empty means postgres.
 	database string
 }
 
@@ -56,7 +56,8 @@ func (w *World) Primary(settings ...string) *Server {
 	return w.PrimaryWithSegments(1, settings...)
 }
 
-// PrimaryWithSegments starts a server. Those of one segment size have the same system identifier.
+// PrimaryWithSegments starts a server with WAL segments of the given size. Servers of one version and segment
+// size are copies of one template, so they have the same system identifier.
 func (w *World) PrimaryWithSegments(megabytes int, settings ...string) *Server {
 	w.t.Helper()
 	dir := w.Path("primary")
@@ -64,6 +65,7 @@ func (w *World) PrimaryWithSegments(megabytes int, settings ...string) *Server {
 	return w.ServerIn(dir, settings...)
 }
 
+// template returns the data directory that new primaries are copied from, and makes it on first use.
 func (w *World) template(megabytes int) string {
 	w.t.Helper()
 	w.templateMu.Lock()
@@ -73,23 +75,27 @@ func (w *World) template(megabytes int) string {
 		return template
 	}
 	dir := w.Path("template")
-	w.Run("initdb", "--no-sync", "--username", Superuser, "--encoding", "UTF8", "--wal-segsize", fmt.Sprint(megabytes), dir)
+	w.Run("initdb", "--no-sync", "--username", Superuser, "--encoding", "UTF8",
+		"--wal-segsize", fmt.Sprint(megabytes), dir)
 	w.appendTo(filepath.Join(dir, "postgresql.conf"), baseSettings)
 	w.Must(os.WriteFile(filepath.Join(dir, "pg_hba.conf"), []byte(baseRules), 0o600))
 	s := w.ServerIn(dir)
-	s.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s'; CREATE TABLE t (id serial PRIMARY KEY, v text)", Role, Password))
+	s.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s'; CREATE TABLE t (id serial PRIMARY KEY, v text)",
+		Role, Password))
 	s.Exec("GRANT pg_read_all_data TO " + Role)
 	s.Stop()
 	w.Must(os.Rename(dir, template))
 	return template
 }
 
-// Standby takes a base backup from source, starts it, and waits until it streams from
-// there. It creates the slot, unless that is empty, and takes it as its application_name.
+// Standby takes a base backup from source, starts it, and waits until it streams from there. Unless slot is
+// empty, the standby creates that slot and uses the slot's name as its application_name.
 func (w *World) Standby(source Endpoint, slot string, settings ...string) *Server {
 	w.t.Helper()
 	dir := w.Path("standby")
-	args := []string{"--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--write-recovery-conf"}
+	args := []string{
+		"--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--write-recovery-conf",
+	}
 	if slot != "" {
 		args = append(args, "--create-slot", "--slot", slot)
 	}
@@ -115,7 +121,7 @@ func (w *World) appendTo(path, text string) {
 	w.Must(errors.Join(err, f.Close()))
 }
 
-// Configure adds settings, and has a running server reload them.
+// Configure appends settings to postgresql.auto.conf. It signals a running server, but does not wait for the reload.
 func (s *Server) Configure(settings ...string) {
 	s.w.appendTo(filepath.Join(s.Dir, "postgresql.auto.conf"), strings.Join(settings, "\n"))
 	if s.Process != nil {
@@ -153,26 +159,29 @@ func (s *Server) Stop() {
 	}
 }
 
-// Kill ends the server at once, without a checkpoint or a word to its consumers.
+// Kill does an immediate shutdown: there is no checkpoint, and consumers are not waited for.
 func (s *Server) Kill() {
 	s.w.t.Helper()
 	s.Signal(syscall.SIGQUIT)
 	s.Wait()
 }
 
-// KillAll sends SIGKILL to the server and its children, and waits until another can have their shared memory.
+// KillAll sends SIGKILL to the server and its children. It waits until all have ended, since a new server does
+// not start while one of them has the old shared memory.
 func (s *Server) KillAll() {
 	s.w.t.Helper()
 	children := s.halt()
 	for _, pid := range children {
 		_ = syscall.Kill(pid, syscall.SIGKILL) // A stopped parent cannot have reaped it, so the ID is still its own.
 	}
-	s.w.Until("the end of a server's children", func() bool { return !slices.ContainsFunc(children, func(pid int) bool { return state(pid) != "Z" }) })
+	s.w.Until("the end of a server's children", func() bool {
+		return !slices.ContainsFunc(children, func(pid int) bool { return state(pid) != "Z" })
+	})
 	s.Signal(syscall.SIGKILL)
 	s.Wait()
 }
 
-// Follow changes a standby's host and port, and nothing else.
+// Follow points a standby's primary_conninfo at source. The standby keeps its primary_slot_name.
 func (s *Server) Follow(source Endpoint) {
 	s.Configure(fmt.Sprintf("primary_conninfo = '%s'", Conninfo(source)))
 }
@@ -194,7 +203,8 @@ func (s *Server) Promote() {
 func (s *Server) Backup() string {
 	s.w.t.Helper()
 	dir := s.w.Path("backup")
-	s.w.Run("pg_basebackup", "--dbname", Conninfo(s), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--wal-method", "none", "--no-manifest")
+	s.w.Run("pg_basebackup", "--dbname", Conninfo(s), "--pgdata", dir, "--checkpoint", "fast", "--no-sync",
+		"--wal-method", "none", "--no-manifest")
 	return dir
 }
 

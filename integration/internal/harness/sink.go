@@ -18,13 +18,13 @@ type Sink struct {
 	arrivals []Arrival
 }
 
-// Arrival says when a stream had come so far.
+// Arrival records that a stream had reached the position End at the time At.
 type Arrival struct {
 	End protocol.LSN
 	At  time.Time
 }
 
-// Sink takes over a client whose stream has just begun.
+// Sink hands a client whose stream has just begun to a new Sink, which reads it in the background.
 func (c *Client) Sink() *Sink {
 	s := &Sink{client: c, done: make(chan struct{}), arrivals: []Arrival{{}}}
 	c.w.Must(c.Conn.SetReadDeadline(time.Time{}))
@@ -45,7 +45,8 @@ func (s *Sink) run() {
 		}
 		if protocol.StreamKind(m.Body) == protocol.KindKeepalive {
 			keepalive, _ := protocol.ParseKeepalive(m.Body)
-			if asked = asked || keepalive.ReplyRequested; s.client.logical {
+			asked = asked || keepalive.ReplyRequested
+			if s.client.logical {
 				end = max(end, keepalive.Sent)
 			}
 		} else if data, _ := protocol.ParseXLogData(m.Body); !s.client.logical {
@@ -63,26 +64,29 @@ func (s *Sink) run() {
 	}
 }
 
-// Arrivals returns each time that input ran dry, after a zero one.
+// Arrivals returns an Arrival for each time that the sink reported its position. The first element is a zero Arrival.
 func (s *Sink) Arrivals() []Arrival {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.arrivals
 }
 
-// Await returns once the stream has come so far.
+// Await waits until the stream has reached end.
 func (s *Sink) Await(end protocol.LSN) {
 	s.client.w.t.Helper()
-	s.client.w.Promptly("a consumer reaches "+end.String(), func() bool { all := s.Arrivals(); return all[len(all)-1].End >= end })
+	s.client.w.Promptly("a consumer reaches "+end.String(), func() bool {
+		all := s.Arrivals()
+		return all[len(all)-1].End >= end
+	})
 }
 
-// Close hangs up.
+// Close closes the connection, and waits for the sink's goroutine.
 func (s *Sink) Close() {
 	s.client.Close()
 	<-s.done
 }
 
-// Promptly is Until for a wait that is timed.
+// Promptly is like Until, but checks at least every 10 ms, for a wait whose length is measured.
 func (w *World) Promptly(what string, holds func() bool) {
 	w.t.Helper()
 	for began := time.Now(); !holds(); time.Sleep(min(time.Millisecond+time.Since(began)/100, 10*time.Millisecond)) {
@@ -92,7 +96,7 @@ func (w *World) Promptly(what string, holds func() bool) {
 	}
 }
 
-// AwaitPromptly is Await for a wait that is timed, and for a relay that may only just have been launched.
+// AwaitPromptly is like Await, but checks as often as Promptly. It tolerates a relay that does not answer yet.
 func (r *Relay) AwaitPromptly(what string, holds func(admin.Status) bool) {
 	r.w.t.Helper()
 	r.w.Promptly(what, func() bool { status, err := r.tryStatus(); return err == nil && holds(status) })

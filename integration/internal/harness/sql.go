@@ -23,7 +23,7 @@ func (s *Server) connect() (*Session, error) {
 	return &Session{Conn: conn}, err
 }
 
-// In returns the server with its SQL going to another database.
+// In returns a handle on the same server whose SQL runs in another database.
 func (s *Server) In(database string) *Server {
 	other := *s
 	other.database = database
@@ -42,7 +42,7 @@ func (w *World) Login(e Endpoint, options ...string) *Session {
 	return session
 }
 
-// ClientArgs are the options that take one of PostgreSQL's clients to the server, as the superuser.
+// ClientArgs returns the arguments that connect one of PostgreSQL's programs to the server as the superuser.
 func (s *Server) ClientArgs() []string {
 	return []string{"--host", "127.0.0.1", "--port", fmt.Sprint(s.Port()), "--username", Superuser}
 }
@@ -73,7 +73,7 @@ func (s *Session) Try(sql string) (string, error) {
 	return strings.Join(rows, "\n"), nil
 }
 
-// Try is Session.Try on a new connection.
+// Try runs statements as Session.Try does, on a new connection of the superuser.
 func (s *Server) Try(sql string) (string, error) {
 	session, err := s.connect()
 	if err != nil {
@@ -91,13 +91,13 @@ func (s *Server) Exec(sql string) string {
 	return rows
 }
 
-// Expect fails the scenario unless a query gives that result now.
+// Expect fails the scenario unless a query returns want now.
 func (s *Server) Expect(sql, want string) {
 	s.w.t.Helper()
 	s.w.Must(s.check(sql, want))
 }
 
-// Await waits until a query gives that result.
+// Await repeats a query until it returns want.
 func (s *Server) Await(sql, want string) {
 	s.w.t.Helper()
 	s.w.Eventually(func() error { return s.check(sql, want) })
@@ -111,7 +111,7 @@ func (s *Server) check(sql, want string) error {
 	return err
 }
 
-// LSN runs a query that gives one.
+// LSN runs a query that returns one LSN, and parses the result.
 func (s *Server) LSN(sql string) protocol.LSN {
 	s.w.t.Helper()
 	lsn, err := protocol.ParseLSN(s.Exec(sql))
@@ -119,7 +119,7 @@ func (s *Server) LSN(sql string) protocol.LSN {
 	return lsn
 }
 
-// Flushed returns the end of a primary's WAL.
+// Flushed returns the position up to which a primary has flushed its WAL.
 func (s *Server) Flushed() protocol.LSN {
 	s.w.t.Helper()
 	return s.LSN("SELECT pg_current_wal_flush_lsn()")
@@ -132,7 +132,7 @@ func (s *Server) Insert(rows int) protocol.LSN {
 	return s.Flushed()
 }
 
-// WriteSegments adds rows in so many new segments, and returns the end of the WAL.
+// WriteSegments adds rows to the table t across n switches of the WAL segment, and returns the end of the WAL.
 func (s *Server) WriteSegments(n int) protocol.LSN {
 	s.w.t.Helper()
 	for range n {
@@ -149,7 +149,7 @@ func (s *Server) RemoveWAL() {
 	}
 }
 
-// Digest is a query that sums up the rows of t.
+// Digest is a query for the number of rows in the table t and a checksum of them.
 const Digest = "SELECT count(*), sum(hashtext(t::text)) FROM t"
 
 // AwaitEqual waits until a standby has the rows of t that a primary has now.
@@ -158,7 +158,7 @@ func (s *Server) AwaitEqual(primary *Server) {
 	s.Await(Digest, primary.Exec(Digest))
 }
 
-// SlotQuery is a query for an expression over one row of pg_replication_slots.
+// SlotQuery returns a query for an expression over a slot's row in pg_replication_slots.
 func SlotQuery(slot, expression string) string {
 	return fmt.Sprintf("SELECT %s FROM pg_replication_slots WHERE slot_name = '%s'", expression, slot)
 }
@@ -166,7 +166,8 @@ func SlotQuery(slot, expression string) string {
 // WriteNoise writes WAL that does not compress, and returns its end.
 func (s *Server) WriteNoise(megabytes int) protocol.LSN {
 	s.w.t.Helper()
-	s.Exec(fmt.Sprintf(`WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
-		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, %d)`, megabytes))
+	const sql = `WITH noise AS (SELECT string_agg(sha512(i::text::bytea), '') AS bytes FROM generate_series(1, 16384) i)
+		SELECT count(pg_logical_emit_message(false, 'noise', bytes)) FROM noise, generate_series(1, %d)`
+	s.Exec(fmt.Sprintf(sql, megabytes))
 	return s.Insert(1)
 }

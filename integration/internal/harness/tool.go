@@ -12,12 +12,13 @@ import (
 // toolPath leaves out the developer's own directories, which the servers' user may not be able to read.
 const toolPath = "/usr/sbin:/usr/bin:/sbin:/bin"
 
-// Tool is an installed program, usually another project's. It runs as the servers' user, and finds the site's PostgreSQL first.
+// Tool is an installed program, usually another project's. It runs as the servers' user, and finds the site's
+// PostgreSQL first.
 type Tool struct {
 	w    *World
 	path string
 	args []string
-	// root and id are set for a contained program.
+	// root and id are the root directory and the user of a program from Contained. Otherwise they are zero.
 	root string
 	id   uint32
 	// Env applies from the next start.
@@ -39,7 +40,7 @@ func (w *World) Tool(program, debianPackage string, args ...string) *Tool {
 	return &Tool{w: w, path: w.Need(filepath.Join("/usr/bin", program), debianPackage), args: args}
 }
 
-// Spawn starts the program. It is ended by SIGTERM, so that it can end its own children.
+// Spawn starts the program. At the scenario's end it gets SIGTERM, so that it can end its own children.
 func (t *Tool) Spawn(args ...string) *Process {
 	t.w.t.Helper()
 	return t.w.spawn(t.command(args), t.w.Path(filepath.Base(t.path)+".log"), syscall.SIGTERM)
@@ -79,14 +80,15 @@ func (t *Tool) Await(args ...string) (output string) {
 	return last.Log()
 }
 
-// ToolFile writes a new file that only the user of tools can read.
+// ToolFile writes a new file that only the user of tools can read, and returns its path.
 func (w *World) ToolFile(name, content string) string {
 	path := w.File(name, content)
 	w.Must(giveAway(path))
 	return path
 }
 
-// Managed returns a server that a tool starts and stops. It is good only for SQL.
+// Managed reserves a port and a directory for a server that a tool starts and stops. The harness has no
+// process for that server, so only its SQL methods work.
 func (w *World) Managed() *Server { return &Server{w: w, Endpoint: w.Vacant(), Dir: w.Path("managed")} }
 
 // ToolUser returns the name of the user that tools run as.
@@ -94,10 +96,11 @@ func (w *World) ToolUser() string {
 	return strings.TrimSpace(w.Tool("id", "coreutils").Run("--user", "--name"))
 }
 
-// Installed returns a program that the scenario has put somewhere.
+// Installed returns a Tool for a program that the scenario itself has put at path.
 func (w *World) Installed(path string) *Tool { return &Tool{w: w, path: path} }
 
-// Contained returns a program that sees only the files under root and its own Env, and runs as that user and group. It needs root.
+// Contained returns a Tool that sees only the files under root and its own Env, and runs with id as its user
+// and group. The scenario must run as the user root.
 func (w *World) Contained(root string, id uint32, path string) *Tool {
 	w.t.Helper()
 	w.needRoot()

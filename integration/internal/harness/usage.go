@@ -33,14 +33,14 @@ func CPU(pids ...int) (total time.Duration) {
 		for _, path := range threads {
 			var running time.Duration
 			content, _ := os.ReadFile(path)
-			_, _ = fmt.Sscan(string(content), &running) // It may have ended.
+			_, _ = fmt.Sscan(string(content), &running) // The thread may have ended.
 			total += running
 		}
 	}
 	return total
 }
 
-// CPU returns the processor time of a process and its children, those that have ended too.
+// CPU returns the processor time of a process and its children, including the children that have ended.
 func (p *Process) CPU() time.Duration {
 	for {
 		ended := p.endedChildrenCPU()
@@ -59,14 +59,14 @@ func (p *Process) endedChildrenCPU() time.Duration {
 	return time.Duration(user+system) * tick
 }
 
-// state returns a process's letter, as ps shows it.
+// state returns the letter with which ps shows a process's state, or "" if there is no such process.
 func state(pid int) string {
 	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	_, rest, _ := strings.Cut(string(content), "State:\t")
 	return rest[:min(1, len(rest))]
 }
 
-// halt stops a process, and returns its children once it can neither start nor reap one.
+// halt sends SIGSTOP, and returns the process's children once it has stopped and can neither start nor reap one.
 func (p *Process) halt() (children []int) {
 	p.Signal(syscall.SIGSTOP)
 	p.w.Promptly("a process stops", func() bool { return state(p.PID()) == "T" || !p.Running() })

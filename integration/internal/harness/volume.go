@@ -15,9 +15,10 @@ import (
 // Volume is a small file system of a scenario's own.
 type Volume struct {
 	w *World
-	// Dir is its root.
+	// Dir is the path at which this process sees the volume's root.
 	Dir string
-	// holder mounts a disk again for each line on remount. Both are nil for a tmpfs.
+	// holder is the process that keeps a disk mounted. It mounts the disk again for each line written to remount.
+	// Both are nil for a tmpfs.
 	holder  *Process
 	remount io.Writer
 }
@@ -28,7 +29,8 @@ func (w *World) Volume(megabytes int) *Volume {
 	mountPoint := w.Path("volume")
 	w.Must(os.Mkdir(mountPoint, 0o700))
 	// The holder's working directory leads into its namespace.
-	script := fmt.Sprintf(`mount -t tmpfs -o size=%dm none "$0" && cd "$0" && echo mounted && exec sleep infinity`, megabytes)
+	script := fmt.Sprintf(`mount -t tmpfs -o size=%dm none "$0" && cd "$0" && echo mounted && exec sleep infinity`,
+		megabytes)
 	args := []string{"--mount", "sh", "-c", script, mountPoint}
 	if os.Getuid() != 0 {
 		args = append([]string{"--map-root-user"}, args...)
@@ -44,8 +46,10 @@ func (w *World) Disk(megabytes int) *Volume {
 	w.needRoot()
 	mountPoint := w.Path("disk")
 	w.Must(os.Mkdir(mountPoint, 0o700))
-	const script = `"$2" -q -m 0 "$0.img" "$1" && while mount -o loop,noinit_itable "$0.img" "$0" && echo mounted && read -r _; do umount "$0" || exit; done`
-	cmd := command("unshare", "--mount", "sh", "-c", script, mountPoint, fmt.Sprint(megabytes, "M"), w.Need("/sbin/mkfs.ext4", "e2fsprogs"))
+	const script = `"$2" -q -m 0 "$0.img" "$1" && while mount -o loop,noinit_itable "$0.img" "$0" && echo mounted && ` +
+		`read -r _; do umount "$0" || exit; done`
+	mkfs := w.Need("/sbin/mkfs.ext4", "e2fsprogs")
+	cmd := command("unshare", "--mount", "sh", "-c", script, mountPoint, fmt.Sprint(megabytes, "M"), mkfs)
 	remount, err := cmd.StdinPipe()
 	w.Must(err)
 	v := &Volume{w: w, holder: w.spawn(cmd, mountPoint+".log", syscall.SIGKILL), remount: remount}
@@ -66,7 +70,7 @@ func (v *Volume) awaitMounts(n int) {
 	})
 }
 
-// CutPower has a disk lose all that was not synced. No process may be using it.
+// CutPower has a volume from Disk lose all writes that were not synced. No process may be using the volume.
 func (v *Volume) CutPower() {
 	v.w.t.Helper()
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
@@ -81,13 +85,13 @@ func (v *Volume) CutPower() {
 
 func (v *Volume) filler() string { return filepath.Join(v.Dir, "filler") }
 
-// Fill takes every byte that is free.
+// Fill writes a file that takes all of the volume's free space.
 func (v *Volume) Fill() {
 	v.w.t.Helper()
 	f, err := os.OpenFile(v.filler(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	var free unix.Statfs_t
 	if err == nil && v.holder != nil && unix.Statfs(v.Dir, &free) == nil {
-		_ = unix.Fallocate(int(f.Fd()), 0, 0, int64(free.Bavail)*free.Bsize) // It only saves the time of writing.
+		_ = unix.Fallocate(int(f.Fd()), 0, 0, int64(free.Bavail)*free.Bsize) // This only saves the time of writing.
 	}
 	for block := make([]byte, 1<<20); err == nil; {
 		_, err = f.Write(block)
