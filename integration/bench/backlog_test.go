@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// backlog is WAL that a primary has, and that a stopped relay and an archive end just before.
+// backlog is the WAL in [start, end) on a primary. A stopped relay and a pg_receivewal archive both still lack it.
 type backlog struct {
 	*harness.World
 	primary    *harness.Server
@@ -38,10 +38,11 @@ func receiveWAL(w *harness.World, source harness.Endpoint, dir string, end proto
 }
 
 func receiveArgs(source harness.Endpoint, dir string, end protocol.LSN, more ...string) []string {
-	return append(more, "--dbname", harness.Conninfo(source), "--directory", dir, "--no-loop", "--endpos", fmt.Sprint(end-1))
+	return append(more, "--dbname", harness.Conninfo(source), "--directory", dir, "--no-loop",
+		"--endpos", fmt.Sprint(end-1))
 }
 
-// onCopy lets a round use a directory up.
+// onCopy calls use on a throw-away copy of dir, so that every round starts from the same files.
 func (l backlog) onCopy(dir string, use func(dir string)) {
 	scratch := l.Path("copy")
 	l.CopyDir(dir, scratch)
@@ -49,7 +50,8 @@ func (l backlog) onCopy(dir string, use func(dir string)) {
 	l.Must(os.RemoveAll(scratch))
 }
 
-// drain times a relay from its start until it has made the backlog durable. It calls meanwhile first, and afterwards last.
+// drain returns the seconds from a relay's start until it has made the backlog durable. It calls meanwhile
+// just after the start, and afterwards just before it stops the relay.
 func (l backlog) drain(meanwhile, afterwards func()) (seconds float64) {
 	original := l.relay.Dir
 	l.onCopy(original, func(dir string) {
@@ -75,12 +77,14 @@ func (l backlog) againstReceiveWAL(work string) {
 	}
 }
 
-// pgbenchLoad writes about 150 MB of WAL: a bulk load, and then transactions, which begin with page images.
+// pgbenchLoad returns a function that writes about 150 MB of WAL: a bulk load, a checkpoint, and then
+// transactions, the first of which write full-page images.
 func pgbenchLoad(w *harness.World, primary *harness.Server) func() {
 	return func() {
 		pgbench(w, primary, "--initialize", "--quiet", "--scale", "6")
 		primary.Exec("CHECKPOINT")
-		pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--protocol", "prepared", "--client", "2", "--transactions", "8000")
+		pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--protocol", "prepared", "--client", "2",
+			"--transactions", "8000")
 	}
 }
 
@@ -108,7 +112,10 @@ func compareBacklog(w *harness.World, kind string, load func(*harness.World, *ha
 	}
 	for round := range min(rounds, 3) {
 		inTurns(round, func() {
-			l.drain(func() { l.relay.AwaitPromptly("streaming", streaming); consume(l.relay) }, func() { cpu.addOurs(l.relay.CPU().Seconds()) })
+			l.drain(func() {
+				l.relay.AwaitPromptly("streaming", streaming)
+				consume(l.relay)
+			}, func() { cpu.addOurs(l.relay.CPU().Seconds()) })
 		}, func() {
 			l.onCopy(cascade.Dir, func(dir string) {
 				standby := w.ServerIn(dir)
@@ -131,7 +138,8 @@ func BenchmarkDisk(b *testing.B) {
 	early := newRow(peers, "Disk for the WAL of pgbench after a checkpoint", "raw segments", "MiB", atMost(0.35))
 	late := newRow(peers, "Disk for what follows, with few page images", "raw segments", "MiB", atMost(0.35))
 	relay := w.Relay(primary)
-	// A start leaves all in tables.
+	// sizes returns the spool's size and the WAL's end, in MiB. It restarts the relay, which moves all data from
+	// Pebble's logs into its tables.
 	sizes := func() (spooled, wal float64) {
 		relay.AwaitDurable(primary.Flushed())
 		relay.Stop()

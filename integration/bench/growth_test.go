@@ -9,11 +9,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// tenfold compares a new relay's time and peak memory at two sizes. Neither may grow faster than the work,
-// and memory that is to be flat may no more than double.
+// tenfold adds the rows that compare a relay's time and peak memory at a small and a large size of some work.
+// Neither may grow faster than the size. If flat is set, memory may at most double.
 func tenfold(work, sizes string, small, large int, flat bool, run func(size int) (seconds float64, peak uint64)) {
 	factor := atMost(float64(large) / float64(small))
-	took, memory := newRow(growth, work+": time", sizes, "s", factor), newRow(growth, work+": memory", sizes, "MiB", factor)
+	took := newRow(growth, work+": time", sizes, "s", factor)
+	memory := newRow(growth, work+": memory", sizes, "MiB", factor)
 	if flat {
 		memory.aim = atMost(2)
 	}
@@ -44,8 +45,8 @@ func BenchmarkGrowthOfBacklog(b *testing.B) {
 }
 
 func publisher(w *harness.World) *harness.Server {
-	primary := w.PrimaryWithSegments(16, "wal_level = logical", "shared_buffers = 128MB", "max_wal_senders = 80", "max_replication_slots = 80",
-		"logical_decoding_work_mem = 1GB", "log_replication_commands = off")
+	primary := w.PrimaryWithSegments(16, "wal_level = logical", "shared_buffers = 128MB", "max_wal_senders = 80",
+		"max_replication_slots = 80", "logical_decoding_work_mem = 1GB", "log_replication_commands = off")
 	primary.Exec("CREATE PUBLICATION p FOR TABLE t")
 	return primary
 }
@@ -55,7 +56,7 @@ func BenchmarkGrowthOfTransaction(b *testing.B) {
 	primary := publisher(w)
 	relay := w.Relay(primary)
 	feedSlot(w, relay, "s", "p")
-	tenfold("One transaction, from the primary to a consumer", "100,000 rows, a million", 100_000, 1_000_000, true, func(size int) (float64, uint64) {
+	run := func(size int) (float64, uint64) {
 		stopCaughtUp(w, primary, relay)
 		primary.Exec("TRUNCATE t")
 		end := writeChanges(primary, 1, size)
@@ -66,13 +67,14 @@ func BenchmarkGrowthOfTransaction(b *testing.B) {
 			sink.Await(end)
 			sink.Close()
 		}), relay.PeakMemory()
-	})
+	}
+	tenfold("One transaction, from the primary to a consumer", "100,000 rows, a million", 100_000, 1_000_000, true, run)
 }
 
 func BenchmarkGrowthOfSlots(b *testing.B) {
 	w := newWorld(b)
 	primary, made := publisher(w), 0
-	tenfold("Making slots, and streaming 20 commits on each", "100 slots, 1000", 100, 1000, false, func(size int) (float64, uint64) {
+	run := func(size int) (float64, uint64) {
 		made++
 		relay := w.Relay(primary, "--name", fmt.Sprint("relay", made), "--auth", "trust")
 		defer relay.Stop()
@@ -92,7 +94,8 @@ func BenchmarkGrowthOfSlots(b *testing.B) {
 			}
 		})
 		return seconds, relay.PeakMemory()
-	})
+	}
+	tenfold("Making slots, and streaming 20 commits on each", "100 slots, 1000", 100, 1000, false, run)
 }
 
 func BenchmarkGrowthOfFeeds(b *testing.B) {

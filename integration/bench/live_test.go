@@ -15,7 +15,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// latencies commits 1000 rows, one every 2 ms. It returns the milliseconds from the sending of each until a consumer had its WAL.
+// latencies commits 1000 rows, one every 2 ms. For each it returns the milliseconds from sending the INSERT
+// until sink had its WAL.
 func latencies(w *harness.World, primary *harness.Server, sink *harness.Sink) (all []float64) {
 	session, pace := primary.Session(), time.NewTicker(2*time.Millisecond)
 	defer pace.Stop()
@@ -36,7 +37,9 @@ func latencies(w *harness.World, primary *harness.Server, sink *harness.Sink) (a
 	sink.Await(primary.Flushed())
 	arrivals := sink.Arrivals()
 	for _, commit := range commits {
-		i, _ := slices.BinarySearchFunc(arrivals, commit.End, func(a harness.Arrival, end protocol.LSN) int { return cmp.Compare(a.End, end) })
+		i, _ := slices.BinarySearchFunc(arrivals, commit.End, func(a harness.Arrival, end protocol.LSN) int {
+			return cmp.Compare(a.End, end)
+		})
 		all = append(all, arrivals[i].At.Sub(commit.At).Seconds()*1000)
 	}
 	return all
@@ -49,7 +52,7 @@ func BenchmarkLatency(b *testing.B) {
 	start, archive := primary.Insert(1), w.Dir()
 	receiveWAL(w, relay, archive, start)
 	partial, _ := filepath.Glob(filepath.Join(archive, "*.partial"))
-	w.Must(os.Truncate(partial[0], 0)) // Its name says where to begin, and so it is quick to copy.
+	w.Must(os.Truncate(partial[0], 0)) // Only its name matters, and an empty file is quick to copy.
 	pgbenchLoad(w, primary)()
 	pgbenchLoad(w, primary)()
 	end := primary.Flushed()
@@ -77,10 +80,12 @@ func BenchmarkLatency(b *testing.B) {
 	}
 
 	cascade.Stop()
-	compareDisturbances(b, backlog{World: w, primary: primary, relay: relay, archive: archive, start: start, end: end}, ours)
+	written := backlog{World: w, primary: primary, relay: relay, archive: archive, start: start, end: end}
+	compareDisturbances(b, written, ours)
 }
 
-// BenchmarkFanOut counts the walsenders on both sides: the relay's one, or the consumers' own.
+// BenchmarkFanOut compares the CPU for 200 consumers through the relay and on the primary. Both sides include
+// the primary's walsenders: one for the relay, or one for each consumer.
 func BenchmarkFanOut(b *testing.B) {
 	const consumers = 200
 	w := newWorld(b)

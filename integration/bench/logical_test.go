@@ -16,16 +16,20 @@ const transactions, rowsEach = 30_000, 10
 // writeChanges commits rows of about 100 bytes, and returns the end of the WAL.
 func writeChanges(primary *harness.Server, transactions, rowsEach int) protocol.LSN {
 	primary.Exec(fmt.Sprintf(`DO $$ BEGIN FOR n IN 1..%d LOOP
-		INSERT INTO t (v) SELECT repeat(md5(n::text || i), 3) FROM generate_series(1, %d) i; COMMIT; END LOOP; END $$`, transactions, rowsEach))
+		INSERT INTO t (v) SELECT repeat(md5(n::text || i), 3) FROM generate_series(1, %d) i; COMMIT; END LOOP; END $$`,
+		transactions, rowsEach))
 	return primary.Insert(1)
 }
 
 // recvLogical runs a pg_recvlogical for each slot, all at once, until they have the changes before end.
-func recvLogical(b *testing.B, w *harness.World, source harness.Endpoint, file string, end protocol.LSN, slots ...string) {
+func recvLogical(
+	b *testing.B, w *harness.World, source harness.Endpoint, file string, end protocol.LSN, slots ...string,
+) {
 	var running []*harness.Process
 	for _, slot := range slots {
-		running = append(running, w.Spawn("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", slot, "--start", "--no-loop",
-			"--option", "proto_version=1", "--option", "publication_names=p", "--endpos", end.String(), "--file", file))
+		p := w.Spawn("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", slot, "--start", "--no-loop",
+			"--option", "proto_version=1", "--option", "publication_names=p", "--endpos", end.String(), "--file", file)
+		running = append(running, p)
 	}
 	for _, p := range running {
 		if p.Wait() != 0 {
@@ -34,12 +38,14 @@ func recvLogical(b *testing.B, w *harness.World, source harness.Endpoint, file s
 	}
 }
 
-// feedSlot makes a slot of the relay's own for a publication.
+// feedSlot creates a logical slot through the relay, and waits until the relay has taken it over for a publication.
 func feedSlot(w *harness.World, relay *harness.Relay, name, publication string) {
 	c := w.ConnectLogical(relay)
 	c.Run("CREATE_REPLICATION_SLOT %s LOGICAL pgoutput NOEXPORT_SNAPSHOT", name)
 	c.Start("SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s')", name, publication).Close()
-	relay.AwaitSlot(protocol.SlotName(name), "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active })
+	relay.AwaitSlot(protocol.SlotName(name), "taken over", func(s admin.Slot) bool {
+		return s.State == admin.Owned && !s.Active
+	})
 }
 
 // stopCaughtUp stops a relay once no feed's walsender would have to read the last round's WAL again.
@@ -52,6 +58,7 @@ func stopCaughtUp(w *harness.World, primary *harness.Server, relay *harness.Rela
 	relay.Stop()
 }
 
+// fedTo returns a condition that holds once a relay has feeds and all of them reach end.
 func fedTo(end protocol.LSN) func(admin.Status) bool {
 	return func(s admin.Status) bool {
 		for _, feed := range s.Feeds {
@@ -63,7 +70,8 @@ func fedTo(end protocol.LSN) func(admin.Status) bool {
 	}
 }
 
-// BenchmarkLogical has every consumer of a round read the same new backlog.
+// BenchmarkLogical compares logical slots in the relay with slots on the primary. All consumers of a round
+// read the same new backlog.
 func BenchmarkLogical(b *testing.B) {
 	w := newWorld(b)
 	primary := w.PrimaryWithSegments(16, "wal_level = logical", "shared_buffers = 128MB", "log_replication_commands = off")
@@ -72,7 +80,8 @@ func BenchmarkLogical(b *testing.B) {
 	var relayed, direct []string
 	for i := range 10 {
 		relayed, direct = append(relayed, fmt.Sprint("relayed", i)), append(direct, fmt.Sprint("direct", i))
-		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(relay), "--slot", relayed[i], "--create-slot", "--plugin", "pgoutput")
+		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(relay), "--slot", relayed[i],
+			"--create-slot", "--plugin", "pgoutput")
 		recvLogical(b, w, relay, os.DevNull, primary.Insert(1), relayed[i])
 	}
 	relay.AwaitFeeds(1)
@@ -82,7 +91,8 @@ func BenchmarkLogical(b *testing.B) {
 	rate := func(run func()) float64 { return transactions * rowsEach / 1000 / timed(run) }
 	for round := range rounds {
 		stopCaughtUp(w, primary, relay)
-		primary.Exec("TRUNCATE t; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name LIKE 'direct%'")
+		primary.Exec("TRUNCATE t; " +
+			"SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name LIKE 'direct%'")
 		for _, slot := range direct {
 			primary.Exec(fmt.Sprintf("SELECT FROM pg_create_logical_replication_slot('%s', 'pgoutput')", slot))
 		}

@@ -48,12 +48,13 @@ func newWorld(b *testing.B) *harness.World {
 	return site.NewWorld(b)
 }
 
-// durable are the settings that the harness's differ in from a production server's, as far as they matter here.
+// durable gives a server a production server's settings, where the harness's defaults would distort a measurement.
 var durable = []string{
-	"fsync = on", "wal_recycle = on", "wal_init_zero = on", "shared_buffers = 128MB", "log_replication_commands = off", "wal_sender_timeout = 0",
+	"fsync = on", "wal_recycle = on", "wal_init_zero = on", "shared_buffers = 128MB", "log_replication_commands = off",
+	"wal_sender_timeout = 0",
 }
 
-// inTurns runs both once a round, and has each go first in every other.
+// inTurns runs ours and theirs once each. Which goes first alternates from round to round.
 func inTurns(round int, ours, theirs func()) {
 	if round%2 == 1 {
 		ours, theirs = theirs, ours
@@ -62,7 +63,7 @@ func inTurns(round int, ours, theirs func()) {
 	theirs()
 }
 
-// timed returns seconds, with nothing else waiting to be written to disk.
+// timed returns how many seconds run takes. It first syncs the disks, so that earlier writes do not count.
 func timed(run func()) float64 {
 	syscall.Sync()
 	began := time.Now()

@@ -16,9 +16,11 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
 
-// compareDisturbances measures a live consumer of the relay while something else keeps the machine busy.
+// compareDisturbances measures the latency of a live consumer of the relay while a replay or a loop keeps the
+// machine busy.
 func compareDisturbances(b *testing.B, l backlog, live *harness.Sink) {
-	disturbed := newRow(peers, "That p99 while a low-priority consumer replays a backlog", "the same without it", "ms", atMost(2))
+	disturbed := newRow(peers, "That p99 while a low-priority consumer replays a backlog",
+		"the same without it", "ms", atMost(2))
 	served := newRow(peers, "That p99 by who serves the replay", "the primary", "ms", aim{})
 	speed := newRow(alone, "The speed of the low-priority consumer's replay", "", "MiB/s", aim{})
 	busy := newRow(alone, "Commit to arrival, p99, with no replay, and a low-priority loop on each core", "", "ms", aim{})
@@ -63,12 +65,13 @@ func (l backlog) replay(ctx context.Context, b *testing.B, source harness.Endpoi
 	return float64(passes) * mebibytes(l.end.Since(l.start)) / time.Since(began).Seconds()
 }
 
-// spin takes the processor time that is left until ctx ends. That shows what busy cores cost by themselves.
+// spin runs an idle-priority loop on each core until ctx ends. That shows what busy cores cost without a replay.
 func spin(ctx context.Context, b *testing.B) {
 	var loops sync.WaitGroup
 	for range runtime.NumCPU() {
 		loops.Go(func() {
-			if err := exec.CommandContext(ctx, "chrt", "--idle", "0", "prlimit", "--cpu=60", "sha256sum", "/dev/zero").Run(); ctx.Err() == nil {
+			loop := exec.CommandContext(ctx, "chrt", "--idle", "0", "prlimit", "--cpu=60", "sha256sum", "/dev/zero")
+			if err := loop.Run(); ctx.Err() == nil {
 				b.Errorf("a loop ended early: %v", err)
 			}
 		})

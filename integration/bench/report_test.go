@@ -13,10 +13,10 @@ import (
 	"strings"
 )
 
-// aim is a bound on a ratio, or on a figure that has no peer. The zero one is none.
+// aim is the target for a row's ratio, or for its value if the row has no peer. The zero value sets no target.
 type aim struct {
 	bound float64
-	// least says that more is better.
+	// least says that bound is a minimum. Otherwise it is a maximum.
 	least bool
 }
 
@@ -41,7 +41,7 @@ func (a aim) verdict(value float64) string {
 	return text + ", **missed**"
 }
 
-// table is a kind of comparison.
+// table is one of the report's tables. Its value is the table's header line.
 type table string
 
 const (
@@ -68,7 +68,7 @@ func newRow(t table, work, peer, unit string, a aim) *row {
 func (r *row) addOurs(value float64)   { r.ours = append(r.ours, value) }
 func (r *row) addTheirs(value float64) { r.theirs = append(r.theirs, value) }
 
-// results are each round's ratio, or its value if there is no peer.
+// results returns each round's ratio of ours to theirs, or our value if the row has no peer.
 func (r *row) results() []float64 {
 	results := slices.Clone(r.ours)
 	for i := range min(len(r.theirs), len(results)) {
@@ -77,7 +77,7 @@ func (r *row) results() []float64 {
 	return results
 }
 
-// number keeps three digits.
+// number formats a value with three significant digits and no exponent.
 func number(value float64) string {
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
 	return strconv.FormatFloat(rounded, 'f', -1, 64)
@@ -90,16 +90,20 @@ func (r *row) line() string {
 		return fmt.Sprintf("| %s | %s %s %s | %s |\n", r.work, number(median), r.unit, spread, r.aim.verdict(median))
 	}
 	return fmt.Sprintf("| %s | %s | %s %s | %s %[4]s | %[6]s %s | %s |\n",
-		r.work, r.peer, number(quantile(r.ours, 0.5)), r.unit, number(quantile(r.theirs, 0.5)), number(median), spread, r.aim.verdict(median))
+		r.work, r.peer, number(quantile(r.ours, 0.5)), r.unit, number(quantile(r.theirs, 0.5)), number(median),
+		spread, r.aim.verdict(median))
 }
 
 // report prints the rows that were finished, and writes them and the chart into dir, if that is set.
 func report(dir string) error {
-	rows = slices.DeleteFunc(rows, func(r *row) bool { return len(r.ours) == 0 || r.table != alone && len(r.theirs) != len(r.ours) })
+	rows = slices.DeleteFunc(rows, func(r *row) bool {
+		return len(r.ours) == 0 || r.table != alone && len(r.theirs) != len(r.ours)
+	})
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	_, model, _ := strings.Cut(string(info), "model name\t: ")
 	model, _, _ = strings.Cut(model, "\n")
-	text := fmt.Sprintf("PostgreSQL %d, %s, %d cores of %s.\n", site.Version, runtime.Version(), runtime.NumCPU(), cmp.Or(model, runtime.GOARCH))
+	text := fmt.Sprintf("PostgreSQL %d, %s, %d cores of %s.\n",
+		site.Version, runtime.Version(), runtime.NumCPU(), cmp.Or(model, runtime.GOARCH))
 	for _, t := range []table{peers, growth, alone} {
 		text += fmt.Sprintf("\n%s\n%s|\n", t, strings.Repeat("|---", strings.Count(string(t), "|")-1))
 		for _, r := range rows {
@@ -108,7 +112,8 @@ func report(dir string) error {
 			}
 		}
 	}
-	if fmt.Print(text); dir == "" {
+	fmt.Print(text)
+	if dir == "" {
 		return nil
 	}
 	return errors.Join(os.WriteFile(filepath.Join(dir, "performance.md"), []byte(text), 0o644),
@@ -143,12 +148,15 @@ func chart() string {
 	}
 	var grid strings.Builder
 	for power := -2; power <= 5; power++ {
-		fmt.Fprintf(&grid, `<path d="M%d %dV%d" stroke="#ccc"/><text x="%[1]d" y="%[4]d" text-anchor="middle">%g×</text>`+"\n",
+		fmt.Fprintf(&grid, `<path d="M%d %dV%d" stroke="#ccc"/>`+
+			`<text x="%[1]d" y="%[4]d" text-anchor="middle">%g×</text>`+"\n",
 			even+doubling*power, top-6, y, y+14, math.Exp2(float64(power)))
 	}
-	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="850" height="%d" font-family="sans-serif" font-size="12" fill="#222">
+	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="850" height="%d" `+
+		`font-family="sans-serif" font-size="12" fill="#222">
 <rect width="100%%" height="100%%" fill="#fff"/>
-<text x="425" y="22" text-anchor="middle" font-size="14">How many times better than the peer: median (bar), range (line) and aim (yellow)</text>
+<text x="425" y="22" text-anchor="middle" font-size="14">`+
+		`How many times better than the peer: median (bar), range (line) and aim (yellow)</text>
 %s%s</svg>
 `, y+24, &grid, &marks)
 }

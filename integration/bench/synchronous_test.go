@@ -12,12 +12,14 @@ import (
 
 const turnSeconds = 2
 
-// BenchmarkSynchronous keeps both connected and warm, and freezes the one whose turn it is not.
+// BenchmarkSynchronous runs pgbench with the relay and with pg_receivewal as the synchronous standby. Both
+// stay connected and warm, and each is frozen during the other's turn.
 func BenchmarkSynchronous(b *testing.B) {
 	w := newWorld(b)
 	primary := w.PrimaryWithSegments(16, append(durable, "wal_keep_size = 1GB")...)
 	relay := w.Relay(primary, "--upstream-timeout", "10min")
-	peer := w.Spawn("pg_receivewal", "--dbname", harness.Conninfo(primary), "--directory", w.Dir(), "--synchronous", "--no-loop")
+	peer := w.Spawn("pg_receivewal", "--dbname", harness.Conninfo(primary), "--directory", w.Dir(),
+		"--synchronous", "--no-loop")
 	pgbench(w, primary, "--initialize", "--quiet", "--scale", "10")
 	pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", "8", "--time", "6")
 
@@ -28,8 +30,8 @@ func BenchmarkSynchronous(b *testing.B) {
 		defer other.Freeze()()
 		logs := w.Dir()
 		timed(func() {
-			pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", fmt.Sprint(clients), "--time", fmt.Sprint(turnSeconds),
-				"--log", "--log-prefix", filepath.Join(logs, "log"))
+			pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", fmt.Sprint(clients),
+				"--time", fmt.Sprint(turnSeconds), "--log", "--log-prefix", filepath.Join(logs, "log"))
 		})
 		latencies := readLatencies(w, logs)
 		return float64(len(latencies)) / turnSeconds, quantile(latencies, 0.99)
@@ -55,7 +57,7 @@ func BenchmarkSynchronous(b *testing.B) {
 	}
 }
 
-// readLatencies returns each transaction's milliseconds from pgbench's log.
+// readLatencies returns each transaction's latency in milliseconds, from the pgbench log in dir.
 func readLatencies(w *harness.World, dir string) (all []float64) {
 	paths, _ := filepath.Glob(filepath.Join(dir, "log*"))
 	content, err := os.ReadFile(paths[0])

@@ -17,9 +17,9 @@ const (
 	hopeless = 20 * time.Second
 )
 
-// progress is how far a subscriber is on its way to a marker.
+// progress is how far a subscriber is on its way to a row of the table marker.
 type progress struct {
-	// arrived says that it has the marker, and that all its tables are ready.
+	// arrived says that the subscriber has the marker, and that all its tables are ready.
 	arrived bool
 	copying bool
 }
@@ -30,7 +30,7 @@ func (s *subscriber) progress(marker int) progress {
 	return progress{arrived: strings.HasPrefix(flags, "t"), copying: strings.HasSuffix(flags, "t")}
 }
 
-// mark writes a marker, and returns its number.
+// mark inserts a row into the publisher's table marker, and returns the row's number.
 func (l *life) mark() int {
 	l.markers++
 	l.publisher.exec(fmt.Sprintf("INSERT INTO marker VALUES (%d)", l.markers))
@@ -38,7 +38,7 @@ func (l *life) mark() int {
 }
 
 // catchUp waits until both subscribers have all that was written, and then returns undecided.
-// If one of them will never get there, it returns how that ends the history.
+// If one of them will never get there, it returns the outcome that ends the history, and its cause.
 func (l *life) catchUp() (o outcome, cause string) {
 	l.awaited = l.mark()
 	began := time.Now()
@@ -97,25 +97,27 @@ func holdCause(slot admin.Slot) string {
 	return slot.Gate.Hold.Cause
 }
 
-// mayAskTooEarly reports whether PostgreSQL can fail on a publication that is younger than the backlog.
-// Whether it does depends on the lag, so it can strike the relayed subscriber alone.
+// mayAskTooEarly reports whether the subscriptions name a publication that may be younger than their backlog,
+// on a version that fails on it. The failure depends on the lag, so it can strike the relayed subscriber
+// alone.
 func (l *life) mayAskTooEarly() bool {
 	return l.w.Version < 18 && l.asksTooEarly(l.step, l.steps[l.step].after)
 }
 
 var (
 	missingPublication = regexp.MustCompile(`publication "\w+" does not exist`)
-	streamError        = regexp.MustCompile(`^could not (?:start WAL streaming|receive data from WAL stream): (?:ERROR|FATAL): +(.+)`)
+	streamError        = regexp.MustCompile(
+		`^could not (?:start WAL streaming|receive data from WAL stream): (?:ERROR|FATAL): +(.+)`)
 )
 
-// isRefusal reports whether a worker's error is the relay's own answer to its stream, and not one of the publisher's.
-// A slot that stays busy is no answer.
+// isRefusal reports whether a worker's error comes from the relay itself, and not from the publisher. An error
+// that the slot is active does not count.
 func (l *life) isRefusal(workerError string) bool {
 	match := streamError.FindStringSubmatch(workerError)
 	return match != nil && !strings.Contains(match[1], "is active") && !strings.Contains(l.lane.publisher.Log(), match[1])
 }
 
-// streak times how long the same trouble has been seen.
+// streak measures how long the same hold or error has been seen without a break.
 type streak struct {
 	text  string
 	since time.Time
@@ -135,13 +137,14 @@ func (s *streak) lasted(d time.Duration) bool { return s.text != "" && time.Sinc
 
 var numbers = regexp.MustCompile(`\b[0-9A-F]+/[0-9A-F]+\b|\b\d+\b`)
 
-// withoutNumbers makes messages equal that differ only in their LSNs and IDs.
+// withoutNumbers replaces LSNs and IDs, so that messages which differ only in those compare equal.
 func withoutNumbers(text string) string { return numbers.ReplaceAllString(text, "N") }
 
 var logLine = regexp.MustCompile(`(?m)^(\S+ \S+ \S+) \[(\d+)\] (LOG|ERROR): +(.*)$`)
 
-// lastError returns the latest error of a subscription's workers, if it is at most a second old.
-// A worker that is stuck fails more often than that. Only its first line in the log says whose it is.
+// lastError returns the latest error of a subscription's workers, if it is at most a second old: a stuck
+// worker fails more often than that. Workers are matched by PID, since only their first log line names the
+// subscription.
 func lastError(log, subscription string) (text string) {
 	const tail = 32 << 10
 	workers := map[string]bool{}
@@ -150,7 +153,8 @@ func lastError(log, subscription string) (text string) {
 		if strings.HasSuffix(message, "has started") {
 			workers[pid] = strings.Contains(message, `subscription "`+subscription+`"`)
 		}
-		if at, err := time.Parse("2006-01-02 15:04:05.000 MST", stamp); err == nil && severity == "ERROR" && workers[pid] && time.Since(at) < time.Second {
+		at, err := time.Parse("2006-01-02 15:04:05.000 MST", stamp)
+		if err == nil && severity == "ERROR" && workers[pid] && time.Since(at) < time.Second {
 			text = message
 		}
 	}

@@ -22,7 +22,7 @@ func (r row) String() string {
 	return fmt.Sprintf("version %s %s %s", r.version, r.hidden, r.shown)
 }
 
-// witnesses are the three copies of a row.
+// witnesses are the three copies of a row: on the publisher and on each subscriber.
 type witnesses struct{ publisher, direct, relayed row }
 
 // finding is what a comparison makes of a row.
@@ -39,7 +39,7 @@ const (
 	unforeseen finding = "not as the oracle expects on the direct subscriber"
 )
 
-// judge compares the copies of a row as far as they are determined.
+// judge compares the copies of a row, as far as the oracle's outlook determines what they must be.
 func judge(o outlook, copies witnesses, asText bool) finding {
 	if len(o.fates) != 1 {
 		return undetermined
@@ -71,7 +71,8 @@ func (f fate) explains(original, replica row) bool {
 	case f.narrow:
 		original.hidden = "(,)"
 	}
-	return replica.present && replica.hidden == original.hidden && (replica.version == original.version || !f.follows.update)
+	return replica.present && replica.hidden == original.hidden &&
+		(replica.version == original.version || !f.follows.update)
 }
 
 // catchUpAndCompare ends the history unless both subscribers catch up and have the same rows.
@@ -100,14 +101,16 @@ func (l *life) catchUpAndCompare() {
 	}
 }
 
-// isComplete reports whether a relayed subscriber that has got through an epoch has all there is to a table's rows up to it.
+// isComplete reports whether a table's rows up to the epoch through are final on a relayed subscriber that has
+// applied that epoch: the table's copy is done, and no later step rewrites its rows.
 func (l *life) isComplete(t table, through epoch) bool {
 	for n, s := range l.steps[:l.step] {
 		if s.rewrites[t] && during(n) > through {
 			return false
 		}
 	}
-	return l.relayed.exec(fmt.Sprintf("SELECT srsubstate IN ('s', 'r') FROM pg_subscription_rel WHERE srrelid = '%s'::regclass", t)) == "t"
+	const copyIsDone = "SELECT srsubstate IN ('s', 'r') FROM pg_subscription_rel WHERE srrelid = '%s'::regclass"
+	return l.relayed.exec(fmt.Sprintf(copyIsDone, t)) == "t"
 }
 
 // compareTable returns a line for each kind of fault in the rows that were written up to an epoch.
@@ -116,7 +119,9 @@ func (l *life) compareTable(t table, through epoch) (faults []string) {
 	if l.steps[l.step].after.widened[t] {
 		extra = "extra"
 	}
-	publisher, direct, relayed := l.read(l.publisher, t, extra), l.read(l.direct.database, t, "extra"), l.read(l.relayed.database, t, "extra")
+	publisher := l.read(l.publisher, t, extra)
+	direct := l.read(l.direct.database, t, "extra")
+	relayed := l.read(l.relayed.database, t, "extra")
 	all := maps.Clone(publisher)
 	maps.Copy(all, direct)
 	maps.Copy(all, relayed)
@@ -135,16 +140,19 @@ func (l *life) compareTable(t table, through epoch) (faults []string) {
 	for _, f := range []finding{unforeseen, missing, surplus, different, misformatted} {
 		if rows := found[f]; len(rows) > 0 {
 			first, last := rows[0], rows[len(rows)-1]
-			faults = append(faults, fmt.Sprintf("%s: %d rows %s, written from %s to %s\n    id %d: publisher: %s; direct: %s; relayed: %s",
-				t, len(rows), f, first.epoch, last.epoch, first.id, publisher[first], direct[first], relayed[first]))
+			faults = append(faults,
+				fmt.Sprintf("%s: %d rows %s, written from %s to %s\n    id %d: publisher: %s; direct: %s; relayed: %s",
+					t, len(rows), f, first.epoch, last.epoch, first.id, publisher[first], direct[first], relayed[first]))
 		}
 	}
 	return faults
 }
 
+// read returns a table's rows in one database. extra is the expression to select for the column of that name.
 func (l *life) read(db *database, t table, extra string) map[birth]row {
 	rows := map[birth]row{}
-	query := fmt.Sprintf("SELECT concat_ws(' ', id, epoch, writer), version, (secret, %s), (day, moment, bytes) FROM %s", extra, t)
+	query := fmt.Sprintf("SELECT concat_ws(' ', id, epoch, writer), version, (secret, %s), (day, moment, bytes) FROM %s",
+		extra, t)
 	for line := range strings.Lines(db.exec(query)) {
 		fields, b := strings.Split(strings.TrimSpace(line), "|"), birth{table: t}
 		_, err := fmt.Sscan(fields[0], &b.id, &b.epoch, &b.writer)

@@ -37,7 +37,8 @@ func (d *database) try(sql string) (rows string, err error) {
 func (d *database) connect() error {
 	ctx, cancel := context.WithTimeout(context.Background(), harness.Patience)
 	defer cancel()
-	conn, err := pgconn.Connect(ctx, fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=%s sslmode=disable", d.server.Port(), harness.Superuser, d.name))
+	conn, err := pgconn.Connect(ctx,
+		fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=%s sslmode=disable", d.server.Port(), harness.Superuser, d.name))
 	if err != nil {
 		return err
 	}

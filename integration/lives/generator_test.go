@@ -15,7 +15,7 @@ type generator struct {
 	selective bool
 }
 
-// move draws one step, with those that must come before it. It adds nothing if the state does not allow it.
+// move adds one random step to the history, after any steps that it needs. It adds nothing if the state forbids it.
 type move func(*generator)
 
 // themes group the moves. Each history uses only some themes, so that their moves meet each other often.
@@ -23,8 +23,13 @@ var themes = []struct {
 	percent int
 	moves   []move
 }{
-	{80, []move{(*generator).addPublication, (*generator).addPublication, (*generator).dropPublication, (*generator).setPublication}},
-	{40, []move{(*generator).alterMember, (*generator).alterActions, (*generator).refresh, (*generator).createPublication}},
+	{80, []move{
+		(*generator).addPublication, (*generator).addPublication,
+		(*generator).dropPublication, (*generator).setPublication,
+	}},
+	{40, []move{
+		(*generator).alterMember, (*generator).alterActions, (*generator).refresh, (*generator).createPublication,
+	}},
 	{30, []move{(*generator).changeOption}},
 	{20, []move{(*generator).changeSetting}},
 	{40, []move{(*generator).swapTable, (*generator).swapTable, (*generator).alterTable, (*generator).rewriteRows}},
@@ -70,14 +75,14 @@ func pick[T any](g *generator, choices ...T) T { return choices[g.random.IntN(le
 // now returns a copy of the state after the latest step.
 func (g *generator) now() state { return g.steps[len(g.steps)-1].after }
 
-// add appends a step. Some steps are followed by the next at once, and others by a backlog.
+// add appends a step, and draws how many transactions are written before the next one.
 func (g *generator) add(s step) {
 	s.dwell = pick(g, 0, 5, 20, 50)
 	g.steps = append(g.steps, s)
 }
 
-// safe reports whether PostgreSQL can go on in a next state, however far it lags.
-// Now and then it allows a publication that is too young, since the relay meets those too.
+// safe reports whether PostgreSQL can go on replicating in the state next, however far a subscriber lags. Now
+// and then it allows a publication that is younger than the backlog, since the relay must cope with that too.
 func (g *generator) safe(next state) bool {
 	n := len(g.steps)
 	states := []state{next}
@@ -103,7 +108,7 @@ func (g *generator) anyPublication() publicationID {
 	}
 }
 
-// somePublications returns one or two that exist.
+// somePublications returns a set of one or two publications that exist.
 func (g *generator) somePublications() (set publicationSet) {
 	for range 1 + g.random.IntN(2) {
 		set[g.anyPublication()] = true

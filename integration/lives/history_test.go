@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// history is all that a seed decides.
+// history is the settings and the steps that a seed decides.
 type history struct {
 	seed uint64
 	// asText gives the subscribers text columns, which keep each value as the publisher wrote it.
@@ -33,7 +33,7 @@ type step struct {
 	compares bool
 	// gates says that the step delays or pauses the relayed slot.
 	gates bool
-	// rewrites says of each table whether the step changes its older rows.
+	// rewrites says, for each table, whether the step changes rows that were written before it.
 	rewrites [tableCount]bool
 }
 
@@ -55,7 +55,7 @@ func (e epoch) String() string {
 	return fmt.Sprint("during step ", last)
 }
 
-// lastComparison returns the latest step before n that left no backlog.
+// lastComparison returns the latest step before n that compares, and so left no backlog. It is 0 if there is none.
 func (h *history) lastComparison(n int) int {
 	for n--; n > 0 && !h.steps[n].compares; {
 		n--

@@ -18,7 +18,8 @@ type lane struct {
 	usersFile             string
 }
 
-// laneOwner reports the failures of a lane's servers to the history that is using them, and keeps them running past its end.
+// laneOwner is the harness.T of a lane's servers. It reports their failures to the history that is using them,
+// and collects their cleanups, so that the servers outlive that history.
 type laneOwner struct {
 	*testing.T
 	cleanups []func()
@@ -26,7 +27,8 @@ type laneOwner struct {
 
 func (o *laneOwner) Cleanup(f func()) { o.cleanups = append(o.cleanups, f) }
 
-// enter gives the lane to a history. A history that fails may leave anything behind, so the next gets new servers.
+// enter gives the lane to a history, and starts the servers if it has none. A history that fails may leave
+// anything behind, so its servers are closed.
 func (l *lane) enter(t *testing.T, site *harness.Site) {
 	l.owner.T = t
 	t.Cleanup(func() {
@@ -38,12 +40,17 @@ func (l *lane) enter(t *testing.T, site *harness.Site) {
 		return
 	}
 	w := site.NewWorld(&l.owner)
-	common := []string{"max_replication_slots = 40", "deadlock_timeout = 100ms", "log_line_prefix = '%m [%p] '", "timezone = UTC", "log_timezone = UTC",
-		"jit = off"}
+	common := []string{
+		"max_replication_slots = 40", "deadlock_timeout = 100ms", "log_line_prefix = '%m [%p] '",
+		"timezone = UTC", "log_timezone = UTC", "jit = off",
+	}
 	// With so little memory for decoding, the large transactions are streamed or spilled.
-	l.publisher = w.Primary(append(common, "wal_level = logical", "logical_decoding_work_mem = 64kB", "max_wal_senders = 40")...)
-	l.subscriber = w.Primary(append(common, "wal_retrieve_retry_interval = 50ms", "max_sync_workers_per_subscription = 4")...)
-	l.publisher.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s' IN ROLE pg_read_all_data", clientRole, harness.Password))
+	l.publisher = w.Primary(append(common, "wal_level = logical", "logical_decoding_work_mem = 64kB",
+		"max_wal_senders = 40")...)
+	l.subscriber = w.Primary(append(common, "wal_retrieve_retry_interval = 50ms",
+		"max_sync_workers_per_subscription = 4")...)
+	l.publisher.Exec(fmt.Sprintf("CREATE ROLE %s LOGIN REPLICATION PASSWORD '%s' IN ROLE pg_read_all_data",
+		clientRole, harness.Password))
 	l.publisher.Exec(fmt.Sprintf("SELECT pg_replication_origin_create('%s')", foreignOrigin))
 	l.usersFile = w.File("users", l.publisher.Exec(fmt.Sprintf(
 		`SELECT format('"%%s" "%%s"', rolname, rolpassword) FROM pg_authid WHERE rolname = '%s'`, clientRole))+"\n")

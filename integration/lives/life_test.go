@@ -8,7 +8,8 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
 
-// The published database has one name in every history. Each subscriber's database, subscription and slot share theirs.
+// The published database has the same name in every history. A subscriber's database, subscription and slot
+// all have that subscriber's name.
 const (
 	publishedDatabase = "published"
 	directName        = "direct"
@@ -27,7 +28,7 @@ type life struct {
 	direct, relayed *subscriber
 	writers         *writers
 
-	// step is the one being played.
+	// step is the index of the step being played.
 	step int
 	// markers counts the rows of the table marker, and awaited is the one that the latest catch-up waited for.
 	markers, awaited int
@@ -113,7 +114,8 @@ func (l *life) end() {
 }
 
 func clientConninfo(source harness.Endpoint) string {
-	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s dbname=%s sslmode=disable", source.Port(), clientRole, harness.Password, publishedDatabase)
+	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s password=%s dbname=%s sslmode=disable",
+		source.Port(), clientRole, harness.Password, publishedDatabase)
 }
 
 // subscribe creates both subscriptions, and waits until they stream.
@@ -144,7 +146,8 @@ func (l *life) disable() {
 	l.direct.await("SELECT count(pid) = 0 FROM pg_stat_subscription")
 }
 
-// publisherSchema has defaults that read differently under each parameter. The date is valid with day and month exchanged.
+// publisherSchema returns the publisher's DDL. Its column defaults are written differently under each
+// parameter, and the date stays valid with day and month exchanged, so that a misread one raises no error.
 func publisherSchema() string {
 	return schema(`version int DEFAULT 0, secret text DEFAULT 'hidden', day date DEFAULT '2026-04-03',
 		moment timestamptz DEFAULT '2026-04-03 12:00+00', bytes bytea DEFAULT '\x41ff'`)
@@ -156,7 +159,8 @@ func subscriberSchema(asText bool) string {
 		columns = "version int, secret text, extra int, day text, moment text, bytes text"
 	}
 	return schema(columns) + fmt.Sprintf(`CREATE TABLE pace (seconds float);
-		CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(seconds) FROM public.pace; RETURN NEW; END';
+		CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+			AS 'BEGIN PERFORM pg_sleep(seconds) FROM public.pace; RETURN NEW; END';
 		CREATE TRIGGER dawdle BEFORE INSERT ON %[1]s FOR EACH ROW EXECUTE FUNCTION dawdle();
 		ALTER TABLE %[1]s ENABLE ALWAYS TRIGGER dawdle`, paced)
 }

@@ -58,7 +58,8 @@ func TestLives(t *testing.T) {
 	for i := range all {
 		t.Run(fmt.Sprint("close", i), all[i].close)
 	}
-	t.Logf("%d histories on PostgreSQL %d in %s: %s", r.tally.histories, site.Version, time.Since(began).Round(time.Second), &r.tally)
+	t.Logf("%d histories on PostgreSQL %d in %s: %s",
+		r.tally.histories, site.Version, time.Since(began).Round(time.Second), &r.tally)
 	if r.tally.vacuous() {
 		t.Error("the run proves too little: too few histories ended equal, or most rows were up to timing")
 	}

@@ -23,12 +23,14 @@ func (l *life) look(set publicationSet, options string) {
 	}
 }
 
-// lookAt returns an error if it is worth trying again. A stream that is refused for good still counts as a look.
+// lookAt streams one subscriber's slot for lookLength. It returns an error only if another attempt may
+// succeed: a stream that is refused for good still counts as a look.
 func (l *life) lookAt(s *subscriber, set publicationSet, options string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), harness.Patience)
 	defer cancel()
 	// The encoding is a subscriber's, so the look differs from one only as the step says.
-	conn, err := pgconn.Connect(ctx, fmt.Sprintf("%s replication=database client_encoding=UTF8 options='%s'", clientConninfo(s.source), options))
+	conn, err := pgconn.Connect(ctx,
+		fmt.Sprintf("%s replication=database client_encoding=UTF8 options='%s'", clientConninfo(s.source), options))
 	if err != nil {
 		return err
 	}

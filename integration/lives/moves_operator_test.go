@@ -24,7 +24,7 @@ func (g *generator) look() {
 	})
 }
 
-// party is a server or a relay.
+// party is a server or a relay that a step can restart or crash.
 type party interface {
 	Start()
 	Stop()
@@ -62,7 +62,10 @@ func (g *generator) togglePause() {
 	g.steer(next, verb, relayedName)
 }
 
+// steer adds a step that runs walrelay slot with args.
 func (g *generator) steer(next state, args ...string) {
 	args = append([]string{"slot"}, args...)
-	g.add(step{text: "walrelay " + strings.Join(args, " "), after: next, gates: true, play: func(l *life) { l.relay.Run(args...) }})
+	g.add(step{
+		text: "walrelay " + strings.Join(args, " "), after: next, gates: true, play: func(l *life) { l.relay.Run(args...) },
+	})
 }

@@ -32,7 +32,8 @@ func (g *generator) setUp() {
 		first.tables[t].in = first.catalog.publishes(first.publications, t)
 	}
 	// The tables are still empty, so nothing needs a copy.
-	subscription := fmt.Sprintf("PUBLICATION %s WITH (copy_data = false, binary = %t, streaming = %s", first.publications, first.binary, g.anyStreaming())
+	subscription := fmt.Sprintf("PUBLICATION %s WITH (copy_data = false, binary = %t, streaming = %s",
+		first.publications, first.binary, g.anyStreaming())
 	g.add(step{
 		text:  strings.Join(statements, "\n     ") + "\n     CREATE SUBSCRIPTION " + subscription + ")",
 		after: first, renews: true,
@@ -73,7 +74,8 @@ func createPublication(id publicationID, p publication) string {
 	return fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s", id, strings.Join(tables, ", "))
 }
 
-// createPublication creates one. The subscriptions may ask for it at once, while it is younger than their backlog.
+// createPublication adds a step that creates a publication, unless all exist. The subscriptions may ask for it
+// at once, while it is younger than their backlog.
 func (g *generator) createPublication() {
 	next := g.now()
 	for p := range publicationID(publicationCount) {
@@ -149,23 +151,27 @@ func (g *generator) alterTable() {
 	case g.copying(t):
 	case !next.widened[t] && g.chance(50):
 		next.widened[t] = true
-		g.add(onPublisher(fmt.Sprintf("ALTER TABLE %[1]s ADD extra int; ALTER TABLE %[1]s ALTER extra SET DEFAULT 7", t), next))
+		const sql = "ALTER TABLE %[1]s ADD extra int; ALTER TABLE %[1]s ALTER extra SET DEFAULT 7"
+		g.add(onPublisher(fmt.Sprintf(sql, t), next))
 	default:
-		g.add(onPublisher(fmt.Sprintf(pick(g, "VACUUM FULL %s", "ANALYZE %s", "CREATE INDEX ON %s (epoch)", "ALTER TABLE %s ALTER version SET NOT NULL"), t), next))
+		sql := pick(g, "VACUUM FULL %s", "ANALYZE %s",
+			"CREATE INDEX ON %s (epoch)", "ALTER TABLE %s ALTER version SET NOT NULL")
+		g.add(onPublisher(fmt.Sprintf(sql, t), next))
 	}
 }
 
 // rewriteRows changes rows of earlier epochs, which the writers leave alone.
 func (g *generator) rewriteRows() {
 	t := g.anyTable()
-	sql := pick(g, "TRUNCATE %s", "UPDATE %s SET version = version + 100 WHERE id %% 5 = 0", "DELETE FROM %s WHERE id %% 7 = 0")
+	sql := pick(g, "TRUNCATE %s",
+		"UPDATE %s SET version = version + 100 WHERE id %% 5 = 0", "DELETE FROM %s WHERE id %% 7 = 0")
 	rewrite := onPublisher(fmt.Sprintf(sql, t), g.now())
 	rewrite.rewrites[t] = true
 	g.add(rewrite)
 }
 
-// anySetting draws a default for the publisher. A subscriber on 14 does not ask for ISO dates, so with
-// typed columns it would misread them, unless they came in binary.
+// anySetting draws a parameter and a value to be its default on the publisher. DateStyle is not possible with
+// typed columns on PostgreSQL 14: that subscriber does not ask for ISO dates, and would misread them as text.
 func (g *generator) anySetting() (p parameter, value string, possible bool) {
 	p = parameter(g.random.IntN(int(parameterCount)))
 	return p, pick(g, parameters[p].values...), p != dateStyle || g.asText || g.version >= 15
@@ -175,7 +181,8 @@ func setDefault(owner string, p parameter, value string) string {
 	return fmt.Sprintf("ALTER %s SET %s = '%s'", owner, parameters[p].name, value)
 }
 
-// changeSetting changes a default of the database, of the subscriptions' role or of the relay's, and has the subscribers reconnect.
+// changeSetting changes a default of the database, of the subscriptions' role or of the relay's, and has the
+// subscribers reconnect.
 func (g *generator) changeSetting() {
 	p, value, possible := g.anySetting()
 	if !possible {

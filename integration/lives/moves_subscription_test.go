@@ -165,5 +165,7 @@ func (g *generator) compare() {
 		g.togglePause()
 	}
 	g.setSlow(false)
-	g.add(step{text: "catch up and compare", after: g.now(), compares: true, renews: true, play: (*life).catchUpAndCompare})
+	g.add(step{
+		text: "catch up and compare", after: g.now(), compares: true, renews: true, play: (*life).catchUpAndCompare,
+	})
 }

@@ -6,11 +6,14 @@ import (
 )
 
 // scripted returns a history whose subscriptions begin on the publication a, which has t1 whole.
-// The publication b has the even rows of t1, and all of t2. Each edit makes one step of a copy of the one before.
+// The publication b has the even rows of t1, and all of t2. Each edit adds a step, by changing a copy of the
+// state before it.
 func scripted(edits ...func(*step)) *history {
 	first := state{enabled: true, publications: publicationSet{true}}
 	first.catalog[0] = publication{exists: true, actions: allActions, members: [tableCount]member{1: {in: true}}}
-	first.catalog[1] = publication{exists: true, actions: allActions, members: [tableCount]member{1: {in: true, filter: evenRows}, 2: {in: true}}}
+	first.catalog[1] = publication{
+		exists: true, actions: allActions, members: [tableCount]member{1: {in: true, filter: evenRows}, 2: {in: true}},
+	}
 	first.tables[1].in = true
 	h := &history{steps: []step{{after: first, renews: true}}}
 	for _, edit := range append(edits, func(s *step) { s.compares, s.renews = true, true }) {
@@ -42,11 +45,15 @@ func TestOracleLeavesOutOnlyWhatTimingDecides(t *testing.T) {
 	}{
 		{"a copy has the rows from before it", scripted(addB(true)), birth{table: 2, epoch: after(0)}, []fate{whole}},
 		{"a copy joins up with the stream", scripted(addB(true)), birth{table: 2, epoch: after(1)}, []fate{whole}},
-		{"without a copy the old worker may pass a row", scripted(addB(false)), birth{table: 2, epoch: after(1)}, []fate{whole, absent}},
-		{"either filter may meet a running backlog", scripted(setB), birth{table: 1, id: 1, epoch: after(0)}, []fate{whole, absent}},
+		{"without a copy the old worker may pass a row", scripted(addB(false)),
+			birth{table: 2, epoch: after(1)}, []fate{whole, absent}},
+		{"either filter may meet a running backlog", scripted(setB),
+			birth{table: 1, id: 1, epoch: after(0)}, []fate{whole, absent}},
 		{"both filters pass an even row", scripted(setB), birth{table: 1, id: 2, epoch: after(0)}, []fate{whole}},
-		{"only the new filter meets a disabled backlog", scripted(disable, setB, enable), birth{table: 1, id: 1, epoch: after(1)}, []fate{absent}},
-		{"a publication counts as it was at the write", scripted(disable, keepTruncate, enable), birth{table: 1, epoch: after(1)}, []fate{whole}},
+		{"only the new filter meets a disabled backlog", scripted(disable, setB, enable),
+			birth{table: 1, id: 1, epoch: after(1)}, []fate{absent}},
+		{"a publication counts as it was at the write", scripted(disable, keepTruncate, enable),
+			birth{table: 1, epoch: after(1)}, []fate{whole}},
 		{"a later TRUNCATE has a fate of its own", scripted(keepTruncate, truncate), birth{table: 1, epoch: after(0)},
 			[]fate{whole, {arrives: true, follows: actions{update: true, delete: true}}}},
 	} {

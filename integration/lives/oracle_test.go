@@ -2,7 +2,7 @@ package lives
 
 import "slices"
 
-// birth is what a row says about where and when it was written. Its writer changes it only within that epoch.
+// birth is what a row says about where and when it was written. Its writer changes the row only within that epoch.
 type birth struct {
 	table  table
 	id     int
@@ -13,7 +13,7 @@ type birth struct {
 // fate is what replication does with one row. The zero value is that the row never arrives.
 type fate struct {
 	arrives bool
-	// follows has the later changes that arrive too.
+	// follows says which later changes to the row arrive too.
 	follows actions
 	narrow  bool
 }
@@ -57,7 +57,8 @@ func (h *history) outlook(row birth, n int) (o outlook) {
 	return o
 }
 
-// addCopies adds the copies that can have the row. A copy happens between the step that asks for it and the next comparison.
+// addCopies adds the copies that can have the row. A copy happens between the step that asks for it and the
+// next comparison.
 func (h *history) addCopies(o *outlook, row birth, since int) {
 	end := h.nextComparison(since)
 	if row.epoch > during(end) {
@@ -101,7 +102,8 @@ func (h *history) workers(n, oldest int) (states []state) {
 	return states
 }
 
-// streamed is pgoutput's rule: an action is sent if any publication has it and lets the row through.
+// streamed returns a row's fate in a stream, by pgoutput's rule: an action is sent if any publication has the
+// action and lets the row through.
 func streamed(row birth, c catalog, worker state) (f fate) {
 	if worker.localOnly && row.writer == foreignWriter {
 		return fate{}
@@ -124,7 +126,8 @@ func streamed(row birth, c catalog, worker state) (f fate) {
 	return f
 }
 
-// copied is the rule of a copy. It heeds neither publish nor origin, and takes all of a table that is no longer published.
+// copied returns a row's fate in a table's initial copy. A copy heeds neither publish nor origin, and takes
+// all rows of a table that is no longer published.
 func copied(row birth, c catalog, set publicationSet) fate {
 	if !c.publishes(set, row.table) {
 		return fate{arrives: true, follows: allActions}

@@ -14,7 +14,7 @@ const (
 // table is one of t0 to t4.
 type table int
 
-// paced is in every publication, with all its rows and columns. Its trigger makes a subscriber slow.
+// paced is the table that is in every publication, with all its rows and columns. Its trigger can slow a subscriber.
 const paced table = 0
 
 func (t table) String() string { return fmt.Sprint("t", int(t)) }
@@ -54,7 +54,7 @@ func (f rowFilter) passes(id int) bool { return id%(int(f)+1) == 0 }
 type member struct {
 	in     bool
 	filter rowFilter
-	// narrow is a column list that leaves out the columns secret and extra.
+	// narrow says that the entry has a column list, which leaves out the columns secret and extra.
 	narrow bool
 }
 
@@ -144,7 +144,7 @@ var parameters = [parameterCount]struct {
 	byteaOutput: {"bytea_output", []string{"escape"}},
 }
 
-// format has a value for each parameter. An empty one is not set.
+// format has a value for each parameter. An empty value means that the parameter is not set.
 type format [parameterCount]string
 
 // subscribed is a table's entry in pg_subscription_rel.

@@ -26,7 +26,7 @@ const (
 type result struct {
 	outcome outcome
 	cause   string
-	// suspect is a hold or a refusal although the backlog was within the margin and had no gate.
+	// suspect marks a hold or a refusal that came with the default margin and no gate, which should cause neither.
 	suspect bool
 	// compared and undetermined count rows, once for each comparison.
 	compared, undetermined int
@@ -35,7 +35,7 @@ type result struct {
 // tally counts the outcomes of a run. It is safe for concurrent use.
 type tally struct {
 	mu sync.Mutex
-	// seeds has the histories of each outcome and cause.
+	// seeds lists the seeds of the histories that ended with each outcome and cause.
 	seeds                  map[string][]uint64
 	histories, equal       int
 	compared, undetermined int

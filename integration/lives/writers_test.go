@@ -25,7 +25,9 @@ const (
 const foreignOrigin = "elsewhere"
 
 // intervals are the times between each writer's statements.
-var intervals = [writerCount]time.Duration{quickWriter: 3 * time.Millisecond, longWriter: 12 * time.Millisecond, foreignWriter: 25 * time.Millisecond}
+var intervals = [writerCount]time.Duration{
+	quickWriter: 3 * time.Millisecond, longWriter: 12 * time.Millisecond, foreignWriter: 25 * time.Millisecond,
+}
 
 // stopped is the epoch in which nobody writes.
 const stopped epoch = -1
@@ -50,7 +52,7 @@ type writer struct {
 
 	// busy is held from reading the epoch to the end of that transaction.
 	busy sync.Mutex
-	// previous is the ID of the last row that it wrote to each table.
+	// previous has, for each table, the ID of the last row that this writer inserted.
 	previous [tableCount]int64
 }
 
@@ -125,7 +127,8 @@ func (w *writer) transact(e epoch) error {
 	return err
 }
 
-// change inserts a row. It may first update or delete the writer's previous row, if that is of this epoch.
+// change returns SQL that inserts a row. The SQL may first update or delete the writer's previous row, if that
+// row is of this epoch.
 func (w *writer) change(t table, e epoch) (sql string) {
 	switch w.random.IntN(8) {
 	case 0:
@@ -136,9 +139,11 @@ func (w *writer) change(t table, e epoch) (sql string) {
 	return sql + w.insert(t, e, 1)
 }
 
-// insert never uses an ID twice, so a change that is rightly left out causes no conflict later.
+// insert returns SQL that inserts new rows. It never uses an ID twice, so a change that is rightly left out
+// causes no conflict later.
 func (w *writer) insert(t table, e epoch, rows int64) string {
 	last := w.lastID.Add(rows)
 	w.previous[t] = last
-	return fmt.Sprintf("INSERT INTO %s (id, epoch, writer) SELECT generate_series(%d, %d), %d, %d; ", t, last-rows+1, last, e, w.id)
+	return fmt.Sprintf("INSERT INTO %s (id, epoch, writer) SELECT generate_series(%d, %d), %d, %d; ",
+		t, last-rows+1, last, e, w.id)
 }

@@ -16,13 +16,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// maxMemory is what a relay may ever have resident. It usually has 150 MiB here, and for moments up to
-// twice that. The race detector takes several times as much.
+// maxMemory is the most that a relay may ever have resident. It usually has 150 MiB here, and for moments up
+// to twice that. Under the race detector the limit is racingFactor times as high.
 const maxMemory, racingFactor = 512 << 20, 8
 
 func (c *cluster) relays() []*relay { return []*relay{c.first(), c.mirror(), c.tier} }
 
-// afterRound has the checks that need no pause in the workload.
+// afterRound runs the checks that need no pause in the workload.
 func (c *cluster) afterRound() {
 	before := c.workload.acknowledged.Load()
 	c.await(func() error {
@@ -31,11 +31,12 @@ func (c *cluster) afterRound() {
 				c.t.Fatalf("a relay has ended by itself, with status %d", r.Wait())
 			}
 		}
-		// The second cannot have been on its way before.
-		return unless(c.workload.acknowledged.Load() > before+1, "no synchronous commit gets through: %+v", c.first().Status().Upstream)
+		// Wait for two commits: the first may have been on its way before the round ended.
+		return unless(c.workload.acknowledged.Load() > before+1, "no synchronous commit gets through: %+v",
+			c.first().Status().Upstream)
 	})
 	c.compareChanges()
-	_ = c.checkXmin() // Only an audit waits for it.
+	_ = c.checkXmin() // Only an audit waits for the xmin to settle.
 }
 
 // mark commits a change, and returns a position within its commit record or before.
@@ -43,7 +44,8 @@ func (c *cluster) mark() protocol.LSN {
 	return c.primary().LSN("UPDATE tally SET n = n + 1 WHERE writer = 'auditor' RETURNING pg_current_wal_insert_lsn()")
 }
 
-// audit stops the workload, and waits until everybody has all of it.
+// audit pauses the workload and waits until every consumer has all of it. It then checks the tables, the xmin,
+// the slots, the refused logins and each relay's memory and spool.
 func (c *cluster) audit() {
 	for _, t := range c.stayingTaps() {
 		c.await(func() error { return t.reached(1) })
@@ -82,17 +84,23 @@ func (c *cluster) checkTables() {
 	for name, replica := range replicas {
 		c.await(func() error {
 			got, err := replica.Try(checksum)
-			return unless(got == want, "promise %s: the tables of %s sum up to %q (%v), and the primary's to %q", sameStream, name, got, err, want)
+			return unless(got == want, "promise %s: the tables of %s sum up to %q (%v), and the primary's to %q",
+				sameStream, name, got, err, want)
 		})
 	}
 	for name, s := range c.subscribers {
-		c.require(!strings.Contains(s.Log(), "conflict detected") && !strings.Contains(s.Log(), "duplicate key"), sameStream, "%s met a conflict", name)
+		clean := !strings.Contains(s.Log(), "conflict detected") && !strings.Contains(s.Log(), "duplicate key")
+		c.require(clean, sameStream, "%s met a conflict", name)
 	}
 }
 
-// checkSlots looks for any that is left behind, at any level.
+// checkSlots returns an error while a relay or a node has a slot that is left behind or unsettled, or a feed
+// has a problem. It drops the feeds that were set aside.
 func (c *cluster) checkSlots() (err error) {
-	known := []string{"reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby", "live", "delayed", "tiered"}
+	known := []string{
+		"reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby",
+		"live", "delayed", "tiered",
+	}
 	for _, t := range c.taps {
 		known = append(known, t.slot)
 	}
@@ -100,7 +108,8 @@ func (c *cluster) checkSlots() (err error) {
 	for _, r := range []*relay{c.tier, c.first()} {
 		status := r.Status()
 		for _, feed := range status.Feeds {
-			if known = append(known, string(feed.Name)); r != c.tier {
+			known = append(known, string(feed.Name))
+			if r != c.tier {
 				onPrimary = append(onPrimary, string(feed.Name))
 			}
 			if feed.State == "set_aside" {
@@ -113,9 +122,11 @@ func (c *cluster) checkSlots() (err error) {
 			err = errors.Join(err, unless(settled, "%s has the slot %+v", status.Name, slot))
 		}
 	}
+	const slotNames = "SELECT slot_name FROM pg_replication_slots WHERE NOT temporary AND slot_name NOT LIKE 'walrelay_g%'"
 	for _, node := range c.nodes {
-		for name := range strings.FieldsSeq(node.Exec("SELECT slot_name FROM pg_replication_slots WHERE NOT temporary AND slot_name NOT LIKE 'walrelay_g%'")) {
-			err = errors.Join(err, unless(slices.Contains(onPrimary, name), "promise %s: %s has the slot %s", independence, filepath.Base(node.Dir), name))
+		for name := range strings.FieldsSeq(node.Exec(slotNames)) {
+			err = errors.Join(err, unless(slices.Contains(onPrimary, name), "promise %s: %s has the slot %s",
+				independence, filepath.Base(node.Dir), name))
 		}
 	}
 	return err
@@ -123,7 +134,8 @@ func (c *cluster) checkSlots() (err error) {
 
 func (c *cluster) checkMemory(r *relay) {
 	peak, limit := r.PeakMemory(), uint64(maxMemory)
-	if c.peakMemory = max(c.peakMemory, peak); harness.Racing() {
+	c.peakMemory = max(c.peakMemory, peak)
+	if harness.Racing() {
 		limit *= racingFactor
 	}
 	c.require(peak <= limit, boundedUse, "a relay has taken %d MiB", peak>>20)
@@ -157,7 +169,8 @@ func (c *cluster) closeSnapshot() {
 	}
 }
 
-// checkXmin fails the run if the primary may remove what the snapshot sees. It returns an error until the primary holds just that.
+// checkXmin fails the run if the primary may remove rows that the snapshot sees. It returns an error until the
+// xmin of the relay's slot on the primary equals the snapshot's.
 func (c *cluster) checkXmin() error {
 	s := c.snapshot
 	if s == nil {
@@ -165,10 +178,12 @@ func (c *cluster) checkXmin() error {
 	}
 	held, _ := strconv.Atoi(c.primary().Exec(harness.SlotQuery("walrelay", "xmin")))
 	rows, err := s.Try(snapshotRows)
-	if c.require(sqlState(err) == "", keptRows, "a query on the standby failed: %v", err); err != nil {
+	c.require(sqlState(err) == "", keptRows, "a query on the standby failed: %v", err)
+	if err != nil {
 		c.closeSnapshot()
 		return nil //nolint:nilerr // The standby was killed.
 	}
-	c.require(rows == s.rows && held <= s.xmin, keptRows, "the primary holds xmin %d, and a query on the standby needs %d", held, s.xmin)
+	c.require(rows == s.rows && held <= s.xmin, keptRows,
+		"the primary holds xmin %d, and a query on the standby needs %d", held, s.xmin)
 	return unless(held == s.xmin, "the primary holds xmin %d, and the oldest query has %d", held, s.xmin)
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// transaction stands for all that a consumer can tell of one.
+// transaction is a committed transaction as a consumer sees it: its positions, its time and a digest of its messages.
 type transaction struct {
 	commit, end protocol.LSN
 	at          time.Time
@@ -31,8 +31,8 @@ func (t transaction) String() string {
 	return fmt.Sprintf("the commit at %s to %s, digest %x", t.commit, t.end, t.digest)
 }
 
-// assembler sums up one connection's messages. A change counts with the definition that its table has
-// then, so it does not matter where definitions are repeated.
+// assembler folds one connection's messages into transactions. Each change is hashed with its table's current
+// definition, so it does not matter where a stream repeats definitions.
 type assembler struct {
 	open    bool
 	sum     hash.Hash64
@@ -42,7 +42,7 @@ type assembler struct {
 
 func newAssembler() *assembler { return &assembler{sum: fnv.New64a(), defined: map[uint32][]byte{}} }
 
-// add returns a transaction after its last message.
+// add takes in one message. It returns the transaction if the message is its Commit, and otherwise nil.
 func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
 	kind := pglogrepl.MessageType(data[0])
 	if kind == pglogrepl.MessageTypeStreamAbort { // PostgreSQL 18 sends stray ones.
@@ -56,7 +56,7 @@ func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
 	switch kind {
 	case pglogrepl.MessageTypeBegin:
 		a.sum.Reset()
-		lsn = 0 // SQL shows one, and a stream need not.
+		lsn = 0 // The SQL functions give a Begin an LSN, and a stream need not.
 	case pglogrepl.MessageTypeType:
 		a.types = append(a.types, data...)
 		return nil, nil
@@ -77,25 +77,29 @@ func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
 		a.sum.Write(definition)
 	}
 	a.sum.Write(binary.BigEndian.AppendUint64(nil, uint64(lsn)))
-	if a.sum.Write(data); a.open {
+	a.sum.Write(data)
+	if a.open {
 		return nil, nil
 	}
 	var m pglogrepl.CommitMessage
 	err := m.Decode(data[1:])
-	return &transaction{commit: protocol.LSN(m.CommitLSN), end: protocol.LSN(m.TransactionEndLSN), at: m.CommitTime, digest: a.sum.Sum64()}, err
+	return &transaction{
+		commit: protocol.LSN(m.CommitLSN), end: protocol.LSN(m.TransactionEndLSN), at: m.CommitTime, digest: a.sum.Sum64(),
+	}, err
 }
 
 // changeReader collects transactions, and checks their order and their delay.
 type changeReader struct {
 	*tap
 	*assembler
-	// passed is the furthest that a keepalive has claimed.
+	// passed is the highest position that a keepalive has claimed.
 	passed protocol.LSN
 }
 
 func (t *tap) startChanges() (reader, string) {
 	return &changeReader{tap: t, assembler: newAssembler()},
-		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names 'p', messages 'true')", t.slot, t.pos)
+		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names 'p', messages 'true')",
+			t.slot, t.pos)
 }
 
 func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {
@@ -115,13 +119,15 @@ func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {
 }
 
 func (r *changeReader) keepalive(sent protocol.LSN) protocol.LSN {
-	if r.passed = max(r.passed, sent); r.open {
+	r.passed = max(r.passed, sent)
+	if r.open {
 		return 0
 	}
 	return sent
 }
 
-// reference is what a slot on the primary itself has given. Only the goroutine that injects faults uses it.
+// reference has the transactions of a slot on the primary itself, which the taps must match. Only the
+// goroutine that injects faults uses it.
 type reference struct {
 	all      []transaction
 	compared int
@@ -134,7 +140,7 @@ func newReference(primary *harness.Server) *reference {
 	return &reference{}
 }
 
-// from returns those that commit at or after pos.
+// from returns the transactions that commit at or after pos.
 func (r *reference) from(pos protocol.LSN) []transaction {
 	return r.all[sort.Search(len(r.all), func(i int) bool { return r.all[i].commit >= pos }):]
 }
@@ -146,23 +152,26 @@ func (r *reference) end() protocol.LSN {
 	return r.all[len(r.all)-1].end
 }
 
-// readReference takes in what is new. After a crash or a promotion the slot begins earlier.
+// readReference appends the reference slot's new transactions. It skips those that the slot repeats after a
+// crash or a promotion.
 func (c *cluster) readReference() {
 	r, a := c.reference, newAssembler()
-	for line := range strings.Lines(c.primary().Exec(`SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes(
-		'reference', NULL, NULL, 'proto_version', '1', 'publication_names', 'p', 'messages', 'true')`)) {
+	changes := c.primary().Exec(`SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes(
+		'reference', NULL, NULL, 'proto_version', '1', 'publication_names', 'p', 'messages', 'true')`)
+	for line := range strings.Lines(changes) {
 		position, encoded, _ := strings.Cut(strings.TrimSpace(line), "|")
 		lsn, unparsed := protocol.ParseLSN(position)
 		data, undecoded := hex.DecodeString(encoded)
 		c.Must(errors.Join(unparsed, undecoded))
 		got, err := a.add(lsn, data)
-		if c.Must(err); got != nil && got.commit >= r.end() {
+		c.Must(err)
+		if got != nil && got.commit >= r.end() {
 			r.all = append(r.all, *got)
 		}
 	}
 }
 
-// compareChanges holds all that the taps have so far against the reference.
+// compareChanges requires that the transactions which each tap got since the last call equal the reference's.
 func (c *cluster) compareChanges() {
 	got := map[*tap][]transaction{}
 	for _, t := range c.allTaps() {

@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	// timeout is after how much silence each end of a stream gives up.
+	// timeout is how long each end of a stream bears silence before it gives up.
 	timeout = 3 * time.Second
 	delay   = time.Second
 
@@ -44,7 +44,7 @@ log_replication_commands = off
 `
 )
 
-// cluster is the installation. Every connection of replication runs over a link that can fail.
+// cluster is the installation under test. Every replication connection runs over a link that can fail.
 //
 //	primary --> first relay --> candidate, live and delayed subscribers, taps
 //	                 |--------> mirror
@@ -53,7 +53,7 @@ type cluster struct {
 	*harness.World
 	t *testing.T
 	verdict
-	// ctx ends with the run, which then waits for background.
+	// ctx is cancelled when the run ends. The run then waits for the goroutines in background.
 	ctx        context.Context
 	background sync.WaitGroup
 
@@ -67,7 +67,7 @@ type cluster struct {
 
 	standby, impostor *harness.Server
 	subscribers       map[string]*harness.Server
-	// Each path has a link to each node, or to each relay of the pair.
+	// paths has the links of each path: one to each node, one to each relay of the pair, or one to the tier relay.
 	paths map[parts][]*harness.Link
 
 	workload   *workload
@@ -77,20 +77,20 @@ type cluster struct {
 	guests     []*guest
 	guestsMade int
 	snapshot   *snapshot
-	// judged has a bit for each trespass that got the right answer, and not just that of an outage.
+	// judged has a bit for each entry of trespasses that got its expected answer. An outage's error does not count.
 	judged atomic.Int64
 
 	samples    []sample
 	peakMemory uint64
 }
 
-// relay has a disk of its own.
+// relay is one of the cluster's three relays, with a disk and a config file of its own.
 type relay struct {
 	*harness.Relay
 	disk    *harness.Volume
 	monitor harness.Monitor
 	file    string
-	// role is the part of its settings that a reload leaves alone.
+	// role is the part of the config file that stays the same across reloads.
 	role     string
 	killedAt time.Time
 }
@@ -100,7 +100,7 @@ func (c *cluster) candidate() *harness.Server { return c.nodes[1-c.leader.Load()
 func (c *cluster) first() *relay              { return c.pair[c.serving] }
 func (c *cluster) mirror() *relay             { return c.pair[1-c.serving] }
 
-// conninfo leads along a path.
+// conninfo returns a connection string that lists the links of a path.
 func (c *cluster) conninfo(path parts) string {
 	var hosts []harness.Endpoint
 	for _, link := range c.paths[path] {
@@ -110,7 +110,9 @@ func (c *cluster) conninfo(path parts) string {
 }
 
 func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
-	c := &cluster{World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{}}
+	c := &cluster{
+		World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{},
+	}
 	c.nodes = [2]*harness.Server{w.Publisher(serverSettings, nodeSettings), w.Reserve()}
 	c.impostor = w.PrimaryWithSegments(2, "wal_level = logical")
 	c.primary().Exec(schema + primarySchema)
@@ -133,7 +135,7 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 	return c
 }
 
-// describe shows a failed run's last state.
+// describe logs each relay's status if the run has failed.
 func (c *cluster) describe() {
 	if !c.t.Failed() {
 		return
@@ -145,7 +147,8 @@ func (c *cluster) describe() {
 }
 
 func (c *cluster) primaryConninfo() string {
-	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=postgres sslmode=disable", c.primary().Port(), harness.Superuser)
+	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=postgres sslmode=disable",
+		c.primary().Port(), harness.Superuser)
 }
 
 func (c *cluster) startRelays() {
@@ -171,10 +174,13 @@ func (c *cluster) newRelay() *relay {
 	r := &relay{Relay: c.NewRelay(c.primary()), disk: c.Disk(600), monitor: c.Monitor(), file: c.File("relay.toml", "")}
 	users := c.File("users", fmt.Sprintf("%q %q\n", plainRole, plainPassword))
 	r.Dir, r.Conninfo = filepath.Join(r.disk.Dir, "relay"), ""
-	r.Flags = []string{"--config", r.file, r.monitor.Flag(), "--auth-users-file", users, "--upstream-timeout", timeout.String()}
+	r.Flags = []string{
+		"--config", r.file, r.monitor.Flag(), "--auth-users-file", users, "--upstream-timeout", timeout.String(),
+	}
 	return r
 }
 
+// pairRole returns the settings that the first relay and the mirror share, for a relay of the given name.
 func (c *cluster) pairRole(name string) string {
 	links := c.paths[upstreamPath]
 	return fmt.Sprintf(`name = '%s'
@@ -186,7 +192,7 @@ slot = [{ name = 'delayed*', delay = '%s' }]
 `, name, c.conninfo(upstreamPath), harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
 }
 
-// startMirror makes a new one, on an empty directory, and returns its name.
+// startMirror starts a new mirror on an empty directory, waits until it has caught up, and returns its name.
 func (c *cluster) startMirror() (name string) {
 	c.mirrors++
 	name, m := fmt.Sprint("mirror", c.mirrors), c.mirror()
@@ -224,11 +230,12 @@ func (c *cluster) startReplicas() {
 	}
 }
 
+// followsPair returns the setting with which a standby streams from whichever relay of the pair serves.
 func (c *cluster) followsPair() string {
 	return fmt.Sprintf("primary_conninfo = '%s'", c.conninfo(consumerPath))
 }
 
-// raise fails the run if a promise was broken.
+// raise fails the run if any goroutine has recorded a broken promise.
 func (c *cluster) raise() {
 	c.t.Helper()
 	if text := c.verdict.first.Load(); text != nil {
@@ -236,7 +243,7 @@ func (c *cluster) raise() {
 	}
 }
 
-// require is broken and raise, unless a condition holds.
+// require records the promise p as broken unless holds is true. It then fails the run if any promise is broken.
 func (c *cluster) require(holds bool, p promise, format string, args ...any) {
 	c.t.Helper()
 	if !holds {
@@ -245,12 +252,13 @@ func (c *cluster) require(holds bool, p promise, format string, args ...any) {
 	c.raise()
 }
 
-// await waits until pending has nothing more to say, or a promise is broken.
+// await repeats pending until it returns nil. It fails the run as soon as a promise is broken.
 func (c *cluster) await(pending func() error) {
 	c.t.Helper()
 	c.Eventually(func() error { c.raise(); return pending() })
 }
 
+// unless returns nil if holds is true, and otherwise an error with the formatted message.
 func unless(holds bool, format string, args ...any) error {
 	if holds {
 		return nil
@@ -283,7 +291,7 @@ func connect(ctx context.Context, conninfo string) (_ *harness.Session, hangUp f
 	return &harness.Session{Conn: conn}, func() { stop(); _ = socket.Close() }, nil
 }
 
-// ask runs a statement on a connection of its own.
+// ask runs a statement on a new connection, and returns its rows.
 func ask(ctx context.Context, conninfo, sql string) (string, error) {
 	session, hangUp, err := connect(ctx, conninfo)
 	if err != nil {

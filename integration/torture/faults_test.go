@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
 
-// cards returns one of each fault.
+// cards returns the whole deck: one card for each kind of fault on each of its targets.
 func (c *cluster) cards() []card {
 	subscriber := func(name string) func() *harness.Server { return func() *harness.Server { return c.subscribers[name] } }
 	return slices.Concat(
@@ -39,28 +39,40 @@ func (c *cluster) cards() []card {
 
 func serverCards(target string, holds parts, server func() *harness.Server) []card {
 	return []card{
-		{kind: "SIGKILL", target: target, holds: holds, inject: func(*rand.Rand) func() { server().KillAll(); return server().Start }},
+		{kind: "SIGKILL", target: target, holds: holds, inject: func(*rand.Rand) func() {
+			server().KillAll()
+			return server().Start
+		}},
 		{kind: "SIGSTOP", target: target, holds: holds, inject: func(*rand.Rand) func() { return server().Freeze() }},
 	}
 }
 
 func (c *cluster) relayCards(target string, holds parts, r func() *relay) []card {
 	return []card{
-		{kind: "SIGKILL", target: target, holds: holds, endsRelay: true, inject: func(*rand.Rand) func() { c.kill(r()); return r().Start }},
+		{kind: "SIGKILL", target: target, holds: holds, endsRelay: true, inject: func(*rand.Rand) func() {
+			c.kill(r())
+			return r().Start
+		}},
 		{kind: "SIGSTOP", target: target, holds: holds, inject: func(*rand.Rand) func() { return r().Freeze() }},
-		{kind: "full disk", target: target, holds: holds, inject: func(*rand.Rand) func() { r().disk.Fill(); return r().disk.Free }},
-		{kind: "reload", target: target, holds: holds, inject: func(random *rand.Rand) func() { c.reload(r(), random); return nil }},
+		{kind: "full disk", target: target, holds: holds, inject: func(*rand.Rand) func() {
+			r().disk.Fill()
+			return r().disk.Free
+		}},
+		{kind: "reload", target: target, holds: holds, inject: func(random *rand.Rand) func() {
+			c.reload(r(), random)
+			return nil
+		}},
 	}
 }
 
-// kill looks at a run's memory before it ends.
+// kill sends a relay SIGKILL. It first checks the relay's peak memory, which cannot be read afterwards.
 func (c *cluster) kill(r *relay) {
 	c.checkMemory(r)
 	r.Kill()
 	r.killedAt = time.Now()
 }
 
-// reload offers invalid settings, and then valid ones.
+// reload requires that a relay refuses invalid settings, and then takes random valid ones.
 func (c *cluster) reload(r *relay, random *rand.Rand) {
 	c.configure(r, "spool.retain = 'briefly'")
 	if r.Reload() {

@@ -13,14 +13,15 @@ import (
 // guest is a tap whose slot is created, taken over and dropped in the midst of other faults.
 type guest struct {
 	*tap
-	// brief says that it leaves by itself. Another stays until an audit calls leave.
+	// brief says that the guest leaves by itself after a moment. Any other guest stays until an audit calls leave.
 	brief bool
 	leave context.CancelFunc
 	gone  chan struct{}
 }
 
 func (c *cluster) guestCard(logical, brief bool) card {
-	target := map[bool]string{false: "physical", true: "logical"}[logical] + map[bool]string{false: ", until the audit", true: ", briefly"}[brief]
+	target := map[bool]string{false: "physical", true: "logical"}[logical] +
+		map[bool]string{false: ", until the audit", true: ", briefly"}[brief]
 	return card{kind: "slot", target: target, holds: newSlots, inject: func(random *rand.Rand) func() {
 		c.guestsMade++
 		path := []parts{consumerPath, tierConsumerPath}[random.IntN(2)]
@@ -34,7 +35,8 @@ func (c *cluster) guestCard(logical, brief bool) card {
 		c.guests = append(c.guests, g)
 		c.background.Go(func() {
 			defer close(g.gone)
-			if g.create(creator); brief {
+			g.create(creator)
+			if brief {
 				time.AfterFunc(stay, leave)
 			}
 			g.run(staying)
@@ -44,11 +46,13 @@ func (c *cluster) guestCard(logical, brief bool) card {
 	}}
 }
 
-// drop takes the word of a relay that the slot does not exist, and so the audit finds one that is left behind.
+// drop drops the guest's slot through a relay. It believes a relay that says the slot does not exist, so a
+// slot that is left behind shows in the audit.
 func (g *guest) drop() {
 	retry(g.ctx, func() error {
 		_, err := ask(g.ctx, g.conninfo(g.path)+" replication=database", "DROP_REPLICATION_SLOT "+g.slot)
-		if g.update(func() { g.problem = err }); sqlState(err) == "42704" {
+		g.update(func() { g.problem = err })
+		if sqlState(err) == "42704" {
 			return nil
 		}
 		return err
@@ -63,7 +67,7 @@ func (c *cluster) allTaps() []*tap {
 	return all
 }
 
-// stayingTaps are those that must catch up.
+// stayingTaps returns the taps that an audit waits for: all but the brief guests.
 func (c *cluster) stayingTaps() []*tap {
 	all := slices.Clone(c.taps)
 	for _, g := range c.guests {
@@ -74,6 +78,7 @@ func (c *cluster) stayingTaps() []*tap {
 	return all
 }
 
+// dismissGuests has every guest drop its slot, and checks the last changes that the guests got.
 func (c *cluster) dismissGuests() {
 	for _, g := range c.guests {
 		g.leave()

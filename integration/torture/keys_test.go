@@ -12,9 +12,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// keyCards are the faults in which a slot's stream asks for other publications than the one before.
+// keyCards returns the faults in which a slot's stream asks for other publications than its previous stream did.
 func (c *cluster) keyCards() []card {
-	sets := []string{"p", "p, q"} // They have the same changes.
+	sets := []string{"p", "p, q"} // Both sets publish the same changes.
 	return []card{
 		{kind: "changed key", target: "of the live subscriber", holds: liveSubscriber, inject: func(*rand.Rand) func() {
 			slices.Reverse(sets)
@@ -22,12 +22,18 @@ func (c *cluster) keyCards() []card {
 			return nil
 		}},
 		// The audit shows whether the subscriber has missed anything.
-		{kind: "look", target: "at the delayed subscriber's slot", holds: trunk | delayedSubscriber, probe: true, inject: func(*rand.Rand) func() {
-			c.subscribers["delayed"].Disable("delayed")
-			c.startOn("delayed", "side").Close()
-			return func() { c.subscribers["delayed"].Exec("ALTER SUBSCRIPTION delayed ENABLE") }
+		{
+			kind: "look", target: "at the delayed subscriber's slot", holds: trunk | delayedSubscriber, probe: true,
+			inject: func(*rand.Rand) func() {
+				c.subscribers["delayed"].Disable("delayed")
+				c.startOn("delayed", "side").Close()
+				return func() { c.subscribers["delayed"].Exec("ALTER SUBSCRIPTION delayed ENABLE") }
+			},
+		},
+		{kind: "changed key", target: "with a backlog", holds: trunk, probe: true, inject: func(*rand.Rand) func() {
+			c.widenBacklog()
+			return nil
 		}},
-		{kind: "changed key", target: "with a backlog", holds: trunk, probe: true, inject: func(*rand.Rand) func() { c.widenBacklog(); return nil }},
 	}
 }
 
@@ -35,30 +41,36 @@ func (c *cluster) keyCards() []card {
 func (c *cluster) startOn(slot protocol.SlotName, publication string) *harness.Client {
 	consumer := c.ConnectLogical(c.first())
 	c.await(func() error {
-		answer := consumer.Run("START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s')", slot, publication)
+		answer := consumer.Run("START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s')",
+			slot, publication)
 		return unless(answer == "copy both", "%s: %s", answer, consumer.Error.Message)
 	})
 	return consumer
 }
 
-// takeOverOn makes a slot that is in the first relay, on a feed of a publication.
+// takeOverOn creates a slot on the primary, and has the first relay take it over onto a feed of the publication.
 func (c *cluster) takeOverOn(slot protocol.SlotName, publication string) admin.Slot {
 	c.primary().Exec("SELECT pg_create_logical_replication_slot('" + string(slot) + "', 'pgoutput')")
 	c.startOn(slot, publication).Close()
 	return c.first().AwaitSlot(slot, "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active })
 }
 
-// widenBacklog asks for changes that a slot's feed never had. It must get them, or be held.
+// widenBacklog has a slot with a backlog ask for changes that its feed never had. The relay must send those
+// changes or hold the slot.
 func (c *cluster) widenBacklog() {
 	c.takeOverOn("widened", "side")
 	end := c.mark()
 	consumer, held := c.startOn("widened", "p"), false
 	c.await(func() error {
 		consumer.Report(protocol.StandbyStatus{}, protocol.Horizon{})
-		held = slices.ContainsFunc(c.first().Status().Slots, func(s admin.Slot) bool { return s.Name == "widened" && s.Gate != nil && s.Gate.Hold != nil })
+		held = slices.ContainsFunc(c.first().Status().Slots, func(s admin.Slot) bool {
+			return s.Name == "widened" && s.Gate != nil && s.Gate.Hold != nil
+		})
 		return unless(held || consumer.Reached() > end, "the slot is neither held nor past %s", end)
 	})
-	got := slices.ContainsFunc(consumer.Changes, func(m protocol.XLogData) bool { return strings.Contains(string(m.Data), "auditor") })
+	got := slices.ContainsFunc(consumer.Changes, func(m protocol.XLogData) bool {
+		return strings.Contains(string(m.Data), "auditor")
+	})
 	c.require(held || got, sameStream, "a slot with other publications passed %s without the change before that", end)
 	consumer.Close()
 	c.first().AwaitSlot("widened", "inactive", func(s admin.Slot) bool { return !s.Active })

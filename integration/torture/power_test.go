@@ -10,12 +10,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// positions has how far a slot was acknowledged, by its name.
+// positions maps the name of a slot or a feed to an LSN.
 type positions map[string]protocol.LSN
 
 func (c *cluster) powerCards() []card {
 	power := func(target string, holds parts, run func()) card {
-		return card{kind: "power cut", target: target, holds: holds, probe: true, endsRelay: true, inject: func(*rand.Rand) func() { run(); return nil }}
+		inject := func(*rand.Rand) func() { run(); return nil }
+		return card{kind: "power cut", target: target, holds: holds, probe: true, endsRelay: true, inject: inject}
 	}
 	return []card{
 		// After a start the first relay serves only once it has heard from the upstream or the mirror.
@@ -31,7 +32,7 @@ func (c *cluster) powerCards() []card {
 			c.kill(c.mirror())
 			defer c.cut(mirrorPath)()
 			status := c.restartAfterPowerCut(c.mirror())
-			if !status.Mirror.Complete { // It is beginning a feed anew, and says that it cannot be promoted.
+			if !status.Mirror.Complete { // The mirror is copying a feed anew, and says that it cannot be promoted.
 				status.Feeds = nil
 			}
 			c.checkAcknowledged(status, "walrelay", c.primarySlots())
@@ -49,7 +50,8 @@ func (c *cluster) powerCards() []card {
 	}
 }
 
-// restartAfterPowerCut returns what a relay has kept. Its upstream must be out of reach.
+// restartAfterPowerCut discards a killed relay's unsynced writes, starts it, and returns its status. The
+// relay's upstream must be out of reach, so that the status shows only what the disk kept.
 func (c *cluster) restartAfterPowerCut(r *relay) admin.Status {
 	r.disk.CutPower()
 	r.Start()
@@ -58,7 +60,8 @@ func (c *cluster) restartAfterPowerCut(r *relay) admin.Status {
 
 func (c *cluster) primarySlots() positions {
 	all := positions{}
-	for line := range strings.Lines(c.primary().Exec("SELECT slot_name, coalesce(confirmed_flush_lsn, restart_lsn, '0/0') FROM pg_replication_slots")) {
+	const query = "SELECT slot_name, coalesce(confirmed_flush_lsn, restart_lsn, '0/0') FROM pg_replication_slots"
+	for line := range strings.Lines(c.primary().Exec(query)) {
 		name, text, _ := strings.Cut(strings.TrimSpace(line), "|")
 		pos, err := protocol.ParseLSN(text)
 		c.Must(err)
@@ -67,6 +70,8 @@ func (c *cluster) primarySlots() positions {
 	return all
 }
 
+// checkAcknowledged requires that a relay has kept all that it acknowledged on the WAL slot name and on its
+// feeds' slots.
 func (c *cluster) checkAcknowledged(kept admin.Status, name string, acknowledged positions) {
 	c.require(acknowledged[name] != 0 && acknowledged[name] <= kept.Spool.EndLSN, durableFirst,
 		"%s acknowledged WAL up to %s, and has kept that before %s", kept.Name, acknowledged[name], kept.Spool.EndLSN)
@@ -84,7 +89,8 @@ func (c *cluster) checkServed(r *relay, kept admin.Status, path parts) {
 		ends[string(feed.Name)] = feed.EndLSN
 	}
 	for _, slot := range kept.Slots {
-		if ends[string(slot.Name)] = kept.Spool.EndLSN; slot.Type == "logical" {
+		ends[string(slot.Name)] = kept.Spool.EndLSN
+		if slot.Type == "logical" {
 			ends[string(slot.Name)] = ends[string(slot.Feed)]
 		}
 	}
@@ -93,7 +99,8 @@ func (c *cluster) checkServed(r *relay, kept admin.Status, path parts) {
 			continue
 		}
 		pos, _ := t.state()
-		c.require(pos <= ends[t.slot], durableFirst, "%s was served up to %s, and %s has kept that before %s", t.slot, pos, kept.Name, ends[t.slot])
+		c.require(pos <= ends[t.slot], durableFirst, "%s was served up to %s, and %s has kept that before %s",
+			t.slot, pos, kept.Name, ends[t.slot])
 		goal := ends[t.slot]
 		if t.logical && kept.Guard != nil { // The guard can stand within a commit record.
 			goal = max(min(goal, kept.Guard.SafeLSN), largestCommit) - largestCommit

@@ -16,14 +16,15 @@ import (
 // The plain role may log in, and lacks REPLICATION.
 const plainRole, plainPassword = "plain", "pl4in-w0rd"
 
-// probeCards are faults with a check of their own.
+// probeCards returns the faults that make a check of their own.
 func (c *cluster) probeCards() []card {
 	probe := func(kind, target string, holds parts, run func()) card {
-		return card{kind: kind, target: target, holds: holds, probe: true, inject: func(*rand.Rand) func() { run(); return nil }}
+		inject := func(*rand.Rand) func() { run(); return nil }
+		return card{kind: kind, target: target, holds: holds, probe: true, inject: inject}
 	}
 	return []card{
 		probe("shutdown", "of the primary", primary|first|upstreamPath, func() {
-			c.primary().Stop() // It fails if the shutdown is held up.
+			c.primary().Stop() // Stop fails the run if the shutdown is held up.
 			c.primary().Start()
 		}),
 		probe("stuck consumer", "behind a large transaction", trunk, c.stickConsumer),
@@ -32,7 +33,8 @@ func (c *cluster) probeCards() []card {
 	}
 }
 
-// stickConsumer has one stop reading, with more on its way than its socket holds.
+// stickConsumer has a consumer stop reading, with more WAL on its way than its socket holds. The taps and the
+// relay's slot on the primary must still advance.
 func (c *cluster) stickConsumer() {
 	stuck := c.Connect(c.first(), "options='-c wal_sender_timeout=0'")
 	defer stuck.Close()
@@ -40,11 +42,13 @@ func (c *cluster) stickConsumer() {
 	c.primary().Exec("INSERT INTO t (v) SELECT repeat(md5(i::text), 50) FROM generate_series(1, 6000) i")
 	end := c.mark()
 	c.await(func() error {
-		err := errors.Join(c.taps[0].reached(end), c.taps[1].reached(end), unless(c.primarySlots()["walrelay"] >= end, "the primary has to keep WAL"))
+		err := errors.Join(c.taps[0].reached(end), c.taps[1].reached(end),
+			unless(c.primarySlots()["walrelay"] >= end, "the primary has to keep WAL"))
 		return unless(err == nil, "promise %s: %v", independence, err)
 	})
 }
 
+// swapPrimary puts another cluster in the primary's place. The first relay must halt, and make no slot there.
 func (c *cluster) swapPrimary() {
 	link := c.paths[upstreamPath][c.leader.Load()]
 	link.Switch(c.impostor)
@@ -54,9 +58,11 @@ func (c *cluster) swapPrimary() {
 		return unless(upstream.State == "halted" && strings.Contains(upstream.Problem.Message, "another database system"),
 			"promise %s: the relay has not halted: %+v", continuity, upstream)
 	})
-	c.require(c.impostor.Exec("SELECT count(*) FROM pg_replication_slots") == "0", continuity, "the relay made a slot on another cluster")
+	c.require(c.impostor.Exec("SELECT count(*) FROM pg_replication_slots") == "0", continuity,
+		"the relay made a slot on another cluster")
 }
 
+// loseFeedSlot drops a feed's slot on the primary. The feed must fail, and the relay must not create the slot again.
 func (c *cluster) loseFeedSlot() {
 	feed := c.takeOverOn("orphan", "lost").Feed
 
@@ -75,7 +81,8 @@ func (c *cluster) loseFeedSlot() {
 
 const asPlain = " user=" + plainRole + " password=" + plainPassword
 
-// trespasses each have the SQLSTATE that refuses them. The first shows that the role can log in.
+// trespasses are logins and commands that the primary would refuse, each with the SQLSTATE of that refusal.
+// The first is allowed, and shows that the plain role can log in.
 var trespasses = []struct{ login, command, refusal string }{
 	{asPlain, "SELECT 1", ""},
 	{asPlain + " replication=true", "IDENTIFY_SYSTEM", "42501"},
@@ -85,7 +92,7 @@ var trespasses = []struct{ login, command, refusal string }{
 	{" password=guess replication=true", "IDENTIFY_SYSTEM", "28P01"},
 }
 
-// trespass keeps trying what the primary would refuse.
+// trespass keeps trying each of trespasses through the relays, until the run ends.
 func (c *cluster) trespass() {
 	for {
 		for _, path := range []parts{consumerPath, tierConsumerPath} {

@@ -13,13 +13,16 @@ import (
 
 func (c *cluster) promotionCards() []card {
 	promotion := func(target string, endsRelay bool, run func()) card {
-		return card{kind: "promotion", target: target, holds: trunk | newSlots, promotion: true, endsRelay: endsRelay, inject: func(*rand.Rand) func() {
+		inject := func(*rand.Rand) func() {
 			run()
 			end := c.mark()
 			c.first().AwaitDurable(end)
 			c.await(func() error { return c.taps[1].reached(end) })
 			return nil
-		}}
+		}
+		return card{
+			kind: "promotion", target: target, holds: trunk | newSlots, promotion: true, endsRelay: endsRelay, inject: inject,
+		}
 	}
 	return []card{
 		promotion("of the candidate, by a switchover", false, func() { c.failOver(false) }),
@@ -28,7 +31,8 @@ func (c *cluster) promotionCards() []card {
 	}
 }
 
-// failOver follows the runbook in docs/failover.md.
+// failOver promotes the candidate by the runbook in docs/failover.md, after a crash or a clean stop of the
+// primary. The former primary becomes the new candidate.
 func (c *cluster) failOver(crash bool) {
 	old, heir, relay := c.primary(), c.candidate(), c.first()
 	oldName := fmt.Sprint("db", 1+c.leader.Load())
@@ -67,7 +71,8 @@ func (c *cluster) failOver(crash bool) {
 	}
 }
 
-// referTo gives a standby a reference slot that begins before the primary's ends.
+// referTo creates the reference slot on a standby, and then reads the primary's reference slot to its end. So
+// the two slots leave no gap between them.
 func (c *cluster) referTo(heir *harness.Server) {
 	created := make(chan error, 1)
 	go func() {
@@ -82,7 +87,7 @@ func (c *cluster) referTo(heir *harness.Server) {
 	c.compareChanges()
 }
 
-// promoteMirror loses the first relay with its disk, and then makes a pair again.
+// promoteMirror kills the first relay and promotes the mirror. It then starts a new mirror on the emptied disk.
 func (c *cluster) promoteMirror() {
 	c.mirror().Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
 	c.kill(c.first())

@@ -27,22 +27,23 @@ const (
 	consumerPath
 	tierPath
 	tierConsumerPath
-	// newSlots are lost in a promotion until they are taken over.
+	// newSlots stands for the slots that a relay has not taken over yet, which a promotion would lose.
 	newSlots
 
 	// trunk is what a change passes, or waits for, on its way to a consumer of the first relay.
 	trunk = primary | candidate | first | mirror | upstreamPath | mirrorPath | consumerPath
 )
 
-// card is one fault.
+// card is one fault that the schedule can deal.
 type card struct {
 	kind, target string
-	// holds are what it acts on, or needs in working order. Faults that share none can overlap.
+	// holds are the parts that the fault acts on or needs in working order. Faults that share no part can overlap.
 	holds parts
-	// A probe does all its work in inject, after the others of its round have begun. A promotion is one, and follows an audit.
+	// A probe does its work in inject, after the other faults of its round have begun. A promotion is dealt like
+	// a probe, and its round begins with an audit.
 	probe, promotion bool
 	endsRelay        bool
-	// inject returns what ends the fault, or nil.
+	// inject begins the fault. It returns a function that ends the fault, or nil if nothing is left to end.
 	inject func(*rand.Rand) (heal func())
 }
 
@@ -67,6 +68,7 @@ type schedule struct {
 	journal  []string
 }
 
+// deal takes up to maxOverlap cards that share no part from the deck. Probes and promotions come last in the hand.
 func (s *schedule) deal() (hand []card) {
 	if len(s.deck) == 0 {
 		s.deck = slices.Clone(s.cards)
@@ -79,7 +81,8 @@ func (s *schedule) deal() (hand []card) {
 		if room == 0 || f.holds&held != 0 {
 			return false
 		}
-		if room, held = room-1, held|f.holds; f.probe || f.promotion {
+		room, held = room-1, held|f.holds
+		if f.probe || f.promotion {
 			probes = append(probes, f)
 		} else {
 			hand = append(hand, f)
@@ -98,7 +101,8 @@ func (s *schedule) pause(most time.Duration) { time.Sleep(time.Duration(s.random
 // playRound injects some faults, ends them in another order, and waits until commits get through again.
 func (s *schedule) playRound(c *cluster) {
 	hand := s.deal()
-	if s.unaudited++; s.unaudited > auditedEvery || slices.ContainsFunc(hand, func(f card) bool { return f.promotion }) {
+	s.unaudited++
+	if s.unaudited > auditedEvery || slices.ContainsFunc(hand, func(f card) bool { return f.promotion }) {
 		s.note("audit")
 		c.audit()
 		s.unaudited = 0
@@ -111,7 +115,8 @@ func (s *schedule) playRound(c *cluster) {
 		heals[i] = f.inject(rand.New(rand.NewPCG(s.random.Uint64(), 0)))
 		s.pause(maxGap)
 	}
-	if s.pause(maxHold); s.random.IntN(longOdds) == 0 {
+	s.pause(maxHold)
+	if s.random.IntN(longOdds) == 0 {
 		time.Sleep(timeout)
 	}
 	for _, i := range s.random.Perm(len(hand)) {

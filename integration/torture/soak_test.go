@@ -12,17 +12,17 @@ import (
 	"syscall"
 )
 
-// gauge is something that a relay must not use ever more of.
+// gauge is a resource whose use by a relay must not keep growing. The one without a metric is disk space.
 type gauge struct {
 	name, metric string
 	unit         float64
-	// slack is by how much it may grow, beyond growthAllowed.
+	// slack is how many units the gauge may grow beyond the factor growthAllowed.
 	slack float64
 }
 
 var gauges = []gauge{
 	{"memory, MiB", "process_resident_memory_bytes", 1 << 20, 8},
-	{"live heap, MiB", "go_memstats_next_gc_bytes", 2 << 20, 8}, // The collector aims at twice that.
+	{"live heap, MiB", "go_memstats_next_gc_bytes", 2 << 20, 8}, // The metric is twice the live heap.
 	{"goroutines", "go_goroutines", 1, 5},
 	{"descriptors", "process_open_fds", 1, 5},
 	{"disk, MiB", "", 1 << 20, 8},
@@ -30,7 +30,7 @@ var gauges = []gauge{
 
 const growthAllowed = 1.15
 
-// sample has each gauge of each relay, at an audit.
+// sample has the readings of one audit, indexed by relay and then by gauge.
 type sample [][]float64
 
 func (c *cluster) takeSample() {
@@ -52,7 +52,7 @@ func (c *cluster) takeSample() {
 	c.samples = append(c.samples, s)
 }
 
-// diskUsed passes over files that go away meanwhile.
+// diskUsed returns the bytes allocated to the files under dir. It ignores files that are removed meanwhile.
 func diskUsed(dir string) (bytes float64) {
 	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
 		var stat syscall.Stat_t
@@ -64,7 +64,8 @@ func diskUsed(dir string) (bytes float64) {
 	return bytes
 }
 
-// checkFlat compares the median of the last quarter with that of the second. In the first, buffers and logs fill.
+// checkFlat fails a soak in which a gauge grows. It compares the median of the run's last quarter with that of
+// the second quarter, since buffers and logs fill during the first.
 func (c *cluster) checkFlat() {
 	quarter := len(c.samples) / 4
 	if quarter < 3 {

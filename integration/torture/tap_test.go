@@ -26,14 +26,14 @@ type tap struct {
 	delay   time.Duration
 
 	mu sync.Mutex
-	// pos is the end of the WAL, or of the last transaction, that it has. It is zero until the slot exists.
+	// pos is the end of the WAL, or of the last transaction, that the tap has. It is zero until the slot exists.
 	pos      protocol.LSN
 	timeline protocol.TimelineID
-	// confirmed is the last position that it has reported, and when it asked for that stream.
+	// confirmed is the last position reported on the current stream, and askedAt is when the tap asked for that stream.
 	confirmed protocol.LSN
 	askedAt   time.Time
 	problem   error
-	// got has the transactions that were not compared with the reference yet, and checked is where those before end.
+	// got has the transactions that are not compared with the reference yet. checked is the end of the last compared one.
 	got     []transaction
 	checked protocol.LSN
 }
@@ -50,21 +50,22 @@ func (t *tap) update(change func()) {
 	change()
 }
 
-// reached is for await.
+// reached returns nil once the tap has everything before end, and until then an error that says where it is.
 func (t *tap) reached(end protocol.LSN) error {
 	pos, problem := t.state()
 	return unless(pos >= end, "%s is at %s, and not at %s; its last error: %v", t.slot, pos, end, problem)
 }
 
-// create makes the slot, on the primary or through a relay.
+// create makes the tap's slot at conninfo, which leads to the primary or to a relay. It retries until the slot exists.
 func (t *tap) create(conninfo func() string) {
 	call := fmt.Sprintf("SELECT pg_create_physical_replication_slot('%s', true)", t.slot)
 	if t.logical {
 		call = fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', 'pgoutput')", t.slot)
 	}
 	retry(t.ctx, func() error {
-		_, created := ask(t.ctx, conninfo(), call) // An attempt that seemed to fail may have made it.
-		text, err := ask(t.ctx, conninfo(), harness.SlotQuery(t.slot, "coalesce(confirmed_flush_lsn, restart_lsn)")+" AND NOT active")
+		_, created := ask(t.ctx, conninfo(), call) // A failed attempt may have made the slot.
+		query := harness.SlotQuery(t.slot, "coalesce(confirmed_flush_lsn, restart_lsn)") + " AND NOT active"
+		text, err := ask(t.ctx, conninfo(), query)
 		pos, unparsed := protocol.ParseLSN(text)
 		t.update(func() { t.pos, t.checked, t.problem = pos, pos, errors.Join(created, err) })
 		return unparsed
@@ -85,7 +86,8 @@ type reader interface {
 	keepalive(sent protocol.LSN) protocol.LSN
 }
 
-// stream uses one connection, until it fails. It uses none of the relay's decoders.
+// stream reads and checks one connection's stream until it fails. It decodes with pglogrepl, so that a fault
+// in the relay's own decoders cannot hide.
 func (t *tap) stream(ctx context.Context) error {
 	start, mode := t.startWAL, " replication=true"
 	if t.logical {

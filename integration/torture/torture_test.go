@@ -44,7 +44,8 @@ func TestTorture(t *testing.T) {
 	t.Logf("seed %d, PostgreSQL %d", seed, site.Version)
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("make torture SEED=%d SOAK=%t FAULTS=%d has this schedule:\n%s", seed, soak, s.injected, strings.Join(s.journal, "\n"))
+			t.Logf("make torture SEED=%d SOAK=%t FAULTS=%d has this schedule:\n%s",
+				seed, soak, s.injected, strings.Join(s.journal, "\n"))
 		}
 	})
 	c := newCluster(t, site.NewWorld(t), uint64(seed))
@@ -61,15 +62,20 @@ func TestTorture(t *testing.T) {
 	}
 	c.audit()
 	t.Logf("%d faults in %s: %v", s.injected, time.Since(began).Round(time.Second), s.counts)
-	t.Logf("%d audits; %d transactions in the reference, %d compared with it, %d acknowledged as synchronous; %d MiB of WAL compared; peak memory %d MiB",
-		len(c.samples), len(c.reference.all), c.reference.compared, c.workload.acknowledged.Load(), c.timelines.compared.Load()>>20, c.peakMemory>>20)
-	// One can be over before a relay writes anything.
-	noticed := slices.ContainsFunc(c.relays(), func(r *relay) bool { return strings.Contains(r.Log(), "what its volume can give") })
+	t.Logf("%d audits; %d transactions in the reference, %d compared with it, %d acknowledged as synchronous; "+
+		"%d MiB of WAL compared; peak memory %d MiB",
+		len(c.samples), len(c.reference.all), c.reference.compared, c.workload.acknowledged.Load(),
+		c.timelines.compared.Load()>>20, c.peakMemory>>20)
+	// A single full disk can be over before a relay writes anything, so only ten or more must leave a trace.
+	noticed := slices.ContainsFunc(c.relays(), func(r *relay) bool {
+		return strings.Contains(r.Log(), "what its volume can give")
+	})
 	if !noticed && s.counts["full disk"] >= 10 {
 		t.Error("no relay has met a full disk")
 	}
 }
 
+// setting parses the environment variable WALRELAY_TORTURE_<name>, or otherwise if that is empty.
 func setting[T int | bool | time.Duration](t *testing.T, name, otherwise string, parse func(string) (T, error)) T {
 	value, err := parse(cmp.Or(os.Getenv("WALRELAY_TORTURE_"+name), otherwise))
 	if err != nil {
@@ -78,7 +84,7 @@ func setting[T int | bool | time.Duration](t *testing.T, name, otherwise string,
 	return value
 }
 
-// promise has the number and the gist of one in docs/reliability.md.
+// promise names one of the promises in docs/reliability.md, by its number and its gist.
 type promise string
 
 const (

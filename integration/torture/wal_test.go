@@ -20,7 +20,7 @@ import (
 
 const segment protocol.SegmentSize = 1 << 20
 
-// timelines says where the files are that each primary wrote.
+// timelines records where each timeline begins, and which directory has the WAL files that its primary wrote.
 type timelines struct {
 	mu       sync.RWMutex
 	all      []timeline
@@ -33,7 +33,8 @@ type timeline struct {
 	dir   string
 }
 
-// resume returns where a consumer goes on. One that has part of a record past a fork goes back to that.
+// resume returns the timeline and position at which a consumer at pos goes on. A consumer that has part of a
+// record past a fork goes back to the fork.
 func (ts *timelines) resume(id protocol.TimelineID, pos protocol.LSN) (protocol.TimelineID, protocol.LSN) {
 	ts.mu.RLock()
 	defer ts.mu.RUnlock()
@@ -48,6 +49,7 @@ func (ts *timelines) resume(id protocol.TimelineID, pos protocol.LSN) (protocol.
 	return id, pos
 }
 
+// compare returns an error unless data equals the WAL that the primary wrote at pos on the timeline id.
 func (ts *timelines) compare(id protocol.TimelineID, pos protocol.LSN, data []byte) error {
 	ts.mu.RLock()
 	defer ts.mu.RUnlock()
@@ -70,7 +72,8 @@ func (ts *timelines) compare(id protocol.TimelineID, pos protocol.LSN, data []by
 	return nil
 }
 
-// follow keeps the files of a former primary in archive, and returns where its heir's timeline begins.
+// follow records a promotion. It links the former primary's WAL files into archive, and returns where the
+// timeline of its heir begins.
 func (ts *timelines) follow(archive string, heir *harness.Server) (fork protocol.LSN, err error) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
@@ -94,7 +97,7 @@ func (ts *timelines) follow(archive string, heir *harness.Server) (fork protocol
 	return next.begin, err
 }
 
-// walReader compares each byte with the primary's file.
+// walReader checks a physical stream: it must have no gap, and each byte must equal that in the primary's file.
 type walReader struct{ *tap }
 
 func (t *tap) startWAL() (reader, string) {

@@ -29,17 +29,18 @@ CREATE PUBLICATION side;
 CREATE PUBLICATION lost;
 CREATE ROLE ` + plainRole + ` LOGIN PASSWORD '` + plainPassword + `';
 `
-	// checksum leaves out the column that comes and goes.
+	// checksum sums up all published tables. It leaves out wide.extra, which the workload adds and drops.
 	checksum = `SELECT count(*), sum(hashtext(x)) FROM (SELECT t::text FROM t UNION ALL SELECT tally::text FROM tally
 		UNION ALL SELECT id || v FROM wide UNION ALL SELECT scratch::text FROM scratch) AS rows (x)`
 
-	// The synchronous writer can wait for long, and so takes no lock that another needs.
+	// synchronousWrite is the synchronous writer's transaction. Its commit can wait for long, so it takes no lock
+	// that another session needs.
 	synchronousWrite = `SET LOCAL synchronous_commit = on; INSERT INTO t (v) VALUES ('synchronous');
 		UPDATE tally SET n = n + 1 WHERE writer = 'synchronous' RETURNING n`
 	writeInterval = 25 * time.Millisecond
 )
 
-// statements are the other writer's. $ stands for a number from 1 to 50.
+// statements are what the asynchronous writer draws from, by weight. $ stands for a number from 1 to 50.
 var statements = []struct {
 	weight int
 	sql    string
@@ -49,14 +50,16 @@ var statements = []struct {
 	{5, "DELETE FROM t WHERE id < (SELECT max(id) - 500 FROM t)"},
 	{20, "INSERT INTO wide VALUES ($, md5(random()::text)) ON CONFLICT (id) DO UPDATE SET v = excluded.v"},
 	{5, "DELETE FROM wide WHERE id = $"},
-	{3, "INSERT INTO scratch SELECT nextval('t_id_seq'), string_agg(md5(random()::text), '') FROM generate_series(1, 20 * $)"},
+	{3, "INSERT INTO scratch SELECT nextval('t_id_seq'), string_agg(md5(random()::text), '') " +
+		"FROM generate_series(1, 20 * $)"},
 	{2, "UPDATE scratch SET id = -id WHERE id = (SELECT max(id) FROM scratch)"}, // It leaves a toasted value unchanged.
 	{3, "BEGIN; INSERT INTO t (v) VALUES ('kept'); SAVEPOINT s; DELETE FROM wide; ROLLBACK TO s; COMMIT"},
 	{2, "BEGIN; DELETE FROM wide; ROLLBACK"},
 	{2, "SELECT pg_logical_emit_message(true, 'torture', '$')"},
 	{1, "TRUNCATE scratch"},
 	{1, "ALTER TABLE wide DROP IF EXISTS extra"},
-	{1, "UPDATE wide SET v = v || '<' WHERE id = $; ALTER TABLE wide ADD IF NOT EXISTS extra int DEFAULT $; UPDATE wide SET v = v || '>' WHERE id < 5"},
+	{1, "UPDATE wide SET v = v || '<' WHERE id = $; ALTER TABLE wide ADD IF NOT EXISTS extra int DEFAULT $; " +
+		"UPDATE wide SET v = v || '>' WHERE id < 5"},
 	{1, "ALTER TABLE wide DROP IF EXISTS extra, ADD extra mood DEFAULT 'calm'"},
 	{1, "DROP INDEX IF EXISTS wide_v; CREATE INDEX wide_v ON wide (v)"},
 	{1, "VACUUM t, tally"},
@@ -64,9 +67,9 @@ var statements = []struct {
 
 // workload writes to whichever node is the primary.
 type workload struct {
-	// gate is shared by the writers, for each statement.
+	// gate is read-locked by a writer for each statement. An audit locks it to pause the workload.
 	gate sync.RWMutex
-	// acknowledged is the synchronous writer's count, as of the last commit that it was told of.
+	// acknowledged is the synchronous writer's count in tally, as of the last commit that the primary confirmed.
 	acknowledged atomic.Int64
 }
 
@@ -78,7 +81,8 @@ func (c *cluster) startWorkload(seed uint64) *workload {
 	}
 	c.write(w, func(session *harness.Session) error {
 		_, err := session.Try(strings.ReplaceAll(mix[random.IntN(len(mix))], "$", strconv.Itoa(1+random.IntN(50))))
-		if code := sqlState(err); code != "" && !strings.HasPrefix(code, "57") && code != "25006" { // A shutdown, or a former primary.
+		// Class 57 is a shutdown, and 25006 a former primary that is now read-only.
+		if code := sqlState(err); code != "" && !strings.HasPrefix(code, "57") && code != "25006" {
 			c.t.Errorf("the workload: %v", err)
 		}
 		return err
