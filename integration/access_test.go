@@ -13,11 +13,14 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
 
-// scramAttempt returns all that a client with a wrong password sees, less the nonce, the salt and its name.
+// scramAttempt logs in with a wrong password. It returns all that the client sees but the nonce, the salt and
+// the role's name, and separately the salt.
 func scramAttempt(t *testing.T, w *harness.World, e harness.Endpoint, role string) (seen, salt string) {
 	t.Helper()
 	c := w.Dial(e)
-	c.Send(&pgproto3.StartupMessage{ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: map[string]string{"user": role, "replication": "true"}})
+	c.Send(&pgproto3.StartupMessage{
+		ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: map[string]string{"user": role, "replication": "true"},
+	})
 	seen = c.Read()
 	c.Send(&pgproto3.SASLInitialResponse{AuthMechanism: "SCRAM-SHA-256", Data: []byte("n,,n=,r=abc")})
 	message, err := c.Frontend.Receive()
@@ -41,7 +44,8 @@ func TestRolesOfTheUsersFile(t *testing.T) {
 		CREATE ROLE keyed LOGIN REPLICATION PASSWORD 'pw';  CREATE ROLE "sp""elled" LOGIN REPLICATION PASSWORD 'p"w';
 		CREATE ROLE plain LOGIN PASSWORD 'pw';              CREATE ROLE locked REPLICATION PASSWORD 'pw';
 		CREATE ROLE stale LOGIN REPLICATION PASSWORD 'pw';  CREATE ROLE unlisted LOGIN REPLICATION PASSWORD 'pw'`)
-	listed := verifier(primary, "plain") + verifier(primary, "locked") + verifier(primary, "stale") + `"sp""elled" "p""w"` + "\n"
+	listed := verifier(primary, "plain") + verifier(primary, "locked") + verifier(primary, "stale") +
+		`"sp""elled" "p""w"` + "\n"
 	users := w.File("users", listed+verifier(primary, "keyed"))
 	primary.Exec("ALTER ROLE stale PASSWORD 'new'")
 	relay := w.Relay(primary, "--auth-users-file", users)
@@ -88,7 +92,8 @@ func TestHostRulesMeanWhatTheyMeanToPostgreSQL(t *testing.T) {
 	self, err := user.Current()
 	w.Must(err)
 	root, sockets := w.Authority(), w.Dir()
-	reference := w.Primary(append(root.Issue("reference").ServerSettings(root), "unix_socket_directories = '"+sockets+"'")...)
+	reference := w.Primary(append(root.Issue("reference").ServerSettings(root),
+		"unix_socket_directories = '"+sockets+"'")...)
 	primary := w.Primary()
 	roles := []string{"ann", "all", self.Username}
 	users := ""
@@ -105,7 +110,7 @@ func TestHostRulesMeanWhatTheyMeanToPostgreSQL(t *testing.T) {
 	rules := w.File("hba.conf", "local all all reject")
 	relay := w.Relay(primary, append(root.Issue("relay").RelayFlags(root),
 		"--auth-hba-file", rules, "--auth-users-file", w.File("users", users), "--unix-socket-directory", sockets)...)
-	relay.Kill() // It leaves its socket behind.
+	relay.Kill() // A killed relay leaves its socket behind.
 	relay.Start()
 	names := filepath.Join(sockets, "names")
 	w.Must(os.WriteFile(names, []byte("nobody, ann # two\n"), 0o644))
@@ -133,7 +138,9 @@ func TestHostRulesMeanWhatTheyMeanToPostgreSQL(t *testing.T) {
 		overwrite(w, rules, file)
 		equal(t, "reloaded", relay.Reload(), true)
 		for _, way := range []string{"sslmode=disable", "sslmode=require", "host=" + sockets} {
-			for _, kind := range []string{"dbname=postgres", "replication=database dbname=replication", "replication=false dbname=ann"} {
+			for _, kind := range []string{
+				"dbname=postgres", "replication=database dbname=replication", "replication=false dbname=ann",
+			} {
 				for _, role := range roles {
 					// Without a password, each method has an outcome of its own.
 					options := way + " " + kind + " password='' user=" + role

@@ -40,7 +40,8 @@ func TestCheck(t *testing.T) {
 	primary := w.Publisher("max_replication_slots = 5", "max_slot_wal_keep_size = 1GB")
 	relay := w.NewRelay(primary)
 	before := func(conninfo string, flags ...string) string {
-		return checked(t, w, relay.Dir, append([]string{"--listen", harness.Address(relay), "--upstream", conninfo}, flags...)...)
+		return checked(t, w, relay.Dir,
+			append([]string{"--listen", harness.Address(relay), "--upstream", conninfo}, flags...)...)
 	}
 	// The temporary directory may be small, or in memory.
 	aboutUpstream := func(text string) string {
@@ -55,15 +56,19 @@ func TestCheck(t *testing.T) {
 	_, err := os.Stat(relay.Dir)
 	equal(t, "the data directory is still missing", os.IsNotExist(err), true)
 	contains(t, relay.Try("check").Stderr, "no relay is running", "give the settings")
-	contains(t, before(harness.Conninfo(w.Vacant()), "--listen", harness.Address(primary)), "failure connection", "failure listen")
+	contains(t, before(harness.Conninfo(w.Vacant()), "--listen", harness.Address(primary)),
+		"failure connection", "failure listen")
 	contains(t, before(relay.Conninfo+" x"), "failure settings")
 	contains(t, before(relay.Conninfo+"x"), "failure physical_login", "Correct the password")
-	contains(t, before(relay.Conninfo+" password='' passfile=/none", "--auth", "trust"), "failure physical_login", "The password file cannot be read")
+	contains(t, before(relay.Conninfo+" password='' passfile=/none", "--auth", "trust"), "failure physical_login",
+		"The password file cannot be read")
 	contains(t, before(harness.Hosts(w.Vacant(), primary)), "warning connection")
 	contains(t, checked(t, w, filepath.Join(primary.Dir, "base"), "--upstream", relay.Conninfo), "failure data_directory")
 
-	primary.Exec(fmt.Sprintf("CREATE ROLE plain LOGIN PASSWORD '%s' VALID UNTIL '%s'", harness.Password, time.Now().Add(72*time.Hour).Format(time.RFC3339)))
-	contains(t, before(relay.Conninfo+" user=plain"), "failure physical_login", "ALTER ROLE plain REPLICATION;", "warning role")
+	primary.Exec(fmt.Sprintf("CREATE ROLE plain LOGIN PASSWORD '%s' VALID UNTIL '%s'",
+		harness.Password, time.Now().Add(72*time.Hour).Format(time.RFC3339)))
+	contains(t, before(relay.Conninfo+" user=plain"), "failure physical_login",
+		"ALTER ROLE plain REPLICATION;", "warning role")
 
 	primary.Exec("SELECT pg_create_physical_replication_slot(n, true) FROM unnest('{walrelay_f7,a,b,c,idle}'::name[]) n")
 	rules, err := os.ReadFile(filepath.Join(primary.Dir, "pg_hba.conf"))
@@ -80,10 +85,13 @@ func TestCheck(t *testing.T) {
 	secured := relay.Conninfo + root.Verified() + client.Options()
 	text := before(secured, own.RelayFlags(root.IssueUntil("ca", time.Now().Add(-time.Hour)))...)
 	contains(t, text, "failure physical_login", "host replication replicator 127.0.0.1/32 scram-sha-256",
-		"failure free_slots", "Raise max_replication_slots to at least 8", `failure slots: slot "walrelay_f7"`, `warning slots: slot "idle" is inactive`,
+		"failure free_slots", "Raise max_replication_slots to at least 8", `failure slots: slot "walrelay_f7"`,
+		`warning slots: slot "idle" is inactive`,
 		"warning max_slot_wal_keep_size", "warning synchronous_standby_names", `failure certificate: certificate "CN=ca"`,
-		`warning certificate: certificate "CN=own"`, `warning certificate: certificate "CN=client"`, `warning certificate: certificate "CN=server"`)
-	equal(t, "the idle timeout is reported", strings.Contains(text, "warning idle_replication_slot_timeout"), w.Version >= 18)
+		`warning certificate: certificate "CN=own"`, `warning certificate: certificate "CN=client"`,
+		`warning certificate: certificate "CN=server"`)
+	equal(t, "the idle timeout is reported",
+		strings.Contains(text, "warning idle_replication_slot_timeout"), w.Version >= 18)
 	for _, mode := range []string{"verify-ca", "verify-full"} {
 		contains(t, relay.Try("check", "--upstream", secured+" sslmode="+mode).Stdout, "the server's certificate verified")
 	}
@@ -104,12 +112,14 @@ func TestCheck(t *testing.T) {
 	relay.Run("slot", "create", "twin")
 	primary.Exec("SELECT pg_create_physical_replication_slot('twin', true)")
 	text = checked(t, w, relay.Dir)
-	contains(t, text, `slot "twin" exists on the upstream as well`, `slot "walrelay_f7" has one of the relay's names, and the relay does not know it`)
+	contains(t, text, `slot "twin" exists on the upstream as well`,
+		`slot "walrelay_f7" has one of the relay's names, and the relay does not know it`)
 	lacks(t, text, "failure", `"walrelay"`, `"walrelay_f1"`)
 	contains(t, relay.Run("check"), "the running relay's settings", harness.Address(primary)+":", "failures: 0")
 	contains(t, before(relay.Conninfo, "--name", "other"), "failure settings: the data directory belongs to")
 	primary.Exec("SELECT pg_create_physical_replication_slot('last')")
-	lacks(t, checked(t, w, w.Path("cascade"), "--name", "cascade", "--listen", harness.Address(w.Vacant()), "--upstream", harness.Conninfo(relay)), "failure")
+	lacks(t, checked(t, w, w.Path("cascade"), "--name", "cascade", "--listen", harness.Address(w.Vacant()),
+		"--upstream", harness.Conninfo(relay)), "failure")
 	mirror := w.Mirror(relay, "second")
 	text = checked(t, w, mirror.Dir)
 	contains(t, text, "does not name this one in mirror.wait_for")

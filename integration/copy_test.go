@@ -65,7 +65,8 @@ func TestCopiesOfAMovingLogicalSlotKeepItsChanges(t *testing.T) {
 		return err
 	}
 
-	// during runs act just before the relay sends a statement upstream. The relay then has to try that again.
+	// during runs act just before a statement of the relay would reach the upstream. The statement is lost, so
+	// the relay has to send it again.
 	during := func(statement string, act func() error) (result func() error) {
 		done := make(chan error, 1)
 		link.Intercept(statement, false, func() { done <- act() })

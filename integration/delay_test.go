@@ -83,7 +83,8 @@ func TestRescueFromABadDelete(t *testing.T) {
 	delayed.Expect(rowCount, "4999")
 	relay.Crash()
 	repair := publisher.CopyFrom(delayed, "t")
-	contains(t, relay.Run("queue", "skip", "s", "--xid", bad+","+repair, "--reason", "DELETE without WHERE"), "delete 4999 public.t", "insert 4999 public.t")
+	contains(t, relay.Run("queue", "skip", "s", "--xid", bad+","+repair, "--reason", "DELETE without WHERE"),
+		"delete 4999 public.t", "insert 4999 public.t")
 	relay.Crash()
 	relay.AwaitGate("s", "stopped", bad)
 	contains(t, relay.Run("slot", "resume", "s"), "which is skipped")
@@ -99,7 +100,9 @@ func TestRescueFromABadDelete(t *testing.T) {
 	equal(t, "actions", actionsOf(log), "set stop-before stop skip resume set")
 	contains(t, fmt.Sprintf("%+v", log[3]), " (pid ", "transaction "+bad, "transaction "+repair, "DELETE without WHERE")
 	equal(t, "who stopped it", log[2].Who, "walrelay")
-	equal(t, "since", actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit", "--since", log[4].Time.Format(time.RFC3339Nano))), "resume set")
+	equal(t, "since",
+		actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit", "--since", log[4].Time.Format(time.RFC3339Nano))),
+		"resume set")
 	equal(t, "another slot's", relay.Run("audit", "other"), "no entries\n")
 }
 
@@ -121,9 +124,10 @@ func TestDelayedAndLiveSubscribersShareAFeed(t *testing.T) {
 	publisher.Await(fmt.Sprintf("SELECT bool_and(replay_lsn >= '%s') FROM pg_stat_replication", end), "t")
 	relay.AwaitGate("late_1", "delayed", xids[0])
 
-	// It outlasts both sides' timeouts, and confirms nothing that it lacks.
+	// The subscriber's connection outlasts both sides' timeouts, and nothing is confirmed that the subscriber lacks.
 	since := h.subscriber.Exec("SELECT now()")
-	h.subscriber.Await(fmt.Sprintf("SELECT last_msg_receipt_time > '%s'::timestamptz + '3s' FROM pg_stat_subscription", since), "t")
+	h.subscriber.Await(fmt.Sprintf("SELECT last_msg_receipt_time > '%s'::timestamptz + '3s' FROM pg_stat_subscription",
+		since), "t")
 	h.subscriber.Expect("SELECT pid FROM pg_stat_subscription", worker)
 	h.subscriber.Expect(rowCount, "0")
 	slot := relay.AwaitGate("late_1", "delayed", xids[0])
@@ -145,8 +149,8 @@ func TestDelayedAndLiveSubscribersShareAFeed(t *testing.T) {
 	h.subscriber.Expect("SELECT pid FROM pg_stat_subscription", worker)
 }
 
-// TestDelayIsNeverEarly goes by when a transaction was spooled, not by its origin's clock, and not
-// by when a large one began to arrive.
+// TestDelayIsNeverEarly checks that a delay counts from when a transaction was spooled, not from its origin's
+// commit time, and not from when a large transaction began to arrive.
 func TestDelayIsNeverEarly(t *testing.T) {
 	const delay = 300 * time.Millisecond
 	w := newWorld(t)
@@ -163,7 +167,8 @@ func TestDelayIsNeverEarly(t *testing.T) {
 		"INSERT INTO t (v) VALUES ('small')",
 		"INSERT INTO t (v) SELECT generate_series(1, 20000)",
 		"SELECT pg_logical_emit_message(false, 'note', 'alone'); SELECT pg_switch_wal()",
-		"SELECT pg_replication_origin_session_setup('elsewhere'), pg_replication_origin_xact_setup('0/1', '2001-01-01'); INSERT INTO t (v) VALUES ('old')",
+		"SELECT pg_replication_origin_session_setup('elsewhere'), pg_replication_origin_xact_setup('0/1', '2001-01-01'); " +
+			"INSERT INTO t (v) VALUES ('old')",
 	} {
 		before := time.Now()
 		publisher.Exec(sql)
@@ -221,7 +226,8 @@ func TestTableSyncConvergesBehindADelay(t *testing.T) {
 	h.subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p, q")
 
 	// The copies are current, and not ready until the delayed stream has passed them.
-	h.subscriber.Await("SELECT string_agg(srsubstate::text, '' ORDER BY srrelid::regclass::text) FROM pg_subscription_rel", "rss")
+	h.subscriber.Await("SELECT string_agg(srsubstate::text, '' ORDER BY srrelid::regclass::text) FROM pg_subscription_rel",
+		"rss")
 	h.subscriber.Expect("SELECT (SELECT count(*) FROM t), (SELECT count(*) FROM u), (SELECT count(*) FROM v)", "0|1|1")
 	last := h.commit("INSERT INTO t VALUES (2); INSERT INTO u VALUES (2); INSERT INTO v VALUES (2)")
 	h.relay.AwaitGate("s", "delayed", first)
@@ -239,7 +245,8 @@ func TestAGateIsNeverBypassed(t *testing.T) {
 	publisher := w.Publisher()
 	relay := w.Relay(publisher, "--config", w.File("relay.toml", "[[slot]]\nname = 'late*'\ndelay = '1h'"))
 	publisher.Exec("SELECT pg_create_logical_replication_slot('late_two_phase', 'pgoutput', false, true), " +
-		"pg_create_logical_replication_slot('late', 'pgoutput'), pg_create_logical_replication_slot('plain', 'pgoutput', false, true)")
+		"pg_create_logical_replication_slot('late', 'pgoutput'), " +
+		"pg_create_logical_replication_slot('plain', 'pgoutput', false, true)")
 	const start = "START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names 'p')"
 	client := w.ConnectLogical(relay)
 	equal(t, "a slot that only a tunnel could serve", client.Run(start, "late_two_phase"), "ERROR 55000; ready")
@@ -256,7 +263,9 @@ func TestAGateIsNeverBypassed(t *testing.T) {
 	lower := w.Relay(relay, "--name", "lower")
 	xid := publisher.Commit("INSERT INTO t VALUES (1)")
 	client = w.ConnectLogical(lower).StartChanges("late", 0)
-	relay.AwaitSlot("late", "waits", func(s admin.Slot) bool { return s.Gate.Next != nil && fmt.Sprint(s.Gate.Next.XID) == xid })
+	relay.AwaitSlot("late", "waits", func(s admin.Slot) bool {
+		return s.Gate.Next != nil && fmt.Sprint(s.Gate.Next.XID) == xid
+	})
 	equal(t, "feeds below", len(lower.Status().Feeds), 0)
 	contains(t, relay.Refused("slot", "release", "late"), "delayed")
 	relay.Run("slot", "set", "late", "--delay", "0")

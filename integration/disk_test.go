@@ -41,7 +41,7 @@ func TestTheVolumeFillsUp(t *testing.T) {
 		}
 	}
 
-	// The relay's own data fills it. The relay stops short, and then somebody else takes the rest.
+	// The relay's own data fills the volume. The relay stops short, and then another program takes the rest.
 	end := primary.WriteNoise(96)
 	status := relay.AwaitState("paused")
 	equal(t, "the problem", status.Upstream.Problem.Code, protocol.DiskFull)
@@ -49,12 +49,13 @@ func TestTheVolumeFillsUp(t *testing.T) {
 	nothingUndurableIsAcknowledged()
 	volume.Fill()
 	durable := relay.Status().Spool.EndLSN
-	equal(t, "it serves the primary's bytes", bytes.Equal(walOf(w, relay, from, durable), walOf(w, primary, from, durable)), true)
+	equal(t, "it serves the primary's bytes",
+		bytes.Equal(walOf(w, relay, from, durable), walOf(w, primary, from, durable)), true)
 	relay.Run("slot", "drop", "laggard", "--purge")
 	relay.AwaitDurable(end)
 	h.subscriber.AwaitSame(primary, "t")
 
-	// Somebody else fills it while changes arrive, and takes whatever the relay gives up.
+	// Another program fills the volume while changes arrive, and takes whatever space the relay gives up.
 	load := primary.Session()
 	w.Until("a pause", func() bool {
 		volume.Fill()
@@ -95,7 +96,7 @@ func TestARestartOnAFullVolume(t *testing.T) {
 	w.Until("the ballast is back", func() bool { return ballast() == whole && whole > 0 })
 }
 
-// flip damages the middle of the last file that matches a pattern, or the first.
+// flip damages the middle of the first file that matches a pattern, or of the last such file if last is set.
 func flip(w *harness.World, pattern string, last bool) {
 	paths, err := filepath.Glob(pattern)
 	w.Must(err)
@@ -140,7 +141,8 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 		flip(w, filepath.Join(relay.Dir, pattern), false)
 	}
 	found := verified(t, w, relay)
-	if len(found.Damage) != 2 || found.Damage[0].Feed != "" || found.Damage[1].Feed != "walrelay_f1" || len(found.Faults) != 0 {
+	if len(found.Damage) != 2 || found.Damage[0].Feed != "" || found.Damage[1].Feed != "walrelay_f1" ||
+		len(found.Faults) != 0 {
 		t.Errorf("in a stopped relay: %+v", found)
 	}
 	for _, pattern := range []string{"wal/MANIFEST-*", "catalog/MANIFEST-*", "catalog/0*.log", "wal/0*.log"} {
@@ -173,7 +175,8 @@ func TestDamageThatTheUpstreamCannotMend(t *testing.T) {
 	}
 	relay.Run("slot", "create", "sound")
 	sound := relay.AwaitSlot("sound", "placed", owned).FlushLSN
-	primary.Await(harness.SlotQuery("walrelay_f1", "confirmed_flush_lsn >= '"+relay.Status().Feeds[0].EndLSN.String()+"'"), "t")
+	acknowledged := "confirmed_flush_lsn >= '" + relay.Status().Feeds[0].EndLSN.String() + "'"
+	primary.Await(harness.SlotQuery("walrelay_f1", acknowledged), "t")
 	w.Until("the primary has removed it", func() bool {
 		primary.Insert(1)
 		primary.RemoveWAL()
@@ -222,7 +225,9 @@ func TestAFeedIsMendedInPart(t *testing.T) {
 	relay.Start()
 	hole := func(s admin.Status) bool { return len(s.Spool.Damage) == 1 && s.Spool.Damage[0].EndLSN == middle }
 
-	waiting := relay.Await("has tried to mend it", func(s admin.Status) bool { return len(s.Spool.Damage) > 0 && s.Spool.Damage[0].Note != "" })
+	waiting := relay.Await("has tried to mend it", func(s admin.Status) bool {
+		return len(s.Spool.Damage) > 0 && s.Spool.Damage[0].Note != ""
+	})
 	if hole(waiting) || !strings.Contains(waiting.Spool.Damage[0].Note, "--purge") {
 		t.Errorf("while a dropped slot needs the first transaction: %+v", waiting.Spool.Damage)
 	}
@@ -233,5 +238,6 @@ func TestAFeedIsMendedInPart(t *testing.T) {
 	relay.Start()
 
 	equal(t, "the hole shows after a restart", hole(relay.Status()), true)
-	equal(t, "what follows it", strings.ReplaceAll(w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(end).Kinds(), "BC", ""), "BRIC")
+	equal(t, "what follows it",
+		strings.ReplaceAll(w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(end).Kinds(), "BC", ""), "BRIC")
 }

@@ -17,19 +17,23 @@ import (
 
 // safeAfterFailure matches the functions that may be called although an earlier step has failed:
 // those that make or look up an error, and those that clean up.
-var safeAfterFailure = regexp.MustCompile(`^(New|Errorf|Unwrap|With[A-Z]\w*|Cause|Err|Validate|Diverged|outsideSpool|Close|Remove|discard\w*)$`)
+var safeAfterFailure = regexp.MustCompile(
+	`^(New|Errorf|Unwrap|With[A-Z]\w*|Cause|Err|Validate|Diverged|outsideSpool|Close|Remove|discard\w*)$`)
 
 // TestNoStepHidesInCmpOr keeps out cmp.Or(a(), b()) on errors. It reads as "b unless a fails",
 // but Go evaluates every argument first.
 func TestNoStepHidesInCmpOr(t *testing.T) {
 	t.Parallel()
 	const format = `{{.ImportPath}}|{{.Export}}|{{.Dir}}|{{join .GoFiles " "}}`
-	out, err := exec.CommandContext(t.Context(), "go", "list", "-buildvcs=false", "-export", "-deps", "-f", format, module+"cmd/...").Output()
+	out, err := exec.CommandContext(t.Context(), "go", "list", "-buildvcs=false", "-export", "-deps",
+		"-f", format, module+"cmd/...").Output()
 	if err != nil {
 		t.Fatal(err)
 	}
 	exports, positions, seen := map[string]string{}, token.NewFileSet(), 0
-	checker := types.Config{Importer: importer.ForCompiler(positions, "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })}
+	checker := types.Config{Importer: importer.ForCompiler(positions, "gc", func(path string) (io.ReadCloser, error) {
+		return os.Open(exports[path])
+	})}
 	// A package is listed after all that it imports.
 	for line := range strings.Lines(string(out)) {
 		fields := strings.Split(line, "|")
@@ -58,7 +62,8 @@ func TestNoStepHidesInCmpOr(t *testing.T) {
 			seen++
 			for _, argument := range call.Args[1:] {
 				if step, isCall := argument.(*ast.CallExpr); isCall && !safeAfterFailure.MatchString(calleeName(step)) {
-					t.Errorf("%s: %s runs even if an earlier argument of cmp.Or has failed; use if, or errors.Join where that is meant",
+					t.Errorf("%s: %s runs even if an earlier argument of cmp.Or has failed; "+
+						"use if, or errors.Join where that is meant",
 						positions.Position(step.Pos()), types.ExprString(step.Fun))
 				}
 			}

@@ -16,7 +16,8 @@ func newBarman(w *harness.World) (barman *harness.Tool, primary *harness.Server,
 	primary = w.PrimaryWithSegments(16)
 	primary.Exec(recipe(w, "pg_backup_start"))
 	relay = relayAdmitting(w, primary, "barman")
-	settings := fmt.Sprintf("[barman]\nbarman_home = %s\nbarman_user = %s\nlog_file = %s\nimmediate_checkpoint = true\n\n%s",
+	settings := fmt.Sprintf("[barman]\nbarman_home = %s\nbarman_user = %s\nlog_file = %s\n"+
+		"immediate_checkpoint = true\n\n%s",
 		w.Dir(), w.ToolUser(), w.Path("server.log"), recipeFor(w, "streaming_conninfo", relay))
 	return w.Tool("barman", "barman", "--config", w.ToolFile("barman.conf", settings)), primary, relay
 }
@@ -24,7 +25,7 @@ func newBarman(w *harness.World) (barman *harness.Tool, primary *harness.Server,
 func TestEcosystemBarman(t *testing.T) {
 	w := newWorld(t)
 	barman, primary, relay := newBarman(w)
-	// These stand in for barman cron, whose children would outlive the scenario.
+	// These commands stand in for barman cron, whose children would outlive the scenario.
 	closeSegment := func() { barman.Run("switch-wal", "--archive", "--archive-timeout", "80", "main") }
 	receiver := barman.Spawn("receive-wal", "main")
 
@@ -32,7 +33,8 @@ func TestEcosystemBarman(t *testing.T) {
 	primary.Insert(100)
 	closeSegment()
 	contains(t, barman.Run("check", "main"), "replication slot: OK", "systemid coherence: OK", "receive-wal running: OK")
-	contains(t, barman.Run("replication-status", "--target", "wal-streamer", "main"), "barman_receive_wal", "Replication slot: barman")
+	contains(t, barman.Run("replication-status", "--target", "wal-streamer", "main"), "barman_receive_wal",
+		"Replication slot: barman")
 	primary.Expect(slotNames, "walrelay")
 
 	barman.Run("backup", "--wait", "main")
@@ -71,7 +73,7 @@ func TestEcosystemBarmanMoves(t *testing.T) {
 	barman.Run("switch-wal", "--archive", "--archive-timeout", "80", "main")
 	barman.Run("check", "main")
 
-	// It outlasts the primary, but cannot start without it.
+	// Barman's receiver outlasts the primary, but cannot start without it.
 	primary.Stop()
 	relay.AwaitState("connecting")
 	equal(t, "receives", receiver.Running(), true)

@@ -26,14 +26,15 @@ func shell(t *testing.T, dir, script string, env ...string) string {
 	return strings.TrimSpace(string(out))
 }
 
-// makeDist returns the directory of what make dist has built.
+// makeDist runs make dist, and returns the directory with its output.
 func makeDist(t *testing.T, w *harness.World, version, architectures string) string {
 	dir := w.Dir()
 	shell(t, "..", "make dist", "VERSION="+version, "ARCHS="+architectures, "DIST="+dir)
 	return dir
 }
 
-// mainJob has a standby and a subscriber follow a publisher through a relay, and returns a way to check that they still do.
+// mainJob has a standby and a subscriber follow a publisher through a relay. It returns a function that checks
+// that they still do.
 func mainJob(w *harness.World, publisher *harness.Server, relay harness.Endpoint) (check func()) {
 	standby, subscriber := w.Standby(relay, "standby"), w.Subscriber(relay, "s")
 	check = func() {
@@ -46,11 +47,11 @@ func mainJob(w *harness.World, publisher *harness.Server, relay harness.Endpoint
 	return check
 }
 
-// runInstalled has a program do the main job. dataDir are the flags that give it one.
+// runInstalled runs mainJob through an installed walrelay. dataDir are the flags that give it a data directory.
 func runInstalled(t *testing.T, w *harness.World, program *harness.Tool, dataDir ...string) {
 	publisher, relay := w.Publisher(), w.Vacant()
-	program.Spawn(append([]string{"run", "--upstream", harness.Conninfo(publisher), "--listen", harness.Address(relay)}, dataDir...)...).
-		AwaitLog("streaming from the upstream")
+	args := []string{"run", "--upstream", harness.Conninfo(publisher), "--listen", harness.Address(relay)}
+	program.Spawn(append(args, dataDir...)...).AwaitLog("streaming from the upstream")
 	mainJob(w, publisher, relay)
 	contains(t, program.Run(append([]string{"slot", "list"}, dataDir...)...), "standby")
 }
@@ -61,7 +62,8 @@ func TestDistGoInstall(t *testing.T) {
 	shell(t, "..", `git clone --quiet . "$CLONE"`, "CLONE="+clone)
 	commit := shell(t, clone, "git rev-parse --short=12 HEAD")
 	// The version is the commit's only if that has no tag.
-	shell(t, clone, "git tag --list | xargs git tag --delete; go install ./cmd/walrelay", "GOBIN="+bin, "GOFLAGS=-buildvcs=auto")
+	shell(t, clone, "git tag --list | xargs git tag --delete; go install ./cmd/walrelay",
+		"GOBIN="+bin, "GOFLAGS=-buildvcs=auto")
 	w.Must(os.RemoveAll(clone))
 
 	program := w.Installed(filepath.Join(bin, "walrelay"))
@@ -89,7 +91,8 @@ func TestDistArchives(t *testing.T) {
 			for name in prometheus grafana; do
 				diff -r packaging/$name "$DIR/monitoring/$name"; diff -r packaging/$name "$DIR.deb/usr/share/walrelay/$name"
 			done`, "DIST="+dist, "DIR="+dir, "ARCH="+architecture)
-		contains(t, shell(t, dir, "grep ==== third-party-licenses.txt"), "Go: LICENSE", "pebble/v2: LICENSE", "pgx/v5: LICENSE")
+		contains(t, shell(t, dir, "grep ==== third-party-licenses.txt"), "Go: LICENSE",
+			"pebble/v2: LICENSE", "pgx/v5: LICENSE")
 
 		path := filepath.Join(dir, "walrelay")
 		file, err := elf.Open(path)
@@ -111,7 +114,8 @@ func TestDistVersion(t *testing.T) {
 	w := newWorld(t)
 	repository := w.Path("repository")
 	shell(t, "..", `install -D -t "$DIR/packaging" packaging/version.sh packaging/dist.sh`, "DIR="+repository)
-	const commit = "git -c user.name=test -c user.email=test@walrelay.invalid commit --quiet --allow-empty --message=change"
+	const commit = "git -c user.name=test -c user.email=test@walrelay.invalid commit --quiet " +
+		"--allow-empty --message=change"
 	previous := "0~"
 	for _, step := range []struct{ script, want string }{
 		{"git init --quiet; git add .; " + commit, "v0.0.0+1.gHEAD"},
@@ -123,7 +127,8 @@ func TestDistVersion(t *testing.T) {
 	} {
 		shell(t, repository, step.script)
 		version := shell(t, repository, "packaging/version.sh")
-		equal(t, step.script, version, strings.ReplaceAll(step.want, "HEAD", shell(t, repository, "git rev-parse --short HEAD")))
+		equal(t, step.script, version,
+			strings.ReplaceAll(step.want, "HEAD", shell(t, repository, "git rev-parse --short HEAD")))
 		debian := strings.ReplaceAll(version[1:], "-", "~")
 		shell(t, repository, "dpkg --compare-versions "+previous+" lt "+debian)
 		previous = debian

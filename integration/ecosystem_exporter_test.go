@@ -15,7 +15,8 @@ import (
 
 // exported returns the value of an exporter's first series with that name and label, or -1.
 func exported(t *testing.T, exporter harness.Endpoint, name, label string) float64 {
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+harness.Address(exporter)+"/metrics", nil)
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet,
+		"http://"+harness.Address(exporter)+"/metrics", nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -24,7 +25,7 @@ func exported(t *testing.T, exporter harness.Endpoint, name, label string) float
 		return -1
 	}
 	defer func() { _ = response.Body.Close() }()
-	body, _ := io.ReadAll(response.Body) // What is cut short lacks the series.
+	body, _ := io.ReadAll(response.Body) // A body that is cut short lacks the series.
 	match := regexp.MustCompile(`(?m)^` + name + `\b.*` + label + `.* (\S+)\n`).FindSubmatch(body)
 	if match == nil {
 		return -1
@@ -61,7 +62,9 @@ func TestEcosystemPostgresExporter(t *testing.T) {
 	standby.Stop()
 	from, to := publisher.Flushed(), publisher.Insert(10000)
 	await("pg_replication_slots_active", `slot_name="standby"`, is(0))
-	await("pg_replication_slots_pg_wal_lsn_diff", `slot_name="standby"`, func(lag float64) bool { return lag >= float64(to.Since(from)) })
+	await("pg_replication_slots_pg_wal_lsn_diff", `slot_name="standby"`, func(lag float64) bool {
+		return lag >= float64(to.Since(from))
+	})
 	await("pg_stat_replication_pg_wal_lsn_diff", `application_name="standby"`, is(-1))
 	await("pg_exporter_last_scrape_error", "", is(0))
 	lacks(t, process.Log(), "level=error")

@@ -58,7 +58,8 @@ func buildImage(t *testing.T, w *harness.World) *image {
 func (i *image) copy(words []string) {
 	last := len(words) - 1
 	if words[0] != "--from=build" {
-		shell(i.t, i.context, `cp -R $FROM "$TO"`, "FROM="+strings.Join(words[:last], " "), "TO="+filepath.Join(i.source, words[last]))
+		shell(i.t, i.context, `cp -R $FROM "$TO"`, "FROM="+strings.Join(words[:last], " "),
+			"TO="+filepath.Join(i.source, words[last]))
 		return
 	}
 	from, owner := words[last-1], "0:0"
@@ -68,7 +69,8 @@ func (i *image) copy(words []string) {
 	if given, found := strings.CutPrefix(words[1], "--chown="); found {
 		owner = given
 	}
-	shell(i.t, "/", `umask 022; mkdir -p "${TO%/*}"; cp -R "$FROM" "$TO"; chown -R $OWNER "$TO"`, "FROM="+from, "TO="+i.root+words[last], "OWNER="+owner)
+	shell(i.t, "/", `umask 022; mkdir -p "${TO%/*}"; cp -R "$FROM" "$TO"; chown -R $OWNER "$TO"`, "FROM="+from,
+		"TO="+i.root+words[last], "OWNER="+owner)
 }
 
 func TestDistImage(t *testing.T) {

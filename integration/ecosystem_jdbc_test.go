@@ -21,11 +21,12 @@ func jdbcProgram(t *testing.T, w *harness.World) func(source harness.Endpoint, a
 		contains(t, words(string(source)), words(recipe(w, text)))
 	}
 	dir := w.Dir()
-	file, classPath := filepath.Join(dir, "Consume.java"), dir+":"+w.Need("/usr/share/java/postgresql.jar", "libpostgresql-jdbc-java")
+	file := filepath.Join(dir, "Consume.java")
+	classPath := dir + ":" + w.Need("/usr/share/java/postgresql.jar", "libpostgresql-jdbc-java")
 	w.Must(os.Rename(w.ToolFile("Consume.java", string(source)), file))
 	w.Tool("javac", "default-jdk-headless").Run("-J-XX:-UsePerfData", "-classpath", classPath, file)
-	java := w.Tool("java", "default-jdk-headless", "-XX:-UsePerfData", "-XX:TieredStopAtLevel=1", "-Duser.timezone=Asia/Tokyo",
-		"-classpath", classPath, "Consume")
+	java := w.Tool("java", "default-jdk-headless", "-XX:-UsePerfData", "-XX:TieredStopAtLevel=1",
+		"-Duser.timezone=Asia/Tokyo", "-classpath", classPath, "Consume")
 	java.Env = []string{"PGPASSWORD=" + harness.Password}
 	return func(source harness.Endpoint, args ...string) string {
 		return java.Run(append([]string{harness.Address(source)}, args...)...)
@@ -48,7 +49,7 @@ func TestEcosystemJDBCLogical(t *testing.T) {
 	relay.AwaitSlot("relayed", "is the relay's", func(s admin.Slot) bool { return owned(s) && inactive(s) })
 	equal(t, "the feed's time zone", relay.AwaitFeeds(1)[0].Settings["timezone"], "Asia/Tokyo")
 
-	// The client keeps no position, so the slot's decides. It needs no primary for that.
+	// The client keeps no position, so the slot's position decides. That needs no primary.
 	want := consume(publisher, "direct", "logical", "1")
 	contains(t, want, "\nD ")
 	relay.AwaitFed(publisher.Flushed())

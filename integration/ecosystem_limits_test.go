@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// These need no other software, but take too long for every run.
+// The scenarios in this file need no other software, but take too long for every run.
 
 func TestEcosystemTheLimitOnFeeds(t *testing.T) {
 	w := newWorld(t)
@@ -25,7 +25,9 @@ func TestEcosystemTheLimitOnFeeds(t *testing.T) {
 		if i == 64 {
 			want = admin.Tunnelled
 		}
-		relay.AwaitSlot(protocol.SlotName(fmt.Sprint("s", i)), string(want), func(s admin.Slot) bool { return s.State == want && s.Active })
+		relay.AwaitSlot(protocol.SlotName(fmt.Sprint("s", i)), string(want), func(s admin.Slot) bool {
+			return s.State == want && s.Active
+		})
 	}
 	relay.AwaitFeeds(64)
 }

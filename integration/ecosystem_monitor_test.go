@@ -37,7 +37,8 @@ func TestEcosystemPrometheusRunsTheRulesAndTheDashboard(t *testing.T) {
 	w := newWorld(t)
 	publisher, web := w.Publisher(), w.Monitor()
 	prometheus := w.Prometheus(web, packaged(w, "prometheus/walrelay.rules.yml"))
-	relay := w.Relay(publisher, web.Flag(), "--config", w.File("walrelay.toml", "[[slot]]\nname = 'sub'\nhold = [{op = 'truncate'}]"))
+	relay := w.Relay(publisher, web.Flag(),
+		"--config", w.File("walrelay.toml", "[[slot]]\nname = 'sub'\nhold = [{op = 'truncate'}]"))
 	w.Subscriber(relay, "sub")
 	publisher.Exec("TRUNCATE t")
 	w.Promtool(web.Await("/metrics", http.StatusOK, `state="held"`), "check", "metrics")
@@ -50,7 +51,8 @@ func TestEcosystemPrometheusRunsTheRulesAndTheDashboard(t *testing.T) {
 	content, err := os.ReadFile(packaged(w, "grafana/walrelay.json"))
 	w.Must(err)
 	w.Must(json.Unmarshal(content, &dashboard))
-	variables, answers := strings.NewReplacer("$job", "walrelay", "$instance", harness.Address(web), "$__rate_interval", "1m"), ""
+	variables := strings.NewReplacer("$job", "walrelay", "$instance", harness.Address(web), "$__rate_interval", "1m")
+	answers := ""
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
 			answers += prometheus.Await("/api/v1/query?query="+url.QueryEscape(variables.Replace(target.Expr)), http.StatusOK)
@@ -62,7 +64,9 @@ func TestEcosystemPrometheusRunsTheRulesAndTheDashboard(t *testing.T) {
 // frontOf stands for a reverse proxy that has the page under a path. Once a browser has the page,
 // later is called before each further request for it, and says whether to pass that on.
 func frontOf(t *testing.T, web harness.Monitor, later func() bool) string {
-	relay := &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "http", Host: harness.Address(web)}) }}
+	relay := &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
+		r.SetURL(&url.URL{Scheme: "http", Host: harness.Address(web)})
+	}}
 	var loaded atomic.Bool
 	front := httptest.NewServer(http.StripPrefix("/relay", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/" && loaded.Swap(true) && !later() {
@@ -81,7 +85,8 @@ func TestEcosystemStatusPageInChromium(t *testing.T) {
 	web := w.Monitor()
 	relay := w.Relay(w.Primary(), web.Flag())
 	start := relay.Status().Spool.EndLSN
-	w.Connect(relay, "application_name="+markup).Start("%s", start).Report(protocol.StandbyStatus{Write: start, Flush: start}, protocol.Horizon{Xmin: 700})
+	consumer := w.Connect(relay, "application_name="+markup).Start("%s", start)
+	consumer.Report(protocol.StandbyStatus{Write: start, Flush: start}, protocol.Horizon{Xmin: 700})
 	web.Await("/", http.StatusOK, "700")
 
 	// Only a refresh can bring the slot that is created after the first load.

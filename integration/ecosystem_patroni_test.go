@@ -60,12 +60,15 @@ func newPatroniCluster(w *harness.World, dcs string) patroniCluster {
 	w.Need("/usr/lib/python3/dist-packages/etcd", "python3-etcd")
 	c, patroni, etcd := patroniCluster{w: w}, w.Tool("patroni", "patroni"), w.Vacant()
 	clients, peers := "http://"+harness.Address(etcd), "http://"+harness.Address(w.Vacant())
-	w.Tool("etcd", "etcd-server").Spawn("--data-dir", w.Dir(), "--listen-client-urls", clients, "--advertise-client-urls", clients,
-		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", "default="+peers).AwaitLog("ready to serve")
+	w.Tool("etcd", "etcd-server").Spawn("--data-dir", w.Dir(), "--listen-client-urls", clients,
+		"--advertise-client-urls", clients,
+		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers,
+		"--initial-cluster", "default="+peers).AwaitLog("ready to serve")
 	for i, name := range patroniNames {
 		c.nodes[i] = w.Managed()
 		file := w.ToolFile(name+".yml", strings.NewReplacer(
-			"{name}", name, "{api}", harness.Address(w.Vacant()), "{etcd}", harness.Address(etcd), "{dcs}", strings.ReplaceAll(dcs, "\n", "\n    "),
+			"{name}", name, "{api}", harness.Address(w.Vacant()), "{etcd}", harness.Address(etcd),
+			"{dcs}", strings.ReplaceAll(dcs, "\n", "\n    "),
 			"{address}", harness.Address(c.nodes[i]), "{dir}", c.nodes[i].Dir).Replace(patroniSettings))
 		c.ctl = w.Tool("patronictl", "patroni", "--config-file", file)
 		patroni.Spawn(file).AwaitLog("no action. I am (" + name + ")")
@@ -78,11 +81,12 @@ func (c patroniCluster) apply(settings string) {
 	c.ctl.Run("edit-config", "--force", "--apply", c.w.ToolFile("change.yml", settings))
 }
 
-// switchTo returns once the other member streams from that one. patronictl can refuse for a
-// moment, and its exit status does not say so.
+// switchTo makes the member heir the leader, and waits until the other member streams from it. patronictl can
+// refuse for a moment, and its exit status does not say so.
 func (c patroniCluster) switchTo(heir int) {
 	c.w.Until("a switchover", func() bool {
-		return strings.Contains(c.ctl.Await("switchover", "--force", "--candidate", patroniNames[heir]), "Successfully switched over")
+		return strings.Contains(c.ctl.Await("switchover", "--force", "--candidate", patroniNames[heir]),
+			"Successfully switched over")
 	})
 	c.nodes[1-heir].AwaitStreaming(c.nodes[heir])
 }
@@ -90,8 +94,10 @@ func (c patroniCluster) switchTo(heir int) {
 // relayBelowPatroni takes the manual's first step.
 func relayBelowPatroni(w *harness.World) (patroniCluster, *harness.Relay) {
 	c := newPatroniCluster(w, recipe(w, "use_slots"))
-	c.nodes[0].Exec("CREATE TABLE t (id serial PRIMARY KEY, v text); CREATE PUBLICATION p FOR TABLE t; GRANT SELECT ON t TO " + harness.Role)
-	settings := strings.ReplaceAll(recipe(w, "[failover]"), "host=db1,db2 user=replicator", harness.Hosts(c.nodes[0], c.nodes[1]))
+	c.nodes[0].Exec("CREATE TABLE t (id serial PRIMARY KEY, v text); CREATE PUBLICATION p FOR TABLE t; " +
+		"GRANT SELECT ON t TO " + harness.Role)
+	settings := strings.ReplaceAll(recipe(w, "[failover]"), "host=db1,db2 user=replicator",
+		harness.Hosts(c.nodes[0], c.nodes[1]))
 	relay := w.NewRelay(c.nodes[0], "--config", w.File("relay.toml", settings))
 	relay.Conninfo = ""
 	relay.Start()

@@ -30,12 +30,12 @@ func recipe(w *harness.World, text string) string { return manualBlock(w, "ecosy
 // recipePassword is that of the roles which recipes create.
 const recipePassword = "secret"
 
-// relayAdmitting starts a relay whose users file has such a role.
+// relayAdmitting starts a relay whose users file has a role that a recipe created.
 func relayAdmitting(w *harness.World, upstream harness.Endpoint, role string) *harness.Relay {
 	return w.Relay(upstream, "--auth-users-file", w.File("users.txt", fmt.Sprintf("%q %q\n", role, recipePassword)))
 }
 
-// recipeFor is recipe with its connection strings leading to relay.
+// recipeFor is like recipe, but the connection strings in the result lead to relay.
 func recipeFor(w *harness.World, text string, relay harness.Endpoint) string {
 	return strings.NewReplacer(
 		"host=relay port=6543", fmt.Sprintf("host=127.0.0.1 port=%d password=%s", relay.Port(), recipePassword),

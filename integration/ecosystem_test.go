@@ -14,7 +14,8 @@ func TestEcosystemWal2json(t *testing.T) {
 	publisher := w.Publisher()
 	sources := map[string]harness.Endpoint{"direct": publisher, "relayed": w.Relay(publisher)}
 	for name, source := range sources {
-		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", name, "--create-slot", "--plugin", "wal2json")
+		w.Run("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", name,
+			"--create-slot", "--plugin", "wal2json")
 	}
 	end, output := publisher.Insert(3), map[string]string{}
 

@@ -62,7 +62,8 @@ func TestEcosystemPgUpgrade(t *testing.T) {
 
 	// The delayed subscriber drains the old directory first. Ending the delay stands in for the hour.
 	former.Start()
-	late.Exec(fmt.Sprintf("ALTER SUBSCRIPTION late CONNECTION '%s'; ALTER SUBSCRIPTION late ENABLE", harness.DatabaseConninfo(former)))
+	late.Exec(fmt.Sprintf("ALTER SUBSCRIPTION late CONNECTION '%s'; ALTER SUBSCRIPTION late ENABLE",
+		harness.DatabaseConninfo(former)))
 	former.AwaitSlot("late", "streams", func(s admin.Slot) bool { return s.Active })
 	equal(t, "transactions that are still delayed", len(former.Queue("late")), 2)
 	former.Run("slot", "set", "late", "--delay", "0")

@@ -96,14 +96,15 @@ func failOver(t *testing.T, w *harness.World, native bool, rounds int) {
 		heir.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'", "0")
 		subscriber.AwaitEqual(heir)
 		standby.AwaitEqual(heir)
-		// Or its feedback would stop VACUUM on the heir for good.
+		// The former primary's physical slots must hold no xmin, or its feedback would stop VACUUM on the heir for good.
 		old.Await("SELECT count(xmin) + count(catalog_xmin) FROM pg_replication_slots WHERE slot_type = 'physical'", "0")
 	}
 	lacks(t, subscriber.Log(), "duplicate key", "did not find")
 	lacks(t, relay.Log(), "is refused", "gap in")
 }
 
-// clonedPair is a publisher and a standby that has its slots, on any version. The standby streams from it directly.
+// clonedPair starts a publisher and a standby that has its slots, on any version. The standby streams directly
+// from the publisher.
 func clonedPair(w *harness.World, flags ...string) (h hub, heir *harness.Server) {
 	h, heir = hub{World: w, publisher: w.Publisher("wal_keep_size = 1GB")}, w.Reserve()
 	h.publisher.Exec("SELECT pg_create_physical_replication_slot('heir', true)")
@@ -124,7 +125,8 @@ func TestTwoPrimariesStopAcknowledgements(t *testing.T) {
 	h.insert(1)
 	heir.Await(rowIDs, "1")
 	heir.Promote()
-	contains(t, relay.AwaitState("halted").Upstream.Problem.Message, "more than one primary", harness.Address(heir), harness.Address(publisher))
+	contains(t, relay.AwaitState("halted").Upstream.Problem.Message, "more than one primary", harness.Address(heir),
+		harness.Address(publisher))
 	publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE active", "0")
 	acknowledged := publisher.Exec("SELECT max(coalesce(confirmed_flush_lsn, restart_lsn)) FROM pg_replication_slots")
 	publisher.Exec("INSERT INTO t VALUES (2)")

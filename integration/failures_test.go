@@ -50,10 +50,12 @@ func TestIdleLinksStayUp(t *testing.T) {
 	relay := w.Relay(primary)
 	// This standby speaks only when asked, or when it has heard nothing for a while.
 	standby := w.Standby(relay, "s1", "wal_receiver_timeout = 3s", "wal_receiver_status_interval = 1h")
-	const sender, receiver = "SELECT pid FROM pg_stat_replication WHERE application_name = 'walrelay'", "SELECT pid FROM pg_stat_wal_receiver"
+	const sender, receiver = "SELECT pid FROM pg_stat_replication WHERE application_name = 'walrelay'",
+		"SELECT pid FROM pg_stat_wal_receiver"
 	senderPID, receiverPID, since := primary.Exec(sender), standby.Exec(receiver), primary.Exec("SELECT now()")
 
-	primary.Await(fmt.Sprintf("SELECT now() > '%s'::timestamptz + 5 * current_setting('wal_sender_timeout')::interval", since), "t")
+	primary.Await(fmt.Sprintf("SELECT now() > '%s'::timestamptz + 5 * current_setting('wal_sender_timeout')::interval",
+		since), "t")
 
 	primary.Expect(sender, senderPID)
 	standby.Expect(receiver, receiverPID)
@@ -262,24 +264,29 @@ func TestForkSetsTheSpoolsEndAside(t *testing.T) {
 }
 
 func TestUpstreamThatDoesNotContinueTheSpool(t *testing.T) {
-	// Each case returns a server that the relay must refuse, after it has followed the link.
-	for problem, impostor := range map[string]func(*harness.World, *harness.Server, *harness.Link, *harness.Relay) *harness.Server{
-		"another database system": func(w *harness.World, _ *harness.Server, _ *harness.Link, _ *harness.Relay) *harness.Server {
+	type scene struct {
+		primary *harness.Server
+		link    *harness.Link
+		relay   *harness.Relay
+	}
+	// Each case returns a server that the relay must refuse once the link leads there.
+	for problem, impostor := range map[string]func(*harness.World, scene) *harness.Server{
+		"another database system": func(w *harness.World, _ scene) *harness.Server {
 			return w.PrimaryWithSegments(16)
 		},
-		"differs from the spool's, on the same timeline": func(w *harness.World, _ *harness.Server, _ *harness.Link, _ *harness.Relay) *harness.Server {
+		"differs from the spool's, on the same timeline": func(w *harness.World, _ scene) *harness.Server {
 			restored := w.Primary("wal_keep_size = 1GB")
 			restored.Insert(5000)
 			return restored
 		},
-		"behind the spool's timeline 2": func(w *harness.World, primary *harness.Server, link *harness.Link, relay *harness.Relay) *harness.Server {
-			promoteBehind(w.Standby(primary, "heir"), link, relay)
-			return primary
+		"behind the spool's timeline 2": func(w *harness.World, s scene) *harness.Server {
+			promoteBehind(w.Standby(s.primary, "heir"), s.link, s.relay)
+			return s.primary
 		},
-		"their history files differ": func(w *harness.World, primary *harness.Server, link *harness.Link, relay *harness.Relay) *harness.Server {
-			heir := w.Standby(primary, "heir")
-			promoteBehind(heir, link, relay)
-			rival := w.Standby(primary, "rival")
+		"their history files differ": func(w *harness.World, s scene) *harness.Server {
+			heir := w.Standby(s.primary, "heir")
+			promoteBehind(heir, s.link, s.relay)
+			rival := w.Standby(s.primary, "rival")
 			rival.Promote()
 			return rival
 		},
@@ -290,7 +297,7 @@ func TestUpstreamThatDoesNotContinueTheSpool(t *testing.T) {
 			link := w.Link(primary)
 			relay := w.Relay(link)
 			relay.AwaitDurable(primary.Insert(100))
-			server := impostor(w, primary, link, relay)
+			server := impostor(w, scene{primary: primary, link: link, relay: relay})
 
 			link.Switch(server)
 
@@ -324,7 +331,9 @@ func TestAStandbyThatHasYetToFollowAPromotionIsNoDeadEnd(t *testing.T) {
 func promoteBehind(heir *harness.Server, link *harness.Link, relay *harness.Relay) {
 	heir.Promote()
 	link.Switch(heir)
-	relay.Await("timeline 2", func(s admin.Status) bool { return s.Spool.Timeline == 2 && s.Upstream.State == "streaming" })
+	relay.Await("timeline 2", func(s admin.Status) bool {
+		return s.Spool.Timeline == 2 && s.Upstream.State == "streaming"
+	})
 }
 
 func TestRestoredPrimaryIsCaughtAtASegmentBoundary(t *testing.T) {

@@ -44,7 +44,8 @@ func (c *crashScene) consume(slot, publication string, got *transcript) {
 			return false
 		}
 		defer client.Close()
-		if client.Run("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s')", slot, got.end, publication) != "copy both" {
+		const start = "START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s')"
+		if client.Run(start, slot, got.end, publication) != "copy both" {
 			return false
 		}
 		done := client.TryReadTo(end)
@@ -68,7 +69,7 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 	moves := map[string]struct {
 		ack   string
 		steps []string
-		// inRelay says that s is taken over first. Otherwise a newer slot is.
+		// inRelay says that s is taken over before the move. Otherwise a newer slot is taken over.
 		inRelay     bool
 		publication string
 	}{
@@ -85,7 +86,9 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 					publisher := w.Publisher()
 					publisher.Exec("CREATE PUBLICATION q FOR TABLE t")
 					link := w.Link(publisher)
-					c := &crashScene{t: t, w: w, publisher: publisher, relay: w.Relay(link, "--upstream-ack", move.ack, "--spool-retain", "0")}
+					c := &crashScene{
+						t: t, w: w, publisher: publisher, relay: w.Relay(link, "--upstream-ack", move.ack, "--spool-retain", "0"),
+					}
 					if move.inRelay {
 						takenOver(w, publisher, c.relay, "s")
 						publisher.Insert(2)
@@ -118,8 +121,8 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 	}
 }
 
-// release has the consumer get ahead of the feed's upstream slot, which a copy of its
-// slot holds back, so that the release must advance what it puts on the upstream.
+// release hands the slot s back to the upstream. A copy of s holds the feed's upstream slot behind the
+// consumer, so the release must advance the slot that it creates there.
 func (c *crashScene) release() {
 	outcome(c.w.Login(c.relay), "SELECT pg_copy_logical_replication_slot('s', 'anchor')")
 	c.consume("s", "p", &c.got)

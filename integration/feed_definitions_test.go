@@ -29,7 +29,8 @@ func exactly(c *harness.Client) *transcript {
 func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("autovacuum = off")
-	publisher.Exec(`CREATE TYPE mood AS ENUM ('sad'); CREATE TABLE u (id int PRIMARY KEY, m mood, n int NOT NULL DEFAULT 0);
+	publisher.Exec(`CREATE TYPE mood AS ENUM ('sad');
+		CREATE TABLE u (id int PRIMARY KEY, m mood, n int NOT NULL DEFAULT 0);
 		CREATE TABLE parted (id int) PARTITION BY RANGE (id);
 		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF parted DEFAULT;
 		ALTER PUBLICATION p ADD TABLE u, parted; ALTER PUBLICATION p SET (publish_via_partition_root)`)
@@ -43,7 +44,8 @@ func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
 	logicalSlot(publisher, "direct")
 	logicalSlot(publisher, "direct_again")
 	direct := w.ConnectLogical(publisher).StartChanges("direct", 0)
-	live, cascaded := w.ConnectLogical(first).StartChanges("live", 0), w.ConnectLogical(cascade).StartChanges("cascaded", 0)
+	live := w.ConnectLogical(first).StartChanges("live", 0)
+	cascaded := w.ConnectLogical(cascade).StartChanges("cascaded", 0)
 	clients := []*harness.Client{direct, live, cascaded}
 	var end protocol.LSN
 	run := func(statements ...string) {
@@ -58,11 +60,13 @@ func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
 	const intoT, intoU = "INSERT INTO t (v) VALUES ('x')", "INSERT INTO u SELECT count(*) FROM u"
 
 	run(intoT, intoU, intoU, "ALTER TABLE u ALTER n DROP NOT NULL", intoT, "INSERT INTO u VALUES (-1, NULL, NULL)", intoU,
-		"INSERT INTO parted VALUES (1)", "INSERT INTO parted VALUES (2), (11)", "ANALYZE t", intoT+"; "+intoU, "TRUNCATE u", intoU)
-	directAgain, again := w.ConnectLogical(publisher).StartChanges("direct_again", end), w.ConnectLogical(first).StartChanges("again", end)
+		"INSERT INTO parted VALUES (1)", "INSERT INTO parted VALUES (2), (11)", "ANALYZE t",
+		intoT+"; "+intoU, "TRUNCATE u", intoU)
+	directAgain := w.ConnectLogical(publisher).StartChanges("direct_again", end)
+	again := w.ConnectLogical(first).StartChanges("again", end)
 	clients = append(clients, directAgain.ReadTo(end), again)
-	run("TRUNCATE parted, t", intoU, intoU, intoT, "ALTER TABLE u ALTER n SET DEFAULT 1; "+intoU, intoU, intoU, "ALTER TABLE u ADD o mood", intoU,
-		"ALTER PUBLICATION p SET (publish = 'insert')", intoT, intoU, intoT)
+	run("TRUNCATE parted, t", intoU, intoU, intoT, "ALTER TABLE u ALTER n SET DEFAULT 1; "+intoU, intoU, intoU,
+		"ALTER TABLE u ADD o mood", intoU, "ALTER PUBLICATION p SET (publish = 'insert')", intoT, intoU, intoT)
 
 	want := exactly(direct)
 	if repeats := strings.Count(direct.Kinds(), "R"); repeats < 15 {
@@ -73,7 +77,9 @@ func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
 	first.Kill()
 	mirror.Run("mirror", "promote")
 	mirrored := w.ConnectLogical(mirror).StartChanges("mirrored", 0).ReadTo(end)
-	for name, c := range map[string]*harness.Client{"live": live, "backlog": backlog, "cascade": cascaded, "mirror": mirrored} {
+	for name, c := range map[string]*harness.Client{
+		"live": live, "backlog": backlog, "cascade": cascaded, "mirror": mirrored,
+	} {
 		t.Run(name, func(t *testing.T) { exactly(c).expect(t, want) })
 	}
 	t.Run("reconnected", func(t *testing.T) { exactly(again).expect(t, exactly(directAgain)) })
@@ -118,7 +124,8 @@ func TestAWideTableSpoolsLessThanIsSent(t *testing.T) {
 		w.Must(err)
 		spooled += info.Size()
 	}
-	if t.Logf("%d bytes are spooled, and %d sent", spooled, sent); spooled == 0 || spooled >= sent {
+	t.Logf("%d bytes are spooled, and %d sent", spooled, sent)
+	if spooled == 0 || spooled >= sent {
 		t.Fail()
 	}
 }

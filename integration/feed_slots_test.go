@@ -23,7 +23,9 @@ func logicalSlot(publisher *harness.Server, name string) {
 func takenOver(w *harness.World, publisher *harness.Server, relay *harness.Relay, name string, options ...string) {
 	logicalSlot(publisher, name)
 	w.ConnectLogical(relay).StartChanges(name, 0, options...).Close()
-	relay.AwaitSlot(protocol.SlotName(name), "taken over and inactive", func(s admin.Slot) bool { return owned(s) && !s.Active })
+	relay.AwaitSlot(protocol.SlotName(name), "taken over and inactive", func(s admin.Slot) bool {
+		return owned(s) && !s.Active
+	})
 }
 
 func moveSubscription(subscriber *harness.Server, name string, to harness.Endpoint) {
@@ -54,7 +56,9 @@ func TestLaggingSubscriptionMovesBehindTheRelayAndBack(t *testing.T) {
 			relay.AwaitSlot("lagging", "tunnelled", func(s admin.Slot) bool { return s.State == admin.Tunnelled && s.Active })
 			relay.Kill()
 			relay.Start()
-			relay.AwaitSlot("lagging", "still tunnelled", func(s admin.Slot) bool { return s.State == admin.Tunnelled && s.Active })
+			relay.AwaitSlot("lagging", "still tunnelled", func(s admin.Slot) bool {
+				return s.State == admin.Tunnelled && s.Active
+			})
 			moveSubscription(lagging, "lagging", publisher)
 			relay.Await("it has left", func(s admin.Status) bool { return len(s.Slots) == 1 })
 			stop()
@@ -76,7 +80,8 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 	w.Must(err)
 	contains(t, slot.Note, "waiting for the consumer to pass")
 	// A consumer that moves too early finds no slot, instead of one that is past its backlog.
-	equal(t, "the upstream meanwhile", w.ConnectLogical(publisher).Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')"),
+	equal(t, "the upstream meanwhile",
+		w.ConnectLogical(publisher).Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'p')"),
 		"ERROR 42704; ready")
 	relay.Kill()
 	relay.Start()
@@ -86,7 +91,8 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 
 	equal(t, "the stream", c.Read(), "complete COPY 0; closed")
 	relay.Run("slot", "release", "s")
-	equal(t, "what the upstream's slot has", w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end).Kinds(), "BRIIIC")
+	equal(t, "what the upstream's slot has",
+		w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end).Kinds(), "BRIIIC")
 	publisher.Await(logicalSlots, "s")
 }
 
@@ -118,7 +124,8 @@ func TestPublicationsChangeWhileASubscriberLags(t *testing.T) {
 
 			// Changes to a table that it no longer has are in the spool already.
 			subscriber.Disable("s")
-			relay.AwaitFed(publisher.LSN("INSERT INTO u (v) VALUES ('unwanted'); TRUNCATE u, x; COMMIT; SELECT pg_current_wal_flush_lsn()"))
+			const unwanted = "INSERT INTO u (v) VALUES ('unwanted'); TRUNCATE u, x; COMMIT; SELECT pg_current_wal_flush_lsn()"
+			relay.AwaitFed(publisher.LSN(unwanted))
 			subscriber.Exec("ALTER SUBSCRIPTION s DROP PUBLICATION pu WITH (refresh = false)")
 			subscriber.Exec("DROP TABLE u CASCADE; ALTER SUBSCRIPTION s ENABLE")
 			publisher.Insert(10)
@@ -170,7 +177,8 @@ func TestFeedFailsOnAPromotedServerThatLacksItsSlot(t *testing.T) {
 	c := w.ConnectLogical(relay).StartChanges("s", 0)
 	equal(t, "the stream", c.Read()+" "+c.Kinds(), "ERROR 55000; ready BRIIC")
 	contains(t, c.Error.Message, "does not exist")
-	equal(t, "another key", c.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"), "ERROR 55000; ready")
+	equal(t, "another key", c.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"),
+		"ERROR 55000; ready")
 	contains(t, relay.Try("slot", "release", "s").Stderr, "does not exist")
 	heir.Expect(slotNames, "")
 }
@@ -221,7 +229,9 @@ func TestFeedErrorComesAfterTheSpoolAndSparesOthers(t *testing.T) {
 			end := publisher.Insert(1)
 
 			if site.Version >= 18 && c.code == protocol.UndefinedObject {
-				relay.Await("a warning", func(s admin.Status) bool { return strings.Contains(s.Feeds[0].Warning, `publication "p"`) })
+				relay.Await("a warning", func(s admin.Status) bool {
+					return strings.Contains(s.Feeds[0].Warning, `publication "p"`)
+				})
 				return
 			}
 			stream := w.ConnectLogical(relay).StartChanges("s", 0)
@@ -229,7 +239,8 @@ func TestFeedErrorComesAfterTheSpoolAndSparesOthers(t *testing.T) {
 			contains(t, stream.Error.Message, cause)
 			equal(t, "what came first", strings.ReplaceAll(stream.Kinds(), "CB", ""), "BRIIC")
 			contains(t, relay.Run("status"), "s: its feed has failed", cause)
-			equal(t, "lost", outcome(w.Login(relay), harness.SlotQuery("s", "wal_status")) == "lost", c.code != protocol.UndefinedObject)
+			equal(t, "lost", outcome(w.Login(relay), harness.SlotQuery("s", "wal_status")) == "lost",
+				c.code != protocol.UndefinedObject)
 			const q = "SLOT %s LOGICAL 0/0 (proto_version '1', publication_names 'q')"
 			contains(t, w.ConnectLogical(relay).Start(q, "other").ReadTo(end).Kinds(), "BRIC")
 
@@ -268,7 +279,8 @@ func TestTunnelledSlotsWorkAsTheyDoDirectly(t *testing.T) {
 			client.Start("SLOT %s LOGICAL 0/0 %s", name, c.options).ReadTo(end)
 		}
 
-		if got, want := clients["relayed"].Changes, clients["direct"].Changes; len(want) < 3 || !slices.EqualFunc(got, want, sameMessage) {
+		got, want := clients["relayed"].Changes, clients["direct"].Changes
+		if len(want) < 3 || !slices.EqualFunc(got, want, sameMessage) {
 			t.Errorf("%s: got %q, want %q", c.create, clients["relayed"].Kinds(), clients["direct"].Kinds())
 		}
 		status := relay.Status()
@@ -343,7 +355,8 @@ func TestFullSpoolPausesOrEvictsAFeed(t *testing.T) {
 			w := newWorld(t)
 			publisher := w.PrimaryWithSegments(16, "wal_level = logical")
 			publisher.Exec("CREATE PUBLICATION p")
-			relay := w.NewRelay(publisher, "--upstream-physical", "false", "--spool-max-size", "64MB", "--spool-when-full", whenFull)
+			relay := w.NewRelay(publisher, "--upstream-physical", "false", "--spool-max-size", "64MB",
+				"--spool-when-full", whenFull)
 			relay.Start()
 			takenOver(w, publisher, relay, "s", "messages 'true'")
 
@@ -355,7 +368,9 @@ func TestFullSpoolPausesOrEvictsAFeed(t *testing.T) {
 				return
 			}
 			end := publisher.Insert(1)
-			held := relay.Await("paused", func(s admin.Status) bool { return s.Feeds[0].State == "paused" || s.Feeds[0].EndLSN >= end })
+			held := relay.Await("paused", func(s admin.Status) bool {
+				return s.Feeds[0].State == "paused" || s.Feeds[0].EndLSN >= end
+			})
 			relay.Await("paused", func(s admin.Status) bool { publisher.Insert(1); return s.Feeds[0].State == "paused" })
 			c := w.ConnectLogical(relay).StartChanges("s", 0, "messages 'true'").ReadTo(held.Feeds[0].EndLSN)
 			c.Report(protocol.StandbyStatus{Flush: held.Feeds[0].EndLSN}, protocol.Horizon{})

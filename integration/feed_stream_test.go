@@ -30,7 +30,7 @@ func sameMessage(a, b protocol.XLogData) bool {
 type transcript struct {
 	lines []string
 	end   protocol.LSN
-	// direct allows for the stray messages of PostgreSQL 18.
+	// direct says that the stream comes straight from PostgreSQL, whose version 18 sends stray messages.
 	direct bool
 }
 
@@ -75,7 +75,8 @@ func (tr *transcript) add(t *testing.T, changes []protocol.XLogData) {
 		case *pglogrepl.InsertMessage, *pglogrepl.UpdateMessage, *pglogrepl.DeleteMessage:
 			line += definitions[binary.BigEndian.Uint32(m.Data[1:])]
 		}
-		if item = append(item, line); end != 0 {
+		item = append(item, line)
+		if end != 0 {
 			tr.lines, tr.end, item = append(tr.lines, item...), end, nil
 		}
 	}
@@ -91,7 +92,7 @@ func (tr *transcript) expect(t *testing.T, want *transcript) {
 	equal(t, "messages", len(tr.lines), len(want.lines))
 }
 
-// randomStatement gives a writer something to do in its own table, or in the one that all share.
+// randomStatement returns SQL for a writer to run on its own table, or on the table that all writers share.
 func randomStatement(rng *rand.Rand, writer, step int) string {
 	own := fmt.Sprint("w", writer)
 	return []string{
@@ -126,7 +127,8 @@ func writeAtRandom(w *harness.World, publisher *harness.Server, seed uint64, ste
 		}
 		writers.Go(func() {
 			for _, sql := range append(script, "COMMIT") {
-				if _, failures[writer] = session.Try(sql); failures[writer] != nil {
+				_, failures[writer] = session.Try(sql)
+				if failures[writer] != nil {
 					return
 				}
 			}
@@ -150,7 +152,8 @@ func TestStreamEqualsADirectSlots(t *testing.T) {
 			publisher.Exec(`CREATE TYPE mood AS ENUM ('sad', 'fine'); SELECT pg_replication_origin_create('elsewhere');
 				CREATE TABLE parted (id int) PARTITION BY RANGE (id);
 				CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF parted DEFAULT;
-				CREATE TABLE w0 (id serial PRIMARY KEY, m mood, v text); CREATE TABLE w1 (LIKE w0 INCLUDING ALL); CREATE TABLE w2 (LIKE w0 INCLUDING ALL);
+				CREATE TABLE w0 (id serial PRIMARY KEY, m mood, v text); CREATE TABLE w1 (LIKE w0 INCLUDING ALL);
+				CREATE TABLE w2 (LIKE w0 INCLUDING ALL);
 				ALTER PUBLICATION p ADD TABLE w0, w1, w2, parted; ALTER PUBLICATION p SET (publish_via_partition_root)`)
 			relay := w.Relay(publisher)
 			logicalSlot(publisher, "direct")
@@ -168,7 +171,8 @@ func TestStreamEqualsADirectSlots(t *testing.T) {
 				c, enough := w.ConnectLogical(relay).StartChanges("relayed", got.end, options), 1+rng.IntN(1500)
 				c.ReadUntil(func() bool { return len(c.Changes) >= enough })
 				got.add(t, c.Changes)
-				if c.Close(); round%4 == 1 {
+				c.Close()
+				if round%4 == 1 {
 					relay.Kill()
 					relay.Start()
 				}
@@ -189,7 +193,8 @@ func TestLargeRollbackThatIsDecodedLate(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("logical_decoding_work_mem = 64kB")
 	logicalSlot(publisher, "s")
-	publisher.Exec("BEGIN; SAVEPOINT a; INSERT INTO t VALUES (0); RELEASE a; INSERT INTO t SELECT generate_series(1, 5000); ROLLBACK")
+	publisher.Exec("BEGIN; SAVEPOINT a; INSERT INTO t VALUES (0); RELEASE a; " +
+		"INSERT INTO t SELECT generate_series(1, 5000); ROLLBACK")
 	end := publisher.Insert(1)
 
 	c := w.ConnectLogical(w.Relay(publisher)).StartChanges("s", 0).ReadTo(end)
@@ -232,7 +237,9 @@ func TestKeepaliveNeverPassesAnUndeliveredTransaction(t *testing.T) {
 	end := publisher.Flushed()
 	relay.AwaitFed(end)
 
-	c, promised, amidData := w.ConnectLogical(relay, "options='-c wal_sender_timeout=10s'").StartChanges("s", 0), protocol.LSN(0), 0
+	c := w.ConnectLogical(relay, "options='-c wal_sender_timeout=10s'").StartChanges("s", 0)
+	promised := protocol.LSN(0)
+	amidData := 0
 	c.ReadUntil(func() bool {
 		for _, m := range c.Changes {
 			if m.Data[0] == 'C' && protocol.LSN(binary.BigEndian.Uint64(m.Data[2:])) < promised {
@@ -291,26 +298,36 @@ func TestLogicalCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 	original(publisher, "direct_physical")
 	const start = "START_REPLICATION SLOT NAME LOGICAL 0/0 "
 	commands := []string{
-		"IDENTIFY_SYSTEM", "SHOW data_directory_mode", "SELECT pg_catalog.set_config('search_path', '', false);", "SHOW search_path",
-		start + "(proto_version '1', publication_names 'p')", "SELECT 1/0", "", "BEGIN; SELECT 1", "COMMIT", "DO $$BEGIN RAISE NOTICE 'x'; END$$",
-		start + "(proto_version '9', publication_names 'p')", start + "(proto_version '1', publication_names 'p', streaming 'on')",
-		start + "(proto_version '1', publication_names 'p', nonsense '1')", start + "(proto_version '1', publication_names 'p,')",
+		"IDENTIFY_SYSTEM", "SHOW data_directory_mode", "SELECT pg_catalog.set_config('search_path', '', false);",
+		"SHOW search_path",
+		start + "(proto_version '1', publication_names 'p')", "SELECT 1/0", "", "BEGIN; SELECT 1", "COMMIT",
+		"DO $$BEGIN RAISE NOTICE 'x'; END$$",
+		start + "(proto_version '9', publication_names 'p')",
+		start + "(proto_version '1', publication_names 'p', streaming 'on')",
+		start + "(proto_version '1', publication_names 'p', nonsense '1')",
+		start + "(proto_version '1', publication_names 'p,')",
 		start + "(proto_version '1', publication_names 'p', binary 'true', binary 'true')", start + "(proto_version '1')",
 		start + "(publication_names 'p')", start + "(proto_version '1', publication_names 'p', origin 'x')",
-		"START_REPLICATION SLOT NAME 0/0", "START_REPLICATION SLOT NAME_physical LOGICAL 0/0", "START_REPLICATION SLOT absent LOGICAL 0/0",
-		"START_REPLICATION SLOT walrelay_f1 LOGICAL 0/0 (proto_version '1', publication_names 'p')", "DROP_REPLICATION_SLOT walrelay_f1",
-		"CREATE_REPLICATION_SLOT NAME LOGICAL pgoutput", "CREATE_REPLICATION_SLOT NAME PHYSICAL", "CREATE_REPLICATION_SLOT x LOGICAL absent",
+		"START_REPLICATION SLOT NAME 0/0", "START_REPLICATION SLOT NAME_physical LOGICAL 0/0",
+		"START_REPLICATION SLOT absent LOGICAL 0/0",
+		"START_REPLICATION SLOT walrelay_f1 LOGICAL 0/0 (proto_version '1', publication_names 'p')",
+		"DROP_REPLICATION_SLOT walrelay_f1",
+		"CREATE_REPLICATION_SLOT NAME LOGICAL pgoutput", "CREATE_REPLICATION_SLOT NAME PHYSICAL",
+		"CREATE_REPLICATION_SLOT x LOGICAL absent",
 	}
 	if site.Version >= 15 {
 		commands = append(commands, "READ_REPLICATION_SLOT NAME")
 	}
 	if site.Version >= 17 {
-		commands = append(commands, "ALTER_REPLICATION_SLOT NAME (FAILOVER true)", "ALTER_REPLICATION_SLOT NAME (NONSENSE true)")
+		commands = append(commands, "ALTER_REPLICATION_SLOT NAME (FAILOVER true)",
+			"ALTER_REPLICATION_SLOT NAME (NONSENSE true)")
 	}
 	talk := func(source harness.Endpoint, name string) (answers []string) {
 		elsewhere := w.ConnectLogical(source, "dbname=other").Run("%s", strings.ReplaceAll(commands[4], "NAME", name))
-		named := strings.Split(strings.ReplaceAll(strings.Join(append(commands, "DROP_REPLICATION_SLOT NAME"), "\n"), "NAME", name), "\n")
-		return append(converse(w.ConnectLogical(source), named), elsewhere, loginResult(w, source, "replication=database dbname=absent"))
+		named := strings.Split(strings.ReplaceAll(strings.Join(append(commands, "DROP_REPLICATION_SLOT NAME"), "\n"),
+			"NAME", name), "\n")
+		return append(converse(w.ConnectLogical(source), named), elsewhere,
+			loginResult(w, source, "replication=database dbname=absent"))
 	}
 
 	want := talk(publisher, "direct")
@@ -353,11 +370,12 @@ func TestPglogreplClientWithAnExportedSnapshot(t *testing.T) {
 	conn := w.Login(relay, "replication=database").Conn
 	publisher.Insert(3)
 
-	slot, err := pglogrepl.CreateReplicationSlot(ctx, conn, "s", "pgoutput", pglogrepl.CreateReplicationSlotOptions{SnapshotAction: "EXPORT_SNAPSHOT"})
+	slot, err := pglogrepl.CreateReplicationSlot(ctx, conn, "s", "pgoutput",
+		pglogrepl.CreateReplicationSlotOptions{SnapshotAction: "EXPORT_SNAPSHOT"})
 	w.Must(err)
 	publisher.Exec("INSERT INTO t (v) VALUES ('after')")
-	copied, err := w.Login(relay).Try(
-		fmt.Sprintf("BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '%s'; SELECT count(*) FROM t", slot.SnapshotName))
+	const countInSnapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '%s'; SELECT count(*) FROM t"
+	copied, err := w.Login(relay).Try(fmt.Sprintf(countInSnapshot, slot.SnapshotName))
 	w.Must(err)
 	equal(t, "rows in the snapshot", copied, "3")
 	w.Must(pglogrepl.StartReplication(ctx, conn, "s", 0, pglogrepl.StartReplicationOptions{

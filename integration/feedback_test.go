@@ -54,7 +54,8 @@ func streamFrom(w *harness.World, relay *harness.Relay, slot string) *harness.Cl
 }
 
 func awaitHorizon(primary *harness.Server, want protocol.Horizon) {
-	primary.Await(relaySlot("coalesce(xmin, '0'), coalesce(catalog_xmin, '0')"), fmt.Sprintf("%d|%d", want.Xmin.XID(), want.CatalogXmin.XID()))
+	primary.Await(relaySlot("coalesce(xmin, '0'), coalesce(catalog_xmin, '0')"),
+		fmt.Sprintf("%d|%d", want.Xmin.XID(), want.CatalogXmin.XID()))
 }
 
 func TestLongQuerySurvivesVacuumAndRelayRestarts(t *testing.T) {
@@ -107,7 +108,10 @@ func TestOldestOfEachXminGoesUpstream(t *testing.T) {
 	if old.Epoch() != 6 || young.Epoch() != 7 {
 		t.Fatalf("epochs %d and %d", old.Epoch(), young.Epoch())
 	}
-	a, b, silent, slotless := streamFrom(w, relay, "a"), streamFrom(w, relay, "b"), streamFrom(w, relay, "silent"), streamFrom(w, relay, "")
+	a := streamFrom(w, relay, "a")
+	b := streamFrom(w, relay, "b")
+	silent := streamFrom(w, relay, "silent")
+	slotless := streamFrom(w, relay, "")
 	var none protocol.StandbyStatus
 
 	silent.Report(none, protocol.Horizon{})
@@ -151,7 +155,8 @@ func TestFallingXminIsNeverUnprotected(t *testing.T) {
 
 	awaitHorizon(primary, protocol.Horizon{Xmin: low})
 	primary.Await(guards, "0")
-	events := regexp.MustCompile(`walrelay(_guard)?: DEBUG:  hot standby feedback xmin \d+|walrelay_guard: LOG:  disconnection`)
+	events := regexp.MustCompile(
+		`walrelay(_guard)?: DEBUG:  hot standby feedback xmin \d+|walrelay_guard: LOG:  disconnection`)
 	equal(t, "what the primary saw", strings.Join(events.FindAllString(primary.Log()[before:], -1), "\n"), fmt.Sprintf(
 		`walrelay_guard: DEBUG:  hot standby feedback xmin %[1]d
 walrelay: DEBUG:  hot standby feedback xmin 0
@@ -196,7 +201,7 @@ func TestXminTimeoutKeepsCatalogXminAndSparesActiveSlots(t *testing.T) {
 }
 
 func TestPositionsInEachAckMode(t *testing.T) {
-	// Of the three positions, in order: the slow slot's, the quick slot's, and the spool's end.
+	// flush and apply are indexes into three positions: the slow slot's, the quick slot's, and the spool's end.
 	for name, c := range map[string]struct {
 		flags        []string
 		flush, apply int

@@ -21,7 +21,9 @@ func TestPromotingAStandbyThatIsBehindTheSpool(t *testing.T) {
 	h, heir := clonedPair(w)
 	relay := h.relay
 	lower := w.Relay(relay, "--name", "lower")
-	away, below, standby := w.Subscriber(relay, "away", quickFlush), w.Subscriber(lower, "below", quickFlush), w.Standby(relay, "standby")
+	away := w.Subscriber(relay, "away", quickFlush)
+	below := w.Subscriber(lower, "below", quickFlush)
+	standby := w.Standby(relay, "standby")
 	h.insert(1)
 	heir.Await(rowIDs, "1")
 	for name, s := range map[string]*harness.Server{"away": away, "below": below} {
@@ -42,7 +44,8 @@ func TestPromotingAStandbyThatIsBehindTheSpool(t *testing.T) {
 
 	refused := relay.AwaitSlot("s", "is refused", func(s admin.Slot) bool { return s.State == admin.Forked })
 	h.subscriber.AwaitLog(`the consumer of replication slot "s" has transactions that the new primary lacks`)
-	contains(t, relay.AwaitSlot("standby", "is named", func(s admin.Slot) bool { return s.Note != "" }).Note, "past the fork")
+	named := relay.AwaitSlot("standby", "is named", func(s admin.Slot) bool { return s.Note != "" })
+	contains(t, named.Note, "past the fork")
 	relay.Crash()
 	for name, s := range map[string]*harness.Server{"away": away, "below": below} {
 		s.Exec("ALTER SUBSCRIPTION " + name + " ENABLE")
@@ -54,7 +57,7 @@ func TestPromotingAStandbyThatIsBehindTheSpool(t *testing.T) {
 	contains(t, relay.Refused("slot", "release", "s"), "the new primary lacks")
 	equal(t, "skips of lost transactions", xidsOf(relay.Queue("away", "--applied", "--skipped")), "")
 
-	// What was lost can be read, undone on the subscriber, and then that carries on.
+	// The lost transactions can be read and undone on the subscriber, which then carries on.
 	aside := relay.Status().Feeds[1]
 	equal(t, "state", aside.State, "set_aside")
 	equal(t, "lost transactions", len(relay.Queue(string(aside.Name))), 2)
@@ -86,7 +89,7 @@ func TestAnIdlePositionPastTheForkLosesNothing(t *testing.T) {
 	h.publisher.Kill()
 	heir.Promote()
 	equal(t, "the end of its stream", client.Read(), "complete COPY 0; closed")
-	// What was sent may not have arrived, so until it has passed that position it gets all again.
+	// What was sent may not have arrived, so the client gets everything again until the feed has passed its position.
 	for _, want := range []string{"BRIC", "BRICBIC"} {
 		end := heir.Insert(1)
 		h.relay.Await("follows", func(s admin.Status) bool {
@@ -119,9 +122,12 @@ func TestOnlyARelayIsTakenForOne(t *testing.T) {
 	heir.Promote()
 	h.relay.AwaitSlot("orders_f1", "is refused", func(s admin.Slot) bool { return s.State == admin.Forked })
 	end := heir.Insert(1)
-	h.relay.Await("follows", func(s admin.Status) bool { return s.Feeds[0].EndLSN >= end && s.Feeds[0].State == "streaming" })
+	h.relay.Await("follows", func(s admin.Status) bool {
+		return s.Feeds[0].EndLSN >= end && s.Feeds[0].State == "streaming"
+	})
 
-	equal(t, "its next stream", connect().Run("START_REPLICATION SLOT orders_f1 LOGICAL %s (proto_version '1', publication_names 'p')", before),
+	equal(t, "its next stream",
+		connect().Run("START_REPLICATION SLOT orders_f1 LOGICAL %s (proto_version '1', publication_names 'p')", before),
 		"ERROR 55000; ready")
 }
 
@@ -137,7 +143,9 @@ func TestNoFeedThatWasSetAsideIsDeletedToMakeRoom(t *testing.T) {
 	store, err := spool.Open(h.relay.Dir, spool.Options{Log: zap.NewNop()})
 	w.Must(err)
 	for i := range feedback.FeedID(limit) {
-		w.Must(store.Catalog().AddFeed(spool.Feed{ID: 2 + i, Phase: feedback.FeedSetAside, History: protocol.History{{ID: 1}}}))
+		w.Must(store.Catalog().AddFeed(spool.Feed{
+			ID: 2 + i, Phase: feedback.FeedSetAside, History: protocol.History{{ID: 1}},
+		}))
 	}
 	w.Must(store.Close())
 
@@ -175,7 +183,7 @@ func TestAFeedOnAStandbyOutlivesItsPromotion(t *testing.T) {
 		publisher.Exec("SELECT pg_log_standby_snapshot()")
 		return standby.Exec(harness.SlotQuery("s", "NOT active")) == "t"
 	})
-	// Without WAL it learns of the promotion only at its next look, so the feed streams on across it.
+	// Without WAL the relay learns of the promotion only at its next check, so the feed streams on across it.
 	relay := w.NewRelay(standby, "--upstream-physical", "false")
 	relay.Start()
 	subscriber := w.Subscriber(relay, "s", onExistingSlot)
@@ -216,7 +224,8 @@ func TestAForkIsFinishedAfterACrash(t *testing.T) {
 			log, err := store.OpenFeedLog(feeds[0])
 			w.Must(err)
 			feeds[0].Cut = feedback.Cut{At: fork, End: log.View().End, Lost: lost.CommitLSN}
-			if w.Must(store.Catalog().PutFeed(feeds[0])); logIsCut {
+			w.Must(store.Catalog().PutFeed(feeds[0]))
+			if logIsCut {
 				w.Must(log.Cut(fork))
 			}
 			w.Must(errors.Join(log.Close(), store.Close()))

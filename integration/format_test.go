@@ -22,7 +22,8 @@ import (
 func contents(w *harness.World, relay *harness.Relay) string {
 	status := relay.Status()
 	spool := status.Spool
-	text := fmt.Sprintf("system %d, timeline %d\nWAL %s to %s: %x\n%s\n", spool.SystemID, spool.Timeline, spool.StartLSN, spool.EndLSN,
+	text := fmt.Sprintf("system %d, timeline %d\nWAL %s to %s: %x\n%s\n",
+		spool.SystemID, spool.Timeline, spool.StartLSN, spool.EndLSN,
 		sha256.Sum256(walOf(w, relay, spool.StartLSN, spool.EndLSN)), w.Connect(relay).Run("TIMELINE_HISTORY 2"))
 	for _, s := range append(status.Slots, status.DroppedSlots...) {
 		text += fmt.Sprintf("slot %s: %s %s at %s", s.Name, s.Type, s.State, s.FlushLSN)
@@ -36,11 +37,13 @@ func contents(w *harness.World, relay *harness.Relay) string {
 	for _, m := range changes {
 		_, _ = fmt.Fprintf(digest, "%s %x", m.Start, m.Data)
 	}
-	return text + fmt.Sprintf("%d changes: %x\nqueue: %s\nskips: %d\naudit: %s\n", len(changes), digest.Sum(nil), xidsOf(relay.Queue("gated")),
+	return text + fmt.Sprintf("%d changes: %x\nqueue: %s\nskips: %d\naudit: %s\n",
+		len(changes), digest.Sum(nil), xidsOf(relay.Queue("gated")),
 		relay.AwaitSlot("gated", "there", owned).Gate.Skips, actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")))
 }
 
-// withoutRepeats leaves out each Relation message that equals the one before it, as the release that wrote format 1 did.
+// withoutRepeats leaves out each Relation message that equals the one before it, as the release that wrote
+// format 1 did.
 func withoutRepeats(changes []protocol.XLogData) []protocol.XLogData {
 	var last []byte
 	return slices.DeleteFunc(changes, func(m protocol.XLogData) bool {
@@ -77,7 +80,7 @@ func TestEveryReleasedFormatOpens(t *testing.T) {
 	}
 }
 
-// unpack returns a relay without an upstream, not yet started, on a fixture's directory.
+// unpack returns a relay on a fixture's data directory. The relay has no upstream, and is not started yet.
 func unpack(w *harness.World, fixture string) *harness.Relay {
 	relay := w.NewRelay(w.Vacant(), longRetention...)
 	w.Must(os.Mkdir(relay.Dir, 0o700))
@@ -85,7 +88,8 @@ func unpack(w *harness.World, fixture string) *harness.Relay {
 	return relay
 }
 
-// The fixture has a transaction of several blocks and a row of 3 MB. Beside it is what its release listed for the delayed slot.
+// The fixture has a transaction of several blocks and a row of 3 MB. Beside it is what its release listed for
+// the delayed slot.
 func TestFormat1IsMigrated(t *testing.T) {
 	w := newWorld(t)
 	relay := unpack(w, "testdata/format1-large.tar.gz")
@@ -134,7 +138,9 @@ func writeFixture(w *harness.World, path string) {
 	}
 	relay.AwaitSlot("gated", "taken over", owned)
 	relay.AwaitFeeds(1)
-	for _, command := range []string{"slot create standby", "slot create gone", "slot drop gone", "slot set gated --delay 1h", "slot pause gated"} {
+	for _, command := range []string{
+		"slot create standby", "slot create gone", "slot drop gone", "slot set gated --delay 1h", "slot pause gated",
+	} {
 		relay.Run(strings.Fields(command)...)
 	}
 	h.commit("INSERT INTO t SELECT i, repeat('x', 500) FROM generate_series(100, 400) i")

@@ -42,7 +42,8 @@ func TestThePrimaryDiesAheadOfItsStandby(t *testing.T) {
 	publisher.Exec("ALTER ROLE " + harness.Role + " NOLOGIN")
 	contains(t, relay.Try("failover", "ready").Stdout, "the primary is running")
 	publisher.Kill()
-	contains(t, relay.Try("failover", "ready").Stdout, "the primary does not answer", "have it stream from the relay", "no consumer has been sent any")
+	contains(t, relay.Try("failover", "ready").Stdout, "the primary does not answer", "have it stream from the relay",
+		"no consumer has been sent any")
 	heir.Promote()
 	heir.Exec("INSERT INTO t SELECT generate_series(10001, 10100)")
 	h.subscriber.AwaitEqual(heir)
@@ -53,12 +54,14 @@ func TestThePrimaryDiesAheadOfItsStandby(t *testing.T) {
 func TestTheGuardWaitsForAnyOrAll(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	publisher.Exec("SELECT pg_create_physical_replication_slot('direct', true), pg_create_logical_replication_slot('s', 'pgoutput')")
+	publisher.Exec(
+		"SELECT pg_create_physical_replication_slot('direct', true), pg_create_logical_replication_slot('s', 'pgoutput')")
 	relay := w.Relay(publisher, "--failover-wait-for", "direct,relayed,missing", "--failover-wait-for-any", "2")
 	relay.Run("slot", "create", "relayed")
 	start := segment.Floor(publisher.Flushed())
 	standbys := map[string]*harness.Client{
-		"direct": w.Connect(publisher).Start("SLOT direct PHYSICAL %s", start), "relayed": w.Connect(relay).Start("SLOT relayed PHYSICAL %s", start),
+		"direct":  w.Connect(publisher).Start("SLOT direct PHYSICAL %s", start),
+		"relayed": w.Connect(relay).Start("SLOT relayed PHYSICAL %s", start),
 	}
 	flush := func(slot string, lsn protocol.LSN) {
 		standbys[slot].Report(protocol.StandbyStatus{Write: lsn, Flush: lsn, Apply: lsn}, protocol.Horizon{})
@@ -103,7 +106,8 @@ func TestSynchronizedStandbySlotsGuardFeedsToo(t *testing.T) {
 	standby.Detach()
 	end := publisher.Insert(1)
 	relay.AwaitDurable(end)
-	publisher.Await("SELECT wait_event FROM pg_stat_activity WHERE application_name = 'walrelay_f1'", "WaitForStandbyConfirmation")
+	publisher.Await("SELECT wait_event FROM pg_stat_activity WHERE application_name = 'walrelay_f1'",
+		"WaitForStandbyConfirmation")
 	subscriber.Expect(rowCount, "0")
 	standby.Follow(relay)
 	subscriber.Await(rowCount, "1")

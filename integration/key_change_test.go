@@ -14,7 +14,8 @@ import (
 // noMargin has a relay acknowledge its feeds at once, so that every backlog lies beyond the margin.
 const noMargin = "--upstream-margin=0"
 
-// stream starts a slot with some publications, once its last stream is over. The options are further ones of pgoutput.
+// stream starts to stream some publications from a slot, once the slot's last stream is over. options are
+// further options of pgoutput.
 func stream(w *harness.World, e harness.Endpoint, slot, publications string, options ...string) (c *harness.Client) {
 	list := strings.Join(append([]string{"proto_version '1', publication_names '" + publications + "'"}, options...), ", ")
 	w.Eventually(func() error {
@@ -28,8 +29,11 @@ func stream(w *harness.World, e harness.Endpoint, slot, publications string, opt
 	return c
 }
 
-// twinSlots makes the slot s in the relay and the slot direct on the publisher, both at the present, after a stream of some publications.
-func twinSlots(w *harness.World, publisher *harness.Server, relay *harness.Relay, publications string, options ...string) {
+// twinSlots makes two slots at the present position: s in the relay, which has last streamed the given
+// publications, and direct on the publisher.
+func twinSlots(
+	w *harness.World, publisher *harness.Server, relay *harness.Relay, publications string, options ...string,
+) {
 	logicalSlot(publisher, "s")
 	c := stream(w, relay, "s", publications, options...)
 	end := publisher.Insert(1)
@@ -42,7 +46,8 @@ func twinSlots(w *harness.World, publisher *harness.Server, relay *harness.Relay
 // beyondTheMargin waits until the upstream slots of a relay without a margin have passed all that has committed.
 func beyondTheMargin(publisher *harness.Server) protocol.LSN {
 	end := publisher.Flushed()
-	publisher.Await(fmt.Sprintf("SELECT bool_and(confirmed_flush_lsn >= '%s') FROM pg_replication_slots WHERE slot_name ~ '^walrelay_f'", end), "t")
+	const passed = "SELECT bool_and(confirmed_flush_lsn >= '%s') FROM pg_replication_slots WHERE slot_name ~ '^walrelay_f'"
+	publisher.Await(fmt.Sprintf(passed, end), "t")
 	return end
 }
 
@@ -56,11 +61,15 @@ func rowsOf(c *harness.Client) (rows []string) {
 	return rows
 }
 
-// expectAsDirectly compares the backlogs of the two twinSlots, which must have so many changes.
-func expectAsDirectly(t *testing.T, w *harness.World, publisher *harness.Server, relay *harness.Relay, changes int, publications string, options ...string) {
+// expectAsDirectly checks that the two slots of twinSlots have the same backlog, with the given number of changes.
+func expectAsDirectly(
+	t *testing.T, w *harness.World, publisher *harness.Server, relay *harness.Relay,
+	changes int, publications string, options ...string,
+) {
 	t.Helper()
 	end := publisher.Flushed()
-	direct, relayed := stream(w, publisher, "direct", publications, options...), stream(w, relay, "s", publications, options...)
+	direct := stream(w, publisher, "direct", publications, options...)
+	relayed := stream(w, relay, "s", publications, options...)
 	defer direct.Close()
 	defer relayed.Close()
 	want := rowsOf(direct.ReadTo(end))
@@ -82,8 +91,10 @@ func TestAddedTableIsWholeOnABusySubscriber(t *testing.T) {
 			relay, subscriber := w.Relay(publisher), w.Primary()
 			both("CREATE TABLE u (id serial PRIMARY KEY, v text)", publisher, subscriber)
 			publisher.Exec("CREATE PUBLICATION old FOR TABLE u")
-			subscriber.Exec(`CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.02); RETURN NEW; END';
-				CREATE TRIGGER slow BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION slow(); ALTER TABLE t ENABLE ALWAYS TRIGGER slow`)
+			subscriber.Exec(`CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+					AS 'BEGIN PERFORM pg_sleep(0.02); RETURN NEW; END';
+				CREATE TRIGGER slow BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION slow();
+				ALTER TABLE t ENABLE ALWAYS TRIGGER slow`)
 			subscriber.Subscribe(relay, "s", "p")
 			stop := keepWriting(w, publisher, "u")
 			publisher.Exec("DO 'BEGIN FOR i IN 1..100 LOOP INSERT INTO t (v) VALUES (i); COMMIT; END LOOP; END'")
@@ -98,7 +109,8 @@ func TestAddedTableIsWholeOnABusySubscriber(t *testing.T) {
 	}
 }
 
-// The subscriber's old worker can begin the copy of an added table before it reconnects. Here a client plays both, so that it always does.
+// A subscriber's old worker can begin the copy of an added table before it reconnects. Here clients play the
+// worker and the copy, so that the copy always begins first.
 func TestCopyThatBeginsBeforeTheChangeOfKeyMissesNothing(t *testing.T) {
 	for _, gate := range []string{"0", "1h"} {
 		t.Run("delay "+gate, func(t *testing.T) {
@@ -108,11 +120,13 @@ func TestCopyThatBeginsBeforeTheChangeOfKeyMissesNothing(t *testing.T) {
 			twinSlots(w, publisher, relay, "p")
 			relay.Run("slot", "set", "s", "--delay", gate)
 			publisher.Insert(1)
-			publisher.Exec("CREATE TABLE u (id int); GRANT SELECT ON u TO " + harness.Role + "; CREATE PUBLICATION q FOR TABLE u")
+			publisher.Exec("CREATE TABLE u (id int); GRANT SELECT ON u TO " + harness.Role +
+				"; CREATE PUBLICATION q FOR TABLE u")
 			relay.AwaitFed(publisher.Insert(1))
 
 			copier := w.ConnectLogical(relay)
-			contains(t, copier.Run("CREATE_REPLICATION_SLOT pg_1_sync_2_3 LOGICAL pgoutput NOEXPORT_SNAPSHOT"), "complete CREATE_REPLICATION_SLOT")
+			contains(t, copier.Run("CREATE_REPLICATION_SLOT pg_1_sync_2_3 LOGICAL pgoutput NOEXPORT_SNAPSHOT"),
+				"complete CREATE_REPLICATION_SLOT")
 			contains(t, copier.Run("COPY public.u (id) TO STDOUT"), "complete COPY 0")
 			publisher.Exec("INSERT INTO u VALUES (1), (2), (3)")
 			end := publisher.Flushed()
@@ -134,7 +148,8 @@ func TestLookAtASlotLeavesNoTrace(t *testing.T) {
 			relay, subscriber := w.Relay(publisher, "--upstream-margin", margin), w.Primary()
 			both("CREATE TABLE days (day date PRIMARY KEY)", publisher, subscriber)
 			publisher.Exec("ALTER PUBLICATION p ADD TABLE days; CREATE PUBLICATION other")
-			subscriber.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s CONNECTION '%s options=-cdatestyle=ISO' PUBLICATION p", harness.DatabaseConninfo(relay)))
+			subscriber.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s CONNECTION '%s options=-cdatestyle=ISO' PUBLICATION p",
+				harness.DatabaseConninfo(relay)))
 			subscriber.AwaitCopied()
 			relay.AwaitSlot("s", "taken over", owned)
 
@@ -168,7 +183,8 @@ func TestChangedKeyIsExactWithinTheMargin(t *testing.T) {
 	twinSlots(w, publisher, relay, "a,p")
 	publisher.Insert(4)
 	publisher.Exec("INSERT INTO swapped VALUES (1), (2); INSERT INTO root VALUES (1)")
-	publisher.Exec("DROP TABLE swapped; CREATE TABLE swapped (id int); ALTER PUBLICATION a ADD TABLE swapped; INSERT INTO swapped VALUES (3)")
+	publisher.Exec("DROP TABLE swapped; CREATE TABLE swapped (id int); ALTER PUBLICATION a ADD TABLE swapped; " +
+		"INSERT INTO swapped VALUES (3)")
 	relay.AwaitFed(publisher.Flushed())
 
 	expectAsDirectly(t, w, publisher, relay, 3, "a")
@@ -187,8 +203,10 @@ func TestBacklogBeyondTheMarginIsServedWhereThatDoesNoHarm(t *testing.T) {
 	publisher.Exec("CREATE TABLE u (id int); CREATE PUBLICATION q FOR TABLE u; CREATE PUBLICATION same FOR TABLE t")
 	relay := w.Relay(publisher, noMargin)
 	twinSlots(w, publisher, relay, "p,q", "messages 'true'")
-	publisher.Exec("INSERT INTO u VALUES (1); SELECT pg_logical_emit_message(true, 'a', 'b'); INSERT INTO t VALUES (-1); TRUNCATE t, u")
-	publisher.Exec("SELECT pg_replication_origin_create('o'); SELECT pg_replication_origin_session_setup('o'); COMMIT; INSERT INTO t VALUES (-2)")
+	publisher.Exec("INSERT INTO u VALUES (1); SELECT pg_logical_emit_message(true, 'a', 'b'); " +
+		"INSERT INTO t VALUES (-1); TRUNCATE t, u")
+	publisher.Exec("SELECT pg_replication_origin_create('o'); SELECT pg_replication_origin_session_setup('o'); COMMIT; " +
+		"INSERT INTO t VALUES (-2)")
 	publisher.Insert(1)
 	end := beyondTheMargin(publisher)
 
@@ -206,33 +224,51 @@ func TestBacklogBeyondTheMarginIsServedWhereThatDoesNoHarm(t *testing.T) {
 	c.Close()
 
 	relay.AwaitSlot("s", "inactive", inactive)
-	equal(t, "another encoding", w.ConnectLogical(relay, "client_encoding=latin1").StartChanges("s", 0).Read(), "ERROR 55000; ready")
+	equal(t, "another encoding", w.ConnectLogical(relay, "client_encoding=latin1").StartChanges("s", 0).Read(),
+		"ERROR 55000; ready")
 }
 
 func TestBacklogBeyondTheMarginHoldsTheSlotWhereItMayBeWrong(t *testing.T) {
 	const backlog = "INSERT INTO a VALUES (1, now()); INSERT INTO b VALUES (1); INSERT INTO root VALUES (1); "
 	cases := []struct {
 		name string
-		// The slot had some publications and options, and wants others under a connection's settings after some SQL.
+		// The slot has streamed the publications had, with hadOption. After sql it asks for the publications wants,
+		// with option, on a connection that has the settings in connection.
 		had, hadOption, sql, wants, option, connection string
 		cause                                          string
 		minVersion, rowsAfterResume                    int
 	}{
 		{name: "added table", had: "a", wants: "a,b", cause: "may lack changes to public.b", rowsAfterResume: 1},
-		{name: "messages", had: "a", wants: "a", option: "messages 'true'", cause: "may lack logical messages", rowsAfterResume: 1},
-		{name: "origin", had: "a", hadOption: "origin 'none'", wants: "a", cause: "changes that have an origin", minVersion: 16, rowsAfterResume: 1},
-		{name: "binary", had: "a", hadOption: "binary 'true'", wants: "a", cause: "public.a have binary values", rowsAfterResume: 1},
-		{name: "time zone", had: "a", wants: "a", connection: "TimeZone=Asia/Tokyo", cause: "public.a were written under another timezone", rowsAfterResume: 1},
-		{name: "row filter", had: "a", wants: "filtered", cause: "public.a were chosen by other publications", minVersion: 15, rowsAfterResume: 1},
+		{
+			name: "messages", had: "a", wants: "a", option: "messages 'true'",
+			cause: "may lack logical messages", rowsAfterResume: 1,
+		},
+		{
+			name: "origin", had: "a", hadOption: "origin 'none'", wants: "a", cause: "changes that have an origin",
+			minVersion: 16, rowsAfterResume: 1,
+		},
+		{
+			name: "binary", had: "a", hadOption: "binary 'true'", wants: "a",
+			cause: "public.a have binary values", rowsAfterResume: 1,
+		},
+		{
+			name: "time zone", had: "a", wants: "a", connection: "TimeZone=Asia/Tokyo",
+			cause: "public.a were written under another timezone", rowsAfterResume: 1,
+		},
+		{
+			name: "row filter", had: "a", wants: "filtered", cause: "public.a were chosen by other publications",
+			minVersion: 15, rowsAfterResume: 1,
+		},
 		{name: "column list", had: "a", wants: "listed", cause: "public.a", minVersion: 15, rowsAfterResume: 1},
 		{name: "root", had: "leaves", wants: "by_root", cause: "may lack changes to public.root", rowsAfterResume: 1},
 		{
-			name: "swapped table", had: "a,b", wants: "a", cause: "public.a, public.b were chosen by other publications", rowsAfterResume: 1,
-			sql: "DROP TABLE a; CREATE TABLE a (id int); ALTER PUBLICATION a ADD TABLE a",
+			name: "swapped table", had: "a,b", wants: "a", cause: "public.a, public.b were chosen by other publications",
+			rowsAfterResume: 1, sql: "DROP TABLE a; CREATE TABLE a (id int); ALTER PUBLICATION a ADD TABLE a",
 		},
 		{
-			name: "table that joined and left", had: "a,b", wants: "a", cause: "public.b were chosen by other publications", rowsAfterResume: 1,
-			sql: "ALTER PUBLICATION a ADD TABLE b; INSERT INTO b VALUES (2); ALTER PUBLICATION a DROP TABLE b",
+			name: "table that joined and left", had: "a,b", wants: "a", cause: "public.b were chosen by other publications",
+			rowsAfterResume: 1,
+			sql:             "ALTER PUBLICATION a ADD TABLE b; INSERT INTO b VALUES (2); ALTER PUBLICATION a DROP TABLE b",
 		},
 	}
 	w := newWorld(t)
@@ -246,7 +282,8 @@ func TestBacklogBeyondTheMarginHoldsTheSlotWhereItMayBeWrong(t *testing.T) {
 		publisher.Exec(`CREATE TABLE a (id int PRIMARY KEY, at timestamptz); CREATE TABLE b (id int);
 			CREATE TABLE root (id int) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF root DEFAULT;
 			CREATE PUBLICATION a FOR TABLE a; CREATE PUBLICATION b FOR TABLE b;
-			CREATE PUBLICATION leaves FOR TABLE root; CREATE PUBLICATION by_root FOR TABLE root WITH (publish_via_partition_root)`)
+			CREATE PUBLICATION leaves FOR TABLE root;
+			CREATE PUBLICATION by_root FOR TABLE root WITH (publish_via_partition_root)`)
 		if site.Version >= 15 {
 			publisher.Exec("CREATE PUBLICATION filtered FOR TABLE a WHERE (id > 1); CREATE PUBLICATION listed FOR TABLE a (id)")
 		}
@@ -275,7 +312,8 @@ func TestBacklogBeyondTheMarginHoldsTheSlotWhereItMayBeWrong(t *testing.T) {
 		relay.AwaitSlot("s", "inactive", inactive)
 		relay.Run("slot", "drop", "s")
 		relay.AwaitFeeds(0)
-		publisher.Exec(`SELECT pg_drop_replication_slot('direct'); DROP TABLE a, b, root; DROP PUBLICATION IF EXISTS a, b, leaves, by_root, filtered, listed`)
+		publisher.Exec(`SELECT pg_drop_replication_slot('direct'); DROP TABLE a, b, root; ` +
+			`DROP PUBLICATION IF EXISTS a, b, leaves, by_root, filtered, listed`)
 	}
 }
 
@@ -293,13 +331,16 @@ func TestDelayedSubscriptionChangesItsPublicationsUnattended(t *testing.T) {
 		t.Helper()
 		relay.Await("the slot streams "+want, func(s admin.Status) bool {
 			return s.Slots[0].Active && s.Slots[0].Gate.State == "delayed" && s.Slots[0].Gate.Next != nil &&
-				slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.Name == s.Slots[0].Feed && fmt.Sprint(f.Publications) == want })
+				slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool {
+					return f.Name == s.Slots[0].Feed && fmt.Sprint(f.Publications) == want
+				})
 		})
 	}
 	publisher.Insert(10)
 	beyondTheMargin(publisher)
 
-	publisher.Exec("CREATE PUBLICATION pu FOR TABLE t, u; CREATE TABLE unwritten (); ALTER PUBLICATION p ADD TABLE unwritten")
+	publisher.Exec("CREATE PUBLICATION pu FOR TABLE t, u; CREATE TABLE unwritten (); " +
+		"ALTER PUBLICATION p ADD TABLE unwritten")
 	subscriber.Exec("CREATE TABLE unwritten ()")
 	subscriber.Exec("ALTER SUBSCRIPTION s ADD PUBLICATION pu")
 	subscriber.Await("SELECT srsubstate FROM pg_subscription_rel WHERE srrelid = 'u'::regclass", "s")
@@ -370,7 +411,7 @@ func TestFeedThatFailsForAWhileAfterALookKeepsTheBacklog(t *testing.T) {
 	relay.Await("the first feed has failed", func(s admin.Status) bool { return s.Feeds[0].State == "failed" })
 	relay.Crash() // A relay tends its feeds when it starts.
 	relay.Await("it has failed again", func(s admin.Status) bool { return s.Feeds[0].State == "failed" })
-	relay.Run("slot", "create", "beside") // That waits for the tending.
+	relay.Run("slot", "create", "beside") // The command waits for the tending.
 	publisher.Exec("GRANT CONNECT ON DATABASE postgres TO PUBLIC")
 	publisher.Insert(3)
 	relay.AwaitFeeds(2)

@@ -7,7 +7,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 )
 
-// loginResult is "ok" or an SQLSTATE.
+// loginResult tries to log in, and returns "ok" or the SQLSTATE of the refusal.
 func loginResult(w *harness.World, e harness.Endpoint, options ...string) string {
 	c, err := w.TryConnect(e, options...)
 	if err != nil {
@@ -55,7 +55,8 @@ func TestRightsLostUpstreamAreLostInTheRelay(t *testing.T) {
 func TestTrustLendsNoCredentialsToOtherRoles(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()
-	primary.Exec(fmt.Sprintf("CREATE ROLE guarded LOGIN REPLICATION PASSWORD '%s'; CREATE ROLE open LOGIN REPLICATION; CREATE ROLE plain LOGIN",
+	primary.Exec(fmt.Sprintf("CREATE ROLE guarded LOGIN REPLICATION PASSWORD '%s'; CREATE ROLE open LOGIN REPLICATION; "+
+		"CREATE ROLE plain LOGIN",
 		harness.Password))
 	primary.WriteFile("pg_hba.conf", []byte(`
 host all postgres 127.0.0.1/32 trust
@@ -92,13 +93,20 @@ func TestWaysToNameTheUpstream(t *testing.T) {
 		conninfo, login string
 		env             []string
 	}{
-		"uri":          {conninfo: fmt.Sprintf("postgresql://%s:%s@127.0.0.1:%d/postgres", harness.Role, harness.Password, port)},
-		"variables":    {conninfo: "host=127.0.0.1", env: []string{fmt.Sprint("PGPORT=", port), "PGUSER=" + harness.Role, "PGPASSWORD=" + harness.Password}},
+		"uri": {
+			conninfo: fmt.Sprintf("postgresql://%s:%s@127.0.0.1:%d/postgres", harness.Role, harness.Password, port),
+		},
+		"variables": {
+			conninfo: "host=127.0.0.1",
+			env:      []string{fmt.Sprint("PGPORT=", port), "PGUSER=" + harness.Role, "PGPASSWORD=" + harness.Password},
+		},
 		"passfile":     {conninfo: bare + " passfile=" + passfile},
 		"pgpassfile":   {conninfo: bare, env: []string{"PGPASSFILE=" + passfile}},
 		"environment":  {env: []string{"WALRELAY_UPSTREAM=" + harness.Conninfo(primary)}},
 		"odd_password": {conninfo: bare + " " + oddLogin, login: oddLogin},
-		"second_host":  {conninfo: harness.Conninfo(primary) + fmt.Sprintf(" host=127.0.0.1,127.0.0.1 port=%d,%d", w.Vacant().Port(), port)},
+		"second_host": {
+			conninfo: harness.Conninfo(primary) + fmt.Sprintf(" host=127.0.0.1,127.0.0.1 port=%d,%d", w.Vacant().Port(), port),
+		},
 		// What pg_basebackup -R writes has keywords that only libpq knows.
 		"recovery_conf": {conninfo: w.Standby(primary, "").Exec("SHOW primary_conninfo")},
 	} {

@@ -17,7 +17,8 @@ var site *harness.Site
 
 func TestMain(m *testing.M) {
 	var err error
-	if site, err = harness.NewSite(); err == nil {
+	site, err = harness.NewSite()
+	if err == nil {
 		fmt.Println("PostgreSQL", site.Version)
 		m.Run()
 		err = site.Close()
@@ -28,7 +29,7 @@ func TestMain(m *testing.M) {
 	}
 }
 
-// newWorld begins a scenario, which runs beside others.
+// newWorld returns the world of a scenario, and marks the scenario as parallel.
 func newWorld(t *testing.T) *harness.World {
 	t.Parallel()
 	return site.NewWorld(t)
@@ -37,7 +38,7 @@ func newWorld(t *testing.T) *harness.World {
 // segment is the size of harness.World.Primary's segments.
 const segment protocol.SegmentSize = 1 << 20
 
-// relaySlot is a query over the relay's upstream slot.
+// relaySlot returns a query for an expression over the relay's WAL slot on the upstream.
 func relaySlot(format string, args ...any) string {
 	return harness.SlotQuery("walrelay", fmt.Sprintf(format, args...))
 }

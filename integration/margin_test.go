@@ -10,14 +10,15 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// feedConfirmed is a query for whether the first feed's upstream slot stands in that relation to a position.
+// feedConfirmed returns a query that compares the confirmed position of the first feed's upstream slot with lsn.
 func feedConfirmed(operator string, lsn protocol.LSN) string {
 	return harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn %s '%s'", operator, lsn))
 }
 
 // awaitFeedReport waits until the publisher has the first feed's report on a position.
 func awaitFeedReport(publisher *harness.Server, lsn protocol.LSN) {
-	publisher.Await(fmt.Sprintf("SELECT write_lsn >= '%s' FROM pg_stat_replication WHERE application_name = 'walrelay_f1'", lsn), "t")
+	publisher.Await(fmt.Sprintf("SELECT write_lsn >= '%s' FROM pg_stat_replication WHERE application_name = 'walrelay_f1'",
+		lsn), "t")
 }
 
 func TestUpstreamSlotTrailsOnlyUngatedConsumers(t *testing.T) {
@@ -40,7 +41,9 @@ func TestUpstreamSlotTrailsOnlyUngatedConsumers(t *testing.T) {
 	awaitFeedReport(publisher, publisher.Insert(1))
 	publisher.Await(feedConfirmed("=", middle), "t")
 
-	for _, gate := range [][2][]string{{{"pause", "s"}, {"resume", "s"}}, {{"set", "s", "--delay", "1h"}, {"set", "s", "--delay", "0"}}} {
+	for _, gate := range [][2][]string{
+		{{"pause", "s"}, {"resume", "s"}}, {{"set", "s", "--delay", "1h"}, {"set", "s", "--delay", "0"}},
+	} {
 		relay.Run(append([]string{"slot"}, gate[0]...)...)
 		publisher.Await(feedConfirmed(">=", publisher.Insert(1)), "t")
 		relay.Run(append([]string{"slot"}, gate[1]...)...)
@@ -142,7 +145,9 @@ func TestRowThatASubscriberHadNotFlushedIsSentAgain(t *testing.T) {
 	old := subscriber.Exec("SELECT pid " + worker)
 	subscriber.Exec("SELECT pg_terminate_backend(pid) " + worker)
 	subscriber.Await(fmt.Sprintf("SELECT pid <> %s AND latest_end_lsn >= '%s' %s", old, end, worker), "t")
-	relay.Await("the new worker has confirmed the row", func(s admin.Status) bool { return len(s.Consumers) == 1 && s.Consumers[0].FlushLSN >= end })
+	relay.Await("the new worker has confirmed the row", func(s admin.Status) bool {
+		return len(s.Consumers) == 1 && s.Consumers[0].FlushLSN >= end
+	})
 	w.Must(syscall.Kill(walwriter, syscall.SIGKILL)) // The server restarts without what was in its WAL buffers.
 	subscriber.AwaitLog("redo done")
 

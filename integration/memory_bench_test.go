@@ -23,7 +23,8 @@ func BenchmarkFeedMemory(b *testing.B) {
 			if c.before != "" {
 				timeout = "wal_sender_timeout = 2s"
 			}
-			publisher, subscriber := w.PrimaryWithSegments(16, "wal_level = logical", timeout), w.PrimaryWithSegments(16, "wal_receiver_timeout = 0")
+			publisher := w.PrimaryWithSegments(16, "wal_level = logical", timeout)
+			subscriber := w.PrimaryWithSegments(16, "wal_receiver_timeout = 0")
 			both(c.before+";SELECT", publisher, subscriber)
 			publisher.Exec("CREATE PUBLICATION p FOR TABLE t")
 			relay := w.Relay(publisher)

@@ -40,7 +40,7 @@ func TestLosingTheFirstRelayUnderLoadLosesNothing(t *testing.T) {
 	x := h.insert(-1, -2)
 	release := first.Queue("delayed")[1].ReleaseTime
 
-	// Until it is promoted it serves and changes nothing.
+	// Until it is promoted, the mirror serves nothing and changes nothing.
 	_, err := w.TryConnect(mirror)
 	contains(t, fmt.Sprint(err), "57P03", "is a mirror")
 	contains(t, mirror.Refused("slot", "drop", "live"), "is a mirror")
@@ -76,7 +76,7 @@ func TestLosingTheFirstRelayUnderLoadLosesNothing(t *testing.T) {
 	publisher.Await("SELECT application_name FROM pg_stat_replication WHERE state = 'streaming' ORDER BY 1",
 		"walrelay\nwalrelay_f1")
 
-	// The first one's place makes a mirror for it.
+	// The former first relay comes back as a mirror of the promoted one.
 	first.Flags = []string{"--name", "third", "--mirror-of", harness.Conninfo(mirror)}
 	first.Start()
 	status := first.Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
@@ -104,8 +104,8 @@ func TestAcknowledgementsWaitForTheMirror(t *testing.T) {
 	subscriber.Await(rowIDs, "1")
 	contains(t, first.Try("slot", "pause", "s").Stderr, "only this relay has the change")
 	publisher.Expect("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'", "1")
-	publisher.Expect(fmt.Sprintf(
-		"SELECT bool_and(coalesce(confirmed_flush_lsn, restart_lsn) <= '%s') FROM pg_replication_slots", before), "t")
+	const notPast = "SELECT bool_and(coalesce(confirmed_flush_lsn, restart_lsn) <= '%s') FROM pg_replication_slots"
+	publisher.Expect(fmt.Sprintf(notPast, before), "t")
 
 	// A slot's original stays until the mirror knows of the takeover.
 	w.ConnectLogical(first, likeASubscriber(first)).StartChanges("moved", 0)
@@ -257,7 +257,7 @@ func TestAMirrorThatIsPromotedInTheMiddleOfItsWork(t *testing.T) {
 	link.Intercept(`"feed":{"id":1,`, false, func() {})
 	mirror.Start()
 
-	// The old feed becomes a leg, of which the mirror lacks the end. And the upstream has no room for a fence.
+	// The slot still has to read the old feed, whose end the mirror lacks. And the upstream has no room for a fence.
 	subscriber.Exec("ALTER SUBSCRIPTION s SET PUBLICATION p, q WITH (copy_data = false)")
 	mirror.Await("knows of the change", func(s admin.Status) bool {
 		return len(s.Slots) == 1 && s.Slots[0].Feed == "walrelay_f2"

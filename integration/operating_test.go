@@ -38,16 +38,20 @@ func TestStatusAndSlotCommands(t *testing.T) {
 	var status admin.Status
 	w.Must(json.Unmarshal([]byte(relay.Run("status", "--json")), &status))
 	idle := status.Slots[0]
-	equal(t, "system identifier", fmt.Sprint(status.Spool.SystemID), primary.Exec("SELECT system_identifier FROM pg_control_system()"))
-	if idle.LagBytes < 12<<20 || idle.LagBytes < status.Spool.EndLSN.Since(idle.FlushLSN) || idle.Active || status.Spool.SizeBytes == 0 {
+	equal(t, "system identifier", fmt.Sprint(status.Spool.SystemID),
+		primary.Exec("SELECT system_identifier FROM pg_control_system()"))
+	if idle.LagBytes < 12<<20 || idle.LagBytes < status.Spool.EndLSN.Since(idle.FlushLSN) || idle.Active ||
+		status.Spool.SizeBytes == 0 {
 		t.Errorf("status: %+v", status)
 	}
 	contains(t, relay.Run("status"), harness.Address(primary)+", streaming", status.Spool.StartLSN.String()+" to ",
-		idle.FlushLSN.String()+", held by idle", xmin+", held by s1", fmt.Sprintf("%d MB", (idle.LagBytes+1<<19)>>20), "?[2Jevil?name")
+		idle.FlushLSN.String()+", held by idle", xmin+", held by s1",
+		fmt.Sprintf("%d MB", (idle.LagBytes+1<<19)>>20), "?[2Jevil?name")
 
 	for args, cause := range map[string]string{
 		"slot create idle": "already exists", "slot create Bad-Name": "invalid character", "slot drop s1": "is active",
-		"slot drop absent": "does not exist", "slot release absent": "does not exist", "slot create " + strings.Repeat("x", 64): "too long",
+		"slot drop absent": "does not exist", "slot release absent": "does not exist",
+		"slot create " + strings.Repeat("x", 64): "too long",
 	} {
 		result := relay.Try(strings.Fields(args)...)
 		equal(t, args, result.Status, 1)
@@ -97,13 +101,15 @@ func TestConfigFileAndJSONLog(t *testing.T) {
 	primary := w.Primary()
 	relay := w.NewRelay(primary, "--upstream-ack", "spool")
 	file := w.File("relay.toml", fmt.Sprintf("\ufeffname = 'file'\r\ndata_dir = %q\r\n[upstream]\r\nconninfo = %q\r\n"+
-		"[spool]\r\nmax_size = '1GB'\r\nretain = '30min'\r\n[log]\r\nformat = 'json'\r\nlevel = 'debug'\r\n", relay.Dir, relay.Conninfo))
+		"[spool]\r\nmax_size = '1GB'\r\nretain = '30min'\r\n[log]\r\nformat = 'json'\r\nlevel = 'debug'\r\n",
+		relay.Dir, relay.Conninfo))
 	relay.Conninfo, relay.Flags = "", append(relay.Flags, "--config", file)
 	relay.Env = []string{"WALRELAY_NAME=environment", "WALRELAY_UPSTREAM_ACK=downstream"}
 	relay.Start()
 
 	status := relay.AwaitState("streaming")
-	equal(t, "settings", fmt.Sprint(status.Name, " ", status.Upstream.Ack, " ", status.Spool.MaxSizeBytes), "environment spool 1073741824")
+	equal(t, "settings", fmt.Sprint(status.Name, " ", status.Upstream.Ack, " ", status.Spool.MaxSizeBytes),
+		"environment spool 1073741824")
 	equal(t, "status by the file alone", w.Walrelay("status", "--config", file).Status, 0)
 	relay.Stop()
 	for line := range strings.Lines(relay.Log()) {
@@ -204,7 +210,7 @@ func TestLostUpstreamSlot(t *testing.T) {
 	primary.Await(slotNames, "")
 }
 
-// This one runs alone, so that every new goroutine is its own.
+// This test is not parallel, so that every new goroutine is its own.
 func TestRunLeavesNoGoroutine(t *testing.T) {
 	w := site.NewWorld(t)
 	primary, relay := w.Primary(), w.Vacant()

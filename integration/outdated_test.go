@@ -46,7 +46,9 @@ func TestAFirstRelayOnAnOlderCopyIsRefused(t *testing.T) {
 	for _, older := range []string{beforeThePause, beforeTheMirror} {
 		w.ReplaceDir(first.Dir, older)
 		first.Launch()
-		w.Until("the first exits, or is copied", func() bool { return !first.Running() || !hasSlot("newer")(mirror.Status()) })
+		w.Until("the first exits, or is copied", func() bool {
+			return !first.Running() || !hasSlot("newer")(mirror.Status())
+		})
 		if first.Running() {
 			t.Fatal("the mirror has taken over the older state")
 		}

@@ -32,7 +32,8 @@ func TestSlotsInThePast(t *testing.T) {
 	h.publisher.Expect(slotNames, "walrelay,"+string(feed.Name))
 
 	for _, at := range []string{(feed.StartLSN - 1).String(), "FF/0", "1h ago", "2999-01-01"} {
-		contains(t, relay.Refused(create("outside", at)...), "is outside the spool, which has "+feed.StartLSN.String(), "until now")
+		contains(t, relay.Refused(create("outside", at)...),
+			"is outside the spool, which has "+feed.StartLSN.String(), "until now")
 	}
 	contains(t, relay.Refused(create("s", "now")...), "already exists")
 	contains(t, relay.Refused("slot", "create", "other", "--database", "postgres", "--publication", "p,q"), "no feed")
@@ -78,7 +79,7 @@ func TestRestoreADroppedSubscription(t *testing.T) {
 	w := newWorld(t)
 	h := hub{World: w, publisher: w.Publisher()}
 	h.relay = w.Relay(h.publisher)
-	// It applies at once and flushes much later, so its slot lies behind what it has.
+	// This subscriber applies at once and flushes much later, so its slot lies behind what it has.
 	h.subscriber = w.Primary("wal_writer_delay = 10s")
 	h.subscriber.Subscribe(h.relay, "s", "p")
 	relay := h.relay
@@ -182,7 +183,9 @@ func TestPhysicalSlotsInThePast(t *testing.T) {
 	relay.AwaitDurable(end)
 	start := relay.Status().Spool.StartLSN
 
-	equal(t, "by time", harness.Decode[admin.Slot](relay, "slot", "create", "s", "--at", then.Format(time.RFC3339Nano)).FlushLSN, segment.Floor(middle))
+	equal(t,
+		"by time", harness.Decode[admin.Slot](relay, "slot", "create", "s", "--at", then.Format(time.RFC3339Nano)).FlushLSN,
+		segment.Floor(middle))
 	equal(t, "rewound", harness.Decode[admin.Slot](relay, "slot", "rewind", "s", "--to", start.String()).FlushLSN, start)
 	relay.Crash()
 	equal(t, "oldest", relay.Status().Oldest.LSN, start)

@@ -17,8 +17,11 @@ func BenchmarkDelayLateness(b *testing.B) {
 	w := site.NewWorld(b)
 	publisher := w.Publisher()
 	relay, writer := w.Relay(publisher), publisher.Session()
-	publisher.Exec("SELECT pg_create_logical_replication_slot(name, 'pgoutput') FROM unnest('{live,delayed}'::text[]) name")
-	clients := []*harness.Client{w.ConnectLogical(relay).StartChanges("live", 0), w.ConnectLogical(relay).StartChanges("delayed", 0)}
+	publisher.Exec(
+		"SELECT pg_create_logical_replication_slot(name, 'pgoutput') FROM unnest('{live,delayed}'::text[]) name")
+	clients := []*harness.Client{
+		w.ConnectLogical(relay).StartChanges("live", 0), w.ConnectLogical(relay).StartChanges("delayed", 0),
+	}
 	relay.Run("slot", "set", "delayed", "--delay", delay.String())
 
 	var late [2][]time.Duration
@@ -36,7 +39,8 @@ func BenchmarkDelayLateness(b *testing.B) {
 	slices.Sort(late[1])
 	b.ReportMetric(0, "ns/op")
 	for name, d := range map[string]time.Duration{
-		"min": late[1][0], "p50": late[1][rounds/2], "max": late[1][rounds-1], "live-p50": late[0][rounds/2], "live-max": late[0][rounds-1],
+		"min": late[1][0], "p50": late[1][rounds/2], "max": late[1][rounds-1],
+		"live-p50": late[0][rounds/2], "live-max": late[0][rounds-1],
 	} {
 		b.ReportMetric(d.Seconds()*1000, name+"-ms")
 	}
@@ -47,7 +51,11 @@ func BenchmarkDelayLateness(b *testing.B) {
 // pg_logical_slot_peek_binary_changes on the primary.
 func BenchmarkQueue(b *testing.B) {
 	for _, c := range []struct{ name, load, command string }{
-		{"list_1M_transactions", "DO $$BEGIN FOR i IN 1..1000000 LOOP INSERT INTO t (v) VALUES (md5(i::text)); COMMIT; END LOOP; END$$", "queue list s"},
+		{
+			"list_1M_transactions",
+			"DO $$BEGIN FOR i IN 1..1000000 LOOP INSERT INTO t (v) VALUES (md5(i::text)); COMMIT; END LOOP; END$$",
+			"queue list s",
+		},
 		{"show_1M_rows", "INSERT INTO t (v) SELECT md5(i::text) FROM generate_series(1, 1000000) i", "queue show s --sql"},
 	} {
 		b.Run(c.name, func(b *testing.B) {
@@ -66,7 +74,8 @@ func BenchmarkQueue(b *testing.B) {
 			relay.Start()
 
 			start := time.Now()
-			publisher.Exec("SELECT count(*) FROM pg_logical_slot_peek_binary_changes('direct', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')")
+			publisher.Exec("SELECT count(*) " +
+				"FROM pg_logical_slot_peek_binary_changes('direct', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')")
 			peek := time.Since(start)
 			run := relay.Measure(strings.Fields(c.command)...)
 			if run.Lines < 1_000_000 {
@@ -74,7 +83,8 @@ func BenchmarkQueue(b *testing.B) {
 			}
 			b.ReportMetric(0, "ns/op")
 			for name, value := range map[string]float64{
-				"first-ms": run.First.Seconds() * 1000, "all-s": run.All.Seconds(), "peek-s": peek.Seconds(), "all/peek": float64(run.All) / float64(peek),
+				"first-ms": run.First.Seconds() * 1000, "all-s": run.All.Seconds(), "peek-s": peek.Seconds(),
+				"all/peek":    float64(run.All) / float64(peek),
 				"command-MiB": float64(run.PeakMemory) / (1 << 20), "relay-MiB": float64(relay.PeakMemory()) / (1 << 20),
 			} {
 				b.ReportMetric(value, name)

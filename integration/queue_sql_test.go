@@ -16,7 +16,8 @@ func TestQueueSQLChangesOnlyTheRowsThatChanged(t *testing.T) {
 		CREATE TABLE low PARTITION OF root FOR VALUES FROM (0) TO (10);
 		CREATE TABLE high PARTITION OF root DEFAULT;
 		CREATE TABLE history (id int);
-		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO history VALUES (NEW.id); RETURN NEW; END';
+		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+			AS 'BEGIN INSERT INTO history VALUES (NEW.id); RETURN NEW; END';
 		CREATE TRIGGER note AFTER UPDATE ON low FOR EACH ROW EXECUTE FUNCTION note();
 		INSERT INTO "it's $$" VALUES (1), (2); INSERT INTO heir VALUES (1), (2);
 		INSERT INTO whole VALUES (1); INSERT INTO whole_heir VALUES (1), (2); INSERT INTO root VALUES (1), (2), (11)`

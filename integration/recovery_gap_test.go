@@ -23,7 +23,8 @@ func recoveryRelay(w *harness.World, primary harness.Endpoint, flags ...string) 
 // restoring returns a server that is to recover from a backup and a relay's spool, without a target.
 func restoring(w *harness.World, backup string, relay *harness.Relay, flags ...string) *harness.Server {
 	return w.Restore(backup, "recovery.signal",
-		fmt.Sprintf("restore_command = '%s wal fetch %%f %%p --data-dir %s %s'", w.Program(), relay.Dir, strings.Join(flags, " ")))
+		fmt.Sprintf("restore_command = '%s wal fetch %%f %%p --data-dir %s %s'",
+			w.Program(), relay.Dir, strings.Join(flags, " ")))
 }
 
 // expectRecovery starts a server, which must promote with that digest of the table t.
@@ -37,7 +38,8 @@ func expectRecovery(s *harness.Server, digest string) {
 // backupWithWAL takes a base backup that has the WAL to become consistent.
 func backupWithWAL(w *harness.World, primary *harness.Server) (dir string) {
 	dir = w.Path("backup")
-	w.Run("pg_basebackup", "--dbname", harness.Conninfo(primary), "--pgdata", dir, "--checkpoint", "fast", "--no-sync", "--wal-method", "stream")
+	w.Run("pg_basebackup", "--dbname", harness.Conninfo(primary), "--pgdata", dir, "--checkpoint", "fast",
+		"--no-sync", "--wal-method", "stream")
 	return dir
 }
 
@@ -78,7 +80,8 @@ func TestRecoveryStopsAtATrimmedSegment(t *testing.T) {
 	expectRecovery(bridged, atEnd)
 	contains(t, torn.FailToStart(), "gap in WAL", name)
 
-	contains(t, restoring(w, backupWithWAL(w, w.PrimaryWithSegments(16)), relay).FailToStart(), "another database system", "exit code 200")
+	contains(t, restoring(w, backupWithWAL(w, w.PrimaryWithSegments(16)), relay).FailToStart(),
+		"another database system", "exit code 200")
 }
 
 func TestRecoveryStopsAtTheEndOfASpoolThatLacksWAL(t *testing.T) {
@@ -96,7 +99,8 @@ func TestRecoveryStopsAtTheEndOfASpoolThatLacksWAL(t *testing.T) {
 	link.Cut()()
 	relay.AwaitState("connecting")
 	primary.Insert(10)
-	contains(t, restoring(w, backup, relay).FailToStart(), "is not the end of the WAL", "not permitted to log in", "exit code 200")
+	contains(t, restoring(w, backup, relay).FailToStart(), "is not the end of the WAL",
+		"not permitted to log in", "exit code 200")
 
 	primary.Await(relaySlot("active"), "f")
 	primary.Exec("SELECT pg_drop_replication_slot('walrelay')")
@@ -105,7 +109,8 @@ func TestRecoveryStopsAtTheEndOfASpoolThatLacksWAL(t *testing.T) {
 	primary.Exec("ALTER ROLE " + harness.Role + " LOGIN")
 	relay.AwaitState("halted")
 	contains(t, restoring(w, backup, relay).FailToStart(), "is not the end of the WAL", "halted", "exit code 200")
-	equal(t, "status past the end", relay.Try("wal", "fetch", segment.FileName(1, segment.Next(end)), "-").Status, abortsRecovery)
+	equal(t, "status past the end",
+		relay.Try("wal", "fetch", segment.FileName(1, segment.Next(end)), "-").Status, abortsRecovery)
 	expectRecovery(restoring(w, backup, relay, "--allow-incomplete"), spooled)
 
 	// Nobody is left to tell a restarted relay of the gap.

@@ -16,7 +16,7 @@ import (
 // abortsRecovery is the exit status of wal fetch that PostgreSQL does not take for a missing file.
 const abortsRecovery = 200
 
-// documented returns the first block of a language on a page of the docs.
+// documented returns the first fenced block in a given language on a page of the docs.
 func documented(w *harness.World, page, language string) string {
 	content, err := os.ReadFile(filepath.Join("..", "docs", page))
 	w.Must(err)
@@ -48,11 +48,13 @@ func TestRecoveryFromTheSpool(t *testing.T) {
 	relay.AwaitDurable(end)
 
 	fetch := fmt.Sprintf("restore_command = '%s wal fetch %%f %%p --data-dir %s", w.Program(), relay.Dir)
-	script := strings.NewReplacer("sudo -n -u walrelay walrelay", w.Program(), "/var/lib/walrelay", relay.Dir).Replace(documented(w, "recovery.md", "sh"))
+	localize := strings.NewReplacer("sudo -n -u walrelay walrelay", w.Program(), "/var/lib/walrelay", relay.Dir)
+	script := localize.Replace(documented(w, "recovery.md", "sh"))
 	viaScript := func(script string) string { return fmt.Sprintf("restore_command = '%s %%f %%p'", w.Script(script)) }
 
 	// A standby takes whole segments from restore_command, and the rest from its stream.
-	standby := w.Restore(backup, "standby.signal", fetch+" --standby'", fmt.Sprintf("primary_conninfo = '%s'", harness.Conninfo(relay)))
+	standby := w.Restore(backup, "standby.signal", fetch+" --standby'",
+		fmt.Sprintf("primary_conninfo = '%s'", harness.Conninfo(relay)))
 	standby.Start()
 	standby.AwaitEqual(primary)
 	contains(t, standby.Log(), `restored log file "`+segment.FileName(2, fork))
@@ -83,7 +85,8 @@ func TestRecoveryFromTheSpool(t *testing.T) {
 
 	// Neither a sudo that refuses, nor a relay that is down, nor damage passes for the end of the WAL.
 	refusing := strings.Replace(script, w.Program(), w.Script("#!/bin/sh\necho a password is required >&2; exit 1"), 1)
-	contains(t, w.Restore(backup, "recovery.signal", viaScript(refusing)).FailToStart(), "a password is required", "exit code 200")
+	contains(t, w.Restore(backup, "recovery.signal", viaScript(refusing)).FailToStart(),
+		"a password is required", "exit code 200")
 	relay.Stop()
 	contains(t, w.Restore(backup, "recovery.signal", fetch+"'").FailToStart(), "no relay is running", "exit code 200")
 	name, path := segment.FileName(1, first), w.File("kept", "as it was")
@@ -109,13 +112,18 @@ func TestRecoveryFromTheSpool(t *testing.T) {
 	empty := w.NewRelay(w.Vacant())
 	empty.Start()
 	empty.Await("has tried", func(s admin.Status) bool { return s.Upstream.Problem != nil })
-	for _, args := range [][]string{{"fetch", name, path}, {"fetch", path, name}, {"fetch", name}, {"fetch", name, path, "--what"}, {"fech", name, path}} {
+	for _, args := range [][]string{
+		{"fetch", name, path}, {"fetch", path, name}, {"fetch", name}, {"fetch", name, path, "--what"}, {"fech", name, path},
+	} {
 		equal(t, fmt.Sprint("status of ", args), empty.Try(append([]string{"wal"}, args...)...).Status, abortsRecovery)
 	}
 }
 
 // expectFiles compares what wal fetch gives with the pg_wal of each timeline's server.
-func expectFiles(t *testing.T, w *harness.World, relay *harness.Relay, dirs map[protocol.TimelineID]string, first, fork protocol.LSN) {
+func expectFiles(
+	t *testing.T, w *harness.World, relay *harness.Relay,
+	dirs map[protocol.TimelineID]string, first, fork protocol.LSN,
+) {
 	t.Helper()
 	end, path := relay.Status().Spool.EndLSN, w.Path("fetched")
 	same := func(timeline protocol.TimelineID, name string, fill int) {
@@ -135,11 +143,14 @@ func expectFiles(t *testing.T, w *harness.World, relay *harness.Relay, dirs map[
 
 	for _, name := range []string{
 		"00000001.history", "00000003.history", segment.FileName(1, segment.Next(fork)),
-		segment.FileName(2, first), segment.FileName(2, segment.Next(end)), segment.FileName(3, end), segment.FileName(1, fork) + ".partial",
+		segment.FileName(2, first), segment.FileName(2, segment.Next(end)), segment.FileName(3, end),
+		segment.FileName(1, fork) + ".partial",
 	} {
 		equal(t, name, relay.Try("wal", "fetch", name, "-"), harness.Result{Status: 1})
 	}
-	equal(t, "status before the spool's start", relay.Try("wal", "fetch", segment.FileName(1, first-1), "-").Status, abortsRecovery)
+	equal(t, "status before the spool's start",
+		relay.Try("wal", "fetch", segment.FileName(1, first-1), "-").Status, abortsRecovery)
 	contains(t, relay.Try("wal", "fetch", "00000002.history", w.Dir()).Stderr, "not a regular file")
-	equal(t, "status for another segment size", relay.Try("wal", "fetch", "000000020000000000001000", path).Status, abortsRecovery)
+	equal(t, "status for another segment size",
+		relay.Try("wal", "fetch", "000000020000000000001000", path).Status, abortsRecovery)
 }

@@ -16,7 +16,8 @@ func TestReload(t *testing.T) {
 	primary, file := h.publisher, w.File("walrelay.toml", "")
 	passfile := w.File("passfile", "*:*:*:*:"+harness.Password)
 	configure := func(shown *harness.Certificate, more string) {
-		overwrite(w, file, fmt.Sprintf("tls.cert_file = %q\ntls.key_file = %q\nupstream.conninfo = 'host=127.0.0.1 port=%d user=%s passfile=%s'\n%s",
+		overwrite(w, file, fmt.Sprintf("tls.cert_file = %q\ntls.key_file = %q\n"+
+			"upstream.conninfo = 'host=127.0.0.1 port=%d user=%s passfile=%s'\n%s",
 			shown.File, shown.KeyFile, primary.Port(), harness.Role, passfile, more))
 	}
 	configure(before.Issue("relay"), "")

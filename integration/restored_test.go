@@ -42,7 +42,9 @@ func (s restoredScene) startRelay(upstream harness.Endpoint, flags ...string) *h
 // unseen runs steps while the relay cannot reach the publisher, and returns where the first feed ended before them.
 func (s restoredScene) unseen(steps func(end protocol.LSN)) protocol.LSN {
 	defer s.link.Cut()()
-	end := s.relay.Await("has lost its stream", func(s admin.Status) bool { return s.Feeds[0].State != "streaming" }).Feeds[0].EndLSN
+	end := s.relay.Await("has lost its stream", func(s admin.Status) bool {
+		return s.Feeds[0].State != "streaming"
+	}).Feeds[0].EndLSN
 	steps(end)
 	return end
 }
@@ -58,7 +60,7 @@ func (s restoredScene) expectStopped(relay *harness.Relay, end protocol.LSN, cau
 	}
 }
 
-// expectDrained checks that a slot's consumer gets so many rows, and then an error with that cause.
+// expectDrained checks that a slot's consumer gets the given number of rows, and then an error with that cause.
 func (s restoredScene) expectDrained(relay *harness.Relay, slot string, rows int, cause string) {
 	s.t.Helper()
 	stream := s.ConnectLogical(relay).StartChanges(slot, 0)
@@ -92,7 +94,9 @@ func TestARestoredPrimaryStopsTheFeedsOfACascade(t *testing.T) {
 			s.expectStopped(lower, end, cause)
 			s.expectDrained(lower, "below", 3, cause)
 			otherKey := s.ConnectLogical(s.relay)
-			equal(t, "a change of key", otherKey.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"), "ERROR 55000; ready")
+			equal(t, "a change of key",
+				otherKey.Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"),
+				"ERROR 55000; ready")
 			contains(t, s.relay.Refused("slot", "release", "s"), cause)
 		})
 	}
@@ -173,7 +177,8 @@ func TestAHubWithoutWALNoticesAnotherHistory(t *testing.T) {
 		s.relay.Start()
 		s.relay.AwaitState("reachable")
 		s.expectDrained(s.relay, "s", 200, "has lost WAL")
-		equal(t, "a change of key", s.ConnectLogical(s.relay).Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"),
+		equal(t, "a change of key",
+			s.ConnectLogical(s.relay).Run("START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')"),
 			"ERROR 55000; ready")
 	})
 }
@@ -210,7 +215,7 @@ func TestFeedsGoOnBesidePausedWAL(t *testing.T) {
 	s.publisher.WriteNoise(72)
 	s.relay.AwaitState("paused")
 
-	// They follow a promotion.
+	// The feeds follow a promotion.
 	s.publisher.Stop()
 	s.publisher.WriteFile("standby.signal", nil)
 	s.unseen(func(protocol.LSN) {

@@ -29,7 +29,9 @@ func TestSpoolKeepsWhatIsNeededOrRecent(t *testing.T) {
 	relay.Stop()
 	relay.Flags = []string{"--spool-retain", "1s"}
 	relay.Start()
-	status := relay.Await("trimmed", func(s admin.Status) bool { return s.Spool.StartLSN == segment.Floor(needed)-protocol.LSN(segment) })
+	status := relay.Await("trimmed", func(s admin.Status) bool {
+		return s.Spool.StartLSN == segment.Floor(needed)-protocol.LSN(segment)
+	})
 	equal(t, "oldest", status.Oldest, admin.Oldest{LSN: needed, LSNHolder: "s1"})
 	equal(t, "trimmed WAL", w.Connect(relay).Start("%s", first).Read(), "ERROR 58P01; ready")
 	catchUp(w, relay, "s1", needed, end)

@@ -58,11 +58,13 @@ func (p *past) mark() protocol.LSN {
 
 func (p *past) args(slot string, more ...string) []string {
 	return append([]string{
-		"salvage", "--backup", p.backup, "--database", "postgres", "--publication", "p", "--slot", slot, "--bin-dir", p.BinDir(), "--scratch-dir", p.scratch,
+		"salvage", "--backup", p.backup, "--database", "postgres", "--publication", "p", "--slot", slot,
+		"--bin-dir", p.BinDir(), "--scratch-dir", p.scratch,
 	}, more...)
 }
 
-// salvage expects the exit status to say whether it stopped short, and nothing to be left behind.
+// salvage runs walrelay salvage and returns its report. The exit status must say whether it stopped short, and
+// nothing may be left behind.
 func (p *past) salvage(more ...string) (s admin.Salvage) {
 	p.t.Helper()
 	p.salvages++
@@ -82,7 +84,7 @@ func (p *past) leftovers() int {
 	return len(entries)
 }
 
-// rendered has a line for each transaction with changes, and leaves out what differs between two runs of one history.
+// rendered returns a line for each transaction with changes, without what differs between two runs of one history.
 func rendered(changes []protocol.XLogData) (transactions []string) {
 	line := ""
 	for _, m := range changes {
@@ -107,7 +109,8 @@ func (p *past) read(s admin.Salvage) *harness.Client {
 	c := p.ConnectLogical(p.relay).StartChanges(string(s.Slot), 0)
 	for _, d := range s.Doubtful {
 		p.relay.AwaitSlot(s.Slot, fmt.Sprint("held before ", d.XID), func(slot admin.Slot) bool {
-			return slot.Gate != nil && slot.Gate.Hold != nil && slot.Gate.Hold.XID == d.XID && strings.Contains(slot.Gate.Hold.Cause, "salvage")
+			return slot.Gate != nil && slot.Gate.Hold != nil && slot.Gate.Hold.XID == d.XID &&
+				strings.Contains(slot.Gate.Hold.Cause, "salvage")
 		})
 		p.relay.Run("slot", "resume", string(s.Slot))
 	}
@@ -127,39 +130,48 @@ func insertRows(n int) string {
 var histories = []struct {
 	name  string
 	steps []string
-	// stops says that only --past-cleanup gets through it, and doubtful how many transactions that then lists.
-	// mayStop leaves that open: any query can prune a catalog's page.
+	// stops says that salvage gets through the history only with --past-cleanup, and doubtful is how many
+	// transactions it then lists as doubtful. mayStop allows either outcome, since any query can prune a
+	// catalog's page.
 	stops, mayStop bool
 	doubtful       int
 }{
 	{name: "changes of every kind", steps: []string{
-		insertRows(110), "UPDATE t SET v = 'changed' WHERE id % 3 = 0", "DELETE FROM t WHERE id % 5 = 0", "UPDATE t SET id = -id WHERE id = 1",
-		"INSERT INTO t (v) SELECT string_agg(md5(i::text), '') FROM generate_series(1, 5000) i", "UPDATE t SET id = 1000 WHERE length(v) > 1000",
-		"one: BEGIN; " + insertRows(2) + "; SAVEPOINT s; " + insertRows(3) + "; ROLLBACK TO s", insertRows(1), "SELECT pg_switch_wal()", "one: COMMIT",
+		insertRows(110), "UPDATE t SET v = 'changed' WHERE id % 3 = 0",
+		"DELETE FROM t WHERE id % 5 = 0", "UPDATE t SET id = -id WHERE id = 1",
+		"INSERT INTO t (v) SELECT string_agg(md5(i::text), '') FROM generate_series(1, 5000) i",
+		"UPDATE t SET id = 1000 WHERE length(v) > 1000",
+		"one: BEGIN; " + insertRows(2) + "; SAVEPOINT s; " + insertRows(3) + "; ROLLBACK TO s", insertRows(1),
+		"SELECT pg_switch_wal()", "one: COMMIT",
 	}},
 	{name: "a table is rewritten", mayStop: true, steps: []string{
-		insertRows(2), "VACUUM FULL t", insertRows(2), "ALTER TABLE t ALTER id TYPE bigint", insertRows(2), "TRUNCATE t", insertRows(2),
+		insertRows(2), "VACUUM FULL t", insertRows(2), "ALTER TABLE t ALTER id TYPE bigint", insertRows(2),
+		"TRUNCATE t", insertRows(2),
 	}},
 	{name: "DDL, a snapshot, VACUUM", steps: []string{
-		insertRows(100), "ALTER TABLE t ADD a int DEFAULT 7", insertRows(100), "ALTER TABLE t DROP a", snapshotNow, vacuumCatalogs, insertRows(10),
+		insertRows(100), "ALTER TABLE t ADD a int DEFAULT 7", insertRows(100), "ALTER TABLE t DROP a", snapshotNow,
+		vacuumCatalogs, insertRows(10),
 	}},
 	{name: "DDL, VACUUM at once", stops: true, steps: []string{
-		insertRows(30), "ALTER TABLE t ADD b int DEFAULT 8", insertRows(100), "ALTER TABLE t DROP b", vacuumCatalogs, insertRows(80),
+		insertRows(30), "ALTER TABLE t ADD b int DEFAULT 8", insertRows(100), "ALTER TABLE t DROP b",
+		vacuumCatalogs, insertRows(80),
 	}},
 	// No horizon covers the catalog rows that one transaction wrote and deleted.
 	{name: "a transaction needs its own dead rows", steps: []string{
 		"CREATE TABLE u (id int)", insertRows(1), snapshotNow, vacuumCatalogs,
-		"BEGIN; ALTER PUBLICATION p ADD TABLE u; INSERT INTO u VALUES (1); ALTER PUBLICATION p DROP TABLE u; " + insertRows(1) + "; COMMIT",
-		snapshotNow, snapshotNow, "VACUUM pg_publication_rel", insertRows(1),
+		"BEGIN; ALTER PUBLICATION p ADD TABLE u; INSERT INTO u VALUES (1); ALTER PUBLICATION p DROP TABLE u; " +
+			insertRows(1) + "; COMMIT", snapshotNow, snapshotNow, "VACUUM pg_publication_rel", insertRows(1),
 	}},
 	{name: "temporary tables", stops: true, steps: slices.Repeat([]string{
-		strings.Repeat("CREATE TEMPORARY TABLE scrap (a int PRIMARY KEY, b text); COMMIT; "+insertRows(10)+"; DROP TABLE scrap; COMMIT; ", 12), vacuumCatalogs,
+		strings.Repeat("CREATE TEMPORARY TABLE scrap (a int PRIMARY KEY, b text); COMMIT; "+insertRows(10)+
+			"; DROP TABLE scrap; COMMIT; ", 12), vacuumCatalogs,
 	}, 3)},
 	{name: "a catalog is rewritten", mayStop: true, steps: []string{
 		insertRows(5), snapshotNow, "VACUUM FULL pg_publication_rel", insertRows(5),
 	}},
 	{name: "a publication changes in an open transaction", stops: true, doubtful: 1, steps: []string{
-		insertRows(50), "two: BEGIN; ALTER PUBLICATION p SET (publish = 'update')", "one: BEGIN; " + insertRows(1), "two: COMMIT", vacuumCatalogs,
+		insertRows(50), "two: BEGIN; ALTER PUBLICATION p SET (publish = 'update')", "one: BEGIN; " + insertRows(1),
+		"two: COMMIT", vacuumCatalogs,
 		"ALTER PUBLICATION p SET (publish = 'insert')", insertRows(30), "one: COMMIT", insertRows(30),
 		"ALTER PUBLICATION p SET (publish = 'insert, update, delete, truncate')",
 	}},
@@ -197,7 +209,8 @@ func TestSalvageEqualsARealSlot(t *testing.T) {
 		got := rendered(c.Changes)
 		stopped, prefix := s.Problem != nil, len(got) > 0 && len(got) <= len(want) && slices.Equal(got, want[:len(got)])
 		if !prefix || stopped != h.stops && !h.mayStop || !stopped && len(got) < len(want) {
-			t.Errorf("%s: %d of %d transactions (a prefix: %t), and the problem %v", h.name, len(got), len(want), prefix, s.Problem)
+			t.Errorf("%s: %d of %d transactions (a prefix: %t), and the problem %v",
+				h.name, len(got), len(want), prefix, s.Problem)
 		}
 		if !stopped {
 			continue
@@ -208,7 +221,7 @@ func TestSalvageEqualsARealSlot(t *testing.T) {
 		s = p.salvage(append(span, "--past-cleanup")...)
 		got = rendered(p.read(s).Changes)
 		equal(t, h.name+": doubtful transactions", len(s.Doubtful), h.doubtful)
-		if h.doubtful > 0 { // That one has a single row, and may be missing.
+		if h.doubtful > 0 { // The doubtful transaction has a single row, and may be missing.
 			single := func(line string) bool { return strings.Count(line, `I"`) == 1 }
 			got, want = slices.DeleteFunc(got, single), slices.DeleteFunc(want, single)
 		}
@@ -247,7 +260,8 @@ func TestSalvageAcrossAPromotionIntoTheLiveFeed(t *testing.T) {
 	relay.AwaitFed(standby.Flushed())
 	queue := relay.Queue(string(s.Slot))
 	equal(t, "queued", uint64(len(queue)), s.Transactions+1)
-	contains(t, relay.Run("queue", "show", string(s.Slot), "--xid", fmt.Sprint(queue[0].XID), "--sql"), "INSERT INTO", "row 20")
+	contains(t, relay.Run("queue", "show", string(s.Slot), "--xid", fmt.Sprint(queue[0].XID), "--sql"),
+		"INSERT INTO", "row 20")
 	relay.Run("queue", "stop-before", string(s.Slot), "--xid", fmt.Sprint(queue[1].XID))
 	subscriber.Subscribe(relay, "s", "p", "create_slot = false, copy_data = false, slot_name = "+string(s.Slot))
 	subscriber.Await(rowCount, "20")
@@ -319,7 +333,7 @@ func TestSalvageChecksFirstAndCleansUp(t *testing.T) {
 		func(command *harness.Process) { command.Signal(syscall.SIGINT) },
 		func(*harness.Process) { relay.Crash() },
 	} {
-		// Its server cannot get anywhere.
+		// The scratch server of this salvage cannot make progress.
 		stuck := p.Dir()
 		script := fmt.Sprintf("#!/bin/sh\ncase $1 in -D) exec sleep infinity; esac\nexec %s/postgres \"$@\"\n", p.BinDir())
 		p.Must(errors.Join(os.WriteFile(filepath.Join(stuck, "postgres"), []byte(script), 0o755),

@@ -13,7 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// oftenRechecked makes a relay put its verdicts to the upstream every second.
+// oftenRechecked are flags that make a relay recheck its verdicts with the upstream every second.
 var oftenRechecked = []string{"--upstream-timeout", "3s"}
 
 // withRoles creates replication roles that have harness.Password, and returns the flags with which a relay admits them.
@@ -69,7 +69,8 @@ func TestValuesAreWrittenUnderTheClientRolesSettings(t *testing.T) {
 			streams[slot], views[slot] = open(source, i)
 		}
 	}
-	publisher.Exec(`INSERT INTO t VALUES (1, 'café', '2026-04-03 00:00+00', '\xff', '1 day', pi(), '{ann.anns,replicator.relays}')`)
+	publisher.Exec(
+		`INSERT INTO t VALUES (1, 'café', '2026-04-03 00:00+00', '\xff', '1 day', pi(), '{ann.anns,replicator.relays}')`)
 
 	end := publisher.Flushed()
 	for _, c := range streams {
@@ -78,7 +79,8 @@ func TestValuesAreWrittenUnderTheClientRolesSettings(t *testing.T) {
 	for i, client := range clients {
 		for _, source := range []string{"hub", "leaf"} {
 			direct, slot := fmt.Sprint("direct", i), fmt.Sprint(source, i)
-			equal(t, fmt.Sprint("the row from the ", source, " for ", client), lastInsert(streams[slot]), lastInsert(streams[direct]))
+			equal(t, fmt.Sprint("the row from the ", source, " for ", client), lastInsert(streams[slot]),
+				lastInsert(streams[direct]))
 			equal(t, fmt.Sprint("the settings from the ", source, " for ", client), views[slot], views[direct])
 		}
 	}
@@ -98,7 +100,8 @@ func TestValuesAreWrittenUnderTheClientRolesSettings(t *testing.T) {
 		for _, source := range []string{"hub", "leaf"} {
 			direct := fmt.Sprint("direct", i)
 			c, view := open(source, i)
-			equal(t, fmt.Sprint("in an outage, the row from the ", source, " for ", client), lastInsert(c.ReadTo(end)), lastInsert(streams[direct]))
+			equal(t, fmt.Sprint("in an outage, the row from the ", source, " for ", client), lastInsert(c.ReadTo(end)),
+				lastInsert(streams[direct]))
 			equal(t, fmt.Sprint("in an outage, the settings from the ", source, " for ", client), view, views[direct])
 		}
 	}
@@ -144,14 +147,16 @@ func TestSessionStateOutlastsTheStartOfAStream(t *testing.T) {
 			return c.StartChanges(fmt.Sprint(name, i), 0)
 		}
 		holder, byView := start(0, "SELECT pg_advisory_lock(1)"), start(1, "TABLE leader")
-		other := start(2, "SELECT pg_catalog.set_config('search_path', '', false);", "CREATE TEMP TABLE mine AS SELECT 7", "SET my.own = 'x'", "LISTEN news")
+		other := start(2, "SELECT pg_catalog.set_config('search_path', '', false);", "CREATE TEMP TABLE mine AS SELECT 7",
+			"SET my.own = 'x'", "LISTEN news")
 		seen = append(seen, publisher.Exec(rivals), publisher.Exec("NOTIFY news; "+endHolders))
 		if seen[0] == "f|f" {
 			seen = append(seen, holder.Read(), byView.Read())
 		}
 		other.Send(&pgproto3.CopyDone{})
 		// Only PostgreSQL 14 lets a walsender listen. The notification may come with any of these answers.
-		answers := other.Read() + strings.Join(converse(other, []string{"TABLE mine", "SHOW my.own", "RESET search_path", "SHOW search_path"}), "")
+		answers := other.Read() +
+			strings.Join(converse(other, []string{"TABLE mine", "SHOW my.own", "RESET search_path", "SHOW search_path"}), "")
 		const notification = "*pgproto3.NotificationResponse; "
 		return append(seen, fmt.Sprint(strings.Count(answers, notification)), strings.ReplaceAll(answers, notification, ""))
 	}
@@ -175,18 +180,29 @@ func TestOnlyAStreamWithSharedStateDependsOnThePrimary(t *testing.T) {
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
 	plain, holder := w.ConnectLogical(relay, "application_name=plain"), w.ConnectLogical(relay, "application_name=holder")
-	converse(plain, []string{"CREATE_REPLICATION_SLOT plain LOGICAL pgoutput", "SELECT count(*), pg_is_in_recovery() FROM pg_publication WHERE pubname IN ('p')"})
-	converse(holder, []string{"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SET idle_session_timeout = '3s'", "SELECT pg_advisory_lock(1)"})
+	converse(plain, []string{
+		"CREATE_REPLICATION_SLOT plain LOGICAL pgoutput",
+		"SELECT count(*), pg_is_in_recovery() FROM pg_publication WHERE pubname IN ('p')",
+	})
+	converse(holder, []string{
+		"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SET idle_session_timeout = '3s'", "SELECT pg_advisory_lock(1)",
+	})
 	private, temporary := w.ConnectLogical(relay), w.ConnectLogical(relay)
-	converse(private, []string{"CREATE_REPLICATION_SLOT private LOGICAL pgoutput", "SET statement_timeout = 0", "SELECT now(), lower('A')"})
-	converse(temporary, []string{"CREATE_REPLICATION_SLOT other LOGICAL pgoutput", "SELECT pg_create_logical_replication_slot('brief', 'pgoutput', true)"})
+	converse(private, []string{
+		"CREATE_REPLICATION_SLOT private LOGICAL pgoutput", "SET statement_timeout = 0", "SELECT now(), lower('A')",
+	})
+	converse(temporary, []string{
+		"CREATE_REPLICATION_SLOT other LOGICAL pgoutput",
+		"SELECT pg_create_logical_replication_slot('brief', 'pgoutput', true)",
+	})
 	private.StartChanges("private", 0)
 	temporary.StartChanges("other", 0)
 	plain.StartChanges("plain", 0)
 	holder.StartChanges("holder", 0)
 
 	const sessions = " FROM pg_stat_activity WHERE application_name IN ('plain', 'holder')"
-	publisher.Await("SELECT string_agg(application_name, ','), bool_and(now() - backend_start > '4s')"+sessions, "holder|t")
+	publisher.Await("SELECT string_agg(application_name, ','), bool_and(now() - backend_start > '4s')"+sessions,
+		"holder|t")
 	end := publisher.Insert(1)
 	relay.AwaitFed(end)
 	publisher.Stop()

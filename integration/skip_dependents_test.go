@@ -24,7 +24,8 @@ func TestSkipIsRefusedIfLaterChangesBuildOnIt(t *testing.T) {
 	contains(t, refusal, "transaction "+innocent, "--force")
 	lacks(t, refusal, "transaction "+unrelated)
 	contains(t, relay.Run(skip("--xid", bad+","+repair, "--dry-run")...), "transaction "+innocent+" at", "builds on")
-	equal(t, "dependents", xidsOf(harness.Decode[admin.Outcome](relay, skip("--xid", bad, "--dry-run")...).Dependents), innocent+","+repair)
+	equal(t, "dependents", xidsOf(harness.Decode[admin.Outcome](relay, skip("--xid", bad, "--dry-run")...).Dependents),
+		innocent+","+repair)
 	equal(t, "skips after a refusal and dry runs", xidsOf(relay.Queue("s", "--skipped")), "")
 
 	// One command at a time gets no further, and neither does taking a skip back.
@@ -52,18 +53,31 @@ func TestWhatBuildsOnASkip(t *testing.T) {
 		keyless = "CREATE TABLE @ (id int, v int, big text)"
 		big     = "repeat('x', 2400)"
 	)
-	// A step that begins with - is skipped. One that begins with ! builds on those.
+	// A step that begins with - is skipped. A step that begins with ! depends on a skipped one.
 	cases := map[string][]string{
-		"inserted":   {keyed, "-INSERT INTO @ VALUES (5)", "INSERT INTO @ VALUES (6)", "!UPDATE @ SET v = 1 WHERE id = 5", "!DELETE FROM @ WHERE id = 5"},
-		"deleted":    {keyed, "-DELETE FROM @ WHERE id = 1", "UPDATE @ SET v = 1", "!UPDATE @ SET id = 1"},
-		"toasted":    {keyed, "-UPDATE @ SET big = big || 'y' WHERE id = 1", "!UPDATE @ SET v = 1 WHERE id = 1"},
-		"long_key":   {longKey, "-UPDATE @ SET v = 1 WHERE id = 1", "UPDATE @ SET v = 2 WHERE id = 2", "!UPDATE @ SET v = 2 WHERE id = 1"},
-		"rescued":    {keyed, "-DELETE FROM @", "INSERT INTO @ VALUES (9)", "-INSERT INTO @ VALUES (1), (2)", "UPDATE @ SET v = 1 WHERE id > 1"},
-		"full_row":   {full, "-UPDATE @ SET v = 1 WHERE id = 1", "DELETE FROM @ WHERE id = 2", "!UPDATE @ SET id = 7", "!DELETE FROM @"},
+		"inserted": {
+			keyed, "-INSERT INTO @ VALUES (5)", "INSERT INTO @ VALUES (6)", "!UPDATE @ SET v = 1 WHERE id = 5",
+			"!DELETE FROM @ WHERE id = 5",
+		},
+		"deleted": {keyed, "-DELETE FROM @ WHERE id = 1", "UPDATE @ SET v = 1", "!UPDATE @ SET id = 1"},
+		"toasted": {keyed, "-UPDATE @ SET big = big || 'y' WHERE id = 1", "!UPDATE @ SET v = 1 WHERE id = 1"},
+		"long_key": {
+			longKey, "-UPDATE @ SET v = 1 WHERE id = 1", "UPDATE @ SET v = 2 WHERE id = 2", "!UPDATE @ SET v = 2 WHERE id = 1",
+		},
+		"rescued": {
+			keyed, "-DELETE FROM @", "INSERT INTO @ VALUES (9)",
+			"-INSERT INTO @ VALUES (1), (2)", "UPDATE @ SET v = 1 WHERE id > 1",
+		},
+		"full_row": {
+			full, "-UPDATE @ SET v = 1 WHERE id = 1", "DELETE FROM @ WHERE id = 2", "!UPDATE @ SET id = 7", "!DELETE FROM @",
+		},
 		"full_fixed": {full, "-UPDATE @ SET v = 1", "-UPDATE @ SET v = 0", "UPDATE @ SET v = 2"},
-		"no_key":     {keyless, "-INSERT INTO @ VALUES (5)", "INSERT INTO @ VALUES (5)", "!ALTER TABLE @ REPLICA IDENTITY FULL; DELETE FROM @ WHERE id = 5"},
-		"truncated":  {keyed, "-TRUNCATE @", "!INSERT INTO @ VALUES (1)", "TRUNCATE @", "INSERT INTO @ VALUES (1)"},
-		"renamed":    {keyed, "-UPDATE @ SET v = 1", "!ALTER TABLE @ RENAME TO @2; UPDATE @2 SET v = 2"},
+		"no_key": {
+			keyless, "-INSERT INTO @ VALUES (5)", "INSERT INTO @ VALUES (5)",
+			"!ALTER TABLE @ REPLICA IDENTITY FULL; DELETE FROM @ WHERE id = 5",
+		},
+		"truncated": {keyed, "-TRUNCATE @", "!INSERT INTO @ VALUES (1)", "TRUNCATE @", "INSERT INTO @ VALUES (1)"},
+		"renamed":   {keyed, "-UPDATE @ SET v = 1", "!ALTER TABLE @ RENAME TO @2; UPDATE @2 SET v = 2"},
 	}
 	for name, steps := range cases {
 		publisher.Exec(strings.ReplaceAll(steps[0]+"; INSERT INTO @ VALUES (1, 0, "+big+"), (2, 0, '')", "@", name))
@@ -76,12 +90,14 @@ func TestWhatBuildsOnASkip(t *testing.T) {
 		for _, step := range steps[1:] {
 			xids[step[0]] = append(xids[step[0]], publisher.Commit(strings.ReplaceAll(strings.TrimLeft(step, "-!"), "@", name)))
 		}
-		outcome := harness.Decode[admin.Outcome](relay, "queue", "skip", "s", "--dry-run", "--xid", strings.Join(xids['-'], ","))
+		outcome := harness.Decode[admin.Outcome](relay, "queue", "skip", "s", "--dry-run",
+			"--xid", strings.Join(xids['-'], ","))
 		equal(t, name, xidsOf(outcome.Dependents), strings.Join(xids['!'], ","))
 	}
 
 	// Parts of a transaction count for themselves, also against its other parts.
-	xid := publisher.Commit("INSERT INTO t VALUES (1), (2); INSERT INTO no_key VALUES (1); UPDATE t SET v = '' WHERE id = 1")
+	xid := publisher.Commit("INSERT INTO t VALUES (1), (2); INSERT INTO no_key VALUES (1); " +
+		"UPDATE t SET v = '' WHERE id = 1")
 	later := publisher.Commit("DELETE FROM t WHERE id = 1")
 	contains(t, relay.Refused("queue", "skip", "s", "--xid", xid, "--row", "1"), "transaction "+xid, "transaction "+later)
 	contains(t, relay.Refused("queue", "skip", "s", "--xid", xid, "--table", "t"), "transaction "+later)

@@ -14,9 +14,10 @@ func standbyTable(e harness.Endpoint, slots string) string {
 	return fmt.Sprintf("[[standby]]\nconninfo = '%s'\nslots = [%s]\n", harness.DatabaseConninfo(e), slots)
 }
 
-// consume has a client that polls take a test_decoding slot's changes, and returns the inserts among them.
+// consume takes a test_decoding slot's changes as a polling client does, and returns the number of inserts.
 func consume(s *harness.Server, slot string) string {
-	return s.Exec(fmt.Sprintf("SELECT count(*) FROM pg_logical_slot_get_changes('%s', NULL, NULL) WHERE data LIKE '%%INSERT%%'", slot))
+	const inserts = "SELECT count(*) FROM pg_logical_slot_get_changes('%s', NULL, NULL) WHERE data LIKE '%%INSERT%%'"
+	return s.Exec(fmt.Sprintf(inserts, slot))
 }
 
 func TestPulledSlotsReachACascadedStandby(t *testing.T) {
@@ -31,7 +32,8 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 	const create = "SELECT pg_create_logical_replication_slot(name, 'test_decoding') FROM unnest('{%s}'::text[]) name"
 	primary.Exec(fmt.Sprintf(create, "cdc_1,cdc_never,cdc_dropped,unselected"))
 	other.Exec(fmt.Sprintf(create, "cdc_2"))
-	primary.Exec("SELECT pg_create_physical_replication_slot(name, true) FROM unnest('{cdc_wal,cdc_foreign}'::text[]) name")
+	primary.Exec(
+		"SELECT pg_create_physical_replication_slot(name, true) FROM unnest('{cdc_wal,cdc_foreign}'::text[]) name")
 	primary.Insert(1)
 	middle := w.Standby(primary, "middle")
 	standby := w.Standby(middle, "standby")
@@ -47,7 +49,9 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 			}
 			copies := relay.Status().Standbys[0].Slots
 			return !slices.ContainsFunc(slots, func(name string) bool {
-				return !slices.ContainsFunc(copies, func(c admin.SyncedSlot) bool { return string(c.Name) == name && c.State == "ready" })
+				return !slices.ContainsFunc(copies, func(c admin.SyncedSlot) bool {
+					return string(c.Name) == name && c.State == "ready"
+				})
 			})
 		})
 	}
@@ -60,14 +64,14 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 	standby.Await(permanent, "cdc_1,cdc_2,cdc_dropped,cdc_foreign,cdc_wal,walrelay")
 	contains(t, relay.Try("failover", "ready").Stdout, "slot cdc_never is missing there", "cdc_foreign is not a copy")
 
-	// It drops only what it created, also after a restart.
+	// The relay drops only the slots that it created, also after a restart.
 	relay.Kill()
 	primary.Exec("SELECT pg_drop_replication_slot(name) FROM unnest('{cdc_dropped,cdc_foreign}'::text[]) name")
 	relay.Start()
 	standby.Await(permanent, "cdc_1,cdc_2,cdc_foreign,cdc_wal,walrelay")
 	contains(t, relay.Log(), "the primary no longer has the slot")
 
-	// It never passes the standby's replay position, and an invalidated copy is made anew.
+	// A copy never passes the standby's replay position, and an invalidated copy is made anew.
 	standby.Exec("SELECT pg_wal_replay_pause()")
 	standby.Await("SELECT pg_get_wal_replay_pause_state()", "paused")
 	primary.Insert(1)
@@ -85,7 +89,7 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 	relay.AwaitLog("its copy was invalidated")
 	ready("cdc_1", "cdc_2")
 
-	// After a promotion each gives exactly what its consumer had not taken, with a transaction that was open.
+	// After a promotion each copy gives exactly what its consumer had not taken, including a transaction that was open.
 	open := primary.Session()
 	_, err := open.Try("BEGIN; INSERT INTO t (v) VALUES ('open')")
 	w.Must(err)
@@ -111,7 +115,8 @@ func TestPulledSyncNamesWhatIsMissing(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Publisher()
 	standby, stranger := w.Standby(primary, ""), w.PrimaryWithSegments(2)
-	relay := w.NewRelay(primary, "--config", w.File("bare.toml", fmt.Sprintf("[[standby]]\nconninfo = '%s'", harness.Conninfo(standby))))
+	relay := w.NewRelay(primary,
+		"--config", w.File("bare.toml", fmt.Sprintf("[[standby]]\nconninfo = '%s'", harness.Conninfo(standby))))
 	relay.Env = []string{"PGDATABASE="}
 	relay.Launch()
 	equal(t, "exit status", relay.Wait(), 2)
@@ -121,13 +126,17 @@ func TestPulledSyncNamesWhatIsMissing(t *testing.T) {
 	w.Subscriber(relay, "s")
 	problem := func(i int, text string) {
 		t.Helper()
-		relay.Await(text, func(s admin.Status) bool { primary.Insert(1); return strings.Contains(s.Standbys[i].Problem, text) })
+		relay.Await(text, func(s admin.Status) bool {
+			primary.Insert(1)
+			return strings.Contains(s.Standbys[i].Problem, text)
+		})
 	}
 	problem(1, "another database system")
 	if site.Version < 16 {
 		problem(0, fmt.Sprintf("PostgreSQL %d cannot create a logical slot on a standby", site.Version))
 		relay.AwaitCopy(standby, "walrelay_f1", "blocked", "")
-		contains(t, relay.Try("failover", "ready", harness.Address(standby)).Stdout, "walrelay_f1 is missing there: PostgreSQL")
+		contains(t, relay.Try("failover", "ready", harness.Address(standby)).Stdout,
+			"walrelay_f1 is missing there: PostgreSQL")
 		return
 	}
 	restart := func(settings ...string) {
@@ -200,5 +209,6 @@ func TestAPromotionInMidCycleLeavesNoHalfCopy(t *testing.T) {
 	standby.Promote()
 	relay.Await("sees the promotion", func(s admin.Status) bool { return s.Standbys[0].State == "primary" })
 	standby.Await(slotNames, "walrelay")
-	standby.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'walrelay_slotsync' AND backend_type = 'client backend'", "0")
+	standby.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'walrelay_slotsync' "+
+		"AND backend_type = 'client backend'", "0")
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// outcome is a statement's rows, or its SQLSTATE.
+// outcome runs a statement, and returns its rows, or its SQLSTATE if it fails.
 func outcome(session *harness.Session, sql string) string {
 	rows, err := session.Try(sql)
 	if err != nil {
@@ -38,7 +38,8 @@ func TestSQLPassesThrough(t *testing.T) {
 	defer func() { _ = conn.Close(ctx) }()
 
 	var who string
-	w.Must(conn.QueryRow(ctx, "SELECT concat_ws(' ', user, pg_backend_pid() = $1, current_setting('application_name'), current_setting('work_mem'))",
+	w.Must(conn.QueryRow(ctx, "SELECT concat_ws(' ', user, pg_backend_pid() = $1, current_setting('application_name'), "+
+		"current_setting('work_mem'))",
 		conn.PgConn().PID()).Scan(&who))
 	equal(t, "the session", who, "replicator t app 7MB")
 
@@ -79,7 +80,7 @@ func TestSQLPassesThrough(t *testing.T) {
 	equal(t, "a missing database", loginResult(w, relay, "replication=false dbname=absent"), "3D000")
 }
 
-// The same statements act on slots of the publisher's directly, and on slots of the relay's through it.
+// The same statements run directly on the publisher's slots, and through the relay on the relay's slots.
 func TestSlotViewsAndFunctionsBehaveAsPostgreSQLs(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
@@ -92,42 +93,58 @@ func TestSlotViewsAndFunctionsBehaveAsPostgreSQLs(t *testing.T) {
 	relay.AwaitDurable(target)
 	const mine = " FROM pg_replication_slots WHERE slot_name LIKE 'NAME%' "
 	statements := []string{
-		"SELECT slot_name, plugin, slot_type, datoid, database, temporary, active, active_pid, confirmed_flush_lsn, wal_status, two_phase" + mine,
+		"SELECT slot_name, plugin, slot_type, datoid, database, temporary, active, active_pid, confirmed_flush_lsn, " +
+			"wal_status, two_phase" + mine,
 		"SELECT pg_typeof(slot_name), pg_typeof(xmin), pg_typeof(restart_lsn)" + mine,
-		`with recursive n(i) as (values (1)) /* 'x */ select s.slot_name from n, PG_CATALOG . "pg_replication_slots" s where slot_name = 'NAME_l'`,
+		`with recursive n(i) as (values (1)) /* 'x */ ` +
+			`select s.slot_name from n, PG_CATALOG . "pg_replication_slots" s where slot_name = 'NAME_l'`,
 		"(SELECT pg_replication_slots.slot_name" + mine + ") UNION ALL SELECT 'pg_replication_slots' -- pg_stat_replication",
-		"SELECT $x$ FROM pg_replication_slots $x$, E'\\' pg_replication_slots', count(*) AS pg_replication_slots, NULL::pg_replication_slots" + mine,
-		"SELECT pg_replication_slots FROM (SELECT 1 AS pg_replication_slots) m, (pg_replication_slots JOIN (VALUES (1)) v ON slot_name = 'NAME_l')",
-		"SELECT pg_catalog.pg_replication_slots.plugin" + mine, "SELECT plugin FROM (TABLE pg_replication_slots) s WHERE slot_name = 'NAME_l'",
+		"SELECT $x$ FROM pg_replication_slots $x$, E'\\' pg_replication_slots', " +
+			"count(*) AS pg_replication_slots, NULL::pg_replication_slots" + mine,
+		"SELECT pg_replication_slots " +
+			"FROM (SELECT 1 AS pg_replication_slots) m, (pg_replication_slots JOIN (VALUES (1)) v ON slot_name = 'NAME_l')",
+		"SELECT pg_catalog.pg_replication_slots.plugin" + mine,
+		"SELECT plugin FROM (TABLE pg_replication_slots) s WHERE slot_name = 'NAME_l'",
 		"SELECT pg_replication_slots.plugin FROM pg_replication_slots AS pg_replication_slots WHERE slot_name = 'NAME_l'",
 		"BEGIN; SELECT pg_create_physical_replication_slot('Bad-Name')", "SELECT 1", "ROLLBACK",
 		"BEGIN; SELECT pg_copy_physical_replication_slot('NAME_l', 'NAME_x')", "SELECT 1", "ROLLBACK",
 		"SET ROLE pg_read_all_data", "SELECT pg_drop_replication_slot('NAME_l')", "RESET ROLE",
 		"SELECT pg_create_physical_replication_slot('NAME_p')", "SELECT pg_create_physical_replication_slot('NAME_p')",
-		"SELECT slot_name, lsn IS NULL FROM pg_catalog.pg_create_physical_replication_slot(immediately_reserve => true, slot_name := 'NAME' || '_r')",
-		"SELECT pg_create_physical_replication_slot('NAME_l')", "SELECT pg_create_logical_replication_slot('NAME_p', 'pgoutput')",
-		"SELECT pg_create_physical_replication_slot('Bad')", "SELECT pg_create_physical_replication_slot(NULL)", "SELECT pg_create_physical_replication_slot()",
-		"SELECT (pg_create_physical_replication_slot('NAME_tmp', false, true)).slot_name", "SELECT slot_name, temporary, active" + mine + "ORDER BY 1",
+		"SELECT slot_name, lsn IS NULL " +
+			"FROM pg_catalog.pg_create_physical_replication_slot(immediately_reserve => true, slot_name := 'NAME' || '_r')",
+		"SELECT pg_create_physical_replication_slot('NAME_l')",
+		"SELECT pg_create_logical_replication_slot('NAME_p', 'pgoutput')",
+		"SELECT pg_create_physical_replication_slot('Bad')", "SELECT pg_create_physical_replication_slot(NULL)",
+		"SELECT pg_create_physical_replication_slot()",
+		"SELECT (pg_create_physical_replication_slot('NAME_tmp', false, true)).slot_name",
+		"SELECT slot_name, temporary, active" + mine + "ORDER BY 1",
 		"SELECT 1/0", "SELECT count(*)" + mine,
-		"SELECT * FROM pg_copy_logical_replication_slot('NAME_l', 'NAME_c')", "SELECT pg_copy_logical_replication_slot('NAME_l', 'NAME_c')",
-		"SELECT pg_copy_logical_replication_slot('NAME_r', 'NAME_x')", "SELECT pg_copy_physical_replication_slot('NAME_p', 'NAME_x')",
+		"SELECT * FROM pg_copy_logical_replication_slot('NAME_l', 'NAME_c')",
+		"SELECT pg_copy_logical_replication_slot('NAME_l', 'NAME_c')",
+		"SELECT pg_copy_logical_replication_slot('NAME_r', 'NAME_x')",
+		"SELECT pg_copy_physical_replication_slot('NAME_p', 'NAME_x')",
 		"SELECT c.slot_name FROM pg_copy_physical_replication_slot('NAME_r', 'NAME_r2', false) c",
-		fmt.Sprintf("SELECT a.* FROM pg_replication_slots s, pg_replication_slot_advance(s.slot_name, '%s') a WHERE s.slot_name = 'NAME_c'", target),
+		fmt.Sprintf("SELECT a.* FROM pg_replication_slots s, pg_replication_slot_advance(s.slot_name, '%s') a "+
+			"WHERE s.slot_name = 'NAME_c'", target),
 		"SELECT pg_replication_slot_advance('NAME_c', '0/1')", "SELECT pg_replication_slot_advance('NAME_p', '0/1')",
 		"SELECT slot_name, confirmed_flush_lsn" + mine + "AND slot_type = 'logical' ORDER BY 1",
 		"SELECT end_lsn <= pg_current_wal_flush_lsn() FROM pg_replication_slot_advance('NAME_c', 'FF/0')",
-		"SELECT pg_drop_replication_slot('walrelay_f1')", "SELECT pg_replication_slot_advance('walrelay_f1', 'FF/0')", "SELECT pg_drop_replication_slot('absent')",
-		"BEGIN; SELECT pg_create_physical_replication_slot('NAME_p'); SELECT pg_drop_replication_slot('NAME_p')", "SELECT 1", "ROLLBACK",
+		"SELECT pg_drop_replication_slot('walrelay_f1')", "SELECT pg_replication_slot_advance('walrelay_f1', 'FF/0')",
+		"SELECT pg_drop_replication_slot('absent')",
+		"BEGIN; SELECT pg_create_physical_replication_slot('NAME_p'); SELECT pg_drop_replication_slot('NAME_p')",
+		"SELECT 1", "ROLLBACK",
 		"SET client_min_messages = error", "SELECT * FROM pg_drop_replication_slot('NAME_p')", "SHOW client_min_messages",
 		"SELECT count(pg_drop_replication_slot(slot_name))" + mine + "AND NOT active", "SELECT count(*)" + mine,
 	}
 	direct, relayed := w.Login(publisher), w.Login(relay)
 	for _, sql := range statements {
 		want := strings.ReplaceAll(outcome(direct, strings.ReplaceAll(sql, "NAME", "direct")), "direct", "NAME")
-		equal(t, sql, strings.ReplaceAll(outcome(relayed, strings.ReplaceAll(sql, "NAME", "relayed")), "relayed", "NAME"), want)
+		equal(t, sql,
+			strings.ReplaceAll(outcome(relayed, strings.ReplaceAll(sql, "NAME", "relayed")), "relayed", "NAME"), want)
 		publisher.Expect("SELECT count(*) FROM pg_replication_slots WHERE slot_name LIKE 'relayed%'", "0")
 	}
-	equal(t, "a logical slot", outcome(relayed, "SELECT (pg_create_logical_replication_slot('l', 'pgoutput')).slot_name"), "l")
+	equal(t, "a logical slot",
+		outcome(relayed, "SELECT (pg_create_logical_replication_slot('l', 'pgoutput')).slot_name"), "l")
 	publisher.Expect(logicalSlots, "l,walrelay_f1")
 	equal(t, "its drop", outcome(relayed, "SELECT pg_drop_replication_slot('l')"), "")
 	publisher.Expect(logicalSlots, "walrelay_f1")
@@ -162,7 +179,8 @@ func TestPreparedStatementsSeeTheRelayAsItIsNow(t *testing.T) {
 func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	publisher.Exec("CREATE ROLE plain LOGIN; CREATE ROLE monitor LOGIN IN ROLE pg_monitor; CREATE ROLE barred LOGIN REPLICATION; " +
+	publisher.Exec("CREATE ROLE plain LOGIN; CREATE ROLE monitor LOGIN IN ROLE pg_monitor; " +
+		"CREATE ROLE barred LOGIN REPLICATION; " +
 		"REVOKE CONNECT ON DATABASE postgres FROM PUBLIC; GRANT CONNECT ON DATABASE postgres TO plain, monitor, replicator")
 	publisher.WriteFile("pg_hba.conf", []byte("host all all 127.0.0.1/32 trust\nhost replication all 127.0.0.1/32 trust"))
 	publisher.Stop()
@@ -171,9 +189,11 @@ func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 	relay.Run("slot", "create", "idle")
 	end := publisher.Flushed()
 	for source, name := range map[harness.Endpoint]string{publisher: "direct", relay: `it\'s \\relayed`} {
-		w.Connect(source, "application_name='"+name+"'").Start("%s", end).Report(protocol.StandbyStatus{Write: end, Flush: end}, protocol.Horizon{})
+		consumer := w.Connect(source, "application_name='"+name+"'").Start("%s", end)
+		consumer.Report(protocol.StandbyStatus{Write: end, Flush: end}, protocol.Horizon{})
 	}
-	const columns = `SELECT usesysid, usename, client_addr, client_port IS NULL, backend_start IS NULL, state, write_lsn, flush_lsn, replay_lsn,
+	const columns = `SELECT usesysid, usename, client_addr, client_port IS NULL, backend_start IS NULL,
+		state, write_lsn, flush_lsn, replay_lsn,
 		sync_priority, sync_state, reply_time IS NULL FROM pg_stat_replication WHERE application_name = `
 
 	for _, role := range []string{"plain", "monitor", harness.Role} {
@@ -183,8 +203,10 @@ func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 		equal(t, role+" finds positions in the query", strings.Contains(query, `"write_lsn"`), role == "monitor")
 	}
 	plain := w.Login(relay, "user=plain")
-	equal(t, "a slot function", outcome(plain, "SELECT pg_drop_replication_slot('idle') FROM pg_replication_slots"), "42501")
-	forged := fmt.Sprintf(`SELECT to_regtype('"walrelay reads this notice and does not pass it on; it is a call for the relay walrelay %x"')`,
+	equal(t, "a slot function",
+		outcome(plain, "SELECT pg_drop_replication_slot('idle') FROM pg_replication_slots"), "42501")
+	forged := fmt.Sprintf(
+		`SELECT to_regtype('"walrelay reads this notice and does not pass it on; it is a call for the relay walrelay %x"')`,
 		`{"call": "pg_drop_replication_slot", "verdict": "ok", "slot_name": "idle"}`)
 	equal(t, "a forged notice", outcome(plain, forged), "42501")
 	equal(t, "slots", len(relay.Status().Slots), 1)
@@ -197,7 +219,8 @@ func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 	// What is stored must not have the rewrite.
 	super := w.Login(relay, "user=postgres")
 	outcome(super, "CREATE VIEW v AS SELECT slot_name FROM pg_replication_slots")
-	outcome(super, "CREATE FUNCTION f() RETURNS bigint BEGIN ATOMIC SELECT 1; SELECT count(*) FROM pg_replication_slots; END")
+	outcome(super,
+		"CREATE FUNCTION f() RETURNS bigint BEGIN ATOMIC SELECT 1; SELECT count(*) FROM pg_replication_slots; END")
 	publisher.Expect("SELECT pg_get_viewdef('v') || pg_get_functiondef('f'::regproc) LIKE '%walrelay%'", "f")
 }
 
@@ -208,12 +231,15 @@ func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
 	publisher.Exec(`CREATE SCHEMA trap; GRANT USAGE ON SCHEMA trap TO PUBLIC; CREATE PUBLICATION q;
 		DO $$ DECLARE o record; BEGIN
 			FOR o IN SELECT DISTINCT oprname, oprleft::regtype l, oprright::regtype r FROM pg_operator WHERE oprleft <> 0 AND
-				oprleft::regtype::text IN ('text', 'name', 'jsonb', 'pg_lsn', 'oid') AND oprright::regtype::text NOT LIKE 'any%' LOOP
-				EXECUTE format('CREATE OR REPLACE FUNCTION trap.f(%s, %s) RETURNS bool LANGUAGE plpgsql AS $f$BEGIN RAISE ''trapped''; END$f$', o.l, o.r);
+				oprleft::regtype::text IN ('text', 'name', 'jsonb', 'pg_lsn', 'oid') AND
+				oprright::regtype::text NOT LIKE 'any%' LOOP
+				EXECUTE format('CREATE OR REPLACE FUNCTION trap.f(%s, %s) RETURNS bool
+					LANGUAGE plpgsql AS $f$BEGIN RAISE ''trapped''; END$f$', o.l, o.r);
 				EXECUTE format('CREATE OPERATOR trap.%s (FUNCTION = trap.f, LEFTARG = %s, RIGHTARG = %s)', o.oprname, o.l, o.r);
 			END LOOP;
-			FOR o IN SELECT unnest(ARRAY['jsonb_each(jsonb)', 'jsonb_array_elements(jsonb)', 'jsonb_build_object(text, oid)', 'to_jsonb(anyelement)',
-				'concat(text, regtype, text)', 'set_config(text, text, bool)', 'current_setting(text)', 'pg_is_in_recovery()']) f LOOP
+			FOR o IN SELECT unnest(ARRAY['jsonb_each(jsonb)', 'jsonb_array_elements(jsonb)', 'jsonb_build_object(text, oid)',
+				'to_jsonb(anyelement)', 'concat(text, regtype, text)', 'set_config(text, text, bool)',
+				'current_setting(text)', 'pg_is_in_recovery()']) f LOOP
 				EXECUTE format('CREATE FUNCTION trap.%s RETURNS text LANGUAGE plpgsql AS $f$BEGIN RAISE ''trapped''; END$f$', o.f);
 			END LOOP;
 		END $$; ALTER ROLE replicator SET search_path = trap, pg_catalog`)
@@ -228,8 +254,10 @@ func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
 	afterSQL.Start("SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'q')").ReadTo(publisher.Insert(1))
 	session := w.Login(relay, hostile)
 	for _, sql := range []string{
-		"TABLE pg_replication_slots", "TABLE pg_stat_replication", "SELECT * FROM pg_create_physical_replication_slot('a', true)",
-		"SELECT pg_copy_physical_replication_slot('a', 'b')", "SELECT pg_replication_slot_advance('a', 'FF/0')", "SELECT pg_drop_replication_slot('a')",
+		"TABLE pg_replication_slots", "TABLE pg_stat_replication",
+		"SELECT * FROM pg_create_physical_replication_slot('a', true)",
+		"SELECT pg_copy_physical_replication_slot('a', 'b')", "SELECT pg_replication_slot_advance('a', 'FF/0')",
+		"SELECT pg_drop_replication_slot('a')",
 	} {
 		_, err := session.Try(sql)
 		w.Must(err)

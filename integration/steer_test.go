@@ -41,7 +41,8 @@ func TestPauseStepAndStopPoints(t *testing.T) {
 	at("stopped", x[5], "0,1,2,3,4")
 	contains(t, relay.Run("status"), "stopped before transaction "+x[5])
 	for _, flags := range [][]string{
-		{"--xid", x[4]}, {"--lsn", queue[0].CommitLSN.String()}, {"--time", queue[0].CommitTime.Format(time.RFC3339Nano)}, {"--time", "1h ago"},
+		{"--xid", x[4]}, {"--lsn", queue[0].CommitLSN.String()}, {"--time", queue[0].CommitTime.Format(time.RFC3339Nano)},
+		{"--time", "1h ago"},
 	} {
 		contains(t, relay.Refused(append([]string{"queue", "stop-before", "s"}, flags...)...), "the consumer has already")
 	}
@@ -74,7 +75,8 @@ func TestSkipsOfTransactionsTablesAndRows(t *testing.T) {
 	h := newHub(t)
 	relay, publisher, subscriber := h.relay, h.publisher, h.subscriber
 	other := h.Primary()
-	both(`CREATE TABLE u (id int PRIMARY KEY); CREATE SCHEMA o; CREATE TABLE o.u (id int PRIMARY KEY)`, publisher, subscriber, other)
+	both(`CREATE TABLE u (id int PRIMARY KEY); CREATE SCHEMA o; CREATE TABLE o.u (id int PRIMARY KEY)`,
+		publisher, subscriber, other)
 	publisher.Exec("ALTER PUBLICATION p ADD TABLE u, o.u")
 	subscriber.Exec("ALTER SUBSCRIPTION s REFRESH PUBLICATION")
 	subscriber.AwaitCopied()
@@ -85,7 +87,8 @@ func TestSkipsOfTransactionsTablesAndRows(t *testing.T) {
 
 	relay.Run("slot", "pause", "s")
 	x := h.insert(1, 2, 3, 4, 5, 6, 7)
-	mixed := h.commit("INSERT INTO t VALUES (10); INSERT INTO u VALUES (1); INSERT INTO o.u VALUES (1); INSERT INTO t VALUES (11)")
+	mixed := h.commit("INSERT INTO t VALUES (10); INSERT INTO u VALUES (1); INSERT INTO o.u VALUES (1); " +
+		"INSERT INTO t VALUES (11)")
 	rows := h.commit("INSERT INTO t VALUES (20, repeat('x', 3000000)), (21, repeat('y', 3000000)), (22, 'z'), (23, 'z')")
 	truncate := h.commit("TRUNCATE u, o.u CASCADE")
 	queue := relay.Queue("s")
@@ -115,7 +118,8 @@ func TestSkipsOfTransactionsTablesAndRows(t *testing.T) {
 	contains(t, relay.Refused("queue", "unskip", "s", "--xid", x[0]), "no such skip")
 	contains(t, relay.Refused("queue", "unskip", "s", "--xid", x[1], "--row", "1"), "skipped whole")
 	relay.Crash()
-	equal(t, "skips", xidsOf(relay.Queue("s", "--skipped")), strings.Join([]string{x[1], x[2], x[4], x[6], mixed, rows, truncate}, ","))
+	equal(t, "skips", xidsOf(relay.Queue("s", "--skipped")),
+		strings.Join([]string{x[1], x[2], x[4], x[6], mixed, rows, truncate}, ","))
 	contains(t, relay.Refused("slot", "release", "s"), "skips")
 
 	relay.Run("queue", "step", "s")
@@ -124,13 +128,15 @@ func TestSkipsOfTransactionsTablesAndRows(t *testing.T) {
 	relay.Run("slot", "resume", "s")
 	h.insert(30)
 	subscriber.Await(rowIDs, "0,1,4,6,21,23,30")
-	subscriber.Expect("SELECT (SELECT count(*) FROM u), (SELECT count(*) FROM o.u), (SELECT length(v) FROM t WHERE id = 21)", "0|1|3000000")
+	subscriber.Expect(
+		"SELECT (SELECT count(*) FROM u), (SELECT count(*) FROM o.u), (SELECT length(v) FROM t WHERE id = 21)", "0|1|3000000")
 	contains(t, relay.Refused("queue", "unskip", "s", "--xid", x[1]), "the slot has passed it")
 
 	// The spool, and so every other slot, has it all.
 	other.AwaitSame(publisher, "t", "u", "o.u")
 	equal(t, "rows in the spool", len(harness.Decode[[]admin.Row](relay, "queue", "show", "s", "--xid", mixed)), 4)
-	equal(t, "actions", actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")), "pause skip skip skip skip skip unskip unskip step step resume")
+	equal(t, "actions", actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")),
+		"pause skip skip skip skip skip unskip unskip step step resume")
 }
 
 func TestAPoisonTransactionIsPointedOutAndSkipped(t *testing.T) {
@@ -153,7 +159,7 @@ func TestAPoisonTransactionIsPointedOutAndSkipped(t *testing.T) {
 	h.subscriber.Await(rowIDs, "1,2,3,4")
 	h.relay.AwaitSlot("s", "is over it", func(s admin.Slot) bool { return s.Resent == nil })
 
-	// One that the consumer has in hand may yet be applied, so a skip would be a lie.
+	// A transaction that the consumer has in hand may yet be applied, so it cannot be reported as skipped.
 	lock := h.subscriber.Session()
 	_, err := lock.Try("BEGIN; LOCK t")
 	h.Must(err)
@@ -178,7 +184,8 @@ func TestHoldRules(t *testing.T) {
 	h.commit("INSERT INTO t SELECT generate_series(1, 30000)")
 	h.commit("DELETE FROM t WHERE id < 5000")
 	bad := h.commit("DELETE FROM t WHERE id < 10000")
-	approved, stepped := h.commit("DELETE FROM t WHERE id BETWEEN 10000 AND 14999"), h.commit("DELETE FROM t WHERE id BETWEEN 15000 AND 19999")
+	approved := h.commit("DELETE FROM t WHERE id BETWEEN 10000 AND 14999")
+	stepped := h.commit("DELETE FROM t WHERE id BETWEEN 15000 AND 19999")
 	after := h.insert(1)[0]
 	trimmed, blind := h.commit("DELETE FROM t WHERE id BETWEEN 20000 AND 24999"), h.commit("TRUNCATE t")
 	held := func(xid, rows string) {
@@ -192,7 +199,7 @@ func TestHoldRules(t *testing.T) {
 	contains(t, relay.Run("status"), "held before transaction "+bad, `{ op = "delete", table = "t", min_rows = 5000 }`)
 	equal(t, "marks", strings.Count(relay.Run("queue", "list", "s"), "[hold]"), 5)
 
-	// Neither the end of a pause nor a skip lifts it.
+	// Neither the end of a pause nor a skip lifts the hold.
 	relay.Run("slot", "pause", "s")
 	relay.Run("slot", "resume", "s")
 	contains(t, relay.Try("queue", "skip", "s", "--xid", bad).Stderr, "stays held")
@@ -212,7 +219,8 @@ func TestHoldRules(t *testing.T) {
 	contains(t, relay.Refused("queue", "step", "s"), "transaction "+blind, "matches the hold rule")
 	relay.Run("slot", "resume", "s")
 	held(blind, "10003")
-	equal(t, "holds in the audit log", strings.Count(actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")), "hold"), 4)
+	equal(t, "holds in the audit log",
+		strings.Count(actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")), "hold"), 4)
 }
 
 // TestRowNumbersDoNotOutliveTheirFeed moves a slot to a feed in which the same number is another row.
@@ -247,7 +255,8 @@ func TestAHoldDuringAReleaseCanBeLifted(t *testing.T) {
 	h.insert(1)
 	xid := h.commit("TRUNCATE t")
 	advance := fmt.Sprintf("SELECT pg_replication_slot_advance('s', '%s')", h.publisher.Flushed())
-	h.publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", h.publisher.Flushed())), "t")
+	acknowledged := fmt.Sprintf("confirmed_flush_lsn >= '%s'", h.publisher.Flushed())
+	h.publisher.Await(harness.SlotQuery("walrelay_f1", acknowledged), "t")
 	_, err := admin.NewClient(h.relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")

@@ -27,7 +27,9 @@ func TestStandbyStreamsThroughTheRelay(t *testing.T) {
 	primary.Expect(slotNames, "walrelay")
 	primary.Await(relaySlot("restart_lsn >= '%s'", end), "t")
 	primary.Await(fmt.Sprintf("SELECT application_name, replay_lsn >= '%s' FROM pg_stat_replication", end), "walrelay|t")
-	relay.AwaitSlot("s1", "caught up", func(s admin.Slot) bool { return s.Active && s.FlushLSN >= end && s.ReplayLSN >= end })
+	relay.AwaitSlot("s1", "caught up", func(s admin.Slot) bool {
+		return s.Active && s.FlushLSN >= end && s.ReplayLSN >= end
+	})
 }
 
 func TestStandbysWithoutAPermanentSlot(t *testing.T) {
@@ -53,12 +55,13 @@ func TestReceivewalGetsIdenticalFiles(t *testing.T) {
 			primary := w.PrimaryWithSegments(megabytes, "wal_keep_size = 1GB")
 			relay, dir := w.Relay(primary), w.Dir()
 			w.Run("pg_receivewal", "--dbname", harness.Conninfo(relay), "--slot", "archive", "--create-slot")
-			w.Spawn("pg_receivewal", "--dbname", harness.Conninfo(relay), "--slot", "archive", "--directory", dir, "--status-interval", "1")
+			w.Spawn("pg_receivewal", "--dbname", harness.Conninfo(relay), "--slot", "archive", "--directory", dir,
+				"--status-interval", "1")
 			relay.Await("streaming", func(s admin.Status) bool { return len(s.Consumers) == 1 })
 
 			// Both live WAL and a backlog, which takes the other way into the spool.
 			live := protocol.SegmentSize(megabytes << 20).Floor(primary.WriteSegments(1))
-			// Without a whole file, that of PostgreSQL 14 would come back at the present.
+			// Without a whole segment file, the pg_receivewal of PostgreSQL 14 would resume at the present position.
 			relay.AwaitSlot("archive", "has a whole segment", func(s admin.Slot) bool { return s.FlushLSN >= live })
 			relay.Stop()
 			primary.Insert(50_000)
@@ -124,7 +127,8 @@ func TestStandbySurvivesKillsOfTheRelayUnderLoad(t *testing.T) {
 	load.Signal(syscall.SIGKILL)
 	primary.Await("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'", "0")
 
-	const digest = `SELECT (SELECT sum(hashtext(a::text)) FROM pgbench_accounts a), (SELECT sum(hashtext(h::text)) FROM pgbench_history h)`
+	const digest = `SELECT (SELECT sum(hashtext(a::text)) FROM pgbench_accounts a), ` +
+		`(SELECT sum(hashtext(h::text)) FROM pgbench_history h)`
 	standby.Await(digest, primary.Exec(digest))
 	standby.AwaitEqual(primary)
 	lacks(t, standby.Log(), "has already been removed", "is not in the spool")
@@ -170,7 +174,8 @@ func TestChainOfThreeCarriesWALDownAndFeedbackUp(t *testing.T) {
 	end := primary.Insert(1000)
 
 	primary.Await(relaySlot("xmin, restart_lsn >= '%s'", end), xmin+"|t")
-	primary.Await("SELECT replay_lsn FROM pg_stat_replication WHERE application_name = 'walrelay'", standby.Exec("SELECT pg_last_wal_replay_lsn()"))
+	primary.Await("SELECT replay_lsn FROM pg_stat_replication WHERE application_name = 'walrelay'",
+		standby.Exec("SELECT pg_last_wal_replay_lsn()"))
 	primary.Expect(slotNames, "walrelay")
 	equal(t, "holder in the first relay", first.Status().Oldest.XminHolder, "second")
 }
@@ -199,7 +204,7 @@ func TestStuckConsumerSlowsNobody(t *testing.T) {
 	relay := w.Relay(primary)
 	standby := w.Standby(relay, "s1")
 	start := primary.Flushed()
-	w.Connect(relay, "application_name=stuck").Start("%s", start) // It never reads.
+	w.Connect(relay, "application_name=stuck").Start("%s", start) // This consumer never reads.
 
 	end := primary.WriteSegments(40)
 	standby.AwaitEqual(primary)

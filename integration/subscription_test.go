@@ -31,7 +31,8 @@ func keepWriting(w *harness.World, publisher *harness.Server, tables ...string) 
 				return
 			default:
 			}
-			if _, err := session.Try(fmt.Sprintf("INSERT INTO %s (v) SELECT pg_sleep(0.002)::text", tables[i%len(tables)])); err != nil {
+			insert := fmt.Sprintf("INSERT INTO %s (v) SELECT pg_sleep(0.002)::text", tables[i%len(tables)])
+			if _, err := session.Try(insert); err != nil {
 				failed <- err
 				return
 			}
@@ -54,7 +55,8 @@ func TestEightSubscriptionsShareOneSlot(t *testing.T) {
 		subscriber.Exec(fmt.Sprint("CREATE DATABASE d", i))
 		database := subscriber.In(fmt.Sprint("d", i))
 		database.Exec("CREATE TABLE t (id int PRIMARY KEY, v text)")
-		database.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s%d CONNECTION '%s' PUBLICATION p", i, harness.DatabaseConninfo(relay)))
+		database.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s%d CONNECTION '%s' PUBLICATION p",
+			i, harness.DatabaseConninfo(relay)))
 		databases = append(databases, database)
 	}
 	for _, database := range databases {
@@ -85,7 +87,7 @@ func TestLifeOfASubscription(t *testing.T) {
 	stop()
 	subscriber.AwaitSame(publisher, "t", "u")
 
-	// While it is away the publisher recycles its WAL, and then goes down.
+	// While the subscriber is away, the publisher recycles its WAL and then goes down.
 	subscriber.Disable("s")
 	end := publisher.WriteSegments(3)
 	publisher.Await(feedConfirmed(">=", end), "t")
@@ -127,7 +129,7 @@ func TestLifeOfASubscription(t *testing.T) {
 }
 
 func TestEveryKindOfChange(t *testing.T) {
-	// Each version in WALRELAY_TEST_SUBSCRIBERS subscribes to this run's.
+	// A subscriber of each version in WALRELAY_TEST_SUBSCRIBERS subscribes to a publisher of this run's version.
 	for version := range strings.FieldsSeq(cmp.Or(os.Getenv("WALRELAY_TEST_SUBSCRIBERS"), fmt.Sprint(site.Version))) {
 		t.Run("subscriber "+version, func(t *testing.T) {
 			w := newWorld(t)
@@ -145,17 +147,21 @@ func TestEveryKindOfChange(t *testing.T) {
 					CREATE TABLE filtered (id int PRIMARY KEY, shown text, hidden text)`, from, to)
 				filter, filtered := "", "filtered"
 				if site.Version >= 15 {
-					filter, filtered = "(id, shown) WHERE (id % 2 = 0)", "(SELECT id, shown, NULL::text FROM filtered WHERE id % 2 = 0)"
+					filter, filtered = "(id, shown) WHERE (id % 2 = 0)",
+						"(SELECT id, shown, NULL::text FROM filtered WHERE id % 2 = 0)"
 				}
 				from.Exec(`CREATE PUBLICATION "All of ""it""" FOR TABLE typed, keyless, parted WITH (publish_via_partition_root);
 					CREATE PUBLICATION part FOR TABLE filtered ` + filter)
 				to.Subscribe(relay, "s_"+database, `part, "All of ""it"""`, options)
 
-				from.Exec(`INSERT INTO typed SELECT i, 'sad', i, now(), 1.0 / 3, '-1 day 2 hours', '\x00ff', repeat('é', 3000000) FROM generate_series(1, 2) i;
+				from.Exec(`INSERT INTO typed SELECT i, 'sad', i, now(), 1.0 / 3, '-1 day 2 hours', '\x00ff', repeat('é', 3000000)
+						FROM generate_series(1, 2) i;
 					INSERT INTO keyless VALUES (1), (1), (2); INSERT INTO parted VALUES (1), (11);
 					INSERT INTO filtered SELECT i, 'a', 'b' FROM generate_series(1, 6) i`)
-				from.Exec("TRUNCATE keyless, parted; INSERT INTO keyless VALUES (3), (3), (4); INSERT INTO parted VALUES (2), (3), (12)")
-				from.Exec(`UPDATE typed SET m = 'fine' WHERE id = 1; DELETE FROM keyless WHERE v = 4; UPDATE parted SET id = 13 WHERE id = 2;
+				from.Exec("TRUNCATE keyless, parted; INSERT INTO keyless VALUES (3), (3), (4); " +
+					"INSERT INTO parted VALUES (2), (3), (12)")
+				from.Exec(`UPDATE typed SET m = 'fine' WHERE id = 1; DELETE FROM keyless WHERE v = 4;
+					UPDATE parted SET id = 13 WHERE id = 2;
 					UPDATE filtered SET id = id + 11 WHERE id < 3`)
 
 				to.AwaitSame(from, "typed", "keyless", "parted")
@@ -216,12 +222,15 @@ func TestCrashesInLargeTransactionsLeaveEachRowOnce(t *testing.T) {
 		// Once while the feed grows by a transaction, and once while that is applied.
 		size := relay.AwaitFeeds(1)[0].SizeBytes
 		end := publisher.Insert(60_000)
-		relay.Await("the feed grows", func(s admin.Status) bool { return s.Feeds[0].SizeBytes != size || s.Feeds[0].EndLSN >= end })
+		relay.Await("the feed grows", func(s admin.Status) bool {
+			return s.Feeds[0].SizeBytes != size || s.Feeds[0].EndLSN >= end
+		})
 		victim.Kill()
 		victim.Start()
 		relay.AwaitFed(end)
 		want := publisher.Exec("SELECT count(*) FROM t")
-		subscriber.Await(fmt.Sprintf(`SELECT count(*) = %s OR EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid IS NOT NULL) FROM t`, want), "t")
+		subscriber.Await(fmt.Sprintf(
+			`SELECT count(*) = %s OR EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid IS NOT NULL) FROM t`, want), "t")
 		victim.Kill()
 		victim.Start()
 		subscriber.AwaitEqual(publisher)
@@ -271,7 +280,8 @@ func TestIdleSlotsAdvance(t *testing.T) {
 func TestLogicalOnlyHubAndARelayBehindIt(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	publisher.WriteFile("pg_hba.conf", []byte("host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256"))
+	publisher.WriteFile("pg_hba.conf",
+		[]byte("host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256"))
 	publisher.Stop()
 	publisher.Start()
 	hub := w.NewRelay(publisher, "--upstream-physical", "false")

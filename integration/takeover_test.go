@@ -75,7 +75,7 @@ func original(primary *harness.Server, name string) protocol.LSN {
 	return primary.LSN(fmt.Sprintf("SELECT lsn FROM pg_create_physical_replication_slot('%s', true)", name))
 }
 
-// catchUp streams a slot to the end and says so.
+// catchUp streams a slot's WAL in [from, end), and reports end as written, flushed and applied.
 func catchUp(w *harness.World, relay *harness.Relay, slot string, from, end protocol.LSN) *harness.Client {
 	c := w.Connect(relay).Start("SLOT %s %s", slot, from)
 	c.ReadUntil(func() bool { return len(c.WAL) >= int(end-from) })
@@ -90,7 +90,7 @@ func TestOriginalStaysUntilTheRelayProtectsTheSlot(t *testing.T) {
 	end := primary.WriteSegments(40)
 	relay := w.Relay(primary)
 
-	// It reports a position before the spool's start, and then stops reading.
+	// The consumer reports a position before the spool's start, and then stops reading.
 	c := w.Connect(relay).Start("SLOT s1 %s", from)
 	c.Write(protocol.StandbyStatus{Write: from + 8, Flush: from + 8}.Append(nil, time.Now()))
 	relay.AwaitSlot("s1", "reported", func(s admin.Slot) bool { return s.FlushLSN == from+8 })
@@ -157,7 +157,7 @@ func TestTakeoverWithoutAnSQLLogin(t *testing.T) {
 		relay.AwaitSlot("s1", "taken over", owned)
 	}
 	relay.Run("slot", "release", "s1")
-	relay.Run("slot", "drop", "s1") // Only the mark.
+	relay.Run("slot", "drop", "s1") // This drops only the relay's record of the slot.
 	primary.Expect(harness.SlotQuery("s1", fmt.Sprintf("restart_lsn <= '%s'", end)), "t")
 }
 
@@ -290,7 +290,8 @@ func TestTakeoverThroughAChainWaitsForTheXminToArrive(t *testing.T) {
 func TestAnOutageDoesNotMakeASlotSeemDropped(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Publisher()
-	primary.Exec("SELECT pg_create_physical_replication_slot('standby', true), pg_create_logical_replication_slot('s', 'pgoutput')")
+	primary.Exec(
+		"SELECT pg_create_physical_replication_slot('standby', true), pg_create_logical_replication_slot('s', 'pgoutput')")
 	relay := w.Relay(primary)
 	c := w.ConnectLogical(relay)
 	primary.Stop()

@@ -14,18 +14,20 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// libpqLogin is "ok", or what psql says. Its options override Conninfo's.
+// libpqLogin logs in with psql, and returns "ok" or psql's error. The options override those of Conninfo.
 func libpqLogin(w *harness.World, e harness.Endpoint, options string) string {
-	p := w.Spawn("psql", "--no-psqlrc", "--no-password", "--command", "IDENTIFY_SYSTEM", harness.Conninfo(e)+" replication=true "+options)
+	p := w.Spawn("psql", "--no-psqlrc", "--no-password",
+		"--command", "IDENTIFY_SYSTEM", harness.Conninfo(e)+" replication=true "+options)
 	if p.Wait() == 0 {
 		return "ok"
 	}
 	return p.Log()
 }
 
-// verifier is a role's line for a users file.
+// verifier returns a role's line for a users file.
 func verifier(s *harness.Server, role string) string {
-	return s.Exec(fmt.Sprintf(`SELECT format('"%%s" "%%s"', rolname, rolpassword) FROM pg_authid WHERE rolname = '%s'`, role)) + "\n"
+	return s.Exec(fmt.Sprintf(`SELECT format('"%%s" "%%s"', rolname, rolpassword) FROM pg_authid WHERE rolname = '%s'`,
+		role)) + "\n"
 }
 
 func overwrite(w *harness.World, path, content string) {
@@ -46,7 +48,8 @@ func TestVerifiedAndBoundOnBothSides(t *testing.T) {
 	primary := w.Primary(root.Issue("primary").ServerSettings(root)...)
 	primary.Exec("CREATE ROLE keyed LOGIN REPLICATION PASSWORD 'own'")
 	primary.SetRules("hostssl replication all 127.0.0.1/32 scram-sha-256")
-	relay := w.NewRelay(primary, append(root.Issue("relay").RelayFlags(root), "--auth-users-file", w.File("users", verifier(primary, "keyed")))...)
+	relay := w.NewRelay(primary,
+		append(root.Issue("relay").RelayFlags(root), "--auth-users-file", w.File("users", verifier(primary, "keyed")))...)
 	direct := ""
 	if w.Version >= 17 {
 		direct = " sslnegotiation=direct"
@@ -65,8 +68,11 @@ func TestVerifiedAndBoundOnBothSides(t *testing.T) {
 	standby := w.Standby(secured{relay, strict + " user=keyed password=own"}, "s1")
 	primary.Insert(50_000)
 	standby.AwaitEqual(primary)
-	contains(t, standby.Exec("SELECT conninfo FROM pg_stat_wal_receiver"), "sslmode=verify-full", "channel_binding=require", "user=keyed")
-	primary.Expect("SELECT ssl FROM pg_stat_ssl JOIN pg_stat_replication USING (pid) WHERE application_name = 'walrelay'", "t")
+	contains(t, standby.Exec("SELECT conninfo FROM pg_stat_wal_receiver"), "sslmode=verify-full",
+		"channel_binding=require", "user=keyed")
+	const encrypted = "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_replication USING (pid) " +
+		"WHERE application_name = 'walrelay'"
+	primary.Expect(encrypted, "t")
 
 	equal(t, "the relay's role", libpqLogin(w, relay, strict+direct), "ok")
 	equal(t, "without binding", libpqLogin(w, relay, root.Verified()+" channel_binding=disable"), "ok")
@@ -105,7 +111,8 @@ func TestClientCertificates(t *testing.T) {
 	equal(t, "its own certificate", libpqLogin(w, relay, asReplica+replica.Options()), "ok")
 	contains(t, libpqLogin(w, relay, asReplica), "requires a valid client certificate")
 	contains(t, libpqLogin(w, relay, asReplica+own.Options()), "certificate authentication failed")
-	contains(t, libpqLogin(w, relay, asReplica+" sslmode=disable"), "no entry in the relay's auth.hba_file", "no encryption")
+	contains(t, libpqLogin(w, relay, asReplica+" sslmode=disable"),
+		"no entry in the relay's auth.hba_file", "no encryption")
 	contains(t, libpqLogin(w, relay, asReplica+revoked.Options()), "SSL")
 	relay.AwaitLog("is revoked")
 	contains(t, libpqLogin(w, relay, asReplica+w.Authority().Issue("replica").Options()), "SSL")
@@ -122,7 +129,9 @@ func TestClientCertificates(t *testing.T) {
 	equal(t, "only the certificate", loginResult(w, relay, asReplica, own.Options()), "28P01")
 	equal(t, "only the password", loginResult(w, relay, asReplica, "password=own"), "28000")
 
-	for _, list := range []string{root.Revoke(revoked, time.Now().Add(-time.Minute)), w.Authority().Revoke(revoked, time.Now().Add(time.Hour))} {
+	for _, list := range []string{
+		root.Revoke(revoked, time.Now().Add(-time.Minute)), w.Authority().Revoke(revoked, time.Now().Add(time.Hour)),
+	} {
 		w.Must(os.Rename(list, revocations))
 		equal(t, "reloaded", relay.Reload(), true)
 		contains(t, loginResult(w, relay, asReplica, replica.Options(), "password=own"), "bad certificate")

@@ -11,10 +11,11 @@ import (
 
 const logicalLogin = "replication=database dbname=postgres "
 
-// awaitWithdrawn waits until a relay has given up its verdicts on so many logins.
+// awaitWithdrawn waits until a relay has logged the withdrawal of its verdicts on the given number of logins.
 func awaitWithdrawn(w *harness.World, relay *harness.Relay, logins int) {
 	w.Until(fmt.Sprint(logins, " withdrawn verdicts"), func() bool {
-		return strings.Count(relay.Log(), "no longer admits a role")+strings.Count(relay.Log(), "could not be confirmed") >= logins
+		return strings.Count(relay.Log(), "no longer admits a role")+
+			strings.Count(relay.Log(), "could not be confirmed") >= logins
 	})
 }
 
@@ -29,7 +30,7 @@ func TestAVerdictCountsOnlyIfItHeldWhenTheOutageBegan(t *testing.T) {
 	for _, role := range roles {
 		equal(t, role, loginResult(w, leaf, logicalLogin+"user="+role), "ok")
 	}
-	first.Stop() // It rechecks what it has from an earlier run, too.
+	first.Stop() // A relay also rechecks the verdicts of an earlier run.
 	first.Start()
 
 	primary.Exec("DROP ROLE dropped; ALTER ROLE renewed PASSWORD 'new'")
@@ -175,7 +176,8 @@ func TestARoleThatMayNotUsePgoutputGetsNoFeed(t *testing.T) {
 	compare("ordinary", "copy both")
 	// A role that may not make the trial says nothing of the plugin, neither for others nor for itself.
 	const copySlot = " EXECUTE ON FUNCTION pg_copy_logical_replication_slot(name, name, boolean, name) "
-	publisher.Exec("REVOKE" + copySlot + "FROM PUBLIC; GRANT" + copySlot + "TO replicator; ALTER ROLE replicator SET output_plugin_libraries = pgoutput")
+	publisher.Exec("REVOKE" + copySlot + "FROM PUBLIC; GRANT" + copySlot +
+		"TO replicator; ALTER ROLE replicator SET output_plugin_libraries = pgoutput")
 	publisher.Configure("work_mem = '5MB'")
 	publisher.Await("SHOW work_mem", "5MB")
 	equal(t, "without a trial", start(hub, "hub", "limited"), "ERROR 55000; ready")
@@ -187,5 +189,7 @@ func TestARoleThatMayNotUsePgoutputGetsNoFeed(t *testing.T) {
 	compare("ordinary", refused)
 	compare(harness.Role, "copy both")
 	publisher.Stop()
-	equal(t, "in an outage", start(hub, "hub", "barred")+start(leaf, "leaf_s", "ordinary")+start(leaf, "leaf_s", harness.Role), refused+refused+"copy both")
+	equal(t, "in an outage",
+		start(hub, "hub", "barred")+start(leaf, "leaf_s", "ordinary")+start(leaf, "leaf_s", harness.Role),
+		refused+refused+"copy both")
 }

@@ -60,7 +60,8 @@ func TestCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 		"SHOW wal_segment_size", "SHOW data_directory_mode", "SHOW server_version", `SHOW "wal_level"`, "SHOW DateStyle",
 		"SHOW wal_sender_timeout", "SHOW",
 		"TIMELINE_HISTORY 2", "TIMELINE_HISTORY 1", "TIMELINE_HISTORY 9", "TIMELINE_HISTORY 0", "TIMELINE_HISTORY x",
-		"CREATE_REPLICATION_SLOT a PHYSICAL", `CREATE_REPLICATION_SLOT "a" PHYSICAL`, "CREATE_REPLICATION_SLOT B PHYSICAL RESERVE_WAL",
+		"CREATE_REPLICATION_SLOT a PHYSICAL", `CREATE_REPLICATION_SLOT "a" PHYSICAL`,
+		"CREATE_REPLICATION_SLOT B PHYSICAL RESERVE_WAL",
 		`CREATE_REPLICATION_SLOT "Bad" PHYSICAL`, "CREATE_REPLICATION_SLOT c", "CREATE_REPLICATION_SLOT walrelay PHYSICAL",
 		"CREATE_REPLICATION_SLOT c PHYSICAL RESERVE_WAL RESERVE_WAL", "CREATE_REPLICATION_SLOT l LOGICAL pgoutput",
 		"CREATE_REPLICATION_SLOT tmp TEMPORARY PHYSICAL", "DROP_REPLICATION_SLOT tmp", "DROP_REPLICATION_SLOT tmp",
@@ -69,9 +70,12 @@ func TestCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 		"DROP_REPLICATION_SLOT walrelay", "DROP_REPLICATION_SLOT absent WAIT",
 		fmt.Sprint("START_REPLICATION ", fork), fmt.Sprint("START_REPLICATION SLOT b PHYSICAL ", fork),
 		fmt.Sprint("START_REPLICATION SLOT absent ", fork), fmt.Sprint("START_REPLICATION SLOT walrelay ", fork),
-		fmt.Sprintf("START_REPLICATION %s TIMELINE 1", segment.Floor(fork)-8), fmt.Sprintf("START_REPLICATION %s TIMELINE 1", fork),
-		fmt.Sprintf("START_REPLICATION %s TIMELINE 1", fork+8), fmt.Sprintf("START_REPLICATION %s TIMELINE 2", segment.Floor(fork)-8),
-		fmt.Sprintf("START_REPLICATION %s TIMELINE 3", fork), "START_REPLICATION 0/8 TIMELINE 1", "START_REPLICATION 9/0 TIMELINE 2",
+		fmt.Sprintf("START_REPLICATION %s TIMELINE 1", segment.Floor(fork)-8),
+		fmt.Sprintf("START_REPLICATION %s TIMELINE 1", fork),
+		fmt.Sprintf("START_REPLICATION %s TIMELINE 1", fork+8),
+		fmt.Sprintf("START_REPLICATION %s TIMELINE 2", segment.Floor(fork)-8),
+		fmt.Sprintf("START_REPLICATION %s TIMELINE 3", fork), "START_REPLICATION 0/8 TIMELINE 1",
+		"START_REPLICATION 9/0 TIMELINE 2",
 		"START_REPLICATION 0/0 TIMELINE 0", "START_REPLICATION", "START_REPLICATION SLOT b LOGICAL 0/0",
 	}
 	if site.Version >= 15 {
@@ -81,7 +85,8 @@ func TestCommandsAnswerAsPostgreSQLDoes(t *testing.T) {
 			"CREATE_REPLICATION_SLOT e PHYSICAL (NONSENSE)", "CREATE_REPLICATION_SLOT e PHYSICAL (RESERVE_WAL 'maybe')")
 	}
 	if site.Version >= 17 {
-		commands = append(commands, "ALTER_REPLICATION_SLOT a (FAILOVER true)", "ALTER_REPLICATION_SLOT absent (FAILOVER true)")
+		commands = append(commands, "ALTER_REPLICATION_SLOT a (FAILOVER true)",
+			"ALTER_REPLICATION_SLOT absent (FAILOVER true)")
 	}
 	commands = append(commands, "DROP_REPLICATION_SLOT a", "DROP_REPLICATION_SLOT b WAIT")
 	forwarded := []string{"SHOW max_connections", "SHOW no_such_setting", "BASE_BACKUP (NONSENSE)"}
@@ -147,7 +152,9 @@ func sameOnBoth(t *testing.T, scenarios map[string]func(*harness.World, harness.
 }
 
 func startup(version uint32, parameters ...string) *pgproto3.StartupMessage {
-	m := &pgproto3.StartupMessage{ProtocolVersion: version, Parameters: map[string]string{"user": harness.Role, "replication": "true"}}
+	m := &pgproto3.StartupMessage{
+		ProtocolVersion: version, Parameters: map[string]string{"user": harness.Role, "replication": "true"},
+	}
 	for i := 0; i < len(parameters); i += 2 {
 		m.Parameters[parameters[i]] = parameters[i+1]
 	}
@@ -201,7 +208,7 @@ func TestSessionsGoAsOnPostgreSQL(t *testing.T) {
 		"cancel a stream": func(w *harness.World, e harness.Endpoint, end protocol.LSN) string {
 			c := w.Connect(e).Start("%s", end)
 			c.Cancel(e, []byte("nope"))
-			c.Report(protocol.StandbyStatus{}, protocol.Horizon{}) // It goes on.
+			c.Report(protocol.StandbyStatus{}, protocol.Horizon{}) // The stream goes on.
 			c.Cancel(e, c.SecretKey)
 			return c.Read() + c.Run("SHOW wal_level")
 		},
