@@ -21,7 +21,8 @@ func (a *app) auditCommand() *cobra.Command {
 			if a.json {
 				form = jsonArray[admin.AuditEntry]()
 			}
-			return form.print(command.OutOrStdout(), relay.Audit(command.Context(), protocol.SlotName(append(args, "")[0]), since))
+			slot := protocol.SlotName(argOrEmpty(args))
+			return form.print(command.OutOrStdout(), relay.Audit(command.Context(), slot, since))
 		}),
 	}
 	command.Flags().Var(one("TIME", &since, parseSince), "since", "only from then on")
@@ -29,7 +30,8 @@ func (a *app) auditCommand() *cobra.Command {
 }
 
 func auditLine(e admin.AuditEntry) (string, error) {
-	line := fmt.Sprintf("%s  %s  %s: %s", e.Time.Local().Format(time.DateTime+" MST"), e.Who, cmp.Or(e.Slot, "relay"), e.What)
+	when := e.Time.Local().Format(time.DateTime + " MST")
+	line := fmt.Sprintf("%s  %s  %s: %s", when, e.Who, cmp.Or(e.Slot, "relay"), e.What)
 	if e.Reason != "" {
 		line += fmt.Sprintf("  (reason: %s)", e.Reason)
 	}

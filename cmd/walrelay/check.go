@@ -24,7 +24,8 @@ func (a *app) checkCommand() *cobra.Command {
 		Args:    noArgs,
 	}
 	flagged := settingFlags(command)
-	command.Flags().BoolVar(&local, "local", false, "check the config file and the environment, even if a relay is running")
+	command.Flags().BoolVar(&local, "local", false,
+		"check the config file and the environment, even if a relay is running")
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		given := slices.ContainsFunc(flagged, func(s config.Setting) bool { return command.Flag(s.Flag).Changed })
 		report, err := a.check(command, local || given)
@@ -39,6 +40,8 @@ func (a *app) checkCommand() *cobra.Command {
 	return command
 }
 
+// check asks the running relay to check its settings. If local is set, or if no relay runs, it checks the settings of
+// this command line instead.
 func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
 	settings, err := a.loadConfig(command)
 	if err != nil {
@@ -55,7 +58,8 @@ func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
 			return report, err
 		}
 		if !hasUpstream {
-			return report, protocol.Describe(err).WithHint("Check --data-dir. To check a relay that is not running, give the settings of walrelay run.")
+			return report, protocol.Describe(err).
+				WithHint("Check --data-dir. To check a relay that is not running, give the settings of walrelay run.")
 		}
 	}
 	return proxy.Check(command.Context(), settings)
@@ -67,7 +71,8 @@ func reportText(report admin.Report) string {
 		text = "the running relay's settings:\n"
 	}
 	for _, f := range report.Findings {
-		if counts[f.Level]++; f.Server != server && f.Server != "" {
+		counts[f.Level]++
+		if f.Server != server && f.Server != "" {
 			server = f.Server
 			text += harmless(server) + ":\n"
 		}

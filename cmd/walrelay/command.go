@@ -13,7 +13,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// noArgs does not repeat the argument: it may be the password of a connection string that lacks its quotes.
+// noArgs refuses any argument. Its error does not repeat the argument, which may be the password of a connection string
+// that lacks its quotes.
 func noArgs(_ *cobra.Command, args []string) error {
 	if len(args) > 0 {
 		return errors.New("this command takes only flags; put a value that has spaces in quotes")
@@ -21,6 +22,7 @@ func noArgs(_ *cobra.Command, args []string) error {
 	return nil
 }
 
+// oneName requires exactly one argument. In the error, thing says what the argument names: a slot or a feed.
 func oneName(command, thing string) cobra.PositionalArgs {
 	return func(_ *cobra.Command, args []string) error {
 		if len(args) != 1 {
@@ -30,7 +32,7 @@ func oneName(command, thing string) cobra.PositionalArgs {
 	}
 }
 
-// optionalArg admits one argument or none, and refuses more with that text.
+// optionalArg admits one argument or none. For more, usage is the error's text.
 func optionalArg(usage string) cobra.PositionalArgs {
 	return func(_ *cobra.Command, args []string) error {
 		if len(args) > 1 {
@@ -40,7 +42,15 @@ func optionalArg(usage string) cobra.PositionalArgs {
 	}
 }
 
-// group returns a command that is wrong usage without one of its children.
+// argOrEmpty returns the argument that optionalArg admitted, or "" if there is none.
+func argOrEmpty(args []string) string {
+	if len(args) == 0 {
+		return ""
+	}
+	return args[0]
+}
+
+// group returns a command that only has subcommands. Running it without one of them is a usage error.
 func group(name, summary string, children ...*cobra.Command) *cobra.Command {
 	command := &cobra.Command{
 		Use: name, Short: summary, Args: cobra.ArbitraryArgs, SuggestionsMinimumDistance: 2,
@@ -58,7 +68,7 @@ func group(name, summary string, children ...*cobra.Command) *cobra.Command {
 	return command
 }
 
-// withRelay makes the body of a command that talks to the running relay.
+// withRelay turns run into a command's body, and gives it a client of the relay that runs in the data directory.
 func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error) func(*cobra.Command, []string) error {
 	return func(command *cobra.Command, args []string) error {
 		settings, err := a.loadConfig(command)
@@ -73,7 +83,9 @@ func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error)
 }
 
 // onSlot returns a command whose one argument is a slot's name.
-func (a *app) onSlot(parent, use, summary string, run func(*cobra.Command, *admin.Client, protocol.SlotName) error) *cobra.Command {
+func (a *app) onSlot(
+	parent, use, summary string, run func(*cobra.Command, *admin.Client, protocol.SlotName) error,
+) *cobra.Command {
 	verb, _, _ := strings.Cut(use, " ")
 	return &cobra.Command{
 		Use: use, Short: summary, Args: oneName(parent+" "+verb, "slot"),
@@ -83,13 +95,13 @@ func (a *app) onSlot(parent, use, summary string, run func(*cobra.Command, *admi
 	}
 }
 
-// audited adds the flag of a command that goes into the audit log.
+// audited adds --reason to a command whose action goes into the audit log.
 func (a *app) audited(command *cobra.Command) *cobra.Command {
 	command.Flags().StringVar(&a.reason, "reason", "", "`text` for the audit log")
 	return command
 }
 
-// pause comes between two questions to the relay, and ends early with ctx.
+// pause waits between two polls of the relay. It returns early if ctx ends.
 func pause(ctx context.Context, d time.Duration) {
 	select {
 	case <-time.After(d):

@@ -12,12 +12,13 @@ import (
 
 func (a *app) failoverCommand() *cobra.Command {
 	ready := &cobra.Command{
-		Use: "ready [HOST[:PORT]]", Short: "Exit with 0 only if promoting a standby now would lose nothing, and else say why",
+		Use:   "ready [HOST[:PORT]]",
+		Short: "Exit with 0 only if promoting a standby now would lose nothing, and else say why",
 		Long: "Exit with 0 only if promoting a standby now would lose nothing, and else say why.\n\n" +
 			"Without an argument, every standby must be ready. It also works with the primary dead.",
 		Args: optionalArg("failover ready takes one standby, or none"),
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
-			result, err := relay.FailoverReady(command.Context(), append(args, "")[0])
+			result, err := relay.FailoverReady(command.Context(), argOrEmpty(args))
 			if err != nil {
 				return err
 			}
@@ -54,7 +55,7 @@ func readinessText(r admin.Readiness) (text string) {
 	return text
 }
 
-// failoverRows are the guard's and the mirror's lines of status.
+// failoverRows returns the rows of walrelay status that describe the failover guard and the mirror.
 func failoverRows(s admin.Status) (rows [][]string) {
 	if g := s.Guard; g != nil {
 		count := "all"
@@ -66,7 +67,7 @@ func failoverRows(s admin.Status) (rows [][]string) {
 			text += fmt.Sprintf(", but not for %s, which is the primary's", g.Exempt)
 		}
 		if g.Holder != "" {
-			text += fmt.Sprintf("; %s is at %s, which holds back %s", g.Holder, orDash(g.SafeLSN), size(g.HeldBytes))
+			text += "; " + guardHolderText(*g)
 		}
 		rows = append(rows, []string{"failover guard", text})
 		if g.Problem != "" {
@@ -80,6 +81,14 @@ func failoverRows(s admin.Status) (rows [][]string) {
 		}
 	}
 	return rows
+}
+
+// guardHolderText says how far the standby that the failover guard waits for has come, and how much waits for it.
+func guardHolderText(g admin.Guard) string {
+	if g.SafeLSN == 0 {
+		return fmt.Sprintf("standby %s has not reported a position, so %s of changes wait", g.Holder, size(g.HeldBytes))
+	}
+	return fmt.Sprintf("%s is at %s, which holds back %s", g.Holder, g.SafeLSN, size(g.HeldBytes))
 }
 
 func standbyTable(standbys []admin.Standby) string {

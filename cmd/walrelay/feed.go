@@ -24,7 +24,8 @@ func (a *app) feedCommand() *cobra.Command {
 		}),
 	}
 	drop := &cobra.Command{
-		Use: "drop NAME", Short: "Drop a feed that no slot needs, and its upstream slot", Args: oneName("feed drop", "feed"),
+		Use: "drop NAME", Short: "Drop a feed that no slot needs, and its upstream slot",
+		Args: oneName("feed drop", "feed"),
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
 			feed, err := relay.DropFeed(command.Context(), protocol.SlotName(args[0]))
 			if err != nil {
@@ -47,9 +48,11 @@ func feedTable(feeds []admin.Feed) string {
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
 		texts := []string{f.Warning, f.Note}
-		if alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
-			return other.Name == f.Name || other.Database != f.Database || !slices.Equal(other.Publications, f.Publications)
-		}); len(alike) > 0 {
+		alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
+			return other.Name == f.Name || other.Database != f.Database ||
+				!slices.Equal(other.Publications, f.Publications)
+		})
+		if len(alike) > 0 {
 			texts = append(texts, "its options are "+cmp.Or(feedOptions(f, alike), "the defaults"))
 		}
 		if f.Problem != nil {
@@ -64,8 +67,8 @@ func feedTable(feeds []admin.Feed) string {
 	return table(rows) + notes
 }
 
-// feedOptions shows the rest of a feed's key, which tells it from the other feeds of the same publications.
-// It leaves out the settings that they all share.
+// feedOptions lists the options that tell a feed from alike, the other feeds of the same database and publications. It
+// leaves out the settings that they all share.
 func feedOptions(f admin.Feed, alike []admin.Feed) string {
 	var options []string
 	for name, set := range map[string]bool{"binary": f.Binary, "messages": f.Messages, "origin=none": f.Origin == "none"} {

@@ -18,7 +18,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 )
 
-// parsedFlag is a flag whose text is checked with the command line, so that a bad one is wrong usage.
+// parsedFlag is a flag whose value is parsed with the command line, so that a bad value is a usage error.
 type parsedFlag struct {
 	kind string
 	set  func(text string) error
@@ -41,16 +41,19 @@ func one[T any](kind string, value *T, parse func(string) (T, error)) parsedFlag
 	}}
 }
 
+// maxList is the most bytes that a list on standard input may have.
 const maxList = 4 << 20
 
-// many returns a flag that may be repeated, and take lists with commas or spaces. With - it reads standard input.
+// many returns a flag that may be repeated. Each value is a list, separated by commas or spaces, or - to read the list
+// from standard input.
 func many[T any](kind string, values *[]T, parse func(string) (T, error)) parsedFlag {
 	return parsedFlag{kind: kind, set: func(text string) error {
 		if text == "-" {
 			input, err := io.ReadAll(io.LimitReader(os.Stdin, maxList+1))
-			if text = string(input); err != nil || len(input) > maxList {
+			if err != nil || len(input) > maxList {
 				return cmp.Or(err, fmt.Errorf("the list is longer than %d MB", maxList>>20))
 			}
+			text = string(input)
 		}
 		items := strings.Fields(strings.ReplaceAll(text, ",", " "))
 		if len(items) == 0 {
@@ -70,7 +73,8 @@ func many[T any](kind string, values *[]T, parse func(string) (T, error)) parsed
 func parseTime(text string) (time.Time, error)    { return admin.ParseTime(text, time.Now()) }
 func parsePoint(text string) (admin.Point, error) { return admin.ParsePoint(text, time.Now()) }
 
-// parseSince catches a clock time that was meant as last night's.
+// parseSince parses the start of a period. It refuses a time in the future, which is usually a time of day that was
+// meant as yesterday's.
 func parseSince(text string) (time.Time, error) {
 	t, err := parseTime(text)
 	if err == nil && t.After(time.Now()) {
@@ -87,7 +91,7 @@ func parseLSN(text string) (protocol.LSN, error) {
 	return lsn, nil
 }
 
-// parseXID also takes an ID with its epoch, as pg_current_xact_id gives it.
+// parseXID parses a transaction ID. It drops the epoch, if the ID has one as from pg_current_xact_id.
 func parseXID(text string) (protocol.XID, error) {
 	n, err := strconv.ParseUint(text, 10, 64)
 	if err != nil || protocol.XID(n) == 0 {
@@ -111,14 +115,17 @@ func parseOp(text string) (protocol.Op, error) {
 	return "", fmt.Errorf("use one of %v", protocol.Ops())
 }
 
-// selectorFlags adds the flags that name one transaction, or any number.
+// selectorFlags adds the flags that select one transaction, or any number of transactions if several is set.
 func selectorFlags(command *cobra.Command, s *admin.Selector, several bool) {
 	flags := command.Flags()
 	flags.Var(one("TIME", &s.Time, parseTime), "time", "the first transaction that committed then or later")
 	if several {
-		flags.Var(many("ID", &s.XIDs, parseXID), "xid", "the transactions with these IDs; may be repeated, a list, or - for standard input")
-		flags.Var(many("LSN", &s.LSNs, parseLSN), "lsn", "the transactions with these commit LSNs; may be repeated, a list, or - for standard input")
-		flags.Var(one("LSN", &s.Through, parseLSN), "through", "after one transaction, all that follow it up to this commit LSN")
+		flags.Var(many("ID", &s.XIDs, parseXID), "xid",
+			"the transactions with these IDs; may be repeated, a list, or - for standard input")
+		flags.Var(many("LSN", &s.LSNs, parseLSN), "lsn",
+			"the transactions with these commit LSNs; may be repeated, a list, or - for standard input")
+		flags.Var(one("LSN", &s.Through, parseLSN), "through",
+			"after one transaction, all that follow it up to this commit LSN")
 		return
 	}
 	flags.Var(one("ID", &s.XIDs, listOfOne(parseXID)), "xid", "the transaction with this ID")
@@ -133,7 +140,8 @@ func listOfOne[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 	}
 }
 
-// settingFlags adds a flag for each setting but data_dir, which every command has, and returns those settings.
+// settingFlags adds a flag for each setting and returns those settings. It leaves out data_dir, whose flag every
+// command inherits.
 func settingFlags(command *cobra.Command) []config.Setting {
 	settings := slices.DeleteFunc(config.Settings(), func(s config.Setting) bool { return s.Key == "data_dir" })
 	for _, s := range settings {

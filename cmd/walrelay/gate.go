@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// gateCell is a slot's gate in a word or two.
+// gateCell describes a slot's gate in a word or two, for the GATE column.
 func gateCell(slot admin.Slot) string {
 	switch gate := slot.Gate; {
 	case gate == nil:
@@ -20,7 +20,7 @@ func gateCell(slot admin.Slot) string {
 	}
 }
 
-// gateNotes say what keeps transactions from a slot's consumer, and what to do about it.
+// gateNotes returns sentences that say what keeps transactions from a slot's consumer, and what to do about it.
 func gateNotes(slot admin.Slot) (notes []string) {
 	add := func(format string, args ...any) { notes = append(notes, fmt.Sprintf(format, args...)) }
 	if resent := slot.Resent; resent != nil {
@@ -36,7 +36,8 @@ func gateNotes(slot admin.Slot) (notes []string) {
 		add("paused until walrelay slot resume %s", slot.Name)
 	}
 	if gate.Hold != nil {
-		add("held before %s: %s; look with walrelay queue show, skip it or not, and run walrelay slot resume", gate.Hold.Ref, gate.Hold.Cause)
+		add("held before %s: %s; look with walrelay queue show, skip it or not, and run walrelay slot resume",
+			gate.Hold.Ref, gate.Hold.Cause)
 	}
 	if stop := gate.Stop; stop != nil && stop.Reached {
 		add("stopped before %s until walrelay slot resume %s", stop, slot.Name)
@@ -44,7 +45,8 @@ func gateNotes(slot admin.Slot) (notes []string) {
 		add("will stop before %s", stop)
 	}
 	if gate.State == "delayed" && gate.Next != nil {
-		add("the delay keeps %s; %s is due at %s", size(slot.DelayedBytes), gate.Next.Ref, gate.Next.ReleaseTime.Local().Format(time.DateTime))
+		due := gate.Next.ReleaseTime.Local().Format(time.DateTime)
+		add("the delay keeps %s; %s is due at %s", size(slot.DelayedBytes), gate.Next.Ref, due)
 	} else if gate.State != "delayed" && gate.Delay > 0 {
 		add("its delay is %s", gate.Delay)
 	}

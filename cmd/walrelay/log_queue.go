@@ -92,8 +92,8 @@ func (q *logQueue) add(text []byte) (written <-chan struct{}, wait bool) {
 	return line.written, !q.stalled
 }
 
-// stallUnless marks the queue as stalled, unless the line has been written after all. In that case the writing
-// goroutine may have ended, and nothing would clear the mark.
+// stallUnless sets stalled, unless the line has been written after all. In that case the writing goroutine may have
+// ended, and nothing would clear stalled.
 func (q *logQueue) stallUnless(written <-chan struct{}) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -1,8 +1,8 @@
 // Walrelay is a PostgreSQL replication relay. It streams WAL and logical changes from
 // an upstream once, makes them durable, and serves standbys and subscribers from there.
 //
-// This package has only flags and printing. Results go to standard output, and notes and progress to
-// standard error. Text that came from elsewhere goes through harmless before it reaches a terminal.
+// This package has only flags and printing. Results go to standard output, and notes and progress to standard error.
+// Text from a server or a user goes through the function harmless before it reaches a terminal.
 package main
 
 import (
@@ -25,8 +25,8 @@ import (
 const (
 	exitFailed = 1
 	exitUsage  = 2
-	// exitAbortRecovery stands for both in wal fetch. PostgreSQL takes any status up to 125 for a
-	// missing file, and those just above for the shell's.
+	// exitAbortRecovery replaces both of those statuses in wal fetch, so that PostgreSQL aborts its recovery. PostgreSQL
+	// takes any status up to 125 from restore_command for a missing file, and those just above for the shell's errors.
 	exitAbortRecovery = 200
 )
 
@@ -36,19 +36,20 @@ func main() {
 	os.Exit(execute(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 
-// app is what the commands share.
+// app has the flags and the state that all commands share.
 type app struct {
 	configFile string
 	json       bool
 	reason     string
-	// forStandby says that wal fetch serves a standby, which must outlive the relay.
+	// forStandby says that wal fetch runs for a standby, which must keep running if the relay fails.
 	forStandby bool
-	// understood says that the command line and the settings were accepted.
+	// understood says that the command line and the settings were accepted, so a later failure is no usage error.
 	understood bool
 	// logQueue takes the place of standard error once the run command has begun to log. It is nil until then.
 	logQueue *logQueue
 }
 
+// execute runs one command line, prints its error if it fails, and returns the process's exit status.
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (status int) {
 	a := &app{}
 	root := a.rootCommand()

@@ -11,7 +11,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// A promoted mirror is asked every promotionPoll whether it serves, for at most promotionTimeout.
+// After a promotion, the command asks the mirror every promotionPoll whether it serves yet. It gives up after
+// promotionTimeout.
 const promotionPoll, promotionTimeout = 20 * time.Millisecond, time.Minute
 
 func (a *app) mirrorCommand() *cobra.Command {
@@ -29,7 +30,8 @@ func (a *app) mirrorCommand() *cobra.Command {
 					if status.Mirror.Problem != "" {
 						command.PrintErrln("note:", harmless(status.Mirror.Problem))
 					}
-					return show(a, command, *status.Mirror, fmt.Sprintf("promoted; it now serves as the relay %s\n", status.Name))
+					text := fmt.Sprintf("promoted; it now serves as the relay %s\n", status.Name)
+					return show(a, command, *status.Mirror, text)
 				}
 				if time.Now().After(deadline) || command.Context().Err() != nil {
 					return errors.New("the mirror has not begun to serve; see its log")

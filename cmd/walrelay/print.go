@@ -17,11 +17,11 @@ import (
 
 // result is what a command can print as JSON.
 type result interface {
-	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness | admin.Mirror |
-		admin.Report | admin.Verification | admin.Salvage | versionInfo
+	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness |
+		admin.Mirror | admin.Report | admin.Verification | admin.Salvage | versionInfo
 }
 
-// show prints a command's result in the form that was asked for.
+// show prints a command's result as JSON if --json was given, and otherwise prints text.
 func show[T result](a *app, command *cobra.Command, result T, text string) error {
 	if !a.json {
 		_, err := io.WriteString(command.OutOrStdout(), text)
@@ -46,7 +46,7 @@ func printError(out io.Writer, prefix string, e *protocol.Error) {
 	_, _ = io.WriteString(out, text)
 }
 
-// harmless keeps text that came from elsewhere from steering the terminal.
+// harmless replaces control characters with spaces, so that text from a server or a user cannot steer the terminal.
 func harmless(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsControl(r) {
@@ -69,11 +69,12 @@ func table(rows [][]string) string {
 	return text.String()
 }
 
-// number is a position or a transaction ID, where zero is none.
+// number is an LSN or a transaction ID. Zero means that there is none.
 type number interface {
 	protocol.LSN | protocol.XID | uint32
 }
 
+// orDash formats a value for a table's cell, with a dash for the zero value.
 func orDash[T number | ~string](value T) string {
 	if none := *new(T); value == none {
 		return "-"
@@ -81,7 +82,7 @@ func orDash[T number | ~string](value T) string {
 	return fmt.Sprint(value)
 }
 
-// size writes bytes as pg_size_pretty does.
+// size formats a number of bytes as pg_size_pretty does.
 func size(n uint64) string {
 	units := []string{"bytes", "kB", "MB", "GB", "TB"}
 	for n >= 10<<10 && len(units) > 1 {

@@ -9,7 +9,8 @@ import (
 	"runtime/pprof"
 )
 
-// profile has a build with this tag write a CPU profile of the relay into the directory WALRELAY_PROFILE.
+// profile starts a CPU profile of the relay, in a file in the directory that WALRELAY_PROFILE names. It exists only in
+// a build with the tag profile.
 func profile() (stop func()) {
 	out, err := os.Create(filepath.Join(os.Getenv("WALRELAY_PROFILE"), fmt.Sprint(os.Getpid(), ".pprof")))
 	if err == nil {

@@ -6,14 +6,14 @@ import (
 	"time"
 )
 
-// progressMeter prints a line as each phase begins, and then one a second.
+// progressMeter prints a line as each phase of a command begins, and then at most one line a second.
 type progressMeter struct {
 	out   io.Writer
 	phase string
 	last  time.Time
 }
 
-// show takes a total of zero for an unknown one.
+// show reports that done of total bytes are finished in a phase. A total of zero means that it is unknown.
 func (m *progressMeter) show(phase string, done, total uint64) {
 	if phase == m.phase && time.Since(m.last) < time.Second {
 		return

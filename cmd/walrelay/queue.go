@@ -32,7 +32,8 @@ func (a *app) queueList() *cobra.Command {
 	flags := command.Flags()
 	flags.Var(one("TABLE", &filter.Table, protocol.ParseQualifiedName), "table", "only those that change this table")
 	flags.Var(one("OP", &filter.Op, parseOp), "op", "only those with an insert, update, delete, truncate or message")
-	flags.Var(one("N", &filter.MinRows, parseCount), "min-rows", "only those with so many such rows, or with such a TRUNCATE")
+	flags.Var(one("N", &filter.MinRows, parseCount), "min-rows",
+		"only those with so many such rows, or with such a TRUNCATE")
 	flags.Var(one("TIME", &filter.Since, parseSince), "since", "only those that committed then or later")
 	flags.Var(one("TIME", &filter.Until, parseTime), "until", "only those that committed before then")
 	flags.BoolVar(&filter.Skipped, "skipped", false, "only those that have a skip")
@@ -42,16 +43,18 @@ func (a *app) queueList() *cobra.Command {
 	return command
 }
 
-// transactionTable has fixed widths, so that it can print as it goes.
+// transactionTable returns the text form of queue list. Its columns have fixed widths, so that each transaction can be
+// printed as it arrives.
 func transactionTable(limit uint64) form[admin.Transaction] {
 	const line = "%-10s  %-12s  %-23s  %-19s  %8s  %s\n"
 	var last protocol.LSN
+	commitTime := "COMMIT_TIME (" + time.Now().Format("MST") + ")"
 	return form[admin.Transaction]{
-		head: fmt.Sprintf(line, "XID", "COMMIT_LSN", "COMMIT_TIME ("+time.Now().Format("MST")+")", "RELEASE_TIME", "ROWS", "CHANGES"),
+		head: fmt.Sprintf(line, "XID", "COMMIT_LSN", commitTime, "RELEASE_TIME", "ROWS", "CHANGES"),
 		item: func(t admin.Transaction) (string, error) {
 			last = t.CommitLSN
 			return fmt.Sprintf(line, orDash(t.XID), t.CommitLSN, t.CommitTime.Local().Format(time.DateTime+".000"),
-				t.ReleaseTime.Local().Format(time.DateTime), fmt.Sprint(t.Rows), harmless(t.Brief()+marks(t))), nil
+				t.ReleaseTime.Local().Format(time.DateTime), fmt.Sprint(t.Rows), harmless(t.Brief()+labels(t))), nil
 		},
 		tail: func(items int) string {
 			if limit != 0 && uint64(items) == limit {
@@ -62,11 +65,11 @@ func transactionTable(limit uint64) form[admin.Transaction] {
 	}
 }
 
-// marks says what is special about a transaction, as the end of a line.
-func marks(t admin.Transaction) (text string) {
-	add := func(applies bool, mark string) {
+// labels returns the bracketed words that end a transaction's line, such as [skipped].
+func labels(t admin.Transaction) (text string) {
+	add := func(applies bool, label string) {
 		if applies {
-			text += "  [" + mark + "]"
+			text += "  [" + label + "]"
 		}
 	}
 	add(t.State != "waiting", t.State)

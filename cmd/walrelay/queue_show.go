@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// cellWidth is where a table cuts a value.
+	// cellWidth is the number of characters after which a table cuts a value off.
 	cellWidth = 60
-	// A table's columns are aligned for so many lines, or bytes, at a time.
+	// A table's columns are aligned over at most tableLines lines, or about tableBytes bytes. Then a new table begins.
 	tableLines, tableBytes = 500, 1 << 20
 )
 
@@ -42,7 +42,8 @@ func (a *app) queueShow() *cobra.Command {
 			}
 			return form.print(command.OutOrStdout(), relay.Rows(command.Context(), slot, page))
 		})
-	command.Long = command.Short + ".\n\n" + fmt.Sprintf("The table cuts values at %d characters; --json and --sql have them whole.\n", cellWidth) + timeHelp
+	command.Long = command.Short + ".\n\n" +
+		fmt.Sprintf("The table cuts values at %d characters; --json and --sql have them whole.\n", cellWidth) + timeHelp
 	selectorFlags(command, &selector, false)
 	flags := command.Flags()
 	flags.BoolVar(&sql, "sql", false, "print statements that make the same changes")
@@ -59,11 +60,13 @@ func (a *app) queueShow() *cobra.Command {
 	return command
 }
 
+// title describes a transaction in the line above its rows.
 func title(t admin.Transaction) string {
-	return fmt.Sprintf("%s, committed %s: %s%s", admin.Ref{XID: t.XID, CommitLSN: t.CommitLSN}, admin.Point{Time: t.CommitTime}, t.Brief(), marks(t))
+	ref, committed := admin.Ref{XID: t.XID, CommitLSN: t.CommitLSN}, admin.Point{Time: t.CommitTime}
+	return fmt.Sprintf("%s, committed %s: %s%s", ref, committed, t.Brief(), labels(t))
 }
 
-// rowTable prints a table for each run of rows with the same columns.
+// rowTable returns the text form of queue show: one table for each run of rows that have the same columns.
 func rowTable(t admin.Transaction) form[admin.Row] {
 	var (
 		heading []string
@@ -96,7 +99,8 @@ func rowTable(t admin.Transaction) form[admin.Row] {
 			if row.Skipped {
 				op += " (skipped)"
 			}
-			lines = append(lines, append([]string{fmt.Sprint(row.Row), op, orDash(row.Table.String())}, cells(columns, columns)...))
+			line := []string{fmt.Sprint(row.Row), op, orDash(row.Table.String())}
+			lines = append(lines, append(line, cells(columns, columns)...))
 			if row.New != nil && row.Old != nil {
 				lines = append(lines, append([]string{"", "  was", ""}, cells(columns, row.Old)...))
 			}
@@ -107,7 +111,8 @@ func rowTable(t admin.Transaction) form[admin.Row] {
 	}
 }
 
-// cells puts values under their columns. They are in the same order, but some may be missing.
+// cells returns a text for each column. The values are in the columns' order, and a column that has no value gets an
+// empty text.
 func cells(columns, values []admin.Column) []string {
 	texts := make([]string, len(columns))
 	for i, c := range columns {
@@ -118,7 +123,7 @@ func cells(columns, values []admin.Column) []string {
 	return texts
 }
 
-// cell quotes a value that could be taken for something else.
+// cell formats a value for a table. It quotes text that could be misread, such as the word NULL or an empty string.
 func cell(c admin.Column) string {
 	switch {
 	case c.Unchanged:
@@ -133,7 +138,8 @@ func cell(c admin.Column) string {
 	if c.Format != "" {
 		return fmt.Sprintf("(%s) %s%s", c.Format, text, cut)
 	}
-	if text == "" || text == "NULL" || text == "(unchanged)" || text != strings.TrimSpace(harmless(text)) || text[0] == '"' {
+	looksSpecial := text == "" || text == "NULL" || text == "(unchanged)" || text[0] == '"'
+	if looksSpecial || text != strings.TrimSpace(harmless(text)) {
 		text = strconv.QuoteToGraphic(text)
 	}
 	return text + cut

@@ -18,7 +18,8 @@ const catchUpPoll = 100 * time.Millisecond
 
 func (a *app) queueStopBefore() *cobra.Command {
 	var stop admin.StopRequest
-	command := a.audited(a.onSlot("queue", "stop-before SLOT", "Have the slot stop before a transaction, an LSN or a time",
+	command := a.audited(a.onSlot("queue", "stop-before SLOT",
+		"Have the slot stop before a transaction, an LSN or a time",
 		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
 			outcome, err := relay.StopBefore(command.Context(), slot, stop)
 			if err != nil {
@@ -37,15 +38,18 @@ func (a *app) queueStopBefore() *cobra.Command {
 			}
 			return show(a, command, outcome, fmt.Sprintf("%s: the consumer has applied all before it\n", slot))
 		}))
-	command.Long = command.Short + ".\n\nIt stays there until walrelay slot resume. A slot has one stop point.\n" + timeHelp
+	command.Long = command.Short +
+		".\n\nIt stays there until walrelay slot resume. A slot has one stop point.\n" + timeHelp
 	selectorFlags(command, &stop.Selector, false)
 	command.Flag("lsn").Usage = "the first transaction that commits at this LSN or later"
-	command.Flags().BoolVar(&stop.CatchUp, "catch-up", false, "send all before it now, despite a delay or a pause, and wait until that is applied")
+	command.Flags().BoolVar(&stop.CatchUp, "catch-up", false,
+		"send all before it now, despite a delay or a pause, and wait until that is applied")
 	command.MarkFlagsOneRequired("xid", "lsn", "time")
 	return command
 }
 
-// awaitStop waits until a slot's consumer has applied all before its stop point.
+// awaitStop waits until a slot's consumer has applied everything before the stop point, and returns the slot as it is
+// then.
 func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (admin.Slot, error) {
 	ctx, name := command.Context(), slot.Name
 	var target protocol.LSN
@@ -76,18 +80,23 @@ func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (ad
 	}
 }
 
-// atStop reports whether a consumer stands at its stop point, which is at target. It fails if that will not come by itself.
+// atStop reports whether a slot's consumer has reached the stop point at target. It fails if the consumer cannot get
+// there without an operator.
 func atStop(slot admin.Slot, target protocol.LSN) (bool, error) {
 	switch gate, applied := slot.Gate, max(slot.FlushLSN, slot.ReplayLSN); {
 	case gate == nil || gate.Stop == nil || gate.Stop.CommitLSN != target:
 		return false, errors.New("the stop point was lifted or moved before the consumer reached it")
 	case applied > target:
-		return false, fmt.Errorf("the consumer has applied %s, which it had got before the stop point was set", gate.Stop)
+		return false, fmt.Errorf("the consumer has applied %s, which it had got before the stop point was set",
+			gate.Stop)
 	case applied == target && (gate.Stop.Reached || gate.Hold != nil && gate.Hold.CommitLSN == target):
 		return true, nil
-	case gate.Paused, gate.Hold != nil && gate.Hold.CommitLSN < target, slot.Resent != nil && slot.Resent.CommitLSN < target:
+	case gate.Paused,
+		gate.Hold != nil && gate.Hold.CommitLSN < target,
+		slot.Resent != nil && slot.Resent.CommitLSN < target:
 		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot cannot reach its stop point yet").
-			WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
+			WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).
+			WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
 	}
 	return false, nil
 }

@@ -11,10 +11,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 )
 
-// notify tells systemd, if that started the relay. A failure shows there, as a timeout.
+// notify sends a state to systemd, if systemd started the relay. It ignores a failure, which systemd reports as a
+// timeout.
 func notify(state string) { _, _ = daemon.SdNotify(false, state) }
 
-// reloadOnHangup passes read to the relay at each SIGHUP, until ctx ends.
+// reloadOnHangup returns the channel for proxy.Options.Reloads. At each SIGHUP until ctx ends, it sends a function that
+// tells systemd of the reload and then calls read.
 func reloadOnHangup(ctx context.Context, read func() (*config.Config, error)) <-chan func() (*config.Config, error) {
 	hangups, reloads := make(chan os.Signal, 1), make(chan func() (*config.Config, error))
 	signal.Notify(hangups, syscall.SIGHUP)

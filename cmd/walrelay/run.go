@@ -15,7 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 )
 
-// errLogged marks an error that is in the log already.
+// errLogged is joined to an error that is in the log already, so that it is not printed again.
 var errLogged = errors.New("see the log")
 
 var errNoUpstream = errors.New(

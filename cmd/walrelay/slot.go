@@ -16,12 +16,14 @@ import (
 const releasePoll = 200 * time.Millisecond
 
 func (a *app) slotCommand() *cobra.Command {
-	release := a.slotAction("release NAME", "Put a slot back on the upstream, and wait until its consumer can move there", releaseSlot,
+	release := a.slotAction("release NAME", "Put a slot back on the upstream, and wait until its consumer can move there",
+		releaseSlot,
 		func(slot admin.Slot) string {
 			return fmt.Sprintf("released slot %s; now point its consumer at the upstream\n", slot.Name)
 		})
 	return group("slot", "List and change the relay's slots",
-		a.slotList(), a.slotCreate(), a.slotDrop(), a.slotRestore(), a.slotRewind(), release, a.slotSet(), a.slotPause(), a.slotResume())
+		a.slotList(), a.slotCreate(), a.slotDrop(), a.slotRestore(), a.slotRewind(), release,
+		a.slotSet(), a.slotPause(), a.slotResume())
 }
 
 func (a *app) slotList() *cobra.Command {
@@ -43,8 +45,11 @@ func (a *app) slotList() *cobra.Command {
 	return command
 }
 
+// slotAction returns a subcommand of slot that runs act on the named slot, and prints the text that done makes of the
+// result.
 func (a *app) slotAction(
-	use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Slot, error), done func(admin.Slot) string,
+	use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Slot, error),
+	done func(admin.Slot) string,
 ) *cobra.Command {
 	return a.onSlot("slot", use, summary, func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) error {
 		slot, err := act(command, relay, name)
@@ -67,10 +72,12 @@ func (a *app) slotCreate() *cobra.Command {
 		func(slot admin.Slot) string {
 			return fmt.Sprintf("created slot %s at %s\n", slot.Name, slot.FlushLSN) + subscribeHint(slot)
 		})
-	command.Long = command.Short + ".\n\nIt is physical, unless a database and publications are given of which the relay has a feed.\n" + timeHelp
+	command.Long = command.Short +
+		".\n\nIt is physical, unless a database and publications are given of which the relay has a feed.\n" + timeHelp
 	flags := command.Flags()
 	flags.StringVar(&slot.Database, "database", "", "the `name` of a logical slot's database")
-	flags.StringSliceVar(&slot.Publications, "publication", nil, "the `names` of all its publications; may be a list, and be repeated")
+	flags.StringSliceVar(&slot.Publications, "publication", nil,
+		"the `names` of all its publications; may be a list, and be repeated")
 	flags.StringVar((*string)(&slot.Feed), "feed", "", "the `name` of its feed, in place of those two")
 	flags.Var(one("LSN|TIME", &slot.At, parsePoint), "at", "where it starts (default: the spool's end)")
 	command.MarkFlagsRequiredTogether("database", "publication")
@@ -78,11 +85,13 @@ func (a *app) slotCreate() *cobra.Command {
 	return a.audited(command)
 }
 
+// subscribeHint says how a new subscription can use a logical slot. It is empty for a physical slot.
 func subscribeHint(slot admin.Slot) string {
 	if slot.Database == "" {
 		return ""
 	}
-	return fmt.Sprintf("it is on the feed %s; a new subscription uses it WITH (slot_name = '%s', create_slot = false, copy_data = false)\n",
+	return fmt.Sprintf("it is on the feed %s; "+
+		"a new subscription uses it WITH (slot_name = '%s', create_slot = false, copy_data = false)\n",
 		slot.Feed, slot.Name)
 }
 
@@ -96,7 +105,8 @@ func (a *app) slotDrop() *cobra.Command {
 			return relay.DropSlot(command.Context(), name)
 		},
 		func(slot admin.Slot) string { return fmt.Sprintf("dropped slot %s\n", slot.Name) })
-	command.Long = command.Short + ".\n\nFor spool.retain it can be restored, and the spool keeps what it needs while there is room."
+	command.Long = command.Short +
+		".\n\nFor spool.retain it can be restored, and the spool keeps what it needs while there is room."
 	command.Flags().BoolVar(&purge, "purge", false, "keep nothing for a restore; also for a slot that is dropped already")
 	return a.audited(command)
 }
@@ -130,11 +140,13 @@ func (a *app) slotRewind() *cobra.Command {
 				" AND subdbid = (SELECT oid FROM pg_database WHERE datname = current_database());\n", slot.FlushLSN, slot.Name)
 		})
 	command.Long = command.Short + ".\n\n" + timeHelp
-	command.Flags().Var(one("LSN|TIME", &to, parsePoint), "to", "the transactions that committed from there on are sent again")
+	command.Flags().Var(one("LSN|TIME", &to, parsePoint), "to",
+		"the transactions that committed from there on are sent again")
 	_ = command.MarkFlagRequired("to")
 	return a.audited(command)
 }
 
+// releaseSlot begins a slot's release and waits for its end. It prints the relay's note whenever that changes.
 func releaseSlot(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
 	ctx := command.Context()
 	for note := ""; ; {

@@ -12,23 +12,24 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// readingSettings are those of a feed that decide how its values are to be read.
+// readingSettings are the settings of a feed that decide how the text of its values must be parsed.
 var readingSettings = []string{"datestyle", "intervalstyle", "lc_monetary", "timezone"}
 
-// noEquality are PostgreSQL's types, and their arrays, that have no = or one that is not equality.
+// noEquality matches the built-in types, and their arrays, that have no = operator or one that does not test equality.
 var noEquality = regexp.MustCompile(`^_?(json|jsonpath|xml|point|line|lseg|box|path|polygon|circle)$`)
 
-// sqlScript prints a transaction as statements that make the same changes. It has no
-// control characters, and means the same whatever standard_conforming_strings says.
+// sqlScript returns the form that prints a transaction as SQL statements that make the same changes. The script has no
+// control characters in its names and values, and means the same whatever standard_conforming_strings says.
 func sqlScript(found admin.Found) form[admin.Row] {
 	head := "-- " + harmless(title(found.Transaction)) + "\nSET client_encoding = 'UTF8';\nBEGIN;\n" +
-		"-- The rows that triggers changed are below, so the next line keeps triggers from acting again.\n" + silenceTriggers(found.Tables) + ";\n"
+		"-- The rows that triggers changed are below, so the next line keeps triggers from acting again.\n" +
+		silenceTriggers(found.Tables) + ";\n"
 	for _, name := range readingSettings {
 		if value, set := found.Settings[name]; set {
 			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, quoteText(value))
 		}
 	}
-	// Tables that refer to each other can only be truncated together.
+	// Tables that refer to each other can only be truncated together, so a run of TRUNCATEs becomes one statement.
 	var truncating []admin.Row
 	truncate := func() string {
 		defer func() { truncating = nil }()
@@ -79,8 +80,10 @@ func truncateStatement(rows []admin.Row) string {
 func rowStatement(row admin.Row) (string, error) {
 	for _, c := range slices.Concat(row.Old, row.New) {
 		if c.Format == admin.HexBinary {
-			return "", protocol.Errorf(protocol.FeatureNotSupported, "row %d cannot be written as SQL: the column %q came in the binary format of its type",
-				row.Row, c.Name).WithHint("Use --json, which has the bytes, or a slot without the option binary.")
+			return "", protocol.Errorf(protocol.FeatureNotSupported,
+				"row %d cannot be written as SQL: the column %q came in the binary format of its type",
+				row.Row, c.Name).
+				WithHint("Use --json, which has the bytes, or a slot without the option binary.")
 		}
 	}
 	table := quoteName(row.Table)
@@ -89,13 +92,16 @@ func rowStatement(row admin.Row) (string, error) {
 		if len(row.New) == 0 {
 			return "INSERT INTO " + table + " DEFAULT VALUES", nil
 		}
-		// A row filter makes an insert of an update, which can lack large values.
+		// A publication's row filter can turn an update into an insert, which then lacks the unchanged TOASTed values.
 		if i := slices.IndexFunc(row.New, func(c admin.Column) bool { return c.Unchanged }); i >= 0 {
-			return "", protocol.Errorf(protocol.FeatureNotSupported, "row %d cannot be written as SQL: PostgreSQL did not send the value of the column %q",
-				row.Row, row.New[i].Name).WithHint("Copy that row from the publisher, and pass over it with --limit and --after.")
+			return "", protocol.Errorf(protocol.FeatureNotSupported,
+				"row %d cannot be written as SQL: PostgreSQL did not send the value of the column %q",
+				row.Row, row.New[i].Name).
+				WithHint("Copy that row from the publisher, and pass over it with --limit and --after.")
 		}
-		return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s)", table,
-			join(row.New, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) }), join(row.New, ", ", literal)), nil
+		names := join(row.New, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) })
+		values := join(row.New, ", ", literal)
+		return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s)", table, names, values), nil
 	case protocol.OpUpdate:
 		return fmt.Sprintf("UPDATE %s SET %s WHERE %s", table, assignments(row), where(row)), nil
 	case protocol.OpDelete:
@@ -105,7 +111,7 @@ func rowStatement(row admin.Row) (string, error) {
 	}
 }
 
-// identity returns the values that find a row before its change.
+// identity returns the values of a row's replica identity, as they were before the change.
 func identity(row admin.Row) []admin.Column {
 	if row.Old != nil {
 		return row.Old
@@ -113,13 +119,15 @@ func identity(row admin.Row) []admin.Column {
 	return slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return !c.Key })
 }
 
-// assignments leaves out what is known to stay the same, since an identity column cannot be set.
+// assignments returns an UPDATE's SET list. It leaves out the columns that are known to stay the same, since an
+// identity column cannot be set.
 func assignments(row admin.Row) string {
 	before := map[string]string{}
 	for _, c := range identity(row) {
 		before[c.Name] = literal(c)
 	}
-	changed := slices.DeleteFunc(slices.Clone(row.New), func(c admin.Column) bool { return c.Unchanged || before[c.Name] == literal(c) })
+	stays := func(c admin.Column) bool { return c.Unchanged || before[c.Name] == literal(c) }
+	changed := slices.DeleteFunc(slices.Clone(row.New), stays)
 	if len(changed) == 0 && len(row.New) > 0 {
 		name := quoteIdentifier(row.New[len(row.New)-1].Name)
 		return name + " = " + name
@@ -127,7 +135,8 @@ func assignments(row admin.Row) string {
 	return join(changed, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) + " = " + literal(c) })
 }
 
-// where finds one row, also in a table that has it twice.
+// where returns the condition that finds the row to update or delete. Under REPLICA IDENTITY FULL a table can have
+// equal rows, and the condition then picks one of them.
 func where(row admin.Row) string {
 	known := slices.DeleteFunc(slices.Clone(identity(row)), func(c admin.Column) bool { return c.Unchanged })
 	conditions := join(known, " AND ", func(c admin.Column) string {
@@ -190,7 +199,7 @@ func quoteName(name protocol.QualifiedName) string {
 
 func needsEscape(r rune) bool { return r == '\\' || unicode.IsControl(r) }
 
-// escape doubles backslashes, and writes control characters in that format.
+// escape doubles backslashes, and writes each control character by the given fmt format.
 func escape(text, format string) string {
 	var out strings.Builder
 	for _, r := range text {

@@ -35,21 +35,23 @@ func (a *app) statusCommand() *cobra.Command {
 }
 
 func statusText(s admin.Status) string {
+	upstream := s.Upstream
 	rows := [][]string{
 		{"relay", fmt.Sprintf("%s, listening on %s", s.Name, s.Listen)},
-		{"upstream", fmt.Sprintf("%s, %s for %s, ack = %s", s.Upstream.Address, s.Upstream.State, age(s.Upstream.Since), s.Upstream.Ack)},
+		{"upstream", fmt.Sprintf("%s, %s for %s, ack = %s",
+			upstream.Address, upstream.State, age(upstream.Since), upstream.Ack)},
 	}
 	addIfSet := func(label, text string) {
 		if text != "" {
 			rows = append(rows, []string{label, text})
 		}
 	}
-	if problem := s.Upstream.Problem; problem != nil {
+	if problem := upstream.Problem; problem != nil {
 		addIfSet("  problem", problem.Message)
 		addIfSet("  detail", problem.Detail)
 		addIfSet("  hint", problem.Hint)
 	}
-	addIfSet("  warning", s.Upstream.Warning)
+	addIfSet("  warning", upstream.Warning)
 	if problem := s.Settings.Problem; problem != nil {
 		addIfSet("reload refused", problem.Message)
 	}
@@ -59,14 +61,15 @@ func statusText(s admin.Status) string {
 		addIfSet("  damaged", damageText(d))
 	}
 	rows = append(rows,
-		[]string{"oldest LSN", held(s.Oldest.LSN, s.Oldest.LSNHolder)},
-		[]string{"oldest xmin", held(s.Oldest.Xmin, s.Oldest.XminHolder)},
-		[]string{"oldest catalog_xmin", held(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
+		[]string{"oldest LSN", claimText(s.Oldest.LSN, s.Oldest.LSNHolder)},
+		[]string{"oldest xmin", claimText(s.Oldest.Xmin, s.Oldest.XminHolder)},
+		[]string{"oldest catalog_xmin", claimText(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
 	parts := []string{table(append(rows, failoverRows(s)...))}
 	if len(s.Feeds) > 0 {
 		parts = append(parts, feedTable(s.Feeds))
 	}
-	if parts = append(parts, slotTable(s.Slots)); len(s.DroppedSlots) > 0 {
+	parts = append(parts, slotTable(s.Slots))
+	if len(s.DroppedSlots) > 0 {
 		parts = append(parts, droppedTable(s.DroppedSlots))
 	}
 	if len(s.Standbys) > 0 {
@@ -94,7 +97,8 @@ func spoolText(s admin.Status) string {
 	return text
 }
 
-func held[T number](value T, holder string) string {
+// claimText names the oldest LSN or xmin, and the slot or consumer that needs it.
+func claimText[T number](value T, holder string) string {
 	if value == 0 {
 		return "none"
 	}
@@ -148,7 +152,8 @@ func droppedTable(slots []admin.Slot) string {
 	for _, slot := range slots {
 		rows = append(rows, []string{
 			string(slot.Name), cmp.Or(string(slot.Feed), slot.Type),
-			slot.DroppedAt.Local().Format(time.DateTime), slot.KeptUntil.Local().Format(time.DateTime), orDash(max(slot.FlushLSN, slot.ReplayLSN)),
+			slot.DroppedAt.Local().Format(time.DateTime), slot.KeptUntil.Local().Format(time.DateTime),
+			orDash(max(slot.FlushLSN, slot.ReplayLSN)),
 		})
 	}
 	return table(rows)
@@ -160,7 +165,8 @@ func consumerTable(consumers []admin.Consumer) string {
 	}
 	rows := [][]string{append([]string{"CONSUMER", "ADDRESS", "SLOT", "SENT"}, progressHeadings...)}
 	for _, c := range consumers {
-		rows = append(rows, append([]string{orDash(c.ApplicationName), c.Address, orDash(c.Slot), orDash(c.SentLSN)}, progressCells(c.Progress)...))
+		cells := []string{orDash(c.ApplicationName), c.Address, orDash(c.Slot), orDash(c.SentLSN)}
+		rows = append(rows, append(cells, progressCells(c.Progress)...))
 	}
 	return table(rows)
 }

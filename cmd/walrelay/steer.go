@@ -11,14 +11,17 @@ import (
 )
 
 // steering returns a command that changes a slot's gate.
-func (a *app) steering(parent, use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Outcome, error)) *cobra.Command {
-	return a.audited(a.onSlot(parent, use, summary, func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+func (a *app) steering(
+	parent, use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Outcome, error),
+) *cobra.Command {
+	run := func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
 		outcome, err := act(command, relay, slot)
 		if err != nil {
 			return err
 		}
 		return a.showOutcome(command, outcome)
-	}))
+	}
+	return a.audited(a.onSlot(parent, use, summary, run))
 }
 
 func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
@@ -27,7 +30,8 @@ func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
 		fmt.Fprintf(&text, "%s: %s\n", outcome.Name, harmless(done))
 	}
 	for _, t := range outcome.Dependents {
-		fmt.Fprintf(&text, "%s: %s builds on what is skipped: %s\n", outcome.Name, admin.Ref{XID: t.XID, CommitLSN: t.CommitLSN}, harmless(t.Brief()))
+		ref := admin.Ref{XID: t.XID, CommitLSN: t.CommitLSN}
+		fmt.Fprintf(&text, "%s: %s builds on what is skipped: %s\n", outcome.Name, ref, harmless(t.Brief()))
 	}
 	err := show(a, command, outcome, text.String())
 	for _, warning := range outcome.Warnings {
@@ -38,7 +42,8 @@ func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
 
 func (a *app) slotSet() *cobra.Command {
 	var delay *admin.Duration
-	command := a.steering("slot", "set NAME --delay DURATION", "Delay a logical slot's transactions, also while it streams",
+	command := a.steering("slot", "set NAME --delay DURATION",
+		"Delay a logical slot's transactions, also while it streams",
 		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
 			return relay.SetDelay(command.Context(), slot, delay)
 		})
@@ -78,22 +83,26 @@ func (a *app) queueStep() *cobra.Command {
 	return command
 }
 
-// queueSkip returns the command skip or unskip.
+// queueSkip returns the command queue skip or queue unskip, as verb says.
 func (a *app) queueSkip(verb string) *cobra.Command {
 	var request admin.SkipRequest
 	summary, act := "Have the slot leave out transactions, or some of their changes", (*admin.Client).Skip
 	if verb == "unskip" {
 		summary, act = "Take a skip back, before the slot has passed it", (*admin.Client).Unskip
 	}
-	command := a.steering("queue", verb+" SLOT", summary, func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+	run := func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
 		outcome, err := act(relay, command.Context(), slot, request)
 		if gate := outcome.Gate; gate != nil && !outcome.DryRun && (gate.State == "held" || gate.State == "stopped") {
-			outcome.Warnings = append(outcome.Warnings, fmt.Sprintf("the slot stays %s until walrelay slot resume %s", gate.State, slot))
+			outcome.Warnings = append(outcome.Warnings,
+				fmt.Sprintf("the slot stays %s until walrelay slot resume %s", gate.State, slot))
 		}
 		return outcome, err
-	})
-	command.Long = summary + ".\n\nIt does all that is asked, or nothing. It is refused if a change that is sent would build on a skipped one.\n" + timeHelp
-	command.Example = fmt.Sprintf("  walrelay queue %[1]s reporting --xid 745,751\n  walrelay queue %[1]s reporting --xid 745 --table orders --dry-run", verb)
+	}
+	command := a.steering("queue", verb+" SLOT", summary, run)
+	command.Long = summary + ".\n\nIt does all that is asked, or nothing. " +
+		"It is refused if a change that is sent would build on a skipped one.\n" + timeHelp
+	command.Example = fmt.Sprintf("  walrelay queue %[1]s reporting --xid 745,751\n"+
+		"  walrelay queue %[1]s reporting --xid 745 --table orders --dry-run", verb)
 	selectorFlags(command, &request.Selector, true)
 	flags := command.Flags()
 	flags.Var(parsedFlag{kind: "TABLE", set: func(text string) error {
@@ -101,8 +110,10 @@ func (a *app) queueSkip(verb string) *cobra.Command {
 		request.Tables = append(request.Tables, table)
 		return err
 	}}, "table", "only its changes to this table; may be repeated")
-	flags.Var(many("N", &request.Rows, parseCount), "row", "only the row with this number in queue show; may be a list, and be repeated")
-	flags.BoolVar(&request.DryRun, "dry-run", false, "say what would be done and which transactions build on it, and do nothing")
+	flags.Var(many("N", &request.Rows, parseCount), "row",
+		"only the row with this number in queue show; may be a list, and be repeated")
+	flags.BoolVar(&request.DryRun, "dry-run", false,
+		"say what would be done and which transactions build on it, and do nothing")
 	flags.BoolVar(&request.Force, "force", false, "go ahead although queued changes build on skipped ones")
 	command.MarkFlagsOneRequired("xid", "lsn", "time")
 	command.MarkFlagsMutuallyExclusive("table", "row")

@@ -9,10 +9,11 @@ import (
 	"time"
 )
 
-// flushDelay is the longest that printed text waits for more.
+// flushDelay is the longest that printed text stays in the buffer.
 const flushDelay = 20 * time.Millisecond
 
-// printer is the output of a command that streams. It gathers what comes fast, and keeps nothing waiting for long.
+// printer buffers the output of a command that streams. Text that comes fast is written in batches, and none waits for
+// longer than flushDelay.
 type printer struct {
 	mu  sync.Mutex
 	out *bufio.Writer
@@ -26,7 +27,8 @@ func (p *printer) print(text string) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.timer == nil {
-		p.timer = time.AfterFunc(flushDelay, func() { _ = p.flush() }) // The writer keeps its error.
+		// bufio.Writer keeps an error, so the next print or flush returns it.
+		p.timer = time.AfterFunc(flushDelay, func() { _ = p.flush() })
 	}
 	_, err := p.out.WriteString(text)
 	return err
@@ -42,12 +44,12 @@ func (p *printer) flush() error {
 	return p.out.Flush()
 }
 
-// form is how a stream of items is printed. Nothing is printed before the first item or
-// the end, and after an error the end is left out, so that a part cannot pass for the whole.
+// form says how a stream of items is printed. Nothing is printed until the first item or the stream's end arrives.
+// After an error the tail is left out, so that partial output cannot pass for the whole.
 type form[T any] struct {
 	head string
 	item func(T) (string, error)
-	// tail follows the last item. If there are none, head is left out too.
+	// tail returns the text that follows the last item. If there are no items, it is all that is printed.
 	tail func(items int) string
 }
 
@@ -63,7 +65,8 @@ func (f form[T]) print(out io.Writer, items iter.Seq2[T, error]) (err error) {
 			return err
 		}
 		text, err := f.item(item)
-		if n++; n == 1 {
+		n++
+		if n == 1 {
 			text = f.head + text
 		}
 		if err != nil {
@@ -76,7 +79,7 @@ func (f form[T]) print(out io.Writer, items iter.Seq2[T, error]) (err error) {
 	return p.print(f.tail(n))
 }
 
-// jsonArray prints one array, an item to a line.
+// jsonArray returns the form that prints one JSON array, with each item on a line of its own.
 func jsonArray[T any]() form[T] {
 	separator := ""
 	return form[T]{
@@ -96,7 +99,7 @@ func jsonArray[T any]() form[T] {
 	}
 }
 
-// ifNone returns a tail that only a stream without items gets.
+// ifNone returns a tail that prints text only if the stream had no items.
 func ifNone(text string) func(int) string {
 	return func(items int) string {
 		if items == 0 {

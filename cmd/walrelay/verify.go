@@ -23,7 +23,8 @@ func (a *app) verifyCommand() *cobra.Command {
 			}
 			a.understood = true
 			meter := progressMeter{out: command.ErrOrStderr()}
-			result, err := proxy.Verify(command.Context(), settings.DataDir, func(p admin.VerifyProgress) { meter.show("reading", p.DoneBytes, p.TotalBytes) })
+			progress := func(p admin.VerifyProgress) { meter.show("reading", p.DoneBytes, p.TotalBytes) }
+			result, err := proxy.Verify(command.Context(), settings.DataDir, progress)
 			if err != nil {
 				return err
 			}

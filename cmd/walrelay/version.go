@@ -11,7 +11,8 @@ import (
 // release is set by the linker for packages and images, which may be built without the repository.
 var release string
 
-// version is the release, or else the module's, which Go takes from the repository's tag or commit.
+// version returns release if that is set, and otherwise the module's version, which Go takes from the repository's tag
+// or commit.
 func version() string {
 	if release != "" {
 		return release

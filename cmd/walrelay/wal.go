@@ -18,14 +18,16 @@ import (
 
 const (
 	walGroup = "wal"
-	// standbyTimeout keeps a relay that hangs from holding up a standby, or its promotion, for good.
+	// standbyTimeout limits a fetch for a standby, so that a relay that hangs cannot block the standby or its promotion
+	// for ever.
 	standbyTimeout = time.Minute
 )
 
 func (a *app) walCommand() *cobra.Command {
 	var allowIncomplete bool
 	fetch := &cobra.Command{
-		Use: "fetch SEGMENT PATH", Short: "Copy a WAL segment or a timeline history file out of the spool, as restore_command",
+		Use:   "fetch SEGMENT PATH",
+		Short: "Copy a WAL segment or a timeline history file out of the spool, as restore_command",
 		Long: "Copy a WAL segment or a timeline history file out of the spool, as restore_command.\n\n" +
 			"The last segment is padded with zeros. A PATH of - is standard output.\n" +
 			"The exit status is 1, without a word, if there is no such file. For a gap in the WAL, or any\n" +
@@ -39,15 +41,19 @@ func (a *app) walCommand() *cobra.Command {
 			return err
 		},
 		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
-			return a.fetchWAL(command, relay, admin.WALRequest{File: args[0], Whole: a.forStandby, AllowIncomplete: allowIncomplete}, args[1])
+			request := admin.WALRequest{File: args[0], Whole: a.forStandby, AllowIncomplete: allowIncomplete}
+			return a.fetchWAL(command, relay, request, args[1])
 		}),
 	}
-	fetch.Flags().BoolVar(&a.forStandby, "standby", false, "for a server in standby mode: only full segments, and exit status 1 if the relay fails")
-	fetch.Flags().BoolVar(&allowIncomplete, "allow-incomplete", false, "let the recovery end at a gap, or at the end of a spool that lacks WAL")
+	fetch.Flags().BoolVar(&a.forStandby, "standby", false,
+		"for a server in standby mode: only full segments, and exit status 1 if the relay fails")
+	fetch.Flags().BoolVar(&allowIncomplete, "allow-incomplete", false,
+		"let the recovery end at a gap, or at the end of a spool that lacks WAL")
 	return group(walGroup, "Read WAL files from the spool", fetch)
 }
 
-// abortsRecovery reports whether a command's failure must stop the PostgreSQL that ran it.
+// abortsRecovery reports whether a command's failure must abort the recovery of the PostgreSQL server that ran it as
+// restore_command.
 func (a *app) abortsRecovery(command *cobra.Command) bool {
 	ofWAL := command.Name() == walGroup || command.HasParent() && command.Parent().Name() == walGroup
 	return ofWAL && (!a.forStandby || !a.understood)
@@ -77,21 +83,23 @@ func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, request admi
 	return nil
 }
 
-// replaceFile gives path all of the content, or leaves it as it is.
+// replaceFile writes content to path atomically. After a failure, path is as it was.
 func replaceFile(path string, content io.Reader) error {
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return protocol.Errorf(protocol.InvalidParameterValue, "%q is not a regular file", path).
 			WithHint("Name the file to create, or - for standard output.")
 	}
-	// PostgreSQL's umask takes the group's right away, unless the cluster grants it.
+	// The umask inherited from PostgreSQL removes the group's read permission, unless the cluster allows group access.
 	temp, err := os.OpenFile(path+"."+rand.Text()[:8]+".tmp", os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
 	if err != nil {
 		return err
 	}
-	if _, err = io.Copy(temp, content); err == nil {
+	_, err = io.Copy(temp, content)
+	if err == nil {
 		err = temp.Sync()
 	}
-	if err = errors.Join(err, temp.Close()); err == nil {
+	err = errors.Join(err, temp.Close())
+	if err == nil {
 		err = os.Rename(temp.Name(), path)
 	}
 	if err != nil {
