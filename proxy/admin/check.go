@@ -8,7 +8,7 @@ import (
 
 // Report is the outcome of a check.
 type Report struct {
-	// OK says that no finding is a Failure.
+	// OK says that no finding has the level Failure.
 	OK bool `json:"ok"`
 	// ByRelay says that the running relay checked the settings that it has in force.
 	ByRelay  bool      `json:"by_relay"`
@@ -19,7 +19,7 @@ type Report struct {
 type Finding struct {
 	Level Level `json:"level"`
 	Topic Topic `json:"topic"`
-	// Server is the address of the server that it is about, if any.
+	// Server is the address of the server that the finding is about, if any.
 	Server  string `json:"server,omitempty"`
 	Message string `json:"message"`
 	// Hint says how to fix a Warning or a Failure.
@@ -29,17 +29,17 @@ type Finding struct {
 // Level says how much a finding matters.
 type Level string
 
-// The levels. With a Failure the relay cannot do what it is set up for; a Warning is a risk, or a limit.
+// The levels of a finding. With a Failure the relay cannot do what it is set up for. A Warning is a risk or a limit.
 const (
 	Passed  Level = "ok"
 	Warning Level = "warning"
 	Failure Level = "failure"
 )
 
-// Topic is a kind of Finding.
+// Topic says what a Finding is about.
 type Topic string
 
-// The topics.
+// The topics of findings.
 const (
 	TopicSettings      Topic = "settings"
 	TopicDataDirectory Topic = "data_directory"

@@ -29,17 +29,24 @@ type Client struct {
 	http    http.Client
 }
 
-// NewClient does not connect yet.
+// NewClient returns a client of the relay in a data directory. It does not connect: each command makes its own
+// connection.
 func NewClient(dataDir string) *Client {
 	return &Client{dataDir: dataDir, http: http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
-		DialContext:       func(ctx context.Context, _, _ string) (net.Conn, error) { return adminsock.Dial(ctx, dataDir) },
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return adminsock.Dial(ctx, dataDir)
+		},
 	}}}
 }
 
-// post returns an answer that is no refusal.
-func post[Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (*http.Response, error) {
-	body, err := json.Marshal(adminsock.Request[Args]{Name: name, Args: args, Reason: c.Reason, SudoUser: os.Getenv("SUDO_USER")})
+// post sends a command, and returns the response for the caller to read and close. It returns a refusal by the relay as
+// an error.
+func post[Args any](
+	ctx context.Context, c *Client, path string, name protocol.SlotName, args Args,
+) (*http.Response, error) {
+	command := adminsock.Request[Args]{Name: name, Args: args, Reason: c.Reason, SudoUser: os.Getenv("SUDO_USER")}
+	body, err := json.Marshal(command)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +69,10 @@ func post[Args any](ctx context.Context, c *Client, path string, name protocol.S
 	return nil, &refusal
 }
 
-func call[Result, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) (result Result, err error) {
+// call runs a command that answers with one result.
+func call[Result, Args any](
+	ctx context.Context, c *Client, path string, name protocol.SlotName, args Args,
+) (result Result, err error) {
 	response, err := post(ctx, c, path, name, args)
 	if err != nil {
 		return result, err
@@ -72,7 +82,10 @@ func call[Result, Args any](ctx context.Context, c *Client, path string, name pr
 	return result, err
 }
 
-func stream[Item, Args any](ctx context.Context, c *Client, path string, name protocol.SlotName, args Args) iter.Seq2[Item, error] {
+// stream runs a command that answers with any number of items. An error ends the sequence.
+func stream[Item, Args any](
+	ctx context.Context, c *Client, path string, name protocol.SlotName, args Args,
+) iter.Seq2[Item, error] {
 	return func(yield func(Item, error) bool) {
 		var none Item
 		response, err := post(ctx, c, path, name, args)
@@ -83,19 +96,24 @@ func stream[Item, Args any](ctx context.Context, c *Client, path string, name pr
 		defer func() { _ = response.Body.Close() }()
 		for decoder := json.NewDecoder(response.Body); ; {
 			var line adminsock.Line[Item]
-			switch err := decoder.Decode(&line); {
+			err := decoder.Decode(&line)
+			switch {
 			case err != nil:
 				yield(none, fmt.Errorf("the relay's answer was cut short: %w", err))
 			case line.Error != nil:
 				yield(none, line.Error)
-			case line.Item != nil && yield(*line.Item, nil):
-				continue
+			case line.Item != nil:
+				more := yield(*line.Item, nil)
+				if more {
+					continue
+				}
 			}
 			return
 		}
 	}
 }
 
+// withProgress runs a command that reports its progress before its result.
 func withProgress[Result, Progress, Args any](
 	ctx context.Context, c *Client, path string, name protocol.SlotName, args Args, progress func(Progress),
 ) (none Result, _ error) {
@@ -111,11 +129,13 @@ func withProgress[Result, Progress, Args any](
 	return none, errors.New("the relay gave no result")
 }
 
+// unreachable explains why a request did not reach the relay.
 func (c *Client) unreachable(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
 		return protocol.Errorf(protocol.ConnectionFailure, "no relay is running in %q", c.dataDir).
-			WithHint("Check --data-dir, or start the relay with walrelay run. If it is starting, its log says what it waits for.")
+			WithHint("Check --data-dir, or start the relay with walrelay run. " +
+				"If it is starting, its log says what it waits for.")
 	case errors.Is(err, fs.ErrPermission):
 		return protocol.Errorf(protocol.InsufficientPrivilege, "permission denied for the data directory %q", c.dataDir).
 			WithHint("Run this as the user that runs the relay.")

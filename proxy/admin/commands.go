@@ -14,12 +14,12 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 	return call[Status](ctx, c, adminsock.StatusPath, "", adminsock.None{})
 }
 
-// NewSlot describes a slot to be created. The zero one is physical, and reserves WAL from the spool's end on.
+// NewSlot describes a slot to be created. The zero value is a physical slot that reserves WAL from the spool's end on.
 type NewSlot struct {
-	// Database and Publications make it logical. The relay must have a feed of them.
+	// Database and Publications make the slot logical. The relay must already have a feed of those publications.
 	Database     string   `json:"database,omitempty"`
 	Publications []string `json:"publications,omitempty"`
-	// Feed makes it logical too, and chooses among feeds that differ only in their options.
+	// Feed also makes the slot logical. It can choose among feeds that differ only in their options.
 	Feed protocol.SlotName `json:"feed,omitempty"`
 	At   Point             `json:"at,omitzero"`
 }
@@ -34,12 +34,13 @@ func (c *Client) DropSlot(ctx context.Context, name protocol.SlotName) (Slot, er
 	return call[Slot](ctx, c, adminsock.DropSlotPath, name, false)
 }
 
-// PurgeSlot is DropSlot for good. It also gives up a slot that was dropped before.
+// PurgeSlot drops an inactive slot and keeps nothing for a restore. It also works on a slot that is dropped already.
 func (c *Client) PurgeSlot(ctx context.Context, name protocol.SlotName) (Slot, error) {
 	return call[Slot](ctx, c, adminsock.DropSlotPath, name, true)
 }
 
-// RestoreSlot undoes a drop. If several slots of that name were dropped, at is the position of one; otherwise it may be zero.
+// RestoreSlot undoes a drop. If several slots of that name were dropped, at must be the position of the one to restore.
+// Otherwise it may be zero.
 func (c *Client) RestoreSlot(ctx context.Context, name protocol.SlotName, at protocol.LSN) (Slot, error) {
 	return call[Slot](ctx, c, adminsock.RestoreSlotPath, name, at)
 }
@@ -60,7 +61,7 @@ func (c *Client) DropFeed(ctx context.Context, name protocol.SlotName) (Feed, er
 	return call[Feed](ctx, c, adminsock.DropFeedPath, name, adminsock.None{})
 }
 
-// SetDelay gives a logical slot a delay of its own, or with nil that of its [[slot]] rule again.
+// SetDelay gives a logical slot a delay of its own. With nil, the delay of the slot's [[slot]] rule applies again.
 func (c *Client) SetDelay(ctx context.Context, slot protocol.SlotName, delay *Duration) (Outcome, error) {
 	return call[Outcome](ctx, c, adminsock.SetDelayPath, slot, delay)
 }
@@ -70,7 +71,7 @@ func (c *Client) Pause(ctx context.Context, slot protocol.SlotName) (Outcome, er
 	return call[Outcome](ctx, c, adminsock.PausePath, slot, adminsock.None{})
 }
 
-// Resume lifts a pause, or else a hold, or else a stop point.
+// Resume lifts the first of these that a slot has: a pause, a hold, a stop point.
 func (c *Client) Resume(ctx context.Context, slot protocol.SlotName) (Outcome, error) {
 	return call[Outcome](ctx, c, adminsock.ResumePath, slot, adminsock.None{})
 }
@@ -80,12 +81,12 @@ func (c *Client) StopBefore(ctx context.Context, slot protocol.SlotName, stop St
 	return call[Outcome](ctx, c, adminsock.StopBeforePath, slot, stop)
 }
 
-// Step lets the next transaction through that is not skipped. If the selector names another, it is refused.
+// Step lets through the next transaction that is not skipped. It is refused if expected selects another transaction.
 func (c *Client) Step(ctx context.Context, slot protocol.SlotName, expected Selector) (Outcome, error) {
 	return call[Outcome](ctx, c, adminsock.StepPath, slot, expected)
 }
 
-// Skip has a slot leave out transactions or parts of them: all that are asked for, or none.
+// Skip has a slot leave out transactions, or parts of them. It makes all the requested skips, or none.
 func (c *Client) Skip(ctx context.Context, slot protocol.SlotName, skip SkipRequest) (Outcome, error) {
 	return call[Outcome](ctx, c, adminsock.SkipPath, slot, skip)
 }
@@ -100,7 +101,7 @@ func (c *Client) Queue(ctx context.Context, slot protocol.SlotName, filter Filte
 	return stream[Transaction](ctx, c, adminsock.QueuePath, slot, filter)
 }
 
-// Find returns one transaction, which may be an applied one that is still spooled.
+// Find describes the selected transaction. It also finds one that the consumer has applied, if the spool still has it.
 func (c *Client) Find(ctx context.Context, slot protocol.SlotName, selector Selector) (Found, error) {
 	return call[Found](ctx, c, adminsock.FindPath, slot, selector)
 }
@@ -110,18 +111,19 @@ func (c *Client) Rows(ctx context.Context, slot protocol.SlotName, rows RowsRequ
 	return stream[Row](ctx, c, adminsock.RowsPath, slot, rows)
 }
 
-// Audit streams the audit log, oldest first. The slot and the time may be zero. An error comes last.
+// Audit streams the audit log, oldest entry first. An empty slot or a zero time does not filter. An error comes last.
 func (c *Client) Audit(ctx context.Context, slot protocol.SlotName, since time.Time) iter.Seq2[AuditEntry, error] {
 	return stream[AuditEntry](ctx, c, adminsock.AuditPath, slot, since)
 }
 
-// FailoverReady says whether a promotion now would lose anything: that of each candidate, or of the one at a host or address.
+// FailoverReady reports whether promoting a standby now would lose anything. candidate is the host or address of one
+// standby, or empty for every standby.
 func (c *Client) FailoverReady(ctx context.Context, candidate string) (Readiness, error) {
 	return call[Readiness](ctx, c, adminsock.ReadyPath, "", candidate)
 }
 
-// PromoteMirror has a mirror take the first relay's place, which takes a moment after it
-// returns. Without force it is refused while the first answers, or if the mirror has never caught up.
+// PromoteMirror has a mirror take the first relay's place. The mirror begins to serve a moment after this returns.
+// Without force, the promotion is refused while the first relay answers, or if the mirror has never caught up.
 func (c *Client) PromoteMirror(ctx context.Context, force bool) (Mirror, error) {
 	return call[Mirror](ctx, c, adminsock.PromotePath, "", force)
 }

@@ -6,17 +6,19 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Guard keeps logical consumers from getting ahead of the standbys that may be promoted.
+// Guard describes the failover guard, which keeps logical consumers from getting ahead of the standbys that may be
+// promoted.
 type Guard struct {
 	WaitFor []protocol.SlotName `json:"wait_for"`
-	// Any is how many of them are enough, unless all are needed.
+	// Any is how many of the slots in WaitFor are enough. Zero means that all are needed.
 	Any int `json:"any,omitzero"`
-	// Exempt does not count, since its standby is the primary.
+	// Exempt is a slot that the guard does not wait for, because its standby has become the primary.
 	Exempt protocol.SlotName `json:"exempt,omitzero"`
-	// SafeLSN is how far Holder, the last that counts, has flushed.
+	// Holder is the slot that is furthest behind among those that count, and SafeLSN is how far its standby has flushed.
+	// SafeLSN is zero while that is not known.
 	SafeLSN protocol.LSN      `json:"safe_lsn,omitzero"`
 	Holder  protocol.SlotName `json:"holder,omitzero"`
-	// HeldBytes is how far the feeds reach beyond that.
+	// HeldBytes is how far the feeds reach beyond SafeLSN.
 	HeldBytes uint64 `json:"held_bytes"`
 	Problem   string `json:"problem,omitempty"`
 }
@@ -26,7 +28,7 @@ type Standby struct {
 	Address string `json:"address"`
 	// State is connecting, unreachable, standby or primary.
 	State string `json:"state"`
-	// Sync is native (sync_replication_slots), pulled (by the relay) or none.
+	// Sync says how slots get to the standby: native (sync_replication_slots), pulled (by the relay) or none.
 	Sync    string       `json:"sync,omitempty"`
 	Problem string       `json:"problem,omitempty"`
 	Slots   []SyncedSlot `json:"slots"`
@@ -36,7 +38,7 @@ type Standby struct {
 type SyncedSlot struct {
 	Name     protocol.SlotName `json:"name"`
 	Database string            `json:"database,omitempty"`
-	// State is ready, waiting, or blocked, which takes an operator.
+	// State is ready, waiting or blocked. A blocked slot needs an operator.
 	State string       `json:"state"`
 	Note  string       `json:"note,omitempty"`
 	LSN   protocol.LSN `json:"lsn,omitzero"`
@@ -44,7 +46,7 @@ type SyncedSlot struct {
 
 // Readiness says whether a promotion now would lose anything.
 type Readiness struct {
-	// Ready says that there are no Reasons, here or with any candidate.
+	// Ready says that Reasons is empty, here and in every candidate.
 	Ready bool `json:"ready"`
 	// PrimaryLSN is left out if the primary does not answer.
 	PrimaryLSN protocol.LSN `json:"primary_lsn,omitzero"`
@@ -58,12 +60,12 @@ type Readiness struct {
 type Candidate struct {
 	Address string `json:"address"`
 	Ready   bool   `json:"ready"`
-	// LSN is how far it has WAL.
+	// LSN is the end of the WAL that the standby has.
 	LSN     protocol.LSN `json:"lsn,omitzero"`
 	Reasons []Reason     `json:"reasons"`
 }
 
-// Reason speaks against a promotion.
+// Reason is one reason not to promote a standby now.
 type Reason struct {
 	Code ReasonCode `json:"code"`
 	Text string     `json:"text"`
@@ -72,7 +74,8 @@ type Reason struct {
 // ReasonCode is a kind of Reason.
 type ReasonCode string
 
-// The kinds. LacksChanges is the one that no waiting cures: a dead primary sent a feed what it sent nobody as WAL.
+// The kinds of Reason. Waiting does not cure LacksChanges: it means that a dead primary sent changes to a feed, and
+// sent their WAL to nobody.
 const (
 	NoCandidate  ReasonCode = "no_candidate"
 	Unreachable  ReasonCode = "unreachable"

@@ -9,21 +9,21 @@ import (
 
 // Gate is whatever keeps transactions from a logical slot's consumer.
 type Gate struct {
-	// State is the first that holds of paused, held, stopped (at its stop point), delayed and open.
+	// State is the first of these that applies: paused, held, stopped (at the stop point), delayed, open.
 	State  string   `json:"state"`
 	Delay  Duration `json:"delay_seconds"`
 	Paused bool     `json:"paused"`
 	Stop   *Stop    `json:"stop,omitempty"`
 	Hold   *Hold    `json:"hold,omitempty"`
-	// HoldRules are as the config file writes them.
+	// HoldRules are the slot's hold rules, as the config file writes them.
 	HoldRules []string `json:"hold_rules,omitempty"`
-	// Skips counts the pending transactions that have one.
+	// Skips counts the pending transactions that have a skip.
 	Skips int `json:"skips"`
-	// Next is set while a stream waits at the gate.
+	// Next is set while the slot's stream waits at the gate.
 	Next *Next `json:"next,omitempty"`
 }
 
-// Ref names a transaction, or without an XID a logical message outside one.
+// Ref names a transaction. With a zero XID it names a logical message outside any transaction.
 type Ref struct {
 	XID       protocol.XID `json:"xid,omitzero"`
 	CommitLSN protocol.LSN `json:"commit_lsn,omitzero"`
@@ -44,7 +44,7 @@ type Stop struct {
 	Ref
 	Time    time.Time `json:"time,omitzero"`
 	CatchUp bool      `json:"catch_up,omitzero"`
-	// Reached says that all before it has been sent.
+	// Reached says that everything before the stop point has been sent.
 	Reached bool `json:"reached"`
 }
 
@@ -55,7 +55,7 @@ func (s Stop) String() string {
 	return s.Ref.String()
 }
 
-// Hold is the transaction that a slot has stopped before by itself.
+// Hold names the transaction before which the gate has stopped the slot by itself, as for a hold rule.
 type Hold struct {
 	Ref
 	Cause string `json:"cause"`

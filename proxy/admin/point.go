@@ -17,7 +17,7 @@ type Point struct {
 	Time time.Time    `json:"time,omitzero"`
 }
 
-// ParsePoint reads an LSN, or what ParseTime does.
+// ParsePoint parses an LSN, or a time in any form that ParseTime takes.
 func ParsePoint(text string, now time.Time) (Point, error) {
 	if !strings.Contains(text, "/") {
 		t, err := ParseTime(text, now)
@@ -30,7 +30,7 @@ func ParsePoint(text string, now time.Time) (Point, error) {
 	return Point{LSN: lsn}, nil
 }
 
-// String writes what ParsePoint reads.
+// String formats the point so that ParsePoint can parse it.
 func (p Point) String() string {
 	if p.Time.IsZero() {
 		return p.LSN.String()
@@ -38,8 +38,8 @@ func (p Point) String() string {
 	return p.Time.Local().Format("2006-01-02 15:04:05.000000Z07:00")
 }
 
-// ParseTime reads a time as PostgreSQL or RFC 3339 writes it, a time of today, "now", or one
-// such as "10min ago". Without an offset it is in now's zone.
+// ParseTime parses a timestamp as PostgreSQL or RFC 3339 writes it, a time of day (today's), "now", or a relative time
+// such as "10min ago". A time without an offset is in the zone of now.
 func ParseTime(text string, now time.Time) (time.Time, error) {
 	text = strings.TrimSpace(text)
 	if text == "now" {
@@ -48,21 +48,23 @@ func ParseTime(text string, now time.Time) (time.Time, error) {
 	if ago, err := units.ParseDuration(strings.TrimSuffix(strings.TrimPrefix(text, "-"), " ago")); err == nil && ago > 0 {
 		return now.Add(-ago), nil
 	}
-	// Any other abbreviation can mean several zones.
+	// Only UTC and GMT are accepted as abbreviations. Any other can mean several zones.
 	plain := strings.NewReplacer(" UTC", "Z", " GMT", "Z", "T", " ", " +", "+", " -", "-").Replace(text)
 	for _, candidate := range []string{plain, now.Format("2006-01-02 ") + plain, plain + " 00:00"} {
 		for _, clock := range []string{"15:04:05", "15:04"} {
 			for _, zone := range []string{"", "Z07", "Z07:00", "Z0700"} {
-				if t, err := time.ParseInLocation("2006-01-02 "+clock+zone, candidate, now.Location()); err == nil && t.Unix() > 0 {
+				t, err := time.ParseInLocation("2006-01-02 "+clock+zone, candidate, now.Location())
+				if err == nil && t.Unix() > 0 {
 					return t, nil
 				}
 			}
 		}
 	}
-	return time.Time{}, fmt.Errorf(`invalid time %q; write it as in "%s", "14:05" or "10min ago"`, text, now.Format("2006-01-02 15:04:05-07"))
+	return time.Time{}, fmt.Errorf(`invalid time %q; write it as in "%s", "14:05" or "10min ago"`,
+		text, now.Format("2006-01-02 15:04:05-07"))
 }
 
-// Duration is a number of seconds in JSON.
+// Duration is a time.Duration that JSON has as a number of seconds.
 type Duration time.Duration
 
 // ParseDelay reads a slot's delay, such as 1h30min.
@@ -71,7 +73,7 @@ func ParseDelay(text string) (Duration, error) {
 	return Duration(d), err
 }
 
-// String writes what ParseDelay reads.
+// String formats the duration so that ParseDelay can parse it.
 func (d Duration) String() string { return units.FormatDuration(time.Duration(d)) }
 
 // MarshalJSON writes seconds.

@@ -23,7 +23,8 @@ func TestParsePoint(t *testing.T) {
 		"2026-01-02 03:04:05.678 UTC":      "2026-01-02T03:04:05.678Z",
 		"2026-01-02T03:04:05.000001+05:30": "2026-01-01T21:34:05.000001Z",
 
-		"": "", "0": "", "0/0": "", "10": "", "25:00": "", "01/02/2026": "", "2026-02-30": "", "2026-01-02 03:04:05 CST": "", "0001-01-01": "",
+		"": "", "0": "", "0/0": "", "10": "", "25:00": "", "01/02/2026": "", "2026-02-30": "",
+		"2026-01-02 03:04:05 CST": "", "0001-01-01": "",
 	} {
 		point, err := ParsePoint(text, now)
 		got := point.Time.UTC().Format(time.RFC3339Nano)
@@ -35,7 +36,8 @@ func TestParsePoint(t *testing.T) {
 		if got != want {
 			t.Errorf("%q: got %q, %v", text, got, err)
 		}
-		if again, _ := ParsePoint(point.String(), now); err == nil && (again.LSN != point.LSN || !again.Time.Equal(point.Time)) {
+		again, _ := ParsePoint(point.String(), now)
+		if err == nil && (again.LSN != point.LSN || !again.Time.Equal(point.Time)) {
 			t.Errorf("%q came back as %s", text, again)
 		}
 	}
@@ -43,7 +45,11 @@ func TestParsePoint(t *testing.T) {
 
 // FuzzParsePoint checks that a point has an LSN or a time, and reads back as it is printed.
 func FuzzParsePoint(f *testing.F) {
-	for _, seed := range []string{"16/B374D848", "now", "1h 5min ago", "-2d", "11:05:06.5Z", "2026-01-02", "2026-01-02T03:04:05.000001+05:30", "03:04 UTC"} {
+	seeds := []string{
+		"16/B374D848", "now", "1h 5min ago", "-2d", "11:05:06.5Z", "2026-01-02", "2026-01-02T03:04:05.000001+05:30",
+		"03:04 UTC",
+	}
+	for _, seed := range seeds {
 		f.Add(seed)
 	}
 	now := time.Date(2026, 3, 4, 12, 0, 0, 0, time.FixedZone("", 3600))
@@ -55,10 +61,12 @@ func FuzzParsePoint(f *testing.F) {
 		if (point.LSN == 0) == point.Time.IsZero() {
 			t.Fatalf("got %+v", point)
 		}
-		if year := point.Time.Year(); point.LSN == 0 && (year < 1980 || year > 9998) { // The local zone may take those out of the format.
+		// The local zone can shift such a year out of what the format can write.
+		if year := point.Time.Year(); point.LSN == 0 && (year < 1980 || year > 9998) {
 			return
 		}
-		if again, err := ParsePoint(point.String(), now); err != nil || again.LSN != point.LSN || !again.Time.Equal(point.Time.Truncate(time.Microsecond)) {
+		again, err := ParsePoint(point.String(), now)
+		if err != nil || again.LSN != point.LSN || !again.Time.Equal(point.Time.Truncate(time.Microsecond)) {
 			t.Errorf("%s came back as %s, %v", point, again, err)
 		}
 	})

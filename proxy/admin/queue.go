@@ -9,36 +9,36 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Transaction describes one in a slot's queue, or a logical message outside one.
+// Transaction describes a transaction in a slot's queue, or a logical message outside any transaction.
 type Transaction struct {
 	// XID is zero for such a message, whose CommitTime is when it was spooled.
 	XID        protocol.XID `json:"xid"`
 	CommitLSN  protocol.LSN `json:"commit_lsn"`
 	EndLSN     protocol.LSN `json:"end_lsn"`
 	CommitTime time.Time    `json:"commit_time"`
-	// ReleaseTime is when the slot's present delay lets it go.
+	// ReleaseTime is when the slot's present delay lets the transaction through.
 	ReleaseTime time.Time `json:"release_time"`
-	// Origin is set if it was itself replicated. Then CommitTime is the origin's.
+	// Origin is set if the transaction was itself replicated to the upstream. CommitTime is then the origin's.
 	Origin string `json:"origin,omitempty"`
 	// State is waiting, sent (the consumer has not said that it is applied) or applied.
 	State string `json:"state"`
 
-	// Rows counts its changes, skipped or not. A TRUNCATE counts once for each table.
+	// Rows counts the transaction's changes, skipped or not. A TRUNCATE counts once for each table.
 	Rows    uint64                   `json:"rows"`
 	Tables  []protocol.QualifiedName `json:"tables"`
 	Changes []Count                  `json:"changes"`
 
 	Skip *Skip `json:"skip,omitempty"`
-	// Stop says that the slot's stop point lies right before it, as far as that is known.
+	// Stop says that the slot's stop point is known to lie right before this transaction.
 	Stop bool `json:"stop,omitzero"`
-	// Hold says why the slot is held before it, or is going to be.
+	// Hold says why the slot is held before this transaction, or is going to be.
 	Hold string `json:"hold,omitempty"`
 }
 
 // briefCounts is how many counts Brief spells out.
 const briefCounts = 5
 
-// Brief puts its changes in a few words.
+// Brief sums up the transaction's changes in a few words.
 func (t Transaction) Brief() string {
 	var parts []string
 	for _, c := range t.Changes[:min(len(t.Changes), briefCounts)] {
@@ -70,7 +70,7 @@ type Skip struct {
 
 // Row is one change. A logical message has the columns prefix and content in New.
 type Row struct {
-	// Row is its number within the transaction.
+	// Row is the change's number within its transaction.
 	Row     uint64                 `json:"row"`
 	Op      protocol.Op            `json:"op"`
 	Table   protocol.QualifiedName `json:"table,omitzero"`
@@ -79,21 +79,21 @@ type Row struct {
 	Old        []Column `json:"old,omitempty"`
 	OldIsWhole bool     `json:"old_is_whole,omitzero"`
 	New        []Column `json:"new,omitempty"`
-	// RestartIdentity is for a TRUNCATE.
+	// RestartIdentity says that a TRUNCATE had RESTART IDENTITY.
 	RestartIdentity bool `json:"restart_identity,omitzero"`
 }
 
 // Column is one value of a row.
 type Column struct {
 	Name string `json:"name"`
-	// Type is a domain's base type. It is left out for a few rare types of PostgreSQL's own.
+	// Type is the column's type, or for a domain its base type. It is left out for a few rare built-in types.
 	Type protocol.QualifiedName `json:"type,omitzero"`
-	// Key says that it is part of the replica identity.
+	// Key says that the column is part of the replica identity.
 	Key bool `json:"key,omitzero"`
-	// Value is its text, unless there is a Format. It is null for NULL, and if Unchanged.
+	// Value is the value's text, or hex if Format is set. It is null for NULL, and if Unchanged is set.
 	Value  *string `json:"value"`
 	Format Format  `json:"format,omitzero"`
-	// Unchanged marks a large value that an update left alone. PostgreSQL does not send those.
+	// Unchanged says that an update left this TOASTed value alone. PostgreSQL does not send such values.
 	Unchanged bool `json:"unchanged,omitzero"`
 }
 
@@ -107,37 +107,37 @@ const (
 	HexBinary Format = "hex_binary"
 )
 
-// Filter narrows a listing. A zero field allows anything.
+// Filter narrows the listing of a queue. A zero field does not filter.
 type Filter struct {
-	// A transaction must have MinRows changes of that Op to that Table. A TRUNCATE is always enough.
+	// A listed transaction must have at least MinRows changes of the kind Op to Table. A TRUNCATE counts as enough rows.
 	Table   protocol.QualifiedName `json:"table,omitzero"`
 	Op      protocol.Op            `json:"op,omitzero"`
 	MinRows uint64                 `json:"min_rows,omitzero"`
-	// It must have committed in [Since, Until).
+	// A listed transaction must have committed in [Since, Until).
 	Since time.Time `json:"since,omitzero"`
 	Until time.Time `json:"until,omitzero"`
-	// Skipped asks only for those with a skip, and Applied also for those that the consumer has.
+	// Skipped lists only the transactions that have a skip. Applied also lists those that the consumer has applied.
 	Skipped bool `json:"skipped,omitzero"`
 	Applied bool `json:"applied,omitzero"`
-	// After is the commit LSN that the page before ended with.
+	// After is the last commit LSN of the previous page.
 	After protocol.LSN `json:"after,omitzero"`
 	Limit uint64       `json:"limit,omitzero"`
 }
 
-// Selector picks transactions by their IDs, by their commit LSNs, or as the first that
-// committed at Time or later. The zero one picks the next that the consumer lacks.
+// Selector picks transactions by their IDs, by their commit LSNs, or as the first that committed at Time or later. The
+// zero value picks the next transaction that the consumer lacks.
 type Selector struct {
 	XIDs []protocol.XID `json:"xids,omitempty"`
 	LSNs []protocol.LSN `json:"lsns,omitempty"`
 	Time time.Time      `json:"time,omitzero"`
-	// Through adds to a single one all that follow it up to this commit LSN.
+	// Through extends the selection of a single transaction to all that follow it, up to this commit LSN.
 	Through protocol.LSN `json:"through,omitzero"`
 }
 
-// Empty reports whether it names no transaction.
+// Empty reports whether the selector names no transaction.
 func (s Selector) Empty() bool { return len(s.XIDs)+len(s.LSNs) == 0 && s.Time.IsZero() }
 
-// SkipRequest says what to skip, or no longer to. With neither Tables nor Rows it is whole transactions.
+// SkipRequest says what to skip or unskip. Without Tables and Rows it applies to whole transactions.
 type SkipRequest struct {
 	Selector
 	Tables []protocol.QualifiedName `json:"tables,omitempty"`
@@ -159,7 +159,7 @@ type RowsRequest struct {
 	CommitLSN protocol.LSN           `json:"commit_lsn"`
 	Table     protocol.QualifiedName `json:"table,omitzero"`
 	Op        protocol.Op            `json:"op,omitzero"`
-	// After is the number that the page before ended with.
+	// After is the last row number of the previous page.
 	After uint64 `json:"after,omitzero"`
 	Limit uint64 `json:"limit,omitzero"`
 }
@@ -170,16 +170,17 @@ type Found struct {
 	Settings map[string]string `json:"settings,omitempty"`
 }
 
-// Outcome is the result of steering a slot. The slot is as it stands afterwards.
+// Outcome is the result of a command that changes a slot's gate. Slot describes the slot after the change.
 type Outcome struct {
 	Slot
 	// Done says what was done, or in a dry run would be. It is empty if there was nothing to do.
 	Done     []string `json:"done"`
 	DryRun   bool     `json:"dry_run,omitzero"`
 	Warnings []string `json:"warnings,omitempty"`
-	// Transactions are those that it was done to.
+	// Transactions are the transactions that the command acted on.
 	Transactions []Transaction `json:"transactions,omitempty"`
-	// Dependents are the queued transactions that build on what a skip leaves out, in commit order. There are at most 1000.
+	// Dependents are the queued transactions that build on what a skip leaves out, in commit order. There are at most
+	// 1000.
 	Dependents []Transaction `json:"dependents,omitempty"`
 }
 
@@ -188,10 +189,10 @@ type AuditEntry struct {
 	// Serial counts the entries from 1.
 	Serial uint64    `json:"serial"`
 	Time   time.Time `json:"time"`
-	// Who is a user of the relay's machine, a client's role, or walrelay itself.
+	// Who is the actor: a user of the relay's machine, a client's role, or walrelay itself.
 	Who  string            `json:"who"`
 	Slot protocol.SlotName `json:"slot"`
-	// Action is an operator's command, or stop or hold when a slot comes to one.
+	// Action is the name of an operator's command. It is stop or hold when a slot reaches a stop point or is held.
 	Action string `json:"action"`
 	What   string `json:"what"`
 	Reason string `json:"reason,omitzero"`

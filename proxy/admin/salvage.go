@@ -18,20 +18,22 @@ type SalvageRequest struct {
 	From         Point    `json:"from"`
 	// To is zero to go on into the live feed.
 	To Point `json:"to,omitzero"`
-	// PastCleanup goes on where PostgreSQL would not, at the price of doubtful transactions.
+	// PastCleanup goes on after the primary has removed catalog rows that decoding may need. PostgreSQL would invalidate
+	// the slot there; the salvage lists the affected transactions as doubtful.
 	PastCleanup bool `json:"past_cleanup,omitzero"`
 
-	// WALDir has the segments from before the spool's start. The others have defaults.
+	// WALDir has the segments from before the spool's start. BinDir, ScratchDir and Role have defaults.
 	WALDir     string `json:"wal_dir,omitzero"`
 	BinDir     string `json:"bin_dir,omitzero"`
 	ScratchDir string `json:"scratch_dir,omitzero"`
 	Role       string `json:"role,omitzero"`
 }
 
-// Validate refuses a request that lacks something.
+// Validate refuses a request that lacks a required field, or has a relative path.
 func (r SalvageRequest) Validate() error {
 	if r.Backup == "" || r.Database == "" || len(r.Publications) == 0 || r.From == (Point{}) {
-		return protocol.Errorf(protocol.InvalidParameterValue, "a salvage needs a backup, a database, a publication and a start")
+		return protocol.Errorf(protocol.InvalidParameterValue,
+			"a salvage needs a backup, a database, a publication and a start")
 	}
 	for _, path := range []string{r.Backup, r.WALDir, r.BinDir, r.ScratchDir} {
 		if path != "" && !filepath.IsAbs(path) {
@@ -52,14 +54,14 @@ const (
 	Decoding  SalvagePhase = "decoding"
 )
 
-// SalvageProgress counts within a phase. TotalBytes is zero if it is not known.
+// SalvageProgress says how far a salvage is within a phase. TotalBytes is zero if it is not known.
 type SalvageProgress struct {
 	Phase      SalvagePhase `json:"phase"`
 	DoneBytes  uint64       `json:"done_bytes"`
 	TotalBytes uint64       `json:"total_bytes"`
 }
 
-// Salvage is the outcome: a slot that has the transactions that committed in [StartLSN, EndLSN).
+// Salvage is the result of a salvage: a slot that has the transactions that committed in [StartLSN, EndLSN).
 type Salvage struct {
 	Slot         protocol.SlotName `json:"slot"`
 	Feed         protocol.SlotName `json:"feed"`
@@ -69,7 +71,7 @@ type Salvage struct {
 	// Joins is the live feed that the slot goes on with at EndLSN, if any.
 	Joins    protocol.SlotName `json:"joins,omitzero"`
 	Doubtful []Doubtful        `json:"doubtful"`
-	// Problem says why it stopped short.
+	// Problem says why the salvage stopped short, if it did.
 	Problem *protocol.Error `json:"problem,omitempty"`
 }
 
@@ -80,7 +82,9 @@ type Doubtful struct {
 	CommitTime time.Time    `json:"commit_time"`
 }
 
-// Salvage decodes changes from the past into a new slot. If ctx ends, the relay undoes it.
-func (c *Client) Salvage(ctx context.Context, slot protocol.SlotName, request SalvageRequest, progress func(SalvageProgress)) (Salvage, error) {
+// Salvage decodes changes from the past into a new slot. If ctx ends first, the relay undoes the salvage.
+func (c *Client) Salvage(
+	ctx context.Context, slot protocol.SlotName, request SalvageRequest, progress func(SalvageProgress),
+) (Salvage, error) {
 	return withProgress[Salvage](ctx, c, adminsock.SalvagePath, slot, request, progress)
 }

@@ -23,32 +23,31 @@ type Status struct {
 	Guard    *Guard    `json:"guard,omitempty"`
 	Standbys []Standby `json:"standbys"`
 	Mirror   *Mirror   `json:"mirror,omitempty"`
-	// DroppedSlots can be restored.
+	// DroppedSlots are the dropped slots that can still be restored.
 	DroppedSlots []Slot   `json:"dropped_slots"`
 	Settings     Settings `json:"settings"`
 }
 
 // Settings says how the settings in force relate to their files.
 type Settings struct {
-	// LoadedAt is the start, or the last reload that succeeded.
+	// LoadedAt is the time of the relay's start, or of the last reload that succeeded.
 	LoadedAt time.Time `json:"loaded_at"`
 	// Problem says why the last reload was refused.
 	Problem *protocol.Error `json:"problem,omitempty"`
 	// PendingRestart has the keys whose new values only a restart applies.
 	PendingRestart []string `json:"pending_restart,omitempty"`
-	// CertificateExpires is when the certificate that consumers are shown, or one in its chain, ends.
+	// CertificateExpires is the earliest expiry in the certificate chain that the relay shows to consumers.
 	CertificateExpires time.Time `json:"certificate_expires,omitzero"`
 }
 
 // Upstream is the state of the WAL connection.
 type Upstream struct {
-	// State is connecting, streaming, paused (the spool is full) or halted (the
-	// upstream's WAL does not continue the spool's, or two hosts are primaries). A relay that takes no WAL is
-	// reachable in place of streaming.
+	// State is connecting, streaming, paused (the spool is full) or halted (the upstream's WAL does not continue the
+	// spool's, or two hosts are primaries). A relay that takes no WAL says reachable instead of streaming.
 	State   string    `json:"state"`
 	Since   time.Time `json:"since"`
 	Address string    `json:"address"`
-	// Ack is the mode in force: spool or downstream.
+	// Ack is the acknowledgement mode in force: spool or downstream.
 	Ack string `json:"ack"`
 	// EndLSN is how far the upstream's WAL was last known to reach.
 	EndLSN protocol.LSN `json:"end_lsn,omitzero"`
@@ -58,7 +57,7 @@ type Upstream struct {
 	Warning string `json:"warning,omitempty"`
 }
 
-// Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes count feeds too.
+// Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes include the feeds.
 type Spool struct {
 	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
 	Timeline     protocol.TimelineID `json:"timeline,omitzero"`
@@ -66,9 +65,9 @@ type Spool struct {
 	EndLSN       protocol.LSN        `json:"end_lsn,omitzero"`
 	SizeBytes    uint64              `json:"size_bytes"`
 	MaxSizeBytes uint64              `json:"max_size_bytes"`
-	// FreeBytes is what the volume can still give, less what the relay leaves free.
+	// FreeBytes is the volume's free space, less the reserve that the relay leaves unused.
 	FreeBytes uint64 `json:"free_bytes"`
-	// Damage is what was found unreadable, and is not fetched again or trimmed yet.
+	// Damage lists the parts that were found unreadable, and have been neither repaired nor trimmed yet.
 	Damage []Damage `json:"damage,omitempty"`
 }
 
@@ -79,11 +78,12 @@ type Damage struct {
 	StartLSN protocol.LSN      `json:"start_lsn"`
 	EndLSN   protocol.LSN      `json:"end_lsn"`
 	Cause    string            `json:"cause"`
-	// Note says why it is not fetched again.
+	// Note says why the last attempt at a repair failed.
 	Note string `json:"note,omitempty"`
 }
 
-// Oldest names the oldest claims. A holder is a slot's name, or a consumer without one.
+// Oldest has the oldest LSN, xmin and catalog_xmin that any consumer needs. Each holder is a slot's name, or names a
+// consumer that has no slot.
 type Oldest struct {
 	// LSN is the oldest WAL that is needed.
 	LSN               protocol.LSN `json:"lsn,omitzero"`
@@ -99,8 +99,8 @@ type Oldest struct {
 type Progress struct {
 	FlushLSN  protocol.LSN `json:"flush_lsn,omitzero"`
 	ReplayLSN protocol.LSN `json:"replay_lsn,omitzero"`
-	// LagBytes is from FlushLSN to the end of the WAL or the feed, less DelayedBytes, which
-	// a slot's delay does not let go yet. It is zero without a FlushLSN.
+	// LagBytes is the distance from FlushLSN to the end of the WAL or the feed, less DelayedBytes. It is zero without a
+	// FlushLSN. DelayedBytes is the part that the slot's delay does not let through yet.
 	LagBytes     uint64 `json:"lag_bytes"`
 	DelayedBytes uint64 `json:"delayed_bytes,omitzero"`
 	// Lag is how long a logical slot's oldest unflushed position has been spooled, less its delay.
@@ -116,7 +116,7 @@ type SlotState string
 const (
 	// Owned is a slot that only the relay has.
 	Owned SlotState = "owned"
-	// TakingOver is a slot whose original is still on the upstream.
+	// TakingOver is a slot that is moving into the relay, and whose namesake is still on the upstream.
 	TakingOver SlotState = "taking_over"
 	// Releasing is a slot on its way back to the upstream, and Released one that has arrived.
 	Releasing SlotState = "releasing"
@@ -128,7 +128,7 @@ const (
 	Invalidated SlotState = "invalidated"
 	// Forked is a slot whose consumer has transactions that a promotion left behind. Its streams are refused.
 	Forked SlotState = "diverged"
-	// Promoted is a physical slot whose standby became the primary. It holds nothing until it is used again.
+	// Promoted is a physical slot whose standby became the primary. It keeps no WAL or xmin until it is used again.
 	Promoted SlotState = "promoted"
 	// Mirrored is a slot on a mirror that is not promoted.
 	Mirrored SlotState = "mirrored"
@@ -143,23 +143,24 @@ type Slot struct {
 	Type     string    `json:"type"`
 	State    SlotState `json:"state"`
 	Database string    `json:"database,omitempty"`
-	// Feed serves a logical slot, or will once it has passed the changes of an earlier key.
+	// Feed is the feed that serves a logical slot. After a change of publications or options, the slot first drains its
+	// earlier feed.
 	Feed          protocol.SlotName `json:"feed,omitempty"`
 	Temporary     bool              `json:"temporary"`
 	Active        bool              `json:"active"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Progress
-	// Gate is left out if it does nothing.
+	// Gate is left out if the slot's gate does nothing.
 	Gate   *Gate   `json:"gate,omitempty"`
 	Resent *Resent `json:"resent,omitempty"`
 	// DroppedAt and KeptUntil are set on a dropped slot.
 	DroppedAt time.Time `json:"dropped_at,omitzero"`
 	KeptUntil time.Time `json:"kept_until,omitzero"`
-	// Note says why a takeover or release is not over, or that its feed has failed.
+	// Note says why a takeover or a release has not ended, or that the slot's feed has failed.
 	Note string `json:"note,omitempty"`
 }
 
-// Consumer describes a stream.
+// Consumer describes a client that is streaming from the relay.
 type Consumer struct {
 	// PID is what the client takes for its server's process ID.
 	PID             uint32            `json:"pid"`
@@ -173,12 +174,16 @@ type Consumer struct {
 
 // Feed describes a spooled pgoutput stream.
 type Feed struct {
-	// Name is that of its upstream slot.
+	// Name is the name of the feed's upstream slot.
 	Name protocol.SlotName `json:"name"`
-	// State is creating, connecting, streaming, paused (the spool is full), failed (its
-	// consumers get Problem once they have drained it), retiring, retired (it has no upstream
-	// slot, and is kept for slots whose key has changed), set_aside (it has what another
-	// feed had past a fork), or salvaging and then salvaged. On a mirror, mirrored stands for the first five.
+	// State is one of:
+	//   - creating, connecting or streaming;
+	//   - paused: the spool is full;
+	//   - failed: the feed's consumers get Problem once they have drained it;
+	//   - retiring, then retired: it has no upstream slot, and is kept for slots whose feed has changed;
+	//   - set_aside: it has what another feed had past a timeline fork;
+	//   - salvaging, then salvaged;
+	//   - mirrored, which a mirror shows instead of creating, connecting, streaming, paused and failed.
 	State string `json:"state"`
 
 	Database     string   `json:"database"`
@@ -189,7 +194,7 @@ type Feed struct {
 	Origin   string            `json:"origin"`
 	Settings map[string]string `json:"settings,omitempty"`
 
-	// It has the transactions that committed in [StartLSN, EndLSN).
+	// The feed has the transactions that committed in [StartLSN, EndLSN).
 	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`
 	EndLSN    protocol.LSN        `json:"end_lsn,omitzero"`
 	SizeBytes uint64              `json:"size_bytes"`
@@ -199,6 +204,6 @@ type Feed struct {
 	Note      string    `json:"note,omitempty"`
 
 	Problem *protocol.Error `json:"problem,omitempty"`
-	// Warning is the upstream's last one on the stream.
+	// Warning is the last warning that the upstream sent on the feed's stream.
 	Warning string `json:"warning,omitempty"`
 }

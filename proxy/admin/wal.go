@@ -20,23 +20,26 @@ import (
 type WALRequest struct {
 	// File is the name of a segment or of a timeline history file.
 	File string `json:"file"`
-	// Whole has a segment that is not full count as missing. Otherwise it is padded with zeros.
+	// Whole makes a segment that is not full count as missing. Otherwise such a segment is padded with zeros.
 	Whole bool `json:"whole,omitzero"`
-	// AllowIncomplete has a gap, or the end of a spool that lacks WAL, pass for the end of the WAL.
+	// AllowIncomplete lets a gap, or the end of a spool that lacks WAL, pass for the end of the WAL.
 	AllowIncomplete bool `json:"allow_incomplete,omitzero"`
-	// SystemID is that of the server that asks, and LocalEnd the end of the WAL in its own copy of the segment. Either may be zero.
+	// SystemID identifies the server that asks, and LocalEnd is the end of the WAL in that server's own copy of the
+	// segment. Either is zero if it is not known.
 	SystemID protocol.SystemID `json:"system_id,omitzero"`
 	LocalEnd protocol.LSN      `json:"local_end,omitzero"`
 }
 
-// For adds what can be seen of the server that is to get the file at path, if that is in a pg_wal.
+// For returns the request with SystemID and LocalEnd filled in from the server that is to get the file at path. It
+// changes nothing unless path is in a pg_wal directory.
 func (r WALRequest) For(path string) WALRequest {
 	dir := filepath.Dir(path)
 	if filepath.Base(dir) != "pg_wal" {
 		return r
 	}
-	// Without these files the relay only has less to go by, and refuses more.
-	if control, err := os.ReadFile(filepath.Join(filepath.Dir(dir), "global", "pg_control")); err == nil && len(control) >= 8 {
+	// A file that cannot be read is no error: the relay then knows less about the server, and refuses more.
+	controlPath := filepath.Join(filepath.Dir(dir), "global", "pg_control")
+	if control, err := os.ReadFile(controlPath); err == nil && len(control) >= 8 {
 		r.SystemID = protocol.SystemID(binary.NativeEndian.Uint64(control))
 	}
 	name, err := protocol.ParseWALFile(r.File)
@@ -50,10 +53,10 @@ func (r WALRequest) For(path string) WALRequest {
 	return r
 }
 
-// ErrNoWALFile says that the relay is in order, and that the file does not exist or the server has it already.
+// ErrNoWALFile says that the relay works, but that the file does not exist or the server has it already.
 var ErrNoWALFile = errors.New("the spool does not have the file")
 
-// FetchWAL opens a file of the spool. The result gives io.EOF only after all of it.
+// FetchWAL opens a WAL file of the spool. The reader returns io.EOF only if the whole file has arrived.
 func (c *Client) FetchWAL(ctx context.Context, request WALRequest) (io.ReadCloser, error) {
 	response, err := post(ctx, c, adminsock.FetchWALPath, "", request) //nolint:bodyclose // The caller closes it.
 	if protocol.CodeOf(err) == protocol.UndefinedFile {
@@ -65,6 +68,7 @@ func (c *Client) FetchWAL(ctx context.Context, request WALRequest) (io.ReadClose
 	return download{response}, nil
 }
 
+// download reads a file from a response, and turns a failure in the response's trailer into an error.
 type download struct{ response *http.Response }
 
 func (d download) Close() error { return d.response.Body.Close() }
