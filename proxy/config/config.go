@@ -16,7 +16,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Config is the relay's settings, checked.
+// Config has the relay's settings, parsed and checked.
 type Config struct {
 	// Name is the application_name of the WAL connection and the name of its slot.
 	Name    protocol.SlotName
@@ -44,20 +44,20 @@ type Config struct {
 type Upstream struct {
 	Conninfo string
 	Ack      feedback.AckMode
-	// AckSlots, if not empty, are the only slots that count for positions.
+	// AckSlots, if not empty, are the only slots whose positions count for acknowledgements.
 	AckSlots []protocol.SlotName
-	// Margin is how long a feed's upstream slot waits for a consumer. With zero no backlog can be decoded again.
+	// Margin is how long a feed's upstream slot waits for a consumer. With zero, no backlog can be decoded again.
 	Margin   time.Duration
 	TakeOver bool
 	// Physical is false for a relay that takes no WAL.
 	Physical bool
-	// Timeout is zero to go by the upstream's wal_sender_timeout.
+	// Timeout is how long the upstream may be silent. Zero means the upstream's wal_sender_timeout.
 	Timeout time.Duration
 }
 
 // Consumer is the [consumer] table.
 type Consumer struct {
-	// Timeout is zero to go by the upstream's wal_sender_timeout.
+	// Timeout is how long a consumer may be silent. Zero means the upstream's wal_sender_timeout.
 	Timeout        time.Duration
 	MaxConnections int
 }
@@ -74,16 +74,16 @@ const (
 
 // Spool is the [spool] table.
 type Spool struct {
-	// MaxSize is zero for 80% of what the volume can give.
+	// MaxSize is the spool's size limit. Zero means 80% of what the volume can give.
 	MaxSize uint64
-	// Retain may be zero; then a consumer without a slot may find its WAL gone.
+	// Retain is how long WAL that no slot needs is kept. With zero, a consumer without a slot may find its WAL gone.
 	Retain   time.Duration
 	WhenFull WhenFull
 }
 
 // Feedback is the [feedback] table.
 type Feedback struct {
-	// XminTimeout may be zero; then an abandoned slot holds back VACUUM for ever.
+	// XminTimeout is how long a disconnected slot keeps its xmin. With zero, an abandoned slot holds back VACUUM for ever.
 	XminTimeout time.Duration
 }
 
@@ -91,7 +91,8 @@ type Feedback struct {
 type Mirror struct {
 	// Of is the connection string of the relay that this one copies until it is promoted.
 	Of string
-	// WaitFor names the mirror that acknowledgements wait for. Without one, a mirror can lack what only this relay has.
+	// WaitFor names the mirror that acknowledgements wait for. If it is empty, a mirror can lack data that this relay has
+	// acknowledged.
 	WaitFor protocol.SlotName
 }
 
@@ -108,20 +109,20 @@ const (
 // Auth is the [auth] table.
 type Auth struct {
 	Method AuthMethod
-	// UsersFile adds roles to the upstream connection's, in PgBouncer's format.
+	// UsersFile lists further roles that may log in, beside that of the upstream connection, in PgBouncer's format.
 	UsersFile string
-	// HBAFile has pg_hba.conf rules, which take Method's place. Without it only this machine can connect.
+	// HBAFile has pg_hba.conf rules, which replace Method. Without it, only clients on this machine can connect.
 	HBAFile string
 	// Timeout is how long a client may take to log in.
 	Timeout time.Duration
 }
 
-// TLS is the [tls] table, which is for consumers. Without CertFile they get no encryption.
+// TLS is the [tls] table, which is for the consumers' connections. Without CertFile, those are not encrypted.
 type TLS struct {
 	CertFile, KeyFile string
 	// CAFile has the authorities of client certificates, and CRLFile the certificates that they have revoked.
 	CAFile, CRLFile string
-	// MinVersion is one of crypto/tls's.
+	// MinVersion is a version constant of crypto/tls.
 	MinVersion uint16
 }
 
@@ -142,9 +143,9 @@ type Log struct {
 
 // Sources are where settings come from.
 type Sources struct {
-	// File is the path of a TOML file, or empty for the one that WALRELAY_CONFIG names, if any.
+	// File is the path of a TOML file. If it is empty, the file that WALRELAY_CONFIG names is read, if any.
 	File string
-	// Getenv looks up an environment variable. An empty one counts as unset.
+	// Getenv looks up an environment variable. An empty variable counts as unset.
 	Getenv func(string) string
 	// Flags has the value of each flag that was given, by Setting.Flag.
 	Flags map[string]string
@@ -192,9 +193,11 @@ func (c *Config) check() error {
 	case len(slices.Compact(slices.Sorted(slices.Values(waitFor.Slots)))) < len(waitFor.Slots):
 		return errors.New("failover.wait_for names a slot twice")
 	case slices.Contains(waitFor.Slots, c.Name):
-		return fmt.Errorf("failover.wait_for names %q, the relay's own slot; name the slots of the standbys that may be promoted", c.Name)
+		return fmt.Errorf("failover.wait_for names %q, the relay's own slot; "+
+			"name the slots of the standbys that may be promoted", c.Name)
 	case waitFor.Any > len(waitFor.Slots):
-		return fmt.Errorf("failover.wait_for_any is %d, and failover.wait_for names only %d slots", waitFor.Any, len(waitFor.Slots))
+		return fmt.Errorf("failover.wait_for_any is %d, and failover.wait_for names only %d slots",
+			waitFor.Any, len(waitFor.Slots))
 	case c.Mirror.WaitFor == c.Name:
 		return fmt.Errorf("mirror.wait_for names %q, which is this relay; give the mirror a name of its own", c.Name)
 	}
@@ -210,7 +213,8 @@ func (c *Config) checkAccess() error {
 	case c.TLS.CRLFile != "" && c.TLS.CAFile == "":
 		return errors.New("tls.crl_file needs tls.ca_file")
 	case c.Auth.HBAFile != "" && c.Auth.Method == Trust:
-		return errors.New("auth.method is trust, and auth.hba_file is set; leave the former out, and choose each line's method in the file")
+		return errors.New("auth.method is trust, and auth.hba_file is set; " +
+			"leave the former out, and choose each line's method in the file")
 	case c.Auth.HBAFile == "" && !isLoopback(c.Listen):
 		return fmt.Errorf("listen is %q, which is not a loopback address, and auth.hba_file is not set; "+
 			"the upstream sees only the relay's address, so the relay needs rules of its own", c.Listen)

@@ -40,7 +40,8 @@ func TestFileAsEditorsSaveIt(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if want.Spool != (Spool{MaxSize: 3 << 29, Retain: 24 * time.Hour, WhenFull: Wait}) || want.Feedback.XminTimeout != 30*time.Minute ||
+	if want.Spool != (Spool{MaxSize: 3 << 29, Retain: 24 * time.Hour, WhenFull: Wait}) ||
+		want.Feedback.XminTimeout != 30*time.Minute ||
 		len(want.Upstream.AckSlots) != 2 || want.Upstream.TakeOver {
 		t.Fatalf("got %+v", want)
 	}
@@ -66,7 +67,8 @@ func TestFileAsEditorsSaveIt(t *testing.T) {
 func TestFlagsOverEnvironmentOverFile(t *testing.T) {
 	c, err := load(t, "data_dir = 'spool'\nname = 'file'\nlisten = 'localhost:1'\nspool.retain = '1s'",
 		map[string]string{"WALRELAY_NAME": "env", "WALRELAY_LISTEN": "localhost:2"}, map[string]string{"name": "flag"})
-	if err != nil || c.Name != "flag" || c.Listen != "localhost:2" || c.Spool.Retain != time.Second || !filepath.IsAbs(c.DataDir) {
+	if err != nil || c.Name != "flag" || c.Listen != "localhost:2" || c.Spool.Retain != time.Second ||
+		!filepath.IsAbs(c.DataDir) {
 		t.Errorf("got %+v, %v", c, err)
 	}
 }
@@ -135,13 +137,17 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 			}
 		}
 	}
-	if _, err := load(t, sample, map[string]string{"WALRELAY_SPOOL_RETAIN": "5"}, nil); err == nil || !strings.HasPrefix(err.Error(), "WALRELAY_SPOOL_RETAIN: ") {
+	_, err := load(t, sample, map[string]string{"WALRELAY_SPOOL_RETAIN": "5"}, nil)
+	if err == nil || !strings.HasPrefix(err.Error(), "WALRELAY_SPOOL_RETAIN: ") {
 		t.Errorf("a bad variable: %v", err)
 	}
 }
 
 func TestTheFirstSlotRuleApplies(t *testing.T) {
-	holds := []feedback.Match{{Op: protocol.OpDelete, MinRows: 10_000}, {Table: protocol.QualifiedName{Schema: "a.b", Name: "c"}}}
+	holds := []feedback.Match{
+		{Op: protocol.OpDelete, MinRows: 10_000},
+		{Table: protocol.QualifiedName{Schema: "a.b", Name: "c"}},
+	}
 	for _, content := range []string{
 		`[[slot]]
 		name = "reporting_live"
@@ -158,7 +164,10 @@ func TestTheFirstSlotRuleApplies(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		for slot, want := range map[protocol.SlotName]feedback.Policy{"reporting_1": {Delay: 14 * 24 * time.Hour, Hold: holds}, "reporting_live": {}, "other": {}} {
+		policies := map[protocol.SlotName]feedback.Policy{
+			"reporting_1": {Delay: 14 * 24 * time.Hour, Hold: holds}, "reporting_live": {}, "other": {},
+		}
+		for slot, want := range policies {
 			if got := c.PolicyFor(slot); !reflect.DeepEqual(got, want) {
 				t.Errorf("%s: got %+v from\n%s", slot, got, content)
 			}
@@ -171,7 +180,8 @@ func TestEverySettingIsInTheManual(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	rows := regexp.MustCompile("(?m)^\\| `([a-z_.]+)` \\| `--([a-z-]+)` \\| ([^|]+) \\| (reload|restart) \\|").FindAllStringSubmatch(string(manual), -1)
+	rows := regexp.MustCompile("(?m)^\\| `([a-z_.]+)` \\| `--([a-z-]+)` \\| ([^|]+) \\| (reload|restart) \\|").
+		FindAllStringSubmatch(string(manual), -1)
 	if len(rows) != len(settings) {
 		t.Errorf("the manual has %d settings, and the code %d", len(rows), len(settings))
 	}
@@ -180,17 +190,20 @@ func TestEverySettingIsInTheManual(t *testing.T) {
 			return row[1] == s.Key && row[2] == s.Flag && (row[4] == "reload") == s.reload &&
 				(row[3] == "`"+s.Default+"`" || s.Default == "" && row[3][0] != '`')
 		}) {
-			t.Errorf("the manual lacks %s, or differs from --%s, the default %q and reload = %t", s.Key, s.Flag, s.Default, s.reload)
+			t.Errorf("the manual lacks %s, or differs from --%s, the default %q and reload = %t",
+				s.Key, s.Flag, s.Default, s.reload)
 		}
 	}
 }
 
-// FuzzFile checks that an error names the file, and that what is accepted is within the limits and needs no restart to be reloaded.
+// FuzzFile checks that an error names the file, and that what is accepted is within the limits and needs no restart to
+// be reloaded.
 func FuzzFile(f *testing.F) {
 	for _, seed := range []string{
 		sample,
 		"spool = { max_size = \"1GB\", when_full = \"evict\" }\nconsumer.max_connections = 1_000",
-		"[[slot]]\nname = \"r_*\"\ndelay = \"1h\"\nhold = [{ op = \"delete\", min_rows = 10 }]\n[[slot]]\nname = \"*\"\n[[slot.hold]]\ntable = \"a.b\"",
+		"[[slot]]\nname = \"r_*\"\ndelay = \"1h\"\nhold = [{ op = \"delete\", min_rows = 10 }]\n" +
+			"[[slot]]\nname = \"*\"\n[[slot.hold]]\ntable = \"a.b\"",
 		"standby = [{ conninfo = \"host=db2\", slots = [\"a*\", \"b\"] }]\n[failover]\nwait_for = [\"s1\"]",
 		"[[slot.hold]]\n[standby]\n[spol]\n",
 	} {
@@ -208,8 +221,12 @@ func FuzzFile(f *testing.F) {
 			}
 			return
 		}
-		if slices.ContainsFunc(c.Slots, func(r SlotRule) bool { return checkPattern(r.Name) != nil || slices.Contains(r.Hold, feedback.Match{}) }) ||
-			slices.ContainsFunc(c.Standbys, func(s Standby) bool { return s.Conninfo == "" }) || c.Spool.MaxSize != 0 && c.Spool.MaxSize < minSpoolSize {
+		badRule := func(r SlotRule) bool {
+			return checkPattern(r.Name) != nil || slices.Contains(r.Hold, feedback.Match{})
+		}
+		badStandby := func(s Standby) bool { return s.Conninfo == "" }
+		badSize := c.Spool.MaxSize != 0 && c.Spool.MaxSize < minSpoolSize
+		if slices.ContainsFunc(c.Slots, badRule) || slices.ContainsFunc(c.Standbys, badStandby) || badSize {
 			t.Fatalf("got %+v", c)
 		}
 		if again, pending, _ := c.Reloaded(c); len(pending) > 0 || !reflect.DeepEqual(again, c) {

@@ -18,7 +18,7 @@ func (c *Config) loadFile(path string) error {
 	if err != nil {
 		return fmt.Errorf("read config file: %w", err)
 	}
-	// Decoding checks the syntax and finds repeated keys, but loses the line numbers.
+	// Unmarshal checks the syntax and finds repeated keys. It keeps no line numbers, so fileReader reads the values.
 	if err := toml.Unmarshal(content, &struct{}{}); err != nil {
 		return syntaxError(path, err)
 	}
@@ -34,13 +34,15 @@ func syntaxError(path string, err error) error {
 		return fmt.Errorf("%s: %s", path, message)
 	}
 	line, _ := decodeErr.Position()
-	if strings.Contains(message, "U+00C2") || strings.Contains(message, "U+00E2") { // The first byte of such a character.
+	// The parser reports a no-break space or a curly quote by the first byte of its UTF-8 encoding.
+	if strings.Contains(message, "U+00C2") || strings.Contains(message, "U+00E2") {
 		return fmt.Errorf("%s:%d: unexpected character; use plain spaces and straight double quotes", path, line)
 	}
 	if strings.Contains(message, "already") {
 		return fmt.Errorf("%s:%d: %s; keep only one", path, line, message)
 	}
-	return fmt.Errorf(`%s:%d: %s; write key = "value", with text, sizes and durations in straight double quotes`, path, line, message)
+	return fmt.Errorf(`%s:%d: %s; write key = "value", with text, sizes and durations in straight double quotes`,
+		path, line, message)
 }
 
 // fileReader walks a valid TOML document and applies each key.
@@ -106,7 +108,7 @@ func tableNames() (names []string) {
 	return names
 }
 
-// key returns a node's dotted key within a table, and its file and line.
+// key returns a node's full dotted key, given the table that it is in, and its place as file:line.
 func (f *fileReader) key(table string, node *unstable.Node) (key, where string) {
 	key = table
 	for parts := node.Key(); parts.Next(); {
@@ -144,7 +146,7 @@ func (f *fileReader) keyValue(table string, node *unstable.Node) error {
 	return nil
 }
 
-// tableValue applies a key within a rule or a standby.
+// tableValue applies a key that belongs to a [[slot]] rule or to a [[standby]].
 func (f *fileReader) tableValue(key, where string, value *unstable.Node) (err error) {
 	header := f.rules.header
 	switch {
@@ -157,7 +159,8 @@ func (f *fileReader) tableValue(key, where string, value *unstable.Node) (err er
 		err = f.standbys.set(key, value)
 	default:
 		var text string
-		if text, err = valueText(value, false); err == nil {
+		text, err = valueText(value, false)
+		if err == nil {
 			err = f.rules.set(key, text)
 		}
 	}
@@ -167,11 +170,14 @@ func (f *fileReader) tableValue(key, where string, value *unstable.Node) (err er
 	return nil
 }
 
-// inlineTables reads a list of tables as if each had a header.
-func (f *fileReader) inlineTables(key, where string, value *unstable.Node, header func(string, bool, string) error) error {
+// inlineTables reads an array of inline tables, as if each had a [[key]] header.
+func (f *fileReader) inlineTables(
+	key, where string, value *unstable.Node, header func(string, bool, string) error,
+) error {
 	wrongShape := fmt.Errorf(`%s: %s: expected a list of tables; write [[%s]] above each`, where, key, key)
 	if key == holdTable {
-		wrongShape = fmt.Errorf(`%s: %s: expected a list of tables, as in hold = [{ op = "delete", min_rows = 1000 }]`, where, key)
+		wrongShape = fmt.Errorf(`%s: %s: expected a list of tables, as in hold = [{ op = "delete", min_rows = 1000 }]`,
+			where, key)
 	}
 	if value.Kind != unstable.Array {
 		return wrongShape

@@ -2,10 +2,10 @@ package config
 
 import "slices"
 
-// Reloaded returns the settings that a running relay goes by once it has read next.
-// pending has the keys whose new values need a restart.
+// Reloaded returns the settings that a running relay uses once it has read next. pending has the keys whose new values
+// need a restart.
 //
-// It takes next's connection strings. Whether those lead to the same servers is the caller's to check.
+// The result has next's connection strings. The caller must check that they lead to the same servers.
 func (c *Config) Reloaded(next *Config) (inForce *Config, pending []string, err error) {
 	merged := *c
 	for _, s := range settings {
@@ -24,7 +24,7 @@ func (c *Config) Reloaded(next *Config) (inForce *Config, pending []string, err 
 	return &merged, pending, merged.check()
 }
 
-// sameStandbys disregards connection strings.
+// sameStandbys reports whether two lists of standbys are equal apart from their connection strings.
 func sameStandbys(a, b []Standby) bool {
 	return slices.EqualFunc(a, b, func(x, y Standby) bool { return slices.Equal(x.Slots, y.Slots) })
 }

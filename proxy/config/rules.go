@@ -17,7 +17,7 @@ import (
 const (
 	ruleTable = "slot"
 	holdTable = "slot.hold"
-	// maxHolds bounds the work for each transaction.
+	// maxHolds is the most hold rules in one [[slot]] table. It bounds the work for each transaction.
 	maxHolds = 100
 )
 
@@ -28,7 +28,7 @@ type SlotRule struct {
 	feedback.Policy
 }
 
-// PolicyFor returns that of the first rule that matches, or the zero one.
+// PolicyFor returns the policy of the first rule that matches a slot, or the zero policy if none does.
 func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy {
 	for _, rule := range c.Slots {
 		if matched, _ := path.Match(rule.Name, string(slot)); matched {
@@ -43,11 +43,12 @@ func isRuleKey(key string) bool { return key == ruleTable || strings.HasPrefix(k
 // rulesReader collects [[slot]] tables.
 type rulesReader struct {
 	rules []SlotRule
-	// where has each rule's line, and then that of each of its holds.
+	// where has, for each rule, its file:line and then that of each of its holds.
 	where [][]string
 }
 
-// header begins a rule, or a hold of the last one.
+// header begins a [[slot]] rule, or a [[slot.hold]] of the last rule. repeatable says that the header has double
+// brackets.
 func (r *rulesReader) header(table string, repeatable bool, where string) error {
 	last := len(r.rules) - 1
 	switch {
@@ -90,9 +91,13 @@ func (r *rulesReader) set(key, text string) (err error) {
 	return checkPattern(text)
 }
 
+// checkPattern refuses a pattern that is malformed, or that has a character which no slot's name can have.
 func checkPattern(text string) error {
-	if _, err := path.Match(text, ""); err != nil || !slotPattern.MatchString(text) || strings.Contains(text, "-") && !strings.Contains(text, "[") {
-		return fmt.Errorf("invalid name %q; use a slot's lower-case letters, digits and underscores, with * for any of them", text)
+	_, err := path.Match(text, "")
+	strayDash := strings.Contains(text, "-") && !strings.Contains(text, "[")
+	if err != nil || !slotPattern.MatchString(text) || strayDash {
+		return fmt.Errorf("invalid name %q; "+
+			"use a slot's lower-case letters, digits and underscores, with * for any of them", text)
 	}
 	return nil
 }
@@ -104,7 +109,8 @@ func setMatch(m *feedback.Match, key, text string) (err error) {
 	case "table":
 		m.Table, err = protocol.ParseQualifiedName(text)
 	case "min_rows":
-		if m.MinRows, err = strconv.ParseUint(text, 10, 64); err != nil || m.MinRows == 0 {
+		m.MinRows, err = strconv.ParseUint(text, 10, 64)
+		if err != nil || m.MinRows == 0 {
 			return fmt.Errorf("invalid value %q; use a whole number from 1 up", text)
 		}
 	default:
@@ -120,7 +126,13 @@ func unknownKey(key string, known ...string) error {
 	return fmt.Errorf("unknown key; use one of: %s", strings.Join(known, ", "))
 }
 
-// check refuses a rule that would do nothing, or not what it says.
+// shadows reports whether the pattern earlier is sure to match every name that the pattern later does.
+func shadows(earlier, later string) bool {
+	matched, _ := path.Match(earlier, later)
+	return earlier == later || matched && !strings.ContainsAny(earlier, "?[") && !strings.Contains(later, "[")
+}
+
+// check refuses a rule without a name, an empty hold, and a rule that an earlier rule shadows.
 func (r *rulesReader) check() error {
 	for i, rule := range r.rules {
 		if rule.Name == "" {
@@ -130,9 +142,9 @@ func (r *rulesReader) check() error {
 			return fmt.Errorf("%s: a hold is empty; give it an op, a table or min_rows", r.where[i][1+j])
 		}
 		for j, earlier := range r.rules[:i] {
-			if matched, _ := path.Match(earlier.Name, rule.Name); earlier.Name == rule.Name || matched && !strings.ContainsAny(earlier.Name, "?[") &&
-				!strings.Contains(rule.Name, "[") {
-				return fmt.Errorf("%s: the rule for %q can never apply, since the first that matches does, and that is %q at %s; merge them or swap them",
+			if shadows(earlier.Name, rule.Name) {
+				return fmt.Errorf("%s: the rule for %q can never apply, since the first that matches does, "+
+					"and that is %q at %s; merge them or swap them",
 					r.where[i][0], rule.Name, earlier.Name, r.where[j][0])
 			}
 		}

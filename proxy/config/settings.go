@@ -14,16 +14,16 @@ import (
 
 // Setting describes one setting.
 type Setting struct {
-	// Key is its dotted name in the file.
+	// Key is the setting's dotted name in the file.
 	Key string
-	// Flag is its name on the command line, without the dashes.
+	// Flag is the setting's name on the command line, without the leading dashes.
 	Flag string
 	// Default is empty if there is none, or if Help describes it.
 	Default string
 	Help    string
 
-	list   bool // It takes an array in the file, and commas elsewhere.
-	reload bool // A running relay takes a new value.
+	list   bool // The setting takes an array in the file, and commas elsewhere.
+	reload bool // A running relay applies a new value at a reload.
 	field
 }
 
@@ -45,11 +45,13 @@ var settings = []Setting{
 		field: pathInto(func(c *Config) *string { return &c.DataDir }),
 	},
 	{
-		Key: "listen", Flag: "listen", Default: "127.0.0.1:6543", Help: "address and port for consumers; beyond loopback it needs auth.hba_file",
+		Key: "listen", Flag: "listen", Default: "127.0.0.1:6543",
+		Help:  "address and port for consumers; beyond loopback it needs auth.hba_file",
 		field: into(parseAddress, func(c *Config) *string { return &c.Listen }),
 	},
 	{
-		Key: "unix_socket_directory", Flag: "unix-socket-directory", Help: "directory of a Unix socket for consumers (default: none)",
+		Key: "unix_socket_directory", Flag: "unix-socket-directory",
+		Help:  "directory of a Unix socket for consumers (default: none)",
 		field: pathInto(func(c *Config) *string { return &c.SocketDir }),
 	},
 	{
@@ -61,8 +63,10 @@ var settings = []Setting{
 		field: into(parseText, func(c *Config) *string { return &c.Upstream.Conninfo }), reload: true,
 	},
 	{
-		Key: "upstream.ack", Flag: "upstream-ack", Default: "spool", Help: "what moves the upstream slot: spool or downstream",
-		field: into(oneOf(feedback.AckSpool, feedback.AckDownstream), func(c *Config) *feedback.AckMode { return &c.Upstream.Ack }),
+		Key: "upstream.ack", Flag: "upstream-ack", Default: "spool",
+		Help: "what moves the upstream slot: spool or downstream",
+		field: into(oneOf(feedback.AckSpool, feedback.AckDownstream),
+			func(c *Config) *feedback.AckMode { return &c.Upstream.Ack }),
 	},
 	{
 		Key: "upstream.ack_slots", Flag: "upstream-ack-slots", list: true,
@@ -95,11 +99,13 @@ var settings = []Setting{
 		field: into(parseTimeout, func(c *Config) *time.Duration { return &c.Consumer.Timeout }), reload: true,
 	},
 	{
-		Key: "consumer.max_connections", Flag: "consumer-max-connections", Default: "2000", Help: "most client connections at once",
+		Key: "consumer.max_connections", Flag: "consumer-max-connections", Default: "2000",
+		Help:  "most client connections at once",
 		field: into(parseCount, func(c *Config) *int { return &c.Consumer.MaxConnections }), reload: true,
 	},
 	{
-		Key: "spool.max_size", Flag: "spool-max-size", Help: "size limit of the spool (default: 80% of what the volume can give)",
+		Key: "spool.max_size", Flag: "spool-max-size",
+		Help:  "size limit of the spool (default: 80% of what the volume can give)",
 		field: into(parseSpoolSize, func(c *Config) *uint64 { return &c.Spool.MaxSize }), reload: true,
 	},
 	{
@@ -107,7 +113,8 @@ var settings = []Setting{
 		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Spool.Retain }), reload: true,
 	},
 	{
-		Key: "spool.when_full", Flag: "spool-when-full", Default: "wait", Help: "when slots hold the spool at its limit: wait or evict",
+		Key: "spool.when_full", Flag: "spool-when-full", Default: "wait",
+		Help:  "when slots hold the spool at its limit: wait or evict",
 		field: into(oneOf(Wait, Evict), func(c *Config) *WhenFull { return &c.Spool.WhenFull }), reload: true,
 	},
 	{
@@ -121,11 +128,13 @@ var settings = []Setting{
 		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }),
 	},
 	{
-		Key: "failover.wait_for_any", Flag: "failover-wait-for-any", Help: "how many of those slots are enough (default: all)",
+		Key: "failover.wait_for_any", Flag: "failover-wait-for-any",
+		Help:  "how many of those slots are enough (default: all)",
 		field: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
 	},
 	{
-		Key: "mirror.of", Flag: "mirror-of", Help: "connection string of the relay that this one copies, until walrelay mirror promote",
+		Key: "mirror.of", Flag: "mirror-of",
+		Help:  "connection string of the relay that this one copies, until walrelay mirror promote",
 		field: into(parseText, func(c *Config) *string { return &c.Mirror.Of }), reload: true,
 	},
 	{
@@ -137,7 +146,8 @@ var settings = []Setting{
 		field: into(oneOf(SCRAM, Trust), func(c *Config) *AuthMethod { return &c.Auth.Method }), reload: true,
 	},
 	{
-		Key: "auth.users_file", Flag: "auth-users-file", Help: "further roles and their SCRAM verifiers or passwords, in PgBouncer's format",
+		Key: "auth.users_file", Flag: "auth-users-file",
+		Help:  "further roles and their SCRAM verifiers or passwords, in PgBouncer's format",
 		field: pathInto(func(c *Config) *string { return &c.Auth.UsersFile }), reload: true,
 	},
 	{
@@ -149,7 +159,8 @@ var settings = []Setting{
 		field: into(parseLoginTimeout, func(c *Config) *time.Duration { return &c.Auth.Timeout }), reload: true,
 	},
 	{
-		Key: "tls.cert_file", Flag: "tls-cert-file", Help: "the relay's certificate for consumers, then any intermediate ones, as PEM",
+		Key: "tls.cert_file", Flag: "tls-cert-file",
+		Help:  "the relay's certificate for consumers, then any intermediate ones, as PEM",
 		field: pathInto(func(c *Config) *string { return &c.TLS.CertFile }), reload: true,
 	},
 	{

@@ -20,13 +20,16 @@ const (
 // Standby is a [[standby]] table: a server that the relay copies slots to.
 type Standby struct {
 	Conninfo string
-	// Slots are patterns for the primary's slots, beside the relay's own.
+	// Slots are patterns for the primary's slots that are copied in addition to the relay's own.
 	Slots []string
 }
 
 // Selects reports whether the standby is to have a copy of one of the primary's slots.
 func (s Standby) Selects(slot protocol.SlotName) bool {
-	return slices.ContainsFunc(s.Slots, func(pattern string) bool { matched, _ := path.Match(pattern, string(slot)); return matched })
+	return slices.ContainsFunc(s.Slots, func(pattern string) bool {
+		matched, _ := path.Match(pattern, string(slot))
+		return matched
+	})
 }
 
 func isStandbyKey(key string) bool {

@@ -6,7 +6,7 @@ import (
 	"github.com/agnivade/levenshtein"
 )
 
-// nearest returns the choice that word is most likely a slip for, or "".
+// nearest returns the choice that word is most likely a misspelling of, or "" if none is close.
 func nearest(word string, choices []string) string {
 	word = strings.ToLower(word)
 	best, bestDistance := "", 2+len(word)/5

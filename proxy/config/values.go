@@ -22,23 +22,23 @@ import (
 const (
 	// maxNameLen leaves room for suffixes within PostgreSQL's 63 characters.
 	maxNameLen = 48
-	// minSpoolSize is above what an empty spool takes for Pebble's logs.
+	// minSpoolSize is more than the space that Pebble's logs take in an empty spool.
 	minSpoolSize = 64 << 20
 	minTimeout   = 100 * time.Millisecond
-	// maxLoginTimeout is the most that PostgreSQL allows.
+	// maxLoginTimeout is the most that PostgreSQL allows for authentication_timeout.
 	maxLoginTimeout = 10 * time.Minute
 	maxCount        = 100_000
 )
 
 // field is a setting's place in a Config.
 type field struct {
-	// apply parses a value. dir is where a relative path starts.
+	// apply parses a value and stores it in c. A relative path is resolved against dir, unless that is empty.
 	apply func(c *Config, value, dir string) error
 	same  func(a, b *Config) bool
 	copy  func(to, from *Config)
 }
 
-// into joins a parser to the field that takes its result.
+// into returns a field that parses its value with parse, and stores it where at points.
 func into[T any](parse func(string) (T, error), at func(*Config) *T) field {
 	return field{
 		apply: func(c *Config, value, _ string) (err error) { *at(c), err = parse(value); return err },
@@ -47,10 +47,12 @@ func into[T any](parse func(string) (T, error), at func(*Config) *T) field {
 	}
 }
 
+// pathInto returns a field for the path of a file or directory.
 func pathInto(at func(*Config) *string) field {
 	f := into(parseText, at)
 	f.apply = func(c *Config, value, dir string) (err error) {
-		if *at(c), err = parseText(value); dir != "" && !filepath.IsAbs(value) {
+		*at(c), err = parseText(value)
+		if dir != "" && !filepath.IsAbs(value) {
 			*at(c) = filepath.Join(dir, value)
 		}
 		return err
