@@ -15,8 +15,8 @@ import (
 // statusTimeout is how long Check waits for a running relay to say which slots it has.
 const statusTimeout = 10 * time.Second
 
-// Check tests settings, and the upstream that they name, without starting a relay or creating
-// anything. It fails only if ctx ends.
+// Check tests settings, and the upstream that they name, without starting a relay or creating anything. What is wrong
+// goes into the report; Check returns an error only if ctx ends.
 func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
 	subject, name := check.Subject{Config: settings}, settings.Name
 	if checked, err := checkSettings(settings); err != nil {
@@ -27,7 +27,8 @@ func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
 	asking, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	if status, err := admin.NewClient(settings.DataDir).Status(asking); err == nil {
-		subject.Status, name = &status, protocol.SlotName(status.Name) // A promoted mirror has another than its settings.
+		// A promoted mirror runs under another name than the one in its settings.
+		subject.Status, name = &status, protocol.SlotName(status.Name)
 	}
 	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, name)
 	subject.Dialer, subject.Invalid = dialer, cmp.Or(subject.Invalid, err)

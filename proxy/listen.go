@@ -22,16 +22,20 @@ type sockets struct {
 	// consumers has the TCP listener, and then the Unix one, if any.
 	consumers []net.Listener
 	operators net.Listener
-	// http is nil unless it was asked for.
+	// http is nil unless the setting http has an address.
 	http net.Listener
 }
 
 // statusFunc takes a snapshot of a running relay.
 type statusFunc func() (admin.Status, error)
 
-// listen opens the sockets, has start add the goroutines that serve and close those
-// of consumers and operators, and waits for them.
-func listen(ctx context.Context, live *settings, name protocol.SlotName, start func(context.Context, *errgroup.Group, sockets) statusFunc) error {
+// listen opens the relay's sockets and serves them until ctx ends or a goroutine fails. start must add to the group the
+// goroutines that serve and close the sockets of consumers and operators. listen itself serves the HTTP socket, from
+// the status function that start returns.
+func listen(
+	ctx context.Context, live *settings, name protocol.SlotName,
+	start func(context.Context, *errgroup.Group, sockets) statusFunc,
+) error {
 	settings := live.Load()
 	var s sockets
 	defer s.close()
@@ -72,7 +76,8 @@ func (s *sockets) open(ctx context.Context, settings *config.Config) error {
 	return nil
 }
 
-// close makes sure that the addresses are free again. Most have been closed by whoever served them.
+// close makes sure that the consumers' and the HTTP addresses are free again. Usually the goroutines that served those
+// listeners have closed them already.
 func (s *sockets) close() {
 	for _, listener := range append(s.consumers, s.http) {
 		if listener != nil {

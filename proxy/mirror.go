@@ -27,7 +27,7 @@ func isMirror(settings *config.Config, catalog *spool.Catalog) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	// This only looks ahead. Opening the mirror or the pair takes the step, and reports any other refusal.
+	// This only previews the role's step. mirror.Open or pair.Open takes the step, and reports any other refusal.
 	step := role.Step(feedback.RoleEvent{
 		Kind: feedback.OnStart, MirrorOf: settings.Mirror.Of != "", HasUpstream: record.Slot != "",
 	})

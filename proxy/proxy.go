@@ -18,26 +18,26 @@ import (
 // Options say how to run a relay.
 type Options struct {
 	Config *config.Config
-	// Log's Fatal must end the process; see spool.Options.
+	// Log is the relay's logger. Its Fatal must end the process; see spool.Options.
 	Log *zap.Logger
 	// Version is what status reports.
 	Version string
-	// Reloads has the relay call each function that it receives, and take over what it can
-	// of the result. After an error it keeps its settings, and the log and status say why.
+	// Reloads delivers a function for each reload. The relay calls it to read the settings, and applies those that need no
+	// restart. After an error it keeps its settings, and the log and the status say why.
 	Reloads <-chan func() (*config.Config, error)
 	// Ready, if set, is called with the settings in force once the relay listens, and after each reload.
 	Ready func(*config.Config)
 }
 
-// ErrSettings marks a refusal to start that only other settings can cure.
+// ErrSettings matches, with errors.Is, a refusal to start that only other settings can cure.
 var ErrSettings = errors.New("invalid settings")
 
 type settingsError struct{ error }
 
 func (e settingsError) Unwrap() []error { return []error{e.error, ErrSettings} }
 
-// Run runs a relay until ctx ends, or until it must not go on. When it returns all
-// is durable, and every goroutine has ended.
+// Run runs a relay until ctx ends, or until the relay must not go on. When it returns, all data is durable and every
+// goroutine has ended.
 func Run(ctx context.Context, options Options) (err error) {
 	first, err := checkSettings(options.Config)
 	if err != nil {

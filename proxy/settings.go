@@ -23,17 +23,18 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
-// loaded is settings with all the files that they name read and checked. It is immutable.
+// loaded is a Config together with what was read from the files that it names. It is immutable.
 type loaded struct {
 	*config.Config
 	upstream *upstream.Dialer
-	// first is for mirror.of, and nil without it.
+	// first is the dialer for mirror.of, or nil if that is not set.
 	first    *upstream.Dialer
 	standbys []*upstream.Dialer
 	policy   *auth.Policy
 	status   admin.Settings
 }
 
+// checkSettings parses the connection strings and reads the files that the settings name. It makes no connection.
 func checkSettings(settings *config.Config) (l *loaded, err error) {
 	l = &loaded{Config: settings, status: admin.Settings{LoadedAt: time.Now()}}
 	if l.upstream, err = upstream.NewDialer(settings.Upstream.Conninfo, settings.Name); err != nil {
@@ -54,15 +55,17 @@ func checkSettings(settings *config.Config) (l *loaded, err error) {
 	return l, err
 }
 
-// reloaded returns what is in force after a reload. The dialers of l keep serving: renew changes them.
+// reloaded returns the settings that are in force after a reload has read file. It does not touch the running dialers;
+// renew does that.
 func (l *loaded) reloaded(file *config.Config) (*loaded, error) {
 	merged, pending, err := l.Reloaded(file)
 	if err != nil {
 		return nil, err
 	}
-	// keep puts back a connection string that leads elsewhere.
+	// keep puts the running connection string back if the new one leads to other servers, which takes a restart.
 	keep := func(key string, conninfo *string, running string, dialer *upstream.Dialer) {
-		if next, err := upstream.NewDialer(*conninfo, l.Name); dialer == nil || *conninfo == "" || err == nil && !dialer.SameWay(next) {
+		next, err := upstream.NewDialer(*conninfo, l.Name)
+		if dialer == nil || *conninfo == "" || err == nil && !dialer.SameWay(next) {
 			if *conninfo != running && !slices.Contains(pending, key) {
 				pending = append(pending, key)
 			}
@@ -80,14 +83,17 @@ func (l *loaded) reloaded(file *config.Config) (*loaded, error) {
 		return nil, err
 	}
 	if !slices.EqualFunc(l.dialers(), next.dialers(), (*upstream.Dialer).SameWay) {
-		return nil, errors.New("a service file now names other hosts, another role or another database, which takes a restart")
+		return nil, errors.New("a service file now names other hosts, another role or another database, " +
+			"which takes a restart")
 	}
-	if ends := next.status.CertificateExpires; next.policy.TLS != nil && ends.Before(time.Now()) && !ends.Equal(l.status.CertificateExpires) {
+	ends := next.status.CertificateExpires
+	if next.policy.TLS != nil && ends.Before(time.Now()) && !ends.Equal(l.status.CertificateExpires) {
 		return nil, fmt.Errorf("tls.cert_file: the new certificate expired on %s", ends.Format(time.DateOnly))
 	}
 	// A password file that cannot be read counts as an empty one.
 	if l.Upstream.Conninfo == merged.Upstream.Conninfo && l.upstream.Password() != "" && next.upstream.Password() == "" {
-		return nil, errors.New("the upstream role's password is no longer known; is the password file missing, or without its line?")
+		return nil, errors.New("the upstream role's password is no longer known; " +
+			"is the password file missing, or without its line?")
 	}
 	next.status.PendingRestart = pending
 	return next, nil
@@ -101,7 +107,8 @@ func (l *loaded) dialers() []*upstream.Dialer {
 	return all
 }
 
-// renew gives the running dialers next's passwords and certificates, and next those dialers.
+// renew gives the running dialers the passwords and certificates of next's dialers, and then puts the running dialers
+// into next.
 func (l *loaded) renew(next *loaded) {
 	for i, dialer := range l.dialers() {
 		dialer.Renew(next.dialers()[i])
@@ -109,13 +116,13 @@ func (l *loaded) renew(next *loaded) {
 	next.upstream, next.first, next.standbys = l.upstream, l.first, l.standbys
 }
 
-// settings holds what is in force, across a mirror's promotion too.
+// settings has the settings that are in force. It outlives a mirror's promotion.
 type settings struct {
 	Options
 	atomic.Pointer[loaded]
 }
 
-// host returns what the commands of a relay and of a mirror share.
+// host returns the part of the admin server that a first relay and a mirror have in common.
 func (s *settings) host(name protocol.SlotName, source *cluster.Cluster, repairer *repair.Repairer) *control.Host {
 	return &control.Host{
 		Name: name, Version: s.Version, Spool: repairer.Spool, Cluster: source, Repairer: repairer, Log: s.Log,
@@ -126,7 +133,7 @@ func (s *settings) host(name protocol.SlotName, source *cluster.Cluster, repaire
 	}
 }
 
-// serveReloads has apply hand each reload's settings to the relay's parts, until ctx ends.
+// serveReloads handles reloads until ctx ends. It calls apply to hand the accepted settings to the relay's parts.
 func (s *settings) serveReloads(ctx context.Context, apply func(context.Context, *loaded) error) error {
 	for {
 		if s.Ready != nil {
@@ -147,7 +154,7 @@ func (s *settings) serveReloads(ctx context.Context, apply func(context.Context,
 	}
 }
 
-// reload returns nil if the settings are refused.
+// reload reads and checks new settings. If they are refused, it records why in the status and returns nil.
 func (s *settings) reload(read func() (*config.Config, error)) (next *loaded) {
 	running := s.Load()
 	file, err := read()

@@ -8,7 +8,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 )
 
-// Verify reads the whole spool of a data directory: through its relay if one is running, and else read-only.
+// Verify reads the whole spool of a data directory. It asks the relay to do so if one is running, and otherwise opens
+// the spool read-only.
 func Verify(ctx context.Context, dataDir string, progress func(admin.VerifyProgress)) (admin.Verification, error) {
 	result, err := admin.NewClient(dataDir).Verify(ctx, progress)
 	if protocol.CodeOf(err) == protocol.ConnectionFailure {
