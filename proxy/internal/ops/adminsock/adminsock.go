@@ -19,19 +19,21 @@ import (
 
 const (
 	fileName = "admin.sock"
-	// maxPathLen fits a socket address on every system.
+	// maxPathLen is the longest path that fits into a Unix socket's address on every system.
 	maxPathLen = 100
 )
 
-// Listen replaces any socket that a crash left. The caller must hold the directory's lock.
+// Listen creates the admin socket, and replaces one that a crash left. The caller must hold the data directory's lock.
 func Listen(dataDir string) (listener *net.UnixListener, err error) {
 	if err := Remove(dataDir); err != nil {
 		return nil, err
 	}
 	err = withAddress(dataDir, func(address string) (err error) {
-		if listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address}); err == nil {
-			listener.SetUnlinkOnClose(false) // The address may not outlive this call.
-			err = os.Chmod(address, 0o600)   // The directory keeps others out too, unless somebody opens it up.
+		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: address})
+		if err == nil {
+			listener.SetUnlinkOnClose(false) // An address under /proc is valid only during this call.
+			// The data directory's mode keeps other users out too, unless somebody loosens it.
+			err = os.Chmod(address, 0o600)
 		}
 		return err
 	})
@@ -58,7 +60,8 @@ func Dial(ctx context.Context, dataDir string) (conn net.Conn, err error) {
 	return conn, err
 }
 
-// withAddress gets around the limit on an address's length by way of /proc.
+// withAddress calls use with the socket's address. If the path is too long for an address, it gives a short one under
+// /proc/self/fd, which is valid only during the call.
 func withAddress(dataDir string, use func(address string) error) error {
 	path, err := filepath.Abs(filepath.Join(dataDir, fileName))
 	if err != nil {
@@ -74,7 +77,7 @@ func withAddress(dataDir string, use func(address string) error) error {
 	return errors.Join(use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), fileName)), dir.Close())
 }
 
-// Peer names who is at the other end of a connection.
+// Peer names the user at the other end of a connection, for the audit log.
 func Peer(conn net.Conn) (string, error) {
 	peer, err := wire.PeerOf(conn)
 	return peer.String(), err

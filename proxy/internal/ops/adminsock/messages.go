@@ -24,7 +24,7 @@ const (
 	UnskipPath      = "/queue/unskip"
 )
 
-// These answer with Lines.
+// These paths answer with a stream of Line values.
 const (
 	QueuePath   = "/queue/list"
 	RowsPath    = "/queue/rows"
@@ -41,7 +41,7 @@ const (
 
 // Request is a command's body.
 type Request[Args any] struct {
-	// Name is a slot's or a feed's.
+	// Name is the name of the slot or feed that the command acts on, if any.
 	Name protocol.SlotName `json:"name,omitzero"`
 	Args Args              `json:"args"`
 	// Reason and SudoUser go into the audit log.
@@ -52,13 +52,14 @@ type Request[Args any] struct {
 // None is the arguments of a command that has none.
 type None struct{}
 
-// Line is a line of a streamed answer. The last one has no item, so that a stream that was cut short shows.
+// Line is one line of a streamed answer. The last line has no item, so that a client can tell a complete answer from
+// one that was cut short.
 type Line[Item any] struct {
 	Item  *Item           `json:"item,omitempty"`
 	Error *protocol.Error `json:"error,omitempty"`
 }
 
-// Step is an item of a command that tells its progress. The last one has the result.
+// Step is an item in the answer of a command that reports its progress. The last step has the result.
 type Step[Progress, Result any] struct {
 	Progress Progress `json:"progress"`
 	Result   *Result  `json:"result,omitempty"`
