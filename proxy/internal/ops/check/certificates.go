@@ -11,18 +11,18 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/certs"
 )
 
-// expiryNotice is how long before the end of a certificate or a password there is a warning.
+// expiryNotice is how long before a certificate or a password expires the check begins to warn.
 const expiryNotice = 30 * 24 * time.Hour
 
-// bundle is the certificates from one source.
+// bundle has the certificates or revocation lists from one source, such as a file that a setting names.
 type bundle struct {
 	source, remedy string
 	certificates   []*x509.Certificate
 	lists          []*x509.RevocationList
 	err            error
-	// alternatives says that one valid certificate is of use without the others, unlike in a chain.
+	// alternatives says that one valid certificate is enough, as among authorities. In a chain, all must be valid.
 	alternatives bool
-	// unheeded says that connections work whatever their dates.
+	// unheeded says that nobody verifies these certificates, so connections work even if they have expired.
 	unheeded bool
 }
 
@@ -33,17 +33,27 @@ func readBundles(ctx context.Context, s Subject) (bundles []bundle) {
 		bundles = append(bundles, b)
 	}
 	if path := s.Config.TLS.CAFile; path != "" {
-		b := bundle{source: "tls.ca_file", remedy: "Add the authority's new certificate, and remove the old one once no client needs it.", alternatives: true}
+		b := bundle{
+			source:       "tls.ca_file",
+			remedy:       "Add the authority's new certificate, and remove the old one once no client needs it.",
+			alternatives: true,
+		}
 		b.certificates, b.err = certs.Read(path)
 		bundles = append(bundles, b)
 	}
 	if path := s.Config.TLS.CRLFile; path != "" {
-		b := bundle{source: "tls.crl_file", remedy: "Have the authority issue a new list, and the relay reload it. Without one its clients are refused."}
+		b := bundle{
+			source: "tls.crl_file",
+			remedy: "Have the authority issue a new list, and the relay reload it. Without one its clients are refused.",
+		}
 		b.lists, b.err = certs.ReadRevocations(path)
 		bundles = append(bundles, b)
 	}
 	if s.Dialer != nil {
-		b := bundle{source: "the upstream connection's sslcert", remedy: "Put a renewed certificate into the file; each new connection reads it."}
+		b := bundle{
+			source: "the upstream connection's sslcert",
+			remedy: "Put a renewed certificate into the file; each new connection reads it.",
+		}
 		b.certificates, b.err = s.Dialer.ClientCertificates(ctx)
 		bundles = append(bundles, b)
 	}
@@ -53,7 +63,8 @@ func readBundles(ctx context.Context, s Subject) (bundles []bundle) {
 func (b bundle) judge(now time.Time) (findings []admin.Finding) {
 	const topic = admin.TopicCertificate
 	if b.err != nil {
-		return []admin.Finding{foundError(admin.Failure, topic, fmt.Errorf("%s: %w", b.source, b.err), "Name a PEM file that the relay's user can read.")}
+		return []admin.Finding{foundError(admin.Failure, topic, fmt.Errorf("%s: %w", b.source, b.err),
+			"Name a PEM file that the relay's user can read.")}
 	}
 	valid := func(c *x509.Certificate) bool { return !now.Before(c.NotBefore) && !now.After(c.NotAfter) }
 	invalid := failureIf(!b.unheeded && (!b.alternatives || !slices.ContainsFunc(b.certificates, valid)))
@@ -63,13 +74,14 @@ func (b bundle) judge(now time.Time) (findings []admin.Finding) {
 		case now.After(c.NotAfter):
 			findings = append(findings, found(invalid, topic, what+" expired on "+date(c.NotAfter), b.remedy))
 		case now.Before(c.NotBefore):
-			findings = append(findings, found(invalid, topic, what+" is not valid before "+date(c.NotBefore), "Check this machine's clock, or wait until then."))
+			findings = append(findings, found(invalid, topic, what+" is not valid before "+date(c.NotBefore),
+				"Check this machine's clock, or wait until then."))
 		case c.NotAfter.Before(now.Add(expiryNotice)):
 			findings = append(findings, found(admin.Warning, topic, what+" expires on "+date(c.NotAfter), b.remedy))
 		}
 	}
 	for _, list := range b.lists {
-		// Lists are short-lived, so the notice is the last quarter of each one's time.
+		// Revocation lists are short-lived, so the warning comes only in the last quarter of a list's life.
 		if end := list.NextUpdate; !end.IsZero() && end.Sub(now) < min(expiryNotice, end.Sub(list.ThisUpdate)/4) {
 			text := fmt.Sprintf("the list of %q in %s ends on %s", list.Issuer, b.source, date(end))
 			findings = append(findings, found(failureIf(now.After(end)), topic, text, b.remedy))

@@ -19,17 +19,17 @@ import (
 
 // Subject is what is to be checked.
 type Subject struct {
-	// Config has no DataDir if that is not to be looked at.
+	// Config has the settings to check. If its DataDir is empty, no data directory is checked.
 	Config *config.Config
 	// Invalid is why the relay would refuse those settings, if it would.
 	Invalid error
-	// Dialer leads to the upstream, and First to the relay in mirror.of. Either may be nil.
+	// Dialer connects to the upstream, and First to the relay that mirror.of names. Either may be nil.
 	Dialer, First *upstream.Dialer
-	// Status is that of the relay in the data directory, or nil if none answers.
+	// Status is the status of the relay that runs in the data directory, or nil if none answers.
 	Status *admin.Status
 }
 
-// facts are all that is judged.
+// facts are everything that the check gathers before it judges.
 type facts struct {
 	Subject
 	now       time.Time
@@ -39,11 +39,11 @@ type facts struct {
 	bundles []bundle
 	// servers has the upstream, and then the other hosts of its connection string.
 	servers []server
-	// first is the outcome of a login at First.
+	// first is the error of a login to the first relay, if one was tried and failed.
 	first error
 }
 
-// Run gathers and judges.
+// Run gathers the facts about a subject, and returns its findings.
 func Run(ctx context.Context, subject Subject) admin.Report {
 	f := facts{Subject: subject, now: time.Now(), bundles: readBundles(ctx, subject)}
 	if subject.Config.DataDir != "" {
@@ -72,7 +72,8 @@ func (f *facts) judge() admin.Report {
 	for i, s := range f.servers {
 		for _, finding := range f.judgeServer(s, i == 0) {
 			finding.Server = s.address
-			if i > 0 && finding.Level == admin.Failure { // It matters only after a failover.
+			// A fault of another host matters only after a failover.
+			if i > 0 && finding.Level == admin.Failure {
 				finding.Level = admin.Warning
 			}
 			findings = append(findings, finding)
@@ -90,15 +91,18 @@ func (s Subject) mirror() bool {
 	return s.Config.Mirror.Of != ""
 }
 
-// feeds returns those that have an upstream slot, as far as they are known.
+// feeds returns the running relay's feeds, without those that are retired or set aside and so have no upstream slot.
 func (s Subject) feeds() []admin.Feed {
 	if s.Status == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(s.Status.Feeds), func(f admin.Feed) bool { return f.State == "retired" || f.State == "set_aside" })
+	return slices.DeleteFunc(slices.Clone(s.Status.Feeds), func(f admin.Feed) bool {
+		return f.State == "retired" || f.State == "set_aside"
+	})
 }
 
-// logicalLevel is the level of a finding that stands in the way of logical replication.
+// logicalLevel returns the level of a finding that prevents logical replication. That is a failure only if the relay
+// has feeds, or takes no WAL.
 func (s Subject) logicalLevel() admin.Level {
 	return failureIf(!s.Config.Upstream.Physical || len(s.feeds()) > 0)
 }
@@ -118,7 +122,7 @@ func found(level admin.Level, topic admin.Topic, message, hint string) admin.Fin
 	return admin.Finding{Level: level, Topic: topic, Message: message, Hint: hint}
 }
 
-// foundError words an error, with its own hint if it has one.
+// foundError turns an error into a finding. It uses hint only if the error has no hint of its own.
 func foundError(level admin.Level, topic admin.Topic, err error, hint string) admin.Finding {
 	e := protocol.Describe(err)
 	return found(level, topic, e.Message, cmp.Or(e.Hint, hint))

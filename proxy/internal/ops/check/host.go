@@ -16,11 +16,11 @@ import (
 )
 
 const (
-	// lowSpace is too little for a spool that has no spool.max_size.
+	// lowSpace is the room below which a spool without spool.max_size gets a warning.
 	lowSpace = 1 << 30
-	// fullSpace is too little for any spool to go on.
+	// fullSpace is the free space below which no spool can go on.
 	fullSpace = 8 << 20
-	// mayFill is the mode for access(2) that says whether files can be listed and created.
+	// mayFill is the mode for access(2) that asks whether files can be listed and created in a directory.
 	mayFill = 0o7
 	// The file system types of statfs(2) that do not outlast a reboot.
 	tmpfs, ramfs = 0x01021994, 0x858458f6
@@ -29,9 +29,9 @@ const (
 // directory describes the data directory, or the volume that it will be created on.
 type directory struct {
 	err error
-	// fresh says that no relay has run there.
+	// fresh says that no relay has run in the directory.
 	fresh bool
-	// refusal says why a relay would not open it.
+	// refusal says why a relay would not open the directory.
 	refusal    error
 	used, free uint64
 	volatile   bool
@@ -39,7 +39,7 @@ type directory struct {
 
 func inspectDirectory(path string) (d directory) {
 	entries, err := os.ReadDir(path)
-	if d.fresh = errors.Is(err, fs.ErrNotExist); err != nil && !d.fresh {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return directory{err: err}
 	}
 	d.fresh = !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Name() == "FORMAT" })
@@ -60,7 +60,8 @@ func inspectDirectory(path string) (d directory) {
 	return d
 }
 
-// sizeOf passes over files that vanish, as those of a running relay do.
+// sizeOf returns the bytes in a directory and below it. It ignores files that vanish meanwhile, as those of a running
+// relay do.
 func sizeOf(dir string) (bytes uint64) {
 	_ = fs.WalkDir(os.DirFS(dir), ".", func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil {
@@ -81,25 +82,30 @@ func (f *facts) judgeDirectory() []admin.Finding {
 	case path == "":
 		return nil
 	case d.err != nil:
-		finding = foundError(admin.Failure, topic, d.err, "Name a directory that the relay's user owns or can create, and run this as that user.")
+		finding = foundError(admin.Failure, topic, d.err,
+			"Name a directory that the relay's user owns or can create, and run this as that user.")
 	case d.refusal != nil:
 		finding = found(admin.Failure, topic, fmt.Sprintf("cannot use %q: %v", path, d.refusal), "Correct data_dir.")
 	case !d.fresh && d.free < fullSpace:
 		finding = found(admin.Failure, topic, fmt.Sprintf("the volume of %q has only %s free", path, megabytes(d.free)),
 			"Drop the slot that is furthest behind, or free or grow the volume.")
 	case d.volatile:
-		finding = found(admin.Warning, topic, fmt.Sprintf("%q is kept in memory, so a reboot loses what the relay has acknowledged", path), "Put it on a disk.")
+		finding = found(admin.Warning, topic,
+			fmt.Sprintf("%q is kept in memory, so a reboot loses what the relay has acknowledged", path), "Put it on a disk.")
 	case limit > room:
-		finding = found(admin.Warning, topic, fmt.Sprintf("spool.max_size is %s, and the volume can give only %s", megabytes(limit), megabytes(room)),
+		finding = found(admin.Warning, topic,
+			fmt.Sprintf("spool.max_size is %s, and the volume can give only %s", megabytes(limit), megabytes(room)),
 			"Lower spool.max_size, or enlarge the volume.")
 	case limit == 0 && room < lowSpace:
-		finding = found(admin.Warning, topic, fmt.Sprintf("the volume of %q can give only %s", path, megabytes(room)), "Enlarge it, or choose another.")
+		finding = found(admin.Warning, topic,
+			fmt.Sprintf("the volume of %q can give only %s", path, megabytes(room)), "Enlarge it, or choose another.")
 	default:
 		finding = passed(topic, "%q can be used, with %s free", path, megabytes(d.free))
 	}
 	return []admin.Finding{finding}
 }
 
+// tryAddresses listens on each address for a moment, and returns the errors.
 func tryAddresses(ctx context.Context, addresses ...string) (errs []error) {
 	for _, address := range addresses {
 		if address == "" {
@@ -110,7 +116,8 @@ func tryAddresses(ctx context.Context, addresses ...string) (errs []error) {
 			errs = append(errs, err)
 			continue
 		}
-		defer func() { _ = listener.Close() }() // Only at the end, so that one address given twice shows.
+		// The listeners stay open until all are tried, so that an address that is given twice fails.
+		defer func() { _ = listener.Close() }()
 	}
 	return errs
 }

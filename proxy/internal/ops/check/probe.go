@@ -28,7 +28,7 @@ type login struct {
 	err      error
 }
 
-// server is what one host has told, which is as much as it lets the relay's role see.
+// server has what a probe has learned about one host, which is as much as the relay's role may see.
 type server struct {
 	address, role string
 	whyNoPassword string
@@ -36,18 +36,19 @@ type server struct {
 	down   error
 	logins []login
 
-	// version is empty, and the rest zero, if there was no session of any kind.
+	// version is empty, and the fields below are zero, if no login of any kind succeeded.
 	version   string
 	transport upstream.Transport
 	identity  upstream.Identity
 	settings  map[setting]string
-	// usage is nil, and slots are not known, without a session that takes SQL.
+	// usage is nil, and slots is not known, unless a session that takes SQL was opened.
 	usage *upstream.Usage
 	slots upstream.ServerSlots
-	// unread is the first failure of a command.
+	// unread is the error of the first command that failed after a login.
 	unread error
 }
 
+// probeHosts probes every host of the connection string. The host that the relay would choose comes first.
 func (s Subject) probeHosts(ctx context.Context) []server {
 	hosts := s.Dialer.Hosts()
 	if len(hosts) == 1 {
@@ -55,7 +56,7 @@ func (s Subject) probeHosts(ctx context.Context) []server {
 	}
 	chosen := s.probe(ctx, s.Dialer)
 	if chosen.down != nil {
-		chosen.address = "" // None of them would do.
+		chosen.address = "" // No host could be chosen, so the failure is not that of one host.
 	}
 	hosts = slices.DeleteFunc(hosts, func(host *upstream.Dialer) bool { return host.Address() == chosen.address })
 	others := make([]server, len(hosts))
@@ -67,7 +68,8 @@ func (s Subject) probeHosts(ctx context.Context) []server {
 	return append([]server{chosen}, others...)
 }
 
-// probe has one connection at a time, so that it takes at most one walsender.
+// probe tries each login that the relay needs on one host, and reads the host's state. It has one connection at a time,
+// so that it takes at most one walsender.
 func (s Subject) probe(ctx context.Context, dialer *upstream.Dialer) server {
 	result := server{address: dialer.Address(), role: dialer.Role(), whyNoPassword: dialer.WhyNoPassword()}
 	for _, database := range s.databases() {
@@ -76,20 +78,22 @@ func (s Subject) probe(ctx context.Context, dialer *upstream.Dialer) server {
 			mode = upstream.Physical
 		}
 		err := result.visit(ctx, dialer, mode, database)
-		if code := protocol.CodeOf(err); result.version == "" && (code == protocol.ConnectionFailure || code == protocol.CannotConnectNow) {
+		code := protocol.CodeOf(err)
+		if result.version == "" && (code == protocol.ConnectionFailure || code == protocol.CannotConnectNow) {
 			result.down = err
 			return result
 		}
 		result.logins = append(result.logins, login{database: database, err: err})
 	}
 	if result.usage == nil {
-		_ = result.visit(ctx, dialer, upstream.Ordinary, "") // It takes neither REPLICATION nor a walsender, and may tell why those failed.
+		// An ordinary session takes neither REPLICATION nor a walsender, so it may show why the other logins failed.
+		_ = result.visit(ctx, dialer, upstream.Ordinary, "")
 	}
 	return result
 }
 
-// databases lists where to log in: "" for physical replication, and the databases of the
-// feeds. The connection string's stands in if there are none, and a relay without WAL needs it.
+// databases lists where to log in: "" for physical replication, and the database of each feed. It adds the connection
+// string's database if there are no feeds, or if the relay takes no WAL and so logs in there.
 func (s Subject) databases() (names []string) {
 	for _, feed := range s.feeds() {
 		names = append(names, feed.Database)
@@ -106,7 +110,7 @@ func (s Subject) databases() (names []string) {
 	return slices.Compact(slices.Sorted(slices.Values(names)))
 }
 
-// visit logs in, and reads what is not known yet. It returns the login's error.
+// visit logs in, and reads the facts that earlier visits have not read. It returns the error of the login only.
 func (s *server) visit(ctx context.Context, dialer *upstream.Dialer, mode upstream.Mode, database string) error {
 	conn, err := dialer.DialToInspect(ctx, mode, database)
 	if err != nil {
@@ -141,7 +145,8 @@ func (s *server) read(conn *upstream.Conn, mode upstream.Mode) (err error) {
 	if err != nil {
 		return err
 	}
-	if s.slots, err = conn.Slots(); err == nil {
+	s.slots, err = conn.Slots()
+	if err == nil {
 		s.usage = &usage
 	}
 	return err

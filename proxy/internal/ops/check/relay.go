@@ -12,34 +12,40 @@ import (
 func (f *facts) judgeSettings() (findings []admin.Finding) {
 	const topic = admin.TopicSettings
 	if f.Invalid != nil {
-		findings = append(findings, foundError(admin.Failure, topic, f.Invalid, "Correct that; the relay does not start with it."))
+		findings = append(findings,
+			foundError(admin.Failure, topic, f.Invalid, "Correct that; the relay does not start with it."))
 	}
 	if s := f.Status; s != nil {
 		if promoted := s.Mirror != nil && s.Mirror.Generation > 0; s.Name != string(f.Config.Name) && !promoted {
 			findings = append(findings, found(admin.Failure, topic,
-				fmt.Sprintf("the data directory belongs to the relay named %q, not %q", s.Name, f.Config.Name), "Keep the name, or use another directory."))
+				fmt.Sprintf("the data directory belongs to the relay named %q, not %q", s.Name, f.Config.Name),
+				"Keep the name, or use another directory."))
 		}
 		if problem := s.Settings.Problem; problem != nil {
-			findings = append(findings, foundError(admin.Warning, topic, fmt.Errorf("the last reload was refused: %w", problem), "Correct that, and reload."))
+			findings = append(findings, foundError(admin.Warning, topic,
+				fmt.Errorf("the last reload was refused: %w", problem), "Correct that, and reload."))
 		}
 		if keys := s.Settings.PendingRestart; len(keys) > 0 {
-			findings = append(findings, found(admin.Warning, topic, "changes are not in force yet: "+strings.Join(keys, ", "), "Restart the relay."))
+			findings = append(findings, found(admin.Warning, topic,
+				"changes are not in force yet: "+strings.Join(keys, ", "), "Restart the relay."))
 		}
 		if ends := s.Settings.CertificateExpires; !ends.IsZero() && ends.Before(f.now.Add(expiryNotice)) {
 			findings = append(findings, found(failureIf(ends.Before(f.now)), admin.TopicCertificate,
-				"the certificate that the running relay shows is valid only until "+date(ends), "Renew tls.cert_file, and have the relay reload it."))
+				"the certificate that the running relay shows is valid only until "+date(ends),
+				"Renew tls.cert_file, and have the relay reload it."))
 		}
 	}
 	if len(findings) == 0 {
 		findings = append(findings, passed(topic, "the settings are valid"))
 	}
 	for _, err := range f.unbound {
-		findings = append(findings, foundError(admin.Failure, admin.TopicListen, err, "Stop what listens there, or choose another address."))
+		findings = append(findings,
+			foundError(admin.Failure, admin.TopicListen, err, "Stop what listens there, or choose another address."))
 	}
 	return findings
 }
 
-// judgeRelay repeats what the running relay's status complains of.
+// judgeRelay turns the problems in the running relay's status into findings.
 func (f *facts) judgeRelay() (findings []admin.Finding) {
 	const topic = admin.TopicRelay
 	if f.Status == nil {
@@ -64,8 +70,9 @@ func (f *facts) judgeRelay() (findings []admin.Finding) {
 		}
 	}
 	for _, d := range f.Status.Spool.Damage {
+		part := cmp.Or(string(d.Feed), "the spool's WAL")
 		findings = append(findings, found(admin.Failure, topic,
-			fmt.Sprintf("%s is damaged from %s to %s: %s", cmp.Or(string(d.Feed), "the spool's WAL"), d.StartLSN, d.EndLSN, d.Cause),
+			fmt.Sprintf("%s is damaged from %s to %s: %s", part, d.StartLSN, d.EndLSN, d.Cause),
 			"Check the disk, and see walrelay status."))
 	}
 	return findings
@@ -73,8 +80,9 @@ func (f *facts) judgeRelay() (findings []admin.Finding) {
 
 func (f *facts) judgeMirror() (findings []admin.Finding) {
 	if f.first != nil {
-		// A stopped relay may be a promoted mirror, which needs the first no more.
-		findings = append(findings, foundError(failureIf(f.Status != nil || f.directory.fresh), admin.TopicConnection, fmt.Errorf("mirror.of: %w", f.first),
+		// A stopped relay may be a promoted mirror, which no longer needs the first relay, so it gets only a warning.
+		level := failureIf(f.Status != nil || f.directory.fresh)
+		findings = append(findings, foundError(level, admin.TopicConnection, fmt.Errorf("mirror.of: %w", f.first),
 			"It must lead to the first relay, as that relay's own role."))
 	}
 	if f.Status == nil || f.Status.Mirror == nil {
@@ -84,10 +92,12 @@ func (f *facts) judgeMirror() (findings []admin.Finding) {
 	case m.Problem != "":
 		findings = append(findings, found(admin.Warning, admin.TopicRelay, m.Problem, "See walrelay status on both relays."))
 	case f.mirror() && !m.Complete:
-		findings = append(findings, found(admin.Warning, admin.TopicRelay, "the mirror has not caught up", "Wait for that before you rely on it."))
+		findings = append(findings, found(admin.Warning, admin.TopicRelay,
+			"the mirror has not caught up", "Wait for that before you rely on it."))
 	case !f.mirror() && m.Peer != "" && !m.Connected:
 		findings = append(findings, found(admin.Warning, admin.TopicRelay,
-			fmt.Sprintf("acknowledgements wait for the mirror %q, which is not connected", m.Peer), "Start it, or restart this relay without mirror.wait_for."))
+			fmt.Sprintf("acknowledgements wait for the mirror %q, which is not connected", m.Peer),
+			"Start it, or restart this relay without mirror.wait_for."))
 	}
 	return findings
 }

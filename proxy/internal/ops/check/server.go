@@ -11,15 +11,17 @@ import (
 
 const (
 	oldestVersion, newestVersion = 14, 18
-	// spareSenders are for logins, slot commands and base backups.
+	// spareSenders is how many walsenders should be free for logins, slot commands and base backups.
 	spareSenders = 3
 )
 
-// judgeServer looks at the slots only of the server that is chosen as the upstream. The others have copies.
+// judgeServer returns the findings about one host. It judges slots and walsenders only on the host that is chosen as
+// the upstream, because the other hosts' slots are copies.
 func (f *facts) judgeServer(s server, chosen bool) []admin.Finding {
 	if s.down != nil {
 		return []admin.Finding{foundError(admin.Failure, admin.TopicConnection, s.down,
-			"Check that the server runs, its listen_addresses, any firewall, and the host, port and TLS options of the connection string. "+
+			"Check that the server runs, its listen_addresses, any firewall, "+
+				"and the host, port and TLS options of the connection string. "+
 				"Nothing else was checked there.")}
 	}
 	findings := f.judgeLogins(s)
@@ -28,7 +30,8 @@ func (f *facts) judgeServer(s server, chosen bool) []admin.Finding {
 	}
 	findings = slices.Concat(findings, f.judgeRole(s), f.judgeTransport(s), f.judgeVersion(s))
 	if s.unread != nil {
-		findings = append(findings, foundError(admin.Warning, admin.TopicConnection, fmt.Errorf("not all could be checked: %w", s.unread), "See the upstream's log."))
+		findings = append(findings, foundError(admin.Warning, admin.TopicConnection,
+			fmt.Errorf("not all could be checked: %w", s.unread), "See the upstream's log."))
 	}
 	if s.settings == nil {
 		return findings
@@ -36,7 +39,8 @@ func (f *facts) judgeServer(s server, chosen bool) []admin.Finding {
 	findings = slices.Concat(findings, []admin.Finding{f.judgeWALLevel(s)}, judgeSlotLimits(s), f.judgeSynchronous(s))
 	switch {
 	case s.usage == nil:
-		return append(findings, found(admin.Warning, admin.TopicSlots, "slots and walsenders were not checked, since that takes SQL",
+		return append(findings, found(admin.Warning, admin.TopicSlots,
+			"slots and walsenders were not checked, since that takes SQL",
 			"Let the role log in to the connection string's dbname, or else to postgres."))
 	case !chosen:
 		return findings
@@ -48,15 +52,19 @@ func (f *facts) judgeVersion(s server) (findings []admin.Finding) {
 	const topic = admin.TopicVersion
 	switch major := upstream.MajorVersion(s.version); {
 	case major < oldestVersion:
-		findings = append(findings, found(admin.Failure, topic, "PostgreSQL "+s.version+" is too old", fmt.Sprintf("Upgrade it to %d or later.", oldestVersion)))
+		findings = append(findings, found(admin.Failure, topic,
+			"PostgreSQL "+s.version+" is too old", fmt.Sprintf("Upgrade it to %d or later.", oldestVersion)))
 	case major > newestVersion:
-		findings = append(findings, found(admin.Warning, topic, "this walrelay was not tested with PostgreSQL "+s.version, "Upgrade walrelay."))
+		findings = append(findings, found(admin.Warning, topic,
+			"this walrelay was not tested with PostgreSQL "+s.version, "Upgrade walrelay."))
 	default:
 		findings = append(findings, passed(topic, "PostgreSQL %s is supported", s.version))
 	}
-	if theirs := s.identity.SystemID; f.Status != nil && f.Status.Spool.SystemID != 0 && theirs != 0 && theirs != f.Status.Spool.SystemID {
+	theirs := s.identity.SystemID
+	if f.Status != nil && f.Status.Spool.SystemID != 0 && theirs != 0 && theirs != f.Status.Spool.SystemID {
 		findings = append(findings, found(admin.Failure, admin.TopicConnection,
-			fmt.Sprintf("it is another database system: its identifier is %d, the spool's is %d", theirs, f.Status.Spool.SystemID),
+			fmt.Sprintf("it is another database system: its identifier is %d, the spool's is %d",
+				theirs, f.Status.Spool.SystemID),
 			"Point the relay at the right server. After pg_upgrade, start it on an empty data directory."))
 	}
 	return findings
@@ -68,9 +76,11 @@ func (f *facts) judgeWALLevel(s server) admin.Finding {
 	case "logical":
 		return passed(admin.TopicWALLevel, "wal_level is logical")
 	case "replica":
-		return found(f.logicalLevel(), admin.TopicWALLevel, "wal_level is replica, which serves standbys and no subscribers", remedy)
+		return found(f.logicalLevel(), admin.TopicWALLevel,
+			"wal_level is replica, which serves standbys and no subscribers", remedy)
 	default:
-		return found(admin.Failure, admin.TopicWALLevel, fmt.Sprintf("wal_level is %s, which allows no replication", level), remedy)
+		return found(admin.Failure, admin.TopicWALLevel,
+			fmt.Sprintf("wal_level is %s, which allows no replication", level), remedy)
 	}
 }
 
@@ -78,14 +88,17 @@ func judgeSlotLimits(s server) (findings []admin.Finding) {
 	if size := s.settings[keepSize]; size == "-1" {
 		findings = append(findings, found(admin.Warning, admin.TopicKeepSize,
 			"max_slot_wal_keep_size is unlimited, so a relay that is down or full can fill the upstream's disk",
-			"Set it to what pg_wal can spare, as in ALTER SYSTEM SET max_slot_wal_keep_size = '50GB', and reload. Past it the relay's slots are lost."))
+			"Set it to what pg_wal can spare, as in ALTER SYSTEM SET max_slot_wal_keep_size = '50GB', and reload. "+
+				"Past it the relay's slots are lost."))
 	} else {
 		findings = append(findings, passed(admin.TopicKeepSize, "max_slot_wal_keep_size is %s", size))
 	}
 	if timeout, known := s.settings[idleTimeout]; known && timeout != "0" {
 		findings = append(findings, found(admin.Warning, admin.TopicIdleTimeout,
-			fmt.Sprintf("idle_replication_slot_timeout is %s, so a relay that is down or full for that long loses its slots", timeout),
-			"Set it to 0, or well above the longest outage, and reload. The subscribers of a lost feed must copy their tables again."))
+			fmt.Sprintf("idle_replication_slot_timeout is %s, "+
+				"so a relay that is down or full for that long loses its slots", timeout),
+			"Set it to 0, or well above the longest outage, and reload. "+
+				"The subscribers of a lost feed must copy their tables again."))
 	}
 	return findings
 }
@@ -95,13 +108,16 @@ func (f *facts) judgeSynchronous(s server) (findings []admin.Finding) {
 	names, relay := s.settings[synchronousNames], f.Dialer.Name()
 	if upstream.Lists(names, "*") {
 		findings = append(findings, found(admin.Warning, topic,
-			"synchronous_standby_names has *, which also matches the relay's other connections: it can count twice, or for WAL that it lacks",
+			"synchronous_standby_names has *, which also matches the relay's other connections: "+
+				"it can count twice, or for WAL that it lacks",
 			fmt.Sprintf("Name each standby there, the relay as %s, and reload.", relay)))
 	}
 	var hidden []string
 	if f.Status != nil && !upstream.Lists(names, string(relay)) {
 		for _, c := range f.Status.Consumers {
-			tunnelled := slices.ContainsFunc(f.Status.Slots, func(slot admin.Slot) bool { return slot.Name == c.Slot && slot.State == admin.Tunnelled })
+			tunnelled := slices.ContainsFunc(f.Status.Slots, func(slot admin.Slot) bool {
+				return slot.Name == c.Slot && slot.State == admin.Tunnelled
+			})
 			if !tunnelled && upstream.Lists(names, c.ApplicationName) {
 				hidden = append(hidden, c.ApplicationName)
 			}
@@ -109,7 +125,8 @@ func (f *facts) judgeSynchronous(s server) (findings []admin.Finding) {
 	}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(hidden))) {
 		findings = append(findings, found(admin.Warning, topic,
-			fmt.Sprintf("synchronous_standby_names names %q, which is behind the relay, where the upstream does not see it; commits may wait", name),
+			fmt.Sprintf("synchronous_standby_names names %q, which is behind the relay, "+
+				"where the upstream does not see it; commits may wait", name),
 			fmt.Sprintf("Name %s there in its place, and reload.", relay)))
 	}
 	if len(findings) == 0 {
@@ -118,14 +135,21 @@ func (f *facts) judgeSynchronous(s server) (findings []admin.Finding) {
 	return findings
 }
 
+// judgeCapacity says whether the upstream has enough free replication slots and walsenders for the relay.
 func (f *facts) judgeCapacity(s server) []admin.Finding {
 	physical, own := f.Config.Upstream.Physical, s.slots[f.Dialer.Name()]
-	slots, senders := capacity{topic: admin.TopicFreeSlots, limit: maxSlots, used: s.usage.Slots, spare: 1, things: "replication slots"},
-		capacity{topic: admin.TopicFreeSenders, limit: maxSenders, used: s.usage.Senders, spare: spareSenders, things: "walsenders"}
-	if s.settings[walLevel] == "logical" {
-		slots.spare = 2 // A subscriber's own, and the copy that becomes a feed's.
+	slots := capacity{
+		topic: admin.TopicFreeSlots, limit: maxSlots, used: s.usage.Slots, spare: 1, things: "replication slots",
 	}
-	// A mirror will use the first relay's, and a relay upstream keeps the WAL slot and its stream to itself.
+	senders := capacity{
+		topic: admin.TopicFreeSenders, limit: maxSenders, used: s.usage.Senders, spare: spareSenders,
+		things: "walsenders",
+	}
+	if s.settings[walLevel] == "logical" {
+		slots.spare = 2 // One for a new subscriber's slot, and one for the copy that becomes a feed's slot.
+	}
+	// A mirror needs no WAL slot or walsender of its own, since it will take over the first relay's. An upstream that is
+	// itself a relay serves both without taking any of the server's.
 	if physical && !f.mirror() && !s.usage.Relayed {
 		if own.Name == "" {
 			slots.needed++
@@ -158,6 +182,7 @@ func (c capacity) judge(s server) admin.Finding {
 	if free >= c.needed+c.spare {
 		return passed(c.topic, "%s", text)
 	}
-	return found(failureIf(free < c.needed), c.topic, fmt.Sprintf("%s; the relay needs %d of those, and should have %d to spare", text, c.needed, c.spare),
+	return found(failureIf(free < c.needed), c.topic,
+		fmt.Sprintf("%s; the relay needs %d of those, and should have %d to spare", text, c.needed, c.spare),
 		fmt.Sprintf("Raise %s to at least %d and restart the upstream, or free some.", c.limit, c.used+c.needed+c.spare))
 }

@@ -43,24 +43,28 @@ func (s upstreamSlot) found(level admin.Level, state, hint string) admin.Finding
 	return found(level, admin.TopicSlots, fmt.Sprintf("slot %q %s", s.Name, state), hint)
 }
 
+// drop returns the end of a hint that says how to drop the slot.
 func (s upstreamSlot) drop() string {
 	return fmt.Sprintf("run on the upstream: SELECT pg_drop_replication_slot('%s');", s.Name)
 }
 
-// judgeOwnSlot is for a slot that has one of the relay's names.
+// judgeOwnSlot judges an upstream slot that has one of the relay's names. is reports whether there is a finding.
 func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	suffix := strings.TrimPrefix(string(slot.Name), string(f.Dialer.Name()))
 	switch {
 	case f.Status == nil && f.directory.fresh:
 		return slot.found(admin.Failure, "has one of the relay's names, and this data directory did not create it",
 			"Give this relay a --name of its own. If no relay has this one, "+slot.drop()), true
-	case strings.HasPrefix(suffix, "_g"): // The mark of a promoted mirror holds nothing, and keeps its predecessors out.
+	// A promoted mirror's fence keeps no WAL. It is there to keep the earlier relays out.
+	case strings.HasPrefix(suffix, "_g"):
 		return admin.Finding{}, false
 	case f.Status != nil && !f.knows(slot):
-		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it", "Unless another relay uses it, "+slot.drop()), true
+		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it",
+			"Unless another relay uses it, "+slot.drop()), true
 	case slot.Invalidated && suffix == "":
 		return slot.found(admin.Failure, "is invalidated",
-			"The relay makes a new one if the upstream still has the WAL. Otherwise let consumers drain it, and start it on an empty data directory."), true
+			"The relay makes a new one if the upstream still has the WAL. "+
+				"Otherwise let consumers drain it, and start it on an empty data directory."), true
 	case slot.Invalidated:
 		return slot.found(admin.Failure, "is invalidated, and with it the feed",
 			"Let its consumers drain the spool, then drop their slots and copy their tables again."), true
@@ -68,7 +72,8 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		return slot.found(admin.Warning, "is in use, though no relay answers in this data directory",
 			"If another relay has the same name, do not start this one."), true
 	case f.Status == nil:
-		return slot.found(admin.Warning, "holds WAL while the relay is stopped", "Start the relay. If it is gone for good, "+slot.drop()), true
+		return slot.found(admin.Warning, "holds WAL while the relay is stopped",
+			"Start the relay. If it is gone for good, "+slot.drop()), true
 	}
 	return admin.Finding{}, false
 }
@@ -81,29 +86,34 @@ func (f *facts) knows(slot upstreamSlot) bool {
 	return slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
 }
 
+// judgeOtherSlot judges an upstream slot that does not have one of the relay's names. It may be the namesake of a slot
+// in the relay. is reports whether there is a finding.
 func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
-	var twin admin.Slot
+	var inRelay admin.Slot
 	if f.Status != nil {
 		if i := slices.IndexFunc(f.Status.Slots, func(s admin.Slot) bool { return s.Name == slot.Name }); i >= 0 {
-			twin = f.Status.Slots[i]
+			inRelay = f.Status.Slots[i]
 		}
 	}
 	switch {
-	case twin.State == admin.TakingOver && twin.Note != "":
-		return slot.found(admin.Warning, "is being taken over: "+twin.Note,
-			"Remove the cause, and the takeover ends by itself. Or, once only the relay serves its consumer and has the WAL for that, "+slot.drop()), true
-	case twin.State == admin.TakingOver:
+	case inRelay.State == admin.TakingOver && inRelay.Note != "":
+		return slot.found(admin.Warning, "is being taken over: "+inRelay.Note,
+			"Remove the cause, and the takeover ends by itself. "+
+				"Or, once only the relay serves its consumer and has the WAL for that, "+slot.drop()), true
+	case inRelay.State == admin.TakingOver:
 		return slot.found(admin.Warning, "is being taken over, and holds WAL until its consumer has reached the spool",
 			"Let the consumer stream through the relay. Do not drop the slot."), true
-	case twin.State == admin.Owned:
-		return slot.found(admin.Warning, "exists on the upstream as well as in the relay, where consumers of that name are served",
+	case inRelay.State == admin.Owned:
+		return slot.found(admin.Warning,
+			"exists on the upstream as well as in the relay, where consumers of that name are served",
 			"Unless something streams from it directly, "+slot.drop()), true
-	case slot.Active, slot.Temporary, slot.Synced, twin.State == admin.Releasing:
+	case slot.Active, slot.Temporary, slot.Synced, inRelay.State == admin.Releasing:
 		return admin.Finding{}, false
 	case slot.Invalidated:
 		return slot.found(admin.Warning, "is invalidated, and only takes up a slot", "To free that, "+slot.drop()), true
 	case slot.Position == 0 && slot.CatalogXmin == 0:
 		return admin.Finding{}, false
 	}
-	return slot.found(admin.Warning, "is inactive, and holds WAL", "Start its consumer. If that is gone for good, "+slot.drop()), true
+	return slot.found(admin.Warning, "is inactive, and holds WAL",
+		"Start its consumer. If that is gone for good, "+slot.drop()), true
 }
