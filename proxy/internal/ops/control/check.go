@@ -18,7 +18,7 @@ func (s *Server) check(ctx context.Context, _ command[adminsock.None]) (admin.Re
 	return runCheck(ctx, check.Subject{Config: settings, Dialer: s.Dialer, Status: &status})
 }
 
-// check tests the way to the first relay, and the upstream that a promotion would lead to.
+// check tests the mirror's connection to the first relay, and the upstream that it would use after a promotion.
 func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (admin.Report, error) {
 	status, err := s.Status()
 	if err != nil {

@@ -33,9 +33,11 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	switch {
 	case record.Phase == feedback.FeedSetAside:
 		feed.State = string(record.Phase)
-		feed.Note = fmt.Sprintf("a promotion lost these transactions; read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
+		feed.Note = fmt.Sprintf("a promotion lost these transactions; "+
+			"read them with walrelay queue list %s, and then run walrelay feed drop", f.Slot)
 	case record.Salvage != nil:
-		if feed.State = "salvaged"; record.Salvage.Running {
+		feed.State = "salvaged"
+		if record.Salvage.Running {
 			feed.State = "salvaging"
 		}
 	case record.Phase != feedback.FeedReceiving:
@@ -44,7 +46,8 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		feed.State = "failed"
 	case len(feed.Slots) == 0 && time.Now().Before(record.KeepUntil):
 		feed.KeptUntil = record.KeepUntil
-		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
+		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream "+
+			"and blocks DROP DATABASE %s until %s or walrelay feed drop %s",
 			f.Key().Database, record.KeepUntil.Format(time.DateTime), f.Slot)
 	}
 	return feed
@@ -58,5 +61,6 @@ func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin
 			return feed, s.Upkeep.Drop(ctx, f)
 		}
 	}
-	return admin.Feed{}, protocol.Errorf(protocol.UndefinedObject, "feed %q does not exist", name).WithHint("Run walrelay feed list.")
+	return admin.Feed{}, protocol.Errorf(protocol.UndefinedObject, "feed %q does not exist", name).
+		WithHint("Run walrelay feed list.")
 }

@@ -57,8 +57,8 @@ func resentStatus(info slots.Info) *admin.Resent {
 	return &admin.Resent{Ref: admin.Ref{XID: resent.XID, CommitLSN: resent.Position}, Times: resent.Times}
 }
 
-// netOfDelay takes out of a logical slot's lag what is not due yet. If the spool cannot be
-// read, the lag stays whole.
+// netOfDelay returns a logical slot's progress without the lag that is due to its delay, which goes into DelayedBytes.
+// If the spool cannot be read, LagBytes stays as it is.
 func netOfDelay(p admin.Progress, q *slots.Queue) admin.Progress {
 	if q == nil || p.LagBytes == 0 {
 		return p

@@ -16,12 +16,12 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Host is what a relay and a mirror have alike.
+// Host has what the admin servers of a first relay and of a mirror have in common.
 type Host struct {
 	Name    protocol.SlotName
 	Version string
 	Listen  net.Addr
-	// Settings returns those in force.
+	// Settings returns the settings in force, and their part of the status.
 	Settings func() (*config.Config, admin.Settings)
 	Spool    *spool.Spool
 	// Cluster is the source of the WAL: the upstream, or for a mirror the first relay.
@@ -32,7 +32,7 @@ type Host struct {
 	verifying atomic.Bool
 }
 
-// status describes the host, with a spool of that size.
+// status returns the parts of the status that a first relay and a mirror share. size and maxSize are the spool's.
 func (h *Host) status(size, maxSize uint64) admin.Status {
 	upstream, identity := h.Cluster.Status(), h.Cluster.Identity()
 	status := admin.Status{
@@ -41,19 +41,26 @@ func (h *Host) status(size, maxSize uint64) admin.Status {
 			State: string(upstream.State), Since: upstream.Since, Address: upstream.Address, Ack: string(upstream.Ack),
 			EndLSN: upstream.UpstreamEnd, Problem: upstream.Problem, Warning: upstream.Warning,
 		},
-		Spool: admin.Spool{SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize, Damage: h.Repairer.Damage()},
-		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{}, Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
+		Spool: admin.Spool{
+			SystemID: identity.SystemID, Timeline: identity.Timeline, SizeBytes: size, MaxSizeBytes: maxSize,
+			Damage: h.Repairer.Damage(),
+		},
+		Feeds: []admin.Feed{}, Slots: []admin.Slot{}, Consumers: []admin.Consumer{},
+		Standbys: []admin.Standby{}, DroppedSlots: []admin.Slot{},
 	}
 	_, status.Settings = h.Settings()
-	status.Spool.FreeBytes, _ = h.Spool.FreeSpace() // A volume that cannot be asked has nothing to give.
+	status.Spool.FreeBytes, _ = h.Spool.FreeSpace() // After an error, the volume counts as full.
 	if view := h.Spool.WAL().View(); view.Started() {
 		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
 	}
 	return status
 }
 
-func (h *Host) verify(ctx context.Context, _ command[adminsock.None], progress func(admin.VerifyProgress)) (admin.Verification, error) {
-	if h.verifying.Swap(true) {
+func (h *Host) verify(
+	ctx context.Context, _ command[adminsock.None], progress func(admin.VerifyProgress),
+) (admin.Verification, error) {
+	alreadyVerifying := h.verifying.Swap(true)
+	if alreadyVerifying {
 		return admin.Verification{}, protocol.Errorf(protocol.ObjectInUse, "the spool is being verified already")
 	}
 	defer h.verifying.Store(false)

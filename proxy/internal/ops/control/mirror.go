@@ -14,18 +14,21 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// MirrorServer stands in for Server until a mirror is promoted.
+// MirrorServer answers the operator's commands in place of Server, until a mirror is promoted.
 type MirrorServer struct {
 	*Host
-	// First leads to the first relay.
+	// First connects to the first relay.
 	First  *upstream.Dialer
 	Mirror *mirror.Mirror
 }
 
-// Serve is as Server's.
+// Serve answers commands until ctx ends, and then waits for those that are running. It refuses the commands that need a
+// first relay.
 func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
-	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) {
+		return s.Status()
+	})
 	handle(mux, adminsock.PromotePath, func(ctx context.Context, c command[bool]) (admin.Mirror, error) {
 		return s.Mirror.Promote(ctx, c.actor, c.args)
 	})
@@ -38,7 +41,7 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 	return serve(ctx, listener, mux, s.Log)
 }
 
-// Status takes a snapshot.
+// Status returns a snapshot of the mirror.
 func (s *MirrorServer) Status() (admin.Status, error) {
 	snapshot, err := s.Mirror.Snapshot()
 	status := s.status(snapshot.Size, 0)
@@ -50,7 +53,8 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 	for _, f := range snapshot.Feeds {
 		feed := describeKey(feedName(f.ID), f.Key)
 		feed.State, feed.StartLSN, feed.EndLSN, feed.SizeBytes = string(f.Phase), f.View.Start, f.View.End, f.Size
-		if ends[f.ID] = f.View.End; f.Phase == feedback.FeedReceiving {
+		ends[f.ID] = f.View.End
+		if f.Phase == feedback.FeedReceiving {
 			feed.State = string(admin.Mirrored)
 		}
 		for _, slot := range snapshot.Slots {
@@ -64,7 +68,8 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		if record.Phase.Tombstone() || record.Name == s.Name && record.Logical == nil {
 			continue
 		}
-		slot, end := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}, status.Spool.EndLSN
+		slot := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}
+		end := status.Spool.EndLSN
 		if record.Logical != nil {
 			slot.Database, slot.Feed, end = record.Logical.Database, feedName(record.Logical.Feed), ends[record.Logical.Feed]
 		}

@@ -16,7 +16,7 @@ import (
 // maxReaders is how many commands may read queues at once.
 const maxReaders = 32
 
-// slotItems is the way to a slot's items. See queueItems for the methods.
+// slotItems gives access to the items of a slot's queue. queueItems implements it, and documents the methods.
 type slotItems interface {
 	Span() (slots.Span, error)
 	Locate(pos protocol.LSN) (*queue.Source, error)
@@ -29,8 +29,8 @@ type queueItems struct {
 	present present.Waiter
 }
 
-// AwaitPresent waits a moment for the queue to have all that has committed.
-// It reports whether a transaction had not ended by then.
+// AwaitPresent waits a moment for the queue to have all that has committed on the upstream. It reports whether the
+// transaction xid was still running then.
 func (q queueItems) AwaitPresent(ctx context.Context, xid protocol.XID) (running bool) {
 	return q.present.AwaitFeed(ctx, q.Feed(), xid)
 }

@@ -2,7 +2,7 @@
 // state into the types of package admin. It keeps no state of its own.
 //
 // A change to a slot or its gate is durable before it is answered, and the answer says so if the
-// mirror does not have it yet. A client that does not read holds up only its own command, and no
+// mirror does not have it yet. A client that does not read stalls only its own command, and no
 // shutdown. Serve returns only when no command is running.
 package control
 
@@ -41,7 +41,7 @@ const (
 type Server struct {
 	*Host
 	Dialer *upstream.Dialer
-	// MirrorStatus describes the relay's part in a pair, or returns nil.
+	// MirrorStatus describes the relay's part in a pair. It returns nil if the relay is in no pair.
 	MirrorStatus func() *admin.Mirror
 	Slots        *slots.Table
 	Claims       slots.Claims
@@ -60,10 +60,12 @@ type Server struct {
 	skipping sync.Mutex
 }
 
-// Serve answers until ctx ends, and then waits for the commands that are running.
+// Serve answers commands until ctx ends, and then waits for those that are running.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
-	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) { return s.Status() })
+	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) {
+		return s.Status()
+	})
 	handle(mux, adminsock.CreateSlotPath, s.createSlot)
 	handle(mux, adminsock.DropSlotPath, s.dropSlot)
 	handle(mux, adminsock.RestoreSlotPath, s.restoreSlot)
@@ -98,7 +100,8 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	return serve(ctx, listener, mux, s.Log)
 }
 
-// serve ends the running commands and waits for them, also if the listener fails.
+// serve runs an HTTP server on the admin socket until ctx ends or the listener fails. In both cases it cancels the
+// running commands and waits for them.
 func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *zap.Logger) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
@@ -117,7 +120,8 @@ func serve(ctx context.Context, listener net.Listener, mux *http.ServeMux, log *
 	})
 	<-ctx.Done()
 	err := server.Shutdown(context.WithoutCancel(ctx))
-	if serving.Wait(); !errors.Is(failure, http.ErrServerClosed) {
+	serving.Wait()
+	if !errors.Is(failure, http.ErrServerClosed) {
 		return failure
 	}
 	return err

@@ -144,7 +144,7 @@ func (r *reading) targets(
 	return slices.CompactFunc(targets, func(a, b target) bool { return a.head.Position == b.head.Position }), err
 }
 
-// pickTables returns a transaction's tables that the patterns name, and marks in used the patterns that name any.
+// pickTables returns a transaction's tables that the patterns name. It sets used[i] if pattern i names any.
 func pickTables(
 	tally feedback.Tally, patterns []protocol.QualifiedName, used []bool,
 ) (tables map[protocol.RelationID]protocol.QualifiedName, err error) {

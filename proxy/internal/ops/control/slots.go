@@ -23,8 +23,11 @@ func (s *Server) slotNamed(name protocol.SlotName) admin.Slot {
 	return s.slot(info)
 }
 
-// change runs a command on a slot, and describes the slot afterwards. Its note says so if the mirror lacks the change.
-func (s *Server) change(ctx context.Context, name protocol.SlotName, run func(context.Context) error) (admin.Slot, error) {
+// change runs a command on a slot, and describes the slot afterwards. The slot's note says so if the mirror lacks the
+// change.
+func (s *Server) change(
+	ctx context.Context, name protocol.SlotName, run func(context.Context) error,
+) (admin.Slot, error) {
 	ctx, receipt := commit.WithReceipt(ctx)
 	if err := run(ctx); err != nil {
 		return admin.Slot{}, err
@@ -39,7 +42,9 @@ func (s *Server) createSlot(ctx context.Context, c command[admin.NewSlot]) (admi
 		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue,
 			"a logical slot needs both a database and a publication")
 	}
-	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.CreateAt(ctx, c.actor, c.name, c.args) })
+	return s.change(ctx, c.name, func(ctx context.Context) error {
+		return s.Placer.CreateAt(ctx, c.actor, c.name, c.args)
+	})
 }
 
 // dropSlot describes the slot as it was before the drop. The command's argument says whether to purge.

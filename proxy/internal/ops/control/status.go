@@ -18,7 +18,7 @@ func slotType(logical bool) string {
 	return "physical"
 }
 
-// Status takes a snapshot.
+// Status returns a snapshot of the relay.
 func (s *Server) Status() (admin.Status, error) {
 	summary, needed := s.Claims.Summary(), s.Claims.OldestWAL()
 	status := s.status(s.Retention.Size(), s.Retention.MaxSize())
@@ -27,7 +27,8 @@ func (s *Server) Status() (admin.Status, error) {
 		Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 		CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 	}
-	status.DroppedSlots, status.Guard, status.Standbys, status.Mirror = s.droppedSlots(), s.Failover.Guard(), s.Failover.Standbys(), s.MirrorStatus()
+	status.DroppedSlots = s.droppedSlots()
+	status.Guard, status.Standbys, status.Mirror = s.Failover.Guard(), s.Failover.Standbys(), s.MirrorStatus()
 	settings, _ := s.Settings()
 	for _, name := range settings.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
@@ -91,17 +92,19 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		refusal := slots.Diverged(info.Name, info.Logical.Fork)
 		slot.State, slot.Note = admin.Forked, refusal.Message+". "+refusal.Hint
 	case info.PastFork != 0:
-		slot.Note = fmt.Sprintf("its consumer had WAL past the fork at %s; if it cannot follow, it needs pg_rewind", info.PastFork)
+		slot.Note = fmt.Sprintf("its consumer had WAL past the fork at %s; if it cannot follow, it needs pg_rewind",
+			info.PastFork)
 	}
 	if info.Logical != nil {
-		if slot.Database = info.Logical.Database; info.Flushed != 0 {
+		slot.Database = info.Logical.Database
+		if info.Flushed != 0 {
 			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)
 		}
 	}
 	return slot
 }
 
-// end returns the end of what a slot is served from.
+// end returns the end of the WAL or the feed that a slot is served from.
 func (s *Server) end(info slots.Info) (end protocol.LSN) {
 	if info.Logical == nil {
 		return s.Spool.WAL().View().End()
@@ -113,7 +116,9 @@ func (s *Server) end(info slots.Info) (end protocol.LSN) {
 }
 
 func progress(flushed, replayed, end protocol.LSN, horizon protocol.Horizon) admin.Progress {
-	p := admin.Progress{FlushLSN: flushed, ReplayLSN: replayed, Xmin: horizon.Xmin.XID(), CatalogXmin: horizon.CatalogXmin.XID()}
+	p := admin.Progress{
+		FlushLSN: flushed, ReplayLSN: replayed, Xmin: horizon.Xmin.XID(), CatalogXmin: horizon.CatalogXmin.XID(),
+	}
 	if flushed != 0 {
 		p.LagBytes = end.Since(flushed)
 	}

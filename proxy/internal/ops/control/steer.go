@@ -16,13 +16,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/units"
 )
 
-// steering is an edit of a gate, and what the operator is told of it.
+// steering is an edit of a gate in progress, with the outcome that the operator will get.
 type steering struct {
 	*gates.Draft
 	outcome *admin.Outcome
 }
 
-// did tells the audit log and the operator the same.
+// did records an action with the same words in the audit log and in the outcome.
 func (st steering) did(action audit.Action, format string, args ...any) {
 	st.Record(action, format, args...)
 	st.outcome.Done = append(st.outcome.Done, fmt.Sprintf(format, args...))
@@ -32,10 +32,14 @@ func (st steering) warn(format string, args ...any) {
 	st.outcome.Warnings = append(st.outcome.Warnings, fmt.Sprintf(format, args...))
 }
 
-func (s *Server) steer(ctx context.Context, q *slots.Queue, actor audit.Actor, edit func(steering) error) (admin.Outcome, error) {
+// steer runs edit on a slot's gate, stores the result, and returns what to tell the operator.
+func (s *Server) steer(
+	ctx context.Context, q *slots.Queue, actor audit.Actor, edit func(steering) error,
+) (admin.Outcome, error) {
 	outcome := admin.Outcome{Done: []string{}}
 	if q.SetAside() {
-		return outcome, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%q is a feed that was set aside, and can only be read", q.Slot)
+		return outcome, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"%q is a feed that was set aside, and can only be read", q.Slot)
 	}
 	ctx, receipt := commit.WithReceipt(ctx)
 	err := q.Edit(ctx, actor, func(d *gates.Draft) error { return edit(steering{Draft: d, outcome: &outcome}) })
@@ -45,8 +49,10 @@ func (s *Server) steer(ctx context.Context, q *slots.Queue, actor audit.Actor, e
 	if warning := receipt.Warning(); warning != "" && !outcome.DryRun {
 		outcome.Warnings = append(outcome.Warnings, warning)
 	}
-	if outcome.Slot = s.slotNamed(q.Slot); outcome.State == admin.Tunnelled {
-		outcome.Warnings = append(outcome.Warnings, "the slot is still on the upstream; this counts once its consumer streams through the relay")
+	outcome.Slot = s.slotNamed(q.Slot)
+	if outcome.State == admin.Tunnelled {
+		outcome.Warnings = append(outcome.Warnings,
+			"the slot is still on the upstream; this counts once its consumer streams through the relay")
 	}
 	return outcome, nil
 }
@@ -61,10 +67,12 @@ func (s *Server) setDelay(ctx context.Context, c command[*admin.Duration]) (admi
 	}
 	return s.steer(ctx, q, c.actor, func(st steering) error {
 		before, whose := st.DelayUnder(q.Policy()), ", its default"
-		if st.OwnDelay, st.Delay = c.args != nil, 0; st.OwnDelay {
+		st.OwnDelay, st.Delay = c.args != nil, 0
+		if st.OwnDelay {
 			st.Delay, whose = time.Duration(*c.args), ""
 		}
-		st.did(audit.Set, "set the delay to %s%s; it was %s", admin.Duration(st.DelayUnder(q.Policy())), whose, admin.Duration(before))
+		st.did(audit.Set, "set the delay to %s%s; it was %s",
+			admin.Duration(st.DelayUnder(q.Policy())), whose, admin.Duration(before))
 		return nil
 	})
 }
@@ -97,7 +105,8 @@ func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.O
 	return s.steer(ctx, q, c.actor, func(st steering) error {
 		before := st.Gate
 		var lifted feedback.Action
-		switch st.Gate, lifted = before.Resume(); lifted {
+		st.Gate, lifted = before.Resume()
+		switch lifted {
 		case feedback.Paused:
 			st.did(audit.Resume, "ended the pause")
 		case feedback.Held:
@@ -108,7 +117,8 @@ func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.O
 			if before.Hold.ForStaleSkip() {
 				st.dropStale(feedback.Item{Position: before.Hold.Position, XID: before.Hold.XID, Numbering: before.Hold.Numbering})
 			}
-			st.did(audit.Resume, "lifted the hold before %s%s", audit.Item(before.Hold.XID, before.Hold.Position), st.fate(before.Hold.Position))
+			st.did(audit.Resume, "lifted the hold before %s%s",
+				audit.Item(before.Hold.XID, before.Hold.Position), st.fate(before.Hold.Position))
 		case feedback.Stopped:
 			st.did(audit.Resume, "lifted the stop point before %s%s", stopText(before.Stop), st.fate(before.Stop.Position))
 		default:
@@ -123,7 +133,7 @@ func (s *Server) resume(ctx context.Context, c command[adminsock.None]) (admin.O
 	})
 }
 
-// dropStale removes an item's skip if that no longer applies.
+// dropStale removes an item's skip if that skip is stale, and so no longer applies.
 func (st steering) dropStale(item feedback.Item) {
 	if st.Skip(item.Position).Stale(item.Numbering) {
 		st.SetSkip(feedback.Skip{Position: item.Position})
@@ -131,7 +141,7 @@ func (st steering) dropStale(item feedback.Item) {
 	}
 }
 
-// fate says what becomes of the item at pos, as the end of a sentence.
+// fate says whether the item at pos is skipped, as a clause that ends a sentence.
 func (st steering) fate(pos protocol.LSN) string {
 	switch skip := st.Skip(pos); {
 	case skip.Whole:

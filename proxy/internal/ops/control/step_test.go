@@ -40,7 +40,8 @@ type pausedSlot struct {
 const midstOfLargeItem = 10
 
 func newPausedSlot(t *testing.T) *pausedSlot {
-	set, err := gates.Open(&config.Config{}, queuetest.OpenSpool(t).Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), nil)
+	catalog := queuetest.OpenSpool(t).Catalog()
+	set, err := gates.Open(&config.Config{}, catalog, commit.Path{Log: zap.NewNop()}, zap.NewNop(), nil)
 	must(t, err)
 	s := &pausedSlot{Context: t.Context(), Feed: queuetest.NewFeed(t), t: t, gate: set.Get(1, "s")}
 	s.Commit(1, queuetest.Insert(1, "a"))

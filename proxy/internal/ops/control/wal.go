@@ -14,24 +14,31 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// errNoFile is the only error of a fetch that has its code, which ends a recovery in good order.
+// errNoFile tells PostgreSQL that a file does not exist, which ends a recovery normally. No other error of a fetch may
+// have its SQLSTATE.
 var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoWALFile)
 
-// archive presents the WAL log as the files of a WAL archive.
+// archive presents the spool's WAL as the files of a WAL archive.
 type archive struct {
 	wal *spool.WAL
-	// physical is upstream.physical, and upstream tells what the receiver is doing.
+	// physical is the setting upstream.physical, and upstream returns the state of the WAL connection.
 	physical bool
 	upstream func() cluster.Status
 	// ask finds out how far the upstream's WAL reaches now.
 	ask func(context.Context, *spool.View) (walEnd, error)
-	// behind, if set, says why the log's end must not pass for the end of the WAL.
+	// behind, if set, says why the spool's end must not pass for the end of the WAL.
 	behind error
 	log    *zap.Logger
 }
 
+func (h *Host) archive() archive {
+	return archive{
+		wal: h.Spool.WAL(), physical: h.Cluster.Physical(), upstream: h.Cluster.Status, ask: h.askUpstream, log: h.Log,
+	}
+}
+
 func (s *Server) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
-	return archive{wal: s.Spool.WAL(), physical: s.Cluster.Physical(), upstream: s.Cluster.Status, ask: s.askUpstream, log: s.Log}.open(ctx, c.args)
+	return s.archive().open(ctx, c.args)
 }
 
 func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
@@ -39,10 +46,12 @@ func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]
 	if err != nil {
 		return nil, err
 	}
-	a := archive{wal: s.Spool.WAL(), physical: s.Cluster.Physical(), upstream: s.Cluster.Status, ask: s.askUpstream, log: s.Log}
+	a := s.archive()
 	if !snapshot.Complete {
-		a.behind = protocol.Errorf(protocol.CannotConnectNow, "the mirror has not caught up, so its last segment is not the end of the WAL").
-			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force. " + allowIncompleteHint)
+		a.behind = protocol.Errorf(protocol.CannotConnectNow,
+			"the mirror has not caught up, so its last segment is not the end of the WAL").
+			WithHint("Wait until it has. If the first relay is lost, run walrelay mirror promote --force. " +
+				allowIncompleteHint)
 	}
 	return a.open(ctx, c.args)
 }
@@ -53,12 +62,14 @@ func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterT
 	case err != nil:
 		return nil, err
 	case !a.physical:
-		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the relay takes no WAL, since upstream.physical is false")
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"the relay takes no WAL, since upstream.physical is false")
 	case !a.wal.View().Started():
 		return nil, protocol.Errorf(protocol.CannotConnectNow, "the relay has no WAL yet").
 			WithHint("Check --data-dir. walrelay status says why the upstream was not reached.")
 	case request.SystemID != 0 && request.SystemID != a.wal.View().SystemID():
-		return nil, protocol.Errorf(protocol.InvalidParameterValue, "the server is another database system: its identifier is %d, the spool's is %d",
+		return nil, protocol.Errorf(protocol.InvalidParameterValue,
+			"the server is another database system: its identifier is %d, the spool's is %d",
 			request.SystemID, a.wal.View().SystemID()).WithHint("Check --data-dir.")
 	case file.Kind == protocol.SegmentFile:
 		return a.openSegment(ctx, file, request)
@@ -72,7 +83,11 @@ func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterT
 	return bytes.NewReader(content), err
 }
 
-func (a archive) openSegment(ctx context.Context, file protocol.WALFile, request admin.WALRequest) (io.WriterTo, error) {
+// openSegment returns a segment's content. For a recovery, it refuses to let a gap, a fork or the end of a spool that
+// lacks WAL pass for the end of the WAL.
+func (a archive) openSegment(
+	ctx context.Context, file protocol.WALFile, request admin.WALRequest,
+) (io.WriterTo, error) {
 	size := a.wal.View().SegmentSize()
 	start, valid := file.Start(size)
 	if !valid {
@@ -99,7 +114,7 @@ func (a archive) openSegment(ctx context.Context, file protocol.WALFile, request
 	}
 	fill, reach := plan(view)
 	switch {
-	case request.Whole, request.AllowIncomplete: // A standby goes on by streaming.
+	case request.Whole, request.AllowIncomplete: // A standby streams the rest; an operator may accept less.
 	case reach == feedback.ReachesGap:
 		err = gapBefore(view)
 	case reach == feedback.ReachesFork:
@@ -116,7 +131,7 @@ func (a archive) openSegment(ctx context.Context, file protocol.WALFile, request
 	return segment{archive: a, view: view, start: start, end: start + protocol.LSN(fill)}, nil
 }
 
-// segment has the WAL [start, end), and zeros from there to its size.
+// segment is a segment file that has the WAL [start, end), and zeros from there to the segment's size.
 type segment struct {
 	archive
 	view       *spool.View
@@ -133,7 +148,8 @@ func (s segment) WriteTo(w io.Writer) (written int64, err error) {
 			return written, err
 		}
 		n, err := w.Write(data)
-		if written += int64(n); err != nil {
+		written += int64(n)
+		if err != nil {
 			return written, err
 		}
 	}
@@ -141,7 +157,8 @@ func (s segment) WriteTo(w io.Writer) (written int64, err error) {
 }
 
 func (s segment) read(pos protocol.LSN, buf []byte) (data []byte, err error) {
-	if data = s.view.Recent(pos); data == nil {
+	data = s.view.Recent(pos)
+	if data == nil {
 		data, err = s.view.Read(pos, buf)
 	}
 	switch {
@@ -153,5 +170,6 @@ func (s segment) read(pos protocol.LSN, buf []byte) (data []byte, err error) {
 	}
 	s.log.Error("could not read WAL for wal fetch", zap.Error(err))
 	return nil, protocol.Errorf(protocol.DataCorrupted, "could not read WAL at %s from the spool", pos).
-		WithHint("The relay's log has the cause. Take the segment from a mirror or an archive, or recover to a point before it.")
+		WithHint("The relay's log has the cause. " +
+			"Take the segment from a mirror or an archive, or recover to a point before it.")
 }

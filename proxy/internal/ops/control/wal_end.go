@@ -14,13 +14,15 @@ import (
 const (
 	// askTimeout is how long each of the upstream's hosts gets to say how far its WAL reaches.
 	askTimeout = 3 * time.Second
-	// catchUpPatience is how long a fetch waits for a spool that does not grow. It outlasts the receiver's longest back-off.
+	// catchUpPatience is how long a fetch waits for a spool that does not grow. It outlasts the longest pause between two
+	// attempts to reconnect to the upstream.
 	catchUpPatience = 7 * time.Second
-	// catchUpInterval is how often a fetch that waits for the spool looks at the receiver.
+	// catchUpInterval is how often a fetch that waits for the spool looks at the state of the WAL connection.
 	catchUpInterval = 250 * time.Millisecond
 )
 
-const allowIncompleteHint = "To end the recovery with the WAL that there is, or at a target within it, add --allow-incomplete to restore_command."
+const allowIncompleteHint = "To end the recovery with the WAL that there is, or at a target within it, " +
+	"add --allow-incomplete to restore_command."
 
 // walEnd is how far a server's WAL reaches. It is zero if that is not known.
 type walEnd struct {
@@ -28,8 +30,9 @@ type walEnd struct {
 	lsn      protocol.LSN
 }
 
-// askUpstream returns the furthest end of the spool's cluster among the hosts of upstream.conninfo. A host
-// that is down is no error, since that is when recoveries are run. One that is up and will not tell is.
+// askUpstream returns the furthest end of WAL among the hosts of upstream.conninfo that belong to the spool's cluster.
+// A host that is down is no error, since that is when recoveries are run. A host that is up and refuses to answer gives
+// the refusal.
 func (h *Host) askUpstream(ctx context.Context, view *spool.View) (end walEnd, refusal error) {
 	settings, _ := h.Settings()
 	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, h.Name)
@@ -43,7 +46,8 @@ func (h *Host) askUpstream(ctx context.Context, view *spool.View) (end walEnd, r
 			if identity.Timeline > end.timeline || identity.Flushed > end.lsn {
 				end = walEnd{timeline: identity.Timeline, lsn: identity.Flushed}
 			}
-		case err == nil, code == "", code == protocol.ConnectionFailure, code == protocol.CannotConnectNow, code == protocol.AdminShutdown:
+		case err == nil, code == "",
+			code == protocol.ConnectionFailure, code == protocol.CannotConnectNow, code == protocol.AdminShutdown:
 		default:
 			refusal = err
 		}
@@ -62,8 +66,8 @@ func identify(ctx context.Context, host *upstream.Dialer) (upstream.Identity, er
 	return conn.Identify()
 }
 
-// catchUp waits until the spool has all the WAL that is known to exist, or until enough is true of it.
-// If it cannot get there, shortfall says why the spool's end must not pass for the end of the WAL.
+// catchUp waits until the spool has all the WAL that is known to exist, or until enough returns true. If the spool
+// cannot get there, shortfall says why its end must not pass for the end of the WAL.
 func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (shortfall, err error) {
 	if a.behind != nil {
 		return a.behind, nil
@@ -72,7 +76,7 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 	asked, refusal := a.ask(ctx, a.wal.View())
 	for grown := time.Now(); ctx.Err() == nil; {
 		status, view := a.upstream(), a.wal.View()
-		known = min(known, status.UpstreamEnd) // A fork moves it back.
+		known = min(known, status.UpstreamEnd) // A timeline fork can move the upstream's end back.
 		goal := known
 		if asked.timeline >= view.Timeline() {
 			goal = max(known, asked.lsn)
@@ -90,7 +94,8 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 		case view.End() >= goal && view.Timeline() >= asked.timeline:
 			return nil, nil
 		case !streaming && asked == (walEnd{}), time.Since(grown) > catchUpPatience:
-			return notTheEnd(view, "The upstream's WAL reaches %s on timeline %d, and is not arriving.", goal, max(asked.timeline, view.Timeline())), nil
+			return notTheEnd(view, "The upstream's WAL reaches %s on timeline %d, and is not arriving.",
+				goal, max(asked.timeline, view.Timeline())), nil
 		}
 		select {
 		case <-view.Changed():
@@ -103,13 +108,14 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 }
 
 func notTheEnd(view *spool.View, format string, args ...any) error {
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the spool's end, %s, is not the end of the WAL", view.End()).
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the spool's end, %s, is not the end of the WAL", view.End()).
 		WithDetail("%s", fmt.Sprintf(format, args...)).
 		WithHint("Remove the cause that walrelay status shows, and start the server again. " + allowIncompleteHint)
 }
 
-// checkFork refuses to let a recovery end with an old timeline if it could not have found the newest.
-// PostgreSQL looks for that by counting up to the first history file that is missing.
+// checkFork refuses to let a recovery end on an old timeline if it could not have found the newest timeline. PostgreSQL
+// looks for the newest by counting up to the first history file that is missing.
 func (a archive) checkFork(view *spool.View, timeline protocol.TimelineID) error {
 	for id := timeline + 1; id < view.Timeline(); id++ {
 		_, found, err := a.wal.HistoryFile(id)
@@ -117,8 +123,10 @@ func (a archive) checkFork(view *spool.View, timeline protocol.TimelineID) error
 			return err
 		}
 		if !found {
-			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the end of timeline %d is not the end of the WAL", timeline).
-				WithDetail("The upstream lacks the history file of timeline %d, so PostgreSQL cannot find the latest timeline by itself.", id).
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"the end of timeline %d is not the end of the WAL", timeline).
+				WithDetail("The upstream lacks the history file of timeline %d, "+
+					"so PostgreSQL cannot find the latest timeline by itself.", id).
 				WithHint("Set recovery_target_timeline to %d. %s", view.Timeline(), allowIncompleteHint)
 		}
 	}
@@ -126,7 +134,8 @@ func (a archive) checkFork(view *spool.View, timeline protocol.TimelineID) error
 }
 
 func gapBefore(view *spool.View) error {
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "gap in WAL: the segment lies before the spool's start, %s", view.Start()).
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"gap in WAL: the segment lies before the spool's start, %s", view.Start()).
 		WithDetail("The spool has later WAL, up to %s.", view.End()).
 		WithHint("Take the segment from an archive, or use a newer backup. " + allowIncompleteHint)
 }

@@ -26,16 +26,19 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// newArchive has a whole segment and 100 bytes of the next, all ones. grow adds more.
+// newArchive returns an archive that has a whole segment and 100 bytes of the next, all ones. grow appends n more
+// bytes.
 func newArchive(t *testing.T) (a archive, grow func(n int)) {
 	store, err := spool.Open(t.TempDir(), spool.Options{Log: zap.NewNop()})
 	must(t, err)
 	t.Cleanup(func() { must(t, store.Close()) })
 	wal := store.WAL()
-	must(t, wal.Begin(spool.Source{SystemID: 1, SegmentSize: segmentSize, History: protocol.History{{ID: 1}}}, segmentSize))
+	source := spool.Source{SystemID: 1, SegmentSize: segmentSize, History: protocol.History{{ID: 1}}}
+	must(t, wal.Begin(source, segmentSize))
 	grow = func(n int) {
 		writer := wal.Writer()
-		must(t, errors.Join(writer.Append(protocol.XLogData{Start: wal.View().End(), Data: bytes.Repeat([]byte{1}, n)}, time.Now()), writer.Close()))
+		data := protocol.XLogData{Start: wal.View().End(), Data: bytes.Repeat([]byte{1}, n)}
+		must(t, errors.Join(writer.Append(data, time.Now()), writer.Close()))
 	}
 	grow(segmentSize + 100)
 	return archive{
@@ -49,7 +52,8 @@ var whole, last = admin.WALRequest{File: "000000010000000000000001"}, admin.WALR
 
 func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 	const goal = 2*segmentSize + 300
-	for state, known := range map[feedback.StreamState]protocol.LSN{feedback.StreamRunning: goal, feedback.StreamConnecting: 0} {
+	knownEnds := map[feedback.StreamState]protocol.LSN{feedback.StreamRunning: goal, feedback.StreamConnecting: 0}
+	for state, known := range knownEnds {
 		a, grow := newArchive(t)
 		a.upstream = func() cluster.Status {
 			if a.wal.View().End() < goal {
@@ -110,7 +114,7 @@ func TestEndOfAnIncompleteCopyIsNotTheEndOfWAL(t *testing.T) {
 
 func TestSegmentTrimmedInMidFetchIsAFailure(t *testing.T) {
 	a, grow := newArchive(t)
-	for range 40 { // It must have left the tail in memory.
+	for range 40 { // This pushes the first segment out of the tail that the spool keeps in memory.
 		grow(segmentSize)
 	}
 	file, err := a.open(t.Context(), whole)
