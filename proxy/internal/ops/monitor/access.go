@@ -32,7 +32,7 @@ func readOnly(next http.Handler) http.Handler {
 // localNamesOnly stops DNS rebinding: a web site that points its own name at a loopback
 // address has the visitor's browser send that name.
 func localNamesOnly(next http.Handler) http.Handler {
-	machine, _ := os.Hostname() // Without it, one name fewer is admitted.
+	machine, _ := os.Hostname() // After an error, the machine's name is not admitted.
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		host := strings.TrimSuffix((&url.URL{Host: r.Host}).Hostname(), ".")
 		_, err := netip.ParseAddr(host)

@@ -10,14 +10,15 @@ import (
 )
 
 const (
-	// fullSoon is as in the alert rules. Past farOff, minutes of growth say nothing.
+	// A spool that will be full within fullSoon gets a warning, as in the alert rules. No forecast goes beyond farOff,
+	// because a few minutes of growth say nothing about such a time.
 	fullSoon = 4 * time.Hour
 	farOff   = 30 * 24 * time.Hour
 )
 
 type spoolCard struct {
 	Size, Capacity, Needed, Retained, Room string
-	// Bound says what sets Capacity.
+	// Bound names what limits Capacity: spool.max_size or the volume.
 	Bound                      string
 	SizePercent, NeededPercent string
 	Outlook                    badge
@@ -26,11 +27,12 @@ type spoolCard struct {
 
 func newSpoolCard(s admin.Status, past *history) spoolCard {
 	used, left := s.Spool.SizeBytes, room(s.Spool)
-	held := min(needed(s), used)
+	inUse := min(needed(s), used)
 	percent := func(bytes uint64) string { return fmt.Sprintf("%.1f", 100*float64(bytes)/float64(max(used+left, 1))) }
 	card := spoolCard{
-		Size: size(used), Capacity: size(used + left), Needed: size(held), Retained: size(used - held), Room: size(left),
-		Bound: "spool.max_size", SizePercent: percent(used), NeededPercent: percent(held),
+		Size: size(used), Capacity: size(used + left), Room: size(left),
+		Needed: size(inUse), Retained: size(used - inUse),
+		Bound: "spool.max_size", SizePercent: percent(used), NeededPercent: percent(inUse),
 	}
 	if left == s.Spool.FreeBytes {
 		card.Bound = "the volume"
@@ -39,9 +41,9 @@ func newSpoolCard(s admin.Status, past *history) spoolCard {
 	if rate >= 1 {
 		card.Growth = size(uint64(rate)) + "/s"
 	}
-	// A spool that is mostly there for spool.retain reaches its limit without harm.
+	// A spool whose data is mostly kept for spool.retain reaches its limit without harm, since that data is trimmed.
 	urgency := plain
-	if held > used/2 || left == s.Spool.FreeBytes {
+	if inUse > used/2 || left == s.Spool.FreeBytes {
 		urgency = warning
 	}
 	switch seconds := float64(left) / rate; {
@@ -65,14 +67,19 @@ func newSpoolCard(s admin.Status, past *history) spoolCard {
 }
 
 func isFull(s admin.Status) bool {
-	return s.Upstream.State == "paused" || slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State == "paused" })
+	return s.Upstream.State == "paused" ||
+		slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State == "paused" })
 }
 
-// claim has no Value if nobody makes it.
+// claim is a row of the card that shows the oldest xmin, catalog_xmin and WAL. Value is empty if no consumer needs any.
 type claim struct{ Name, Value, Holder string }
 
 func claims(o admin.Oldest) []claim {
-	list := []claim{{Name: "xmin", Holder: o.XminHolder}, {Name: "catalog_xmin", Holder: o.CatalogXminHolder}, {Name: "WAL", Holder: o.LSNHolder}}
+	list := []claim{
+		{Name: "xmin", Holder: o.XminHolder},
+		{Name: "catalog_xmin", Holder: o.CatalogXminHolder},
+		{Name: "WAL", Holder: o.LSNHolder},
+	}
 	if o.Xmin != 0 {
 		list[0].Value = fmt.Sprint(o.Xmin)
 	}
@@ -91,7 +98,8 @@ type closedGate struct {
 	Detail string
 }
 
-// closedGates has those first that wait for an operator.
+// closedGates lists the gates that keep transactions back, and the failover guard if it does. Those that wait for an
+// operator come first.
 func closedGates(now *snapshot) (gates []closedGate) {
 	if guard := now.Guard; guard != nil && guard.HeldBytes > 0 {
 		detail := fmt.Sprintf("%s waiting for %s", size(guard.HeldBytes), cmp.Or(string(guard.Holder), "a standby"))

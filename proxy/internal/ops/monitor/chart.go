@@ -15,12 +15,12 @@ const (
 	minChartScale = 1 << 20
 )
 
-// chart is a lag over historySpan, scaled to its own peak.
+// chart is the line of a lag over historySpan, scaled to its own peak.
 type chart struct {
 	Now, Peak string
 	// Late is the present lag in time, if there is one.
 	Late time.Duration
-	// Line has SVG's points. Left is the first one's x.
+	// Line is the points attribute of an SVG polyline. Left is the x of its first point.
 	Line string
 	Left int
 }
@@ -36,7 +36,7 @@ func newChart(past []point, now uint64) *chart {
 	y := func(i int) int {
 		return chartHeight - int(math.Round(chartHeight*points[i].value/max(peak, minChartScale)))
 	}
-	// A line needs a length to be seen.
+	// The line starts at least one unit before the right edge, or a single sample would be invisible.
 	c := &chart{Now: size(now), Peak: size(uint64(peak)), Left: min(x(0), chartWidth-1)}
 	var line strings.Builder
 	fmt.Fprintf(&line, "%d,%d", c.Left, y(0))

@@ -28,7 +28,8 @@ func (m scrape) status(s admin.Status) {
 		m.slot(slot)
 	}
 	for _, c := range s.Consumers {
-		if m.count(mConsumers, c.ApplicationName); c.Slot == "" && c.FlushLSN != 0 {
+		m.count(mConsumers, c.ApplicationName)
+		if c.Slot == "" && c.FlushLSN != 0 {
 			m.set(mConsumerLag, float64(c.LagBytes), c.ApplicationName)
 		}
 	}

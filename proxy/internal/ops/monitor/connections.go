@@ -9,26 +9,32 @@ import (
 
 const maxConnections = 64
 
-// connections keeps a server within maxConnections. One more ends the one that has waited longest
-// for a request, so that silent clients cannot keep a probe out. If all are busy, that is the new one.
+// connections keeps an HTTP server within maxConnections. A connection beyond that limit closes the one that has waited
+// longest for a request, so that silent clients cannot keep a probe out. If all the others are busy, the new connection
+// itself is closed.
 type connections struct {
 	// served counts a connection until its goroutine is done with it.
 	served sync.WaitGroup
 
 	mu sync.Mutex
-	// busy are being answered, and waiting are the others, oldest first.
+	// busy are the connections that are being answered, and waiting are the others, oldest first.
 	busy, waiting []net.Conn
 }
 
+// track is the server's ConnState hook.
 func (c *connections) track(conn net.Conn, state http.ConnState) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	counted := remove(&c.busy, conn) || remove(&c.waiting, conn)
+	counted := remove(&c.busy, conn)
+	if !counted {
+		counted = remove(&c.waiting, conn)
+	}
 	switch {
 	case state == http.StateNew:
 		c.served.Add(1)
-		if c.waiting = append(c.waiting, conn); len(c.busy)+len(c.waiting) > maxConnections {
-			_ = c.waiting[0].Close() // Its client learns of it either way.
+		c.waiting = append(c.waiting, conn)
+		if len(c.busy)+len(c.waiting) > maxConnections {
+			_ = c.waiting[0].Close() // The connection is gone even if Close fails.
 			c.waiting = slices.Delete(c.waiting, 0, 1)
 		}
 	case state == http.StateClosed:

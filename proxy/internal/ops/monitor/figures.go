@@ -18,7 +18,7 @@ func feedLag(s admin.Status, feed admin.Feed) (bytes uint64, known bool) {
 	return max(s.Upstream.EndLSN, s.Spool.EndLSN).Since(feed.EndLSN), receiving && feed.EndLSN != 0 && s.Spool.EndLSN != 0
 }
 
-// room is what the spool can grow by. A mirror has only its volume for a limit.
+// room returns how many bytes the spool can grow by. A mirror's spool is limited only by its volume.
 func room(s admin.Spool) uint64 {
 	if s.MaxSizeBytes == 0 {
 		return s.FreeBytes
@@ -35,8 +35,8 @@ func walSize(s admin.Status) uint64 {
 	return size
 }
 
-// needed estimates the part of the spool that consumers hold, and that giving up spool.retain
-// would not free. It takes each log's bytes to be spread evenly over its LSNs.
+// needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free. It
+// assumes that the bytes of the WAL and of each feed are spread evenly over their LSNs.
 func needed(s admin.Status) uint64 {
 	flushed := make(map[protocol.SlotName]protocol.LSN, len(s.Slots))
 	oldestWAL := s.Oldest.LSN
@@ -59,7 +59,7 @@ func needed(s admin.Status) uint64 {
 	return bytes
 }
 
-// older leaves out a position of zero.
+// older returns the lower of two LSNs, where zero means none.
 func older(a, b protocol.LSN) protocol.LSN {
 	if a == 0 || b == 0 {
 		return max(a, b)

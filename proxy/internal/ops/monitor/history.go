@@ -10,23 +10,25 @@ import (
 
 const (
 	historySpan = 15 * time.Minute
-	// The spool's growth is taken over growthSpan, once there are minGrowthSamples.
+	// The spool's growth is measured over the last growthSpan, once that has minGrowthSamples samples.
 	growthSpan       = 5 * time.Minute
 	minGrowthSamples = 4
 )
 
-// subject is what has a lag: a slot, a feed, a consumer without a slot, or if zero the relay.
+// subject identifies something that has a lag: a slot, a feed, or a consumer without a slot. The zero value is the
+// relay itself.
 type subject struct {
 	slot, feed protocol.SlotName
 	pid        uint32
 }
 
-// history has the samples of the last historySpan, for the subjects that the newest one has.
-// It is safe for concurrent use.
+// history has the samples of the last historySpan. It forgets a subject that the newest sample lacks. It is safe for
+// concurrent use.
 type history struct {
 	mu    sync.Mutex
 	times []time.Time
-	// sizes has the spool's size at each of times, and lags has bytes at the last so many.
+	// sizes has the spool's size at each of times. lags has each subject's lag in bytes; a subject with n samples has them
+	// for the last n of times.
 	sizes []uint64
 	lags  map[subject][]float32
 }
@@ -85,7 +87,8 @@ func (h *history) lag(who subject, now time.Time) (points []point) {
 	return points
 }
 
-// growth returns the spool's bytes per second. It fits a line, since trimming makes a saw of the size.
+// growth returns how fast the spool grows, in bytes per second. It fits a line by least squares, since trimming makes
+// the size a sawtooth.
 func (h *history) growth() (rate float64, known bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -9,12 +9,15 @@ var (
 	mBuildInfo = gauge("build_info", "The version of the program.", "version")
 	mInfo      = gauge("info", "The relay's name, and the system identifier of its spool.", "name", "system_id")
 
-	mUpstreamInfo      = gauge("upstream_info", "The server last reached, and the mode of acknowledgement in force.", "address", "ack")
-	mUpstreamState     = gauge("upstream_state", "The present state of the upstream connection.", "state")
-	mUpstreamSince     = gauge("upstream_state_change_timestamp_seconds", "When the upstream connection entered its state.")
-	mUpstreamConnected = gauge("upstream_connected", "1 if the upstream is streaming, or reachable for a relay that takes no WAL.")
-	mUpstreamLag       = gauge("upstream_lag_bytes", "WAL that the upstream was last known to have beyond the spool.")
-	mUpstreamWarning   = gauge("upstream_warning", "1 if the upstream may not be keeping what consumers need.")
+	mUpstreamInfo = gauge("upstream_info",
+		"The server last reached, and the mode of acknowledgement in force.", "address", "ack")
+	mUpstreamState = gauge("upstream_state", "The present state of the upstream connection.", "state")
+	mUpstreamSince = gauge("upstream_state_change_timestamp_seconds",
+		"When the upstream connection entered its state.")
+	mUpstreamConnected = gauge("upstream_connected",
+		"1 if the upstream is streaming, or reachable for a relay that takes no WAL.")
+	mUpstreamLag     = gauge("upstream_lag_bytes", "WAL that the upstream was last known to have beyond the spool.")
+	mUpstreamWarning = gauge("upstream_warning", "1 if the upstream may not be keeping what consumers need.")
 
 	mSpoolSize     = gauge("spool_size_bytes", "Disk space that WAL and feeds take.")
 	mSpoolMaxSize  = gauge("spool_max_size_bytes", "The limit on the spool's size.")
@@ -26,8 +29,9 @@ var (
 	mSpoolTimeline = gauge("spool_timeline", "The timeline of the spool's end.")
 	mSpoolDamage   = gauge("spool_damaged_ranges", "Parts of the spool that cannot be read.")
 
-	mOldestLSN    = gauge("oldest_lsn_bytes", "The oldest WAL that a consumer needs.")
-	mOldestXID    = gauge("oldest_xid", "The oldest xmin and catalog_xmin of all consumers, without their epoch.", "claim")
+	mOldestLSN = gauge("oldest_lsn_bytes", "The oldest WAL that a consumer needs.")
+	mOldestXID = gauge("oldest_xid",
+		"The oldest xmin and catalog_xmin of all consumers, without their epoch.", "claim")
 	mOldestHolder = gauge("oldest_holder_info", "Who holds the oldest LSN, xmin and catalog_xmin.", "claim", "holder")
 
 	mFeedInfo  = gauge("feed_info", "What a feed streams.", "feed", "database", "publications")
@@ -36,19 +40,23 @@ var (
 	mFeedLag   = gauge("feed_lag_bytes", "WAL that the upstream has yet to decode for a feed.", "feed")
 	mFeedSlots = gauge("feed_slots", "Slots that need a feed.", "feed")
 
-	mSlotInfo       = gauge("slot_info", "What a slot is served from.", "slot", "type", "database", "feed")
-	mSlotState      = gauge("slot_state", "The present state of a slot.", "slot", "state")
-	mSlotActive     = gauge("slot_active", "1 if a consumer uses a slot.", "slot")
-	mSlotLag        = gauge("slot_lag_bytes", "WAL from a slot's flushed LSN to the end of the WAL or its feed, net of its delay.", "slot")
-	mSlotLagSeconds = gauge("slot_lag_seconds", "How long a logical slot's oldest unflushed position has been due.", "slot")
-	mSlotGate       = gauge("slot_gate_state", "The present state of a slot's gate, if it has one.", "slot", "state")
-	mSlotDelay      = gauge("slot_delay_seconds", "The delay in force at a slot's gate.", "slot")
-	mSlotDelayed    = gauge("slot_delayed_bytes", "WAL that a slot's delay does not let go yet.", "slot")
-	mSlotResends    = gauge("slot_resends", "How often a consumer has asked for the transaction that it seems to fail on.", "slot")
-	mDroppedSlots   = gauge("dropped_slots", "Dropped slots that can be restored.")
+	mSlotInfo   = gauge("slot_info", "What a slot is served from.", "slot", "type", "database", "feed")
+	mSlotState  = gauge("slot_state", "The present state of a slot.", "slot", "state")
+	mSlotActive = gauge("slot_active", "1 if a consumer uses a slot.", "slot")
+	mSlotLag    = gauge("slot_lag_bytes",
+		"WAL from a slot's flushed LSN to the end of the WAL or its feed, net of its delay.", "slot")
+	mSlotLagSeconds = gauge("slot_lag_seconds",
+		"How long a logical slot's oldest unflushed position has been due.", "slot")
+	mSlotGate    = gauge("slot_gate_state", "The present state of a slot's gate, if it has one.", "slot", "state")
+	mSlotDelay   = gauge("slot_delay_seconds", "The delay in force at a slot's gate.", "slot")
+	mSlotDelayed = gauge("slot_delayed_bytes", "WAL that a slot's delay does not let go yet.", "slot")
+	mSlotResends = gauge("slot_resends",
+		"How often a consumer has asked for the transaction that it seems to fail on.", "slot")
+	mDroppedSlots = gauge("dropped_slots", "Dropped slots that can be restored.")
 
 	mConsumers   = gauge("consumers", "Streams that are being served.", "application_name")
-	mConsumerLag = gauge("consumer_lag_bytes", "The largest lag among the streams of this name that have no slot.", "application_name")
+	mConsumerLag = gauge("consumer_lag_bytes",
+		"The largest lag among the streams of this name that have no slot.", "application_name")
 
 	mGuardHeld    = gauge("guard_held_bytes", "How far the feeds reach beyond what the failover guard lets through.")
 	mGuardSafe    = gauge("guard_safe_lsn_bytes", "How far the failover guard lets changes through.")
@@ -65,10 +73,11 @@ var (
 	mSettingsLoaded  = gauge("settings_load_timestamp_seconds", "The start, or the last reload that succeeded.")
 	mSettingsValid   = gauge("settings_last_reload_successful", "0 if the last reload was refused.")
 	mSettingsPending = gauge("settings_pending_restart", "Settings whose new values only a restart applies.")
-	mCertificateEnd  = gauge("certificate_expiry_timestamp_seconds", "When the certificate that consumers are shown, or one in its chain, ends.")
+	mCertificateEnd  = gauge("certificate_expiry_timestamp_seconds",
+		"When the certificate that consumers are shown, or one in its chain, ends.")
 )
 
-// allMetrics is complete once the package is initialized.
+// allMetrics lists every metric that gauge has declared. It is complete once the package is initialized.
 var allMetrics []*prometheus.Desc
 
 func gauge(name, help string, labels ...string) *prometheus.Desc {

@@ -32,14 +32,17 @@ func TestMetricsOfAHealthyRelay(t *testing.T) {
 		`upstream_state{state="streaming"} 1`, `upstream_connected 1`, `upstream_lag_bytes 4096`, `upstream_warning 0`,
 		`spool_size_bytes 1.073741824e+10`, `spool_room_bytes 3.221225472e+10`, `spool_damaged_ranges 0`,
 		`spool_needed_bytes 4.294967296e+09`, // Three of the WAL's eight GB, and half of the feed's two.
-		`oldest_xid{claim="xmin"} 900`, `oldest_holder_info{claim="xmin",holder="standby1"} 1`, `oldest_xid{claim="catalog_xmin"} 800`,
+		`oldest_xid{claim="xmin"} 900`, `oldest_holder_info{claim="xmin",holder="standby1"} 1`,
+		`oldest_xid{claim="catalog_xmin"} 800`,
 		`feed_info{database="shop",feed="hub_f1",publications="orders,stock"} 1`, `feed_lag_bytes{feed="hub_f1"} 4096`,
 		`slot_info{database="shop",feed="hub_f1",slot="reports",type="logical"} 1`, `slot_active{slot="away"} 0`,
-		`slot_lag_bytes{slot="standby1"} 0`, `slot_lag_bytes{slot="reports"} 1.048576e+06`, `slot_lag_seconds{slot="reports"} 1.5`,
+		`slot_lag_bytes{slot="standby1"} 0`, `slot_lag_bytes{slot="reports"} 1.048576e+06`,
+		`slot_lag_seconds{slot="reports"} 1.5`,
 		`slot_gate_state{slot="reports",state="delayed"} 1`, `slot_delay_seconds{slot="reports"} 3600`,
 		`standby_slots{standby="db2:5432",state="ready"} 1`, `standby_slots{standby="db2:5432",state="blocked"} 0`,
 		`settings_load_timestamp_seconds 1.7e+09`, `settings_last_reload_successful 1`, `settings_pending_restart 0`)
-	lacks(t, metrics, `slot_lag_bytes{slot="json"}`, `slot_lag_seconds{slot="away"}`, `consumer_lag_bytes{application_name="walreceiver"}`)
+	lacks(t, metrics, `slot_lag_bytes{slot="json"}`, `slot_lag_seconds{slot="away"}`,
+		`consumer_lag_bytes{application_name="walreceiver"}`)
 }
 
 func TestMetricsOfTrouble(t *testing.T) {
@@ -47,15 +50,20 @@ func TestMetricsOfTrouble(t *testing.T) {
 		s.Upstream.State, s.Upstream.Warning, s.Guard.Problem = "halted", "warning", "problem"
 		s.Spool.FreeBytes, s.Spool.Damage = 500, make([]admin.Damage, 2)
 		s.Slots[1].Resent = &admin.Resent{Times: 4}
-		s.Settings = admin.Settings{Problem: &protocol.Error{}, PendingRestart: []string{"listen"}, CertificateExpires: time.Unix(1800000000, 0)}
+		s.Settings = admin.Settings{
+			Problem: &protocol.Error{}, PendingRestart: []string{"listen"}, CertificateExpires: time.Unix(1800000000, 0),
+		}
 	})).get(t, "/metrics"),
-		`upstream_connected 0`, `upstream_warning 1`, `guard_problem 1`, `spool_free_bytes 500`, `spool_room_bytes 500`, `spool_damaged_ranges 2`,
-		`slot_resends{slot="reports"} 4`, `settings_last_reload_successful 0`, `settings_pending_restart 1`, `certificate_expiry_timestamp_seconds 1.8e+09`)
+		`upstream_connected 0`, `upstream_warning 1`, `guard_problem 1`, `spool_free_bytes 500`,
+		`spool_room_bytes 500`, `spool_damaged_ranges 2`,
+		`slot_resends{slot="reports"} 4`, `settings_last_reload_successful 0`, `settings_pending_restart 1`,
+		`certificate_expiry_timestamp_seconds 1.8e+09`)
 }
 
 func TestWhatIsNotKnownIsLeftOut(t *testing.T) {
 	lacks(t, siteOf(t, admin.Status{}).get(t, "/metrics"),
-		"_lsn_bytes", "_lag_bytes", "_timestamp_seconds", "walrelay_spool_max_size", "walrelay_oldest", "walrelay_guard", "walrelay_mirror")
+		"_lsn_bytes", "_lag_bytes", "_timestamp_seconds", "walrelay_spool_max_size",
+		"walrelay_oldest", "walrelay_guard", "walrelay_mirror")
 }
 
 func TestLabelsThatCollideDoNotFailAScrape(t *testing.T) {
@@ -86,16 +94,18 @@ func labelsIn(braces string) (names []string) {
 	return names
 }
 
-// exported has the labels of every metric, from a scrape that lacks none.
+// exported returns the labels of every metric, from a scrape that has all the metrics.
 func exported(t *testing.T) map[string][]string {
-	metrics := siteOf(t, changed(func(s *admin.Status) { s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3} })).get(t, "/metrics")
+	status := changed(func(s *admin.Status) { s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3} })
+	metrics := siteOf(t, status).get(t, "/metrics")
 	equal(t, "metrics in the scrape", strings.Count(metrics, "# TYPE walrelay_"), len(allMetrics))
 	problems, err := promlint.New(strings.NewReader(metrics)).Lint()
 	if err != nil || len(problems) > 0 {
 		t.Errorf("against the conventions: %v %v", problems, err)
 	}
 	labels := map[string][]string{}
-	for _, match := range selector.FindAllStringSubmatch(regexp.MustCompile(`(?m)^#.*`).ReplaceAllString(metrics, ""), -1) {
+	samples := regexp.MustCompile(`(?m)^#.*`).ReplaceAllString(metrics, "")
+	for _, match := range selector.FindAllStringSubmatch(samples, -1) {
 		labels[match[1]] = labelsIn(match[2])
 	}
 	return labels
@@ -132,10 +142,12 @@ func TestRulesUseWhatIsExportedAndAreDocumented(t *testing.T) {
 	rules := readFile(t, "packaging/prometheus/walrelay.rules.yml")
 	checkQueries(t, exported(t), rules)
 	alerts := func(text string) string {
-		return strings.Join(slices.Compact(slices.Sorted(slices.Values(regexp.MustCompile(`Walrelay[A-Z]\w+`).FindAllString(text, -1)))), " ")
+		names := regexp.MustCompile(`Walrelay[A-Z]\w+`).FindAllString(text, -1)
+		return strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), " ")
 	}
 	equal(t, "alerts in the docs", alerts(readFile(t, "docs/monitoring.md")), alerts(rules))
-	equal(t, "alerts in the rules' tests", alerts(readFile(t, "packaging/prometheus/walrelay.rules_test.yml")), alerts(rules))
+	equal(t, "alerts in the rules' tests",
+		alerts(readFile(t, "packaging/prometheus/walrelay.rules_test.yml")), alerts(rules))
 }
 
 func TestDashboardUsesWhatIsExported(t *testing.T) {
@@ -146,7 +158,8 @@ func TestDashboardUsesWhatIsExported(t *testing.T) {
 		}
 		Templating struct{ List []struct{ Definition string } }
 	}
-	if err := json.Unmarshal([]byte(readFile(t, "packaging/grafana/walrelay.json")), &dashboard); err != nil || len(dashboard.Panels) == 0 {
+	err := json.Unmarshal([]byte(readFile(t, "packaging/grafana/walrelay.json")), &dashboard)
+	if err != nil || len(dashboard.Panels) == 0 {
 		t.Fatalf("no panels: %v", err)
 	}
 	labels := exported(t)

@@ -1,8 +1,8 @@
-// Package monitor answers on the HTTP listener: metrics, two probes and a status page. It
-// only reads: all that it shows comes from a status.
+// Package monitor answers on the HTTP listener: metrics, two probes and a status page. It changes nothing, and all that
+// it shows comes from the relay's admin.Status.
 //
-// One goroutine takes every status, so no number of requests puts more than one a second on
-// the relay's locks, and a relay that is stuck ties up only that goroutine.
+// One goroutine takes every status. So however many requests come, they take the relay's locks at most once a second,
+// and a relay that is stuck ties up only that goroutine.
 package monitor
 
 import (
@@ -27,7 +27,8 @@ const (
 	idleTimeout = 90 * time.Second
 )
 
-// Serve answers until ctx ends, and then closes the listener. It does not call status after it has returned.
+// Serve answers HTTP requests until ctx ends, and then closes the listener. Once Serve has returned, status is not
+// called again.
 func Serve(ctx context.Context, listener net.Listener, status func() (admin.Status, error), log *zap.Logger) error {
 	address, _ := listener.Addr().(*net.TCPAddr)
 	loopback := address != nil && address.IP.IsLoopback()
@@ -51,7 +52,7 @@ func Serve(ctx context.Context, listener net.Listener, status func() (admin.Stat
 	}
 	running.Go(func() {
 		<-ctx.Done()
-		_ = server.Close() // Serve reports what matters.
+		_ = server.Close() // server.Serve reports the errors that matter.
 		open.served.Wait()
 	})
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
@@ -60,7 +61,8 @@ func Serve(ctx context.Context, listener net.Listener, status func() (admin.Stat
 	return nil
 }
 
-// routes leaves the probes open to any host name, since they say nothing but fixed words.
+// routes returns the handler of all paths. On a loopback address it refuses foreign host names, except for the two
+// probes, whose answers are fixed words.
 func routes(ctx context.Context, source *sampler, loopback bool) http.Handler {
 	private := http.NewServeMux()
 	private.Handle("/metrics", metricsHandler(ctx, source))

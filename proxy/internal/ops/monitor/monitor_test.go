@@ -22,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// pass lets time go by in a synctest bubble, which takes none.
+// pass advances the clock of a synctest bubble, which takes no real time.
 func pass(d time.Duration) {
 	<-time.After(d)
 	synctest.Wait()
@@ -63,7 +63,8 @@ func TestAFailedStatusIsNotDisclosed(t *testing.T) {
 		lacks(t, answer.Body.String(), "secret")
 	}
 	metrics := s.get(t, "/metrics")
-	contains(t, metrics, "\nwalrelay_healthy 0\n", "\nwalrelay_ready 0\n", "\ngo_goroutines ", "\nprocess_cpu_seconds_total ")
+	contains(t, metrics, "\nwalrelay_healthy 0\n", "\nwalrelay_ready 0\n",
+		"\ngo_goroutines ", "\nprocess_cpu_seconds_total ")
 	lacks(t, metrics, "walrelay_spool")
 }
 
@@ -112,7 +113,8 @@ func TestADearStatusIsSampledLessOften(t *testing.T) {
 func TestOnlyGetAndHeadAreAnswered(t *testing.T) {
 	s := siteOf(t, healthy())
 	for _, path := range []string{"/", "/metrics", "/healthz", "/readyz", "/page.css", "/page.js"} {
-		for method, want := range map[string]int{"GET": 200, "HEAD": 200, "POST": 405, "PUT": 405, "DELETE": 405, "OPTIONS": 405} {
+		codes := map[string]int{"GET": 200, "HEAD": 200, "POST": 405, "PUT": 405, "DELETE": 405, "OPTIONS": 405}
+		for method, want := range codes {
 			answer := s.ask(method, "http://localhost"+path)
 			equal(t, method+" "+path, answer.Code, want)
 			contains(t, answer.Header().Get("Content-Security-Policy"), "default-src 'none'", "frame-ancestors 'none'")
@@ -135,7 +137,8 @@ func TestOnLoopbackOnlyProbesAnswerToAnyName(t *testing.T) {
 	equal(t, "beyond loopback", beyond.ask(http.MethodGet, "http://relay.example/page.css").Code, http.StatusOK)
 }
 
-// serve returns a function that connects. At the test's end Serve must return, with connections still open.
+// serve starts Serve, and returns a function that connects to it. At the test's end Serve must return, although
+// connections are still open.
 func serve(t *testing.T) (dial func() net.Conn) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {

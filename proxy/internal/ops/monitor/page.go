@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap"
 )
 
-// The page stays readable, and cheap, with any number of slots and any length of text.
+// These limits keep the page readable and cheap to draw, with any number of slots and any length of text.
 const (
 	maxLeaves     = 200
 	maxProblems   = 20
@@ -28,7 +28,7 @@ var (
 	pageScript []byte
 )
 
-// pageTemplate is parsed on first use, which spares the program's other commands.
+// pageTemplate is parsed on first use, so that the program's other commands do not pay for it.
 var pageTemplate = sync.OnceValue(func() *template.Template {
 	text := func(s string) string { return clip(s, maxTextLength) }
 	return template.Must(template.New("page").Funcs(template.FuncMap{"text": text, "span": span}).Parse(pageSource))
@@ -52,7 +52,7 @@ type badge struct {
 	Tone tone
 }
 
-// capped is the start of a list, and how many were left out.
+// capped has the first items of a list, and the number of items that were left out.
 type capped[T problem | closedGate] struct {
 	Shown []T
 	More  int
@@ -80,7 +80,8 @@ func newView(now *snapshot, past *history) view {
 	problems := findProblems(now)
 	v := view{
 		Name: now.Name, Version: now.Version, Time: now.at.UTC().Format(time.DateTime + " MST"), Span: historySpan,
-		Problems: capAt(problems, maxProblems), Spool: newSpoolCard(now.Status, past), Claims: claims(now.Oldest), Gates: capAt(closedGates(now), maxGates),
+		Problems: capAt(problems, maxProblems), Spool: newSpoolCard(now.Status, past),
+		Claims: claims(now.Oldest), Gates: capAt(closedGates(now), maxGates),
 	}
 	v.Tree, v.Hidden = newTree(now, past)
 	switch {
@@ -94,7 +95,7 @@ func newView(now *snapshot, past *history) view {
 	return v
 }
 
-// pageHandler draws each status once, however many ask for it.
+// pageHandler serves the status page. It draws each snapshot once, however many requests ask for it.
 type pageHandler struct {
 	source *sampler
 
@@ -134,6 +135,6 @@ func (h *pageHandler) draw(now *snapshot) ([]byte, error) {
 func asset(kind string, content []byte) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", kind+"; charset=utf-8")
-		_, _ = w.Write(content) // The client has left.
+		_, _ = w.Write(content) // An error means that the client has left.
 	})
 }

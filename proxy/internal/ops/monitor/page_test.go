@@ -31,37 +31,52 @@ func outline(n *node) string {
 
 func TestEachConsumerHangsUnderWhatServesIt(t *testing.T) {
 	root, _ := newTree(&snapshot{Status: healthy()}, new(history))
-	equal(t, "tree", outline(root), "db1:5432(hub(WAL(archive, away, standby1), hub_f1(reports), Not served from the spool(json)), db2:5432)")
+	equal(t, "tree", outline(root),
+		"db1:5432(hub(WAL(archive, away, standby1), hub_f1(reports), Not served from the spool(json)), db2:5432)")
 	root, _ = newTree(&snapshot{Status: admin.Status{Name: "new", Upstream: admin.Upstream{Address: "db"}}}, new(history))
 	equal(t, "a new relay", outline(root), "db(new)")
 }
 
 func TestPageOfAHealthyRelay(t *testing.T) {
 	page := siteOf(t, healthy()).get(t, "/")
-	contains(t, visible(page), "hub no problems", "10 GB of 40 GB, set by spool.max_size", "Needed by consumers 4.0 GB", "xmin standby1 900",
-		"Closed gates reports delayed 1h 2.0 GB not due yet", "away slot no consumer for 1min", "1.0 MB 1s late peak 1.0 MB")
+	contains(t, visible(page), "hub no problems", "10 GB of 40 GB, set by spool.max_size",
+		"Needed by consumers 4.0 GB", "xmin standby1 900",
+		"Closed gates reports delayed 1h 2.0 GB not due yet", "away slot no consumer for 1min",
+		"1.0 MB 1s late peak 1.0 MB")
 	lacks(t, page, "//", "ZgotmplZ")
 }
 
 func TestPageShowsEachProblem(t *testing.T) {
 	failure := &protocol.Error{Message: "message", Detail: "detail", Hint: "hint"}
 	for want, change := range map[string]func(*admin.Status){
-		"upstream message detail hint":                  func(s *admin.Status) { s.Upstream.Problem = failure },
-		"upstream not streaming: connecting":            func(s *admin.Status) { s.Upstream.State = "connecting" },
-		"upstream beware":                               func(s *admin.Status) { s.Upstream.Warning = "beware" },
-		"relay consumers are refused":                   func(s *admin.Status) { s.Spool.SystemID = 0 },
-		"feed hub_f1 message detail hint":               func(s *admin.Status) { s.Feeds[0].State, s.Feeds[0].Problem = "failed", failure },
-		"feed hub_f1 the spool is full":                 func(s *admin.Status) { s.Feeds[0].State = "paused" },
-		"spool WAL is damaged from 0/1 to 0/2 checksum": func(s *admin.Status) { s.Spool.Damage = []admin.Damage{{StartLSN: 1, EndLSN: 2, Cause: "checksum"}} },
-		"the last reload was refused: message detail":   func(s *admin.Status) { s.Settings.Problem = failure },
-		"only a restart applies listen, name":           func(s *admin.Status) { s.Settings.PendingRestart = []string{"listen", "name"} },
-		"certificate expires in 2d":                     func(s *admin.Status) { s.Settings.CertificateExpires = time.Now().Add(49 * time.Hour) },
-		"certificate expired 1h ago":                    func(s *admin.Status) { s.Settings.CertificateExpires = time.Now().Add(-time.Hour) },
-		"failover guard stuck":                          func(s *admin.Status) { s.Guard.Problem = "stuck" },
-		"mirror second is not connected":                func(s *admin.Status) { s.Mirror.Connected = false },
-		"its copy of hub_f1 is blocked":                 func(s *admin.Status) { s.Standbys[0].Slots[0].State = "blocked" },
-		"slot away it is invalidated":                   func(s *admin.Status) { s.Slots[0].State = admin.Invalidated },
-		"has asked for transaction 7 3 times":           func(s *admin.Status) { s.Slots[1].Resent = &admin.Resent{Ref: admin.Ref{XID: 7}, Times: 3} },
+		"upstream message detail hint":       func(s *admin.Status) { s.Upstream.Problem = failure },
+		"upstream not streaming: connecting": func(s *admin.Status) { s.Upstream.State = "connecting" },
+		"upstream beware":                    func(s *admin.Status) { s.Upstream.Warning = "beware" },
+		"relay consumers are refused":        func(s *admin.Status) { s.Spool.SystemID = 0 },
+		"feed hub_f1 message detail hint": func(s *admin.Status) {
+			s.Feeds[0].State, s.Feeds[0].Problem = "failed", failure
+		},
+		"feed hub_f1 the spool is full": func(s *admin.Status) { s.Feeds[0].State = "paused" },
+		"spool WAL is damaged from 0/1 to 0/2 checksum": func(s *admin.Status) {
+			s.Spool.Damage = []admin.Damage{{StartLSN: 1, EndLSN: 2, Cause: "checksum"}}
+		},
+		"the last reload was refused: message detail": func(s *admin.Status) { s.Settings.Problem = failure },
+		"only a restart applies listen, name": func(s *admin.Status) {
+			s.Settings.PendingRestart = []string{"listen", "name"}
+		},
+		"certificate expires in 2d": func(s *admin.Status) {
+			s.Settings.CertificateExpires = time.Now().Add(49 * time.Hour)
+		},
+		"certificate expired 1h ago": func(s *admin.Status) {
+			s.Settings.CertificateExpires = time.Now().Add(-time.Hour)
+		},
+		"failover guard stuck":           func(s *admin.Status) { s.Guard.Problem = "stuck" },
+		"mirror second is not connected": func(s *admin.Status) { s.Mirror.Connected = false },
+		"its copy of hub_f1 is blocked":  func(s *admin.Status) { s.Standbys[0].Slots[0].State = "blocked" },
+		"slot away it is invalidated":    func(s *admin.Status) { s.Slots[0].State = admin.Invalidated },
+		"has asked for transaction 7 3 times": func(s *admin.Status) {
+			s.Slots[1].Resent = &admin.Resent{Ref: admin.Ref{XID: 7}, Times: 3}
+		},
 		"slot reports held before transaction 7 a rule": func(s *admin.Status) {
 			s.Slots[1].Gate = &admin.Gate{State: "held", Hold: &admin.Hold{Ref: admin.Ref{XID: 7}, Cause: "a rule"}}
 		},

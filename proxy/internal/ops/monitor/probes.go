@@ -25,11 +25,12 @@ func probe(source *sampler, check func(admin.Status) error) http.Handler {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}
-		_, _ = io.WriteString(w, "ok\n") // The client has left.
+		_, _ = io.WriteString(w, "ok\n") // An error means that the client has left.
 	})
 }
 
-// mayServe fails if the relay refuses every consumer. It serves its spool in any state of the upstream.
+// mayServe returns an error if the relay refuses every consumer. The upstream's state does not count, since the relay
+// serves its spool without the upstream.
 func mayServe(s admin.Status) error {
 	switch {
 	case isMirror(s):

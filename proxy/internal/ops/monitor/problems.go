@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// certificateNotice is as in the alert rules.
+// certificateNotice is how long before a certificate expires the page warns. The alert rules use the same time.
 const certificateNotice = 14 * 24 * time.Hour
 
 type problem struct {
@@ -21,7 +21,7 @@ type problem struct {
 
 type problems []problem
 
-// findProblems returns the worst first.
+// findProblems lists the problems in a snapshot, the worst first.
 func findProblems(now *snapshot) []problem {
 	var p problems
 	if err := mayServe(now.Status); err != nil && !isMirror(now.Status) {
@@ -41,7 +41,7 @@ func findProblems(now *snapshot) []problem {
 	return p
 }
 
-// add does nothing without a message.
+// add appends a problem, unless message is empty.
 func (p *problems) add(level tone, subject, message string) {
 	if message != "" {
 		*p = append(*p, problem{Tone: level, Subject: subject, Message: message})
@@ -83,7 +83,8 @@ func (p *problems) feed(feed admin.Feed) {
 
 func (p *problems) settings(s admin.Settings, now time.Time) {
 	if s.Problem != nil {
-		*p = append(*p, problem{warning, "settings", "the last reload was refused: " + s.Problem.Message, s.Problem.Detail, s.Problem.Hint})
+		message := "the last reload was refused: " + s.Problem.Message
+		*p = append(*p, problem{warning, "settings", message, s.Problem.Detail, s.Problem.Hint})
 	}
 	if len(s.PendingRestart) > 0 {
 		p.add(warning, "settings", "only a restart applies "+strings.Join(s.PendingRestart, ", "))
@@ -102,7 +103,8 @@ func (p *problems) failover(s admin.Status) {
 		p.add(warning, "failover guard", s.Guard.Problem)
 	}
 	if m := s.Mirror; m != nil {
-		if p.add(warning, "mirror", m.Problem); m.Problem == "" && m.Peer != "" && !m.Connected {
+		p.add(warning, "mirror", m.Problem)
+		if m.Problem == "" && m.Peer != "" && !m.Connected {
 			p.add(bad, "mirror", string(m.Peer)+" is not connected")
 		}
 	}
@@ -111,7 +113,8 @@ func (p *problems) failover(s admin.Status) {
 		p.add(warning, subject, standby.Problem)
 		for _, slot := range standby.Slots {
 			if slot.State == "blocked" {
-				*p = append(*p, problem{Tone: warning, Subject: subject, Message: fmt.Sprintf("its copy of %s is blocked", slot.Name), Detail: slot.Note})
+				message := fmt.Sprintf("its copy of %s is blocked", slot.Name)
+				*p = append(*p, problem{Tone: warning, Subject: subject, Message: message, Detail: slot.Note})
 			}
 		}
 	}
@@ -120,14 +123,17 @@ func (p *problems) failover(s admin.Status) {
 func (p *problems) slot(slot admin.Slot) {
 	subject := "slot " + string(slot.Name)
 	if lost(slot) {
-		*p = append(*p, problem{Tone: bad, Subject: subject, Message: "it is " + words(slot.State) + ", and cannot be streamed from", Detail: slot.Note})
+		message := "it is " + words(slot.State) + ", and cannot be streamed from"
+		*p = append(*p, problem{Tone: bad, Subject: subject, Message: message, Detail: slot.Note})
 	}
 	if slot.Gate != nil && slot.Gate.Hold != nil {
 		hold := slot.Gate.Hold
-		*p = append(*p, problem{warning, subject, fmt.Sprintf("held before %s", hold.Ref), hold.Cause, "Look at it with walrelay queue show."})
+		message := fmt.Sprintf("held before %s", hold.Ref)
+		*p = append(*p, problem{warning, subject, message, hold.Cause, "Look at it with walrelay queue show."})
 	}
 	if resent := slot.Resent; resent != nil {
-		p.add(warning, subject, fmt.Sprintf("its consumer has asked for %s %d times, and seems to fail on it", resent.Ref, resent.Times))
+		p.add(warning, subject,
+			fmt.Sprintf("its consumer has asked for %s %d times, and seems to fail on it", resent.Ref, resent.Times))
 	}
 }
 

@@ -11,33 +11,34 @@ import (
 )
 
 const (
-	// maxAge is how long a status answers requests, and statusTimeout how long they wait for one.
+	// maxAge is how long one snapshot is used to answer requests, and statusTimeout is how long a request waits for a
+	// snapshot.
 	maxAge        = time.Second
 	statusTimeout = 5 * time.Second
-	// The history gets a sample every minInterval, or after restFactor times as long as the last
-	// one took. So with thousands of slots it gets coarser, and not dearer.
+	// The history gets a sample after restFactor times as long as the last sample took, within minInterval and
+	// maxInterval. So with thousands of slots the history gets coarser, and not more expensive.
 	minInterval, maxInterval = 5 * time.Second, time.Minute
 	restFactor               = 500
 )
 
-// Both are for anybody's eyes. The cause of the first is logged.
+// These errors go to HTTP clients, who do not log in, so they have no details. The cause of errNoStatus is logged.
 var (
 	errNoStatus = errors.New("the relay could not read its status; its log says why")
 	errStuck    = errors.New("the relay did not give its status in time")
 )
 
-// snapshot is shared, and never changes.
+// snapshot is a status with the time at which it was taken. Requests share it, so it must not be changed.
 type snapshot struct {
 	admin.Status
 	at     time.Time
 	failed bool
 }
 
-// sampler is the only caller of status.
+// sampler takes the relay's status for all requests and for the history. Only its run goroutine calls status.
 type sampler struct {
 	status func() (admin.Status, error)
 	log    *zap.Logger
-	// asks carries channels with room for the answer.
+	// asks carries the requests for a snapshot. Each is a buffered channel for the answer.
 	asks    chan chan<- *snapshot
 	history history
 }
@@ -49,7 +50,8 @@ func newSampler(status func() (admin.Status, error), log *zap.Logger) *sampler {
 func (s *sampler) run(ctx context.Context) {
 	for last := new(snapshot); ctx.Err() == nil; {
 		began := time.Now()
-		if last = s.take(last); !last.failed {
+		last = s.take(last)
+		if !last.failed {
 			s.history.add(last)
 		}
 		due := time.After(min(max(restFactor*time.Since(began), minInterval), maxInterval))

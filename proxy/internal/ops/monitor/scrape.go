@@ -14,7 +14,7 @@ import (
 
 const (
 	maxScrapes = 4
-	// maxLabelLength counts characters.
+	// maxLabelLength is the number of characters after which a label's value is cut off.
 	maxLabelLength = 200
 )
 
@@ -23,7 +23,8 @@ func metricsHandler(ctx context.Context, source *sampler) http.Handler {
 	registry.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		collector(func() (*snapshot, error) { return source.get(ctx) }))
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, ErrorLog: zap.NewStdLog(source.log)})
+	options := promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, ErrorLog: zap.NewStdLog(source.log)}
+	return promhttp.HandlerFor(registry, options)
 }
 
 // collector turns a status into metrics.
@@ -35,7 +36,8 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 	}
 }
 
-// Collect succeeds without a status too: the runtime's metrics help most when the relay is stuck.
+// Collect sends the metrics of a fresh status. Without a status it still succeeds, because the Go runtime's metrics
+// help most when the relay is stuck.
 func (get collector) Collect(out chan<- prometheus.Metric) {
 	m := scrape{}
 	now, err := get()
@@ -49,8 +51,8 @@ func (get collector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-// scrape has one value for each series. Labels that are the same, or that come out the same once
-// they are cleaned, would otherwise fail the whole scrape.
+// scrape collects one value for each series. Two metrics with the same labels, even if only after clipping, would make
+// Prometheus's client library fail the whole scrape.
 type scrape map[series]float64
 
 type series struct {
@@ -67,7 +69,7 @@ func seriesOf(desc *prometheus.Desc, labels []string) series {
 	return s
 }
 
-// set keeps the largest value that a series is given. None is negative.
+// set gives a series a value. If it is set several times, the largest value stays. No value may be negative.
 func (m scrape) set(desc *prometheus.Desc, value float64, labels ...string) {
 	s := seriesOf(desc, labels)
 	m[s] = max(m[s], value)
@@ -76,12 +78,13 @@ func (m scrape) set(desc *prometheus.Desc, value float64, labels ...string) {
 func (m scrape) count(desc *prometheus.Desc, labels ...string) { m[seriesOf(desc, labels)]++ }
 
 func (m scrape) flag(desc *prometheus.Desc, on bool, labels ...string) {
-	if m.set(desc, 0, labels...); on {
+	m.set(desc, 0, labels...)
+	if on {
 		m.set(desc, 1, labels...)
 	}
 }
 
-// setKnown leaves out a zero.
+// setKnown sets a series unless value is zero, which means that it is not known.
 func (m scrape) setKnown(desc *prometheus.Desc, value float64) {
 	if value != 0 {
 		m.set(desc, value)

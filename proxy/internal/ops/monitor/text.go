@@ -10,8 +10,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/units"
 )
 
-// printable is for strings.Map, which also mends invalid UTF-8. It keeps users' text from
-// hiding or reordering what stands around it.
+// printable is a mapping for strings.Map, which also replaces invalid UTF-8. It keeps users' text from hiding or
+// reordering the text around it.
 func printable(r rune) rune {
 	switch {
 	case r >= ' ' && r <= '~':
@@ -24,7 +24,7 @@ func printable(r rune) rune {
 	return r
 }
 
-// clip cuts text after so many characters.
+// clip cuts text off after length characters, and then adds an ellipsis.
 func clip(text string, length int) string {
 	if len(text) <= length || utf8.RuneCountInString(text) <= length {
 		return text

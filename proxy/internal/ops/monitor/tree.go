@@ -14,17 +14,17 @@ import (
 // node is a row of the tree.
 type node struct {
 	Kind, Name string
-	// Tone is that of its connection.
+	// Tone shows the state of the node's connection.
 	Tone   tone
 	Badges []badge
 	Facts  []string
 	Note   string
-	// Lag is nil where none is known.
+	// Lag is nil if the node's lag is not known.
 	Lag      *chart
 	Children []*node
 }
 
-// leaf is a slot, or a consumer without one, before it is known to be shown.
+// leaf is a slot, or a consumer without a slot, that may get a place in the tree.
 type leaf struct {
 	*node
 	parent   *node
@@ -32,7 +32,7 @@ type leaf struct {
 	progress admin.Progress
 }
 
-// worry ranks a leaf for the places in the tree.
+// worry returns how much a leaf needs an operator. If not all leaves fit into the tree, the most worrying are shown.
 func (l leaf) worry() tone {
 	worst := max(l.Tone, notable)
 	for _, b := range l.Badges {
@@ -41,7 +41,7 @@ func (l leaf) worry() tone {
 	return worst
 }
 
-// newTree returns the upstream, and how many leaves did not fit under it.
+// newTree returns the tree, whose root is the upstream, and the number of leaves that did not fit into it.
 func newTree(now *snapshot, past *history) (root *node, hidden int) {
 	draw := func(who subject, lag uint64) *chart { return newChart(past.lag(who, now.at), lag) }
 	relay := relayNode(now)
@@ -74,7 +74,9 @@ func newTree(now *snapshot, past *history) (root *node, hidden int) {
 		return cmp.Or(cmp.Compare(b.worry(), a.worry()), cmp.Compare(b.progress.LagBytes, a.progress.LagBytes))
 	})
 	leaves = leaves[:len(leaves)-hidden]
-	slices.SortFunc(leaves, func(a, b leaf) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.who.pid, b.who.pid)) })
+	slices.SortFunc(leaves, func(a, b leaf) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.who.pid, b.who.pid))
+	})
 	for _, l := range leaves {
 		if l.progress.FlushLSN != 0 {
 			l.Lag = draw(l.who, l.progress.LagBytes)
@@ -91,8 +93,11 @@ func newTree(now *snapshot, past *history) (root *node, hidden int) {
 func findLeaves(now *snapshot, wal, other *node, feeds map[protocol.SlotName]*node) (leaves []leaf) {
 	users := map[protocol.SlotName]*admin.Consumer{}
 	for i, c := range now.Consumers {
-		if users[c.Slot] = &now.Consumers[i]; c.Slot == "" {
-			n := &node{Kind: "consumer", Name: cmp.Or(c.ApplicationName, "unnamed"), Tone: good, Facts: []string{c.Address, "no slot"}}
+		users[c.Slot] = &now.Consumers[i]
+		if c.Slot == "" {
+			n := &node{
+				Kind: "consumer", Name: cmp.Or(c.ApplicationName, "unnamed"), Tone: good, Facts: []string{c.Address, "no slot"},
+			}
 			leaves = append(leaves, leaf{n, wal, subject{pid: c.PID}, c.Progress})
 		}
 	}
@@ -159,7 +164,8 @@ func standbyNode(standby admin.Standby) *node {
 }
 
 func walNode(s admin.Status) *node {
-	n := &node{Kind: "physical", Name: "WAL", Tone: warning, Facts: []string{fmt.Sprintf("%s to %s", s.Spool.StartLSN, s.Spool.EndLSN), size(walSize(s))}}
+	facts := []string{fmt.Sprintf("%s to %s", s.Spool.StartLSN, s.Spool.EndLSN), size(walSize(s))}
+	n := &node{Kind: "physical", Name: "WAL", Tone: warning, Facts: facts}
 	if connected(s.Upstream) {
 		n.Tone = good
 	}
