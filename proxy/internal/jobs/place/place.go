@@ -1,5 +1,6 @@
 // Package place puts slots at points of the spool: it creates, rewinds and restores them.
-// Each job pins the feeds that its slot is going to need, and checks within its transaction that nothing is trimmed away.
+// Each operation pins the feeds that its slot is going to need, and checks within its transaction on the slot table
+// that the spool has not trimmed the slot's position away.
 package place
 
 import (
@@ -18,12 +19,12 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// lookTimeout is how long a new slot waits for the upstream to say whether it has one of that name.
+// lookTimeout is how long the creation of a slot waits for the upstream to say whether it has a namesake.
 const lookTimeout = 3 * time.Second
 
-// Placer is safe for concurrent use.
+// Placer creates, rewinds and restores slots. It is safe for concurrent use.
 type Placer struct {
-	// Physical is upstream.physical.
+	// Physical is the setting upstream.physical. Without it, physical slots are refused.
 	Physical bool
 	Dialer   *upstream.Dialer
 	WAL      *spool.WAL
@@ -32,7 +33,7 @@ type Placer struct {
 	Feeds    *feeds.Set
 }
 
-// Create makes a client's physical slot.
+// Create makes a physical slot for a client's CREATE_REPLICATION_SLOT.
 func (p *Placer) Create(ctx context.Context, client *slots.Client, command protocol.CreateSlot) error {
 	if err := command.Name.Validate(); err != nil {
 		return err
@@ -40,7 +41,8 @@ func (p *Placer) Create(ctx context.Context, client *slots.Client, command proto
 	if !p.Physical {
 		return slots.ErrNotPhysical
 	}
-	// PostgreSQL's tools name their temporary slots after our process IDs, which mean nothing upstream.
+	// PostgreSQL's tools name their temporary slots after the process ID that the relay gave them. A namesake on the
+	// upstream would be a coincidence, so the upstream is not asked.
 	generated := command.Temporary && strings.HasPrefix(string(command.Name), "pg_")
 	if err := p.checkName(ctx, command.Name, !generated); err != nil {
 		return err
@@ -48,7 +50,7 @@ func (p *Placer) Create(ctx context.Context, client *slots.Client, command proto
 	return p.Commands.Create(ctx, client, command)
 }
 
-// CheckName refuses a name that a new slot cannot have, in the relay or on the upstream.
+// CheckName refuses a name that is invalid, or that a slot in the relay or on the upstream has already.
 func (p *Placer) CheckName(ctx context.Context, name protocol.SlotName) error {
 	if err := name.Validate(); err != nil {
 		return err
@@ -66,7 +68,8 @@ func (p *Placer) checkName(ctx context.Context, name protocol.SlotName, askUpstr
 	return context.Cause(ctx)
 }
 
-// existsUpstream reports whether the upstream has a slot. It is false if the upstream cannot tell in time.
+// existsUpstream reports whether the upstream has a slot of that name. It returns false if the upstream does not answer
+// within lookTimeout.
 func (p *Placer) existsUpstream(ctx context.Context, name protocol.SlotName) bool {
 	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
 	defer cancel()
@@ -79,8 +82,8 @@ func (p *Placer) existsUpstream(ctx context.Context, name protocol.SlotName) boo
 	return err == nil && info.Exists
 }
 
-// CreateAt makes an operator's slot at a point of the spool, or with the zero point at its
-// end. With a database it is a logical one, on a feed of those publications.
+// CreateAt makes a slot for an operator at the point wanted.At, or at the spool's end if that is zero. The slot is
+// logical if wanted names a database or a feed.
 func (p *Placer) CreateAt(ctx context.Context, actor audit.Actor, name protocol.SlotName, wanted admin.NewSlot) error {
 	var pins feeds.Pins
 	defer pins.Release()
@@ -109,7 +112,7 @@ func (p *Placer) CreateAt(ctx context.Context, actor audit.Actor, name protocol.
 	})
 }
 
-// addSpooled creates a slot, if the spool has all that it needs.
+// addSpooled adds a slot to the table, unless the spool lacks something that the slot needs.
 func addSpooled(tx *slots.Tx, record spool.Slot) error {
 	if err := tx.CheckSpooled(record); err != nil {
 		return err

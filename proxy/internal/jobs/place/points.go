@@ -17,7 +17,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// walPosition resolves a point. A time gives the start of the segment that was then being received.
+// walPosition returns the LSN of a point in the WAL. The zero point gives the WAL's end, and a time gives the start of
+// the segment that was being received then.
 func (p *Placer) walPosition(at admin.Point) (protocol.LSN, error) {
 	view := p.WAL.View()
 	if !view.Started() {
@@ -43,18 +44,22 @@ func (p *Placer) walPosition(at admin.Point) (protocol.LSN, error) {
 	return segment(max(later-1, 0)), err
 }
 
-// placeOnFeed finds a feed of those publications that has the point. Of several it takes
-// the one that serves most consumers: one with other options moves on when it first streams.
+// placeOnFeed finds the wanted feed, or one of the wanted publications, that has the point wanted.At. It returns a
+// subscription to that feed and the point's LSN. Of several feeds it takes the one that suits the most consumers; a
+// consumer with other options moves to another feed when it first streams.
 func (p *Placer) placeOnFeed(
 	ctx context.Context, pins *feeds.Pins, wanted admin.NewSlot,
 ) (*spool.Subscription, protocol.LSN, error) {
-	database, publications, at := wanted.Database, slices.Compact(slices.Sorted(slices.Values(wanted.Publications))), wanted.At
+	database, at := wanted.Database, wanted.At
+	publications := slices.Compact(slices.Sorted(slices.Values(wanted.Publications)))
 	candidates := slices.DeleteFunc(p.Feeds.List(), func(f *feeds.Feed) bool {
-		fits := f.Slot == wanted.Feed || wanted.Feed == "" && f.Key().Database == database && slices.Equal(f.Key().Publications, publications)
+		fits := f.Slot == wanted.Feed ||
+			wanted.Feed == "" && f.Key().Database == database && slices.Equal(f.Key().Publications, publications)
 		return !fits || f.Record().Phase != feedback.FeedReceiving
 	})
 	if len(candidates) == 0 && wanted.Feed != "" {
-		return nil, 0, protocol.Errorf(protocol.UndefinedObject, "the relay receives no feed %q", wanted.Feed).WithHint("Run walrelay feed list.")
+		return nil, 0, protocol.Errorf(protocol.UndefinedObject, "the relay receives no feed %q", wanted.Feed).
+			WithHint("Run walrelay feed list.")
 	}
 	if len(candidates) == 0 {
 		return nil, 0, protocol.Errorf(protocol.UndefinedObject,
@@ -67,21 +72,26 @@ func (p *Placer) placeOnFeed(
 		if err := pins.Add(ctx, feed); err != nil {
 			return nil, 0, err
 		}
-		if feed.Record().Phase != feedback.FeedReceiving { // It has just been merged into another, or has ended.
+		// The feed may have been merged into another, or have ended, before it was pinned.
+		if feed.Record().Phase != feedback.FeedReceiving {
 			return p.placeOnFeed(ctx, pins, wanted)
 		}
 		start, end := feed.Range()
 		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
 		if err == nil {
-			return &spool.Subscription{Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Gate: spool.NewGateID()}, pos, nil
+			route := feedback.Route{Feed: feed.ID}
+			return &spool.Subscription{Database: feed.Key().Database, Route: route, Gate: spool.NewGateID()}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}
 	return nil, 0, refusal
 }
 
-// feedPosition resolves a point within [start, end]. A time gives the first item that committed then or later.
-func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol.LSN, at admin.Point) (protocol.LSN, error) {
+// feedPosition returns the LSN of a point within [start, end] of a feed. The zero point gives end, and a time gives the
+// first item that committed then or later.
+func feedPosition(
+	ctx context.Context, locate queue.Locator, start, end protocol.LSN, at admin.Point,
+) (protocol.LSN, error) {
 	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
 		return cmp.Or(at.LSN, end), nil
 	}
@@ -97,11 +107,12 @@ func feedPosition(ctx context.Context, locate queue.Locator, start, end protocol
 	if err != nil {
 		return 0, err
 	}
-	// The scanner passes over what is trimmed meanwhile.
+	// The scanner silently skips items that are trimmed while it runs, so check that the time is still covered.
 	if source, err := locate(start); err != nil {
 		return 0, err
 	} else if trimmed := source.Log.View().Start; trimmed > start && source.Until > trimmed {
-		if since, err = queue.CompleteSince(ctx, locate, trimmed); err != nil || at.Time.Before(since) {
+		since, err = queue.CompleteSince(ctx, locate, trimmed)
+		if err != nil || at.Time.Before(since) {
 			return 0, cmp.Or(err, slots.OutsideSpool(at, trimmed, end, since))
 		}
 	}

@@ -21,8 +21,8 @@ const maxListed = 10
 // reached returns the position by which an operator knows a dropped slot.
 func reached(s spool.DroppedSlot) protocol.LSN { return max(s.Flushed, s.Replayed) }
 
-// Restore brings a dropped slot back where it stood, with its gate. If there are several of
-// that name, at must be the position of one.
+// Restore brings a dropped slot back where it stood, with its gate. If several slots of that name were dropped, at must
+// be the position of the one to restore.
 func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {
 	id, err := chooseDropped(p.Slots.Dropped(), name, at)
 	if err == nil {
@@ -33,7 +33,8 @@ func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.S
 	}
 	var pins feeds.Pins
 	defer pins.Release()
-	if _, err := slots.PinFeedsOf(ctx, p.Feeds, &pins, func() spool.Slot { return withID(p.Slots.Dropped(), id).Slot }); err != nil {
+	current := func() spool.Slot { return withID(p.Slots.Dropped(), id).Slot }
+	if _, err := slots.PinFeedsOf(ctx, p.Feeds, &pins, current); err != nil {
 		return err
 	}
 	return p.Slots.Update(ctx, commit.Mirrored, func(tx *slots.Tx) error {
@@ -53,7 +54,7 @@ func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.S
 	})
 }
 
-// withID returns the one of some dropped slots that has an ID, or the zero one.
+// withID returns the dropped slot that has the ID, or the zero value if there is none.
 func withID(all []spool.DroppedSlot, id spool.DropID) spool.DroppedSlot {
 	if i := slices.IndexFunc(all, func(s spool.DroppedSlot) bool { return s.ID() == id }); i >= 0 {
 		return all[i]
@@ -61,7 +62,8 @@ func withID(all []spool.DroppedSlot, id spool.DropID) spool.DroppedSlot {
 	return spool.DroppedSlot{}
 }
 
-// chooseDropped picks the dropped slot that an operator means. Of several at one position it takes the last.
+// chooseDropped picks the dropped slot that an operator means by a name and a position. Of several slots at that
+// position, it takes the last.
 func chooseDropped(all []spool.DroppedSlot, name protocol.SlotName, at protocol.LSN) (spool.DropID, error) {
 	all = slices.DeleteFunc(all, func(s spool.DroppedSlot) bool { return s.Name != name || at != 0 && at != reached(s) })
 	if len(all) == 0 {
@@ -85,7 +87,8 @@ func neverDropped(name protocol.SlotName) error {
 			"If the spool still has the changes, walrelay slot create --at makes a slot in the past.")
 }
 
-// Purge gives up the dropped slots of a name now. If there is none, it fails with slots.ErrNotHere.
+// Purge forgets the dropped slots of a name, so that they cannot be restored. If there are none, it fails with
+// slots.ErrNotHere.
 func (p *Placer) Purge(ctx context.Context, actor audit.Actor, name protocol.SlotName) error {
 	return p.Slots.Update(ctx, commit.Mirrored, func(tx *slots.Tx) error {
 		named := slices.DeleteFunc(tx.Dropped(), func(s spool.DroppedSlot) bool { return s.Name != name })

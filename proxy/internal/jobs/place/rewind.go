@@ -35,7 +35,8 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 		return err
 	}
 	if info.Logical != nil {
-		// The gate comes first, or after a crash what it let through once would get through again.
+		// The gate is rewound before the slot. In the other order, a crash in between would leave a gate that lets through
+		// again what it has let through once.
 		err := p.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error { return checkRewind(tx, name, pos) })
 		if err == nil {
 			err = info.Queue.Edit(ctx, actor, rewindGate)
@@ -84,11 +85,14 @@ func rewindGate(d *gates.Draft) error {
 
 func rewindSubscription(s *spool.Subscription, pos protocol.LSN) {
 	s.Restored, s.Rewound = 0, pos
-	if s.Fork.Set() { // The operator vouches for the consumer, whose own position is still checked.
+	// By rewinding, the operator vouches for the consumer. The position that the consumer asks for is still checked.
+	if s.Fork.Set() {
 		s.Fork = feedback.Fork{Cut: s.Fork.Cut, Cleared: s.Fork.Cleared, Stale: s.Fork.Stale}
 	}
 }
 
+// checkRewind refuses to rewind a slot that is in use or moving, or to a position that is ahead of the slot or no
+// longer in the spool.
 func checkRewind(tx *slots.Tx, name protocol.SlotName, pos protocol.LSN) error {
 	d := tx.Slot(name)
 	if err := d.CheckIdle(nil); protocol.CodeOf(err) == protocol.ObjectInUse {
