@@ -24,7 +24,8 @@ type FeedRepairer struct {
 	Control *cluster.Control
 }
 
-// repair cuts a feed back to its damage and has it stream from there, if its upstream slot has not passed all of that.
+// repair cuts a feed back to its damage and has it stream again from there. It fails if the feed's upstream slot has
+// passed all of the damage.
 func (r *FeedRepairer) repair(ctx context.Context, d spool.Damage) error {
 	f := r.Feeds.Get(d.Feed)
 	if f == nil {
@@ -48,7 +49,8 @@ func (r *FeedRepairer) repair(ctx context.Context, d spool.Damage) error {
 	if err != nil {
 		return err
 	}
-	defer f.EndHistory() // Its readers would look for blocks that are cut differently now.
+	// The feed's readers would look for blocks at their old boundaries, which the new stream does not keep.
+	defer f.EndHistory()
 	return f.Log().CutDamage(d, resume)
 }
 
@@ -74,8 +76,8 @@ func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d spool.D
 		return 0, fmt.Errorf("the upstream has let these changes go; "+
 			"a subscriber whose slot is before %s must copy its tables again", d.To)
 	}
-	// A slot that is further back might still read some of the damaged
-	// table, and so might a dropped one once it is restored.
+	// If only the later part of the damage can be resent, no slot may need the earlier part. That includes dropped slots,
+	// which could be restored.
 	need := r.Claims.Needs()[f.ID]
 	before := func(pos protocol.LSN) bool { return pos != 0 && pos < from }
 	if from > d.From && (before(need.Oldest) || before(need.Restorable)) {

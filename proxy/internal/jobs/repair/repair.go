@@ -1,5 +1,5 @@
-// Package repair finds damage to the spool, and fetches it again where the upstream still has it.
-// Nothing is removed from the spool before its replacement is at hand, or is sure to be.
+// Package repair finds damage to the spool, and fetches the damaged part again if the upstream still has it. Nothing is
+// removed from the spool before its replacement has arrived, or is sure to arrive.
 package repair
 
 import (
@@ -19,10 +19,11 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Passes are spaced out: a consumer that retries raises a suspicion each time.
+// The pause between two passes doubles from minPause to maxPause. Without a pause, a consumer that keeps retrying a
+// damaged range would start a pass each time.
 const minPause, maxPause = 100 * time.Millisecond, 30 * time.Second
 
-// Repairer is safe for concurrent use.
+// Repairer verifies the spool and repairs its damage. It is safe for concurrent use.
 type Repairer struct {
 	Spool  *spool.Spool
 	Dialer *upstream.Dialer
@@ -32,10 +33,11 @@ type Repairer struct {
 	Log     *zap.Logger
 
 	mu sync.Mutex
-	// notes say why the last attempt at each damage failed.
+	// notes say why the last attempt to repair each damaged range failed.
 	notes map[place]string
 }
 
+// place identifies a damaged range from one pass to the next, by its feed (zero for the WAL) and its end.
 type place struct {
 	feed feedback.FeedID
 	to   protocol.LSN
@@ -59,11 +61,13 @@ func (r *Repairer) Run(ctx context.Context) {
 	}
 }
 
+// pass tries to repair each known damaged range once. It logs only the first failure for a range.
 func (r *Repairer) pass(ctx context.Context) {
 	notes := map[place]string{}
 	for _, d := range r.Spool.Damage() {
 		at, described := place{d.Feed, d.To}, describe(r.Spool.Catalog(), d)
-		log := r.Log.With(zap.String("part", described.Part()), zap.Stringer("from", d.From), zap.Stringer("to", d.To), zap.String("cause", d.Cause))
+		log := r.Log.With(zap.String("part", described.Part()),
+			zap.Stringer("from", d.From), zap.Stringer("to", d.To), zap.String("cause", d.Cause))
 		err := r.repair(ctx, d)
 		switch {
 		case ctx.Err() != nil:
@@ -99,8 +103,10 @@ func (r *Repairer) repair(ctx context.Context, d spool.Damage) error {
 	return r.Feeds.repair(ctx, d)
 }
 
+// refill fetches a damaged range of WAL from the upstream again.
 func (r *Repairer) refill(ctx context.Context, d spool.Damage) error {
-	if r.Cluster != nil { // A restored server has the spool's timelines, and other WAL.
+	// A server that was restored from a backup can have the spool's timelines, but other WAL on them.
+	if r.Cluster != nil {
 		if err := r.Cluster.Diverged(); err != nil {
 			return err
 		}
@@ -122,7 +128,7 @@ func (r *Repairer) refill(ctx context.Context, d spool.Damage) error {
 	return err
 }
 
-// Damage describes what is known.
+// Damage describes the damaged ranges that are known, each with the reason why its last repair failed.
 func (r *Repairer) Damage() (all []admin.Damage) {
 	for _, d := range r.Spool.Damage() {
 		described := describe(r.Spool.Catalog(), d)
@@ -135,7 +141,7 @@ func (r *Repairer) Damage() (all []admin.Damage) {
 func describe(catalog *spool.Catalog, d spool.Damage) admin.Damage {
 	described := admin.Damage{StartLSN: d.From, EndLSN: d.To, Cause: d.Cause}
 	if d.Feed != 0 {
-		// A catalog that cannot be read only costs the name its first part.
+		// If the catalog cannot be read, the feed's name only lacks its prefix, the relay's name.
 		record, _ := catalog.Upstream()
 		if role, _ := catalog.Role(); role.Copy != nil {
 			record.Slot = role.Copy.Of

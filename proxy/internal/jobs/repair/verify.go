@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Verify reads the whole spool.
+// Verify reads the whole spool, and reports the damage that it has.
 func (r *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
 	faults, err := r.Spool.Verify(ctx, func(done, total uint64) {
 		v.CheckedBytes = done
@@ -23,7 +23,9 @@ func (r *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgres
 }
 
 // VerifyStopped is Verify for a directory that no relay is using. It changes nothing there.
-func VerifyStopped(ctx context.Context, dir string, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
+func VerifyStopped(
+	ctx context.Context, dir string, progress func(admin.VerifyProgress),
+) (v admin.Verification, err error) {
 	store, err := spool.Open(dir, spool.Options{
 		Log: zap.NewNop(), ReadOnly: true, DescribeFormat1: protocol.DescribePgoutputItem,
 	})
@@ -31,7 +33,7 @@ func VerifyStopped(ctx context.Context, dir string, progress func(admin.VerifyPr
 		return v, err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	// What keeps the catalog from being read is among Verify's faults.
+	// An error in reading the catalog is ignored here, because Verify reports it as a fault.
 	feeds, _ := store.Catalog().Feeds()
 	role, _ := store.Catalog().Role()
 	var unopened []string
