@@ -19,7 +19,7 @@ import (
 	"github.com/walrelay/walrelay/protocol/walrec"
 )
 
-// The versions that can decode on a standby, and whose records are known.
+// Salvage supports the PostgreSQL versions that can decode on a standby, and whose WAL records package walrec knows.
 const oldestMajor, newestMajor = 16, 18
 
 // backup describes a base backup, or a copy of a stopped server.
@@ -28,26 +28,31 @@ type backup struct {
 	walrec.Parameters
 	dir, binDir string
 	major       int
-	// Replay begins at start, on that timeline.
+	// Replay of the backup begins at the LSN start, on timeline.
 	start    protocol.LSN
 	timeline protocol.TimelineID
-	// startedBy is later than every commit before start.
+	// startedBy is a time that is later than every commit before start.
 	startedBy time.Time
-	// end is where the backup becomes consistent. It is zero if a record in the WAL says so.
+	// end is where the backup becomes consistent. For a backup from a primary it is zero, until the survey finds the WAL
+	// record that ends the backup.
 	end protocol.LSN
 }
 
+// inspectBackup reads a backup's version, control file and label, and finds PostgreSQL's programs of that version.
 func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error) {
 	version, err := os.ReadFile(filepath.Join(dir, "PG_VERSION"))
 	if err != nil {
-		return b, refuse("%q is not a base backup: %v", dir, err).WithHint("Name a plain one that the relay's user can read. Unpack one in tar format first.")
+		return b, refuse("%q is not a base backup: %v", dir, err).
+			WithHint("Name a plain one that the relay's user can read. Unpack one in tar format first.")
 	}
 	b.dir = dir
-	if b.major, _ = strconv.Atoi(strings.TrimSpace(string(version))); b.major < oldestMajor || b.major > newestMajor {
+	b.major, _ = strconv.Atoi(strings.TrimSpace(string(version)))
+	if b.major < oldestMajor || b.major > newestMajor {
 		return b, refuse("the backup is of PostgreSQL %d, and salvage needs %d to %d", b.major, oldestMajor, newestMajor)
 	}
 	if _, err := os.Stat(filepath.Join(dir, "postmaster.pid")); err == nil {
-		return b, refuse("%q is the data directory of a server that is running, or has crashed", dir).WithHint("Name a base backup.")
+		return b, refuse("%q is the data directory of a server that is running, or has crashed", dir).
+			WithHint("Name a base backup.")
 	}
 	if b.binDir, err = findBinaries(ctx, b.major, binDir); err != nil {
 		return b, err
@@ -66,7 +71,7 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 	return b, err
 }
 
-// parse reads the lines of pg_controldata and of the backup's label.
+// parse fills in the backup from text, which is the output of pg_controldata followed by the file backup_label.
 func (b *backup) parse(text string) (err error) {
 	values := map[string]string{}
 	for line := range strings.Lines(text) {
@@ -76,7 +81,8 @@ func (b *backup) parse(text string) (err error) {
 		}
 		if name == "Time of latest checkpoint" {
 			b.startedBy, err = time.Parse(time.ANSIC, strings.TrimSpace(value))
-			b.startedBy = b.startedBy.Add(2 * time.Second) // It is rounded down, and taken a moment before the position.
+			// The checkpoint's time is rounded down to a second, and is taken a moment before its position.
+			b.startedBy = b.startedBy.Add(2 * time.Second)
 		}
 	}
 	number := func(name string) uint64 {
@@ -89,12 +95,17 @@ func (b *backup) parse(text string) (err error) {
 		err = cmp.Or(err, parseErr)
 		return pos
 	}
-	b.SystemID, b.SegmentSize = protocol.SystemID(number("Database system identifier")), protocol.SegmentSize(number("Bytes per WAL segment"))
+	b.SystemID = protocol.SystemID(number("Database system identifier"))
+	b.SegmentSize = protocol.SegmentSize(number("Bytes per WAL segment"))
 	b.PageSize, b.Logical = protocol.LSN(number("WAL block size")), values["wal_level setting"] == "logical"
-	for i, name := range [...]string{"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_xacts", "max_locks_per_xact"} {
+	limits := [...]string{
+		"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_xacts", "max_locks_per_xact",
+	}
+	for i, name := range limits {
 		b.Limits[i] = uint32(number(name + " setting"))
 	}
-	b.start, b.timeline = lsn("Latest checkpoint's REDO location"), protocol.TimelineID(number("Latest checkpoint's TimeLineID"))
+	b.start = lsn("Latest checkpoint's REDO location")
+	b.timeline = protocol.TimelineID(number("Latest checkpoint's TimeLineID"))
 	b.end = max(lsn("Minimum recovery ending location"), lsn("Latest checkpoint location")+1)
 	if values["START WAL LOCATION"] != "" {
 		b.start, b.timeline = lsn("START WAL LOCATION"), protocol.TimelineID(number("START TIMELINE"))
@@ -113,11 +124,16 @@ func (b *backup) parse(text string) (err error) {
 
 var reportedMajor = regexp.MustCompile(`\(PostgreSQL\) (\d+)`)
 
+// findBinaries returns the directory that has PostgreSQL's programs of a major version. It looks only in the given
+// directory, or in the usual places if none is given.
 func findBinaries(ctx context.Context, major int, given string) (string, error) {
 	candidates := []string{given}
 	if given == "" {
 		onPath, _ := exec.LookPath("postgres")
-		candidates = []string{fmt.Sprintf("/usr/lib/postgresql/%d/bin", major), fmt.Sprintf("/usr/pgsql-%d/bin", major), filepath.Dir(onPath)}
+		candidates = []string{
+			fmt.Sprintf("/usr/lib/postgresql/%d/bin", major), fmt.Sprintf("/usr/pgsql-%d/bin", major),
+			filepath.Dir(onPath),
+		}
 	}
 	for _, dir := range candidates {
 		if !filepath.IsAbs(dir) {
@@ -128,17 +144,20 @@ func findBinaries(ctx context.Context, major int, given string) (string, error) 
 			return dir, nil
 		}
 	}
-	return "", refuse("the backup is of PostgreSQL %d, and its program postgres is not in %s", major, cmp.Or(given, "the usual places")).
+	return "", refuse("the backup is of PostgreSQL %d, and its program postgres is not in %s",
+		major, cmp.Or(given, "the usual places")).
 		WithHint("Install that version on the relay's machine, and name its directory with --bin-dir.")
 }
 
-// notCopied are the backup's settings, slots and WAL. Each could make the server act on its own, or reach out.
+// notCopied are the backup's settings, slots, WAL and logs. With the first three, the scratch server could act on its
+// own or connect to other servers.
 var notCopied = []string{
-	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal", "standby.signal",
-	"tablespace_map", "pg_wal", "pg_replslot", "log",
+	"postgresql.conf", "postgresql.auto.conf", "pg_hba.conf", "pg_ident.conf", "postmaster.opts", "recovery.signal",
+	"standby.signal", "tablespace_map", "pg_wal", "pg_replslot", "log",
 }
 
-// walk visits what is copied of a backup, each directory before its contents. It follows links, as to tablespaces.
+// walk visits the files and directories of a backup that are to be copied, each directory before its contents. It
+// follows symbolic links, such as those to tablespaces.
 func (b backup) walk(ctx context.Context, path string, visit func(path string, info fs.FileInfo) error) error {
 	const maxDepth = 16
 	entries, err := os.ReadDir(filepath.Join(b.dir, path))
@@ -148,7 +167,8 @@ func (b backup) walk(ctx context.Context, path string, visit func(path string, i
 	for _, entry := range entries {
 		if name := filepath.Join(path, entry.Name()); err == nil && !slices.Contains(notCopied, name) {
 			var info fs.FileInfo
-			if info, err = os.Stat(filepath.Join(b.dir, name)); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
+			info, err = os.Stat(filepath.Join(b.dir, name))
+			if err == nil && (info.IsDir() || info.Mode().IsRegular()) {
 				if ctx.Err() != nil {
 					return context.Cause(ctx)
 				}

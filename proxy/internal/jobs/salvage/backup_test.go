@@ -27,11 +27,13 @@ func FuzzBackupLabel(f *testing.F) {
 	if err := new(backup).parse(controlData); err != nil {
 		f.Fatal(err)
 	}
-	f.Add(controlData + "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)\nBACKUP FROM: primary\nSTART TIMELINE: 1\n")
+	f.Add(controlData + "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)\n" +
+		"BACKUP FROM: primary\nSTART TIMELINE: 1\n")
 	f.Add(controlData + "INCREMENTAL FROM LSN: 0/1000028\n")
 	f.Fuzz(func(t *testing.T, text string) {
 		var b backup
-		if err := b.parse(text); err != nil && protocol.CodeOf(err) == "" || err == nil && (!b.SegmentSize.Valid() || b.PageSize == 0) {
+		err := b.parse(text)
+		if err != nil && protocol.CodeOf(err) == "" || err == nil && (!b.SegmentSize.Valid() || b.PageSize == 0) {
 			t.Errorf("got %+v, %v", b, err)
 		}
 	})

@@ -19,11 +19,11 @@ type decoder struct {
 	server   *server
 	conn     *pgconn.PgConn
 	database walrec.OID
-	// xmin is the slot's catalog_xmin, as last seen.
+	// xmin is the scratch slot's catalog_xmin, as lookAtSlot last saw it.
 	xmin protocol.XID
 }
 
-// value runs a query that gives one, or else "".
+// value runs a query and returns the first column of its first row, or "" if it has no rows.
 func (d *decoder) value(ctx context.Context, query string, arguments ...string) (string, error) {
 	result := d.query(ctx, query, 0, arguments...).Read()
 	if result.Err != nil || len(result.Rows) == 0 {
@@ -53,7 +53,7 @@ func (d *decoder) awaitReplay(ctx context.Context, pos protocol.LSN) error {
 	})
 }
 
-// lookAtSlot brings xmin up to date. It is zero while the slot has no position yet.
+// lookAtSlot reads the scratch slot's catalog_xmin into xmin. That is zero while the slot has no position yet.
 func (d *decoder) lookAtSlot(ctx context.Context) error {
 	xmin, err := d.number(ctx, "SELECT catalog_xmin FROM pg_replication_slots WHERE restart_lsn IS NOT NULL")
 	d.xmin = protocol.XID(xmin)
@@ -63,20 +63,23 @@ func (d *decoder) lookAtSlot(ctx context.Context) error {
 // threatens reports whether the replay of a cleanup would invalidate the slot.
 func (d *decoder) threatens(c *walrec.Cleanup) bool { return !walrec.Precedes(c.Horizon, d.xmin) }
 
-// skipTo moves the slot without decoding.
+// skipTo advances the scratch slot to pos without producing output. It never moves the slot back.
 func (d *decoder) skipTo(ctx context.Context, pos protocol.LSN) error {
-	_, err := d.value(ctx, "SELECT pg_replication_slot_advance(slot_name, greatest($1, confirmed_flush_lsn)) FROM pg_replication_slots", pos.String())
+	const query = "SELECT pg_replication_slot_advance(slot_name, greatest($1, confirmed_flush_lsn)) " +
+		"FROM pg_replication_slots"
+	_, err := d.value(ctx, query, pos.String())
 	return err
 }
 
-// decode passes on the messages of all that has been replayed, and confirms them. If it fails before the first, the slot stays where it was.
+// decode passes to take the pgoutput messages of all the WAL that has been replayed, and moves the slot past them. If
+// it fails before the first message, the slot stays where it was.
 func (d *decoder) decode(ctx context.Context, selection protocol.Selection, take func(protocol.XLogData) error) error {
 	rows := d.query(ctx, `SELECT lsn, data FROM pg_logical_slot_get_binary_changes($1, NULL, NULL,
 		'proto_version', '1', 'publication_names', $2, 'messages', 'true')`, 1, slotName, selection.PublicationNames())
 	for rows.NextRow() {
 		m := protocol.XLogData{Start: protocol.LSN(binary.BigEndian.Uint64(rows.Values()[0])), Data: rows.Values()[1]}
 		if kind := protocol.OutputKind(m.Data[0]); kind == protocol.OutRelation || kind == protocol.OutType {
-			m.Start = 0 // As a walsender has them.
+			m.Start = 0 // A walsender sends these messages without an LSN.
 		}
 		if err := take(m); err != nil {
 			return err

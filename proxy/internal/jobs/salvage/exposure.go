@@ -8,17 +8,18 @@ import (
 	"github.com/walrelay/walrelay/protocol/walrec"
 )
 
-// exposure finds the transactions that cannot be trusted to decode rightly.
+// exposure finds the transactions that may be decoded wrongly, because catalog rows that they need are gone.
 //
 // A change is decoded when its transaction commits, against the catalogs as they were when it was made.
 // So a transaction is affected if it had begun to write before another committed a change to the
 // catalogs, and the rows from before that change were cleaned up before its own commit.
 type exposure struct {
-	// began has the first record of each open transaction and subtransaction.
+	// began has the LSN of the first record of each open transaction and subtransaction.
 	began map[protocol.XID]protocol.LSN
-	// changes are the commits that changed catalogs, and were not cleaned up after yet.
+	// changes are the commits that changed catalogs, and whose old catalog rows are not cleaned up yet.
 	changes []catalogChange
-	// lost has, for each database, the last such commit that was. Database zero counts for all.
+	// lost has, for each database, the last commit whose old catalog rows are cleaned up. The entry for database zero
+	// applies to all databases.
 	lost map[walrec.OID]protocol.LSN
 }
 
@@ -38,7 +39,7 @@ func (e *exposure) wrote(xid protocol.XID, at protocol.LSN) {
 	}
 }
 
-// ended returns the transaction's first record.
+// ended notes a transaction's commit or abort, and returns the LSN of its first record.
 func (e *exposure) ended(o walrec.Outcome, at protocol.LSN) (began protocol.LSN) {
 	began = at
 	for _, xid := range o.XIDs {
@@ -56,6 +57,7 @@ func (e *exposure) ended(o walrec.Outcome, at protocol.LSN) (began protocol.LSN)
 	return began
 }
 
+// cleanedUp notes that a database's catalog rows are gone, if they were deleted by transactions up to horizon.
 func (e *exposure) cleanedUp(database walrec.OID, horizon protocol.XID) {
 	e.changes = slices.DeleteFunc(e.changes, func(c catalogChange) bool {
 		gone := c.database == database && !walrec.Precedes(horizon, c.xid)
@@ -66,14 +68,16 @@ func (e *exposure) cleanedUp(database walrec.OID, horizon protocol.XID) {
 	})
 }
 
-// rewritten notes a catalog that was written anew, which drops its old rows without a record that says which.
+// rewritten notes that a catalog was rewritten, as by VACUUM FULL. That drops its old rows, and no record says which.
 func (e *exposure) rewritten(at protocol.LSN) { e.lost[0] = at }
 
+// affects reports whether a transaction that began to write at began may need catalog rows that are gone.
 func (e *exposure) affects(database walrec.OID, began protocol.LSN) bool {
 	return began < max(e.lost[database], e.lost[0])
 }
 
-// forget drops what ended in a crash, and the changes that nothing open began before.
+// forget drops the transactions before oldestRunning, which must have ended in a crash. It also drops the catalog
+// changes that are older than since and than every open transaction.
 func (e *exposure) forget(oldestRunning protocol.XID, since protocol.LSN) {
 	maps.DeleteFunc(e.began, func(xid protocol.XID, _ protocol.LSN) bool { return walrec.Precedes(xid, oldestRunning) })
 	for _, first := range e.began {

@@ -10,7 +10,8 @@ import (
 	"github.com/walrelay/walrelay/protocol/walrec"
 )
 
-// feeder writes WAL into the scratch server's pg_wal. The server replays all that is there, and waits where zeros follow.
+// feeder writes WAL into the scratch server's pg_wal. The server replays all that is written, and waits at the zeros
+// that follow.
 type feeder struct {
 	scratch scratch
 	wal     walSource
@@ -18,7 +19,7 @@ type feeder struct {
 	// The WAL before pos is written. file is the segment that has its last byte.
 	pos  protocol.LSN
 	file *os.File
-	// edits are yet to be made, in order.
+	// edits are the changes to the WAL's bytes that are yet to be made, in LSN order.
 	edits []walrec.Edit
 }
 
@@ -26,6 +27,7 @@ func newFeeder(s scratch, wal walSource, start protocol.LSN) *feeder {
 	return &feeder{scratch: s, wal: wal, read: wal.reader(), pos: wal.size.Floor(start)}
 }
 
+// feedTo writes the WAL up to end, with the edits applied.
 func (f *feeder) feedTo(ctx context.Context, end protocol.LSN) error {
 	for size := f.wal.size; f.pos < end; {
 		if size.Floor(f.pos) == f.pos {
@@ -54,7 +56,8 @@ func (f *feeder) feedTo(ctx context.Context, end protocol.LSN) error {
 	return nil
 }
 
-// nextSegment gives the file a name on each timeline within it. Replay looks for the last, and decoding for the one that replay is on.
+// nextSegment creates the segment file for pos, and links it under the name of each timeline within the segment. Replay
+// looks for the last timeline's name, and decoding for that of the timeline that replay is on.
 func (f *feeder) nextSegment() (err error) {
 	const draft = "pg_wal/next"
 	size := f.wal.size
@@ -78,7 +81,8 @@ func (f *feeder) nextSegment() (err error) {
 
 func (f *feeder) close() error {
 	file := f.file
-	if f.file = nil; file == nil {
+	f.file = nil
+	if file == nil {
 		return nil
 	}
 	return file.Close()

@@ -16,9 +16,10 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-const pastCleanupHint = "With --past-cleanup it goes on, and holds the slot before each transaction that this may have affected."
+const pastCleanupHint = "With --past-cleanup it goes on, " +
+	"and holds the slot before each transaction that this may have affected."
 
-// replayTo feeds the server, and waits for it.
+// replayTo gives the scratch server the WAL up to pos, and waits until that is replayed.
 func (j *job) replayTo(ctx context.Context, pos protocol.LSN) error {
 	if err := j.feeder.feedTo(ctx, pos); err != nil {
 		return err
@@ -27,9 +28,10 @@ func (j *job) replayTo(ctx context.Context, pos protocol.LSN) error {
 	return j.decoder.awaitReplay(ctx, pos)
 }
 
-// recover brings the server to where its slot is to be created, and writes no WAL far ahead of it.
+// recover has the scratch server replay up to where its slot is to be created. It feeds the WAL in strides, so that
+// little of it waits on disk.
 func (j *job) recover(ctx context.Context) error {
-	// The database may be younger than the backup.
+	// The requested database may be younger than the backup, so replay is first watched from the database postgres.
 	for _, database := range []string{"postgres", j.request.Database} {
 		conn, err := j.server.login(ctx, j.role, database, j.key.Settings)
 		if err != nil && database != j.request.Database {
@@ -53,14 +55,15 @@ func (j *job) recover(ctx context.Context) error {
 
 func (j *job) hangUp() {
 	if j.decoder != nil {
-		_ = j.decoder.conn.Conn().Close() // The server is about to end, or sees that.
+		_ = j.decoder.conn.Conn().Close() // The server ends the session when the socket closes.
 	}
 }
 
-// createSlot feeds the server while it looks for a consistent snapshot.
+// createSlot creates the scratch slot, and feeds the server the WAL that it needs to find a consistent snapshot.
 func (j *job) createSlot(ctx context.Context, consistent protocol.LSN) error {
 	settings := maps.Clone(j.key.Settings)
-	settings["replication"] = "database" // A function would hold a snapshot, which replay would wait for.
+	// The SQL function that creates a slot would keep a snapshot open, and replay would wait for that snapshot.
+	settings["replication"] = "database"
 	conn, err := j.server.login(ctx, j.role, j.request.Database, settings)
 	if err != nil {
 		return err
@@ -96,7 +99,7 @@ func (j *job) createSlot(ctx context.Context, consistent protocol.LSN) error {
 	return nil
 }
 
-// follow deals with the stops before end. catchUp has replay and the slot reach a position.
+// follow handles the survey's stops before end, in order. catchUp brings replay and the scratch slot to a position.
 func (j *job) follow(ctx context.Context, end protocol.LSN, catchUp func(context.Context, protocol.LSN) error) error {
 	for ; j.next < len(j.survey.stops) && j.survey.stops[j.next].at < end; j.next++ {
 		st := j.survey.stops[j.next]
@@ -117,10 +120,15 @@ func (j *job) follow(ctx context.Context, end protocol.LSN, catchUp func(context
 	return nil
 }
 
+// passCleanup gets replay past a cleanup of catalog rows. It first tries to move the slot's catalog_xmin beyond the
+// cleanup's horizon. If that fails, --past-cleanup disguises the record, so that its replay does not invalidate the
+// slot; without that flag the salvage ends.
 func (j *job) passCleanup(ctx context.Context, st stop, catchUp func(context.Context, protocol.LSN) error) error {
-	rounds := 2 // Once a running-transactions record is confirmed, reading it again moves catalog_xmin.
+	// The first round confirms a running-transactions record. Reading that record again moves catalog_xmin.
+	rounds := 2
 	if j.request.PastCleanup {
-		if rounds = 1; st.lastCommit < j.reached {
+		rounds = 1
+		if st.lastCommit < j.reached {
 			rounds = 0
 		}
 	}
@@ -134,11 +142,14 @@ func (j *job) passCleanup(ctx context.Context, st stop, catchUp func(context.Con
 	case j.request.PastCleanup:
 		j.feeder.edits = append(j.feeder.edits, st.cleanup.Disguise[:]...)
 	default:
-		return refuse("at %s the primary cleaned up catalog rows that PostgreSQL will not decode without", st.at).WithHint(pastCleanupHint)
+		return refuse("at %s the primary cleaned up catalog rows that PostgreSQL will not decode without", st.at).
+			WithHint(pastCleanupHint)
 	}
 	return nil
 }
 
+// passDoubt handles the commit of a doubtful transaction. Without --past-cleanup the salvage ends before it. With that
+// flag, the transaction is decoded alone if possible, and skipped if PostgreSQL cannot decode it.
 func (j *job) passDoubt(ctx context.Context, st stop, catchUp func(context.Context, protocol.LSN) error) error {
 	if st.doubt.CommitLSN >= j.until {
 		return nil
@@ -147,22 +158,25 @@ func (j *job) passDoubt(ctx context.Context, st stop, catchUp func(context.Conte
 		return err
 	}
 	if !j.request.PastCleanup {
-		return refuse("transaction %d may need catalog rows that went while a catalog was locked or written anew", st.doubt.XID).WithHint(pastCleanupHint)
+		return refuse("transaction %d may need catalog rows that went while a catalog was locked or written anew",
+			st.doubt.XID).WithHint(pastCleanupHint)
 	}
 	if !st.doubt.alone {
 		return nil
 	}
 	err := catchUp(ctx, st.doubt.end)
-	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code[:2] != "53" && refusal.Severity == "ERROR" {
+	refusal, refused := errors.AsType[*pgconn.PgError](err)
+	if refused && refusal.Code[:2] != "53" && refusal.Severity == "ERROR" {
 		j.Log.Warn("salvage could not decode a doubtful transaction", zap.Uint32("xid", uint32(st.doubt.XID)), zap.Error(err))
-		if err = j.decoder.skipTo(ctx, st.doubt.end); err == nil {
+		err = j.decoder.skipTo(ctx, st.doubt.end)
+		if err == nil {
 			err = catchUp(ctx, st.doubt.end)
 		}
 	}
 	return err
 }
 
-// skipTo is catchUp before the first position that is wanted.
+// skipTo is follow's catchUp for the WAL before --from. It replays up to pos, and advances the slot without output.
 func (j *job) skipTo(ctx context.Context, pos protocol.LSN) error {
 	if err := j.replayTo(ctx, pos); err != nil {
 		return err
@@ -174,7 +188,7 @@ func (j *job) skipTo(ctx context.Context, pos protocol.LSN) error {
 	return j.decoder.lookAtSlot(ctx)
 }
 
-// decodeTo is catchUp from there on.
+// decodeTo is follow's catchUp from --from on. It replays up to pos, and decodes that WAL into the feed.
 func (j *job) decodeTo(ctx context.Context, pos protocol.LSN) error {
 	pos = max(pos, j.reached)
 	if err := j.checkWanted(); err != nil {

@@ -9,16 +9,17 @@ import (
 type output struct {
 	*logical.Importer
 	until protocol.LSN
-	// doubts are those that the feed does not have yet, in order.
+	// doubts are the doubtful transactions that the feed does not have yet, in commit order.
 	doubts []*doubt
-	// beyond says that the items from here on are the live feed's, or not wanted.
+	// beyond says that decoding has reached until. The items from there on are in the live feed, or are not wanted.
 	beyond       bool
 	transactions uint64
 }
 
 func (o *output) take(m protocol.XLogData) error {
 	out, err := protocol.ParseOutput(m.Data)
-	if o.beyond = o.beyond || out.Position >= o.until; err != nil || o.beyond {
+	o.beyond = o.beyond || out.Position >= o.until
+	if err != nil || o.beyond {
 		return err
 	}
 	if out.Position != 0 {
@@ -35,12 +36,14 @@ func (o *output) take(m protocol.XLogData) error {
 	return o.Add(m)
 }
 
-// standIn adds an item for each doubtful transaction before pos that gave none. That it gave
-// nothing may be wrong too, so the slot must be held there all the same.
+// standIn adds a placeholder item for each doubtful transaction before pos that was decoded to nothing. That result may
+// be wrong too, so the slot must be held there all the same.
 func (o *output) standIn(pos protocol.LSN) error {
 	for ; len(o.doubts) > 0 && o.doubts[0].CommitLSN < pos; o.doubts = o.doubts[1:] {
 		d := o.doubts[0]
-		for _, data := range protocol.NoticeTransaction(d.XID, d.CommitLSN, d.end, d.CommitTime, "walrelay", "salvage decoded nothing of this transaction") {
+		messages := protocol.NoticeTransaction(d.XID, d.CommitLSN, d.end, d.CommitTime,
+			"walrelay", "salvage decoded nothing of this transaction")
+		for _, data := range messages {
 			if err := o.Add(protocol.XLogData{Start: d.CommitLSN, Data: data}); err != nil {
 				return err
 			}
@@ -49,7 +52,7 @@ func (o *output) standIn(pos protocol.LSN) error {
 	return nil
 }
 
-// reach durably records that all before pos is there.
+// reach durably records that the feed has everything before pos.
 func (o *output) reach(pos protocol.LSN) error {
 	if err := o.standIn(min(pos, o.until)); err != nil {
 		return err

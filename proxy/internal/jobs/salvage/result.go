@@ -15,17 +15,22 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// describe returns the feed that is to be filled. liveStart is where the feed after it begins, if there is one.
+// describe returns the record of the feed that is to be filled, and its doubtful transactions. liveStart is the start
+// of the live feed that follows it, or zero if none does.
 func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed, []*doubt, error) {
 	s := j.survey
-	// The scratch server must also be able to stop where the survey has.
+	// Survey on to the first place from liveStart on where replay can stop. The relay may not have that WAL yet.
 	for began := time.Now(); ; notify.Pause(ctx, 10*time.Millisecond, nil) {
-		if reached, err := s.readTo(ctx, liveStart, func(protocol.LSN) {}); err != nil {
+		reached, err := s.readTo(ctx, liveStart, func(protocol.LSN) {})
+		if err != nil {
 			return spool.Feed{}, nil, err
-		} else if reached {
+		}
+		if reached {
 			break
-		} else if time.Since(began) > joinPatience || ctx.Err() != nil {
-			return spool.Feed{}, nil, refuse("the WAL ends at %s, before the live feed's start or while a catalog is locked", s.reader.Reached()).
+		}
+		if time.Since(began) > joinPatience || ctx.Err() != nil {
+			return spool.Feed{}, nil, refuse(
+				"the WAL ends at %s, before the live feed's start or while a catalog is locked", s.reader.Reached()).
 				WithHint("Try again once the relay has more, or name an end with --to.")
 		}
 	}
@@ -38,7 +43,8 @@ func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed,
 		}
 	}
 	if len(doubts) > maxDoubtful {
-		return spool.Feed{}, nil, protocol.Errorf(protocol.ConfigurationLimitExceeded, "%d transactions are doubtful, and the limit is %d", len(doubts), maxDoubtful)
+		return spool.Feed{}, nil, protocol.Errorf(protocol.ConfigurationLimitExceeded,
+			"%d transactions are doubtful, and the limit is %d", len(doubts), maxDoubtful)
 	}
 	return spool.Feed{
 		Key: j.key, Begin: s.first, SystemID: j.backup.SystemID, History: j.wal.history, Salvage: state,
@@ -46,6 +52,7 @@ func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed,
 	}, doubts, nil
 }
 
+// decodeAll creates the new feed and slot, and decodes the requested period into them.
 func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 	target, err := j.createTarget(ctx, j.request.To == (admin.Point{}))
 	if err != nil {
@@ -58,12 +65,16 @@ func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 		problem = j.decodeTo(ctx, j.survey.reader.Reached())
 	}
 	problem = cmp.Or(problem, j.output.Close())
-	result = admin.Salvage{Slot: j.name, Feed: feed.Slot, Transactions: j.output.transactions, Doubtful: []admin.Doubtful{}}
+	result = admin.Salvage{
+		Slot: j.name, Feed: feed.Slot, Transactions: j.output.transactions, Doubtful: []admin.Doubtful{},
+	}
 	_, result.EndLSN = feed.Range()
-	if result.StartLSN = j.survey.first; result.EndLSN >= j.until {
+	result.StartLSN = j.survey.first
+	if result.EndLSN >= j.until {
 		result.Joins = target.joins
 	} else {
-		problem = fmt.Errorf("salvage stopped at %s, and all before that is in the slot: %w", result.EndLSN, cmp.Or(context.Cause(ctx), problem))
+		problem = fmt.Errorf("salvage stopped at %s, and all before that is in the slot: %w",
+			result.EndLSN, cmp.Or(context.Cause(ctx), problem))
 		result.Problem = protocol.Describe(problem)
 	}
 	for _, d := range doubts {
@@ -74,12 +85,14 @@ func (j *job) decodeAll(ctx context.Context) (result admin.Salvage, err error) {
 	if err := j.end(feed, result.Problem); err != nil || ctx.Err() == nil {
 		return result, err
 	}
-	// Nobody is left to hear how far it got. A slot that is in use stays all the same.
-	err = j.Mover.Drop(context.WithoutCancel(ctx), slots.Dropper{Actor: j.actor, Purge: true}, protocol.DropSlot{Name: j.name})
+	// The client has gone and cannot learn how far the salvage got, so the slot is dropped. The drop fails if the slot is
+	// in use.
+	dropper := slots.Dropper{Actor: j.actor, Purge: true}
+	err = j.Mover.Drop(context.WithoutCancel(ctx), dropper, protocol.DropSlot{Name: j.name})
 	return result, errors.Join(context.Cause(ctx), err)
 }
 
-// checkWanted fails once the output has nowhere to go.
+// checkWanted fails if the new slot was dropped or invalidated, or if the spool has no room for more output.
 func (j *job) checkWanted() error {
 	if info, found := j.Slots.Find(j.name); !found || info.Invalidated {
 		return refuse("its slot was dropped or invalidated")

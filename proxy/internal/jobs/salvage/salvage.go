@@ -4,7 +4,7 @@
 // relay surveys the WAL first, and then hands it over in steps: before each record that cleans up catalog
 // rows, all that has committed is decoded into a feed.
 //
-// That feed is always exact up to its end, but for the transactions that it lists as doubtful.
+// That feed is always exact up to its end, except for the transactions that it lists as doubtful.
 package salvage
 
 import (
@@ -78,23 +78,30 @@ type job struct {
 	decoder *decoder
 	output  *output
 
-	// The scratch slot is created at created, and has come to reached. The feed is to end at until.
+	// created is where the scratch slot is created, reached is how far replay and that slot have come, and until is where
+	// the new feed is to end.
 	created, reached, until protocol.LSN
-	// next is the first of the survey's stops that is still to come.
+	// next is the index of the first of the survey's stops that is still to come.
 	next int
 }
 
-// Run salvages into a new slot. Once that has any of the changes, a failure is the result's Problem, and the slot stays.
+// Run salvages changes into a new slot. Once that slot exists, a failure to decode is returned as the result's Problem,
+// and the slot stays.
 func (s *Salvager) Run(
-	ctx context.Context, actor audit.Actor, name protocol.SlotName, request admin.SalvageRequest, progress func(admin.SalvageProgress),
+	ctx context.Context, actor audit.Actor, name protocol.SlotName, request admin.SalvageRequest,
+	progress func(admin.SalvageProgress),
 ) (result admin.Salvage, err error) {
-	if s.running.Swap(true) {
+	alreadyRunning := s.running.Swap(true)
+	if alreadyRunning {
 		return result, protocol.Errorf(protocol.ObjectInUse, "another salvage is running")
 	}
 	defer s.running.Store(false)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	j := &job{Salvager: s, name: name, request: request, actor: actor, progress: progress, role: cmp.Or(request.Role, s.Dialer.Role())}
+	j := &job{
+		Salvager: s, name: name, request: request, actor: actor, progress: progress,
+		role: cmp.Or(request.Role, s.Dialer.Role()),
+	}
 	defer func() { err = errors.Join(err, j.cleanUp()) }()
 	consistent, err := j.check(ctx, cancel)
 	if err == nil {
@@ -111,7 +118,8 @@ func (j *job) report(phase admin.SalvagePhase, done, total uint64) {
 }
 
 func (j *job) cleanUp() (err error) {
-	if j.hangUp(); j.server != nil {
+	j.hangUp()
+	if j.server != nil {
 		j.server.stop()
 	}
 	if j.feeder != nil {
@@ -123,7 +131,7 @@ func (j *job) cleanUp() (err error) {
 	return errors.Join(err, RemoveScratch(j.DataDir))
 }
 
-// prepare brings a scratch server and its slot to --from.
+// prepare copies the backup, starts the scratch server on the copy, and brings a slot there to --from.
 func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 	parent := cmp.Or(j.request.ScratchDir, defaultScratchDir)
 	size, err := j.backup.size(ctx)
@@ -164,9 +172,12 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 	return j.decoder.checkPublications(ctx, j.key.Publications)
 }
 
-// askTextSettings has values written as a subscriber asks, and otherwise as on the upstream if that answers.
+// askTextSettings returns the settings that decide how values are written as text. Those that a subscriber sets have a
+// subscriber's values. The others have the upstream's values, if it answers.
 func (j *job) askTextSettings(ctx context.Context) map[string]string {
-	settings := map[string]string{"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": ""}
+	settings := map[string]string{
+		"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": "",
+	}
 	conn, err := cluster.ForKey(j.Dialer, j.key).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		j.Log.Warn("salvage writes values with default settings, since it cannot ask the upstream", zap.Error(err))

@@ -16,10 +16,11 @@ import (
 )
 
 const (
-	// markerName is a link in the data directory to the scratch directory, so that a start can remove what a crash left.
+	// markerName is a symbolic link in the data directory that points to the scratch directory. With it, the next start
+	// can remove what a crash left.
 	markerName    = "scratch"
 	scratchPrefix = "walrelay-salvage-"
-	// minFree is left on the scratch volume.
+	// minFree is the number of bytes that a salvage leaves free on the scratch volume.
 	minFree = 64 << 20
 	nobody  = 65534
 )
@@ -27,24 +28,26 @@ const (
 // scratch is a private copy of a backup.
 type scratch struct {
 	dir string
-	// owner runs its server, if the relay is root, which PostgreSQL refuses.
+	// owner is the user that runs the scratch server if the relay is root, since PostgreSQL refuses to run as root.
+	// Otherwise it is nil.
 	owner *syscall.Credential
 }
 
-// checkSpace fails unless a directory's volume has that much to spare.
+// checkSpace fails unless a directory's volume has needed bytes free, beyond minFree.
 func checkSpace(dir string, needed uint64) error {
 	var volume syscall.Statfs_t
 	if err := syscall.Statfs(dir, &volume); err != nil {
 		return fmt.Errorf("the scratch directory %q: %w", dir, err)
 	}
 	if free := volume.Bavail * uint64(volume.Bsize); free < needed+minFree {
-		return protocol.Errorf(protocol.DiskFull, "the scratch server needs %d MB in %q, which has %d MB", (needed+minFree)>>20, dir, free>>20).
+		return protocol.Errorf(protocol.DiskFull, "the scratch server needs %d MB in %q, which has %d MB",
+			(needed+minFree)>>20, dir, free>>20).
 			WithHint("Name another place with --scratch-dir.")
 	}
 	return nil
 }
 
-// newScratch makes an empty one, which RemoveScratch removes.
+// newScratch creates an empty scratch directory under parent, and records it in dataDir for RemoveScratch.
 func newScratch(dataDir, parent string, b backup) (s scratch, err error) {
 	if os.Geteuid() == 0 {
 		s.owner = &syscall.Credential{Uid: nobody, Gid: nobody}
@@ -113,7 +116,7 @@ func (s scratch) write(name string, content io.Reader) error {
 	return errors.Join(err, f.Close())
 }
 
-// fill copies a backup, and tells progress the bytes so far.
+// fill copies a backup into the scratch directory. It calls progress with the number of bytes copied so far.
 func (s scratch) fill(ctx context.Context, b backup, progress func(uint64)) error {
 	var copied uint64
 	err := b.walk(ctx, "", func(name string, info fs.FileInfo) error {

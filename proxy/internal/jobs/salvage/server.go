@@ -21,8 +21,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 )
 
-// serverSettings make a standby that has no way out: no network, no archive and no commands. It gets
-// its WAL as files. Text is written as a subscriber asks for it.
+// serverSettings configure a standby that cannot reach anything outside its directory: it has no network, no archive
+// and no commands. It gets its WAL as files.
 const serverSettings = `
 listen_addresses = ''
 unix_socket_directories = '.'
@@ -45,7 +45,7 @@ log_min_messages = fatal
 const (
 	logName      = "salvage.log"
 	pollInterval = 2 * time.Millisecond
-	// patience is how long the server may go without any progress.
+	// patience is how long the scratch server may take for any one thing that the salvage waits for.
 	patience = 10 * time.Minute
 )
 
@@ -54,18 +54,22 @@ type server struct {
 	major int
 	scratch
 	process *os.Process
-	// ended is closed once it has.
+	// ended is closed once the server's process has exited.
 	ended chan struct{}
-	// root leads to its socket by a short path.
+	// root is the open scratch directory. Through /proc/self/fd it gives a path that is short enough for a socket.
 	root *os.File
 }
 
+// start configures the copy as a standby and starts PostgreSQL on it. limits are the values of walrec.LimitNames that
+// the WAL requires.
 func (s scratch) start(b backup, limits [5]uint32, wal walSource) (_ *server, err error) {
 	settings := serverSettings + fmt.Sprintf("recovery_target_timeline = %d\n", wal.history.Tip())
 	for i, name := range walrec.LimitNames {
 		settings += fmt.Sprintf("%s = %d\n", name, max(limits[i], 10))
 	}
-	files := map[string]string{"postgresql.conf": settings, "pg_hba.conf": "local all all trust\n", "pg_ident.conf": "", "standby.signal": ""}
+	files := map[string]string{
+		"postgresql.conf": settings, "pg_hba.conf": "local all all trust\n", "pg_ident.conf": "", "standby.signal": "",
+	}
 	for _, timeline := range wal.history[1:] {
 		content, err := wal.historyFile(timeline.ID)
 		if err != nil {
@@ -87,8 +91,9 @@ func (s scratch) start(b backup, limits [5]uint32, wal walSource) (_ *server, er
 	if srv.root, err = os.Open(s.dir); err != nil {
 		return nil, err
 	}
+	program := filepath.Join(b.binDir, "postgres")
 	cmd := &exec.Cmd{
-		Path: filepath.Join(b.binDir, "postgres"), Args: []string{filepath.Join(b.binDir, "postgres"), "-D", s.dir}, Dir: s.dir,
+		Path: program, Args: []string{program, "-D", s.dir}, Dir: s.dir,
 		Env: []string{"LC_ALL=C"}, Stdout: log, Stderr: log,
 		SysProcAttr: &syscall.SysProcAttr{Credential: s.owner, Pdeathsig: syscall.SIGQUIT, Setpgid: true},
 	}
@@ -97,20 +102,21 @@ func (s scratch) start(b backup, limits [5]uint32, wal walSource) (_ *server, er
 	}
 	srv.process = cmd.Process
 	go func() {
-		_ = cmd.Wait() // Its log says more.
+		_ = cmd.Wait() // failure reports the server's log, which says more than its exit status.
 		close(srv.ended)
 	}()
 	return srv, nil
 }
 
-// stop does not bother with a checkpoint.
+// stop shuts the server down in immediate mode, since its data is thrown away, and waits for it to exit.
 func (s *server) stop() {
 	_ = s.process.Signal(syscall.SIGQUIT) // It may have ended.
 	<-s.ended
 	_ = s.root.Close()
 }
 
-// await polls until done, and fails if the server ends.
+// await polls done until it returns true. It fails if the server exits, or after patience; what says in that error what
+// the server did not do.
 func (s *server) await(ctx context.Context, what string, done func() (bool, error)) error {
 	for began := time.Now(); ; notify.Pause(ctx, min(pollInterval+time.Since(began)/20, time.Second), s.ended) {
 		finished, err := done()
@@ -130,7 +136,8 @@ func (s *server) await(ctx context.Context, what string, done func() (bool, erro
 	}
 }
 
-// explain replaces the loss of a connection with what the server said as it ended.
+// explain returns err, unless that is a lost connection and the server has exited. Then it returns the end of the
+// server's log.
 func (s *server) explain(ctx context.Context, err error) error {
 	if refusal, refused := errors.AsType[*pgconn.PgError](err); err == nil || refused && refusal.Severity == "ERROR" {
 		return err
@@ -148,17 +155,21 @@ func (s *server) failure() error {
 	content, _ := os.ReadFile(s.path(logName))
 	lines := strings.FieldsFunc(string(content), func(r rune) bool { return r == '\n' })
 	lines = slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, "the database system is") })
-	return refuse("the scratch server has ended").WithDetail("Its log ends: %s", strings.Join(lines[max(0, len(lines)-5):], " | "))
+	return refuse("the scratch server has ended").
+		WithDetail("Its log ends: %s", strings.Join(lines[max(0, len(lines)-5):], " | "))
 }
 
-// connect returns nil while the server takes no connections yet.
-func (s *server) connect(ctx context.Context, role, database string, settings map[string]string) (*pgconn.PgConn, error) {
-	// All that the relay's environment could add is overridden.
+// connect makes one attempt to log in. It returns no connection and no error while the server accepts none yet.
+func (s *server) connect(
+	ctx context.Context, role, database string, settings map[string]string,
+) (*pgconn.PgConn, error) {
+	// This string and the assignments below override all that the relay's PG* environment variables could add.
 	config, err := pgconn.ParseConfig("host=/ sslmode=disable channel_binding=disable target_session_attrs=any")
 	if err != nil {
 		return nil, err
 	}
-	config.User, config.Database, config.Password, config.RequireAuth, config.SSLCertMode, config.RuntimeParams = role, database, "", "", "", settings
+	config.User, config.Database, config.RuntimeParams = role, database, settings
+	config.Password, config.RequireAuth, config.SSLCertMode = "", "", ""
 	config.DialFunc = func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d/.s.PGSQL.5432", s.root.Fd()))
 	}
@@ -169,12 +180,15 @@ func (s *server) connect(ctx context.Context, role, database string, settings ma
 	case refusal.Code == string(protocol.InvalidCatalogName):
 		return nil, refuse("the database %q did not exist at --from", database)
 	default:
-		return nil, refuse("the scratch server refuses the login: %s", refusal.Message).WithHint("Name a role that could replicate at that time, with --role.")
+		return nil, refuse("the scratch server refuses the login: %s", refusal.Message).
+			WithHint("Name a role that could replicate at that time, with --role.")
 	}
 }
 
-// login waits until the server takes connections.
-func (s *server) login(ctx context.Context, role, database string, settings map[string]string) (conn *pgconn.PgConn, err error) {
+// login waits until the server accepts connections, and returns a session with the given settings.
+func (s *server) login(
+	ctx context.Context, role, database string, settings map[string]string,
+) (conn *pgconn.PgConn, err error) {
 	all := map[string]string{
 		"search_path": "pg_catalog", "statement_timeout": "0", "idle_session_timeout": "0", "lock_timeout": "1min",
 		"default_transaction_isolation": "read committed", "role": "none",

@@ -16,7 +16,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// liveFeeds returns the healthy feeds of the job's database and publications, those that serve most consumers first.
+// liveFeeds returns the healthy feeds of the job's database and publications. Those that suit the most consumers come
+// first.
 func (j *job) liveFeeds() []*feeds.Feed {
 	live := slices.DeleteFunc(j.Feeds.List(), func(f *feeds.Feed) bool {
 		return !f.Healthy() || !f.Key().SamePublications(j.key)
@@ -25,8 +26,8 @@ func (j *job) liveFeeds() []*feeds.Feed {
 	return live
 }
 
-// pinLiveFeed returns the feed that the salvaged slot goes on into. If there is
-// none, it makes one at the upstream's present, which lasts a minute without a slot.
+// pinLiveFeed pins and returns the live feed that the salvaged slot continues on. If there is none, it creates one at
+// the upstream's current position, which is kept for a minute even without a slot.
 func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Feed, error) {
 	if live, err := pins.AddBest(ctx, j.liveFeeds); live != nil || err != nil {
 		return live, err
@@ -53,13 +54,13 @@ func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Feed, e
 // target is the feed that a salvage fills.
 type target struct {
 	feed *feeds.Feed
-	// joins is the live feed that its slot goes on into, if any.
+	// joins names the live feed that the salvaged slot continues on, if any.
 	joins  protocol.SlotName
 	doubts []*doubt
 }
 
-// createTarget makes the feed that is to be filled, and a slot at its beginning.
-// Unless the salvage has an end of its own, the slot goes on into a live feed.
+// createTarget makes the feed that is to be filled, and a slot at its beginning. If joins is set, the slot continues on
+// a live feed after that one.
 func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error) {
 	if err := j.Placer.CheckName(ctx, j.name); err != nil {
 		return t, err
@@ -101,7 +102,8 @@ func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error
 	return t, nil
 }
 
-// addFeed makes a feed without an upstream slot. Until it has a log it is a retired one, which a crash leaves to be deleted.
+// addFeed makes a feed that has no upstream slot. Until the feed has a log it counts as retired, so it is deleted after
+// a crash.
 func (j *job) addFeed(ctx context.Context, pins *feeds.Pins, described spool.Feed) (*feeds.Feed, error) {
 	record := described
 	record.Begin, record.Salvage = 0, nil
@@ -127,7 +129,8 @@ func (j *job) addSlot(ctx context.Context, feed spool.Feed, route feedback.Route
 	})
 }
 
-// end ends the filling of a feed. After a problem, its slot never goes on into the live feed.
+// end finishes the filling of a feed. If there was a problem, the feed's slots are cut off from the live feed, because
+// they would skip changes.
 func (s *Salvager) end(feed *feeds.Feed, problem *protocol.Error) error {
 	if problem != nil {
 		err := s.Slots.Update(context.Background(), commit.Local, func(tx *slots.Tx) error {
@@ -143,7 +146,8 @@ func (s *Salvager) end(feed *feeds.Feed, problem *protocol.Error) error {
 	return endFilling(feed, problem)
 }
 
-// endFilling records that a salvaged feed gets no more. Its consumers get the problem, if any, once they have drained it.
+// endFilling records that a salvaged feed gets no more items. Its consumers get the problem, if any, once they have
+// drained the feed.
 func endFilling(feed *feeds.Feed, problem *protocol.Error) error {
 	ended := *feed.Record().Salvage
 	ended.Running, ended.Problem = false, problem
@@ -154,7 +158,7 @@ func endFilling(feed *feeds.Feed, problem *protocol.Error) error {
 	return nil
 }
 
-// EndInterrupted ends the salvages that a crash has left.
+// EndInterrupted finishes the salvages that were running when the relay crashed.
 func (s *Salvager) EndInterrupted() (err error) {
 	for _, feed := range s.Feeds.List() {
 		state := feed.Record().Salvage

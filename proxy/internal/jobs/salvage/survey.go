@@ -24,9 +24,9 @@ const (
 
 // stop is a place where replay may have to wait for decoding. At most one of its causes is set.
 type stop struct {
-	// at is the end of a record, and lastCommit the position of the last commit before that.
+	// at is the end of a WAL record, and lastCommit is the position of the last commit before at.
 	at, lastCommit protocol.LSN
-	// database is the one that the cause concerns, or zero for all.
+	// database is the database that the cause concerns, or zero for all databases.
 	database walrec.OID
 	cleanup  *walrec.Cleanup
 	doubt    *doubt
@@ -38,7 +38,7 @@ type stop struct {
 type doubt struct {
 	admin.Doubtful
 	end protocol.LSN
-	// alone says that replay can stop just before it, and just after.
+	// alone says that replay can stop just before the commit and just after it, so it can be decoded by itself.
 	alone bool
 }
 
@@ -48,42 +48,47 @@ type snapshot struct {
 	before, end protocol.LSN
 }
 
-// survey reads WAL ahead of the scratch server, and plans its stops. It does so for every
-// database, since only that server can tell which one is meant.
+// survey reads WAL ahead of the scratch server, and plans where replay must stop. It plans for every database, since
+// only the scratch server can tell the OID of the requested one.
 type survey struct {
 	backup   backup
 	wal      walSource
 	reader   *walrec.Reader
 	from, to admin.Point
 
-	// first and last are from and to as positions, once they are found.
+	// first and last are the LSNs of from and to. Each is zero until it is found.
 	first, last protocol.LSN
 	// sawEarlier says that a commit before from's time was seen.
 	sawEarlier bool
-	// opened says that the server has a snapshot to take queries with. Until then it waits for the transactions before awaited.
+	// opened says that the server has a snapshot, and so accepts queries. Until then it waits for the transactions before
+	// awaited to end.
 	opened  bool
 	awaited protocol.XID
 	// atFirst is the last place before first where replay can stop.
 	atFirst protocol.LSN
 	limits  [5]uint32
 	logical bool
-	// snapshots are the usable ones that end by first, and earliest is the end of the first usable one of all.
+	// snapshots are the records that end by first and at which a slot could begin. earliest is the end of the first record
+	// at which a slot could begin, even if that is after first.
 	snapshots []snapshot
 	earliest  protocol.LSN
-	// ready is where the server takes queries, and strides are places from there to first where it does.
+	// ready is where the server begins to accept queries. strides are places between there and first at which replay can
+	// stop, about strideSize apart.
 	ready   protocol.LSN
 	strides []protocol.LSN
 	stops   []stop
 
 	lastCommit, lastStride protocol.LSN
 	exposure               exposure
-	// changed has the databases in which a change of the catalogs has committed since the last stop for one. Zero is for the shared ones.
+	// changed has the databases in which a catalog change has committed since the last stop for such a change. Database
+	// zero stands for the shared catalogs.
 	changed map[walrec.OID]bool
-	// While catalogs are locked no query could run, so every stop counts as at the place where the first lock came.
-	// A locker is true once it has written a catalog anew.
+	// lockers are the transactions that have a catalog locked. The value is true once the transaction has rewritten a
+	// catalog. No query can run while there are lockers, so every stop then moves back to lockedAt, where the first lock
+	// was taken.
 	lockers  map[protocol.XID]bool
 	lockedAt stop
-	// undecided are the commits since then.
+	// undecided are the commits since lockedAt, which decide has yet to judge.
 	undecided []commitRecord
 }
 
@@ -91,18 +96,21 @@ type commitRecord struct {
 	doubt
 	database walrec.OID
 	began    protocol.LSN
-	// changed says that it changed catalogs, and pruned that they were cleaned up before replay could stop.
+	// changed says that the transaction changed catalogs, and pruned that those were cleaned up before replay could stop.
 	changed, pruned bool
 }
 
 func newSurvey(b backup, wal walSource, from, to admin.Point) *survey {
 	return &survey{
-		backup: b, wal: wal, reader: walrec.NewReader(b.Layout, wal.reader(), b.start), from: from, to: to, first: from.LSN, last: to.LSN,
-		limits: b.Limits, logical: b.Logical, exposure: newExposure(), lockers: map[protocol.XID]bool{}, changed: map[walrec.OID]bool{},
+		backup: b, wal: wal, reader: walrec.NewReader(b.Layout, wal.reader(), b.start),
+		from: from, to: to, first: from.LSN, last: to.LSN,
+		limits: b.Limits, logical: b.Logical, exposure: newExposure(),
+		lockers: map[protocol.XID]bool{}, changed: map[walrec.OID]bool{},
 	}
 }
 
-// readTo goes on until it has passed pos, or last, at a place where replay can stop. It reports whether the WAL reached that far.
+// readTo surveys the WAL until it has passed pos or last, and is at a place where replay can stop. It reports whether
+// the WAL reached that far.
 func (s *survey) readTo(ctx context.Context, pos protocol.LSN, progress func(protocol.LSN)) (reached bool, err error) {
 	for n := 0; len(s.lockers) > 0 || s.reader.Reached() < pos && (s.last == 0 || s.reader.Reached() < s.last); n++ {
 		before := s.reader.Reached()
@@ -115,11 +123,14 @@ func (s *survey) readTo(ctx context.Context, pos protocol.LSN, progress func(pro
 		case err != nil:
 			return false, err
 		case len(s.stops) >= maxStops:
-			return false, protocol.Errorf(protocol.ConfigurationLimitExceeded, "the WAL up to %s has over %d cleanups of catalogs", before, maxStops).
+			return false, protocol.Errorf(protocol.ConfigurationLimitExceeded,
+				"the WAL up to %s has over %d cleanups of catalogs", before, maxStops).
 				WithHint("Salvage less at a time.")
 		}
-		if s.take(before, record); n%4096 == 0 {
-			if progress(before); ctx.Err() != nil {
+		s.take(before, record)
+		if n%4096 == 0 {
+			progress(before)
+			if ctx.Err() != nil {
 				return false, context.Cause(ctx)
 			}
 		}
@@ -127,6 +138,7 @@ func (s *survey) readTo(ctx context.Context, pos protocol.LSN, progress func(pro
 	return true, nil
 }
 
+// here returns the latest place where replay can stop, given that the previous record ends at before.
 func (s *survey) here(before protocol.LSN) stop {
 	if len(s.lockers) > 0 {
 		return s.lockedAt
@@ -134,6 +146,7 @@ func (s *survey) here(before protocol.LSN) stop {
 	return stop{at: before, lastCommit: s.lastCommit}
 }
 
+// take adds one WAL record to the survey. before is the end of the previous record.
 func (s *survey) take(before protocol.LSN, record walrec.Record) {
 	event, here := record.Event(s.backup.major), s.here(before)
 	if outcome, is := event.(walrec.Outcome); is && outcome.Committed {
@@ -171,10 +184,11 @@ func (s *survey) take(before protocol.LSN, record walrec.Record) {
 	}
 }
 
-// takeCleanup has a transaction that changed catalogs decoded before any cleanup, whatever the
-// horizon: it needs the rows that it wrote and deleted again, which no horizon covers.
+// takeCleanup plans the stops for a cleanup of catalog rows. A transaction that changed catalogs must be decoded before
+// any cleanup, whatever its horizon: it needs the rows that it wrote and deleted again, which no horizon covers.
 func (s *survey) takeCleanup(here stop, c walrec.Cleanup) {
-	if here.database = c.Database; len(s.lockers) == 0 && s.changed[c.Database] {
+	here.database = c.Database
+	if len(s.lockers) == 0 && s.changed[c.Database] {
 		s.stops = append(s.stops, here)
 		delete(s.changed, c.Database)
 	}
@@ -189,6 +203,7 @@ func (s *survey) takeCleanup(here stop, c walrec.Cleanup) {
 	}
 }
 
+// findPoints sets first and last if a commit is the one that the time in from or to stands for.
 func (s *survey) findPoints(commitAt protocol.LSN, at time.Time) {
 	s.sawEarlier = s.sawEarlier || at.Before(s.from.Time)
 	if s.first == 0 && !at.Before(s.from.Time) {
@@ -218,12 +233,16 @@ func (s *survey) takeOutcome(here stop, record walrec.Record, o walrec.Outcome) 
 		delete(s.lockers, xid)
 	}
 	if o.Committed {
-		d := doubt{Doubtful: admin.Doubtful{XID: o.XIDs[0], CommitLSN: record.Start, CommitTime: o.Time}, end: record.End, alone: !locked}
-		s.lastCommit, s.undecided = record.Start, append(s.undecided, commitRecord{doubt: d, database: o.Database, began: began, changed: o.ChangedCatalogs})
+		doubtful := admin.Doubtful{XID: o.XIDs[0], CommitLSN: record.Start, CommitTime: o.Time}
+		d := doubt{Doubtful: doubtful, end: record.End, alone: !locked}
+		s.lastCommit = record.Start
+		s.undecided = append(s.undecided,
+			commitRecord{doubt: d, database: o.Database, began: began, changed: o.ChangedCatalogs})
 		s.changed[o.Database], s.changed[0] = s.changed[o.Database] || o.ChangedCatalogs, s.changed[0] || o.ChangedShared
 	}
 	if o.Committed && rewrote {
-		// The rewrite casts no doubt on itself. It may have been of a shared catalog.
+		// A rewrite does not make its own transaction doubtful. It counts for every database, because it may have been of a
+		// shared catalog.
 		if !s.exposure.affects(o.Database, began) {
 			s.undecided[len(s.undecided)-1].began = record.Start
 		}
@@ -232,7 +251,8 @@ func (s *survey) takeOutcome(here stop, record walrec.Record, o walrec.Outcome) 
 	s.decide(here)
 }
 
-// decide judges the commits once it is known what will have been replayed when they are decoded.
+// decide adds a stop for each undecided commit that is doubtful. It waits until no catalog is locked, because only then
+// is it known how much will have been replayed when those commits are decoded.
 func (s *survey) decide(here stop) {
 	if len(s.lockers) > 0 {
 		return
@@ -247,12 +267,14 @@ func (s *survey) decide(here stop) {
 }
 
 func (s *survey) takeSnapshot(here stop, found snapshot) {
-	usable := s.open(found.Running) && len(s.lockers) == 0 && s.logical && s.backup.end != 0 && found.before >= s.backup.end
+	acceptsQueries := s.open(found.Running)
+	usable := acceptsQueries && len(s.lockers) == 0 && s.logical && s.backup.end != 0 && found.before >= s.backup.end
 	if len(s.undecided) == 0 {
 		s.exposure.forget(found.Oldest, found.before)
 	}
 	maps.DeleteFunc(s.lockers, func(xid protocol.XID, _ bool) bool { return walrec.Precedes(xid, found.Oldest) })
-	if s.decide(here); !usable {
+	s.decide(here)
+	if !usable {
 		return
 	}
 	if s.earliest == 0 {
@@ -261,30 +283,37 @@ func (s *survey) takeSnapshot(here stop, found snapshot) {
 	if s.first != 0 && found.end > s.first {
 		return
 	}
-	if s.snapshots = append(s.snapshots, found); len(s.snapshots) > keptSnapshots {
-		// No slot will begin before the oldest of them.
+	s.snapshots = append(s.snapshots, found)
+	if len(s.snapshots) > keptSnapshots {
+		// Keep the newer half. No slot will begin before those, so the earlier stops matter only if they halt replay.
 		s.snapshots = s.snapshots[keptSnapshots/2:]
-		passed, _ := slices.BinarySearchFunc(s.stops, s.snapshots[0].before, func(st stop, pos protocol.LSN) int { return cmp.Compare(st.at, pos) })
-		s.stops = append(slices.DeleteFunc(s.stops[:passed:passed], func(st stop) bool { return st.halt == nil }), s.stops[passed:]...)
+		byPosition := func(st stop, pos protocol.LSN) int { return cmp.Compare(st.at, pos) }
+		passed, _ := slices.BinarySearchFunc(s.stops, s.snapshots[0].before, byPosition)
+		halts := slices.DeleteFunc(s.stops[:passed:passed], func(st stop) bool { return st.halt == nil })
+		s.stops = append(halts, s.stops[passed:]...)
 	}
 }
 
-// open follows how a standby finds its first snapshot. It reports whether the server can take queries before this record.
+// open tracks how a standby finds its first snapshot in running-transactions records. It reports whether the server
+// accepts queries before this record.
 func (s *survey) open(r walrec.Running) (before bool) {
 	before = s.opened || s.awaited == 0 // The copy of a stopped server needs no record.
-	if s.opened = s.opened || !r.Overflowed || s.awaited != 0 && !walrec.Precedes(r.Oldest, s.awaited); !s.opened {
+	s.opened = s.opened || !r.Overflowed || s.awaited != 0 && !walrec.Precedes(r.Oldest, s.awaited)
+	if !s.opened {
 		s.awaited = cmp.Or(s.awaited, r.Next)
 	}
 	return before
 }
 
+// takeObstacle adds a stop for an event that replay or decoding cannot get past.
 func (s *survey) takeObstacle(here stop, event walrec.Event) {
 	switch e := event.(type) {
 	case walrec.Parameters:
 		for i, limit := range e.Limits {
 			s.limits[i] = max(s.limits[i], limit)
 		}
-		if s.logical = e.Logical; e.Logical {
+		s.logical = e.Logical
+		if e.Logical {
 			return
 		}
 		if s.first == 0 || here.at < s.first {
@@ -295,7 +324,8 @@ func (s *survey) takeObstacle(here stop, event walrec.Event) {
 	case walrec.DatabaseDrop:
 		here.database, here.halt = e.Database, refuse("the database was dropped")
 	case walrec.NewTablespace:
-		here.halt = refuse("a tablespace was created, which the scratch server would create in the same directory of this machine").
+		here.halt = refuse("a tablespace was created, " +
+			"which the scratch server would create in the same directory of this machine").
 			WithHint("Go on from there with a backup that was taken after it.")
 	default:
 		return
@@ -303,8 +333,9 @@ func (s *survey) takeObstacle(here stop, event walrec.Event) {
 	s.stops = append(s.stops, here)
 }
 
-// slotStart returns the latest place at which a slot can be created so that it is consistent by first, and where it then is.
-// PostgreSQL needs one snapshot without transactions, or else three whose transactions do not overlap.
+// slotStart returns the latest place at which a slot can be created so that it is consistent by first, and the place
+// where it becomes consistent. PostgreSQL needs one running-transactions record without transactions, or else three
+// whose transactions do not overlap.
 func (s *survey) slotStart() (create, consistent protocol.LSN, found bool) {
 	for i := len(s.snapshots) - 1; i >= 0; i-- {
 		horizon, seen := s.snapshots[i].Next, 0
@@ -312,7 +343,8 @@ func (s *survey) slotStart() (create, consistent protocol.LSN, found bool) {
 			if walrec.Precedes(each.Oldest, horizon) {
 				continue
 			}
-			if horizon, seen = each.Next, seen+1; each.Oldest == each.Next || seen == 3 {
+			horizon, seen = each.Next, seen+1
+			if each.Oldest == each.Next || seen == 3 {
 				return s.snapshots[i].before, each.end, true
 			}
 		}

@@ -14,7 +14,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// walSource is the WAL along one history: the spool's, and before that the files of some directories.
+// walSource reads the WAL along one timeline history. It reads from the spool, and for LSNs before the spool's start
+// from the segment files in dirs.
 type walSource struct {
 	spool   *spool.WAL
 	dirs    []string
@@ -22,7 +23,8 @@ type walSource struct {
 	history protocol.History
 }
 
-// newWALSource goes by the spool's history. Without any WAL there, it takes the directories' newest.
+// newWALSource returns a source that follows the spool's timeline history. If the spool has no WAL, it follows the
+// newest history file in dirs.
 func newWALSource(log *spool.WAL, size protocol.SegmentSize, dirs ...string) (s walSource, err error) {
 	s = walSource{spool: log, dirs: slices.DeleteFunc(dirs, func(dir string) bool { return dir == "" }), size: size}
 	if view := log.View(); view.Started() {
@@ -31,7 +33,8 @@ func newWALSource(log *spool.WAL, size protocol.SegmentSize, dirs ...string) (s 
 	}
 	var tip protocol.TimelineID = 1
 	for _, dir := range s.dirs {
-		entries, _ := os.ReadDir(dir) // Its segments will be missed.
+		// A directory that cannot be read shows later, as missing segments.
+		entries, _ := os.ReadDir(dir)
 		for _, entry := range entries {
 			if file, err := protocol.ParseWALFile(entry.Name()); err == nil && entry.Name() == file.Timeline.HistoryFileName() {
 				tip = max(tip, file.Timeline)
@@ -45,7 +48,7 @@ func newWALSource(log *spool.WAL, size protocol.SegmentSize, dirs ...string) (s 
 	return s, err
 }
 
-// historyFile returns nil if there is none.
+// historyFile returns a timeline's history file from the spool or from dirs, or nil if there is none.
 func (s walSource) historyFile(timeline protocol.TimelineID) ([]byte, error) {
 	content, found, err := s.spool.HistoryFile(timeline)
 	if found || err != nil {
@@ -63,7 +66,7 @@ func (s walSource) fileName(pos protocol.LSN) string {
 	return s.size.FileName(upstream.TimelineFor(s.history, s.size, pos), pos)
 }
 
-// reader returns a source with a buffer of its own.
+// reader returns a function that reads WAL at an LSN. Each such function has a buffer of its own.
 func (s walSource) reader() walrec.Source {
 	buf := make([]byte, protocol.MaxWALPayload)
 	return func(pos protocol.LSN) ([]byte, error) {
@@ -90,9 +93,11 @@ func (s walSource) readFile(pos protocol.LSN, buf []byte) ([]byte, error) {
 				return nil, err
 			}
 			n, err := f.ReadAt(buf, int64(pos-s.size.Floor(pos)))
-			if _ = f.Close(); n > 0 {
+			_ = f.Close()
+			if n > 0 {
 				return buf[:n], nil
-			} else if !errors.Is(err, io.EOF) {
+			}
+			if !errors.Is(err, io.EOF) {
 				return nil, err
 			}
 		}
@@ -100,7 +105,7 @@ func (s walSource) readFile(pos protocol.LSN, buf []byte) ([]byte, error) {
 	return nil, walrec.ErrEnd
 }
 
-// atEnd reports whether WAL that stops at pos is all there is, and has no gap.
+// atEnd reports whether running out of WAL at pos means the end of all WAL, and not a gap before the spool's start.
 func (s walSource) atEnd(pos protocol.LSN) bool {
 	view := s.spool.View()
 	return !view.Started() || pos >= view.Start()
