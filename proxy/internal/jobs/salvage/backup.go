@@ -46,7 +46,12 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 			WithHint("Name a plain one that the relay's user can read. Unpack one in tar format first.")
 	}
 	b.dir = dir
-	b.major, _ = strconv.Atoi(strings.TrimSpace(string(version)))
+	versionText := strings.TrimSpace(string(version))
+	b.major, err = strconv.Atoi(versionText)
+	if err != nil {
+		return b, refuse("the backup's PG_VERSION is %.20q, and salvage needs PostgreSQL %d to %d",
+			versionText, oldestMajor, newestMajor)
+	}
 	if b.major < oldestMajor || b.major > newestMajor {
 		return b, refuse("the backup is of PostgreSQL %d, and salvage needs %d to %d", b.major, oldestMajor, newestMajor)
 	}

@@ -165,6 +165,9 @@ func standbyNode(standby admin.Standby) *node {
 
 func walNode(s admin.Status) *node {
 	facts := []string{fmt.Sprintf("%s to %s", s.Spool.StartLSN, s.Spool.EndLSN), size(walSize(s))}
+	if s.Spool.EndLSN == 0 {
+		facts[0] = "no WAL"
+	}
 	n := &node{Kind: "physical", Name: "WAL", Tone: warning, Facts: facts}
 	if connected(s.Upstream) {
 		n.Tone = good
