@@ -12,7 +12,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
 
-// call is a slot function's call, as the server evaluated it.
+// call is one call of a slot function, with the arguments as the server evaluated them. The rewritten query reports
+// it in a notice.
 type call struct {
 	Function string `json:"call"`
 	Verdict  string `json:"verdict"`
@@ -27,7 +28,7 @@ type call struct {
 	Plugin    string            `json:"plugin"`
 }
 
-// parseCall reads a notice in any language.
+// parseCall extracts the call that a notice reports to this relay. It works whatever the server's lc_messages is.
 func parseCall(notice *protocol.Error, relay protocol.SlotName) (c call, found bool) {
 	_, rest, found := strings.Cut(notice.Message, marker(relay))
 	if !found || notice.Code != protocol.NameTooLong {
@@ -37,11 +38,12 @@ func parseCall(notice *protocol.Error, relay protocol.SlotName) (c call, found b
 	return c, err == nil && json.Unmarshal(text, &c) == nil
 }
 
-// act carries out a call, or words its refusal.
+// act carries out a call on the relay's slots, or returns the error that the client gets for it.
 func (o *Overlay) act(ctx context.Context, c call) error {
 	rights, err := o.rights.get(ctx)
 	if err != nil {
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether the role may use replication slots").
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot tell whether the role may use replication slots").
 			WithDetail("The relay could not ask on a second connection: %v.", err)
 	}
 	if !rights.replication {
@@ -59,16 +61,22 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	case "name":
 		return cmp.Or((c.Name + c.To).Validate(), errors.New("invalid slot name"))
 	case "type":
-		return protocol.Errorf(protocol.FeatureNotSupported, "cannot copy replication slot %q as another type, or for another output plugin", c.From)
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot copy replication slot %q as another type, or for another output plugin", c.From)
 	default:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot advance or copy replication slot %q", c.Name+c.From).
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot advance or copy replication slot %q", c.Name+c.From).
 			WithDetail("It is past the requested position, or reserves no WAL.")
 	}
-	switch o.hasTemporary = true; c.Function {
+	o.hasTemporary = true
+	switch c.Function {
 	case createPhysical:
-		err = o.relay.Placer.Create(ctx, o.client, protocol.CreateSlot{Name: c.Name, ReserveWAL: c.Reserve, Temporary: c.Temporary != nil && *c.Temporary})
+		create := protocol.CreateSlot{Name: c.Name, ReserveWAL: c.Reserve, Temporary: c.Temporary != nil && *c.Temporary}
+		err = o.relay.Placer.Create(ctx, o.client, create)
 	case copyPhysical, copyLogical:
-		err = o.relay.Commands.Copy(ctx, o.client, slots.Copy{From: c.From, To: c.To, Logical: c.Function == copyLogical, Temporary: c.Temporary, Plugin: c.Plugin})
+		err = o.relay.Commands.Copy(ctx, o.client, slots.Copy{
+			From: c.From, To: c.To, Logical: c.Function == copyLogical, Temporary: c.Temporary, Plugin: c.Plugin,
+		})
 	case advance:
 		err = o.relay.Commands.Advance(ctx, o.client, c.Name, c.LSN)
 	case drop:
@@ -78,7 +86,8 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 		err = slots.Missing(c.Name + c.From)
 	}
 	if err != nil {
-		return protocol.Describe(err).WithHint("The upstream did not see this error, so the rest of the query has run, and may have committed.")
+		return protocol.Describe(err).
+			WithHint("The upstream did not see this error, so the rest of the query has run, and may have committed.")
 	}
 	return nil
 }

@@ -13,11 +13,14 @@ var (
 	changesNames    = regexp.MustCompile(`(?i)\b` + changesPattern + `\b`)
 )
 
-// guardedSlot passes on a slot's name, and fails for one that is in the relay or is the relay's own.
-var guardedSlot = qualify(`(SELECT CASE WHEN a.n::text ~ '{own}' THEN {refuse own} WHEN j -> 'slots' -> a.n::text IS NOT NULL THEN {refuse relay's} ` +
+// checkedSlot is SQL that yields its argument, a slot's name. It fails if that slot is in the relay, or is one of the
+// relay's own slots on the upstream.
+var checkedSlot = qualify(`(SELECT CASE WHEN a.n::text ~ '{own}' THEN {refuse own} ` +
+	`WHEN j -> 'slots' -> a.n::text IS NOT NULL THEN {refuse relay's} ` +
 	`ELSE a.n END FROM (SELECT ({argument})::name AS n OFFSET 0) a, {state})`)
 
-// changesCall rewrites a call of one of those functions, as call does for the slot functions.
+// changesCall rewrites a call that gets or peeks at changes, so that checkedSlot checks its slot's name. Its
+// parameters and results are those of rewriter.call.
 func (r *rewriter) changesCall(first, name, limit int) (text string, last int) {
 	last = r.find(name+2, limit, ")")
 	from := name + 2
@@ -37,7 +40,13 @@ func (r *rewriter) changesCall(first, name, limit int) (text string, last int) {
 	failure := func(why reason) string {
 		return qualify(`('` + why.prefix() + `' || encode(convert_to(a.n::text, 'UTF8'), 'hex'))::int4::text::name`)
 	}
-	guarded := strings.NewReplacer("{own}", r.dialer.OwnSlots(), "{state}", r.name("state"),
-		"{refuse own}", failure(changesOfOwn), "{refuse relay's}", failure(changesOfRelays), "{argument}", r.rewrite(from, to)).Replace(guardedSlot)
-	return r.sql[r.at(first).Start:r.at(name+1).End] + r.rewrite(name+2, from) + " " + guarded + r.rewrite(to, last) + ")", last
+	checked := strings.NewReplacer(
+		"{own}", r.dialer.OwnSlots(),
+		"{state}", r.name("state"),
+		"{refuse own}", failure(changesOfOwn),
+		"{refuse relay's}", failure(changesOfRelays),
+		"{argument}", r.rewrite(from, to),
+	).Replace(checkedSlot)
+	opening := r.sql[r.at(first).Start:r.at(name+1).End]
+	return opening + r.rewrite(name+2, from) + " " + checked + r.rewrite(to, last) + ")", last
 }

@@ -18,37 +18,46 @@ const (
 	drop           = "pg_drop_replication_slot"
 )
 
-// function describes a slot function. In its SQL a has the arguments, j is the state,
-// s is the state's row for the slot in the first argument, and {own} matches the relay's
-// upstream slots.
+// function describes how a call of one slot function is rewritten. Its SQL can refer to these:
+//
+//   - a, a row of the call's arguments
+//   - j, the relay's state as JSON
+//   - s, the state's entry for the slot that the first argument names
+//   - {own}, a pattern that matches the names of the relay's own slots on the upstream
 type function struct {
-	// parameters are each a name and a type, and the first so many are required.
+	// parameters has the name and type of each parameter. required is the number of leading ones that have no default.
 	parameters []string
 	required   int
-	// verdict is NULL if the call is the upstream's. Otherwise it is 'ok', or why the
-	// relay will refuse; knowing that, the server can fail the transaction as it would.
+	// verdict is an expression that yields NULL if the upstream is to carry out the call. Otherwise it yields 'ok', or
+	// the reason why the relay will refuse, so that the server can fail the transaction as for a slot of its own.
 	verdict string
-	// lsn is the result for a slot in the relay, and column its name; empty for none.
+	// lsn is an expression for the LSN that the call returns for a slot in the relay, and column is the name of that
+	// result column. column is empty if the function returns void.
 	lsn, column string
 }
 
-// These are pieces of a CASE. All SQL here goes through qualify.
+// usable has the WHEN clauses for a call that needs an idle slot, and position is that slot's LSN. All SQL in this
+// file goes through qualify.
 const (
-	usable   = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL WHEN (s ->> 'busy')::bool THEN 'active' `
+	usable = `WHEN a.slot_name::text ~ '{own}' THEN 'active' WHEN s IS NULL THEN NULL ` +
+		`WHEN (s ->> 'busy')::bool THEN 'active' `
 	position = `COALESCE(s ->> 'confirmed_flush_lsn', s ->> 'restart_lsn')::pg_lsn`
 )
 
+// inRelay returns a WHEN clause that refuses a new slot's name if the relay has or reserves that name.
 func inRelay(name string) string {
 	return fmt.Sprintf(`WHEN j -> 'slots' -> %[1]s::text IS NOT NULL OR %[1]s::text ~ '{own}' THEN 'exists' `, name)
 }
 
+// newInRelay returns WHEN clauses that refuse a new slot's name if it is invalid or exists on the upstream.
 func newInRelay(name string) string {
 	return fmt.Sprintf(`WHEN NOT %[1]s::text ~ '^[a-z0-9_]+$' THEN 'name' `+
 		`WHEN EXISTS (SELECT FROM pg_catalog.pg_replication_slots u WHERE u.slot_name = %[1]s) THEN 'exists' `, name)
 }
 
 func copyVerdict(slotType string) string {
-	return `CASE ` + inRelay("a.dst_slot_name") + `WHEN s IS NULL THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
+	return `CASE ` + inRelay("a.dst_slot_name") +
+		`WHEN s IS NULL THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
 		`WHEN to_jsonb(a) ->> 'plugin' <> 'pgoutput' THEN 'type' WHEN ` + position + ` IS NULL THEN 'position' ` +
 		newInRelay("a.dst_slot_name") + `ELSE 'ok' END`
 }
@@ -60,8 +69,9 @@ var functions = map[string]function{
 		lsn:     `CASE WHEN (to_jsonb(a) ->> 'immediately_reserve')::bool THEN (j ->> 'end')::pg_lsn END`, column: "lsn",
 	},
 	createLogical: {
-		parameters: []string{"slot_name name", "plugin name", "temporary bool", "twophase bool", "failover bool"}, required: 2,
-		verdict: `CASE ` + inRelay("a.slot_name") + `END`, lsn: "NULL::pg_lsn", column: "lsn",
+		parameters: []string{"slot_name name", "plugin name", "temporary bool", "twophase bool", "failover bool"},
+		required:   2,
+		verdict:    `CASE ` + inRelay("a.slot_name") + `END`, lsn: "NULL::pg_lsn", column: "lsn",
 	},
 	copyPhysical: {
 		parameters: []string{"src_slot_name name", "dst_slot_name name", "temporary bool"}, required: 2,
@@ -77,14 +87,18 @@ var functions = map[string]function{
 		lsn: `GREATEST(` + position + `, LEAST(a.upto_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ` +
 			`ELSE pg_current_wal_flush_lsn() END))`, column: "end_lsn",
 	},
-	drop: {parameters: []string{"slot_name name"}, required: 1, verdict: `CASE ` + usable + `ELSE 'ok' END`, lsn: "NULL::pg_lsn"},
+	drop: {
+		parameters: []string{"slot_name name"}, required: 1,
+		verdict: `CASE ` + usable + `ELSE 'ok' END`, lsn: "NULL::pg_lsn",
+	},
 }
 
 // maxNesting is how deep calls are rewritten within each other's arguments. Each level copies the text of all below it.
 const maxNesting = 16
 
-// call rewrites the call that begins at the token first, if it is one of a slot
-// function. It returns the new text, or "", and the last token that this replaces.
+// call rewrites a call of a slot function. The call begins at the token first, has the function's name at the token
+// name, and must end before the token limit. call returns the new text and the last token that it replaces. The text
+// is empty if the call is left as it is.
 func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	called := r.at(name).Text
 	f, known := functions[called]
@@ -117,7 +131,8 @@ func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	return r.placeCall(called, r.callQuery(called, f, arguments), first, last, field)
 }
 
-// placeCall fits a call's query into the place of the tokens [first, last]. field says that one column of the result is taken.
+// placeCall returns the text that puts a call's query in the place of the tokens [first, last], and the last token
+// that this text replaces. field says that the client takes one column of the result, as in (f(...)).lsn.
 func (r *rewriter) placeCall(called, query string, first, last int, field bool) (text string, replaced int) {
 	f := functions[called]
 	switch inFrom := r.inFrom(first); {
@@ -129,8 +144,9 @@ func (r *rewriter) placeCall(called, query string, first, last int, field bool) 
 	case f.column == "":
 		return "(" + query + ")", last
 	case inFrom:
-		return fmt.Sprintf(qualify("ROWS FROM (jsonb_to_record((SELECT to_jsonb(w) FROM (%s) w)) AS (slot_name pg_catalog.name, %s pg_catalog.pg_lsn))"),
-			query, f.column), last
+		const rows = "ROWS FROM (jsonb_to_record((SELECT to_jsonb(w) FROM (%s) w)) " +
+			"AS (slot_name pg_catalog.name, %s pg_catalog.pg_lsn))"
+		return fmt.Sprintf(qualify(rows), query, f.column), last
 	}
 	return fmt.Sprintf("(SELECT w AS %s FROM (%s) w WHERE w.slot_name IS NOT NULL)", called, query), last
 }
@@ -138,8 +154,8 @@ func (r *rewriter) placeCall(called, query string, first, last int, field bool) 
 // argument is a parameter's name, and an expression of its type.
 type argument struct{ name, value string }
 
-// arguments reads the tokens [from, to), and returns the arguments in the function's
-// order. If they do not fit it, the server will say so.
+// arguments parses the tokens [from, to) as f's arguments, and returns them rewritten and in the order of f's
+// parameters. If they do not fit f, the call is left for the server to refuse.
 func (r *rewriter) arguments(f function, from, to int) (arguments []argument, valid bool) {
 	type span struct{ from, to int }
 	spans := make([]span, len(f.parameters))
@@ -157,7 +173,8 @@ func (r *rewriter) arguments(f function, from, to int) (arguments []argument, va
 	if slices.Contains(spans[:f.required], span{}) {
 		return nil, false
 	}
-	// Only now: the caller goes through the arguments of a call that does not fit, so each level would double the work.
+	// The arguments are rewritten only once they are known to fit. The caller goes through those of a call that does not
+	// fit, so rewriting them earlier would double the work at each level of nesting.
 	r.depth++
 	defer func() { r.depth-- }()
 	for i, s := range spans {
@@ -168,7 +185,7 @@ func (r *rewriter) arguments(f function, from, to int) (arguments []argument, va
 	return arguments, true
 }
 
-// callQuery returns a query with the function's result columns.
+// callQuery returns the query that replaces a call. It has the same result columns as the function.
 //
 // The one way for plain SQL to send a notice with text of its choice is to have a long
 // identifier truncated, which to_regtype does.
@@ -197,18 +214,25 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 		result = fmt.Sprintf("CASE WHEN d.verdict IS NULL THEN r.slot_name ELSE %s END AS slot_name, "+
 			"CASE WHEN d.verdict IS NULL THEN r.%[2]s ELSE d.lsn END AS %[2]s", target, f.column)
 	}
-	// The functions do nothing if any argument is NULL, and go by the role that SET ROLE chose.
-	// The client's own text goes in last.
-	return strings.NewReplacer("{own}", r.dialer.OwnSlots(), "{marker}", marker(r.dialer.Name()), "{state}", r.name("state"),
-		"{arguments}", strings.Join(values, ", ")).Replace(qualify(fmt.Sprintf(
+	// The slot functions do nothing if any argument is NULL, and check the rights of the role that SET ROLE chose.
+	query := qualify(fmt.Sprintf(
 		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL AND `+
-			`(SELECT rolreplication OR rolsuper FROM pg_catalog.pg_roles WHERE rolname = current_user) THEN %s END AS verdict, %s AS lsn, `+
+			`(SELECT rolreplication OR rolsuper FROM pg_catalog.pg_roles WHERE rolname = current_user) `+
+			`THEN %s END AS verdict, %s AS lsn, `+
 			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
 			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
-		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", "))))
+		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))
+	// The client's own text goes in last, so that qualify does not change it.
+	return strings.NewReplacer(
+		"{own}", r.dialer.OwnSlots(),
+		"{marker}", marker(r.dialer.Name()),
+		"{state}", r.name("state"),
+		"{arguments}", strings.Join(values, ", "),
+	).Replace(query)
 }
 
-// marker begins the notice of a call. It is longer than any identifier may be.
+// marker returns the text that begins the notice of a call. It is longer than an identifier may be, so the server
+// always sends the notice.
 func marker(relay protocol.SlotName) string {
 	return "walrelay reads this notice and does not pass it on; it is a call for the relay " + string(relay) + " "
 }

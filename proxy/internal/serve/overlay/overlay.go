@@ -1,11 +1,12 @@
 // Package overlay shows the relay's slots and consumers to forwarded SQL, and lets the
 // slot functions act on them.
 //
-// It rewrites only queries that name one of two views or a slot function. Each gets
-// the relay's state as JSON: a simple query as a constant, a prepared statement as a
-// hidden parameter, which keeps it fresh. No statement is added, so pipelines,
-// transactions and USE_SNAPSHOT are undisturbed. SQL that would use those views and
-// functions where no rewrite reaches, as in DO or in a stored function, is refused.
+// It rewrites only queries that name pg_replication_slots, pg_stat_replication or a slot
+// function. Each such query gets the relay's state as JSON: a simple query as a constant, and
+// a prepared statement as a hidden parameter, so that each execution sees the present state.
+// No statement is added, so pipelines, transactions and USE_SNAPSHOT are undisturbed. SQL that
+// would use those views and functions where no rewrite reaches, as in DO or in a stored
+// function, is refused.
 //
 // A call that concerns a slot in the relay reaches the real function with a NULL name,
 // so that it does nothing. The server evaluates the arguments and reports them in a
@@ -33,13 +34,13 @@ import (
 )
 
 const (
-	// maxRewritten is the longest SQL that is lexed.
+	// maxRewritten is the length in bytes of the longest SQL that is lexed. Longer SQL goes to checkLong.
 	maxRewritten = 1 << 20
 
 	msgParseComplete, msgCloseComplete protocol.MessageType = '1', '3'
 
-	// A prepared statement gets two more parameters: the state, and a NULL of a type
-	// that no client can have use for, pg_node_tree, by which they are recognized.
+	// A rewritten prepared statement gets two more parameters. The first is the state, as text. The second is a NULL of
+	// type pg_node_tree, which no client has a use for, so it identifies the pair in a ParameterDescription.
 	textOID, markerOID = 25, 194
 )
 
@@ -54,7 +55,7 @@ type Relay struct {
 	Mover    *move.Mover
 }
 
-// Overlay is one session's tunnel.Filter.
+// Overlay is the tunnel.Filter of one session.
 type Overlay struct {
 	relay  Relay
 	client *slots.Client
@@ -65,23 +66,25 @@ type Overlay struct {
 	feedSlots  *regexp.Regexp
 	statements statements
 
-	// defined has the session's own objects that are not harmless, without their schemas. Only Request uses it.
+	// defined has the functions and views that this session has created and that use slots. The keys have no schema.
+	// Only Request uses it.
 	defined map[object]use
 	// active says that something was rewritten or refused. Until then no response is changed.
-	active          atomic.Bool
+	active atomic.Bool
+	// backslashQuotes says that standard_conforming_strings is off in the session.
 	backslashQuotes atomic.Bool
-	// failing says that the client has the relay's error, and gets no more of that
-	// command. hasTemporary says that it may own slots. Only Response uses them.
+	// failing says that the client has been sent an error of the relay's, and gets no further response to that command.
+	// hasTemporary says that the client may own temporary slots in the relay. Only Response uses them.
 	failing, hasTemporary bool
 }
 
-// Session describes the one that an overlay is for.
+// Session describes the client's session that an overlay serves.
 type Session struct {
 	Client *slots.Client
 	// Dialer logs in as the client, and Target says what kind of session it has.
 	Dialer *upstream.Dialer
 	Target upstream.Target
-	// Parameters are its ParameterStatus values.
+	// Parameters are the session's ParameterStatus values.
 	Parameters map[string]string
 }
 
@@ -125,22 +128,27 @@ func (o *Overlay) Request(ctx context.Context, m protocol.Message) protocol.Mess
 	return m
 }
 
-// statementName returns the name at the start of a message's body, as far as the server tells names apart.
+// statementName returns the name at the start of a message's body, truncated as the server truncates it.
 func statementName(body []byte) string {
 	name, _, _ := bytes.Cut(body, []byte{0})
 	return string(name[:min(len(name), maxNameLen)])
 }
 
+// plan decides whether SQL is forwarded as it is, rewritten or refused. prepared says that it comes from a Parse.
 func (o *Overlay) plan(ctx context.Context, sql string, prepared bool) (p *plan) {
 	if len(sql) > maxRewritten {
 		p = &plan{findings: findings{refusal: o.checkLong(ctx, sql)}}
 	} else {
-		tokens, _ := protocol.LexSQL(sql, !o.backslashQuotes.Load()) // The server runs nothing of a text that is not complete.
+		// A lexing error does not matter: the server runs nothing of a text that is not complete.
+		tokens, _ := protocol.LexSQL(sql, !o.backslashQuotes.Load())
 		if name, found := deallocated(tokens); found {
 			o.statements.deallocate(name)
 		}
-		r := rewriter{sql: sql, tokens: tokens, dialer: o.relay.Dialer, physical: o.relay.Cluster.Physical(), prepared: prepared}
-		if p = r.plan(); p.refusal == (refusal{}) {
+		r := rewriter{
+			sql: sql, tokens: tokens, dialer: o.relay.Dialer, physical: o.relay.Cluster.Physical(), prepared: prepared,
+		}
+		p = r.plan()
+		if p.refusal == (refusal{}) {
 			p.refusal = o.checkStored(ctx, sql, p)
 		}
 	}
@@ -183,7 +191,8 @@ func (o *Overlay) parse(ctx context.Context, m protocol.Message) protocol.Messag
 		}
 		count := max(len(parse.ParameterOIDs), plan.parameters)
 		parse.Query = plan.apply(fmt.Sprint("$", count+1))
-		parse.ParameterOIDs = append(append(parse.ParameterOIDs, make([]uint32, count-len(parse.ParameterOIDs))...), textOID, markerOID)
+		unspecified := make([]uint32, count-len(parse.ParameterOIDs))
+		parse.ParameterOIDs = append(append(parse.ParameterOIDs, unspecified...), textOID, markerOID)
 		if rewritten, ok := encode(&parse); ok {
 			record.statement = &prepared{usage: plan.usage}
 			return rewritten
@@ -194,6 +203,7 @@ func (o *Overlay) parse(ctx context.Context, m protocol.Message) protocol.Messag
 	return refused
 }
 
+// bind adds the two hidden parameters to a Bind of a rewritten statement.
 func (o *Overlay) bind(ctx context.Context, m protocol.Message) protocol.Message {
 	if !o.active.Load() {
 		return m
@@ -223,7 +233,7 @@ func (o *Overlay) bind(ctx context.Context, m protocol.Message) protocol.Message
 	return m
 }
 
-// encode fails only for too many parameters.
+// encode serializes a Parse or a Bind. It fails only if the message has too many parameters.
 func encode(m pgproto3.Message) (protocol.Message, bool) {
 	frame, err := m.Encode(nil)
 	if err != nil {
@@ -234,7 +244,8 @@ func encode(m pgproto3.Message) (protocol.Message, bool) {
 
 // Response hides the traces of a rewrite from the client, and acts on calls.
 func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool) {
-	if value, found := bytes.CutPrefix(m.Body, []byte("standard_conforming_strings\x00")); found && m.Type == protocol.MsgParameterStatus {
+	value, found := bytes.CutPrefix(m.Body, []byte("standard_conforming_strings\x00"))
+	if found && m.Type == protocol.MsgParameterStatus {
 		o.backslashQuotes.Store(bytes.HasPrefix(value, []byte("off")))
 	}
 	o.follow(m)
@@ -295,7 +306,8 @@ func errorMessage(err error) protocol.Message {
 	return protocol.Message{Type: protocol.MsgErrorResponse, Body: protocol.Describe(err).Append(nil)[5:]}
 }
 
-// quoteASCII makes a constant that reads the same under any encoding and setting.
+// quoteASCII quotes ASCII text as an SQL constant that reads the same under any client_encoding and any value of
+// standard_conforming_strings.
 func quoteASCII(text string) string {
 	return "E'" + strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(text) + "'"
 }

@@ -16,22 +16,22 @@ const statePlaceholder = "\x00"
 // usage is what SQL does with the relay's state.
 type usage struct {
 	needs
-	// lists says that it reads pg_replication_slots, and calls that it may change a slot in the relay.
+	// lists says that the SQL reads pg_replication_slots, and calls that it may change a slot in the relay.
 	lists, calls bool
 }
 
-// findings are what SQL needs besides a rewrite.
+// findings are what the rewriter has learned about SQL, apart from its new text.
 type findings struct {
-	// refusal is set if it would miss the relay's slots, and no rewrite can help that.
+	// refusal is set if the SQL would miss the relay's slots, and no rewrite can prevent that.
 	refusal refusal
-	// references are the functions and relations that it names, and definitions those that it creates.
+	// references are the functions and relations that the SQL names, and definitions those that it creates.
 	references  []object
 	definitions []definition
 }
 
-// plan says what becomes of SQL.
+// plan says what becomes of one Query's or Parse's text.
 type plan struct {
-	// sql is rewritten, and lacks only the state. It is empty if the original needs no rewrite.
+	// sql is the rewritten text, with statePlaceholder for the state. It is empty if no rewrite is needed.
 	sql string
 	usage
 	findings
@@ -47,7 +47,7 @@ type rewriter struct {
 	sql    string
 	tokens []protocol.SQLToken
 	dialer *upstream.Dialer
-	// physical says that the relay has physical slots, and prepared that the text is a Parse's.
+	// physical says that the relay serves physical slots, and prepared that the text comes from a Parse message.
 	physical, prepared bool
 	// used is what the present statement has needed so far.
 	used usage
@@ -56,11 +56,11 @@ type rewriter struct {
 	findings
 	// depth counts the calls whose arguments are being rewritten.
 	depth int
-	// fromCommas is nil until commasInFrom has made it.
+	// fromCommas caches the result of commasInFrom.
 	fromCommas []bool
 }
 
-// plan goes through the text's statements.
+// plan rewrites each of the text's statements that needs it, and collects the findings of all.
 func (r *rewriter) plan() *plan {
 	p, done := &plan{}, 0
 	var out strings.Builder
@@ -81,7 +81,8 @@ func (r *rewriter) plan() *plan {
 		p.lists, p.calls = p.lists || r.used.lists, p.calls || r.used.calls
 		from = to + 1
 	}
-	if p.findings = r.findings; done == 0 {
+	p.findings = r.findings
+	if done == 0 {
 		return p
 	}
 	p.sql = out.String() + r.sql[done:]
@@ -101,7 +102,7 @@ func (r *rewriter) at(i int) protocol.SQLToken {
 	return r.tokens[i]
 }
 
-// nesting says whether a token opens brackets, closes them, or neither.
+// nesting returns 1 for a token that opens a bracket, -1 for one that closes a bracket, and otherwise 0.
 func nesting(t protocol.SQLToken) int {
 	switch {
 	case t.Is("(") || t.Is("["):
@@ -112,7 +113,8 @@ func nesting(t protocol.SQLToken) int {
 	return 0
 }
 
-// find returns the first such symbol in [from, to) that is outside brackets, or else to.
+// find returns the index of the first token in [from, to) that is the symbol and is outside brackets. If there is
+// none, it returns to.
 func (r *rewriter) find(from, to int, symbol string) int {
 	for i, depth := from, 0; i < to; i++ {
 		if depth <= 0 && r.tokens[i].Is(symbol) {
@@ -123,15 +125,20 @@ func (r *rewriter) find(from, to int, symbol string) int {
 	return to
 }
 
+// name returns the quoted name of a common table expression that the rewrite adds.
 func (r *rewriter) name(suffix string) string { return fmt.Sprintf(`"%s %s"`, r.dialer.Name(), suffix) }
 
+// The common table expressions that stand in for pg_replication_slots and pg_stat_replication.
 var (
-	slotsView = qualify(`, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} WHERE j -> 'slots' -> s.slot_name::text IS NULL ` +
-		`UNION ALL SELECT s.* FROM {state}, jsonb_each(j -> 'slots') e, jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, ` +
-		`e.value || jsonb_build_object('datoid', (SELECT oid FROM pg_catalog.pg_database WHERE datname = (e.value ->> 'database')))) s)`)
+	slotsView = qualify(`, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} ` +
+		`WHERE j -> 'slots' -> s.slot_name::text IS NULL ` +
+		`UNION ALL SELECT s.* FROM {state}, jsonb_each(j -> 'slots') e, ` +
+		`jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, e.value || jsonb_build_object('datoid', ` +
+		`(SELECT oid FROM pg_catalog.pg_database WHERE datname = (e.value ->> 'database')))) s)`)
 	sendersView = qualify(`, {senders} AS (SELECT s.* FROM pg_catalog.pg_stat_replication s UNION ALL SELECT s.* ` +
 		`FROM {state}, jsonb_array_elements(j -> 'senders') e, jsonb_populate_record(NULL::pg_catalog.pg_stat_replication, ` +
-		`e.value || jsonb_build_object('usesysid', (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename')))) s)`)
+		`e.value || jsonb_build_object('usesysid', ` +
+		`(SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename')))) s)`)
 )
 
 // standIns returns the common table expressions that stand in for the views.
@@ -143,7 +150,8 @@ func (r *rewriter) standIns() string {
 	if r.used.senders {
 		text += sendersView
 	}
-	return strings.NewReplacer("{state}", r.name("state"), "{slots}", r.name("slots"), "{senders}", r.name("senders")).Replace(text)
+	names := strings.NewReplacer("{state}", r.name("state"), "{slots}", r.name("slots"), "{senders}", r.name("senders"))
+	return names.Replace(text)
 }
 
 // rewrite returns the text of the tokens [from, to), with views and calls replaced.
@@ -159,10 +167,11 @@ func (r *rewriter) rewrite(from, to int) string {
 			name = i + 2
 		}
 		r.noteReference(i)
-		if name > i && r.at(i-1).Is(".") && (slotNames.MatchString(r.at(name).Text) || changesFunction.MatchString(r.at(name).Text)) {
+		withDatabase := name > i && r.at(i-1).Is(".")
+		if withDatabase && (slotNames.MatchString(r.at(name).Text) || changesFunction.MatchString(r.at(name).Text)) {
 			r.refuse(inForm, r.at(name).Text)
 		}
-		// A type, a label, or something of the user's.
+		// After these tokens a name is a type, a label, or an object in a user's schema.
 		if before := r.at(i - 1); before.Is("::") || before.Is("as") || before.Is(".") {
 			continue
 		}
@@ -212,10 +221,11 @@ func (r *rewriter) noteReference(i int) {
 }
 
 // afterTable are the keywords that can follow a table without an alias.
-var afterTable = strings.Fields("cross except fetch for full group having inner intersect join left limit natural offset on order " +
-	"returning right union using where window with")
+var afterTable = strings.Fields("cross except fetch for full group having inner intersect join left limit natural " +
+	"offset on order returning right union using where window with")
 
-// view returns what replaces the tokens [first, name], which name a view, or "".
+// view returns the text that replaces the tokens [first, name], which name one of the two views. It returns "" if
+// they are left as they are.
 func (r *rewriter) view(first, name int) string {
 	view, next, bare := r.at(name).Text, r.at(name+1), r.at(first-1).Is("table")
 	switch {
@@ -230,7 +240,9 @@ func (r *rewriter) view(first, name int) string {
 	} else {
 		r.used.senders = true
 	}
-	if bare || next.Kind == protocol.SQLQuotedName || next.Kind == protocol.SQLWord && !slices.Contains(afterTable, next.Text) {
+	aliased := next.Kind == protocol.SQLQuotedName ||
+		next.Kind == protocol.SQLWord && !slices.Contains(afterTable, next.Text)
+	if bare || aliased {
 		return text
 	}
 	return text + " AS " + view

@@ -34,14 +34,18 @@ func TestNestedCallsTakeLittleWork(t *testing.T) {
 func FuzzPlan(f *testing.F) {
 	for _, seed := range []string{
 		"SELECT * FROM pg_replication_slots WHERE slot_name = $1; TABLE pg_catalog.pg_stat_replication -- ;",
-		"WITH RECURSIVE w AS (SELECT 1) SELECT pg_catalog.pg_replication_slots.active FROM w, pg_replication_slots JOIN pg_stat_replication r ON true",
+		"WITH RECURSIVE w AS (SELECT 1) SELECT pg_catalog.pg_replication_slots.active " +
+			"FROM w, pg_replication_slots JOIN pg_stat_replication r ON true",
 		"SELECT (pg_create_physical_replication_slot(temporary => true, slot_name := 'a;''b')).lsn",
 		`SELECT * FROM pg_replication_slot_advance('a\', /* ) */ (SELECT max(restart_lsn) FROM "pg_replication_slots"))`,
 		"(SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot($$a$$, E'\\'')).slot_name))",
 		"CREATE VIEW v AS SELECT * FROM pg_replication_slots; SELECT pg_drop_replication_slot(",
-		"EXPLAIN (ANALYZE) DECLARE c CURSOR FOR TABLE pg_replication_slots; COPY (TABLE pg_stat_replication) TO STDOUT; DO $$ f() $$",
-		"CREATE TEMP TABLE x AS SELECT * FROM pg_logical_slot_peek_changes(upto_lsn => NULL, slot_name => 's', upto_nchanges => 1) WITH DATA",
-		"CREATE FUNCTION s.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; DELETE FROM t USING pg_replication_slots",
+		"EXPLAIN (ANALYZE) DECLARE c CURSOR FOR TABLE pg_replication_slots; " +
+			"COPY (TABLE pg_stat_replication) TO STDOUT; DO $$ f() $$",
+		"CREATE TEMP TABLE x AS " +
+			"SELECT * FROM pg_logical_slot_peek_changes(upto_lsn => NULL, slot_name => 's', upto_nchanges => 1) WITH DATA",
+		"CREATE FUNCTION s.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; " +
+			"DELETE FROM t USING pg_replication_slots",
 	} {
 		f.Add(seed, true)
 		f.Add(seed, false)
@@ -49,11 +53,12 @@ func FuzzPlan(f *testing.F) {
 	plan := planner(f)
 	f.Fuzz(func(t *testing.T, sql string, standardStrings bool) {
 		p := plan(sql, standardStrings)
-		if p.sql == "" || strings.Contains(sql, statePlaceholder) { // A message's text ends there.
+		if p.sql == "" || strings.Contains(sql, statePlaceholder) { // A zero byte would end the message's text.
 			return
 		}
 		rewritten := p.apply(quoteASCII(`{"a": "';\\"}`))
-		if before, after := shapeOf(sql, standardStrings), shapeOf(rewritten, standardStrings); before != after || p.needs == (needs{}) {
+		before, after := shapeOf(sql, standardStrings), shapeOf(rewritten, standardStrings)
+		if before != after || p.needs == (needs{}) {
 			t.Errorf("%+v became %+v, and needs %+v: %s", before, after, p.needs, rewritten)
 		}
 	})
@@ -68,7 +73,8 @@ func shapeOf(sql string, standardStrings bool) (s shape) {
 	var tokens []protocol.SQLToken
 	tokens, s.complete = protocol.LexSQL(sql, standardStrings)
 	for _, t := range tokens {
-		if s.open += nesting(t); t.Is(";") {
+		s.open += nesting(t)
+		if t.Is(";") {
 			s.semicolons++
 		}
 	}

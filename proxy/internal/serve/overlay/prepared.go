@@ -22,11 +22,11 @@ type prepared struct {
 	deallocated bool
 }
 
-// sent is a message whose answer tells something of the session's statements.
+// sent is a message that has gone to the server, and whose answer tells which prepared statements exist.
 type sent struct {
 	// kind is MsgParse, MsgClose, MsgSync, MsgQuery for all else that ends in ReadyForQuery, or MsgBind.
 	kind protocol.MessageType
-	// name is the statement's, if named says that there is one. statement is nil unless a Parse was rewritten.
+	// name is the name of the message's statement, if named is set. statement is nil unless a Parse was rewritten.
 	name      string
 	named     bool
 	statement *prepared
@@ -36,9 +36,9 @@ type sent struct {
 
 func (s sent) endsBatch() bool { return s.kind == protocol.MsgSync || s.kind == protocol.MsgQuery }
 
-// statements follows which of a session's prepared statements are rewritten. A Parse or
-// a Close counts once the server has completed it. If a pipeline makes it guess and the guess
-// is wrong, the server finds the wrong number of parameters, so no result is ever wrong.
+// statements tracks which of a session's prepared statements are rewritten. A Parse or a Close counts once the server
+// has completed it. In a pipeline, find has to guess the outcome of those that are unanswered. After a wrong guess
+// the server refuses the Bind for its number of parameters, so the client never gets a wrong result.
 type statements struct {
 	mu         sync.Mutex
 	rewritten  map[string]*prepared
@@ -54,7 +54,7 @@ func (s *statements) send(m sent) {
 	s.unanswered = append(s.unanswered, m)
 }
 
-// endCopy takes back the Syncs before the end of a COPY's data, which the server has ignored.
+// endCopy forgets the Syncs that came just before the end of a COPY's data, because the server ignores them.
 func (s *statements) endCopy() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -63,7 +63,7 @@ func (s *statements) endCopy() {
 	}
 }
 
-// complete takes in a ParseComplete or a CloseComplete, for a message of that kind.
+// complete records a ParseComplete or a CloseComplete, which answers the oldest unanswered message of that kind.
 func (s *statements) complete(kind protocol.MessageType) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -80,14 +80,15 @@ func (s *statements) complete(kind protocol.MessageType) {
 	s.unanswered = s.unanswered[i+1:]
 }
 
-// ready takes in a ReadyForQuery. What is unanswered before it has failed, or was skipped.
+// ready records a ReadyForQuery. The batch's messages that are still unanswered have failed or were skipped.
 func (s *statements) ready() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.unanswered = s.unanswered[slices.IndexFunc(s.unanswered, sent.endsBatch)+1:]
 }
 
-// find returns the statement that a Bind which is sent now will meet, if that is rewritten.
+// find returns the usage of the statement that a Bind of this name would execute if it were sent now. rewritten is
+// false if that statement is not a rewritten one.
 func (s *statements) find(name string) (_ usage, rewritten bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -111,7 +112,7 @@ func (s *statements) find(name string) (_ usage, rewritten bool) {
 	return statement.usage, true
 }
 
-// calling reports whether a slot function may be yet to run.
+// calling reports whether a call of a slot function has been sent and may not have run yet.
 func (s *statements) calling() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -145,7 +146,7 @@ func (s *statements) deallocate(name string) {
 	}
 }
 
-// deallocateAll takes in the completion of DEALLOCATE ALL or DISCARD ALL, which spare the unnamed statement.
+// deallocateAll records the completion of DEALLOCATE ALL or DISCARD ALL, which spare the unnamed statement.
 func (s *statements) deallocateAll() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

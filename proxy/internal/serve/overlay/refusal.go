@@ -7,11 +7,12 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// reason says why SQL is refused. The server is made to fail on a text that has the reason, so
-// that transactions and pipelines go on as after any error. The relay then words that error anew.
+// reason says why SQL is refused. To refuse SQL, the relay sends the server a statement that fails with the reason in
+// its message, so that transactions and pipelines go on as after any error. The relay then replaces the server's
+// error with its own.
 type reason string
 
-// The reasons. Each has a subject, which is a name unless it says otherwise.
+// The reasons for a refusal. The subject of each is the name of a function, view or slot, unless noted.
 const (
 	inCommand       reason = "command" // The subject is the command.
 	inStoredCode    reason = "stored"
@@ -24,7 +25,7 @@ const (
 	changesOfOwn    reason = "own"
 )
 
-// refusal is a reason with its subject. The zero one refuses nothing.
+// refusal is a reason with its subject. The zero value means that nothing is refused.
 type refusal struct {
 	reason  reason
 	subject string
@@ -37,15 +38,15 @@ var refusalPattern = regexp.MustCompile(`walrelay_refuses_([a-z]+)_([0-9a-f]*)`)
 
 func (r reason) prefix() string { return "walrelay_refuses_" + string(r) + "_" }
 
-// text is one word, which is neither a number nor JSON.
+// text encodes the refusal as one word. That is neither a number nor JSON, so a cast to either fails and quotes it.
 func (r refusal) text() string {
 	return r.reason.prefix() + hex.EncodeToString([]byte(r.subject[:min(len(r.subject), maxSubject)]))
 }
 
-// sql is a statement that fails as soon as it is parsed.
+// sql returns a statement that fails with the refusal's text as soon as the server parses it.
 func (r refusal) sql() string { return "SELECT '" + r.text() + "'::pg_catalog.int4" }
 
-// parseRefusal reads the server's error in any language.
+// parseRefusal extracts a refusal from the server's error. It works whatever the server's lc_messages is.
 func parseRefusal(e *protocol.Error) (r refusal, found bool) {
 	const invalidText protocol.SQLState = "22P02"
 	parts := refusalPattern.FindStringSubmatch(e.Message + " " + e.Detail)
@@ -56,36 +57,45 @@ func parseRefusal(e *protocol.Error) (r refusal, found bool) {
 	return refusal{reason: reason(parts[1]), subject: string(subject)}, err == nil
 }
 
+// describe returns the error that the client gets in place of the server's.
 func (r refusal) describe() *protocol.Error {
 	const (
 		blind  = "It would see only the upstream's replication slots and connections, and none of the relay's."
-		remedy = "Use the views and the slot functions in a plain SELECT, or connect to the upstream to work on its own slots."
+		remedy = "Use the views and the slot functions in a plain SELECT, " +
+			"or connect to the upstream to work on its own slots."
 	)
 	unsupported := func(format string, args ...any) *protocol.Error {
 		return protocol.Errorf(protocol.FeatureNotSupported, format, args...)
 	}
 	switch r.reason {
 	case inCommand:
-		return unsupported("%s cannot use replication slots or pg_stat_replication through the relay", r.subject).WithDetail(blind).WithHint(remedy)
+		return unsupported("%s cannot use replication slots or pg_stat_replication through the relay", r.subject).
+			WithDetail(blind).WithHint(remedy)
 	case inStoredCode:
-		return unsupported("%q uses replication slots or pg_stat_replication, so it cannot run through the relay", r.subject).WithDetail(blind).WithHint(remedy)
+		return unsupported("%q uses replication slots or pg_stat_replication, so it cannot run through the relay", r.subject).
+			WithDetail(blind).WithHint(remedy)
 	case storedUnchecked:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether the statement's functions and views use replication slots").
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot tell whether the statement's functions and views use replication slots").
 			WithDetail("The relay could not read their definitions on a second connection: %s.", r.subject).
 			WithHint("Let the role have one more connection, and read pg_proc and pg_rewrite.")
 	case tooLong:
-		return unsupported("SQL that names %s must be at most 1 MB long to go through the relay", r.subject).WithDetail(blind).
+		return unsupported("SQL that names %s must be at most 1 MB long to go through the relay", r.subject).
+			WithDetail(blind).
 			WithHint("Send that statement by itself.")
 	case afterCall:
-		return unsupported("cannot read pg_replication_slots through the relay before an earlier call of a slot function is complete").
+		return unsupported("cannot read pg_replication_slots through the relay " +
+			"before an earlier call of a slot function is complete").
 			WithDetail("It would show the relay's slots as they were before the call.").
 			WithHint("Send it as a query of its own, once the call's result has arrived.")
 	case tooManyPrepared:
-		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "a session can have at most %d prepared statements that see the relay", maxPrepared).
+		return protocol.Errorf(protocol.ConfigurationLimitExceeded,
+			"a session can have at most %d prepared statements that see the relay", maxPrepared).
 			WithHint("Close or deallocate some of them.")
 	case changesOfRelays:
 		return unsupported("cannot get or peek at the changes of replication slot %q, which is in the relay", r.subject).
-			WithHint("Stream from it, read it with walrelay queue list, or put it back on the upstream with walrelay slot release.")
+			WithHint("Stream from it, read it with walrelay queue list, " +
+				"or put it back on the upstream with walrelay slot release.")
 	case changesOfOwn:
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot name %q belongs to the relay", r.subject)
 	default:

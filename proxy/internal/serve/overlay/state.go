@@ -44,7 +44,7 @@ type slotRow struct {
 	Invalidation  string            `json:"invalidation_reason,omitzero"`
 	Failover      bool              `json:"failover"`
 	Synced        bool              `json:"synced"`
-	// Busy is no column. It says that another session is using the slot.
+	// Busy is not a column of the view. It says that another session is using the slot.
 	Busy bool `json:"busy"`
 }
 
@@ -53,11 +53,11 @@ type senderRow struct {
 	Role            string `json:"usename"`
 	ApplicationName string `json:"application_name"`
 	Xmin            uint32 `json:"backend_xmin,omitzero"`
-	// These are for the same role, and for pg_read_all_stats.
+	// These columns are shown only to the consumer's own role, and to members of pg_read_all_stats.
 	Address netip.Addr `json:"client_addr,omitzero"`
 	Port    uint16     `json:"client_port,omitzero"`
 	Start   time.Time  `json:"backend_start,omitzero"`
-	// These are for pg_read_all_stats.
+	// These columns are shown only to members of pg_read_all_stats.
 	State     string       `json:"state,omitzero"`
 	Sent      protocol.LSN `json:"sent_lsn,omitzero"`
 	Write     protocol.LSN `json:"write_lsn,omitzero"`
@@ -68,7 +68,7 @@ type senderRow struct {
 	ReplyTime time.Time    `json:"reply_time,omitzero"`
 }
 
-// state returns JSON in ASCII, with only what the client may see.
+// state returns the needed parts of the relay's state as JSON in ASCII, with only what the client may see.
 func (o *Overlay) state(ctx context.Context, needs needs) string {
 	s := state{Slots: map[protocol.SlotName]slotRow{}, Senders: []senderRow{}, End: o.relay.Cluster.Identity().Flushed}
 	if needs.slots {
@@ -79,7 +79,7 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 		}
 	}
 	if needs.senders {
-		rights, _ := o.rights.get(ctx) // A role has none unless the upstream says so.
+		rights, _ := o.rights.get(ctx) // If the upstream cannot be asked, the role has no rights.
 		for _, stream := range o.relay.Slots.Streams() {
 			if !stream.Tunnelled { // The upstream shows those itself.
 				s.Senders = append(s.Senders, o.senderRow(stream, rights.statistics))
@@ -133,7 +133,8 @@ func (o *Overlay) senderRow(stream slots.Stream, statistics bool) senderRow {
 	}
 	if statistics {
 		row.State, row.Priority, row.SyncState, row.ReplyTime = "streaming", new(0), "async", stream.LastReply
-		row.Sent, row.Write, row.Flush, row.Replay = stream.Sent, stream.Status.Write, stream.Status.Flush, stream.Status.Apply
+		row.Sent = stream.Sent
+		row.Write, row.Flush, row.Replay = stream.Status.Write, stream.Status.Flush, stream.Status.Apply
 	}
 	return row
 }

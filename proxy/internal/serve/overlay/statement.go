@@ -10,14 +10,15 @@ import (
 // queryWords begin a statement that can have WITH before it.
 var queryWords = strings.Fields("select with table values insert update delete merge")
 
-// end returns the semicolon that ends the statement at from, or else the end of the tokens.
+// end returns the index of the semicolon that ends the statement at from, or else the number of tokens.
 func (r *rewriter) end(from int) int {
 	// The body of a BEGIN ATOMIC has semicolons of its own, and ends as a CASE does.
 	brackets, blocks := 0, 0
 	for i := from; i < len(r.tokens); i++ {
 		t := r.tokens[i]
 		label := r.at(i-1).Is("as") || r.at(i-1).Is(".")
-		switch brackets += nesting(t); {
+		brackets += nesting(t)
+		switch {
 		case t.Is(";") && brackets <= 0 && blocks == 0:
 			return i
 		case t.Is("atomic") && r.at(i-1).Is("begin") && r.at(from).Is("create"), blocks > 0 && !label && t.Is("case"):
@@ -37,8 +38,8 @@ func (r *rewriter) isQuery(from int) bool {
 	return slices.ContainsFunc(queryWords, r.at(from).Is)
 }
 
-// statement looks at the tokens [from, to). If they are or have a query that needs a rewrite, it
-// returns the tokens [first, last) of that query and their new text. Otherwise the text is empty.
+// statement examines the statement in the tokens [from, to). If it is or contains a query that needs a rewrite,
+// statement returns the tokens [first, last) of that query and their new text. Otherwise the text is empty.
 func (r *rewriter) statement(from, to int) (first, last int, text string) {
 	if r.at(from).Is("explain") {
 		from = r.explained(from+1, to)
@@ -52,7 +53,8 @@ func (r *rewriter) statement(from, to int) (first, last int, text string) {
 		return first, to, r.query(first, to)
 	case t.Is("copy") && r.at(from+1).Is("("):
 		last = r.find(from+2, to, ")")
-		if text = r.query(from+2, last); text != "" && r.prepared { // COPY takes no parameters.
+		text = r.query(from+2, last)
+		if text != "" && r.prepared { // COPY takes no parameters.
 			r.refuse(inCommand, "a prepared COPY")
 		}
 		return from + 2, last, text
@@ -68,11 +70,12 @@ func (r *rewriter) statement(from, to int) (first, last int, text string) {
 	return from, to, ""
 }
 
-// noteWritten takes each name in the tokens [from, to) that is outside brackets for that of a relation which is written.
+// noteWritten records each name in the tokens [from, to) that is outside brackets as a relation that is written.
 func (r *rewriter) noteWritten(from, to int) {
 	for i, depth := from, 0; i < to; i++ {
 		t := r.tokens[i]
-		if depth += nesting(t); depth == 0 && (t.Kind == protocol.SQLWord || t.Kind == protocol.SQLQuotedName) {
+		depth += nesting(t)
+		if depth == 0 && (t.Kind == protocol.SQLWord || t.Kind == protocol.SQLQuotedName) {
 			r.references = append(r.references, object{name: t.Text, kind: kindWritten})
 		}
 	}
@@ -92,7 +95,8 @@ func (r *rewriter) explained(from, to int) int {
 // createOptions are the words that can stand between CREATE and the kind of object.
 var createOptions = strings.Fields("or replace global local temp temporary unlogged recursive")
 
-// create is statement for a CREATE. What the server stores must not have a rewrite.
+// create does the work of statement for a CREATE. Only the query of CREATE TABLE AS is rewritten: the server stores
+// the other definitions, and the relay's state must not be stored with them.
 func (r *rewriter) create(from, to int) (first, last int, text string) {
 	kind := from + 1
 	for kind < to && slices.ContainsFunc(createOptions, r.at(kind).Is) {
@@ -100,7 +104,8 @@ func (r *rewriter) create(from, to int) (first, last int, text string) {
 	}
 	switch t := r.at(kind); {
 	case t.Is("table"):
-		if first = r.find(kind, to, "as") + 1; first < to && r.isQuery(first) {
+		first = r.find(kind, to, "as") + 1
+		if first < to && r.isQuery(first) {
 			return first, to, r.query(first, to)
 		}
 	case t.Is("materialized"):
@@ -128,7 +133,8 @@ func (r *rewriter) query(from, to int) string {
 	}
 	head, joint := " WITH ", " "
 	if r.at(from).Is("with") {
-		if from, joint = from+1, ", "; r.at(from).Is("recursive") {
+		from, joint = from+1, ", "
+		if r.at(from).Is("recursive") {
 			head, from = " WITH RECURSIVE ", from+1
 		}
 	}
@@ -139,14 +145,17 @@ func (r *rewriter) query(from, to int) string {
 	return head + r.standIns() + joint + body
 }
 
-// refuseIfUsed is for a command that runs the tokens [from, to), and cannot take the relay's state.
+// refuseIfUsed refuses a command if the tokens [from, to), which it runs, need the relay's state. It is for commands
+// that cannot be given that state.
 func (r *rewriter) refuseIfUsed(from, to int, command string) {
-	if r.rewrite(from, to); r.used.needs != (needs{}) {
+	r.rewrite(from, to) // This fills in r.used.
+	if r.used.needs != (needs{}) {
 		r.refuse(inCommand, command)
 	}
 }
 
-// checkBlock looks at the code of a DO. Its strings count too, since it may execute them.
+// checkBlock refuses the code of a DO if it names a slot view or function, and records what else it refers to. String
+// constants count too, since the code may execute them.
 func (r *rewriter) checkBlock(code string) {
 	if slotNames.MatchString(code) || changesNames.MatchString(code) {
 		r.refuse(inCommand, "DO")
@@ -154,7 +163,7 @@ func (r *rewriter) checkBlock(code string) {
 	r.references = append(r.references, referencesIn(code)...)
 }
 
-// refuse keeps the first reason.
+// refuse records why the text is refused, unless a reason has been recorded already.
 func (r *rewriter) refuse(why reason, subject string) {
 	if r.refusal == (refusal{}) {
 		r.refusal = refusal{reason: why, subject: subject}

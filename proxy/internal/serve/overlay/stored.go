@@ -18,7 +18,8 @@ const (
 	maxDatabases = 256
 )
 
-// slotsPattern matches the views and functions that a relay's slots or consumers concern. Go and PostgreSQL read it alike.
+// slotsPattern matches the views and functions whose results would lack the relay's slots or consumers. It means the
+// same as a regular expression of Go and of PostgreSQL.
 const slotsPattern = `(pg_replication_slots|pg_stat_replication|pg_get_replication_slots|pg_replication_slot_advance|` +
 	`pg_drop_replication_slot|pg_(create|copy)_(physical|logical)_replication_slot)`
 
@@ -35,29 +36,32 @@ const (
 	kindWritten objectKind = "written"
 )
 
-// object is something with code. Its schema is empty if that is not written out.
+// object names a function, procedure or relation that may run stored code. schema is empty if the SQL does not
+// qualify the name.
 type object struct {
 	schema, name string
 	kind         objectKind
 }
 
-// definition is a CREATE of an object, without its schema.
+// definition is an object that a CREATE defines, with the text after its name. The object's schema is left empty.
 type definition struct {
 	object
 	body string
 }
 
-// use says what an object's code does, directly or through others.
+// use says what an object's code does with slots, directly or through other objects. A higher value is stricter.
 type use int
 
 const (
 	harmless use = iota
-	// readsChanges is right for a slot on the upstream, and fails by itself for one in the relay.
+	// readsChanges is code that gets or peeks at a slot's changes. That works for a slot on the upstream, and the server
+	// itself fails it for a slot in the relay.
 	readsChanges
 	usesSlots
 )
 
-var codeReference = regexp.MustCompile(`(?i)(?:\b(into|update|delete\s+from)\s+|\b(from|join|table)\s+)?(?:"?(\w+)"?\.)?"?(\w+)"?(\s*\()?`)
+var codeReference = regexp.MustCompile(
+	`(?i)(?:\b(into|update|delete\s+from)\s+|\b(from|join|table)\s+)?(?:"?(\w+)"?\.)?"?(\w+)"?(\s*\()?`)
 
 // referencesIn returns the objects that code in any language seems to call, read or write.
 func referencesIn(code string) (references []object) {
@@ -73,19 +77,26 @@ func referencesIn(code string) (references []object) {
 		default:
 			continue
 		}
-		references = append(references, o, object{schema: strings.ToLower(o.schema), name: strings.ToLower(o.name), kind: o.kind})
+		folded := object{schema: strings.ToLower(o.schema), name: strings.ToLower(o.name), kind: o.kind}
+		references = append(references, o, folded)
 	}
 	return references
 }
 
-// storedQuery finds the users' functions, views and triggers that name the slots' views and functions, or name others that do. It goes
-// by their stored text and trees, since deparsing would wait for locks. shadowed says that a name without
-// a schema means something of PostgreSQL's, which keeps one role from having everybody's count(*) refused.
-const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL standard_conforming_strings = on; SET LOCAL jit = off;
+// storedQuery finds the users' functions, views and triggers that name a slot view or function, directly or through
+// others. It searches their stored text and trees, since deparsing would wait for locks.
+//
+// A row has the object's schema, name and kind, whether it uses slots rather than only reading changes, and whether
+// it is shadowed. A name is shadowed if, without a schema, it means something built into PostgreSQL. That keeps one
+// role's function named count from having everybody's count(*) refused.
+const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL standard_conforming_strings = on;
+	SET LOCAL jit = off;
 	WITH RECURSIVE code AS MATERIALIZED (
-		SELECT 'called' AS kind, oid, pronamespace AS schema, proname AS name, lower(prosrc) AS source, coalesce(prosqlbody::text, '') AS tree
+		SELECT 'called' AS kind, oid, pronamespace AS schema, proname AS name, lower(prosrc) AS source,
+			coalesce(prosqlbody::text, '') AS tree
 		FROM pg_proc WHERE oid >= 16384
-		UNION ALL SELECT CASE WHEN relkind = 'v' AND ev_type = '1' THEN 'read' ELSE 'written' END, c.oid, relnamespace, relname, '', ev_action::text
+		UNION ALL SELECT CASE WHEN relkind = 'v' AND ev_type = '1' THEN 'read' ELSE 'written' END,
+			c.oid, relnamespace, relname, '', ev_action::text
 		FROM pg_class c JOIN pg_rewrite ON ev_class = c.oid WHERE c.oid >= 16384
 		UNION ALL SELECT 'written', c.oid, relnamespace, relname, '', ':funcid ' || tgfoid || ' '
 		FROM pg_class c JOIN pg_trigger ON tgrelid = c.oid WHERE tgfoid >= 16384),
@@ -93,28 +104,33 @@ const storedQuery = `SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL stan
 		SELECT 'called' AS kind, oid, proname AS name FROM pg_proc WHERE oid < 16384
 		UNION ALL SELECT 'read', oid, relname FROM pg_class WHERE relnamespace = 'pg_catalog'::regnamespace),
 	found (kind, oid, schema, name, slots) AS (
-		SELECT kind, oid, 0::oid, name, name !~ '^` + changesPattern + `$' FROM builtin WHERE name ~ '^(` + slotsPattern + `|` + changesPattern + `)$'
+		SELECT kind, oid, 0::oid, name, name !~ '^` + changesPattern + `$'
+		FROM builtin WHERE name ~ '^(` + slotsPattern + `|` + changesPattern + `)$'
 		UNION SELECT c.kind, c.oid, c.schema, c.name, f.slots FROM found f JOIN code c
 		ON strpos(tree, CASE f.kind WHEN 'read' THEN ':relid ' WHEN 'called' THEN ':funcid ' END || f.oid || ' ') > 0
-		OR strpos(source, lower(f.name)) > 0 AND (f.schema = 0 OR f.name NOT IN (SELECT name FROM builtin)) AND source ~ format(
+		OR strpos(source, lower(f.name)) > 0 AND (f.schema = 0 OR f.name NOT IN (SELECT name FROM builtin))
+		AND source ~ format(
 			CASE WHEN f.schema = 0 THEN '\m%s\M' WHEN f.kind = 'called' THEN '(?<!\w)%s"?\s*\('
-			WHEN f.kind = 'read' THEN '(from|join|table|[,.])\s*"?%s(?!\w)' ELSE '(into|update|delete\s+from)\s+("?\w+"?\.)?"?%s(?!\w)' END,
+			WHEN f.kind = 'read' THEN '(from|join|table|[,.])\s*"?%s(?!\w)'
+			ELSE '(into|update|delete\s+from)\s+("?\w+"?\.)?"?%s(?!\w)' END,
 			regexp_replace(lower(f.name), '[[:punct:]]', '\\\&', 'g')))
 	SELECT nspname, name, kind, bool_or(slots),
 		(kind, name) IN (SELECT kind, name FROM builtin) OR name IN (SELECT word FROM pg_get_keywords() WHERE catcode <> 'U')
 	FROM found JOIN pg_namespace n ON n.oid = schema WHERE nspname !~ '^pg_temp_' GROUP BY 1, 2, 3 LIMIT 65536`
 
-// StoredCode knows which functions and views of the upstream's databases use slots. The server
-// runs their code as it is, so that would see none of the relay's. It is ready to use when zero, and safe for concurrent use.
+// StoredCode caches which functions and views of the upstream's databases use slots. The server runs their code
+// without a rewrite, so it would see none of the relay's slots. The zero value is ready to use, and is safe for
+// concurrent use.
 type StoredCode struct {
 	mu        sync.Mutex
 	databases map[string]*databaseCode
 }
 
-// databaseCode is what is known of one database.
+// databaseCode caches the stored code of one database.
 type databaseCode struct {
 	mu sync.Mutex
-	// uses is immutable, and was read at readAt. It has an object with its schema, and without unless that is shadowed.
+	// uses is immutable, and was read at readAt. It lists each object under its qualified name, and also under its bare
+	// name unless that is shadowed (see storedQuery).
 	uses   map[object]use
 	readAt time.Time
 	// seen are the objects that statements have named. Any other may have been created a moment ago.
@@ -133,8 +149,9 @@ func (s *StoredCode) database(name string) *databaseCode {
 	return s.databases[name]
 }
 
-// known returns the uses as they were last read, and whether that will do for those objects.
-// Nothing is refused on old knowledge, and nothing new is let through on it.
+// known returns the uses as they were last read. allHarmless says that every reference has been looked up before and
+// does not use slots, and recent that the uses are younger than storedLifetime. Only then may the cache decide: a
+// refusal, or a name that is new, needs a fresh look.
 func (d *databaseCode) known(references []object) (uses map[object]use, allHarmless, recent bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -142,7 +159,8 @@ func (d *databaseCode) known(references []object) (uses map[object]use, allHarml
 	return d.uses, !doubtful, time.Since(d.readAt) < storedLifetime
 }
 
-// lookUp returns the uses of at least those objects. It holds no lock while it asks, so no session waits for another's.
+// lookUp returns uses that are up to date for the references, and asks the upstream if the cache cannot tell. The
+// mutex is not locked meanwhile, so no session waits for another session's query.
 func (d *databaseCode) lookUp(ctx context.Context, references []object, side sideline) (map[object]use, error) {
 	old, allHarmless, recent := d.known(references)
 	if allHarmless && recent {
@@ -182,7 +200,8 @@ func readUses(rows [][]string) map[object]use {
 			how = usesSlots
 		}
 		uses[o] = how
-		if o.schema = ""; row[4] != "t" {
+		if shadowed := row[4] == "t"; !shadowed {
+			o.schema = ""
 			uses[o] = max(uses[o], how)
 		}
 	}
@@ -190,9 +209,10 @@ func readUses(rows [][]string) map[object]use {
 }
 
 // beforeBracket are common keywords that look like calls. No function is called by these names.
-var beforeBracket = strings.Fields("and any array as cast coalesce exists from in join lateral not on or select using values where")
+var beforeBracket = strings.Fields(
+	"and any array as cast coalesce exists from in join lateral not on or select using values where")
 
-// maxNameLen is where PostgreSQL cuts a name.
+// maxNameLen is the length in bytes to which PostgreSQL truncates a name.
 const maxNameLen = 63
 
 // checkStored returns a refusal if the SQL runs stored code that would miss the relay's slots.
@@ -228,7 +248,8 @@ func (o *Overlay) checkStored(ctx context.Context, sql string, p *plan) refusal 
 	return refusal{}
 }
 
-// define notes what the session itself creates. No other connection sees that before its commit, and none a temporary object.
+// define records an object that this session creates. The second connection cannot see it before the commit, and
+// never sees a temporary one.
 func (o *Overlay) define(d definition) {
 	how := harmless
 	uses, _, _ := o.stored.known(nil)
@@ -241,7 +262,8 @@ func (o *Overlay) define(d definition) {
 	if slotNames.MatchString(d.body) || how == readsChanges && o.feedSlots.MatchString(d.body) {
 		how = usesSlots
 	}
-	if delete(o.defined, d.object); how != harmless && len(o.defined) < maxNames {
+	delete(o.defined, d.object)
+	if how != harmless && len(o.defined) < maxNames {
 		o.defined[object{name: strings.Clone(d.name[:min(len(d.name), maxNameLen)]), kind: d.kind}] = how
 	}
 }
