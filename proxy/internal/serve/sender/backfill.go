@@ -19,14 +19,15 @@ const maxBackfills = 8
 type backfill struct {
 	conn *upstream.Conn
 	buf  []byte
-	// unsent is the end of buf, from the stream's position on.
+	// unsent is the part of buf from the stream's position on.
 	unsent []byte
 }
 
 // sendFromUpstream sends one message of WAL from before limit.
 func (st *physicalStream) sendFromUpstream(ctx context.Context, view *spool.View, limit protocol.LSN) error {
 	if st.backfill == nil {
-		if !st.backfills.TryAcquire(1) {
+		acquired := st.backfills.TryAcquire(1)
+		if !acquired {
 			return protocol.Errorf(protocol.TooManyConnections, "too many consumers need WAL from before the spool's start").
 				WithHint("The relay fetches it for %d at a time. Try again.", maxBackfills)
 		}
@@ -36,12 +37,15 @@ func (st *physicalStream) sendFromUpstream(ctx context.Context, view *spool.View
 	if len(b.unsent) == 0 {
 		// A restored server has the spool's timelines, and may have other WAL before the spool's start.
 		if cause := st.upstream().DeadEnd; cause != nil && cause.Code != protocol.UndefinedFile {
-			return st.removed(view).WithDetail("The spool starts at %s, and the relay is halted: %s.", view.Start(), cause.Message)
+			return st.removed(view).
+				WithDetail("The spool starts at %s, and the relay is halted: %s.", view.Start(), cause.Message)
 		}
 		first := b.conn == nil
-		if err := b.fetch(ctx, st.Dialer, view, st.pos, limit); protocol.CodeOf(err) == protocol.UndefinedFile {
+		err := b.fetch(ctx, st.Dialer, view, st.pos, limit)
+		if protocol.CodeOf(err) == protocol.UndefinedFile {
 			return st.removed(view).WithDetail("The spool starts at %s, and the upstream no longer has it either.", view.Start())
-		} else if err != nil {
+		}
+		if err != nil {
 			return protocol.Errorf(protocol.UndefinedFile, "requested WAL segment %s is not in the spool",
 				view.SegmentSize().FileName(st.timeline.ID, st.pos)).
 				WithDetail("The spool starts at %s, and fetching from the upstream failed: %v.", view.Start(), err)
@@ -68,7 +72,9 @@ func (st *physicalStream) endBackfill() {
 }
 
 // fetch fills unsent with at least one byte of [pos, limit).
-func (b *backfill) fetch(ctx context.Context, dialer *upstream.Dialer, view *spool.View, pos, limit protocol.LSN) (err error) {
+func (b *backfill) fetch(
+	ctx context.Context, dialer *upstream.Dialer, view *spool.View, pos, limit protocol.LSN,
+) (err error) {
 	if b.conn == nil {
 		if b.conn, err = dialer.Dial(ctx, upstream.ForBackfill); err != nil {
 			return err

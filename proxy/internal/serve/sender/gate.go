@@ -60,9 +60,9 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.V
 	}
 }
 
-// enterLeg reports whether the stream may read its source. If the gate holds the slot because the source lacks
-// something, it waits for a change and returns false.
-func (st *logicalStream) enterLeg(ctx context.Context) (entered bool, err error) {
+// enterSource reports whether the stream may read its source. If the gate holds the slot because the source lacks
+// changes that the slot needs, enterSource waits until the gate or the route changes, and returns false.
+func (st *logicalStream) enterSource(ctx context.Context) (entered bool, err error) {
 	closed, err := st.gate.MeetGap(st.source.Gap(st.pos), feedback.Item{Position: st.pos})
 	if !closed || err != nil {
 		return err == nil, err
@@ -90,7 +90,7 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 	return nil
 }
 
-// limit returns the position that the failover guard lets nothing pass.
+// limit returns the highest position that the failover guard lets this stream send.
 func (st *logicalStream) limit() protocol.LSN { return st.guard.State().Limit(st.source.History) }
 
 // waitAtGuard waits until the standbys may have flushed an item's commit record.

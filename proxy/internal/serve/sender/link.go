@@ -14,10 +14,11 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 )
 
-// link is what physical and logical streams share: the copy in both directions.
+// link is the CopyBoth exchange with a consumer, which physical and logical streams have in common.
 type link struct {
 	Consumer
-	// The reading side asks for keepalives through these.
+	// The reading side asks the writing side for keepalives through these fields. answersOwed counts the consumer's
+	// unanswered requests for a reply, and pingOwed asks for a keepalive that requests one.
 	answersOwed atomic.Int64
 	pingOwed    atomic.Bool
 	wake        notify.Signal
@@ -25,8 +26,8 @@ type link struct {
 
 func newLink(consumer Consumer) *link { return &link{Consumer: consumer, wake: notify.NewSignal()} }
 
-// run calls send while it reads the consumer's replies. If send returns nil, the
-// relay's side of the copy is over. run returns nil once both are.
+// run calls send, and reads the consumer's replies meanwhile. When send returns nil, the relay ends its side of the
+// copy. run returns nil once both sides have ended in good order.
 func (l *link) run(ctx context.Context, send func(context.Context) error) error {
 	if err := l.Conn.Send(&pgproto3.CopyBothResponse{}); err != nil {
 		return err
@@ -36,7 +37,7 @@ func (l *link) run(ctx context.Context, send func(context.Context) error) error 
 	reader.Go(func() { stop(l.readReplies(ctx)) })
 	defer reader.Wait()
 	defer stop(nil)
-	// Only the reading side has a timeout, so once that is over a stuck write needs its own.
+	// Only the reading side has a timeout. Once reading has ended, a write that is stuck needs a timeout of its own.
 	written := make(chan struct{})
 	defer close(written)
 	context.AfterFunc(ctx, func() {
@@ -64,14 +65,16 @@ func (l *link) run(ctx context.Context, send func(context.Context) error) error 
 	return err
 }
 
-// sendKeepalives gives each reply request an answer of its own: a relay downstream counts them.
+// sendKeepalives sends the keepalives that are owed. Each request for a reply gets an answer of its own, because a
+// downstream relay counts them.
 func (l *link) sendKeepalives(sent protocol.LSN) error {
 	for owed := l.answersOwed.Swap(0); owed > 0; owed-- {
 		if err := l.Conn.Write(protocol.Keepalive{Sent: sent}.Append(nil, time.Now())); err != nil {
 			return err
 		}
 	}
-	if l.pingOwed.Swap(false) {
+	pingOwed := l.pingOwed.Swap(false)
+	if pingOwed {
 		return l.Conn.Write(protocol.Keepalive{Sent: sent, ReplyRequested: true}.Append(nil, time.Now()))
 	}
 	return nil

@@ -15,9 +15,9 @@ import (
 const (
 	// writeSize is how much of a backlog goes into one write.
 	writeSize = 64 << 10
-	// slowestConsumer is the bytes a second that a consumer must take to be safe from
-	// its timeout. A subscriber answers only when it reaches a keepalive, and the socket
-	// holds megabytes, so keepalives go among the data at that spacing.
+	// slowestConsumer is the rate, in bytes a second, at which a consumer must read to be safe from its timeout. A
+	// subscriber answers only when it reaches a keepalive, and the socket buffers megabytes. So a keepalive goes among
+	// the data after as many bytes as such a consumer reads in one timeout.
 	slowestConsumer = 64 << 10
 	// omittedSize is what an omitted item counts towards writeSize, so that keepalives go on among many of them.
 	omittedSize = 256
@@ -104,7 +104,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 	view := st.reader.Refresh()
 	st.items.now = time.Now()
 	if !st.entered {
-		entered, err := st.enterLeg(ctx)
+		entered, err := st.enterSource(ctx)
 		if !entered {
 			return err
 		}
@@ -138,8 +138,8 @@ func (st *logicalStream) step(ctx context.Context) error {
 	return st.flush()
 }
 
-// unlessTrimmed returns an error that came between two items, unless the log was trimmed past the reader. The reader
-// can be behind the stream's position, so the stream then looks that position up again.
+// unlessTrimmed returns err, which arose between two items, unless its cause is that the log was trimmed past the
+// reader. The reader can be behind the stream's position, so in that case the stream looks its position up again.
 func (st *logicalStream) unlessTrimmed(err error) error {
 	if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start {
 		st.reader = nil
@@ -235,15 +235,15 @@ func (st *logicalStream) announce() error {
 // wait returns once there may be something to do. Either channel may be nil.
 func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
 	// The guard may have let a keepalive go further.
-	var guarded <-chan struct{}
+	var guardMoved <-chan struct{}
 	if st.announced < min(st.pos, st.source.Log.View().End) {
-		guarded = st.guard.Changed()
+		guardMoved = st.guard.Changed()
 		if st.sent() > st.announced {
 			return
 		}
 	}
 	select {
-	case <-guarded:
+	case <-guardMoved:
 	case <-grown:
 	case <-due:
 	case <-st.gate.Changed():

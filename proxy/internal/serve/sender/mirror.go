@@ -10,8 +10,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 )
 
-// StreamCopy is StreamLogical for a mirror. Nothing holds the stream back, and each message carries the time at which
-// its item was received.
+// StreamCopy is StreamLogical for a mirror. No gate or failover guard applies, and each message carries the time at
+// which its item was received.
 func (s *Sender) StreamCopy(
 	ctx context.Context, consumer Consumer, router Router, pos protocol.LSN,
 ) (reply []byte, err error) {
@@ -22,8 +22,8 @@ func (s *Sender) StreamCopy(
 	return st.stream(ctx)
 }
 
-// unheld is the gate and the guard of a mirror's stream. It lets every item through, even a doubtful one:
-// such an item is held when a slot reads it.
+// unheld stands in for the gate and the failover guard in a mirror's stream. It lets every item through, even a
+// doubtful one: a gate holds a slot at such an item when the slot reads it.
 type unheld struct{}
 
 var unguarded = &guard.State{Position: protocol.MaxLSN}

@@ -61,7 +61,9 @@ func notInHistory(timeline protocol.TimelineID) error {
 
 // Stream runs a resolved START_REPLICATION until either side ends it, and returns
 // the messages that complete the command. If ctx ends it returns the cause.
-func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol.StartPhysical) (reply []byte, err error) {
+func (s *Sender) Stream(
+	ctx context.Context, consumer Consumer, command protocol.StartPhysical,
+) (reply []byte, err error) {
 	timeline, next, found := s.wal.View().History().Find(command.Timeline)
 	if !found {
 		return nil, notInHistory(command.Timeline)
@@ -81,7 +83,7 @@ func (s *Sender) Stream(ctx context.Context, consumer Consumer, command protocol
 	return protocol.AppendComplete(protocol.AppendComplete(reply, "START_STREAMING"), "START_REPLICATION"), nil
 }
 
-// sendTimeline returns nil at the timeline's end.
+// sendTimeline sends WAL from the stream's position on. It returns nil at the end of the timeline.
 func (st *physicalStream) sendTimeline(ctx context.Context) error {
 	defer st.endBackfill()
 	if err := st.checkStart(ctx); err != nil {
@@ -102,7 +104,7 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 		switch {
 		case timeline != st.timeline:
 			return notInHistory(st.timeline.ID)
-		// Past the end, the consumer can still follow if all it got there is part of a record.
+			// A consumer past the timeline's end can still follow, if all that it got beyond the end is part of a record.
 		case st.pos >= next.Begin:
 			return nil
 		case st.pos < view.Start():
@@ -120,9 +122,9 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-// drained ends a stream that has all the WAL that the relay will ever have. The code is PostgreSQL's
-// for removed WAL, so a relay further down halts too, and its feeds can still drain this one's.
-// No keepalive may come first, since that relay would take it for a sign of life.
+// drained returns the error for a stream that has sent all the WAL that the relay will ever have. The SQLSTATE is
+// PostgreSQL's for removed WAL, so a downstream relay halts too, and its feeds can still drain this relay's feeds. No
+// keepalive may precede the error, since that relay would take it for a sign of life.
 func drained(ctx context.Context, view *spool.View, cause *protocol.Error) error {
 	notify.Pause(ctx, lastReportWait, nil)
 	return protocol.Errorf(protocol.UndefinedFile, "the relay cannot get the WAL after %s: %s", view.End(), cause.Message).
@@ -146,6 +148,7 @@ func (st *physicalStream) checkStart(ctx context.Context) error {
 		"requested starting point %s is ahead of the WAL flush position of this server %s", st.pos, view.End())
 }
 
+// upstreamReaches reports whether the upstream has WAL up to the stream's start.
 func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
 	conn, err := st.Dialer.Dial(ctx, upstream.ForControl)
 	if err != nil {
@@ -157,13 +160,14 @@ func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
 	return err == nil && probe.RoundTrip() == nil
 }
 
-// halted says why the spool will not reach the stream's start, if it will not.
+// halted returns an error if the relay has stopped receiving, so that the spool will not reach the stream's start.
 func (st *physicalStream) halted(view *spool.View) error {
 	status := st.upstream()
 	if status.State != feedback.StreamHalted && status.State != feedback.StreamPaused {
 		return nil
 	}
-	return protocol.Errorf(status.Problem.Code, "requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).
+	return protocol.Errorf(status.Problem.Code,
+		"requested starting point %s is past the end of the relay's WAL at %s", st.pos, view.End()).
 		WithDetail("The relay has stopped receiving: %s.", status.Problem.Message).WithHint("%s", status.Problem.Hint)
 }
 

@@ -13,10 +13,10 @@ import (
 // errCopyDone says that the consumer has ended its side of the stream in good order.
 var errCopyDone = errors.New("the consumer ended the stream")
 
-// ErrTimeout says that the consumer fell silent. It is not told.
+// ErrTimeout says that the consumer fell silent. The connection is closed without an error message.
 var ErrTimeout = errors.New("terminating the connection due to replication timeout")
 
-// readReplies takes in the consumer's messages, and returns why they ended.
+// readReplies handles the consumer's messages until they end, and returns the reason.
 func (l *link) readReplies(ctx context.Context) error {
 	err := l.readUntilEnd(ctx)
 	if ctx.Err() == nil && !errors.Is(err, errCopyDone) {

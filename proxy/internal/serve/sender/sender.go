@@ -3,7 +3,7 @@
 //
 // Each stream has two goroutines. One only writes and the other only reads, so a
 // consumer that has stopped reading still times out. Streams share nothing but the
-// spool, and hold none of its files while they write.
+// spool, and keep none of its files open while they write.
 //
 // Only what is durable is sent. A logical stream's keepalive never passes an item that
 // is still to come, since the consumer confirms that position.
@@ -31,12 +31,12 @@ type Sender struct {
 	guard     *guard.Guard
 }
 
-// New returns a sender for a WAL log. upstream tells whether that can still grow.
+// New returns a sender for a spool's WAL. upstream returns the status that tells whether the WAL can still grow.
 func New(wal *spool.WAL, upstream func() cluster.Status, guard *guard.Guard) *Sender {
 	return &Sender{guard: guard, wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
 }
 
-// Progress is told how a stream goes.
+// Progress is told how far a stream has sent, and what its consumer reports.
 type Progress interface {
 	Sent(pos protocol.LSN)
 	Report(status protocol.StandbyStatus) error
@@ -49,7 +49,7 @@ type Consumer struct {
 	// Dialer logs in as the consumer, for WAL that the spool does not have.
 	Dialer   *upstream.Dialer
 	Progress Progress
-	// Timeout is how long it may stay silent; zero is for ever.
+	// Timeout is how long the consumer may stay silent. Zero means no limit.
 	Timeout time.Duration
 	Log     *zap.Logger
 }
