@@ -13,22 +13,22 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// iterations and saltLen are PostgreSQL's defaults.
+// iterations and saltLen are PostgreSQL's defaults for a SCRAM verifier.
 const (
 	iterations = 4096
 	saltLen    = 16
 	keyLen     = sha256.Size
 )
 
-// Gatekeeper is a Policy that is ready for logins. It is immutable, so that a reload
-// does not change the certificate or the rules in the middle of one.
+// Gatekeeper is a Policy with its passwords hashed, ready to check logins. It is immutable, so that a reload does not
+// change the certificate or the rules in the middle of a login.
 type Gatekeeper struct {
 	*Policy
 	dialer *upstream.Dialer
-	// key is the data directory's. It makes salts that no restart changes.
+	// key is a secret stored in the data directory. Salts are derived from it, so they stay the same after a restart.
 	key      []byte
 	accounts map[string]account
-	// iterations has each account's count, in order.
+	// iterations has the SCRAM iteration count of each account, sorted. A decoy takes one of them.
 	iterations []int
 }
 
@@ -48,7 +48,8 @@ func newGatekeeper(policy *Policy, dialer *upstream.Dialer, key []byte) (*Gateke
 		case s.verifier != nil:
 			g.accounts[role] = account{StoredCredentials: *s.verifier}
 		case s.password != "":
-			credentials, err := hashPassword(s.password, scram.KeyFactors{Salt: string(g.mac("salt", role)[:saltLen]), Iters: iterations})
+			factors := scram.KeyFactors{Salt: string(g.mac("salt", role)[:saltLen]), Iters: iterations}
+			credentials, err := hashPassword(s.password, factors)
 			if err != nil {
 				return nil, err
 			}
@@ -79,7 +80,8 @@ func (g *Gatekeeper) mac(purpose, text string) []byte {
 	return mac.Sum(nil)
 }
 
-// decoy returns credentials that no proof matches, and that look like an account's from outside.
+// decoy returns credentials for an unknown role. No proof matches them, and a client cannot tell them from an
+// account's.
 func (g *Gatekeeper) decoy(role string) scram.StoredCredentials {
 	mac := g.mac("salt", role)
 	factors := scram.KeyFactors{Salt: string(mac[:saltLen]), Iters: iterations}
@@ -93,16 +95,17 @@ func (g *Gatekeeper) decoy(role string) scram.StoredCredentials {
 type Identity struct {
 	// Dialer has the client's rights, and no others.
 	Dialer *upstream.Dialer
-	// credential stands for what Dialer logs in with. A verdict on one says nothing of another.
+	// credential is a fingerprint of the secret that Dialer logs in with. A verdict applies to only one credential.
 	credential string
 }
 
-// What stands for a credential that is no account's.
+// The values of Identity.credential for a login without a password, and for one with the relay's own credentials.
 const (
 	noCredential  = "none"
 	ownCredential = "own"
 )
 
+// credential returns the fingerprint of an account's password.
 func (g *Gatekeeper) credential(a account) string {
 	return hex.EncodeToString(g.mac("credential", string(a.StoredKey))[:8])
 }
@@ -113,17 +116,19 @@ func (g *Gatekeeper) byPassword(role string) Identity {
 	return Identity{Dialer: g.dialer.As(role, a.password), credential: g.credential(a)}
 }
 
-// byKey returns the identity of a client that has proved that it has the key.
+// byKey returns the identity of a client that has proved its password by SCRAM, which revealed its ClientKey.
 func (g *Gatekeeper) byKey(role string, clientKey []byte) Identity {
 	a := g.accounts[role]
 	if a.password != "" {
 		return g.byPassword(role)
 	}
-	return Identity{Dialer: g.dialer.AsProven(role, upstream.Keys{Client: clientKey, Server: a.ServerKey}), credential: g.credential(a)}
+	keys := upstream.Keys{Client: clientKey, Server: a.ServerKey}
+	return Identity{Dialer: g.dialer.AsProven(role, keys), credential: g.credential(a)}
 }
 
-// vouchedFor returns the identity of a client that has proved no password. It gets the one
-// in the users file, if any. Only --auth trust lends the relay's credentials, and only to its own role.
+// vouchedFor returns the identity of a client that was admitted without proving a password. It gets its role's
+// password from the users file, if there is one. Only --auth trust lends the relay's credentials, and only to the
+// relay's own role.
 func (g *Gatekeeper) vouchedFor(role string) Identity {
 	switch {
 	case g.users[role].password != "":
@@ -134,7 +139,8 @@ func (g *Gatekeeper) vouchedFor(role string) Identity {
 	return Identity{Dialer: g.dialer.As(role, ""), credential: noCredential}
 }
 
-// ownIdentity returns what the relay's role has as a client, unless that takes a client's proof.
+// ownIdentity returns the identity that a client with the relay's own role would have. known is false if the relay
+// cannot log in that way until a client has proved the password.
 func (g *Gatekeeper) ownIdentity() (id Identity, known bool) {
 	if g.trusting() {
 		return g.vouchedFor(g.own), true
@@ -142,7 +148,7 @@ func (g *Gatekeeper) ownIdentity() (id Identity, known bool) {
 	return g.byPassword(g.own), g.accounts[g.own].password != ""
 }
 
-// knows reports whether a client could still come with a credential.
+// knows reports whether a client of this role could still log in with that credential.
 func (g *Gatekeeper) knows(role, credential string) bool {
 	a, found := g.accounts[role]
 	return found && credential == g.credential(a) || credential == g.vouchedFor(role).credential

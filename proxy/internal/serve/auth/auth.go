@@ -1,10 +1,12 @@
 // Package auth logs clients in.
 //
-// The relay applies its host rules and checks the password itself, and then has the upstream confirm the role,
-// so that a client never gains rights that it lacks there. The verdict is stored with the session's settings,
-// and stands in while the upstream is down. While it is up, every stored verdict is put to it again and
-// again, so that those which count when an outage begins still held then. One that is not
-// confirmed is suspended: it does not count, and is put to the upstream until that admits the role again.
+// The relay applies its host rules and checks the password itself. Then it has the upstream confirm the role,
+// so that a client never gains rights that it lacks there. The upstream's answer, the verdict, is stored with the
+// session's settings, and stands in for the upstream during an outage.
+//
+// While the upstream is up, every stored verdict is rechecked at intervals, so the verdicts that count in an outage
+// were still true when it began. A verdict that the upstream does not confirm is suspended: it does not count, and is
+// rechecked until the upstream admits the role again.
 package auth
 
 import (
@@ -26,12 +28,12 @@ import (
 type Options struct {
 	Dialer  *upstream.Dialer
 	Catalog *spool.Catalog
-	// Timeout is upstream.timeout, or zero. A short one makes rechecks more frequent.
+	// Timeout is upstream.timeout, or zero if that is not set. A short timeout makes rechecks more frequent.
 	Timeout time.Duration
 	Log     *zap.Logger
 }
 
-// Authenticator is safe for concurrent use.
+// Authenticator confirms logins with the upstream, and keeps the verdicts. It is safe for concurrent use.
 type Authenticator struct {
 	Options
 	// lifetime ends when Run does. After that no question is put to the upstream, and nothing is stored.
@@ -42,25 +44,27 @@ type Authenticator struct {
 	gatekeeper atomic.Pointer[Gatekeeper]
 	asking     singleflight.Group
 	plugins    pluginTrial
-	// silentUntil is when logins wait for a silent upstream again. It is nil if there never was one.
+	// silentUntil is the time until which a login with a verdict does not wait for the upstream, which was just found
+	// silent. It is nil if that has never happened.
 	silentUntil atomic.Pointer[time.Time]
 	recheckSoon notify.Signal
 	// configLoaded is the latest Session.ConfigLoaded, and reloaded fires when that changes.
 	configLoaded atomic.Pointer[string]
 	reloaded     notify.Broadcast
 
-	// writeMu is held over writes to the catalog, so that an older verdict never replaces a newer one. It is taken before mu.
+	// writeMu is locked during writes to the catalog, so that an older verdict never replaces a newer one. It is taken
+	// before mu.
 	writeMu  sync.Mutex
 	saveSoon notify.Signal
 
-	// mu is never held over a write, which waits for as long as the volume is full.
+	// mu is never locked during a write to the catalog, which blocks for as long as the volume is full.
 	mu       sync.Mutex
 	verdicts map[spool.LoginKey]verdict
 	// unsaved has the logins whose record in the catalog is behind verdicts.
 	unsaved map[spool.LoginKey]bool
 }
 
-// New loads the stored verdicts.
+// New returns an authenticator with the verdicts that the catalog has, and with that policy in force.
 func New(options Options, policy *Policy) (*Authenticator, error) {
 	logins, err := options.Catalog.Logins()
 	if err != nil {
@@ -89,11 +93,15 @@ func (a *Authenticator) Apply(policy *Policy) error {
 		return err
 	}
 	a.gatekeeper.Store(g)
-	if a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) }) {
+	forgot := a.forget(func(v verdict) bool { return !g.knows(v.Role, v.Credential) })
+	if forgot {
 		return a.save()
 	}
 	return nil
 }
+
+// OwnRole returns the role that the relay itself logs in to the upstream as.
+func (a *Authenticator) OwnRole() string { return a.Dialer.Role() }
 
 // Gatekeeper returns the policy in force.
 func (a *Authenticator) Gatekeeper() *Gatekeeper { return a.gatekeeper.Load() }

@@ -16,14 +16,14 @@ import (
 )
 
 const (
-	// outagePatience is how long a role with a verdict waits for a silent upstream,
-	// and how long after that nobody does.
+	// outagePatience is how long a login with a verdict waits for a silent upstream. For as long again afterwards, such
+	// logins do not wait at all.
 	outagePatience = 2 * time.Second
-	// slowLogin is the part of that time after which the relay tries a login of its own.
+	// slowLogin is how long a client's login may take before the relay tries its own, to see if the upstream is up.
 	slowLogin = outagePatience / 4
 )
 
-// Request is a client's wish for a replication connection.
+// Request describes the replication connection that a client asks for.
 type Request struct {
 	Identity Identity
 	// Target has the start-up parameters as they came, and no database for physical replication.
@@ -44,13 +44,14 @@ func plainRequest(id Identity, database string) Request {
 	return Request{Identity: id, Target: upstream.Target{Mode: upstream.Logical, Database: database}}
 }
 
-// Confirm has the upstream admit a client, and returns what its session there begins with.
-// In an outage it goes by the stored verdict.
+// Confirm has the upstream admit a client, and returns the state in which the client's session begins there. In an
+// outage it goes by the stored verdict.
 func (a *Authenticator) Confirm(ctx context.Context, request Request) (Session, error) {
 	return a.share(ctx, "confirm", request, a.confirm)
 }
 
-// Preview returns what a new session of a client would begin with. It stores nothing, and needs the upstream.
+// Preview returns the state in which a new session of the client would begin. It stores nothing, and needs the
+// upstream.
 func (a *Authenticator) Preview(ctx context.Context, request Request) (Session, error) {
 	return a.share(ctx, "preview", request, func(ctx context.Context, request Request) (Session, error) {
 		session, err := a.probe(ctx, request)
@@ -58,9 +59,13 @@ func (a *Authenticator) Preview(ctx context.Context, request Request) (Session, 
 	})
 }
 
-// share lets all who ask the same at the same time use one upstream connection, which does not end with any one of them.
-func (a *Authenticator) share(ctx context.Context, purpose string, request Request, ask func(context.Context, Request) (Session, error)) (Session, error) {
-	results := a.asking.DoChan(fmt.Sprintf("%s %q %q", purpose, request.login(), request.Target.Settings), func() (any, error) {
+// share calls ask once for all callers that have the same purpose and request at the same time, so that they use one
+// upstream connection. The call goes on if one of them gives up.
+func (a *Authenticator) share(
+	ctx context.Context, purpose string, request Request, ask func(context.Context, Request) (Session, error),
+) (Session, error) {
+	key := fmt.Sprintf("%s %q %q", purpose, request.login(), request.Target.Settings)
+	results := a.asking.DoChan(key, func() (any, error) {
 		ctx, cancel := context.WithTimeout(a.lifetime, a.Gatekeeper().Timeout)
 		defer cancel()
 		return ask(ctx, request)
@@ -83,7 +88,8 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 	session, outcome, err := a.attempt(ctx, request, counts)
 	switch outcome {
 	case feedback.LoginAdmitted:
-		if a.admit(request, session, true) {
+		changed := a.admit(request, session, true)
+		if changed {
 			if err := a.save(); err != nil {
 				return Session{}, err
 			}
@@ -99,24 +105,32 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 		return Session{}, errors.Join(refusal, a.refuseRequest(ctx, request, refusal))
 	case feedback.LoginUnanswered:
 		// The verdict may have been suspended during the wait.
-		if old, counts = a.standing(request.login()); counts {
+		old, counts = a.standing(request.login())
+		if counts {
 			return old.session(request), nil
 		}
 	case feedback.LoginUndecided:
 		// An upstream that is full is not down, so only a recent verdict will do.
 		old, counts = a.standing(request.login())
-		if counts && protocol.CodeOf(err) == protocol.TooManyConnections && !feedback.VerdictLapsed(old.Confirmed, time.Now(), a.interval) {
+		full := protocol.CodeOf(err) == protocol.TooManyConnections
+		if counts && full && !feedback.VerdictLapsed(old.Confirmed, time.Now(), a.interval) {
 			return old.session(request), nil
 		}
 	}
-	return Session{}, protocol.Fatalf(protocol.CannotConnectNow, "cannot confirm role %q with the upstream", request.login().Role).
+	return Session{}, protocol.Fatalf(protocol.CannotConnectNow,
+		"cannot confirm role %q with the upstream", request.login().Role).
 		WithDetail("The relay has no verdict that it may go by, and %v.", err)
 }
 
-// attempt logs in as the client. If a verdict is at stake, the upstream counts as down only if it does not answer
-// the relay either. A login trigger can raise any error, auth_delay makes a refusal slow, and a relay says
-// "cannot connect now" of a role whose verdict does not count.
-func (a *Authenticator) attempt(ctx context.Context, request Request, atStake bool) (Session, feedback.LoginOutcome, error) {
+// attempt logs in to the upstream as the client, and judges the outcome. atStake says that a stored verdict would
+// count if the upstream were down.
+//
+// In that case the upstream counts as down only if it does not answer the relay's own login either. A client's login
+// can look like an outage for other reasons: a login trigger can raise any error, auth_delay makes a refusal slow,
+// and an upstream relay says "cannot connect now" of a role whose verdict does not count.
+func (a *Authenticator) attempt(
+	ctx context.Context, request Request, atStake bool,
+) (Session, feedback.LoginOutcome, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	silent := make(chan bool, 1)
@@ -133,18 +147,26 @@ func (a *Authenticator) attempt(ctx context.Context, request Request, atStake bo
 		return session, feedback.LoginAdmitted, nil
 	}
 	outcome := feedback.JudgeLogin(protocol.CodeOf(err))
+	if outcome != feedback.LoginUnanswered || !atStake {
+		return Session{}, outcome, err
+	}
+	foundDown := false
+	if watching {
+		foundDown = <-silent
+	}
 	switch {
-	case outcome != feedback.LoginUnanswered || !atStake:
-	case watching && <-silent:
+	case foundDown:
 		a.silentUntil.Store(new(time.Now().Add(outagePatience)))
 	case ctx.Err() != nil:
 		outcome = feedback.LoginUndecided
 	case a.upstreamAnswers(ctx, outagePatience):
-		// It may have come up just now, so the client has a second chance.
-		if session, err = a.probe(ctx, request); err == nil {
+		// The upstream may have come up just now, so the client gets a second try.
+		session, err = a.probe(ctx, request)
+		if err == nil {
 			return session, feedback.LoginAdmitted, nil
 		}
-		if outcome = feedback.JudgeLogin(protocol.CodeOf(err)); outcome == feedback.LoginUnanswered {
+		outcome = feedback.JudgeLogin(protocol.CodeOf(err))
+		if outcome == feedback.LoginUnanswered {
 			outcome = feedback.LoginUndecided
 		}
 	}
@@ -164,7 +186,7 @@ func (a *Authenticator) upstreamAnswers(ctx context.Context, patience time.Durat
 	return ctx.Err() == nil && feedback.JudgeLogin(protocol.CodeOf(err)) != feedback.LoginUnanswered
 }
 
-// probe opens the session that the client asks for, and looks at it.
+// probe opens the session that the client asks for, reads its settings, and closes it.
 func (a *Authenticator) probe(ctx context.Context, request Request) (Session, error) {
 	conn, err := request.Identity.Dialer.To(request.Target).Dial(ctx, upstream.ForLogin)
 	if err != nil {
@@ -193,13 +215,20 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 	return session, nil
 }
 
-// refuseRequest is refuse for a client's login. Its fault may lie with the settings, which says
-// nothing of the role's other clients, so a login without them decides.
+// refuseRequest applies the upstream's refusal of a client's login to the stored verdicts. The client's start-up
+// settings may be the cause, which would say nothing of the role's other clients. So if it has any, a login without
+// them decides.
 func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refusal *protocol.Error) error {
 	who := request.login()
 	_, counted := a.standing(who)
 	settingsMayBeAtFault := len(request.Target.Settings) > 0 && refusal.Code != protocol.InvalidPassword
-	if !settingsMayBeAtFault || counted && a.recheck(ctx, plainRequest(request.Identity, who.Database)) == feedback.LoginUnanswered {
+	refusalStands := !settingsMayBeAtFault
+	if settingsMayBeAtFault && counted {
+		// recheck updates the verdict itself, unless it gets no answer.
+		outcome := a.recheck(ctx, plainRequest(request.Identity, who.Database))
+		refusalStands = outcome == feedback.LoginUnanswered
+	}
+	if refusalStands {
 		a.refuse(who, refusal)
 	}
 	if _, counts := a.standing(who); counted && !counts {
@@ -208,12 +237,13 @@ func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refu
 	return nil
 }
 
-// refuse suspends the verdicts that a refusal speaks against, or deletes them if it is final.
+// refuse suspends the verdicts that a refusal contradicts, or deletes them if the refusal is final.
 func (a *Authenticator) refuse(who spool.LoginKey, refusal *protocol.Error) {
 	// A wrong password is wrong for every database.
 	everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
 	if everywhere && a.Gatekeeper().users[who.Role].verifier != nil {
-		a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload", zap.String("role", who.Role))
+		a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload",
+			zap.String("role", who.Role))
 	}
 	_, counted := a.standing(who)
 	refused := func(v verdict) bool {
@@ -225,6 +255,7 @@ func (a *Authenticator) refuse(who spool.LoginKey, refusal *protocol.Error) {
 		a.suspend(refused)
 	}
 	if counted {
-		a.Log.Warn("the upstream no longer admits a role", zap.String("role", who.Role), zap.String("database", who.Database), zap.Error(refusal))
+		a.Log.Warn("the upstream no longer admits a role",
+			zap.String("role", who.Role), zap.String("database", who.Database), zap.Error(refusal))
 	}
 }

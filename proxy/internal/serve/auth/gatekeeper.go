@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// RefusalError ends a login. Its cause is for the log alone: it may tell which roles exist.
+// RefusalError ends a login. Cause is only for the log, because it may reveal which roles exist.
 type RefusalError struct {
 	told  *protocol.Error
 	Cause string
@@ -22,7 +22,8 @@ func (r RefusalError) Unwrap() error { return r.told }
 
 func (g *Gatekeeper) trusting() bool { return g.Method == config.Trust }
 
-// Rule returns the one that a client is to be authenticated by. The database is empty for physical replication.
+// Rule returns the host rule that a client is to be authenticated by, or an error if the rules reject the client.
+// database is empty for physical replication.
 func (g *Gatekeeper) Rule(ctx context.Context, conn *wire.Conn, role, database string) (hba.Rule, error) {
 	if g.rules == nil {
 		return hba.Rule{Method: hba.Method(g.Method)}, nil
@@ -31,7 +32,8 @@ func (g *Gatekeeper) Rule(ctx context.Context, conn *wire.Conn, role, database s
 	if address, is := conn.RemoteAddr().(*net.TCPAddr); is {
 		client.Address, from = address.AddrPort().Addr(), address.IP.String()
 	}
-	if _, client.TLS = conn.TLS(); client.TLS {
+	_, client.TLS = conn.TLS()
+	if client.TLS {
 		encryption = "SSL encryption"
 	}
 	who := fmt.Sprintf("connection from host %q, user %q, database %q, %s", from, role, database, encryption)
@@ -41,17 +43,19 @@ func (g *Gatekeeper) Rule(ctx context.Context, conn *wire.Conn, role, database s
 	rule, found, err := g.rules.Match(ctx, client)
 	switch {
 	case err != nil:
-		return rule, RefusalError{protocol.Fatalf(protocol.InternalError, "the relay cannot apply its auth.hba_file"), err.Error()}
+		told := protocol.Fatalf(protocol.InternalError, "the relay cannot apply its auth.hba_file")
+		return rule, RefusalError{told, err.Error()}
 	case !found:
 		return rule, protocol.Fatalf(protocol.InvalidAuthorization, "no entry in the relay's auth.hba_file for %s", who)
 	case rule.Method == hba.Reject:
-		return rule, RefusalError{protocol.Fatalf(protocol.InvalidAuthorization, "the relay's auth.hba_file rejects %s", who), "it matches " + rule.Where}
+		told := protocol.Fatalf(protocol.InvalidAuthorization, "the relay's auth.hba_file rejects %s", who)
+		return rule, RefusalError{told, "it matches " + rule.Where}
 	}
 	return rule, nil
 }
 
-// Authenticate does what the rule asks, up to but without AuthenticationOk. The upstream
-// must still admit the client, by Confirm or by a connection from its dialer.
+// Authenticate checks a client as the rule demands, but does not send AuthenticationOk. The upstream must still admit
+// the client, through Confirm or through a connection from the identity's dialer.
 func (g *Gatekeeper) Authenticate(conn *wire.Conn, rule hba.Rule, role string) (Identity, error) {
 	if err := checkCertificate(conn, rule, role); err != nil {
 		return Identity{}, err
@@ -77,7 +81,8 @@ func (g *Gatekeeper) Authenticate(conn *wire.Conn, rule hba.Rule, role string) (
 	return g.vouchedFor(role), nil
 }
 
-// checkCertificate relies on the handshake, which has verified any that the client sent.
+// checkCertificate applies the rule's clientcert option. The TLS handshake has already verified any certificate that
+// the client sent.
 func checkCertificate(conn *wire.Conn, rule hba.Rule, role string) error {
 	if rule.ClientCert == "" {
 		return nil

@@ -9,12 +9,13 @@ import (
 )
 
 const (
-	// plugin is the one that feeds are decoded with, and pluginsSetting lists those that a session may use.
+	// plugin is the output plugin that feeds are decoded with. pluginsSetting is the server's setting that lists the
+	// plugins that a session may use.
 	plugin         = "pgoutput"
 	pluginsSetting = "output_plugin_libraries"
 )
 
-// firstMinorWithPlugins has the release of each major version that brought pluginsSetting.
+// firstMinorWithPlugins maps a major version to its first minor release that has pluginsSetting.
 var firstMinorWithPlugins = map[int]int{14: 24, 15: 19, 16: 15, 17: 11, 18: 6}
 
 func hasPluginsSetting(serverVersion string) bool {
@@ -23,16 +24,19 @@ func hasPluginsSetting(serverVersion string) bool {
 	return minor >= firstMinorWithPlugins[major]
 }
 
-// trialQuery makes a temporary copy of a slot and drops it. That loads the plugin and, unlike
-// a new slot, waits for no transaction. It has no rows if there is no slot to copy, or no room.
-// Its parameter is how many slots it copies. It runs as the role that logged in, whatever role that has by default.
+// trialQuery makes a temporary copy of a slot and drops it. That loads the plugin and, unlike a new slot, waits for
+// no transaction. It returns no rows if there is no slot to copy, or no free slot. %d is the number of slots to copy.
+// It runs as the role that logged in, even if that role has a default for "role".
 const trialQuery = `SET search_path = pg_catalog, pg_temp; SET ROLE NONE;
-	SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot(slot_name, ('walrelay_trial_' || pg_backend_pid())::name, true, 'pgoutput')).slot_name)
-	FROM (SELECT slot_name FROM pg_replication_slots WHERE confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT temporary
-	AND (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int ORDER BY restart_lsn DESC LIMIT %d) source`
+	SELECT pg_drop_replication_slot((pg_copy_logical_replication_slot(slot_name,
+		('walrelay_trial_' || pg_backend_pid())::name, true, 'pgoutput')).slot_name)
+	FROM (SELECT slot_name FROM pg_replication_slots
+		WHERE confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT temporary
+		AND (SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int
+		ORDER BY restart_lsn DESC LIMIT %d) source`
 
-// pluginTrial finds out whether the server's own value of pluginsSetting has the plugin, by trying it
-// in a session that has this value and may not read it. The result holds until the next reload.
+// pluginTrial finds out whether the server-wide value of pluginsSetting lists the plugin, for a session that has this
+// value but may not read it. It tries the plugin in that session, and caches the result until the next reload.
 type pluginTrial struct {
 	mu sync.Mutex
 	// loaded is the Session.ConfigLoaded of the last trial that had a result.
@@ -40,14 +44,16 @@ type pluginTrial struct {
 	wasDenied bool
 }
 
-// refused changes the connection's session, which must be closed afterwards.
+// refused reports whether the server refuses the plugin to the session. It changes the session's settings, so conn
+// must be closed afterwards.
 func (t *pluginTrial) refused(conn *upstream.Conn, session Session) (bool, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.loaded == session.ConfigLoaded {
 		return t.wasDenied, nil
 	}
-	// A run that copies nothing needs every right but the one to the plugin. Only if that passes is a refusal about the plugin.
+	// A run that copies no slot needs every right except the right to the plugin. Only if that run passes is a refusal
+	// of the second run about the plugin.
 	denied := false
 	rows, err := conn.Query(fmt.Sprintf(trialQuery, 0))
 	if err == nil {
@@ -63,7 +69,8 @@ func (t *pluginTrial) refused(conn *upstream.Conn, session Session) (bool, error
 		if err != nil {
 			cause = fmt.Sprintf("trying it failed: %v", err)
 		}
-		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "cannot tell whether role %q may use the output plugin %s", session.Role, plugin).
+		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot tell whether role %q may use the output plugin %s", session.Role, plugin).
 			WithDetail("The role may not read %s, and %s.", pluginsSetting, cause).
 			WithHint("Grant pg_read_all_settings to the role, or raise max_replication_slots.")
 	}

@@ -12,10 +12,10 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// Policy is who may log in, and how, as the settings and their files have it. It is immutable.
+// Policy says who may log in, and how, according to the settings and the files that they name. It is immutable.
 type Policy struct {
 	config.Auth
-	// TLS is nil if consumers get none.
+	// TLS is nil if the relay offers no TLS to consumers.
 	TLS *certs.Server
 	// rules are nil without auth.hba_file.
 	rules hba.Rules
@@ -24,7 +24,8 @@ type Policy struct {
 	own, ownPassword string
 }
 
-// LoadPolicy reads the files. It refuses a policy that would let nobody in, and a rule that could not work.
+// LoadPolicy reads the certificate, users and host rule files that the settings name. It refuses a policy that would
+// let nobody in, and a rule that could not work.
 func LoadPolicy(settings *config.Config, dialer *upstream.Dialer) (p *Policy, err error) {
 	p = &Policy{Auth: settings.Auth, own: dialer.Role(), ownPassword: dialer.Password()}
 	if p.TLS, err = certs.Load(settings.TLS); err != nil {
@@ -59,10 +60,11 @@ func (p *Policy) check(settings config.TLS, whyNoPassword string) error {
 		byPasswordOnly = byPasswordOnly && (rule.Method == hba.SCRAM || rule.Method == hba.Reject)
 	}
 	if byPasswordOnly && p.ownPassword == "" && len(p.users) == 0 {
+		const remedy = "Give a password in the connection string, PGPASSWORD or the password file, " +
+			"list roles in auth.users_file, or admit local clients without one by --auth trust."
 		return protocol.Errorf(protocol.InvalidParameterValue,
 			"no password is known for the upstream role %q, so clients cannot be authenticated", p.own).
-			WithHint("%s", strings.TrimSpace(whyNoPassword+" Give a password in the connection string, PGPASSWORD or the password file, "+
-				"list roles in auth.users_file, or admit local clients without one by --auth trust."))
+			WithHint("%s", strings.TrimSpace(whyNoPassword+" "+remedy))
 	}
 	return nil
 }

@@ -20,9 +20,9 @@ import (
 // recheckPatience is how long one slow login may keep the other verdicts waiting.
 const recheckPatience = 10 * time.Second
 
-// Prepare gets a verdict on the relay's own role, so that it can log in during an
-// outage even if it has not before. previous is the error of the relay's last
-// connection. Prepare fails if the upstream cannot be reached and no verdict counts.
+// Prepare gets a verdict on the relay's own role, so that a client with that role can log in during an outage even if
+// none has before. previous is the error that ended the relay's last upstream connection, if any. Prepare fails if
+// the upstream cannot be reached and no verdict counts.
 func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
 	if previous != nil {
 		a.recheckSoon.Raise() // Rights may have changed while the relay was cut off.
@@ -43,7 +43,7 @@ func (a *Authenticator) Prepare(ctx context.Context, previous error) error {
 	return err
 }
 
-// Run puts the stored verdicts to the upstream until ctx ends.
+// Run rechecks the stored verdicts with the upstream until ctx ends.
 func (a *Authenticator) Run(ctx context.Context) {
 	var saver sync.WaitGroup
 	saver.Go(func() { a.keepSaved(ctx) })
@@ -63,26 +63,32 @@ func (a *Authenticator) Run(ctx context.Context) {
 	}
 }
 
-// Pause waits for as long as lies between two rechecks.
+// Pause waits for one recheck interval, or until ctx ends.
 func (a *Authenticator) Pause(ctx context.Context) { notify.Pause(ctx, a.interval, nil) }
 
-// recheckAll takes one login at a time, since each needs a walsender. Suspended verdicts come last, in any
-// order and only until the next round is due, so that slow refusals do not hold up the verdicts that count.
+// recheckAll rechecks every verdict, one at a time, since each login needs a walsender. Suspended verdicts come last,
+// in random order and only until the next round is due, so that slow refusals do not delay the verdicts that count.
 func (a *Authenticator) recheckAll(ctx context.Context) {
 	began := time.Now()
 	a.mu.Lock()
-	verdicts := slices.SortedFunc(maps.Values(a.verdicts), func(x, y verdict) int { return x.Confirmed.Compare(y.Confirmed) })
+	verdicts := slices.SortedFunc(maps.Values(a.verdicts), func(x, y verdict) int {
+		return x.Confirmed.Compare(y.Confirmed)
+	})
 	a.mu.Unlock()
 	var suspended []verdict
 	for _, v := range verdicts {
 		if !v.counts() {
 			suspended = append(suspended, v)
-		} else if !a.review(ctx, v, began) {
+			continue
+		}
+		up := a.review(ctx, v, began)
+		if !up {
 			return
 		}
 	}
 	for _, i := range rand.Perm(len(suspended)) {
-		if !a.review(ctx, suspended[i], began) || time.Since(began) > a.interval {
+		up := a.review(ctx, suspended[i], began)
+		if !up || time.Since(began) > a.interval {
 			return
 		}
 	}
@@ -107,15 +113,18 @@ func (a *Authenticator) review(ctx context.Context, v verdict, began time.Time) 
 	case outcome == feedback.LoginAdmitted:
 	case expired:
 		a.forget(unconfirmed)
-	case lapsed && a.suspend(unconfirmed):
-		a.Log.Warn("a role could not be confirmed with the upstream, so it cannot log in during an outage until it is",
-			zap.String("role", v.Role), zap.String("database", v.Database))
+	case lapsed:
+		suspended := a.suspend(unconfirmed)
+		if suspended {
+			a.Log.Warn("a role could not be confirmed with the upstream, so it cannot log in during an outage until it is",
+				zap.String("role", v.Role), zap.String("database", v.Database))
+		}
 	}
 	return true
 }
 
-// identity returns what a verdict's client logs in with. For a role that is listed
-// with a verifier, that is unknown until a client has proved its key to this process.
+// identity returns the identity with which a verdict can be rechecked. For a role that the users file lists with only
+// a verifier, it is unknown until a client has proved the password to this process.
 func (a *Authenticator) identity(v verdict) (id Identity, known bool) {
 	g := a.Gatekeeper()
 	for _, id := range []Identity{v.identity, g.vouchedFor(v.Role)} {
@@ -123,7 +132,8 @@ func (a *Authenticator) identity(v verdict) (id Identity, known bool) {
 			return id, true
 		}
 	}
-	if id = g.byPassword(v.Role); g.accounts[v.Role].password != "" && id.credential == v.Credential {
+	id = g.byPassword(v.Role)
+	if g.accounts[v.Role].password != "" && id.credential == v.Credential {
 		return id, true
 	}
 	// A key that was proved for one database serves for the role's others.
@@ -151,18 +161,19 @@ func (a *Authenticator) recheck(ctx context.Context, request Request) feedback.L
 	return outcome
 }
 
-// noteConfig takes in a Session.ConfigLoaded.
+// noteConfig records the Session.ConfigLoaded of a new session, and wakes AwaitReload if it has changed.
 func (a *Authenticator) noteConfig(loaded string) {
 	if loaded == "" {
 		return
 	}
-	if before := a.configLoaded.Swap(&loaded); before == nil || *before != loaded {
+	before := a.configLoaded.Swap(&loaded)
+	if before == nil || *before != loaded {
 		a.reloaded.Fire()
 	}
 }
 
-// AwaitReload waits until the upstream is seen with another configuration than the one that was
-// loaded then. It returns when that one was loaded, or "" once ctx has ended.
+// AwaitReload waits until a session on the upstream has a Session.ConfigLoaded other than loaded, and returns the new
+// value. It returns "" once ctx has ended.
 func (a *Authenticator) AwaitReload(ctx context.Context, loaded string) string {
 	for ctx.Err() == nil {
 		fired := a.reloaded.Next()

@@ -24,8 +24,8 @@ const (
 
 var errMalformed error = protocol.Fatalf(protocol.ProtocolViolation, "malformed SCRAM message")
 
-// exchange returns the client's key, if it proves that it knows the role's password. An unknown
-// role goes the same way as a wrong password.
+// exchange runs a SCRAM exchange, and returns the ClientKey if the client proves that it knows the role's password.
+// To the client, an unknown role looks the same as a wrong password.
 func (g *Gatekeeper) exchange(conn *wire.Conn, role string) (clientKey []byte, err error) {
 	credentials, cause := g.decoy(role), "the relay knows no password of the role"
 	a, known := g.accounts[role]
@@ -58,13 +58,15 @@ func (g *Gatekeeper) exchange(conn *wire.Conn, role string) (clientKey []byte, e
 	if serverFinal == scram.ErrChannelBindingsDontMatch {
 		return nil, protocol.Fatalf(protocol.InvalidAuthorization, "SCRAM channel binding check failed")
 	} else if err != nil || !conversation.Valid() || !known {
-		return nil, RefusalError{protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role), cause}
+		told := protocol.Fatalf(protocol.InvalidPassword, "password authentication failed for user %q", role)
+		return nil, RefusalError{told, cause}
 	}
 	clientKey = recoverKey(credentials.StoredKey, clientFirst, serverFirst, string(clientFinal))
 	return clientKey, conn.Send(&pgproto3.AuthenticationSASLFinal{Data: []byte(serverFinal)})
 }
 
-// channelBinding is the zero one without TLS, and for a certificate whose signature names no hash.
+// channelBinding returns the connection's tls-server-end-point binding. It returns the zero value without TLS, and
+// for a certificate whose signature names no hash.
 func (g *Gatekeeper) channelBinding(conn *wire.Conn) (binding scram.ChannelBinding) {
 	if _, secure := conn.TLS(); secure {
 		binding, _ = scram.NewTLSServerEndpointBinding(&tls.ConnectionState{PeerCertificates: g.TLS.Chain})
@@ -92,7 +94,7 @@ func begin(conn *wire.Conn, canBind bool) (string, error) {
 	return string(first.Data), nil
 }
 
-// recoverKey takes the signature off the proof of an exchange that has succeeded (RFC 5802, section 3).
+// recoverKey computes the ClientKey from the proof of a successful exchange (RFC 5802, section 3).
 func recoverKey(storedKey []byte, clientFirst, serverFirst, clientFinal string) []byte {
 	proofAt := strings.LastIndex(clientFinal, ",p=")
 	key, _ := base64.StdEncoding.DecodeString(clientFinal[proofAt+len(",p="):])

@@ -20,20 +20,23 @@ type Session struct {
 	ConfigLoaded string
 	// DecodingRefused says that output_plugin_libraries keeps the session from using pgoutput.
 	DecodingRefused bool
-	// Unknown says why no feed may be chosen by these fields. If it is nil and there
-	// are no Settings, the login was stored before settings were.
+	// Unknown says why these fields must not be used to choose a feed. If it is nil and there are no Settings, the login
+	// was stored in format 1, which had none.
 	Unknown error
 
-	// pluginsUnseen says that the session has the server's output_plugin_libraries, may not read it,
-	// and cannot go by the relay's feeds. pluginsDiffer says that some role or database has its own value.
+	// pluginsUnseen says that the session has the server-wide output_plugin_libraries and may not read it, and that the
+	// relay's working feeds prove nothing about that value. pluginsDiffer says that some role or database has a value of
+	// its own.
 	pluginsUnseen, pluginsDiffer bool
-	// pluginsUntold says that a trial could not settle it either, so DecodingRefused means nothing.
+	// pluginsUntold says that a pluginTrial could not tell either, so DecodingRefused means nothing.
 	pluginsUntold bool
 }
 
-// untold reports whether the upstream has admitted the login and then had nothing to say about it, as a relay in an outage may.
+// untold reports whether the upstream admitted the login but did not describe the session. An upstream relay may do
+// so during an outage of its own.
 func (s Session) untold() bool {
-	return s.Settings == nil && (s.Unknown == nil || feedback.JudgeLogin(protocol.CodeOf(s.Unknown)) == feedback.LoginUnanswered)
+	return s.Settings == nil &&
+		(s.Unknown == nil || feedback.JudgeLogin(protocol.CodeOf(s.Unknown)) == feedback.LoginUnanswered)
 }
 
 // The kinds of row in the answer to SessionQuery.
@@ -42,26 +45,34 @@ const (
 	schemaRow  = "schema"
 	roleRow    = "role"
 	loadedRow  = "loaded"
-	// A pluginsRow has the session's output_plugin_libraries. Without one, an unseenRow says that the
-	// server's value may keep it from pgoutput while a feed streams, and whether roles differ in it.
+	// A pluginsRow has the session's output_plugin_libraries. If the session cannot find that out, an unseenRow says
+	// that the server-wide value may forbid pgoutput even though a feed is streaming. Its value says whether some role
+	// or database has a value of its own.
 	pluginsRow = "plugins"
 	unseenRow  = "unseen"
 )
 
-// SessionQuery has a session describe itself, in rows of a kind, a name and a value. The last two are in hex and
-// in the database's encoding, as start-up settings are. It runs under the client's search_path, so
-// every name is qualified. A relay answers it itself, so that one downstream works during an outage.
+// SessionQuery has a session describe itself, in rows of a kind, a name and a value. The last two are in hex and in
+// the database's encoding, as start-up settings are. It runs under the client's search_path, so every name is
+// qualified. A relay recognizes this exact text and answers it itself, so that a downstream relay works during an
+// outage.
 //
 // Most roles may not read output_plugin_libraries, but all can read what ALTER ROLE and ALTER DATABASE have set.
 var SessionQuery = strings.NewReplacer(
-	"{names}", strings.Join(feedback.ShapingSettings, ","), " = ", " OPERATOR(pg_catalog.=) ", " > ", " OPERATOR(pg_catalog.>) ",
-	"::text", "::pg_catalog.text", "\n\t", " ",
+	"{names}", strings.Join(feedback.ShapingSettings, ","),
+	" = ", " OPERATOR(pg_catalog.=) ",
+	" > ", " OPERATOR(pg_catalog.>) ",
+	"::text", "::pg_catalog.text",
+	"\n\t", " ",
 ).Replace(`WITH me AS (SELECT r.oid AS role, d.oid AS db FROM pg_catalog.pg_roles r, pg_catalog.pg_database d
 	WHERE rolname = session_user AND datname = pg_catalog.current_database()),
-	altered AS (SELECT setrole, setdatabase, pg_catalog.substr(c, pg_catalog.length('output_plugin_libraries=_')) AS libraries
-	FROM pg_catalog.pg_db_role_setting, pg_catalog.unnest(setconfig) c WHERE pg_catalog.starts_with(c, 'output_plugin_libraries=')),
+	altered AS (SELECT setrole, setdatabase,
+	pg_catalog.substr(c, pg_catalog.length('output_plugin_libraries=_')) AS libraries
+	FROM pg_catalog.pg_db_role_setting, pg_catalog.unnest(setconfig) c
+	WHERE pg_catalog.starts_with(c, 'output_plugin_libraries=')),
 	plugins AS (SELECT COALESCE((SELECT setting FROM pg_catalog.pg_settings WHERE name = 'output_plugin_libraries'),
-	(SELECT libraries FROM altered, me WHERE (setrole = role OR setrole = 0::pg_catalog.oid) AND (setdatabase = db OR setdatabase = 0::pg_catalog.oid)
+	(SELECT libraries FROM altered, me WHERE (setrole = role OR setrole = 0::pg_catalog.oid)
+	AND (setdatabase = db OR setdatabase = 0::pg_catalog.oid)
 	ORDER BY setrole DESC, setdatabase DESC LIMIT 1)) AS libraries),
 	facts (kind, name, value) AS (
 	SELECT 'setting', n, pg_catalog.current_setting(n) FROM pg_catalog.unnest('{{names}}'::text[]) n
@@ -70,16 +81,20 @@ var SessionQuery = strings.NewReplacer(
 	UNION ALL SELECT 'plugins', '', libraries FROM plugins WHERE libraries IS NOT NULL
 	UNION ALL SELECT 'unseen', '', EXISTS (TABLE altered)::text FROM plugins WHERE libraries IS NULL
 	AND (EXISTS (TABLE altered) OR pg_catalog.pg_conf_load_time() > pg_catalog.pg_postmaster_start_time())
-	UNION ALL SELECT 'schema', nspname::text, pg_catalog.has_schema_privilege(oid, 'USAGE')::text FROM pg_catalog.pg_namespace
-	WHERE pg_catalog.strpos(pg_catalog.lower(pg_catalog.current_setting('search_path')), pg_catalog.lower(nspname::text COLLATE pg_catalog."default")) > 0
+	UNION ALL SELECT 'schema', nspname::text, pg_catalog.has_schema_privilege(oid, 'USAGE')::text
+	FROM pg_catalog.pg_namespace
+	WHERE pg_catalog.strpos(pg_catalog.lower(pg_catalog.current_setting('search_path')),
+	pg_catalog.lower(nspname::text COLLATE pg_catalog."default")) > 0
 	OR nspname = current_user OR nspname = ANY (SELECT rolname FROM pg_catalog.pg_roles r
-	WHERE rolreplication OR rolsuper OR pg_catalog.pg_has_role(r.oid, pg_catalog.to_regrole('rds_replication')::pg_catalog.oid, 'USAGE')))
+	WHERE rolreplication OR rolsuper
+	OR pg_catalog.pg_has_role(r.oid, pg_catalog.to_regrole('rds_replication')::pg_catalog.oid, 'USAGE')))
 	SELECT kind, pg_catalog.encode(pg_catalog.convert_to(name, pg_catalog.getdatabaseencoding()), 'hex'),
 	pg_catalog.encode(pg_catalog.convert_to(value, pg_catalog.getdatabaseencoding()), 'hex') FROM facts`)
 
 var errMalformedSession = errors.New("the answer is malformed")
 
-// With returns the session as the answer to SessionQuery describes it. What that leaves open stays as it was.
+// With returns the session updated from the rows that SessionQuery returned. Fields that the rows say nothing about
+// keep their values.
 func (s Session) With(rows [][]string) (Session, error) {
 	s.Settings, s.Schemas = nil, nil
 	settings, schemas := map[string]string{}, map[string]bool{}
@@ -119,7 +134,7 @@ func (s Session) With(rows [][]string) (Session, error) {
 	return s, nil
 }
 
-// Rows returns the answer to SessionQuery.
+// Rows returns the rows with which the relay answers SessionQuery for this session.
 func (s Session) Rows() (rows [][]string) {
 	add := func(kind, name, value string) {
 		rows = append(rows, []string{kind, hex.EncodeToString([]byte(name)), hex.EncodeToString([]byte(value))})

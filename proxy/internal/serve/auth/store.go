@@ -18,14 +18,14 @@ func (a *Authenticator) forget(void func(verdict) bool) (changed bool) {
 	for who, v := range a.verdicts {
 		if void(v) {
 			delete(a.verdicts, who)
-			a.markUnsavedLocked(who)
+			a.noteUnsavedLocked(who)
 			changed = true
 		}
 	}
 	return changed
 }
 
-// suspend keeps the verdicts that are in doubt from counting, and reports whether any did count.
+// suspend suspends the verdicts that are in doubt, and reports whether any of them still counted.
 func (a *Authenticator) suspend(inDoubt func(verdict) bool) (changed bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -33,14 +33,15 @@ func (a *Authenticator) suspend(inDoubt func(verdict) bool) (changed bool) {
 		if v.counts() && inDoubt(v) {
 			v.Suspended = time.Now()
 			a.verdicts[who] = v
-			a.markUnsavedLocked(who)
+			a.noteUnsavedLocked(who)
 			changed = true
 		}
 	}
 	return changed
 }
 
-// makeRoomLocked reports whether another verdict fits. In a full store, the one that was suspended first gives way.
+// makeRoomLocked reports whether there is room for another verdict. If the store is full, it deletes the verdict that
+// has been suspended longest.
 func (a *Authenticator) makeRoomLocked() bool {
 	if len(a.verdicts) < maxVerdicts {
 		return true
@@ -51,16 +52,17 @@ func (a *Authenticator) makeRoomLocked() bool {
 	}
 	oldest := slices.MinFunc(suspended, func(x, y verdict) int { return x.Suspended.Compare(y.Suspended) })
 	delete(a.verdicts, oldest.LoginKey)
-	a.markUnsavedLocked(oldest.LoginKey)
+	a.noteUnsavedLocked(oldest.LoginKey)
 	return true
 }
 
-func (a *Authenticator) markUnsavedLocked(who spool.LoginKey) {
+func (a *Authenticator) noteUnsavedLocked(who spool.LoginKey) {
 	a.unsaved[who] = true
 	a.saveSoon.Raise()
 }
 
-// keepSaved writes the changes that nobody waits for, until ctx ends. So the rechecks go on while the volume is full.
+// keepSaved writes changed verdicts to the catalog until ctx ends. The rechecks leave their writes to it, so that
+// they go on while the volume is full.
 func (a *Authenticator) keepSaved(ctx context.Context) {
 	for {
 		select {
@@ -90,7 +92,7 @@ func (a *Authenticator) save() error {
 	return nil
 }
 
-// saveOne writes a login's present state. The caller holds writeMu.
+// saveOne writes a login's present state to the catalog. The caller has locked writeMu.
 func (a *Authenticator) saveOne(who spool.LoginKey) (err error) {
 	a.mu.Lock()
 	v, stored := a.verdicts[who]

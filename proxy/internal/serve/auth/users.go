@@ -20,7 +20,7 @@ const (
 	maxRoleLen = 63
 )
 
-// secret is a password, or else a verifier. With neither, nothing can be proved.
+// secret is a role's entry in the users file: a password, or else a verifier. A role with neither cannot use SCRAM.
 type secret struct {
 	password string
 	verifier *scram.StoredCredentials
@@ -32,11 +32,12 @@ var (
 	md5Hash    = regexp.MustCompile(`^md5[0-9a-f]{32}$`)
 )
 
-// parseUsers reads PgBouncer's format. No error repeats what may be a secret.
+// parseUsers parses a users file, which has the format of PgBouncer's auth_file. No error repeats what may be a secret.
 func parseUsers(path string, content []byte) (map[string]secret, error) {
 	users := map[string]secret{}
 	for i, line := range textfile.Lines(content) {
-		if line = strings.TrimSpace(line); line == "" || line[0] == ';' || line[0] == '#' {
+		line = strings.TrimSpace(line)
+		if line == "" || line[0] == ';' || line[0] == '#' {
 			continue
 		}
 		role, s, err := parseUser(line)
@@ -63,11 +64,13 @@ func parseUser(line string) (role string, s secret, err error) {
 	case len(role) > maxRoleLen:
 		return "", s, fmt.Errorf("a role's name has at most %d bytes", maxRoleLen)
 	case md5Hash.MatchString(text):
-		return "", s, fmt.Errorf("the role %q has an MD5 hash; set its password again with password_encryption = 'scram-sha-256'", role)
+		return "", s, fmt.Errorf(
+			"the role %q has an MD5 hash; set its password again with password_encryption = 'scram-sha-256'", role)
 	case !strings.HasPrefix(strings.TrimSpace(text), mechanism):
 		return role, secret{password: text}, nil
 	}
-	if s.verifier = parseVerifier(text); s.verifier == nil {
+	s.verifier = parseVerifier(text)
+	if s.verifier == nil {
 		return "", s, fmt.Errorf("the verifier of the role %q is malformed; copy all of its rolpassword from pg_authid", role)
 	}
 	return role, s, nil
@@ -82,8 +85,10 @@ func parseVerifier(text string) *scram.StoredCredentials {
 	salt, saltErr := base64.StdEncoding.DecodeString(parts[2])
 	stored, storedErr := base64.StdEncoding.DecodeString(parts[3])
 	server, serverErr := base64.StdEncoding.DecodeString(parts[4])
-	if errors.Join(countErr, saltErr, storedErr, serverErr) != nil || count < 1 || len(stored) != keyLen || len(server) != keyLen {
+	decodeErr := errors.Join(countErr, saltErr, storedErr, serverErr)
+	if decodeErr != nil || count < 1 || len(stored) != keyLen || len(server) != keyLen {
 		return nil
 	}
-	return &scram.StoredCredentials{KeyFactors: scram.KeyFactors{Salt: string(salt), Iters: count}, StoredKey: stored, ServerKey: server}
+	factors := scram.KeyFactors{Salt: string(salt), Iters: count}
+	return &scram.StoredCredentials{KeyFactors: factors, StoredKey: stored, ServerKey: server}
 }

@@ -18,8 +18,11 @@ const (
 )
 
 func TestUsersFile(t *testing.T) {
-	users, err := parseUsers("users", []byte("; a comment\r\n\r\n\"a\"\"b\"\t\"p \"\"w\" \"\"\r\n  \"v\" \""+someVerifier+"\"\r\"none\" \"\""))
-	if v := users["v"].verifier; err != nil || len(users) != 3 || users[`a"b`].password != `p "w` || v == nil || v.Iters != 8192 || v.Salt != "salt" {
+	content := "; a comment\r\n\r\n\"a\"\"b\"\t\"p \"\"w\" \"\"\r\n  \"v\" \"" + someVerifier + "\"\r\"none\" \"\""
+	users, err := parseUsers("users", []byte(content))
+	v := users["v"].verifier
+	if err != nil || len(users) != 3 || users[`a"b`].password != `p "w` ||
+		v == nil || v.Iters != 8192 || v.Salt != "salt" {
 		t.Errorf("got %+v, %v", users, err)
 	}
 	for line, cause := range map[string]string{
@@ -33,13 +36,15 @@ func TestUsersFile(t *testing.T) {
 		`"` + strings.Repeat("a", 64) + `" "hunter2"`: "63 bytes",
 	} {
 		_, err := parseUsers("users", []byte("\"first\" \"pw\"\n"+line))
-		if err == nil || !strings.HasPrefix(err.Error(), "users:2: ") || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
+		if err == nil || !strings.HasPrefix(err.Error(), "users:2: ") || !strings.Contains(err.Error(), cause) ||
+			strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%s: %v", line, err)
 		}
 	}
 }
 
-// FuzzParseUsers checks that each line gives one role or an error that names it, and that the roles read the same when written out again.
+// FuzzParseUsers checks that each line gives one role or an error that names it, and that the roles read the same
+// when written out again.
 func FuzzParseUsers(f *testing.F) {
 	for _, seed := range []string{
 		`"a""b" "` + someVerifier + `"`,
@@ -74,12 +79,14 @@ func FuzzParseUsers(f *testing.F) {
 		var written strings.Builder
 		for role, s := range users {
 			// Whoever has read pg_authid could log in with a hash that was taken for a password.
-			if role == "" || len(role) > maxRoleLen || strings.HasPrefix(s.password, mechanism) || md5Hash.MatchString(s.password) {
+			if role == "" || len(role) > maxRoleLen || strings.HasPrefix(s.password, mechanism) ||
+				md5Hash.MatchString(s.password) {
 				t.Fatalf("%q: %+v", role, s)
 			}
 			text := s.password
 			if v := s.verifier; v != nil {
-				text = fmt.Sprintf("%s$%d:%s$%s:%s", mechanism, v.Iters, encode([]byte(v.Salt)), encode(v.StoredKey), encode(v.ServerKey))
+				text = fmt.Sprintf("%s$%d:%s$%s:%s",
+					mechanism, v.Iters, encode([]byte(v.Salt)), encode(v.StoredKey), encode(v.ServerKey))
 				if s.password != "" || v.Iters < 1 || len(v.StoredKey) != keyLen || len(v.ServerKey) != keyLen {
 					t.Fatalf("%q: %+v", role, v)
 				}

@@ -34,7 +34,9 @@ func (v verdict) counts() bool { return v.Suspended.IsZero() }
 
 // relevant returns those of a client's settings that can change a Profile.
 func relevant(settings map[string]string) map[string]string {
-	others := []string{"default_transaction_read_only", "role", "session_authorization", "standard_conforming_strings", pluginsSetting}
+	others := []string{
+		"default_transaction_read_only", "role", "session_authorization", "standard_conforming_strings", pluginsSetting,
+	}
 	var given map[string]string
 	for _, name := range slices.Concat(feedback.ShapingSettings, others) {
 		if value, set := settings[name]; set {
@@ -47,7 +49,7 @@ func relevant(settings map[string]string) map[string]string {
 	return given
 }
 
-// session returns what a client's session would have begun with when the upstream was last asked.
+// session returns the state in which the client's session would have begun when the upstream was last asked.
 func (v verdict) session(request Request) Session {
 	given := relevant(request.Settings)
 	session := Session{DecodingRefused: v.DecodingRefused}
@@ -55,7 +57,8 @@ func (v verdict) session(request Request) Session {
 		session.DecodingRefused = true
 	}
 	if _, set := given[pluginsSetting]; !set && v.DecodingUntold {
-		session.Unknown = protocol.Errorf(protocol.CannotConnectNow, "cannot tell whether role %q may use the output plugin %s", v.Role, plugin).
+		session.Unknown = protocol.Errorf(protocol.CannotConnectNow,
+			"cannot tell whether role %q may use the output plugin %s", v.Role, plugin).
 			WithDetail("The relay could not find that out while the upstream was reachable.").WithHint("Wait for the upstream.")
 	}
 	if i := v.find(given); i >= 0 {
@@ -68,7 +71,7 @@ func (v verdict) session(request Request) Session {
 			session.Parameters[name] = value
 		}
 	}
-	// A client from the time of format 1 gets no settings, and so asks for the key that its feed had then.
+	// A login that was stored in format 1 gets no settings, and so asks for the key that its feed has in that format.
 	if !v.FromFormat1 && v.Database != "" && session.Unknown == nil {
 		session.Profile, session.Unknown = v.compose(session.Profile)
 	}
@@ -79,9 +82,9 @@ func (v verdict) find(given map[string]string) int {
 	return slices.IndexFunc(v.Profiles, func(p spool.Profile) bool { return maps.Equal(p.Given, given) })
 }
 
-// compose fills in the settings of a profile that was never stored, from a stored one that has the
-// role's defaults for all that the client has not given. The given values stay as the client spelled them.
-// One that is not canonical leads to a key that no feed has, and so never to a wrong feed.
+// compose fills in the settings of a profile that was never stored. It takes them from a stored profile that shows
+// the role's default for every setting that the client has not given. The given values stay as the client spelled
+// them. A spelling that is not canonical leads to a key that no feed has, and so never to a wrong feed.
 func (v verdict) compose(profile spool.Profile) (spool.Profile, error) {
 	i := slices.IndexFunc(v.Profiles, func(base spool.Profile) bool {
 		for name := range base.Given {
@@ -92,7 +95,8 @@ func (v verdict) compose(profile spool.Profile) (spool.Profile, error) {
 		return base.Given["role"] == profile.Given["role"]
 	})
 	if i < 0 {
-		return profile, protocol.Errorf(protocol.CannotConnectNow, "cannot tell the settings of role %q without the upstream", v.Role).
+		return profile, protocol.Errorf(protocol.CannotConnectNow,
+			"cannot tell the settings of role %q without the upstream", v.Role).
 			WithDetail("The role has not logged in with these start-up settings before.").
 			WithHint("Connect with the settings that it used before, or wait for the upstream.")
 	}
@@ -124,8 +128,9 @@ func (a *Authenticator) standing(who spool.LoginKey) (v verdict, counts bool) {
 	return v, stored && v.counts()
 }
 
-// admit notes that the upstream has admitted a login. byClient says that a client has asked for the session, whose
-// profile is then noted too. It reports whether more than the time has changed, which is worth waiting for save.
+// admit records that the upstream has admitted a login. byClient says that a client asked for the session, in which
+// case its profile is recorded too. admit reports whether more than the time of confirmation has changed. Only then
+// need the caller wait for save.
 func (a *Authenticator) admit(request Request, session Session, byClient bool) (changed bool) {
 	who, now := request.login(), time.Now()
 	a.mu.Lock()
@@ -136,15 +141,22 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 	// A reload may have taken the credential away meanwhile.
 	case a.lifetime.Err() != nil, !a.Gatekeeper().knows(who.Role, who.Credential):
 		return false
-	// A new record without a profile would pass for one of format 1.
+		// A new record without a profile would be mistaken for one of format 1.
 	case !stored && who.Database != "" && (!byClient || !described):
 		return false
-	case !stored && !a.makeRoomLocked():
-		return false
+	}
+	if !stored {
+		fits := a.makeRoomLocked()
+		if !fits {
+			return false
+		}
 	}
 	next := verdict{Login: old.Login, identity: request.Identity}
 	if !stored {
-		next.Login = spool.Login{LoginKey: who, Parameters: session.Parameters, DecodingRefused: session.DecodingRefused, DecodingUntold: session.pluginsUntold}
+		next.Login = spool.Login{
+			LoginKey: who, Parameters: session.Parameters,
+			DecodingRefused: session.DecodingRefused, DecodingUntold: session.pluginsUntold,
+		}
 	}
 	next.Login = withDefaults(next.Login, session)
 	next.Suspended = time.Time{}
@@ -152,10 +164,10 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 		next.Profiles = withProfile(old, session.Profile)
 	}
 	changed = !reflect.DeepEqual(next.Login, old.Login)
-	// A crowd of logins must not cost a sync each.
+	// The time of confirmation is not renewed for every client, so that a burst of logins does not cost a sync each.
 	if changed || !byClient || now.Sub(old.Confirmed).Abs() > a.interval {
 		next.Confirmed = now
-		a.markUnsavedLocked(who)
+		a.noteUnsavedLocked(who)
 	}
 	a.verdicts[who] = next
 	if !old.counts() {
@@ -165,19 +177,21 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 	return changed
 }
 
-// withDefaults returns a login with what a session shows of the role itself, as opposed to its client's settings.
+// withDefaults returns the login updated with what a session shows about the role itself. It ignores whatever may
+// come from the client's start-up settings.
 func withDefaults(login spool.Login, session Session) spool.Login {
 	if session.Given == nil {
 		login.Parameters = session.Parameters
 	}
-	if _, given := session.Given[pluginsSetting]; !given && !session.pluginsUntold && (session.Settings != nil || session.DecodingRefused) {
+	_, given := session.Given[pluginsSetting]
+	if !given && !session.pluginsUntold && (session.Settings != nil || session.DecodingRefused) {
 		login.DecodingRefused, login.DecodingUntold = session.DecodingRefused, false
 	}
 	return login
 }
 
-// withProfile returns a verdict's profiles with that one among them. It moves to the
-// front only if it has changed, or is in the half that is next to be left out.
+// withProfile returns a verdict's profiles with this profile among them. When there are too many, the last is
+// dropped. To save writes, a known profile moves to the front only if it has changed or is in the back half.
 func withProfile(v verdict, profile spool.Profile) []spool.Profile {
 	others := slices.Clone(v.Profiles)
 	if i := v.find(profile.Given); i >= 0 {
@@ -189,8 +203,10 @@ func withProfile(v verdict, profile spool.Profile) []spool.Profile {
 	return append([]spool.Profile{profile}, others[:min(len(others), maxProfiles-1)]...)
 }
 
-// storable reports whether the catalog, which holds JSON, would give a profile back unchanged.
+// storable reports whether the catalog, which stores JSON, would give a profile back unchanged.
 func storable(p spool.Profile) bool {
-	texts := slices.Concat(slices.Collect(maps.Values(p.Given)), slices.Collect(maps.Values(p.Settings)), slices.Collect(maps.Keys(p.Schemas)))
+	texts := slices.Collect(maps.Values(p.Given))
+	texts = slices.AppendSeq(texts, maps.Values(p.Settings))
+	texts = slices.AppendSeq(texts, maps.Keys(p.Schemas))
 	return utf8.ValidString(p.Role + " " + strings.Join(texts, " "))
 }
