@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// address is a range, or else a keyword or a host name.
+// address is a rule's address field: an IP range, or else a keyword or a host name.
 type address struct {
 	prefix netip.Prefix
 	name   token
@@ -17,7 +17,7 @@ type address struct {
 // origin is where a client comes from.
 type origin struct {
 	address netip.Addr
-	// names are looked up once, if a rule needs them.
+	// names are the host names of the address. They are looked up once, if a rule needs them.
 	names    []string
 	lookedUp bool
 	// err says that a rule could not be applied.
@@ -49,7 +49,8 @@ func (o *origin) within(ctx context.Context, a address) bool {
 	})
 }
 
-// answersTo guards against an address's owner, who can give it any name.
+// answersTo reports whether a name resolves to the client's address. A reverse lookup alone proves nothing, since the
+// owner of an address can give it any name.
 func (o *origin) answersTo(ctx context.Context, name string) bool {
 	addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
 	return slices.ContainsFunc(addresses, func(each netip.Addr) bool { return each.Unmap() == o.address })

@@ -1,7 +1,7 @@
-// Package hba reads rules in the format of pg_hba.conf, and finds a connection's.
+// Package hba reads rules in the format of pg_hba.conf, and finds the rule that applies to a connection.
 //
-// A line means what it means to PostgreSQL, or the file is refused: no line is ever
-// passed over, since a later one might admit whom it was to reject.
+// A line means what it means to PostgreSQL, or the file is refused. No line is ever
+// skipped, since a later line might admit a client that the skipped one was to reject.
 package hba
 
 import (
@@ -15,7 +15,7 @@ import (
 // Method says how a client proves who it is.
 type Method string
 
-// The methods.
+// The authentication methods that the relay supports.
 const (
 	Trust  Method = "trust"
 	Reject Method = "reject"
@@ -44,13 +44,13 @@ const (
 	hostNoGSS connectionType = "hostnogssenc"
 )
 
-// Rule is a line.
+// Rule is one line of the file.
 type Rule struct {
-	// Where is its file and line number.
+	// Where is the rule's file name and line number.
 	Where      string
 	Method     Method
 	ClientCert CertCheck
-	// ByDN takes a certificate's whole subject for its name.
+	// ByDN compares the role with the certificate's whole subject, and not with its common name.
 	ByDN bool
 
 	kind             connectionType
@@ -61,12 +61,12 @@ type Rule struct {
 // NeedsTLS reports whether the rule is only for encrypted connections.
 func (r Rule) NeedsTLS() bool { return r.kind == hostSSL }
 
-// Rules are immutable.
+// Rules are a file's rules, in order. They are immutable.
 type Rules []Rule
 
-// Client is what a rule is chosen by.
+// Client has the facts about a connection that a rule is chosen by.
 type Client struct {
-	// Address is the zero one on a Unix socket.
+	// Address is the zero value for a Unix socket.
 	Address netip.Addr
 	TLS     bool
 	Role    string

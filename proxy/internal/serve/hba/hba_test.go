@@ -49,11 +49,14 @@ func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 		"host all \\\n all \\\n all scram # a continued record": `no method "scram"`,
 	} {
 		_, err := load(t, "local all all trust\r\n"+line)
-		if err == nil || !strings.Contains(err.Error(), "hba.conf:2: ") || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
+		if err == nil || !strings.Contains(err.Error(), "hba.conf:2: ") || !strings.Contains(err.Error(), cause) ||
+			strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%s: %v", line, err)
 		}
 	}
-	for content, cause := range map[string]string{"# nothing": "no rules", "include hba.conf": "itself", "local @hba.conf all trust": "itself"} {
+	for content, cause := range map[string]string{
+		"# nothing": "no rules", "include hba.conf": "itself", "local @hba.conf all trust": "itself",
+	} {
 		if _, err := load(t, content); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%s: %v", content, err)
 		}
@@ -68,20 +71,24 @@ func TestAddressesBeyondLoopback(t *testing.T) {
 		t.Fatal(err)
 	}
 	for address, want := range map[string]Method{
-		"10.1.255.1": Reject, "::ffff:10.1.0.1": Reject, "10.2.0.1": SCRAM, "11.0.0.1": "", "fe80::1%eth0": Trust, "fe81::1": "",
+		"10.1.255.1": Reject, "::ffff:10.1.0.1": Reject, "10.2.0.1": SCRAM, "11.0.0.1": "",
+		"fe80::1%eth0": Trust, "fe81::1": "",
 	} {
-		if rule, _, _ := rules.Match(t.Context(), Client{Address: netip.MustParseAddr(address), Role: `a"b`}); rule.Method != want {
+		rule, _, _ := rules.Match(t.Context(), Client{Address: netip.MustParseAddr(address), Role: `a"b`})
+		if rule.Method != want {
 			t.Errorf("%s: got %q, want %q", address, rule.Method, want)
 		}
 	}
 }
 
-// FuzzParse checks that no line is passed over, that words read the same when written out again, and that each rule can be honoured.
+// FuzzParse checks that no line is passed over, that words read the same when written out again, and that each
+// rule can be honoured.
 func FuzzParse(f *testing.F) {
 	for _, seed := range []string{
 		"hostssl replication,\"a b\" /^x$ 10.0.0.0 255.0.0.0 cert clientname=DN # c\\\nlocal all all peer",
 		"# a comment\r\n\r\nlocal sameuser all ident\rhost all \"all\",\"a\"\"b\" ::1/128 md5\n",
-		"host all all 10.1.2.3/16 reject\nhostnossl all ann, bob samenet trust\nhostnogssenc all all .example.com scram-sha-256",
+		"host all all 10.1.2.3/16 reject\nhostnossl all ann, bob samenet trust\n" +
+			"hostnogssenc all all .example.com scram-sha-256",
 		"hostssl all all \\\n fe80::1 ffff:ffff:: trust clientcert=verify-ca",
 		"hostgssenc d\"b, #\"x \"\" all trust",
 		"host all +admins all reject",
@@ -140,6 +147,9 @@ func written(r record) (line string) {
 // honourable reports whether a rule has all that matching it and logging in by it rely on.
 func honourable(r Rule) bool {
 	hasAddress := r.address.prefix.IsValid() || r.address.name.text != ""
-	methods := map[Method]bool{Trust: true, Reject: true, SCRAM: true, Peer: r.kind == local, Cert: r.ClientCert == VerifyFull}
-	return methods[r.Method] && (r.ClientCert == "" || r.NeedsTLS()) && hasAddress == (r.kind != local) && len(r.databases) > 0 && len(r.roles) > 0
+	methods := map[Method]bool{
+		Trust: true, Reject: true, SCRAM: true, Peer: r.kind == local, Cert: r.ClientCert == VerifyFull,
+	}
+	return methods[r.Method] && (r.ClientCert == "" || r.NeedsTLS()) && hasAddress == (r.kind != local) &&
+		len(r.databases) > 0 && len(r.roles) > 0
 }

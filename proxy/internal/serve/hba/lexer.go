@@ -27,7 +27,7 @@ type record struct {
 	fields []field
 }
 
-// lex leaves out comments and empty lines.
+// lex splits a file into records, and leaves out comments and empty lines.
 func lex(path string, content []byte) (records []record, err error) {
 	lines := textfile.Lines(content)
 	for i := 0; i < len(lines); i++ {
@@ -48,7 +48,8 @@ func lex(path string, content []byte) (records []record, err error) {
 
 func lexLine(line string) (fields []field, err error) {
 	for listGoesOn := false; ; {
-		if line = strings.TrimLeft(line, " \t,"); line == "" || line[0] == '#' {
+		line = strings.TrimLeft(line, " \t,")
+		if line == "" || line[0] == '#' {
 			return fields, nil
 		}
 		var t token
@@ -73,12 +74,13 @@ func lexToken(line string) (t token, rest string, err error) {
 		}
 		switch {
 		case r == '"':
-			if !inQuotes && i > 0 && line[i-1] == '"' { // Two within quotes stand for one.
+			if !inQuotes && i > 0 && line[i-1] == '"' { // Within quotes, a doubled quote stands for one.
 				text.WriteByte('"')
 			}
 			inQuotes = !inQuotes
-		// A word processor's would become part of a name, and a rule that rejects it would match nobody.
-		case !inQuotes && unicode.In(r, unicode.Space, unicode.Pi, unicode.Pf, unicode.Cf), r == unicode.ReplacementChar, r == 0:
+		// A word processor's quotes and spaces would become part of a name, so a reject rule would match nobody.
+		case !inQuotes && unicode.In(r, unicode.Space, unicode.Pi, unicode.Pf, unicode.Cf),
+			r == unicode.ReplacementChar, r == 0:
 			return t, "", fmt.Errorf("unexpected character %U; use UTF-8, plain spaces and straight double quotes", r)
 		default:
 			text.WriteRune(r)

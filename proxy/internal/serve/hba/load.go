@@ -30,7 +30,8 @@ func Load(path string) (Rules, error) {
 type loader struct{ files int }
 
 func (l *loader) lex(path string) ([]record, error) {
-	if l.files++; l.files > maxFiles {
+	l.files++
+	if l.files > maxFiles {
 		return nil, fmt.Errorf("%s: more than %d files are included; does one include itself?", path, maxFiles)
 	}
 	content, err := textfile.Read(path)
@@ -68,11 +69,12 @@ func (l *loader) expand(from string, words field) (expanded field, err error) {
 	return expanded, nil
 }
 
-// records replaces each include line with what it stands for.
+// records returns a file's records, with each include directive replaced by the records that it includes.
 func (l *loader) records(path string) (all []record, err error) {
 	records, err := l.lex(path)
 	for _, r := range records {
-		if len(r.fields) != 2 || len(r.fields[0]) != 1 || len(r.fields[1]) != 1 || !strings.HasPrefix(r.fields[0][0].text, "include") {
+		twoWords := len(r.fields) == 2 && len(r.fields[0]) == 1 && len(r.fields[1]) == 1
+		if !twoWords || !strings.HasPrefix(r.fields[0][0].text, "include") {
 			all = append(all, r)
 			continue
 		}
@@ -94,7 +96,8 @@ func (l *loader) records(path string) (all []record, err error) {
 func included(directive, path string) (paths []string, err error) {
 	switch directive {
 	case "include", "include_if_exists":
-		if _, err = os.Stat(path); errors.Is(err, fs.ErrNotExist) && directive != "include" {
+		_, err = os.Stat(path)
+		if errors.Is(err, fs.ErrNotExist) && directive != "include" {
 			return nil, nil
 		}
 		return []string{path}, err

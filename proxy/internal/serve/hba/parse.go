@@ -51,7 +51,8 @@ func (p *parser) rule() (r Rule, err error) {
 	if err != nil {
 		return r, err
 	}
-	if r.kind = connectionType(kind.text); !slices.Contains([]connectionType{local, host, hostSSL, hostNoSSL, hostGSS, hostNoGSS}, r.kind) {
+	r.kind = connectionType(kind.text)
+	if !slices.Contains([]connectionType{local, host, hostSSL, hostNoSSL, hostGSS, hostNoGSS}, r.kind) {
 		return r, fmt.Errorf("invalid connection type %q; use local, host, hostssl or hostnossl", kind.text)
 	}
 	if r.databases, err = p.names("database"); err != nil {
@@ -104,12 +105,14 @@ func (p *parser) address() (a address, err error) {
 	if err != nil {
 		return a, err
 	}
-	if a.prefix, err = netip.ParsePrefix(t.text); err == nil {
+	a.prefix, err = netip.ParsePrefix(t.text)
+	if err == nil {
 		return a, nil
 	}
 	base, err := netip.ParseAddr(t.text)
 	if err != nil {
-		if a.name = t; !hostName.MatchString(t.text) {
+		a.name = t
+		if !hostName.MatchString(t.text) {
 			return a, fmt.Errorf("invalid address %q; write a range, as in 10.0.0.0/24, or a host name", t.text)
 		}
 		return a, nil
@@ -149,7 +152,7 @@ func (p *parser) method(kind connectionType) (Method, error) {
 func (r *Rule) setOption(option string) error {
 	key, value, _ := strings.Cut(option, "=")
 	switch {
-	case key != "clientcert" && key != "clientname": // Its value is not repeated: it may be a directory's password.
+	case key != "clientcert" && key != "clientname": // The error omits the value, which may be an LDAP password.
 		return fmt.Errorf("the relay has no option %q; it has clientcert and clientname", key)
 	case r.kind != hostSSL:
 		return fmt.Errorf("%s is only for hostssl lines", key)
