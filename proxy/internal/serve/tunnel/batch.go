@@ -5,7 +5,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// batchSize is the most that a batch copies before it writes.
+// batchSize is the most bytes that a batch copies before it writes.
 const batchSize = 64 << 10
 
 // batch gathers small messages into one write.

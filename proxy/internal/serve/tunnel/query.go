@@ -29,7 +29,8 @@ func (t *Tunnel) Query(ctx context.Context, sql string) ([][]string, error) {
 	return rows, t.deliver(ctx)
 }
 
-// readRows reads until the upstream is ready for a command. It holds what is meant for the client.
+// readRows reads a result until the upstream is ready for a command. It sets aside the messages that are meant for
+// the client.
 func (t *Tunnel) readRows() (rows [][]string, refusal *protocol.Error, err error) {
 	for {
 		m, err := t.conn.Next()
@@ -54,7 +55,7 @@ func (t *Tunnel) readRows() (rows [][]string, refusal *protocol.Error, err error
 			}
 			return rows, refusal, nil
 		default:
-			err = t.hold(m)
+			err = t.setAside(m)
 		}
 		if err != nil {
 			return nil, nil, err

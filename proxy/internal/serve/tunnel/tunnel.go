@@ -1,9 +1,9 @@
 // Package tunnel forwards a client's commands, or its whole session, to the upstream,
 // as the client's own role.
 //
-// Between commands an upstream session has no answer left to read: one that is given up in the middle
-// of a command is closed, and the client's session ends with it, since its state is gone. Within a
-// command only COPY messages go up, so that the next command cannot bypass the relay.
+// Between commands, an upstream session has no answer left to read. A session that is given up in the middle of a
+// command is closed, and the client's session ends with it, since its state is gone. Within a command only COPY
+// messages are forwarded to the upstream, so that the client's next command cannot bypass the relay.
 package tunnel
 
 import (
@@ -40,7 +40,7 @@ type Filter interface {
 	Response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool)
 }
 
-// Tunnel belongs to one client. Only Cancel is safe for concurrent use.
+// Tunnel is one client's way to the upstream. Only Cancel is safe for concurrent use.
 type Tunnel struct {
 	Client *wire.Conn
 	// Dial opens the upstream session.
@@ -50,14 +50,14 @@ type Tunnel struct {
 	// Reported is called with each ParameterStatus that the client gets.
 	Reported func(name, value string)
 
-	// conn is nil unless there is an upstream session, and busy unless it runs a command.
+	// conn is the upstream session, or nil if there is none. busy is that session while it runs a command, or else nil.
 	conn *upstream.Conn
 	busy atomic.Pointer[upstream.Conn]
 	// status is the session's transaction status, or zero.
 	status byte
-	// held are the messages that the upstream has sent unasked, and the client does not have yet.
-	held      []protocol.Message
-	heldBytes int
+	// pending are the messages that the upstream has sent unasked, and that the client does not have yet.
+	pending      []protocol.Message
+	pendingBytes int
 }
 
 // Connect returns the upstream session, which it opens if there is none.
@@ -107,7 +107,7 @@ func (t *Tunnel) Cancel(ctx context.Context) bool {
 func cancelOn(ctx context.Context, conn *upstream.Conn) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
 	defer cancel()
-	_ = conn.Cancel(ctx) // Nobody hears how a cancel request fares.
+	_ = conn.Cancel(ctx) // The protocol has no reply to a cancel request.
 }
 
 // Forward runs a command and passes on all that the two sides send, except the
@@ -121,7 +121,8 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	if t.Filter != nil {
 		query = t.Filter.Request(ctx, query)
 	}
-	if err = send(ctx, conn, query); err == nil {
+	err = send(ctx, conn, query)
+	if err == nil {
 		err = t.exchange(ctx, conn, false)
 	}
 	if refused, ok := errors.AsType[RefusedError](err); err == nil || ok && !refused.Refusal.Fatal {
@@ -130,12 +131,14 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	return t.abandon(ctx, err)
 }
 
-// send gives up when ctx ends, since a long command waits for an upstream that does not read.
+// send writes a message to the upstream. It closes the connection if ctx ends first, since a long message blocks
+// while the upstream does not read.
 func send(ctx context.Context, conn *upstream.Conn, m protocol.Message) error {
 	stop := context.AfterFunc(ctx, conn.Conn.Close)
 	err := conn.Write(m.AppendHeader(nil), m.Body)
+	interrupted := !stop()
 	switch {
-	case !stop():
+	case interrupted:
 		return context.Cause(ctx)
 	case err != nil:
 		return lost(err)
@@ -143,7 +146,7 @@ func send(ctx context.Context, conn *upstream.Conn, m protocol.Message) error {
 	return nil
 }
 
-// abandon ends the upstream session in the middle of a command, and returns the error that ends the client's.
+// abandon ends the upstream session in the middle of a command, and returns the error that ends the client's session.
 func (t *Tunnel) abandon(ctx context.Context, cause error) error {
 	cancelOn(ctx, t.conn) // The command may be waiting for something other than its socket.
 	t.Close()
@@ -153,9 +156,10 @@ func (t *Tunnel) abandon(ctx context.Context, cause error) error {
 	return cause
 }
 
-// Pipe passes on everything until either side ends the session. There must be one.
+// Pipe passes on all messages until either side ends the session. There must be an upstream session.
 func (t *Tunnel) Pipe(ctx context.Context) error { return t.exchange(ctx, t.conn, true) }
 
+// exchange passes messages both ways: for the whole session if whole is set, and otherwise for one command.
 func (t *Tunnel) exchange(ctx context.Context, conn *upstream.Conn, whole bool) error {
 	t.busy.Store(conn)
 	defer t.busy.Store(nil)
@@ -167,14 +171,16 @@ func (t *Tunnel) exchange(ctx context.Context, conn *upstream.Conn, whole bool) 
 		}
 	})
 	complete, err := t.copyToClient(ctx, conn, whole)
-	if stop(nil); !complete {
+	stop(nil)
+	if !complete {
 		conn.Conn.Close() // The pump may be stuck writing.
 	}
 	pump.Wait()
 	return err
 }
 
-// copyToClient has no timeout: a command is silent for as long as it takes.
+// copyToClient passes on the upstream's messages. complete says that it read the command's ReadyForQuery. It has no
+// timeout, because a command may be silent for any length of time.
 func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn, whole bool) (complete bool, err error) {
 	defer conn.BindReads(ctx, 0)()
 	out, refusal := batch{to: t.Client}, (*protocol.Error)(nil)
@@ -193,7 +199,9 @@ func (t *Tunnel) copyToClient(ctx context.Context, conn *upstream.Conn, whole bo
 			refusal = protocol.ParseError(m.Body)
 		}
 		if m.Type == protocol.MsgReadyForQuery && len(m.Body) == 1 && !whole {
-			if t.status, err = m.Body[0], out.flush(); err == nil && refusal != nil {
+			t.status = m.Body[0]
+			err = out.flush()
+			if err == nil && refusal != nil {
 				err = RefusedError{refusal}
 			}
 			return true, err
@@ -224,11 +232,11 @@ func (t *Tunnel) response(ctx context.Context, m protocol.Message) (_ protocol.M
 	return t.Filter.Response(ctx, m)
 }
 
-// copyFromClient forwards only COPY messages within a command, so that the next
-// command does not bypass the relay.
+// copyFromClient passes on the client's messages. Unless whole is set it stops at the first that is not part of a
+// COPY, so that the next command does not bypass the relay.
 func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn, whole bool) error {
 	defer t.Client.BindReads(ctx, 0)()
-	// If a write fails, the other direction says why.
+	// A failed write is not reported here: copyToClient reads the reason from the upstream.
 	out := batch{to: conn.Conn}
 	defer func() { _ = out.flush() }()
 	for {
@@ -246,12 +254,17 @@ func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn, whole 
 			t.Client.Unread()
 			return nil
 		}
-		if out.add(m) != nil || !t.Client.Ready() && out.flush() != nil {
+		err = out.add(m)
+		if err == nil && !t.Client.Ready() {
+			err = out.flush()
+		}
+		if err != nil {
 			return nil
 		}
 	}
 }
 
 func lost(err error) error {
-	return protocol.Fatalf(protocol.ConnectionFailure, "lost the connection to the upstream").WithDetail("The cause is: %v.", err)
+	return protocol.Fatalf(protocol.ConnectionFailure, "lost the connection to the upstream").
+		WithDetail("The cause is: %v.", err)
 }

@@ -197,7 +197,7 @@ func TestAWatchPassesNotificationsOnAndEndsWithTheSession(t *testing.T) {
 func TestNotificationsWaitDuringAStreamUpToALimit(t *testing.T) {
 	s := newScene(t)
 	watched, stop := s.Watch(t.Context(), true)
-	notification := &pgproto3.NotificationResponse{Payload: strings.Repeat("x", maxHeldBytes/2)}
+	notification := &pgproto3.NotificationResponse{Payload: strings.Repeat("x", maxPendingBytes/2)}
 	must(t, s.server.Send(notification, notification))
 	<-watched.Done()
 	s.expectEnded(t, stop(), protocol.ConfigurationLimitExceeded)

@@ -14,17 +14,17 @@ import (
 )
 
 const (
-	// pingInterval is how often a session that is held during a stream gets an empty query. A direct
-	// session would not be idle then, so the upstream's timeouts for idle ones must not end it.
+	// pingInterval is how often an upstream session gets an empty query while its client streams from the spool. A
+	// direct session would not be idle then, so the upstream's idle timeouts must not end this one.
 	pingInterval = 2 * time.Second
 	// maxSilentIntervals is how many intervals a ping may go unanswered before the session counts as lost.
 	maxSilentIntervals = 7
-	// maxHeldBytes bounds the notifications that wait for the end of a stream.
-	maxHeldBytes = 1 << 20
+	// maxPendingBytes bounds the notifications that wait for the end of a stream.
+	maxPendingBytes = 1 << 20
 )
 
-// Watch reads an upstream session that runs no command, until stop is called. The context that
-// it returns ends if the session does. stop then returns the error that ends the client's session.
+// Watch reads from an idle upstream session until stop is called. If that session ends, so does the returned context,
+// and stop returns the error that ends the client's session.
 //
 // While the client streams, notifications are kept for the end of the stream, as PostgreSQL keeps them.
 func (t *Tunnel) Watch(ctx context.Context, streaming bool) (_ context.Context, stop func() error) {
@@ -35,7 +35,8 @@ func (t *Tunnel) Watch(ctx context.Context, streaming bool) (_ context.Context, 
 	var failure error
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
-		if failure = t.watch(watched, streaming); failure != nil {
+		failure = t.watch(watched, streaming)
+		if failure != nil {
 			t.conn.Conn.Close() // The stream may go on for long, and must not keep a walsender that it cannot use.
 			end(failure)
 		}
@@ -51,7 +52,7 @@ func (t *Tunnel) Watch(ctx context.Context, streaming bool) (_ context.Context, 
 	}
 }
 
-// watch returns nil once ctx has ended, if the session is ready for a command.
+// watch reads and pings the idle session. It returns nil once ctx has ended, if the session is ready for a command.
 func (t *Tunnel) watch(ctx context.Context, streaming bool) error {
 	silence := time.Duration(0)
 	if streaming {
@@ -78,7 +79,8 @@ func (t *Tunnel) watch(ctx context.Context, streaming bool) error {
 		case m.Type == protocol.MsgReadyForQuery:
 			unanswered = 0
 		default:
-			if err = t.hold(m); err == nil && !streaming {
+			err = t.setAside(m)
+			if err == nil && !streaming {
 				err = t.deliver(ctx)
 			}
 		}
@@ -88,7 +90,8 @@ func (t *Tunnel) watch(ctx context.Context, streaming bool) error {
 	}
 }
 
-// ping is called after so many intervals of silence.
+// ping acts on that many intervals of silence. It sends an empty query after the first, and gives the session up
+// after maxSilentIntervals.
 func (t *Tunnel) ping(intervals int) error {
 	if intervals > maxSilentIntervals {
 		return lost(upstream.ErrStalled)
@@ -111,25 +114,26 @@ func (t *Tunnel) finishPing(ctx context.Context) error {
 	return nil
 }
 
-// hold keeps a message for deliver, if it is one that a server sends unasked.
-func (t *Tunnel) hold(m protocol.Message) error {
+// setAside keeps a message for deliver, if it is of a type that a server sends unasked.
+func (t *Tunnel) setAside(m protocol.Message) error {
 	const notification protocol.MessageType = 'A'
 	if m.Type != notification && m.Type != protocol.MsgParameterStatus && m.Type != protocol.MsgNoticeResponse {
 		return nil
 	}
-	if t.heldBytes += len(m.Body); t.heldBytes > maxHeldBytes {
+	t.pendingBytes += len(m.Body)
+	if t.pendingBytes > maxPendingBytes {
 		return protocol.Fatalf(protocol.ConfigurationLimitExceeded, "too many notifications wait for the end of the stream").
 			WithHint("Run LISTEN on a connection that does not stream.")
 	}
-	t.held = append(t.held, protocol.Message{Type: m.Type, Body: append([]byte{}, m.Body...)})
+	t.pending = append(t.pending, protocol.Message{Type: m.Type, Body: append([]byte{}, m.Body...)})
 	return nil
 }
 
-// deliver sends the client the messages that were held.
+// deliver sends the client the messages that were set aside.
 func (t *Tunnel) deliver(ctx context.Context) error {
-	held, out := t.held, batch{to: t.Client}
-	t.held, t.heldBytes = nil, 0
-	for _, m := range held {
+	pending, out := t.pending, batch{to: t.Client}
+	t.pending, t.pendingBytes = nil, 0
+	for _, m := range pending {
 		if m, keep := t.response(ctx, m); keep {
 			if err := out.add(m); err != nil {
 				return err
