@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 )
 
-// acceptRetry is the pause after a failure to accept, as when files have run out.
+// acceptRetry is the pause after a failure to accept, as when file descriptors have run out.
 const acceptRetry = 100 * time.Millisecond
 
 // accept hands each new socket to take, which must not block, until ctx ends. When it returns the

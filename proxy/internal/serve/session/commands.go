@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// execute runs a command. It returns what is still to be sent before its error, if any.
+// execute runs a command. It returns the messages that are still to be sent, which precede the error if there is one.
 func (s *session) execute(ctx context.Context, command protocol.Command, text string) (reply []byte, err error) {
 	switch command := command.(type) {
 	case protocol.IdentifySystem:
@@ -44,7 +44,8 @@ func (s *session) execute(ctx context.Context, command protocol.Command, text st
 		s.hasState = true
 		return nil, s.tunnel.Forward(ctx, text)
 	default:
-		if reply, err = s.runSQL(ctx, text); err == nil {
+		reply, err = s.runSQL(ctx, text)
+		if err == nil {
 			s.copy.noteSQL(text)
 		}
 		return reply, err
@@ -88,7 +89,8 @@ func (s *session) identifySystem(ctx context.Context, text string) ([]byte, erro
 		}
 	}
 	return result("IDENTIFY_SYSTEM",
-		textField("systemid", strconv.FormatUint(uint64(identity.SystemID), 10)), timelineField("timeline", oid, identity.Timeline),
+		textField("systemid", strconv.FormatUint(uint64(identity.SystemID), 10)),
+		timelineField("timeline", oid, identity.Timeline),
 		textField("xlogpos", identity.Flushed.String()), database), nil
 }
 
@@ -97,7 +99,7 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	if name == "wal_sender_timeout" {
 		return result("SHOW", textField(name, units.FormatMilliseconds(s.timeout()))), nil
 	}
-	if s.tunnel.Open() { // SQL may have changed it.
+	if s.tunnel.Open() { // The client's SQL may have changed the setting.
 		return nil, s.forward(ctx, text)
 	}
 	if value, stored := s.Cluster.Setting(name); stored {
@@ -107,7 +109,7 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	if !found {
 		return nil, s.forward(ctx, text)
 	}
-	// A reload may have changed it, and the next stream would go by that.
+	// A reload on the upstream may have changed the setting, and the next stream would use the new value.
 	if slices.Contains(feedback.ShapingSettings, name) {
 		if err := s.forward(ctx, text); !unreachable(err) {
 			return nil, err

@@ -14,10 +14,10 @@ import (
 // tlsHandshake is the first byte of a client that begins with TLS. No start-up packet is long enough to begin so.
 const tlsHandshake = 0x16
 
-// handshakeError ends a connection that can be told nothing more.
+// handshakeError is a failed TLS handshake, after which no error message can be sent to the client.
 type handshakeError struct{ error }
 
-// readStartup settles encryption, and returns the packet after that. server is nil for none.
+// readStartup negotiates encryption, and returns the packet that follows. server is nil if the relay offers no TLS.
 func readStartup(ctx context.Context, conn *wire.Conn, server *certs.Server) (protocol.StartupPacket, error) {
 	if _, local := conn.RemoteAddr().(*net.UnixAddr); local {
 		server = nil
@@ -28,7 +28,8 @@ func readStartup(ctx context.Context, conn *wire.Conn, server *certs.Server) (pr
 	}
 	for asked := map[protocol.StartupPacket]bool{}; err == nil; {
 		var packet protocol.StartupPacket
-		switch packet, err = conn.NextStartup(); packet.(type) {
+		packet, err = conn.NextStartup()
+		switch packet.(type) {
 		case protocol.SSLRequest, protocol.GSSENCRequest:
 		default:
 			return packet, err
@@ -47,7 +48,8 @@ func readStartup(ctx context.Context, conn *wire.Conn, server *certs.Server) (pr
 }
 
 func acceptTLS(ctx context.Context, conn *wire.Conn, server *certs.Server) error {
-	if len(conn.Drain()) > 0 {
+	unencrypted := conn.Drain()
+	if len(unencrypted) > 0 {
 		return protocol.Fatalf(protocol.ProtocolViolation, "received unencrypted data after SSL request")
 	}
 	if err := conn.Write([]byte{'S'}); err != nil {

@@ -13,8 +13,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// dialTunnel opens the client's upstream session. It keeps the client from taking
-// another cluster's answers, or its base backup, for this one's.
+// dialTunnel opens the client's upstream session. It verifies that the upstream is still the relay's cluster, so that
+// the client cannot get answers or a base backup from another one.
 func (s *session) dialTunnel(ctx context.Context) (*upstream.Conn, error) {
 	if err := s.Cluster.Diverged(); err != nil {
 		return nil, err
@@ -66,11 +66,12 @@ func unreachable(err error) bool {
 // secureSearchPath is how PostgreSQL's own clients begin a session.
 const secureSearchPath = "SELECT pg_catalog.set_config('search_path', '', false);"
 
-// runSQL forwards SQL, whose upstream session then stays. It answers itself what a
-// subscriber or another relay asks before it streams, which must work in an outage.
+// runSQL forwards SQL, and keeps the upstream session open afterwards. The queries that a subscriber or a downstream
+// relay sends before it streams are answered by the relay itself, because they must work in an outage.
 func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 	if s.target.Mode == upstream.Physical {
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot execute SQL commands in WAL sender for physical replication")
+		return nil, protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot execute SQL commands in WAL sender for physical replication")
 	}
 	if !s.tunnel.Open() && text == secureSearchPath {
 		s.emptyPath = true
@@ -85,7 +86,8 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 	}
 	if name, asked := upstream.InspectedSlot(text); asked && !s.tunnel.Open() {
 		if info, found := s.Slots.Find(name); found && info.Logical != nil {
-			// A relay downstream would take a slot over as a copy, which has no gate. So it tunnels this one.
+			// A downstream relay would take a slot over by copying it, and the copy has no gate. So a gated slot is reported
+			// as not usable, which makes that relay tunnel it.
 			return result("SELECT 1", upstream.LogicalSlot{
 				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
 				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed,

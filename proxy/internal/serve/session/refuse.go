@@ -13,11 +13,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// maxRefusing is how many clients are heard out at once. Others get their error before they have spoken.
+// maxRefusing is how many clients at a time Refuse reads a start-up packet from. Any others get the error at once.
 const maxRefusing = 256
 
 // Refuse answers each client's start-up with an error until ctx ends. Then it closes the listener.
-func Refuse(ctx context.Context, listener net.Listener, encryption func() *certs.Server, refusal *protocol.Error, log *zap.Logger) {
+func Refuse(
+	ctx context.Context, listener net.Listener, encryption func() *certs.Server, refusal *protocol.Error, log *zap.Logger,
+) {
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	room := semaphore.NewWeighted(maxRefusing)

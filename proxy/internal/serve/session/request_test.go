@@ -16,7 +16,8 @@ func FuzzReadOptions(f *testing.F) {
 	special := regexp.MustCompile(`[\s\\]`)
 	f.Fuzz(func(t *testing.T, value string) {
 		for _, prefix := range []string{"-c Search_Path=", "-csearch_path=", " --search-path="} {
-			if got := readOptions(prefix + special.ReplaceAllString(value, `\$0`) + " -c a=b"); len(got) != 2 || got["search_path"] != value || got["a"] != "b" {
+			got := readOptions(prefix + special.ReplaceAllString(value, `\$0`) + " -c a=b")
+			if len(got) != 2 || got["search_path"] != value || got["a"] != "b" {
 				t.Errorf("%s: got %q", prefix, got)
 			}
 		}
@@ -31,7 +32,9 @@ func FuzzReadRequest(f *testing.F) {
 	f.Add("", "shop", "maybe", "")
 	plain := regexp.MustCompile(`^[ -~]{0,63}$`)
 	f.Fuzz(func(t *testing.T, user, database, replication, options string) {
-		r, err := readRequest(map[string]string{"user": user, "database": database, "replication": replication, "options": options})
+		r, err := readRequest(map[string]string{
+			"user": user, "database": database, "replication": replication, "options": options,
+		})
 		if err != nil {
 			if protocol.CodeOf(err) == "" || !protocol.Describe(err).Fatal {
 				t.Fatalf("got %#v", err)
@@ -39,7 +42,8 @@ func FuzzReadRequest(f *testing.F) {
 			return
 		}
 		// Host rules and verdicts take the lack of a database for physical replication.
-		if (r.target.Database == "") != (r.target.Mode == upstream.Physical) || r.role == "" || max(len(r.role), len(r.target.Database)) > maxNameLen ||
+		if (r.target.Database == "") != (r.target.Mode == upstream.Physical) || r.role == "" ||
+			max(len(r.role), len(r.target.Database)) > maxNameLen ||
 			len(r.target.Settings) != 1 || !plain.MatchString(r.applicationName) || r.timeout != nil && *r.timeout < 0 {
 			t.Fatalf("got %+v", r)
 		}

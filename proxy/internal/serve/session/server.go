@@ -3,8 +3,10 @@
 //
 // What a consumer needs in order to stream is answered from the relay, so that it works in an outage.
 // The rest is forwarded as the client's own role. A session has an upstream session only while a
-// command needs one, or once SQL may have left state there. Then the two end together. An error that has
-// an SQLSTATE and is not fatal ends a command; any other ends the session, and no other session.
+// command needs one, or once SQL may have left state there. In that case the two sessions end together.
+//
+// An error that has an SQLSTATE and is not fatal ends a command. Any other error ends the session,
+// and never affects another session.
 package session
 
 import (
@@ -61,7 +63,7 @@ type Options struct {
 	// Overlay is what the overlay of forwarded SQL needs.
 	Overlay overlay.Relay
 
-	// These look at slots, and act on them.
+	// These look up the relay's slots, and act on them.
 	Slots    *slots.Table
 	Commands slots.Commands
 	Copies   slots.TableCopies
@@ -80,8 +82,8 @@ type Options struct {
 type Server struct {
 	Options
 	storedCode overlay.StoredCode
-	// sockets also counts those that have not said what they want. It has room beyond
-	// the sessions' limit, so that a full relay still takes cancel requests.
+	// sockets counts the open connections, also those that have not sent a start-up packet. Its limit is higher than
+	// that of the sessions, so that a full relay still takes cancel requests.
 	sockets atomic.Int32
 	config  atomic.Pointer[config.Consumer]
 
@@ -112,7 +114,8 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	defer sessions.Wait()
 	defer endSessions(errShutdown)
 	accept(ctx, listener, srv.Log, func(socket net.Conn) {
-		if int(srv.sockets.Add(1)) > 2*srv.config.Load().MaxConnections+16 {
+		sockets := int(srv.sockets.Add(1))
+		if sockets > 2*srv.config.Load().MaxConnections+16 {
 			srv.sockets.Add(-1)
 			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
 			_ = socket.Close()
@@ -130,7 +133,7 @@ func (srv *Server) tooMany() *protocol.Error {
 		WithHint("The relay's consumer.max_connections is %d.", srv.config.Load().MaxConnections)
 }
 
-// register gives a session an ID that no other has.
+// register adds a session to the server and returns a unique ID for it, unless there are too many sessions.
 func (srv *Server) register(s *session) (id uint32, err error) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
@@ -166,7 +169,11 @@ func (srv *Server) cancel(ctx context.Context, request protocol.CancelRequest) {
 	srv.mu.Lock()
 	s := srv.cancelKeys[cancelKey(request.ProcessID, request.SecretKey)]
 	srv.mu.Unlock()
-	if s == nil || s.tunnel.Cancel(ctx) {
+	if s == nil {
+		return
+	}
+	forwarded := s.tunnel.Cancel(ctx)
+	if forwarded {
 		return
 	}
 	s.cancelMu.Lock()

@@ -49,7 +49,7 @@ type session struct {
 	tunnel    tunnel.Tunnel
 	cancelKey string
 
-	// begun is what an upstream session of a replication client began with, when one was last tried.
+	// begun is the state in which a replication client's upstream session begins, as of the last Auth.Confirm.
 	begun auth.Session
 	// parameters are the ParameterStatus values that the client has.
 	parameters map[string]string
@@ -57,7 +57,8 @@ type session struct {
 	emptyPath bool
 	// hasTemporary says that the client may own temporary slots in the relay.
 	hasTemporary bool
-	// ranSQL says that the upstream session has run the client's SQL, and hasState that the client could miss the session.
+	// ranSQL says that the upstream session has run the client's SQL. hasState says that the client could notice if that
+	// session were closed.
 	ranSQL, hasState bool
 	// hasUpstreamSlot says that the client has created a temporary slot in its upstream session by a replication command.
 	hasUpstreamSlot bool
@@ -144,7 +145,7 @@ func (s *session) farewell(err error) {
 	}
 }
 
-// handle returns an error only if the session must end.
+// handle acts on one message from the client. It returns an error only if the session must end.
 func (s *session) handle(ctx context.Context, m protocol.Message) error {
 	switch m.Type {
 	case protocol.MsgQuery:
@@ -156,7 +157,8 @@ func (s *session) handle(ctx context.Context, m protocol.Message) error {
 	case protocol.MsgParse, protocol.MsgBind, protocol.MsgDescribe, protocol.MsgExecute, protocol.MsgClose:
 		return s.refuseExtended()
 	case protocol.MsgFunctionCall:
-		return s.finish(nil, protocol.Errorf(protocol.ProtocolViolation, "fastpath function calls not supported in a replication connection"))
+		return s.finish(nil, protocol.Errorf(protocol.ProtocolViolation,
+			"fastpath function calls not supported in a replication connection"))
 	case protocol.MsgSync:
 		return s.finish(nil, nil)
 	case protocol.MsgFlush, protocol.MsgCopyData, protocol.MsgCopyDone, protocol.MsgCopyFail:
@@ -194,7 +196,8 @@ func (s *session) setCancel(cancel context.CancelCauseFunc) {
 	s.cancelCommand = cancel
 }
 
-// finish ends a command with its reply or its error, unless that ends the session.
+// finish sends a command's reply, its error if any, and ReadyForQuery. An error that ends the session is returned
+// instead.
 func (s *session) finish(reply []byte, err error) error {
 	if refused, ok := errors.AsType[tunnel.RefusedError](err); ok && !refused.Refusal.Fatal {
 		s.dropTemporary()
@@ -213,7 +216,8 @@ func (s *session) finish(reply []byte, err error) error {
 // refuseExtended fails an extended query, and ignores the rest of it.
 func (s *session) refuseExtended() error {
 	s.dropTemporary()
-	refusal := protocol.Errorf(protocol.ProtocolViolation, "extended query protocol not supported in a replication connection")
+	refusal := protocol.Errorf(protocol.ProtocolViolation,
+		"extended query protocol not supported in a replication connection")
 	if err := s.conn.Write(refusal.Append(nil)); err != nil {
 		return err
 	}
@@ -251,7 +255,8 @@ func (s *session) timeout() time.Duration {
 const maxLoggedText = 1 << 10
 
 func errorFields(e *protocol.Error) []zap.Field {
-	fields := []zap.Field{zap.String("code", string(e.Code)), zap.String("error", e.Message[:min(len(e.Message), maxLoggedText)])}
+	message := e.Message[:min(len(e.Message), maxLoggedText)]
+	fields := []zap.Field{zap.String("code", string(e.Code)), zap.String("error", message)}
 	if e.Detail != "" {
 		fields = append(fields, zap.String("detail", e.Detail))
 	}

@@ -15,7 +15,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// describe returns the client's session as the upstream has it now, or as it was stored if that is down.
+// describe returns the settings of the client's session as the upstream has them now, or as they were stored if the
+// upstream is down.
 func (s *session) describe(ctx context.Context) (auth.Session, error) {
 	if !s.tunnel.Open() {
 		if err := s.confirmAgain(ctx); err != nil {
@@ -31,14 +32,14 @@ func (s *session) describe(ctx context.Context) (auth.Session, error) {
 	if err != nil || own.ConfigLoaded == s.begun.ConfigLoaded {
 		return own, err
 	}
-	// What the answer leaves open comes from begun, which is from before a reload.
+	// The upstream has reloaded its configuration since begun was read, and begun supplies what the rows do not say.
 	if err := s.confirmAgain(ctx); err != nil {
 		return auth.Session{}, err
 	}
 	return s.begun.With(rows)
 }
 
-// confirmAgain renews begun. It keeps the old one if the upstream can neither describe the session nor refuses it.
+// confirmAgain renews begun. It keeps the old value if the upstream neither describes the session nor refuses it.
 func (s *session) confirmAgain(ctx context.Context) error {
 	fresh, err := s.Auth.Confirm(ctx, s.login)
 	if err == nil && (fresh.Settings != nil || s.begun.Settings == nil) {
@@ -50,7 +51,7 @@ func (s *session) confirmAgain(ctx context.Context) error {
 	return err
 }
 
-// withoutUpstream returns the client's session while it has none on the upstream.
+// withoutUpstream returns the settings of the client's session for as long as it has no upstream session.
 func (s *session) withoutUpstream() auth.Session {
 	own := s.begun
 	if s.emptyPath && own.Settings != nil {
@@ -60,7 +61,8 @@ func (s *session) withoutUpstream() auth.Session {
 	return own
 }
 
-// answerSessionQuery serves a relay downstream, which asks right after its login or in a session that has run SQL.
+// answerSessionQuery answers auth.SessionQuery for a downstream relay, which sends it right after its login or in a
+// session that has run SQL.
 func (s *session) answerSessionQuery(ctx context.Context) (reply []byte, err error) {
 	own := s.withoutUpstream()
 	if s.tunnel.Open() {
@@ -97,11 +99,12 @@ func (s *session) report(parameters map[string]string) error {
 	return s.conn.Write(out)
 }
 
-// feedKey returns the key under which a feed has the values as the client's own session would write them.
+// feedKey returns the key of the feed that formats values as the client's own session would.
 func (s *session) feedKey(own auth.Session, selection protocol.Selection) spool.FeedKey {
 	key := spool.FeedKey{Database: s.target.Database, Selection: selection, Settings: maps.Clone(own.Settings)}
 	if own.Settings != nil {
-		key.Settings["search_path"] = feedback.SearchPathFor(own.Settings["search_path"], own.Role, s.Auth.Dialer.Role(), own.Schemas)
+		path := own.Settings["search_path"]
+		key.Settings["search_path"] = feedback.SearchPathFor(path, own.Role, s.Auth.OwnRole(), own.Schemas)
 		return key
 	}
 	// The login was stored in format 1, when keys had only what the client had set.
@@ -128,7 +131,8 @@ func (s *session) untilReloaded(ctx context.Context, own auth.Session) (_ contex
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		for loaded := before.ConfigLoaded; ; {
-			if loaded = s.Auth.AwaitReload(ctx, loaded); loaded == "" {
+			loaded = s.Auth.AwaitReload(ctx, loaded)
+			if loaded == "" {
 				return
 			}
 			after, err := s.Auth.Preview(ctx, s.login)
@@ -138,8 +142,10 @@ func (s *session) untilReloaded(ctx context.Context, own auth.Session) (_ contex
 				continue
 			}
 			if name := feedback.ReloadedSetting(own.Settings, before.Settings, after.Settings); name != "" {
-				end(protocol.Fatalf(protocol.AdminShutdown, "terminating connection because the setting %q has changed on the upstream", name).
-					WithDetail("The stream's values are written under %q, and a direct one's under %q.", before.Settings[name], after.Settings[name]).
+				end(protocol.Fatalf(protocol.AdminShutdown,
+					"terminating connection because the setting %q has changed on the upstream", name).
+					WithDetail("The stream's values are written under %q, and a direct one's under %q.",
+						before.Settings[name], after.Settings[name]).
 					WithHint("Connect again."))
 				return
 			}

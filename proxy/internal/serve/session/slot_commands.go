@@ -16,18 +16,21 @@ func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot, t
 	if err := s.Placer.Create(ctx, &s.client, command); err != nil {
 		return nil, err
 	}
-	return result("CREATE_REPLICATION_SLOT", textField("slot_name", string(command.Name)), textField("consistent_point", "0/0"),
+	return result("CREATE_REPLICATION_SLOT",
+		textField("slot_name", string(command.Name)), textField("consistent_point", "0/0"),
 		nullField("snapshot_name"), nullField("output_plugin")), nil
 }
 
-// readSlot asks the upstream about a slot that the relay lacks, since a stream would find it there.
+// readSlot answers READ_REPLICATION_SLOT. It asks the upstream about a slot that the relay lacks, since
+// START_REPLICATION would be forwarded there too.
 func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text string) ([]byte, error) {
 	slot, found := s.Slots.Find(name)
 	if !found && s.majorVersion() >= 15 {
 		return nil, s.forwardForSlot(ctx, name, text)
 	}
 	if slot.Logical != nil {
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "cannot use READ_REPLICATION_SLOT with a logical replication slot")
+		return nil, protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot use READ_REPLICATION_SLOT with a logical replication slot")
 	}
 	slotType, position := nullField("slot_type"), nullField("restart_lsn")
 	timeline := protocol.Field{Name: "restart_tli", Type: protocol.Int8}
@@ -49,7 +52,8 @@ func (s *session) alterSlot(ctx context.Context, command protocol.AlterSlot, tex
 	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Commands.Alter(ctx, &s.client, command))
 }
 
-// onSlot completes a command that had that outcome in the relay.
+// onSlot completes a command on a slot, given the error from running it in the relay. If the relay does not have the
+// slot, the command is forwarded.
 func (s *session) onSlot(ctx context.Context, name protocol.SlotName, text, tag string, err error) ([]byte, error) {
 	switch {
 	case errors.Is(err, slots.ErrNotHere):

@@ -22,8 +22,8 @@ func ListenUnix(ctx context.Context, dir string, port int) (net.Listener, error)
 		other, err := new(net.Dialer).DialContext(ctx, "unix", path)
 		if err == nil {
 			_ = other.Close()
-		} else if errors.Is(err, syscall.ECONNREFUSED) { // A crash left it.
-			_ = os.Remove(path) // Or else listening fails.
+		} else if errors.Is(err, syscall.ECONNREFUSED) { // A crash left the socket file behind.
+			_ = os.Remove(path) // If this fails, Listen reports the problem.
 		}
 	}
 	listener, err := new(net.ListenConfig).Listen(ctx, "unix", path)
@@ -36,7 +36,7 @@ func ListenUnix(ctx context.Context, dir string, port int) (net.Listener, error)
 	return listener, nil
 }
 
-// clientAddress names a Unix socket as PostgreSQL does.
+// clientAddress returns a client's address and port, or "[local]" for a Unix socket, as PostgreSQL does.
 func clientAddress(socket net.Conn) string {
 	if _, local := socket.(*net.UnixConn); local {
 		return "[local]"

@@ -74,7 +74,9 @@ func (s *session) start(ctx context.Context) error {
 	s.conn.SetLimit(maxMessage)
 	if s.target.Mode != upstream.Physical {
 		s.conn.SetLimit(protocol.MaxMessageSize)
-		s.tunnel.Filter = overlay.New(s.Overlay, &s.storedCode, overlay.Session{Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters})
+		s.tunnel.Filter = overlay.New(s.Overlay, &s.storedCode, overlay.Session{
+			Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters,
+		})
 	}
 	return s.greet(pid, keyLen)
 }
@@ -106,7 +108,9 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	return s.client.ID, nil
 }
 
-// awaitFirstContact also waits for a relay to know that it was not replaced. A mirror may be what tells it.
+// awaitFirstContact waits up to firstContactWait for the relay to have reached its upstream once, and to know that
+// its mirror has not replaced it. A mirror need not wait for the latter, since it may be the one that brings the
+// answer.
 func (s *session) awaitFirstContact(ctx context.Context) error {
 	for patience := time.After(firstContactWait); ; {
 		refusal := s.MayServe()

@@ -34,7 +34,8 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 	}
 
 	log := s.log.With(zap.String("slot", string(command.Slot)))
-	log.Info("a consumer starts streaming", zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
+	log.Info("a consumer starts streaming",
+		zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
 	defer log.Info("a consumer stops streaming")
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
 		return s.Sender.Stream(ctx, s.consumer(lease, log), command)
@@ -45,7 +46,8 @@ func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer 
 	return sender.Consumer{Conn: s.conn, Dialer: s.dialer, Progress: lease, Timeout: s.timeout(), Log: log}
 }
 
-// endStream ends a stream that the relay gives up as a primary that shuts down would.
+// endStream passes on a stream's outcome. If the relay itself gave the stream up, endStream completes the command and
+// ends the session, as a primary does when it shuts down.
 func (s *session) endStream(reply []byte, err error) ([]byte, error) {
 	if errors.Is(err, errShutdown) || errors.Is(err, slots.ErrReleased) || errors.Is(err, slots.ErrForked) {
 		return nil, errors.Join(errSaidGoodbye, s.conn.Write(protocol.AppendComplete(nil, "COPY 0")))
