@@ -18,7 +18,7 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// candidate gathers what speaks against promoting one standby.
+// candidate collects the reasons against promoting one standby.
 type candidate struct {
 	*standby
 	admin.Candidate
@@ -30,6 +30,7 @@ func (c *candidate) add(code admin.ReasonCode, format string, args ...any) {
 	c.Reasons = append(c.Reasons, admin.Reason{Code: code, Text: fmt.Sprintf(format, args...)})
 }
 
+// judge checks whether promoting the standby would lose anything up to the positions in goal.
 func (s *standby) judge(ctx context.Context, goal admin.Readiness) *candidate {
 	c := &candidate{standby: s, Candidate: admin.Candidate{Address: s.dialer.Address(), Reasons: []admin.Reason{}}}
 	switch err := c.look(ctx, max(goal.PrimaryLSN, goal.SpoolLSN)); {
@@ -48,7 +49,8 @@ func (s *standby) judge(ctx context.Context, goal admin.Readiness) *candidate {
 	return c
 }
 
-// look waits a moment for the standby to have WAL up to goal, and then describes it.
+// look waits up to catchUpTimeout for the standby to have WAL up to goal, and then reads its position, history and
+// slots.
 func (c *candidate) look(ctx context.Context, goal protocol.LSN) error {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout+catchUpTimeout)
 	defer cancel()
@@ -58,11 +60,13 @@ func (c *candidate) look(ctx context.Context, goal protocol.LSN) error {
 	}
 	defer conn.Close()
 	identity, err := conn.Identify()
-	for deadline := time.Now().Add(catchUpTimeout); err == nil && conn.Standby() && identity.Flushed < goal && time.Now().Before(deadline); {
+	deadline := time.Now().Add(catchUpTimeout)
+	for err == nil && conn.Standby() && identity.Flushed < goal && time.Now().Before(deadline) {
 		notify.Pause(ctx, catchUpPoll, nil)
 		identity, err = conn.Identify()
 	}
-	if c.LSN = identity.Flushed; err == nil {
+	c.LSN = identity.Flushed
+	if err == nil {
 		c.history, err = conn.History(identity.Timeline)
 	}
 	if err == nil {
@@ -80,10 +84,12 @@ func (c *candidate) checkWAL(goal admin.Readiness) {
 		c.add(admin.LacksWAL, "it has WAL up to %s, and the relay up to %s; have it stream from the relay, "+
 			"after walrelay slot create if its slot was the primary's", c.LSN, goal.SpoolLSN)
 	case c.LSN < max(goal.PrimaryLSN, goal.SpoolLSN):
-		c.add(admin.LacksWAL, "it has WAL up to %s, and the primary had reached %s", c.LSN, max(goal.PrimaryLSN, goal.SpoolLSN))
+		c.add(admin.LacksWAL, "it has WAL up to %s, and the primary had reached %s",
+			c.LSN, max(goal.PrimaryLSN, goal.SpoolLSN))
 	}
 	view, kept := c.relay.WAL.View(), c.server.Slots[c.relay.Dialer.Name()]
-	if view.Started() && view.End() < view.SegmentSize().Floor(c.server.Redo) && (kept.Position == 0 || kept.Invalidated || kept.Position > view.End()) {
+	slotCovers := kept.Position != 0 && !kept.Invalidated && kept.Position <= view.End()
+	if view.Started() && view.End() < view.SegmentSize().Floor(c.server.Redo) && !slotCovers {
 		c.add(admin.RelayBehind, "the relay has WAL only up to %s, and no slot keeps what follows there", view.End())
 	}
 }
@@ -102,11 +108,13 @@ func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
 		case flaw != "":
 			c.add(admin.LacksSlot, "the slot of the feed %s %s%s", feed.Slot, flaw, c.why(feed.Slot))
 		case kept.Position > end:
-			c.add(admin.LacksSlot, "the slot of the feed %s is at %s there, past the feed's end %s", feed.Slot, kept.Position, end)
+			c.add(admin.LacksSlot, "the slot of the feed %s is at %s there, past the feed's end %s",
+				feed.Slot, kept.Position, end)
 		case c.LSN < start:
 			c.add(admin.LacksWAL, "it has WAL up to %s, and the feed %s begins at %s", c.LSN, feed.Slot, start)
 		}
-		// A living primary is still sending those. The replay position is at the end of a record, and the other need not be.
+		// Transactions past the standby's WAL matter only if the primary is dead: a live one is still sending that WAL. The
+		// search for them starts at the replay position, which unlike c.LSN is always at the end of a record.
 		if end <= c.LSN || goal.PrimaryLSN != 0 {
 			continue
 		}
@@ -116,7 +124,8 @@ func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
 			return err
 		})
 		if first != protocol.MaxLSN || err != nil {
-			c.add(admin.LacksChanges, "the feed %s has transactions past the standby's WAL, which ends at %s; a promotion sets them aside%s",
+			c.add(admin.LacksChanges,
+				"the feed %s has transactions past the standby's WAL, which ends at %s; a promotion sets them aside%s",
 				feed.Slot, c.LSN, c.ahead(users))
 		}
 	}
@@ -138,7 +147,8 @@ func (c *candidate) ahead(users []protocol.SlotName) string {
 	return ", and refuses the consumers that have some: " + strings.Join(names, ", ")
 }
 
-// needed returns the primary's slots that are to be copied, and without a tenure those that consumers use through the relay.
+// needed returns the primary's slots that the standby must have. A slot that is to be copied has its tenure. One that
+// is needed only because a consumer uses it through the relay has an empty tenure.
 func (c *candidate) needed(sources upstream.ServerSlots) map[protocol.SlotName]feedback.Tenure {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
 	for _, info := range c.relay.Slots.List() {
@@ -166,7 +176,8 @@ func (c *candidate) checkSlots() {
 	for _, name := range slices.Sorted(maps.Keys(tenures)) {
 		source, kept := sources[name], c.server.Slots[name]
 		// A physical slot without a position, or any that is lost already, has nothing to lose.
-		if c.relay.Dialer.Owns(name) || sources != nil && (source.Position == 0 || source.Invalidated) && tenures[name] != "" {
+		nothingToLose := sources != nil && (source.Position == 0 || source.Invalidated) && tenures[name] != ""
+		if c.relay.Dialer.Owns(name) || nothingToLose {
 			continue
 		}
 		switch flaw := unusable(kept); {
@@ -180,6 +191,7 @@ func (c *candidate) checkSlots() {
 	}
 }
 
+// unusable says why a standby's slot would be of no use after a promotion, or returns "" if it would be.
 func unusable(kept feedback.ServerSlot) string {
 	switch {
 	case kept.Name == "" || kept.Position == 0:
@@ -192,7 +204,7 @@ func unusable(kept feedback.ServerSlot) string {
 	return ""
 }
 
-// why returns what the last cycle said of a slot, as the end of a sentence.
+// why returns what the last cycle said about a slot, as the end of a sentence.
 func (c *candidate) why(name protocol.SlotName) string {
 	status := c.status.Load()
 	note := status.Problem

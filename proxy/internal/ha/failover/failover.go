@@ -1,9 +1,10 @@
-// Package failover prepares standbys for a promotion. It copies slots to them, reads how
-// far those have come that stream from the primary directly, and says whether promoting one would lose anything.
+// Package failover prepares standbys for a promotion. It copies the primary's slots to them, and says whether
+// promoting one would lose anything. For the failover guard, it reads the positions of the standbys that stream
+// directly from the primary.
 //
-// A logical slot that is created on a standby begins at the present, and cannot go back. So
-// it begins as a temporary seed, and gets its source's name only once the source has passed
-// it: a slot under that name is always safe to use after a promotion.
+// A logical slot that is created on a standby begins at the present position, and cannot go back. So a copy
+// begins as a temporary slot, the seed, and gets the name of its source only once the source has passed the
+// seed. A slot under that name is therefore always safe to use after a promotion.
 package failover
 
 import (
@@ -40,7 +41,7 @@ type Options struct {
 	Log     *zap.Logger
 }
 
-// Failover is safe for concurrent use.
+// Failover keeps the slots on all standbys, and feeds the failover guard. It is safe for concurrent use.
 type Failover struct {
 	relay   Options
 	primary *primary
@@ -54,7 +55,7 @@ type Failover struct {
 	warned        bool
 }
 
-// Dialers returns one for each [[standby]], and refuses a connection string that cannot be used.
+// Dialers returns a dialer for each [[standby]] table, and refuses a connection string that cannot be used.
 func Dialers(settings *config.Config) (all []*upstream.Dialer, err error) {
 	for i, table := range settings.Standbys {
 		dialer, err := upstream.NewDialer(table.Conninfo, settings.Name)
@@ -64,7 +65,9 @@ func Dialers(settings *config.Config) (all []*upstream.Dialer, err error) {
 		case len(dialer.Hosts()) > 1:
 			return nil, fmt.Errorf("[[standby]] number %d has several hosts; write a table for each", i+1)
 		case dialer.Database() == "":
-			return nil, fmt.Errorf("[[standby]] %s has no dbname in its conninfo; name a database that its role may connect to", dialer.Address())
+			return nil, fmt.Errorf(
+				"[[standby]] %s has no dbname in its conninfo; name a database that its role may connect to",
+				dialer.Address())
 		case slices.ContainsFunc(all, func(other *upstream.Dialer) bool { return other.Address() == dialer.Address() }):
 			return nil, fmt.Errorf("there are two [[standby]] tables for %s", dialer.Address())
 		}
@@ -73,7 +76,7 @@ func Dialers(settings *config.Config) (all []*upstream.Dialer, err error) {
 	return all, nil
 }
 
-// New connects to nothing yet. standbys come from Dialers.
+// New returns a Failover that connects to nothing before Run or Ready. standbys must come from Dialers.
 func New(options Options, standbys []*upstream.Dialer) (*Failover, error) {
 	f := &Failover{relay: options, primary: &primary{dialer: options.Dialer, cluster: options.Cluster, log: options.Log}}
 	var all []*upstream.Dialer
@@ -91,16 +94,16 @@ func New(options Options, standbys []*upstream.Dialer) (*Failover, error) {
 		if err != nil {
 			return nil, err
 		}
-		s := newStandby(f, dialer, record, options.Log.With(zap.String("standby", dialer.Address())))
+		var table *config.Standby
 		if i < len(options.Config.Standbys) {
-			s.table = &options.Config.Standbys[i]
+			table = &options.Config.Standbys[i]
 		}
-		f.standbys = append(f.standbys, s)
+		f.standbys = append(f.standbys, newStandby(options, f.primary, dialer, table, record))
 	}
 	return f, nil
 }
 
-// Run works until ctx ends.
+// Run keeps the standbys' slots and the guard's positions up to date until ctx ends.
 func (f *Failover) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	defer f.primary.close()
@@ -113,7 +116,7 @@ func (f *Failover) Run(ctx context.Context) {
 	}
 }
 
-// Guard returns nil if no slot is waited for.
+// Guard returns the status of the failover guard, or nil if failover.wait_for names no slot.
 func (f *Failover) Guard() *admin.Guard {
 	guard := f.relay.Guard
 	if len(guard.Slots) == 0 {
@@ -134,7 +137,7 @@ func (f *Failover) Guard() *admin.Guard {
 	return status
 }
 
-// Standbys describes each as it was last seen.
+// Standbys returns the status of each standby as of its last cycle.
 func (f *Failover) Standbys() []admin.Standby {
 	list := []admin.Standby{}
 	for _, s := range f.standbys {

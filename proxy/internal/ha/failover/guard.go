@@ -15,13 +15,15 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// While the guard holds something back, the pause between two looks doubles from minPoll to maxPoll until it moves.
+// While changes wait for the guard, the pause between two reads of the primary's slots doubles from minPoll to
+// maxPoll. It starts over when the guard moves.
 const minPoll, maxPoll = 5 * time.Millisecond, time.Second
 
+// warnAfter is how long a problem of the guard must last before it is logged.
 const warnAfter = 5 * time.Second
 
 // watchGuard reads the positions of the slots in failover.wait_for on the primary.
-// It leaves out those that stream from the relay, which are told by their consumers.
+// It leaves out the slots of standbys that stream from the relay, whose reports reach the guard directly.
 func (f *Failover) watchGuard(ctx context.Context) {
 	guard := f.relay.Guard
 	for pause := minPoll; ctx.Err() == nil; {
@@ -37,7 +39,8 @@ func (f *Failover) watchGuard(ctx context.Context) {
 			end = max(end, feedEnd)
 		}
 		now, walGrown := guard.State().Position, view.Changed()
-		if pause = min(2*pause, maxPoll); now > before || now >= end {
+		pause = min(2*pause, maxPoll)
+		if now > before || now >= end {
 			pause = minPoll
 		}
 		notify.Pause(ctx, pause, nil)
@@ -50,7 +53,8 @@ func (f *Failover) watchGuard(ctx context.Context) {
 	}
 }
 
-// readGuard returns what keeps one of those slots from moving, if anything.
+// readGuard reads the named slots on the primary, and reports their positions to the guard. It returns what keeps one
+// of them from moving, if anything.
 func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (problem string) {
 	if len(names) == 0 {
 		return ""
@@ -69,11 +73,13 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 		switch {
 		case name == state.Exempt && !slot.Active:
 			continue
-		// So that one list can name every node. If a standby has used the slot, the setting may be a leftover.
+			// The primary's own slot is exempt, so that one wait_for list can name every node. If a standby has used the slot,
+			// though, the primary's primary_slot_name may be a leftover.
 		case ofPrimary && (missing || state.Flushed[name] == 0):
 			guard.Exempt(name, sources.timeline)
 			continue
-		// Patroni's primary does not say which name is its own. That is a guess, so the guard itself still counts the slot.
+			// Under Patroni the primary does not say which slot is its own, so one missing slot is not reported as a problem.
+			// That is a guess, so the guard itself still counts the slot.
 		case missing && unclaimed:
 			unclaimed = false
 			continue
@@ -85,18 +91,22 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 	return problem
 }
 
-// namesEveryNode reports whether the guard seems to have a slot for the primary among its own, and can do without it.
+// namesEveryNode reports whether failover.wait_for seems to name a slot for every host, including the primary, and
+// needs fewer than all of them.
 func (f *Failover) namesEveryNode() bool {
 	guard := f.relay.Guard
-	return len(guard.Slots) == len(f.relay.Dialer.Hosts()) && guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
+	return len(guard.Slots) == len(f.relay.Dialer.Hosts()) &&
+		guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
 }
 
-// stalled says why a slot does not move, given the upstream's of that name, and whether the
-// relay has an inactive one, and whether it may be the primary's own.
+// stalled says why a slot of failover.wait_for does not move, or returns "" if nothing is wrong. slot is the
+// upstream's slot of that name. here says that the relay has an inactive slot of the name, and ofPrimary that the
+// slot may be the primary's own.
 func stalled(name protocol.SlotName, slot feedback.ServerSlot, here, ofPrimary bool) string {
 	switch {
 	case ofPrimary:
-		return fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; if it is the primary's own, drop it", name)
+		return fmt.Sprintf("the slot %q is inactive, and the primary's primary_slot_name names it; "+
+			"if it is the primary's own, drop it", name)
 	case slot.Name == "" && !here:
 		return fmt.Sprintf("neither the relay nor the upstream has the slot %q", name)
 	case slot.Database != "" || slot.Invalidated && !here:
@@ -107,21 +117,24 @@ func stalled(name protocol.SlotName, slot feedback.ServerSlot, here, ofPrimary b
 	return ""
 }
 
-// noteGuard logs a problem once it has lasted, since every start and promotion has one for a moment.
+// noteGuard records the guard's problem. It logs the problem only once that has lasted warnAfter, since every start
+// and every promotion causes one for a moment.
 func (f *Failover) noteGuard(problem string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.guardProblem = problem; problem == "" {
+	f.guardProblem = problem
+	if problem == "" {
 		f.troubledSince, f.warned = time.Time{}, false
 		return
 	}
-	if f.troubledSince = cmp.Or(f.troubledSince, time.Now()); !f.warned && time.Since(f.troubledSince) > warnAfter {
+	f.troubledSince = cmp.Or(f.troubledSince, time.Now())
+	if !f.warned && time.Since(f.troubledSince) > warnAfter {
 		f.relay.Log.Warn("the failover guard may be holding back logical consumers", zap.String("cause", problem))
 		f.warned = true
 	}
 }
 
-// nap waits for the time, for either channel, which may be nil, or for ctx.
+// nap waits until d has passed, either channel is ready, or ctx ends. The channels may be nil.
 func nap(ctx context.Context, d time.Duration, a, b <-chan struct{}) {
 	select {
 	case <-time.After(d):

@@ -18,9 +18,10 @@ import (
 const (
 	// maxJobs is how many slots of a standby are worked on at once, each on a connection of its own.
 	maxJobs = 16
-	// retryPause comes after a job's failure.
+	// retryPause is how long a slot gets no new job after one has failed.
 	retryPause = time.Second
-	// maxIdle is how long a connection is kept for the next job. It would block DROP DATABASE after a promotion.
+	// maxIdle is how long an idle connection is kept for the next job. One that was kept for good would block DROP
+	// DATABASE after a promotion.
 	maxIdle = 2 * time.Second
 )
 
@@ -28,7 +29,7 @@ const (
 // One goroutine calls its methods.
 type jobs struct {
 	dialer *upstream.Dialer
-	// ended has a value whenever a job has.
+	// ended is raised whenever a job has ended, or a seed has been created.
 	ended   notify.Signal
 	workers sync.WaitGroup
 	turns   chan struct{}
@@ -50,7 +51,7 @@ type idleConn struct {
 	since time.Time
 }
 
-// seed is a temporary slot that copies in one database are made from. It lasts as long as its session.
+// seed is the temporary slot that the logical copies in one database are made from. It lasts as long as its session.
 type seed struct {
 	name protocol.SlotName
 	end  context.CancelFunc
@@ -82,12 +83,15 @@ func (j *jobs) failure(name protocol.SlotName) error {
 	return j.failures[name].err
 }
 
-// startIn starts a job on a connection to a database, or with "" to any.
-func (j *jobs) startIn(ctx context.Context, name protocol.SlotName, database string, job func(context.Context, *upstream.Conn) error) (started bool) {
+// connJob is a job that needs a connection to the standby.
+type connJob func(context.Context, *upstream.Conn) error
+
+// startIn is start for a job that needs a connection to a database. If database is empty, any will do.
+func (j *jobs) startIn(ctx context.Context, name protocol.SlotName, database string, job connJob) (started bool) {
 	return j.start(ctx, name, func(ctx context.Context) error { return j.onConnection(ctx, database, job) })
 }
 
-// start runs a job on a slot, unless its last one failed just now.
+// start runs a job for a slot in the background, unless the slot's last job failed within retryPause.
 func (j *jobs) start(ctx context.Context, name protocol.SlotName, job func(context.Context) error) (started bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -102,7 +106,8 @@ func (j *jobs) start(ctx context.Context, name protocol.SlotName, job func(conte
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		delete(j.busy, name)
-		if delete(j.failures, name); err != nil {
+		delete(j.failures, name)
+		if err != nil {
 			j.failures[name] = failure{err: err, at: time.Now()}
 		}
 		j.ended.Raise()
@@ -120,7 +125,7 @@ func (j *jobs) inTurn(ctx context.Context, job func(context.Context) error) erro
 	}
 }
 
-func (j *jobs) onConnection(ctx context.Context, database string, job func(context.Context, *upstream.Conn) error) (err error) {
+func (j *jobs) onConnection(ctx context.Context, database string, job connJob) (err error) {
 	var conn *upstream.Conn
 	j.mu.Lock()
 	if idle := j.idle[database]; len(idle) > 0 {
@@ -152,7 +157,8 @@ func (j *jobs) dial(ctx context.Context, database string) (*upstream.Conn, error
 	return conn, nil
 }
 
-// seed returns the name of a database's, and whether that is there or on its way.
+// seed returns the name of a database's seed. begun says that the seed exists, is being created, or ended too
+// recently to be tried again.
 func (j *jobs) seed(database string) (name protocol.SlotName, begun bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -168,7 +174,7 @@ func (j *jobs) seedFailure(database string) error {
 	return j.seeds[database].err
 }
 
-// plant begins a database's seed. The error of the one before stays until this one is there.
+// plant starts creating a database's seed. The previous seed's error is reported until this seed exists.
 func (j *jobs) plant(ctx context.Context, database string, relay protocol.SlotName) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -180,15 +186,15 @@ func (j *jobs) plant(ctx context.Context, database string, relay protocol.SlotNa
 	j.seeds[database] = s
 	j.workers.Go(func() {
 		defer cancel()
-		err := j.holdSeed(ctx, database, s)
+		err := j.runSeed(ctx, database, s)
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		s.failure = failure{err: err, at: time.Now()}
 	})
 }
 
-// holdSeed returns when its session ends.
-func (j *jobs) holdSeed(ctx context.Context, database string, s *seed) error {
+// runSeed creates a seed, and keeps its session open. It returns when that session ends.
+func (j *jobs) runSeed(ctx context.Context, database string, s *seed) error {
 	conn, err := j.dial(ctx, database)
 	if err != nil {
 		return err
@@ -201,13 +207,13 @@ func (j *jobs) holdSeed(ctx context.Context, database string, s *seed) error {
 	s.err = nil
 	j.mu.Unlock()
 	j.ended.Raise()
-	// A recovery conflict can end it.
+	// Wait for the end of the session, which a recovery conflict can bring about.
 	defer conn.BindReads(ctx, 0)()
 	_, _ = conn.Next()
 	return nil
 }
 
-// keepSeeds ends the seeds of other databases, and connections that are no longer used.
+// keepSeeds ends the seeds of all but the given databases, and closes connections that have been idle for maxIdle.
 func (j *jobs) keepSeeds(databases map[string]bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -226,7 +232,8 @@ func (j *jobs) closeIdle(age time.Duration) {
 			idle[0].Close()
 			idle = idle[1:]
 		}
-		if j.idle[database] = idle; len(idle) == 0 {
+		j.idle[database] = idle
+		if len(idle) == 0 {
 			delete(j.idle, database)
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-func TestAFailedJobHoldsBackOnlyItsOwnSlotForAMoment(t *testing.T) {
+func TestAFailedJobDelaysOnlyItsOwnSlotForAMoment(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		j, refused := newJobs(nil), errors.New("refused")
 		succeed := func(context.Context) error { return nil }

@@ -27,7 +27,7 @@ type pass struct {
 	busy    map[protocol.SlotName]bool
 	tenures map[protocol.SlotName]feedback.Tenure
 
-	// awaited are the slots that would get on with a record of the primary's running transactions.
+	// awaited are the slots that need the primary to log its running transactions before they can get further.
 	awaited map[protocol.SlotName]bool
 	// seeded are the databases whose seed is needed.
 	seeded map[string]bool
@@ -45,7 +45,7 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 		}
 	}
 	for name, kept := range p.server.Slots {
-		// Whichever way a slot of one of the relay's names got there, it comes from one that the relay created.
+		// A slot with one of the relay's own names counts as created by the relay, however it got to the standby.
 		if p.relay.Dialer.Owns(name) && p.selects(kept, p.server) {
 			p.tenures[name] = feedback.Created
 		}
@@ -56,10 +56,11 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 			source = feedback.ServerSlot{}
 		}
 		if protocol.CodeOf(p.jobs.failure(name)) == protocol.DuplicateObject && kept.Name != "" {
-			p.tenures[name] = feedback.Wanted // Somebody else was quicker.
+			p.tenures[name] = feedback.Wanted // Somebody else created the slot first, so it is not the relay's.
 		}
 		plan, planErr := p.tend(name, source, kept)
-		if err = cmp.Or(err, planErr); plan.Step == feedback.Forget {
+		err = cmp.Or(err, planErr)
+		if plan.Step == feedback.Forget {
 			delete(p.tenures, name)
 			continue
 		}
@@ -67,7 +68,8 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 			plan.State, plan.Note = feedback.SyncBlocked, protocol.Describe(failure).Message
 		}
 		states = append(states, admin.SyncedSlot{
-			Name: name, Database: cmp.Or(source.Database, kept.Database), State: string(plan.State), Note: plan.Note, LSN: kept.Position,
+			Name: name, Database: cmp.Or(source.Database, kept.Database),
+			State: string(plan.State), Note: plan.Note, LSN: kept.Position,
 		})
 	}
 	p.jobs.keepSeeds(p.seeded)
@@ -75,14 +77,16 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 	return states, cmp.Or(err, storeErr)
 }
 
-// tend takes a slot's next step, if it can.
+// tend plans a slot's next step, and takes it if it can. source is the slot on the primary, and kept is the slot of
+// that name on the standby. Either is zero if there is none.
 func (p *pass) tend(name protocol.SlotName, source, kept feedback.ServerSlot) (feedback.SyncPlan, error) {
 	plan := feedback.PlanSync(source, kept, p.tenures[name], p.server.Replayed)
 	logical := cmp.Or(source.Database, kept.Database) != ""
 	switch {
 	case p.busy[name]:
 		p.seeded[source.Database] = p.seeded[source.Database] || kept.Name == ""
-		if p.moving = true; plan.Step == feedback.Forget || kept.Active && plan.State == feedback.SyncBlocked {
+		p.moving = true
+		if plan.Step == feedback.Forget || kept.Active && plan.State == feedback.SyncBlocked {
 			return feedback.SyncPlan{State: feedback.SyncState(p.lastState(name))}, nil
 		}
 		return plan, nil
@@ -90,10 +94,11 @@ func (p *pass) tend(name protocol.SlotName, source, kept feedback.ServerSlot) (f
 		return plan, nil
 	case p.server.Native && (kept.Synced || source.Failover):
 		return p.watchNative(source, kept), nil
-	// If the primary has lost a feed's slot, this copy may be the last.
-	case source.Name == "" && slices.ContainsFunc(p.relay.Feeds.Receiving(), func(f *feeds.Feed) bool { return f.Slot == name }):
+		// If the primary has lost a feed's slot, this copy may be the last.
+	case source.Name == "" && p.isFeedSlot(name):
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the primary no longer has the slot"}, nil
-	case logical && (p.table == nil || p.server.Major < 16 || plan.Step == feedback.CreateCopy && unmet(p.server) != ""):
+	case logical && (p.table == nil || p.server.Major < 16),
+		logical && plan.Step == feedback.CreateCopy && unmet(p.server) != "":
 		return carriedOver(source, kept, p.table != nil), nil
 	case p.table == nil && plan.Step == feedback.CreateCopy:
 		return feedback.SyncPlan{Step: feedback.Forget}, nil
@@ -101,13 +106,21 @@ func (p *pass) tend(name protocol.SlotName, source, kept feedback.ServerSlot) (f
 	return p.take(plan, source, kept)
 }
 
+// isFeedSlot reports whether a feed that the relay receives has that upstream slot.
+func (p *pass) isFeedSlot(name protocol.SlotName) bool {
+	return slices.ContainsFunc(p.relay.Feeds.Receiving(), func(f *feeds.Feed) bool { return f.Slot == name })
+}
+
+// take starts the job that a plan asks for.
 func (p *pass) take(plan feedback.SyncPlan, source, kept feedback.ServerSlot) (feedback.SyncPlan, error) {
 	switch name := kept.Name; plan.Step {
 	case feedback.CreateCopy:
 		return p.create(plan, source)
 	case feedback.AdvanceCopy:
 		p.moving = true
-		p.jobs.startIn(p.ctx, name, kept.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.AdvanceCopy(ctx, name, plan.To) })
+		p.jobs.startIn(p.ctx, name, kept.Database, func(ctx context.Context, conn *upstream.Conn) error {
+			return conn.AdvanceCopy(ctx, name, plan.To)
+		})
 	case feedback.ClearXmins:
 		p.jobs.start(p.ctx, name, func(ctx context.Context) error { return p.dialer.ClearXmins(ctx, name) })
 	case feedback.DropCopy:
@@ -127,20 +140,27 @@ func (p *pass) lastState(name protocol.SlotName) string {
 }
 
 func (p *pass) drop(kept feedback.ServerSlot, why string) {
-	if p.jobs.startIn(p.ctx, kept.Name, "", func(ctx context.Context, conn *upstream.Conn) error { return conn.DropCopy(ctx, kept.Name) }) {
+	started := p.jobs.startIn(p.ctx, kept.Name, "", func(ctx context.Context, conn *upstream.Conn) error {
+		return conn.DropCopy(ctx, kept.Name)
+	})
+	if started {
 		p.log.Warn("dropping a slot's copy", zap.String("slot", string(kept.Name)), zap.String("cause", why))
 	}
 }
 
-// watchNative describes a slot that the standby's own worker keeps.
+// watchNative returns the state of a slot that the standby's own slot sync worker keeps.
 func (p *pass) watchNative(source, kept feedback.ServerSlot) feedback.SyncPlan {
-	waiting := feedback.SyncPlan{State: feedback.SyncWaiting, Note: "the standby's own worker has not made it persistent; " +
-		"that takes a dbname in primary_conninfo, and on a cascaded standby sync_replication_slots must be off"}
+	waiting := feedback.SyncPlan{
+		State: feedback.SyncWaiting,
+		Note: "the standby's own worker has not made it persistent; " +
+			"that takes a dbname in primary_conninfo, and on a cascaded standby sync_replication_slots must be off",
+	}
 	switch {
 	case kept.Name != "" && !kept.Synced && p.tenures[kept.Name] == feedback.Created:
 		p.drop(kept, "it is from before the standby's own worker kept it, and is in its way")
 	case kept.Name != "" && !kept.Synced:
-		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the standby has a slot of this name that is not synchronized; drop it there"}
+		const note = "the standby has a slot of this name that is not synchronized; drop it there"
+		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: note}
 	case source.Invalidated:
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the slot on the primary was invalidated"}
 	case kept.Name != "" && !kept.Temporary && !kept.Invalidated:
@@ -152,7 +172,8 @@ func (p *pass) watchNative(source, kept feedback.ServerSlot) feedback.SyncPlan {
 	return waiting
 }
 
-// carriedOver describes a logical slot that the relay cannot create or advance there. Another tool may.
+// carriedOver returns the state of a logical slot that the relay cannot create or advance on the standby, although
+// another tool may. configured says that the standby has a [[standby]] table.
 func carriedOver(source, kept feedback.ServerSlot, configured bool) feedback.SyncPlan {
 	switch {
 	case source.Name == "":
@@ -163,22 +184,27 @@ func carriedOver(source, kept feedback.ServerSlot, configured bool) feedback.Syn
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the standby cannot keep it"}
 	}
 	return feedback.SyncPlan{
-		State: feedback.SyncBlocked, Note: "nothing copies it there; add a [[standby]], turn on sync_replication_slots, or make it permanent in Patroni",
+		State: feedback.SyncBlocked,
+		Note: "nothing copies it there; add a [[standby]], turn on sync_replication_slots, " +
+			"or make it permanent in Patroni",
 	}
 }
 
-// create makes a copy, or first the seed for one, or waits for the source to pass that.
+// create takes the next step towards a new copy. For a logical slot it first creates a seed, and then waits for the
+// source to pass that seed.
 func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedback.SyncPlan, error) {
 	seed, begun := p.jobs.seed(source.Database)
 	needed := 1
 	if source.Database != "" && !begun {
 		needed = 2
 	}
-	if p.seeded[source.Database] = true; len(p.server.Slots)+p.created+needed > p.server.MaxSlots {
+	p.seeded[source.Database] = true
+	if len(p.server.Slots)+p.created+needed > p.server.MaxSlots {
 		note := fmt.Sprintf("the standby has too few free slots; raise max_replication_slots from %d", p.server.MaxSlots)
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: note}, nil
 	}
-	// A physical slot begins at the standby's last restartpoint. Any WAL that it keeps is of use to the relay.
+	// A new physical slot begins at the standby's last restartpoint, so its source must have passed that. The relay's
+	// own slot need not wait: any WAL that its copy keeps is of use.
 	if source.Database == "" && source.Position < p.server.Redo && !p.relay.Dialer.Owns(source.Name) {
 		plan.Note = notPassed
 		return plan, nil
@@ -189,7 +215,8 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 			p.seeded[source.Database], p.moving = false, true
 			return plan, nil
 		case standing.Position == 0:
-			if p.awaited[source.Name] = true; !begun {
+			p.awaited[source.Name] = true
+			if !begun {
 				p.created++
 				p.jobs.plant(p.ctx, source.Database, p.relay.Dialer.Name())
 			}
@@ -199,18 +226,21 @@ func (p *pass) create(plan feedback.SyncPlan, source feedback.ServerSlot) (feedb
 			plan.Note = "its copy waits for the transactions that are running on the primary"
 			return plan, nil
 		case !source.Passed(standing):
-			if plan.Note = notPassed; source.Active {
+			plan.Note = notPassed
+			if source.Active {
 				p.awaited[source.Name] = true
 			}
 			return plan, nil
 		}
 	}
-	// Recorded first, so that after a crash it is known as the relay's.
+	// The tenure is stored before the copy is made, so that after a crash the copy is known to be the relay's.
 	p.tenures[source.Name] = feedback.Created
 	if err := p.store(p.tenures, false); err != nil {
 		return plan, err
 	}
 	p.created++
-	p.jobs.startIn(p.ctx, source.Name, source.Database, func(ctx context.Context, conn *upstream.Conn) error { return conn.CreateCopy(ctx, source, seed) })
+	p.jobs.startIn(p.ctx, source.Name, source.Database, func(ctx context.Context, conn *upstream.Conn) error {
+		return conn.CreateCopy(ctx, source, seed)
+	})
 	return plan, nil
 }

@@ -14,7 +14,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
 
-// The pause between two nudges doubles from minNudge to maxNudge, and starts over after twice that without a call.
+// The pause between two nudges grows by half each time, from minNudge to maxNudge. It starts over after twice
+// maxNudge without a nudge.
 const minNudge, maxNudge = 200 * time.Millisecond, 15 * time.Second
 
 // primary is the one connection on which the upstream's slots are read. It is safe for concurrent use.
@@ -23,7 +24,7 @@ type primary struct {
 	cluster *cluster.Cluster
 	log     *zap.Logger
 
-	// seen has the last slots that were read. It can be had while a read hangs.
+	// seen has the last slots that were read. It needs no lock, so it is available while a read hangs.
 	seen atomic.Pointer[upstream.ServerSlots]
 
 	mu sync.Mutex
@@ -40,12 +41,13 @@ type primary struct {
 type sources struct {
 	slots    upstream.ServerSlots
 	timeline protocol.TimelineID
-	// standby says that the upstream is one itself.
+	// standby says that the upstream is itself a standby.
 	standby bool
 	readAt  time.Time
 }
 
-// read returns the slots as they were no longer ago than age. The context must be the relay's.
+// read returns the upstream's slots, and reads them again unless the last read is younger than age. The connection is
+// bound to ctx and outlives the call, so ctx must last as long as the relay runs.
 func (p *primary) read(ctx context.Context, age time.Duration) (sources, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -101,8 +103,8 @@ func (p *primary) connect(ctx context.Context) error {
 	return nil
 }
 
-// nudge has the primary write a record of its running transactions, unless it just did.
-// It returns when it would again. fresh says that something new waits for one.
+// nudge has the primary log its running transactions, unless it did so too recently. It returns the pause before the
+// next nudge. fresh says that a slot has just begun to wait for such a record.
 func (p *primary) nudge(fresh bool) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()

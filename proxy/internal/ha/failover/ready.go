@@ -15,14 +15,15 @@ import (
 )
 
 const (
-	// answerTimeout is how long a server has to answer, and catchUpTimeout a standby to get what there was.
+	// answerTimeout is how long a server has to answer. catchUpTimeout is how long a standby has to receive the WAL that
+	// existed when the check began.
 	answerTimeout  = 3 * time.Second
 	catchUpTimeout = 2 * time.Second
 	catchUpPoll    = 20 * time.Millisecond
 )
 
-// Ready says whether promoting each candidate now, or the one at that host or address, would
-// lose anything that the primary, if it is alive, or the relay had when it was called.
+// Ready says for each candidate whether promoting it now would lose anything that the relay, or a live primary, had
+// at the time of the call. If only is not empty, it is the host or address of the one candidate to check.
 func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, error) {
 	standbys := slices.DeleteFunc(slices.Clone(f.standbys), func(s *standby) bool {
 		return only != "" && s.dialer.Address() != only && !strings.HasPrefix(s.dialer.Address(), only+":")
@@ -32,7 +33,8 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 			WithHint("Run walrelay status. It knows each [[standby]], and the hosts of upstream.conninfo.")
 	}
 	result := admin.Readiness{Candidates: []admin.Candidate{}, Reasons: []admin.Reason{}}
-	if f.askPrimary(ctx, &result); result.PrimaryLSN == 0 {
+	f.askPrimary(ctx, &result)
+	if result.PrimaryLSN == 0 {
 		f.awaitDrained(ctx, &result)
 	}
 	if view := f.relay.WAL.View(); view.Started() {
@@ -55,13 +57,19 @@ func (f *Failover) Ready(ctx context.Context, only string) (admin.Readiness, err
 		}
 	}
 	if view := f.relay.WAL.View(); result.PrimaryLSN == 0 && view.Started() && view.End() > result.SpoolLSN {
-		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay has received more WAL meanwhile"})
+		addReason(&result, admin.LacksWAL, "the relay has received more WAL meanwhile")
 	}
 	f.conclude(&result)
 	return result, ctx.Err()
 }
 
-// askPrimary leaves PrimaryLSN zero if the primary is dead. One that refuses is not, and may have more than anybody.
+// addReason records a reason against a promotion that applies to every candidate.
+func addReason(result *admin.Readiness, code admin.ReasonCode, text string) {
+	result.Reasons = append(result.Reasons, admin.Reason{Code: code, Text: text})
+}
+
+// askPrimary sets PrimaryLSN to the primary's flush position, or leaves it zero if the primary does not tell. A
+// primary that refuses is a reason against promoting: it is alive, and may have more WAL than any standby.
 func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
@@ -77,45 +85,48 @@ func (f *Failover) askPrimary(ctx context.Context, result *admin.Readiness) {
 		result.PrimaryLSN = identity.Flushed
 	}
 	if code := protocol.CodeOf(err); code != "" && code != protocol.ConnectionFailure {
-		result.Reasons = append(result.Reasons, admin.Reason{
-			Code: admin.Unreachable, Text: "the primary is running, and will not say how far its WAL reaches: " + protocol.Describe(err).Message,
-		})
+		addReason(result, admin.Unreachable,
+			"the primary is running, and will not say how far its WAL reaches: "+protocol.Describe(err).Message)
 	}
 	if status := f.relay.Cluster.Status(); status.State == feedback.StreamHalted {
-		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Diverged, Text: "the relay is halted: " + status.Problem.Message})
+		addReason(result, admin.Diverged, "the relay is halted: "+status.Problem.Message)
 	}
 }
 
-// awaitDrained waits for the relay to spool the last that a dead primary sent. Its standbys
-// would get that too, and then could not follow a candidate that was promoted without it.
+// awaitDrained waits for the relay to spool the last WAL that a dead primary sent. The relay's standbys will get that
+// WAL too, and then could not follow a candidate that was promoted without it.
 func (f *Failover) awaitDrained(ctx context.Context, result *admin.Readiness) {
 	status := f.relay.Cluster.Status()
-	for deadline := time.Now().Add(catchUpTimeout); status.State == feedback.StreamRunning && time.Now().Before(deadline); {
+	deadline := time.Now().Add(catchUpTimeout)
+	for status.State == feedback.StreamRunning && time.Now().Before(deadline) {
 		notify.Pause(ctx, catchUpPoll, nil)
 		status = f.relay.Cluster.Status()
 	}
 	switch {
 	case status.State != feedback.StreamRunning:
 	case status.UpstreamEnd > f.relay.WAL.View().End():
-		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.LacksWAL, Text: "the relay is still receiving WAL from the primary"})
+		addReason(result, admin.LacksWAL, "the relay is still receiving WAL from the primary")
 	default:
-		result.Warnings = append(result.Warnings, "the relay's stream from the primary is silent, and not closed; make sure that the primary is down")
+		result.Warnings = append(result.Warnings,
+			"the relay's stream from the primary is silent, and not closed; make sure that the primary is down")
 	}
 }
 
-// conclude adds what concerns no one candidate, and sums up.
+// conclude adds the reasons and warnings that concern no single candidate, and sets Ready.
 func (f *Failover) conclude(result *admin.Readiness) {
 	if len(result.Candidates) == 0 {
-		result.Reasons = append(result.Reasons, admin.Reason{
-			Code: admin.NoCandidate, Text: "the relay knows no standby; list one in upstream.conninfo, or add a [[standby]]",
-		})
+		addReason(result, admin.NoCandidate,
+			"the relay knows no standby; list one in upstream.conninfo, or add a [[standby]]")
 	}
 	if f.relay.Cluster.Identity().SystemID == 0 {
-		result.Reasons = append(result.Reasons, admin.Reason{Code: admin.Unreachable, Text: "the relay has never reached its upstream"})
+		addReason(result, admin.Unreachable, "the relay has never reached its upstream")
 	}
 	synchronized, _ := f.relay.Cluster.Setting(upstream.SynchronizedSlotsSetting)
-	if len(f.relay.Guard.Slots) == 0 && synchronized == "" && len(f.relay.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
-		result.Warnings = append(result.Warnings, "failover.wait_for is not set, so a crash of the primary can leave subscribers ahead of every standby")
+	unguarded := len(f.relay.Guard.Slots) == 0 && synchronized == ""
+	if unguarded && len(f.relay.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
+		result.Warnings = append(result.Warnings,
+			"failover.wait_for is not set, so a crash of the primary can leave subscribers ahead of every standby")
 	}
-	result.Ready = len(result.Reasons) == 0 && !slices.ContainsFunc(result.Candidates, func(c admin.Candidate) bool { return !c.Ready })
+	result.Ready = len(result.Reasons) == 0 &&
+		!slices.ContainsFunc(result.Candidates, func(c admin.Candidate) bool { return !c.Ready })
 }

@@ -26,9 +26,10 @@ const minNap, maxNap = 200 * time.Millisecond, 10 * time.Second
 
 // standby keeps the slots of one server. Apart from status and record, only its own goroutine uses it.
 type standby struct {
-	*Failover
-	dialer *upstream.Dialer
-	// table is nil for a host that is only watched.
+	relay   Options
+	primary *primary
+	dialer  *upstream.Dialer
+	// table is the server's [[standby]] table. It is nil for a host of upstream.conninfo, which is only watched.
 	table *config.Standby
 	log   *zap.Logger
 
@@ -41,8 +42,13 @@ type standby struct {
 	awaited map[protocol.SlotName]bool
 }
 
-func newStandby(f *Failover, dialer *upstream.Dialer, record spool.Standby, log *zap.Logger) *standby {
-	s := &standby{Failover: f, dialer: dialer, log: log, jobs: newJobs(dialer)}
+func newStandby(
+	relay Options, primary *primary, dialer *upstream.Dialer, table *config.Standby, record spool.Standby,
+) *standby {
+	s := &standby{
+		relay: relay, primary: primary, dialer: dialer, table: table, jobs: newJobs(dialer),
+		log: relay.Log.With(zap.String("standby", dialer.Address())),
+	}
 	s.status.Store(&admin.Standby{Address: dialer.Address(), State: "connecting", Slots: []admin.SyncedSlot{}})
 	s.record.Store(&record)
 	return s
@@ -57,10 +63,12 @@ func (s *standby) run(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		if pause = min(2*pause, maxNap, soon); err != nil {
+		pause = min(2*pause, maxNap, soon)
+		if err != nil {
 			status.Problem, pause = protocol.Describe(err).Message, min(pause, maxPoll)
 		}
-		if s.publish(status); err != nil || status.State == "primary" {
+		s.publish(status)
+		if err != nil || status.State == "primary" {
 			grown, walGrown, pause = nil, nil, min(pause, maxNap/5)
 		}
 		notify.Pause(ctx, minNap, nil)
@@ -75,15 +83,18 @@ func (s *standby) run(ctx context.Context) {
 }
 
 func (s *standby) disconnect() {
-	if s.jobs.reset(); s.conn != nil {
+	s.jobs.reset()
+	if s.conn != nil {
 		s.conn.Close()
 		s.conn = nil
 	}
 }
 
-// cycle looks at both servers and starts what is due. It returns how soon it should run again.
+// cycle reads the slots of the standby and the primary, and starts the jobs that are due. It returns how soon it
+// should run again.
 func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.Duration, err error) {
-	// Before the look, or a job could end in between, and its work be planned again.
+	// The running jobs are listed before the slots are read. Otherwise a job could end in between, and its work be
+	// planned again.
 	busy := s.jobs.running()
 	server, err := s.describe(ctx)
 	if err != nil {
@@ -91,7 +102,8 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 		status.State = "unreachable"
 		return maxNap, err
 	}
-	if status.Sync = s.method(server); !server.Standby {
+	status.Sync = s.method(server)
+	if !server.Standby {
 		s.jobs.reset()
 		status.State = "primary"
 		return maxNap, s.adopt(server)
@@ -105,7 +117,10 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 		s.log.Debug("could not read the upstream's slots", zap.Error(err))
 		return maxNap, errors.New("the upstream's slots cannot be read, so its copies stand still")
 	}
-	p := &pass{standby: s, ctx: ctx, server: server, sources: sources.slots, busy: busy, tenures: map[protocol.SlotName]feedback.Tenure{}}
+	p := &pass{
+		standby: s, ctx: ctx, server: server, sources: sources.slots, busy: busy,
+		tenures: map[protocol.SlotName]feedback.Tenure{},
+	}
 	maps.Copy(p.tenures, s.record.Load().Slots)
 	if s.table != nil {
 		status.Problem = unmet(server)
@@ -113,9 +128,14 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 	status.Slots, err = p.run()
 	soon = maxNap
 	if len(p.awaited) > 0 {
-		soon = s.primary.nudge(slices.ContainsFunc(slices.Collect(maps.Keys(p.awaited)), func(name protocol.SlotName) bool { return !s.awaited[name] }))
+		fresh := false
+		for name := range p.awaited {
+			fresh = fresh || !s.awaited[name]
+		}
+		soon = s.primary.nudge(fresh)
 	}
-	if s.awaited = p.awaited; p.moving {
+	s.awaited = p.awaited
+	if p.moving {
 		soon = minNap
 	}
 	return max(soon, minNap), err
@@ -123,9 +143,9 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 
 func (s *standby) describe(ctx context.Context) (server upstream.Server, err error) {
 	if s.conn == nil {
-		// An ordinary session would hold up a smart shutdown.
+		// This is a replication connection, because an ordinary session would delay a smart shutdown.
 		if s.conn, err = s.dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForSlotSync); err != nil {
-			return server, cmp.Or(errors.Unwrap(err), err) // It is not the upstream that cannot be reached.
+			return server, cmp.Or(errors.Unwrap(err), err) // The wrapping text would blame the upstream.
 		}
 	}
 	if server, err = s.conn.Describe(); err != nil {
@@ -137,7 +157,7 @@ func (s *standby) describe(ctx context.Context) (server upstream.Server, err err
 	return server, nil
 }
 
-// method says who brings the slots there.
+// method names, for the status, what copies slots to the standby: its own worker, the relay, or nothing.
 func (s *standby) method(server upstream.Server) string {
 	switch {
 	case server.Native:
@@ -152,18 +172,21 @@ func (s *standby) method(server upstream.Server) string {
 func unmet(server upstream.Server) string {
 	switch {
 	case server.Major < 16:
-		return fmt.Sprintf("PostgreSQL %d cannot create a logical slot on a standby; that takes 16, or a tool such as Patroni or pg_failover_slots", server.Major)
+		return fmt.Sprintf("PostgreSQL %d cannot create a logical slot on a standby; "+
+			"that takes 16, or a tool such as Patroni or pg_failover_slots", server.Major)
 	case !server.Logical:
 		return "the standby needs wal_level = logical"
 	case !server.Feedback:
 		return "the standby needs hot_standby_feedback = on, or VACUUM invalidates its slots"
 	case server.OwnSlot == "":
-		return "the standby needs a physical slot in primary_slot_name, or VACUUM invalidates its slots while it is disconnected"
+		return "the standby needs a physical slot in primary_slot_name, " +
+			"or VACUUM invalidates its slots while it is disconnected"
 	}
 	return ""
 }
 
-// adopt notes the slots that a server has as the primary. When it is a standby again they are stale, and must be advanced.
+// adopt records the slots that a server has while it is the primary. Once it is a standby again they are stale, and
+// the relay must advance them.
 func (s *standby) adopt(server upstream.Server) error {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
 	for name, slot := range server.Slots {
@@ -197,7 +220,7 @@ func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure, primary b
 	return nil
 }
 
-// publish logs what has changed.
+// publish makes a cycle's result the standby's status, and logs what has changed.
 func (s *standby) publish(status admin.Standby) {
 	before := s.status.Swap(&status)
 	if status.State != before.State || status.Problem != before.Problem {
@@ -205,7 +228,8 @@ func (s *standby) publish(status admin.Standby) {
 		if status.Problem != "" && s.table != nil {
 			level = zap.WarnLevel
 		}
-		s.log.Log(level, "a failover candidate has changed", zap.String("state", status.State), zap.String("problem", status.Problem))
+		s.log.Log(level, "a failover candidate has changed",
+			zap.String("state", status.State), zap.String("problem", status.Problem))
 	}
 	for _, slot := range status.Slots {
 		if slices.ContainsFunc(before.Slots, func(old admin.SyncedSlot) bool {
@@ -217,6 +241,7 @@ func (s *standby) publish(status admin.Standby) {
 		if slot.State == string(feedback.SyncBlocked) && status.Sync != "none" {
 			level = zap.WarnLevel
 		}
-		s.log.Log(level, "a slot's copy has changed", zap.String("slot", string(slot.Name)), zap.String("state", slot.State), zap.String("note", slot.Note))
+		s.log.Log(level, "a slot's copy has changed",
+			zap.String("slot", string(slot.Name)), zap.String("state", slot.State), zap.String("note", slot.Note))
 	}
 }
