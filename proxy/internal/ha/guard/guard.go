@@ -1,8 +1,8 @@
-// Package guard keeps logical changes from getting ahead of the standbys that may be
-// promoted: it says how far a feed may be delivered and acknowledged. The decisions are
-// feedback.Guard's. It is the only writer of that record in the catalog.
+// Package guard is the failover guard, which keeps logical changes from getting ahead of the standbys that may be
+// promoted: it says how far a feed may be delivered and acknowledged. feedback.Guard makes the decisions. This
+// package is the only writer of the guard's record in the catalog.
 //
-// A position that is lost in a crash only holds back more, so those are stored now and then.
+// Losing a standby's position in a crash only lowers the limit, so positions are stored only now and then.
 package guard
 
 import (
@@ -16,7 +16,7 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Guard is safe for concurrent use.
+// Guard tracks how far the standbys in failover.wait_for have flushed. It is safe for concurrent use.
 type Guard struct {
 	feedback.WaitFor
 	catalog *spool.Catalog
@@ -24,7 +24,7 @@ type Guard struct {
 
 	storeMu sync.Mutex
 	stored  *State
-	// mu orders the writers of state. It is never held during I/O.
+	// mu orders the writers of state. It is never locked during I/O.
 	mu    sync.Mutex
 	state atomic.Pointer[State]
 }
@@ -32,7 +32,8 @@ type Guard struct {
 // State is the guard at one moment. It is immutable.
 type State struct {
 	feedback.Guard
-	// Position and Holder are the result of Safe.
+	// Position is the LSN that enough standbys have flushed, and Holder is the slot that keeps it from moving. Both
+	// come from feedback.Guard.Safe.
 	Position protocol.LSN
 	Holder   protocol.SlotName
 }
@@ -40,7 +41,7 @@ type State struct {
 // Limit returns the position that no item and no keepalive of a feed with that history may pass.
 func (s *State) Limit(feed protocol.History) protocol.LSN { return min(s.Position, s.Shared(feed)) }
 
-// Open loads the guard.
+// Open returns a guard with the positions that the catalog has.
 func Open(waitFor feedback.WaitFor, catalog *spool.Catalog) (*Guard, error) {
 	record, err := catalog.Guard()
 	g := &Guard{WaitFor: waitFor, catalog: catalog}
@@ -49,13 +50,13 @@ func Open(waitFor feedback.WaitFor, catalog *spool.Catalog) (*Guard, error) {
 	return g, err
 }
 
-// State returns the present one.
+// State returns the guard's present state.
 func (g *Guard) State() *State { return g.state.Load() }
 
 // History returns the history that the relay last followed. It is nil before first contact.
 func (g *Guard) History() protocol.History { return g.State().History }
 
-// Changed is closed once a limit may have changed.
+// Changed returns a channel that is closed once a limit may have changed.
 func (g *Guard) Changed() <-chan struct{} { return g.changed.Next() }
 
 func (g *Guard) publish(next feedback.Guard) {
@@ -73,7 +74,7 @@ func (g *Guard) update(change func(feedback.Guard) (feedback.Guard, bool)) {
 	}
 }
 
-// Report takes in how far a slot's standby has flushed the history of that timeline.
+// Report records how far a slot's standby has flushed the history of that timeline.
 func (g *Guard) Report(slot protocol.SlotName, timeline protocol.TimelineID, flushed protocol.LSN) {
 	if slices.Contains(g.Slots, slot) {
 		g.update(func(now feedback.Guard) (feedback.Guard, bool) { return now.Report(slot, timeline, flushed) })
@@ -89,7 +90,8 @@ func (g *Guard) Exempt(slot protocol.SlotName, timeline protocol.TimelineID) {
 	})
 }
 
-// Follow durably moves to the history of a server that was promoted, and had that slot.
+// Follow durably moves the guard to the history of a promoted server. promoted is the slot that this server used as a
+// standby.
 func (g *Guard) Follow(history protocol.History, promoted protocol.SlotName) error {
 	g.update(func(now feedback.Guard) (feedback.Guard, bool) { return now.Follow(history, promoted), true })
 	return g.Store()

@@ -16,13 +16,14 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// passingFailures is how often in a row a feed's stream may fail unremarked. It does so whenever the feed ends or forks, until the catalog shows that.
+// passingFailures is how often in a row a feed's stream may fail before that is reported. The stream fails whenever
+// the feed ends or forks, until the copied catalog shows the change.
 const passingFailures = 10
 
 // feedCopy is the mirror's log of one feed.
 type feedCopy struct {
 	log *spool.FeedLog
-	// stop is nil unless a stream fills the log. It ends that, and waits.
+	// stop ends the stream that fills the log, and waits for it. It is nil if there is no such stream.
 	stop func()
 	// stuck is set between the attempts of a stream that keeps failing.
 	stuck atomic.Pointer[stuckCopy]

@@ -11,8 +11,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// reconcile gives each feed of the catalog a log on its history, and removes the others. With a
-// state, it begins a log anew if the first relay has trimmed past its end: then no slot needs what lies between.
+// reconcile gives each feed in the catalog a log on the feed's history, and removes all other logs. If st is not nil,
+// it also begins a log anew if the first relay has trimmed past the log's end: no slot needs what lies between.
 func (m *Mirror) reconcile(st *state) error {
 	records, err := m.spool.Catalog().Feeds()
 	if err != nil {
@@ -65,8 +65,8 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		}
 		return c.log.Cut(fork)
 	}
-	// A feed that is new to both relays is held on the upstream until the mirror has it. For any other feed the mirror
-	// must record that it lacks a part before the log goes, or a crash would leave it fit for promotion.
+	// The upstream keeps the changes of a feed that is new to both relays until the mirror has them. For any other feed,
+	// the mirror must record that it lacks a part before the log goes, or a crash would leave it fit for promotion.
 	if start > record.Begin {
 		if err := m.fallBehind(); err != nil {
 			return err

@@ -17,7 +17,8 @@ import (
 // trimInterval spaces out trims, since each trim flushes a memtable.
 const trimInterval = 5 * time.Second
 
-// keepFollowing copies the first relay's catalog until ctx ends, and reconnects after each failure.
+// keepFollowing copies the first relay's catalog until ctx ends, and reconnects after each failure. Unlike an
+// ingest.Loop it does not back off, because a first relay that has just started waits only briefly for a hello.
 func (m *Mirror) keepFollowing(ctx context.Context) {
 	for {
 		err := m.follow(ctx)

@@ -42,7 +42,7 @@ func introduce(name protocol.SlotName, role spool.Role, release string) introduc
 	}
 }
 
-// version words the relay's version of the protocol for a message.
+// version describes the relay's version of the protocol, for use in a message.
 func (i introduction) version() string {
 	if i.Protocol == 0 {
 		return "an earlier release's mirror protocol"

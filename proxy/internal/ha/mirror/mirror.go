@@ -1,7 +1,7 @@
 // Package mirror keeps a copy of a relay in another, which can take its place.
 //
 // A mirror is a consumer of the first relay. It takes WAL as any relay does, on a slot of its
-// own name. It takes each feed as a logical stream that no gate and no guard holds back. And it
+// own name. It takes each feed as a logical stream that no gate and no failover guard stops. And it
 // polls for the changes to the catalog. It trims as far as the first relay has, and decides nothing
 // itself. A promotion makes its directory that of a first relay, and starts the relay anew.
 //
@@ -33,9 +33,9 @@ import (
 )
 
 const (
-	// retryPause comes after a connection to the first relay has ended.
+	// retryPause is the pause after a connection to the first relay has ended.
 	retryPause = 200 * time.Millisecond
-	// versionPause takes its place if the first relay has another version, since that relay logs every attempt.
+	// versionPause replaces retryPause if the first relay has another version, since that relay logs every attempt.
 	// It is shorter than the time for which a first relay that has just started waits for a hello.
 	versionPause = time.Second
 )
@@ -59,7 +59,7 @@ type Mirror struct {
 	// admitted fires when greeted or begin is set.
 	admitted notify.Broadcast
 
-	// mu is held while the copy changes, and guards the fields below.
+	// mu is locked while the copy changes, and protects the fields below.
 	mu   sync.Mutex
 	role spool.Role
 	// stamp is the stamp of the copied catalog.

@@ -15,12 +15,12 @@ import (
 // answerTimeout is how long the first relay has to show that it is running.
 const answerTimeout = 2 * time.Second
 
-// ErrNotPromoted is what a mirror says to consumers. Its code has libpq try the next host.
+// ErrNotPromoted is the error that a mirror gives to consumers. Its SQLSTATE makes libpq try the next host.
 var ErrNotPromoted = protocol.Fatalf(protocol.CannotConnectNow,
 	"this relay is a mirror, and its slots cannot be used or changed").
 	WithHint("Use the first relay. If that is lost, run walrelay mirror promote here.")
 
-// promotionRefusals words the refusals of a promotion.
+// promotionRefusals has the error for each refusal of a promotion.
 var promotionRefusals = map[feedback.RoleRefusal]error{
 	feedback.RefusedFirstAnswers: protocol.Errorf(protocol.ObjectInUse, "the first relay is still running").
 		WithHint("Stop it first. With --force it is told to stop, " +

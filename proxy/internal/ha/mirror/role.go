@@ -10,7 +10,7 @@ import (
 
 // Once Open has returned, the methods of this file need Mirror.mu.
 
-// openRole takes the step of a start, which makes an unused directory a mirror's.
+// openRole loads the role and applies the start event to it, which makes an unused directory a mirror's.
 func (m *Mirror) openRole() error {
 	catalog := m.spool.Catalog()
 	role, err := catalog.Role()
@@ -44,8 +44,9 @@ func (m *Mirror) step(kind feedback.RoleEventKind) error {
 	return m.putRole(next)
 }
 
-// adopt takes the step of an answer. If the first relay is of a generation that the mirror has not copied yet,
-// the mirror forgets its feeds' logs: the feeds of that generation can have the same numbers, and other contents.
+// adopt applies an answer of the first relay to the role. If that relay is of a generation that the mirror has not
+// copied yet, the mirror forgets its feeds' logs: the feeds of that generation can have the same numbers, and other
+// contents.
 func (m *Mirror) adopt(first state) error {
 	step := m.role.Step(feedback.RoleEvent{
 		Kind: feedback.OnAnswer, Lineage: first.Lineage, Generation: first.Generation,

@@ -49,7 +49,7 @@ func (s *Source) NewConversation() *Conversation { return &Conversation{source: 
 // Takes reports whether a query is a mirror's command.
 func (c *Conversation) Takes(text string) bool { return isCommand(text) }
 
-// Run runs a command for which Takes holds, and returns the messages that complete it. role is the client's.
+// Run runs a command that Takes has accepted, and returns the messages that complete it. role is the client's role.
 // Only the relay's own role may be a mirror, since a mirror reads every feed.
 func (c *Conversation) Run(ctx context.Context, consumer sender.Consumer, role, text string) ([]byte, error) {
 	s := c.source
@@ -119,8 +119,11 @@ func (s *Source) sync(ctx context.Context, mirror protocol.SlotName, r syncReque
 	s.Pair.ReportCatalog(mirror, r.Has)
 	catalog := s.Spool.Catalog()
 	now, changed := catalog.Version()
-	if now == r.Has && !notify.Pause(ctx, pair.PollTimeout, changed) {
-		return nil, context.Cause(ctx)
+	if now == r.Has {
+		notify.Pause(ctx, pair.PollTimeout, changed)
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
 	}
 	st, err := s.state(mirror, r.NeedsSlot)
 	if err != nil {

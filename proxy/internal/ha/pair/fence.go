@@ -23,7 +23,8 @@ func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
 	defer stop()
 	logical := dialer.To(upstream.Target{Mode: upstream.Logical})
 	for p.awaitFenceFailure(serving) && notify.Pause(serving, fenceRetry, nil) {
-		if conn, err := logical.Dial(serving, upstream.ForControl); err == nil {
+		conn, err := logical.Dial(serving, upstream.ForControl)
+		if err == nil {
 			p.noteFence(p.fence(serving, dialer, conn))
 			conn.Close()
 		}
@@ -31,7 +32,7 @@ func (p *Pair) Run(ctx context.Context, dialer *upstream.Dialer) error {
 	return p.endCause()
 }
 
-// awaitFenceFailure waits until the last attempt at the fence is one that failed. It reports whether ctx goes on.
+// awaitFenceFailure waits until the last attempt at the fence is one that failed. It returns false if ctx has ended.
 func (p *Pair) awaitFenceFailure(ctx context.Context) bool {
 	failed := p.fenceFailed.Next()
 	p.mu.Lock()

@@ -26,7 +26,7 @@ type Hello struct {
 	Stamp      feedback.Stamp
 }
 
-// Greet takes in the hello of a mirror that has this relay's version of the protocol. It fails if the mirror must not
+// Greet handles the hello of a mirror that has this relay's version of the protocol. It fails if the mirror must not
 // copy this relay. If the mirror's catalog has writes which this directory never had, Greet durably ends the relay's
 // service, and returns ErrOutdated.
 func (p *Pair) Greet(mirror Hello) error {

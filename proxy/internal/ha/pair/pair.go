@@ -2,7 +2,7 @@
 // one that may serve. It is the only writer of the role of a first relay, whose life cycle is feedback.Role.
 //
 // Each promotion of a mirror begins a generation, whose relay leaves a fence on the upstream: a slot
-// <name>_g<generation> that holds nothing. A relay that has ever had a mirror looks for the fences of the next
+// <name>_g<generation> that keeps no WAL. A relay that has ever had a mirror looks for the fences of the next
 // generations whenever it connects. After a start it serves nobody until it knows that it was not replaced.
 package pair
 
@@ -43,7 +43,7 @@ type Pair struct {
 	// ended is closed once the role says that the relay must exit.
 	ended chan struct{}
 
-	// roleMu is held while the role is stored. It is never held together with mu.
+	// roleMu is locked while the role is stored. It is never locked together with mu.
 	roleMu sync.Mutex
 	role   spool.Role
 

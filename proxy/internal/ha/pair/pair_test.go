@@ -70,7 +70,7 @@ func TestARelayWithoutAMirrorWaitsForNothing(t *testing.T) {
 	r.expect(r.MayServe(), nil)
 	r.expect(r.Await(t.Context()), nil)
 	if r.Status() != nil || !r.Fenced() || r.HoldWAL() != protocol.MaxLSN {
-		t.Errorf("its status is %+v, and it holds WAL at %s", r.Status(), r.HoldWAL())
+		t.Errorf("its status is %+v, and its ceiling for WAL is %s", r.Status(), r.HoldWAL())
 	}
 }
 
@@ -116,10 +116,10 @@ func TestAMirrorWithANewerCatalogEndsARelay(t *testing.T) {
 func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
 	r := newRelay(t, "second")
 	feed := spool.Feed{ID: 1, History: make(protocol.History, 1)}
-	holds := func(wal, ofFeed protocol.LSN) {
+	expectCeilings := func(wal, ofFeed protocol.LSN) {
 		t.Helper()
 		if r.HoldWAL() != wal || r.HoldFeed(feed) != ofFeed {
-			t.Fatalf("it holds WAL at %d and the feed at %d, want %d and %d",
+			t.Fatalf("its ceilings are %d for WAL and %d for the feed, want %d and %d",
 				r.HoldWAL(), r.HoldFeed(feed), wal, ofFeed)
 		}
 	}
@@ -128,7 +128,7 @@ func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
 	r.ReportWAL("other", 900)
 	r.ReportFeed("other", 1, feed.History.Tip(), 900)
 	r.ReportWAL("second", 100)
-	holds(0, 0)
+	expectCeilings(0, 0)
 	if protocol.CodeOf(r.Await(t.Context())) != protocol.CannotConnectNow {
 		t.Error("a hello, or another mirror's poll, was taken for a confirmation")
 	}
@@ -136,10 +136,10 @@ func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
 	r.poll("second")
 	r.ReportFeed("second", 1, feed.History.Tip(), 50)
 	r.expect(r.AwaitFeed(t.Context(), feed, 50), nil)
-	holds(100, 50)
+	expectCeilings(100, 50)
 	r.CutBack(80)
 	r.ReportFeed("second", 1, feed.History.Tip()+1, 70)
-	holds(80, 0)
+	expectCeilings(80, 0)
 }
 
 func TestAMirrorOfAnotherVersionIsLoggedOnceAndShownUntilItIsUpgraded(t *testing.T) {

@@ -32,12 +32,12 @@ func (p *Pair) report(mirror protocol.SlotName, apply func()) {
 	p.moved.Fire()
 }
 
-// ReportCatalog takes in the version of the catalog that a mirror has made durable.
+// ReportCatalog records the version of the catalog that a mirror has made durable.
 func (p *Pair) ReportCatalog(mirror protocol.SlotName, version spool.Version) {
 	p.report(mirror, func() { p.version, p.lastSeen = version, time.Now() })
 }
 
-// ReportWAL takes in the position of a physical slot, which may be a mirror's.
+// ReportWAL records the position of a physical slot, if that is the named mirror's slot.
 func (p *Pair) ReportWAL(slot protocol.SlotName, flushed protocol.LSN) {
 	p.report(slot, func() {
 		if flushed >= p.walAtStart {
@@ -51,7 +51,7 @@ func (p *Pair) CutBack(fork protocol.LSN) {
 	p.report(p.Mirror, func() { p.wal, p.walAtStart = min(p.wal, fork), min(p.walAtStart, fork) })
 }
 
-// ReportFeed takes in how far a mirror has a feed, on the history of the given timeline.
+// ReportFeed records how far a mirror has a feed, on the history of the given timeline.
 func (p *Pair) ReportFeed(
 	mirror protocol.SlotName, id feedback.FeedID, timeline protocol.TimelineID, end protocol.LSN,
 ) {
@@ -62,7 +62,8 @@ func (p *Pair) ReportFeed(
 	})
 }
 
-// HoldWAL returns how far WAL may be acknowledged.
+// HoldWAL returns the ceiling that the named mirror puts on acknowledgements of WAL: the end of the WAL that it has
+// flushed. Without a named mirror there is no ceiling.
 func (p *Pair) HoldWAL() protocol.LSN {
 	if p.Mirror == "" {
 		return protocol.MaxLSN
@@ -76,7 +77,8 @@ func (p *Pair) HoldWAL() protocol.LSN {
 	return p.wal
 }
 
-// HoldFeed returns how far a feed may be acknowledged.
+// HoldFeed returns the ceiling that the named mirror puts on acknowledgements of a feed: the end of its copy of that
+// feed. Without a named mirror there is no ceiling.
 func (p *Pair) HoldFeed(feed spool.Feed) protocol.LSN {
 	if p.Mirror == "" {
 		return protocol.MaxLSN

@@ -40,7 +40,7 @@ var (
 		"the relay has just started, and waits a moment to hear from its mirror")
 )
 
-// refusalErrors words the refusals of a first relay.
+// refusalErrors has the error for each refusal that a first relay's role can give.
 var refusalErrors = map[feedback.RoleRefusal]error{
 	feedback.RefusedReplaced:     ErrReplaced,
 	feedback.RefusedOutdated:     ErrOutdated,
@@ -57,8 +57,8 @@ func refusalError(refusal feedback.RoleRefusal) error {
 	return fmt.Errorf("the data directory is not a first relay's: %s", refusal)
 }
 
-// startRole takes the step of a start. A directory gets its lineage at its first start, so that a mirror
-// recognizes even the earliest copy of it.
+// startRole applies the start event to the stored role, and returns the result. A directory gets its lineage at its
+// first start, so that a mirror recognizes even the earliest copy of it.
 func startRole(catalog *spool.Catalog, waitsForMirror bool) (spool.Role, error) {
 	role, err := catalog.Role()
 	if err != nil {
@@ -118,7 +118,7 @@ func (p *Pair) Enroll(mirror protocol.SlotName) error {
 	return p.step(feedback.RoleEvent{Kind: feedback.OnPoll, Named: mirror == p.Mirror})
 }
 
-// TakeNotice takes in a promoted mirror's notice. If that mirror is a successor of this relay, it durably ends the
+// TakeNotice handles a promoted mirror's notice. If that mirror is a successor of this relay, it durably ends the
 // relay's service and returns ErrReplaced. Otherwise the notice was meant for another relay.
 func (p *Pair) TakeNotice(lineage uint64, generation uint32) error {
 	return p.step(feedback.RoleEvent{Kind: feedback.OnNotice, Lineage: lineage, Generation: generation})
