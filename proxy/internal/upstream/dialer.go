@@ -42,7 +42,7 @@ const (
 	ForSurvey   Purpose = "_survey"
 	forTunnel   Purpose = "_tunnel"
 
-	// ForXminHolder is for the connection that holds an xmin while the xmin of the relay's slot is being lowered.
+	// ForXminHolder is for the connection that keeps an xmin while the xmin of the relay's slot is being lowered.
 	// Operators know it by this suffix. It has nothing to do with the failover guard.
 	ForXminHolder Purpose = "_guard"
 )
@@ -223,7 +223,7 @@ func (d *Dialer) Owns(name protocol.SlotName) bool {
 	return name == d.name || len(suffix) < len(name) && ownSuffix.MatchString(suffix)
 }
 
-// ownSuffix matches the suffix of a feed's slot, or of the fence slot that keeps a replaced relay from serving.
+// ownSuffix matches the suffix of a feed's slot, or of the fence that keeps a replaced relay from serving.
 var ownSuffix = regexp.MustCompile(`^_[fg][0-9]+$`)
 
 // Dial opens a connection, whose reads end with ctx.

@@ -7,7 +7,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// A burst asks the upstream to stop at burstSize, and keeps what is already on its way up to burstLimit.
+// FetchWAL asks the upstream to stop after burstSize bytes, and keeps what is already on its way up to burstLimit.
 const (
 	burstSize  = 4 << 20
 	burstLimit = 8 << 20

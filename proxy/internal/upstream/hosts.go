@@ -41,7 +41,7 @@ func (d *Dialer) Hosts() (hosts []*Dialer) {
 	return hosts
 }
 
-// Choose leads all connections to one of Hosts, and reports whether that is a change.
+// Choose makes all new connections go to one of the dialers from Hosts, and reports whether that is a change.
 func (d *Dialer) Choose(host *Dialer) (changed bool) {
 	before := d.anchor.chosen.Swap(host.host)
 	return before == nil || *before != *host.host

@@ -32,7 +32,7 @@ func lastAttempt(err error) error {
 	return err
 }
 
-// lastAttemptText words the last attempt of a failed connection. pgconn gives each attempt a line.
+// lastAttemptText returns the message of the last attempt of a failed connection. pgconn gives each attempt a line.
 func lastAttemptText(err error) string {
 	if failure, is := errors.AsType[*pgconn.ConnectError](err); is {
 		err = failure.Unwrap() // This leaves out the names of the role and the database.

@@ -14,7 +14,7 @@ type SlotInfo struct {
 	Logical bool
 	// Position is the slot's restart_lsn. It is zero if the slot reserves no WAL, or is Hidden.
 	Position protocol.LSN
-	// Hidden says that the upstream tells only that the slot exists.
+	// Hidden says that the relay could find out only that the slot exists.
 	Hidden bool
 }
 
@@ -95,9 +95,9 @@ func unlessMissing(err error) error {
 	return err
 }
 
-// VisitSlot streams from a slot for a moment, without moving it. That fails as it
-// would for a consumer: if the slot is active, logical or unusable. A horizon that is
-// not nil is left on the slot, as far as it is no lower than the slot's.
+// VisitSlot streams from a slot for a moment, without moving it. That fails as it would for a consumer: if the slot
+// is active, logical or unusable. If horizon is not nil, it is sent as hot standby feedback, and so is left on the
+// slot as far as it is no lower than the slot's own.
 func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) error {
 	stream, err := c.StartAtEnd(name)
 	if err != nil {
@@ -111,7 +111,7 @@ func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) erro
 	return stream.Finish()
 }
 
-// CreateFence creates a permanent physical slot that holds no WAL and no xmin. Its name tells a relay that a mirror
+// CreateFence creates a permanent physical slot that keeps no WAL and no xmin. Its name tells a relay that a mirror
 // has replaced it.
 func (c *Conn) CreateFence(name protocol.SlotName) error {
 	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL")

@@ -52,7 +52,7 @@ func (c *Conn) StartCommand(command string) (*Stream, error) {
 	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
 		return nil, lost(err)
 	}
-	// There is no stream if pos is just where the timeline ends.
+	// The upstream begins no stream if the start is just where the timeline ends.
 	_, streaming, err := c.readResult()
 	if err != nil {
 		return nil, err

@@ -2,7 +2,7 @@
 // the primary, its settings, and whether its WAL continues the spool's. It is the only writer of the
 // catalog's record of the upstream.
 //
-// The WAL stream finds these things out and notes them here. Everything else asks here, and not the stream.
+// The WAL stream finds these things out and records them here. Every other part asks the Cluster, and not the stream.
 package cluster
 
 import (
@@ -41,7 +41,7 @@ type Options struct {
 	Log     *zap.Logger
 }
 
-// Cluster is safe for concurrent use.
+// Cluster has the facts about the upstream, and the status of the relay's WAL stream. It is safe for concurrent use.
 type Cluster struct {
 	config  config.Upstream
 	dialer  *upstream.Dialer

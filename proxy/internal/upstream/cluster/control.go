@@ -19,9 +19,9 @@ func ForKey(dialer *upstream.Dialer, key spool.FeedKey) *upstream.Dialer {
 	return dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: settings})
 }
 
-// Control opens the connections on which jobs run commands. Each leads to the cluster that the spool came from.
-// Jobs run side by side, so one that finds the upstream out of walsenders waits for another's connection to close.
-// A job must therefore have only one at a time. Control is safe for concurrent use.
+// Control opens the connections on which jobs run commands. Each leads to the cluster that the spool came from. Jobs
+// run side by side, so a job that finds the upstream out of walsenders waits for another job's connection to close. A
+// job must therefore have only one connection at a time. Control is safe for concurrent use.
 type Control struct {
 	cluster *Cluster
 	closed  notify.Broadcast
@@ -50,7 +50,7 @@ func (c *Conn) Close() {
 // Physical opens a physical replication connection.
 func (c *Control) Physical(ctx context.Context) (*Conn, error) { return c.dial(ctx, c.cluster.dialer) }
 
-// Logical opens a replication connection for commands about a key, which needs only its database.
+// Logical opens a logical replication connection for commands about a feed's key, in the key's database.
 func (c *Control) Logical(ctx context.Context, key spool.FeedKey) (*Conn, error) {
 	return c.dial(ctx, ForKey(c.cluster.dialer, key))
 }

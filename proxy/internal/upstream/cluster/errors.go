@@ -13,7 +13,7 @@ type haltError struct{ error }
 
 func (e haltError) Unwrap() error { return e.error }
 
-// Halt marks a cause as one that halts the relay, and gives it the remedy that all such causes share.
+// Halt wraps a cause as an error that halts the relay, and gives it the hint that all such causes share.
 func Halt(relay protocol.SlotName, cause *protocol.Error) error {
 	return haltError{cause.WithHint("Point the relay at a server whose WAL continues the spool's. Otherwise let "+
 		"consumers drain the spool, drop the slot %q on the server that it came from, and start the relay on an "+

@@ -5,7 +5,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// Identity says which WAL the relay stands for. It is zero before first contact.
+// Identity returns the system identifier, timeline and flush position that the relay presents to its consumers. It is
+// zero before the relay has first reached the upstream.
 func (c *Cluster) Identity() upstream.Identity {
 	if !c.config.Physical {
 		record := c.record.Load()
@@ -49,8 +50,8 @@ func (c *Cluster) VerifySession(conn *upstream.Conn) error {
 	return err
 }
 
-// Admit says whether a feed may stream from a server on that timeline now. The WAL stream
-// follows a promotion first, since the slots' positions must lie on the feed's timeline.
+// Admit returns an error unless a feed may stream from a server on that timeline now. The WAL stream must follow a
+// promotion first, since the slots' positions must lie on the feed's timeline.
 func (c *Cluster) Admit(timeline protocol.TimelineID) error {
 	ours := c.record.Load().Timeline
 	if view := c.wal.View(); c.config.Physical && view.Started() {
@@ -69,7 +70,8 @@ func (c *Cluster) Admit(timeline protocol.TimelineID) error {
 	return nil
 }
 
-// NoteHistory takes in that the relay has checked the upstream's history, and whether that is a new one.
+// NoteHistory records that the relay has checked the upstream's history. changed says that it is a new history, which
+// interrupts the streams from the upstream.
 func (c *Cluster) NoteHistory(changed bool) {
 	if changed {
 		c.interrupted.Fire()
@@ -77,11 +79,12 @@ func (c *Cluster) NoteHistory(changed bool) {
 	c.progressed.Fire()
 }
 
-// Interrupted is closed when streams from the upstream must end, since it may be another server or timeline now.
+// Interrupted returns a channel that is closed when streams from the upstream must end, since it may be another
+// server or on another timeline now.
 func (c *Cluster) Interrupted() <-chan struct{} { return c.interrupted.Next() }
 
-// Progressed is closed when Admit may have changed its mind.
+// Progressed returns a channel that is closed when Admit may give another answer.
 func (c *Cluster) Progressed() <-chan struct{} { return c.progressed.Next() }
 
-// LookWanted is closed when a feed has seen a timeline that the relay has yet to follow.
+// LookWanted returns a channel that is closed when a feed has seen a timeline that the relay has yet to follow.
 func (c *Cluster) LookWanted() <-chan struct{} { return c.lookWanted.Next() }

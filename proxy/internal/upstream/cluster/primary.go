@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// surveyTimeout is how long a host has to say what it is.
+	// surveyTimeout is how long a host has to say whether it is a primary.
 	surveyTimeout = 3 * time.Second
 	// SurveyInterval is how often each of the other hosts is asked whether it was promoted.
 	SurveyInterval = 500 * time.Millisecond
@@ -41,8 +41,8 @@ type answer struct {
 // SeeksPrimary reports whether the upstream has several hosts, and the relay does not know which is the primary.
 func (c *Cluster) SeeksPrimary() bool { return c.dialer.Follows() && !c.hasPrimary.Load() }
 
-// OnPrimary calls run with the dialer aimed at the one primary among its hosts, and ends run's
-// context if another appears. With a single host, or one of the user's choosing, it just calls run.
+// OnPrimary calls run with the dialer aimed at the one primary among its hosts, and ends run's context if another
+// primary appears. If there is a single host, or target_session_attrs chooses the host, it just calls run.
 func (c *Cluster) OnPrimary(ctx context.Context, run func(context.Context) error) error {
 	if !c.dialer.Follows() {
 		return run(ctx)
@@ -60,7 +60,8 @@ func (c *Cluster) OnPrimary(ctx context.Context, run func(context.Context) error
 			continue
 		}
 		watchers.Go(func() {
-			if c.awaitPromotion(ctx, host) {
+			promoted := c.awaitPromotion(ctx, host)
+			if promoted {
 				c.losePrimary()
 				cancel(errOtherPrimary)
 			}
@@ -136,7 +137,8 @@ func noSinglePrimary(answers []answer, primaries []int) error {
 		WithHint("The relay follows whichever is promoted. To stream from a standby, set target_session_attrs.")
 }
 
-// ask connects to a host and asks what it is. The connection is nil if the answer has an error.
+// ask connects to a host, and asks for its identity and whether it is a primary. The connection is nil if the answer
+// has an error.
 func (c *Cluster) ask(ctx context.Context, dialer *upstream.Dialer) (*upstream.Conn, answer) {
 	host := dialer
 	if !c.config.Physical {
@@ -181,8 +183,8 @@ func (c *Cluster) awaitPromotion(ctx context.Context, dialer *upstream.Dialer) b
 	return false
 }
 
-// PromotedSlot returns the slot that a primary used while it was a standby, if any. Tools
-// that promote may clear the setting, so the last survey counts too.
+// PromotedSlot returns the slot that a primary used while it was a standby, if any. Tools that promote a standby may
+// clear its primary_slot_name, so the value from the last survey is used if the setting is empty.
 func (c *Cluster) PromotedSlot(conn *upstream.Conn) protocol.SlotName {
 	if conn.Standby() {
 		return ""

@@ -19,7 +19,7 @@ const defaultTimeout = time.Minute
 // maxStatusInterval is PostgreSQL's default wal_receiver_status_interval.
 const maxStatusInterval = 10 * time.Second
 
-// storedSettings are what replication clients ask for, or the relay itself needs.
+// storedSettings are the upstream's settings that replication clients ask for, or that the relay itself needs.
 var storedSettings = []string{
 	"data_directory_mode", "server_version", "server_version_num",
 	"wal_block_size", "wal_level", "wal_segment_size", "wal_sender_timeout", upstream.OwnSlotSetting,

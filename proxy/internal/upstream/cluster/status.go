@@ -13,7 +13,7 @@ import (
 
 // Status is a snapshot of how the relay stands with its upstream.
 type Status struct {
-	// State is that of the WAL stream, and Since when it began.
+	// State is the state of the WAL stream, and Since is when the stream entered it.
 	State feedback.StreamState
 	Since time.Time
 	// Address is the server last reached, or else the first one configured.
@@ -66,10 +66,10 @@ func (c *Cluster) update(change func(*Status)) (before Status) {
 	return before
 }
 
-// NoteEnd takes in how far the upstream's WAL reaches.
+// NoteEnd records how far the upstream's WAL reaches.
 func (c *Cluster) NoteEnd(end protocol.LSN) { c.end.Store(uint64(end)) }
 
-// NoteAddress takes in which server the relay has reached.
+// NoteAddress records which server the relay has reached.
 func (c *Cluster) NoteAddress(address string) { c.update(func(s *Status) { s.Address = address }) }
 
 // NoteWarning replaces the status's warning, and reports whether there was none before.
@@ -77,7 +77,8 @@ func (c *Cluster) NoteWarning(warning string) (first bool) {
 	return c.update(func(s *Status) { s.Warning = warning }).Warning == ""
 }
 
-// NoteContinues takes in that a server has been seen to continue the spool. A paused stream keeps its problem.
+// NoteContinues records that a server's WAL continues the spool's, and sets the stream's state. A paused stream keeps
+// its problem.
 func (c *Cluster) NoteContinues(state feedback.StreamState) {
 	c.update(func(s *Status) {
 		s.DeadEnd = nil
@@ -88,7 +89,7 @@ func (c *Cluster) NoteContinues(state feedback.StreamState) {
 	c.storeShortfall()
 }
 
-// NoteFailure takes in why the WAL stream is in a state other than running, and logs that unless it is a repeat.
+// NoteFailure records why the WAL stream is in a state other than running, and logs the cause unless it is a repeat.
 func (c *Cluster) NoteFailure(state feedback.StreamState, cause error) {
 	c.tenure.Unreached()
 	problem := protocol.Describe(cause)
