@@ -1,4 +1,4 @@
-// Package audit words the entries of the audit log. Whoever makes a change stores its
+// Package audit builds the entries of the audit log. Whoever makes a change stores its
 // entry in the same write, so neither exists without the other.
 package audit
 
@@ -15,7 +15,7 @@ import (
 // Action names a kind of entry.
 type Action string
 
-// Operators' actions have their commands' names. Stop, Hold and Diverge are the relay's.
+// An operator's actions are named after their commands. Stop, Hold and Diverge are actions of the relay itself.
 const (
 	Set        Action = "set"
 	Pause      Action = "pause"
@@ -41,9 +41,12 @@ type Actor struct{ Who, Reason string }
 // Relay is the actor of what the relay does by itself.
 var Relay = Actor{Who: "walrelay"}
 
-// Entry records an action that happens now.
+// Entry returns the entry for an action that happens now.
 func (a Actor) Entry(slot protocol.SlotName, action Action, format string, args ...any) spool.AuditEntry {
-	return spool.AuditEntry{Time: time.Now(), Who: a.Who, Reason: a.Reason, Slot: slot, Action: string(action), What: fmt.Sprintf(format, args...)}
+	return spool.AuditEntry{
+		Time: time.Now(), Who: a.Who, Reason: a.Reason,
+		Slot: slot, Action: string(action), What: fmt.Sprintf(format, args...),
+	}
 }
 
 // Item names a transaction, or a logical message outside one.
@@ -61,7 +64,10 @@ func Log(log *zap.Logger, entries ...spool.AuditEntry) {
 		if Action(e.Action) == Hold {
 			level, message = zap.WarnLevel, "a slot is held, and waits for an operator"
 		}
-		fields := []zap.Field{zap.String("slot", string(e.Slot)), zap.String("action", e.Action), zap.String("who", e.Who), zap.String("what", e.What)}
+		fields := []zap.Field{
+			zap.String("slot", string(e.Slot)), zap.String("action", e.Action),
+			zap.String("who", e.Who), zap.String("what", e.What),
+		}
 		if e.Reason != "" {
 			fields = append(fields, zap.String("reason", e.Reason))
 		}

@@ -1,7 +1,7 @@
-// Package certs reads the files of the relay's TLS for consumers, by PostgreSQL's rules.
+// Package certs reads the files for TLS between consumers and the relay, by PostgreSQL's rules.
 //
-// A file is taken whole or refused, and is not read again until a reload. With lists of revoked
-// certificates, a client's needs a list that is up to date from each issuer in its chain.
+// A file is taken whole or refused, and is not read again until a reload. If there are revocation lists,
+// a client's certificate is accepted only if each issuer in its chain has a list that is up to date.
 package certs
 
 import (
@@ -22,19 +22,21 @@ import (
 // ALPN is PostgreSQL's name in the TLS handshake.
 const ALPN = "postgresql"
 
-// Server is immutable.
+// Server is the relay's side of TLS. It is immutable.
 type Server struct {
 	Config *tls.Config
 	// Chain begins with the relay's own certificate.
 	Chain []*x509.Certificate
 }
 
-// Load returns nil if the settings ask for no TLS.
+// Load reads the files that the settings name. It returns nil if the settings ask for no TLS.
 func Load(settings config.TLS) (s *Server, err error) {
 	if settings.CertFile == "" {
 		return nil, nil
 	}
-	s = &Server{Config: &tls.Config{MinVersion: settings.MinVersion, NextProtos: []string{ALPN}, SessionTicketsDisabled: true}}
+	s = &Server{Config: &tls.Config{
+		MinVersion: settings.MinVersion, NextProtos: []string{ALPN}, SessionTicketsDisabled: true,
+	}}
 	if s.Chain, err = Read(settings.CertFile); err != nil {
 		return nil, fmt.Errorf("tls.cert_file: %w", err)
 	}
@@ -74,9 +76,10 @@ func Load(settings config.TLS) (s *Server, err error) {
 	return s, nil
 }
 
-// Expiry returns when the first of some certificates ends. There must be one.
+// Expiry returns the earliest time at which one of the certificates expires. There must be at least one.
 func Expiry(certificates []*x509.Certificate) time.Time {
-	return slices.MinFunc(certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter
+	first := slices.MinFunc(certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+	return first.NotAfter
 }
 
 // Read returns a file's certificates, and passes over a key among them.
@@ -89,7 +92,8 @@ func ReadRevocations(path string) ([]*x509.RevocationList, error) {
 	return readBlocks(path, "X509 CRL", func(raw []byte) (*x509.RevocationList, error) {
 		list, err := x509.ParseRevocationList(raw)
 		if err != nil {
-			return nil, fmt.Errorf("%w; a list must be of version 2, which openssl ca writes if its settings have a crlnumber", err)
+			return nil, fmt.Errorf(
+				"%w; a list must be of version 2, which openssl ca writes if its settings have a crlnumber", err)
 		}
 		return list, nil
 	})
@@ -146,7 +150,8 @@ func readPair(chain []*x509.Certificate, keyFile string) (pair tls.Certificate, 
 	return pair, nil
 }
 
-// checkRevoked needs a list of the issuer's that is up to date, as PostgreSQL does.
+// checkRevoked fails if the certificate is revoked. Like PostgreSQL, it also fails if the issuer has no list that is
+// up to date.
 func checkRevoked(certificate, issuer *x509.Certificate, lists []*x509.RevocationList) error {
 	err := fmt.Errorf("tls.crl_file has no list of %q that is up to date", issuer.Subject)
 	for _, list := range lists {

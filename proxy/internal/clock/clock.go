@@ -1,4 +1,4 @@
-// Package clock tells how old a stamp is, also after the wall clock was set.
+// Package clock tells how old a timestamp (a stamp) is, even after the wall clock has been set.
 //
 // The spool and the catalog are stamped with the time of day, since only that means anything after a restart,
 // on a mirror and to an operator. Compared with a wall clock that has jumped forward, such a stamp looks older than
@@ -9,7 +9,7 @@
 // Stamps are not made from a clock that ignores jumps. That would stay wrong for as long as the relay runs after
 // a wall clock was corrected, and all that it had stamped would be due at once at the next start.
 //
-// Jumps are forgotten with the process. To the next one, a jump is time that passed while the relay was down.
+// Jumps are forgotten when the process ends. To the next process, a jump is time that passed while the relay was down.
 package clock
 
 import (
@@ -24,8 +24,8 @@ const (
 	maxEras = 64
 )
 
-// Past returns the instant at which a stamp was made. The result has a monotonic reading, so it
-// can be compared with time.Now whatever the wall clock does, and shows as that clock would now put it.
+// Past returns the instant at which a stamp was made. The result has a monotonic reading, so it can be compared with
+// time.Now whatever the wall clock does. Its time of day is by the wall clock's present setting.
 func Past(stamp time.Time) time.Time {
 	if stamp.IsZero() {
 		return stamp
@@ -46,7 +46,7 @@ func Ago(d time.Duration) time.Time {
 // Steady reports whether a time has a monotonic reading. One that was read from the disk has none.
 func Steady(t time.Time) bool { return t != t.Round(0) }
 
-// start is the zero of all durations that stand for instants.
+// start is when the process began. This package represents an instant as the monotonic time since start.
 var start = time.Now()
 
 var process = &watch{eras: eras{{origin: start.Round(0)}}, base: start}
@@ -79,7 +79,7 @@ func originOf(now time.Time) time.Time { return now.Round(0).Add(-now.Sub(start)
 type era struct {
 	// origin is what that wall clock would have read at the instant zero.
 	origin time.Time
-	// The era had ended by the instant end, and no stamp of it is after last. Both are zero for the present one.
+	// The era had ended by the instant end, and none of its stamps is after last. Both are zero for the present era.
 	end  time.Duration
 	last time.Time
 }

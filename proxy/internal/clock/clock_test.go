@@ -13,7 +13,8 @@ func TestAForwardJumpAgesNoStamp(t *testing.T) {
 	tomorrow := noon.Add(24 * time.Hour)
 	e := eras{{origin: noon}}.jump(tomorrow, 10*time.Minute)
 	for stamp, want := range map[time.Time]time.Duration{
-		noon.Add(-time.Hour): -time.Hour, noon.Add(9 * time.Minute): 9 * time.Minute, tomorrow.Add(11 * time.Minute): 11 * time.Minute,
+		noon.Add(-time.Hour): -time.Hour, noon.Add(9 * time.Minute): 9 * time.Minute,
+		tomorrow.Add(11 * time.Minute): 11 * time.Minute,
 	} {
 		if got := e.instant(stamp); got != want {
 			t.Errorf("%s was made at %s, want %s", stamp, got, want)

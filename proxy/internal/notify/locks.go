@@ -5,11 +5,12 @@ import (
 	"sync"
 )
 
-// Locks is a lock for each key, whose wait can be given up. It is ready to use when zero, and safe for concurrent use.
+// Locks has a lock for each key. A wait for a lock can be cancelled. The zero value is ready to use, and is safe for
+// concurrent use.
 type Locks[Key comparable] struct {
 	mu sync.Mutex
-	// held has a channel for each key that is locked, which is closed when it is unlocked.
-	held map[Key]chan struct{}
+	// locked has a channel for each key that is locked. The channel is closed when the key is unlocked.
+	locked map[Key]chan struct{}
 }
 
 // Lock waits for a key's lock until ctx ends.
@@ -36,18 +37,18 @@ func (l *Locks[Key]) TryLock(key Key) (unlock func()) {
 func (l *Locks[Key]) try(key Key) (unlock func(), freed <-chan struct{}) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if other := l.held[key]; other != nil {
+	if other := l.locked[key]; other != nil {
 		return nil, other
 	}
-	if l.held == nil {
-		l.held = map[Key]chan struct{}{}
+	if l.locked == nil {
+		l.locked = map[Key]chan struct{}{}
 	}
 	own := make(chan struct{})
-	l.held[key] = own
+	l.locked[key] = own
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		delete(l.held, key)
+		delete(l.locked, key)
 		close(own)
 	}, nil
 }

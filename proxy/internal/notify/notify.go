@@ -1,7 +1,7 @@
 // Package notify has the relay's ways to wake a goroutine, and to wait for that.
 //
-// A Broadcast wakes all who took its channel before it fired, so each takes the channel first and
-// looks at the state second. A Signal has one reader, and keeps its value until that comes.
+// A Broadcast wakes every goroutine that took its channel before it fired, so a waiter takes the channel first and
+// looks at the state second. A Signal has one reader, and stays raised until that reader receives from it.
 // Waking never blocks, so it may be done under any lock.
 package notify
 
@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// Broadcast is ready to use when zero, and safe for concurrent use.
+// Broadcast wakes any number of goroutines at once. The zero value is ready to use, and is safe for concurrent use.
 type Broadcast struct {
 	mu sync.Mutex
 	// next is nil while nobody waits.
@@ -38,13 +38,13 @@ func (b *Broadcast) Fire() {
 	}
 }
 
-// Signal has a value if it was raised since it was last received from. A nil one never has.
+// Signal wakes one goroutine. It has a value if it was raised since the last receive. A nil Signal never has one.
 type Signal chan struct{}
 
-// NewSignal returns one without a value.
+// NewSignal returns a signal that is not raised.
 func NewSignal() Signal { return make(Signal, 1) }
 
-// Raise gives it a value, unless it has one.
+// Raise wakes the signal's reader. It does nothing if the signal is raised already.
 func (s Signal) Raise() {
 	select {
 	case s <- struct{}{}:
@@ -52,7 +52,7 @@ func (s Signal) Raise() {
 	}
 }
 
-// Pause waits for the time or for wake, and reports whether ctx goes on.
+// Pause waits until d has passed, wake is ready or ctx ends. It returns false if ctx has ended.
 func Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
 	select {
 	case <-time.After(d):
@@ -79,8 +79,8 @@ func Until(ctx context.Context, fired <-chan struct{}, cause error) (_ context.C
 	}
 }
 
-// Rest comes after a pass over so many claims, each of which may ask for the next pass, and keeps the cost
-// from growing with their square. Up to 32 claims get no rest, and none get more than 10 ms.
+// Rest pauses a loop after a pass over that many claims. Each claim may ask for another pass, so without a pause the
+// cost would grow with the square of their number. There is no pause for up to 32 claims, and the longest is 10 ms.
 func Rest(ctx context.Context, claims int) {
 	if claims > 32 {
 		Pause(ctx, min(time.Duration(claims)*10*time.Microsecond, 10*time.Millisecond), nil)

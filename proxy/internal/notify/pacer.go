@@ -6,11 +6,11 @@ import (
 )
 
 const (
-	// busyInterval is the longest pause of a Pacer while there has been work or news within
-	// quietAfter. After that it is quietInterval, since each look wakes an idle process.
+	// busyInterval is a Pacer's longest pause if there has been work or news within quietAfter. Otherwise the longest
+	// pause is quietInterval, since each pass wakes an idle process.
 	busyInterval              = 250 * time.Millisecond
 	quietAfter, quietInterval = 10 * time.Second, 2 * time.Second
-	// minInterval bounds the cost of news that keeps coming.
+	// minInterval is a Pacer's shortest pause. It bounds the cost of news that keeps coming.
 	minInterval = 5 * time.Millisecond
 )
 

@@ -22,7 +22,8 @@ func Read(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	content, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(encoding.Nop.NewDecoder())), maxSize+1))
+	decoded := transform.NewReader(f, unicode.BOMOverride(encoding.Nop.NewDecoder()))
+	content, err := io.ReadAll(io.LimitReader(decoded, maxSize+1))
 	if len(content) > maxSize {
 		err = fmt.Errorf("%s is larger than %d kB", path, maxSize>>10)
 	}

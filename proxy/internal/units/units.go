@@ -22,7 +22,8 @@ var sizeUnits = map[string]float64{
 
 var durationUnits = map[string]float64{
 	"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "min": 60e9, "h": 3600e9, "d": 24 * 3600e9, "w": 7 * 24 * 3600e9,
-	"sec": 1e9, "second": 1e9, "seconds": 1e9, "mins": 60e9, "minute": 60e9, "minutes": 60e9, "hour": 3600e9, "hours": 3600e9,
+	"sec": 1e9, "second": 1e9, "seconds": 1e9, "mins": 60e9, "minute": 60e9, "minutes": 60e9,
+	"hour": 3600e9, "hours": 3600e9,
 	"day": 24 * 3600e9, "days": 24 * 3600e9, "week": 7 * 24 * 3600e9, "weeks": 7 * 24 * 3600e9,
 }
 
@@ -56,10 +57,12 @@ func parse(s string, units map[string]float64, example, valid string) (total flo
 			return 0, fmt.Errorf("invalid value %q; write a number and one of the units %s", s, valid)
 		}
 		n, err := strconv.ParseFloat(match[1], 64)
-		if total += n * unit; err != nil || total >= math.MaxInt64 {
+		total += n * unit
+		if err != nil || total >= math.MaxInt64 {
 			return 0, fmt.Errorf("%q is too large", s)
 		}
-		if rest = rest[len(match[0]):]; rest == "" {
+		rest = rest[len(match[0]):]
+		if rest == "" {
 			return total, nil
 		}
 	}
@@ -96,7 +99,7 @@ func FormatDuration(d time.Duration) (text string) {
 	return cmp.Or(text, "0")
 }
 
-// MaxDelay catches a slip of the unit.
+// MaxDelay is the longest delay that a slot can have. The limit catches a mistyped unit.
 const MaxDelay = 365 * 24 * time.Hour
 
 // ParseDelay reads a slot's delay.

@@ -16,10 +16,10 @@ type Peer struct {
 
 func (p Peer) String() string { return fmt.Sprintf("%s (pid %d)", p.Name, p.PID) }
 
-// Peer fails on any but a Unix socket.
+// Peer returns the process at the other end of the connection. It fails unless that is a Unix socket.
 func (c *Conn) Peer() (Peer, error) { return PeerOf(c.raw) }
 
-// PeerOf is Peer for a bare socket.
+// PeerOf is Conn.Peer for a socket that is not wrapped in a Conn.
 func PeerOf(conn net.Conn) (Peer, error) {
 	unix, is := conn.(*net.UnixConn)
 	if !is {

@@ -9,7 +9,7 @@ import (
 	"net"
 )
 
-// maxRecord is the most that one TLS record holds.
+// maxRecord is the most bytes of data in one TLS record.
 const maxRecord = 16 << 10
 
 // StartTLS runs the server's side of a handshake, which may have begun in the bytes that
@@ -35,7 +35,8 @@ func (c *Conn) TLS() (state tls.ConnectionState, secure bool) {
 	return c.secure.ConnectionState(), true
 }
 
-// writeRecords keeps a header from getting a record and a system call of its own.
+// writeRecords writes buffers through TLS. It joins them, so that a message's header does not get a record and a
+// system call of its own.
 func (c *Conn) writeRecords(buffers [][]byte) error {
 	for _, buffer := range buffers {
 		_, _ = c.records.Write(buffer) // Flush reports it.

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// NarrowIfNear keeps the kernel from growing the connection's receive buffer past size, unless the
-// peer is so far away that this would slow it. It does its best: the connection works either way.
+// NarrowIfNear keeps the kernel from growing the connection's receive buffer past size, unless the round trip to the
+// peer is so long that a small buffer would slow the stream. Failures are ignored: the connection works either way.
 func (c *Conn) NarrowIfNear(size int) {
 	const near = 500 * time.Microsecond
 	tcp, is := c.raw.(*net.TCPConn)
@@ -20,7 +20,8 @@ func (c *Conn) NarrowIfNear(size int) {
 		return
 	}
 	_ = raw.Control(func(fd uintptr) {
-		if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && time.Duration(info.Min_rtt)*time.Microsecond < near {
+		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+		if err == nil && time.Duration(info.Min_rtt)*time.Microsecond < near {
 			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, size)
 		}
 	})

@@ -24,11 +24,11 @@ import (
 // ErrSilent says that the peer sent nothing for as long as a read was willing to wait.
 var ErrSilent = errors.New("timed out waiting for the peer")
 
-// Conn is a connection. One goroutine at a time may read; any may write.
+// Conn is a connection that carries protocol messages. One goroutine at a time may read; any may write.
 type Conn struct {
 	*protocol.Reader
 	source *source
-	// raw is the socket beneath any encryption. It takes the deadlines.
+	// raw is the socket beneath any encryption. Deadlines are set on it.
 	raw net.Conn
 	// secure and records are nil without TLS.
 	secure *tls.Conn
@@ -40,7 +40,7 @@ type Conn struct {
 	pair   [2][]byte
 }
 
-// closeTime is how long the end of TLS may wait for room in the socket.
+// closeTime is how long Close waits for room in the socket to send TLS's closing alert.
 const closeTime = 100 * time.Millisecond
 
 // New wraps a socket. See protocol.NewReader for the sizes.
@@ -54,9 +54,8 @@ func New(socket net.Conn, bufferSize, messageLimit int) *Conn {
 	return c
 }
 
-// BindReads makes reads fail with the context's cause once it ends, and with
-// ErrSilent after that much silence, unless it is zero. The returned function
-// restores the binding from before.
+// BindReads makes reads fail with the context's cause once ctx ends. If silence is not zero, a read also fails with
+// ErrSilent after waiting that long. The returned function restores the previous binding.
 func (c *Conn) BindReads(ctx context.Context, silence time.Duration) (restore func()) {
 	before, silenceBefore := c.source.ctx, c.source.silence
 	c.source.ctx, c.source.silence = ctx, silence
@@ -67,6 +66,7 @@ func (c *Conn) BindReads(ctx context.Context, silence time.Duration) (restore fu
 	}
 }
 
+// source reads from the socket under the binding that BindReads has set.
 type source struct {
 	from    net.Conn
 	ctx     context.Context
@@ -82,7 +82,8 @@ func (s *source) Read(p []byte) (int, error) {
 	}
 	// Setting a deadline costs as much as a small read. So an earlier one stays until it has passed.
 	for stale := s.deadline.IsZero() != due.IsZero() || due.Before(s.deadline); ; stale = true {
-		// In this order: if the context ends after the check, its deadline comes after ours.
+		// The deadline is set before the context is checked. If the context ends after the check, the deadline that
+		// interrupts the read replaces this one, and not the other way round.
 		if stale {
 			if err := s.from.SetReadDeadline(due); err != nil {
 				return 0, err
@@ -99,7 +100,7 @@ func (s *source) Read(p []byte) (int, error) {
 		case s.silence > 0 && !time.Now().Before(due):
 			return 0, ErrSilent
 		}
-		// It was an earlier deadline, or a context ended: this one, or that of an earlier binding.
+		// The read met an earlier deadline, or was interrupted for a context of this binding or an earlier one.
 	}
 }
 
@@ -128,7 +129,7 @@ func (c *Conn) Send(messages ...pgproto3.Message) error {
 	return c.Write(protocol.Append(nil, messages...))
 }
 
-// LimitWrites makes writes fail, also one that is blocked now, once grace has passed.
+// LimitWrites makes writes fail once grace has passed, including a write that is blocked now.
 func (c *Conn) LimitWrites(grace time.Duration) { _ = c.raw.SetWriteDeadline(time.Now().Add(grace)) }
 
 // RemoteAddr returns the peer's address.
