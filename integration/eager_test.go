@@ -18,7 +18,8 @@ import (
 // safeAfterFailure matches the functions that may be called although an earlier step has failed:
 // those that make or look up an error, and those that clean up.
 var safeAfterFailure = regexp.MustCompile(
-	`^(New|Errorf|Unwrap|With[A-Z]\w*|Cause|Err|Validate|Diverged|outsideSpool|Close|Remove|discard\w*)$`)
+	`^(New|Errorf|Unwrap|With[A-Z]\w*|Cause|Err|Validate|Diverged|OutsideSpool|refusalError|versionProblemLocked|` +
+		`Close|Remove|discard\w*)$`)
 
 // TestNoStepHidesInCmpOr keeps out cmp.Or(a(), b()) on errors. It reads as "b unless a fails",
 // but Go evaluates every argument first.

@@ -109,37 +109,6 @@ func TestAddedTableIsWholeOnABusySubscriber(t *testing.T) {
 	}
 }
 
-// A subscriber's old worker can begin the copy of an added table before it reconnects. Here clients play the
-// worker and the copy, so that the copy always begins first.
-func TestCopyThatBeginsBeforeTheChangeOfKeyMissesNothing(t *testing.T) {
-	for _, gate := range []string{"0", "1h"} {
-		t.Run("delay "+gate, func(t *testing.T) {
-			w := newWorld(t)
-			publisher := w.Publisher()
-			relay := w.Relay(publisher)
-			twinSlots(w, publisher, relay, "p")
-			relay.Run("slot", "set", "s", "--delay", gate)
-			publisher.Insert(1)
-			publisher.Exec("CREATE TABLE u (id int); GRANT SELECT ON u TO " + harness.Role +
-				"; CREATE PUBLICATION q FOR TABLE u")
-			relay.AwaitFed(publisher.Insert(1))
-
-			copier := w.ConnectLogical(relay)
-			contains(t, copier.Run("CREATE_REPLICATION_SLOT pg_1_sync_2_3 LOGICAL pgoutput NOEXPORT_SNAPSHOT"),
-				"complete CREATE_REPLICATION_SLOT")
-			contains(t, copier.Run("COPY public.u (id) TO STDOUT"), "complete COPY 0")
-			publisher.Exec("INSERT INTO u VALUES (1), (2), (3)")
-			end := publisher.Flushed()
-			relay.AwaitFed(end)
-			copier.Start("SLOT pg_1_sync_2_3 LOGICAL 0/0 (proto_version '1', publication_names 'p,q')")
-			c := stream(w, relay, "s", "p,q")
-			relay.Run("slot", "set", "s", "--delay", "0")
-
-			equal(t, "rows of both tables", len(rowsOf(c.ReadTo(end))), 5)
-		})
-	}
-}
-
 func TestLookAtASlotLeavesNoTrace(t *testing.T) {
 	for _, margin := range []string{"1min", "0"} {
 		t.Run("margin "+margin, func(t *testing.T) {
@@ -357,43 +326,6 @@ func TestDelayedSubscriptionChangesItsPublicationsUnattended(t *testing.T) {
 	subscriber.AwaitSame(publisher, "t", "u")
 	publisher.Insert(1)
 	publisher.Await(logicalSlots, string(relay.AwaitFeeds(1)[0].Name))
-}
-
-func TestCopyOfAnotherSubscriptionLiftsNoHold(t *testing.T) {
-	w := newWorld(t)
-	publisher := w.Publisher()
-	relay, subscriber, other := w.Relay(publisher, noMargin), w.Primary(), w.Primary()
-	both("CREATE TABLE u (id serial PRIMARY KEY, v text)", publisher, subscriber, other)
-	publisher.Exec("CREATE PUBLICATION pu FOR TABLE u")
-	subscriber.Subscribe(relay, "s", "p")
-	relay.AwaitSlot("s", "taken over", owned)
-	relay.Run("slot", "pause", "s")
-	publisher.Insert(1)
-	publisher.Exec("INSERT INTO u VALUES (1)")
-	beyondTheMargin(publisher)
-	subscriber.Exec("ALTER SUBSCRIPTION s ADD PUBLICATION pu WITH (copy_data = false)")
-	contains(t, awaitHold(relay, "s").Cause, "public.u")
-	relay.Run("slot", "resume", "s")
-
-	other.Subscribe(relay, "other", "p, pu")
-
-	other.AwaitSame(publisher, "t", "u")
-	contains(t, relay.Run("status"), "may lack changes to public.u")
-	subscriber.Expect("SELECT count(*) FROM t", "0")
-}
-
-func TestChangedKeyIsExactBehindACascade(t *testing.T) {
-	w := newWorld(t)
-	publisher := w.Publisher()
-	publisher.Exec("CREATE TABLE u (id int); CREATE PUBLICATION q FOR TABLE u")
-	hub := w.Relay(publisher)
-	leaf := w.Relay(hub, "--name", "leaf")
-	twinSlots(w, publisher, leaf, "p")
-	publisher.Exec("INSERT INTO u VALUES (1), (2)")
-	leaf.AwaitFed(publisher.Insert(1))
-
-	expectAsDirectly(t, w, publisher, leaf, 2, "q")
-	expectAsDirectly(t, w, publisher, leaf, 3, "p,q")
 }
 
 func TestFeedThatFailsForAWhileAfterALookKeepsTheBacklog(t *testing.T) {

@@ -14,6 +14,8 @@ type Link struct {
 	Endpoint
 	target atomic.Int32
 	trap   atomic.Pointer[trap]
+	// garbled is the argument of Garble.
+	garbled atomic.Pointer[string]
 
 	mu    sync.Mutex
 	flows []*flow
@@ -134,6 +136,15 @@ func (l *Link) sprung(f *flow, data []byte) bool {
 	return true
 }
 
+// Garble overwrites a word wherever a client sends it, so that the server does not know it. An empty word ends that.
+func (l *Link) Garble(word string) { l.garbled.Store(&word) }
+
+func (l *Link) garble(data []byte) {
+	if word := l.garbled.Load(); word != nil && *word != "" {
+		copy(data, bytes.ReplaceAll(data, []byte(*word), bytes.Repeat([]byte("X"), len(*word))))
+	}
+}
+
 // Divert leads new connections to another target.
 func (l *Link) Divert(target Endpoint) { l.target.Store(int32(target.Port())) }
 
@@ -148,6 +159,9 @@ func (l *Link) copy(f *flow, to, from net.Conn) {
 		n, err := from.Read(buf)
 		if f.stalled.Load() || from == f.client && l.sprung(f, buf[:n]) {
 			return
+		}
+		if from == f.client {
+			l.garble(buf[:n])
 		}
 		if err == nil {
 			_, err = to.Write(buf[:n])

@@ -91,13 +91,13 @@ func (s Subject) mirror() bool {
 	return s.Config.Mirror.Of != ""
 }
 
-// feeds returns the running relay's feeds, without those that are retired or set aside and so have no upstream slot.
+// feeds returns those of the running relay's feeds that have an upstream slot.
 func (s Subject) feeds() []admin.Feed {
 	if s.Status == nil {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(s.Status.Feeds), func(f admin.Feed) bool {
-		return f.State == "retired" || f.State == "set_aside"
+		return slices.Contains([]string{"retired", "set_aside", "salvaging", "salvaged"}, f.State)
 	})
 }
 

@@ -258,7 +258,7 @@ func errorFields(e *protocol.Error) []zap.Field {
 	message := e.Message[:min(len(e.Message), maxLoggedText)]
 	fields := []zap.Field{zap.String("code", string(e.Code)), zap.String("error", message)}
 	if e.Detail != "" {
-		fields = append(fields, zap.String("detail", e.Detail))
+		fields = append(fields, zap.String("detail", e.Detail[:min(len(e.Detail), maxLoggedText)]))
 	}
 	return fields
 }
