@@ -2,7 +2,6 @@ package feedback
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -59,8 +58,8 @@ func (b *bench) decide() (Item, Verdict) {
 	return item, verdict
 }
 
-// flow says what the stream does until it has to wait.
-func (b *bench) flow() string {
+// outcome runs the stream until it has to wait, and says what it did.
+func (b *bench) outcome() string {
 	var events []string
 	for b.next < len(b.items) {
 		item, verdict := b.decide()
@@ -117,25 +116,7 @@ func (b *bench) run(t *testing.T, words []string) {
 }
 
 func TestGateTranscripts(t *testing.T) {
-	content, err := os.ReadFile("testdata/gate.txt")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, scenario := range strings.Split(string(content), "\n== ")[1:] {
-		name, script, _ := strings.Cut(scenario, "\n")
-		t.Run(name, func(t *testing.T) {
-			b := newBench()
-			for line := range strings.SplitSeq(strings.TrimSpace(script), "\n") {
-				commands, want, _ := strings.Cut(line, "->")
-				for command := range strings.SplitSeq(commands, ";") {
-					b.run(t, strings.Fields(command))
-				}
-				if got := b.flow(); got != strings.TrimSpace(want) {
-					t.Fatalf("%s\ngot: %s", line, got)
-				}
-			}
-		})
-	}
+	runTranscripts(t, "testdata/gate.txt", func() transcriptBench { return newBench() })
 }
 
 // TestNothingPassesAClosedGate steers a slot at random, and checks each item that goes by
@@ -203,7 +184,7 @@ func TestNothingPassesAClosedGate(t *testing.T) {
 		b.now = b.now.Add(time.Hour)
 		for range len(b.items) + 3 {
 			b.gate, _ = b.gate.Resume()
-			b.flow()
+			b.outcome()
 		}
 		if b.next != len(b.items) {
 			t.Fatalf("item %d is stuck behind %+v", b.next+1, b.gate)

@@ -1,8 +1,8 @@
 package feedback
 
 import (
+	"fmt"
 	"slices"
-	"strings"
 	"testing"
 )
 
@@ -160,26 +160,21 @@ func (p *modelPair) missUpstream() {
 	}
 }
 
-type modelStep struct {
-	name string
-	run  func(*modelPair)
-}
-
 var (
 	// The relays take these steps by themselves.
-	ownSteps = []modelStep{
+	ownSteps = []modelStep[modelPair]{
 		{"start first", (*modelPair).startFirst}, {"store first", (*modelPair).storeFirst},
 		{"start second", (*modelPair).startSecond}, {"store second", (*modelPair).storeSecond},
 		{"poll", (*modelPair).poll}, {"answer", (*modelPair).takeAnswer}, {"catch up", (*modelPair).catchUp},
 	}
 	// A replaced relay can learn of its successor in two ways, and each must be enough.
-	upstreamSteps = []modelStep{
+	upstreamSteps = []modelStep[modelPair]{
 		{"create fence", (*modelPair).createFence}, {"end streams", (*modelPair).endStreams},
 		{"note eviction", (*modelPair).noteEviction}, {"connect", (*modelPair).connect},
 	}
-	noticeSteps = []modelStep{{"notice", (*modelPair).giveNotice}}
+	noticeSteps = []modelStep[modelPair]{{"notice", (*modelPair).giveNotice}}
 	// These steps can happen at any time, or never.
-	chanceSteps = []modelStep{
+	chanceSteps = []modelStep[modelPair]{
 		{"crash first", (*modelPair).crashFirst}, {"crash second", (*modelPair).crashSecond},
 		{"miss upstream", (*modelPair).missUpstream}, {"promote", (*modelPair).promote},
 	}
@@ -207,7 +202,7 @@ func (p modelPair) violation() string {
 }
 
 // settle takes steps in turn, with no further crash, until they have had time to finish.
-func (p modelPair) settle(steps []modelStep) modelPair {
+func (p modelPair) settle(steps []modelStep[modelPair]) modelPair {
 	for range 10 {
 		for _, step := range steps {
 			step.run(&p)
@@ -232,28 +227,12 @@ func (p modelPair) proper() bool {
 func TestAPairSurvivesACrashBetweenAnyTwoSteps(t *testing.T) {
 	steps := slices.Concat(ownSteps, upstreamSteps, noticeSteps, chanceSteps)
 	for _, waits := range []bool{false, true} {
-		empty := modelRelay{disk: Role{State: RoleNew}}
-		queue := []modelPair{{waits: waits, first: empty, second: empty}}
-		paths := map[modelPair][]string{queue[0]: nil}
-		replaced := false
-		for ; len(queue) > 0; queue = queue[1:] {
-			now := queue[0]
-			if violation := now.violation(); violation != "" {
-				t.Fatalf("%s after: %s\n%+v", violation, strings.Join(paths[now], ", "), now)
-			}
-			replaced = replaced || now.first.disk.State == RoleReplaced
-			for _, step := range steps {
-				next := now
-				step.run(&next)
-				if _, seen := paths[next]; !seen {
-					paths[next] = append(slices.Clone(paths[now]), step.name)
-					queue = append(queue, next)
-				}
-			}
-		}
-		if !replaced {
-			t.Errorf("none of the %d states has a replaced relay", len(paths))
-		}
-		t.Logf("with waits = %t there are %d states", waits, len(paths))
+		t.Run(fmt.Sprint("waits=", waits), func(t *testing.T) {
+			empty := modelRelay{disk: Role{State: RoleNew}}
+			states := explore(t, modelPair{waits: waits, first: empty, second: empty}, steps, modelPair.violation)
+			requireReached(t, states, map[string]func(modelPair) bool{
+				"a replaced relay": func(p modelPair) bool { return p.first.disk.State == RoleReplaced },
+			})
+		})
 	}
 }

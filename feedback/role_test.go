@@ -2,9 +2,7 @@ package feedback
 
 import (
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 	"testing"
 )
 
@@ -34,7 +32,26 @@ func parseRoleEvent(t *testing.T, words []string) RoleEvent {
 	return event
 }
 
-func describeRoleStep(step RoleStep) string {
+// roleBench is a relay's role on disk, and the outcome of its latest event.
+type roleBench struct {
+	stored Role
+	last   RoleStep
+}
+
+func (b *roleBench) run(t *testing.T, words []string) {
+	t.Helper()
+	if words[0] == "crash" {
+		b.last = RoleStep{Next: b.stored}
+		return
+	}
+	b.last = b.last.Next.Step(parseRoleEvent(t, words))
+	if b.last.Store {
+		b.stored = b.last.Next.Stored()
+	}
+}
+
+func (b *roleBench) outcome() string {
+	step := b.last
 	text := fmt.Sprintf("%s %d/%d", step.Next.State, step.Next.Lineage, step.Next.Generation)
 	if step.Next.MustEvict {
 		text += ", must evict"
@@ -49,31 +66,8 @@ func describeRoleStep(step RoleStep) string {
 }
 
 func TestRoleTranscripts(t *testing.T) {
-	content, err := os.ReadFile("testdata/role.txt")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, scenario := range strings.Split(string(content), "\n== ")[1:] {
-		name, script, _ := strings.Cut(scenario, "\n")
-		t.Run(name, func(t *testing.T) {
-			stored := Role{State: RoleNew}
-			step := RoleStep{Next: stored}
-			for line := range strings.SplitSeq(strings.TrimSpace(script), "\n") {
-				events, want, _ := strings.Cut(line, "->")
-				for event := range strings.SplitSeq(events, ";") {
-					if words := strings.Fields(event); words[0] == "crash" {
-						step = RoleStep{Next: stored}
-					} else {
-						step = step.Next.Step(parseRoleEvent(t, words))
-					}
-					if step.Store {
-						stored = step.Next.Stored()
-					}
-				}
-				if got := describeRoleStep(step); got != strings.TrimSpace(want) {
-					t.Fatalf("%s\ngot: %s", line, got)
-				}
-			}
-		})
-	}
+	runTranscripts(t, "testdata/role.txt", func() transcriptBench {
+		empty := Role{State: RoleNew}
+		return &roleBench{stored: empty, last: RoleStep{Next: empty}}
+	})
 }
