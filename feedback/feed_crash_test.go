@@ -396,8 +396,10 @@ func TestAFeedSurvivesACrashBetweenAnyTwoSteps(t *testing.T) {
 		"the new feed has more history": {feedWorld{newBegin: oldBegin - 1}, modelRoute{feed: newFeed}, oldFeed},
 		"the feeds begin together":      {feedWorld{newBegin: oldBegin}, modelRoute{feed: newFeed}, oldFeed},
 		"the new feed has less history": {feedWorld{newBegin: oldBegin + 1}, modelRoute{feed: oldFeed}, newFeed},
-		"a change of key":               {feedWorld{newBegin: oldBegin + 1, rekeys: true}, modelRoute{feed: newFeed}, oldFeed},
-		"the name is taken":             {feedWorld{newBegin: oldBegin, stranger: true}, modelRoute{}, oldFeed},
+		"a change of key": {
+			feedWorld{newBegin: oldBegin + 1, rekeys: true}, modelRoute{feed: newFeed}, oldFeed,
+		},
+		"the name is taken": {feedWorld{newBegin: oldBegin, stranger: true}, modelRoute{}, oldFeed},
 	}
 	for name, scenario := range scenarios {
 		for _, ack := range []AckMode{AckSpool, AckDownstream} {
