@@ -12,13 +12,13 @@ const (
 	AckDownstream AckMode = "downstream"
 )
 
-// Status returns the positions to report upstream. None is past durable, not even
-// the write position: it releases commits under synchronous_commit = remote_write,
-// and must survive the death of the relay's process as a standby's does.
+// Status returns the positions to report upstream. None is past durable, not even the write position: that releases
+// commits under synchronous_commit = remote_write, so it must survive the death of the relay's process, as a standby's
+// does. answering says that the upstream has asked for this report.
 //
-// A server that is shutting down asks for replies until flush reaches what it has
-// sent, and goes by write if flush is zero. So an answer to its request leaves out
-// a flush that is held back; that lets it exit without moving the slot.
+// A server that is shutting down asks for replies until the flush position reaches what it has sent, and goes by the
+// write position if the flush position is zero. So an answer leaves out a flush position that lags, which lets the
+// server exit without moving the slot.
 func (s Summary) Status(mode AckMode, durable protocol.LSN, answering bool) protocol.StandbyStatus {
 	upToDurable := func(oldest protocol.LSN) protocol.LSN {
 		if older(oldest, durable) {

@@ -9,7 +9,7 @@ const maxAncestry = 256
 type Stamp struct {
 	// Generation is that of the relay which wrote the state.
 	Generation uint32 `json:"generation,omitzero"`
-	// Epoch counts the runs that have written to the catalog. Run is random, and so tells apart two
+	// Epoch counts the runs of the relay that have written to the catalog. Run is a random number, and so tells apart two
 	// runs that started from copies of one directory.
 	Epoch uint64 `json:"epoch"`
 	Run   uint64 `json:"run"`

@@ -9,7 +9,7 @@ import (
 
 // Claim is what one slot, or one consumer without a slot, asks the relay to keep.
 type Claim struct {
-	// Slot is empty for a consumer without one.
+	// Slot is empty for a consumer without a slot.
 	Slot protocol.SlotName
 	// Holder names the claimant to an operator.
 	Holder   string
@@ -26,36 +26,37 @@ func (c Claim) Exceeds(old Claim) bool {
 		older(c.Horizon.Xmin, old.Horizon.Xmin) || older(c.Horizon.CatalogXmin, old.Horizon.CatalogXmin)
 }
 
-// Oldest is the least of some claims, and whose it is.
+// Oldest is the lowest position or transaction ID among some claims, with the name of its claimant.
 type Oldest[T protocol.LSN | protocol.FullXID] struct {
 	Value  T
 	Holder string
 }
 
-// Lower takes in one more claim. Among equals the first name holds, so that the
-// result does not depend on the order of claims.
+// Lower takes in one more claim. Among equal claims the name that sorts first wins, so that the result does not depend
+// on the order of claims.
 func (o *Oldest[T]) Lower(value T, holder string) {
 	if older(value, o.Value) || value != 0 && value == o.Value && holder < o.Holder {
 		o.Value, o.Holder = value, holder
 	}
 }
 
-// older reports whether a is a claim and b is a newer one or none.
+// older reports whether a claims more than b: a is not zero, and b is later or zero.
 func older[T protocol.LSN | protocol.FullXID](a, b T) bool { return a != 0 && (b == 0 || a < b) }
 
 // Summary is the oldest of each kind of claim, each taken separately.
 type Summary struct {
-	// Claims counts those that it sums up.
+	// Claims is the number of claims that were added.
 	Claims            int
 	Flushed, Replayed Oldest[protocol.LSN]
 	Xmin, CatalogXmin Oldest[protocol.FullXID]
-	// Decodable is the oldest position of a feed that the margin should keep open.
+	// Decodable is the oldest position of a feed that the upstream should stay able to decode, within upstream.margin.
 	Decodable Oldest[protocol.LSN]
-	// Pinned is the oldest position of a feed that must stay open however long that takes.
+	// Pinned is the oldest position of a feed that the upstream must stay able to decode, however long that takes.
 	Pinned Oldest[protocol.LSN]
-	// Margin is a position that the flush position does not pass for that reason. Zero is none.
+	// Margin is the limit that Decodable and Pinned set on the reported flush position. Zero is no limit.
 	Margin protocol.LSN
-	// Hold is a position that no acknowledgement may pass, for the failover guard or a mirror. It may be zero. Nil is none.
+	// Hold is the ceiling that the failover guard or a mirror sets on acknowledgements. Nil is no ceiling, and a ceiling
+	// of zero lets nothing be acknowledged.
 	Hold *protocol.LSN
 }
 
@@ -71,7 +72,7 @@ func (s *Summary) Add(c Claim, ackSlots []protocol.SlotName) {
 	}
 }
 
-// HoldAt returns the summary with a further hold. MaxLSN is none.
+// HoldAt returns the summary with its ceiling lowered to pos, unless it is lower already. MaxLSN sets no ceiling.
 func (s Summary) HoldAt(pos protocol.LSN) Summary {
 	if pos != protocol.MaxLSN && (s.Hold == nil || pos < *s.Hold) {
 		s.Hold = &pos

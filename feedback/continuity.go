@@ -2,14 +2,15 @@ package feedback
 
 import "github.com/walrelay/walrelay/protocol"
 
-// Continuity compares a feed with a server that it might stream from, as far as that can be done without a stream.
-// The Overlap shows the rest.
+// Continuity compares a feed with a server that it might stream from, as far as that can be done without a stream. An
+// Overlap then compares the items themselves.
 type Continuity struct {
-	// The feed came from SystemID, lies on History, and its log holds [Start, End).
+	// The feed came from the cluster SystemID and lies on History. Its log has [Start, End).
 	SystemID   protocol.SystemID
 	History    protocol.History
 	Start, End protocol.LSN
-	// LatestEnd is the log's end after the server had answered. A running stream moves the log and the slot.
+	// LatestEnd is the log's end after the server had answered. It can be past End, since a running stream moves both the
+	// log and the upstream slot meanwhile.
 	LatestEnd protocol.LSN
 	// Diverged is the feed's record of an earlier divergence, or nil.
 	Diverged *Divergence
@@ -21,12 +22,13 @@ type Continuity struct {
 type FeedServer struct {
 	SystemID protocol.SystemID
 	History  protocol.History
-	// Flushed is where its WAL ends.
+	// Flushed is where the server's WAL ends.
 	Flushed protocol.LSN
 	// A server that is neither a Primary nor a Relay is a standby.
 	Primary, Relay bool
-	HasSlot        bool
-	Confirmed      protocol.LSN
+	// HasSlot says that the feed's upstream slot exists, and Confirmed is its confirmed_flush_lsn.
+	HasSlot   bool
+	Confirmed protocol.LSN
 }
 
 // Break says why a server does not continue a feed.
@@ -41,7 +43,7 @@ const (
 	BreakNotFollowed Break = "not followed"
 	// BreakForked says that the server's history leaves the feed's, and the feed cannot follow it.
 	BreakForked Break = "forked"
-	// BreakDiverged says that this is the server that was found to have another history before.
+	// BreakDiverged says that an earlier check has found this very server to have another history.
 	BreakDiverged Break = "diverged"
 	// BreakLostWAL says that a primary has less WAL than the feed came from.
 	BreakLostWAL Break = "lost WAL"
@@ -68,7 +70,7 @@ func (c Continuity) Judge() Break {
 		return BreakDiverged
 	case short && server.Primary:
 		return BreakLostWAL
-	// A relay goes by its own feed, which may have more than the server above it, and must be drained then.
+	// A relay serves from its own feed, which may have more than the server above it. That rest must still be read.
 	case short && !server.Relay:
 		return BreakBehind
 	case !server.HasSlot:

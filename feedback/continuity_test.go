@@ -7,7 +7,7 @@ import (
 )
 
 func TestContinuityNamesTheFirstBreak(t *testing.T) {
-	// The feed holds [100, 200), on a timeline that began at 50.
+	// The feed has [100, 200), on a timeline that began at 50.
 	ours := protocol.History{{ID: 1}, {ID: 2, Begin: 50}}
 	promotedAt := func(fork protocol.LSN) protocol.History {
 		return protocol.History{ours[0], ours[1], {ID: 3, Begin: fork}}

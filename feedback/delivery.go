@@ -12,50 +12,57 @@ const suspectAfter = 3
 
 // Delivery is what the relay knows, beyond a logical slot's position, of what the consumer has.
 type Delivery struct {
-	// Started is where the latest stream began. The consumer has all before it.
+	// Started is where the latest stream began. The consumer has every item before that.
 	Started protocol.LSN `json:"started,omitzero"`
 	// The items before Offered have been sent at some time, if only in part.
 	Offered protocol.LSN `json:"offered,omitzero"`
 	Resent  Resent       `json:"resent,omitzero"`
-	// Streaming says that a stream is running, so that a crash can leave Offered too low. Doubt allows for that.
+	// Streaming says that a stream is running. Offered is not stored for each item, so a crash can then leave it too low,
+	// and Doubt covers the items that may have been sent beyond it.
 	Streaming bool  `json:"streaming,omitzero"`
 	Doubt     Doubt `json:"doubt,omitzero"`
-	// The items before Passed were sent or omitted by the running stream. Without one it is zero.
+	// The items before Passed were sent or omitted by the running stream. Passed is zero while no stream runs.
 	Passed protocol.LSN `json:"-"`
 	// First is the position of the first item that the running stream has sent, or zero.
 	First protocol.LSN `json:"-"`
 }
 
-// Resent is the transaction that the latest streams all began with. A consumer starts
-// after the last one that it applied, so it fails on this one. Or on a later one, if those
-// between changed nothing there.
+// Resent is the transaction that the latest streams all began with, and how many Times it was sent again. A consumer
+// starts after the last transaction that it applied, so it is failing on this one, or on a later one if those in
+// between changed nothing on the consumer.
 type Resent struct {
 	Position protocol.LSN `json:"position"`
 	XID      protocol.XID `json:"xid,omitzero"`
 	Times    int          `json:"times"`
 }
 
-// Doubt describes the items that a stream may have sent before a crash: those before both bounds.
+// Doubt describes the items that a stream may have sent before a crash: those that lie before Position and were
+// received no later than Received.
 type Doubt struct {
 	Position protocol.LSN `json:"position"`
 	Received time.Time    `json:"received"`
 }
 
-// Recover returns the delivery after a start, given the gate as it was stored.
+// Recover returns the delivery after a start of the relay, given the gate as it was stored. If a stream was running,
+// every item that the gate would have let through is in doubt.
 func (d Delivery) Recover(g Gate, policy Policy, now time.Time) Delivery {
 	if !d.Streaming {
 		return d
 	}
-	d.Streaming, d.Doubt = false, Doubt{Position: min(cmp.Or(g.Stop.Position, protocol.MaxLSN), cmp.Or(g.Hold.Position, protocol.MaxLSN)), Received: now}
-	if d.Offered = max(d.Offered, g.Stepped); g.Paused {
+	d.Streaming, d.Offered = false, max(d.Offered, g.Stepped)
+	closedAt := min(cmp.Or(g.Stop.Position, protocol.MaxLSN), cmp.Or(g.Hold.Position, protocol.MaxLSN))
+	switch {
+	case g.Paused:
 		d.Doubt = Doubt{}
-	} else if !g.Stop.CatchUp {
-		d.Doubt.Received = now.Add(-g.DelayUnder(policy))
+	case g.Stop.CatchUp:
+		d.Doubt = Doubt{Position: closedAt, Received: now}
+	default:
+		d.Doubt = Doubt{Position: closedAt, Received: now.Add(-g.DelayUnder(policy))}
 	}
 	return d
 }
 
-// Stored leaves out what only the running stream knows.
+// Stored returns the delivery as it is written to disk, without what only the running stream knows.
 func (d Delivery) Stored() Delivery {
 	d.Passed, d.First = 0, 0
 	return d
@@ -93,24 +100,24 @@ func (d Delivery) End() Delivery {
 	return d.Stored()
 }
 
-// Standing says how far an item has come.
+// Standing says how far an item has come on its way to the consumer.
 type Standing string
 
 const (
-	// Waiting has never been sent.
+	// Waiting is an item that has never been sent.
 	Waiting Standing = "waiting"
-	// InFlight has gone by on the running stream, and cannot be called back.
+	// InFlight is an item that has gone by on the running stream, and cannot be called back.
 	InFlight Standing = "in flight"
-	// SentBefore went, or may have gone, to an earlier stream, which did not say that it had applied it.
+	// SentBefore is an item that went, or may have gone, to an earlier stream, whose consumer did not report it applied.
 	SentBefore Standing = "sent"
-	// Applied lies before what the consumer has reported.
+	// Applied is an item before the position that the consumer has reported.
 	Applied Standing = "applied"
 )
 
 // Applied returns where the queue begins, given the furthest position that the consumer has reported.
 func (d Delivery) Applied(reported protocol.LSN) protocol.LSN { return max(reported, d.Started) }
 
-// Standing says how far an item has come.
+// Standing says how far an item has come, given the furthest position that the consumer has reported.
 func (d Delivery) Standing(item Item, reported protocol.LSN) Standing {
 	switch pos := item.Position; {
 	case pos < d.Applied(reported):

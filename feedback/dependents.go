@@ -25,7 +25,8 @@ type QueuedChange struct {
 	WholeKey bool
 	// KeepsValues says that an update leaves out large values, for which the consumer keeps its own.
 	KeepsValues bool
-	// Skipped says that the change is left out once the command is done, and Edited that the command changes that.
+	// Skipped says that the change is left out once the operator's command is done. Edited says that this command is the
+	// one that skips or unskips it.
 	Skipped, Edited bool
 }
 
@@ -48,7 +49,7 @@ type Dependents struct {
 	// Overflowed says that a table counted as one row because of MaxRows.
 	Overflowed bool
 
-	// A consumer goes by a table's name, and a table that is renamed keeps its ID, so both lead to it.
+	// A consumer goes by a table's name, and a table that is renamed keeps its ID, so a table is found by either.
 	byName map[protocol.QualifiedName]*skippedTable
 	byID   map[protocol.RelationID]*skippedTable
 	rows   int
@@ -57,7 +58,8 @@ type Dependents struct {
 
 // skippedTable is what skips have done to a table since it was last truncated on both sides.
 type skippedTable struct {
-	// rows is nil once the table counts as one row. summary is that row, and is always kept up.
+	// rows is nil once the table counts as one row. summary is that one row, and is kept up to date even before then.
+	// shape is the KeyShape of the keys in rows.
 	rows    map[RowKey]skippedRow
 	summary skippedRow
 	shape   uint64
@@ -65,27 +67,29 @@ type skippedTable struct {
 
 // skippedRow is how the consumer's row would differ from the publisher's.
 type skippedRow struct {
-	// builder is the first transaction that built on the row and is not in found, or zero.
-	// If excused is set, it comes under the exception so far.
+	// builder is the first transaction that built on the row and is not yet in Dependents.found, or zero. excused says
+	// that so far it comes under the exception for a row that was deleted and inserted again.
 	builder protocol.LSN
 	// missing is how many more copies of the row the publisher has. It is negative if the consumer has more.
 	missing int32
-	// altered says that its values differ, and reinserted that it was deleted and inserted again.
+	// altered says that the row's values differ, and reinserted that its delete and its new insert were both skipped.
 	altered, reinserted bool
-	edited, excused     bool
+	// edited says that the command skips or unskips one of the row's changes.
+	edited, excused bool
 }
 
 func (r skippedRow) differs() bool { return r.missing != 0 || r.altered }
 
-// Follows reports whether a table has had a change that is skipped or edited. Until then, its other changes do not matter.
+// Follows reports whether a table has had a change that is skipped or edited. Until then, the table's other changes do
+// not matter.
 func (d *Dependents) Follows(id protocol.RelationID, name protocol.QualifiedName) bool {
 	return d.byName[name] != nil || d.byID[id] != nil
 }
 
-// Found returns the commit LSNs of the transactions so far, in order.
+// Found returns the commit LSNs of the dependent transactions that were found so far, in order.
 func (d *Dependents) Found() []protocol.LSN { return slices.Sorted(maps.Keys(d.found)) }
 
-// Count returns how many transactions Found has.
+// Count returns the number of transactions that Found would return.
 func (d *Dependents) Count() int { return len(d.found) }
 
 // Add takes in the next change.
@@ -94,7 +98,9 @@ func (d *Dependents) Add(c QueuedChange) {
 		return
 	}
 	if d.found == nil {
-		d.byName, d.byID, d.found = map[protocol.QualifiedName]*skippedTable{}, map[protocol.RelationID]*skippedTable{}, map[protocol.LSN]bool{}
+		d.byName = map[protocol.QualifiedName]*skippedTable{}
+		d.byID = map[protocol.RelationID]*skippedTable{}
+		d.found = map[protocol.LSN]bool{}
 	}
 	named, same := d.byName[c.Table], d.byID[c.Relation]
 	switch {
@@ -105,12 +111,14 @@ func (d *Dependents) Add(c QueuedChange) {
 	case same != nil && same != named:
 		d.addTo(same, c)
 	}
-	if d.byName[c.Table] = named; same == nil {
+	d.byName[c.Table] = named
+	if same == nil {
 		d.byID[c.Relation] = named
 	}
 	d.addTo(named, c)
 }
 
+// addTo takes in a change for one table, row by row for as long as its rows can be told apart.
 func (d *Dependents) addTo(t *skippedTable, c QueuedChange) {
 	if c.Op == protocol.OpTruncate && !c.Skipped {
 		d.rows -= len(t.rows)
@@ -161,7 +169,7 @@ func (d *Dependents) addToRows(t *skippedTable, c QueuedChange) {
 		store(c.Old, old.leave(c))
 	}
 	if c.New != 0 && c.New != c.Old {
-		// A row takes its past along to a new key.
+		// An update that changes a row's key takes what is known of the row along.
 		row := t.rows[c.New]
 		row.edited = row.edited || old.edited
 		if row.builder == 0 {
@@ -195,7 +203,7 @@ func (d *Dependents) meet(row skippedRow, c QueuedChange) skippedRow {
 	return row
 }
 
-// leave returns the row under a change's old key afterwards.
+// leave returns the state of the row under a change's old key, after that change.
 func (r skippedRow) leave(c QueuedChange) skippedRow {
 	switch {
 	case !c.Skipped:
@@ -208,7 +216,8 @@ func (r skippedRow) leave(c QueuedChange) skippedRow {
 	return r
 }
 
-// arrive returns the row under a change's new key afterwards. old is the row that an update has moved there.
+// arrive returns the state of the row under a change's new key, after that change. old is the row that an update has
+// moved there.
 func (r skippedRow) arrive(c QueuedChange, old skippedRow) skippedRow {
 	if !c.Skipped {
 		r.altered = r.altered || old.differs() || old.reinserted

@@ -10,12 +10,14 @@ import (
 
 // parseQueue reads changes such as "-u12", each a transaction of its own. The letter is the operation, and the
 // digits are its keys: the old one, and then a new one that differs. A key of 0 is none. Before the letter,
-// - marks a change that the command skips, = one that was skipped before, + one that the command unskips,
+// - is for a change that the command skips, = one that was skipped before, + one that the command unskips,
 // and ! one that must be found. After the keys, * keeps large values, ~ is another shape of key, and ' another table.
 func parseQueue(text string, wholeKey bool) (changes []QueuedChange, want []protocol.LSN) {
-	ops := map[byte]protocol.Op{'i': protocol.OpInsert, 'u': protocol.OpUpdate, 'd': protocol.OpDelete, 't': protocol.OpTruncate}
+	ops := map[byte]protocol.Op{
+		'i': protocol.OpInsert, 'u': protocol.OpUpdate, 'd': protocol.OpDelete, 't': protocol.OpTruncate,
+	}
 	for i, word := range strings.Fields(text) {
-		has := func(marks string) bool { return strings.ContainsAny(word, marks) }
+		has := func(signs string) bool { return strings.ContainsAny(word, signs) }
 		body := strings.Trim(word, "-=+!*~'")
 		c := QueuedChange{
 			Position: protocol.LSN(i + 1), Op: ops[body[0]], Relation: 1, Table: protocol.QualifiedName{Name: "a"},

@@ -7,6 +7,10 @@
 //   - What a slot's gate and the failover guard let through, and who may go on after a fork.
 //   - Which host is the primary, and the next step for a slot's copy on a standby.
 //
-// Every function is pure. State and the time go in and a decision comes out; the
-// caller does the I/O. Throughout, a zero LSN or transaction ID is "no claim".
+// A feed is the relay's log of one logical stream from the upstream, and an item is a transaction in it, or a logical
+// message outside one. A slot's route says which feeds serve the slot, and a leg is the part of a route that lies on
+// an earlier feed. A namesake is the upstream's slot of the same name as a slot in the relay.
+//
+// Every function is pure. State and the time go in and a decision comes out; the caller does the I/O. Throughout, a
+// zero LSN or transaction ID means that there is none, so it claims nothing.
 package feedback

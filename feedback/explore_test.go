@@ -58,7 +58,7 @@ func settle[World comparable](world *World, steps []modelStep[World]) (atRest bo
 	return false
 }
 
-// requireReached fails unless each goal holds in some state, since a model that goes nowhere breaks no invariant.
+// requireReached fails unless each goal is met in some state, since a model that goes nowhere breaks no invariant.
 func requireReached[World any](t *testing.T, states []World, goals map[string]func(World) bool) {
 	t.Helper()
 	for name, goal := range goals {

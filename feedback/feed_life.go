@@ -12,15 +12,17 @@ type FeedPhase string
 const (
 	// FeedAbsent is the phase of a feed that has no record.
 	FeedAbsent FeedPhase = ""
-	// FeedCreating is the intent to make an upstream slot. There is no log yet. After a crash the feed is retired.
+	// FeedCreating is a feed whose upstream slot is about to be made, and which has no log yet. After a crash it is
+	// retired.
 	FeedCreating FeedPhase = "creating"
-	// FeedReceiving has a log and an upstream slot.
+	// FeedReceiving is a feed with a log and an upstream slot.
 	FeedReceiving FeedPhase = "receiving"
-	// FeedRetiring has an upstream slot that is to be dropped.
+	// FeedRetiring is a feed whose stream has ended for good, and whose upstream slot is yet to be dropped.
 	FeedRetiring FeedPhase = "retiring"
-	// FeedRetired has no upstream slot. Its log stays while a slot needs it.
+	// FeedRetired is a feed without an upstream slot. Its log stays while a slot needs it.
 	FeedRetired FeedPhase = "retired"
-	// FeedSetAside has what another feed had past a fork. It serves no slot, and stays until an operator drops it.
+	// FeedSetAside is a feed with the items that another feed had past a fork. It serves no slot, and stays until an
+	// operator drops it.
 	FeedSetAside FeedPhase = "set_aside"
 )
 
@@ -67,24 +69,24 @@ func (p FeedPhase) After(event FeedEvent) (next FeedPhase, possible bool) {
 
 // FeedUse says what depends on a feed.
 type FeedUse struct {
-	// Slots are served from the feed from some point on, and Legs only up to some point.
+	// Slots are the slots whose routes end in the feed. Legs are the slots that it serves only up to some position.
 	Slots, Legs []protocol.SlotName
-	// LegsUntil is where the last leg on it ends. The legs of dropped slots count too.
+	// LegsUntil is where the last leg on the feed ends. The legs of dropped slots count too.
 	LegsUntil protocol.LSN
-	// Read says that a stream still reads its log, or that a slot would after a crash or a restore.
+	// Read says that a stream still reads the feed's log, or that a slot would after a crash or a restore.
 	Read bool
 }
 
-// FeedLife is a feed that no job is working on.
+// FeedLife has the facts that decide whether a feed is retired. No job may be using the feed meanwhile.
 type FeedLife struct {
 	Phase FeedPhase
-	// Healthy says that it is receiving and has not failed.
+	// Healthy says that the feed is receiving and has not failed.
 	Healthy bool
-	// Salvaging says that a salvage is filling it.
+	// Salvaging says that a salvage is filling the feed's log.
 	Salvaging bool
-	// Kept says that its time to live on without slots has not run out.
+	// Kept says that the feed is to live on without slots for now, as it does while a dropped slot can be restored.
 	Kept bool
-	// End is where its log ends.
+	// End is where the feed's log ends.
 	End protocol.LSN
 	Ack AckMode
 	Use FeedUse
@@ -117,10 +119,10 @@ func (f FeedLife) needsUpstreamSlot() bool {
 // Replacement describes how well one feed, the survivor, could replace another with the same key.
 type Replacement struct {
 	Survivor Cover
-	// Continues says that all that the other feed has lies on the survivor's history.
+	// Continues says that everything in the other feed lies on the survivor's history.
 	Continues bool
-	// Start is where the other feed's log begins. Needed is the oldest position that its slots need,
-	// and Restorable the oldest that its dropped slots would. Each of those two is zero for none.
+	// Start is where the other feed's log begins. Needed is the oldest position that its slots need, and Restorable the
+	// oldest that its dropped slots would need. Each of those two is zero if there is no such slot.
 	Start, Needed, Restorable protocol.LSN
 	// RestartsDelay says that the survivor received a delayed slot's backlog later, so the delay would begin anew.
 	RestartsDelay bool
@@ -138,7 +140,7 @@ func (r Replacement) Harmless() bool {
 // Merge is a pair of feeds with the same key, of which the first may give way to the other.
 type Merge struct {
 	Feed, Other FeedID
-	// ByOther has the other feed as the survivor, and ByFeed the first.
+	// ByOther describes the replacement of Feed by Other, and ByFeed that of Other by Feed.
 	ByOther, ByFeed Replacement
 }
 

@@ -22,7 +22,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// precedes is PostgreSQL's comparison of 32-bit transaction IDs, which holds within 2^31.
+// precedes is PostgreSQL's comparison of 32-bit transaction IDs, which is valid within 2^31.
 func precedes(a, b uint32) bool { return int32(a-b) < 0 }
 
 // TestOldestXminAcrossWraparound sends feedback as standbys do, near the end of an
@@ -39,6 +39,7 @@ func TestOldestXminAcrossWraparound(t *testing.T) {
 			}
 			return nextEpoch
 		}
+		age := rapid.OneOf(rapid.Uint32Range(0, 2000), rapid.Uint32Range(0, 1<<31-1), rapid.Just(nextXID))
 		var (
 			claims []Claim
 			oldest [2]uint32
@@ -46,7 +47,7 @@ func TestOldestXminAcrossWraparound(t *testing.T) {
 		for i := range rapid.IntRange(0, 6).Draw(t, "standbys") {
 			var sent [2]protocol.FullXID
 			for field := range sent {
-				xid := nextXID - rapid.OneOf(rapid.Uint32Range(0, 2000), rapid.Uint32Range(0, 1<<31-1), rapid.Just(nextXID)).Draw(t, "age")
+				xid := nextXID - age.Draw(t, "age")
 				if xid >= 3 && !precedes(nextXID, xid) && (oldest[field] == 0 || precedes(xid, oldest[field])) {
 					oldest[field] = xid
 				}
@@ -54,7 +55,8 @@ func TestOldestXminAcrossWraparound(t *testing.T) {
 					sent[field] = protocol.FullXID(epochOf(xid))<<32 | protocol.FullXID(xid)
 				}
 			}
-			horizon, err := protocol.ParseHorizon(protocol.Horizon{Xmin: sent[0], CatalogXmin: sent[1]}.Append(nil, time.Time{})[5:])
+			message := protocol.Horizon{Xmin: sent[0], CatalogXmin: sent[1]}.Append(nil, time.Time{})
+			horizon, err := protocol.ParseHorizon(message[5:])
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -62,12 +64,13 @@ func TestOldestXminAcrossWraparound(t *testing.T) {
 		}
 
 		summary := summarize(claims, []protocol.SlotName{"only_positions_are_narrowed"})
-		for field, got := range []protocol.FullXID{summary.Xmin.Value, summary.CatalogXmin.Value} {
+		for field, got := range []protocol.FullXID{summary.Horizon().Xmin, summary.Horizon().CatalogXmin} {
 			if got.XID() != oldest[field] || got != 0 && got.Epoch() != epochOf(got.XID()) {
 				t.Fatalf("field %d: got %d in epoch %d, want %d", field, got.XID(), got.Epoch(), oldest[field])
 			}
 		}
-		if slices.Reverse(claims); summarize(claims, nil) != summary {
+		slices.Reverse(claims)
+		if summarize(claims, nil) != summary {
 			t.Fatalf("the order of claims matters")
 		}
 	})
@@ -92,8 +95,8 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 			want := primarySlot{xid.Draw(t, "xmin"), xid.Draw(t, "catalog_xmin")}
 			horizon := protocol.Horizon{Xmin: want[0], CatalogXmin: want[1]}
 			plan, before := known.Plan(horizon), slot
-			held := plan.Hold == 0 || rapid.Bool().Draw(t, "the holder connects")
-			if !held {
+			followed := plan.Hold == 0 || rapid.Bool().Draw(t, "the second connection opens")
+			if !followed {
 				plan = HorizonPlan{Messages: []protocol.Horizon{horizon}}
 			}
 			for _, m := range plan.Messages {
@@ -103,12 +106,12 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 				for i := range slot {
 					kept := max(before[i], want[i])
 					if before[i] != 0 && want[i] != 0 && older(kept, slot[i]) && older(kept, plan.Hold) {
-						t.Fatalf("from %v to %v by way of %v, holding %d", before, want, slot, plan.Hold)
+						t.Fatalf("from %v to %v by way of %v, with %d on the second connection", before, want, slot, plan.Hold)
 					}
 				}
 			}
-			if held && (slot != want || len(known.Plan(horizon).Messages) != 0) {
-				t.Fatalf("the slot holds %v, want %v, and next comes %v", slot, want, known.Plan(horizon))
+			if followed && (slot != want || len(known.Plan(horizon).Messages) != 0) {
+				t.Fatalf("the slot has %v, want %v, and next comes %v", slot, want, known.Plan(horizon))
 			}
 			if rapid.IntRange(0, 4).Draw(t, "reconnect") == 0 {
 				known = UnknownHorizon()
@@ -145,7 +148,9 @@ func TestOnlyAClaimToMoreExceeds(t *testing.T) {
 	old := Claim{Flushed: 50, Horizon: protocol.Horizon{Xmin: 50}}
 	for claim, want := range map[Claim]bool{
 		old: false, {}: false, {Flushed: 60, Horizon: protocol.Horizon{Xmin: 60}}: false,
-		{Flushed: 40}: true, {Replayed: 90}: true, {Horizon: protocol.Horizon{Xmin: 40}}: true, {Horizon: protocol.Horizon{CatalogXmin: 90}}: true,
+		{Flushed: 40}: true, {Replayed: 90}: true,
+		{Horizon: protocol.Horizon{Xmin: 40}}:        true,
+		{Horizon: protocol.Horizon{CatalogXmin: 90}}: true,
 	} {
 		if claim.Exceeds(old) != want {
 			t.Errorf("%+v: want %t", claim, want)
@@ -155,7 +160,9 @@ func TestOnlyAClaimToMoreExceeds(t *testing.T) {
 
 func TestExpireXmin(t *testing.T) {
 	both := protocol.Horizon{Xmin: 5, CatalogXmin: 4}
-	got := []protocol.Horizon{ExpireXmin(both, time.Hour-1, time.Hour), ExpireXmin(both, time.Hour, 0), ExpireXmin(both, time.Hour, time.Hour)}
+	got := []protocol.Horizon{
+		ExpireXmin(both, time.Hour-1, time.Hour), ExpireXmin(both, time.Hour, 0), ExpireXmin(both, time.Hour, time.Hour),
+	}
 	if want := []protocol.Horizon{both, both, {CatalogXmin: 4}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
@@ -165,7 +172,10 @@ const size protocol.SegmentSize = 1 << 20
 
 func drawRetention(t *rapid.T) walRetention {
 	lsn := rapid.Map(rapid.Uint64Range(0, 40), func(n uint64) protocol.LSN { return protocol.LSN(n << 18) })
-	r := walRetention{SegmentSize: size, Start: size.Floor(lsn.Draw(t, "start")), Needed: lsn.Draw(t, "needed"), Expired: lsn.Draw(t, "expired")}
+	r := walRetention{
+		SegmentSize: size, Start: size.Floor(lsn.Draw(t, "start")),
+		Needed: lsn.Draw(t, "needed"), Expired: lsn.Draw(t, "expired"),
+	}
 	r.End, r.Size, r.MaxSize = r.Start+lsn.Draw(t, "length"), rapid.Uint64Range(1, 200).Draw(t, "size"), 100
 	return r
 }

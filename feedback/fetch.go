@@ -2,8 +2,8 @@ package feedback
 
 import "github.com/walrelay/walrelay/protocol"
 
-// Fetch is a recovery's request for a WAL segment. PostgreSQL takes a file that is missing,
-// or that ends in zeros, for the end of the WAL and promotes. So neither may stand for a gap.
+// Fetch is a recovering server's request for a WAL segment. PostgreSQL takes a file that is missing, or that ends in
+// zeros, for the end of the WAL, and promotes. So the relay must give neither answer for WAL that it merely lacks.
 type Fetch struct {
 	Timeline protocol.TimelineID
 	Segment  protocol.LSN
@@ -31,7 +31,8 @@ const (
 	ReachesEnd Reach = "end"
 )
 
-// Plan returns how many bytes of the segment to serve, which is zero if the file is to count as missing.
+// Plan returns how many bytes of the segment to serve, and what follows them. With zero bytes the file is to count as
+// missing.
 func (f Fetch) Plan() (fill uint64, reach Reach) {
 	segmentEnd := f.SegmentSize.Next(f.Segment)
 	written := f.History.SegmentFill(f.Timeline, f.Segment, f.SegmentSize, f.End)

@@ -9,7 +9,8 @@ import (
 func TestFetchTellsAGapFromTheEnd(t *testing.T) {
 	const mb = 1 << 20
 	// Timeline 3 leaves timeline 1 in segment 6. The spool has segments 4 to 8, and 100 bytes of segment 9.
-	spool := Fetch{History: protocol.History{{ID: 1}, {ID: 3, Begin: 6*mb + 50}}, SegmentSize: mb, Start: 4 * mb, End: 9*mb + 100}
+	history := protocol.History{{ID: 1}, {ID: 3, Begin: 6*mb + 50}}
+	spool := Fetch{History: history, SegmentSize: mb, Start: 4 * mb, End: 9*mb + 100}
 	for name, c := range map[string]struct {
 		timeline       protocol.TimelineID
 		segment, local protocol.LSN

@@ -14,7 +14,7 @@ type Gap struct {
 	Stretch
 	// Cause names the tables and the range. It is empty if there is no gap.
 	Cause string `json:"cause"`
-	// OfItem says that it was found in one item. Otherwise the leg lacks something that no item shows.
+	// OfItem says that the gap was found in one item. Otherwise the leg lacks something that no item shows.
 	OfItem bool `json:"of_item,omitzero"`
 }
 

@@ -10,12 +10,12 @@ import (
 type Item struct {
 	// Position is the item's commit LSN.
 	Position protocol.LSN
-	// XID is zero for a message, whose Committed is its Received.
+	// XID is zero for a message. A message has no commit time, so its Committed equals its Received.
 	XID protocol.XID
-	// Received is when the relay had spooled its last byte.
+	// Received is when the relay had spooled the item's last byte.
 	Committed, Received time.Time
 	Numbering           Numbering
-	// Doubtful says that a salvage may have decoded it wrongly.
+	// Doubtful says that a salvage may have decoded the item wrongly.
 	Doubtful bool
 }
 
@@ -46,9 +46,9 @@ type Stop struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	XID      protocol.XID `json:"xid,omitzero"`
 	Time     time.Time    `json:"time,omitzero"`
-	// CatchUp waives the delay for what lies before it.
+	// CatchUp waives the delay for the items before the stop point.
 	CatchUp bool `json:"catch_up,omitzero"`
-	// Reached says that a stream has come to it. Then Position and XID are the item's.
+	// Reached says that a stream has come to the stop point. Position and XID are then those of the item that waits.
 	Reached bool `json:"reached,omitzero"`
 }
 
@@ -136,8 +136,8 @@ func (g Gate) HoldsBack(policy Policy) bool {
 	return g.DelayUnder(policy) > 0 || g.Paused || g.Stop.Set() || g.Hold.Position != 0
 }
 
-// Decide says what becomes of the item at the head of the queue. The tally is nil until
-// it was asked for. If next differs from g, it must be stored before the verdict is acted on.
+// Decide says what becomes of the item at the head of the queue. The tally is nil until a verdict of NeedTally has
+// asked for it. If next differs from g, it must be stored before the verdict is acted on.
 //
 // A stop point also stops before a skipped item, so that the slot stays where it is
 // until it is resumed. Hold rules come before the delay, so that they warn early.
@@ -167,8 +167,8 @@ func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time
 			return Verdict{Action: Held}, g
 		}
 	}
-	// A skipped item waits too, so that there is as long to take the skip back. A clock
-	// that was set back must not hold up a slot without a delay.
+	// A skipped item waits out the delay too, so that an operator has that long to take the skip back. A clock that was
+	// set back must not stall a slot without a delay.
 	if release := g.Release(policy, item); release.After(item.Received) && now.Before(release) {
 		return Verdict{Action: Delayed, Release: release}, g
 	}
@@ -188,15 +188,14 @@ func (p Policy) Holds(tally Tally) (rule Match, found bool) {
 	return Match{}, false
 }
 
-// Pause closes the gate, also for steps that were not taken yet.
+// Pause closes the gate. It also takes back the steps that no stream has acted on yet.
 func (g Gate) Pause() Gate {
 	g.Paused, g.Stepped = true, 0
 	return g
 }
 
-// Resume lifts one thing, which it returns: a pause, or else a hold, or else a stop point.
-// So whoever ends a pause does not let through what was stopped for another reason.
-// With none of them it returns Send.
+// Resume lifts one restraint, and returns which: a pause, or else a hold, or else a stop point. So whoever ends a pause
+// does not let through what was stopped for another reason. If there is none of them, it returns Send.
 func (g Gate) Resume() (next Gate, lifted Action) {
 	switch {
 	case g.Paused:
@@ -240,7 +239,7 @@ func (g Gate) Step(item Item) Gate {
 	return g
 }
 
-// Rewind forgets what was let through or held, so that it meets the gate again.
+// Rewind forgets which items were let through or held, so that they meet the gate again.
 func (g Gate) Rewind() Gate {
 	g.Approved, g.Stepped, g.Hold, g.Stop.Reached, g.Stop.CatchUp = 0, 0, Hold{}, false, false
 	g.Accepted = Stretch{}

@@ -11,34 +11,42 @@ import (
 // WaitFor names the physical slots of the standbys that may be promoted.
 type WaitFor struct {
 	Slots []protocol.SlotName
-	// Any is how many of them are enough. Zero is all.
+	// Any is how many of the standbys are enough. Zero means all of them.
 	Any int
 }
 
-// Guard is how far those standbys have come. It is immutable.
+// Guard is the state of the failover guard: how far the standbys that may be promoted have flushed the WAL. It is
+// immutable.
 type Guard struct {
-	// History is the one that the positions lie on. It is nil before first contact.
+	// History is the timeline history that the positions lie on. It is nil before first contact with the upstream.
 	History protocol.History `json:"history"`
-	// Flushed only grows within a history: a standby that restarts reports less than it has.
+	// Flushed has each standby's position, by its slot. It only grows within a history, since a standby that restarts
+	// reports less than it has.
 	Flushed map[protocol.SlotName]protocol.LSN `json:"flushed,omitempty"`
-	// Exempt is the primary's own slot, from when it was a standby.
+	// Exempt is the slot that the present primary had when it was a standby. The guard does not wait for it.
 	Exempt protocol.SlotName `json:"exempt,omitzero"`
 }
 
-// Report takes in a standby's position on a timeline. A slot that is in use is not the primary's.
-func (g Guard) Report(slot protocol.SlotName, timeline protocol.TimelineID, flushed protocol.LSN) (next Guard, changed bool) {
+// Report takes in a standby's flush position on a timeline. A report on the Exempt slot ends the exemption, since a
+// slot that is in use is not the primary's.
+func (g Guard) Report(
+	slot protocol.SlotName, timeline protocol.TimelineID, flushed protocol.LSN,
+) (next Guard, changed bool) {
 	if g.History == nil || g.History.Tip() != timeline || flushed <= g.Flushed[slot] {
 		return g, false
 	}
 	positions := map[protocol.SlotName]protocol.LSN{}
 	maps.Copy(positions, g.Flushed)
-	if positions[slot], g.Flushed = flushed, positions; g.Exempt == slot {
+	positions[slot] = flushed
+	g.Flushed = positions
+	if g.Exempt == slot {
 		g.Exempt = ""
 	}
 	return g, true
 }
 
-// Follow moves to the history of a server that was promoted, and had that slot.
+// Follow returns the guard after a promotion. history is that of the new primary, and promoted is the slot that it had
+// as a standby. No position stays past the fork.
 func (g Guard) Follow(history protocol.History, promoted protocol.SlotName) Guard {
 	next := Guard{History: history, Exempt: promoted, Flushed: map[protocol.SlotName]protocol.LSN{}}
 	for slot, flushed := range g.Flushed {
@@ -47,8 +55,8 @@ func (g Guard) Follow(history protocol.History, promoted protocol.SlotName) Guar
 	return next
 }
 
-// Safe returns the position up to which enough standbys have flushed, and the one that
-// it waits for. With none to wait for that is MaxLSN.
+// Safe returns the position up to which enough standbys have flushed, and the slot of the standby that limits it. With
+// no standby to wait for, the position is MaxLSN.
 func (g Guard) Safe(w WaitFor) (safe protocol.LSN, holder protocol.SlotName) {
 	slots := slices.DeleteFunc(slices.Clone(w.Slots), func(slot protocol.SlotName) bool { return slot == g.Exempt })
 	if len(slots) == 0 {
@@ -59,8 +67,8 @@ func (g Guard) Safe(w WaitFor) (safe protocol.LSN, holder protocol.SlotName) {
 	return g.Flushed[holder], holder
 }
 
-// Shared returns how far a feed of that history has the same WAL as the guard's positions.
-// What it has beyond that is of an abandoned timeline, whether or not any standby is waited for.
+// Shared returns the position up to which a feed with the given history has the same WAL as the guard's history. What
+// the feed has beyond that is of an abandoned timeline, whether or not any standby is waited for.
 func (g Guard) Shared(feed protocol.History) protocol.LSN {
 	if g.History == nil {
 		return protocol.MaxLSN

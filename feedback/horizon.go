@@ -8,12 +8,11 @@ import (
 
 // UpstreamHorizon is what the relay knows of its upstream slot's xmins.
 //
-// On a slot, PostgreSQL lets each xmin move only forward: it ignores a lower value,
-// and zero clears the field. So lowering one takes two messages, and between them
-// the slot protects nothing. A connection without a slot can hold any xmin, and
-// stands held meanwhile.
+// On a slot, PostgreSQL lets each xmin move only forward: it ignores a lower value, and zero clears the field. So
+// lowering an xmin takes two messages, and between them the slot protects nothing. A connection without a slot can
+// report any xmin, so a second connection protects the rows meanwhile.
 type UpstreamHorizon struct {
-	// atMost bounds each of the slot's fields from above; zero if it is clear.
+	// atMost is an upper bound on each of the slot's xmins. A field is zero if that xmin is known to be clear.
 	atMost protocol.Horizon
 	// told says that a message was sent on this connection, and last is that message.
 	told bool
@@ -28,14 +27,14 @@ func UnknownHorizon() UpstreamHorizon {
 
 // HorizonPlan says how to move the upstream slot's xmins.
 type HorizonPlan struct {
-	// Hold, unless zero, must be held by a second connection from before the first
-	// message is sent until the upstream has processed the last.
+	// Hold, unless zero, is the xmin that a second connection must report, from before the first message is sent until the
+	// upstream has processed the last.
 	Hold     protocol.FullXID
 	Messages []protocol.Horizon
 }
 
-// Plan returns the steps after which the slot holds exactly want. Call Sent for
-// each message that goes out. If no second connection can be had, it is safe to send want alone.
+// Plan returns the steps after which the slot has exactly the xmins in want. Call Sent for each message that goes out.
+// If no second connection can be had, it is safe to send want alone.
 func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 	cleared := want
 	if want.Xmin < u.atMost.Xmin {
@@ -47,10 +46,10 @@ func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 	switch {
 	case cleared != want:
 		// Without a slot there is one xmin for both kinds of row.
-		var held Oldest[protocol.FullXID]
-		held.Lower(want.Xmin, "")
-		held.Lower(want.CatalogXmin, "")
-		return HorizonPlan{Hold: held.Value, Messages: []protocol.Horizon{cleared, want}}
+		var oldest Oldest[protocol.FullXID]
+		oldest.Lower(want.Xmin, "")
+		oldest.Lower(want.CatalogXmin, "")
+		return HorizonPlan{Hold: oldest.Value, Messages: []protocol.Horizon{cleared, want}}
 	case u.told && u.last == want:
 		return HorizonPlan{}
 	default:
@@ -58,13 +57,13 @@ func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 	}
 }
 
-// Sent returns what is known after one more message.
+// Sent returns what is known of the slot after one more hot standby feedback message.
 func (u UpstreamHorizon) Sent(message protocol.Horizon) UpstreamHorizon {
-	apply := func(held, sent protocol.FullXID) protocol.FullXID {
+	apply := func(current, sent protocol.FullXID) protocol.FullXID {
 		if sent == 0 {
 			return 0
 		}
-		return max(held, sent)
+		return max(current, sent)
 	}
 	return UpstreamHorizon{told: true, last: message, atMost: protocol.Horizon{
 		Xmin:        apply(u.atMost.Xmin, message.Xmin),

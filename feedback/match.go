@@ -15,11 +15,11 @@ type Count struct {
 	Rows     uint64
 }
 
-// Tally sums up a transaction.
+// Tally counts a transaction's changes, by table and kind.
 type Tally []Count
 
-// Match picks transactions by their changes. It is a hold rule, and a filter of the queue.
-// A zero field allows anything.
+// Match picks transactions by their changes. It serves as a hold rule, and as a filter when a queue is listed. A zero
+// field allows anything.
 type Match struct {
 	Op      protocol.Op            `json:"op,omitzero"`
 	Table   protocol.QualifiedName `json:"table,omitzero"`
@@ -34,7 +34,8 @@ func (m Match) Matches(tally Tally) bool {
 		if m.Op != "" && m.Op != c.Op || m.Table.Name != "" && !m.Table.Selects(c.Table) {
 			continue
 		}
-		if rows += c.Rows; rows >= m.MinRows || c.Op == protocol.OpTruncate {
+		rows += c.Rows
+		if rows >= m.MinRows || c.Op == protocol.OpTruncate {
 			return true
 		}
 	}

@@ -6,10 +6,10 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Move is a slot on its way from or to the upstream. Takeover and release, of physical and logical slots, all
-// go by its Next. A runner carries out the step that Next returns, notes the outcome here, and asks again.
+// Move is a slot on its way from or to the upstream. Next decides the steps of takeover and release, for physical and
+// logical slots alike. A runner carries out the step that Next returns, notes the outcome in Run, and asks again.
 type Move struct {
-	// These are the slot's record, which the runner reads anew before every step.
+	// These fields come from the slot's record, which the runner reads anew before every step.
 	Name        protocol.SlotName
 	Phase       SlotPhase
 	Logical     bool
@@ -23,14 +23,15 @@ type Move struct {
 	Run MoveRun
 }
 
-// MoveRun holds the outcomes of the steps that one run of a move has carried out.
+// MoveRun has the outcomes of the steps that one run of a move has carried out.
 type MoveRun struct {
-	// Secured says that the slot's record is durable, also on the mirror, and that the upstream holds its xmins.
+	// Secured says that the slot's record is durable, also on the mirror, and that the relay's own upstream slot has the
+	// consumers' xmins.
 	Secured bool
-	// Seen is the result of the last look, and nil if the namesake may have changed since.
+	// Seen is the result of the last MoveLook. It is nil before that, and once the namesake may have changed.
 	Seen *Sighting
-	// Created says that the runner has tried to create the namesake. If it declined because the namesake
-	// would begin ahead of the consumer, Ahead is where.
+	// Created says that the runner has tried to create the namesake. If the runner declined because the namesake would
+	// begin ahead of the consumer, Ahead is the position where it would begin.
 	Created bool
 	Ahead   protocol.LSN
 	// HandedOver is the namesake as it stands since the consumer was handed over to it, and nil before.
@@ -43,17 +44,18 @@ type MoveAction string
 const (
 	// MoveRest ends the run, since nothing can be done for now.
 	MoveRest MoveAction = "rest"
-	// MoveSecure makes MoveRun.Secured true.
+	// MoveSecure stores the slot's record, and waits until the mirror has it and the upstream has the xmins.
 	MoveSecure MoveAction = "secure"
-	// MoveLook looks at the namesake.
+	// MoveLook asks the upstream for the state of the namesake.
 	MoveLook MoveAction = "look"
 	// MoveDrop drops the namesake.
 	MoveDrop MoveAction = "drop"
-	// MoveCreate creates the namesake, in place of one that is of no use.
+	// MoveCreate creates the namesake. An unusable one is dropped first.
 	MoveCreate MoveAction = "create"
 	// MoveRecord stores the step's Namesake in the slot's record.
 	MoveRecord MoveAction = "record"
-	// MoveHandOver gives the namesake all that the relay holds for the consumer: its xmins, or its position.
+	// MoveHandOver gives the namesake what the relay keeps for the consumer: a physical slot's xmins, or a logical slot's
+	// position.
 	MoveHandOver MoveAction = "hand-over"
 	// MoveFinish stores the step's Event and Namesake, and ends the run.
 	MoveFinish MoveAction = "finish"
@@ -92,8 +94,8 @@ func (m Move) Next() MoveStep {
 	return MoveStep{Action: MoveRest}
 }
 
-// dropNamesake ends a takeover, or a drop in mid-move. A drop must be secured as well: a relay further
-// down drops its slot here once it has taken that over, and the slot's xmin must not lapse meanwhile.
+// dropNamesake returns the next step of a takeover, or of a drop in mid-move. A drop must be secured as well: a relay
+// further down drops its slot here once it has taken that slot over, and the slot's xmin must not lapse meanwhile.
 func (m Move) dropNamesake() MoveStep {
 	seen := m.Run.Seen
 	switch {
@@ -114,6 +116,8 @@ func (m Move) dropNamesake() MoveStep {
 	return MoveStep{Action: MoveRest, Note: "the original stays on the upstream, where it holds WAL: " + reason}
 }
 
+// release returns the next step of a release: create the namesake, record where it begins, wait for the consumer to
+// pass that position, and hand the consumer over.
 func (m Move) release() MoveStep {
 	seen := m.Run.Seen
 	switch {
@@ -153,18 +157,21 @@ func (m Move) release() MoveStep {
 const WentTooEarly = "the consumer went to the upstream too early, and may have missed changes that the relay " +
 	"still has; drop the slot when done"
 
+// createNamesake returns the next step of a release that has found no usable namesake.
 func (m Move) createNamesake() MoveStep {
 	switch {
 	case m.Run.Created:
 		return MoveStep{Action: MoveRest, Note: "the upstream's slot was gone as soon as it was created"}
-	// After a crash, the new slot would pass for the recorded one having moved.
+	// The record must first forget the old namesake. Otherwise, after a crash, the new one would pass for the old one
+	// having moved.
 	case m.Namesake != Namesake{}:
 		return MoveStep{Action: MoveRecord}
 	}
 	return MoveStep{Action: MoveCreate}
 }
 
-// inUse reports whether the consumer streams from the namesake already, or has.
+// inUse reports whether the consumer streams from the namesake already, or has done so. now is the namesake as it was
+// last seen.
 func (m Move) inUse(now Namesake) bool {
 	expected := m.Namesake.Position
 	if m.Logical { // A hand-over that a crash interrupted has advanced the namesake this far.
@@ -178,7 +185,7 @@ func waitFor(pos protocol.LSN) MoveStep {
 	return MoveStep{Action: MoveRest, Note: note}
 }
 
-// ConsumerHasPassed reports whether the recorded namesake holds all that the consumer needs.
+// ConsumerHasPassed reports whether the recorded namesake keeps all that the consumer needs.
 func (m Move) ConsumerHasPassed() bool { return m.Flushed == 0 || m.Flushed >= m.Namesake.Position }
 
 // StaysUpstream reports whether a consumer that asks for a released slot must leave it on the upstream.
@@ -188,8 +195,8 @@ func (m Move) StaysUpstream(seen Sighting) bool {
 	return m.Phase == SlotForwarded || m.Phase == SlotReleased && unmoved
 }
 
-// BlocksRelease reports whether the upstream has a slot of the name that a release cannot use.
-// The only one that it can use is the original of an unfinished takeover.
+// BlocksRelease reports whether the upstream has a namesake that a release cannot use. The only namesake that it can
+// use is the original of an unfinished takeover.
 func (m Move) BlocksRelease(seen Sighting) bool {
 	if !seen.Exists {
 		return false

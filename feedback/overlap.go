@@ -9,23 +9,24 @@ import (
 // maxTailItems is the most items that a Tail has. Only logical messages outside transactions make it longer than one.
 const maxTailItems = 16
 
-// Fingerprint tells an item from any that another history of the server has at its position.
+// Fingerprint identifies an item well enough to tell it from any item that another history of the server has at the
+// same position.
 type Fingerprint struct {
 	Position protocol.LSN `json:"position"`
 	// XID and Committed, in Unix microseconds, are those of a transaction.
 	XID       protocol.XID `json:"xid,omitzero"`
 	Committed int64        `json:"committed,omitzero"`
-	// Checksum covers the beginning of a logical message outside a transaction, which has neither.
+	// Checksum covers the beginning of a logical message outside a transaction, which has no XID and no commit time.
 	Checksum uint32 `json:"checksum,omitzero"`
 }
 
 func (f Fingerprint) isMessage() bool { return f.XID == 0 }
 
-// Tail describes how a part of a feed ends: from From on, it has these items and no others. A server that
-// has the same transaction, committed in the same microsecond, has the same history before it. So
-// nothing before the last transaction is kept. The zero Tail says nothing. It is immutable.
+// Tail describes how a part of a feed ends: from the position From on, the feed has these items and no others. A server
+// that has the same transaction, committed in the same microsecond, has the same history before it. So nothing before
+// the last transaction is kept. The zero Tail says nothing. A Tail is immutable.
 type Tail struct {
-	// From is never within the record of one of the items.
+	// From never lies within the WAL record of one of the items.
 	From  protocol.LSN  `json:"from"`
 	Items []Fingerprint `json:"items,omitempty"`
 }
@@ -60,11 +61,13 @@ type Overlap struct {
 	From, End protocol.LSN
 	// due are the items that are yet to arrive.
 	due []Fingerprint
-	// mayLackFirst says that From can lie within the record of the first one. PostgreSQL leaves such a message out.
+	// mayLackFirst says that From can lie within the WAL record of the first due item, which is a logical message.
+	// PostgreSQL then leaves that message out.
 	mayLackFirst bool
 }
 
-// NewOverlap returns as much of a feed's tail as a slot at confirmed can send again.
+// NewOverlap returns the part of a feed's tail that an upstream slot at the position confirmed can send again. end is
+// where the feed ends.
 func NewOverlap(tail Tail, confirmed, end protocol.LSN) Overlap {
 	o := Overlap{From: min(max(tail.From, confirmed), end), End: end}
 	o.due = slices.DeleteFunc(slices.Clone(tail.Items), func(item Fingerprint) bool { return item.Position < o.From })
@@ -112,8 +115,8 @@ type Divergence struct {
 	Overrun protocol.LSN `json:"overrun,omitzero"`
 }
 
-// Rules reports whether a server whose slot is at confirmed is known to be the one that diverged.
-// Nothing moves that server's slot, since the feed acknowledges nothing to it.
+// Rules reports whether the divergence rules out a server whose slot is at confirmed, because that is the server that
+// diverged. Its slot is still at Overrun, since the feed acknowledges nothing to it.
 func (d Divergence) Rules(confirmed protocol.LSN) bool {
 	return d.Overrun != 0 && confirmed == d.Overrun
 }

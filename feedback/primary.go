@@ -8,13 +8,15 @@ type Host struct {
 	Primary  bool
 }
 
-// PrimaryOf reports whether the host is a primary of a cluster. Before first contact the cluster is zero, and any does.
+// PrimaryOf reports whether the host is a primary of a cluster. Before first contact the cluster is zero, and then any
+// primary counts.
 func (h Host) PrimaryOf(cluster protocol.SystemID) bool {
 	return h.Primary && (cluster == 0 || h.SystemID == cluster)
 }
 
-// Primaries returns the indexes of the hosts that the relay could follow. It follows one only if there is exactly
-// one. A primary of another cluster counts only if there is none of ours, so that the check of its WAL names it.
+// Primaries returns the indexes of the hosts that the relay could follow. The relay follows a host only if it is the
+// only one. A primary of another cluster counts only if there is none of ours, so that the check of its WAL can tell
+// the operator what is wrong.
 func Primaries(hosts []Host, ours protocol.SystemID) (indexes []int) {
 	for _, cluster := range []protocol.SystemID{ours, 0} {
 		for i, host := range hosts {
@@ -41,7 +43,7 @@ const (
 	StreamReachable StreamState = "reachable"
 	// StreamPaused means that the spool is full.
 	StreamPaused StreamState = "paused"
-	// StreamHalted means that the upstream's WAL does not continue the spool's. The relay
-	// keeps checking, but it usually takes an operator.
+	// StreamHalted means that the upstream's WAL does not continue the spool's. The relay keeps checking, but it usually
+	// takes an operator to end this state.
 	StreamHalted StreamState = "halted"
 )

@@ -15,13 +15,14 @@ type Restart struct {
 	Restart   protocol.LSN `json:"restart"`
 }
 
-// Restarts are samples of a feed's upstream slot, by position. They are immutable.
+// Restarts are samples of a feed's upstream slot, in the order of their positions. They are immutable.
 //
-// A slot in the relay needs no WAL, but clients compare restart_lsn with the last row that they
-// stored. What the upstream slot showed at or before their position, a direct slot could show too.
+// A logical slot in the relay needs no WAL, but it must show a restart_lsn, since clients compare that with the last
+// row that they stored. It shows the one that the upstream slot had at or before the same position, as a slot on the
+// upstream could.
 type Restarts []Restart
 
-// With adds a sample, and leaves out those that no position from start on goes by.
+// With returns the samples with one more, and without those that only positions before start would use.
 func (r Restarts) With(sample Restart, start protocol.LSN) Restarts {
 	// A slot goes back after a crash of its server, and at a fork.
 	r = slices.DeleteFunc(slices.Clone(r), func(old Restart) bool { return old.Confirmed > sample.Confirmed })
@@ -34,7 +35,8 @@ func (r Restarts) With(sample Restart, start protocol.LSN) Restarts {
 	return thin(r, func(sample Restart) protocol.LSN { return sample.Confirmed })
 }
 
-// thin makes room in some samples, which are in order, by removing the one whose neighbours lie closest. The first and the last stay.
+// thin keeps ordered samples within maxSamples, by removing the one whose neighbours lie closest together. The first
+// and the last sample stay.
 func thin[T Restart | CensusHorizon](samples []T, position func(T) protocol.LSN) []T {
 	if len(samples) <= maxSamples {
 		return samples

@@ -11,7 +11,7 @@ import (
 // evictionDelay gives paused feeds time to discard their unfinished transactions, for which no slot is to blame.
 const evictionDelay = 2 * time.Second
 
-// Need is what the slots need of one log. Each position is zero for nothing.
+// Need is what the slots need of one log. A position is zero if nothing is needed.
 type Need struct {
 	// Oldest is the oldest position that a slot or a stream needs, also after a crash.
 	Oldest protocol.LSN
@@ -19,10 +19,10 @@ type Need struct {
 	Restorable protocol.LSN
 }
 
-// LogUsage describes the WAL log or a feed's log, which holds [Start, End).
+// LogUsage describes the WAL log or a feed's log, which has the positions [Start, End).
 type LogUsage struct {
 	Start, End protocol.LSN
-	// Size is its bytes on disk.
+	// Size is the log's size on disk, in bytes.
 	Size uint64
 	// Expired is the position before which everything is older than spool.retain.
 	Expired protocol.LSN
@@ -33,12 +33,13 @@ type LogUsage struct {
 type FeedUsage struct {
 	ID FeedID
 	LogUsage
-	// Lingers says that the feed is kept for a dropped slot. One that has no need and does
-	// not linger is about to get its first slot, or to be deleted.
+	// Lingers says that the feed is kept for a dropped slot. A feed that no slot needs and that does not linger is about
+	// to get its first slot, or to be deleted, and is not trimmed.
 	Lingers bool
 }
 
-// Sacrifice says whose spool.retain has been given up for the feeds' sake, in the rounds of one pass so far.
+// Sacrifice says which logs have given up spool.retain so far to make room for the feeds. A pass of retention takes one
+// round of planning and trimming for each sacrifice.
 type Sacrifice int
 
 // The WAL gives up spool.retain before the feeds do.
@@ -48,18 +49,18 @@ const (
 	FeedsSacrificed
 )
 
-// SpoolUsage is all that retention goes by.
+// SpoolUsage has the sizes, needs and settings from which Plan decides what to trim.
 type SpoolUsage struct {
 	// Limit is the most that the logs may take together.
 	Limit uint64
-	// Evict says that a slot which holds a log at its limit is invalidated. Otherwise the log's streams pause.
+	// Evict says that a slot which keeps a log at its limit is invalidated. Otherwise the log's streams pause.
 	Evict bool
 	// SegmentSize is zero if there is no WAL log.
 	SegmentSize protocol.SegmentSize
 	WAL         LogUsage
 	Feeds       []FeedUsage
-	// WALFull and FeedsFull are those of the last plan. FeedsFullFor counts
-	// from when the feeds became full, or from the last eviction since.
+	// WALFull and FeedsFull come from the last plan. FeedsFullFor is the time since the feeds became full, or since the
+	// last eviction if that was later.
 	WALFull, FeedsFull bool
 	FeedsFullFor       time.Duration
 	Sacrificed         Sacrifice
@@ -67,16 +68,16 @@ type SpoolUsage struct {
 
 // RetentionPlan says what to do with the spool.
 type RetentionPlan struct {
-	// Starts has the position before which a log is to be trimmed. The WAL log's is under the number zero.
+	// Starts has, for each log that is to be trimmed, its new start. The key zero stands for the WAL log.
 	Starts map[FeedID]protocol.LSN
 	// WALFull and FeedsFull say that the streams into those logs must pause.
 	WALFull, FeedsFull bool
-	// EvictBefore, unless zero, has the slots evicted that need WAL before it.
+	// EvictBefore, unless zero, asks to evict the slots that need WAL before this position.
 	EvictBefore protocol.LSN
-	// EvictFrom, unless zero, has the slot evicted that needs the oldest part of that feed.
+	// EvictFrom, unless zero, asks to evict the slot that needs the oldest part of this feed.
 	EvictFrom FeedID
-	// Again, unless it is NoSacrifice, asks for another round once the logs are trimmed and measured anew.
-	// It is that round's Sacrificed.
+	// Again, unless it is NoSacrifice, asks for another round once the logs are trimmed and measured anew. The caller
+	// passes it to that round as SpoolUsage.Sacrificed.
 	Again Sacrifice
 }
 
@@ -114,10 +115,11 @@ func (u SpoolUsage) Plan() RetentionPlan {
 	return plan
 }
 
-// left returns what remains of the limit beside so many bytes.
+// left returns what remains of the limit when used bytes are taken.
 func (u SpoolUsage) left(used uint64) uint64 { return u.Limit - min(u.Limit, used) }
 
-// withHysteresis lowers a limit while it is reached, or the relay would reconnect for every segment.
+// withHysteresis lowers a limit by a tenth while the log is full. Otherwise the relay would pause and reconnect for
+// every segment.
 func withHysteresis(limit uint64, full bool) uint64 {
 	if full {
 		return limit - limit/10
@@ -125,6 +127,7 @@ func withHysteresis(limit uint64, full bool) uint64 {
 	return limit
 }
 
+// planWAL adds to the plan how far to trim the WAL log, and what follows if that stays over its limit.
 func (u SpoolUsage) planWAL(plan *RetentionPlan, limit uint64) {
 	log := walRetention{
 		SegmentSize: u.SegmentSize, Start: u.WAL.Start, End: u.WAL.End,
@@ -145,7 +148,7 @@ func (u SpoolUsage) planWAL(plan *RetentionPlan, limit uint64) {
 	}
 }
 
-// start returns where a feed's log should begin. Over the limit it keeps only what is needed.
+// start returns where a feed's log should begin. While the feeds are over their limit, a log keeps only what is needed.
 func (f FeedUsage) start(over bool) protocol.LSN {
 	if f.Oldest == 0 && !f.Lingers {
 		return f.Start

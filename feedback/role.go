@@ -59,7 +59,8 @@ func (r Role) Stored() Role {
 // a slot with its generation in the name.
 func (r Role) Promoted() bool { return r.Generation > 0 && !r.State.Mirror() }
 
-// fencesAhead is how many later generations' fences a relay looks for. A promoted standby has only the newest fence.
+// fencesAhead is how many later generations' fences a relay looks for. The next generation's is not enough, since a
+// standby that became the primary has only the newest fence.
 const fencesAhead = 4
 
 // SuccessorFences returns the generations whose fences the relay must look for whenever it connects to the upstream.

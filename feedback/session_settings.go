@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// ShapingSettings are those that change how a value is written as text.
+// ShapingSettings are the PostgreSQL settings that change how a value is written as text.
 var ShapingSettings = []string{
 	"bytea_output", "client_encoding", "datestyle", "extra_float_digits", "intervalstyle",
 	"lc_monetary", "quote_all_identifiers", "search_path", "timezone",
@@ -72,9 +72,9 @@ func lowerASCII(r rune) rune {
 	return r
 }
 
-// ReloadedSetting returns a setting that a session would have changed at a reload, or "".
-// before and after are the values of a new session, and own are those of the running one. Where
-// that differs from before, the client has set a value that no reload changes.
+// ReloadedSetting returns the name of a shaping setting that a reload of the configuration would have changed in a
+// running session, or "". before and after have the values of a new session on either side of the reload, and own has
+// those of the running session. Where own differs from before, the client has set a value that no reload changes.
 func ReloadedSetting(own, before, after map[string]string) string {
 	for _, name := range ShapingSettings {
 		was, known := before[name]

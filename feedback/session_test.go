@@ -36,7 +36,8 @@ func TestAVerdictLapsesWithinAMinute(t *testing.T) {
 
 func TestListsPlugin(t *testing.T) {
 	for libraries, want := range map[string]bool{
-		"pgoutput, test_decoding": true, `wal2json,"pgoutput"`: true, "": false, `""`: false, `"a, pgoutput"`: false, "pgoutput2": false,
+		"pgoutput, test_decoding": true, `wal2json,"pgoutput"`: true,
+		"": false, `""`: false, `"a, pgoutput"`: false, "pgoutput2": false,
 	} {
 		if ListsPlugin(libraries, "pgoutput") != want {
 			t.Errorf("%q should give %t", libraries, want)

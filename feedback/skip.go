@@ -7,8 +7,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Numbering stands for all that decides which changes a feed has of a transaction, and
-// under which tables. Row numbers mean nothing under another.
+// Numbering identifies all that decides which changes a feed has of a transaction, and under which tables. A row number
+// from one numbering means nothing under another.
 type Numbering uint64
 
 // Skip is what one slot leaves out of one transaction. It is immutable.
@@ -16,19 +16,21 @@ type Skip struct {
 	Position protocol.LSN `json:"position"`
 	XID      protocol.XID `json:"xid,omitzero"`
 	Whole    bool         `json:"whole,omitzero"`
-	// Otherwise it is the changes to Tables, and those with these numbers. They count from 1, and are sorted.
+	// Unless the Whole transaction is skipped, the skip covers the changes to Tables, and the changes whose numbers are in
+	// Rows. Those numbers count from 1, and are sorted.
 	Tables    map[protocol.RelationID]protocol.QualifiedName `json:"tables,omitempty"`
 	Rows      []uint64                                       `json:"rows,omitempty"`
 	Numbering Numbering                                      `json:"numbering,omitzero"`
 }
 
-// Partial reports whether it leaves out some changes, and not the transaction.
+// Partial reports whether the skip leaves out some changes, and not the whole transaction.
 func (s Skip) Partial() bool { return len(s.Tables)+len(s.Rows) > 0 }
 
-// Empty reports whether it leaves out nothing.
+// Empty reports whether the skip leaves out nothing.
 func (s Skip) Empty() bool { return !s.Whole && !s.Partial() }
 
-// Stale reports whether it names rows or tables under another numbering. Then it holds the slot until it is replaced or removed.
+// Stale reports whether the skip names rows or tables under another numbering than the present one. The gate then holds
+// the slot until the skip is replaced or removed.
 func (s Skip) Stale(now Numbering) bool { return s.Partial() && s.Numbering != now }
 
 // Covers reports whether a change is left out.
@@ -41,7 +43,8 @@ func (s Skip) Covers(row uint64, table protocol.RelationID) bool {
 	return byTable || byRow
 }
 
-// With returns a skip of all that either leaves out. The other's numbering prevails.
+// With returns a skip of all that either skip leaves out. If their numberings differ, only other's rows and tables
+// count.
 func (s Skip) With(other Skip) Skip {
 	if s.Whole || other.Whole {
 		return Skip{Position: other.Position, XID: other.XID, Whole: true}
@@ -56,7 +59,7 @@ func (s Skip) With(other Skip) Skip {
 	return other
 }
 
-// Without returns a skip without another's tables and rows, or of nothing if that is whole.
+// Without returns the skip without other's tables and rows. If other is whole, the result leaves out nothing.
 func (s Skip) Without(other Skip) Skip {
 	if other.Whole {
 		return Skip{Position: s.Position}

@@ -15,7 +15,8 @@ const (
 	// SlotReleasing is a slot that is being put back on the upstream.
 	SlotReleasing SlotPhase = "releasing"
 
-	// SlotUpstream is the tombstone of a logical slot that was created through the relay, and has not streamed yet.
+	// SlotUpstream is the tombstone of a logical slot that was created on the upstream through the relay, and has not
+	// streamed yet.
 	SlotUpstream SlotPhase = "upstream"
 	// SlotReleased is the tombstone of a slot that went back to the upstream. It keeps the slot from being
 	// taken over again until the namesake has moved, which shows that the consumer has left the relay.
@@ -27,8 +28,8 @@ const (
 	SlotDropping SlotPhase = "dropping"
 )
 
-// Tombstone reports whether a record in this phase only remembers a slot. The relay does not serve it, and it
-// claims nothing.
+// Tombstone reports whether a record in this phase only remembers a slot. The relay does not serve such a slot, and
+// keeps nothing for it.
 func (p SlotPhase) Tombstone() bool {
 	return p == SlotUpstream || p == SlotReleased || p == SlotForwarded || p == SlotDropping
 }
@@ -124,13 +125,13 @@ type Sighting struct {
 	// Position and Inexact mean what they do in a Namesake.
 	Position protocol.LSN
 	Inexact  bool
-	// OtherType says that it is logical although the relay's slot is physical.
+	// OtherType says that the namesake is logical although the relay's slot is physical.
 	OtherType bool
 	// Usable says that a physical slot reserves WAL, or that a logical one can be the source of a feed.
 	Usable bool
-	// Active says that something streams from it. That is known only of a logical slot.
+	// Active says that something streams from the namesake. That is known only of a logical slot.
 	Active bool
-	// Synchronized says that synchronized_standby_slots names it.
+	// Synchronized says that synchronized_standby_slots names the namesake.
 	Synchronized bool
 }
 
@@ -143,7 +144,7 @@ func (n Namesake) ReasonToKeep(seen Sighting) string {
 		return "a logical slot has taken its name"
 	case n.Inexact || seen.Inexact:
 		return "the relay cannot see whether it has moved (on PostgreSQL 14 that takes an SQL login)"
-	// A crash of the upstream moves a slot back, and invalidation clears its position.
+	// Only a move forward shows use. A crash of the upstream moves a slot back, and invalidation clears its position.
 	case seen.Position > n.Position:
 		return "it has moved since the takeover began, so something else uses it"
 	}

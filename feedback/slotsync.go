@@ -4,7 +4,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// ServerSlot is a row of a server's pg_replication_slots. The zero one does not exist.
+// ServerSlot is a row of a server's pg_replication_slots. The zero ServerSlot stands for a slot that does not exist.
 type ServerSlot struct {
 	Name protocol.SlotName
 	// Database and Plugin are empty for a physical slot.
@@ -16,8 +16,8 @@ type ServerSlot struct {
 	Active, Temporary, TwoPhase, Failover, Synced, Invalidated bool
 }
 
-// Passed reports whether a slot needs nothing that a copy lacks. Until then the copy, which
-// began at the standby's present and cannot go back, would skip changes.
+// Passed reports whether the slot s needs nothing that its copy, other, lacks. Until then the copy would skip changes,
+// since it began at the standby's position of that time and cannot go back.
 func (s ServerSlot) Passed(other ServerSlot) bool {
 	return other.Position != 0 && !other.Invalidated && s.Position >= other.Position &&
 		(s.Database == "" || int32(s.CatalogXmin-other.CatalogXmin) >= 0)
@@ -27,18 +27,20 @@ func (s ServerSlot) Passed(other ServerSlot) bool {
 type Tenure string
 
 const (
-	// Wanted is a slot that should be there. If one is, it is somebody else's.
+	// Wanted is a slot that the standby should have, and that the relay has not created. If the standby has a slot of that
+	// name, it is somebody else's.
 	Wanted Tenure = "wanted"
-	// Created is the relay's, or is about to be.
+	// Created is a slot that the relay has created, or is about to create.
 	Created Tenure = "created"
-	// Adopted was the source when that server was the primary. It is advanced, but never dropped.
+	// Adopted is a slot that was the source of the copies when its server was the primary. The relay advances it, but
+	// never drops it.
 	Adopted Tenure = "adopted"
 )
 
 // SyncStep is the next thing to do about a slot on a standby.
 type SyncStep int
 
-// The steps. Forget is for a slot that is neither here nor there.
+// The steps. Forget ends the tracking of a slot that the primary no longer has, and of which the relay has no copy.
 const (
 	Rest SyncStep = iota
 	Forget
@@ -51,24 +53,25 @@ const (
 // SyncState says whether a slot would survive a promotion.
 type SyncState string
 
-// The states. A blocked slot takes an operator.
+// The states. A blocked slot stays so until an operator acts.
 const (
 	SyncReady   SyncState = "ready"
 	SyncWaiting SyncState = "waiting"
 	SyncBlocked SyncState = "blocked"
 )
 
-// SyncPlan is a step, and the slot's state before it.
+// SyncPlan is the next step for a slot's copy, and the slot's state before that step.
 type SyncPlan struct {
 	Step SyncStep
-	// To is where to advance it.
+	// To is the position to which AdvanceCopy advances the copy.
 	To    protocol.LSN
 	State SyncState
-	// Note says why it is not ready. It names no position, so that it changes only with the state.
+	// Note says why the slot is not ready. It names no position, so that it changes only with the state.
 	Note string
 }
 
-// PlanSync compares a slot of the primary with its copy on a standby that has replayed so far.
+// PlanSync compares source, a slot of the primary, with kept, its copy on a standby, and returns the next step. The
+// standby has replayed the WAL up to replayed.
 func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) SyncPlan {
 	flaw := source.flaw()
 	switch {
@@ -79,7 +82,8 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 	case kept.Name == "":
 		return SyncPlan{Step: CreateCopy, State: SyncWaiting, Note: "its copy is being created"}
 	case tenure == Wanted:
-		return SyncPlan{State: SyncBlocked, Note: "the standby has a slot of this name that the relay did not create; drop it there"}
+		const note = "the standby has a slot of this name that the relay did not create; drop it there"
+		return SyncPlan{State: SyncBlocked, Note: note}
 	case flaw == "":
 		flaw = kept.flawAsCopyOf(source)
 	}
@@ -93,8 +97,9 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 	// The copy's catalog_xmin may lead: each server raises it at its own times, by the same WAL.
 	case kept.Position > source.Position:
 		return SyncPlan{State: SyncWaiting, Note: "the slot on the primary has not passed its copy"}
-	// It has them from when that server was the primary. They never move, and its feedback would stop VACUUM on the new one.
-	case kept.holdsRowsUnused():
+	// The copy has xmins from when its server was the primary. They never move, and the standby's feedback would stop
+	// VACUUM on the new primary.
+	case kept.hasUnusedXmin():
 		return SyncPlan{Step: ClearXmins, State: SyncReady}
 	case to > kept.Position:
 		return SyncPlan{Step: AdvanceCopy, To: to, State: SyncReady}
@@ -102,11 +107,12 @@ func PlanSync(source, kept ServerSlot, tenure Tenure, replayed protocol.LSN) Syn
 	return SyncPlan{State: SyncReady}
 }
 
-// holdsRowsUnused reports whether a physical slot has an xmin, and no consumer to move it.
-func (s ServerSlot) holdsRowsUnused() bool {
+// hasUnusedXmin reports whether a physical slot has an xmin, and no consumer to move it.
+func (s ServerSlot) hasUnusedXmin() bool {
 	return s.Database == "" && !s.Active && (s.Xmin != 0 || s.CatalogXmin != 0)
 }
 
+// flawAsCopyOf says why a standby's slot cannot serve as the copy of source. It returns "" if it can.
 func (s ServerSlot) flawAsCopyOf(source ServerSlot) string {
 	switch {
 	case s.Invalidated:
@@ -117,7 +123,7 @@ func (s ServerSlot) flawAsCopyOf(source ServerSlot) string {
 	return ""
 }
 
-// flaw says why a slot of the primary cannot be copied, if so.
+// flaw says why a slot of the primary cannot be copied. It returns "" if the slot can be.
 func (s ServerSlot) flaw() string {
 	switch {
 	case s.Name == "":

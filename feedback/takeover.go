@@ -12,7 +12,7 @@ const horizonPatience = 30 * time.Second
 
 // Takeover is the state of a physical slot whose original is still upstream.
 type Takeover struct {
-	// Status is the consumer's last report on this connection; zero before the first.
+	// Status is the consumer's last report on this connection. It is zero before the first report.
 	Status protocol.StandbyStatus
 	// HorizonReported says that hot standby feedback came on this connection.
 	HorizonReported bool
@@ -20,8 +20,8 @@ type Takeover struct {
 	SpoolStart      protocol.LSN
 }
 
-// Protected reports whether the relay can stand in for the original: the spool has
-// the WAL that the consumer needs, and its xmin is known.
+// Protected reports whether the relay can stand in for the original: the spool has the WAL that the consumer needs, and
+// the consumer's xmin is known.
 func (t Takeover) Protected() bool {
 	if t.Status.Flush == 0 || t.Status.Flush < t.SpoolStart {
 		return false

@@ -2,7 +2,7 @@ package feedback
 
 import "github.com/walrelay/walrelay/protocol"
 
-// walRetention is the state of the WAL log, which holds [Start, End).
+// walRetention is the state of the WAL log, which has the positions [Start, End).
 type walRetention struct {
 	SegmentSize protocol.SegmentSize
 	Start, End  protocol.LSN
@@ -22,9 +22,9 @@ type walTrim struct {
 	Full bool
 }
 
-// Plan decides how far to trim. It keeps whole segments, since clients start at a
-// segment's first byte, and always the one with the last byte. Over the size limit
-// it gives up as much of spool.retain as it must, and never what is needed.
+// Plan decides how far to trim. It keeps whole segments, since clients start at a segment's first byte, and it always
+// keeps the segment with the last byte. Over the size limit it gives up as much of spool.retain as it must, but never
+// what is needed.
 func (r walRetention) Plan() walTrim {
 	if r.End <= r.Start {
 		return walTrim{Start: r.Start}

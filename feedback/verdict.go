@@ -1,7 +1,6 @@
 package feedback
 
 import (
-	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -27,20 +26,21 @@ const crashShutdown protocol.SQLState = "57P02"
 // JudgeLogin classifies a failed login by its SQLSTATE. A login event trigger can raise
 // any code, so one that is not known to mean something else is a refusal.
 func JudgeLogin(code protocol.SQLState) LoginOutcome {
-	switch {
-	case slices.Contains([]protocol.SQLState{protocol.ConnectionFailure, protocol.CannotConnectNow, protocol.AdminShutdown, crashShutdown}, code):
+	switch code {
+	case protocol.ConnectionFailure, protocol.CannotConnectNow, protocol.AdminShutdown, crashShutdown:
 		return LoginUnanswered
-	case code == "", code == protocol.UnableToConnect, code == protocol.TooManyConnections:
+	case "", protocol.UnableToConnect, protocol.TooManyConnections:
 		return LoginUndecided
+	default:
+		return LoginRefused
 	}
-	return LoginRefused
 }
 
 // maxRecheckInterval keeps the interval plus the lifetime of a verdict within a minute.
 const maxRecheckInterval = 20 * time.Second
 
-// RecheckInterval returns how often stored verdicts are put to the upstream again. The
-// argument is upstream.timeout, or zero if that is not set.
+// RecheckInterval returns how often the relay asks the upstream to confirm its stored verdicts, each of which says that
+// the upstream has admitted a role. timeout is upstream.timeout, or zero if that is not set.
 func RecheckInterval(timeout time.Duration) time.Duration {
 	if timeout == 0 {
 		return maxRecheckInterval
@@ -48,8 +48,8 @@ func RecheckInterval(timeout time.Duration) time.Duration {
 	return min(timeout/3, maxRecheckInterval)
 }
 
-// VerdictLapsed reports whether a verdict is too old to count at a time when the upstream is
-// known to be up. It outlasts one recheck that decides nothing. No verdict ages in an outage.
+// VerdictLapsed reports whether a verdict that was last confirmed at that time is too old to count at upAt, when the
+// upstream was known to be up. A verdict outlasts one recheck that decides nothing, and does not age in an outage.
 func VerdictLapsed(confirmed, upAt time.Time, interval time.Duration) bool {
 	age := upAt.Sub(confirmed)
 	// A verdict from the future shows that the clock was set back, and its age is unknown.
