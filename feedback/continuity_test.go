@@ -28,6 +28,9 @@ func TestContinuityNamesTheFirstBreak(t *testing.T) {
 		"a rival with the same timeline ID": {
 			func(c *Continuity, s *FeedServer) { c.History, s.History = promotedAt(150), promotedAt(160) }, BreakForked,
 		},
+		"a rival that leaves where the log ends": {
+			func(c *Continuity, s *FeedServer) { c.History, s.History = promotedAt(200), promotedAt(260) }, NoBreak,
+		},
 		"the server that diverged": {
 			func(c *Continuity, _ *FeedServer) { c.Diverged = &Divergence{Overrun: 200} }, BreakDiverged,
 		},

@@ -213,6 +213,7 @@ func TestStandingOfAnItem(t *testing.T) {
 		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 40, 0, SentBefore},
 		{crashed(Gate{OwnDelay: true, Delay: time.Hour}), 41, 0, Waiting},
 		{crashed(Gate{Stop: Stop{Position: 50}}), 50, 0, Waiting},
+		{crashed(Gate{OwnDelay: true, Delay: time.Hour, Stop: Stop{Position: 50, CatchUp: true}}), 49, 0, SentBefore},
 	} {
 		item := Item{Position: c.pos, Received: epoch.Add(time.Duration(c.pos) * time.Minute)}
 		if got := c.delivery.Standing(item, c.reported); got != c.want {

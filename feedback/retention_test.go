@@ -14,12 +14,15 @@ import (
 // tinySegment keeps the numbers small. In these tests a log takes one byte of disk for each position.
 const tinySegment protocol.SegmentSize = 16
 
-func logOf(start, end, oldest protocol.LSN) LogUsage {
-	return LogUsage{Start: start, End: end, Size: uint64(end - start), Need: Need{Oldest: oldest}}
+// logStart is where every log begins before it is trimmed.
+const logStart protocol.LSN = 160
+
+func logOf(end, oldest protocol.LSN) LogUsage {
+	return LogUsage{Start: logStart, End: end, Size: uint64(end - logStart), Need: Need{Oldest: oldest}}
 }
 
 // neededLog returns a log of a size whose slot needs all of it.
-func neededLog(size protocol.LSN) LogUsage { return logOf(160, 160+size, 160) }
+func neededLog(size protocol.LSN) LogUsage { return logOf(logStart+size, logStart) }
 
 // retentionPass plans and trims in rounds, as proxy/internal/jobs/retention does. It returns the logs as they are
 // then, and the last plan.
@@ -55,7 +58,7 @@ func retentionPass(t rapid.TB, u SpoolUsage) (SpoolUsage, RetentionPlan) {
 func drawSpoolUsage(t *rapid.T) SpoolUsage {
 	position := rapid.Map(rapid.IntRange(0, 100), func(n int) protocol.LSN { return protocol.LSN(8 * n) })
 	drawLog := func() LogUsage {
-		log := logOf(160, 160+position.Draw(t, "length"), position.Draw(t, "oldest"))
+		log := logOf(logStart+position.Draw(t, "length"), position.Draw(t, "oldest"))
 		log.Expired, log.Restorable = min(log.End, position.Draw(t, "expired")), position.Draw(t, "restorable")
 		return log
 	}
@@ -91,14 +94,14 @@ func TestRetentionNeverTrimsWhatIsNeeded(t *testing.T) {
 		after, _ := retentionPass(t, before)
 		logs := []LogUsage{after.WAL}
 		for _, feed := range after.Feeds {
-			if feed.Oldest == 0 && !feed.Lingers && feed.Start != 160 {
+			if feed.Oldest == 0 && !feed.Lingers && feed.Start != logStart {
 				t.Fatalf("a feed that waits for its first slot is trimmed: %+v", feed)
 			}
 			logs = append(logs, feed.LogUsage)
 		}
 		for _, log := range logs {
 			early := log.Start > log.Expired || log.Restorable != 0 && log.Start > log.Restorable
-			if before.Limit == 100_000 && log.Start > 160 && early {
+			if before.Limit == 100_000 && log.Start > logStart && early {
 				t.Fatalf("a log is trimmed early: %+v", log)
 			}
 		}
@@ -169,9 +172,9 @@ func TestRetentionAtTheLimit(t *testing.T) {
 func TestTheWALGivesUpRetentionBeforeTheFeeds(t *testing.T) {
 	// No slot needs anything, and nothing has expired.
 	withFeedOf := func(size protocol.LSN) (SpoolUsage, RetentionPlan) {
-		feed := FeedUsage{ID: 1, LogUsage: logOf(160, 160+size, 160+size)}
+		feed := FeedUsage{ID: 1, LogUsage: logOf(logStart+size, logStart+size)}
 		return retentionPass(t, SpoolUsage{
-			Limit: 800, SegmentSize: tinySegment, WAL: logOf(160, 800, 0), Feeds: []FeedUsage{feed},
+			Limit: 800, SegmentSize: tinySegment, WAL: logOf(800, 0), Feeds: []FeedUsage{feed},
 		})
 	}
 	if u, plan := withFeedOf(400); u.WAL.Size > 400 || u.WAL.Size < 384 || u.Feeds[0].Size != 400 || plan.FeedsFull {
@@ -183,7 +186,7 @@ func TestTheWALGivesUpRetentionBeforeTheFeeds(t *testing.T) {
 }
 
 func TestRetentionTrimsWhatHasExpired(t *testing.T) {
-	log := logOf(160, 480, 0)
+	log := logOf(480, 0)
 	log.Expired = 320
 	needed, restorable := log, log
 	needed.Oldest, restorable.Restorable = 240, 240
