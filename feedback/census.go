@@ -17,11 +17,13 @@ type Look struct {
 	// Digests stand for the catalog rows of the feed's publications. Each begins with the publication's OID and a colon.
 	// One that does not exist has none.
 	Digests map[string]string
-	// Members counts the rows that put a table or a schema into any publication, and LastMember is the highest OID among them.
+	// Members counts the rows that put a table or a schema into any publication, and LastMember is the highest OID among
+	// them.
 	// Older counts those up to the LastMember of the look before.
 	Members, Older int64
 	LastMember     uint32
-	// Deleted is how many such rows the server's statistics say were ever deleted. It is negative if the server does not count.
+	// Deleted is how many such rows the server's statistics say were ever deleted. It is negative if the server does not
+	// count.
 	Deleted int64
 }
 
@@ -85,7 +87,8 @@ func (c Census) With(look Look) Census {
 		known := c.Publications[name]
 		switch {
 		case known.Digest == digest && !unseen:
-		case known.Digest != "" && !strings.HasPrefix(known.Digest, digest[:strings.Index(digest, ":")+1]): // Another has taken the name.
+		// The OID differs, so another publication has taken the name.
+		case known.Digest != "" && !strings.HasPrefix(known.Digest, digest[:strings.Index(digest, ":")+1]):
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: look.Position}
 		case known.Digest != "" && !unseen && gone == 0:
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: known.WholeSince}
@@ -104,7 +107,8 @@ func (c Census) With(look Look) Census {
 
 // EndedBy reports whether a transaction is known to have ended before a position.
 func (c Census) EndedBy(xid protocol.FullXID, pos protocol.LSN) bool {
-	return xid != 0 && slices.ContainsFunc(c.Horizons, func(h CensusHorizon) bool { return h.Position <= pos && xid < h.Xmin })
+	shows := func(h CensusHorizon) bool { return h.Position <= pos && xid < h.Xmin }
+	return xid != 0 && slices.ContainsFunc(c.Horizons, shows)
 }
 
 // Since returns a position from which on a publication has been as it is, or MaxLSN if it does not exist.
@@ -117,6 +121,7 @@ func (c Census) Since(publication string) protocol.LSN {
 
 // Equal reports whether two censuses say the same.
 func (c Census) Equal(other Census) bool {
-	return maps.Equal(c.Publications, other.Publications) && slices.Equal(c.Horizons, other.Horizons) && c.WholeSince == other.WholeSince &&
-		c.Members == other.Members && c.LastMember == other.LastMember && c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
+	return maps.Equal(c.Publications, other.Publications) && slices.Equal(c.Horizons, other.Horizons) &&
+		c.WholeSince == other.WholeSince && c.Members == other.Members && c.LastMember == other.LastMember &&
+		c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Fit says how a backlog that was decoded for some publications serves a consumer that asks for others. It is immutable.
+// Fit says how a backlog that was decoded for some publications serves a consumer that asks for others. It is
+// immutable.
 type Fit struct {
 	// Missing are the tables of which the consumer wants changes that the backlog may lack.
 	Missing []protocol.QualifiedName `json:"missing,omitempty"`
@@ -27,8 +28,9 @@ type Fate string
 const (
 	// TableWanted changes are sent, whatever the publications were at the time: the consumer wants all of that table.
 	TableWanted Fate = "wanted"
-	// TableMatching changes are sent, and TableUnwanted ones are left out, provided that their transaction began at or after Fit.Since.
+	// TableMatching changes are sent, provided that their transaction began at or after Fit.Since.
 	TableMatching Fate = "matching"
+	// TableUnwanted changes are left out, with the same proviso.
 	TableUnwanted Fate = "unwanted"
 	// TableDoubted changes hold the slot. They are sent if an operator accepts that.
 	TableDoubted Fate = "doubted"
@@ -47,7 +49,8 @@ func (f *Fit) Doubts(table protocol.RelationID, first protocol.LSN) bool {
 
 // MayDoubt reports whether Doubts can be true of a transaction that began at first.
 func (f *Fit) MayDoubt(first protocol.LSN) bool {
-	return first < f.Since || f.Rest == TableDoubted || slices.Contains(slices.Collect(maps.Values(f.Tables)), TableDoubted)
+	return first < f.Since || f.Rest == TableDoubted ||
+		slices.Contains(slices.Collect(maps.Values(f.Tables)), TableDoubted)
 }
 
 // Republishing is a change from one set of publications to another.
@@ -175,7 +178,9 @@ func (r Republishing) share(names []string) shares {
 }
 
 // shareIf returns what some publications have today of the tables that count.
-func (r Republishing) shareIf(names []string, counts func(publication string, table protocol.PublishedTable) bool) shares {
+func (r Republishing) shareIf(
+	names []string, counts func(publication string, table protocol.PublishedTable) bool,
+) shares {
 	all := shares{}
 	for _, name := range names {
 		publication := r.Today[name]
@@ -194,7 +199,8 @@ func (r Republishing) shareIf(names []string, counts func(publication string, ta
 
 // underAncestor reports whether a table's changes go under the name of a partitioned table above it.
 func (s shares) underAncestor(table protocol.RelationID) bool {
-	return slices.ContainsFunc(s[table].ancestors, func(ancestor protocol.RelationID) bool { return s[ancestor].parts != nil })
+	published := func(ancestor protocol.RelationID) bool { return s[ancestor].parts != nil }
+	return slices.ContainsFunc(s[table].ancestors, published)
 }
 
 func (s share) whole() bool { return s.covers(share{parts: []part{{actions: protocol.PublishAll}}}) }

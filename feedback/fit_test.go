@@ -22,20 +22,24 @@ func publication(tables ...protocol.PublishedTable) protocol.Publication {
 // TestFit has the tables 1 to 3, of which 3 is a partition of 4, and the table 9, which is gone.
 func TestFit(t *testing.T) {
 	one, two := protocol.PublishedTable{ID: 1}, protocol.PublishedTable{ID: 2}
-	leaf, root := protocol.PublishedTable{ID: 3, Ancestors: []protocol.RelationID{4}}, protocol.PublishedTable{ID: 4, Partitions: []protocol.RelationID{3}}
+	leaf := protocol.PublishedTable{ID: 3, Ancestors: []protocol.RelationID{4}}
+	root := protocol.PublishedTable{ID: 4, Partitions: []protocol.RelationID{3}}
 	inserts, all, schema := publication(one), publication(one, two), publication(one)
 	inserts.Actions, all.AllTables, all.Open, schema.Open = protocol.PublishInsert, true, true, true
 	today := map[string]protocol.Publication{
-		"a": publication(one), "b": publication(two), "same": publication(one), "inserts": inserts, "all": all, "schema": schema,
-		"filtered": publication(protocol.PublishedTable{ID: 1, Filter: "id > 1"}), "listed": publication(protocol.PublishedTable{ID: 1, Columns: "1"}),
-		"leaf": publication(leaf), "root": publication(root), "altered": publication(one), "grown": publication(one),
+		"a": publication(one), "b": publication(two), "same": publication(one), "inserts": inserts,
+		"all": all, "schema": schema,
+		"filtered": publication(protocol.PublishedTable{ID: 1, Filter: "id > 1"}),
+		"listed":   publication(protocol.PublishedTable{ID: 1, Columns: "1"}),
+		"leaf":     publication(leaf), "root": publication(root), "altered": publication(one), "grown": publication(one),
 		"swapped": publication(protocol.PublishedTable{ID: 1, Joined: 99}, protocol.PublishedTable{ID: 2, Joined: 100}),
 	}
 	census := Census{WholeSince: 5, Publications: map[string]Definition{}, Horizons: []CensusHorizon{{5, 100}, {20, 200}}}
 	for name := range today {
 		census.Publications[name] = Definition{Since: 5, WholeSince: 5}
 	}
-	census.Publications["altered"], census.Publications["grown"] = Definition{Since: 20, WholeSince: 20}, Definition{Since: 20, WholeSince: 5}
+	census.Publications["altered"] = Definition{Since: 20, WholeSince: 20}
+	census.Publications["grown"] = Definition{Since: 20, WholeSince: 5}
 	census.Publications["swapped"] = Definition{Since: 20, WholeSince: 20}
 
 	// A fate is s for sent, - for left out, and ? for a hold.
@@ -60,7 +64,8 @@ func TestFit(t *testing.T) {
 		{"leaf", "leaf,root", "ss?ss [t4]"},
 		{"leaf,root", "leaf", "--s?- []"},
 	} {
-		fit := Republishing{Has: strings.Split(c.has, ","), Wants: strings.Split(c.wants, ","), Today: today, Census: census, From: 10}.Fit()
+		has, wants := strings.Split(c.has, ","), strings.Split(c.wants, ",")
+		fit := Republishing{Has: has, Wants: wants, Today: today, Census: census, From: 10}.Fit()
 		got := ""
 		for _, table := range []protocol.RelationID{1, 2, 3, 4, 9} {
 			switch {
@@ -75,16 +80,19 @@ func TestFit(t *testing.T) {
 		if strings.Contains(got, "?") && !fit.MayDoubt(10) {
 			t.Errorf("from %s to %s: a doubt would not be looked for", c.has, c.wants)
 		}
-		if got += fmt.Sprint(" ", fit.Missing); got != c.want || fit.Unknown {
+		got += fmt.Sprint(" ", fit.Missing)
+		if got != c.want || fit.Unknown {
 			t.Errorf("from %s to %s: got %s, want %s; unknown is %t", c.has, c.wants, got, c.want, fit.Unknown)
 		}
 	}
 
-	if fit := (Republishing{Has: []string{"a", "b"}, Wants: []string{"a"}, Today: today, Census: census, From: 10}).Fit(); !fit.Doubts(2, 4) || fit.Doubts(1, 4) {
+	change := Republishing{Has: []string{"a", "b"}, Wants: []string{"a"}, Today: today, Census: census, From: 10}
+	if fit := change.Fit(); !fit.Doubts(2, 4) || fit.Doubts(1, 4) {
 		t.Errorf("a transaction that began before the first look is judged by %+v", fit)
 	}
 	census.WholeSince = 20
-	if fit := (Republishing{Has: []string{"a"}, Wants: []string{"same"}, Today: today, Census: census, From: 10}).Fit(); !fit.Unknown {
+	change = Republishing{Has: []string{"a"}, Wants: []string{"same"}, Today: today, Census: census, From: 10}
+	if fit := change.Fit(); !fit.Unknown {
 		t.Errorf("an added publication that may have lost a table is judged by %+v", fit)
 	}
 }
@@ -120,8 +128,10 @@ func TestCensus(t *testing.T) {
 
 func TestAFirstLookReachesBackOnlyIfNoTransactionHasEnded(t *testing.T) {
 	slot := CensusHorizon{Position: 5, Xmin: 100}
-	quiet, busy := NewCensus(Look{Position: 10, Xmin: 100, Xmax: 100}, slot), NewCensus(Look{Position: 10, Xmin: 100, Xmax: 101}, slot)
-	if quiet.WholeSince != 5 || busy.WholeSince != 10 || !busy.EndedBy(99, 5) || busy.EndedBy(100, 5) || busy.EndedBy(99, 4) {
+	quiet := NewCensus(Look{Position: 10, Xmin: 100, Xmax: 100}, slot)
+	busy := NewCensus(Look{Position: 10, Xmin: 100, Xmax: 101}, slot)
+	if quiet.WholeSince != 5 || busy.WholeSince != 10 ||
+		!busy.EndedBy(99, 5) || busy.EndedBy(100, 5) || busy.EndedBy(99, 4) {
 		t.Errorf("got %+v and %+v", quiet, busy)
 	}
 }
@@ -132,7 +142,8 @@ func TestGapHoldsUntilItIsAcceptedOrGone(t *testing.T) {
 	meet := func(what string, gap Gap, wantClosed, wantHeld bool) {
 		t.Helper()
 		var closed bool
-		if closed, gate = gate.MeetGap(gap, Item{Position: 10}); closed != wantClosed || (gate.Hold.Position != 0) != wantHeld {
+		closed, gate = gate.MeetGap(gap, Item{Position: 10})
+		if closed != wantClosed || (gate.Hold.Position != 0) != wantHeld {
 			t.Errorf("%s: closed is %t, and the hold %+v", what, closed, gate.Hold)
 		}
 	}
@@ -151,7 +162,8 @@ func TestGapHoldsUntilItIsAcceptedOrGone(t *testing.T) {
 func TestSparesKeepTheOldestRoute(t *testing.T) {
 	var spares Spares
 	for feed := FeedID(1); feed <= 5; feed++ {
-		spares = spares.With(Spare{Route: Route{Feed: feed}, Left: protocol.LSN(feed), Until: protocol.LSN(10 * feed)}, feed+1)
+		left := Spare{Route: Route{Feed: feed}, Left: protocol.LSN(feed), Until: protocol.LSN(10 * feed)}
+		spares = spares.With(left, feed+1)
 	}
 	feeds := func(spares Spares) (ids []FeedID) {
 		for _, spare := range spares {
@@ -159,9 +171,11 @@ func TestSparesKeepTheOldestRoute(t *testing.T) {
 		}
 		return ids
 	}
-	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, 1)), feeds(spares.With(Spare{Route: Route{Feed: 6}, Left: 5}, 7)),
+	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, 1)),
+		feeds(spares.With(Spare{Route: Route{Feed: 6}, Left: 5}, 7)),
 		feeds(spares.Keeping(4, func(FeedID) bool { return false })),
-		feeds(spares.Keeping(10, func(id FeedID) bool { return id != 4 })), feeds(spares.Keeping(11, func(FeedID) bool { return true })))
+		feeds(spares.Keeping(10, func(id FeedID) bool { return id != 4 })),
+		feeds(spares.Keeping(11, func(FeedID) bool { return true })))
 	if want := "[1 4 5] [4 5 6] [1 4 5] [4 5] [1 5] [4 5]"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}

@@ -66,9 +66,7 @@ type moveWorld struct {
 
 	// waived says that the consumer has no claim left, since its slot was dropped or a stranger has moved it.
 	waived bool
-	// intentUnmirrored says that the mirror has not heard that a release has begun.
-	intentUnmirrored bool
-	// mayLeak says that one of the two known ways to leave a namesake behind was taken. See promote and drop.
+	// mayLeak says that a slot was dropped in the one state in which its namesake stays behind. See drop.
 	mayLeak bool
 	// warned says that the relay has told the operator of a namesake that it left behind.
 	warned bool
@@ -123,7 +121,7 @@ func (w *moveWorld) store() { w.disk = w.live }
 
 func (w *moveWorld) copyToMirror() {
 	if !w.promoted {
-		w.mirror, w.intentUnmirrored = w.disk, false
+		w.mirror = w.disk
 	}
 }
 
@@ -287,7 +285,7 @@ func (w *moveWorld) release() {
 		w.namesake.stranger = false
 	}
 	w.commit(SlotRelease, Namesake{})
-	w.intentUnmirrored = !w.promoted
+	w.copyToMirror()
 }
 
 // refuseCreation is an upstream without a free slot.
@@ -335,9 +333,7 @@ func (w *moveWorld) promote() {
 	if w.promoted {
 		return
 	}
-	// A release does not wait for the mirror before it creates or advances the namesake.
-	w.mayLeak = w.mayLeak || w.intentUnmirrored && w.namesake.position > w.mirror.namesake.Position
-	w.disk, w.mirror, w.promoted, w.intentUnmirrored = w.mirror, slotRecord{}, true, false
+	w.disk, w.mirror, w.promoted = w.mirror, slotRecord{}, true
 	w.crash()
 }
 

@@ -11,7 +11,8 @@ import (
 // TestRouteAgreesWithAModel keeps, for every position, the feed that serves it.
 func TestRouteAgreesWithAModel(t *testing.T) {
 	const last = 30
-	feeds, positions := rapid.Map(rapid.Uint32Range(1, 4), func(n uint32) FeedID { return FeedID(n) }), rapid.IntRange(1, last)
+	feeds := rapid.Map(rapid.Uint32Range(1, 4), func(n uint32) FeedID { return FeedID(n) })
+	positions := rapid.IntRange(1, last)
 	rapid.Check(t, func(t *rapid.T) {
 		var model [last + 1]FeedID
 		route, pos := Route{}, 1

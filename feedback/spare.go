@@ -38,8 +38,9 @@ func (s Spares) With(left Spare, next FeedID) Spares {
 	return slices.Delete(s, gone, gone+1)
 }
 
-// Keeping returns those that a slot at a position still keeps, without the legs that it has passed. A feed that has failed
-// holds WAL on the upstream, so its route is kept only while the consumer has confirmed nothing under another key.
+// Keeping returns those that a slot at a position still keeps, without the legs that it has passed. A feed that has
+// failed holds WAL on the upstream, so its route is kept only while the consumer has confirmed nothing under another
+// key.
 func (s Spares) Keeping(confirmed protocol.LSN, healthy func(FeedID) bool) (kept Spares) {
 	for _, spare := range s {
 		if confirmed <= spare.Left || confirmed <= spare.Until && healthy(spare.Feed) {

@@ -17,9 +17,9 @@ type TableCopy struct {
 	// Snapshot is the position that the copy shows. The subscriber ignores the table's changes before it.
 	Snapshot protocol.LSN
 	Began    time.Time
-	// Spent says that the copy cannot be that of a slot whose subscription is still to be found out:
-	// it has been matched to a slot, or a slot that may have made it has been dropped.
-	Spent bool
+	// Matched says that the subscription was found to be that of some slot.
+	// That slot may be gone by now, or have other publications.
+	Matched bool
 }
 
 // Copier is a slot whose consumer may have made table copies.
@@ -58,14 +58,22 @@ func CreditCopies(slots []Copier, copies []TableCopy) []Credit {
 	}
 	credits := make([]Credit, len(slots))
 	var candidates []int
+	users := map[protocol.SubscriptionID]int{}
 	for i, s := range slots {
-		credits[i] = Credit{Subscription: s.Subscription, Copied: bySubscription[s.Subscription]}
+		credits[i].Subscription = s.Subscription
+		users[s.Subscription]++
 		// A slot that waits in vain for its known subscription may have been given to another.
-		if s.Subscription == "" || s.Lacks && credits[i].Copied == nil {
+		if s.Subscription == "" || s.Lacks && bySubscription[s.Subscription] == nil {
 			candidates = append(candidates, i)
 		}
 	}
 	strangers := strangersAmong(copies, slots, candidates)
+	// Subscribers that were cloned from one server can have the same ID, and so can any whose ID is unknown.
+	for i, s := range slots {
+		if users[s.Subscription] == 1 && len(strangers) >= users[""] {
+			credits[i].Copied = bySubscription[s.Subscription]
+		}
+	}
 	if len(strangers) < len(candidates) {
 		return credits
 	}
@@ -84,7 +92,7 @@ func strangersAmong(copies []TableCopy, slots []Copier, candidates []int) (stran
 	for _, c := range copies {
 		known := slices.ContainsFunc(slots, func(s Copier) bool { return s.Subscription == c.Subscription })
 		recent := slices.ContainsFunc(candidates, func(i int) bool { return c.Began.After(slots[i].Since.Add(-copyLead)) })
-		if !known && !c.Spent && recent && !slices.Contains(strangers, c.Subscription) {
+		if !known && !c.Matched && recent && !slices.Contains(strangers, c.Subscription) {
 			strangers = append(strangers, c.Subscription)
 		}
 	}

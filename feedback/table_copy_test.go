@@ -22,14 +22,25 @@ func TestCreditCopies(t *testing.T) {
 		"no copy":                      {[]Copier{lacking}, nil, "[{ map[]}]"},
 		"the only unknown one":         {[]Copier{lacking, {Subscription: "y"}}, byX, "[{x map[t1:0/5]} {y map[]}]"},
 		"it may be another's refresh":  {[]Copier{lacking, unknown}, byX, "[{ map[]} { map[]}]"},
-		"it is known to be another's":  {[]Copier{lacking, {Subscription: "x"}}, byX, "[{ map[]} {x map[t1:0/5]}]"},
+		"it is known to be another's":  {[]Copier{lacking, {Subscription: "x"}}, byX, "[{ map[]} {x map[]}]"},
 		"it is from before the change": {[]Copier{{Lacks: true, Since: epoch.Add(time.Hour)}}, byX, "[{ map[]}]"},
 		"two wait, and one has copied": {[]Copier{lacking, lacking}, byX, "[{ map[]} { map[]}]"},
 		"it was a slot's that is gone": {
-			[]Copier{lacking}, []TableCopy{{Subscription: "x", Snapshot: 5, Began: epoch, Spent: true}}, "[{ map[]}]",
+			[]Copier{lacking}, []TableCopy{{Subscription: "x", Snapshot: 5, Began: epoch, Matched: true}}, "[{ map[]}]",
 		},
-		"a known one needs no count": {
-			[]Copier{{Subscription: "x", Lacks: true}, lacking, unknown}, byX, "[{x map[t1:0/5]} { map[]} { map[]}]",
+		"known ones need no count": {
+			[]Copier{{Subscription: "x", Lacks: true}, {Subscription: "y", Lacks: true}}, byX,
+			"[{x map[t1:0/5]} {y map[]}]",
+		},
+		"an unknown one may be its clone": {
+			[]Copier{{Subscription: "x", Lacks: true}, unknown}, byX, "[{x map[]} { map[]}]",
+		},
+		"the unknown one is no clone": {
+			[]Copier{{Subscription: "x", Lacks: true}, unknown}, []TableCopy{copyBy("x", 1, 5), copyBy("y", 2, 6)},
+			"[{x map[t1:0/5]} {y map[t2:0/6]}]",
+		},
+		"two are clones": {
+			[]Copier{{Subscription: "x", Lacks: true}, {Subscription: "x"}}, byX, "[{x map[]} {x map[]}]",
 		},
 		"the slot has gone to another subscription": {
 			[]Copier{{Subscription: "y", Lacks: true}}, byX, "[{x map[t1:0/5]}]",

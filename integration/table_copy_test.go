@@ -23,7 +23,7 @@ func beginCopy(
 	copier, slot := w.ConnectLogical(relay), fmt.Sprintf("pg_%d_sync_%d_3", subscription, table[0])
 	contains(t, copier.Run("CREATE_REPLICATION_SLOT %s LOGICAL pgoutput NOEXPORT_SNAPSHOT", slot),
 		"complete CREATE_REPLICATION_SLOT")
-	contains(t, copier.Run("COPY public.%s (id) TO STDOUT", table), "complete COPY")
+	contains(t, copier.Run("COPY (SELECT id FROM ONLY public.%s WHERE false) TO STDOUT", table), "complete COPY 0")
 	return func(publications string) {
 		copier.Start("SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s')", slot, publications)
 		copier.Close()

@@ -18,6 +18,9 @@ type history struct {
 	steps []step
 }
 
+// cascaded reports whether the relay streams from a hub, which then is the one that has the history's margin.
+func (h *history) cascaded() bool { return h.seed%5 == 0 }
+
 // step is one thing that happens to a history's publisher, relay or subscribers.
 type step struct {
 	text string
@@ -87,6 +90,9 @@ func (h *history) asksTooEarly(n int, s state) bool {
 func (h *history) describe(last int) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "seed %d, text columns %t", h.seed, h.asText)
+	if h.cascaded() {
+		text.WriteString(", behind a hub")
+	}
 	if h.margin != 0 {
 		fmt.Fprintf(&text, ", margin %s", h.margin)
 	}

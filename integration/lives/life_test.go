@@ -19,10 +19,11 @@ const (
 // life is a history that is being played, in new databases and with a new relay.
 type life struct {
 	*history
-	t     *testing.T
-	w     *harness.World
-	lane  *lane
-	relay *harness.Relay
+	t    *testing.T
+	w    *harness.World
+	lane *lane
+	// relay serves the relayed subscriber. hub streams from the publisher, and is relay itself without a cascade.
+	relay, hub *harness.Relay
 
 	publisher       *database
 	direct, relayed *subscriber
@@ -79,7 +80,11 @@ func (l *life) begin() {
 	if l.margin != 0 {
 		flags = append(flags, "--upstream-margin", fmt.Sprint(l.margin.Milliseconds(), "ms"))
 	}
-	l.relay = l.w.Relay(l.lane.publisher, flags...)
+	l.hub = l.w.Relay(l.lane.publisher, flags...)
+	l.relay = l.hub
+	if l.cascaded() {
+		l.relay = l.w.Relay(l.hub, "--auth-users-file", l.lane.usersFile, "--name", "leaf")
+	}
 	l.direct = &subscriber{database: l.createDatabase(l.lane.subscriber, directName), source: l.lane.publisher}
 	l.relayed = &subscriber{database: l.createDatabase(l.lane.subscriber, relayedName), source: l.relay}
 	l.onSubscribers(subscriberSchema(l.asText))
@@ -108,6 +113,9 @@ func (l *life) end() {
 		l.lane.subscriber.Exec("DROP DATABASE " + s.name + " (FORCE)")
 	}
 	l.relay.Stop()
+	if l.cascaded() {
+		l.hub.Stop()
+	}
 	l.publisher.await("SELECT count(pg_drop_replication_slot(slot_name)) = 0 FROM pg_replication_slots")
 	l.publisher.close()
 	l.lane.publisher.Exec("DROP DATABASE " + publishedDatabase + " (FORCE)")

@@ -38,6 +38,9 @@ func (g *generator) restart() {
 	}
 	g.add(step{text: verb + " the " + name, after: g.now(), renews: name == "subscribers", play: func(l *life) {
 		p := map[string]party{"publisher": l.lane.publisher, "relay": l.relay, "subscribers": l.lane.subscriber}[name]
+		if name == "relay" && l.step%2 == 0 {
+			p = l.hub
+		}
 		end(p)
 		p.Start()
 	}})

@@ -14,13 +14,8 @@ import (
 
 // keyCards returns the faults in which a slot's stream asks for other publications than its previous stream did.
 func (c *cluster) keyCards() []card {
-	sets := []string{"p", "p, q"} // Both sets publish the same changes.
 	return []card{
-		{kind: "changed key", target: "of the live subscriber", holds: liveSubscriber, inject: func(*rand.Rand) func() {
-			slices.Reverse(sets)
-			c.subscribers["live"].Exec("ALTER SUBSCRIPTION live SET PUBLICATION " + sets[0] + " WITH (refresh = false)")
-			return nil
-		}},
+		c.keyCard("live", liveSubscriber), c.keyCard("tiered", tierSubscriber),
 		// The audit shows whether the subscriber has missed anything.
 		{
 			kind: "look", target: "at the delayed subscriber's slot", holds: trunk | delayedSubscriber, probe: true,
@@ -35,6 +30,17 @@ func (c *cluster) keyCards() []card {
 			return nil
 		}},
 	}
+}
+
+// keyCard returns the fault in which a subscriber goes from one set of publications to the other.
+func (c *cluster) keyCard(name string, holds parts) card {
+	sets := []string{"p", "p, q"} // Both sets publish the same changes.
+	inject := func(*rand.Rand) func() {
+		slices.Reverse(sets)
+		c.subscribers[name].Exec("ALTER SUBSCRIPTION " + name + " SET PUBLICATION " + sets[0] + " WITH (refresh = false)")
+		return nil
+	}
+	return card{kind: "changed key", target: "of the " + name + " subscriber", holds: holds, inject: inject}
 }
 
 // startOn streams a publication from a slot, through the first relay.

@@ -26,7 +26,7 @@ func (v TableCopies) NoteTunnelled(client *Client, key spool.FeedKey) (end func(
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		delete(t.bystanders, b)
-		t.spendCopiesLocked(b.host, b.key)
+		t.voidCopiesLocked(b.host, b.key)
 	}
 }
 
@@ -40,10 +40,11 @@ func (t *Table) copiesLocked(host string, key spool.FeedKey) (copies []*TableCop
 	return copies
 }
 
-// spendCopiesLocked comes when a consumer is no longer counted, so that its copies do not pass for another's.
-func (t *Table) spendCopiesLocked(host string, key spool.FeedKey) {
+// voidCopiesLocked comes when a consumer is no longer counted. Finished copies that may be its own then count as
+// unfinished, so that they do not pass for another's.
+func (t *Table) voidCopiesLocked(host string, key spool.FeedKey) {
 	for _, c := range t.copiesLocked(host, key) {
-		c.Spent = true
+		c.publications = nil
 	}
 }
 
@@ -52,7 +53,7 @@ func (d *Draft) forgetCopier() {
 	t := d.tx.table
 	if d.Fed() && d.Subscription == "" {
 		key := keyOf(t, d.Slot)
-		d.tx.then(func() { t.spendCopiesLocked(d.entry.host, key) })
+		d.tx.then(func() { t.voidCopiesLocked(d.entry.host, key) })
 	}
 	d.Subscription = ""
 }
@@ -109,7 +110,7 @@ func (d *Draft) credit(credit feedback.Credit) {
 	d.Subscription = credit.Subscription
 	d.tx.then(func() {
 		for _, c := range d.tx.table.copies {
-			c.Spent = c.Spent || c.Subscription == credit.Subscription
+			c.Matched = c.Matched || c.Subscription == credit.Subscription
 		}
 	})
 	// A later change of key judges the legs anew, and may miss a table that is not missed now.

@@ -90,7 +90,8 @@ func (t *Table) ForgetAt(s spool.DroppedSlot) time.Time {
 	return clock.Past(s.DroppedAt).Add(t.config.Load().Spool.Retain)
 }
 
-// CheckSpooled makes sure that the spool has all that a slot would need from its position on, and is going to keep that.
+// CheckSpooled makes sure that the spool has all that a slot would need from its position on, and is going to keep
+// that.
 func (tx *Tx) CheckSpooled(s spool.Slot) error {
 	options := tx.table.options
 	if s.Logical == nil {

@@ -73,7 +73,8 @@ func (t *Table) newLease(client *Client) *Lease {
 	return &Lease{table: t, client: client, since: t.options.Now(), claim: feedback.Claim{Holder: client.String()}}
 }
 
-// LeasePhysical begins a physical stream, whose timeline must be given. Its slot, if it names one, must be in the table.
+// LeasePhysical begins a physical stream, whose timeline must be given. Its slot, if it names one, must be in the
+// table.
 func (t *Table) LeasePhysical(client *Client, start protocol.StartPhysical) (*Lease, error) {
 	l := t.newLease(client)
 	l.timeline = start.Timeline

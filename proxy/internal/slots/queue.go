@@ -41,15 +41,19 @@ func (t *Table) Queue(name protocol.SlotName) (*Queue, error) {
 	}
 	switch s := t.slots[name]; {
 	case tunnelled:
-		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is tunnelled, so it has no queue in the relay", name)
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"replication slot %q is tunnelled, so it has no queue in the relay", name)
 	case s == nil || s.Phase == feedback.SlotDropping:
-		return nil, NotInRelay(name).WithHint("A slot of the upstream's comes here when its consumer first streams through the relay. " +
-			"To delay it from then on, write a [[slot]] rule.")
+		return nil, NotInRelay(name).
+			WithHint("A slot of the upstream's comes here when its consumer first streams through the relay. " +
+				"To delay it from then on, write a [[slot]] rule.")
 	case s.Logical == nil:
-		return nil, protocol.Errorf(protocol.FeatureNotSupported, "replication slot %q is physical, and only a logical slot has a queue", name).
+		return nil, protocol.Errorf(protocol.FeatureNotSupported,
+			"replication slot %q is physical, and only a logical slot has a queue", name).
 			WithHint("On a standby, use recovery_min_apply_delay or pg_wal_replay_pause.")
 	case s.Phase == feedback.SlotReleased, s.Phase == feedback.SlotForwarded:
-		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is released to the upstream", name)
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"replication slot %q is released to the upstream", name)
 	case s.Invalidated:
 		return nil, Invalidated(name)
 	default:
@@ -67,8 +71,10 @@ func (q *Queue) slotLocked() (*entry, error) {
 	case s.Invalidated:
 		return nil, Invalidated(q.Slot)
 	case !s.Fed():
-		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q is on the upstream, so it has no queue yet", q.Slot).
-			WithHint("It gets one when its consumer streams through the relay. Run walrelay slot pause first, so that nothing is sent.")
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"replication slot %q is on the upstream, so it has no queue yet", q.Slot).
+			WithHint("It gets one when its consumer streams through the relay. " +
+				"Run walrelay slot pause first, so that nothing is sent.")
 	default:
 		return s, nil
 	}

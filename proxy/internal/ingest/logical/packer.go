@@ -10,7 +10,8 @@ import (
 )
 
 // packer turns one connection's pgoutput messages into items: it finds their boundaries and their headers.
-// The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it needs.
+// The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it
+// needs.
 type packer struct {
 	*spool.FeedWriter
 	// open says that an item has begun, and items counts the finished ones.
@@ -18,7 +19,8 @@ type packer struct {
 	items uint64
 	// item is the header of the open item, as far as it is known.
 	item spool.Item
-	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the upstream's clock.
+	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the
+	// upstream's clock.
 	committed, sent time.Time
 
 	// types are the Type messages since the last Relation.

@@ -20,7 +20,8 @@ const proofPatience = 30 * time.Second
 // stream is not there to vouch for that, it compares the overlap on a stream of its own.
 func (s *source) prove(ctx context.Context, control *upstream.Conn, checked server) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, proofPatience,
-		protocol.Errorf(protocol.CannotConnectNow, "the upstream has not shown yet that it has the history of the feed %q", s.feed.Slot))
+		protocol.Errorf(protocol.CannotConnectNow,
+			"the upstream has not shown yet that it has the history of the feed %q", s.feed.Slot))
 	defer cancel()
 	for {
 		if checked.slot.Active && s.feed.Proof.HeldSince(time.Now()) {
@@ -69,7 +70,8 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 	switch {
 	case differs != 0:
 		return s.judge(ctx, checked, differs)
-	// A dropped publication ends the stream at the first change after the feed's end. Its cure is a change of key, which needs this proof.
+	// A dropped publication ends the stream at the first change after the feed's end. Its cure is a change of key, which
+	// needs this proof.
 	case protocol.CodeOf(err) == protocol.UndefinedObject && c.rest.Lacks() == 0 && s.feed.Record().Diverged == nil:
 		return nil
 	}
@@ -91,7 +93,8 @@ func (s *source) judge(ctx context.Context, checked server, pos protocol.LSN) er
 		return err
 	}
 	if slot.Confirmed != checked.slot.Confirmed {
-		return protocol.Errorf(protocol.ObjectInUse, "the feed's upstream slot %q moved while it was being checked", s.feed.Slot)
+		return protocol.Errorf(protocol.ObjectInUse,
+			"the feed's upstream slot %q moved while it was being checked", s.feed.Slot)
 	}
 	return s.diverge(feedback.Divergence{
 		Problem: forked(fmt.Sprintf("the upstream's changes differ from the feed's at %s, on the same timeline", pos)),
@@ -123,7 +126,9 @@ func (s *source) converge() error {
 // forked is the error for a server that has another history than the feed, on the same timeline.
 func forked(message string) *protocol.Error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%s", message).
-		WithDetail("The server was restored from a copy, or has lost the end of its WAL. The feed keeps what it has, and takes in nothing more.").
-		WithHint("Point the relay at the server that the feed came from. If that is gone, its consumers may have transactions that " +
+		WithDetail("The server was restored from a copy, or has lost the end of its WAL. " +
+			"The feed keeps what it has, and takes in nothing more.").
+		WithHint("Point the relay at the server that the feed came from. " +
+			"If that is gone, its consumers may have transactions that " +
 			"this server lacks: drop their slots, and copy their tables again.")
 }

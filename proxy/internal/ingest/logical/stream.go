@@ -97,7 +97,8 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	s.feed.Update(func(status *feeds.Status) {
 		status.Warning = ""
 		if !overlap.Empty() && status.Failure == nil {
-			status.Problem = protocol.Errorf(protocol.CannotConnectNow, "the upstream has yet to show that it has the feed's changes before %s", overlap.End)
+			status.Problem = protocol.Errorf(protocol.CannotConnectNow,
+				"the upstream has yet to show that it has the feed's changes before %s", overlap.End)
 		}
 	})
 	packer := newPacker(s.feed.Log().Writer())
@@ -117,7 +118,8 @@ func (s *source) connectAndStream(ctx context.Context) error {
 // dial opens a session with the consumers' settings. Those include a search_path, so no SQL may run in it.
 func (s *source) dial(ctx context.Context) (*upstream.Conn, error) {
 	key := s.feed.Key()
-	return s.Dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: key.Settings}).Dial(ctx, upstream.ForFeed(s.feed.ID))
+	target := upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: key.Settings}
+	return s.Dialer.To(target).Dial(ctx, upstream.ForFeed(s.feed.ID))
 }
 
 // dialChecked opens a connection for a stream to the server that was checked, and returns where that one's WAL ends.

@@ -15,7 +15,8 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
-// surveyInterval is how often a feed that moves looks at the upstream's catalog. A slot's restart_lsn moves about as often.
+// surveyInterval is how often a feed that moves looks at the upstream's catalog. A slot's restart_lsn moves about as
+// often.
 const surveyInterval = 15 * time.Second
 
 // keepSurveying surveys the upstream until ctx ends, except while the feed stands still.

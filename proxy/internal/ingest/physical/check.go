@@ -71,7 +71,8 @@ func (r *Receiver) behind(conn *upstream.Conn, timeline protocol.TimelineID, our
 	if !feedback.IsAncestor(theirs, ours) {
 		return r.checker.olderTimeline(timeline, ours.Tip())
 	}
-	return protocol.Errorf(protocol.CannotConnectNow, "the upstream is on timeline %d, and has yet to follow the spool's timeline %d", timeline, ours.Tip()).
+	return protocol.Errorf(protocol.CannotConnectNow,
+		"the upstream is on timeline %d, and has yet to follow the spool's timeline %d", timeline, ours.Tip()).
 		WithHint("A standby or relay will catch up by itself if it follows the new primary.")
 }
 

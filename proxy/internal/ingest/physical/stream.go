@@ -60,7 +60,9 @@ func (r *Receiver) attempt(ctx context.Context, in *intake, wide bool) (err erro
 
 // start begins a stream on the upstream slot. If the slot is gone, as after a
 // promotion, or was invalidated, it makes a new one and says so.
-func (r *Receiver) start(ctx context.Context, conn *upstream.Conn, pos protocol.LSN) (_ *upstream.Stream, recreated bool, err error) {
+func (r *Receiver) start(
+	ctx context.Context, conn *upstream.Conn, pos protocol.LSN,
+) (_ *upstream.Stream, recreated bool, err error) {
 	view, name := r.WAL.View(), r.Dialer.Name()
 	timeline := upstream.TimelineFor(view.History(), view.SegmentSize(), pos)
 

@@ -25,7 +25,9 @@ func (l logicalNamesakes) dial(ctx context.Context, record spool.Slot) (*cluster
 	return l.Control.Logical(ctx, spool.FeedKey{Database: record.Logical.Database})
 }
 
-func (logicalNamesakes) look(_ context.Context, conn *upstream.Conn, name protocol.SlotName) (feedback.Sighting, error) {
+func (logicalNamesakes) look(
+	_ context.Context, conn *upstream.Conn, name protocol.SlotName,
+) (feedback.Sighting, error) {
 	slot, err := conn.InspectLogicalSlot(name)
 	return sightingOf(slot), err
 }
@@ -76,7 +78,9 @@ func (l logicalNamesakes) create(ctx context.Context, conn *upstream.Conn, recor
 
 // handOver ends the slot's stream, and advances the namesake to where that ended.
 // No other stream can begin, since the slot is locked.
-func (l logicalNamesakes) handOver(ctx context.Context, conn *upstream.Conn, record spool.Slot) (feedback.Namesake, error) {
+func (l logicalNamesakes) handOver(
+	ctx context.Context, conn *upstream.Conn, record spool.Slot,
+) (feedback.Namesake, error) {
 	if err := checkLogicalRelease(l.Slots.Describe(record.Name)); err != nil {
 		return feedback.Namesake{}, err
 	}

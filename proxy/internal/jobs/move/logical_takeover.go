@@ -87,7 +87,9 @@ func (m *Mover) join(
 }
 
 // adopt records a slot at its original's position, on a feed that is pinned.
-func (m *Mover) adopt(ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot) error {
+func (m *Mover) adopt(
+	ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot,
+) error {
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
 		gate := spool.NewGateID()
 		switch tombstone := tx.Slot(name); {

@@ -17,7 +17,9 @@ func (p physicalNamesakes) dial(ctx context.Context, _ spool.Slot) (*cluster.Con
 	return p.Control.Physical(ctx)
 }
 
-func (physicalNamesakes) look(ctx context.Context, conn *upstream.Conn, name protocol.SlotName) (feedback.Sighting, error) {
+func (physicalNamesakes) look(
+	ctx context.Context, conn *upstream.Conn, name protocol.SlotName,
+) (feedback.Sighting, error) {
 	slot, err := conn.InspectSlot(ctx, name)
 	if err != nil || !slot.Exists {
 		return feedback.Sighting{}, err
@@ -51,7 +53,9 @@ func (physicalNamesakes) create(_ context.Context, conn *upstream.Conn, record s
 }
 
 // handOver leaves the consumer's xmins on the namesake, unless the consumer is there already.
-func (physicalNamesakes) handOver(_ context.Context, conn *upstream.Conn, record spool.Slot) (feedback.Namesake, error) {
+func (physicalNamesakes) handOver(
+	_ context.Context, conn *upstream.Conn, record spool.Slot,
+) (feedback.Namesake, error) {
 	err := conn.VisitSlot(record.Name, &record.Horizon)
 	if protocol.CodeOf(err) == protocol.ObjectInUse {
 		err = nil

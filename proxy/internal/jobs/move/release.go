@@ -85,8 +85,14 @@ func (m *Mover) recordRelease(ctx context.Context, info slots.Info, seen feedbac
 }
 
 // step durably takes a slot to its next phase, with that namesake.
-func (m *Mover) step(ctx context.Context, name protocol.SlotName, event feedback.SlotEvent, namesake feedback.Namesake) error {
-	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
+func (m *Mover) step(
+	ctx context.Context, name protocol.SlotName, event feedback.SlotEvent, namesake feedback.Namesake,
+) error {
+	wait := commit.Local
+	if event == feedback.SlotRelease { // A promoted mirror must know that a namesake may have been created.
+		wait = commit.Mirrored
+	}
+	return m.Slots.Update(ctx, wait, func(tx *slots.Tx) error {
 		d := tx.Slot(name)
 		d.Namesake = namesake
 		return d.Step(event)

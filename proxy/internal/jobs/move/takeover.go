@@ -65,7 +65,8 @@ func (m *Mover) TakeOverPhysical(ctx context.Context, client *slots.Client, star
 	})
 }
 
-// forgetMissing removes the tombstone, if any, of a slot that the upstream no longer has. It returns the consumer's error.
+// forgetMissing removes the tombstone, if any, of a slot that the upstream no longer has. It returns the consumer's
+// error.
 func (m *Mover) forgetMissing(ctx context.Context, record spool.Slot, name protocol.SlotName) error {
 	if record.Phase != feedback.SlotAbsent {
 		if err := m.step(ctx, name, feedback.SlotForget, feedback.Namesake{}); err != nil {

@@ -93,7 +93,8 @@ func (k *Keeper) pruneRoutes() {
 	}
 }
 
-// tend merges a feed into another, or retires it, as far as can be done now. It returns how long to leave the feed alone.
+// tend merges a feed into another, or retires it, as far as can be done now. It returns how long to leave the feed
+// alone.
 func (k *Keeper) tend(ctx context.Context, feed *feeds.Feed) time.Duration {
 	survivor := k.caughtUpSurvivor(ctx, feed)
 	unlock := feed.TryLock()

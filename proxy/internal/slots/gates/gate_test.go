@@ -38,7 +38,8 @@ func newFixture(t *testing.T, policy feedback.Policy) *fixture {
 
 // restart loads the gate from the catalog, as after a crash.
 func (f *fixture) restart() {
-	set, err := Open(f.settings, f.store.Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), map[spool.GateID]protocol.SlotName{1: "s"})
+	names := map[spool.GateID]protocol.SlotName{1: "s"}
+	set, err := Open(f.settings, f.store.Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), names)
 	must(f.t, err)
 	f.Gate = set.Get(1, "s")
 }
