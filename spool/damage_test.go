@@ -16,53 +16,45 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/internal/spooltest"
+	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
 // specimen is a data directory as SIGKILL left it, with what it had acknowledged.
 type specimen struct {
 	fs    *vfs.MemFS
 	end   protocol.LSN
-	items []modelItem
-}
-
-func addItems(t *testing.T, log *FeedLog, items []modelItem) {
-	t.Helper()
-	w := log.Writer()
-	for _, item := range items {
-		if item.end > w.End() {
-			must(t, errors.Join(item.addTo(w), item.finish(w), w.Commit()))
-		}
-	}
-	must(t, w.Close())
+	items []spooltest.Item
 }
 
 func makeSpecimen(t *testing.T, rng *rand.Rand) (sp specimen) {
-	mem := &crashableFS{MemFS: vfs.NewCrashableMem()}
+	mem := &spooltest.CrashableFS{MemFS: vfs.NewCrashableMem()}
 	s := openMem(t, mem)
-	log := createFeed(t, s)
-	must(t, s.WAL().Begin(source(firstTimeline), logStart))
+	log := spooltest.CreateFeed(t, s)
+	must(t, s.WAL().Begin(spooltest.WALSource(spooltest.FirstTimeline), spooltest.WALStart))
 	for round := range 6 {
-		write(t, s.WAL(), 1+rng.IntN(500_000), rng.IntN(2)*minBacklog, time.Now())
+		spooltest.WriteWAL(t, s.WAL(), 1+rng.IntN(500_000), rng.IntN(2)*spooltest.MinBacklog, time.Now())
 		for range 8 {
-			sp.items = append(sp.items, randomItem(rng, testFeed.Begin+protocol.LSN(10*len(sp.items)+10)))
+			sp.items = append(sp.items, spooltest.RandomItem(rng, spooltest.Feed.Begin+protocol.LSN(10*len(sp.items)+10)))
 		}
-		addItems(t, log, sp.items)
+		spooltest.AddItems(t, log, sp.items)
 		if rng.IntN(3) == 0 { // A promotion cuts both back.
 			view := s.WAL().View()
 			next := protocol.Timeline{ID: view.History().Tip() + 1, Begin: max(view.End()-5000, view.History()[len(view.History())-1].Begin+8) &^ 7}
-			must(t, s.WAL().Follow(source(append(slices.Clone(view.History()), next))))
-			write(t, s.WAL(), 1+rng.IntN(300_000), 0, time.Now())
-			addItems(t, log, []modelItem{{end: protocol.MaxLSN / 2, sizes: []int{2 * blockSize}}})
-			must(t, log.Cut(sp.items[len(sp.items)-1].end))
+			must(t, s.WAL().Follow(spooltest.WALSource(append(slices.Clone(view.History()), next))))
+			spooltest.WriteWAL(t, s.WAL(), 1+rng.IntN(300_000), 0, time.Now())
+			spooltest.AddItems(t, log, []spooltest.Item{{End: protocol.MaxLSN / 2, Sizes: []int{2 * spooltest.BlockSize}}})
+			must(t, log.Cut(sp.items[len(sp.items)-1].End))
 		}
-		must(t, s.Catalog().PutLogin(Login{LoginKey: LoginKey{Role: fmt.Sprint(round)}}))
+		must(t, s.Catalog().PutLogin(catalog.Login{LoginKey: catalog.LoginKey{Role: fmt.Sprint(round)}}))
 		if rng.IntN(2) == 0 {
-			must(t, errors.Join(s.wal.db.Flush(), log.db.Flush()))
+			must(t, errors.Join(s.WAL().Checker().DB.Flush(), log.Checker().DB.Flush()))
 		}
 	}
-	s.wal.db.seal.catchUp()
-	log.db.seal.catchUp()
-	sp.fs, sp.end = mem.clone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng}), s.WAL().View().End()
+	s.WAL().Checker().DB.WriteSeal()
+	log.Checker().DB.WriteSeal()
+	sp.fs, sp.end = mem.Clone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng}), s.WAL().View().End()
 	must(t, errors.Join(log.Close(), s.Close()))
 	return sp
 }
@@ -70,7 +62,7 @@ func makeSpecimen(t *testing.T, rng *rand.Rand) (sp specimen) {
 // harm flips a bit of a file, cuts it short or removes it.
 func harm(t *testing.T, fs vfs.FS, path string, rng *rand.Rand) string {
 	t.Helper()
-	content, err := readFile(fs, path)
+	content, err := store.ReadFile(fs, path)
 	must(t, err)
 	at := rng.IntN(max(1, len(content)))
 	switch how := rng.IntN(5); {
@@ -78,41 +70,29 @@ func harm(t *testing.T, fs vfs.FS, path string, rng *rand.Rand) string {
 		must(t, fs.Remove(path))
 		return "removed " + path
 	case how == 1:
-		must(t, writeFile(fs, path, content[:at]))
+		must(t, store.WriteFile(fs, path, content[:at]))
 		return fmt.Sprintf("cut %s at %d", path, at)
 	}
 	content[at] ^= 1 << rng.IntN(8)
-	must(t, writeFile(fs, path, content))
+	must(t, store.WriteFile(fs, path, content))
 	return fmt.Sprintf("flipped a bit of %s at %d", path, at)
 }
 
-func filesLike(t *testing.T, fs vfs.FS, dir, part string) (paths []string) {
-	t.Helper()
-	names, err := fs.List(dir)
-	must(t, err)
-	for _, name := range slices.Sorted(slices.Values(names)) {
-		if strings.Contains(name, part) && !strings.HasPrefix(name, twinPrefix) && !strings.HasPrefix(name, "marker") {
-			paths = append(paths, fs.PathJoin(dir, name))
-		}
-	}
-	return paths
-}
-
-func TestDamageIsFoundAndMended(t *testing.T) {
+func TestDamageIsFoundAndRepaired(t *testing.T) {
 	refilled, cut := 0, 0
-	for seed := range seeds(8) {
+	for seed := range spooltest.Seeds(8) {
 		rng := rand.New(rand.NewPCG(seed, 6))
 		sp := makeSpecimen(t, rng)
-		for _, dir := range []string{walDir, feedsDir + "/1", catalogDir} {
+		for _, dir := range []string{store.WALDir, store.FeedsDir + "/1", store.CatalogDir} {
 			for _, kind := range []string{".sst", logSuffix, manifestPrefix, definitionsPrefix} {
-				paths := filesLike(t, sp.fs, dir, kind)
+				paths := spooltest.FilesLike(t, sp.fs, dir, kind)
 				if len(paths) == 0 {
 					continue
 				}
 				fs := sp.fs.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng})
 				t.Run(fmt.Sprint(seed, " ", harm(t, fs, paths[max(0, len(paths)-1-rng.IntN(3)*rng.IntN(2))], rng)), func(t *testing.T) {
-					wal, feed := checkMending(t, fs, sp, dir == catalogDir || kind == manifestPrefix || kind == definitionsPrefix)
-					refilled, cut = refilled+wal, cut+feed
+					walLog, feed := checkRepair(t, fs, sp, dir == store.CatalogDir || kind == manifestPrefix || kind == definitionsPrefix)
+					refilled, cut = refilled+walLog, cut+feed
 				})
 			}
 		}
@@ -122,18 +102,18 @@ func TestDamageIsFoundAndMended(t *testing.T) {
 	}
 }
 
-// checkMending expects all data back, once the upstream has sent what was lost. With a twin nothing may be lost.
-func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled, cut int) {
+// checkRepair expects all data back, once the upstream has sent what was lost. With a twin nothing may be lost.
+func checkRepair(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled, cut int) {
 	s := openMem(t, fs)
-	log, err := s.OpenFeedLog(testFeed)
+	log, err := s.FeedLogs().Open(spooltest.Feed)
 	must(t, err)
 	defer func() { must(t, errors.Join(log.Close(), s.Close())) }()
-	log.Expect(testFeed.Begin)
+	log.Expect(spooltest.Feed.Begin)
 	logins, err := s.Catalog().Logins()
 	if must(t, err); len(logins) != 6 {
 		t.Errorf("the catalog has %d of 6 records", len(logins))
 	}
-	last := sp.items[len(sp.items)-1].end
+	last := sp.items[len(sp.items)-1].End
 	shorter := s.WAL().View().End() < sp.end || log.View().End < last
 	if log.View().End > last+1 {
 		t.Errorf("what was cut off is back, up to %s", log.View().End)
@@ -142,7 +122,7 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 		t.Errorf("the logs end at %s and %s, not at %s and %s, unnoticed or in spite of a twin", s.WAL().View().End(), log.View().End, sp.end, last)
 	}
 
-	mend := func() {
+	repair := func() {
 		faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
 		if must(t, err); len(faults) > 0 || twinned && len(s.Damage()) > 0 {
 			t.Errorf("after the start: %q, %+v", faults, s.Damage())
@@ -154,7 +134,7 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 				break
 			}
 			must(t, s.WAL().Refill(t.Context(), d, func(pos protocol.LSN) ([]byte, error) {
-				return walBytes(s.WAL().View().History(), pos, 200_000-int(pos%8192)), nil
+				return spooltest.WALBytes(s.WAL().View().History(), pos, 200_000-int(pos%8192)), nil
 			}))
 			refilled++
 		}
@@ -162,33 +142,33 @@ func checkMending(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled,
 			t.Errorf("after mending: %+v", s.Damage())
 		}
 	}
-	mend()
-	write(t, s.WAL(), int(sp.end-s.WAL().View().End())+1000, 0, time.Now())
-	mend() // A damaged last chunk lay past the end until now.
-	addItems(t, log, sp.items)
-	checkContent(t, s.WAL().View())
-	checkFeed(t, log, testFeed.Begin, sp.items)
+	repair()
+	spooltest.WriteWAL(t, s.WAL(), int(sp.end-s.WAL().View().End())+1000, 0, time.Now())
+	repair() // A damaged last chunk lay past the end until now.
+	spooltest.AddItems(t, log, sp.items)
+	spooltest.CheckWAL(t, s.WAL().View())
+	spooltest.CheckFeed(t, log, spooltest.Feed.Begin, sp.items)
 	return refilled, cut
 }
 
 func TestAFailedReadLeadsToTheDamage(t *testing.T) {
 	mem := vfs.NewMem()
 	s := openMem(t, mem)
-	must(t, s.WAL().Begin(source(firstTimeline), logStart))
+	must(t, s.WAL().Begin(spooltest.WALSource(spooltest.FirstTimeline), spooltest.WALStart))
 	for range 3 {
-		write(t, s.WAL(), segment, minBacklog, time.Now())
-		must(t, s.wal.db.Flush())
+		spooltest.WriteWAL(t, s.WAL(), spooltest.SegmentSize, spooltest.MinBacklog, time.Now())
+		must(t, s.WAL().Checker().DB.Flush())
 	}
 	must(t, s.Close())
-	second := filesLike(t, mem, walDir, ".sst")[1]
-	content, err := readFile(mem, second)
+	second := spooltest.FilesLike(t, mem, store.WALDir, ".sst")[1]
+	content, err := store.ReadFile(mem, second)
 	must(t, err)
 	content[len(content)/2] ^= 0xff
-	must(t, writeFile(mem, second, content))
+	must(t, store.WriteFile(mem, second, content))
 	s = openMem(t, mem)
 	defer func() { must(t, s.Close()) }()
 
-	pos, buf := logStart, make([]byte, protocol.MaxWALPayload)
+	pos, buf := spooltest.WALStart, make([]byte, protocol.MaxWALPayload)
 	for err == nil {
 		var data []byte
 		data, err = s.WAL().View().Read(pos, buf)
@@ -198,17 +178,17 @@ func TestAFailedReadLeadsToTheDamage(t *testing.T) {
 	must(t, s.Inspect(t.Context()))
 
 	found := s.Damage()
-	if protocol.CodeOf(err) != protocol.DataCorrupted || len(found) != 1 || found[0].From-pos > protocol.MaxWALPayload || found[0].To != logStart+2*segment {
+	if protocol.CodeOf(err) != protocol.DataCorrupted || len(found) != 1 || found[0].From-pos > protocol.MaxWALPayload || found[0].To != spooltest.WALStart+2*spooltest.SegmentSize {
 		t.Fatalf("the read at %s gave %v, and the inspection %+v", pos, err, found)
 	}
 	gone := errors.New("the upstream has removed it")
 	if err := s.WAL().Refill(t.Context(), found[0], func(protocol.LSN) ([]byte, error) { return nil, gone }); !errors.Is(err, gone) {
 		t.Errorf("refill: %v", err)
 	}
-	if after, _ := readFile(mem, second); !bytes.Equal(after, content) {
+	if after, _ := store.ReadFile(mem, second); !bytes.Equal(after, content) {
 		t.Error("the damaged table was touched without a replacement")
 	}
-	must(t, s.WAL().Trim(logStart+2*segment))
+	must(t, s.WAL().Trim(spooltest.WALStart+2*spooltest.SegmentSize))
 	if found := s.Damage(); len(found) > 0 {
 		t.Errorf("after a trim: %+v", found)
 	}
@@ -217,23 +197,24 @@ func TestAFailedReadLeadsToTheDamage(t *testing.T) {
 func TestALogThatLostAllItHadOpensAgainAndAgain(t *testing.T) {
 	mem := vfs.NewMem()
 	s := openMem(t, mem)
-	must(t, s.WAL().Begin(source(firstTimeline), logStart))
-	write(t, s.WAL(), segment+1000, 0, time.Now())
-	must(t, s.WAL().Trim(logStart+segment))
-	must(t, errors.Join(s.wal.db.trim(branch{}.bound(0), nil, branch{Timeline: 2}.bound(0)), s.Close()))
+	must(t, s.WAL().Begin(spooltest.WALSource(spooltest.FirstTimeline), spooltest.WALStart))
+	spooltest.WriteWAL(t, s.WAL(), spooltest.SegmentSize+1000, 0, time.Now())
+	must(t, s.WAL().Trim(spooltest.WALStart+spooltest.SegmentSize))
+	// A chunk's key begins with its timeline, so this removes every chunk.
+	must(t, errors.Join(s.WAL().Checker().DB.Trim([]byte{0, 0, 0, 0}, nil, []byte{0, 0, 0, 2}), s.Close()))
 	if _, err := open(mem, "", Options{Log: zap.NewNop()}); protocol.CodeOf(err) != protocol.DataCorrupted {
 		t.Fatalf("with no damage to explain the loss: %v", err)
 	}
-	must(t, writeFile(mem, mem.PathJoin(walDir, sealFile), []byte("rot")))
+	must(t, store.WriteFile(mem, mem.PathJoin(store.WALDir, sealFile), []byte("rot")))
 
 	for start := range 3 {
 		s = openMem(t, mem)
-		if view := s.WAL().View(); view.Start() != logStart+segment || view.End() != view.Start() {
+		if view := s.WAL().View(); view.Start() != spooltest.WALStart+spooltest.SegmentSize || view.End() != view.Start() {
 			t.Errorf("start %d: the log has %s to %s", start, view.Start(), view.End())
 		}
 		if start == 2 {
-			write(t, s.WAL(), 1000, 0, time.Now())
-			checkContent(t, s.WAL().View())
+			spooltest.WriteWAL(t, s.WAL(), 1000, 0, time.Now())
+			spooltest.CheckWAL(t, s.WAL().View())
 		}
 		must(t, s.Close())
 	}
@@ -242,19 +223,19 @@ func TestALogThatLostAllItHadOpensAgainAndAgain(t *testing.T) {
 func TestDamageWithoutARemedyChangesNothing(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 6))
 	sp := makeSpecimen(t, rng)
-	for _, dir := range []string{walDir, catalogDir} {
+	for _, dir := range []string{store.WALDir, store.CatalogDir} {
 		fs := sp.fs.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng})
-		manifests := filesLike(t, fs, dir, manifestPrefix)
+		manifests := spooltest.FilesLike(t, fs, dir, manifestPrefix)
 		name := fs.PathBase(manifests[len(manifests)-1])
-		for _, name := range []string{name, twinPrefix + name} {
-			must(t, writeFile(fs, fs.PathJoin(dir, name), []byte("rot")))
+		for _, name := range []string{name, store.TwinPrefix + name} {
+			must(t, store.WriteFile(fs, fs.PathJoin(dir, name), []byte("rot")))
 		}
-		before := filesLike(t, fs, dir, "")
+		before := spooltest.FilesLike(t, fs, dir, "")
 
 		_, err := open(fs, "", Options{Log: zap.NewNop()})
 
-		if protocol.CodeOf(err) != protocol.DataCorrupted || !strings.Contains(err.Error(), name) || !slices.Equal(filesLike(t, fs, dir, ""), before) {
-			t.Errorf("%s: %v; the files were %q, and are %q", dir, err, before, filesLike(t, fs, dir, ""))
+		if protocol.CodeOf(err) != protocol.DataCorrupted || !strings.Contains(err.Error(), name) || !slices.Equal(spooltest.FilesLike(t, fs, dir, ""), before) {
+			t.Errorf("%s: %v; the files were %q, and are %q", dir, err, before, spooltest.FilesLike(t, fs, dir, ""))
 		}
 	}
 }
@@ -263,7 +244,7 @@ func TestAFileThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
 	for _, part := range []string{logSuffix, sealFile, "/" + manifestPrefix} {
 		sp := makeSpecimen(t, rand.New(rand.NewPCG(0, 6)))
 		_, err := open(errorfs.Wrap(sp.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
-			if op.Kind == errorfs.OpFileRead && strings.HasPrefix(op.Path, walDir) && strings.Contains(op.Path, part) {
+			if op.Kind == errorfs.OpFileRead && strings.HasPrefix(op.Path, store.WALDir) && strings.Contains(op.Path, part) {
 				return syscall.EIO
 			}
 			return nil
@@ -271,6 +252,6 @@ func TestAFileThatTheDiskFailsToReadIsLeftAlone(t *testing.T) {
 		if protocol.CodeOf(err) != protocol.DataCorrupted {
 			t.Fatalf("%s: got %v", part, err)
 		}
-		checkMending(t, sp.fs, sp, true)
+		checkRepair(t, sp.fs, sp, true)
 	}
 }

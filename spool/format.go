@@ -11,6 +11,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
 const (
@@ -18,15 +20,8 @@ const (
 	formatVersion = 2
 	oldestFormat  = 1
 
-	formatFile  = "FORMAT"
-	tempSuffix  = ".new"
-	lockFile    = "LOCK"
-	catalogDir  = "catalog"
-	walDir      = "wal"
-	incomingDir = "incoming"
-	ballastDir  = "ballast"
-	damagedDir  = "damaged"
-	feedsDir    = "feeds"
+	formatFile = "FORMAT"
+	lockFile   = "LOCK"
 )
 
 // inspectDirectory reports whether dir is still to be set up. It refuses another
@@ -40,12 +35,12 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 		_, err := readFormat(fs, dir)
 		return false, err
 	}
-	if slices.Contains(names, catalogDir) && (slices.Contains(names, feedsDir) || slices.Contains(names, "admin.sock")) {
+	if slices.Contains(names, store.CatalogDir) && (slices.Contains(names, store.FeedsDir) || slices.Contains(names, "admin.sock")) {
 		return false, fmt.Errorf("a relay has used it, but its %s file is missing", formatFile)
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		ours := slices.Contains([]string{formatFile + tempSuffix, lockFile, ballastDir, damagedDir, catalogDir, walDir, incomingDir, "lost+found"}, name)
+		ours := slices.Contains([]string{formatFile + store.TempSuffix, lockFile, store.BallastDir, store.DamagedDir, store.CatalogDir, store.WALDir, store.IncomingDir, "lost+found"}, name)
 		if ext := filepath.Ext(name); !ours && ext != ".toml" && ext != ".log" {
 			return false, fmt.Errorf("it contains %q and is not a walrelay data directory; name an empty or new one", name)
 		}
@@ -72,7 +67,7 @@ func readFormat(fs vfs.FS, dir string) (version int, err error) {
 }
 
 func writeFormat(fs vfs.FS, dir string) error {
-	return writeFile(fs, fs.PathJoin(dir, formatFile), fmt.Appendln(nil, formatVersion))
+	return store.WriteFile(fs, fs.PathJoin(dir, formatFile), fmt.Appendln(nil, formatVersion))
 }
 
 // migrate brings a directory of an earlier format to the present one. That is a single durable step, because
@@ -84,7 +79,7 @@ func (s *Spool) migrate() error {
 	}
 	if found == formatVersion {
 		// A process that was killed here before may have renamed the file without making that durable.
-		return syncDir(s.fs, s.dir)
+		return store.SyncDir(s.fs, s.dir)
 	}
 	if err := writeFormat(s.fs, s.dir); err != nil {
 		return fmt.Errorf("migrate it from format %d: %w", found, err)

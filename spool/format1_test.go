@@ -6,6 +6,7 @@ import (
 	"errors"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -14,6 +15,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
+	"github.com/walrelay/walrelay/spool/internal/spooltest"
+	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
 func openFormat1(t *testing.T, fs vfs.FS) *Spool {
@@ -25,24 +31,24 @@ func openFormat1(t *testing.T, fs vfs.FS) *Spool {
 
 // format1Item is an item's entries, and the header that they should be given.
 type format1Item struct {
-	header   Item
-	messages []Entry
+	header   feedlog.Item
+	messages []feedlog.Entry
 }
 
 // format1Transaction returns a transaction with rows of those sizes. An empty origin is none.
 func format1Transaction(end protocol.LSN, origin string, rows ...int) (item format1Item) {
-	item.header = Item{
-		Kind: ItemTransaction, Position: end - 8, End: end, FirstLSN: end - 50, XID: protocol.XID(end),
+	item.header = feedlog.Item{
+		Kind: feedlog.ItemTransaction, Position: end - 8, End: end, FirstLSN: end - 50, XID: protocol.XID(end),
 		Committed: time.Unix(1e9+int64(end), 0), Received: time.Unix(2e9+int64(end), 0),
 		Empty: len(rows) == 0, Replicated: origin != "", Origin: origin,
 	}
 	add := func(lsn protocol.LSN, data []byte) {
 		for size := len(data); len(data) > 0; size = 0 {
 			n := len(data)
-			if n > maxWholeEntry {
-				n = 2 * blockSize
+			if n > spooltest.MaxWholeEntry {
+				n = 2 * spooltest.BlockSize
 			}
-			item.messages, data = append(item.messages, Entry{LSN: lsn, Size: size, Data: data[:n]}), data[n:]
+			item.messages, data = append(item.messages, feedlog.Entry{LSN: lsn, Size: size, Data: data[:n]}), data[n:]
 		}
 	}
 	frame := protocol.NoticeTransaction(item.header.XID, end-8, end, item.header.Committed, "", "")
@@ -60,26 +66,42 @@ func format1Transaction(end protocol.LSN, origin string, rows ...int) (item form
 	return item
 }
 
+// blockKey returns the key of a block in a feed's log, which both formats share.
+func blockKey(from protocol.LSN, part uint32) []byte {
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, uint64(from)), part)
+}
+
+// blockTrailerLen is the length of the end LSN and the time that follow a block's content.
+const blockTrailerLen = 16
+
 // writeFormat1 stores items as format 1 did: together in a block, or one in parts, of which the last may be empty.
-func writeFormat1(t *testing.T, log *FeedLog, at cursor, items []format1Item, finished bool) cursor {
+// The log must end at from. Unless finished is set, the last block is left out.
+func writeFormat1(t *testing.T, log *feedlog.Log, from protocol.LSN, items []format1Item, finished bool) {
 	t.Helper()
-	batch, last := log.db.NewBatch(), items[len(items)-1].header
-	b := block{cursor: at, format1: true, received: last.Received.Add(-time.Minute)}
+	batch, last := log.Checker().DB.NewBatch(), items[len(items)-1].header
+	var (
+		content []byte
+		part    uint32
+	)
+	addBlock := func(end protocol.LSN, received time.Time) {
+		value := binary.BigEndian.AppendUint64(content, uint64(end))
+		value = binary.BigEndian.AppendUint64(value, uint64(received.UnixMicro()))
+		must(t, batch.Set(blockKey(from, part), value, nil))
+		content, part = nil, part+1
+	}
 	for _, item := range items {
 		for _, m := range item.messages {
-			b.content = appendMessage(b.content, m)
-			if len(b.content) >= blockSize {
-				must(t, b.addTo(batch))
-				b.cursor, b.content = b.next(), nil
+			content = binary.AppendUvarint(binary.AppendUvarint(content, uint64(m.Size)), uint64(len(m.Data)))
+			content = append(binary.BigEndian.AppendUint64(content, uint64(m.LSN)), m.Data...)
+			if len(content) >= spooltest.BlockSize {
+				addBlock(0, last.Received.Add(-time.Minute))
 			}
 		}
 	}
-	b.end, b.received = last.End, last.Received
 	if finished {
-		must(t, b.addTo(batch))
+		addBlock(last.End, last.Received)
 	}
 	must(t, errors.Join(batch.Commit(pebble.Sync), batch.Close()))
-	return b.next()
 }
 
 // format1Directory returns a directory of format 1 as a crash left it, within a large transaction, and its whole items.
@@ -88,8 +110,8 @@ func format1Directory(t *testing.T) (*vfs.MemFS, []format1Item) {
 	shared := []format1Item{
 		format1Transaction(200, "", 10), format1Transaction(300, ""), format1Transaction(400, "elsewhere", 5, 5),
 		{
-			Item{Kind: ItemMessage, Position: 449, End: 450, FirstLSN: 449},
-			[]Entry{{LSN: 450, Size: len(message), Data: message}},
+			feedlog.Item{Kind: feedlog.ItemMessage, Position: 449, End: 450, FirstLSN: 449},
+			[]feedlog.Entry{{LSN: 450, Size: len(message), Data: message}},
 		},
 	}
 	for i := range shared {
@@ -97,38 +119,39 @@ func format1Directory(t *testing.T) (*vfs.MemFS, []format1Item) {
 	}
 	blocks := [][]format1Item{
 		shared,
-		{format1Transaction(600, "elsewhere", blockSize, 2*maxWholeEntry, 9)},
-		{format1Transaction(700, "", blockSize-100)}, // Its commit fills the first part, so the second is empty.
+		{format1Transaction(600, "elsewhere", spooltest.BlockSize, 2*spooltest.MaxWholeEntry, 9)},
+		{format1Transaction(700, "", spooltest.BlockSize-100)}, // Its commit fills the first part, so the second is empty.
 		{format1Transaction(800, "", 1)},
 	}
-	mem := &crashableFS{MemFS: vfs.NewCrashableMem()}
+	mem := &spooltest.CrashableFS{MemFS: vfs.NewCrashableMem()}
 	s := openFormat1(t, mem)
-	log, at := createFeed(t, s), cursor{from: testFeed.Begin}
+	log, at := spooltest.CreateFeed(t, s), spooltest.Feed.Begin
 	for _, items := range blocks {
-		at = writeFormat1(t, log, at, items, true)
+		writeFormat1(t, log, at, items, true)
+		at = items[len(items)-1].header.End
 	}
-	must(t, log.withBlockAt(650, func(b block) error {
-		if b.part != 1 || len(b.content) != 0 {
-			t.Fatalf("the item ends in part %d, with %d bytes", b.part, len(b.content))
+	must(t, log.Checker().DB.Scan(blockKey(600, 0), blockKey(700, 0), func(iter *pebble.Iterator) error {
+		if !iter.Last() || !bytes.Equal(iter.Key(), blockKey(600, 1)) || len(iter.Value()) != blockTrailerLen {
+			t.Fatalf("the item ends in block %x, with %d bytes", iter.Key(), len(iter.Value())-blockTrailerLen)
 		}
 		return nil
 	}))
-	writeFormat1(t, log, at, []format1Item{format1Transaction(900, "", blockSize, blockSize)}, false)
-	must(t, writeFile(mem, formatFile, []byte("1\n")))
-	crashed := mem.clone(vfs.CrashCloneCfg{})
+	writeFormat1(t, log, at, []format1Item{format1Transaction(900, "", spooltest.BlockSize, spooltest.BlockSize)}, false)
+	must(t, store.WriteFile(mem, formatFile, []byte("1\n")))
+	crashed := mem.Clone(vfs.CrashCloneCfg{})
 	must(t, errors.Join(log.Close(), s.Close()))
 	return crashed, slices.Concat(blocks...)
 }
 
 // checkFormat1 expects a log to begin with those items.
-func checkFormat1(t *testing.T, log *FeedLog, items []format1Item) *FeedReader {
+func checkFormat1(t *testing.T, log *feedlog.Log, items []format1Item) *feedlog.Reader {
 	t.Helper()
 	view := log.View()
 	reader, err := log.Reader(view.Start)
 	must(t, err)
 	skipper := reader.Fork()
 	for _, item := range items {
-		for _, r := range []*FeedReader{reader, skipper} {
+		for _, r := range []*feedlog.Reader{reader, skipper} {
 			got, _, err := r.Peek(view)
 			must(t, err)
 			if got != item.header {
@@ -160,17 +183,17 @@ func formatOf(t *testing.T, fs vfs.FS) int {
 
 func TestAPowerCutDuringTheMigration(t *testing.T) {
 	old, items := format1Directory(t)
-	added := modelItem{end: 1000, sizes: []int{9}, version: 1}
+	added := spooltest.Item{End: 1000, Sizes: []int{9}, Version: 1}
 	start := func(fs vfs.FS) {
 		before := formatOf(t, fs)
 		s := openFormat1(t, fs)
-		log, err := s.OpenFeedLog(testFeed)
+		log, err := s.FeedLogs().Open(spooltest.Feed)
 		must(t, err)
 		if before == 1 && log.View().End != 800 {
 			t.Errorf("a directory that says format 1 has a log up to %s", log.View().End)
 		}
-		addItems(t, log, []modelItem{added})
-		must(t, readItem(t, checkFormat1(t, log, items), log.View(), added))
+		spooltest.AddItems(t, log, []spooltest.Item{added})
+		must(t, spooltest.ReadItem(t, log, checkFormat1(t, log, items), log.View(), added))
 		faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
 		must(t, err)
 		if len(faults)+len(s.Damage()) > 0 || formatOf(t, fs) != 2 {
@@ -192,12 +215,12 @@ func TestVerifyDoesNotMigrate(t *testing.T) {
 	fs, items := format1Directory(t)
 	s, err := open(fs, "", Options{Log: zap.NewNop(), ReadOnly: true, DescribeFormat1: protocol.DescribePgoutputItem})
 	must(t, err)
-	log, err := s.OpenFeedLog(testFeed)
+	log, err := s.FeedLogs().Open(spooltest.Feed)
 	must(t, err)
 	checkFormat1(t, log, items)
 	faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
 	must(t, errors.Join(err, log.Close(), s.Close()))
-	content, _ := readFile(fs, formatFile)
+	content, _ := store.ReadFile(fs, formatFile)
 	if len(faults)+len(s.Damage()) > 0 || !bytes.Equal(content, []byte("1\n")) {
 		t.Errorf("format %q, with %q", content, faults)
 	}
@@ -206,12 +229,13 @@ func TestVerifyDoesNotMigrate(t *testing.T) {
 func TestFormat1WithoutADescriberIsNotDamage(t *testing.T) {
 	fs, _ := format1Directory(t)
 	s := openMem(t, fs)
-	log, err := s.OpenFeedLog(testFeed)
+	log, err := s.FeedLogs().Open(spooltest.Feed)
 	must(t, err)
 	defer func() { must(t, errors.Join(log.Close(), s.Close())) }()
-	reader, err := log.Reader(testFeed.Begin)
+	reader, err := log.Reader(spooltest.Feed.Begin)
 	must(t, err)
-	if _, _, err := reader.Peek(log.View()); !errors.Is(err, errNoDescriber) || Damaged(err) {
+	_, _, err = reader.Peek(log.View())
+	if err == nil || !strings.Contains(err.Error(), "opened without DescribeFormat1") || damage.Is(err) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -219,9 +243,9 @@ func TestFormat1WithoutADescriberIsNotDamage(t *testing.T) {
 func TestItemsOfFormat1AreCopiedAndCut(t *testing.T) {
 	fs, items := format1Directory(t)
 	s := openFormat1(t, fs)
-	log, err := s.OpenFeedLog(testFeed)
+	log, err := s.FeedLogs().Open(spooltest.Feed)
 	must(t, err)
-	aside, err := s.CreateFeedLog(Feed{ID: 2, Begin: 200})
+	aside, err := s.FeedLogs().Create(catalog.Feed{ID: 2, Begin: 200})
 	must(t, err)
 	defer func() { must(t, errors.Join(aside.Close(), log.Close(), s.Close())) }()
 
@@ -231,9 +255,9 @@ func TestItemsOfFormat1AreCopiedAndCut(t *testing.T) {
 		t.Errorf("the first item with changes is at %s", first)
 	}
 	must(t, errors.Join(log.CopyTo(t.Context(), aside), log.Cut(300)))
-	added := modelItem{end: 400, sizes: []int{9}, version: 1}
-	addItems(t, log, []modelItem{added})
+	added := spooltest.Item{End: 400, Sizes: []int{9}, Version: 1}
+	spooltest.AddItems(t, log, []spooltest.Item{added})
 
 	checkFormat1(t, aside, items[1:])
-	must(t, readItem(t, checkFormat1(t, log, items[:2]), log.View(), added))
+	must(t, spooltest.ReadItem(t, log, checkFormat1(t, log, items[:2]), log.View(), added))
 }

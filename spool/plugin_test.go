@@ -5,6 +5,7 @@ import (
 	"go/parser"
 	"go/token"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -57,7 +58,9 @@ func TestTheSpoolKnowsNoPgoutputMessage(t *testing.T) {
 	delete(forbidden, "RelationID")
 	delete(forbidden, "Selection")
 
-	for _, source := range parseSources(t, files, "*.go") {
+	sources := slices.Concat(
+		parseSources(t, files, "*.go"), parseSources(t, files, "*/*.go"), parseSources(t, files, "internal/*/*.go"))
+	for _, source := range sources {
 		ast.Inspect(source, func(node ast.Node) bool {
 			if use, is := node.(*ast.SelectorExpr); is && forbidden[use.Sel.Name] {
 				if from, is := use.X.(*ast.Ident); is && from.Name == "protocol" {

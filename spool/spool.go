@@ -6,14 +6,16 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
 
-	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
+	"github.com/walrelay/walrelay/spool/internal/store"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Options configure Open.
@@ -32,17 +34,14 @@ type Options struct {
 
 // Spool is an open data directory.
 type Spool struct {
-	fs      *volume
-	dir     string
-	options Options
-	lock    io.Closer
-	catalog *Catalog
-	wal     *WAL
-	alarm   chan struct{}
-
-	feedsMu sync.Mutex
-	// feeds are the logs that are open.
-	feeds map[feedback.FeedID]*FeedLog
+	fs       *store.Volume
+	dir      string
+	options  Options
+	lock     io.Closer
+	catalog  *catalog.Catalog
+	wal      *wal.Log
+	feedLogs *feedlog.Dir
+	alarm    chan struct{}
 }
 
 // Open locks a data directory and opens it, setting it up first if it is new, and migrating it if it has an earlier format.
@@ -76,8 +75,8 @@ func openOnDisk(dir string, options Options) (*Spool, error) {
 
 func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	s := &Spool{
-		fs: &volume{FS: fs, dir: dir, log: options.Log, stopping: options.Stopping}, dir: dir, options: options,
-		alarm: make(chan struct{}, 1), feeds: map[feedback.FeedID]*FeedLog{},
+		fs: store.NewVolume(fs, dir, options.Log, options.Stopping), dir: dir, options: options,
+		alarm: make(chan struct{}, 1),
 	}
 	if s.lock, err = fs.Lock(fs.PathJoin(dir, lockFile)); err != nil {
 		return nil, fmt.Errorf("cannot lock it; is another relay running there? (%w)", err)
@@ -92,31 +91,34 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 		return nil, err
 	}
 
-	cache := pebble.NewCache(cacheSize)
+	cache := pebble.NewCache(store.CacheSize)
 	defer cache.Unref()
-	env := s.environment(cache, fresh)
-	if s.catalog, err = openCatalog(env); err != nil {
+	env := store.Environment{
+		Volume: s.fs, Dir: dir, Cache: cache, Log: options.Log, Fresh: fresh, ReadOnly: options.ReadOnly, Alarm: s.alarm,
+	}
+	if s.catalog, err = catalog.Open(env); err != nil {
 		return nil, fmt.Errorf("catalog: %w", err)
 	}
-	if s.wal, err = openWAL(env, s.catalog); err != nil {
+	if s.wal, err = wal.Open(env, s.catalog); err != nil {
 		return nil, fmt.Errorf("WAL log: %w", err)
 	}
+	s.feedLogs = feedlog.NewDir(env, s.catalog, options.DescribeFormat1)
 	if options.ReadOnly {
 		return s, nil
 	}
-	if err := env.emptyIncoming(); err != nil {
+	if err := env.EmptyIncoming(); err != nil {
 		return nil, err
 	}
 	if !fresh {
 		if err := s.migrate(); err != nil {
 			return nil, err
 		}
-		return s, s.removeStrayFeeds()
+		return s, s.feedLogs.RemoveStrays()
 	}
 	if s.wal.View().Started() {
 		return nil, fmt.Errorf("it holds WAL, but its %s file is missing", formatFile)
 	}
-	if err := syncAncestors(fs, dir); err != nil {
+	if err := store.SyncAncestors(fs, dir); err != nil {
 		return nil, err
 	}
 	return s, writeFormat(s.fs, dir)
@@ -128,24 +130,30 @@ func CheckDirectory(dir string) error {
 	return err
 }
 
-func (s *Spool) environment(cache *pebble.Cache, fresh bool) environment {
-	return environment{fs: s.fs, dir: s.dir, cache: cache, log: s.options.Log, fresh: fresh, readOnly: s.options.ReadOnly, alarm: s.alarm}
-}
-
 // Catalog returns the store of slots and other small records.
-func (s *Spool) Catalog() *Catalog { return s.catalog }
+func (s *Spool) Catalog() *catalog.Catalog { return s.catalog }
 
 // WAL returns the log of physical WAL.
-func (s *Spool) WAL() *WAL { return s.wal }
+func (s *Spool) WAL() *wal.Log { return s.wal }
+
+// FeedLogs returns the directory of the feeds' logs.
+func (s *Spool) FeedLogs() *feedlog.Dir { return s.feedLogs }
+
+// FreeSpace returns how many more bytes the spool may take from its volume.
+func (s *Spool) FreeSpace() (uint64, error) { return s.fs.FreeSpace() }
+
+// Cramped reports whether the volume is so full that nothing new may be received. Only
+// writes and FreeSpace look at the volume.
+func (s *Spool) Cramped() bool { return s.fs.Cramped() }
 
 // Close releases the directory. Nothing else may be using the spool, and feeds' logs must be closed.
 func (s *Spool) Close() error {
 	var errs []error
 	if s.wal != nil {
-		errs = append(errs, s.wal.db.close())
+		errs = append(errs, s.wal.Close())
 	}
 	if s.catalog != nil {
-		errs = append(errs, s.catalog.db.close())
+		errs = append(errs, s.catalog.Close())
 	}
 	return errors.Join(append(errs, s.lock.Close())...)
 }

@@ -1,0 +1,57 @@
+package catalog
+
+import (
+	"slices"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Subscription is the logical side of a slot. It is immutable.
+type Subscription struct {
+	Database string `json:"database"`
+	feedback.Route
+	// Spares are the routes of earlier keys, while a change of key is provisional.
+	Spares feedback.Spares `json:"spares,omitempty"`
+	// Copied has the tables that the consumer has copied since its legs began, and is nil once there are none.
+	Copied   feedback.Copied `json:"copied,omitempty"`
+	Failover bool            `json:"failover,omitzero"`
+	Gate     GateID          `json:"gate"`
+	// Restored is set on a slot that was restored, to what its consumer had applied by
+	// then. A stream that names no position of its own starts there.
+	Restored protocol.LSN  `json:"restored,omitzero"`
+	Fork     feedback.Fork `json:"fork,omitzero"`
+	// Rewound is the position that the slot was rewound to, until its next stream.
+	Rewound protocol.LSN `json:"rewound,omitzero"`
+}
+
+// Routes returns the present route, and then the spare ones.
+func (s *Subscription) Routes() []feedback.Route {
+	routes := []feedback.Route{s.Route}
+	for _, spare := range s.Spares {
+		routes = append(routes, spare.Route)
+	}
+	return routes
+}
+
+// Needs returns from where on a consumer at pos needs a feed on any of the routes, or zero if it does not.
+func (s *Subscription) Needs(feed feedback.FeedID, pos protocol.LSN) protocol.LSN {
+	oldest := feedback.Oldest[protocol.LSN]{Value: s.Route.Needs(feed, pos)}
+	for _, spare := range s.Spares {
+		oldest.Lower(spare.Needs(feed, pos), "")
+	}
+	return oldest.Value
+}
+
+// EndsIn reports whether a feed is the last of any of the routes, and so must go on.
+func (s *Subscription) EndsIn(feed feedback.FeedID) bool {
+	return slices.ContainsFunc(s.Routes(), func(r feedback.Route) bool { return r.Feed == feed })
+}
+
+// ReplaceFeed puts one feed in the place of another, in a copy that is being changed.
+func (s *Subscription) ReplaceFeed(old, by feedback.FeedID) {
+	s.Route, s.Spares = s.Replace(old, by), slices.Clone(s.Spares)
+	for i := range s.Spares {
+		s.Spares[i].Route = s.Spares[i].Replace(old, by)
+	}
+}

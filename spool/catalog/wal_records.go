@@ -1,0 +1,49 @@
+package catalog
+
+import (
+	"fmt"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+var layoutKey = recordKey{kind: kindLayout}
+
+// WALLayout is the catalog's description of the WAL log. Once stored it is immutable.
+type WALLayout struct {
+	SystemID    protocol.SystemID    `json:"system_id,string"`
+	SegmentSize protocol.SegmentSize `json:"segment_size"`
+	History     protocol.History     `json:"history"`
+	// Branches increase in both fields, and the first begins at or before Start.
+	Branches []Branch     `json:"branches"`
+	Start    protocol.LSN `json:"start"`
+}
+
+// Branch says under which key timeline the log's chunks stand, from an LSN up to
+// the next branch.
+type Branch struct {
+	Timeline protocol.TimelineID `json:"timeline"`
+	From     protocol.LSN        `json:"from"`
+}
+
+func historyKey(timeline protocol.TimelineID) recordKey {
+	return recordKey{kind: kindHistory, name: fmt.Sprintf("%08X", uint32(timeline))}
+}
+
+// WALLayout returns the description of the WAL log, which is zero until that log has begun.
+func (c *Catalog) WALLayout() (WALLayout, error) { return getRecord[WALLayout](c, layoutKey) }
+
+// PutWALLayout replaces the description of the WAL log and stores timeline history files, all or none. Only package
+// wal calls it, because the description must match the log's chunks.
+func (c *Catalog) PutWALLayout(description WALLayout, historyFiles map[protocol.TimelineID][]byte) error {
+	var list changeList
+	for timeline, content := range historyFiles {
+		list.put(historyKey(timeline), content)
+	}
+	addRecord(&list, layoutKey, description)
+	return c.commit(list)
+}
+
+// HistoryFile returns a timeline history file that PutWALLayout has stored.
+func (c *Catalog) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
+	return c.read(historyKey(timeline))
+}

@@ -1,0 +1,144 @@
+package feedlog
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/internal/store"
+)
+
+const (
+	// There can be many feeds, so each gets a smaller memtable than the WAL.
+	memTableSize = 4 << 20
+	cacheSize    = 2*memTableSize + 1<<20
+	maxOpenFiles = 64
+)
+
+// Dir is the directory of the feeds' logs. It creates, opens and removes them, and knows which are open. It is safe
+// for concurrent use.
+type Dir struct {
+	// env has no cache, because each log gets its own.
+	env      store.Environment
+	catalog  *catalog.Catalog
+	describe protocol.ItemDescriber
+
+	mu sync.Mutex
+	// logs has the logs that are open.
+	logs map[feedback.FeedID]*Log
+}
+
+// NewDir returns the feeds' directory within a data directory. Only package spool calls it. describe makes up the
+// headers of blocks of format 1; if it is nil, reading such a block fails.
+func NewDir(env store.Environment, cat *catalog.Catalog, describe protocol.ItemDescriber) *Dir {
+	env.Cache = nil
+	return &Dir{env: env, catalog: cat, describe: describe, logs: map[feedback.FeedID]*Log{}}
+}
+
+func (d *Dir) path(id feedback.FeedID) string {
+	return d.env.Volume.PathJoin(d.env.Dir, store.FeedsDir, fmt.Sprint(id))
+}
+
+// Create makes an empty log that begins at feed.Begin.
+func (d *Dir) Create(feed catalog.Feed) (*Log, error) { return d.open(feed, true) }
+
+// Open opens a log, and discards any item that was half written.
+func (d *Dir) Open(feed catalog.Feed) (*Log, error) { return d.open(feed, false) }
+
+func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
+	// Each has its own cache, which cannot grow to make room for more memtables.
+	cache := pebble.NewCache(cacheSize)
+	defer cache.Unref()
+	env := d.env
+	env.Cache, env.Fresh = cache, fresh
+	options := env.LogOptions(memTableSize)
+	options.MaxOpenFiles = maxOpenFiles
+	db, err := env.OpenDatabase(d.path(feed.ID), options, true)
+	if err != nil {
+		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
+	}
+	l := &Log{dir: d, id: feed.ID, db: db, tables: store.NewTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: store.NewHealth(env.Alarm)}
+	l.definitions, err = openDefinitions(env, d.path(feed.ID))
+	if err == nil {
+		err = l.recover(feed.Begin)
+	}
+	if err == nil {
+		err = l.recallDamage()
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.Abandon())
+	}
+	d.mu.Lock()
+	d.logs[feed.ID] = l
+	d.mu.Unlock()
+	if db.Suspect {
+		l.health.Suspect(store.Everything)
+	}
+	return l, nil
+}
+
+// DeleteWithRecord removes a feed's record and its log, which must be closed.
+func (d *Dir) DeleteWithRecord(id feedback.FeedID) error {
+	if err := d.catalog.DeleteFeed(id); err != nil {
+		return err
+	}
+	return d.Remove(id)
+}
+
+// Remove removes a log, if there is one, which must be closed. It leaves the record.
+func (d *Dir) Remove(id feedback.FeedID) error {
+	// It goes in one step, or a crash would leave the record with a log that cannot be opened.
+	path, gone := d.path(id), d.env.Volume.PathJoin(d.env.Dir, store.IncomingDir, fmt.Sprint("removed-", id))
+	if d.env.Volume.Rename(path, gone) != nil { // There is none, or it lies on another volume.
+		return d.env.Volume.RemoveAll(path)
+	}
+	if err := store.SyncDir(d.env.Volume, d.env.Volume.PathDir(path)); err != nil {
+		return err
+	}
+	return d.env.Volume.RemoveAll(gone)
+}
+
+// RemoveStrays finishes what a crash left of DeleteWithRecord.
+func (d *Dir) RemoveStrays() error {
+	names, err := d.env.Volume.List(d.env.Path(store.FeedsDir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	feeds, feedsErr := d.catalog.Feeds()
+	next, nextErr := d.catalog.NextFeedID()
+	if err := errors.Join(err, feedsErr, nextErr); err != nil {
+		return err
+	}
+	// Only numbers that the catalog gave out: any other log is one that it has lost.
+	for id := feedback.FeedID(1); id < next; id++ {
+		if slices.Contains(names, fmt.Sprint(id)) && !slices.ContainsFunc(feeds, func(f catalog.Feed) bool { return f.ID == id }) {
+			err = errors.Join(err, d.env.Volume.RemoveAll(d.path(id)))
+		}
+	}
+	return err
+}
+
+// Checkers returns a checker for each open log, in the order of the feeds' numbers.
+func (d *Dir) Checkers() (all []store.Checker) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, id := range slices.Sorted(maps.Keys(d.logs)) {
+		all = append(all, d.logs[id].Checker())
+	}
+	return all
+}
+
+// forget takes a log that is being closed off the list of open ones.
+func (d *Dir) forget(id feedback.FeedID) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.logs, id)
+}

@@ -1,0 +1,107 @@
+package feedlog
+
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/internal/store"
+)
+
+// ItemKind says what an item is. The package comment lists the values that are reserved.
+type ItemKind byte
+
+// The kinds of items.
+const (
+	// ItemTransaction is a whole, committed transaction.
+	ItemTransaction ItemKind = 1
+	// ItemMessage is a logical message that belongs to no transaction.
+	ItemMessage ItemKind = 2
+)
+
+// Item is the header of an item: all that is known of it without reading the plugin's messages.
+type Item struct {
+	Kind ItemKind
+	// A stream from X has the items with X <= Position. Position < End, and End is no later
+	// than the next item's position.
+	Position, End protocol.LSN
+	// FirstLSN is where the transaction's first record lies. It orders nothing, because transactions overlap.
+	FirstLSN protocol.LSN
+	// XID and Committed are zero for a message outside a transaction.
+	XID       protocol.XID
+	Committed time.Time
+	// Empty marks a transaction without changes, of which PostgreSQL 14 sends many.
+	Empty bool
+	// Replicated marks a transaction that has a replication origin. Origin is its name, in the feed's encoding.
+	Replicated bool
+	Origin     string
+	// Received is when the item's last byte was spooled. A reader sets it, and a writer ignores it.
+	Received time.Time
+}
+
+// The flags of an item's header.
+const (
+	flagEmpty = 1 << iota
+	flagReplicated
+	flagCommitted
+	knownFlags = flagEmpty | flagReplicated | flagCommitted
+)
+
+// maxOriginLen is far above the 512 bytes that PostgreSQL 18 allows an origin's name.
+const maxOriginLen = 64 << 10
+
+// appendItem appends an item's header, and then those of its entries that share the header's block.
+func appendItem(dst []byte, item Item, entries []byte) []byte {
+	var flags byte
+	if item.Empty {
+		flags |= flagEmpty
+	}
+	if item.Replicated {
+		flags |= flagReplicated
+	}
+	if !item.Committed.IsZero() {
+		flags |= flagCommitted
+	}
+	dst = append(dst, byte(item.Kind), flags)
+	dst = binary.AppendUvarint(dst, uint64(item.Position))
+	dst = binary.AppendUvarint(dst, uint64(item.End-item.Position))
+	dst = binary.AppendUvarint(dst, uint64(item.Position-item.FirstLSN))
+	dst = binary.AppendUvarint(dst, uint64(item.XID))
+	if flags&flagCommitted != 0 {
+		dst = binary.BigEndian.AppendUint64(dst, uint64(item.Committed.UnixMicro()))
+	}
+	if item.Replicated {
+		dst = appendSized(dst, []byte(item.Origin))
+	}
+	return appendSized(dst, entries)
+}
+
+var errDamagedItem error = store.Damagef("invalid item in a feed's log")
+
+// decodeItem reads what appendItem wrote. The entries and the rest refer to src.
+func decodeItem(src []byte) (item Item, entries, rest []byte, err error) {
+	f := fields{rest: src}
+	item.Kind = ItemKind(f.uint8())
+	flags := f.uint8()
+	item.Position = protocol.LSN(f.uvarint())
+	item.End = item.Position + protocol.LSN(f.uvarint())
+	item.FirstLSN = item.Position - protocol.LSN(f.uvarint())
+	item.XID = protocol.XID(f.uvarint())
+	item.Empty, item.Replicated = flags&flagEmpty != 0, flags&flagReplicated != 0
+	if flags&flagCommitted != 0 {
+		item.Committed = time.UnixMicro(int64(f.uint64()))
+	}
+	if item.Replicated {
+		item.Origin = string(f.sized())
+	}
+	entries = f.sized()
+	if f.short || flags&^knownFlags != 0 || !item.valid() || len(entries) == 0 {
+		return Item{}, nil, nil, errDamagedItem
+	}
+	return item, entries, f.rest, nil
+}
+
+func (item Item) valid() bool {
+	known := item.Kind == ItemTransaction || item.Kind == ItemMessage
+	return known && item.Position < item.End && len(item.Origin) <= maxOriginLen
+}

@@ -1,0 +1,223 @@
+package feedlog
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/internal/store"
+)
+
+// Log is a feed's items: whole transactions, in commit order and without a gap.
+// One goroutine at a time may use a Writer. Everything else is safe for concurrent use.
+type Log struct {
+	dir         *Dir
+	id          feedback.FeedID
+	db          *store.Database
+	tables      *store.TableMaker
+	health      *store.Health
+	definitions *definitionStore
+	// endUnknown says that the last block cannot be read, or is part of a half-written item that cannot be removed.
+	endUnknown atomic.Bool
+	// unfinished says that a writer left a half-written item, which the next one must remove first.
+	unfinished atomic.Bool
+
+	// noteMu orders the writers of the file that notes the damage, and guards noted, which is that file's content.
+	noteMu sync.Mutex
+	noted  string
+
+	// viewMu orders the writers of view. It is never held during I/O.
+	viewMu sync.Mutex
+	view   atomic.Pointer[View]
+}
+
+// View is a feed's log at one moment. It is immutable and pins no files.
+type View struct {
+	// The log has every item whose position is in [Start, End).
+	Start, End protocol.LSN
+	// recent are the last blocks, if they were small and whole.
+	recent  []block
+	changed chan struct{}
+}
+
+// Changed is closed once there is a newer view.
+func (v *View) Changed() <-chan struct{} { return v.changed }
+
+func (l *Log) recover(begin protocol.LSN) error {
+	first, firstErr := l.firstBlock()
+	last, lastErr := l.lastBlock()
+	view := &View{Start: cmp.Or(first.from, begin), End: cmp.Or(max(last.from, last.end), begin), changed: make(chan struct{})}
+	l.view.Store(view)
+	if err := cmp.Or(firstErr, lastErr); err != nil || last.from == 0 || last.end != 0 || l.db.ReadOnly {
+		return err
+	}
+	l.db.Volume.BeginRecovery()
+	defer l.db.Volume.EndRecovery()
+	err := l.discardFrom(view.End)
+	if damage.Unreadable(err) { // The unfinished item shares a table with damage.
+		l.db.Suspect, view.End, err = true, view.End+1, nil
+		l.endUnknown.Store(true)
+	}
+	return err
+}
+
+// discardFrom removes the half-written item at the log's end.
+func (l *Log) discardFrom(pos protocol.LSN) error {
+	var before block
+	err := l.db.Scan(nil, cursor{from: pos}.key(), func(iter *pebble.Iterator) (err error) {
+		if iter.Last() {
+			before, err = decodeBlock(iter)
+		}
+		return err
+	})
+	if err == nil && before.end != pos { // The item has overwritten the block that kept the log's place.
+		return l.replaceFrom(cursor{from: pos}.key(), placeholder(pos), nil)
+	}
+	if err := l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()}); err != nil {
+		return err
+	}
+	return l.db.Flush() // Until then the excision may be in Pebble's log alone.
+}
+
+// keepUnfinished notes that a writer could not discard its half-written item. Nothing may be written over that:
+// its later parts would stay, and be taken for those of the next item.
+func (l *Log) keepUnfinished(cause error) {
+	if !damage.Unreadable(cause) {
+		l.unfinished.Store(true)
+		return
+	}
+	// The log now is as the next start would find it, and the mend is the same.
+	l.endUnknown.Store(true)
+	l.publish(func(v *View) { v.End++ })
+	l.health.Suspect(store.Everything)
+}
+
+// View returns the log's present state.
+func (l *Log) View() *View { return l.view.Load() }
+
+func (l *Log) publish(change func(*View)) {
+	l.viewMu.Lock()
+	defer l.viewMu.Unlock()
+	old := l.view.Load()
+	next := *old
+	next.changed = make(chan struct{})
+	change(&next)
+	l.view.Store(&next)
+	close(old.changed)
+}
+
+// withBlockAt calls use with the last block of the stretch that holds pos. Its content is valid during the call.
+func (l *Log) withBlockAt(pos protocol.LSN, use func(block) error) error {
+	return l.db.Scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) error {
+		if !iter.Last() {
+			return damage.ErrMissing
+		}
+		b, err := decodeBlock(iter)
+		if err != nil {
+			return err
+		}
+		return use(b)
+	})
+}
+
+// blockAt returns the last block of the stretch that holds pos, without its content.
+func (l *Log) blockAt(pos protocol.LSN) (found block, err error) {
+	err = l.withBlockAt(pos, func(b block) error {
+		found, found.content = b, nil
+		return nil
+	})
+	return found, l.health.Observe(pos, err)
+}
+
+// Trim removes the blocks before the one that holds pos, and never the last one. Only
+// one goroutine may call it.
+func (l *Log) Trim(pos protocol.LSN) error {
+	view := l.View()
+	if pos <= view.Start || view.End == view.Start {
+		return nil
+	}
+	first, err := l.blockAt(min(pos, view.End-1))
+	if err == nil && first.from > view.Start {
+		l.publish(func(v *View) { v.Start = first.from })
+		err = l.db.Trim(cursor{}.key(), cursor{from: view.Start}.key(), cursor{from: first.from}.key())
+		if err == nil {
+			err = l.definitions.trim(first.from, func() error { return l.db.LogData(nil, pebble.Sync) })
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("trim a feed's log: %w", err)
+	}
+	return nil
+}
+
+// Floor returns a position no later than pos, and near it, at which a block ends. It is zero if there is none.
+func (l *Log) Floor(pos protocol.LSN) protocol.LSN {
+	view := l.View()
+	if pos >= view.End {
+		return view.End
+	}
+	for _, b := range view.recent {
+		if b.from <= pos && pos < b.end {
+			return b.from
+		}
+	}
+	b, _ := l.blockAt(pos)
+	return b.from
+}
+
+// ReceivedAt returns when the position arrived, for Start <= pos < End.
+func (l *Log) ReceivedAt(pos protocol.LSN) (time.Time, error) {
+	b, err := l.blockAt(pos)
+	return b.received, err
+}
+
+// ReceivedBefore returns the position up to which the log arrived before that time.
+func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
+	view := l.View()
+	low, high := view.Start, view.End
+	for low < high {
+		middle := low + (high-low)/2
+		if l.pastDamage(middle) >= high {
+			high = middle
+			continue
+		}
+		b, err := l.blockAt(l.pastDamage(middle))
+		switch {
+		case err != nil || b.end <= low:
+			return low, cmp.Or(err, damage.ErrMissing)
+		case b.received.Before(limit):
+			low = b.end
+		default:
+			high = b.from
+		}
+	}
+	return low, nil
+}
+
+// Size returns the bytes on disk.
+func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() }
+
+// Close releases the log. Only readers may still be using it, and they get ErrMissing.
+func (l *Log) Close() error {
+	l.dir.forget(l.id)
+	return l.db.FlushAndClose()
+}
+
+// Pin durably keeps an empty log's place, which otherwise goes by its feed's Begin when it is opened.
+func (l *Log) Pin() error {
+	batch := l.db.NewBatch()
+	err := placeholder(l.View().End).addTo(batch)
+	if err == nil {
+		err = batch.Commit(pebble.Sync)
+	}
+	return errors.Join(err, batch.Close())
+}

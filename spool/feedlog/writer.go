@@ -1,0 +1,232 @@
+package feedlog
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/internal/store"
+)
+
+const (
+	// blockSize is where a block is cut, after the item or the entry that passes it.
+	blockSize = 64 << 10
+	// maxWholeEntry is above any message but a row or a logical message.
+	maxWholeEntry = 1 << 20
+	// recentBlocks are shared in memory with live consumers.
+	recentBlocks = 16
+)
+
+// Writer appends items to a feed's log. They count only once a View shows
+// them. After an error the writer refuses further use.
+type Writer struct {
+	log   *Log
+	batch *pebble.Batch
+	// next is the key of the block that is cut next.
+	next cursor
+	// finished has the whole items that are in no block yet. They reach to end.
+	// View().End <= next.from <= end.
+	finished []byte
+	end      protocol.LSN
+	// entries are those of the open item that are in no block yet. They are empty only between items.
+	entries     []byte
+	definitions definitionWriter
+	recent      []block
+	// stamp stands in for the time, unless it is zero.
+	stamp time.Time
+	err   error
+}
+
+// Writer returns a writer at the log's end. The one before it must have been closed.
+func (l *Log) Writer() *Writer {
+	end := l.View().End
+	w := &Writer{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * store.MaxBatchSize)), next: cursor{from: end}, end: end}
+	w.definitions = newDefinitionWriter(l.definitions)
+	if l.unfinished.Swap(false) {
+		w.fail(w.discard())
+	}
+	w.fail(l.CheckEnd())
+	return w
+}
+
+// End returns how far the finished items reach, durable or not.
+func (w *Writer) End() protocol.LSN { return w.end }
+
+// Add adds a message to the open item. It does not keep data.
+func (w *Writer) Add(lsn protocol.LSN, data []byte) error {
+	for size := len(data); len(data) > 0 && w.err == nil; size = 0 {
+		n := len(data)
+		if n > maxWholeEntry {
+			n = 2 * blockSize
+		}
+		w.add(Entry{LSN: lsn, Size: size, Data: data[:n]})
+		data = data[n:]
+	}
+	return w.err
+}
+
+func (w *Writer) add(entry Entry) {
+	w.makeRoom()
+	w.entries = appendMessage(w.entries, entry)
+}
+
+// Define adds to the open item that the upstream has sent a table's definition here, which is
+// those messages. They are stored only if they differ from the last ones. It does not keep them.
+func (w *Writer) Define(table protocol.RelationID, messages [][]byte) error {
+	if w.err == nil {
+		w.addReference(w.definitions.define(table, messages, w.end))
+	}
+	return w.err
+}
+
+// Defined reports whether this writer has been given a table's definition.
+func (w *Writer) Defined(table protocol.RelationID) bool {
+	return w.definitions.tables[table] != nil
+}
+
+// Use says that the open item's next message needs the definition that Define was last given for a table.
+// If the item does not refer to that yet, a reference is added.
+func (w *Writer) Use(table protocol.RelationID) error {
+	switch known := w.definitions.tables[table]; {
+	case known == nil:
+		w.fail(fmt.Errorf("relation %d has no definition", table))
+	case known.usedBy != w.end && w.err == nil:
+		w.addReference(w.definitions.use(known, false, w.end))
+	}
+	return w.err
+}
+
+func (w *Writer) addReference(d Definition, err error) {
+	if w.fail(err); err == nil {
+		w.makeRoom()
+		w.entries = appendDefinition(w.entries, d)
+	}
+}
+
+// makeRoom cuts a part off an open item that has outgrown a block. It does so only when a further
+// entry comes, so that the last part is never empty.
+func (w *Writer) makeRoom() {
+	if len(w.entries) < blockSize {
+		return
+	}
+	w.cutFinished() // An item that needs several blocks shares none of them.
+	w.cut(w.entries, 0)
+	w.entries = w.entries[:0]
+	w.commitIfLarge()
+}
+
+func (w *Writer) commitIfLarge() {
+	if w.batch.Len() >= store.MaxBatchSize {
+		_ = w.Commit() // It leaves its error in w.err.
+	}
+}
+
+// Stamp says when the next item was first received, for a log that copies another. Call it between items.
+func (w *Writer) Stamp(received time.Time) {
+	if !received.Equal(w.stamp) {
+		w.cutFinished()
+	}
+	w.stamp = received
+}
+
+// Finish closes the open item, and gives it its header.
+func (w *Writer) Finish(item Item) error {
+	switch {
+	case !item.valid() || len(w.entries) == 0:
+		w.fail(fmt.Errorf("the item at %s is invalid or has no messages", item.Position))
+	case item.Position < w.end:
+		w.fail(fmt.Errorf("an item lies at %s, and the one before it ends at %s", item.Position, w.end))
+	}
+	if w.err != nil {
+		return w.err
+	}
+	if len(w.entries) >= blockSize {
+		w.cutFinished()
+	}
+	w.finished = appendItem(w.finished, item, w.entries)
+	w.entries, w.end = w.entries[:0], item.End
+	if w.next.part > 0 || len(w.finished) >= blockSize {
+		w.cutFinished()
+		w.commitIfLarge()
+	}
+	return w.err
+}
+
+// Advance records that there is no further item before end. Call it between items.
+func (w *Writer) Advance(end protocol.LSN) error {
+	if end <= w.end || len(w.entries) > 0 {
+		w.fail(fmt.Errorf("cannot advance from %s to %s", w.end, end))
+	}
+	if w.err == nil {
+		w.end = end
+	}
+	return w.err
+}
+
+// Commit makes the finished items durable.
+func (w *Writer) Commit() error {
+	if w.cutFinished(); w.err != nil || w.batch.Empty() {
+		return w.err
+	}
+	// No block may be durable before the definitions that it refers to.
+	if w.fail(w.definitions.sync()); w.err != nil {
+		return w.err
+	}
+	if w.fail(w.batch.Commit(pebble.Sync)); w.err != nil {
+		return w.err
+	}
+	w.batch.Reset()
+	if w.end > w.log.View().End {
+		recent := slices.Clone(w.recent)
+		w.log.publish(func(v *View) { v.End, v.recent = w.end, recent })
+	}
+	return nil
+}
+
+// Close commits the finished items, discards the open one, and releases the writer.
+func (w *Writer) Close() error {
+	err := errors.Join(w.Commit(), w.batch.Close(), w.definitions.close())
+	if (w.next.part > 0 || err != nil) && w.log.CheckEnd() == nil {
+		return cmp.Or(err, w.discard())
+	}
+	return err
+}
+
+// discard removes what lies past the log's end.
+func (w *Writer) discard() error {
+	err := w.log.discardFrom(w.log.View().End)
+	if err != nil {
+		w.log.keepUnfinished(err)
+	}
+	return err
+}
+
+func (w *Writer) cutFinished() {
+	if w.end > w.next.from {
+		w.cut(w.finished, w.end)
+		w.finished = w.finished[:0]
+	}
+}
+
+// cut adds the next block to the batch.
+func (w *Writer) cut(content []byte, end protocol.LSN) {
+	b := block{cursor: w.next, end: end, received: cmp.Or(w.stamp, time.Now()), content: content}
+	w.fail(b.addTo(w.batch))
+	if b.whole() && len(content) < blockSize {
+		b.content = bytes.Clone(content)
+		w.recent = append(w.recent[max(0, len(w.recent)-recentBlocks+1):], b)
+	}
+	w.next = b.next()
+}
+
+func (w *Writer) fail(err error) {
+	if err != nil && w.err == nil {
+		w.err = fmt.Errorf("write a feed to the spool: %w", err)
+	}
+}

@@ -1,0 +1,192 @@
+package spooltest
+
+import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
+)
+
+// These sizes copy those of package feedlog, where a test keeps them equal.
+const (
+	BlockSize          = 64 << 10
+	MaxWholeEntry      = 1 << 20
+	MinDefinitionsFile = 1 << 20
+)
+
+var Feed = catalog.Feed{ID: 1, Begin: 100}
+
+// Item is an item that ends at end, or without messages an idle position. Its
+// messages all have end for their LSN.
+type Item struct {
+	End   protocol.LSN
+	Sizes []int
+	// version, unless it is zero, has the item begin with references to that version of changingTable, and to steadyTable.
+	Version int
+}
+
+const ChangingTable, SteadyTable = 7, 8
+
+// Definition returns a table's definition. Every fifth version is large enough to fill files.
+func Definition(table protocol.RelationID, version int) [][]byte {
+	size := 100
+	if version%5 == 4 {
+		size = MinDefinitionsFile / 2
+	}
+	return [][]byte{[]byte("type"), WALBytes(FirstTimeline, protocol.LSN(table)<<32+protocol.LSN(version)<<24, size)}
+}
+
+func (item Item) header() feedlog.Item {
+	return feedlog.Item{
+		Kind: feedlog.ItemTransaction, Position: item.End - 1, End: item.End, FirstLSN: item.End / 2, XID: protocol.XID(item.End),
+		Committed: time.UnixMicro(int64(item.End)), Replicated: item.Version == 1, Origin: map[int]string{1: "elsewhere"}[item.Version],
+	}
+}
+
+func (item Item) Finish(w *feedlog.Writer) error {
+	if len(item.Sizes) == 0 {
+		return w.Advance(item.End)
+	}
+	return w.Finish(item.header())
+}
+
+func (item Item) message(i int) []byte {
+	return WALBytes(FirstTimeline, item.End<<24+protocol.LSN(i)<<8, item.Sizes[i])
+}
+
+func (item Item) AddTo(w *feedlog.Writer) (err error) {
+	if item.Version != 0 {
+		err = w.Define(ChangingTable, Definition(ChangingTable, item.Version))
+		if !w.Defined(SteadyTable) {
+			err = errors.Join(err, w.Define(SteadyTable, Definition(SteadyTable, 1)))
+		}
+		err = errors.Join(err, w.Use(SteadyTable))
+	}
+	for i := range item.Sizes {
+		err = errors.Join(err, w.Add(item.End, item.message(i)))
+	}
+	return err
+}
+
+func RandomItem(rng *rand.Rand, end protocol.LSN) Item {
+	item := Item{End: end}
+	for range []int{0, 1, 3, 3, 40}[rng.IntN(5)] {
+		item.Sizes = append(item.Sizes, 1+rng.IntN([]int{50, 50, 20_000}[rng.IntN(3)]))
+	}
+	if rng.IntN(25) == 0 {
+		item.Sizes = append(item.Sizes, MaxWholeEntry+rng.IntN(MaxWholeEntry))
+	}
+	if len(item.Sizes) > 0 {
+		item.Version = rng.IntN(4 + rng.IntN(8)/7) // The large one is rare.
+	}
+	return item
+}
+
+// Directory is a spool.Spool or Parts.
+type Directory interface {
+	Catalog() *catalog.Catalog
+	FeedLogs() *feedlog.Dir
+}
+
+func CreateFeed(t *testing.T, s Directory) *feedlog.Log {
+	t.Helper()
+	must(t, s.Catalog().AddFeed(Feed))
+	log, err := s.FeedLogs().Create(Feed)
+	must(t, err)
+	return log
+}
+
+// CheckFeed reads from pos on, and expects the model's whole items up to the log's end.
+func CheckFeed(t *testing.T, log *feedlog.Log, pos protocol.LSN, model []Item) {
+	t.Helper()
+	view := log.View()
+	reader, err := log.Reader(pos)
+	must(t, err)
+	from := reader.Reached()
+	for _, item := range model {
+		if item.End > from && item.End <= view.End && len(item.Sizes) > 0 {
+			must(t, ReadItem(t, log, reader, view, item))
+		}
+	}
+	if _, found, err := reader.Next(view); found || err != nil || reader.Reached() != view.End || from > pos {
+		t.Fatalf("from %s for %s, up to %s of %s: more %t, error %v", from, pos, reader.Reached(), view.End, found, err)
+	}
+}
+
+// ReadItem expects the reader's next item to be the model's, as far as it can be read.
+func ReadItem(t *testing.T, log *feedlog.Log, reader *feedlog.Reader, view *feedlog.View, item Item) error {
+	t.Helper()
+	header, found, err := reader.Peek(view)
+	if err != nil {
+		return err
+	}
+	if header.Received = (time.Time{}); !found || header != item.header() {
+		t.Fatalf("got the header %+v, want %+v", header, item.header())
+	}
+	if item.Version != 0 {
+		for _, want := range [][][]byte{Definition(ChangingTable, item.Version), Definition(SteadyTable, 1)} {
+			e, _, err := reader.Next(view)
+			if err != nil {
+				return err
+			}
+			got, err := log.Definition(*e.Definition)
+			if err != nil {
+				return err
+			}
+			if !slices.EqualFunc(got, want, bytes.Equal) {
+				t.Fatalf("item %s has another definition of table %d", item.End, e.Definition.Table)
+			}
+		}
+	}
+	for i, size := range item.Sizes {
+		var got []byte
+		for len(got) < size {
+			e, found, err := reader.Next(view)
+			if err != nil {
+				return err
+			}
+			last := i == len(item.Sizes)-1 && len(got)+len(e.Data) == size
+			if !found || e.LSN != item.End || (e.Size == size) != (got == nil) || (e.End == item.End) != last {
+				t.Fatalf("item %s, message %d: got %d of %d bytes at %s, and the end %s", item.End, i, len(e.Data), e.Size, e.LSN, e.End)
+			}
+			got = append(got, e.Data...)
+		}
+		if !bytes.Equal(got, item.message(i)) {
+			t.Fatalf("item %s, message %d differs", item.End, i)
+		}
+	}
+	return nil
+}
+
+func AddItems(t *testing.T, log *feedlog.Log, items []Item) {
+	t.Helper()
+	w := log.Writer()
+	for _, item := range items {
+		if item.End > w.End() {
+			must(t, errors.Join(item.AddTo(w), item.Finish(w), w.Commit()))
+		}
+	}
+	must(t, w.Close())
+}
+
+// VersionedItems returns an item for each version, the first of which ends 10 past from.
+func VersionedItems(from protocol.LSN, versions ...int) (items []Item) {
+	for i, version := range versions {
+		items = append(items, Item{End: from + protocol.LSN(10*i+10), Sizes: []int{9}, Version: version})
+	}
+	return items
+}
+
+// HalfWrite makes the first parts of an item durable.
+func HalfWrite(t *testing.T, log *feedlog.Log) *feedlog.Writer {
+	t.Helper()
+	w := log.Writer()
+	must(t, errors.Join(Item{End: w.End() + 10, Sizes: []int{BlockSize, BlockSize, 1}, Version: 1}.AddTo(w), w.Commit()))
+	return w
+}

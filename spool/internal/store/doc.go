@@ -1,0 +1,13 @@
+// Package store has what the WAL log, the feeds' logs and the catalog share: Pebble databases that notice and survive
+// damage to their files, tables that are built outside a database, the search for damage in a log, and a file system
+// on which a write waits for space.
+//
+// # Seals and twins
+//
+// Each database's directory has a file SEAL of 512 bytes, padded with zeros:
+//
+//	<name> <length> <CRC-32C of the file's first length bytes>\n  for each log and MANIFEST
+//	<CRC-32C of the lines above>\n
+//
+// A missing or empty seal says nothing. twin-<name> is a copy of a MANIFEST, or of a log of the catalog.
+package store

@@ -1,0 +1,176 @@
+package wal
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/internal/store"
+)
+
+// Log is the log of physical WAL: one gap-free run of bytes along one history.
+//
+// One goroutine may call Begin, Follow and the methods of a Writer. Everything
+// else is safe for concurrent use.
+type Log struct {
+	db      *store.Database
+	tables  *store.TableMaker
+	catalog *catalog.Catalog
+	health  *store.Health
+
+	// layoutMu orders changes of the layout, each from the catalog to the view.
+	layoutMu sync.Mutex
+
+	// viewMu orders the writers of view. It is never held during I/O.
+	viewMu sync.Mutex
+	view   atomic.Pointer[View]
+}
+
+func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
+	options := env.LogOptions(store.WALMemTableSize)
+	w := &Log{catalog: cat, health: store.NewHealth(env.Alarm)}
+	if w.db, err = env.OpenDatabase(env.Path(store.WALDir), options, true); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, w.db.Abandon())
+		}
+	}()
+	w.tables = store.NewTableMaker(env, w.db, options, store.WALDir)
+	stored, err := cat.WALLayout()
+	if err != nil {
+		return nil, err
+	}
+	view := &View{db: w.db, health: w.health, layout: (*layout)(&stored), changed: make(chan struct{})}
+	if view.Started() {
+		if view.end, err = view.findEnd(); err != nil {
+			return nil, err
+		}
+	}
+	if view.end < stored.Start {
+		// All that it had is gone. It is recorded as just begun, since the next start may find no trace of the damage.
+		last, _ := view.layout.branchAt(protocol.MaxLSN)
+		view.end, stored.Branches = stored.Start, []catalog.Branch{{Timeline: last.Timeline, From: stored.Start}}
+		if !env.ReadOnly {
+			if err := cat.PutWALLayout(stored, nil); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if w.view.Store(view); w.db.Suspect {
+		w.health.Suspect(store.Everything)
+	}
+	return w, nil
+}
+
+// View returns the log's present state.
+func (w *Log) View() *View { return w.view.Load() }
+
+// publish replaces the view with a changed copy, and wakes those who wait for that.
+func (w *Log) publish(change func(*View)) {
+	w.viewMu.Lock()
+	defer w.viewMu.Unlock()
+	old := w.view.Load()
+	next := *old
+	next.changed = make(chan struct{})
+	change(&next)
+	w.view.Store(&next)
+	close(old.changed)
+}
+
+// Source describes the WAL that an upstream offers.
+type Source struct {
+	SystemID    protocol.SystemID
+	SegmentSize protocol.SegmentSize
+	History     protocol.History
+	// HistoryFiles has the content of each history file that the upstream has.
+	HistoryFiles map[protocol.TimelineID][]byte
+}
+
+// Begin starts an unused log at the beginning of the segment that holds pos.
+func (w *Log) Begin(source Source, pos protocol.LSN) error {
+	w.layoutMu.Lock()
+	defer w.layoutMu.Unlock()
+	if w.View().Started() {
+		return errors.New("the WAL log has already begun")
+	}
+	start := source.SegmentSize.Floor(pos)
+	return w.startBranch(source, nil, start, start)
+}
+
+// Follow moves the log to a history with a newer timeline. Whatever the log holds
+// past the fork is set aside: no reader sees it again, and it goes when the log is
+// trimmed past the fork. The writer must have nothing pending.
+func (w *Log) Follow(source Source) error {
+	w.layoutMu.Lock()
+	defer w.layoutMu.Unlock()
+	view := w.View()
+	fork := view.History().Fork(source.History)
+	if source.SystemID != view.SystemID() || source.History.Tip() <= view.History().Tip() || fork == 0 {
+		return fmt.Errorf("timeline %d of system %d does not follow from the WAL log", source.History.Tip(), source.SystemID)
+	}
+	start, end := view.Start(), min(view.End(), fork)
+	if end < start {
+		start = source.SegmentSize.Floor(end)
+		end = start
+	}
+	kept := slices.DeleteFunc(slices.Clone(view.layout.Branches), func(b catalog.Branch) bool { return b.From >= end })
+	return w.startBranch(source, kept, start, end)
+}
+
+// startBranch makes the log [start, end), to be continued under the source's newest timeline.
+func (w *Log) startBranch(source Source, earlier []catalog.Branch, start, end protocol.LSN) error {
+	next := &layout{
+		SystemID: source.SystemID, SegmentSize: source.SegmentSize, History: source.History,
+		Branches: append(earlier, catalog.Branch{Timeline: source.History.Tip(), From: end}),
+		Start:    start,
+	}
+	if err := w.catalog.PutWALLayout(catalog.WALLayout(*next), source.HistoryFiles); err != nil {
+		return err
+	}
+	w.publish(func(v *View) { v.layout, v.end, v.tail = next, end, tail{} })
+	return nil
+}
+
+// HistoryFile returns a timeline's history file as the upstream gave it.
+func (w *Log) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
+	return w.catalog.HistoryFile(timeline)
+}
+
+// Trim removes the whole segments before pos, except the one with the log's last byte.
+func (w *Log) Trim(pos protocol.LSN) error {
+	w.layoutMu.Lock()
+	defer w.layoutMu.Unlock()
+	view := w.View()
+	if view.End() == view.Start() {
+		return nil
+	}
+	next := *view.layout
+	next.Start = next.SegmentSize.Floor(min(pos, view.End()-1))
+	if next.Start <= view.Start() {
+		return nil
+	}
+	first, _ := next.branchAt(next.Start)
+	next.Branches = next.Branches[slices.Index(next.Branches, catalog.Branch(first)):]
+	if err := w.catalog.PutWALLayout(catalog.WALLayout(next), nil); err != nil {
+		return err
+	}
+	w.publish(func(v *View) { v.layout = &next })
+
+	before, _ := view.layout.branchAt(view.Start())
+	if err := w.db.Trim(branch{}.bound(0), before.bound(view.Start()), first.bound(next.Start)); err != nil {
+		return fmt.Errorf("trim WAL log: %w", err)
+	}
+	return nil
+}
+
+// Size returns the bytes on disk.
+func (w *Log) Size() uint64 { return w.db.Size() }
+
+// Close closes the log's database. Only package spool calls it.
+func (w *Log) Close() error { return w.db.FlushAndClose() }
