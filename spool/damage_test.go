@@ -41,7 +41,8 @@ func makeSpecimen(t *testing.T, rng *rand.Rand) (sp specimen) {
 		spooltest.AddItems(t, log, sp.items)
 		if rng.IntN(3) == 0 { // A promotion cuts both back.
 			view := s.WAL().View()
-			next := protocol.Timeline{ID: view.History().Tip() + 1, Begin: max(view.End()-5000, view.History()[len(view.History())-1].Begin+8) &^ 7}
+			tip := view.History()[len(view.History())-1]
+			next := protocol.Timeline{ID: tip.ID + 1, Begin: max(view.End()-5000, tip.Begin+8) &^ 7}
 			must(t, s.WAL().Follow(spooltest.WALSource(append(slices.Clone(view.History()), next))))
 			spooltest.WriteWAL(t, s.WAL(), 1+rng.IntN(300_000), 0, time.Now())
 			spooltest.AddItems(t, log, []spooltest.Item{{End: protocol.MaxLSN / 2, Sizes: []int{2 * spooltest.BlockSize}}})
@@ -90,9 +91,11 @@ func TestDamageIsFoundAndRepaired(t *testing.T) {
 					continue
 				}
 				fs := sp.fs.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: rng})
-				t.Run(fmt.Sprint(seed, " ", harm(t, fs, paths[max(0, len(paths)-1-rng.IntN(3)*rng.IntN(2))], rng)), func(t *testing.T) {
-					walLog, feed := checkRepair(t, fs, sp, dir == store.CatalogDir || kind == manifestPrefix || kind == definitionsPrefix)
-					refilled, cut = refilled+walLog, cut+feed
+				path := paths[max(0, len(paths)-1-rng.IntN(3)*rng.IntN(2))]
+				twinned := dir == store.CatalogDir || kind == manifestPrefix || kind == definitionsPrefix
+				t.Run(fmt.Sprint(seed, " ", harm(t, fs, path, rng)), func(t *testing.T) {
+					refills, cuts := checkRepair(t, fs, sp, twinned)
+					refilled, cut = refilled+refills, cut+cuts
 				})
 			}
 		}
@@ -110,7 +113,8 @@ func checkRepair(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled, 
 	defer func() { must(t, errors.Join(log.Close(), s.Close())) }()
 	log.Expect(spooltest.Feed.Begin)
 	logins, err := s.Catalog().Logins()
-	if must(t, err); len(logins) != 6 {
+	must(t, err)
+	if len(logins) != 6 {
 		t.Errorf("the catalog has %d of 6 records", len(logins))
 	}
 	last := sp.items[len(sp.items)-1].End
@@ -119,12 +123,14 @@ func checkRepair(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled, 
 		t.Errorf("what was cut off is back, up to %s", log.View().End)
 	}
 	if shorter && (twinned || len(s.alarm) == 0) {
-		t.Errorf("the logs end at %s and %s, not at %s and %s, unnoticed or in spite of a twin", s.WAL().View().End(), log.View().End, sp.end, last)
+		t.Errorf("the logs end at %s and %s, not at %s and %s, unnoticed or in spite of a twin",
+			s.WAL().View().End(), log.View().End, sp.end, last)
 	}
 
 	repair := func() {
 		faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
-		if must(t, err); len(faults) > 0 || twinned && len(s.Damage()) > 0 {
+		must(t, err)
+		if len(faults) > 0 || twinned && len(s.Damage()) > 0 {
 			t.Errorf("after the start: %q, %+v", faults, s.Damage())
 		}
 		for _, d := range s.Damage() {
@@ -139,7 +145,7 @@ func checkRepair(t *testing.T, fs vfs.FS, sp specimen, twinned bool) (refilled, 
 			refilled++
 		}
 		if len(s.Damage()) > 0 {
-			t.Errorf("after mending: %+v", s.Damage())
+			t.Errorf("after the repair: %+v", s.Damage())
 		}
 	}
 	repair()
@@ -178,11 +184,13 @@ func TestAFailedReadLeadsToTheDamage(t *testing.T) {
 	must(t, s.Inspect(t.Context()))
 
 	found := s.Damage()
-	if protocol.CodeOf(err) != protocol.DataCorrupted || len(found) != 1 || found[0].From-pos > protocol.MaxWALPayload || found[0].To != spooltest.WALStart+2*spooltest.SegmentSize {
+	if protocol.CodeOf(err) != protocol.DataCorrupted || len(found) != 1 ||
+		found[0].From-pos > protocol.MaxWALPayload || found[0].To != spooltest.WALStart+2*spooltest.SegmentSize {
 		t.Fatalf("the read at %s gave %v, and the inspection %+v", pos, err, found)
 	}
 	gone := errors.New("the upstream has removed it")
-	if err := s.WAL().Refill(t.Context(), found[0], func(protocol.LSN) ([]byte, error) { return nil, gone }); !errors.Is(err, gone) {
+	failingFetch := func(protocol.LSN) ([]byte, error) { return nil, gone }
+	if err := s.WAL().Refill(t.Context(), found[0], failingFetch); !errors.Is(err, gone) {
 		t.Errorf("refill: %v", err)
 	}
 	if after, _ := store.ReadFile(mem, second); !bytes.Equal(after, content) {
@@ -234,8 +242,10 @@ func TestDamageWithoutARemedyChangesNothing(t *testing.T) {
 
 		_, err := open(fs, "", Options{Log: zap.NewNop()})
 
-		if protocol.CodeOf(err) != protocol.DataCorrupted || !strings.Contains(err.Error(), name) || !slices.Equal(spooltest.FilesLike(t, fs, dir, ""), before) {
-			t.Errorf("%s: %v; the files were %q, and are %q", dir, err, before, spooltest.FilesLike(t, fs, dir, ""))
+		after := spooltest.FilesLike(t, fs, dir, "")
+		refused := protocol.CodeOf(err) == protocol.DataCorrupted && strings.Contains(err.Error(), name)
+		if !refused || !slices.Equal(after, before) {
+			t.Errorf("%s: %v; the files were %q, and are %q", dir, err, before, after)
 		}
 	}
 }

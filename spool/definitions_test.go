@@ -44,7 +44,8 @@ func TestADefinitionIsRepairedFromItsTwin(t *testing.T) {
 		log, err := s.FeedLogs().Open(spooltest.Feed)
 		must(t, err)
 		faults, err := s.Verify(t.Context(), func(uint64, uint64) {})
-		if must(t, err); (len(faults) == 1) != (i == 0) || len(s.Damage()) > 0 {
+		must(t, err)
+		if (len(faults) == 1) != (i == 0) || len(s.Damage()) > 0 {
 			t.Errorf("start %d: %q, %+v", i, faults, s.Damage())
 		}
 		spooltest.CheckFeed(t, log, spooltest.Feed.Begin, items)

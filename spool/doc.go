@@ -14,7 +14,7 @@
 //	FORMAT     "2\n". Written last when a directory is set up.
 //	LOCK       Locked by the one process that uses the directory.
 //	catalog/   A small Pebble database of JSON records.
-//	wal/       A Pebble database that holds nothing but WAL.
+//	wal/       A Pebble database that has nothing but WAL.
 //	incoming/  Tables on their way into a log, and logs on their way out. Emptied at every start.
 //	feeds/<n>/ A Pebble database for each feed, with its files of definitions and its note of damage.
 //	ballast/   Empty files with preallocated space, which is given up on a full volume.

@@ -46,14 +46,16 @@ func TestFeedCrashLeavesWholeItems(t *testing.T) {
 			current.Store(nil)
 			must(t, errors.Join(log.Close(), s.Close()))
 
-			for total += len(taken); len(taken) > 0; {
+			total += len(taken)
+			for len(taken) > 0 {
 				c := <-taken
 				s := openMem(t, c.fs)
 				log, err := s.FeedLogs().Open(spooltest.Feed)
 				must(t, err)
 				view := log.View()
 				if view.End < c.acknowledged || view.Start > trimmedTo {
-					t.Fatalf("recovered [%s, %s), but %s was acknowledged and trims reached %s", view.Start, view.End, c.acknowledged, trimmedTo)
+					t.Fatalf("recovered [%s, %s), but %s was acknowledged and trims reached %s",
+						view.Start, view.End, c.acknowledged, trimmedTo)
 				}
 				// Whatever comes next takes the place of what was half written.
 				next, w := spooltest.Item{End: view.End + 1, Sizes: []int{spooltest.BlockSize, 9}, Version: 2}, log.Writer()
@@ -101,7 +103,8 @@ func writeRandomFeed(t *testing.T, log *feedlog.Log, rng *rand.Rand) (model []sp
 func TestOnlyDeletedFeedsAreRemovedAtStart(t *testing.T) {
 	mem := vfs.NewMem()
 	s := openMem(t, mem)
-	must(t, errors.Join(spooltest.CreateFeed(t, s).Close(), s.Catalog().DeleteFeed(1), mem.MkdirAll("feeds/2", 0o700), s.Close()))
+	must(t, errors.Join(spooltest.CreateFeed(t, s).Close(), s.Catalog().DeleteFeed(1)))
+	must(t, errors.Join(mem.MkdirAll("feeds/2", 0o700), s.Close()))
 	s = openMem(t, mem)
 	defer func() { must(t, s.Close()) }()
 	names, err := mem.List(store.FeedsDir)

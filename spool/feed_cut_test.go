@@ -41,7 +41,8 @@ func itemEnds(t *testing.T, log *feedlog.Log) (ends []protocol.LSN) {
 	must(t, err)
 	for {
 		e, found, err := reader.Next(view)
-		if must(t, err); !found {
+		must(t, err)
+		if !found {
 			return ends
 		}
 		if e.End != 0 {

@@ -36,7 +36,8 @@ func TestAHoleShowsAfterARestart(t *testing.T) {
 			var items []spooltest.Item
 			for end := protocol.LSN(150); end <= 400; end += 50 {
 				items = append(items, spooltest.Item{End: end, Sizes: []int{9}})
-				if spooltest.AddItems(t, log, items); end%100 == 0 {
+				spooltest.AddItems(t, log, items)
+				if end%100 == 0 {
 					must(t, log.Checker().DB.Flush())
 				}
 			}
@@ -71,10 +72,12 @@ func TestAnItemThatLacksAPartIsNotBegun(t *testing.T) {
 			t.Run(fmt.Sprint("finished ", finished, ", table ", table), func(t *testing.T) {
 				mem := &spooltest.CrashableFS{MemFS: vfs.NewCrashableMem()}
 				s := openMem(t, mem)
-				log, item := spooltest.CreateFeed(t, s), spooltest.Item{End: 200, Sizes: []int{spooltest.BlockSize, spooltest.BlockSize}}
+				log := spooltest.CreateFeed(t, s)
+				item := spooltest.Item{End: 200, Sizes: []int{spooltest.BlockSize, spooltest.BlockSize}}
 				w := log.Writer()
 				for i := range 3 {
-					if must(t, item.AddTo(w)); finished && i == 2 {
+					must(t, item.AddTo(w))
+					if finished && i == 2 {
 						must(t, item.Finish(w))
 					}
 					must(t, errors.Join(w.Commit(), log.Checker().DB.Flush()))

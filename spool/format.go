@@ -24,6 +24,13 @@ const (
 	lockFile   = "LOCK"
 )
 
+// namesBeforeSetUp may be in a data directory that is still to be set up: a first start that was cut short leaves
+// them, or the file system does.
+var namesBeforeSetUp = []string{
+	formatFile + store.TempSuffix, lockFile, store.BallastDir, store.DamagedDir, store.CatalogDir, store.WALDir,
+	store.IncomingDir, "lost+found",
+}
+
 // inspectDirectory reports whether dir is still to be set up. It refuses another
 // format, and a directory that is in use for something else.
 func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
@@ -35,12 +42,13 @@ func inspectDirectory(fs vfs.FS, dir string) (fresh bool, err error) {
 		_, err := readFormat(fs, dir)
 		return false, err
 	}
-	if slices.Contains(names, store.CatalogDir) && (slices.Contains(names, store.FeedsDir) || slices.Contains(names, "admin.sock")) {
+	used := slices.Contains(names, store.FeedsDir) || slices.Contains(names, "admin.sock")
+	if used && slices.Contains(names, store.CatalogDir) {
 		return false, fmt.Errorf("a relay has used it, but its %s file is missing", formatFile)
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		ours := slices.Contains([]string{formatFile + store.TempSuffix, lockFile, store.BallastDir, store.DamagedDir, store.CatalogDir, store.WALDir, store.IncomingDir, "lost+found"}, name)
+		ours := slices.Contains(namesBeforeSetUp, name)
 		if ext := filepath.Ext(name); !ours && ext != ".toml" && ext != ".log" {
 			return false, fmt.Errorf("it contains %q and is not a walrelay data directory; name an empty or new one", name)
 		}
@@ -59,13 +67,15 @@ func readFormat(fs vfs.FS, dir string) (version int, err error) {
 		return 0, err
 	}
 	found := strings.TrimSpace(string(content))
-	if version, err = strconv.Atoi(found); err != nil || version < oldestFormat || version > formatVersion {
-		return 0, fmt.Errorf("it has format %q, and this walrelay reads formats %d to %d; use the release that wrote it, or a later one",
-			found, oldestFormat, formatVersion)
+	version, err = strconv.Atoi(found)
+	if err != nil || version < oldestFormat || version > formatVersion {
+		return 0, fmt.Errorf("it has format %q, and this walrelay reads formats %d to %d; "+
+			"use the release that wrote it, or a later one", found, oldestFormat, formatVersion)
 	}
 	return version, nil
 }
 
+// writeFormat durably records that a directory has this release's format.
 func writeFormat(fs vfs.FS, dir string) error {
 	return store.WriteFile(fs, fs.PathJoin(dir, formatFile), fmt.Appendln(nil, formatVersion))
 }
@@ -84,6 +94,7 @@ func (s *Spool) migrate() error {
 	if err := writeFormat(s.fs, s.dir); err != nil {
 		return fmt.Errorf("migrate it from format %d: %w", found, err)
 	}
-	s.options.Log.Info("migrated the data directory; earlier releases cannot open it any more", zap.Int("from_format", found), zap.Int("format", formatVersion))
+	s.options.Log.Info("migrated the data directory; earlier releases cannot open it any more",
+		zap.Int("from_format", found), zap.Int("format", formatVersion))
 	return nil
 }

@@ -131,7 +131,8 @@ func format1Directory(t *testing.T) (*vfs.MemFS, []format1Item) {
 		at = items[len(items)-1].header.End
 	}
 	must(t, log.Checker().DB.Scan(blockKey(600, 0), blockKey(700, 0), func(iter *pebble.Iterator) error {
-		if !iter.Last() || !bytes.Equal(iter.Key(), blockKey(600, 1)) || len(iter.Value()) != blockTrailerLen {
+		found := iter.Last()
+		if !found || !bytes.Equal(iter.Key(), blockKey(600, 1)) || len(iter.Value()) != blockTrailerLen {
 			t.Fatalf("the item ends in block %x, with %d bytes", iter.Key(), len(iter.Value())-blockTrailerLen)
 		}
 		return nil

@@ -36,7 +36,7 @@ func TestAPowerCutDuringTheFirstStart(t *testing.T) {
 	for _, fs := range powerCuts(vfs.NewCrashableMem(), 3, func(fs vfs.FS) { must(t, openMem(t, fs).Close()) }) {
 		must(t, openMem(t, fs).Close())
 	}
-	// The second attempt may have mended a file before it was cut short too.
+	// The second attempt may have repaired a file before it was cut short too.
 	mem := vfs.NewMem()
 	must(t, mem.MkdirAll(store.DamagedDir, 0o700))
 	must(t, openMem(t, mem).Close())

@@ -25,7 +25,8 @@ type Options struct {
 	Log *zap.Logger
 	// ReadOnly opens a directory as it is, for Verify. It does not migrate it.
 	ReadOnly bool
-	// Stopping, once closed, has a write that waits for space end the process soon. Open and Close would wait with it.
+	// Stopping is closed when the relay is to stop. A write that waits for space on a full volume then ends the process
+	// soon, because Open and Close would wait for that write.
 	Stopping <-chan struct{}
 	// DescribeFormat1 makes up the headers that a feed's blocks of format 1 lack, from the plugin's messages. If it is
 	// nil, reading such a block fails.
@@ -41,10 +42,11 @@ type Spool struct {
 	catalog  *catalog.Catalog
 	wal      *wal.Log
 	feedLogs *feedlog.Dir
-	alarm    chan struct{}
+	// alarm gets a value when a log may have new damage.
+	alarm chan struct{}
 }
 
-// Open locks a data directory and opens it, setting it up first if it is new, and migrating it if it has an earlier format.
+// Open locks a data directory and opens it. It sets up a new directory first, and migrates one of an earlier format.
 func Open(dir string, options Options) (*Spool, error) {
 	s, err := openOnDisk(dir, options)
 	if err != nil {
@@ -53,6 +55,7 @@ func Open(dir string, options Options) (*Spool, error) {
 	return s, nil
 }
 
+// openOnDisk creates the directory if need be, makes it private, and opens it on the real file system.
 func openOnDisk(dir string, options Options) (*Spool, error) {
 	if options.ReadOnly {
 		if fresh, err := inspectDirectory(vfs.Default, dir); err != nil || fresh {
@@ -73,6 +76,7 @@ func openOnDisk(dir string, options Options) (*Spool, error) {
 	return open(vfs.Default, dir, options)
 }
 
+// open opens a directory on any file system, so that tests can use one that crashes.
 func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	s := &Spool{
 		fs: store.NewVolume(fs, dir, options.Log, options.Stopping), dir: dir, options: options,
@@ -124,7 +128,8 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	return s, writeFormat(s.fs, dir)
 }
 
-// CheckDirectory refuses what Open would for its format or for other files in it. It changes nothing.
+// CheckDirectory fails if Open would refuse the directory, for its format or for foreign files in it. It changes
+// nothing.
 func CheckDirectory(dir string) error {
 	_, err := inspectDirectory(vfs.Default, dir)
 	return err
@@ -142,8 +147,8 @@ func (s *Spool) FeedLogs() *feedlog.Dir { return s.feedLogs }
 // FreeSpace returns how many more bytes the spool may take from its volume.
 func (s *Spool) FreeSpace() (uint64, error) { return s.fs.FreeSpace() }
 
-// Cramped reports whether the volume is so full that nothing new may be received. Only
-// writes and FreeSpace look at the volume.
+// Cramped reports whether the volume is so full that nothing new may be received. It goes by the last measurement,
+// which writes and FreeSpace take.
 func (s *Spool) Cramped() bool { return s.fs.Cramped() }
 
 // Close releases the directory. Nothing else may be using the spool, and feeds' logs must be closed.

@@ -48,8 +48,9 @@ func TestCatalogSurvivesACrash(t *testing.T) {
 	must(t, err)
 	file, _, err := s.WAL().HistoryFile(2)
 	must(t, err)
-	if !reflect.DeepEqual(slots, []catalog.Slot{slot}) || !reflect.DeepEqual(logins, []catalog.Login{login}) || upstream.Slot != "relay" ||
-		string(file) != string(history.HistoryFiles[2]) || s.WAL().View().SystemID() != history.SystemID {
+	if !reflect.DeepEqual(slots, []catalog.Slot{slot}) || !reflect.DeepEqual(logins, []catalog.Login{login}) ||
+		upstream.Slot != "relay" || string(file) != string(history.HistoryFiles[2]) ||
+		s.WAL().View().SystemID() != history.SystemID {
 		t.Errorf("got %+v, %+v, %+v, %q", slots, logins, upstream, file)
 	}
 }
@@ -66,7 +67,9 @@ func TestDirectoryIsLocked(t *testing.T) {
 
 func TestOpenRefuses(t *testing.T) {
 	for want, spoil := range map[string]func(dir string) error{
-		`format "3"`:             func(dir string) error { return os.WriteFile(filepath.Join(dir, formatFile), []byte("3\n"), 0o600) },
+		`format "3"`: func(dir string) error {
+			return os.WriteFile(filepath.Join(dir, formatFile), []byte("3\n"), 0o600)
+		},
 		"FORMAT file is missing": func(dir string) error { return os.Remove(filepath.Join(dir, formatFile)) },
 		"catalog: ":              func(dir string) error { return os.RemoveAll(filepath.Join(dir, store.CatalogDir)) },
 		"WAL log: ":              func(dir string) error { return os.RemoveAll(filepath.Join(dir, store.WALDir)) },

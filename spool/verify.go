@@ -13,10 +13,10 @@ func (s *Spool) checkers() []store.Checker {
 	return append([]store.Checker{s.wal.Checker()}, s.feedLogs.Checkers()...)
 }
 
-// Suspicious has a value once there is a reason to Inspect.
+// Suspicious returns a channel that gets a value when a log may have new damage. The receiver should call Inspect.
 func (s *Spool) Suspicious() <-chan struct{} { return s.alarm }
 
-// Damage returns what has been found, and is still within its log.
+// Damage returns the damage that has been found in the open logs, and has not been repaired or trimmed since.
 func (s *Spool) Damage() (all []damage.Range) {
 	for _, log := range s.checkers() {
 		all = append(all, log.Damage()...)
@@ -24,7 +24,7 @@ func (s *Spool) Damage() (all []damage.Range) {
 	return all
 }
 
-// Inspect reads whatever reads have failed on, and the known damage, and brings Damage up to date.
+// Inspect reads the positions at which reads have failed, and the known damage, and brings Damage up to date.
 func (s *Spool) Inspect(ctx context.Context) (err error) {
 	for _, log := range s.checkers() {
 		err = cmp.Or(err, log.InspectDoubts(ctx))
@@ -32,7 +32,7 @@ func (s *Spool) Inspect(ctx context.Context) (err error) {
 	return err
 }
 
-// Verify reads everything. It brings Damage up to date, and returns the faults that lie outside
+// Verify reads the catalog and every open log. It brings Damage up to date, and describes the faults that lie outside
 // the logs' tables. It tells progress how many of the bytes on disk it has read.
 func (s *Spool) Verify(ctx context.Context, progress func(done, total uint64)) (faults []string, err error) {
 	logs := s.checkers()
@@ -56,7 +56,7 @@ func (s *Spool) Verify(ctx context.Context, progress func(done, total uint64)) (
 		progress(done, total)
 	}
 	if len(s.Damage()) > 0 {
-		store.Raise(s.alarm) // For whoever mends it.
+		store.Raise(s.alarm) // This wakes the job that repairs damage.
 	}
 	return faults, nil
 }

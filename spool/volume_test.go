@@ -30,7 +30,8 @@ func TestAFailedSyncEndsTheProcess(t *testing.T) {
 		child.Env = append(os.Environ(), variable+"="+suffix)
 		out, err := child.CombinedOutput()
 		_, after, failed := strings.Cut(string(out), "failing")
-		if child.ProcessState.ExitCode() != 1 || !failed || !strings.Contains(after, "could not sync") || strings.Contains(after, "went on") {
+		stopped := strings.Contains(after, "could not sync") && !strings.Contains(after, "went on")
+		if child.ProcessState.ExitCode() != 1 || !failed || !stopped {
 			t.Errorf("%s: %v\n%s", suffix, err, out)
 		}
 	}
@@ -39,7 +40,12 @@ func TestAFailedSyncEndsTheProcess(t *testing.T) {
 func writeUntilASyncFails(t *testing.T, suffix string) {
 	var armed atomic.Bool
 	fs := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
-		if (op.Kind == errorfs.OpFileSync || op.Kind == errorfs.OpFileSyncData) && strings.HasSuffix(op.Path, suffix) && armed.CompareAndSwap(true, false) {
+		isSync := op.Kind == errorfs.OpFileSync || op.Kind == errorfs.OpFileSyncData
+		if !isSync || !strings.HasSuffix(op.Path, suffix) {
+			return nil
+		}
+		wasArmed := armed.Swap(false)
+		if wasArmed {
 			fmt.Println("failing")
 			return syscall.EIO
 		}

@@ -28,6 +28,7 @@ type Catalog struct {
 	journal journal
 }
 
+// Open opens the catalog of a data directory. Only package spool calls it.
 func Open(env store.Environment) (*Catalog, error) {
 	db, err := env.OpenDatabase(env.Path(store.CatalogDir), env.Options(store.CatalogMemTableSize), false)
 	if err != nil {
@@ -90,6 +91,7 @@ func (c *Catalog) remove(key recordKey) error {
 	return c.commit(list)
 }
 
+// read returns a copy of the stored value of a record.
 func (c *Catalog) read(key recordKey) (value []byte, found bool, err error) {
 	stored, closer, err := c.db.Get(key.bytes())
 	if errors.Is(err, pebble.ErrNotFound) {
@@ -132,13 +134,14 @@ func listRecords[T record](c *Catalog, prefix recordKey) (records []T, err error
 	return records, err
 }
 
+// Verify reads the whole catalog, and describes each damaged file and malformed record.
 func (c *Catalog) Verify() (faults []string, err error) {
 	if faults, err = c.db.SealFaults(); err != nil {
 		return nil, err
 	}
 	err = c.db.Scan(nil, nil, func(iter *pebble.Iterator) error {
 		for iter.First(); iter.Valid(); iter.Next() {
-			if key := string(iter.Key()); !json.Valid(iter.Value()) && !holdsOpaqueBytes(key) {
+			if key := string(iter.Key()); !json.Valid(iter.Value()) && !hasOpaqueValue(key) {
 				faults = append(faults, fmt.Sprintf("the catalog's record %q is malformed", key))
 			}
 		}

@@ -8,7 +8,7 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 )
 
-// These limits hold for a relay's own writes too, so that it never stores what its mirror would refuse.
+// These limits apply to a relay's own writes too, so that it never stores what its mirror would refuse.
 const (
 	maxRecordName  = 64 << 10
 	maxRecordValue = 256 << 20

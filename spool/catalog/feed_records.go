@@ -12,7 +12,7 @@ import (
 
 var feedSerialKey = recordKey{kind: kindFeedSerial}
 
-// FeedKey is all that shapes a feed's content. It is immutable.
+// FeedKey has everything that decides a feed's content, so consumers with equal keys can share a feed. It is immutable.
 type FeedKey struct {
 	Database string `json:"database"`
 	protocol.Selection
@@ -30,7 +30,8 @@ func (k FeedKey) SamePublications(other FeedKey) bool {
 	return k.Database == other.Database && slices.Equal(k.Publications, other.Publications)
 }
 
-// Mismatch judges a leg on a feed with this key, for a consumer that wants another and has copied some tables.
+// Mismatch reports how a leg on a feed with this key differs from what a consumer gets with the key that it wants.
+// copied has the tables that the consumer has copied.
 func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copied) feedback.Mismatch {
 	return feedback.Compare(
 		feedback.Asking{Selection: k.Selection, Settings: k.Settings},
@@ -42,7 +43,7 @@ type Feed struct {
 	ID    feedback.FeedID    `json:"id"`
 	Key   FeedKey            `json:"key"`
 	Phase feedback.FeedPhase `json:"phase"`
-	// Begin is where the log began; zero if it never did.
+	// Begin is where the feed's log began, or zero if it has no log yet.
 	Begin    protocol.LSN      `json:"begin,omitzero"`
 	SystemID protocol.SystemID `json:"system_id,string"`
 	History  protocol.History  `json:"history"`
@@ -51,30 +52,30 @@ type Feed struct {
 	// Trimmed has the last items that were trimmed from the log.
 	// The feed had no others between them and the log's start.
 	Trimmed feedback.Tail `json:"trimmed,omitzero"`
-	// Diverged is set from when the upstream was found to have another history on the same timeline,
-	// until a server shows the feed's.
+	// Diverged is set once the upstream is found to have other WAL on the same timeline, until a server shows the feed's
+	// history again.
 	Diverged *feedback.Divergence `json:"diverged,omitempty"`
-	// Standby is when the upstream was started, if that is a standby. It tells whether a promoted server is the same.
+	// Standby is the start time of the upstream, if that is a standby. It tells whether a promoted server is the same one.
 	Standby string `json:"standby,omitzero"`
-	// Encoding is the client_encoding of its text, once it has streamed.
+	// Encoding is the client_encoding of the feed's text, once the feed has streamed.
 	Encoding string `json:"encoding,omitzero"`
 	// PartialKey is the key before the settings that it lacked were read from the upstream.
 	// A login that was stored in format 1 still asks for it in an outage.
 	PartialKey *FeedKey `json:"partial_key,omitempty"`
-	// Census and Restarts are from the feed's looks at the upstream's catalog.
+	// Census and Restarts are what the feed has learned from reading the upstream's system catalogs.
 	Census   feedback.Census   `json:"census,omitzero"`
 	Restarts feedback.Restarts `json:"restarts,omitempty"`
 	// Before QuietUntil it is expected, and harmless, that the upstream warns of a publication that did not exist yet.
 	QuietUntil protocol.LSN `json:"quiet_until,omitzero"`
-	// KeepUntil is how long it lives on without slots, since one was dropped.
+	// KeepUntil is how long the feed is kept without slots, so that a dropped slot can be restored.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
 	// Salvage is set on a retired feed that never had an upstream slot, and was decoded from old WAL.
 	Salvage *Salvage `json:"salvage,omitempty"`
 }
 
-// Salvage is the state of such a feed. It is immutable.
+// Salvage is the state of a feed that is decoded from old WAL. It is immutable.
 type Salvage struct {
-	// Running says that it is being filled, up to Until. Problem says why it never got there.
+	// Running says that the feed is being filled, up to Until. Problem says why the salvage never got there.
 	Running bool            `json:"running,omitzero"`
 	Until   protocol.LSN    `json:"until"`
 	Problem *protocol.Error `json:"problem,omitempty"`
@@ -82,6 +83,7 @@ type Salvage struct {
 	Doubtful []protocol.LSN `json:"doubtful,omitempty"`
 }
 
+// feedSerial records the last feed number that was given out.
 type feedSerial struct {
 	Last feedback.FeedID `json:"last"`
 }
@@ -93,7 +95,7 @@ func feedKey(id feedback.FeedID) recordKey {
 // Feeds returns every feed, by number.
 func (c *Catalog) Feeds() ([]Feed, error) { return listRecords[Feed](c, recordKey{kind: kindFeed}) }
 
-// NextFeedID returns a number that no feed has had. AddFeed uses it up.
+// NextFeedID returns a number that no feed has had. It returns the same number until AddFeed has used it.
 func (c *Catalog) NextFeedID() (feedback.FeedID, error) {
 	serial, err := getRecord[feedSerial](c, feedSerialKey)
 	return serial.Last + 1, err

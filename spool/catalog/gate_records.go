@@ -14,7 +14,8 @@ type GateID uint64
 // NewGateID returns a random ID, which no other gate has.
 func NewGateID() GateID { return GateID(rand.Uint64()) }
 
-// Gate is the state of a logical slot's gate, without its skips.
+// Gate is the stored state of a logical slot's gate, which delays or stops the slot's transactions. Its skips are
+// records of their own.
 type Gate struct {
 	ID GateID `json:"id"`
 	feedback.Gate
@@ -30,7 +31,7 @@ func skipKey(id GateID, pos protocol.LSN) recordKey {
 	return recordKey{kind: kindSkip, name: fmt.Sprintf("%016x/%016x", id, uint64(pos))}
 }
 
-// Gates returns every gate that was ever changed.
+// Gates returns every stored gate. A gate that was never changed has no record.
 func (c *Catalog) Gates() ([]Gate, error) { return listRecords[Gate](c, recordKey{kind: kindGate}) }
 
 // Skips returns a gate's skips, by position.

@@ -15,7 +15,8 @@ func TestGatesAndTheAuditLogSurviveAPowerCut(t *testing.T) {
 	mem := vfs.NewCrashableMem()
 	before := openOn(t, mem, true)
 	gate := Gate{ID: 7, Gate: feedback.Gate{
-		OwnDelay: true, Delay: time.Hour, Paused: true, Stop: feedback.Stop{Time: time.Unix(5, 0).UTC()}, Approved: 3, Stepped: 4,
+		OwnDelay: true, Delay: time.Hour, Paused: true, Stop: feedback.Stop{Time: time.Unix(5, 0).UTC()},
+		Approved: 3, Stepped: 4,
 		Hold: feedback.Hold{Position: 9, Rule: feedback.Match{Table: protocol.QualifiedName{Name: "A.b"}}},
 	}}
 	skips := []feedback.Skip{
@@ -33,7 +34,8 @@ func TestGatesAndTheAuditLogSurviveAPowerCut(t *testing.T) {
 	kept, err := c.Skips(7)
 	must(t, err)
 	deleted, err := c.Skips(8)
-	if must(t, err); !reflect.DeepEqual(gates, []Gate{gate}) || !reflect.DeepEqual(kept, skips[1:]) || deleted != nil {
+	must(t, err)
+	if !reflect.DeepEqual(gates, []Gate{gate}) || !reflect.DeepEqual(kept, skips[1:]) || deleted != nil {
 		t.Errorf("got %+v with %+v, and %+v", gates, kept, deleted)
 	}
 	must(t, c.ChangeSlots(SlotChanges{Audit: []AuditEntry{{What: "drop"}}}))
@@ -41,7 +43,8 @@ func TestGatesAndTheAuditLogSurviveAPowerCut(t *testing.T) {
 	must(t, err)
 	last, err := c.AuditAfter(auditLength)
 	want := []AuditEntry{{Serial: auditLength + 1, What: "unskip"}, {Serial: auditLength + 2, What: "drop"}}
-	if must(t, err); first[0].Serial != 3 || !reflect.DeepEqual(last, want) {
+	must(t, err)
+	if first[0].Serial != 3 || !reflect.DeepEqual(last, want) {
 		t.Errorf("the log begins with %+v, and ends with %+v", first[0], last)
 	}
 }

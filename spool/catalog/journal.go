@@ -33,7 +33,7 @@ type Version struct {
 // Includes reports whether v has all the writes that other has.
 func (v Version) Includes(other Version) bool { return v.Run == other.Run && v.Writes >= other.Writes }
 
-// journal keeps the latest writes to mirrored records. Catalog.writeMu guards it.
+// journal keeps the latest writes to mirrored records. Catalog.writeMu protects it.
 type journal struct {
 	version Version
 	// run is the stamp of this run's writes, without their count. It is zero until BeginRun.

@@ -7,7 +7,7 @@ import (
 
 var saltKeyKey = recordKey{kind: kindSaltKey}
 
-// LoginKey says who logged in.
+// LoginKey identifies a login: a role, a database and a password.
 type LoginKey struct {
 	Role string `json:"role"`
 	// Database is empty for physical replication.
@@ -35,7 +35,7 @@ type Login struct {
 	Suspended time.Time `json:"suspended,omitzero"`
 	// FromFormat1 says that the login was first stored in format 1, so it may have clients that no profile describes.
 	FromFormat1 bool `json:"from_format_1,omitzero"`
-	// DecodingRefused says that the upstream did not let the role use pgoutput then.
+	// DecodingRefused says that the upstream did not let the role use pgoutput when it was last asked.
 	DecodingRefused bool `json:"decoding_refused,omitzero"`
 	// DecodingUntold says that the relay has never been able to tell whether the role may use pgoutput.
 	DecodingUntold bool `json:"decoding_untold,omitzero"`
@@ -43,7 +43,7 @@ type Login struct {
 	Profiles []Profile `json:"profiles,omitempty"`
 }
 
-// Profile is what a session on the upstream began with. It is immutable.
+// Profile has the settings that a session on the upstream began with. It is immutable.
 type Profile struct {
 	// Given are those of the client's start-up settings that the other fields depend on.
 	Given map[string]string `json:"given,omitempty"`

@@ -98,8 +98,8 @@ func (k recordKey) prefixEnd() []byte {
 	return end
 }
 
-// holdsOpaqueBytes reports whether the value under one of Pebble's keys is something other than JSON.
-func holdsOpaqueBytes(key string) bool {
+// hasOpaqueValue reports whether the value under one of Pebble's keys is something other than JSON.
+func hasOpaqueValue(key string) bool {
 	for _, spec := range kindSpecs {
 		if spec.check == nil && strings.HasPrefix(key, spec.prefix) {
 			return true

@@ -19,15 +19,17 @@ type Slot struct {
 	Flushed  protocol.LSN     `json:"flushed,omitzero"`
 	Replayed protocol.LSN     `json:"replayed,omitzero"`
 	Horizon  protocol.Horizon `json:"horizon,omitzero"`
-	// InactiveSince is zero while a consumer streams, and if one did when the relay stopped.
+	// InactiveSince is when the last consumer left. It is zero while a consumer streams, and if one did when the relay
+	// stopped.
 	InactiveSince time.Time `json:"inactive_since,omitzero"`
 	// Invalidated says that the slot lost its WAL to spool.max_size. It claims nothing.
 	Invalidated bool `json:"invalidated,omitzero"`
-	// Mirror says that it holds WAL for a mirror of this relay.
+	// Mirror says that the slot retains WAL for a mirror of this relay.
 	Mirror bool `json:"mirror,omitzero"`
 	// Promoted says that a physical slot's standby became the primary. It claims nothing until it is used again.
 	Promoted bool `json:"promoted,omitzero"`
-	// PastFork is a fork that its standby had WAL beyond, until that streams on the new timeline.
+	// PastFork is a fork beyond which the slot's standby had WAL of the old timeline. It is set until that standby streams
+	// on the new timeline.
 	PastFork protocol.LSN `json:"past_fork,omitzero"`
 	// Namesake is the upstream's slot of the same name. It is zero in the phase SlotOwned.
 	Namesake feedback.Namesake `json:"twin,omitzero"`
@@ -48,7 +50,7 @@ func (c *Catalog) Slots() ([]Slot, error) {
 // Fed reports whether the slot is a logical one that is served from feeds.
 func (s Slot) Fed() bool { return s.Logical != nil && s.Flushed != 0 }
 
-// Needs returns from where on the slot needs a feed, or zero if it does not.
+// Needs returns the position from which the slot needs a feed, or zero if it does not need that feed.
 func (s Slot) Needs(id feedback.FeedID) protocol.LSN {
 	if !s.Fed() {
 		return 0
@@ -70,7 +72,7 @@ func (s Slot) Feeds() (ids []feedback.FeedID) {
 	return ids
 }
 
-// Move returns the part of the record that the slot's life cycle goes by.
+// Move returns the fields of the record that decide the next step of a takeover or a release.
 func (s Slot) Move() feedback.Move {
 	return feedback.Move{
 		Name: s.Name, Phase: s.Phase, Logical: s.Logical != nil,
@@ -97,9 +99,9 @@ func (c *Catalog) DroppedSlots() ([]DroppedSlot, error) {
 	return listRecords[DroppedSlot](c, recordKey{kind: kindDroppedSlot})
 }
 
-// SlotChanges are stored together or not at all.
+// SlotChanges are changes to slots that are stored together or not at all.
 type SlotChanges struct {
-	// Delete comes before Put.
+	// Delete takes effect before Put.
 	Delete []protocol.SlotName
 	Put    []Slot
 	// Dropped has each dropped slot that has changed, and nil for one that is forgotten.

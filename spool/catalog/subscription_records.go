@@ -7,18 +7,18 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// Subscription is the logical side of a slot. It is immutable.
+// Subscription has the fields that only a logical slot has. It is immutable.
 type Subscription struct {
 	Database string `json:"database"`
 	feedback.Route
-	// Spares are the routes of earlier keys, while a change of key is provisional.
+	// Spares are the routes of the slot's earlier keys, which are kept while a change of key is provisional.
 	Spares feedback.Spares `json:"spares,omitempty"`
 	// Copied has the tables that the consumer has copied since its legs began, and is nil once there are none.
 	Copied   feedback.Copied `json:"copied,omitempty"`
 	Failover bool            `json:"failover,omitzero"`
 	Gate     GateID          `json:"gate"`
-	// Restored is set on a slot that was restored, to what its consumer had applied by
-	// then. A stream that names no position of its own starts there.
+	// Restored is, on a slot that was restored, the position that its consumer had applied by then. A stream that names no
+	// position of its own starts there.
 	Restored protocol.LSN  `json:"restored,omitzero"`
 	Fork     feedback.Fork `json:"fork,omitzero"`
 	// Rewound is the position that the slot was rewound to, until its next stream.
@@ -34,7 +34,8 @@ func (s *Subscription) Routes() []feedback.Route {
 	return routes
 }
 
-// Needs returns from where on a consumer at pos needs a feed on any of the routes, or zero if it does not.
+// Needs returns the position from which a consumer at pos needs a feed on any of the routes, or zero if it does not
+// need that feed.
 func (s *Subscription) Needs(feed feedback.FeedID, pos protocol.LSN) protocol.LSN {
 	oldest := feedback.Oldest[protocol.LSN]{Value: s.Route.Needs(feed, pos)}
 	for _, spare := range s.Spares {
@@ -48,7 +49,8 @@ func (s *Subscription) EndsIn(feed feedback.FeedID) bool {
 	return slices.ContainsFunc(s.Routes(), func(r feedback.Route) bool { return r.Feed == feed })
 }
 
-// ReplaceFeed puts one feed in the place of another, in a copy that is being changed.
+// ReplaceFeed puts one feed in the place of another on all routes. Call it only on a copy, since a stored Subscription
+// is immutable.
 func (s *Subscription) ReplaceFeed(old, by feedback.FeedID) {
 	s.Route, s.Spares = s.Replace(old, by), slices.Clone(s.Spares)
 	for i := range s.Spares {

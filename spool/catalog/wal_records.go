@@ -8,7 +8,7 @@ import (
 
 var layoutKey = recordKey{kind: kindLayout}
 
-// WALLayout is the catalog's description of the WAL log. Once stored it is immutable.
+// WALLayout describes the WAL log: whose WAL it is, where it starts, and under which keys its chunks lie.
 type WALLayout struct {
 	SystemID    protocol.SystemID    `json:"system_id,string"`
 	SegmentSize protocol.SegmentSize `json:"segment_size"`
@@ -18,8 +18,7 @@ type WALLayout struct {
 	Start    protocol.LSN `json:"start"`
 }
 
-// Branch says under which key timeline the log's chunks stand, from an LSN up to
-// the next branch.
+// Branch says which timeline the keys of the WAL log's chunks have, from an LSN up to the next branch.
 type Branch struct {
 	Timeline protocol.TimelineID `json:"timeline"`
 	From     protocol.LSN        `json:"from"`

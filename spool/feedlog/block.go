@@ -57,7 +57,7 @@ func placeholder(pos protocol.LSN) block {
 	return block{cursor: cursor{from: pos}, end: pos, received: time.Now()}
 }
 
-// next returns the key of the block that must follow.
+// next returns the key of the block that must follow this one.
 func (b block) next() cursor {
 	if b.end == 0 {
 		return cursor{from: b.from, part: b.part + 1}

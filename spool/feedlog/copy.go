@@ -34,7 +34,7 @@ type copier struct {
 	view   *View
 	reader *Reader
 	writer *Writer
-	// since has the Since of each table's definition that the writer was last given.
+	// since has, for each table, the Since of the definition that the writer was last given.
 	since map[protocol.RelationID]protocol.LSN
 }
 

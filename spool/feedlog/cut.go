@@ -27,8 +27,8 @@ func (l *Log) Cut(pos protocol.LSN) error {
 	return nil
 }
 
-// replaceFrom puts what fill adds, and then one block, in the place of all keys from first on. That goes
-// into the MANIFEST: a deletion in Pebble's log could be lost to damage, and bring the old blocks back.
+// replaceFrom replaces all keys from first on with the keys that fill adds, if it is not nil, and then the block last.
+// The change goes into the MANIFEST: a deletion in Pebble's log could be lost to damage, and bring the old blocks back.
 func (l *Log) replaceFrom(first []byte, last block, fill func(*store.Table) error) error {
 	t, err := l.tables.Create()
 	if err != nil {
@@ -47,8 +47,8 @@ func (l *Log) replaceFrom(first []byte, last block, fill func(*store.Table) erro
 	return l.tables.Replace(pebble.KeyRange{Start: first, End: store.Successor(cursor{from: protocol.MaxLSN}.key())}, t)
 }
 
-// blockBefore returns the block that holds pos as it would be if it ended there. If it begins
-// there too, it only keeps the log's place until the next block overwrites it.
+// blockBefore returns the block that contains pos, shortened so that it ends at pos. If the block also begins at pos,
+// the result is empty, and only keeps the log's place until the next block overwrites it.
 func (l *Log) blockBefore(pos protocol.LSN) (kept block, err error) {
 	err = l.withBlockAt(pos, func(b block) error {
 		kept, kept.content = b, nil

@@ -26,17 +26,20 @@ func (l *Log) extent() store.Span {
 	return store.Span{From: view.Start, To: view.End}
 }
 
-// inspect is as the WAL log's. Damage begins and ends between items.
+// inspect reads at least the given span, from the beginning of a table on, and records the damage that it finds. Damage
+// begins and ends between items.
 func (l *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.LSN)) error {
 	view := l.View()
-	if s = (store.Span{From: max(s.From, view.Start), To: min(s.To, view.End)}); s.From >= s.To {
+	s = store.Span{From: max(s.From, view.Start), To: min(s.To, view.End)}
+	if s.From >= s.To {
 		return nil
 	}
 	want := cursor{from: view.Start}
-	if first, valid := decodeCursor(l.db.TableStart(cursor{from: s.From, part: 1}.key())); valid && first.from > want.from {
+	first, valid := decodeCursor(l.db.TableStart(cursor{from: s.From, part: 1}.key()))
+	if valid && first.from > want.from {
 		want.from = first.from
 	}
-	// A read fails some blocks before the damage.
+	// A read can fail some blocks before the damage, so the span is extended to the end of a table.
 	for _, table := range l.db.Tables() {
 		if last, _ := decodeCursor(table.Last); last.from >= s.To {
 			s.To = min(last.from+1, view.End)
@@ -49,7 +52,7 @@ func (l *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 	err := in.Walk(ctx, l.db, want.key(), cursor{from: view.End}.key(), view.End, func(iter *pebble.Iterator) error {
 		b, err := decodeBlock(iter)
 		if err != nil || b.cursor != want && b.part > 0 {
-			return err // Without an error, it is the rest of an item that has lost a part.
+			return err // Without an error, the block is the rest of an item that has lost a part.
 		}
 		switch err := checkBlock(b, l.describer(), check); {
 		case damage.Unreadable(err):
@@ -82,7 +85,8 @@ func checkBlock(b block, describe protocol.ItemDescriber, check func(definitionP
 		entries, err := b.takeEntries(describe)
 		for len(entries) > 0 && err == nil {
 			var e Entry
-			if e, entries, err = decodeEntry(entries, &d); e.Definition != nil {
+			e, entries, err = decodeEntry(entries, &d)
+			if e.Definition != nil {
 				err = check(d.place)
 			}
 		}
@@ -93,8 +97,8 @@ func checkBlock(b block, describe protocol.ItemDescriber, check func(definitionP
 	return nil
 }
 
-// CutDamage removes all from the damage on, and has the log end at resume, which lies within the
-// damage or at its beginning. What lies before resume stays as a hole. The log must have no writer.
+// CutDamage removes everything from the damage on, so that it can be fetched again. The log then ends at resume, which
+// lies within the damage or at its beginning. The damage before resume stays as a hole. The log must have no writer.
 func (l *Log) CutDamage(d damage.Range, resume protocol.LSN) error {
 	from := cursor{from: d.From}.key()
 	first := l.db.WholeTablesFrom(from)
@@ -144,7 +148,8 @@ func (l *Log) firstBlock() (first cursor, err error) {
 	return first, err
 }
 
-// lastBlock returns the last block, without its content. If that cannot be read, it is taken to be as short as can be.
+// lastBlock returns the last block, without its content. A block that cannot be read is taken to cover only its first
+// position.
 func (l *Log) lastBlock() (last block, err error) {
 	readLast := func(iter *pebble.Iterator) (err error) {
 		if iter.Last() {
@@ -160,7 +165,8 @@ func (l *Log) lastBlock() (last block, err error) {
 		last.cursor, _ = decodeCursor(key)
 		l.db.Suspect, last.end = true, last.from+1
 		// It may have been another table that failed, and newer blocks may be in a memtable.
-		if err = l.db.Scan(key, nil, readLast); damage.Unreadable(err) {
+		err = l.db.Scan(key, nil, readLast)
+		if damage.Unreadable(err) {
 			l.endUnknown.Store(true)
 			err = l.db.Scan(store.Successor(key), nil, readLast)
 		}
@@ -168,7 +174,7 @@ func (l *Log) lastBlock() (last block, err error) {
 	return last, err
 }
 
-// CheckEnd fails if nothing can be appended.
+// CheckEnd fails if damage hides the log's end, so that nothing can be appended.
 func (l *Log) CheckEnd() error {
 	if l.endUnknown.Load() {
 		return store.Damagef("the end of a feed cannot be read")
@@ -176,7 +182,9 @@ func (l *Log) CheckEnd() error {
 	return nil
 }
 
-// Expect says that the log should reach back to pos. Its start is its first key, so a beginning that was lost does not show by itself.
+// Expect tells the log that it should reach back to pos. If it does not, and files may have been missing when it was
+// opened, it is inspected from there. A lost beginning does not show by itself, because the log's start is its first
+// key.
 func (l *Log) Expect(pos protocol.LSN) {
 	if l.db.Suspect && pos < l.View().Start {
 		l.publish(func(v *View) { v.Start = pos })

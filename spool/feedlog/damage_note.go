@@ -11,13 +11,13 @@ import (
 
 const (
 	damageFile = "DAMAGE"
-	// maxNotedDamage limits the lines of that file. The last one covers all further damage.
+	// maxNotedDamage limits the lines of the damage file. The last line covers all further damage.
 	maxNotedDamage = 256
 	notedCause     = "it was found damaged before the relay was last started"
 )
 
 // noteDamage durably lists the damage that is known, so that it shows again after a restart without being read.
-// It does nothing on a volume that is nearly full, where a write could wait. Nothing is mended there either.
+// It does nothing on a volume that is nearly full, where a write could wait. Nothing is repaired there either.
 func (l *Log) noteDamage() error {
 	l.noteMu.Lock()
 	defer l.noteMu.Unlock()
@@ -32,7 +32,8 @@ func (l *Log) noteDamage() error {
 	return err
 }
 
-// recallDamage takes over what noteDamage listed. The next inspection checks it, as it does all known damage.
+// recallDamage loads the damage that noteDamage listed before the last start. The next inspection checks it, as it does
+// all known damage.
 func (l *Log) recallDamage() error {
 	content, err := store.ReadFile(l.dir.env.Volume, l.damagePath())
 	if err != nil && !damage.Unreadable(err) {

@@ -24,7 +24,8 @@ import (
 
 const (
 	definitionsPrefix = "definitions-"
-	// maxDefinitionSize is about ten times what a table of 1,600 columns needs, each with a long name and a type of its own.
+	// maxDefinitionSize is about ten times what a table of 1,600 columns needs, each with a long name and a type of its
+	// own.
 	maxDefinitionSize = 4 << 20
 	// definitionCacheSize limits the bytes of the definitions that a log keeps in memory for its readers.
 	definitionCacheSize = 1 << 20
@@ -48,7 +49,7 @@ type definitionStore struct {
 	log      *zap.Logger
 	readOnly bool
 
-	// filesMu keeps a file from being removed or replaced while it is mended.
+	// filesMu keeps a file from being removed or replaced while it is repaired.
 	filesMu sync.Mutex
 
 	mu sync.Mutex
@@ -56,7 +57,7 @@ type definitionStore struct {
 	sizes map[protocol.LSN]int64
 	// lost has the files in which a definition is damaged in both copies.
 	lost map[protocol.LSN]bool
-	// flawed has the paths of damaged files whose twins are sound, and that could not be mended.
+	// flawed has the paths of damaged files whose twins are sound, and that could not be repaired.
 	flawed map[string]bool
 	cache  map[definitionPlace][][]byte
 	// cached is the sum of the sizes in cache.
@@ -66,7 +67,8 @@ type definitionStore struct {
 func openDefinitions(env store.Environment, dir string) (*definitionStore, error) {
 	s := &definitionStore{
 		fs: env.Volume, dir: dir, log: env.Log, readOnly: env.ReadOnly,
-		sizes: map[protocol.LSN]int64{}, lost: map[protocol.LSN]bool{}, flawed: map[string]bool{}, cache: map[definitionPlace][][]byte{},
+		sizes: map[protocol.LSN]int64{}, lost: map[protocol.LSN]bool{},
+		flawed: map[string]bool{}, cache: map[definitionPlace][][]byte{},
 	}
 	names, err := s.fs.List(dir)
 	if err != nil {
@@ -87,7 +89,7 @@ func openDefinitions(env store.Environment, dir string) (*definitionStore, error
 	return s, nil
 }
 
-// paths returns those of a file and of its twin.
+// paths returns the path of a file and the path of its twin.
 func (s *definitionStore) paths(file protocol.LSN) [2]string {
 	name := fmt.Sprintf("%s%016x", definitionsPrefix, uint64(file))
 	return [2]string{s.fs.PathJoin(s.dir, name), s.fs.PathJoin(s.dir, store.TwinPrefix+name)}
@@ -100,7 +102,7 @@ func (s *definitionStore) files() []protocol.LSN {
 	return slices.Sorted(maps.Keys(s.sizes))
 }
 
-// size returns the bytes on disk.
+// size returns the bytes that the files and their twins take on disk.
 func (s *definitionStore) size() (total uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -135,6 +137,7 @@ func (s *definitionStore) trim(start protocol.LSN, syncTrim func() error) error 
 	return s.remove(files[:len(files)-1])
 }
 
+// remove deletes files with their twins.
 func (s *definitionStore) remove(files []protocol.LSN) error {
 	s.filesMu.Lock()
 	defer s.filesMu.Unlock()
@@ -173,6 +176,7 @@ func (l *Log) Definition(d Definition) (messages [][]byte, err error) {
 	return messages, nil
 }
 
+// get returns a definition's messages, from the cache or from the disk.
 func (s *definitionStore) get(place definitionPlace) ([][]byte, error) {
 	s.mu.Lock()
 	messages, found := s.cache[place]
@@ -197,7 +201,7 @@ func (s *definitionStore) get(place definitionPlace) ([][]byte, error) {
 	return messages, nil
 }
 
-// read returns a definition from the disk. It reads both copies, and mends a damaged one from the other.
+// read returns a definition from the disk. It reads both copies, and repairs a damaged one from the other.
 func (s *definitionStore) read(place definitionPlace) ([]byte, error) {
 	s.filesMu.Lock()
 	defer s.filesMu.Unlock()
@@ -219,7 +223,8 @@ func (s *definitionStore) read(place definitionPlace) ([]byte, error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.lost[place.file] = true
-		return nil, store.Damagef("a table's definition cannot be read from %s, nor from its twin", flawed).WithHint("%s", store.RefetchHint)
+		return nil, store.Damagef("a table's definition cannot be read from %s, nor from its twin", flawed).
+			WithHint("%s", store.RefetchHint)
 	}
 	if flawed != "" {
 		s.repair(flawed, place, sound)
@@ -229,6 +234,7 @@ func (s *definitionStore) read(place definitionPlace) ([]byte, error) {
 
 var errDamagedDefinition error = store.Damagef("invalid definition of a table")
 
+// readCopy reads a definition from one file, and checks it against the checksum in its reference.
 func (s *definitionStore) readCopy(path string, place definitionPlace) ([]byte, error) {
 	f, err := s.fs.Open(path)
 	if err != nil {
@@ -248,10 +254,11 @@ func (s *definitionStore) readCopy(path string, place definitionPlace) ([]byte, 
 // repair writes a definition over its damaged copy. If that cannot be done now, the file is listed among the faults.
 func (s *definitionStore) repair(path string, place definitionPlace, content []byte) {
 	// On a full volume the write could wait, and with it every reader.
-	repaired := !s.readOnly && !s.fs.Cramped() && s.overwrite(path, place.offset, content) == nil
-	if repaired {
-		s.log.Warn("a file was damaged, and is mended from its twin; check the disk", zap.String("path", path))
-		return
+	if !s.readOnly && !s.fs.Cramped() {
+		if err := s.overwrite(path, place.offset, content); err == nil {
+			s.log.Warn("a file was damaged, and is mended from its twin; check the disk", zap.String("path", path))
+			return
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -267,18 +274,20 @@ func (s *definitionStore) overwrite(path string, offset int64, content []byte) e
 	return errors.Join(err, f.Sync(), f.Close(), store.SyncDir(s.fs, s.dir))
 }
 
-// faults describes the damaged files that were found since the last call, and have not been mended.
+// faults describes the damaged files that were found since the last call, and have not been repaired.
 func (s *definitionStore) faults() (faults []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, path := range slices.Sorted(maps.Keys(s.flawed)) {
-		faults = append(faults, path+" is missing, or has changed since it was written; a running relay mends it from its twin when it reads it")
+		faults = append(faults, path+" is missing, or has changed since it was written; "+
+			"a running relay mends it from its twin when it reads it")
 	}
 	clear(s.flawed)
 	return faults
 }
 
-// newCheck returns a function that reads a definition from the disk, unless it has done so lately.
+// newCheck returns a function that checks a definition on the disk. The function remembers its recent results, since
+// many items refer to one definition.
 func (s *definitionStore) newCheck() func(definitionPlace) error {
 	checked := map[definitionPlace]error{}
 	return func(place definitionPlace) error {
@@ -301,7 +310,7 @@ func encodeMessages(messages [][]byte) (content []byte) {
 	return content
 }
 
-// decodeMessages returns messages that refer to content.
+// decodeMessages splits a definition into its messages, which share the memory of content.
 func decodeMessages(content []byte) (messages [][]byte, err error) {
 	f := fields{rest: content}
 	for len(f.rest) > 0 || messages == nil {

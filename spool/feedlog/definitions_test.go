@@ -20,7 +20,8 @@ func TestAVersionIsStoredOnce(t *testing.T) {
 
 	spooltest.AddItems(t, log, spooltest.VersionedItems(spooltest.Feed.Begin, slices.Repeat([]int{4}, 50)...))
 
-	want := len(feedlog.EncodeMessages(spooltest.Definition(spooltest.ChangingTable, 4))) + len(feedlog.EncodeMessages(spooltest.Definition(spooltest.SteadyTable, 1)))
+	want := len(feedlog.EncodeMessages(spooltest.Definition(spooltest.ChangingTable, 4))) +
+		len(feedlog.EncodeMessages(spooltest.Definition(spooltest.SteadyTable, 1)))
 	if got := log.DefinitionsSize(); got != 2*uint64(want) {
 		t.Errorf("the files have %d bytes, want twice %d", got, want)
 	}
@@ -39,7 +40,8 @@ func TestOutdatedVersionsAreTrimmed(t *testing.T) {
 		spooltest.CheckFeed(t, log, log.View().Start, items)
 	}
 
-	if files := spooltest.FilesLike(t, mem, store.FeedsDir+"/1", feedlog.DefinitionsPrefix); len(files) != 1 || log.DefinitionsSize() > 3*spooltest.MinDefinitionsFile {
+	files := spooltest.FilesLike(t, mem, store.FeedsDir+"/1", feedlog.DefinitionsPrefix)
+	if len(files) != 1 || log.DefinitionsSize() > 3*spooltest.MinDefinitionsFile {
 		t.Errorf("%d bytes are left, in %q", log.DefinitionsSize(), files)
 	}
 }

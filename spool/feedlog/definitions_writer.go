@@ -22,13 +22,13 @@ type definitionWriter struct {
 	files  *definitionStore
 	tables map[protocol.RelationID]*knownDefinition
 
-	// copies are the file that is being written and its twin. They are empty until there is a definition.
+	// copies are the file that is being written and its twin. The slice is empty until there is a definition.
 	copies []vfs.File
 	file   protocol.LSN
-	// The file's size is fresh + carried. The latter are the bytes that an earlier file has too.
+	// The file's size is fresh + carried, where carried counts the bytes that an earlier file has too.
 	fresh, carried int64
 	unsynced       bool
-	// item is the last one that got a reference. All references of an item are to one file.
+	// item is the last item that got a reference. All references of an item are to one file.
 	item protocol.LSN
 }
 
@@ -48,7 +48,8 @@ func newDefinitionWriter(files *definitionStore) definitionWriter {
 func (w *definitionWriter) define(table protocol.RelationID, messages [][]byte, item protocol.LSN) (Definition, error) {
 	content := encodeMessages(messages)
 	if len(content) == 0 || len(content) > maxDefinitionSize {
-		return Definition{}, fmt.Errorf("the definition of relation %d has %d bytes, and must have 1 to %d", table, len(content), maxDefinitionSize)
+		return Definition{}, fmt.Errorf("the definition of relation %d has %d bytes, and must have 1 to %d",
+			table, len(content), maxDefinitionSize)
 	}
 	known := w.tables[table]
 	if known == nil || !bytes.Equal(known.content, content) {
@@ -78,12 +79,13 @@ func (w *definitionWriter) use(known *knownDefinition, sent bool, item protocol.
 	return known.Definition, nil
 }
 
-// wantsNewFile reports whether the file is damaged, or may mostly have versions that are outdated. A new one lets
-// those be trimmed. The definitions that are still in use are written again, but never more bytes than were new.
+// wantsNewFile reports whether the file is damaged, or may mostly have outdated versions, which a new file allows to be
+// trimmed. The definitions that are still in use are written again, but never more bytes than were new.
 func (w *definitionWriter) wantsNewFile() bool {
 	return w.copies == nil || w.files.isLost(w.file) || w.fresh >= max(minDefinitionsFile, w.carried)
 }
 
+// beginFile syncs and closes the present file, and creates the one with the given name, and its twin.
 func (w *definitionWriter) beginFile(file protocol.LSN) error {
 	if err := errors.Join(w.sync(), w.close()); err != nil {
 		return err
@@ -105,6 +107,7 @@ func (w *definitionWriter) beginFile(file protocol.LSN) error {
 	return store.SyncDir(s.fs, s.dir)
 }
 
+// append writes a definition to the end of the file and of its twin, and notes its place. It does not sync them.
 func (w *definitionWriter) append(known *knownDefinition) error {
 	offset, size := w.fresh+w.carried, int64(len(known.content))
 	for _, f := range w.copies {
@@ -118,7 +121,8 @@ func (w *definitionWriter) append(known *knownDefinition) error {
 	} else {
 		w.carried += size
 	}
-	known.place = definitionPlace{file: w.file, offset: offset, size: uint32(size), checksum: crc32.Checksum(known.content, store.Castagnoli)}
+	checksum := crc32.Checksum(known.content, store.Castagnoli)
+	known.place = definitionPlace{file: w.file, offset: offset, size: uint32(size), checksum: checksum}
 	w.unsynced = true
 	w.files.setSize(w.file, offset+size)
 	return nil

@@ -54,7 +54,7 @@ func (d *Dir) Create(feed catalog.Feed) (*Log, error) { return d.open(feed, true
 func (d *Dir) Open(feed catalog.Feed) (*Log, error) { return d.open(feed, false) }
 
 func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
-	// Each has its own cache, which cannot grow to make room for more memtables.
+	// Each log has its own cache, because a shared one could not grow to make room for more memtables.
 	cache := pebble.NewCache(cacheSize)
 	defer cache.Unref()
 	env := d.env
@@ -65,7 +65,10 @@ func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
 	}
-	l := &Log{dir: d, id: feed.ID, db: db, tables: store.NewTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: store.NewHealth(env.Alarm)}
+	l := &Log{
+		dir: d, id: feed.ID, db: db,
+		tables: store.NewTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: store.NewHealth(env.Alarm),
+	}
 	l.definitions, err = openDefinitions(env, d.path(feed.ID))
 	if err == nil {
 		err = l.recover(feed.Begin)
@@ -93,11 +96,11 @@ func (d *Dir) DeleteWithRecord(id feedback.FeedID) error {
 	return d.Remove(id)
 }
 
-// Remove removes a log, if there is one, which must be closed. It leaves the record.
+// Remove removes a feed's log if it exists, and leaves the feed's record. The log must be closed.
 func (d *Dir) Remove(id feedback.FeedID) error {
-	// It goes in one step, or a crash would leave the record with a log that cannot be opened.
+	// The log must go in one step, or a crash would leave the record with a log that cannot be opened.
 	path, gone := d.path(id), d.env.Volume.PathJoin(d.env.Dir, store.IncomingDir, fmt.Sprint("removed-", id))
-	if d.env.Volume.Rename(path, gone) != nil { // There is none, or it lies on another volume.
+	if err := d.env.Volume.Rename(path, gone); err != nil { // There is no log, or it lies on another volume.
 		return d.env.Volume.RemoveAll(path)
 	}
 	if err := store.SyncDir(d.env.Volume, d.env.Volume.PathDir(path)); err != nil {
@@ -106,7 +109,8 @@ func (d *Dir) Remove(id feedback.FeedID) error {
 	return d.env.Volume.RemoveAll(gone)
 }
 
-// RemoveStrays finishes what a crash left of DeleteWithRecord.
+// RemoveStrays removes the logs whose records are gone, which a crash in DeleteWithRecord leaves. Only package spool
+// calls it, at the start.
 func (d *Dir) RemoveStrays() error {
 	names, err := d.env.Volume.List(d.env.Path(store.FeedsDir))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -117,9 +121,10 @@ func (d *Dir) RemoveStrays() error {
 	if err := errors.Join(err, feedsErr, nextErr); err != nil {
 		return err
 	}
-	// Only numbers that the catalog gave out: any other log is one that it has lost.
+	// A log with a number that the catalog never gave out is kept: the catalog must have lost its record.
 	for id := feedback.FeedID(1); id < next; id++ {
-		if slices.Contains(names, fmt.Sprint(id)) && !slices.ContainsFunc(feeds, func(f catalog.Feed) bool { return f.ID == id }) {
+		recorded := slices.ContainsFunc(feeds, func(f catalog.Feed) bool { return f.ID == id })
+		if slices.Contains(names, fmt.Sprint(id)) && !recorded {
 			err = errors.Join(err, d.env.Volume.RemoveAll(d.path(id)))
 		}
 	}

@@ -42,7 +42,7 @@
 //
 // The log's start is its first key and its end is in its last value. If that is an
 // unfinished part, the item is removed when the log is opened. The last whole block is
-// never trimmed. A cut back to a fork replaces the block that holds the fork, and removes
+// never trimmed. A cut back to a fork replaces the block that contains the fork, and removes
 // those after it, in one step.
 //
 // The file DAMAGE lists what is known to be unreadable, so that it shows after a restart:
@@ -63,7 +63,7 @@
 //	definition | size (v) | message | size (v) | message | ... |
 //
 // Many items depend on one definition, so each file has a copy, twin-<name>, from which it is
-// mended. If both fail a reference's checksum, the items that have the reference are damaged.
+// repaired. If both fail a reference's checksum, the items that have the reference are damaged.
 //
 // A writer, which lasts for one upstream connection, begins a file with its first definition
 // and stores each version once. It begins another if that one is damaged, or has got 1 MiB of new

@@ -16,7 +16,7 @@ type Entry struct {
 	// Size is the whole message's length. It is zero on each piece after the first.
 	Size int
 	Data []byte
-	// Definition is set in place of all the above in a reference. It is valid as long as Data would be.
+	// Definition is set in a reference, in place of the fields above. It is valid as long as Data would be.
 	Definition *Definition
 	// End is the item's end on its last entry, and zero on its other entries.
 	End protocol.LSN
@@ -25,9 +25,9 @@ type Entry struct {
 // Definition refers to the messages that describe a table. Log.Definition reads them.
 type Definition struct {
 	Table protocol.RelationID
-	// Sent marks a definition that the upstream itself sent at this place in the item.
+	// Sent is set on a definition that the upstream itself sent at this place in the item.
 	Sent bool
-	// Since tells the upstream's sendings apart. It is the same in two items of a log only if the upstream
+	// Since tells a sender when it must repeat the definition. It is the same in two items of a log only if the upstream
 	// sent no definition of the table after the earlier of the two, up to this entry. It is never zero.
 	Since protocol.LSN
 

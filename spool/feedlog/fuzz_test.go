@@ -58,8 +58,8 @@ func FuzzBlock(f *testing.F) {
 			return
 		}
 		item, entries, _, _ := decodeItem(b.content)
-		if again, same, rest, err := decodeItem(appendItem(nil, item, entries)); err != nil || again != item && !item.Committed.IsZero() ||
-			!bytes.Equal(same, entries) || len(rest) > 0 {
+		again, same, rest, err := decodeItem(appendItem(nil, item, entries))
+		if err != nil || again != item && !item.Committed.IsZero() || !bytes.Equal(same, entries) || len(rest) > 0 {
 			t.Errorf("read as %+v, and then as %+v, %v", item, again, err)
 		}
 	})
@@ -79,8 +79,9 @@ func FuzzEntry(f *testing.F) {
 			encoded = appendDefinition(nil, first)
 		}
 		again, left, err := decodeEntry(encoded, &second)
-		if err != nil || len(left) > 0 || again.LSN != e.LSN || again.Size != e.Size || !bytes.Equal(again.Data, e.Data) || first != second ||
-			!bytes.HasSuffix(src, slices.Concat(e.Data, rest)) || len(rest) >= len(src) {
+		same := again.LSN == e.LSN && again.Size == e.Size && bytes.Equal(again.Data, e.Data) && first == second
+		consumed := bytes.HasSuffix(src, slices.Concat(e.Data, rest)) && len(rest) < len(src)
+		if err != nil || len(left) > 0 || !same || !consumed {
 			t.Fatalf("read as %+v, and then as %+v, %v", e, again, err)
 		}
 	})
@@ -93,7 +94,8 @@ func FuzzDefinition(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if again, err := decodeMessages(encodeMessages(messages)); err != nil || len(messages) == 0 || !slices.EqualFunc(again, messages, bytes.Equal) {
+		again, err := decodeMessages(encodeMessages(messages))
+		if err != nil || len(messages) == 0 || !slices.EqualFunc(again, messages, bytes.Equal) {
 			t.Errorf("read as %q, and then as %q, %v", messages, again, err)
 		}
 	})

@@ -30,9 +30,9 @@ type Item struct {
 	// XID and Committed are zero for a message outside a transaction.
 	XID       protocol.XID
 	Committed time.Time
-	// Empty marks a transaction without changes, of which PostgreSQL 14 sends many.
+	// Empty is set on a transaction without changes, of which PostgreSQL 14 sends many.
 	Empty bool
-	// Replicated marks a transaction that has a replication origin. Origin is its name, in the feed's encoding.
+	// Replicated is set on a transaction that has a replication origin. Origin is its name, in the feed's encoding.
 	Replicated bool
 	Origin     string
 	// Received is when the item's last byte was spooled. A reader sets it, and a writer ignores it.

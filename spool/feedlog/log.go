@@ -17,8 +17,8 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-// Log is a feed's items: whole transactions, in commit order and without a gap.
-// One goroutine at a time may use a Writer. Everything else is safe for concurrent use.
+// Log stores a feed's items: whole transactions, in commit order and without a gap. One goroutine at a time may use a
+// Writer. Everything else is safe for concurrent use.
 type Log struct {
 	dir         *Dir
 	id          feedback.FeedID
@@ -31,7 +31,7 @@ type Log struct {
 	// unfinished says that a writer left a half-written item, which the next one must remove first.
 	unfinished atomic.Bool
 
-	// noteMu orders the writers of the file that notes the damage, and guards noted, which is that file's content.
+	// noteMu orders the writers of the file that notes the damage, and protects noted, which is that file's content.
 	noteMu sync.Mutex
 	noted  string
 
@@ -49,13 +49,19 @@ type View struct {
 	changed chan struct{}
 }
 
-// Changed is closed once there is a newer view.
+// Changed returns a channel that is closed once there is a newer view.
 func (v *View) Changed() <-chan struct{} { return v.changed }
 
+// recover finds the extent of a log that was just opened, and discards a half-written item at its end. An empty log
+// starts and ends at begin.
 func (l *Log) recover(begin protocol.LSN) error {
 	first, firstErr := l.firstBlock()
 	last, lastErr := l.lastBlock()
-	view := &View{Start: cmp.Or(first.from, begin), End: cmp.Or(max(last.from, last.end), begin), changed: make(chan struct{})}
+	view := &View{
+		Start:   cmp.Or(first.from, begin),
+		End:     cmp.Or(max(last.from, last.end), begin),
+		changed: make(chan struct{}),
+	}
 	l.view.Store(view)
 	if err := cmp.Or(firstErr, lastErr); err != nil || last.from == 0 || last.end != 0 || l.db.ReadOnly {
 		return err
@@ -82,20 +88,21 @@ func (l *Log) discardFrom(pos protocol.LSN) error {
 	if err == nil && before.end != pos { // The item has overwritten the block that kept the log's place.
 		return l.replaceFrom(cursor{from: pos}.key(), placeholder(pos), nil)
 	}
-	if err := l.db.Excise(context.Background(), pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()}); err != nil {
+	item := pebble.KeyRange{Start: cursor{from: pos}.key(), End: cursor{from: protocol.MaxLSN}.key()}
+	if err := l.db.Excise(context.Background(), item); err != nil {
 		return err
 	}
-	return l.db.Flush() // Until then the excision may be in Pebble's log alone.
+	return l.db.Flush() // Until the flush, the excision may be in Pebble's log alone.
 }
 
-// keepUnfinished notes that a writer could not discard its half-written item. Nothing may be written over that:
-// its later parts would stay, and be taken for those of the next item.
+// keepUnfinished notes that a writer could not discard its half-written item. Nothing may be written over that item:
+// its later parts would stay, and be taken for parts of the next item.
 func (l *Log) keepUnfinished(cause error) {
 	if !damage.Unreadable(cause) {
 		l.unfinished.Store(true)
 		return
 	}
-	// The log now is as the next start would find it, and the mend is the same.
+	// The log now is as the next start would find it, and needs the same repair.
 	l.endUnknown.Store(true)
 	l.publish(func(v *View) { v.End++ })
 	l.health.Suspect(store.Everything)
@@ -104,6 +111,7 @@ func (l *Log) keepUnfinished(cause error) {
 // View returns the log's present state.
 func (l *Log) View() *View { return l.view.Load() }
 
+// publish replaces the view with a changed copy, and wakes the readers that wait for a newer view.
 func (l *Log) publish(change func(*View)) {
 	l.viewMu.Lock()
 	defer l.viewMu.Unlock()
@@ -115,7 +123,8 @@ func (l *Log) publish(change func(*View)) {
 	close(old.changed)
 }
 
-// withBlockAt calls use with the last block of the stretch that holds pos. Its content is valid during the call.
+// withBlockAt calls use with the block that covers pos, or with the last part if a large item covers pos. The block's
+// content is valid during the call.
 func (l *Log) withBlockAt(pos protocol.LSN, use func(block) error) error {
 	return l.db.Scan(nil, cursor{from: pos + 1}.key(), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
@@ -129,7 +138,7 @@ func (l *Log) withBlockAt(pos protocol.LSN, use func(block) error) error {
 	})
 }
 
-// blockAt returns the last block of the stretch that holds pos, without its content.
+// blockAt returns the block that withBlockAt finds, without its content.
 func (l *Log) blockAt(pos protocol.LSN) (found block, err error) {
 	err = l.withBlockAt(pos, func(b block) error {
 		found, found.content = b, nil
@@ -138,7 +147,7 @@ func (l *Log) blockAt(pos protocol.LSN) (found block, err error) {
 	return found, l.health.Observe(pos, err)
 }
 
-// Trim removes the blocks before the one that holds pos, and never the last one. Only
+// Trim removes the blocks before the one that contains pos, and never the last one. Only
 // one goroutine may call it.
 func (l *Log) Trim(pos protocol.LSN) error {
 	view := l.View()
@@ -159,7 +168,8 @@ func (l *Log) Trim(pos protocol.LSN) error {
 	return nil
 }
 
-// Floor returns a position no later than pos, and near it, at which a block ends. It is zero if there is none.
+// Floor returns the last position at or before pos at which one block ends and the next begins, or zero if there is
+// none.
 func (l *Log) Floor(pos protocol.LSN) protocol.LSN {
 	view := l.View()
 	if pos >= view.End {
@@ -180,7 +190,7 @@ func (l *Log) ReceivedAt(pos protocol.LSN) (time.Time, error) {
 	return b.received, err
 }
 
-// ReceivedBefore returns the position up to which the log arrived before that time.
+// ReceivedBefore returns the position up to which the log was received before limit.
 func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 	view := l.View()
 	low, high := view.Start, view.End
@@ -203,16 +213,16 @@ func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 	return low, nil
 }
 
-// Size returns the bytes on disk.
+// Size returns the log's bytes on disk, with its definitions.
 func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() }
 
-// Close releases the log. Only readers may still be using it, and they get ErrMissing.
+// Close releases the log. Only readers may still be using it, and they get damage.ErrMissing.
 func (l *Log) Close() error {
 	l.dir.forget(l.id)
 	return l.db.FlushAndClose()
 }
 
-// Pin durably keeps an empty log's place, which otherwise goes by its feed's Begin when it is opened.
+// Pin durably records where an empty log ends. Without that, an empty log is opened at its feed's Begin.
 func (l *Log) Pin() error {
 	batch := l.db.NewBatch()
 	err := placeholder(l.View().End).addTo(batch)

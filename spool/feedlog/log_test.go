@@ -3,6 +3,7 @@ package feedlog_test
 import (
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -57,7 +58,8 @@ func TestAnItemIsReceivedWithItsLastByte(t *testing.T) {
 		item := spooltest.RandomItem(rng, end)
 		must(t, item.AddTo(w))
 		finished[end] = time.Now().Truncate(time.Microsecond)
-		if must(t, item.Finish(w)); len(item.Sizes) > 0 {
+		must(t, item.Finish(w))
+		if len(item.Sizes) > 0 {
 			items = append(items, item)
 		}
 	}
@@ -68,8 +70,10 @@ func TestAnItemIsReceivedWithItsLastByte(t *testing.T) {
 	view, large := log.View(), 0
 	for i, item := range items {
 		header, _, err := reader.Peek(view)
-		if must(t, err); header.End != item.End || header.Received.Before(finished[item.End]) {
-			t.Fatalf("item %s, finished at %s: got %s, received at %s", item.End, finished[item.End], header.End, header.Received)
+		must(t, err)
+		if header.End != item.End || header.Received.Before(finished[item.End]) {
+			t.Fatalf("item %s, finished at %s: got %s, received at %s",
+				item.End, finished[item.End], header.End, header.Received)
 		}
 		if reader.InLargeItem() {
 			large++
@@ -98,7 +102,8 @@ func TestAFailedDiscardIsRepeated(t *testing.T) {
 	log := spooltest.CreateFeed(t, s)
 	defer func() { must(t, log.Close()) }()
 	w := log.Writer()
-	must(t, errors.Join(spooltest.Item{End: 200, Sizes: []int{spooltest.BlockSize, spooltest.BlockSize, spooltest.BlockSize, spooltest.BlockSize}}.AddTo(w), w.Commit()))
+	large := spooltest.Item{End: 200, Sizes: slices.Repeat([]int{spooltest.BlockSize}, 4)}
+	must(t, errors.Join(large.AddTo(w), w.Commit()))
 	failing.Store(true)
 	if err := w.Close(); !errors.Is(err, syscall.EMFILE) {
 		t.Fatalf("the discard gave %v", err)

@@ -11,8 +11,7 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-// Reader reads a log's items in order. It holds no file between calls, and is
-// not safe for concurrent use.
+// Reader reads a log's items in order. It keeps no file open between calls, and is not safe for concurrent use.
 type Reader struct {
 	log *Log
 	// at is the block that is being read, with its unread content. ahead has the blocks that were fetched after it,

@@ -17,9 +17,9 @@ import (
 const (
 	// blockSize is where a block is cut, after the item or the entry that passes it.
 	blockSize = 64 << 10
-	// maxWholeEntry is above any message but a row or a logical message.
+	// maxWholeEntry is the longest message that is stored as one entry. Only a row or a logical message can be longer.
 	maxWholeEntry = 1 << 20
-	// recentBlocks are shared in memory with live consumers.
+	// recentBlocks is how many of the newest blocks stay in memory for consumers that are caught up.
 	recentBlocks = 16
 )
 
@@ -38,17 +38,19 @@ type Writer struct {
 	entries     []byte
 	definitions definitionWriter
 	recent      []block
-	// stamp stands in for the time, unless it is zero.
+	// stamp is the time of receipt that new blocks get. If it is zero, they get the present time.
 	stamp time.Time
 	err   error
 }
 
-// Writer returns a writer at the log's end. The one before it must have been closed.
+// Writer returns a writer at the log's end. The previous writer must have been closed.
 func (l *Log) Writer() *Writer {
 	end := l.View().End
-	w := &Writer{log: l, batch: l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * store.MaxBatchSize)), next: cursor{from: end}, end: end}
+	batch := l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * store.MaxBatchSize))
+	w := &Writer{log: l, batch: batch, next: cursor{from: end}, end: end}
 	w.definitions = newDefinitionWriter(l.definitions)
-	if l.unfinished.Swap(false) {
+	unfinished := l.unfinished.Swap(false)
+	if unfinished {
 		w.fail(w.discard())
 	}
 	w.fail(l.CheckEnd())
@@ -76,8 +78,8 @@ func (w *Writer) add(entry Entry) {
 	w.entries = appendMessage(w.entries, entry)
 }
 
-// Define adds to the open item that the upstream has sent a table's definition here, which is
-// those messages. They are stored only if they differ from the last ones. It does not keep them.
+// Define records in the open item that the upstream has sent a table's definition at this point. The definition's
+// messages are stored only if they differ from the table's last ones. It does not keep messages.
 func (w *Writer) Define(table protocol.RelationID, messages [][]byte) error {
 	if w.err == nil {
 		w.addReference(w.definitions.define(table, messages, w.end))
@@ -103,7 +105,8 @@ func (w *Writer) Use(table protocol.RelationID) error {
 }
 
 func (w *Writer) addReference(d Definition, err error) {
-	if w.fail(err); err == nil {
+	w.fail(err)
+	if err == nil {
 		w.makeRoom()
 		w.entries = appendDefinition(w.entries, d)
 	}
@@ -171,14 +174,17 @@ func (w *Writer) Advance(end protocol.LSN) error {
 
 // Commit makes the finished items durable.
 func (w *Writer) Commit() error {
-	if w.cutFinished(); w.err != nil || w.batch.Empty() {
+	w.cutFinished()
+	if w.err != nil || w.batch.Empty() {
 		return w.err
 	}
 	// No block may be durable before the definitions that it refers to.
-	if w.fail(w.definitions.sync()); w.err != nil {
+	w.fail(w.definitions.sync())
+	if w.err != nil {
 		return w.err
 	}
-	if w.fail(w.batch.Commit(pebble.Sync)); w.err != nil {
+	w.fail(w.batch.Commit(pebble.Sync))
+	if w.err != nil {
 		return w.err
 	}
 	w.batch.Reset()
@@ -198,7 +204,7 @@ func (w *Writer) Close() error {
 	return err
 }
 
-// discard removes what lies past the log's end.
+// discard removes the parts of a half-written item that lie past the log's end.
 func (w *Writer) discard() error {
 	err := w.log.discardFrom(w.log.View().End)
 	if err != nil {
@@ -207,6 +213,7 @@ func (w *Writer) discard() error {
 	return err
 }
 
+// cutFinished puts the finished items, or the idle position that was reached, into a block.
 func (w *Writer) cutFinished() {
 	if w.end > w.next.from {
 		w.cut(w.finished, w.end)
@@ -225,6 +232,7 @@ func (w *Writer) cut(content []byte, end protocol.LSN) {
 	w.next = b.next()
 }
 
+// fail keeps the writer's first error. It ignores nil.
 func (w *Writer) fail(err error) {
 	if err != nil && w.err == nil {
 		w.err = fmt.Errorf("write a feed to the spool: %w", err)

@@ -26,10 +26,10 @@ func (w *Log) extent() store.Span {
 	return store.Span{From: view.Start(), To: view.End()}
 }
 
-// inspect reads at least the given stretch, from the beginning of a table on, and records what it finds.
+// inspect reads at least the given span, from the beginning of a table on, and records the damage that it finds.
 func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.LSN)) error {
 	view := w.View()
-	// A read fails as early as a message before the damage.
+	// A read can fail as much as one message before the damage.
 	s = store.Span{From: max(s.From, view.Start()), To: min(min(s.To, view.End())+protocol.MaxWALPayload, view.End())}
 	if s.From >= s.To {
 		return nil
@@ -40,11 +40,13 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 		first, _ := decodeChunk(key, nil)
 		in.Next = max(in.Next, first.start)
 	}
-	for s.From = in.Next; in.Next < in.Until; {
+	s.From = in.Next
+	for in.Next < in.Until {
 		b, end := view.layout.branchAt(in.Next)
 		end = min(end, view.End())
 		lower := b.bound(in.Next)
-		if last := in.Last(); bytes.Compare(last.NextKey, lower) > 0 { // A damaged table reaches in from the branch before.
+		// A damaged table may reach in from the branch before.
+		if last := in.Last(); bytes.Compare(last.NextKey, lower) > 0 {
 			lower, in.Skipped = last.NextKey, last
 		}
 		err := in.Walk(ctx, w.db, lower, b.bound(end), end, func(iter *pebble.Iterator) error {
@@ -60,7 +62,8 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 		if err != nil {
 			return err
 		}
-		if next, _ := view.layout.branchAt(end); end < view.End() && bytes.Compare(in.Last().NextKey, next.bound(end)) > 0 {
+		next, _ := view.layout.branchAt(end)
+		if end < view.End() && bytes.Compare(in.Last().NextKey, next.bound(end)) > 0 {
 			in.Until = max(in.Until, end+1)
 		}
 	}
@@ -68,14 +71,18 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 	return nil
 }
 
-// Refill replaces a damaged stretch, all or nothing. fetch returns some of the WAL from a position on.
+// Refill replaces a damaged range with WAL that is fetched again, all or nothing. fetch returns some of the WAL from a
+// position on.
 func (w *Log) Refill(ctx context.Context, d damage.Range, fetch func(pos protocol.LSN) ([]byte, error)) error {
 	view := w.View()
 	before, _ := view.layout.branchAt(d.From - 1)
 	first, _ := view.layout.branchAt(d.From)
 	last, _ := view.layout.branchAt(d.To - 1)
-	keys := pebble.KeyRange{Start: w.db.WholeTablesFrom(first.bound(d.From)), End: slices.MaxFunc([][]byte{last.bound(d.To), d.NextKey}, bytes.Compare)}
-	// Retention goes by the time, so it should be no later than that of what follows.
+	keys := pebble.KeyRange{
+		Start: w.db.WholeTablesFrom(first.bound(d.From)),
+		End:   slices.MaxFunc([][]byte{last.bound(d.To), d.NextKey}, bytes.Compare),
+	}
+	// Retention goes by the time, so the new chunks must not be younger than the WAL that follows them.
 	received, _ := view.ReceivedAt(min(d.To, view.End()-1))
 	r := refill{maker: w.tables, layout: view.layout, received: cmp.Or(received, time.Now()), pos: d.From}
 	defer r.abandon()
@@ -88,7 +95,8 @@ func (w *Log) Refill(ctx context.Context, d damage.Range, fetch func(pos protoco
 	}
 	for err == nil && r.pos < d.To {
 		var data []byte
-		if data, err = fetch(r.pos); err == nil {
+		data, err = fetch(r.pos)
+		if err == nil {
 			err = r.add(data[:min(uint64(len(data)), d.To.Since(r.pos))])
 		}
 	}
@@ -104,7 +112,7 @@ func (w *Log) Refill(ctx context.Context, d damage.Range, fetch func(pos protoco
 	return w.inspect(ctx, store.Span{From: d.From, To: d.To}, nil)
 }
 
-// refill collects chunks in tables.
+// refill collects fetched WAL in tables, which then replace the damaged ones.
 type refill struct {
 	maker    *store.TableMaker
 	layout   *layout
@@ -122,12 +130,14 @@ func (r *refill) openTable() error {
 	return err
 }
 
+// add appends WAL at r.pos, and begins another table if the last one is full.
 func (r *refill) add(data []byte) (err error) {
 	if len(data) == 0 {
 		return errors.New("no WAL was fetched")
 	}
 	if r.pos >= r.tableEnd {
-		if err = r.tables[len(r.tables)-1].Finish(); err == nil {
+		err = r.tables[len(r.tables)-1].Finish()
+		if err == nil {
 			err = r.openTable()
 		}
 	}

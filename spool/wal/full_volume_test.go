@@ -35,12 +35,14 @@ func TestWritesWaitForSpace(t *testing.T) {
 		for range 3 {
 			<-refused
 		}
-		if spooltest.CheckWAL(t, walLog.View()); walLog.View().End() != before {
+		spooltest.CheckWAL(t, walLog.View())
+		if walLog.View().End() != before {
 			t.Errorf("the log grew to %s", walLog.View().End())
 		}
 		full.Store(false)
 		must(t, <-written)
-		if spooltest.CheckWAL(t, walLog.View()); walLog.View().End() != before+1000 {
+		spooltest.CheckWAL(t, walLog.View())
+		if walLog.View().End() != before+1000 {
 			t.Errorf("the log ends at %s", walLog.View().End())
 		}
 	}
@@ -60,7 +62,8 @@ func TestATrimFreesSpaceWithoutTakingAny(t *testing.T) {
 		}
 		return nil
 	})))
-	for _, backlog := range []int{0, spooltest.MinBacklog, spooltest.MinBacklog, 0} { // The memtable has keys on both sides of the tables.
+	// The memtable has keys on both sides of the tables.
+	for _, backlog := range []int{0, spooltest.MinBacklog, spooltest.MinBacklog, 0} {
 		spooltest.WriteWAL(t, walLog, spooltest.SegmentSize, backlog, time.Now())
 	}
 	full.Store(true)

@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
+// chunkKeyLen covers the timeline, the first LSN and the time of receipt.
 const chunkKeyLen = 20
 
 // layout is the catalog's description of the log. Once stored it is immutable.
@@ -17,7 +18,7 @@ type layout catalog.WALLayout
 // branch is a stretch of the log whose chunks have the same timeline in their keys.
 type branch catalog.Branch
 
-// branchAt returns the branch that holds the byte at pos, and where that branch ends.
+// branchAt returns the branch that contains the byte at pos, and where that branch ends.
 func (l *layout) branchAt(pos protocol.LSN) (branch, protocol.LSN) {
 	i, end := len(l.Branches)-1, protocol.MaxLSN
 	for i > 0 && l.Branches[i].From > pos {
@@ -31,7 +32,7 @@ func (b branch) bound(pos protocol.LSN) []byte {
 	return b.appendBound(make([]byte, 0, chunkKeyLen), pos)
 }
 
-// earliest returns where the chunk that holds pos may start.
+// earliest returns the lowest position at which the chunk that contains pos may start.
 func (b branch) earliest(pos protocol.LSN) protocol.LSN {
 	return max(b.From, pos-min(pos, protocol.MaxWALPayload))
 }

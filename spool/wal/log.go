@@ -30,6 +30,7 @@ type Log struct {
 	view   atomic.Pointer[View]
 }
 
+// Open opens the log of a data directory and finds its end. Only package spool calls it.
 func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 	options := env.LogOptions(store.WALMemTableSize)
 	w := &Log{catalog: cat, health: store.NewHealth(env.Alarm)}
@@ -53,7 +54,8 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 		}
 	}
 	if view.end < stored.Start {
-		// All that it had is gone. It is recorded as just begun, since the next start may find no trace of the damage.
+		// Damage has taken every chunk. The log is recorded as just begun, since the next start may find no trace
+		// of the damage.
 		last, _ := view.layout.branchAt(protocol.MaxLSN)
 		view.end, stored.Branches = stored.Start, []catalog.Branch{{Timeline: last.Timeline, From: stored.Start}}
 		if !env.ReadOnly {
@@ -62,7 +64,8 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 			}
 		}
 	}
-	if w.view.Store(view); w.db.Suspect {
+	w.view.Store(view)
+	if w.db.Suspect {
 		w.health.Suspect(store.Everything)
 	}
 	return w, nil
@@ -71,7 +74,7 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 // View returns the log's present state.
 func (w *Log) View() *View { return w.view.Load() }
 
-// publish replaces the view with a changed copy, and wakes those who wait for that.
+// publish replaces the view with a changed copy, and wakes the readers that wait for a newer view.
 func (w *Log) publish(change func(*View)) {
 	w.viewMu.Lock()
 	defer w.viewMu.Unlock()
@@ -92,7 +95,7 @@ type Source struct {
 	HistoryFiles map[protocol.TimelineID][]byte
 }
 
-// Begin starts an unused log at the beginning of the segment that holds pos.
+// Begin starts an unused log at the beginning of the segment that contains pos.
 func (w *Log) Begin(source Source, pos protocol.LSN) error {
 	w.layoutMu.Lock()
 	defer w.layoutMu.Unlock()
@@ -103,7 +106,7 @@ func (w *Log) Begin(source Source, pos protocol.LSN) error {
 	return w.startBranch(source, nil, start, start)
 }
 
-// Follow moves the log to a history with a newer timeline. Whatever the log holds
+// Follow moves the log to a history with a newer timeline. Whatever the log has
 // past the fork is set aside: no reader sees it again, and it goes when the log is
 // trimmed past the fork. The writer must have nothing pending.
 func (w *Log) Follow(source Source) error {
@@ -123,7 +126,8 @@ func (w *Log) Follow(source Source) error {
 	return w.startBranch(source, kept, start, end)
 }
 
-// startBranch makes the log [start, end), to be continued under the source's newest timeline.
+// startBranch durably sets the log's extent to [start, end), and has it go on under the source's newest timeline.
+// earlier are the branches before end.
 func (w *Log) startBranch(source Source, earlier []catalog.Branch, start, end protocol.LSN) error {
 	next := &layout{
 		SystemID: source.SystemID, SegmentSize: source.SegmentSize, History: source.History,
@@ -169,7 +173,7 @@ func (w *Log) Trim(pos protocol.LSN) error {
 	return nil
 }
 
-// Size returns the bytes on disk.
+// Size returns the log's bytes on disk.
 func (w *Log) Size() uint64 { return w.db.Size() }
 
 // Close closes the log's database. Only package spool calls it.

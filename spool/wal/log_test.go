@@ -16,18 +16,20 @@ import (
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
+const logStart, segment = spooltest.WALStart, spooltest.SegmentSize
+
 func TestNothingIsVisibleBeforeItIsDurable(t *testing.T) {
 	for name, backlog := range map[string]int{"batch": 0, "table": spooltest.MinBacklog} {
 		t.Run(name, func(t *testing.T) {
 			walLog := begun(t, vfs.NewMem())
 			before, w := walLog.View(), spooltest.NewWALWriter(walLog)
 			must(t, w.Receive(5000, backlog, time.Now()))
-			if v := walLog.View(); v.End() != spooltest.WALStart || v.Recent(spooltest.WALStart) != nil {
+			if v := walLog.View(); v.End() != logStart || v.Recent(logStart) != nil {
 				t.Errorf("uncommitted WAL is visible up to %s", v.End())
 			}
 			must(t, w.Close())
 			<-before.Changed()
-			if got := walLog.View().End(); got != spooltest.WALStart+5000 {
+			if got := walLog.View().End(); got != logStart+5000 {
 				t.Errorf("end = %s after the commit", got)
 			}
 		})
@@ -37,10 +39,11 @@ func TestNothingIsVisibleBeforeItIsDurable(t *testing.T) {
 func TestBacklogIsIngestedCompressedAndNeverCompacted(t *testing.T) {
 	walLog := begun(t, vfs.NewMem())
 	spooltest.WriteWAL(t, walLog, 2*wal.MaxTableSize, 0, time.Now())
-	spooltest.WriteWAL(t, walLog, 3*spooltest.SegmentSize, 0, time.Now())
+	spooltest.WriteWAL(t, walLog, 3*segment, 0, time.Now())
 	must(t, walLog.Checker().DB.Flush())
 	m := walLog.Checker().DB.Metrics()
-	if m.Ingest.Count != 2 || m.Compact.Count != 0 || m.WAL.BytesIn > 4*spooltest.SegmentSize || m.Table.Local.LiveSize > wal.MaxTableSize {
+	if m.Ingest.Count != 2 || m.Compact.Count != 0 ||
+		m.WAL.BytesIn > 4*segment || m.Table.Local.LiveSize > wal.MaxTableSize {
 		t.Errorf("%d ingests, %d compactions, %d bytes through Pebble's log, %d bytes of tables",
 			m.Ingest.Count, m.Compact.Count, m.WAL.BytesIn, m.Table.Local.LiveSize)
 	}
@@ -54,13 +57,16 @@ func TestTrimFreesWholeSegmentsAndKeepsTheLast(t *testing.T) {
 	walLog := begun(t, vfs.NewMem())
 	early := time.UnixMicro(1_800_000_000_000_000)
 	for i := range 4 {
-		spooltest.WriteWAL(t, walLog, spooltest.SegmentSize, spooltest.MinBacklog, early.Add(time.Duration(i)*time.Hour))
+		spooltest.WriteWAL(t, walLog, segment, spooltest.MinBacklog, early.Add(time.Duration(i)*time.Hour))
 	}
 	old, sizeBefore := walLog.View(), walLog.Checker().DB.Metrics().Table.Local.LiveSize
-	if at, err := old.ReceivedAt(spooltest.WALStart + 2*spooltest.SegmentSize - 1); err != nil || !at.Equal(early.Add(time.Hour)) {
+	if at, err := old.ReceivedAt(logStart + 2*segment - 1); err != nil || !at.Equal(early.Add(time.Hour)) {
 		t.Errorf("second segment received at %v, %v", at, err)
 	}
-	for _, step := range [][2]protocol.LSN{{spooltest.WALStart + spooltest.SegmentSize + 5, spooltest.WALStart + spooltest.SegmentSize}, {protocol.MaxLSN, spooltest.WALStart + 3*spooltest.SegmentSize}} {
+	for _, step := range [][2]protocol.LSN{
+		{logStart + segment + 5, logStart + segment},
+		{protocol.MaxLSN, logStart + 3*segment},
+	} {
 		must(t, walLog.Trim(step[0]))
 		if got := walLog.View().Start(); got != step[1] {
 			t.Errorf("start = %s after a trim to %s, want %s", got, step[0], step[1])
@@ -69,30 +75,34 @@ func TestTrimFreesWholeSegmentsAndKeepsTheLast(t *testing.T) {
 	if size := walLog.Checker().DB.Metrics().Table.Local.LiveSize; size > sizeBefore/3 {
 		t.Errorf("%d of %d bytes are left", size, sizeBefore)
 	}
-	if _, err := old.Read(spooltest.WALStart, make([]byte, protocol.MaxWALPayload)); !errors.Is(err, damage.ErrMissing) {
+	if _, err := old.Read(logStart, make([]byte, protocol.MaxWALPayload)); !errors.Is(err, damage.ErrMissing) {
 		t.Errorf("reading trimmed WAL through an old view: %v", err)
 	}
 	spooltest.CheckWAL(t, walLog.View())
 }
 
 func TestFollow(t *testing.T) {
-	const end = spooltest.WALStart + 3*spooltest.SegmentSize
+	const end = logStart + 3*segment
 	second := protocol.History{{ID: 1}, {ID: 2, Begin: end - 800}}
 	for name, c := range map[string]struct {
 		history    protocol.History
 		start, end protocol.LSN // Zero if the history must be refused.
 	}{
-		"child, forking past the end": {append(second[:2:2], protocol.Timeline{ID: 3, Begin: end + 64}), spooltest.WALStart + spooltest.SegmentSize, end},
-		"sibling":                     {protocol.History{{ID: 1}, {ID: 3, Begin: end - 80}}, spooltest.WALStart + spooltest.SegmentSize, end - 800},
-		"fork before the start":       {protocol.History{{ID: 1}, {ID: 3, Begin: spooltest.WALStart + 80}}, spooltest.WALStart, spooltest.WALStart},
-		"same timeline":               {history: second},
-		"older timeline":              {history: spooltest.FirstTimeline},
-		"nothing in common":           {history: protocol.History{{ID: 5}}},
+		"child, forking past the end": {
+			append(second[:2:2], protocol.Timeline{ID: 3, Begin: end + 64}), logStart + segment, end,
+		},
+		"sibling": {
+			protocol.History{{ID: 1}, {ID: 3, Begin: end - 80}}, logStart + segment, end - 800,
+		},
+		"fork before the start": {protocol.History{{ID: 1}, {ID: 3, Begin: logStart + 80}}, logStart, logStart},
+		"same timeline":         {history: second},
+		"older timeline":        {history: spooltest.FirstTimeline},
+		"nothing in common":     {history: protocol.History{{ID: 5}}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			walLog := begun(t, vfs.NewMem())
-			spooltest.WriteWAL(t, walLog, 3*spooltest.SegmentSize, 0, time.Now())
-			must(t, errors.Join(walLog.Trim(spooltest.WALStart+spooltest.SegmentSize), walLog.Follow(spooltest.WALSource(second))))
+			spooltest.WriteWAL(t, walLog, 3*segment, 0, time.Now())
+			must(t, errors.Join(walLog.Trim(logStart+segment), walLog.Follow(spooltest.WALSource(second))))
 			spooltest.WriteWAL(t, walLog, 800, 0, time.Now())
 
 			err := walLog.Follow(spooltest.WALSource(c.history))
@@ -108,8 +118,8 @@ func TestFollow(t *testing.T) {
 func TestWriterRefusesAGap(t *testing.T) {
 	walLog := begun(t, vfs.NewMem())
 	w := walLog.Writer()
-	err := w.Append(protocol.XLogData{Start: spooltest.WALStart + 8, Data: []byte("x")}, time.Now())
-	if err == nil || w.Close() == nil || walLog.View().End() != spooltest.WALStart {
+	err := w.Append(protocol.XLogData{Start: logStart + 8, Data: []byte("x")}, time.Now())
+	if err == nil || w.Close() == nil || walLog.View().End() != logStart {
 		t.Errorf("error %v, end %s", err, walLog.View().End())
 	}
 }
@@ -131,7 +141,7 @@ func TestFailedTableLeavesNoGap(t *testing.T) {
 		if closeErr := w.Close(); !errors.Is(closeErr, errorfs.ErrInjected) {
 			t.Fatalf("operation %v: Append gave %v and Close %v", kind, err, closeErr)
 		}
-		if got := walLog.View().End(); got != spooltest.WALStart+2000 {
+		if got := walLog.View().End(); got != logStart+2000 {
 			t.Errorf("operation %v: end = %s, want the end of the first table", kind, got)
 		}
 		spooltest.WriteWAL(t, walLog, 9000, spooltest.MinBacklog, now)

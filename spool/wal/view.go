@@ -27,10 +27,10 @@ type View struct {
 // Started reports whether the log has begun.
 func (v *View) Started() bool { return v.layout.History != nil }
 
-// Changed is closed once there is a newer view.
+// Changed returns a channel that is closed once there is a newer view.
 func (v *View) Changed() <-chan struct{} { return v.changed }
 
-// SystemID returns the cluster that the WAL belongs to.
+// SystemID returns the system identifier of the cluster that the WAL belongs to.
 func (v *View) SystemID() protocol.SystemID { return v.layout.SystemID }
 
 // SegmentSize returns the cluster's wal_segment_size.
@@ -54,7 +54,7 @@ func (v *View) End() protocol.LSN { return v.end }
 func (v *View) Recent(pos protocol.LSN) []byte { return v.tail.read(pos, v.end) }
 
 // Read returns WAL from pos on, for Start <= pos < End. The result ends where a
-// message may end. It lies in buf, which must hold protocol.MaxWALPayload bytes.
+// message may end. It lies in buf, which must have room for protocol.MaxWALPayload bytes.
 func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 	if pos < v.Start() || pos >= v.end {
 		return nil, fmt.Errorf("read WAL at %s: %w", pos, damage.ErrMissing)
@@ -63,7 +63,8 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 	limit := min(branchEnd, v.end)
 	out := buf[:0]
 	// Narrow bounds keep Pebble out of other tables, which takes time and may fail.
-	err := v.db.Scan(b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf)))), func(iter *pebble.Iterator) error {
+	lower, upper := b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf))))
+	err := v.db.Scan(lower, upper, func(iter *pebble.Iterator) error {
 		next := pos
 		for valid := b.seek(iter, pos); valid; valid = iter.Next() {
 			c, err := decodeChunk(iter.Key(), iter.Value())
@@ -94,10 +95,18 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 	return out, nil
 }
 
-// seek moves to the chunk that should hold pos. A stream usually stands at the start of one, and a seek backwards costs more.
+// seek moves to the chunk that should contain pos. It tries a seek forwards first: a stream usually stands at the start
+// of a chunk, and a seek backwards costs more.
 func (b branch) seek(iter *pebble.Iterator, pos protocol.LSN) bool {
 	start := b.bound(pos)
-	return iter.SeekGE(start) && bytes.HasPrefix(iter.Key(), start) || iter.Error() == nil && iter.SeekLT(start)
+	found := iter.SeekGE(start)
+	if found && bytes.HasPrefix(iter.Key(), start) {
+		return true
+	}
+	if iter.Error() != nil {
+		return false
+	}
+	return iter.SeekLT(start)
 }
 
 // ReceivedAt returns when the byte at pos arrived, for Start <= pos < End.
@@ -113,8 +122,8 @@ func (v *View) ReceivedAt(pos protocol.LSN) (time.Time, error) {
 	return received, nil
 }
 
-// lastChunk describes the branch's last chunk that starts in [from, before).
-// If there is none, end is the beginning of the branch.
+// lastChunk returns the end and the time of receipt of the branch's last chunk that starts in [from, before). If there
+// is no such chunk, end is the beginning of the branch.
 func (v *View) lastChunk(b branch, from, before protocol.LSN) (end protocol.LSN, received time.Time, err error) {
 	end = b.From
 	err = v.db.Scan(b.bound(from), b.bound(before), func(iter *pebble.Iterator) error {
@@ -128,7 +137,8 @@ func (v *View) lastChunk(b branch, from, before protocol.LSN) (end protocol.LSN,
 	return end, received, err
 }
 
-// findEnd derives the durable position of a log that was just opened. After damage that can lie before its start.
+// findEnd derives the durable position of a log that was just opened. After damage, that position can lie before the
+// log's start.
 func (v *View) findEnd() (protocol.LSN, error) {
 	last, _ := v.layout.branchAt(protocol.MaxLSN)
 	end, _, err := v.lastChunk(last, last.From, protocol.MaxLSN)

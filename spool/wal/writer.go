@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// minBacklog is how far behind the upstream the log must be for tables to pay.
+	// minBacklog is how many bytes the log must be behind the upstream for tables to be faster than batches.
 	minBacklog = 4 << 20
 	// maxTableSize and maxTableAge bound how long an acknowledgement waits for a table.
 	maxTableSize = 16 << 20
@@ -29,7 +29,7 @@ type Writer struct {
 	branch      branch
 	segmentSize protocol.SegmentSize
 
-	// wal.View().End() <= received. What lies between is, in this order, in the table
+	// wal.View().End() <= received. The WAL between the two is, in this order, in the table
 	// that is being ingested and in either batch or table.
 	received  protocol.LSN
 	ingesting chan error // nil if no table is being ingested
@@ -39,13 +39,14 @@ type Writer struct {
 	tableEnd protocol.LSN
 	tableDue time.Time
 
+	// behind says that the upstream had at least minBacklog more WAL at its last message.
 	behind bool
 	tail   tail
 	key    []byte
 	err    error
 }
 
-// Writer returns a writer at the log's end. The one before it must have been closed.
+// Writer returns a writer at the log's end. The previous writer must have been closed.
 func (w *Log) Writer() *Writer {
 	view := w.View()
 	last, _ := view.layout.branchAt(protocol.MaxLSN)
@@ -81,8 +82,7 @@ func (w *Writer) Append(m protocol.XLogData, now time.Time) error {
 	})
 }
 
-// Idle says that input has run dry. That is the moment to commit, unless more is
-// known to be on its way.
+// Idle tells the writer that no further message is waiting. It commits then, unless more WAL is known to be on its way.
 func (w *Writer) Idle() error {
 	if w.behind || w.table != nil {
 		return w.err
@@ -171,7 +171,7 @@ func (w *Writer) openTable(serverEnd protocol.LSN, now time.Time) (err error) {
 	return err
 }
 
-// closeTable starts to ingest the open table, once the one before it is in.
+// closeTable starts to ingest the open table in the background, once the previous table has been ingested.
 func (w *Writer) closeTable() error {
 	if w.table == nil {
 		return nil
@@ -191,6 +191,7 @@ func (w *Writer) closeTable() error {
 	return nil
 }
 
+// awaitIngest waits for the table that is being ingested, if there is one, and returns the outcome.
 func (w *Writer) awaitIngest() error {
 	if w.ingesting == nil {
 		return nil

@@ -20,17 +20,20 @@ const (
 	MinDefinitionsFile = 1 << 20
 )
 
+// Feed is the record of the feed that most tests write to.
 var Feed = catalog.Feed{ID: 1, Begin: 100}
 
-// Item is an item that ends at end, or without messages an idle position. Its
-// messages all have end for their LSN.
+// Item is the model of an item that ends at End, or of an idle position if it has no messages. Its messages all have
+// End for their LSN.
 type Item struct {
-	End   protocol.LSN
+	End protocol.LSN
+	// Sizes has the length of each message.
 	Sizes []int
-	// version, unless it is zero, has the item begin with references to that version of changingTable, and to steadyTable.
+	// Version, unless it is zero, has the item begin with references to that version of ChangingTable, and to SteadyTable.
 	Version int
 }
 
+// ChangingTable is a table with many versions of its definition, and SteadyTable has only one.
 const ChangingTable, SteadyTable = 7, 8
 
 // Definition returns a table's definition. Every fifth version is large enough to fill files.
@@ -44,11 +47,13 @@ func Definition(table protocol.RelationID, version int) [][]byte {
 
 func (item Item) header() feedlog.Item {
 	return feedlog.Item{
-		Kind: feedlog.ItemTransaction, Position: item.End - 1, End: item.End, FirstLSN: item.End / 2, XID: protocol.XID(item.End),
-		Committed: time.UnixMicro(int64(item.End)), Replicated: item.Version == 1, Origin: map[int]string{1: "elsewhere"}[item.Version],
+		Kind: feedlog.ItemTransaction, Position: item.End - 1, End: item.End, FirstLSN: item.End / 2,
+		XID: protocol.XID(item.End), Committed: time.UnixMicro(int64(item.End)),
+		Replicated: item.Version == 1, Origin: map[int]string{1: "elsewhere"}[item.Version],
 	}
 }
 
+// Finish closes the item in a writer, after AddTo.
 func (item Item) Finish(w *feedlog.Writer) error {
 	if len(item.Sizes) == 0 {
 		return w.Advance(item.End)
@@ -60,6 +65,7 @@ func (item Item) message(i int) []byte {
 	return WALBytes(FirstTimeline, item.End<<24+protocol.LSN(i)<<8, item.Sizes[i])
 }
 
+// AddTo adds the item's definitions and messages to a writer, and leaves the item open.
 func (item Item) AddTo(w *feedlog.Writer) (err error) {
 	if item.Version != 0 {
 		err = w.Define(ChangingTable, Definition(ChangingTable, item.Version))
@@ -74,6 +80,7 @@ func (item Item) AddTo(w *feedlog.Writer) (err error) {
 	return err
 }
 
+// RandomItem returns an item of any shape, from an idle position to one with a message in several pieces.
 func RandomItem(rng *rand.Rand, end protocol.LSN) Item {
 	item := Item{End: end}
 	for range []int{0, 1, 3, 3, 40}[rng.IntN(5)] {
@@ -88,12 +95,13 @@ func RandomItem(rng *rand.Rand, end protocol.LSN) Item {
 	return item
 }
 
-// Directory is a spool.Spool or Parts.
+// Directory is a data directory that is open: a spool.Spool, or Parts.
 type Directory interface {
 	Catalog() *catalog.Catalog
 	FeedLogs() *feedlog.Dir
 }
 
+// CreateFeed stores the record Feed and creates its log.
 func CreateFeed(t *testing.T, s Directory) *feedlog.Log {
 	t.Helper()
 	must(t, s.Catalog().AddFeed(Feed))
@@ -119,14 +127,15 @@ func CheckFeed(t *testing.T, log *feedlog.Log, pos protocol.LSN, model []Item) {
 	}
 }
 
-// ReadItem expects the reader's next item to be the model's, as far as it can be read.
+// ReadItem expects the reader's next item to equal the model. It returns the error of a read that fails.
 func ReadItem(t *testing.T, log *feedlog.Log, reader *feedlog.Reader, view *feedlog.View, item Item) error {
 	t.Helper()
 	header, found, err := reader.Peek(view)
 	if err != nil {
 		return err
 	}
-	if header.Received = (time.Time{}); !found || header != item.header() {
+	header.Received = (time.Time{})
+	if !found || header != item.header() {
 		t.Fatalf("got the header %+v, want %+v", header, item.header())
 	}
 	if item.Version != 0 {
@@ -153,7 +162,8 @@ func ReadItem(t *testing.T, log *feedlog.Log, reader *feedlog.Reader, view *feed
 			}
 			last := i == len(item.Sizes)-1 && len(got)+len(e.Data) == size
 			if !found || e.LSN != item.End || (e.Size == size) != (got == nil) || (e.End == item.End) != last {
-				t.Fatalf("item %s, message %d: got %d of %d bytes at %s, and the end %s", item.End, i, len(e.Data), e.Size, e.LSN, e.End)
+				t.Fatalf("item %s, message %d: got %d of %d bytes at %s, and the end %s",
+					item.End, i, len(e.Data), e.Size, e.LSN, e.End)
 			}
 			got = append(got, e.Data...)
 		}
@@ -164,6 +174,7 @@ func ReadItem(t *testing.T, log *feedlog.Log, reader *feedlog.Reader, view *feed
 	return nil
 }
 
+// AddItems commits, one by one, those of the items that lie past the log's end.
 func AddItems(t *testing.T, log *feedlog.Log, items []Item) {
 	t.Helper()
 	w := log.Writer()
@@ -183,7 +194,7 @@ func VersionedItems(from protocol.LSN, versions ...int) (items []Item) {
 	return items
 }
 
-// HalfWrite makes the first parts of an item durable.
+// HalfWrite makes the first parts of a large item durable, and returns the writer with that item still open.
 func HalfWrite(t *testing.T, log *feedlog.Log) *feedlog.Writer {
 	t.Helper()
 	w := log.Writer()

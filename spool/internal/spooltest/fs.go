@@ -34,24 +34,29 @@ type CrashableFS struct {
 	mu sync.Mutex
 }
 
+// ReuseForWrite is MemFS's method, but never runs during a Clone.
 func (fs *CrashableFS) ReuseForWrite(oldname, newname string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	return fs.MemFS.ReuseForWrite(oldname, newname, category)
 }
 
+// Link is MemFS's method, but never runs during a Clone.
 func (fs *CrashableFS) Link(oldname, newname string) error {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	return fs.MemFS.Link(oldname, newname)
 }
 
+// Clone returns the file system as a power cut would leave it now.
 func (fs *CrashableFS) Clone(config vfs.CrashCloneCfg) *vfs.MemFS {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	return fs.CrashClone(config)
 }
 
+// FilesLike returns the sorted paths of the files in dir whose names contain part, without twins and Pebble's marker
+// files.
 func FilesLike(t *testing.T, fs vfs.FS, dir, part string) (paths []string) {
 	t.Helper()
 	names, err := fs.List(dir)

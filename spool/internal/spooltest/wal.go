@@ -11,13 +11,16 @@ import (
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
+// The made-up WAL has small segments, and starts two of them before the upper half of the LSN changes.
 const (
 	SegmentSize = 1 << 20
-	WALStart    = protocol.LSN(0xFFE00000) // Two segments before the upper half of the LSN changes.
+	WALStart    = protocol.LSN(0xFFE00000)
 )
 
+// FirstTimeline is the history of a cluster that was never promoted.
 var FirstTimeline = protocol.History{{ID: 1}}
 
+// WALSource describes an upstream with that history.
 func WALSource(history protocol.History) wal.Source {
 	return wal.Source{SystemID: 42, SegmentSize: SegmentSize, History: history}
 }
@@ -61,6 +64,7 @@ func (w *WALWriter) Receive(n, backlog int, now time.Time) error {
 	return nil
 }
 
+// WriteWAL durably appends n bytes that were received at now, as if the upstream had backlog more.
 func WriteWAL(t *testing.T, walLog *wal.Log, n, backlog int, now time.Time) {
 	t.Helper()
 	w := NewWALWriter(walLog)

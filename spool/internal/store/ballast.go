@@ -31,7 +31,7 @@ type ballast struct {
 	mu sync.Mutex
 	// reserved counts the pieces that are known to have their space.
 	reserved int
-	// hopeless says that the file system cannot hold space for a file.
+	// hopeless says that the file system cannot reserve space for a file.
 	hopeless bool
 }
 
@@ -41,10 +41,11 @@ func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for piece := size / ballastPieces; b.reserved < ballastPieces && spare >= piece && !b.hopeless; spare -= piece {
-		if fs.MkdirAll(fs.PathJoin(dir, BallastDir), 0o700) != nil {
+		if err := fs.MkdirAll(fs.PathJoin(dir, BallastDir), 0o700); err != nil {
 			return
 		}
-		f, err := fs.OpenReadWrite(fs.PathJoin(dir, BallastDir, strconv.Itoa(b.reserved)), vfs.WriteCategoryUnspecified)
+		path := fs.PathJoin(dir, BallastDir, strconv.Itoa(b.reserved))
+		f, err := fs.OpenReadWrite(path, vfs.WriteCategoryUnspecified)
 		if err != nil {
 			return
 		}
@@ -62,7 +63,7 @@ func (b *ballast) release(fs vfs.FS, dir string, p priority) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for piece := ballastPieces - 1; piece >= int(p); piece-- {
-		if fs.Remove(fs.PathJoin(dir, BallastDir, strconv.Itoa(piece))) == nil {
+		if err := fs.Remove(fs.PathJoin(dir, BallastDir, strconv.Itoa(piece))); err == nil {
 			b.reserved = min(b.reserved, piece)
 			return true
 		}

@@ -11,16 +11,21 @@ import (
 )
 
 const (
+	// MissingCause is the cause of damage where keys are absent, though no read has failed.
 	MissingCause = "it is not in any file"
-	RefetchHint  = "The relay fetches this part again if the upstream still has it; walrelay status says how that goes."
-	LostHint     = "Promote a mirror. Or start a relay of another --name on an empty data directory, and keep the upstream slots until consumers have caught up."
+	// RefetchHint is the hint for damage that the upstream can replace.
+	RefetchHint = "The relay fetches this part again if the upstream still has it; walrelay status says how that goes."
+	// LostHint is the hint for damage that nothing can replace.
+	LostHint = "Promote a mirror. Or start a relay of another --name on an empty data directory, " +
+		"and keep the upstream slots until consumers have caught up."
 )
 
+// Damagef returns an error with the SQLSTATE data_corrupted, which says that the spool is damaged.
 func Damagef(format string, args ...any) *protocol.Error {
 	return protocol.Errorf(protocol.DataCorrupted, "the spool is damaged: "+format, args...)
 }
 
-// CauseOf returns an error of damage as the Cause of a Damage.
+// CauseOf returns the text of an error as the Cause of a damage.Range, without the prefix that Damagef adds.
 func CauseOf(err error) string { return strings.TrimPrefix(err.Error(), Damagef("").Message) }
 
 func firstLine(err error) string {
@@ -28,25 +33,28 @@ func firstLine(err error) string {
 	return line
 }
 
-// Span is the positions [from, to).
+// Span is the positions [From, To) of a log.
 type Span struct{ From, To protocol.LSN }
 
+// Everything is the span that covers any log.
 var Everything = Span{To: protocol.MaxLSN}
 
-// Health is what is known of one log's damage.
+// Health keeps what is known and what is suspected of one log's damage. It is safe for concurrent use.
 type Health struct {
 	// alarm gets a value when there is a new suspicion. All logs share it.
 	alarm chan<- struct{}
 
 	mu sync.Mutex
-	// suspected covers all that a read has failed on since the last inspection.
+	// suspected covers every position at which a read has failed since the last inspection.
 	suspected Span
-	found     []damage.Range
+	// found is the damage that inspections have confirmed, ordered by position.
+	found []damage.Range
 }
 
 // NewHealth returns the health of a log without known damage.
 func NewHealth(alarm chan<- struct{}) *Health { return &Health{alarm: alarm} }
 
+// Suspect notes that a span may be damaged, and raises the alarm so that the span is inspected.
 func (h *Health) Suspect(s Span) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -57,6 +65,7 @@ func (h *Health) Suspect(s Span) {
 	Raise(h.alarm)
 }
 
+// Raise sends a value to an alarm channel, unless one is already waiting there.
 func Raise(alarm chan<- struct{}) {
 	select {
 	case alarm <- struct{}{}:
@@ -64,7 +73,7 @@ func Raise(alarm chan<- struct{}) {
 	}
 }
 
-// Observe takes note of a read's error, and returns it.
+// Observe suspects pos if the error of a read there may mean damage. It returns that error.
 func (h *Health) Observe(pos protocol.LSN, err error) error {
 	if damage.Is(err) {
 		h.Suspect(Span{pos, pos + 1})
@@ -72,7 +81,7 @@ func (h *Health) Observe(pos protocol.LSN, err error) error {
 	return err
 }
 
-// doubts returns what is suspected or was found damaged, and forgets the suspicion.
+// doubts returns the spans that are suspected or were found damaged, and forgets the suspicion.
 func (h *Health) doubts() (spans []Span) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -85,15 +94,16 @@ func (h *Health) doubts() (spans []Span) {
 	return spans
 }
 
-// Record replaces what was known of a stretch.
+// Record replaces the known damage in a span with what an inspection of that span has found.
 func (h *Health) Record(inspected Span, found []damage.Range) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.found = append(slices.DeleteFunc(h.found, func(d damage.Range) bool { return d.From < inspected.To && inspected.From < d.To }), found...)
+	overlaps := func(d damage.Range) bool { return d.From < inspected.To && inspected.From < d.To }
+	h.found = append(slices.DeleteFunc(h.found, overlaps), found...)
 	slices.SortFunc(h.found, func(a, b damage.Range) int { return cmp.Compare(a.From, b.From) })
 }
 
-// Within returns the damage to a log that now has those positions.
+// Within forgets the damage outside s, which is the log's present extent, and returns the rest.
 func (h *Health) Within(s Span) []damage.Range {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -17,8 +17,10 @@ import (
 // Database is a Pebble database whose log and MANIFEST are protected by a seal; see sealedFS.
 type Database struct {
 	*pebble.DB
-	seal     *sealedFS
-	Volume   *Volume
+	seal *sealedFS
+	// Volume is the file system that the database lies on.
+	Volume *Volume
+	// ReadOnly says that the directory was opened only to be verified.
 	ReadOnly bool
 	// Suspect says that writes or tables may have been missing when the database was opened.
 	Suspect bool
@@ -28,7 +30,7 @@ type Database struct {
 	closed  bool
 }
 
-// errClosed is what a reader gets after its feed was deleted.
+// errClosed is what a reader gets after its feed's log was closed.
 var errClosed = fmt.Errorf("%w: the log is closed", damage.ErrMissing)
 
 // OpenDatabase opens a database, and looks for damage before Pebble can delete anything. The database of a WAL log
@@ -64,8 +66,8 @@ func (e Environment) OpenDatabase(dir string, options *pebble.Options, isLog boo
 	return db, nil
 }
 
-// FlushAndClose closes the database. If the volume has space it flushes first, so that no data is left only in Pebble's log,
-// which may have no copy to be repaired from.
+// FlushAndClose closes the database. If the volume has space it flushes first, so that no data is left only in Pebble's
+// log, which may have no copy to be repaired from.
 func (db *Database) FlushAndClose() (err error) {
 	if !db.ReadOnly {
 		_, _ = db.Volume.FreeSpace() // If this fails, the last measurement stands.
@@ -76,7 +78,7 @@ func (db *Database) FlushAndClose() (err error) {
 	return errors.Join(err, db.Abandon())
 }
 
-// Abandon closes a database that nothing was written to.
+// Abandon closes the database without a flush. It is for a database that nothing was written to.
 func (db *Database) Abandon() error {
 	db.closeMu.Lock()
 	defer db.closeMu.Unlock()
@@ -112,7 +114,8 @@ func (db *Database) Trim(lowest, from, to []byte) error {
 	return db.Excise(context.Background(), pebble.KeyRange{Start: lowest, End: to})
 }
 
-// maxSingleExcisions bounds the tables that a trim removes one by one. So many free far more than a flush needs.
+// maxSingleExcisions bounds the tables that a trim removes one by one. That many tables free far more space than a
+// flush needs.
 const maxSingleExcisions = 256
 
 // Size returns the bytes that the database takes on disk, without the tables that are about to be deleted.

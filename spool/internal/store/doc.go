@@ -9,5 +9,7 @@
 //	<name> <length> <CRC-32C of the file's first length bytes>\n  for each log and MANIFEST
 //	<CRC-32C of the lines above>\n
 //
-// A missing or empty seal says nothing. twin-<name> is a copy of a MANIFEST, or of a log of the catalog.
+// The seal lets the next start tell damage to those files from the torn end that a crash leaves. A missing or empty
+// seal says nothing. A file twin-<name> is a second copy of a MANIFEST, or of a log of the catalog, from which a
+// damaged original is repaired.
 package store

@@ -52,6 +52,7 @@ func WriteFile(to vfs.FS, path string, content []byte) error {
 	return SyncDir(to, to.PathDir(path))
 }
 
+// SyncDir makes the entries of a directory durable.
 func SyncDir(in vfs.FS, dir string) error {
 	d, err := in.OpenDir(dir)
 	if err != nil {

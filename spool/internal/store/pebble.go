@@ -22,7 +22,7 @@ const (
 	// to the cache for each database. A log is read once, so more would not help.
 	CacheSize = 2*(WALMemTableSize+CatalogMemTableSize) + 4<<20
 
-	// MaxBatchSize bounds a group commit.
+	// MaxBatchSize bounds the bytes of a group commit to a log.
 	MaxBatchSize = 1 << 20
 
 	// backgroundErrorPause keeps Pebble from retrying a failed flush thousands of
@@ -32,10 +32,12 @@ const (
 
 // Environment is what the databases of one directory share.
 type Environment struct {
+	// Volume is the file system, and Dir is the data directory on it.
 	Volume *Volume
 	Dir    string
-	Cache  *pebble.Cache
-	Log    *zap.Logger
+	// Cache is the block cache of the databases that are opened next.
+	Cache *pebble.Cache
+	Log   *zap.Logger
 	// Fresh allows databases to be created. Otherwise a missing database means that data was lost.
 	Fresh    bool
 	ReadOnly bool
@@ -43,6 +45,7 @@ type Environment struct {
 	Alarm chan<- struct{}
 }
 
+// Path returns the path of a file or a subdirectory of the data directory.
 func (e Environment) Path(name string) string { return e.Volume.PathJoin(e.Dir, name) }
 
 // Options returns the settings that every database has. Each database needs a value of its own.
@@ -69,7 +72,7 @@ func (e Environment) Options(memTableSize uint64) *pebble.Options {
 	return o
 }
 
-// LogOptions tune a database whose keys only grow. Its tables hardly overlap, so a
+// LogOptions returns the settings for a log, which is a database whose keys only grow. Its tables hardly overlap, so a
 // compaction could only rewrite what is about to be trimmed.
 func (e Environment) LogOptions(memTableSize uint64) *pebble.Options {
 	o := e.Options(memTableSize)

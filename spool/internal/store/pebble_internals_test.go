@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 )
 
-// openBareLog opens a database with a log's options, but with no seal to mend it.
+// openBareLog opens a database with a log's options, but with no seal to repair it.
 func openBareLog(t *testing.T, mem vfs.FS) *Database {
 	t.Helper()
 	options := Environment{Log: zap.NewNop(), Fresh: true}.LogOptions(WALMemTableSize)

@@ -26,9 +26,11 @@ const (
 
 	logSuffix      = ".log"
 	manifestPrefix = "MANIFEST-"
-	TwinPrefix     = "twin-"
+	// TwinPrefix begins the name of a twin, which is a second copy of a file to repair the original from.
+	TwinPrefix = "twin-"
 )
 
+// Castagnoli is the table for CRC-32C, the checksum of the spool's own files.
 var Castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // stamp records the length and the checksum of the part of a file that has been synced.
@@ -38,6 +40,7 @@ type stamp struct {
 	checksum uint32
 }
 
+// encodeSeal returns the content of a seal file. It uses the storage of dst.
 func encodeSeal(dst []byte, stamps []stamp) []byte {
 	dst = dst[:0]
 	for _, s := range stamps {
@@ -118,6 +121,7 @@ func (s *sealedFS) Remove(path string) error {
 	return s.FS.Remove(path)
 }
 
+// hasTwin reports whether a file of that name is kept in two copies.
 func (s *sealedFS) hasTwin(name string) bool {
 	return isManifest(name) || s.twinLogs && strings.HasSuffix(name, logSuffix)
 }
@@ -197,6 +201,7 @@ func (s *sealedFS) catchUp() {
 	}
 }
 
+// storeLocked writes the stamps to the seal file, and syncs that if durably is set.
 func (s *sealedFS) storeLocked(durably bool) (err error) {
 	if s.due != nil {
 		s.due.Stop()

@@ -34,6 +34,8 @@ func (s *sealedFS) load(log *zap.Logger) (valid bool, err error) {
 	return valid, nil
 }
 
+// failingDisk returns the error for a file that the disk cannot read. Such a file is not repaired, since its content
+// may be sound.
 func failingDisk(readErr error) error {
 	return Damagef("%v", readErr).
 		WithHint("Nothing was changed. Check the disk, and if need be copy the data directory to another.")
@@ -58,7 +60,7 @@ func (s *sealedFS) broken() (broken []stamp, err error) {
 	return broken, nil
 }
 
-// repair repairs each broken file from its twin, or else cuts it at the damage, before Pebble sees it. The damaged
+// repair restores each broken file from its twin, or else cuts it at the damage, before Pebble sees it. The damaged
 // originals are kept in keepDir. It reports whether writes may be missing.
 func (s *sealedFS) repair(keepDir string, log *zap.Logger) (lossy bool, err error) {
 	broken, err := s.broken()
@@ -102,6 +104,8 @@ func (s *sealedFS) repair(keepDir string, log *zap.Logger) (lossy bool, err erro
 	return lossy, err
 }
 
+// SealFaults describes each log file and MANIFEST that no longer fits the seal, and what the next start will do about
+// it.
 func (db *Database) SealFaults() (faults []string, err error) {
 	broken, err := db.seal.broken()
 	for _, st := range broken {
@@ -111,7 +115,8 @@ func (db *Database) SealFaults() (faults []string, err error) {
 		} else if db.seal.hasTwin(st.name) {
 			remedy = "so is its twin, and the relay will not start again"
 		}
-		faults = append(faults, fmt.Sprintf("%s is missing, or has changed since it was written; %s", db.seal.path(st.name), remedy))
+		faults = append(faults, fmt.Sprintf("%s is missing, or has changed since it was written; %s",
+			db.seal.path(st.name), remedy))
 	}
 	return faults, err
 }

@@ -22,6 +22,8 @@ type TableMaker struct {
 	serial  atomic.Uint64
 }
 
+// NewTableMaker returns a maker of tables for db, which was opened with options. The tables' file names begin with
+// name.
 func NewTableMaker(env Environment, db *Database, options *pebble.Options, name string) *TableMaker {
 	return &TableMaker{
 		fs:      env.Volume,
@@ -31,7 +33,7 @@ func NewTableMaker(env Environment, db *Database, options *pebble.Options, name 
 	}
 }
 
-// EmptyIncoming removes the tables that a crash left.
+// EmptyIncoming removes what a crash left in the directory of tables under construction.
 func (e Environment) EmptyIncoming() error {
 	if err := e.Volume.RemoveAll(e.Path(IncomingDir)); err != nil {
 		return err
@@ -47,6 +49,7 @@ type Table struct {
 	Writer *sstable.Writer
 }
 
+// Create begins an empty table. Its keys must be added in order.
 func (m *TableMaker) Create() (*Table, error) {
 	path := fmt.Sprintf("%s-%d.sst", m.prefix, m.serial.Add(1))
 	f, err := m.fs.Create(path, vfs.WriteCategoryUnspecified)
@@ -57,7 +60,7 @@ func (m *TableMaker) Create() (*Table, error) {
 	return &Table{maker: m, path: path, Writer: writer}, nil
 }
 
-// Finish syncs the table. It may be called again.
+// Finish closes and syncs the table's file. A second call does nothing.
 func (t *Table) Finish() error {
 	writer := t.Writer
 	t.Writer = nil
@@ -96,7 +99,7 @@ func (t *Table) Ingest() error {
 	return nil
 }
 
-// Abandon removes the table, unless it was ingested. The next start removes whatever this leaves.
+// Abandon removes the table's file, unless it was ingested. If that fails, the next start removes the file.
 func (t *Table) Abandon() {
 	_ = t.Finish()
 	_ = t.maker.fs.Remove(t.path)

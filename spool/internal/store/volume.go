@@ -38,7 +38,7 @@ type Volume struct {
 	unmeasured atomic.Int64
 	// cramped says that the free space was below the headroom at the last look.
 	cramped atomic.Bool
-	// waiting counts the operations that wait for space, and opening the databases that are being opened.
+	// waiting counts the operations that wait for space, and recovering counts the open calls of BeginRecovery.
 	waiting, recovering atomic.Int32
 	// stopping is closed once the relay is to stop.
 	stopping <-chan struct{}
@@ -57,7 +57,8 @@ func (v *Volume) BeginRecovery() { v.recovering.Add(1) }
 // EndRecovery undoes one call of BeginRecovery.
 func (v *Volume) EndRecovery() { v.recovering.Add(-1) }
 
-// FreeSpace returns the bytes that the spool may still take.
+// FreeSpace measures the volume, and returns the bytes that the spool may still take. It also brings Cramped up to
+// date, and refills the ballast if there is room.
 func (v *Volume) FreeSpace() (uint64, error) {
 	usage, err := v.GetDiskUsage(v.dir)
 	if errors.Is(err, vfs.ErrUnsupported) {
@@ -81,7 +82,7 @@ func noSpace(err error) bool {
 	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
-// persist repeats an operation on a file until it has found space.
+// persist repeats an operation on a file for as long as it fails for lack of space.
 func (v *Volume) persist(path string, operation func() error) (err error) {
 	err = operation()
 	if !noSpace(err) {
@@ -124,6 +125,7 @@ func (v *Volume) priority(path string) priority {
 	return forSurvival
 }
 
+// open opens a file or a directory, waiting for space if need be, and wraps it so that its writes wait too.
 func (v *Volume) open(path string, open func() (vfs.File, error)) (vfs.File, error) {
 	f := &volumeFile{volume: v, path: path}
 	err := v.persist(path, func() (err error) {
@@ -179,7 +181,7 @@ func (f *volumeFile) Write(p []byte) (n int, err error) {
 	unmeasured := f.volume.unmeasured.Add(int64(len(p)))
 	if unmeasured >= measureEvery {
 		f.volume.unmeasured.Store(0)
-		_, _ = f.volume.FreeSpace() // FreeSpace reports a failure to measure.
+		_, _ = f.volume.FreeSpace() // The relay's own calls of FreeSpace report a failure.
 	}
 	err = f.volume.persist(f.path, func() error {
 		written, err := f.File.Write(p[n:])
@@ -210,7 +212,8 @@ func (f *volumeFile) Preallocate(offset, length int64) (err error) {
 	return err
 }
 
-// fillWithZeros extends the file, as PostgreSQL does a segment. A commit's sync then has no metadata to write.
+// fillWithZeros extends the file with zeros, as PostgreSQL does a WAL segment. A commit's sync then has no metadata to
+// write.
 func (f *volumeFile) fillWithZeros(size int64) error {
 	info, err := f.Stat()
 	if err != nil {
@@ -235,6 +238,7 @@ func (f *volumeFile) SyncTo(length int64) (full bool, err error) {
 	return full, f.synced(err)
 }
 
+// synced takes the result of a sync, and ends the process if that has failed.
 func (f *volumeFile) synced(err error) error {
 	if err != nil {
 		f.volume.log.Fatal("could not sync a file, so the relay stops without acknowledging what it wrote",
@@ -243,4 +247,6 @@ func (f *volumeFile) synced(err error) error {
 	return err
 }
 
+// Cramped reports whether the free space was below the headroom at the last measurement, or a write is waiting for
+// space.
 func (v *Volume) Cramped() bool { return v.cramped.Load() || v.waiting.Load() > 0 }
