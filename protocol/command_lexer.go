@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// space is what PostgreSQL's lexers pass over.
+// space has the characters that PostgreSQL's lexers treat as white space.
 const space = " \t\n\r\f\v"
 
 type tokenKind int
@@ -27,7 +27,7 @@ type token struct {
 	text string
 }
 
-// keywords count only in capitals; in any other case they are identifiers.
+// keywords are the words of the replication grammar. They count only in capitals; otherwise they are identifiers.
 var keywords = []string{
 	"ALTER_REPLICATION_SLOT", "BASE_BACKUP", "CREATE_REPLICATION_SLOT", "DROP_REPLICATION_SLOT",
 	"EXPORT_SNAPSHOT", "IDENTIFY_SYSTEM", "LOGICAL", "NOEXPORT_SNAPSHOT", "PHYSICAL",
@@ -84,6 +84,7 @@ func scanQuoted(s string) (token, string) {
 	return token{kind: tokenUnterminated}, ""
 }
 
+// identifier returns the token for a name, which it truncates as PostgreSQL does.
 func identifier(name string) token {
 	return token{tokenIdentifier, name[:min(len(name), maxNameLen)]}
 }

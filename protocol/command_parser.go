@@ -67,6 +67,7 @@ func (p *parser) at(text string) bool {
 	return (p.token.kind == tokenKeyword || p.token.kind == tokenSymbol) && p.token.text == text
 }
 
+// accept consumes the next token if it is the given keyword or symbol, and reports whether it did.
 func (p *parser) accept(text string) bool {
 	found := p.at(text)
 	if found {
@@ -81,6 +82,7 @@ func (p *parser) expect(text string) {
 	}
 }
 
+// take consumes the next token and returns its text. It is a syntax error if the token is of another kind.
 func (p *parser) take(kind tokenKind) string {
 	if p.token.kind != kind {
 		p.failSyntax()
@@ -120,11 +122,13 @@ func (p *parser) show() Show {
 func (p *parser) start() Command {
 	var slot SlotName
 	if p.accept("SLOT") {
-		if slot = p.slotName(); slot == "" {
+		slot = p.slotName()
+		if slot == "" {
 			p.fail(Errorf(UndefinedObject, `replication slot "" does not exist`))
 		}
 	}
-	if slot != "" && p.accept("LOGICAL") {
+	if slot != "" && p.at("LOGICAL") {
+		p.advance()
 		command := StartLogical{Slot: slot, Start: p.lsn()}
 		if p.at("(") {
 			command.Options = p.optionList()
@@ -164,7 +168,7 @@ func (p *parser) createSlot() CreateSlot {
 	return command
 }
 
-// bareOptions are the options of PostgreSQL 14.
+// bareOptions maps the keywords that PostgreSQL 14 has for a new slot to the options that replaced them.
 var bareOptions = map[string]Option{
 	"RESERVE_WAL":       {Name: "reserve_wal"},
 	"TWO_PHASE":         {Name: "two_phase"},
@@ -211,7 +215,7 @@ func (p *parser) option() Option {
 	return option
 }
 
-// Boolean reads an option's value, which is true if it has none.
+// Boolean returns the option's value as a Boolean. An option without a value is true.
 func (o Option) Boolean() (bool, error) {
 	switch value := lowerASCII(o.Value); {
 	case !o.HasValue, value == "true", value == "on", value == "1":

@@ -1,4 +1,4 @@
-// Package protocol holds the bytes of PostgreSQL's replication protocol: message framing,
+// Package protocol encodes and decodes PostgreSQL's replication protocol: message framing,
 // start-up packets, replication commands, stream messages, pgoutput and its options, timeline
 // histories, the names of WAL files, a lexer of SQL, and errors with an SQLSTATE.
 //

@@ -20,8 +20,8 @@ type Timeline struct {
 	Begin LSN `json:"begin"`
 }
 
-// History is a timeline after its ancestors, oldest first. It is never empty, and
-// IDs increase. Begin need not: recovery to a past point forks before an earlier fork.
+// History lists a timeline's ancestors, oldest first, and then the timeline itself. It is never empty, and IDs
+// increase. Begin need not increase: recovery to a past point forks before an earlier fork.
 type History []Timeline
 
 // ParseHistory reads the history file of the timeline tip. Empty content means
@@ -69,8 +69,8 @@ func (h History) At(l LSN) TimelineID {
 	return h[i].ID
 }
 
-// Find returns a timeline and the first to leave it, whose Begin is where it ends.
-// For the tip, next has ID zero and begins at MaxLSN.
+// Find returns the timeline with an ID, and the next timeline, whose Begin is where the former ends. For the tip, next
+// has ID zero and begins at MaxLSN.
 func (h History) Find(id TimelineID) (timeline, next Timeline, found bool) {
 	i := slices.IndexFunc(h, func(t Timeline) bool { return t.ID == id })
 	if i < 0 {

@@ -14,9 +14,9 @@ type ItemHeader struct {
 	// XID and Committed are zero for a logical message outside a transaction.
 	XID       XID
 	Committed time.Time
-	// Empty marks a transaction that has had no message so far but its beginning and its commit.
+	// Empty is set on a transaction that has had no message so far but its beginning and its commit.
 	Empty bool
-	// Replicated marks a transaction that has a replication origin, whose name is Origin.
+	// Replicated is set on a transaction that has a replication origin, whose name is Origin.
 	Replicated bool
 	Origin     string
 }

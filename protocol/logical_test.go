@@ -45,7 +45,7 @@ func FuzzLexSQL(f *testing.F) {
 			if token.Start < end || token.End <= token.Start || token.End > len(sql) {
 				t.Fatalf("token %+v after %d", token, end)
 			}
-			// A token is the same by itself, and what is left out holds none.
+			// A token is the same by itself, and the text between tokens has none.
 			alone, _ := LexSQL(sql[token.Start:token.End], standardStrings)
 			equal(t, "alone", alone, []SQLToken{{Kind: token.Kind, Text: token.Text, End: token.End - token.Start}})
 			if between, complete := LexSQL(sql[end:token.Start], standardStrings); len(between) > 0 || !complete {
@@ -60,7 +60,8 @@ func FuzzLexSQL(f *testing.F) {
 func FuzzPublicationNames(f *testing.F) {
 	f.Add(` B, "a'""), binary 'x" ,b`)
 	f.Fuzz(func(t *testing.T, list string) {
-		options, err := ParseOutputOptions([]Option{{"proto_version", "1", true}, {"publication_names", list, true}, {Name: "messages"}}, 18)
+		given := []Option{{"proto_version", "1", true}, {"publication_names", list, true}, {Name: "messages"}}
+		options, err := ParseOutputOptions(given, 18)
 		if err != nil {
 			return
 		}
@@ -94,7 +95,8 @@ func FuzzParseOutput(f *testing.F) {
 			var theirs pglogrepl.BeginMessage
 			xid, _ := ParseBegin(data)
 			equal(t, "error", theirs.Decode(data[1:]), nil)
-			equal(t, "a Begin", []uint64{uint64(m.Position), uint64(xid)}, []uint64{uint64(theirs.FinalLSN), uint64(theirs.Xid)})
+			want := []uint64{uint64(theirs.FinalLSN), uint64(theirs.Xid)}
+			equal(t, "a Begin", []uint64{uint64(m.Position), uint64(xid)}, want)
 		case m.Kind == OutCommit:
 			var theirs pglogrepl.CommitMessage
 			equal(t, "error", theirs.Decode(data[1:]), nil)

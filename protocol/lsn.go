@@ -47,13 +47,13 @@ type SegmentSize uint32
 // Valid reports whether PostgreSQL allows the size.
 func (s SegmentSize) Valid() bool { return s >= 1<<20 && s <= 1<<30 && s&(s-1) == 0 }
 
-// Floor returns the start of the segment that holds the byte at l.
+// Floor returns the start of the segment that contains the byte at l.
 func (s SegmentSize) Floor(l LSN) LSN { return l &^ LSN(s-1) }
 
-// Next returns the start of the segment after the one that holds the byte at l.
+// Next returns the start of the segment after the one that contains the byte at l.
 func (s SegmentSize) Next(l LSN) LSN { return s.Floor(l) + LSN(s) }
 
-// FileName returns PostgreSQL's name for the segment that holds the byte at l.
+// FileName returns PostgreSQL's name for the segment that contains the byte at l.
 func (s SegmentSize) FileName(timeline TimelineID, l LSN) string {
 	return fmt.Sprintf("%08X%08X%08X", uint32(timeline), uint32(l>>32), uint32(l)/uint32(s))
 }

@@ -7,17 +7,18 @@ import (
 	"unicode/utf8"
 )
 
-// CatalogSchema has PostgreSQL's own types.
+// CatalogSchema is the schema of PostgreSQL's built-in types.
 const CatalogSchema = "pg_catalog"
 
-// QualifiedName is a table's or a type's. As a pattern it may lack the schema.
+// QualifiedName is the name of a table or a type, with its schema. As a pattern it may lack the schema.
 type QualifiedName struct{ Schema, Name string }
 
 var qualifiedName = regexp.MustCompile(`^(?:("(?:[^"]|"")+"|[^".,*]+)\.)?("(?:[^"]|"")+"|[^".,*]+)$`)
 
 // plainName reports whether a name is written without quotes.
 func plainName(name string) bool {
-	return name != "" && !strings.ContainsFunc(name, func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') && r != '_' })
+	needsQuotes := func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') && r != '_' }
+	return name != "" && !strings.ContainsFunc(name, needsQuotes)
 }
 
 // ParseQualifiedName reads name or schema.name, where each part may stand in double quotes.
@@ -27,7 +28,8 @@ func ParseQualifiedName(text string) (QualifiedName, error) {
 	}
 	match := qualifiedName.FindStringSubmatch(text)
 	if match == nil || !utf8.ValidString(text) {
-		return QualifiedName{}, fmt.Errorf("invalid table name %q; write one name, or schema.name, with double quotes around a part that has . , or *", text)
+		return QualifiedName{}, fmt.Errorf("invalid table name %q; "+
+			"write one name, or schema.name, with double quotes around a part that has . , or *", text)
 	}
 	unquote := func(part string) string {
 		if !strings.HasPrefix(part, `"`) {
@@ -42,7 +44,7 @@ func ParseQualifiedName(text string) (QualifiedName, error) {
 	return name, nil
 }
 
-// String writes what ParseQualifiedName reads.
+// String returns the name in the form that ParseQualifiedName reads.
 func (n QualifiedName) String() string {
 	part := func(text string) string {
 		if text == "" || plainName(text) {
@@ -56,20 +58,21 @@ func (n QualifiedName) String() string {
 	return part(n.Schema) + "." + part(n.Name)
 }
 
-// MarshalText is String.
+// MarshalText encodes the name as String does.
 func (n QualifiedName) MarshalText() ([]byte, error) { return []byte(n.String()), nil }
 
-// UnmarshalText is ParseQualifiedName.
+// UnmarshalText decodes a name as ParseQualifiedName does.
 func (n *QualifiedName) UnmarshalText(text []byte) (err error) {
 	*n, err = ParseQualifiedName(string(text))
 	return err
 }
 
-// Selects reports whether a pattern fits a name, as it is written or in lower case: shells
-// and config files swallow the quotes that SQL would need.
+// Selects reports whether the pattern n matches a name. The pattern counts both as it is written and in lower case,
+// because shells and config files swallow the quotes that SQL would need.
 func (n QualifiedName) Selects(name QualifiedName) bool {
 	fits := func(pattern, text string) bool { return pattern == text || lowerASCII(pattern) == text }
 	return fits(n.Name, name.Name) && (n.Schema == "" || fits(n.Schema, name.Schema))
 }
 
-func quote(text, mark string) string { return mark + strings.ReplaceAll(text, mark, mark+mark) + mark }
+// quote encloses text in the quote character q, and doubles each q within the text.
+func quote(text, q string) string { return q + strings.ReplaceAll(text, q, q+q) + q }

@@ -45,7 +45,8 @@ type Output struct {
 // truncateHeaderLen covers the kind, the number of tables and the options.
 const truncateHeaderLen = 6
 
-// ParseOutput reads a message, or the beginning of a row change or a logical message.
+// ParseOutput checks a pgoutput message and reads what places it in the stream. Of a row change or a logical message,
+// the beginning is enough.
 func ParseOutput(data []byte) (Output, error) {
 	if len(data) < 5 {
 		return Output{}, malformed("pgoutput")
@@ -55,17 +56,20 @@ func ParseOutput(data []byte) (Output, error) {
 	valid := true
 	switch m.Kind {
 	case OutBegin:
-		if valid = len(data) >= 21 && lsn(1) != 0; valid {
+		valid = len(data) >= 21 && lsn(1) != 0
+		if valid {
 			m.Position = lsn(1)
 		}
 	case OutCommit:
-		if valid = len(data) >= 26 && lsn(10) > lsn(2); valid {
+		valid = len(data) >= 26 && lsn(10) > lsn(2)
+		if valid {
 			m.End = lsn(10)
 		}
 	case OutMessage:
-		// PostgreSQL goes by the start of the record, which it does not send. No position
-		// that a client can know lies between that and the record's last byte.
-		if valid = len(data) >= 10 && lsn(2) > 1; valid && data[1]&1 == 0 {
+		// PostgreSQL places the message by the start of its WAL record, but sends only the end. The record's last
+		// byte serves as well, because no position that a client can know lies between that byte and the start.
+		valid = len(data) >= 10 && lsn(2) > 1
+		if valid && data[1]&1 == 0 {
 			m.Position, m.End = lsn(2)-1, lsn(2)
 		}
 	case OutRelation, OutInsert, OutUpdate, OutDelete:
@@ -90,9 +94,10 @@ func TruncatedRelations(data []byte) (relations []RelationID) {
 	return relations
 }
 
-// WithTruncatedRelations returns a copy of a valid Truncate message, for other tables.
+// WithTruncatedRelations returns a copy of a valid Truncate message that lists other tables.
 func WithTruncatedRelations(data []byte, relations []RelationID) []byte {
-	out := append(binary.BigEndian.AppendUint32([]byte{byte(OutTruncate)}, uint32(len(relations))), data[truncateHeaderLen-1])
+	out := binary.BigEndian.AppendUint32([]byte{byte(OutTruncate)}, uint32(len(relations)))
+	out = append(out, data[truncateHeaderLen-1])
 	for _, id := range relations {
 		out = binary.BigEndian.AppendUint32(out, uint32(id))
 	}

@@ -31,7 +31,7 @@ func (s Selection) PublicationNames() string {
 	return strings.Join(names, ",")
 }
 
-// Options returns the option list that asks for the selection as whole transactions.
+// Options returns the option list of START_REPLICATION that asks for the selection as whole transactions.
 func (s Selection) Options() string {
 	list := "(proto_version '1', publication_names " + quote(s.PublicationNames(), "'")
 	if s.Binary {
@@ -50,11 +50,12 @@ func (s Selection) Options() string {
 type OutputOptions struct {
 	Selection
 	TwoPhase bool
-	// version is proto_version, and needs the lowest that the other options allow.
+	// version is the value of proto_version, and needs is the lowest version that the other options allow.
 	version, needs uint64
 }
 
-// ParseOutputOptions checks options as that major version of PostgreSQL does.
+// ParseOutputOptions reads a client's options for pgoutput, and checks them as the given major version of PostgreSQL
+// does.
 func ParseOutputOptions(options []Option, major int) (OutputOptions, error) {
 	o, seen := OutputOptions{}, map[string]bool{}
 	for _, option := range options {
@@ -71,11 +72,13 @@ func ParseOutputOptions(options []Option, major int) (OutputOptions, error) {
 	case !seen["proto_version"] && major >= 17:
 		return o, Errorf(InvalidParameterValue, `option "proto_version" missing`)
 	case o.version > newest:
-		return o, Errorf(FeatureNotSupported, "client sent proto_version=%d but server only supports protocol %d or lower", o.version, newest)
+		return o, Errorf(FeatureNotSupported,
+			"client sent proto_version=%d but server only supports protocol %d or lower", o.version, newest)
 	case o.version < 1:
 		return o, Errorf(FeatureNotSupported, "client sent proto_version=0 but server only supports protocol 1 or higher")
 	case o.version < o.needs:
-		return o, Errorf(InvalidParameterValue, "requested proto_version=%d does not support these options, need %d or higher", o.version, o.needs)
+		return o, Errorf(InvalidParameterValue,
+			"requested proto_version=%d does not support these options, need %d or higher", o.version, o.needs)
 	case len(o.Publications) == 0:
 		return o, Errorf(InvalidParameterValue, `option "publication_names" missing`)
 	}
@@ -98,15 +101,18 @@ func (o *OutputOptions) set(option Option, major int) (err error) {
 		o.needs = 4
 	case name == "streaming":
 		var on bool
-		if on, err = option.Boolean(); on {
+		on, err = option.Boolean()
+		if on {
 			o.needs = max(o.needs, 2)
 		}
 	case name == "two_phase" && major >= 15:
-		if o.TwoPhase, err = option.Boolean(); o.TwoPhase {
+		o.TwoPhase, err = option.Boolean()
+		if o.TwoPhase {
 			o.needs = max(o.needs, 3)
 		}
 	case name == "origin" && major >= 16:
-		if o.NoOrigin = value == "none"; !o.NoOrigin && value != "any" {
+		o.NoOrigin = value == "none"
+		if !o.NoOrigin && value != "any" {
 			return Errorf(InvalidParameterValue, "unrecognized origin value: %q", option.Value)
 		}
 	default:
@@ -127,7 +133,8 @@ func parseNames(list string) (names []string, err error) {
 		}
 		var more bool
 		rest, more = strings.CutPrefix(strings.TrimLeft(rest, space), ",")
-		if rest = strings.TrimLeft(rest, space); name.text == "" || more == (rest == "") {
+		rest = strings.TrimLeft(rest, space)
+		if name.text == "" || more == (rest == "") {
 			return nil, Errorf(InvalidName, "invalid publication_names syntax")
 		}
 		names = append(names, name.text)

@@ -57,7 +57,8 @@ func ParseOrigin(data []byte) string {
 func ParseDefinedName(data []byte) (oid uint32, name QualifiedName) {
 	schema, rest, _ := bytes.Cut(data[5:], []byte{0})
 	own, _, _ := bytes.Cut(rest, []byte{0})
-	if name = (QualifiedName{Schema: string(schema), Name: string(own)}); name.Schema == "" {
+	name = QualifiedName{Schema: string(schema), Name: string(own)}
+	if name.Schema == "" {
 		name.Schema = CatalogSchema
 	}
 	return binary.BigEndian.Uint32(data[1:]), name
@@ -67,11 +68,11 @@ func ParseDefinedName(data []byte) (oid uint32, name QualifiedName) {
 type Column struct {
 	Name string
 	Type uint32
-	// Key says that it is part of the replica identity.
+	// Key says that the column is part of the replica identity.
 	Key bool
 }
 
-// ParseColumns reads a Relation message.
+// ParseColumns returns the columns that a Relation message describes.
 func ParseColumns(data []byte) (columns []Column, err error) {
 	defer recoverMalformed(&err)
 	var m pglogrepl.RelationMessage
@@ -85,7 +86,7 @@ func ParseColumns(data []byte) (columns []Column, err error) {
 // ValueKind says how a column's value is sent.
 type ValueKind byte
 
-// An unchanged value is one that is stored out of line, and that an update left alone.
+// The kinds of values. An unchanged value is one that is stored out of line, and that an update left alone.
 const (
 	ValueNull      ValueKind = 'n'
 	ValueUnchanged ValueKind = 'u'
@@ -102,13 +103,14 @@ type Value struct {
 // RowChange is the content of an Insert, Update or Delete message. A row has a value for
 // each of its table's columns, or is nil.
 type RowChange struct {
-	// Old is the whole row if OldIsWhole, and otherwise has only the key. An update has
-	// it only if it is whole, or the key has changed or is stored out of line.
+	// Old is the whole row if OldIsWhole is set, and otherwise has only the key. An update has Old only if it is whole, or
+	// if the key has changed or is stored out of line.
 	Old, New   []Value
 	OldIsWhole bool
 }
 
-// ParseRowChange reads a whole message about a table with so many columns. The values refer to data.
+// ParseRowChange reads a whole Insert, Update or Delete message for a table with the given number of columns. The
+// values share the memory of data.
 func ParseRowChange(data []byte, columns int) (change RowChange, err error) {
 	// pglogrepl would copy each value, and allocate whatever a length claims.
 	for rest := data[min(5, len(data)):]; len(rest) > 0; {
@@ -116,7 +118,8 @@ func ParseRowChange(data []byte, columns int) (change RowChange, err error) {
 			return RowChange{}, malformed("pgoutput row")
 		}
 		row := &change.Old
-		if change.OldIsWhole = change.OldIsWhole || rest[0] == 'O'; rest[0] == 'N' {
+		change.OldIsWhole = change.OldIsWhole || rest[0] == 'O'
+		if rest[0] == 'N' {
 			row = &change.New
 		}
 		if *row, rest, err = parseValues(rest[3:], columns); err != nil {
@@ -132,7 +135,8 @@ func parseValues(data []byte, n int) (values []Value, rest []byte, err error) {
 		if len(data) == 0 {
 			return nil, nil, malformed("pgoutput row")
 		}
-		switch values[i].Kind, data = ValueKind(data[0]), data[1:]; {
+		values[i].Kind, data = ValueKind(data[0]), data[1:]
+		switch {
 		case values[i].Kind == ValueNull, values[i].Kind == ValueUnchanged:
 		case len(data) < 4 || int64(binary.BigEndian.Uint32(data)) > int64(len(data)-4):
 			return nil, nil, malformed("pgoutput row")
@@ -164,7 +168,8 @@ func RestartsIdentity(data []byte) bool {
 // ClearCascade changes a valid Truncate message, so that it reaches no table that it does not list.
 func ClearCascade(data []byte) { data[truncateHeaderLen-1] &^= truncateCascade }
 
-// recoverMalformed is for pglogrepl's decoders, which read past the end of a short message.
+// recoverMalformed turns a panic into an error. It is for pglogrepl's decoders, which read past the end of a short
+// message.
 func recoverMalformed(err *error) {
 	if cause := recover(); cause != nil {
 		*err = fmt.Errorf("%w: %v", malformed("pgoutput"), cause)

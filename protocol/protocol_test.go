@@ -56,7 +56,8 @@ func TestCutWALEndsOnAPageOrAtTheEnd(t *testing.T) {
 
 func TestHistory(t *testing.T) {
 	// Timeline 5 came from a recovery to a point before timeline 3 began.
-	h, err := ParseHistory(5, []byte("1\t0/300\tno recovery target specified\n\n# note\n3\t0/200\tat restore point \"x\"\n"))
+	const file = "1\t0/300\tno recovery target specified\n\n# note\n3\t0/200\tat restore point \"x\"\n"
+	h, err := ParseHistory(5, []byte(file))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -66,7 +67,8 @@ func TestHistory(t *testing.T) {
 	equal(t, "after timeline 1", next, Timeline{5, 0x200})
 	_, next, _ = h.Find(5)
 	equal(t, "after the tip", next, Timeline{0, MaxLSN})
-	equal(t, "forks", []LSN{h.Fork(h), h.Fork(h[:2]), h.Fork(History{{1, 0}, {2, 0x100}}), h.Fork(History{{7, 0}})}, []LSN{MaxLSN, 0x200, 0x100, 0})
+	forks := []LSN{h.Fork(h), h.Fork(h[:2]), h.Fork(History{{1, 0}, {2, 0x100}}), h.Fork(History{{7, 0}})}
+	equal(t, "forks", forks, []LSN{MaxLSN, 0x200, 0x100, 0})
 
 	for _, content := range []string{"x\t0/1", "1", "1\t0", "2\t0/1\n1\t0/2", "5\t0/1"} {
 		if h, err := ParseHistory(5, []byte(content)); err == nil {
@@ -78,22 +80,31 @@ func TestHistory(t *testing.T) {
 func TestParseCommand(t *testing.T) {
 	for text, want := range map[string]Command{
 		"SHOW a.\"B\";": Show{Name: "a.B"},
-		`CREATE_REPLICATION_SLOT "s" TEMPORARY PHYSICAL RESERVE_WAL`:     CreateSlot{Name: "s", Temporary: true, ReserveWAL: true},
-		`CREATE_REPLICATION_SLOT S PHYSICAL ( RESERVE_WAL)`:              CreateSlot{Name: "s", ReserveWAL: true},
-		`CREATE_REPLICATION_SLOT s PHYSICAL (RESERVE_WAL 'off')`:         CreateSlot{Name: "s"},
-		`DROP_REPLICATION_SLOT "a""b" WAIT`:                              DropSlot{Name: `a"b`, Wait: true},
-		"START_REPLICATION SLOT \"s\"\n1/a0 TIMELINE 7":                  StartPhysical{Slot: "s", Start: 1<<32 | 0xA0, Timeline: 7},
-		"START_REPLICATION PHYSICAL A/0":                                 StartPhysical{Start: 10 << 32},
-		`START_REPLICATION SLOT s LOGICAL 0/0 ("proto_version" 'it''s')`: StartLogical{Slot: "s", Options: []Option{{"proto_version", "it's", true}}},
-		"BASE_BACKUP ( LABEL 'x', WAIT 0)":                               BaseBackup{},
-		"start_replication 0/0":                                          SQL{},
-		"SHOWER":                                                         SQL{},
+		`CREATE_REPLICATION_SLOT "s" TEMPORARY PHYSICAL RESERVE_WAL`: CreateSlot{
+			Name: "s", Temporary: true, ReserveWAL: true,
+		},
+		`CREATE_REPLICATION_SLOT S PHYSICAL ( RESERVE_WAL)`:      CreateSlot{Name: "s", ReserveWAL: true},
+		`CREATE_REPLICATION_SLOT s PHYSICAL (RESERVE_WAL 'off')`: CreateSlot{Name: "s"},
+		`DROP_REPLICATION_SLOT "a""b" WAIT`:                      DropSlot{Name: `a"b`, Wait: true},
+		"START_REPLICATION SLOT \"s\"\n1/a0 TIMELINE 7": StartPhysical{
+			Slot: "s", Start: 1<<32 | 0xA0, Timeline: 7,
+		},
+		"START_REPLICATION PHYSICAL A/0": StartPhysical{Start: 10 << 32},
+		`START_REPLICATION SLOT s LOGICAL 0/0 ("proto_version" 'it''s')`: StartLogical{
+			Slot: "s", Options: []Option{{"proto_version", "it's", true}},
+		},
+		"BASE_BACKUP ( LABEL 'x', WAIT 0)": BaseBackup{},
+		"start_replication 0/0":            SQL{},
+		"SHOWER":                           SQL{},
 	} {
 		got, err := ParseCommand(text)
 		equal(t, text, got, want)
 		equal(t, text, err, nil)
 	}
-	for _, text := range []string{`SHOW "open`, "SHOW a; SHOW b", "TIMELINE_HISTORY 4294967296", "START_REPLICATION 100000000/0", "READ_REPLICATION_SLOT"} {
+	for _, text := range []string{
+		`SHOW "open`, "SHOW a; SHOW b", "TIMELINE_HISTORY 4294967296", "START_REPLICATION 100000000/0",
+		"READ_REPLICATION_SLOT",
+	} {
 		_, err := ParseCommand(text)
 		equal(t, text, CodeOf(err), SyntaxError)
 	}
@@ -102,9 +113,12 @@ func TestParseCommand(t *testing.T) {
 func FuzzParseCommand(f *testing.F) {
 	f.Add(`CREATE_REPLICATION_SLOT "s" LOGICAL p (a 'b', c 1)`)
 	for _, text := range []string{
-		"START_REPLICATION SLOT s 0/0 TIMELINE 1;", `START_REPLICATION SLOT s LOGICAL A/0 ("a" 'it''s', b)`, "IDENTIFY_SYSTEM", `SHOW a."B"`,
-		"CREATE_REPLICATION_SLOT s TEMPORARY PHYSICAL (RESERVE_WAL 'off')", "CREATE_REPLICATION_SLOT s LOGICAL p USE_SNAPSHOT TWO_PHASE",
-		"ALTER_REPLICATION_SLOT s (failover true)", "DROP_REPLICATION_SLOT s WAIT", "TIMELINE_HISTORY 2", "UPLOAD_MANIFEST", "BASE_BACKUP (WAIT 0)",
+		"START_REPLICATION SLOT s 0/0 TIMELINE 1;", `START_REPLICATION SLOT s LOGICAL A/0 ("a" 'it''s', b)`,
+		"IDENTIFY_SYSTEM", `SHOW a."B"`,
+		"CREATE_REPLICATION_SLOT s TEMPORARY PHYSICAL (RESERVE_WAL 'off')",
+		"CREATE_REPLICATION_SLOT s LOGICAL p USE_SNAPSHOT TWO_PHASE",
+		"ALTER_REPLICATION_SLOT s (failover true)", "DROP_REPLICATION_SLOT s WAIT", "TIMELINE_HISTORY 2",
+		"UPLOAD_MANIFEST", "BASE_BACKUP (WAIT 0)",
 	} {
 		f.Add(text)
 	}
@@ -113,7 +127,7 @@ func FuzzParseCommand(f *testing.F) {
 		if (command == nil) == (err == nil) || err != nil && CodeOf(err) == "" {
 			t.Errorf("got %v, %v", command, err)
 		}
-		// Whatever a name holds, quoting keeps it one name.
+		// Whatever a name contains, quoting keeps it one name.
 		if name := SlotName(text); len(name) <= maxNameLen {
 			command, _ := ParseCommand("READ_REPLICATION_SLOT " + name.Quoted())
 			equal[Command](t, "a quoted name", command, ReadSlot{Name: name})
@@ -149,14 +163,16 @@ type interrupted struct {
 }
 
 func (r *interrupted) Read(p []byte) (int, error) {
-	if r.failed = !r.failed; r.failed {
+	r.failed = !r.failed
+	if r.failed {
 		return 0, iotest.ErrTimeout
 	}
 	return r.Reader.Read(p)
 }
 
 func FuzzReader(f *testing.F) {
-	f.Add(Append(nil, &pgproto3.StartupMessage{ProtocolVersion: 3 << 16, Parameters: map[string]string{"user": "u"}}, &pgproto3.Query{String: "x"}))
+	startup := &pgproto3.StartupMessage{ProtocolVersion: 3 << 16, Parameters: map[string]string{"user": "u"}}
+	f.Add(Append(nil, startup, &pgproto3.Query{String: "x"}))
 	f.Add([]byte("\x00\x00\x00\x08\x04\xd2\x16\x2fQ\x00\x0f\xff\xff"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		r := NewReader(bytes.NewReader(stream), 8, 1<<20)
@@ -166,9 +182,11 @@ func FuzzReader(f *testing.F) {
 				rest = rest[binary.BigEndian.Uint32(rest):]
 			}
 			var m Message
-			if m, err = r.Next(); err == nil {
+			m, err = r.Next()
+			if err == nil {
 				var found bool
-				if rest, found = bytes.CutPrefix(rest, m.Append(nil)); !found {
+				rest, found = bytes.CutPrefix(rest, m.Append(nil))
+				if !found {
 					t.Fatalf("got %+v from %x", m, rest)
 				}
 			}
@@ -243,8 +261,12 @@ func FuzzErrorTextStaysInItsField(f *testing.F) {
 // What is accepted as a start-up packet, pgproto3 reads in the same way.
 func FuzzStartup(f *testing.F) {
 	for _, m := range []pgproto3.Message{
-		&pgproto3.StartupMessage{ProtocolVersion: 3<<16 | 2, Parameters: map[string]string{"user": "u", "options": "", "_pq_.x": "y"}},
-		&pgproto3.CancelRequest{ProcessID: 7, SecretKey: []byte("12345678")}, &pgproto3.SSLRequest{}, &pgproto3.GSSEncRequest{},
+		&pgproto3.StartupMessage{
+			ProtocolVersion: 3<<16 | 2, Parameters: map[string]string{"user": "u", "options": "", "_pq_.x": "y"},
+		},
+		&pgproto3.CancelRequest{ProcessID: 7, SecretKey: []byte("12345678")},
+		&pgproto3.SSLRequest{},
+		&pgproto3.GSSEncRequest{},
 	} {
 		f.Add(Append(nil, m)[4:])
 	}

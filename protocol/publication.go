@@ -3,7 +3,7 @@ package protocol
 // Actions is the set of operations that a publication publishes.
 type Actions uint8
 
-// The operations.
+// The operations that a publication can publish.
 const (
 	PublishInsert Actions = 1 << iota
 	PublishUpdate
@@ -13,13 +13,14 @@ const (
 	PublishAll = PublishInsert | PublishUpdate | PublishDelete | PublishTruncate
 )
 
-// Publication is what a publication has at one moment.
+// Publication describes what a publication publishes at one moment.
 type Publication struct {
-	// Altered is no older than the transaction that created it.
+	// Altered is a transaction that is no older than the one that created the publication.
 	Altered   FullXID
 	Actions   Actions
 	AllTables bool
-	// Open says that a table can join or leave it without ALTER PUBLICATION: it has all tables, a schema or a partitioned table.
+	// Open says that a table can join or leave the publication without ALTER PUBLICATION, because it has all tables, a
+	// schema or a partitioned table.
 	Open   bool
 	Tables []PublishedTable
 }
@@ -28,10 +29,12 @@ type Publication struct {
 type PublishedTable struct {
 	ID   RelationID
 	Name QualifiedName
-	// Filter is its row filter and Columns its column list, as texts that are good for comparing. Each is empty for all.
+	// Filter is the table's row filter and Columns is its column list, as texts that serve only for comparison. Each is
+	// empty if it leaves nothing out.
 	Filter, Columns string
-	// Joined is no older than the last transaction that changed how the publication has the table. It is zero if that is not known.
+	// Joined is a transaction that is no older than the last one that changed how the publication has the table. It is
+	// zero if that is not known.
 	Joined FullXID
-	// Another publication can send the same rows under one of its Ancestors or Partitions.
+	// Ancestors and Partitions are the table's relatives, under whose names another publication can send the same rows.
 	Ancestors, Partitions []RelationID
 }

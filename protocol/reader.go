@@ -9,7 +9,7 @@ import (
 // MaxMessageSize is above the longest message that PostgreSQL sends or takes.
 const MaxMessageSize = 1 << 30
 
-// keptGrowth is how much larger than it began a Reader's buffer may stay.
+// keptGrowth is how many bytes beyond its first size a Reader's buffer may keep after a long message.
 const keptGrowth = 4 << 20
 
 // Reader splits a byte stream into messages without copying them.
@@ -28,9 +28,8 @@ type Reader struct {
 	lastRead           int
 }
 
-// NewReader reads up to size bytes at a time, and refuses a body longer than limit.
-// The buffer grows only as the first bytes of a longer message arrive, and shrinks after a
-// very long one.
+// NewReader returns a reader that reads up to size bytes at a time, and refuses a body longer than limit. Its buffer
+// grows only as the first bytes of a longer message arrive, and shrinks after a very long one.
 func NewReader(source io.Reader, size, limit int) *Reader {
 	size = max(size, headerLen)
 	return &Reader{source: source, limit: limit, size: size, buf: make([]byte, size)}
@@ -59,7 +58,7 @@ func (r *Reader) Peek() (byte, error) {
 	return r.buf[r.next], nil
 }
 
-// Drain consumes all that has been read from the source, and returns a copy.
+// Drain consumes the bytes that have been read from the source but not returned yet, and returns a copy of them.
 func (r *Reader) Drain() []byte {
 	rest := bytes.Clone(r.buf[r.next:r.filled])
 	r.last, r.next = r.filled, r.filled

@@ -23,7 +23,8 @@ func FuzzQualifiedName(f *testing.F) {
 	f.Add(`a."b`, " C\n")
 	f.Fuzz(func(t *testing.T, schema, name string) {
 		want := QualifiedName{Schema: schema, Name: name}
-		if got, err := ParseQualifiedName(want.String()); got != want && name != "" && utf8.ValidString(schema) && utf8.ValidString(name) {
+		got, err := ParseQualifiedName(want.String())
+		if got != want && name != "" && utf8.ValidString(schema) && utf8.ValidString(name) {
 			t.Errorf("%s: got %+v, %v", want, got, err)
 		}
 	})
@@ -53,7 +54,8 @@ func FuzzParseRows(f *testing.F) {
 				again = append(again, tag, 0, 2)
 			}
 			for _, v := range row {
-				if again = append(again, byte(v.Kind)); v.Data != nil {
+				again = append(again, byte(v.Kind))
+				if v.Data != nil {
 					again = append(binary.BigEndian.AppendUint32(again, uint32(len(v.Data))), v.Data...)
 				}
 			}

@@ -9,10 +9,11 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 )
 
-// firstUserOID is the lowest OID of a type that PostgreSQL does not fix in its source.
+// firstUserOID is the lowest OID that PostgreSQL's source does not assign to a built-in type.
 const firstUserOID = 10000
 
-// shaped lists, for each setting that changes how values are written, the built-in types whose values it changes, with their arrays and ranges.
+// shaped maps each setting that changes how values are written as text to the built-in types that it affects, with
+// their arrays and ranges.
 var shaped = map[string][]uint32{
 	"bytea_output":          {pgtype.ByteaOID, pgtype.ByteaArrayOID},
 	"datestyle":             slices.Concat(dateTypes, zonedTypes),
@@ -26,24 +27,31 @@ var shaped = map[string][]uint32{
 
 var (
 	dateTypes = []uint32{
-		pgtype.DateOID, pgtype.DateArrayOID, pgtype.DaterangeOID, pgtype.DaterangeArrayOID, pgtype.DatemultirangeOID, pgtype.DatemultirangeArrayOID,
-		pgtype.TimestampOID, pgtype.TimestampArrayOID, pgtype.TsrangeOID, pgtype.TsrangeArrayOID, pgtype.TsmultirangeOID, pgtype.TsmultirangeArrayOID,
+		pgtype.DateOID, pgtype.DateArrayOID, pgtype.DaterangeOID, pgtype.DaterangeArrayOID,
+		pgtype.DatemultirangeOID, pgtype.DatemultirangeArrayOID,
+		pgtype.TimestampOID, pgtype.TimestampArrayOID, pgtype.TsrangeOID, pgtype.TsrangeArrayOID,
+		pgtype.TsmultirangeOID, pgtype.TsmultirangeArrayOID,
 	}
 	zonedTypes = []uint32{
 		pgtype.TimestamptzOID, pgtype.TimestamptzArrayOID, pgtype.TstzrangeOID, pgtype.TstzrangeArrayOID,
 		pgtype.TstzmultirangeOID, pgtype.TstzmultirangeArrayOID,
 	}
 	floatTypes = []uint32{
-		pgtype.Float4OID, pgtype.Float4ArrayOID, pgtype.Float8OID, pgtype.Float8ArrayOID, pgtype.PointOID, pgtype.PointArrayOID,
-		pgtype.LsegOID, pgtype.LsegArrayOID, pgtype.PathOID, pgtype.PathArrayOID, pgtype.BoxOID, pgtype.BoxArrayOID,
-		pgtype.PolygonOID, pgtype.PolygonArrayOID, pgtype.LineOID, pgtype.LineArrayOID, pgtype.CircleOID, pgtype.CircleArrayOID,
+		pgtype.Float4OID, pgtype.Float4ArrayOID, pgtype.Float8OID, pgtype.Float8ArrayOID,
+		pgtype.PointOID, pgtype.PointArrayOID, pgtype.LsegOID, pgtype.LsegArrayOID,
+		pgtype.PathOID, pgtype.PathArrayOID, pgtype.BoxOID, pgtype.BoxArrayOID,
+		pgtype.PolygonOID, pgtype.PolygonArrayOID, pgtype.LineOID, pgtype.LineArrayOID,
+		pgtype.CircleOID, pgtype.CircleArrayOID,
 	}
-	// nameTypes are regclass and its like.
-	nameTypes = []uint32{24, 1008, 2202, 2203, 2204, 2205, 2206, 2207, 2208, 2209, 2210, 2211, 3734, 3735, 3769, 3770, 4089, 4090, 4096, 4097, 4191, 4192}
+	// nameTypes are regclass and the other OID alias types, with their arrays.
+	nameTypes = []uint32{
+		24, 1008, 2202, 2203, 2204, 2205, 2206, 2207, 2208, 2209, 2210, 2211,
+		3734, 3735, 3769, 3770, 4089, 4090, 4096, 4097, 4191, 4192,
+	}
 )
 
-// OtherText returns the settings, by name, under which two sessions can write a value differently.
-// It passes over client_encoding, and over a setting whose value is not known for both.
+// OtherText compares the settings of two sessions, and returns the names of those that can make them write a value
+// differently. It ignores client_encoding, and a setting whose value is not known for both sessions.
 func OtherText(a, b map[string]string) (settings []string) {
 	for _, name := range slices.Sorted(maps.Keys(shaped)) {
 		ours, known := a[name]
@@ -63,7 +71,8 @@ func effect(setting, value string) string {
 			return "ISO"
 		}
 	case "extra_float_digits":
-		if digits, err := strconv.Atoi(value); err == nil && digits > 0 { // All of those give the shortest exact text.
+		// Every positive value gives the shortest exact text.
+		if digits, err := strconv.Atoi(value); err == nil && digits > 0 {
 			return "1"
 		}
 	case "timezone":
@@ -76,7 +85,8 @@ func effect(setting, value string) string {
 	return value
 }
 
-// Shapes reports whether a setting can change how values of a type are written. Any can for a type that is not built in.
+// Shapes reports whether a setting can change how values of a type are written. For a type that is not built in, any
+// setting can.
 func Shapes(setting string, typeOID uint32) bool {
 	return typeOID >= firstUserOID || slices.Contains(shaped[setting], typeOID)
 }

@@ -51,7 +51,8 @@ func LexSQL(text string, standardStrings bool) (tokens []SQLToken, complete bool
 		if n <= 0 {
 			return nil, false
 		}
-		if token.Start, token.End = at, at+n; token.Kind != 0 {
+		token.Start, token.End = at, at+n
+		if token.Kind != 0 {
 			tokens = append(tokens, token)
 		}
 		at += n
@@ -96,6 +97,7 @@ func lexSQLToken(s string, standardStrings bool) (SQLToken, int) {
 	return SQLToken{Kind: SQLSymbol, Text: s[:1]}, 1
 }
 
+// lexDollar is lexSQLToken for text that begins with a dollar sign: a parameter, a dollar-quoted string or a symbol.
 func lexDollar(s string) (SQLToken, int) {
 	if digits := numberPattern.FindString(s[1:]); digits != "" {
 		return SQLToken{Kind: SQLParameter, Text: digits}, 1 + len(digits)
@@ -110,13 +112,15 @@ func lexDollar(s string) (SQLToken, int) {
 	return SQLToken{}, 0
 }
 
+// commentLen returns the length of the block comment that s begins with, or zero if it does not end. Comments nest.
 func commentLen(s string) int {
 	for i, depth := 0, 0; i+1 < len(s); i++ {
 		switch s[i : i+2] {
 		case "/*":
 			depth, i = depth+1, i+1
 		case "*/":
-			if depth, i = depth-1, i+1; depth == 0 {
+			depth, i = depth-1, i+1
+			if depth == 0 {
 				return i + 1
 			}
 		}
@@ -124,7 +128,8 @@ func commentLen(s string) int {
 	return 0
 }
 
-// stringLen returns the length of a string whose content begins at i.
+// stringLen returns the length of the string constant that s begins with, or zero if it does not end. Its content
+// begins at i.
 func stringLen(s string, i int, backslashEscapes bool) int {
 	for ; i < len(s); i++ {
 		switch {

@@ -7,7 +7,7 @@ import (
 	"github.com/jackc/pglogrepl"
 )
 
-// The first byte of a CopyData body says which stream message it holds.
+// The first byte of a CopyData body says which stream message it carries.
 const (
 	KindXLogData           = 'w'
 	KindKeepalive          = 'k'
@@ -29,7 +29,7 @@ type XLogData struct {
 	Start LSN
 	// ServerEnd is how far the server's WAL reaches.
 	ServerEnd LSN
-	// Time is set by ParseXLogData.
+	// Time is when the server sent the message. ParseXLogData sets it, and the encoders ignore it.
 	Time time.Time
 	Data []byte
 }
@@ -60,7 +60,7 @@ func ParseXLogData(body []byte) (XLogData, error) {
 
 // Keepalive tells a client that the server is there.
 type Keepalive struct {
-	// Sent is how far the server has sent.
+	// Sent is the position up to which the server has sent the stream.
 	Sent           LSN
 	ReplyRequested bool
 }
@@ -81,7 +81,7 @@ func ParseKeepalive(body []byte) (Keepalive, error) {
 	return Keepalive{}, malformed("keepalive")
 }
 
-// StandbyStatus is a client's progress. A zero position claims nothing.
+// StandbyStatus is a client's report of how far it has written, flushed and applied. A zero position reports nothing.
 type StandbyStatus struct {
 	Write, Flush, Apply LSN
 	ReplyRequested      bool
@@ -153,5 +153,5 @@ func appendBool(dst []byte, b bool) []byte {
 	return append(dst, 0)
 }
 
-// Timestamp converts PostgreSQL's microseconds.
+// Timestamp converts PostgreSQL's microseconds since 2000 to a time.
 func Timestamp(microseconds int64) time.Time { return time.UnixMicro(microseconds + postgresEpoch) }

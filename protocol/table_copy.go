@@ -7,12 +7,13 @@ import (
 	"unicode/utf8"
 )
 
-// SubscriptionID tells subscriptions apart: it has one's OID and its server's system identifier.
+// SubscriptionID tells subscriptions apart. It has the subscription's OID and its server's system identifier.
 type SubscriptionID string
 
 var tableSyncSlot = regexp.MustCompile(`^pg_(\d+)_sync_\d+_(\d+)$`)
 
-// TableSync reports whether it is the slot of a subscriber's table copy, which lives for moments.
+// TableSync reports whether the name is that of a subscriber's table synchronization slot, which lasts only for the
+// copy of one table.
 func (n SlotName) TableSync() bool { return tableSyncSlot.MatchString(string(n)) }
 
 // Subscription returns the subscription that a table copy's slot belongs to.
@@ -20,7 +21,8 @@ func (n SlotName) Subscription() SubscriptionID {
 	return SubscriptionID(tableSyncSlot.ReplaceAllString(string(n), "$1/$2"))
 }
 
-// CopiedTable returns the table of a subscriber's statement, if that is COPY table ... or COPY (SELECT columns FROM [ONLY] table ...).
+// CopiedTable returns the table that a subscriber's statement copies. It knows the two forms that a subscriber sends:
+// COPY table ... and COPY (SELECT columns FROM [ONLY] table ...).
 func CopiedTable(sql string) (table QualifiedName, found bool) {
 	tokens, _ := LexSQL(sql, true)
 	if len(tokens) < 2 || !tokens[0].Is("copy") {

@@ -31,10 +31,17 @@ func FuzzCopiedTable(f *testing.F) {
 }
 
 func TestOnlySomeSettingsWriteOtherText(t *testing.T) {
-	a := map[string]string{"datestyle": "ISO, MDY", "extra_float_digits": "1", "timezone": "UTC", "bytea_output": "hex", "lc_monetary": "C"}
-	b := map[string]string{"datestyle": "ISO, DMY", "extra_float_digits": "3", "timezone": "Etc/UTC", "bytea_output": "escape"}
-	c := map[string]string{"datestyle": "SQL, DMY", "extra_float_digits": "0", "timezone": "Asia/Tokyo", "bytea_output": "hex"}
-	if got, want := fmt.Sprint(OtherText(a, b), OtherText(a, c)), "[bytea_output] [datestyle extra_float_digits timezone]"; got != want {
+	a := map[string]string{
+		"datestyle": "ISO, MDY", "extra_float_digits": "1", "timezone": "UTC", "bytea_output": "hex", "lc_monetary": "C",
+	}
+	b := map[string]string{
+		"datestyle": "ISO, DMY", "extra_float_digits": "3", "timezone": "Etc/UTC", "bytea_output": "escape",
+	}
+	c := map[string]string{
+		"datestyle": "SQL, DMY", "extra_float_digits": "0", "timezone": "Asia/Tokyo", "bytea_output": "hex",
+	}
+	const want = "[bytea_output] [datestyle extra_float_digits timezone]"
+	if got := fmt.Sprint(OtherText(a, b), OtherText(a, c)); got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	if Shapes("timezone", pgtype.DateOID) || !Shapes("datestyle", pgtype.DateOID) || !Shapes("timezone", 16384) {

@@ -8,7 +8,7 @@ import (
 // WALFileKind is a kind of file in a WAL archive.
 type WALFileKind int
 
-// The kinds. Recovery asks only for the first two.
+// The kinds of files. Recovery asks only for the first two.
 const (
 	SegmentFile WALFileKind = iota
 	HistoryFile
@@ -20,13 +20,14 @@ const (
 type WALFile struct {
 	Kind     WALFileKind
 	Timeline TimelineID
-	// high is the upper half of a segment's LSNs, and number its place among those that share it.
+	// high is the upper half of a segment's LSNs, and number is the segment's place among those with the same upper half.
 	high, number uint32
 }
 
-var walFileName = regexp.MustCompile(`^([0-9A-F]{8})(?:\.history|([0-9A-F]{8})([0-9A-F]{8})(\.partial|\.[0-9A-F]{8}\.backup)?)$`)
+var walFileName = regexp.MustCompile(
+	`^([0-9A-F]{8})(?:\.history|([0-9A-F]{8})([0-9A-F]{8})(\.partial|\.[0-9A-F]{8}\.backup)?)$`)
 
-// ParseWALFile reads a name as PostgreSQL writes it.
+// ParseWALFile takes apart the name of a file that PostgreSQL archives or asks restore_command for.
 func ParseWALFile(name string) (WALFile, error) {
 	match := walFileName.FindStringSubmatch(name)
 	if match == nil {
@@ -34,7 +35,7 @@ func ParseWALFile(name string) (WALFile, error) {
 			WithHint("In restore_command, give %%f and then %%p.")
 	}
 	field := func(i int) uint32 {
-		n, _ := strconv.ParseUint(match[i], 16, 32) // It is zero if the name has none.
+		n, _ := strconv.ParseUint(match[i], 16, 32) // A field that the name lacks is zero.
 		return uint32(n)
 	}
 	file := WALFile{Timeline: TimelineID(field(1)), high: field(2), number: field(3)}
@@ -47,7 +48,7 @@ func ParseWALFile(name string) (WALFile, error) {
 	return file, nil
 }
 
-// Start returns a segment's first position. It is not valid if no segment of that size has the name.
+// Start returns a segment's first position. valid is false if no segment of that size can have the name.
 func (f WALFile) Start(size SegmentSize) (start LSN, valid bool) {
 	low := uint64(f.number) * uint64(size)
 	return LSN(uint64(f.high)<<32 | low), low < 1<<32
@@ -56,7 +57,7 @@ func (f WALFile) Start(size SegmentSize) (start LSN, valid bool) {
 // SegmentFill returns how many bytes of a timeline's segment at start are known from this
 // history's WAL up to end. It is zero if the timeline has written nothing there.
 //
-// The segment that holds a fork exists under both timelines: under the older one up to the
+// The segment that contains a fork exists under both timelines: under the older one up to the
 // fork, and under the newer one with the older one's bytes before it.
 func (h History) SegmentFill(id TimelineID, start LSN, size SegmentSize, end LSN) uint64 {
 	timeline, next, found := h.Find(id)

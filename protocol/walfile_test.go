@@ -13,7 +13,10 @@ func TestParseWALFile(t *testing.T) {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 	}
-	for _, name := range []string{"", "%f", "pg_wal/RECOVERYXLOG", "0000000a00000001000000ff", "00000001", "00000002.history\n", "../00000002.history"} {
+	for _, name := range []string{
+		"", "%f", "pg_wal/RECOVERYXLOG", "0000000a00000001000000ff", "00000001", "00000002.history\n",
+		"../00000002.history",
+	} {
 		if _, err := ParseWALFile(name); CodeOf(err) != InvalidName {
 			t.Errorf("%q: got %v", name, err)
 		}

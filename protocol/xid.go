@@ -4,7 +4,7 @@ package protocol
 type XID uint32
 
 // FullXID is a transaction ID with its epoch in the upper half, so that plain
-// comparison holds across wraparound. Zero means "no transaction".
+// comparison works across wraparound. Zero means "no transaction".
 type FullXID uint64
 
 // firstNormalXID is the lowest ID that a transaction can have. PostgreSQL treats

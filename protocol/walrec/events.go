@@ -22,7 +22,7 @@ const (
 	spgistManager     = 16
 )
 
-// Kinds of records, each of its manager.
+// The kinds of records. Each name begins with the resource manager that the kind belongs to.
 const (
 	xlogSwitch, xlogBackupEnd, xlogParameters = 0x40, 0x50, 0x60
 	storageCreate                             = 0x10
@@ -31,7 +31,7 @@ const (
 	standbyLock, standbyRunning               = 0x00, 0x10
 )
 
-// firstUserOID is above every catalog's.
+// firstUserOID is above the OID of every system catalog.
 const firstUserOID = 16384
 
 // Event is what a record means to a salvage: one of this file's types, or a Cleanup.
@@ -41,22 +41,23 @@ type (
 	// Outcome is a commit or an abort.
 	Outcome struct {
 		Committed bool
-		// XIDs are the transaction's, and then its subtransactions'.
+		// XIDs has the transaction's ID, and then those of its subtransactions.
 		XIDs     []protocol.XID
 		Time     time.Time
 		Database OID
-		// ChangedCatalogs says that it changed those of its database, and ChangedShared perhaps the shared ones.
+		// ChangedCatalogs says that the transaction changed its database's catalogs, and ChangedShared that it may have
+		// changed the shared ones.
 		ChangedCatalogs, ChangedShared bool
 	}
 	// Running says that every transaction before Oldest has ended, and none from Next on has begun.
 	Running struct {
 		Oldest, Next protocol.XID
-		// Overflowed says that it lacks subtransactions, so that a standby cannot open on it.
+		// Overflowed says that the record lacks subtransactions, so a standby cannot begin to accept connections at it.
 		Overflowed bool
 	}
 	// CatalogLocks are the transactions that lock a catalog against readers.
 	CatalogLocks []protocol.XID
-	// NewFile is a relation's new storage.
+	// NewFile is the creation of a file for a relation.
 	NewFile struct{}
 	// BackupEnd ends the backup that began at Start.
 	BackupEnd struct{ Start protocol.LSN }
@@ -66,14 +67,17 @@ type (
 		Limits  [5]uint32
 		Logical bool
 	}
-	// DatabaseDrop ends a database.
+	// DatabaseDrop is DROP DATABASE.
 	DatabaseDrop struct{ Database OID }
-	// NewTablespace makes directories outside the data directory.
+	// NewTablespace is the creation of a tablespace outside the data directory.
 	NewTablespace struct{}
 )
 
 // LimitNames are the settings in Parameters.Limits.
-var LimitNames = [5]string{"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_transactions", "max_locks_per_transaction"}
+var LimitNames = [5]string{
+	"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_transactions",
+	"max_locks_per_transaction",
+}
 
 func (Outcome) event()       {}
 func (Running) event()       {}
@@ -85,7 +89,8 @@ func (DatabaseDrop) event()  {}
 func (NewTablespace) event() {}
 func (Cleanup) event()       {}
 
-// Event returns nil for most records.
+// Event returns what the record means to a salvage, or nil if it means nothing, as most records do. major is the
+// version of PostgreSQL that wrote it.
 func (r Record) Event(major int) Event {
 	f := fields{rest: r.data}
 	switch {
@@ -109,24 +114,32 @@ func (r Record) Event(major int) Event {
 		return Parameters{Limits: [5]uint32{f.u32(), f.u32(), f.u32(), f.u32(), f.u32()}, Logical: f.u32() >= 2}
 	case r.is(databaseManager, databaseDrop):
 		return DatabaseDrop{Database: OID(f.u32())}
-	case r.is(tablespaceManager, tablespaceCreate) && len(r.data) > 5: // Without a path it stays inside.
+	case r.is(tablespaceManager, tablespaceCreate) && len(r.data) > 5: // Without a path it is an in-place tablespace.
 		return NewTablespace{}
 	}
 	return r.cleanup(major)
 }
 
+// outcome decodes a commit or an abort. It returns nil for the transaction manager's other records.
 func (r Record) outcome(major int) Event {
 	const (
+		// These are the kinds of the transaction manager's records, and the bit for a record that has flags.
 		commit, abort, commitPrepared, abortPrepared, hasInfo = 0x00, 0x20, 0x30, 0x40, 0x80
 
-		hasDatabase, hasSubtransactions, hasFiles, hasInvalidations, wasPrepared, hasStatistics = 0x01, 0x02, 0x04, 0x08, 0x10, 0x100
+		// These flags say which parts the record has.
+		hasDatabase, hasSubtransactions, hasFiles    = 0x01, 0x02, 0x04
+		hasInvalidations, wasPrepared, hasStatistics = 0x08, 0x10, 0x100
 	)
 	kind := r.info &^ hasInfo
 	if !slices.Contains([]byte{commit, abort, commitPrepared, abortPrepared}, kind) {
 		return nil
 	}
 	f, info := fields{rest: r.data}, uint32(0)
-	o := Outcome{Committed: kind == commit || kind == commitPrepared, XIDs: []protocol.XID{r.XID}, Time: protocol.Timestamp(int64(le.Uint64(f.take(8))))}
+	o := Outcome{
+		Committed: kind == commit || kind == commitPrepared,
+		XIDs:      []protocol.XID{r.XID},
+		Time:      protocol.Timestamp(int64(le.Uint64(f.take(8)))),
+	}
 	if r.info&hasInfo != 0 {
 		info = f.u32()
 	}
@@ -142,13 +155,16 @@ func (r Record) outcome(major int) Event {
 	for xid := range slices.Chunk(part(hasSubtransactions, 4), 4) {
 		o.XIDs = append(o.XIDs, protocol.XID(le.Uint32(xid)))
 	}
-	if part(hasFiles, 12); major >= 18 {
+	part(hasFiles, 12)
+	if major >= 18 {
 		part(hasStatistics, 16)
 	} else {
 		part(hasStatistics, 12)
 	}
 	for message := range slices.Chunk(part(hasInvalidations, 16), 16) {
-		o.ChangedCatalogs, o.ChangedShared = true, o.ChangedShared || int8(message[0]) >= 0 && le.Uint32(message[4:]) == 0
+		// A message with an ID from zero up invalidates a catalog cache, and database zero means a shared one.
+		shared := int8(message[0]) >= 0 && le.Uint32(message[4:]) == 0
+		o.ChangedCatalogs, o.ChangedShared = true, o.ChangedShared || shared
 	}
 	if info&wasPrepared != 0 {
 		o.XIDs[0] = protocol.XID(f.u32())

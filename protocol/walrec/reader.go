@@ -35,7 +35,7 @@ var (
 // Source returns some of the WAL from a position on, or ErrEnd. The result is valid until the next call.
 type Source func(pos protocol.LSN) ([]byte, error)
 
-// Layout is how a cluster's WAL is cut up.
+// Layout says how a cluster's WAL is divided into segments and pages.
 type Layout struct {
 	SystemID    protocol.SystemID
 	SegmentSize protocol.SegmentSize
@@ -60,11 +60,11 @@ func (l Layout) advance(pos protocol.LSN, n int) protocol.LSN {
 	}
 }
 
-// Reader is not safe for concurrent use.
+// Reader reads WAL records in order. It is not safe for concurrent use.
 type Reader struct {
 	layout Layout
 	source Source
-	// end is that of the last record, and last its start, or zero before the first.
+	// end is where the last record ended. last is where it started, or zero before the first record.
 	end, last protocol.LSN
 	// window has the WAL from windowAt on.
 	window   []byte
@@ -72,7 +72,7 @@ type Reader struct {
 	record   []byte
 }
 
-// NewReader begins at a record.
+// NewReader returns a reader whose first record begins at start.
 func NewReader(layout Layout, source Source, start protocol.LSN) *Reader {
 	return &Reader{layout: layout, source: source, end: start}
 }
@@ -80,19 +80,23 @@ func NewReader(layout Layout, source Source, start protocol.LSN) *Reader {
 // Reached returns the end of the last record.
 func (r *Reader) Reached() protocol.LSN { return r.end }
 
-// Next returns a record that is valid until the next call. After ErrEnd it may be called again.
+// Next returns the next record, which is valid until the next call. After ErrEnd it may be called again.
 func (r *Reader) Next() (Record, error) {
 	start, pos, err := r.assemble()
 	if err != nil {
-		r.window = nil // The source may have used it again.
+		r.window = nil // The source may have reused the window's memory.
 		return Record{}, err
 	}
 	raw := r.record
-	if previous := protocol.LSN(le.Uint64(raw[8:])); r.last != 0 && previous != r.last || checksum(raw) != le.Uint32(raw[crcAt:]) {
+	previous := protocol.LSN(le.Uint64(raw[8:]))
+	if r.last != 0 && previous != r.last || checksum(raw) != le.Uint32(raw[crcAt:]) {
 		return Record{}, fmt.Errorf("the record at %s is damaged, or of another history", start)
 	}
-	record := Record{Start: start, End: (pos + 7) &^ 7, XID: protocol.XID(le.Uint32(raw[4:])), info: raw[16] & 0xF0, manager: raw[17], raw: raw, layout: r.layout}
-	if !record.split() {
+	record := Record{
+		Start: start, End: (pos + 7) &^ 7, XID: protocol.XID(le.Uint32(raw[4:])),
+		info: raw[16] & 0xF0, manager: raw[17], raw: raw, layout: r.layout,
+	}
+	if valid := record.split(); !valid {
 		return Record{}, fmt.Errorf("the record at %s is malformed", start)
 	}
 	if record.is(xlogManager, xlogSwitch) {
@@ -129,8 +133,10 @@ func (r *Reader) assemble() (start, pos protocol.LSN, err error) {
 		if r.record, err = r.append(r.record, pos, n); err != nil {
 			return 0, 0, err
 		}
-		if pos += protocol.LSN(n); len(r.record) == 4 { // Records are aligned, so the length is never split.
-			if length = int(le.Uint32(r.record)); length == 0 {
+		pos += protocol.LSN(n)
+		if len(r.record) == 4 { // Records are aligned, so the length is never split.
+			length = int(le.Uint32(r.record))
+			if length == 0 {
 				return 0, 0, ErrEnd
 			} else if length < headerLen || length > maxLen {
 				return 0, 0, fmt.Errorf("the record at %s has an invalid length", start)
@@ -140,13 +146,14 @@ func (r *Reader) assemble() (start, pos protocol.LSN, err error) {
 	return start, pos, nil
 }
 
+// checkPage checks the header of the page at pos, and returns its flags.
 func (r *Reader) checkPage(pos protocol.LSN) (flags uint16, err error) {
 	var buf [longPageHeader]byte
 	header, err := r.append(buf[:0], pos, int(r.layout.headerLen(pos)))
 	switch {
 	case err != nil:
 		return 0, err
-	case protocol.LSN(le.Uint64(header[8:])) != pos: // It is unwritten, or left from a recycled segment.
+	case protocol.LSN(le.Uint64(header[8:])) != pos: // The page is unwritten, or left from a recycled segment.
 		return 0, ErrEnd
 	case len(header) == longPageHeader && protocol.SystemID(le.Uint64(header[24:])) != r.layout.SystemID:
 		return 0, fmt.Errorf("the segment at %s is of another cluster", pos)
@@ -154,6 +161,7 @@ func (r *Reader) checkPage(pos protocol.LSN) (flags uint16, err error) {
 	return le.Uint16(header[2:]), nil
 }
 
+// append appends the n bytes of WAL at pos to dst.
 func (r *Reader) append(dst []byte, pos protocol.LSN, n int) ([]byte, error) {
 	for n > 0 {
 		if pos < r.windowAt || pos >= r.windowAt+protocol.LSN(len(r.window)) {

@@ -9,7 +9,7 @@ import (
 // OID names a database or a relation. Database zero has the shared catalogs.
 type OID uint32
 
-// Record is one of the WAL's. The next one starts at End, or after a page header there.
+// Record is a WAL record. The next record starts at End, or after a page header there.
 type Record struct {
 	Start, End protocol.LSN
 	XID        protocol.XID
@@ -17,20 +17,20 @@ type Record struct {
 	manager, info byte
 	layout        Layout
 	raw           []byte
-	// data is the end of raw, and database that of the first block.
+	// data is the record's main data, which is the end of raw. database is that of the last block that names its relation.
 	data     []byte
 	database OID
 }
 
 func (r Record) is(manager, info byte) bool { return r.manager == manager && r.info == info }
 
-// fields reads numbers from the front of a record's bytes. Past their end it gives zeros, and is short.
+// fields reads numbers from the front of a record's bytes. Past their end it returns zeros, and sets short.
 type fields struct {
 	rest  []byte
 	short bool
 }
 
-// longestField is the most that is taken at once, but for an array.
+// longestField is the most bytes that are taken at once, except for an array.
 const longestField = 12
 
 func (f *fields) take(n uint64) []byte {
@@ -47,7 +47,7 @@ func (f *fields) u8() uint8   { return f.take(1)[0] }
 func (f *fields) u16() uint16 { return le.Uint16(f.take(2)) }
 func (f *fields) u32() uint32 { return le.Uint32(f.take(4)) }
 
-// array takes a count, and then so many elements.
+// array takes a count, and then that many elements of the given size.
 func (f *fields) array(size uint64) []byte {
 	elements := f.take(uint64(f.u32()) * size)
 	if f.short {
@@ -56,7 +56,8 @@ func (f *fields) array(size uint64) []byte {
 	return elements
 }
 
-// split finds the record's main data and its database, behind and among the headers of its parts.
+// split reads the headers of the record's parts, to find its main data and its database. It reports whether the parts
+// add up to the record's length.
 func (r *Record) split() (valid bool) {
 	const (
 		lastBlock, topXID, origin, longData, shortData = 32, 252, 253, 254, 255
@@ -78,7 +79,8 @@ func (r *Record) split() (valid bool) {
 			return false
 		default:
 			flags := f.u8()
-			if payload += int(f.u16()); flags&hasImage != 0 {
+			payload += int(f.u16())
+			if flags&hasImage != 0 {
 				payload += int(f.u16())
 				if image := f.take(3)[2]; image&hasHole != 0 && image&compressed != 0 {
 					f.u16()

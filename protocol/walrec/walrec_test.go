@@ -20,8 +20,10 @@ func lay(start protocol.LSN, manager, info byte, body []byte) (wal []byte) {
 	record[16], record[17] = info, manager
 	le.PutUint32(record[crcAt:], checksum(record))
 	wal = make([]byte, small.advance(start, len(record))+small.PageSize)
-	for page := small.PageSize; int(page)+shortPageHeader <= len(wal) && page <= small.advance(start, len(record)-1); page += small.PageSize {
-		if le.PutUint64(wal[page+8:], uint64(page)); page > start {
+	last := small.advance(start, len(record)-1)
+	for page := small.PageSize; int(page)+shortPageHeader <= len(wal) && page <= last; page += small.PageSize {
+		le.PutUint64(wal[page+8:], uint64(page))
+		if page > start {
 			wal[page+2] = pageContinues
 		}
 	}
@@ -52,7 +54,8 @@ func TestADisguiseLeavesAValidRecordWhereverPagesCutIt(t *testing.T) {
 			wal[edit.At] = edit.Value
 		}
 		reader := read(wal, start)
-		if record, err = reader.Next(); err != nil || record.Event(18) != nil {
+		record, err = reader.Next()
+		if err != nil || record.Event(18) != nil {
 			t.Errorf("disguised at %d: %+v, %v", start, record.Event(18), err)
 		}
 		if _, err := reader.Next(); !errors.Is(err, ErrEnd) {
@@ -72,8 +75,9 @@ func FuzzRecord(f *testing.F) {
 		f.Add(kind.manager, kind.info, withData(bytes.Repeat([]byte{7}, 25)...))
 	}
 	for _, kind := range []recordKind{
-		{standbyManager, standbyRunning}, {standbyManager, standbyLock}, {xlogManager, xlogSwitch}, {xlogManager, xlogBackupEnd},
-		{xlogManager, xlogParameters}, {storageManager, storageCreate}, {databaseManager, databaseDrop}, {tablespaceManager, tablespaceCreate},
+		{standbyManager, standbyRunning}, {standbyManager, standbyLock},
+		{xlogManager, xlogSwitch}, {xlogManager, xlogBackupEnd}, {xlogManager, xlogParameters},
+		{storageManager, storageCreate}, {databaseManager, databaseDrop}, {tablespaceManager, tablespaceCreate},
 	} {
 		f.Add(kind.manager, kind.info, withData(append([]byte{1}, make([]byte, 23)...)...))
 		f.Add(kind.manager, kind.info, withData(1))
@@ -86,7 +90,8 @@ func FuzzRecord(f *testing.F) {
 	f.Add(byte(xactManager), byte(0x80), withData(le.AppendUint32(commit, 9)...))
 	// A block with a compressed image that has a hole, an origin, and a long length.
 	f.Add(byte(heap2Manager), byte(0x10), slices.Concat(
-		[]byte{0, 0x10, 0, 0, 1, 0, 0, 0, 0x05, 0, 0}, make([]byte, 16), []byte{253, 1, 0, 254, 6, 0, 0, 0}, []byte{0xEE, 0, 10, 5, 0, 0, 0}))
+		[]byte{0, 0x10, 0, 0, 1, 0, 0, 0, 0x05, 0, 0}, make([]byte, 16),
+		[]byte{253, 1, 0, 254, 6, 0, 0, 0}, []byte{0xEE, 0, 10, 5, 0, 0, 0}))
 	f.Fuzz(func(t *testing.T, manager, info byte, body []byte) {
 		if len(body) > 1000 {
 			return
@@ -109,7 +114,8 @@ func FuzzRecord(f *testing.F) {
 				for _, edit := range e.Disguise {
 					wal[edit.At] = edit.Value
 				}
-				if record, err = read(wal, 88).Next(); err != nil || record.Event(major) != nil {
+				record, err = read(wal, 88).Next()
+				if err != nil || record.Event(major) != nil {
 					t.Errorf("disguised: %+v, %v", record.Event(major), err)
 				}
 			}
@@ -117,12 +123,12 @@ func FuzzRecord(f *testing.F) {
 	})
 }
 
-// Whatever the pages hold, records come in order and within them, however the source cuts them up.
+// Whatever the pages contain, records come in order and within them, however the source cuts them up.
 func FuzzReader(f *testing.F) {
 	long := lay(88, xactManager, 0, append([]byte{255, 100}, make([]byte, 100)...))
 	f.Add(long, byte(3))
 	f.Add(lay(88, xlogManager, xlogSwitch, nil), byte(0))
-	// A crash cut the long one short, and the next page begins with another.
+	// A crash cut the long record short, and the next page begins with another record.
 	overwritten := lay(152, storageManager, storageCreate, nil)
 	copy(overwritten, long[:128])
 	overwritten[128+2] = pageOverwrites
