@@ -33,8 +33,11 @@ type Item struct {
 	Version int
 }
 
-// ChangingTable is a table with many versions of its definition, and SteadyTable has only one.
-const ChangingTable, SteadyTable = 7, 8
+// The tables that items refer to.
+const (
+	ChangingTable = 7 // It has many versions of its definition.
+	SteadyTable   = 8 // It has only one.
+)
 
 // Definition returns a table's definition. Every fifth version is large enough to fill files.
 func Definition(table protocol.RelationID, version int) [][]byte {

@@ -101,7 +101,7 @@ func (db *Database) WhileOpen(use func() error) error {
 func (db *Database) Trim(lowest, from, to []byte) error {
 	// Excising keys that are in a memtable waits for its flush, which takes space. Excising one whole table does not.
 	if db.Volume.Cramped() {
-		whole := slices.DeleteFunc(db.Tables(), func(t keyRange) bool {
+		whole := slices.DeleteFunc(db.Tables(), func(t TableRange) bool {
 			return bytes.Compare(t.First, from) < 0 || bytes.Compare(t.Last, to) >= 0
 		})
 		for _, table := range whole[:min(len(whole), maxSingleExcisions)] {

@@ -9,12 +9,12 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 )
 
-// keyRange is a table's first and last key.
-type keyRange struct{ First, Last []byte }
+// TableRange is a table's first and last key.
+type TableRange struct{ First, Last []byte }
 
 // Tables returns the key ranges of the database's tables, ordered by their last keys. It reads no table, so it also
 // lists those whose files are damaged or missing. A closed database has no tables.
-func (db *Database) Tables() (all []keyRange) {
+func (db *Database) Tables() (all []TableRange) {
 	_ = db.WhileOpen(func() error {
 		levels, err := db.SSTables()
 		if errors.Is(err, fs.ErrNotExist) {
@@ -23,12 +23,12 @@ func (db *Database) Tables() (all []keyRange) {
 		}
 		for _, level := range levels {
 			for _, table := range level {
-				all = append(all, keyRange{table.Smallest.UserKey, table.Largest.UserKey})
+				all = append(all, TableRange{table.Smallest.UserKey, table.Largest.UserKey})
 			}
 		}
 		return err
 	})
-	slices.SortFunc(all, func(a, b keyRange) int { return bytes.Compare(a.Last, b.Last) })
+	slices.SortFunc(all, func(a, b TableRange) int { return bytes.Compare(a.Last, b.Last) })
 	return all
 }
 

@@ -89,7 +89,7 @@ func (in *Inspection) Walk(
 
 // boundaries returns two keys after lower. stop is the next one at which a table begins or ends, and is no later than
 // upper. past is the end of a table that contains lower, or else equals stop.
-func boundaries(tables []keyRange, lower, upper []byte) (stop, past []byte) {
+func boundaries(tables []TableRange, lower, upper []byte) (stop, past []byte) {
 	stop = upper
 	for _, table := range tables {
 		edge := table.First

@@ -14,8 +14,9 @@ const (
 	// previous release could no longer open the directory.
 	pebbleFormat = pebble.FormatValueSeparation
 
-	// WALMemTableSize and CatalogMemTableSize are the memtable sizes of the two databases that share one cache.
-	WALMemTableSize     = 8 << 20
+	// WALMemTableSize is the size of a memtable of the WAL log.
+	WALMemTableSize = 8 << 20
+	// CatalogMemTableSize is the size of a memtable of the catalog, which shares a cache with the WAL log.
 	CatalogMemTableSize = 256 << 10
 
 	// CacheSize leaves 4 MiB for blocks after the two memtables that Pebble charges

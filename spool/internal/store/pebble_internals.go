@@ -17,7 +17,7 @@ import (
 //
 // The supported call, SSTables, fails as a whole if one file was missing when the database was opened. The spool
 // needs just that table's range, to fetch its contents again. Only DebugCurrentVersion tells it.
-func tablesInManifest(db *pebble.DB) ([]keyRange, error) {
+func tablesInManifest(db *pebble.DB) ([]TableRange, error) {
 	for {
 		// A version is valid only while something refers to it. An iterator refers to the version that is current
 		// when it is made, which is this one if no other has been installed in between.
@@ -30,10 +30,10 @@ func tablesInManifest(db *pebble.DB) ([]keyRange, error) {
 			_ = pin.Close() // The iterator has read nothing, so it has no error.
 			continue
 		}
-		var tables []keyRange
+		var tables []TableRange
 		for _, level := range version.Levels {
 			for table := range level.All() {
-				tables = append(tables, keyRange{table.Smallest().UserKey, table.Largest().UserKey})
+				tables = append(tables, TableRange{table.Smallest().UserKey, table.Largest().UserKey})
 			}
 		}
 		return tables, pin.Close()

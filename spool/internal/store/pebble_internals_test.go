@@ -44,7 +44,7 @@ func TestTablesAreListedWhateverBecameOfTheirFiles(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			mem := vfs.NewMem()
 			db := openBareLog(t, mem)
-			want := []keyRange{{[]byte("a"), []byte("c")}, {[]byte("d"), []byte("f")}}
+			want := []TableRange{{[]byte("a"), []byte("c")}, {[]byte("d"), []byte("f")}}
 			for _, table := range want {
 				must(t, errors.Join(db.Set(table.First, nil, nil), db.Set(table.Last, nil, nil), db.Flush()))
 			}

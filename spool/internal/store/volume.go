@@ -138,32 +138,39 @@ func (v *Volume) open(path string, open func() (vfs.File, error)) (vfs.File, err
 	return f, nil
 }
 
+// Create implements vfs.FS. It waits for space, as do the writes to the file.
 func (v *Volume) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	return v.open(name, func() (vfs.File, error) { return v.FS.Create(name, category) })
 }
 
+// OpenReadWrite implements vfs.FS. It waits for space, as do the writes to the file.
 func (v *Volume) OpenReadWrite(
 	name string, category vfs.DiskWriteCategory, options ...vfs.OpenOption,
 ) (vfs.File, error) {
 	return v.open(name, func() (vfs.File, error) { return v.FS.OpenReadWrite(name, category, options...) })
 }
 
+// ReuseForWrite implements vfs.FS. It waits for space, as do the writes to the file.
 func (v *Volume) ReuseForWrite(from, to string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	return v.open(to, func() (vfs.File, error) { return v.FS.ReuseForWrite(from, to, category) })
 }
 
+// OpenDir implements vfs.FS. A failed sync of the directory ends the process.
 func (v *Volume) OpenDir(name string) (vfs.File, error) {
 	return v.open(name, func() (vfs.File, error) { return v.FS.OpenDir(name) })
 }
 
+// Link implements vfs.FS, and waits for space.
 func (v *Volume) Link(from, to string) error {
 	return v.persist(v.PathDir(to), func() error { return v.FS.Link(from, to) })
 }
 
+// Rename implements vfs.FS, and waits for space.
 func (v *Volume) Rename(from, to string) error {
 	return v.persist(v.PathDir(to), func() error { return v.FS.Rename(from, to) })
 }
 
+// MkdirAll implements vfs.FS, and waits for space.
 func (v *Volume) MkdirAll(dir string, mode os.FileMode) error {
 	return v.persist(dir, func() error { return v.FS.MkdirAll(dir, mode) })
 }
