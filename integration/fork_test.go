@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 func TestPromotingAStandbyThatIsBehindTheSpool(t *testing.T) {
@@ -143,7 +144,7 @@ func TestNoFeedThatWasSetAsideIsDeletedToMakeRoom(t *testing.T) {
 	store, err := spool.Open(h.relay.Dir, spool.Options{Log: zap.NewNop()})
 	w.Must(err)
 	for i := range feedback.FeedID(limit) {
-		w.Must(store.Catalog().AddFeed(spool.Feed{
+		w.Must(store.Catalog().AddFeed(catalog.Feed{
 			ID: 2 + i, Phase: feedback.FeedSetAside, History: protocol.History{{ID: 1}},
 		}))
 	}
@@ -221,7 +222,7 @@ func TestAForkIsFinishedAfterACrash(t *testing.T) {
 			w.Must(err)
 			feeds, err := store.Catalog().Feeds()
 			w.Must(err)
-			log, err := store.OpenFeedLog(feeds[0])
+			log, err := store.FeedLogs().Open(feeds[0])
 			w.Must(err)
 			feeds[0].Cut = feedback.Cut{At: fork, End: log.View().End, Lost: lost.CommitLSN}
 			w.Must(store.Catalog().PutFeed(feeds[0]))

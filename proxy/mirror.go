@@ -15,15 +15,16 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ops/control"
 	"github.com/walrelay/walrelay/proxy/internal/serve/session"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // isMirror reports whether the relay starts as a mirror. It refuses settings that do not fit the directory's role.
-func isMirror(settings *config.Config, catalog *spool.Catalog) (bool, error) {
-	role, err := catalog.Role()
+func isMirror(settings *config.Config, cat *catalog.Catalog) (bool, error) {
+	role, err := cat.Role()
 	if err != nil {
 		return false, err
 	}
-	record, err := catalog.Upstream()
+	record, err := cat.Upstream()
 	if err != nil {
 		return false, err
 	}

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Action names a kind of entry.
@@ -42,8 +42,8 @@ type Actor struct{ Who, Reason string }
 var Relay = Actor{Who: "walrelay"}
 
 // Entry returns the entry for an action that happens now.
-func (a Actor) Entry(slot protocol.SlotName, action Action, format string, args ...any) spool.AuditEntry {
-	return spool.AuditEntry{
+func (a Actor) Entry(slot protocol.SlotName, action Action, format string, args ...any) catalog.AuditEntry {
+	return catalog.AuditEntry{
 		Time: time.Now(), Who: a.Who, Reason: a.Reason,
 		Slot: slot, Action: string(action), What: fmt.Sprintf(format, args...),
 	}
@@ -58,7 +58,7 @@ func Item(xid protocol.XID, pos protocol.LSN) string {
 }
 
 // Log repeats stored entries in the relay's log.
-func Log(log *zap.Logger, entries ...spool.AuditEntry) {
+func Log(log *zap.Logger, entries ...catalog.AuditEntry) {
 	for _, e := range entries {
 		level, message := zap.InfoLevel, "audit"
 		if Action(e.Action) == Hold {

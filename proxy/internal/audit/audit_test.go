@@ -9,13 +9,13 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 func TestAnEntrySaysWhoDidWhatAndWhen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		got := Actor{Who: "ann", Reason: "100% wrong"}.Entry("s", Skip, "%s and %s", Item(7, 1<<32|0xA), Item(0, 0xB))
-		want := spool.AuditEntry{
+		want := catalog.AuditEntry{
 			Time: time.Now(), Who: "ann", Reason: "100% wrong", Slot: "s", Action: "skip",
 			What: "transaction 7 at 1/A and the message at 0/B",
 		}

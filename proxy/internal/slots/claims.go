@@ -6,7 +6,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Claims is the view of the table that says what the slots and streams ask the relay to keep.
@@ -15,7 +15,7 @@ type Claims struct{ table *Table }
 // NewClaims returns that view of a table.
 func NewClaims(t *Table) Claims { return Claims{table: t} }
 
-func claimOf(s spool.Slot) feedback.Claim {
+func claimOf(s catalog.Slot) feedback.Claim {
 	return feedback.Claim{
 		Slot: s.Name, Holder: string(s.Name), Flushed: s.Flushed, Replayed: s.Replayed, Horizon: s.Horizon,
 	}
@@ -99,7 +99,7 @@ func (c Claims) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 type Needs map[feedback.FeedID]feedback.Need
 
 // lower takes in that a slot needs its logs from its position on, or would if it were restored.
-func (n Needs) lower(s spool.Slot, restorable bool) {
+func (n Needs) lower(s catalog.Slot, restorable bool) {
 	ids := s.Feeds()
 	if s.Logical == nil {
 		ids = []feedback.FeedID{0}
@@ -142,7 +142,7 @@ func (t *Table) needsLocked() Needs {
 		needs.lower(*claim, false)
 	}
 	for l := range t.leases {
-		needs.lower(spool.Slot{Flushed: l.walNeededLocked()}, false)
+		needs.lower(catalog.Slot{Flushed: l.walNeededLocked()}, false)
 	}
 	for _, s := range t.dropped {
 		needs.lower(s.Slot, true)
@@ -152,8 +152,8 @@ func (t *Table) needsLocked() Needs {
 
 // versions returns the records whose needs count for a slot: the one in force, the one that a crash would
 // bring back, and the one in force at its stream's position. A consumer can confirm more than it has been sent.
-func (e *entry) versions() [3]spool.Slot {
-	versions := [3]spool.Slot{e.Slot, e.stored}
+func (e *entry) versions() [3]catalog.Slot {
+	versions := [3]catalog.Slot{e.Slot, e.stored}
 	if l := e.lease; l != nil && e.Fed() && !l.ended {
 		versions[2] = e.Slot
 		versions[2].Flushed = l.position()
@@ -182,7 +182,7 @@ func (c Claims) Reserve(id feedback.FeedID) (start protocol.LSN, end func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	start = t.startLocked(id)
-	claim := &spool.Slot{Flushed: start, Logical: &spool.Subscription{Route: feedback.Route{Feed: id}}}
+	claim := &catalog.Slot{Flushed: start, Logical: &catalog.Subscription{Route: feedback.Route{Feed: id}}}
 	t.reserved[claim] = struct{}{}
 	return start, func() {
 		t.mu.Lock()
@@ -249,7 +249,7 @@ func (c Claims) DelayedOn(id feedback.FeedID) (positions []protocol.LSN) {
 }
 
 // lastLegOn returns where a slot's last leg on a feed ends, or zero if it has none.
-func lastLegOn(s spool.Slot, id feedback.FeedID) (until protocol.LSN) {
+func lastLegOn(s catalog.Slot, id feedback.FeedID) (until protocol.LSN) {
 	if !s.Fed() {
 		return 0
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Commands is the view of the table that runs the clients' commands which take one step, and no upstream.
@@ -37,7 +37,7 @@ func (c Commands) Create(ctx context.Context, client *Client, command protocol.C
 		wait = commit.Local
 	}
 	return c.table.Update(ctx, wait, func(tx *Tx) error {
-		record := spool.Slot{Name: command.Name}
+		record := catalog.Slot{Name: command.Name}
 		if command.ReserveWAL {
 			view := c.table.options.WAL.View()
 			if !view.Started() {
@@ -65,7 +65,7 @@ func (c Commands) NoteCreated(name protocol.SlotName, database string) error {
 		return nil
 	}
 	return c.table.update(func(tx *Tx) error {
-		record := spool.Slot{Name: name, Logical: &spool.Subscription{Database: database, Gate: spool.NewGateID()}}
+		record := catalog.Slot{Name: name, Logical: &catalog.Subscription{Database: database, Gate: catalog.NewGateID()}}
 		_, _ = tx.Add(record, feedback.SlotCreateUpstream) // At the limit it goes unlisted.
 		return nil
 	})
@@ -110,7 +110,7 @@ func (c Commands) Alter(ctx context.Context, client *Client, command protocol.Al
 			case err != nil:
 				return err
 			case option.Name == "failover":
-				d.Reroute(func(next *spool.Subscription) { next.Failover = on })
+				d.Reroute(func(next *catalog.Subscription) { next.Failover = on })
 			case option.Name != "two_phase":
 				return protocol.Errorf(protocol.InternalError, "unrecognized option: %s", option.Name)
 			case on:
@@ -186,7 +186,7 @@ func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
 		if err := checkCopy(source, asked); err != nil {
 			return err
 		}
-		record := spool.Slot{Name: asked.To, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon}
+		record := catalog.Slot{Name: asked.To, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon}
 		d, err := tx.Add(record, feedback.SlotCreate)
 		if err != nil {
 			return err
@@ -195,8 +195,8 @@ func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
 			d.owner = client
 		}
 		if asked.Logical {
-			d.Reroute(func(next *spool.Subscription) {
-				next.Failover, next.Gate, next.Restored, next.Rewound = false, spool.NewGateID(), 0, 0
+			d.Reroute(func(next *catalog.Subscription) {
+				next.Failover, next.Gate, next.Restored, next.Rewound = false, catalog.NewGateID(), 0, 0
 			})
 		}
 		return nil
@@ -248,7 +248,7 @@ func (c Commands) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err e
 				return err
 			}
 		}
-		_, err := tx.Add(spool.Slot{Name: name, Mirror: true, Flushed: start}, feedback.SlotCreate)
+		_, err := tx.Add(catalog.Slot{Name: name, Mirror: true, Flushed: start}, feedback.SlotCreate)
 		return err
 	})
 	return start, err

@@ -6,18 +6,18 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // bystander is a consumer whose slot is on the upstream. Its table copies pass through the relay like any others.
 type bystander struct {
 	host string
 	// key has only the database and the publications.
-	key spool.FeedKey
+	key catalog.FeedKey
 }
 
 // NoteTunnelled keeps the copies of a tunnelled stream's consumer from passing for a slot's, until end is called.
-func (v TableCopies) NoteTunnelled(client *Client, key spool.FeedKey) (end func()) {
+func (v TableCopies) NoteTunnelled(client *Client, key catalog.FeedKey) (end func()) {
 	t, b := v.table, &bystander{host: client.Host, key: key}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -31,7 +31,7 @@ func (v TableCopies) NoteTunnelled(client *Client, key spool.FeedKey) (end func(
 }
 
 // copiesLocked returns the finished copies that a host has made under a key's publications.
-func (t *Table) copiesLocked(host string, key spool.FeedKey) (copies []*TableCopy) {
+func (t *Table) copiesLocked(host string, key catalog.FeedKey) (copies []*TableCopy) {
 	for _, c := range t.copies {
 		if c.host == host && c.database == key.Database && slices.Equal(c.publications, key.Publications) {
 			copies = append(copies, c)
@@ -42,7 +42,7 @@ func (t *Table) copiesLocked(host string, key spool.FeedKey) (copies []*TableCop
 
 // voidCopiesLocked comes when a consumer is no longer counted. Finished copies that may be its own then count as
 // unfinished, so that they do not pass for another's.
-func (t *Table) voidCopiesLocked(host string, key spool.FeedKey) {
+func (t *Table) voidCopiesLocked(host string, key catalog.FeedKey) {
 	for _, c := range t.copiesLocked(host, key) {
 		c.publications = nil
 	}
@@ -117,7 +117,7 @@ func (d *Draft) credit(credit feedback.Credit) {
 	if len(d.Logical.Legs) == 0 || len(credit.Copied) == 0 {
 		return
 	}
-	d.Reroute(func(next *spool.Subscription) {
+	d.Reroute(func(next *catalog.Subscription) {
 		all := feedback.Copied{}
 		maps.Copy(all, next.Copied)
 		for table, snapshot := range credit.Copied {

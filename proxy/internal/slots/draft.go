@@ -6,17 +6,17 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Draft is a slot's record within a transaction. Its fields may be set, except for Phase, which only Step changes.
 type Draft struct {
-	spool.Slot
+	catalog.Slot
 
 	tx    *Tx
 	entry *entry
 	// before is the record that was in force when the transaction began.
-	before spool.Slot
+	before catalog.Slot
 	// owner is set for a temporary slot.
 	owner *Client
 	// claimsNothing says that progress which comes while the draft is being stored does not count.
@@ -48,7 +48,7 @@ func (d *Draft) forgetClaims() {
 }
 
 // Reroute replaces a logical slot's subscription with a changed copy.
-func (d *Draft) Reroute(change func(*spool.Subscription)) {
+func (d *Draft) Reroute(change func(*catalog.Subscription)) {
 	next := *d.Logical
 	change(&next)
 	if !slices.ContainsFunc(next.Routes(), func(route feedback.Route) bool { return len(route.Legs) > 0 }) {

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // A dropped slot is remembered for spool.retain, with its gate. It keeps its part of the
@@ -47,7 +47,7 @@ func (d *Draft) Drop(by Dropper) error {
 	}
 	d.forgetCopier()
 	if d.Logical != nil { // A dropped slot keeps only the feed of its present route going.
-		d.Reroute(func(next *spool.Subscription) { next.Spares = nil })
+		d.Reroute(func(next *catalog.Subscription) { next.Spares = nil })
 	}
 	if by.Purge || d.Flushed == 0 || d.tx.table.config.Load().Spool.Retain == 0 {
 		d.tx.Audit(by.Actor.Entry(d.Name, audit.Drop, "dropped the slot for good"))
@@ -62,37 +62,37 @@ func (d *Draft) Drop(by Dropper) error {
 func (d *Draft) remember() {
 	tx := d.tx
 	if len(tx.table.dropped) >= maxSlots {
-		byTime := func(a, b spool.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }
+		byTime := func(a, b catalog.DroppedSlot) int { return a.DroppedAt.Compare(b.DroppedAt) }
 		tx.ForgetDropped(slices.MinFunc(tx.Dropped(), byTime))
 	}
-	s := spool.DroppedSlot{Slot: d.Slot, DroppedAt: tx.now()}
+	s := catalog.DroppedSlot{Slot: d.Slot, DroppedAt: tx.now()}
 	s.Namesake, s.Horizon = feedback.Namesake{}, protocol.Horizon{}
 	tx.PutDropped(s)
 }
 
-func (t *Table) droppedLocked() (all []spool.DroppedSlot) {
+func (t *Table) droppedLocked() (all []catalog.DroppedSlot) {
 	for _, s := range t.dropped {
 		all = append(all, *s)
 	}
-	slices.SortFunc(all, func(a, b spool.DroppedSlot) int { return cmp.Compare(a.ID(), b.ID()) })
+	slices.SortFunc(all, func(a, b catalog.DroppedSlot) int { return cmp.Compare(a.ID(), b.ID()) })
 	return all
 }
 
 // Dropped returns the dropped slots that are remembered, by name and then oldest first.
-func (t *Table) Dropped() []spool.DroppedSlot {
+func (t *Table) Dropped() []catalog.DroppedSlot {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.droppedLocked()
 }
 
 // ForgetAt returns when a dropped slot is forgotten.
-func (t *Table) ForgetAt(s spool.DroppedSlot) time.Time {
+func (t *Table) ForgetAt(s catalog.DroppedSlot) time.Time {
 	return clock.Past(s.DroppedAt).Add(t.config.Load().Spool.Retain)
 }
 
 // CheckSpooled makes sure that the spool has all that a slot would need from its position on, and is going to keep
 // that.
-func (tx *Tx) CheckSpooled(s spool.Slot) error {
+func (tx *Tx) CheckSpooled(s catalog.Slot) error {
 	options := tx.table.options
 	if s.Logical == nil {
 		if !options.Config.Upstream.Physical {
@@ -119,4 +119,6 @@ func (tx *Tx) CheckSpooled(s spool.Slot) error {
 }
 
 // goesOn reports whether a route can end in a feed.
-func goesOn(feed spool.Feed) bool { return feed.Phase == feedback.FeedReceiving || feed.Salvage != nil }
+func goesOn(feed catalog.Feed) bool {
+	return feed.Phase == feedback.FeedReceiving || feed.Salvage != nil
+}

@@ -7,12 +7,12 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // EvictBefore invalidates the physical slots, and ends the streams, that need WAL before pos.
 func (c Claims) EvictBefore(pos protocol.LSN) error {
-	behind := func(s spool.Slot) bool { return s.Logical == nil && s.Flushed != 0 && s.Flushed < pos }
+	behind := func(s catalog.Slot) bool { return s.Logical == nil && s.Flushed != 0 && s.Flushed < pos }
 	// The write also stores all progress. So a slot whose stored position alone was behind lets go, and stays.
 	return c.table.update(func(tx *Tx) error {
 		for _, l := range tx.streams() {
@@ -49,7 +49,7 @@ func (c Claims) EvictFromFeed(id feedback.FeedID) error {
 		}
 		d := tx.Slot(protocol.SlotName(oldest.Holder))
 		if route, found := routeWithout(d, id); found {
-			d.Reroute(func(next *spool.Subscription) { next.Route, next.Spares = route, nil })
+			d.Reroute(func(next *catalog.Subscription) { next.Route, next.Spares = route, nil })
 			return nil
 		}
 		if l := d.entry.lease; l != nil {

@@ -7,7 +7,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Expire stores the consumers' progress. It also lets go of what has run out:
@@ -42,11 +42,11 @@ func expireXmins(tx *Tx) {
 	}
 }
 
-func (t *Table) gateOf(s spool.Slot) *gates.Gate { return t.gates.Get(s.Logical.Gate, s.Name) }
+func (t *Table) gateOf(s catalog.Slot) *gates.Gate { return t.gates.Get(s.Logical.Gate, s.Name) }
 
 // sweepGates removes the gates of slots that are gone for good, and the skips of items that are.
 func (t *Table) sweepGates() (err error) {
-	ids, starts := t.gates.IDs(), map[spool.GateID]protocol.LSN{}
+	ids, starts := t.gates.IDs(), map[catalog.GateID]protocol.LSN{}
 	t.mu.Lock()
 	names := t.gateNamesLocked()
 	for _, e := range t.slots {
@@ -70,9 +70,9 @@ func (t *Table) sweepGates() (err error) {
 
 // gateNamesLocked returns the name of each gate's slot. A slot changes its gate only in a
 // transaction, so no crash can bring back a slot whose gate is not among these.
-func (t *Table) gateNamesLocked() map[spool.GateID]protocol.SlotName {
-	names := map[spool.GateID]protocol.SlotName{}
-	add := func(s spool.Slot) {
+func (t *Table) gateNamesLocked() map[catalog.GateID]protocol.SlotName {
+	names := map[catalog.GateID]protocol.SlotName{}
+	add := func(s catalog.Slot) {
 		if s.Logical != nil {
 			names[s.Logical.Gate] = s.Name
 		}

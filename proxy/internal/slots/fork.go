@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Guard is the failover guard, which keeps the history that the relay last followed.
@@ -35,7 +35,7 @@ func NewForks(t *Table, guard Guard) Forks { return Forks{table: t, guard: guard
 func (f Forks) CutBack(fork protocol.LSN) error {
 	t := f.table
 	return t.update(func(tx *Tx) error {
-		for _, d := range tx.Where(func(s spool.Slot) bool { return s.Logical == nil }) {
+		for _, d := range tx.Where(func(s catalog.Slot) bool { return s.Logical == nil }) {
 			if d.Flushed > fork && !d.Mirror {
 				tx.Log(zap.WarnLevel, "a consumer has WAL past the fork, and may not be able to follow the new timeline",
 					Field(d.Name), zap.Stringer("flushed", d.Flushed), zap.Stringer("fork", fork))
@@ -101,7 +101,7 @@ func (f Forks) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut
 			cutGates []*gates.Gate
 		)
 		err := f.table.update(func(tx *Tx) error {
-			drafts := tx.Where(func(s spool.Slot) bool { return s.Fed() && s.Logical.EndsIn(id) })
+			drafts := tx.Where(func(s catalog.Slot) bool { return s.Fed() && s.Logical.EndsIn(id) })
 			for _, d := range drafts {
 				if l := d.entry.lease; l != nil && (cut.At != 0 || l.client.IsRelay || len(d.Logical.Spares) > 0) {
 					idle = d.entry.idle.Next()
@@ -143,7 +143,7 @@ func cutSlots(tx *Tx, drafts []*Draft, id feedback.FeedID, cut feedback.Cut) (cu
 	return cutGates
 }
 
-func cutSlot(tx *Tx, s *spool.Slot, cut feedback.Cut) *gates.Gate {
+func cutSlot(tx *Tx, s *catalog.Slot, cut feedback.Cut) *gates.Gate {
 	gate, next := tx.table.gateOf(*s), *s.Logical
 	delivery, _ := gate.Progress()
 	next.Fork = next.Fork.With(cut, delivery.Applied(max(s.Flushed, s.Replayed)), delivery.Offered)
@@ -159,7 +159,7 @@ func cutSlot(tx *Tx, s *spool.Slot, cut feedback.Cut) *gates.Gate {
 
 // betweenTimelines reports whether a cut may still come for a slot. A spare route
 // counts, since the consumer may have transactions from its feed.
-func betweenTimelines(set *feeds.Set, s spool.Slot) bool {
+func betweenTimelines(set *feeds.Set, s catalog.Slot) bool {
 	present := set.Get(s.Logical.Feed).Record()
 	return slices.ContainsFunc(s.Logical.Routes(), func(route feedback.Route) bool {
 		feed := set.Get(route.Feed)
@@ -180,7 +180,7 @@ func resume(d *Draft, asked protocol.LSN, byRelay bool) (protocol.LSN, error) {
 		fork = feedback.Fork{}
 	}
 	if fork != d.Logical.Fork {
-		d.Reroute(func(next *spool.Subscription) { next.Fork = fork })
+		d.Reroute(func(next *catalog.Subscription) { next.Fork = fork })
 	}
 	if fork.Refused {
 		return 0, Diverged(d.Name, fork)

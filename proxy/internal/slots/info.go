@@ -7,12 +7,12 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Info describes a slot.
 type Info struct {
-	spool.Slot
+	catalog.Slot
 	Temporary bool
 	// User is the client that streams from the slot, or that owns it if it is temporary.
 	User *Client
@@ -56,13 +56,13 @@ func (t *Table) infoLocked(e *entry) Info {
 }
 
 // Record returns a slot's record in any phase. That is SlotAbsent if there is none.
-func (t *Table) Record(name protocol.SlotName) spool.Slot {
+func (t *Table) Record(name protocol.SlotName) catalog.Slot {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if e := t.slots[name]; e != nil {
 		return e.Slot
 	}
-	return spool.Slot{}
+	return catalog.Slot{}
 }
 
 // Describe describes a slot or a tombstone. The phase is SlotAbsent if there is neither.

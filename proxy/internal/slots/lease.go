@@ -14,7 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Client is a connection that may use slots. It is immutable.
@@ -50,7 +50,7 @@ type Lease struct {
 	logical   bool
 	// key, gate and rerouted are set for a stream from feeds.
 	gate     *gates.Gate
-	key      spool.FeedKey
+	key      catalog.FeedKey
 	rerouted notify.Signal
 
 	// The rest is under the table's mu.

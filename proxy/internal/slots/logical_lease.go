@@ -13,13 +13,13 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // LeaseLogical gives a slot to a stream that asks for a key. The slot's feed may still have another.
 // For a slot that the upstream may have it returns ErrNotHere.
 func (t *Table) LeaseLogical(
-	ctx context.Context, client *Client, name protocol.SlotName, key spool.FeedKey,
+	ctx context.Context, client *Client, name protocol.SlotName, key catalog.FeedKey,
 ) (*Lease, error) {
 	if err := t.confirm(ctx, name); err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (l *Lease) PassLegs(ctx context.Context) (pos protocol.LSN, err error) {
 			return err
 		}
 		d.Flushed, d.Replayed = pos, 0
-		d.Reroute(func(next *spool.Subscription) { next.Route, next.Spares = next.From(pos), nil })
+		d.Reroute(func(next *catalog.Subscription) { next.Route, next.Spares = next.From(pos), nil })
 		return nil
 	})
 	return pos, err
@@ -130,7 +130,7 @@ func endRewind(d *Draft, start protocol.LSN) {
 	if rewound == 0 {
 		return
 	}
-	d.Reroute(func(next *spool.Subscription) { next.Rewound = 0 })
+	d.Reroute(func(next *catalog.Subscription) { next.Rewound = 0 })
 	if start > max(rewound, d.Flushed) {
 		d.tx.Log(zap.WarnLevel, "a rewound slot's consumer starts from a later position of its own; "+
 			"rewind again, and set a subscriber's origin back too",
@@ -170,7 +170,7 @@ func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
 }
 
 // sourceOf returns what a slot's consumer that wants a key reads at pos.
-func sourceOf(set *feeds.Set, s spool.Slot, pos protocol.LSN, wants spool.FeedKey) *queue.Source {
+func sourceOf(set *feeds.Set, s catalog.Slot, pos protocol.LSN, wants catalog.FeedKey) *queue.Source {
 	leg := s.Logical.At(pos)
 	feed := set.Get(leg.Feed)
 	source := queue.NewSource(feed.Record(), feed.Log(), leg, wants, s.Logical.Copied)

@@ -5,7 +5,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Moves is the view of the table that the jobs which move slots, between servers or between feeds, go by.
@@ -17,7 +17,7 @@ func NewMoves(t *Table) Moves { return Moves{table: t} }
 // Move is a slot as its life cycle sees it.
 type Move struct {
 	feedback.Move
-	Record spool.Slot
+	Record catalog.Slot
 	// StreamSince is when the slot's stream began, and zero if it has none.
 	StreamSince time.Time
 }
@@ -112,7 +112,7 @@ func (m Moves) Prune(name protocol.SlotName) error {
 	return m.table.update(func(tx *Tx) error {
 		d := tx.Slot(name)
 		if route, spares, shorter := m.prunedLocked(d.entry); shorter {
-			d.Reroute(func(next *spool.Subscription) { next.Route, next.Spares = route, spares })
+			d.Reroute(func(next *catalog.Subscription) { next.Route, next.Spares = route, spares })
 		}
 		return nil
 	})

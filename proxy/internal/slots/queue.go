@@ -10,19 +10,19 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Queue is a logical slot's gate, and the way to its items. It does not follow the name to a later slot.
 type Queue struct {
 	*gates.Gate
 	table *Table
-	id    spool.GateID
+	id    catalog.GateID
 	// aside is set in place of a slot, for a feed that was set aside.
 	aside *feeds.Feed
 }
 
-func queueOf(t *Table, s spool.Slot) *Queue {
+func queueOf(t *Table, s catalog.Slot) *Queue {
 	return &Queue{Gate: t.gateOf(s), table: t, id: s.Logical.Gate}
 }
 
@@ -106,7 +106,7 @@ func (q *Queue) Span() (Span, error) {
 }
 
 // rangeOf returns the positions that a fed slot's route has items for.
-func rangeOf(set *feeds.Set, s spool.Slot) (start, end protocol.LSN) {
+func rangeOf(set *feeds.Set, s catalog.Slot) (start, end protocol.LSN) {
 	_, end = set.Get(s.Logical.Feed).Range()
 	for pos := protocol.LSN(0); pos != protocol.MaxLSN; {
 		leg := s.Logical.At(pos)

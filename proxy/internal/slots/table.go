@@ -25,7 +25,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // maxSlots is how many slots there can be, and how many dropped ones are remembered.
@@ -49,8 +50,8 @@ type Follower interface {
 // Options are a Table's settings and collaborators.
 type Options struct {
 	Config   *config.Config
-	Catalog  *spool.Catalog
-	WAL      *spool.WAL
+	Catalog  *catalog.Catalog
+	WAL      *wal.Log
 	Feeds    *feeds.Set
 	Commits  commit.Path
 	Names    Names
@@ -81,11 +82,11 @@ type Table struct {
 	slots  map[protocol.SlotName]*entry
 	leases map[*Lease]struct{}
 	// dropped has the slots that can be restored. Its values are immutable.
-	dropped map[spool.DropID]*spool.DroppedSlot
+	dropped map[catalog.DropID]*catalog.DroppedSlot
 	// pending has the drafts that are being stored. Their claims count for trimming already.
 	pending map[protocol.SlotName]*Draft
 	// reserved has the claims of jobs that have yet to make their slots.
-	reserved map[*spool.Slot]struct{}
+	reserved map[*catalog.Slot]struct{}
 	// trimming has, for each log that is being trimmed, where it is going to start. The WAL log's number is zero.
 	trimming map[feedback.FeedID]protocol.LSN
 	// copies are the table copies of late, oldest first.
@@ -99,9 +100,9 @@ type Table struct {
 // entry is a slot in the table.
 type entry struct {
 	// Slot is the record that is in force.
-	spool.Slot
+	catalog.Slot
 	// stored is what the catalog has. It stays zero for a temporary slot.
-	stored spool.Slot
+	stored catalog.Slot
 	// owner is set for a temporary slot.
 	owner *Client
 	lease *Lease
@@ -138,7 +139,7 @@ func Open(options Options) (*Table, error) {
 	t := &Table{
 		options: options, walClaimsChanged: notify.NewSignal(),
 		slots: map[protocol.SlotName]*entry{}, leases: map[*Lease]struct{}{},
-		dropped: map[spool.DropID]*spool.DroppedSlot{}, reserved: map[*spool.Slot]struct{}{},
+		dropped: map[catalog.DropID]*catalog.DroppedSlot{}, reserved: map[*catalog.Slot]struct{}{},
 		bystanders: map[*bystander]struct{}{},
 	}
 	t.config.Store(options.Config)
@@ -166,7 +167,7 @@ func Open(options Options) (*Table, error) {
 }
 
 // checkRoutes makes sure that all feeds of a slot have their logs, and tells each log what is expected of it.
-func checkRoutes(set *feeds.Set, s spool.Slot) error {
+func checkRoutes(set *feeds.Set, s catalog.Slot) error {
 	if !s.Fed() {
 		return nil
 	}
@@ -205,13 +206,13 @@ func (t *Table) Edited() <-chan struct{} { return t.edited.Next() }
 
 // PinFeeds pins all feeds of a slot, and returns its record as it is with those pinned.
 // The caller has the slot locked, so the record's routes stay as they are.
-func (t *Table) PinFeeds(ctx context.Context, pins *feeds.Pins, name protocol.SlotName) (spool.Slot, error) {
-	return PinFeedsOf(ctx, t.options.Feeds, pins, func() spool.Slot { return t.Record(name) })
+func (t *Table) PinFeeds(ctx context.Context, pins *feeds.Pins, name protocol.SlotName) (catalog.Slot, error) {
+	return PinFeedsOf(ctx, t.options.Feeds, pins, func() catalog.Slot { return t.Record(name) })
 }
 
 // PinFeedsOf pins the feeds of the record that read returns. A merge can change that meanwhile, so it is
 // read again until all of its feeds are pinned.
-func PinFeedsOf(ctx context.Context, set *feeds.Set, pins *feeds.Pins, read func() spool.Slot) (spool.Slot, error) {
+func PinFeedsOf(ctx context.Context, set *feeds.Set, pins *feeds.Pins, read func() catalog.Slot) (catalog.Slot, error) {
 	for {
 		record, complete := read(), true
 		for _, id := range record.Feeds() {
@@ -231,7 +232,7 @@ func PinFeedsOf(ctx context.Context, set *feeds.Set, pins *feeds.Pins, read func
 }
 
 // tellFeeds has a slot's feeds, if it has any, look at their claims again.
-func (t *Table) tellFeeds(s spool.Slot) {
+func (t *Table) tellFeeds(s catalog.Slot) {
 	for _, id := range s.Feeds() {
 		if feed := t.options.Feeds.Get(id); feed != nil {
 			feed.ClaimsChanged.Raise()

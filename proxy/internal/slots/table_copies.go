@@ -7,7 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -91,7 +91,9 @@ func (c *TableCopy) End() {
 }
 
 // keyOf returns the key of the last feed of a slot's route.
-func keyOf(t *Table, s spool.Slot) spool.FeedKey { return t.options.Feeds.Get(s.Logical.Feed).Key() }
+func keyOf(t *Table, s catalog.Slot) catalog.FeedKey {
+	return t.options.Feeds.Get(s.Logical.Feed).Key()
+}
 
 // mayBelongTo reports whether the copy may be that of a slot's consumer.
 func (c *TableCopy) mayBelongTo(e *entry) bool {

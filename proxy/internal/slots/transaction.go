@@ -13,7 +13,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Tx is a change to the table in the making. Its function runs under the table's lock, so it must not
@@ -22,8 +22,8 @@ type Tx struct {
 	table  *Table
 	drafts map[protocol.SlotName]*Draft
 	// dropped has each dropped slot that has changed, and nil for one that is forgotten.
-	dropped map[spool.DropID]*spool.DroppedSlot
-	audit   []spool.AuditEntry
+	dropped map[catalog.DropID]*catalog.DroppedSlot
+	audit   []catalog.AuditEntry
 	// effects change what is not stored, such as streams. They run under the lock, once the drafts count.
 	effects []func()
 	// lines go to the log after that, outside all locks.
@@ -38,7 +38,7 @@ type logLine struct {
 
 // Update makes one change to the table durably, or none of it. The write also has all consumers' progress.
 func (t *Table) Update(ctx context.Context, wait commit.Wait, edit func(*Tx) error) error {
-	tx := &Tx{table: t, drafts: map[protocol.SlotName]*Draft{}, dropped: map[spool.DropID]*spool.DroppedSlot{}}
+	tx := &Tx{table: t, drafts: map[protocol.SlotName]*Draft{}, dropped: map[catalog.DropID]*catalog.DroppedSlot{}}
 	err := t.options.Commits.Do(ctx, wait, func() error {
 		if err := tx.commit(edit, wait); err != nil {
 			return err
@@ -91,14 +91,14 @@ func (tx *Tx) commit(edit func(*Tx) error, wait commit.Wait) error {
 }
 
 // prepare runs the edit, and returns what the catalog must get.
-func (tx *Tx) prepare(edit func(*Tx) error) (spool.SlotChanges, error) {
+func (tx *Tx) prepare(edit func(*Tx) error) (catalog.SlotChanges, error) {
 	t := tx.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err := edit(tx); err != nil {
-		return spool.SlotChanges{}, err
+		return catalog.SlotChanges{}, err
 	}
-	changes := spool.SlotChanges{Dropped: tx.dropped, Audit: tx.audit}
+	changes := catalog.SlotChanges{Dropped: tx.dropped, Audit: tx.audit}
 	for name, e := range t.slots {
 		if tx.drafts[name] == nil && e.owner == nil && e.Slot != e.stored {
 			changes.Put = append(changes.Put, e.Slot)
@@ -118,10 +118,10 @@ func (tx *Tx) prepare(edit func(*Tx) error) (spool.SlotChanges, error) {
 }
 
 // publishLocked lets a change count that the catalog has.
-func (tx *Tx) publishLocked(changes spool.SlotChanges, wait commit.Wait) {
+func (tx *Tx) publishLocked(changes catalog.SlotChanges, wait commit.Wait) {
 	t := tx.table
 	for _, name := range changes.Delete {
-		t.slots[name].stored = spool.Slot{}
+		t.slots[name].stored = catalog.Slot{}
 	}
 	for _, d := range tx.drafts {
 		d.publishLocked(t)
@@ -153,7 +153,7 @@ func (tx *Tx) Slot(name protocol.SlotName) *Draft {
 	}
 	e := tx.table.slots[name]
 	if e == nil {
-		e = &entry{Slot: spool.Slot{Name: name}}
+		e = &entry{Slot: catalog.Slot{Name: name}}
 	}
 	d = &Draft{Slot: e.Slot, before: e.Slot, entry: e, owner: e.owner, tx: tx}
 	tx.drafts[name] = d
@@ -161,7 +161,7 @@ func (tx *Tx) Slot(name protocol.SlotName) *Draft {
 }
 
 // Where returns the drafts of the slots that a function picks by their records.
-func (tx *Tx) Where(picks func(spool.Slot) bool) (drafts []*Draft) {
+func (tx *Tx) Where(picks func(catalog.Slot) bool) (drafts []*Draft) {
 	for name, e := range tx.table.slots {
 		if picks(e.Slot) {
 			drafts = append(drafts, tx.Slot(name))
@@ -171,7 +171,7 @@ func (tx *Tx) Where(picks func(spool.Slot) bool) (drafts []*Draft) {
 }
 
 // Add makes a slot of a record, by an event that a slot can begin with. The record's phase is ignored.
-func (tx *Tx) Add(record spool.Slot, event feedback.SlotEvent) (*Draft, error) {
+func (tx *Tx) Add(record catalog.Slot, event feedback.SlotEvent) (*Draft, error) {
 	d := tx.Slot(record.Name)
 	if !d.Phase.Allows(event) && d.Phase.Allows(feedback.SlotForget) {
 		_ = d.Step(feedback.SlotForget) // A tombstone gives way to a new slot of its name.
@@ -189,16 +189,16 @@ func (tx *Tx) Add(record spool.Slot, event feedback.SlotEvent) (*Draft, error) {
 }
 
 // Dropped returns the dropped slots that are remembered, as they were before this transaction.
-func (tx *Tx) Dropped() []spool.DroppedSlot { return tx.table.droppedLocked() }
+func (tx *Tx) Dropped() []catalog.DroppedSlot { return tx.table.droppedLocked() }
 
 // PutDropped adds or replaces a dropped slot.
-func (tx *Tx) PutDropped(s spool.DroppedSlot) { tx.dropped[s.ID()] = &s }
+func (tx *Tx) PutDropped(s catalog.DroppedSlot) { tx.dropped[s.ID()] = &s }
 
 // ForgetDropped gives up a dropped slot.
-func (tx *Tx) ForgetDropped(s spool.DroppedSlot) { tx.dropped[s.ID()] = nil }
+func (tx *Tx) ForgetDropped(s catalog.DroppedSlot) { tx.dropped[s.ID()] = nil }
 
 // Audit has an entry of the audit log stored along with the change that it is about.
-func (tx *Tx) Audit(entry spool.AuditEntry) { tx.audit = append(tx.audit, entry) }
+func (tx *Tx) Audit(entry catalog.AuditEntry) { tx.audit = append(tx.audit, entry) }
 
 // Log has a line logged once the change counts.
 func (tx *Tx) Log(level zapcore.Level, message string, fields ...zap.Field) {

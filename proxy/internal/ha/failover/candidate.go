@@ -15,7 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // candidate collects the reasons against promoting one standby.
@@ -119,7 +119,7 @@ func (c *candidate) checkFeeds(ctx context.Context, goal admin.Readiness) {
 			continue
 		}
 		first := protocol.MaxLSN
-		err := feed.WithLog(func(log *spool.FeedLog) (err error) {
+		err := feed.WithLog(func(log *feedlog.Log) (err error) {
 			first, err = log.FirstItem(ctx, max(c.server.Replayed, log.View().Start))
 			return err
 		})

@@ -24,7 +24,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Options are a Failover's settings and collaborators.
@@ -32,8 +33,8 @@ type Options struct {
 	Config  *config.Config
 	Dialer  *upstream.Dialer
 	Cluster *cluster.Cluster
-	Catalog *spool.Catalog
-	WAL     *spool.WAL
+	Catalog *catalog.Catalog
+	WAL     *wal.Log
 	Slots   *slots.Table
 	Claims  slots.Claims
 	Feeds   *feeds.Set

@@ -18,7 +18,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // The nap between two cycles doubles from minNap to maxNap while nothing moves. New WAL ends it.
@@ -34,7 +34,7 @@ type standby struct {
 	log   *zap.Logger
 
 	status atomic.Pointer[admin.Standby]
-	record atomic.Pointer[spool.Standby]
+	record atomic.Pointer[catalog.Standby]
 
 	conn *upstream.Conn
 	jobs *jobs
@@ -43,7 +43,7 @@ type standby struct {
 }
 
 func newStandby(
-	relay Options, primary *primary, dialer *upstream.Dialer, table *config.Standby, record spool.Standby,
+	relay Options, primary *primary, dialer *upstream.Dialer, table *config.Standby, record catalog.Standby,
 ) *standby {
 	s := &standby{
 		relay: relay, primary: primary, dialer: dialer, table: table, jobs: newJobs(dialer),
@@ -212,7 +212,7 @@ func (s *standby) store(tenures map[protocol.SlotName]feedback.Tenure, primary b
 	if before := s.record.Load(); maps.Equal(tenures, before.Slots) && primary == before.Primary {
 		return nil
 	}
-	record := spool.Standby{Address: s.dialer.Address(), Primary: primary, Slots: maps.Clone(tenures)}
+	record := catalog.Standby{Address: s.dialer.Address(), Primary: primary, Slots: maps.Clone(tenures)}
 	if err := s.relay.Catalog.PutStandby(record); err != nil {
 		return err
 	}

@@ -13,13 +13,13 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Guard tracks how far the standbys in failover.wait_for have flushed. It is safe for concurrent use.
 type Guard struct {
 	feedback.WaitFor
-	catalog *spool.Catalog
+	catalog *catalog.Catalog
 	changed notify.Broadcast
 
 	storeMu sync.Mutex
@@ -42,9 +42,9 @@ type State struct {
 func (s *State) Limit(feed protocol.History) protocol.LSN { return min(s.Position, s.Shared(feed)) }
 
 // Open returns a guard with the positions that the catalog has.
-func Open(waitFor feedback.WaitFor, catalog *spool.Catalog) (*Guard, error) {
-	record, err := catalog.Guard()
-	g := &Guard{WaitFor: waitFor, catalog: catalog}
+func Open(waitFor feedback.WaitFor, cat *catalog.Catalog) (*Guard, error) {
+	record, err := cat.Guard()
+	g := &Guard{WaitFor: waitFor, catalog: cat}
 	g.publish(record)
 	g.stored = g.State()
 	return g, err

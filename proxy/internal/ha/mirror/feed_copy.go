@@ -13,7 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // passingFailures is how often in a row a feed's stream may fail before that is reported. The stream fails whenever
@@ -22,7 +22,7 @@ const passingFailures = 10
 
 // feedCopy is the mirror's log of one feed.
 type feedCopy struct {
-	log *spool.FeedLog
+	log *feedlog.Log
 	// stop ends the stream that fills the log, and waits for it. It is nil if there is no such stream.
 	stop func()
 	// stuck is set between the attempts of a stream that keeps failing.

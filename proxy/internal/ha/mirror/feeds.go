@@ -8,7 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // reconcile gives each feed in the catalog a log on the feed's history, and removes all other logs. If st is not nil,
@@ -18,7 +18,7 @@ func (m *Mirror) reconcile(st *state) error {
 	if err != nil {
 		return err
 	}
-	records = slices.DeleteFunc(records, func(f spool.Feed) bool { return f.Begin == 0 })
+	records = slices.DeleteFunc(records, func(f catalog.Feed) bool { return f.Begin == 0 })
 	histories := map[feedback.FeedID]protocol.History{}
 	// The newest feed comes first, so that a feed that was set aside has a log before its origin is cut.
 	for _, record := range slices.Backward(records) {
@@ -41,15 +41,15 @@ func (m *Mirror) reconcile(st *state) error {
 	if maps.EqualFunc(histories, m.role.Copy.Histories, slices.Equal) {
 		return nil
 	}
-	return m.editCopy(func(c *spool.Copy) { c.Histories = histories })
+	return m.editCopy(func(c *catalog.Copy) { c.Histories = histories })
 }
 
 // reconcileFeed keeps, cuts back or begins anew the log of one feed. The first relay's log begins at start.
-func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spool.Feed) (err error) {
+func (m *Mirror) reconcileFeed(record catalog.Feed, start protocol.LSN, all []catalog.Feed) (err error) {
 	ours, c := m.role.Copy.Histories[record.ID], m.copies[record.ID]
 	if c == nil && ours != nil {
 		c = &feedCopy{}
-		c.log, err = m.spool.CreateFeedLog(record)
+		c.log, err = m.spool.FeedLogs().Create(record)
 		if err != nil {
 			return err
 		}
@@ -76,7 +76,7 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		return err
 	}
 	record.Begin, c = max(record.Begin, start), &feedCopy{}
-	c.log, err = m.spool.CreateFeedLog(record)
+	c.log, err = m.spool.FeedLogs().Create(record)
 	if err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 		return err
 	}
 	// The history is stored at once. Otherwise a crash would begin the log anew, and lose what is set aside in it next.
-	return m.editCopy(func(c *spool.Copy) {
+	return m.editCopy(func(c *catalog.Copy) {
 		histories := map[feedback.FeedID]protocol.History{}
 		maps.Copy(histories, c.Histories)
 		histories[record.ID], c.Histories = record.History, histories
@@ -95,7 +95,7 @@ func (m *Mirror) reconcileFeed(record spool.Feed, start protocol.LSN, all []spoo
 // setAside copies what a log has past a fork into the feed that the first relay has set aside for those items.
 // The first relay may be lost at any moment, so the mirror does not wait to get them from there.
 func (m *Mirror) setAside(
-	from *feedCopy, key spool.FeedKey, history protocol.History, fork protocol.LSN, all []spool.Feed,
+	from *feedCopy, key catalog.FeedKey, history protocol.History, fork protocol.LSN, all []catalog.Feed,
 ) error {
 	for _, record := range all {
 		aside := m.copies[record.ID]
@@ -119,7 +119,7 @@ func (m *Mirror) discard(id feedback.FeedID) (err error) {
 		err = c.log.Close()
 		delete(m.copies, id)
 	}
-	return errors.Join(err, m.spool.RemoveFeedLog(id))
+	return errors.Join(err, m.spool.FeedLogs().Remove(id))
 }
 
 // closeCopies ends the feeds' streams, and closes their logs.

@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // trimInterval spaces out trims, since each trim flushes a memtable.
@@ -105,7 +105,7 @@ type answerNews struct {
 }
 
 // apply stores an answer's changes to the catalog, and brings the logs and their streams in line with the result.
-func (m *Mirror) apply(ctx context.Context, st state, entries []spool.JournalEntry) (news answerNews, err error) {
+func (m *Mirror) apply(ctx context.Context, st state, entries []catalog.JournalEntry) (news answerNews, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if (st.WAL.End != 0) != m.config.Upstream.Physical {

@@ -8,11 +8,11 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // protocolVersion is the version of the mirror protocol. It covers the requests and their answers, the format of a
-// spool.JournalEntry, and the meaning of the mirrored records. Two relays work together only if theirs are equal.
+// catalog.JournalEntry, and the meaning of the mirrored records. Two relays work together only if theirs are equal.
 const protocolVersion = 1
 
 // upgradeHint is the remedy for a pair of mixed versions.
@@ -36,7 +36,7 @@ type introduction struct {
 }
 
 // introduce returns the introduction of a relay of this program.
-func introduce(name protocol.SlotName, role spool.Role, release string) introduction {
+func introduce(name protocol.SlotName, role catalog.Role, release string) introduction {
 	return introduction{
 		Protocol: protocolVersion, Release: release, Name: name, Lineage: role.Lineage, Generation: role.Generation,
 	}

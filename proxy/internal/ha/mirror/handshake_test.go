@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 func must(t *testing.T, err error) {
@@ -119,7 +120,7 @@ func TestAMirrorOfAnotherVersionIsRefusedButItsNoticeCounts(t *testing.T) {
 // TestAHelloKeepsTheFieldsThatEveryVersionReads also shows that a hello has no field that an earlier release would
 // take for a poll.
 func TestAHelloKeepsTheFieldsThatEveryVersionReads(t *testing.T) {
-	role := spool.Role{Role: feedback.Role{Lineage: 7, Generation: 1}}
+	role := catalog.Role{Role: feedback.Role{Lineage: 7, Generation: 1}}
 	notice := hello{introduction: introduce("second", role, "v2")}
 	notice.Replace = true
 	const want = `WALRELAY_MIRROR {"protocol":1,"release":"v2",` +
@@ -130,7 +131,7 @@ func TestAHelloKeepsTheFieldsThatEveryVersionReads(t *testing.T) {
 }
 
 func TestAMirrorJudgesTheAnswerToItsHello(t *testing.T) {
-	own := hello{introduction: introduce("second", spool.Role{}, "v2")}
+	own := hello{introduction: introduce("second", catalog.Role{}, "v2")}
 	judge := func(rows [][]string, err error) string {
 		refusal := protocol.Describe(own.checkAnswer(rows, err))
 		return refusal.Message + refusal.Hint

@@ -9,7 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // keyword begins each of a mirror's commands, and JSON follows it. The first command of a connection is a hello,
@@ -49,7 +49,7 @@ func appendAnswer[T introduction | state](dst []byte, message T) []byte {
 }
 
 // decodeAnswer decodes the rows of an answer: a message, and then any entries of the first relay's journal.
-func decodeAnswer[T introduction | state](rows [][]string) (message T, entries []spool.JournalEntry, err error) {
+func decodeAnswer[T introduction | state](rows [][]string) (message T, entries []catalog.JournalEntry, err error) {
 	if len(rows) == 0 || slices.ContainsFunc(rows, func(row []string) bool { return len(row) != 1 }) {
 		return message, nil, errors.New("invalid answer of the first relay: it must have rows of one column")
 	}
@@ -57,7 +57,7 @@ func decodeAnswer[T introduction | state](rows [][]string) (message T, entries [
 		return message, nil, fmt.Errorf("invalid answer of the first relay: %w", err)
 	}
 	for _, row := range rows[1:] {
-		entries = append(entries, spool.JournalEntry(row[0]))
+		entries = append(entries, catalog.JournalEntry(row[0]))
 	}
 	return message, entries, nil
 }
@@ -65,10 +65,10 @@ func decodeAnswer[T introduction | state](rows [][]string) (message T, entries [
 // isCommand reports whether a query is a mirror's.
 func isCommand(text string) bool { return strings.HasPrefix(text, keyword) }
 
-// syncRequest is a poll. Its answer is a row with a state, and then a row for each spool.JournalEntry.
+// syncRequest is a poll. Its answer is a row with a state, and then a row for each catalog.JournalEntry.
 type syncRequest struct {
 	// Has is the version of the catalog that the mirror has made durable. So each poll confirms the last answer.
-	Has spool.Version `json:"has"`
+	Has catalog.Version `json:"has"`
 	// NeedsSlot asks for the mirror's slot to be put at the start of the WAL.
 	NeedsSlot bool `json:"needs_slot,omitzero"`
 }
@@ -86,7 +86,7 @@ type state struct {
 	Name       protocol.SlotName `json:"name"`
 	Lineage    uint64            `json:"lineage"`
 	Generation uint32            `json:"generation"`
-	Version    spool.Version     `json:"version"`
+	Version    catalog.Version   `json:"version"`
 	// Waits says that the first relay's acknowledgements wait for this mirror.
 	Waits bool `json:"waits"`
 	// WAL is zero in a relay that takes no WAL.

@@ -30,6 +30,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -61,7 +62,7 @@ type Mirror struct {
 
 	// mu is locked while the copy changes, and protects the fields below.
 	mu   sync.Mutex
-	role spool.Role
+	role catalog.Role
 	// stamp is the stamp of the copied catalog.
 	stamp  feedback.Stamp
 	copies map[feedback.FeedID]*feedCopy
@@ -73,7 +74,7 @@ type Mirror struct {
 	// problem says why the last connection ended. It is empty again after the next answer.
 	problem string
 	// promotion is set once a promotion is accepted, and stop ends the copying then.
-	promotion *spool.AuditEntry
+	promotion *catalog.AuditEntry
 	stop      context.CancelFunc
 }
 
@@ -167,7 +168,7 @@ func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 
 // finish closes the feeds' logs after the copying has ended with cause. Then it carries out the promotion that was
 // accepted, if any, and returns its audit entry.
-func (m *Mirror) finish(cause error) (*spool.AuditEntry, error) {
+func (m *Mirror) finish(cause error) (*catalog.AuditEntry, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if err := errors.Join(cause, m.reconcile(nil), m.closeCopies()); err != nil || m.promotion == nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // openMirror opens a mirror that takes no WAL, and does not run it.
@@ -30,7 +31,7 @@ func answer(t *testing.T, m *Mirror, s *Source) error {
 	t.Helper()
 	st, err := s.state("second", false)
 	must(t, err)
-	entries, _, err := s.Spool.Catalog().ChangesSince(spool.Version{})
+	entries, _, err := s.Spool.Catalog().ChangesSince(catalog.Version{})
 	must(t, err)
 	_, err = m.apply(t.Context(), st, entries)
 	return err
@@ -38,7 +39,7 @@ func answer(t *testing.T, m *Mirror, s *Source) error {
 
 func TestAMirrorCopiesOneLineageAndIsPromoted(t *testing.T) {
 	first, store := newSource(t), openSpool(t)
-	must(t, first.Spool.Catalog().ChangeSlots(spool.SlotChanges{Put: []spool.Slot{{Name: "s"}}}))
+	must(t, first.Spool.Catalog().ChangeSlots(catalog.SlotChanges{Put: []catalog.Slot{{Name: "s"}}}))
 	m := openMirror(t, store)
 	_, err := m.Promote(t.Context(), audit.Actor{}, true)
 	contains(t, fmt.Sprint(err), "no copy")
@@ -53,7 +54,7 @@ func TestAMirrorCopiesOneLineageAndIsPromoted(t *testing.T) {
 		t.Errorf("another relay's answer: %v", err)
 	}
 
-	must(t, store.Catalog().PutUpstream(spool.Upstream{Slot: "second", SystemID: 1}))
+	must(t, store.Catalog().PutUpstream(catalog.Upstream{Slot: "second", SystemID: 1}))
 	m = openMirror(t, store)
 	_, err = m.Promote(t.Context(), audit.Actor{}, true)
 	must(t, err)

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // noticeInterval is how often a promoted mirror calls the address of the relay that it has replaced.
@@ -20,7 +20,7 @@ const noticeInterval = time.Second
 // when ctx ends, or when another relay answers at that address. role and release are the promoted mirror's.
 //
 // The notice is a hello, and needs no other command. So it also stops a relay of another version.
-func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role spool.Role, release string, log *zap.Logger) {
+func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role catalog.Role, release string, log *zap.Logger) {
 	notice := hello{introduction: introduce(role.FormerName, role, release)}
 	notice.Replace = true
 	warned := false

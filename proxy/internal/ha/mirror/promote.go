@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // answerTimeout is how long the first relay has to show that it is running.
@@ -68,17 +68,17 @@ func (m *Mirror) firstAnswers(ctx context.Context) bool {
 
 // storePromotion makes the directory the first relay's, in one write. The copying must have ended.
 func (m *Mirror) storePromotion() error {
-	catalog := m.spool.Catalog()
-	record, err := catalog.Upstream()
+	cat := m.spool.Catalog()
+	record, err := cat.Upstream()
 	if err != nil {
 		return err
 	}
 	record.Slot = m.role.Copy.Of
-	changes := spool.SlotChanges{Audit: []spool.AuditEntry{*m.promotion}}
+	changes := catalog.SlotChanges{Audit: []catalog.AuditEntry{*m.promotion}}
 	if m.config.Upstream.Physical { // Only a mirror that takes WAL has had a slot in the first relay.
 		changes.Delete = []protocol.SlotName{m.config.Name}
 	}
 	// The step is taken again, since a last answer may have changed the role. The promotion stands all the same.
 	step := m.role.Step(feedback.RoleEvent{Kind: feedback.OnPromote, Force: true, KnowsCluster: true})
-	return catalog.PutPromotion(spool.Role{Role: step.Next, FormerName: m.config.Name}, record, changes)
+	return cat.PutPromotion(catalog.Role{Role: step.Next, FormerName: m.config.Name}, record, changes)
 }

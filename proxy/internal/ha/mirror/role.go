@@ -5,19 +5,19 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Once Open has returned, the methods of this file need Mirror.mu.
 
 // openRole loads the role and applies the start event to it, which makes an unused directory a mirror's.
 func (m *Mirror) openRole() error {
-	catalog := m.spool.Catalog()
-	role, err := catalog.Role()
+	cat := m.spool.Catalog()
+	role, err := cat.Role()
 	if err != nil {
 		return err
 	}
-	record, err := catalog.Upstream()
+	record, err := cat.Upstream()
 	if err != nil {
 		return err
 	}
@@ -29,9 +29,9 @@ func (m *Mirror) openRole() error {
 		m.role = role
 		return nil
 	}
-	m.role = spool.Role{Role: step.Next, Copy: &spool.Copy{Name: m.config.Name}}
+	m.role = catalog.Role{Role: step.Next, Copy: &catalog.Copy{Name: m.config.Name}}
 	// The receiver takes a slot for its own if the slot's name is recorded.
-	return catalog.PutRoleWithUpstream(m.role, spool.Upstream{Slot: m.config.Name})
+	return cat.PutRoleWithUpstream(m.role, catalog.Upstream{Slot: m.config.Name})
 }
 
 // step applies an event that is never refused, and that changes nothing but the role's state.
@@ -61,7 +61,7 @@ func (m *Mirror) adopt(first state) error {
 	if err := m.closeCopies(); err != nil {
 		return err
 	}
-	return m.putRole(spool.Role{Role: step.Next, Copy: &spool.Copy{Name: m.config.Name, Of: first.Name}})
+	return m.putRole(catalog.Role{Role: step.Next, Copy: &catalog.Copy{Name: m.config.Name, Of: first.Name}})
 }
 
 // fallBehind records that the first relay has trimmed something that the mirror never got.
@@ -71,14 +71,14 @@ func (m *Mirror) fallBehind() error {
 }
 
 // editCopy stores a change to the description of the copy.
-func (m *Mirror) editCopy(edit func(*spool.Copy)) error {
+func (m *Mirror) editCopy(edit func(*catalog.Copy)) error {
 	role, next := m.role, *m.role.Copy
 	edit(&next)
 	role.Copy = &next
 	return m.putRole(role)
 }
 
-func (m *Mirror) putRole(role spool.Role) error {
+func (m *Mirror) putRole(role catalog.Role) error {
 	if err := m.spool.Catalog().PutRole(role); err != nil {
 		return err
 	}

@@ -9,7 +9,8 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Snapshot describes a mirror's copy at one moment.
@@ -18,13 +19,13 @@ type Snapshot struct {
 	// Size is the bytes that the WAL and the feeds take on disk.
 	Size  uint64
 	Feeds []FeedSnapshot
-	Slots []spool.Slot
+	Slots []catalog.Slot
 }
 
 // FeedSnapshot is a feed, and the mirror's log of it.
 type FeedSnapshot struct {
-	spool.Feed
-	View *spool.FeedView
+	catalog.Feed
+	View *feedlog.View
 	Size uint64
 }
 

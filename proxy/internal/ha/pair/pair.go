@@ -18,6 +18,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -32,7 +33,7 @@ type Pair struct {
 	// Mirror names the mirror that acknowledgements wait for. If it is empty, they wait for none.
 	Mirror protocol.SlotName
 
-	catalog *spool.Catalog
+	catalog *catalog.Catalog
 	log     *zap.Logger
 	// ancestry is the catalog's ancestry at the start.
 	ancestry feedback.Ancestry
@@ -45,7 +46,7 @@ type Pair struct {
 
 	// roleMu is locked while the role is stored. It is never locked together with mu.
 	roleMu sync.Mutex
-	role   spool.Role
+	role   catalog.Role
 
 	mu sync.Mutex
 	// claimed says that Claim has succeeded since the start, or that the role does not need it.
@@ -58,7 +59,7 @@ type Pair struct {
 	refused map[protocol.SlotName]refusedMirror
 	// lastSeen is the time of the named mirror's last poll, and version is the catalog that it had then.
 	lastSeen time.Time
-	version  spool.Version
+	version  catalog.Version
 	// wal is how far the named mirror has flushed WAL. It stays zero until it reaches walAtStart, the spool's end at
 	// the start: a lower flush would move the upstream slot back.
 	wal, walAtStart protocol.LSN
@@ -68,18 +69,18 @@ type Pair struct {
 // Open starts a first relay's role. It refuses a directory that was replaced or is outdated. From then on the
 // catalog's writes are stamped. mirror is the setting mirror.wait_for.
 func Open(mirror protocol.SlotName, store *spool.Spool, log *zap.Logger) (*Pair, error) {
-	catalog := store.Catalog()
-	role, err := startRole(catalog, mirror != "")
+	cat := store.Catalog()
+	role, err := startRole(cat, mirror != "")
 	if err != nil {
 		return nil, err
 	}
-	ancestry, err := catalog.BeginRun(role.Generation)
+	ancestry, err := cat.BeginRun(role.Generation)
 	if err != nil {
 		return nil, err
 	}
 	copied := role.State != feedback.RoleSingle
 	p := &Pair{
-		Mirror: mirror, catalog: catalog, log: log, ancestry: ancestry, ended: make(chan struct{}), role: role,
+		Mirror: mirror, catalog: cat, log: log, ancestry: ancestry, ended: make(chan struct{}), role: role,
 		claimed: !copied && !role.Promoted(),
 		refused: map[protocol.SlotName]refusedMirror{}, feeds: map[feedback.FeedID]feedCopy{},
 	}

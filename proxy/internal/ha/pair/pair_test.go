@@ -11,6 +11,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // relay is a first relay on a data directory that outlives its restarts.
@@ -115,7 +116,7 @@ func TestAMirrorWithANewerCatalogEndsARelay(t *testing.T) {
 
 func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
 	r := newRelay(t, "second")
-	feed := spool.Feed{ID: 1, History: make(protocol.History, 1)}
+	feed := catalog.Feed{ID: 1, History: make(protocol.History, 1)}
 	expectCeilings := func(wal, ofFeed protocol.LSN) {
 		t.Helper()
 		if r.HoldWAL() != wal || r.HoldFeed(feed) != ofFeed {

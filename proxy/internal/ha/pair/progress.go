@@ -6,7 +6,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // awaitTimeout is how long a connected mirror may take to confirm a change.
@@ -33,7 +33,7 @@ func (p *Pair) report(mirror protocol.SlotName, apply func()) {
 }
 
 // ReportCatalog records the version of the catalog that a mirror has made durable.
-func (p *Pair) ReportCatalog(mirror protocol.SlotName, version spool.Version) {
+func (p *Pair) ReportCatalog(mirror protocol.SlotName, version catalog.Version) {
 	p.report(mirror, func() { p.version, p.lastSeen = version, time.Now() })
 }
 
@@ -79,7 +79,7 @@ func (p *Pair) HoldWAL() protocol.LSN {
 
 // HoldFeed returns the ceiling that the named mirror puts on acknowledgements of a feed: the end of its copy of that
 // feed. Without a named mirror there is no ceiling.
-func (p *Pair) HoldFeed(feed spool.Feed) protocol.LSN {
+func (p *Pair) HoldFeed(feed catalog.Feed) protocol.LSN {
 	if p.Mirror == "" {
 		return protocol.MaxLSN
 	}
@@ -103,7 +103,7 @@ func (p *Pair) Await(ctx context.Context) error {
 }
 
 // AwaitFeed is Await, and also waits for a feed's items before a position.
-func (p *Pair) AwaitFeed(ctx context.Context, feed spool.Feed, end protocol.LSN) error {
+func (p *Pair) AwaitFeed(ctx context.Context, feed catalog.Feed, end protocol.LSN) error {
 	if err := p.Await(ctx); err != nil {
 		return err
 	}

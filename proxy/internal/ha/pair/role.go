@@ -7,7 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 var (
@@ -59,8 +59,8 @@ func refusalError(refusal feedback.RoleRefusal) error {
 
 // startRole applies the start event to the stored role, and returns the result. A directory gets its lineage at its
 // first start, so that a mirror recognizes even the earliest copy of it.
-func startRole(catalog *spool.Catalog, waitsForMirror bool) (spool.Role, error) {
-	role, err := catalog.Role()
+func startRole(cat *catalog.Catalog, waitsForMirror bool) (catalog.Role, error) {
+	role, err := cat.Role()
 	if err != nil {
 		return role, err
 	}
@@ -69,13 +69,13 @@ func startRole(catalog *spool.Catalog, waitsForMirror bool) (spool.Role, error) 
 	})
 	role.Role = step.Next
 	if step.Store {
-		err = catalog.PutRole(role)
+		err = cat.PutRole(role)
 	}
 	return role, cmp.Or(err, refusalError(step.Refusal))
 }
 
 // Role returns the relay's present role.
-func (p *Pair) Role() spool.Role {
+func (p *Pair) Role() catalog.Role {
 	p.roleMu.Lock()
 	defer p.roleMu.Unlock()
 	return p.role

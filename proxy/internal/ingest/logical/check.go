@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // server is an upstream that has passed a feed's check.
@@ -91,7 +91,7 @@ func (s *source) keepUp(ctx context.Context, conn *upstream.Conn) error {
 	if err != nil || started == record.Standby {
 		return err
 	}
-	return s.feed.Store(func(r *spool.Feed) { r.Standby = started })
+	return s.feed.Store(func(r *catalog.Feed) { r.Standby = started })
 }
 
 // verify is Streams.Verify.

@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // A mirror asks the first relay for a reply every copyPing, and gives up after copySilence without a word.
@@ -17,7 +17,7 @@ const copyPing, copySilence = 4 * time.Second, 10 * time.Second
 
 // Copy appends another relay's stream of a feed to a mirror's log, with the times at which
 // that relay received the items, and reports what is durable. It returns when the stream fails.
-func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *spool.FeedLog) error {
+func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *feedlog.Log) error {
 	if err := log.CheckEnd(); err != nil {
 		return err
 	}
@@ -30,7 +30,7 @@ func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log
 // copier is the ingest.Sink and the ingest.Claims of a mirror's copy of a feed, on which nothing has a claim.
 type copier struct {
 	stream *upstream.Stream
-	log    *spool.FeedLog
+	log    *feedlog.Log
 	packer *packer
 }
 

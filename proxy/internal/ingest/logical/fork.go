@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // follow moves the feed to a newer history. What it has past the fork becomes a feed of its
@@ -48,7 +48,7 @@ func (s *source) follow(ctx context.Context, history protocol.History, sameServe
 	_, end = s.feed.Range()
 	s.feed.Update(func(status *feeds.Status) { status.Acknowledged = min(status.Acknowledged, end) })
 	defer s.feed.EndHistory()
-	return s.feed.Store(func(r *spool.Feed) {
+	return s.feed.Store(func(r *catalog.Feed) {
 		r.History, r.Cut = history, feedback.Cut{}
 		if cut.At != 0 && !r.Trimmed.Before(cut.At) { // A crash came between the record and its trim.
 			r.Trimmed = feedback.Tail{}
@@ -71,7 +71,7 @@ func (s *source) recordCut(ctx context.Context, fork, end protocol.LSN) (feedbac
 		return cut, err
 	}
 	cut = feedback.Fork{Cut: cut}.With(feedback.Cut{At: fork, End: end, Lost: lost}, 0, 0).Cut
-	return cut, s.feed.Store(func(r *spool.Feed) { r.Cut = cut })
+	return cut, s.feed.Store(func(r *catalog.Feed) { r.Cut = cut })
 }
 
 // setAside keeps the items past a cut for an operator: they may be the only copy of acknowledged commits.
@@ -83,7 +83,7 @@ func (s *source) setAside(ctx context.Context, cut feedback.Cut) error {
 	defer pins.Release()
 	from := s.feed.Record()
 	aside, err := s.Feeds.Add(ctx, &pins, feeds.Addition{
-		Record: spool.Feed{Key: from.Key, SystemID: from.SystemID, History: from.History, Encoding: from.Encoding},
+		Record: catalog.Feed{Key: from.Key, SystemID: from.SystemID, History: from.History, Encoding: from.Encoding},
 		Event:  feedback.FeedImport, Aside: true,
 	})
 	if err != nil {
@@ -98,5 +98,5 @@ func (s *source) setAside(ctx context.Context, cut feedback.Cut) error {
 	s.log.Warn("the new primary lacks transactions that the feed had; "+
 		"they are set aside, and walrelay queue list shows them",
 		zap.String("set_aside_as", string(aside.Slot)), zap.Stringer("fork", cut.At))
-	return aside.Step(feedback.FeedPutAside, func(r *spool.Feed) { r.Begin = cut.At })
+	return aside.Step(feedback.FeedPutAside, func(r *catalog.Feed) { r.Begin = cut.At })
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // idleDelay is the least time between two idle positions. Each costs a sync, and a
@@ -32,7 +32,7 @@ const (
 // intake is the path of changes from the socket to the log. It is an ingest.Sink.
 type intake struct {
 	feed   *feeds.Feed
-	wal    *spool.WAL
+	wal    *wal.Log
 	conn   *upstream.Conn
 	stream *upstream.Stream
 	packer *packer

@@ -6,19 +6,19 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // packer turns one connection's pgoutput messages into items: it finds their boundaries and their headers.
 // The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it
 // needs.
 type packer struct {
-	*spool.FeedWriter
+	*feedlog.Writer
 	// open says that an item has begun, and items counts the finished ones.
 	open  bool
 	items uint64
 	// item is the header of the open item, as far as it is known.
-	item spool.Item
+	item feedlog.Item
 	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the
 	// upstream's clock.
 	committed, sent time.Time
@@ -37,8 +37,8 @@ type definition struct {
 	messages [][]byte
 }
 
-func newPacker(writer *spool.FeedWriter) *packer {
-	return &packer{FeedWriter: writer, learned: map[protocol.RelationID][][]byte{}}
+func newPacker(writer *feedlog.Writer) *packer {
+	return &packer{Writer: writer, learned: map[protocol.RelationID][][]byte{}}
 }
 
 // learn takes in a Type or Relation message of an item that the log already has.
@@ -91,11 +91,11 @@ func (p *packer) add(m protocol.XLogData) error {
 func (p *packer) describe(out protocol.Output, m protocol.XLogData) {
 	switch {
 	case out.Kind == protocol.OutBegin:
-		p.item = spool.Item{Kind: spool.ItemTransaction, Position: out.Position, FirstLSN: m.Start, Empty: true}
+		p.item = feedlog.Item{Kind: feedlog.ItemTransaction, Position: out.Position, FirstLSN: m.Start, Empty: true}
 		p.item.XID, p.item.Committed = protocol.ParseBegin(m.Data)
 		p.committed = p.item.Committed
 	case out.Position != 0:
-		p.item = spool.Item{Kind: spool.ItemMessage, Position: out.Position, FirstLSN: out.Position}
+		p.item = feedlog.Item{Kind: feedlog.ItemMessage, Position: out.Position, FirstLSN: out.Position}
 	case out.Kind == protocol.OutOrigin:
 		// A walsender gives the first LSN to this message, and none to the Begin before it.
 		p.item.Replicated, p.item.Origin, p.item.FirstLSN = true, protocol.ParseOrigin(m.Data), m.Start

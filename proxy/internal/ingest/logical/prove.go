@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // proofPatience is how long Verify may take to see that a server has a feed's history.
@@ -108,7 +108,7 @@ func (s *source) diverge(found feedback.Divergence) error {
 		found.Overrun = max(found.Overrun, known.Overrun)
 	}
 	if known == nil || known.Overrun != found.Overrun || *known.Problem != *found.Problem {
-		if err := s.feed.Store(func(r *spool.Feed) { r.Diverged = &found }); err != nil {
+		if err := s.feed.Store(func(r *catalog.Feed) { r.Diverged = &found }); err != nil {
 			return err
 		}
 	}
@@ -120,7 +120,7 @@ func (s *source) converge() error {
 	if s.feed.Record().Diverged == nil {
 		return nil
 	}
-	return s.feed.Store(func(r *spool.Feed) { r.Diverged = nil })
+	return s.feed.Store(func(r *catalog.Feed) { r.Diverged = nil })
 }
 
 // forked is the error for a server that has another history than the feed, on the same timeline.

@@ -14,7 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // minSilence is how long a walsender may go without a word, whatever its own
@@ -84,7 +84,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	}
 	defer conn.Close()
 	if encoding := conn.Parameters()["client_encoding"]; encoding != s.feed.Record().Encoding {
-		if err := s.feed.Store(func(r *spool.Feed) { r.Encoding = encoding }); err != nil {
+		if err := s.feed.Store(func(r *catalog.Feed) { r.Encoding = encoding }); err != nil {
 			return err
 		}
 	}

@@ -23,7 +23,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Claims are what the slots ask of a feed.
@@ -40,7 +41,7 @@ type Forks interface {
 // Mirror is the relay's view of its mirror.
 type Mirror interface {
 	// HoldFeed returns how far a feed may be acknowledged, and Moved is closed once that may be further.
-	HoldFeed(feed spool.Feed) protocol.LSN
+	HoldFeed(feed catalog.Feed) protocol.LSN
 	Moved() <-chan struct{}
 	// Check fails if the server shows that the mirror has replaced this relay.
 	Check(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error
@@ -51,7 +52,7 @@ type Options struct {
 	Config  config.Upstream
 	Cluster *cluster.Cluster
 	Dialer  *upstream.Dialer
-	WAL     *spool.WAL
+	WAL     *wal.Log
 	Room    *ingest.Room
 	Feeds   *feeds.Set
 	Claims  Claims

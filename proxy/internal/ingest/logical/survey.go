@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // surveyInterval is how often a feed that moves looks at the upstream's catalog. A slot's restart_lsn moves about as
@@ -94,7 +94,7 @@ func (s *source) survey(ctx context.Context, conn *upstream.Conn) error {
 	if census.Equal(record.Census) && slices.Equal(restarts, record.Restarts) {
 		return nil
 	}
-	return s.feed.Store(func(r *spool.Feed) { r.Census, r.Restarts = census, restarts })
+	return s.feed.Store(func(r *catalog.Feed) { r.Census, r.Restarts = census, restarts })
 }
 
 // completeKey is Streams.CompleteKey.
@@ -118,5 +118,5 @@ func (s *source) completeKey(ctx context.Context) error {
 			return err
 		}
 	}
-	return s.feed.Store(func(r *spool.Feed) { r.Key, r.PartialKey = key, &partial })
+	return s.feed.Store(func(r *catalog.Feed) { r.Key, r.PartialKey = key, &partial })
 }

@@ -11,7 +11,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // maxHistoryFiles is how many of the newest timelines' history files are kept.
@@ -56,7 +57,7 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 		if info.Exists {
 			return cluster.NameTaken(name)
 		}
-		if err := r.Cluster.Store(func(u *spool.Upstream) { *u = spool.Upstream{Slot: name} }); err != nil {
+		if err := r.Cluster.Store(func(u *catalog.Upstream) { *u = catalog.Upstream{Slot: name} }); err != nil {
 			return err
 		}
 	}
@@ -68,19 +69,19 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 	case code == protocol.DuplicateObject && resumed:
 		return nil
 	case code == protocol.DuplicateObject:
-		return errors.Join(cluster.NameTaken(name), r.Cluster.Store(func(u *spool.Upstream) { *u = spool.Upstream{} }))
+		return errors.Join(cluster.NameTaken(name), r.Cluster.Store(func(u *catalog.Upstream) { *u = catalog.Upstream{} }))
 	}
 	return fmt.Errorf("create the upstream slot: %w", err)
 }
 
 // describe fetches what the spool must know of the upstream's WAL.
-func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (spool.Source, error) {
+func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (wal.Source, error) {
 	text, _ := r.Cluster.Setting("wal_segment_size")
 	size, err := units.ParseSize(text)
 	if err != nil || size > 1<<30 || !protocol.SegmentSize(size).Valid() {
-		return spool.Source{}, fmt.Errorf("the upstream has an invalid wal_segment_size %q", text)
+		return wal.Source{}, fmt.Errorf("the upstream has an invalid wal_segment_size %q", text)
 	}
-	source := spool.Source{
+	source := wal.Source{
 		SystemID: identity.SystemID, SegmentSize: protocol.SegmentSize(size),
 		HistoryFiles: map[protocol.TimelineID][]byte{},
 	}
@@ -88,7 +89,7 @@ func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (sp
 	for timeline := identity.Timeline; timeline > 1 && identity.Timeline-timeline < maxHistoryFiles; timeline-- {
 		content, found, err := conn.HistoryFile(timeline)
 		if err != nil {
-			return spool.Source{}, err
+			return wal.Source{}, err
 		}
 		if found {
 			source.HistoryFiles[timeline] = content

@@ -6,18 +6,18 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Checker compares a server's WAL with the spool's, and words the ways in which it can fail to continue that.
 type Checker struct {
 	relay protocol.SlotName
-	wal   *spool.WAL
+	wal   *wal.Log
 }
 
 // NewChecker returns the checker for the WAL log of the relay with that name.
-func NewChecker(relay protocol.SlotName, wal *spool.WAL) Checker {
-	return Checker{relay: relay, wal: wal}
+func NewChecker(relay protocol.SlotName, walLog *wal.Log) Checker {
+	return Checker{relay: relay, wal: walLog}
 }
 
 // CompareWAL makes sure that the WAL of a server on the spool's timeline continues the spool's. It
@@ -49,7 +49,7 @@ func (c Checker) CompareWAL(conn *upstream.Conn) error {
 }
 
 // probe fetches the spool's end without a slot, and compares it. It leaves the stream running.
-func (c Checker) probe(conn *upstream.Conn, view *spool.View) error {
+func (c Checker) probe(conn *upstream.Conn, view *wal.View) error {
 	err := c.probeOverlap(conn, view, true)
 	// The wide overlap reaches into a segment that the upstream may have removed.
 	if protocol.CodeOf(err) == protocol.UndefinedFile {
@@ -58,7 +58,7 @@ func (c Checker) probe(conn *upstream.Conn, view *spool.View) error {
 	return err
 }
 
-func (c Checker) probeOverlap(conn *upstream.Conn, view *spool.View, wide bool) error {
+func (c Checker) probeOverlap(conn *upstream.Conn, view *wal.View, wide bool) error {
 	overlap, err := readOverlap(view, wide)
 	if err != nil || overlap.done() {
 		return err

@@ -9,7 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // watchInterval is how often a relay that takes no WAL looks at its upstream.
@@ -82,7 +82,7 @@ func (r *Receiver) look(ctx context.Context) error {
 	}
 	history, err := conn.History(identity.Timeline)
 	if err == nil && (record.SystemID == 0 || record.Timeline != identity.Timeline) {
-		err = r.Cluster.Store(func(u *spool.Upstream) {
+		err = r.Cluster.Store(func(u *catalog.Upstream) {
 			u.Slot, u.SystemID, u.Timeline = r.Dialer.Name(), identity.SystemID, identity.Timeline
 		})
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // intake is the path of WAL from the socket to the spool. It is an ingest.Sink.
@@ -18,7 +18,7 @@ type intake struct {
 	receiver *Receiver
 	conn     *upstream.Conn
 	stream   *upstream.Stream
-	writer   *spool.WALWriter
+	writer   *wal.Writer
 	claims   *streamClaims
 	reporter *ingest.Reporter
 	// recreated says that the upstream slot had to be created again.

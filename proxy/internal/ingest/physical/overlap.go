@@ -5,7 +5,8 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const overlapSize = 8 << 10
@@ -22,7 +23,7 @@ type overlap struct {
 // readOverlap returns the spool's last bytes, not counting the zeros that fill a
 // segment after a switch. It stays within the segment of the spool's end, which is all
 // that the upstream slot is sure to hold, unless it may be wide.
-func readOverlap(view *spool.View, wide bool) (overlap, error) {
+func readOverlap(view *wal.View, wide bool) (overlap, error) {
 	size, end := view.SegmentSize(), view.End()
 	limit := size.Floor(end)
 	if wide && limit > view.Start() &&
@@ -33,7 +34,7 @@ func readOverlap(view *spool.View, wide bool) (overlap, error) {
 	for o.from > limit && len(o.data) < overlapSize {
 		from := max(limit, o.from-min(o.from, 8*overlapSize))
 		data, err := readRange(view, from, o.from)
-		if spool.Damaged(err) {
+		if damage.Is(err) {
 			break // The upstream would fill up while the relay waited for what it may never get back.
 		} else if err != nil {
 			return overlap{}, err
@@ -44,7 +45,7 @@ func readOverlap(view *spool.View, wide bool) (overlap, error) {
 	return o, nil
 }
 
-func readRange(view *spool.View, from, to protocol.LSN) (all []byte, err error) {
+func readRange(view *wal.View, from, to protocol.LSN) (all []byte, err error) {
 	for buf := make([]byte, protocol.MaxWALPayload); uint64(len(all)) < to.Since(from); {
 		data, err := view.Read(from+protocol.LSN(len(all)), buf)
 		if err != nil {

@@ -17,7 +17,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Claims are what the physical consumers ask the relay to keep.
@@ -48,7 +48,7 @@ type Mirror interface {
 type Options struct {
 	Cluster *cluster.Cluster
 	Dialer  *upstream.Dialer
-	WAL     *spool.WAL
+	WAL     *wal.Log
 	Room    *ingest.Room
 	Claims  Claims
 	Forks   Forks

@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Attacher is safe for concurrent use. A stream whose slot needs no job takes no lock, and so waits for none.
@@ -55,7 +55,7 @@ func (a Attacher) MayTakeOver(name protocol.SlotName) bool {
 // Logical begins a stream with that key, which asks for start, and returns once a feed has the key. It takes
 // over a slot that only the upstream has. If the slot is to stay there, it fails with slots.ErrNotHere.
 func (a Attacher) Logical(
-	ctx context.Context, client *slots.Client, name protocol.SlotName, key spool.FeedKey, start protocol.LSN,
+	ctx context.Context, client *slots.Client, name protocol.SlotName, key catalog.FeedKey, start protocol.LSN,
 ) (*slots.Lease, error) {
 	if a.Names.Owns(name) {
 		return nil, slots.OwnSlot(name)
@@ -93,7 +93,7 @@ func (a Attacher) Logical(
 // direct slot would send. Without such a position it goes to the present. It returns where the slot then stands.
 // This is for the slot of a new feed in a relay downstream, which serves the older backlog from a feed of its own.
 func (a Attacher) Place(
-	ctx context.Context, client *slots.Client, name protocol.SlotName, key spool.FeedKey, wanted []protocol.LSN,
+	ctx context.Context, client *slots.Client, name protocol.SlotName, key catalog.FeedKey, wanted []protocol.LSN,
 ) (protocol.LSN, error) {
 	unlock, err := a.Slots.Lock(ctx, name)
 	if err != nil {
@@ -115,12 +115,12 @@ func (a Attacher) Place(
 
 // isReady reports whether a stream can begin without the slot's lock. During a release it
 // cannot, since no stream may begin while the slot is being handed over.
-func (a Attacher) isReady(name protocol.SlotName, key spool.FeedKey) bool {
+func (a Attacher) isReady(name protocol.SlotName, key catalog.FeedKey) bool {
 	record := a.Slots.Record(name)
 	return record.Phase != feedback.SlotReleasing && a.hasKey(record, key)
 }
 
-func (a Attacher) hasKey(record spool.Slot, key spool.FeedKey) bool {
+func (a Attacher) hasKey(record catalog.Slot, key catalog.FeedKey) bool {
 	if !record.Fed() {
 		return false
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // ForwardLogical calls forward, which tunnels a stream to a logical slot on the upstream, unless that slot is meant
@@ -40,7 +40,7 @@ func (m *Mover) ForwardLogical(
 
 // refuseForward returns the error for a slot that is meant to be held back, and that no feed can serve.
 func (m *Mover) refuseForward(ctx context.Context, name protocol.SlotName, database string) error {
-	conn, err := m.Control.Logical(ctx, spool.FeedKey{Database: database})
+	conn, err := m.Control.Logical(ctx, catalog.FeedKey{Database: database})
 	if err != nil {
 		return slots.Unchecked(name, err)
 	}
@@ -61,7 +61,7 @@ func (m *Mover) refuseForward(ctx context.Context, name protocol.SlotName, datab
 }
 
 // settledPosition returns where a namesake stands once its walsender is gone, or zero.
-func (m *Mover) settledPosition(ctx context.Context, tombstone spool.Slot) protocol.LSN {
+func (m *Mover) settledPosition(ctx context.Context, tombstone catalog.Slot) protocol.LSN {
 	conn, err := m.namesakesOf(tombstone).dial(ctx, tombstone)
 	if err != nil {
 		return 0

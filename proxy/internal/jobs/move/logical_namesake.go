@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // stagePatience is how long a consumer that keeps up gets to pass a position that its feed has just reached.
@@ -21,8 +21,8 @@ const stagePatience = 2 * time.Second
 // logicalNamesakes are the namesakes of logical slots.
 type logicalNamesakes struct{ Options }
 
-func (l logicalNamesakes) dial(ctx context.Context, record spool.Slot) (*cluster.Conn, error) {
-	return l.Control.Logical(ctx, spool.FeedKey{Database: record.Logical.Database})
+func (l logicalNamesakes) dial(ctx context.Context, record catalog.Slot) (*cluster.Conn, error) {
+	return l.Control.Logical(ctx, catalog.FeedKey{Database: record.Logical.Database})
 }
 
 func (logicalNamesakes) look(
@@ -41,7 +41,7 @@ func (logicalNamesakes) secure(context.Context) error { return nil }
 
 // create copies the upstream slot of the slot's feed. It declines while that is ahead of the consumer, since
 // a consumer that went to the upstream early would miss what lies between. The feed's slot waits meanwhile.
-func (l logicalNamesakes) create(ctx context.Context, conn *upstream.Conn, record spool.Slot) (protocol.LSN, error) {
+func (l logicalNamesakes) create(ctx context.Context, conn *upstream.Conn, record catalog.Slot) (protocol.LSN, error) {
 	var pins feeds.Pins
 	defer pins.Release()
 	record, err := l.Slots.PinFeeds(ctx, &pins, record.Name)
@@ -79,7 +79,7 @@ func (l logicalNamesakes) create(ctx context.Context, conn *upstream.Conn, recor
 // handOver ends the slot's stream, and advances the namesake to where that ended.
 // No other stream can begin, since the slot is locked.
 func (l logicalNamesakes) handOver(
-	ctx context.Context, conn *upstream.Conn, record spool.Slot,
+	ctx context.Context, conn *upstream.Conn, record catalog.Slot,
 ) (feedback.Namesake, error) {
 	if err := checkLogicalRelease(l.Slots.Describe(record.Name)); err != nil {
 		return feedback.Namesake{}, err

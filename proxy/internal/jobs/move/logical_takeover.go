@@ -15,7 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // errStartsLater says that a feed does not reach back to a slot.
@@ -23,7 +23,7 @@ var errStartsLater = errors.New("the feed starts after the slot's position")
 
 // TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
 // it is. If the slot is to stay on the upstream, it fails with slots.ErrNotHere. The caller has the slot locked.
-func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key spool.FeedKey) error {
+func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key catalog.FeedKey) error {
 	tombstone := m.Slots.Record(name)
 	if tombstone.Phase == feedback.SlotDropping {
 		return slots.Missing(name)
@@ -74,7 +74,7 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 
 // join puts a slot on an existing feed, or fails with errStartsLater.
 func (m *Mover) join(
-	ctx context.Context, pins *feeds.Pins, name protocol.SlotName, key spool.FeedKey, original upstream.LogicalSlot,
+	ctx context.Context, pins *feeds.Pins, name protocol.SlotName, key catalog.FeedKey, original upstream.LogicalSlot,
 ) error {
 	feed, err := m.Feeds.PinHealthy(ctx, pins, key)
 	if err != nil {
@@ -91,7 +91,7 @@ func (m *Mover) adopt(
 	ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot,
 ) error {
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
-		gate := spool.NewGateID()
+		gate := catalog.NewGateID()
 		switch tombstone := tx.Slot(name); {
 		case tx.Start(feed.ID) > original.Confirmed:
 			return errStartsLater
@@ -100,9 +100,9 @@ func (m *Mover) adopt(
 		case tombstone.Phase == feedback.SlotUpstream: // It may have been delayed or paused already.
 			gate = tombstone.Logical.Gate
 		}
-		d, err := tx.Add(spool.Slot{
+		d, err := tx.Add(catalog.Slot{
 			Name: name, Flushed: original.Confirmed, Namesake: feedback.Namesake{Position: original.Confirmed},
-			Logical: &spool.Subscription{
+			Logical: &catalog.Subscription{
 				Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: gate,
 			},
 		}, feedback.SlotTakeOver)
@@ -124,7 +124,7 @@ type seeding struct {
 }
 
 type seed struct {
-	key      spool.FeedKey
+	key      catalog.FeedKey
 	position protocol.LSN
 	// done is closed when the takeover has its feed, or has failed.
 	done chan struct{}
@@ -132,7 +132,7 @@ type seed struct {
 
 // begin notes a takeover at a position, and waits for those with its key that began
 // before it at an earlier position, or at the same. end must be called unless it fails.
-func (s *seeding) begin(ctx context.Context, key spool.FeedKey, position protocol.LSN) (end func(), err error) {
+func (s *seeding) begin(ctx context.Context, key catalog.FeedKey, position protocol.LSN) (end func(), err error) {
 	own := &seed{key: key, position: position, done: make(chan struct{})}
 	s.mu.Lock()
 	earlier := slices.Clone(s.active)

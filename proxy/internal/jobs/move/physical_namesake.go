@@ -7,13 +7,13 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // physicalNamesakes are the namesakes of physical slots.
 type physicalNamesakes struct{ Options }
 
-func (p physicalNamesakes) dial(ctx context.Context, _ spool.Slot) (*cluster.Conn, error) {
+func (p physicalNamesakes) dial(ctx context.Context, _ catalog.Slot) (*cluster.Conn, error) {
 	return p.Control.Physical(ctx)
 }
 
@@ -48,13 +48,13 @@ func (physicalNamesakes) look(
 func (p physicalNamesakes) secure(ctx context.Context) error { return p.ConfirmHorizon(ctx) }
 
 // create does not wait for the consumer. One that goes to the upstream too early gets an error there.
-func (physicalNamesakes) create(_ context.Context, conn *upstream.Conn, record spool.Slot) (protocol.LSN, error) {
+func (physicalNamesakes) create(_ context.Context, conn *upstream.Conn, record catalog.Slot) (protocol.LSN, error) {
 	return 0, conn.CreateSlot(record.Name)
 }
 
 // handOver leaves the consumer's xmins on the namesake, unless the consumer is there already.
 func (physicalNamesakes) handOver(
-	_ context.Context, conn *upstream.Conn, record spool.Slot,
+	_ context.Context, conn *upstream.Conn, record catalog.Slot,
 ) (feedback.Namesake, error) {
 	err := conn.VisitSlot(record.Name, &record.Horizon)
 	if protocol.CodeOf(err) == protocol.ObjectInUse {

@@ -13,24 +13,24 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // namesakes does on the upstream what differs between physical and logical slots.
 type namesakes interface {
 	// dial opens a connection for the other methods.
-	dial(ctx context.Context, record spool.Slot) (*cluster.Conn, error)
+	dial(ctx context.Context, record catalog.Slot) (*cluster.Conn, error)
 	// look describes a slot's namesake.
 	look(ctx context.Context, conn *upstream.Conn, name protocol.SlotName) (feedback.Sighting, error)
 	// secure has the relay's own upstream slots hold whatever the namesake must no longer.
 	secure(ctx context.Context) error
 	// create creates the namesake, unless it would begin ahead of the consumer. Then it returns where.
-	create(ctx context.Context, conn *upstream.Conn, record spool.Slot) (ahead protocol.LSN, err error)
+	create(ctx context.Context, conn *upstream.Conn, record catalog.Slot) (ahead protocol.LSN, err error)
 	// handOver gives the namesake all that the relay holds for the consumer, and returns it as it then stands.
-	handOver(ctx context.Context, conn *upstream.Conn, record spool.Slot) (feedback.Namesake, error)
+	handOver(ctx context.Context, conn *upstream.Conn, record catalog.Slot) (feedback.Namesake, error)
 }
 
-func (m *Mover) namesakesOf(record spool.Slot) namesakes {
+func (m *Mover) namesakesOf(record catalog.Slot) namesakes {
 	if record.Logical != nil {
 		return logicalNamesakes{m.Options}
 	}
@@ -80,7 +80,7 @@ func (r *run) toRest(ctx context.Context) (note string, err error) {
 	}
 }
 
-func (r *run) secure(ctx context.Context, record spool.Slot) error {
+func (r *run) secure(ctx context.Context, record catalog.Slot) error {
 	if err := r.mover.Slots.Update(ctx, commit.Confirmed, slots.NoChange); err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (r *run) record(ctx context.Context, namesake feedback.Namesake) error {
 	})
 }
 
-func (r *run) actOnUpstream(ctx context.Context, action feedback.MoveAction, record spool.Slot) (err error) {
+func (r *run) actOnUpstream(ctx context.Context, action feedback.MoveAction, record catalog.Slot) (err error) {
 	kind := r.mover.namesakesOf(record)
 	if r.conn == nil {
 		r.conn, err = kind.dial(ctx, record)
@@ -126,7 +126,7 @@ func (r *run) actOnUpstream(ctx context.Context, action feedback.MoveAction, rec
 	return err
 }
 
-func (r *run) create(ctx context.Context, kind namesakes, record spool.Slot) (err error) {
+func (r *run) create(ctx context.Context, kind namesakes, record catalog.Slot) (err error) {
 	if r.found.Seen.Exists {
 		if err := r.conn.DropSlot(r.name); err != nil {
 			return err

@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // TakeOverPhysical records the upstream's slot in the relay, for a stream that asks for it. The
@@ -58,7 +58,7 @@ func (m *Mover) TakeOverPhysical(ctx context.Context, client *slots.Client, star
 		original = feedback.Namesake{Inexact: true}
 	}
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
-		taken := spool.Slot{Name: name, Flushed: cmp.Or(original.Position, start.Start), Namesake: original}
+		taken := catalog.Slot{Name: name, Flushed: cmp.Or(original.Position, start.Start), Namesake: original}
 		tx.Log(zap.InfoLevel, "taking over a slot from the upstream", slots.Field(name), zap.Stringer("lsn", taken.Flushed))
 		_, err := tx.Add(taken, feedback.SlotTakeOver)
 		return err
@@ -67,7 +67,7 @@ func (m *Mover) TakeOverPhysical(ctx context.Context, client *slots.Client, star
 
 // forgetMissing removes the tombstone, if any, of a slot that the upstream no longer has. It returns the consumer's
 // error.
-func (m *Mover) forgetMissing(ctx context.Context, record spool.Slot, name protocol.SlotName) error {
+func (m *Mover) forgetMissing(ctx context.Context, record catalog.Slot, name protocol.SlotName) error {
 	if record.Phase != feedback.SlotAbsent {
 		if err := m.step(ctx, name, feedback.SlotForget, feedback.Namesake{}); err != nil {
 			return err

@@ -16,7 +16,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // lookTimeout is how long the creation of a slot waits for the upstream to say whether it has a namesake.
@@ -27,7 +28,7 @@ type Placer struct {
 	// Physical is the setting upstream.physical. Without it, physical slots are refused.
 	Physical bool
 	Dialer   *upstream.Dialer
-	WAL      *spool.WAL
+	WAL      *wal.Log
 	Slots    *slots.Table
 	Commands slots.Commands
 	Feeds    *feeds.Set
@@ -87,7 +88,7 @@ func (p *Placer) existsUpstream(ctx context.Context, name protocol.SlotName) boo
 func (p *Placer) CreateAt(ctx context.Context, actor audit.Actor, name protocol.SlotName, wanted admin.NewSlot) error {
 	var pins feeds.Pins
 	defer pins.Release()
-	record := spool.Slot{Name: name}
+	record := catalog.Slot{Name: name}
 	var err error
 	switch {
 	case wanted.Database != "" || wanted.Feed != "":
@@ -113,7 +114,7 @@ func (p *Placer) CreateAt(ctx context.Context, actor audit.Actor, name protocol.
 }
 
 // addSpooled adds a slot to the table, unless the spool lacks something that the slot needs.
-func addSpooled(tx *slots.Tx, record spool.Slot) error {
+func addSpooled(tx *slots.Tx, record catalog.Slot) error {
 	if err := tx.CheckSpooled(record); err != nil {
 		return err
 	}

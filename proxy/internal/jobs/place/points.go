@@ -14,7 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // walPosition returns the LSN of a point in the WAL. The zero point gives the WAL's end, and a time gives the start of
@@ -49,7 +49,7 @@ func (p *Placer) walPosition(at admin.Point) (protocol.LSN, error) {
 // consumer with other options moves to another feed when it first streams.
 func (p *Placer) placeOnFeed(
 	ctx context.Context, pins *feeds.Pins, wanted admin.NewSlot,
-) (*spool.Subscription, protocol.LSN, error) {
+) (*catalog.Subscription, protocol.LSN, error) {
 	database, at := wanted.Database, wanted.At
 	publications := slices.Compact(slices.Sorted(slices.Values(wanted.Publications)))
 	candidates := slices.DeleteFunc(p.Feeds.List(), func(f *feeds.Feed) bool {
@@ -80,7 +80,7 @@ func (p *Placer) placeOnFeed(
 		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
 		if err == nil {
 			route := feedback.Route{Feed: feed.ID}
-			return &spool.Subscription{Database: feed.Key().Database, Route: route, Gate: spool.NewGateID()}, pos, nil
+			return &catalog.Subscription{Database: feed.Key().Database, Route: route, Gate: catalog.NewGateID()}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}

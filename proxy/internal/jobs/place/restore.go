@@ -12,14 +12,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // maxListed is how many dropped slots of one name an error lists.
 const maxListed = 10
 
 // reached returns the position by which an operator knows a dropped slot.
-func reached(s spool.DroppedSlot) protocol.LSN { return max(s.Flushed, s.Replayed) }
+func reached(s catalog.DroppedSlot) protocol.LSN { return max(s.Flushed, s.Replayed) }
 
 // Restore brings a dropped slot back where it stood, with its gate. If several slots of that name were dropped, at must
 // be the position of the one to restore.
@@ -33,7 +33,7 @@ func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.S
 	}
 	var pins feeds.Pins
 	defer pins.Release()
-	current := func() spool.Slot { return withID(p.Slots.Dropped(), id).Slot }
+	current := func() catalog.Slot { return withID(p.Slots.Dropped(), id).Slot }
 	if _, err := slots.PinFeedsOf(ctx, p.Feeds, &pins, current); err != nil {
 		return err
 	}
@@ -55,17 +55,17 @@ func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.S
 }
 
 // withID returns the dropped slot that has the ID, or the zero value if there is none.
-func withID(all []spool.DroppedSlot, id spool.DropID) spool.DroppedSlot {
-	if i := slices.IndexFunc(all, func(s spool.DroppedSlot) bool { return s.ID() == id }); i >= 0 {
+func withID(all []catalog.DroppedSlot, id catalog.DropID) catalog.DroppedSlot {
+	if i := slices.IndexFunc(all, func(s catalog.DroppedSlot) bool { return s.ID() == id }); i >= 0 {
 		return all[i]
 	}
-	return spool.DroppedSlot{}
+	return catalog.DroppedSlot{}
 }
 
 // chooseDropped picks the dropped slot that an operator means by a name and a position. Of several slots at that
 // position, it takes the last.
-func chooseDropped(all []spool.DroppedSlot, name protocol.SlotName, at protocol.LSN) (spool.DropID, error) {
-	all = slices.DeleteFunc(all, func(s spool.DroppedSlot) bool { return s.Name != name || at != 0 && at != reached(s) })
+func chooseDropped(all []catalog.DroppedSlot, name protocol.SlotName, at protocol.LSN) (catalog.DropID, error) {
+	all = slices.DeleteFunc(all, func(s catalog.DroppedSlot) bool { return s.Name != name || at != 0 && at != reached(s) })
 	if len(all) == 0 {
 		return "", neverDropped(name)
 	}
@@ -91,7 +91,7 @@ func neverDropped(name protocol.SlotName) error {
 // slots.ErrNotHere.
 func (p *Placer) Purge(ctx context.Context, actor audit.Actor, name protocol.SlotName) error {
 	return p.Slots.Update(ctx, commit.Mirrored, func(tx *slots.Tx) error {
-		named := slices.DeleteFunc(tx.Dropped(), func(s spool.DroppedSlot) bool { return s.Name != name })
+		named := slices.DeleteFunc(tx.Dropped(), func(s catalog.DroppedSlot) bool { return s.Name != name })
 		if len(named) == 0 {
 			return slots.ErrNotHere
 		}

@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Rewind moves an inactive slot back to a point of the spool.
@@ -53,7 +53,7 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 		tx.Audit(actor.Entry(name, audit.Rewind, "rewound the slot from %s to %s", max(d.Flushed, d.Replayed), pos))
 		d.Flushed, d.Replayed = pos, 0
 		if d.Logical != nil {
-			d.Reroute(func(next *spool.Subscription) { rewindSubscription(next, pos) })
+			d.Reroute(func(next *catalog.Subscription) { rewindSubscription(next, pos) })
 		}
 		return nil
 	})
@@ -83,7 +83,7 @@ func rewindGate(d *gates.Draft) error {
 	return nil
 }
 
-func rewindSubscription(s *spool.Subscription, pos protocol.LSN) {
+func rewindSubscription(s *catalog.Subscription, pos protocol.LSN) {
 	s.Restored, s.Rewound = 0, pos
 	// By rewinding, the operator vouches for the consumer. The position that the consumer asks for is still checked.
 	if s.Fork.Set() {

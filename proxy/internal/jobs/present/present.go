@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // patience is how long a wait for a feed lasts, and how long one for the failover guard goes unremarked.
@@ -31,7 +31,7 @@ func (w Waiter) AwaitSafe(ctx context.Context, database string) error {
 	if w.Guard.State().Position == protocol.MaxLSN {
 		return nil
 	}
-	conn, err := w.Control.Logical(ctx, spool.FeedKey{Database: database})
+	conn, err := w.Control.Logical(ctx, catalog.FeedKey{Database: database})
 	if err != nil {
 		return err
 	}
@@ -73,7 +73,7 @@ func (w Waiter) AwaitFeed(ctx context.Context, feed *feeds.Feed, xid protocol.XI
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	conn, err := w.Control.Logical(ctx, spool.FeedKey{Database: feed.Key().Database})
+	conn, err := w.Control.Logical(ctx, catalog.FeedKey{Database: feed.Key().Database})
 	if err != nil {
 		return false
 	}

@@ -22,7 +22,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // errTrimmed refuses a route whose beginning has been trimmed since it was chosen.
@@ -43,8 +43,8 @@ type Changer struct {
 // change is one change of key.
 type change struct {
 	*Changer
-	slot spool.Slot
-	key  spool.FeedKey
+	slot catalog.Slot
+	key  catalog.FeedKey
 	// wanted are positions from which on the new feed would be of use, short of the whole backlog.
 	wanted []protocol.LSN
 	// pins has the feeds of the slot's routes, and those that the change considers.
@@ -59,7 +59,7 @@ type change struct {
 // Change moves a slot to a feed with a key. The caller has the slot locked, and has leased it for a stream that has
 // not begun. wanted has the position that the stream asks for, or those that a relay downstream would have a use for.
 func (ch *Changer) Change(
-	ctx context.Context, name protocol.SlotName, key spool.FeedKey, wanted []protocol.LSN,
+	ctx context.Context, name protocol.SlotName, key catalog.FeedKey, wanted []protocol.LSN,
 ) (err error) {
 	c := &change{Changer: ch, key: key, wanted: wanted}
 	defer c.pins.Release()
@@ -139,7 +139,7 @@ func (c *change) take(ctx context.Context, route feedback.Route) error {
 		if !d.Fed() {
 			return slots.Invalidated(c.slot.Name)
 		}
-		d.Reroute(func(next *spool.Subscription) {
+		d.Reroute(func(next *catalog.Subscription) {
 			left := feedback.Spare{Route: next.Route, Left: d.Flushed, Until: max(end, d.Flushed)}
 			next.Spares, next.Route = next.Spares.With(left, route.Feed), route
 		})

@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
 )
 
 var errNoUpstreamSlot = errors.New("the feed has no upstream slot")
@@ -26,7 +26,7 @@ type FeedRepairer struct {
 
 // repair cuts a feed back to its damage and has it stream again from there. It fails if the feed's upstream slot has
 // passed all of the damage.
-func (r *FeedRepairer) repair(ctx context.Context, d spool.Damage) error {
+func (r *FeedRepairer) repair(ctx context.Context, d damage.Range) error {
 	f := r.Feeds.Get(d.Feed)
 	if f == nil {
 		return errNoUpstreamSlot
@@ -55,7 +55,7 @@ func (r *FeedRepairer) repair(ctx context.Context, d spool.Damage) error {
 }
 
 // resendsFrom returns the first position of the damage that the upstream can send again.
-func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d spool.Damage) (protocol.LSN, error) {
+func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d damage.Range) (protocol.LSN, error) {
 	from := max(d.From, f.Status().Acknowledged)
 	if from < d.To {
 		conn, err := r.Control.Logical(ctx, f.Key())

@@ -17,6 +17,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/damage"
 )
 
 // The pause between two passes doubles from minPause to maxPause. Without a pause, a consumer that keeps retrying a
@@ -91,7 +93,7 @@ func (r *Repairer) note(at place) string {
 	return r.notes[at]
 }
 
-func (r *Repairer) repair(ctx context.Context, d spool.Damage) error {
+func (r *Repairer) repair(ctx context.Context, d damage.Range) error {
 	switch {
 	case r.Spool.Cramped():
 		return errors.New("the volume has no room for it")
@@ -104,7 +106,7 @@ func (r *Repairer) repair(ctx context.Context, d spool.Damage) error {
 }
 
 // refill fetches a damaged range of WAL from the upstream again.
-func (r *Repairer) refill(ctx context.Context, d spool.Damage) error {
+func (r *Repairer) refill(ctx context.Context, d damage.Range) error {
 	// A server that was restored from a backup can have the spool's timelines, but other WAL on them.
 	if r.Cluster != nil {
 		if err := r.Cluster.Diverged(); err != nil {
@@ -138,12 +140,12 @@ func (r *Repairer) Damage() (all []admin.Damage) {
 	return all
 }
 
-func describe(catalog *spool.Catalog, d spool.Damage) admin.Damage {
+func describe(cat *catalog.Catalog, d damage.Range) admin.Damage {
 	described := admin.Damage{StartLSN: d.From, EndLSN: d.To, Cause: d.Cause}
 	if d.Feed != 0 {
 		// If the catalog cannot be read, the feed's name only lacks its prefix, the relay's name.
-		record, _ := catalog.Upstream()
-		if role, _ := catalog.Role(); role.Copy != nil {
+		record, _ := cat.Upstream()
+		if role, _ := cat.Role(); role.Copy != nil {
 			record.Slot = role.Copy.Of
 		}
 		described.Feed = record.Slot + protocol.SlotName(upstream.ForFeed(d.Feed))

@@ -41,7 +41,7 @@ func VerifyStopped(
 		if feed.Begin == 0 || role.Copy != nil && role.Copy.Histories[feed.ID] == nil {
 			continue
 		}
-		if log, openErr := store.OpenFeedLog(feed); openErr != nil {
+		if log, openErr := store.FeedLogs().Open(feed); openErr != nil {
 			unopened = append(unopened, openErr.Error())
 		} else {
 			defer func() { err = errors.Join(err, log.Close()) }()

@@ -24,6 +24,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const (
@@ -124,19 +127,19 @@ func (k *Keeper) pass(ctx context.Context) (err error) {
 
 // measure describes the logs, without the slots' needs. Only a routine pass reads how old the feeds are.
 func (k *Keeper) measure(routine bool) (usage feedback.SpoolUsage, err error) {
-	settings, wal := k.config.Load(), k.options.Spool.WAL()
+	settings, walLog := k.config.Load(), k.options.Spool.WAL()
 	usage = feedback.SpoolUsage{
 		Limit: k.limit, Evict: settings.WhenFull == config.Evict,
 		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
 	}
-	usage.WAL.Size = wal.Size()
-	if view := wal.View(); view.Started() {
+	usage.WAL.Size = walLog.Size()
+	if view := walLog.View(); view.Started() {
 		err = k.advanceExpired(view)
 		usage.SegmentSize = view.SegmentSize()
 		usage.WAL.Start, usage.WAL.End, usage.WAL.Expired = view.Start(), view.End(), k.walExpired
 	}
 	for _, feed := range k.options.Feeds.List() {
-		err = errors.Join(err, feed.WithLog(func(log *spool.FeedLog) (err error) {
+		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) (err error) {
 			view := log.View()
 			measured := feedback.FeedUsage{ID: feed.ID, Lingers: !feed.Record().KeepUntil.IsZero()}
 			measured.Start, measured.End, measured.Size = view.Start, view.End, log.Size()
@@ -166,7 +169,7 @@ func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feed
 		case id == 0:
 			err = errors.Join(err, k.options.Spool.WAL().Trim(start))
 		case feed != nil:
-			err = errors.Join(err, feed.WithLog(func(log *spool.FeedLog) error { return feed.Trim(ctx, log, start) }))
+			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error { return feed.Trim(ctx, log, start) }))
 		}
 	}
 	return plan, err
@@ -203,12 +206,12 @@ func (k *Keeper) measureLimit() error {
 }
 
 // advanceExpired moves walExpired past the segments that have become older than spool.retain.
-func (k *Keeper) advanceExpired(view *spool.View) error {
+func (k *Keeper) advanceExpired(view *wal.View) error {
 	size := view.SegmentSize()
 	k.walExpired = min(max(k.walExpired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
-	damage := k.options.Spool.Damage()
+	damaged := k.options.Spool.Damage()
 	for next := size.Next(k.walExpired); next <= view.End(); next = size.Next(next) {
-		if slices.ContainsFunc(damage, func(d spool.Damage) bool { return d.Feed == 0 && d.From < next && next <= d.To }) {
+		if slices.ContainsFunc(damaged, func(d damage.Range) bool { return d.Feed == 0 && d.From < next && next <= d.To }) {
 			continue // It expires with the segment after it.
 		}
 		received, err := view.ReceivedAt(next - 1)

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // check validates the request, the backup and the WAL, as far as that is possible without a scratch server. It returns
@@ -20,7 +20,7 @@ func (j *job) check(ctx context.Context, evict func(error)) (consistent protocol
 	request := j.request
 	publications := slices.Compact(slices.Sorted(slices.Values(request.Publications)))
 	selection := protocol.Selection{Publications: publications, Messages: true}
-	j.key = spool.FeedKey{Database: request.Database, Selection: selection}
+	j.key = catalog.FeedKey{Database: request.Database, Selection: selection}
 	if err := cmp.Or(request.Validate(), j.name.Validate()); err != nil {
 		return 0, err
 	}

@@ -12,30 +12,30 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // describe returns the record of the feed that is to be filled, and its doubtful transactions. liveStart is the start
 // of the live feed that follows it, or zero if none does.
-func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed, []*doubt, error) {
+func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (catalog.Feed, []*doubt, error) {
 	s := j.survey
 	// Survey on to the first place from liveStart on where replay can stop. The relay may not have that WAL yet.
 	for began := time.Now(); ; notify.Pause(ctx, 10*time.Millisecond, nil) {
 		reached, err := s.readTo(ctx, liveStart, func(protocol.LSN) {})
 		if err != nil {
-			return spool.Feed{}, nil, err
+			return catalog.Feed{}, nil, err
 		}
 		if reached {
 			break
 		}
 		if time.Since(began) > joinPatience || ctx.Err() != nil {
-			return spool.Feed{}, nil, refuse(
+			return catalog.Feed{}, nil, refuse(
 				"the WAL ends at %s, before the live feed's start or while a catalog is locked", s.reader.Reached()).
 				WithHint("Try again once the relay has more, or name an end with --to.")
 		}
 	}
 	j.until = cmp.Or(s.last, s.reader.Reached())
-	state := &spool.Salvage{Running: true, Until: j.until}
+	state := &catalog.Salvage{Running: true, Until: j.until}
 	var doubts []*doubt
 	for _, st := range s.stops {
 		if st.doubt != nil && st.database == j.decoder.database && st.doubt.CommitLSN < j.until && j.request.PastCleanup {
@@ -43,10 +43,10 @@ func (j *job) describe(ctx context.Context, liveStart protocol.LSN) (spool.Feed,
 		}
 	}
 	if len(doubts) > maxDoubtful {
-		return spool.Feed{}, nil, protocol.Errorf(protocol.ConfigurationLimitExceeded,
+		return catalog.Feed{}, nil, protocol.Errorf(protocol.ConfigurationLimitExceeded,
 			"%d transactions are doubtful, and the limit is %d", len(doubts), maxDoubtful)
 	}
-	return spool.Feed{
+	return catalog.Feed{
 		Key: j.key, Begin: s.first, SystemID: j.backup.SystemID, History: j.wal.history, Salvage: state,
 		Encoding: j.decoder.conn.ParameterStatus("client_encoding"),
 	}, doubts, nil

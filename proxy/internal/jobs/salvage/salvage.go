@@ -28,7 +28,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const (
@@ -44,7 +45,7 @@ type Salvager struct {
 	Dialer   *upstream.Dialer
 	Cluster  *cluster.Cluster
 	Control  *cluster.Control
-	WAL      *spool.WAL
+	WAL      *wal.Log
 	Slots    *slots.Table
 	Claims   slots.Claims
 	Commands slots.Commands
@@ -67,7 +68,7 @@ type job struct {
 	actor    audit.Actor
 	progress func(admin.SalvageProgress)
 
-	key     spool.FeedKey
+	key     catalog.FeedKey
 	role    string
 	backup  backup
 	wal     walSource

@@ -13,7 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // liveFeeds returns the healthy feeds of the job's database and publications. Those that suit the most consumers come
@@ -104,7 +104,7 @@ func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error
 
 // addFeed makes a feed that has no upstream slot. Until the feed has a log it counts as retired, so it is deleted after
 // a crash.
-func (j *job) addFeed(ctx context.Context, pins *feeds.Pins, described spool.Feed) (*feeds.Feed, error) {
+func (j *job) addFeed(ctx context.Context, pins *feeds.Pins, described catalog.Feed) (*feeds.Feed, error) {
 	record := described
 	record.Begin, record.Salvage = 0, nil
 	feed, err := j.Feeds.Add(ctx, pins, feeds.Addition{Record: record, Event: feedback.FeedImport})
@@ -114,16 +114,16 @@ func (j *job) addFeed(ctx context.Context, pins *feeds.Pins, described spool.Fee
 	if err != nil {
 		return nil, err
 	}
-	return feed, feed.Store(func(r *spool.Feed) { r.Begin, r.Salvage = described.Begin, described.Salvage })
+	return feed, feed.Store(func(r *catalog.Feed) { r.Begin, r.Salvage = described.Begin, described.Salvage })
 }
 
-func (j *job) addSlot(ctx context.Context, feed spool.Feed, route feedback.Route) error {
+func (j *job) addSlot(ctx context.Context, feed catalog.Feed, route feedback.Route) error {
 	return j.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
 		tx.Audit(j.actor.Entry(j.name, audit.Create, "created the slot at %s, for a salvage with %d doubtful transactions",
 			feed.Begin, len(feed.Salvage.Doubtful)))
-		_, err := tx.Add(spool.Slot{
+		_, err := tx.Add(catalog.Slot{
 			Name: j.name, Flushed: feed.Begin,
-			Logical: &spool.Subscription{Database: j.key.Database, Route: route, Gate: spool.NewGateID()},
+			Logical: &catalog.Subscription{Database: j.key.Database, Route: route, Gate: catalog.NewGateID()},
 		}, feedback.SlotCreate)
 		return err
 	})
@@ -134,8 +134,8 @@ func (j *job) addSlot(ctx context.Context, feed spool.Feed, route feedback.Route
 func (s *Salvager) end(feed *feeds.Feed, problem *protocol.Error) error {
 	if problem != nil {
 		err := s.Slots.Update(context.Background(), commit.Local, func(tx *slots.Tx) error {
-			for _, d := range tx.Where(func(slot spool.Slot) bool { return slot.Needs(feed.ID) != 0 }) {
-				d.Reroute(func(next *spool.Subscription) { next.Route = feedback.Route{Feed: feed.ID} })
+			for _, d := range tx.Where(func(slot catalog.Slot) bool { return slot.Needs(feed.ID) != 0 }) {
+				d.Reroute(func(next *catalog.Subscription) { next.Route = feedback.Route{Feed: feed.ID} })
 			}
 			return nil
 		})
@@ -151,7 +151,7 @@ func (s *Salvager) end(feed *feeds.Feed, problem *protocol.Error) error {
 func endFilling(feed *feeds.Feed, problem *protocol.Error) error {
 	ended := *feed.Record().Salvage
 	ended.Running, ended.Problem = false, problem
-	if err := feed.Store(func(r *spool.Feed) { r.Salvage = &ended }); err != nil {
+	if err := feed.Store(func(r *catalog.Feed) { r.Salvage = &ended }); err != nil {
 		return err
 	}
 	feed.Update(func(s *feeds.Status) { s.Failure = problem })

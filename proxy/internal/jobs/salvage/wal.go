@@ -11,13 +11,13 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/protocol/walrec"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // walSource reads the WAL along one timeline history. It reads from the spool, and for LSNs before the spool's start
 // from the segment files in dirs.
 type walSource struct {
-	spool   *spool.WAL
+	spool   *wal.Log
 	dirs    []string
 	size    protocol.SegmentSize
 	history protocol.History
@@ -25,7 +25,7 @@ type walSource struct {
 
 // newWALSource returns a source that follows the spool's timeline history. If the spool has no WAL, it follows the
 // newest history file in dirs.
-func newWALSource(log *spool.WAL, size protocol.SegmentSize, dirs ...string) (s walSource, err error) {
+func newWALSource(log *wal.Log, size protocol.SegmentSize, dirs ...string) (s walSource, err error) {
 	s = walSource{spool: log, dirs: slices.DeleteFunc(dirs, func(dir string) bool { return dir == "" }), size: size}
 	if view := log.View(); view.Started() {
 		s.history = view.History()

@@ -14,7 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Creator makes feeds. It is safe for concurrent use.
@@ -40,9 +40,9 @@ type Seed struct {
 // Create makes a feed, pins it and starts its stream. conn must be a control connection for the key.
 // Whatever a failure or a crash leaves is a feed without slots, which is retired like any other.
 func (c *Creator) Create(
-	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, key spool.FeedKey, seed Seed,
+	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, key catalog.FeedKey, seed Seed,
 ) (*feeds.Feed, error) {
-	f, err := c.recordIntent(ctx, pins, conn, spool.Feed{Key: key, Census: seed.Census, QuietUntil: seed.QuietUntil})
+	f, err := c.recordIntent(ctx, pins, conn, catalog.Feed{Key: key, Census: seed.Census, QuietUntil: seed.QuietUntil})
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +65,7 @@ func (c *Creator) Create(
 	if err := f.CreateLog(begin); err != nil {
 		return nil, err
 	}
-	if err := f.Step(feedback.FeedBegin, func(r *spool.Feed) { r.Begin = begin }); err != nil {
+	if err := f.Step(feedback.FeedBegin, func(r *catalog.Feed) { r.Begin = begin }); err != nil {
 		return nil, err
 	}
 	c.Log.Info("created a feed", f.Field(), zap.String("database", key.Database),
@@ -77,7 +77,7 @@ func (c *Creator) Create(
 // recordIntent records the feed before its slot exists, also on the mirror, so that after a crash or a
 // promotion the slot is known as ours. It looks at the upstream first, so that another's slot never is.
 func (c *Creator) recordIntent(
-	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, record spool.Feed,
+	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, record catalog.Feed,
 ) (*feeds.Feed, error) {
 	taken, err := conn.OwnSlots()
 	if err != nil {

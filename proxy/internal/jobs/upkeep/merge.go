@@ -13,7 +13,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 const (
@@ -77,7 +78,7 @@ func (k *Keeper) replacement(survivor, feed *feeds.Feed, needs slots.Needs) feed
 
 // receivedAt returns when a feed received a position, or zero if it cannot tell.
 func receivedAt(feed *feeds.Feed, pos protocol.LSN) (received time.Time) {
-	_ = feed.WithLog(func(log *spool.FeedLog) error {
+	_ = feed.WithLog(func(log *feedlog.Log) error {
 		at, err := log.ReceivedAt(pos)
 		if err == nil {
 			received = at
@@ -127,9 +128,9 @@ func (k *Keeper) merge(ctx context.Context, feed, survivor *feeds.Feed) error {
 
 // reroute puts one feed in the place of another, in all slots and all dropped slots.
 func reroute(tx *slots.Tx, old, by feedback.FeedID) {
-	uses := func(s spool.Slot) bool { return s.Fed() && slices.Contains(s.Feeds(), old) }
+	uses := func(s catalog.Slot) bool { return s.Fed() && slices.Contains(s.Feeds(), old) }
 	for _, d := range tx.Where(uses) {
-		d.Reroute(func(next *spool.Subscription) { next.ReplaceFeed(old, by) })
+		d.Reroute(func(next *catalog.Subscription) { next.ReplaceFeed(old, by) })
 	}
 	for _, s := range tx.Dropped() {
 		if uses(s.Slot) {

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // life describes a feed as its life cycle sees it. A feed that has been deleted is in the phase FeedAbsent.
@@ -78,10 +78,10 @@ func (k *Keeper) dropSlot(ctx context.Context, feed *feeds.Feed, use feedback.Fe
 }
 
 func (k *Keeper) dropOnUpstream(ctx context.Context, feed *feeds.Feed) error {
-	conn, err := k.Control.Logical(ctx, spool.FeedKey{Database: feed.Key().Database})
+	conn, err := k.Control.Logical(ctx, catalog.FeedKey{Database: feed.Key().Database})
 	if protocol.CodeOf(err) == protocol.InvalidCatalogName {
 		// The database was dropped with its slots, or renamed. Any other will do.
-		conn, err = k.Control.Logical(ctx, spool.FeedKey{})
+		conn, err = k.Control.Logical(ctx, catalog.FeedKey{})
 	}
 	if err != nil {
 		return err

@@ -21,7 +21,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -34,7 +34,7 @@ const (
 // Mirror is the relay's view of its mirror.
 type Mirror interface {
 	// AwaitFeed returns once the mirror has a feed's items before a position.
-	AwaitFeed(ctx context.Context, feed spool.Feed, end protocol.LSN) error
+	AwaitFeed(ctx context.Context, feed catalog.Feed, end protocol.LSN) error
 }
 
 // Keeper merges and retires feeds. It is safe for concurrent use.
@@ -134,7 +134,7 @@ func LingerAll(table *slots.Table, set *feeds.Set) (err error) {
 	return err
 }
 
-func lingerFor(table *slots.Table, set *feeds.Set, s spool.DroppedSlot) error {
+func lingerFor(table *slots.Table, set *feeds.Set, s catalog.DroppedSlot) error {
 	if s.Logical == nil {
 		return nil
 	}

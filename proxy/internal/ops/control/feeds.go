@@ -11,10 +11,10 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
-func describeKey(name protocol.SlotName, key spool.FeedKey) admin.Feed {
+func describeKey(name protocol.SlotName, key catalog.FeedKey) admin.Feed {
 	feed := admin.Feed{
 		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
 		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{},

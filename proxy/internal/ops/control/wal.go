@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // errNoFile tells PostgreSQL that a file does not exist, which ends a recovery normally. No other error of a fetch may
@@ -20,12 +20,12 @@ var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoW
 
 // archive presents the spool's WAL as the files of a WAL archive.
 type archive struct {
-	wal *spool.WAL
+	wal *wal.Log
 	// physical is the setting upstream.physical, and upstream returns the state of the WAL connection.
 	physical bool
 	upstream func() cluster.Status
 	// ask finds out how far the upstream's WAL reaches now.
-	ask func(context.Context, *spool.View) (walEnd, error)
+	ask func(context.Context, *wal.View) (walEnd, error)
 	// behind, if set, says why the spool's end must not pass for the end of the WAL.
 	behind error
 	log    *zap.Logger
@@ -94,13 +94,13 @@ func (a archive) openSegment(
 		return nil, protocol.Errorf(protocol.InvalidParameterValue, "no segment of %d MB has that name", size>>20).
 			WithHint("Is this the relay of another cluster?")
 	}
-	plan := func(view *spool.View) (fill uint64, reach feedback.Reach) {
+	plan := func(view *wal.View) (fill uint64, reach feedback.Reach) {
 		return feedback.Fetch{
 			Timeline: file.Timeline, Segment: start, Local: request.LocalEnd,
 			History: view.History(), SegmentSize: size, Start: view.Start(), End: view.End(),
 		}.Plan()
 	}
-	inside := func(view *spool.View) bool {
+	inside := func(view *wal.View) bool {
 		_, reach := plan(view)
 		return reach != feedback.ReachesEnd
 	}
@@ -134,7 +134,7 @@ func (a archive) openSegment(
 // segment is a segment file that has the WAL [start, end), and zeros from there to the segment's size.
 type segment struct {
 	archive
-	view       *spool.View
+	view       *wal.View
 	start, end protocol.LSN
 }
 

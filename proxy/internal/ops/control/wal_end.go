@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const (
@@ -33,7 +33,7 @@ type walEnd struct {
 // askUpstream returns the furthest end of WAL among the hosts of upstream.conninfo that belong to the spool's cluster.
 // A host that is down is no error, since that is when recoveries are run. A host that is up and refuses to answer gives
 // the refusal.
-func (h *Host) askUpstream(ctx context.Context, view *spool.View) (end walEnd, refusal error) {
+func (h *Host) askUpstream(ctx context.Context, view *wal.View) (end walEnd, refusal error) {
 	settings, _ := h.Settings()
 	dialer, err := upstream.NewDialer(settings.Upstream.Conninfo, h.Name)
 	if err != nil {
@@ -68,7 +68,7 @@ func identify(ctx context.Context, host *upstream.Dialer) (upstream.Identity, er
 
 // catchUp waits until the spool has all the WAL that is known to exist, or until enough returns true. If the spool
 // cannot get there, shortfall says why its end must not pass for the end of the WAL.
-func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (shortfall, err error) {
+func (a archive) catchUp(ctx context.Context, enough func(*wal.View) bool) (shortfall, err error) {
 	if a.behind != nil {
 		return a.behind, nil
 	}
@@ -107,7 +107,7 @@ func (a archive) catchUp(ctx context.Context, enough func(*spool.View) bool) (sh
 	return nil, context.Cause(ctx)
 }
 
-func notTheEnd(view *spool.View, format string, args ...any) error {
+func notTheEnd(view *wal.View, format string, args ...any) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"the spool's end, %s, is not the end of the WAL", view.End()).
 		WithDetail("%s", fmt.Sprintf(format, args...)).
@@ -116,7 +116,7 @@ func notTheEnd(view *spool.View, format string, args ...any) error {
 
 // checkFork refuses to let a recovery end on an old timeline if it could not have found the newest timeline. PostgreSQL
 // looks for the newest by counting up to the first history file that is missing.
-func (a archive) checkFork(view *spool.View, timeline protocol.TimelineID) error {
+func (a archive) checkFork(view *wal.View, timeline protocol.TimelineID) error {
 	for id := timeline + 1; id < view.Timeline(); id++ {
 		_, found, err := a.wal.HistoryFile(id)
 		if err != nil {
@@ -133,7 +133,7 @@ func (a archive) checkFork(view *spool.View, timeline protocol.TimelineID) error
 	return nil
 }
 
-func gapBefore(view *spool.View) error {
+func gapBefore(view *wal.View) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"gap in WAL: the segment lies before the spool's start, %s", view.Start()).
 		WithDetail("The spool has later WAL, up to %s.", view.End()).

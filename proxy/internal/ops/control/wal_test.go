@@ -15,6 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const segmentSize = 1 << 20
@@ -32,19 +33,19 @@ func newArchive(t *testing.T) (a archive, grow func(n int)) {
 	store, err := spool.Open(t.TempDir(), spool.Options{Log: zap.NewNop()})
 	must(t, err)
 	t.Cleanup(func() { must(t, store.Close()) })
-	wal := store.WAL()
-	source := spool.Source{SystemID: 1, SegmentSize: segmentSize, History: protocol.History{{ID: 1}}}
-	must(t, wal.Begin(source, segmentSize))
+	walLog := store.WAL()
+	source := wal.Source{SystemID: 1, SegmentSize: segmentSize, History: protocol.History{{ID: 1}}}
+	must(t, walLog.Begin(source, segmentSize))
 	grow = func(n int) {
-		writer := wal.Writer()
-		data := protocol.XLogData{Start: wal.View().End(), Data: bytes.Repeat([]byte{1}, n)}
+		writer := walLog.Writer()
+		data := protocol.XLogData{Start: walLog.View().End(), Data: bytes.Repeat([]byte{1}, n)}
 		must(t, errors.Join(writer.Append(data, time.Now()), writer.Close()))
 	}
 	grow(segmentSize + 100)
 	return archive{
-		wal: wal, physical: true, log: zap.NewNop(),
+		wal: walLog, physical: true, log: zap.NewNop(),
 		upstream: func() cluster.Status { return cluster.Status{} },
-		ask:      func(context.Context, *spool.View) (walEnd, error) { return walEnd{}, nil },
+		ask:      func(context.Context, *wal.View) (walEnd, error) { return walEnd{}, nil },
 	}, grow
 }
 
@@ -62,7 +63,7 @@ func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 			return cluster.Status{State: state, UpstreamEnd: known}
 		}
 		if known == 0 {
-			a.ask = func(context.Context, *spool.View) (walEnd, error) { return walEnd{timeline: 1, lsn: goal}, nil }
+			a.ask = func(context.Context, *wal.View) (walEnd, error) { return walEnd{timeline: 1, lsn: goal}, nil }
 		}
 		file, err := a.open(t.Context(), last)
 		must(t, err)
@@ -93,7 +94,7 @@ func TestOldTimelineIsNoEndIfTheLatestCannotBeFound(t *testing.T) {
 		files := map[protocol.TimelineID][]byte{2: []byte("1\t0/100000"), 3: []byte("1\t0/200032")}
 		delete(files, missing)
 		history := protocol.History{{ID: 1}, {ID: 3, Begin: 2*segmentSize + 50}}
-		must(t, a.wal.Follow(spool.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}))
+		must(t, a.wal.Follow(wal.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}))
 		if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != want {
 			t.Errorf("without history file %d: got %v", missing, err)
 		}

@@ -21,13 +21,13 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Options are an Authenticator's settings and collaborators.
 type Options struct {
 	Dialer  *upstream.Dialer
-	Catalog *spool.Catalog
+	Catalog *catalog.Catalog
 	// Timeout is upstream.timeout, or zero if that is not set. A short timeout makes rechecks more frequent.
 	Timeout time.Duration
 	Log     *zap.Logger
@@ -59,9 +59,9 @@ type Authenticator struct {
 
 	// mu is never locked during a write to the catalog, which blocks for as long as the volume is full.
 	mu       sync.Mutex
-	verdicts map[spool.LoginKey]verdict
+	verdicts map[catalog.LoginKey]verdict
 	// unsaved has the logins whose record in the catalog is behind verdicts.
-	unsaved map[spool.LoginKey]bool
+	unsaved map[catalog.LoginKey]bool
 }
 
 // New returns an authenticator with the verdicts that the catalog has, and with that policy in force.
@@ -73,7 +73,7 @@ func New(options Options, policy *Policy) (*Authenticator, error) {
 	a := &Authenticator{
 		Options: options, interval: feedback.RecheckInterval(options.Timeout),
 		recheckSoon: notify.NewSignal(), saveSoon: notify.NewSignal(),
-		verdicts: map[spool.LoginKey]verdict{}, unsaved: map[spool.LoginKey]bool{},
+		verdicts: map[catalog.LoginKey]verdict{}, unsaved: map[catalog.LoginKey]bool{},
 	}
 	a.lifetime, a.end = context.WithCancel(context.Background())
 	for _, stored := range logins {

@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -32,8 +32,8 @@ type Request struct {
 	Settings map[string]string
 }
 
-func (r Request) login() spool.LoginKey {
-	return spool.LoginKey{Role: r.Identity.Dialer.Role(), Database: r.Target.Database, Credential: r.Identity.credential}
+func (r Request) login() catalog.LoginKey {
+	return catalog.LoginKey{Role: r.Identity.Dialer.Role(), Database: r.Target.Database, Credential: r.Identity.credential}
 }
 
 // plainRequest returns a request that has no settings.
@@ -193,7 +193,7 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 		return Session{}, err
 	}
 	defer conn.Close()
-	session := Session{Profile: spool.Profile{Given: relevant(request.Settings), Parameters: conn.Parameters()}}
+	session := Session{Profile: catalog.Profile{Given: relevant(request.Settings), Parameters: conn.Parameters()}}
 	if request.Target.Database == "" {
 		return session, nil
 	}
@@ -238,7 +238,7 @@ func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refu
 }
 
 // refuse suspends the verdicts that a refusal contradicts, or deletes them if the refusal is final.
-func (a *Authenticator) refuse(who spool.LoginKey, refusal *protocol.Error) {
+func (a *Authenticator) refuse(who catalog.LoginKey, refusal *protocol.Error) {
 	// A wrong password is wrong for every database.
 	everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
 	if everywhere && a.Gatekeeper().users[who.Role].verifier != nil {

@@ -10,12 +10,12 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Session describes a client's session on the upstream. Its maps must not be changed.
 type Session struct {
-	spool.Profile
+	catalog.Profile
 	// ConfigLoaded tells one load of the upstream's configuration from another. It is empty in an outage.
 	ConfigLoaded string
 	// DecodingRefused says that output_plugin_libraries keeps the session from using pgoutput.

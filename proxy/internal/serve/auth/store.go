@@ -8,7 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // forget deletes the verdicts that are void, and reports whether there were any.
@@ -56,7 +56,7 @@ func (a *Authenticator) makeRoomLocked() bool {
 	return true
 }
 
-func (a *Authenticator) noteUnsavedLocked(who spool.LoginKey) {
+func (a *Authenticator) noteUnsavedLocked(who catalog.LoginKey) {
 	a.unsaved[who] = true
 	a.saveSoon.Raise()
 }
@@ -93,7 +93,7 @@ func (a *Authenticator) save() error {
 }
 
 // saveOne writes a login's present state to the catalog. The caller has locked writeMu.
-func (a *Authenticator) saveOne(who spool.LoginKey) (err error) {
+func (a *Authenticator) saveOne(who catalog.LoginKey) (err error) {
 	a.mu.Lock()
 	v, stored := a.verdicts[who]
 	delete(a.unsaved, who)

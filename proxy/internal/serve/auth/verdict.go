@@ -12,7 +12,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 
 // verdict says that the upstream admitted a login. It is immutable.
 type verdict struct {
-	spool.Login
+	catalog.Login
 	// identity is zero until the login is confirmed in this process. It is never stored.
 	identity Identity
 }
@@ -65,7 +65,7 @@ func (v verdict) session(request Request) Session {
 		session.Profile = v.Profiles[i]
 		return session
 	}
-	session.Profile = spool.Profile{Given: given, Parameters: maps.Clone(v.Parameters)}
+	session.Profile = catalog.Profile{Given: given, Parameters: maps.Clone(v.Parameters)}
 	for name := range v.Parameters {
 		if value, set := given[strings.ToLower(name)]; set {
 			session.Parameters[name] = value
@@ -79,14 +79,14 @@ func (v verdict) session(request Request) Session {
 }
 
 func (v verdict) find(given map[string]string) int {
-	return slices.IndexFunc(v.Profiles, func(p spool.Profile) bool { return maps.Equal(p.Given, given) })
+	return slices.IndexFunc(v.Profiles, func(p catalog.Profile) bool { return maps.Equal(p.Given, given) })
 }
 
 // compose fills in the settings of a profile that was never stored. It takes them from a stored profile that shows
 // the role's default for every setting that the client has not given. The given values stay as the client spelled
 // them. A spelling that is not canonical leads to a key that no feed has, and so never to a wrong feed.
-func (v verdict) compose(profile spool.Profile) (spool.Profile, error) {
-	i := slices.IndexFunc(v.Profiles, func(base spool.Profile) bool {
+func (v verdict) compose(profile catalog.Profile) (catalog.Profile, error) {
+	i := slices.IndexFunc(v.Profiles, func(base catalog.Profile) bool {
 		for name := range base.Given {
 			if _, given := profile.Given[name]; !given {
 				return false
@@ -115,7 +115,7 @@ func (v verdict) compose(profile spool.Profile) (spool.Profile, error) {
 	return profile, nil
 }
 
-func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
+func (a *Authenticator) verdict(who catalog.LoginKey) (v verdict, stored bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	v, stored = a.verdicts[who]
@@ -123,7 +123,7 @@ func (a *Authenticator) verdict(who spool.LoginKey) (v verdict, stored bool) {
 }
 
 // standing returns a login's verdict, and whether there is one that counts in an outage.
-func (a *Authenticator) standing(who spool.LoginKey) (v verdict, counts bool) {
+func (a *Authenticator) standing(who catalog.LoginKey) (v verdict, counts bool) {
 	v, stored := a.verdict(who)
 	return v, stored && v.counts()
 }
@@ -153,7 +153,7 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 	}
 	next := verdict{Login: old.Login, identity: request.Identity}
 	if !stored {
-		next.Login = spool.Login{
+		next.Login = catalog.Login{
 			LoginKey: who, Parameters: session.Parameters,
 			DecodingRefused: session.DecodingRefused, DecodingUntold: session.pluginsUntold,
 		}
@@ -179,7 +179,7 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 
 // withDefaults returns the login updated with what a session shows about the role itself. It ignores whatever may
 // come from the client's start-up settings.
-func withDefaults(login spool.Login, session Session) spool.Login {
+func withDefaults(login catalog.Login, session Session) catalog.Login {
 	if session.Given == nil {
 		login.Parameters = session.Parameters
 	}
@@ -192,7 +192,7 @@ func withDefaults(login spool.Login, session Session) spool.Login {
 
 // withProfile returns a verdict's profiles with this profile among them. When there are too many, the last is
 // dropped. To save writes, a known profile moves to the front only if it has changed or is in the back half.
-func withProfile(v verdict, profile spool.Profile) []spool.Profile {
+func withProfile(v verdict, profile catalog.Profile) []catalog.Profile {
 	others := slices.Clone(v.Profiles)
 	if i := v.find(profile.Given); i >= 0 {
 		if i < maxProfiles/2 && reflect.DeepEqual(others[i], profile) {
@@ -200,11 +200,11 @@ func withProfile(v verdict, profile spool.Profile) []spool.Profile {
 		}
 		others = slices.Delete(others, i, i+1)
 	}
-	return append([]spool.Profile{profile}, others[:min(len(others), maxProfiles-1)]...)
+	return append([]catalog.Profile{profile}, others[:min(len(others), maxProfiles-1)]...)
 }
 
 // storable reports whether the catalog, which stores JSON, would give a profile back unchanged.
-func storable(p spool.Profile) bool {
+func storable(p catalog.Profile) bool {
 	texts := slices.Collect(maps.Values(p.Given))
 	texts = slices.AppendSeq(texts, maps.Values(p.Settings))
 	texts = slices.AppendSeq(texts, maps.Keys(p.Schemas))

@@ -7,7 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // maxBackfills bounds the upstream's connections, and the memory, that backfills take.
@@ -24,7 +24,7 @@ type backfill struct {
 }
 
 // sendFromUpstream sends one message of WAL from before limit.
-func (st *physicalStream) sendFromUpstream(ctx context.Context, view *spool.View, limit protocol.LSN) error {
+func (st *physicalStream) sendFromUpstream(ctx context.Context, view *wal.View, limit protocol.LSN) error {
 	if st.backfill == nil {
 		acquired := st.backfills.TryAcquire(1)
 		if !acquired {
@@ -73,7 +73,7 @@ func (st *physicalStream) endBackfill() {
 
 // fetch fills unsent with at least one byte of [pos, limit).
 func (b *backfill) fetch(
-	ctx context.Context, dialer *upstream.Dialer, view *spool.View, pos, limit protocol.LSN,
+	ctx context.Context, dialer *upstream.Dialer, view *wal.View, pos, limit protocol.LSN,
 ) (err error) {
 	if b.conn == nil {
 		if b.conn, err = dialer.Dial(ctx, upstream.ForBackfill); err != nil {

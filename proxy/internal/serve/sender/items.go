@@ -6,7 +6,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // itemWriter turns the parts of items into one connection's messages. It sends a table's definition before the
@@ -19,7 +19,7 @@ type itemWriter struct {
 	asReceived    bool
 
 	// log is the log that the items come from.
-	log *spool.FeedLog
+	log *feedlog.Log
 	// defined has the Since of each table's definition, as last sent from that log. If the upstream sent the definition
 	// again in an item that this connection did not get, the table's next change refers to another Since.
 	defined map[protocol.RelationID]protocol.LSN
@@ -68,7 +68,7 @@ func (w *itemWriter) add(part *queue.Part, reader *queue.Reader) error {
 }
 
 // define sends a definition, unless the connection has it and the upstream has not sent it since.
-func (w *itemWriter) define(d *spool.Definition, reader *queue.Reader) error {
+func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 	if !d.Sent && w.defined[d.Table] == d.Since {
 		return nil
 	}

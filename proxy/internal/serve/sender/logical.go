@@ -9,7 +9,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 const (
@@ -141,7 +142,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 // unlessTrimmed returns err, which arose between two items, unless its cause is that the log was trimmed past the
 // reader. The reader can be behind the stream's position, so in that case the stream looks its position up again.
 func (st *logicalStream) unlessTrimmed(err error) error {
-	if errors.Is(err, spool.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start {
+	if errors.Is(err, damage.ErrMissing) && st.reader.Reached() < st.source.Log.View().Start {
 		st.reader = nil
 		return nil
 	}
@@ -169,7 +170,7 @@ func (st *logicalStream) route() (err error) {
 
 // begin opens the next item, or passes over it if the gate omits it. If there is no item yet, or the gate or the
 // failover guard keeps it back, begin waits for a change and returns false.
-func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (admitted bool, err error) {
+func (st *logicalStream) begin(ctx context.Context, view *feedlog.View) (admitted bool, err error) {
 	head, found, err := st.reader.Head()
 	switch {
 	case err != nil:
@@ -201,7 +202,7 @@ func (st *logicalStream) begin(ctx context.Context, view *spool.FeedView) (admit
 }
 
 // caughtUp waits for the log to grow past a view whose items have all been read, unless the source ends there.
-func (st *logicalStream) caughtUp(ctx context.Context, view *spool.FeedView) error {
+func (st *logicalStream) caughtUp(ctx context.Context, view *feedlog.View) error {
 	st.pos = max(st.pos, min(st.reader.Reached(), st.source.Until))
 	if st.pos >= st.source.Until {
 		return nil

@@ -16,6 +16,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // oneFeed is the router and the progress of a stream of a whole feed.
@@ -38,8 +40,8 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 	store, err := spool.Open(t.TempDir(), spool.Options{Log: zap.NewNop()})
 	check(err)
 	defer func() { check(store.Close()) }()
-	record := spool.Feed{ID: 1, Begin: start, Salvage: &spool.Salvage{Doubtful: []protocol.LSN{commit}}}
-	log, err := store.CreateFeedLog(record)
+	record := catalog.Feed{ID: 1, Begin: start, Salvage: &catalog.Salvage{Doubtful: []protocol.LSN{commit}}}
+	log, err := store.FeedLogs().Create(record)
 	check(err)
 	defer func() { check(log.Close()) }()
 
@@ -54,7 +56,7 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 	for _, m := range messages {
 		check(w.Add(commit, m))
 	}
-	check(errors.Join(w.Finish(spool.Item{Kind: spool.ItemTransaction, Position: commit, End: end}), w.Close()))
+	check(errors.Join(w.Finish(feedlog.Item{Kind: feedlog.ItemTransaction, Position: commit, End: end}), w.Close()))
 
 	near, far := net.Pipe()
 	mirror := wire.New(far, 4096, 4096)

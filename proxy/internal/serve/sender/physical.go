@@ -11,7 +11,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // aheadInterval is how often a stream that starts past the spool's end checks that
@@ -125,7 +126,7 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 // drained returns the error for a stream that has sent all the WAL that the relay will ever have. The SQLSTATE is
 // PostgreSQL's for removed WAL, so a downstream relay halts too, and its feeds can still drain this relay's feeds. No
 // keepalive may precede the error, since that relay would take it for a sign of life.
-func drained(ctx context.Context, view *spool.View, cause *protocol.Error) error {
+func drained(ctx context.Context, view *wal.View, cause *protocol.Error) error {
 	notify.Pause(ctx, lastReportWait, nil)
 	return protocol.Errorf(protocol.UndefinedFile, "the relay cannot get the WAL after %s: %s", view.End(), cause.Message).
 		WithDetail("%s", cause.Detail).WithHint("%s", cause.Hint)
@@ -161,7 +162,7 @@ func (st *physicalStream) upstreamReaches(ctx context.Context) bool {
 }
 
 // halted returns an error if the relay has stopped receiving, so that the spool will not reach the stream's start.
-func (st *physicalStream) halted(view *spool.View) error {
+func (st *physicalStream) halted(view *wal.View) error {
 	status := st.upstream()
 	if status.State != feedback.StreamHalted && status.State != feedback.StreamPaused {
 		return nil
@@ -171,12 +172,12 @@ func (st *physicalStream) halted(view *spool.View) error {
 		WithDetail("The relay has stopped receiving: %s.", status.Problem.Message).WithHint("%s", status.Problem.Hint)
 }
 
-func (st *physicalStream) removed(view *spool.View) *protocol.Error {
+func (st *physicalStream) removed(view *wal.View) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedFile, "requested WAL segment %s has already been removed",
 		view.SegmentSize().FileName(st.timeline.ID, st.pos))
 }
 
-func (st *physicalStream) wait(ctx context.Context, view *spool.View, atDeadEnd <-chan struct{}) error {
+func (st *physicalStream) wait(ctx context.Context, view *wal.View, atDeadEnd <-chan struct{}) error {
 	var recheck <-chan time.Time
 	if st.pos > view.End() {
 		if err := st.halted(view); err != nil {
@@ -194,7 +195,7 @@ func (st *physicalStream) wait(ctx context.Context, view *spool.View, atDeadEnd 
 	return nil
 }
 
-func (st *physicalStream) sendFromSpool(view *spool.View, limit protocol.LSN) error {
+func (st *physicalStream) sendFromSpool(view *wal.View, limit protocol.LSN) error {
 	data := view.Recent(st.pos)
 	if data == nil {
 		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
@@ -202,7 +203,7 @@ func (st *physicalStream) sendFromSpool(view *spool.View, limit protocol.LSN) er
 		defer yield()
 		var err error
 		if data, err = view.Read(st.pos, buf[:]); err != nil {
-			if errors.Is(err, spool.ErrMissing) && st.pos < st.wal.View().Start() {
+			if errors.Is(err, damage.ErrMissing) && st.pos < st.wal.View().Start() {
 				return nil // It was trimmed meanwhile.
 			}
 			return err

@@ -20,20 +20,20 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Sender is what all streams have in common.
 type Sender struct {
-	wal       *spool.WAL
+	wal       *wal.Log
 	upstream  func() cluster.Status
 	backfills *semaphore.Weighted
 	guard     *guard.Guard
 }
 
 // New returns a sender for a spool's WAL. upstream returns the status that tells whether the WAL can still grow.
-func New(wal *spool.WAL, upstream func() cluster.Status, guard *guard.Guard) *Sender {
-	return &Sender{guard: guard, wal: wal, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
+func New(walLog *wal.Log, upstream func() cluster.Status, guard *guard.Guard) *Sender {
+	return &Sender{guard: guard, wal: walLog, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
 }
 
 // Progress is told how far a stream has sent, and what its consumer reports.

@@ -17,7 +17,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 var errNoDatabase error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
@@ -86,7 +86,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 func (s *session) forwardLogical(ctx context.Context, command protocol.StartLogical, text string) error {
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	if err == nil && !command.Slot.TableSync() {
-		end := s.Copies.NoteTunnelled(&s.client, spool.FeedKey{Database: s.target.Database, Selection: options.Selection})
+		end := s.Copies.NoteTunnelled(&s.client, catalog.FeedKey{Database: s.target.Database, Selection: options.Selection})
 		defer end()
 	}
 	forward := func() error { return s.forwardForSlot(ctx, command.Slot, text) }
@@ -157,7 +157,7 @@ func (s *session) attachLogical(
 }
 
 // whyNoFeed returns an error if a session must not be served from a feed with that key.
-func whyNoFeed(own auth.Session, key spool.FeedKey) error {
+func whyNoFeed(own auth.Session, key catalog.FeedKey) error {
 	texts := slices.Concat([]string{key.Database}, key.Publications, slices.Collect(maps.Values(key.Settings)))
 	switch {
 	case own.Unknown != nil:

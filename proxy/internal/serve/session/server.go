@@ -32,7 +32,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
@@ -56,7 +56,7 @@ type MirrorTalk interface {
 type Options struct {
 	Auth    *auth.Authenticator
 	Cluster *cluster.Cluster
-	WAL     *spool.WAL
+	WAL     *wal.Log
 	Feeds   *feeds.Set
 	Guard   *guard.Guard
 	Sender  *sender.Sender

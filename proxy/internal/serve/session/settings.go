@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // describe returns the settings of the client's session as the upstream has them now, or as they were stored if the
@@ -100,8 +100,8 @@ func (s *session) report(parameters map[string]string) error {
 }
 
 // feedKey returns the key of the feed that formats values as the client's own session would.
-func (s *session) feedKey(own auth.Session, selection protocol.Selection) spool.FeedKey {
-	key := spool.FeedKey{Database: s.target.Database, Selection: selection, Settings: maps.Clone(own.Settings)}
+func (s *session) feedKey(own auth.Session, selection protocol.Selection) catalog.FeedKey {
+	key := catalog.FeedKey{Database: s.target.Database, Selection: selection, Settings: maps.Clone(own.Settings)}
 	if own.Settings != nil {
 		path := own.Settings["search_path"]
 		key.Settings["search_path"] = feedback.SearchPathFor(path, own.Role, s.Auth.OwnRole(), own.Schemas)

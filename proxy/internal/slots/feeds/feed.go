@@ -12,7 +12,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // awaitInterval is how often Await looks whether a feed that does not grow has stopped.
@@ -33,10 +34,10 @@ type Feed struct {
 
 	// logMu keeps the log open for those who have no slot on it.
 	logMu sync.RWMutex
-	log   atomic.Pointer[spool.FeedLog]
+	log   atomic.Pointer[feedlog.Log]
 	// recordMu orders writes of the record.
 	recordMu sync.Mutex
-	record   atomic.Pointer[spool.Feed]
+	record   atomic.Pointer[catalog.Feed]
 
 	mu     sync.Mutex
 	status Status
@@ -63,7 +64,7 @@ type Status struct {
 	Votes bool
 }
 
-func newFeed(s *Set, record spool.Feed) *Feed {
+func newFeed(s *Set, record catalog.Feed) *Feed {
 	f := &Feed{
 		ID: record.ID, Slot: s.options.SlotName(record.ID), ClaimsChanged: notify.NewSignal(), set: s,
 		status: Status{State: feedback.StreamConnecting, Since: time.Now()},
@@ -79,23 +80,23 @@ func newFeed(s *Set, record spool.Feed) *Feed {
 }
 
 // Record returns what the catalog has of the feed.
-func (f *Feed) Record() spool.Feed { return *f.record.Load() }
+func (f *Feed) Record() catalog.Feed { return *f.record.Load() }
 
 // Key returns what shapes the feed's content. It changes only when a key from format 1 is completed.
-func (f *Feed) Key() spool.FeedKey { return f.record.Load().Key }
+func (f *Feed) Key() catalog.FeedKey { return f.record.Load().Key }
 
 // Serves reports whether the feed has what a stream with that key asks for.
-func (f *Feed) Serves(key spool.FeedKey) bool {
+func (f *Feed) Serves(key catalog.FeedKey) bool {
 	record := f.record.Load()
 	return record.Key.Equal(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
 }
 
 // Store durably changes the feed's record, apart from its phase.
-func (f *Feed) Store(change func(*spool.Feed)) error { return f.Step("", change) }
+func (f *Feed) Store(change func(*catalog.Feed)) error { return f.Step("", change) }
 
 // Step durably takes the feed to the phase that an event leads to. The event may be empty, and change nil.
 // No step waits for the mirror: the jobs do that before they touch the feed's upstream slot.
-func (f *Feed) Step(event feedback.FeedEvent, change func(*spool.Feed)) error {
+func (f *Feed) Step(event feedback.FeedEvent, change func(*catalog.Feed)) error {
 	return f.set.options.Commits.Do(context.Background(), commit.Local, func() (err error) {
 		f.recordMu.Lock()
 		defer f.recordMu.Unlock()
@@ -118,14 +119,14 @@ func (f *Feed) Step(event feedback.FeedEvent, change func(*spool.Feed)) error {
 
 // KeepUntil durably sets how long the feed lives on without slots.
 func (f *Feed) KeepUntil(t time.Time) error {
-	return f.Store(func(record *spool.Feed) { record.KeepUntil = t })
+	return f.Store(func(record *catalog.Feed) { record.KeepUntil = t })
 }
 
 // CreateLog gives a new feed an empty log. The log counts once the record has its Begin.
 func (f *Feed) CreateLog(begin protocol.LSN) error {
 	record := f.Record()
 	record.Begin = begin
-	log, err := f.set.options.Spool.CreateFeedLog(record)
+	log, err := f.set.options.Spool.FeedLogs().Create(record)
 	if err == nil {
 		f.log.Store(log)
 	}
@@ -134,10 +135,10 @@ func (f *Feed) CreateLog(begin protocol.LSN) error {
 
 // Log returns the log, or nil if there is none. It stays open while a slot, a stream or
 // a pin uses the feed. Others may only take its View, or use WithLog.
-func (f *Feed) Log() *spool.FeedLog { return f.log.Load() }
+func (f *Feed) Log() *feedlog.Log { return f.log.Load() }
 
 // WithLog calls use, if there is a log, and keeps the log open meanwhile.
-func (f *Feed) WithLog(use func(*spool.FeedLog) error) error {
+func (f *Feed) WithLog(use func(*feedlog.Log) error) error {
 	f.logMu.RLock()
 	defer f.logMu.RUnlock()
 	if log := f.Log(); log != nil {
@@ -157,7 +158,7 @@ func (f *Feed) Range() (start, end protocol.LSN) {
 
 // Size returns the log's bytes on disk.
 func (f *Feed) Size() (size uint64) {
-	_ = f.WithLog(func(log *spool.FeedLog) error {
+	_ = f.WithLog(func(log *feedlog.Log) error {
 		size = log.Size()
 		return nil
 	})

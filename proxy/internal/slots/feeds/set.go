@@ -18,6 +18,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 const (
@@ -60,7 +61,7 @@ func Open(options Options) (*Set, error) {
 		if record.Begin == 0 {
 			continue
 		}
-		log, err := options.Spool.OpenFeedLog(record)
+		log, err := options.Spool.FeedLogs().Open(record)
 		if err != nil {
 			return nil, errors.Join(err, s.Close())
 		}
@@ -117,7 +118,7 @@ func (s *Set) inPhase(phase feedback.FeedPhase) []*Feed {
 func (s *Set) Receiving() []*Feed { return s.inPhase(feedback.FeedReceiving) }
 
 // Healthy returns the feeds with that key that are receiving and have not failed, those that reach back furthest first.
-func (s *Set) Healthy(key spool.FeedKey) []*Feed {
+func (s *Set) Healthy(key catalog.FeedKey) []*Feed {
 	healthy := slices.DeleteFunc(s.List(), func(f *Feed) bool { return !f.Serves(key) || !f.Healthy() })
 	slices.SortStableFunc(healthy, func(a, b *Feed) int { return cmp.Compare(a.Cover().Start, b.Cover().Start) })
 	return healthy
@@ -148,7 +149,7 @@ func (s *Set) CheckRoomAside() error {
 // Addition is a feed that is to be added to the set.
 type Addition struct {
 	// Record needs no number and no phase, and must have no Begin.
-	Record spool.Feed
+	Record catalog.Feed
 	// Event is FeedCreate or FeedImport.
 	Event feedback.FeedEvent
 	Wait  commit.Wait
@@ -167,11 +168,11 @@ func (s *Set) Add(ctx context.Context, pins *Pins, a Addition) (f *Feed, err err
 		if !a.Aside && len(s.List())-len(s.inPhase(feedback.FeedSetAside)) >= maxFeeds {
 			return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
 		}
-		record, catalog := a.Record, s.options.Spool.Catalog()
+		record, cat := a.Record, s.options.Spool.Catalog()
 		if record.Phase, err = phaseAfter(feedback.FeedAbsent, a.Event); err != nil {
 			return err
 		}
-		if record.ID, err = catalog.NextFeedID(); err != nil {
+		if record.ID, err = cat.NextFeedID(); err != nil {
 			return err
 		}
 		if a.CheckName != nil {
@@ -179,7 +180,7 @@ func (s *Set) Add(ctx context.Context, pins *Pins, a Addition) (f *Feed, err err
 				return err
 			}
 		}
-		if err := catalog.AddFeed(record); err != nil {
+		if err := cat.AddFeed(record); err != nil {
 			return err
 		}
 		f = newFeed(s, record)
@@ -207,7 +208,7 @@ func (s *Set) Delete(f *Feed, event feedback.FeedEvent) (err error) {
 	if log := f.log.Swap(nil); log != nil {
 		err = log.Close()
 	}
-	return errors.Join(err, s.options.Spool.DeleteFeed(f.ID))
+	return errors.Join(err, s.options.Spool.FeedLogs().DeleteWithRecord(f.ID))
 }
 
 func phaseAfter(phase feedback.FeedPhase, event feedback.FeedEvent) (feedback.FeedPhase, error) {

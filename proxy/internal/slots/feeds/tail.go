@@ -6,7 +6,9 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // The search for a log's last item goes back in steps of WAL that double from minTailStep to maxTailStep.
@@ -14,7 +16,7 @@ const minTailStep, maxTailStep = 8 << 10, 16 << 20
 
 // Tail returns how the feed's part before end ends. It looks no further back than floor, nor past damage,
 // since the upstream would fill up while the feed waited for what it may never get back.
-func (f *Feed) Tail(ctx context.Context, log *spool.FeedLog, floor, end protocol.LSN) (feedback.Tail, error) {
+func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.LSN) (feedback.Tail, error) {
 	tail := feedback.Tail{From: end}
 	for step := protocol.LSN(minTailStep); len(tail.Items) == 0 && tail.From > floor; step = min(2*step, maxTailStep) {
 		start := log.View().Start
@@ -30,7 +32,7 @@ func (f *Feed) Tail(ctx context.Context, log *spool.FeedLog, floor, end protocol
 		case err == nil:
 			tail = earlier
 		case log.View().Start > start: // It was trimmed meanwhile.
-		case spool.Damaged(err):
+		case damage.Is(err):
 			return tail, nil
 		default:
 			return tail, err
@@ -41,7 +43,7 @@ func (f *Feed) Tail(ctx context.Context, log *spool.FeedLog, floor, end protocol
 
 // Trim trims the feed's log, which the caller keeps open. It first records the last items that are to
 // go, since the log may have no others by which to recognize the upstream's history.
-func (f *Feed) Trim(ctx context.Context, log *spool.FeedLog, pos protocol.LSN) error {
+func (f *Feed) Trim(ctx context.Context, log *feedlog.Log, pos protocol.LSN) error {
 	view, record := log.View(), f.Record()
 	pos = min(pos, view.End-1)
 	if pos <= view.Start {
@@ -53,7 +55,7 @@ func (f *Feed) Trim(ctx context.Context, log *spool.FeedLog, pos protocol.LSN) e
 	}
 	tail, err := f.Tail(ctx, log, 0, start)
 	if err == nil && !tail.Equal(record.Trimmed) {
-		err = f.Store(func(r *spool.Feed) { r.Trimmed = tail })
+		err = f.Store(func(r *catalog.Feed) { r.Trimmed = tail })
 	}
 	if err != nil {
 		return err

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // useLock lets any number of jobs pin a feed, or one lock it. A job that waits for the lock does not keep
@@ -117,7 +117,7 @@ func (p *Pins) Release() {
 }
 
 // PinHealthy pins and returns the healthy feed with that key that reaches back furthest, or nil if there is none.
-func (s *Set) PinHealthy(ctx context.Context, pins *Pins, key spool.FeedKey) (*Feed, error) {
+func (s *Set) PinHealthy(ctx context.Context, pins *Pins, key catalog.FeedKey) (*Feed, error) {
 	return pins.AddBest(ctx, func() []*Feed { return s.Healthy(key) })
 }
 

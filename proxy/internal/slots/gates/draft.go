@@ -7,7 +7,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // The limits of one gate, which is held in memory.
@@ -26,7 +26,7 @@ type Draft struct {
 	gate    *Gate
 	actor   audit.Actor
 	skips   map[protocol.LSN]feedback.Skip
-	entries []spool.AuditEntry
+	entries []catalog.AuditEntry
 }
 
 func (g *Gate) draft(actor audit.Actor) *Draft {

@@ -13,7 +13,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Gate decides which items one logical slot's stream may send, and stores what operators have decided for that slot.
@@ -29,7 +29,7 @@ type Gate struct {
 	// turn is held for a decision on an item, and for an edit until it is stored. The slot's stream waits for it, so
 	// nobody may read an item while holding it.
 	turn   sync.Mutex
-	stored spool.Gate
+	stored catalog.Gate
 
 	// mu guards the fields below. A writer holds both turn and mu, so a reader needs only one of the two.
 	mu       sync.Mutex
@@ -247,7 +247,7 @@ func HoldCause(hold feedback.Hold) string {
 
 // commit stores a draft, and then makes it count.
 func (g *Gate) commit(d *Draft) error {
-	record := spool.Gate{ID: g.stored.ID, Gate: d.Gate, Delivery: d.Delivery.Stored()}
+	record := catalog.Gate{ID: g.stored.ID, Gate: d.Gate, Delivery: d.Delivery.Stored()}
 	if record != g.stored || len(d.skips)+len(d.entries) > 0 {
 		if err := g.set.catalog.PutGate(record, slices.Collect(maps.Values(d.skips)), d.entries...); err != nil {
 			return err

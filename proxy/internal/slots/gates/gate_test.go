@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 var must = queuetest.Must
@@ -38,7 +39,7 @@ func newFixture(t *testing.T, policy feedback.Policy) *fixture {
 
 // restart loads the gate from the catalog, as after a crash.
 func (f *fixture) restart() {
-	names := map[spool.GateID]protocol.SlotName{1: "s"}
+	names := map[catalog.GateID]protocol.SlotName{1: "s"}
 	set, err := Open(f.settings, f.store.Catalog(), commit.Path{Log: zap.NewNop()}, zap.NewNop(), names)
 	must(f.t, err)
 	f.Gate = set.Get(1, "s")

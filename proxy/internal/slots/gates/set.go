@@ -22,32 +22,32 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Set holds the gates of all slots. It is safe for concurrent use.
 type Set struct {
-	catalog *spool.Catalog
+	catalog *catalog.Catalog
 	commits commit.Path
 	log     *zap.Logger
 
 	mu     sync.Mutex
 	config *config.Config
-	gates  map[spool.GateID]*Gate
+	gates  map[catalog.GateID]*Gate
 }
 
 // Open loads the gates, given the name of each one's slot.
 func Open(
-	settings *config.Config, catalog *spool.Catalog, commits commit.Path, log *zap.Logger,
-	slots map[spool.GateID]protocol.SlotName,
+	settings *config.Config, cat *catalog.Catalog, commits commit.Path, log *zap.Logger,
+	slots map[catalog.GateID]protocol.SlotName,
 ) (*Set, error) {
-	records, err := catalog.Gates()
+	records, err := cat.Gates()
 	if err != nil {
 		return nil, err
 	}
-	s := &Set{config: settings, catalog: catalog, commits: commits, log: log, gates: map[spool.GateID]*Gate{}}
+	s := &Set{config: settings, catalog: cat, commits: commits, log: log, gates: map[catalog.GateID]*Gate{}}
 	for _, record := range records {
-		skips, err := catalog.Skips(record.ID)
+		skips, err := cat.Skips(record.ID)
 		if err != nil {
 			return nil, err
 		}
@@ -62,7 +62,7 @@ func Open(
 }
 
 // Get returns a slot's gate. A new gate leaves every decision to the policy.
-func (s *Set) Get(id spool.GateID, slot protocol.SlotName) *Gate {
+func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.gates[id]
@@ -115,14 +115,14 @@ func (g *Gate) setPolicy(policy feedback.Policy) error {
 }
 
 // IDs returns the IDs of all gates.
-func (s *Set) IDs() []spool.GateID {
+func (s *Set) IDs() []catalog.GateID {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Keys(s.gates))
 }
 
 // Delete removes a gate that no slot refers to.
-func (s *Set) Delete(id spool.GateID) error {
+func (s *Set) Delete(id catalog.GateID) error {
 	s.mu.Lock()
 	delete(s.gates, id)
 	s.mu.Unlock()

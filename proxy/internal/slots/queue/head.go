@@ -6,7 +6,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/clock"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Head is an item's header, as one slot sees it.
@@ -45,7 +45,7 @@ func (r *Reader) Head() (h Head, found bool, err error) {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}
 	switch {
-	case item.Kind == spool.ItemMessage:
+	case item.Kind == feedlog.ItemMessage:
 		h.Committed, h.Unwanted = item.Received, !s.Wants.Messages
 	case item.Replicated:
 		h.Origin, h.Unwanted = s.charset.name(item.Origin), s.Wants.NoOrigin

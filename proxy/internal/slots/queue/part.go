@@ -2,7 +2,7 @@ package queue
 
 import (
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // PartKind says what a Part is.
@@ -34,7 +34,7 @@ type Part struct {
 
 	// Definition is set in a PartDefinition. A definition that an item of format 1 has among its messages counts as
 	// sent by the upstream, because a consumer may depend on each one that was. Its Since is zero.
-	Definition *spool.Definition
+	Definition *feedlog.Definition
 }
 
 // ChangesRow reports whether the part begins an Insert, Update or Delete message.

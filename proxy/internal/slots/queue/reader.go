@@ -7,7 +7,8 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Reader reads a source's items in order. Head shows the next item. The caller then either calls Pass, or calls Open
@@ -15,8 +16,8 @@ import (
 // use.
 type Reader struct {
 	source  *Source
-	entries spool.FeedReader
-	view    *spool.FeedView
+	entries feedlog.Reader
+	view    *feedlog.View
 
 	// inItem says that an item has been opened, and that Next has not returned its last part.
 	inItem bool
@@ -32,7 +33,7 @@ type Reader struct {
 	part      Part
 	oneChange [1]Change
 	// inline is the definition that inlineMessages make up, in an item of format 1.
-	inline         spool.Definition
+	inline         feedlog.Definition
 	inlineMessages [][]byte
 }
 
@@ -52,7 +53,7 @@ func (r *Reader) Fork() *Reader {
 }
 
 // Refresh lets the reader see the items that have been spooled since it was made, and returns its new view.
-func (r *Reader) Refresh() *spool.FeedView {
+func (r *Reader) Refresh() *feedlog.View {
 	r.view = r.source.Log.View()
 	return r.view
 }
@@ -84,7 +85,7 @@ func (r *Reader) Next() (*Part, error) {
 	for {
 		entry, found, err := r.entries.Next(r.view)
 		if !found {
-			return nil, cmp.Or(err, spool.ErrMissing)
+			return nil, cmp.Or(err, damage.ErrMissing)
 		}
 		r.inItem = entry.End == 0
 		switch {
@@ -107,7 +108,7 @@ func (r *Reader) Next() (*Part, error) {
 		// An item of format 1 has its definitions among its messages: any Type messages, and then the Relation.
 		r.inlineMessages = append(r.inlineMessages, bytes.Clone(entry.Data))
 		if m.Kind == protocol.OutRelation {
-			r.inline = spool.Definition{Table: m.Relation, Sent: true}
+			r.inline = feedlog.Definition{Table: m.Relation, Sent: true}
 			r.setDefinition(&r.inline)
 			return &r.part, nil
 		}
@@ -123,11 +124,11 @@ func (r *Reader) DefinitionMessages() ([][]byte, error) {
 	return r.source.Log.Definition(*r.part.Definition)
 }
 
-func (r *Reader) setDefinition(d *spool.Definition) {
+func (r *Reader) setDefinition(d *feedlog.Definition) {
 	r.part = Part{Kind: PartDefinition, Omitted: r.source.unwanted(d.Table), Definition: d}
 }
 
-func (r *Reader) setMessage(m protocol.Output, entry *spool.Entry) {
+func (r *Reader) setMessage(m protocol.Output, entry *feedlog.Entry) {
 	r.missing = entry.Size - len(entry.Data)
 	// This runs for every row, and assigning the fields is faster than copying a whole Part.
 	p := &r.part

@@ -7,7 +7,8 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Locator returns the source of a slot's items at a position.
@@ -28,7 +29,7 @@ type Scanner struct {
 
 	source *Source
 	// view is the source's log as it was when the source was looked up.
-	view *spool.FeedView
+	view *feedlog.View
 	// reader is nil when the source must be looked up.
 	reader *Reader
 	// head is the header of the present item.
@@ -88,7 +89,7 @@ func (s *Scanner) advance() (found bool, err error) {
 
 // explain turns an error about missing data into ErrMoved if the data has moved, and is therefore not damaged.
 func (s *Scanner) explain(err error) error {
-	if !errors.Is(err, spool.ErrMissing) {
+	if !errors.Is(err, damage.ErrMissing) {
 		return err
 	}
 	now, locateErr := s.locate(s.pos)

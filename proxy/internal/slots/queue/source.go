@@ -8,16 +8,17 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Source is the feed that serves a slot's items before Until. It is immutable.
 type Source struct {
-	Log   *spool.FeedLog
+	Log   *feedlog.Log
 	Until protocol.LSN
 	// Has is the feed's key, and Wants is the key that the consumer asks for. If the two differ in their publications,
 	// the leg's Fit says which tables count.
-	Has, Wants spool.FeedKey
+	Has, Wants catalog.FeedKey
 	History    protocol.History
 	// Failure is the error that stopped the slot's last feed, or nil. The consumer gets it after the last item.
 	Failure *protocol.Error
@@ -26,13 +27,13 @@ type Source struct {
 	numbering feedback.Numbering
 	charset   charset
 	// salvage is nil for a feed from the upstream.
-	salvage  *spool.Salvage
+	salvage  *catalog.Salvage
 	encoding string
 }
 
 // NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables.
 func NewSource(
-	feed spool.Feed, log *spool.FeedLog, leg feedback.Leg, wants spool.FeedKey, copied feedback.Copied,
+	feed catalog.Feed, log *feedlog.Log, leg feedback.Leg, wants catalog.FeedKey, copied feedback.Copied,
 ) *Source {
 	digest := fnv.New64a()
 	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)

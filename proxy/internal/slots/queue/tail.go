@@ -6,7 +6,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // fingerprintBytes is how much of a logical message its checksum covers.
@@ -24,7 +24,7 @@ func Fingerprint(pos protocol.LSN, first []byte) feedback.Fingerprint {
 
 // ReadTail returns the fingerprints of the last items that a log has in [from, until). Both positions must be
 // boundaries of blocks. If ctx ends, it returns the cause.
-func ReadTail(ctx context.Context, log *spool.FeedLog, from, until protocol.LSN) (feedback.Tail, error) {
+func ReadTail(ctx context.Context, log *feedlog.Log, from, until protocol.LSN) (feedback.Tail, error) {
 	tail := feedback.Tail{From: from}
 	reader, err := (&Source{Log: log}).Reader(from)
 	if err != nil {

@@ -18,7 +18,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // Tenure says whether the relay is still the one that may use its names on the upstream.
@@ -35,8 +36,8 @@ type Tenure interface {
 type Options struct {
 	Config  config.Upstream
 	Dialer  *upstream.Dialer
-	Catalog *spool.Catalog
-	WAL     *spool.WAL
+	Catalog *catalog.Catalog
+	WAL     *wal.Log
 	Tenure  Tenure
 	Log     *zap.Logger
 }
@@ -45,14 +46,14 @@ type Options struct {
 type Cluster struct {
 	config  config.Upstream
 	dialer  *upstream.Dialer
-	catalog *spool.Catalog
-	wal     *spool.WAL
+	catalog *catalog.Catalog
+	wal     *wal.Log
 	tenure  Tenure
 	log     *zap.Logger
 
 	// storeMu orders the changes of record.
 	storeMu sync.Mutex
-	record  atomic.Pointer[spool.Upstream]
+	record  atomic.Pointer[catalog.Upstream]
 	// end is how far the upstream's WAL was last known to reach.
 	end atomic.Uint64
 
@@ -94,10 +95,10 @@ func Open(o Options) (*Cluster, error) {
 func (c *Cluster) Physical() bool { return c.config.Physical }
 
 // Record returns what the catalog has of the upstream.
-func (c *Cluster) Record() spool.Upstream { return *c.record.Load() }
+func (c *Cluster) Record() catalog.Upstream { return *c.record.Load() }
 
 // Store durably changes the record of the upstream.
-func (c *Cluster) Store(change func(*spool.Upstream)) error {
+func (c *Cluster) Store(change func(*catalog.Upstream)) error {
 	c.storeMu.Lock()
 	defer c.storeMu.Unlock()
 	record := c.Record()

@@ -8,12 +8,12 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // ForKey returns a dialer for commands about a feed's key: in its database, and in the
 // encoding of its publications' names.
-func ForKey(dialer *upstream.Dialer, key spool.FeedKey) *upstream.Dialer {
+func ForKey(dialer *upstream.Dialer, key catalog.FeedKey) *upstream.Dialer {
 	settings := maps.Clone(key.Settings)
 	maps.DeleteFunc(settings, func(name, _ string) bool { return name != "client_encoding" })
 	return dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: settings})
@@ -51,7 +51,7 @@ func (c *Conn) Close() {
 func (c *Control) Physical(ctx context.Context) (*Conn, error) { return c.dial(ctx, c.cluster.dialer) }
 
 // Logical opens a logical replication connection for commands about a feed's key, in the key's database.
-func (c *Control) Logical(ctx context.Context, key spool.FeedKey) (*Conn, error) {
+func (c *Control) Logical(ctx context.Context, key catalog.FeedKey) (*Conn, error) {
 	return c.dial(ctx, ForKey(c.cluster.dialer, key))
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // defaultTimeout stands in when the upstream has no wal_sender_timeout.
@@ -83,7 +83,7 @@ func (c *Cluster) ReadSettings(conn *upstream.Conn) error {
 		return nil
 	}
 	before := c.AckMode()
-	if err := c.Store(func(u *spool.Upstream) { u.Settings = settings }); err != nil {
+	if err := c.Store(func(u *catalog.Upstream) { u.Settings = settings }); err != nil {
 		return err
 	}
 	if mode := c.AckMode(); mode != before {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Status is a snapshot of how the relay stands with its upstream.
@@ -135,7 +135,7 @@ func (c *Cluster) storeShortfall() {
 	if messageOf(status.DeadEnd) == messageOf(record.DeadEnd) && end == record.End {
 		return
 	}
-	if err := c.Store(func(u *spool.Upstream) { u.DeadEnd, u.End = status.DeadEnd, end }); err != nil {
+	if err := c.Store(func(u *catalog.Upstream) { u.DeadEnd, u.End = status.DeadEnd, end }); err != nil {
 		c.log.Error("could not store whether the spool lacks WAL", zap.Error(err))
 	}
 }

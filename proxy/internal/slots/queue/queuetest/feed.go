@@ -12,6 +12,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool"
+	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // Start is where every feed begins.
@@ -45,9 +47,9 @@ func OpenSpool(t testing.TB) *spool.Spool {
 
 // Feed is a feed's record and its log, which a test fills.
 type Feed struct {
-	Record spool.Feed
-	Log    *spool.FeedLog
-	Writer *spool.FeedWriter
+	Record catalog.Feed
+	Log    *feedlog.Log
+	Writer *feedlog.Writer
 
 	t testing.TB
 }
@@ -55,9 +57,9 @@ type Feed struct {
 // NewFeed returns an empty feed in a spool of its own. Its key asks for logical messages.
 func NewFeed(t testing.TB) *Feed {
 	t.Helper()
-	record := spool.Feed{ID: 1, Begin: Start}
+	record := catalog.Feed{ID: 1, Begin: Start}
 	record.Key.Messages = true
-	log, err := OpenSpool(t).CreateFeedLog(record)
+	log, err := OpenSpool(t).FeedLogs().Create(record)
 	Must(t, err)
 	f := &Feed{Record: record, Log: log, Writer: log.Writer(), t: t}
 	t.Cleanup(func() { Must(t, errors.Join(f.Writer.Close(), log.Close())) })
@@ -83,8 +85,8 @@ func (f *Feed) Commit(xid protocol.XID, messages ...[]byte) {
 // its table's definition, unless the transaction has Relation messages as one of format 1 does.
 func (f *Feed) Append(xid protocol.XID, messages ...[]byte) {
 	f.t.Helper()
-	item := spool.Item{
-		Kind: spool.ItemTransaction, Position: Position(xid), End: End(xid), FirstLSN: Position(xid) - 10,
+	item := feedlog.Item{
+		Kind: feedlog.ItemTransaction, Position: Position(xid), End: End(xid), FirstLSN: Position(xid) - 10,
 		XID: xid, Committed: Committed(xid), Empty: len(messages) == 0,
 	}
 	frame := protocol.NoticeTransaction(xid, item.Position, item.End, item.Committed, "", "")
