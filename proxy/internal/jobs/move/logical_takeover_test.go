@@ -1,0 +1,59 @@
+package move
+
+import (
+	"testing"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+func TestATakeoverWaitsOnlyForOneWhoseFeedItCouldJoin(t *testing.T) {
+	var s seeding
+	begin := func(publication string, pos protocol.LSN) error {
+		end, err := s.begin(st.Impatient(), st.Key(publication), pos)
+		if err == nil {
+			end()
+		}
+		return err
+	}
+	endFirst, err := s.begin(t.Context(), st.Key("p"), 200)
+	st.Must(t, err)
+
+	st.Is(t, "with another key", begin("q", 300), nil)
+	st.Is(t, "at an earlier position", begin("p", 100), nil)
+	st.Is(t, "at the same position", begin("p", 200), st.ErrWouldWait)
+	st.Is(t, "at a later position", begin("p", 300), st.ErrWouldWait)
+	endFirst()
+	st.Is(t, "after the first, and those that gave up", begin("p", 300), nil)
+}
+
+func TestATakeoverJoinsOnlyAFeedThatIsGoingToKeepItsPosition(t *testing.T) {
+	r := st.Open(t)
+	m, feed := newMover(t, r), r.AddFeed("p", 200)
+	st.Must(t, r.Commands.NoteCreated("s", "postgres"))
+	pause(t, r, "s")
+	join := func(publication string, pos protocol.LSN) error {
+		var pins feeds.Pins
+		defer pins.Release()
+		return m.join(t.Context(), &pins, "s", st.Key(publication), upstream.LogicalSlot{Confirmed: pos, Failover: true})
+	}
+
+	st.Is(t, "without a feed", join("q", 200), errStartsLater)
+	st.Is(t, "before the feed's start", join("p", 199), errStartsLater)
+	endTrim := r.Claims.BeginTrim(func(slots.Needs) map[feedback.FeedID]protocol.LSN {
+		return map[feedback.FeedID]protocol.LSN{feed.ID: 300}
+	})
+	st.Is(t, "in what is being trimmed", join("p", 200), errStartsLater)
+	endTrim()
+
+	st.Must(t, join("p", 200))
+	st.Equal(t, "stored move", r.Stored("s").Move(), feedback.Move{
+		Name: "s", Phase: feedback.SlotTakingOver, Logical: true, Flushed: 200, Namesake: feedback.Namesake{Position: 200},
+	})
+	st.Equal(t, "it is for failover", r.Stored("s").Logical.Failover, true)
+	st.Equal(t, "it is still paused", r.Slots.Describe("s").Queue.State().Paused, true)
+}
