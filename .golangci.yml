@@ -30,7 +30,7 @@ linters:
     gocyclo:
       min-complexity: 20
     lll:
-      line-length: 160
+      line-length: 120
     nolintlint:
       require-explanation: true
       require-specific: true

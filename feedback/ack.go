@@ -30,10 +30,10 @@ func (s Summary) Status(mode AckMode, durable protocol.LSN, answering bool) prot
 	if mode == AckDownstream {
 		status.Flush = min(status.Flush, upToDurable(s.Flushed.Value))
 	}
-	if s.Hold != nil {
-		status.Flush, status.Apply = min(status.Flush, *s.Hold), min(status.Apply, *s.Hold)
+	if s.Ceiling != nil {
+		status.Flush, status.Apply = min(status.Flush, *s.Ceiling), min(status.Apply, *s.Ceiling)
 		if !answering {
-			status.Write = min(durable, *s.Hold)
+			status.Write = min(durable, *s.Ceiling)
 		}
 	}
 	if answering && status.Flush < durable {

@@ -55,9 +55,9 @@ type Summary struct {
 	Pinned Oldest[protocol.LSN]
 	// Margin is the limit that Decodable and Pinned set on the reported flush position. Zero is no limit.
 	Margin protocol.LSN
-	// Hold is the ceiling that the failover guard or a mirror sets on acknowledgements. Nil is no ceiling, and a ceiling
+	// Ceiling is the limit that the failover guard or a mirror sets on acknowledgements. Nil is no ceiling, and a ceiling
 	// of zero lets nothing be acknowledged.
-	Hold *protocol.LSN
+	Ceiling *protocol.LSN
 }
 
 // Add takes in one more claim. If ackSlots is not empty, only those slots count for
@@ -72,10 +72,10 @@ func (s *Summary) Add(c Claim, ackSlots []protocol.SlotName) {
 	}
 }
 
-// HoldAt returns the summary with its ceiling lowered to pos, unless it is lower already. MaxLSN sets no ceiling.
-func (s Summary) HoldAt(pos protocol.LSN) Summary {
-	if pos != protocol.MaxLSN && (s.Hold == nil || pos < *s.Hold) {
-		s.Hold = &pos
+// WithCeiling returns the summary with its ceiling lowered to pos, unless it is lower already. MaxLSN sets no ceiling.
+func (s Summary) WithCeiling(pos protocol.LSN) Summary {
+	if pos != protocol.MaxLSN && (s.Ceiling == nil || pos < *s.Ceiling) {
+		s.Ceiling = &pos
 	}
 	return s
 }

@@ -45,7 +45,7 @@ func TestGuardWaitsForEnoughStandbys(t *testing.T) {
 }
 
 func TestACeilingLetsTheUpstreamShutDown(t *testing.T) {
-	s := Summary{}.HoldAt(70).HoldAt(50).HoldAt(protocol.MaxLSN)
+	s := Summary{}.WithCeiling(70).WithCeiling(50).WithCeiling(protocol.MaxLSN)
 	if got := s.Status(AckSpool, 100, false); got != (protocol.StandbyStatus{Write: 50, Flush: 50, Apply: 50}) {
 		t.Errorf("got %+v", got)
 	}

@@ -192,7 +192,7 @@ func (w *feedWorld) acknowledge(id FeedID) {
 	}
 	summary := Summary{Flushed: Oldest[protocol.LSN]{Value: w.oldestNeed(id)}}
 	if !w.promoted {
-		summary = summary.HoldAt(w.mirrorEnds[id])
+		summary = summary.WithCeiling(w.mirrorEnds[id])
 	}
 	w.upstream[id] = max(w.upstream[id], summary.Status(w.ack, w.ends[id], false).Flush)
 }

@@ -95,7 +95,7 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 			want := primarySlot{xid.Draw(t, "xmin"), xid.Draw(t, "catalog_xmin")}
 			horizon := protocol.Horizon{Xmin: want[0], CatalogXmin: want[1]}
 			plan, before := known.Plan(horizon), slot
-			followed := plan.Hold == 0 || rapid.Bool().Draw(t, "the second connection opens")
+			followed := plan.InterimXmin == 0 || rapid.Bool().Draw(t, "the second connection opens")
 			if !followed {
 				plan = HorizonPlan{Messages: []protocol.Horizon{horizon}}
 			}
@@ -105,8 +105,8 @@ func TestHorizonPlanNeverLeavesAGap(t *testing.T) {
 				// What was protected, and is still wanted, stays protected.
 				for i := range slot {
 					kept := max(before[i], want[i])
-					if before[i] != 0 && want[i] != 0 && older(kept, slot[i]) && older(kept, plan.Hold) {
-						t.Fatalf("from %v to %v by way of %v, with %d on the second connection", before, want, slot, plan.Hold)
+					if before[i] != 0 && want[i] != 0 && older(kept, slot[i]) && older(kept, plan.InterimXmin) {
+						t.Fatalf("from %v to %v by way of %v, with %d on the second connection", before, want, slot, plan.InterimXmin)
 					}
 				}
 			}

@@ -27,10 +27,10 @@ func UnknownHorizon() UpstreamHorizon {
 
 // HorizonPlan says how to move the upstream slot's xmins.
 type HorizonPlan struct {
-	// Hold, unless zero, is the xmin that a second connection must report, from before the first message is sent until the
-	// upstream has processed the last.
-	Hold     protocol.FullXID
-	Messages []protocol.Horizon
+	// InterimXmin, unless zero, is the xmin that a second connection must report, from before the first message is sent
+	// until the upstream has processed the last.
+	InterimXmin protocol.FullXID
+	Messages    []protocol.Horizon
 }
 
 // Plan returns the steps after which the slot has exactly the xmins in want. Call Sent for each message that goes out.
@@ -49,7 +49,7 @@ func (u UpstreamHorizon) Plan(want protocol.Horizon) HorizonPlan {
 		var oldest Oldest[protocol.FullXID]
 		oldest.Lower(want.Xmin, "")
 		oldest.Lower(want.CatalogXmin, "")
-		return HorizonPlan{Hold: oldest.Value, Messages: []protocol.Horizon{cleared, want}}
+		return HorizonPlan{InterimXmin: oldest.Value, Messages: []protocol.Horizon{cleared, want}}
 	case u.told && u.last == want:
 		return HorizonPlan{}
 	default:

@@ -23,11 +23,11 @@ func TestAVerdictLapsesWithinAMinute(t *testing.T) {
 	confirmed := time.Unix(1_700_000_000, 0)
 	for _, timeout := range []time.Duration{0, time.Second, time.Minute, time.Hour} {
 		interval := RecheckInterval(timeout)
-		if 3*interval > time.Minute || VerdictLapsed(confirmed, confirmed.Add(interval), interval) {
+		if 3*interval > time.Minute || LoginLapsed(confirmed, confirmed.Add(interval), interval) {
 			t.Errorf("with a timeout of %s, the interval %s is too long or too short", timeout, interval)
 		}
 		for _, upAt := range []time.Time{confirmed.Add(2 * interval), confirmed.Add(-time.Hour)} {
-			if !VerdictLapsed(confirmed, upAt, interval) || !VerdictLapsed(time.Time{}, upAt, interval) {
+			if !LoginLapsed(confirmed, upAt, interval) || !LoginLapsed(time.Time{}, upAt, interval) {
 				t.Errorf("with a timeout of %s, a verdict still counts at %s", timeout, upAt)
 			}
 		}

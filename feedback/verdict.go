@@ -48,9 +48,9 @@ func RecheckInterval(timeout time.Duration) time.Duration {
 	return min(timeout/3, maxRecheckInterval)
 }
 
-// VerdictLapsed reports whether a verdict that was last confirmed at that time is too old to count at upAt, when the
+// LoginLapsed reports whether a verdict that was last confirmed at that time is too old to count at upAt, when the
 // upstream was known to be up. A verdict outlasts one recheck that decides nothing, and does not age in an outage.
-func VerdictLapsed(confirmed, upAt time.Time, interval time.Duration) bool {
+func LoginLapsed(confirmed, upAt time.Time, interval time.Duration) bool {
 	age := upAt.Sub(confirmed)
 	// A verdict from the future shows that the clock was set back, and its age is unknown.
 	return age.Abs() >= 2*interval

@@ -8,6 +8,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func TestCopyOfAMovingPhysicalSlotHoldsItsWALOrIsRefused(t *testing.T) {
@@ -32,7 +33,7 @@ func TestCopyOfAMovingPhysicalSlotHoldsItsWALOrIsRefused(t *testing.T) {
 
 	// A release that cannot end leaves the WAL with the original too.
 	primary.Exec("SELECT pg_replication_slot_advance('leaving', pg_current_wal_flush_lsn())")
-	leaving, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "leaving")
+	leaving, err := adminclient.New(relay.Dir).ReleaseSlot(t.Context(), "leaving")
 	w.Must(err)
 	equal(t, "state", leaving.State, admin.Releasing)
 	contains(t, copyOf("leaving"), "its WAL is not in the spool")
@@ -84,7 +85,7 @@ func TestCopiesOfAMovingLogicalSlotKeepItsChanges(t *testing.T) {
 	relay.AwaitSlot("s", "is taken over", func(s admin.Slot) bool { return owned(s) && inactive(s) })
 
 	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", end)), "t")
-	leaving, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s")
+	leaving, err := adminclient.New(relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	equal(t, "state", leaving.State, admin.Releasing)
 	w.Must(copyTo("in_release"))

@@ -11,6 +11,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // crashScene is a relay that is killed when it sends a certain command upstream.
@@ -51,7 +52,7 @@ func (c *crashScene) consume(slot, publication string, got *transcript) {
 		done := client.TryReadTo(end)
 		got.add(c.t, client.Changes)
 		_, _ = client.Conn.Write(protocol.StandbyStatus{Flush: client.Reached()}.Append(nil, time.Now()))
-		status, _ := admin.NewClient(c.relay.Dir).Status(c.t.Context())
+		status, _ := adminclient.New(c.relay.Dir).Status(c.t.Context())
 		return done && slices.ContainsFunc(status.Slots, func(s admin.Slot) bool {
 			return string(s.Name) == slot && (s.FlushLSN >= end || s.State == admin.Tunnelled)
 		})
@@ -126,7 +127,7 @@ func TestSlotMovesSurviveAKillAtEachStep(t *testing.T) {
 func (c *crashScene) release() {
 	outcome(c.w.Login(c.relay), "SELECT pg_copy_logical_replication_slot('s', 'anchor')")
 	c.consume("s", "p", &c.got)
-	operator := admin.NewClient(c.relay.Dir)
+	operator := adminclient.New(c.relay.Dir)
 	c.until("released", func() bool {
 		slot, _ := operator.ReleaseSlot(c.t.Context(), "s")
 		return slot.State == admin.Released

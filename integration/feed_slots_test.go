@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // logicalSlot creates a slot on a publisher.
@@ -76,7 +77,7 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 	takenOver(w, publisher, relay, "s")
 	publisher.Await(feedConfirmed(">=", publisher.Insert(1)), "t")
 
-	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s")
+	slot, err := adminclient.New(relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	contains(t, slot.Note, "waiting for the consumer to pass")
 	// A consumer that moves too early finds no slot, instead of one that is past its backlog.

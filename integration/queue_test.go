@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func TestQueueListAndShow(t *testing.T) {
@@ -84,7 +85,7 @@ func TestQueueListAndShow(t *testing.T) {
 	contains(t, relay.Refused("slot", "pause", "s", "--reason", strings.Repeat("x", 1001)), "at most 1000")
 
 	// A listing that nobody reads holds up neither the slot nor the relay's end.
-	for _, err := range admin.NewClient(relay.Dir).Rows(t.Context(), "s", admin.RowsRequest{CommitLSN: all[0].CommitLSN}) {
+	for _, err := range adminclient.New(relay.Dir).Rows(t.Context(), "s", admin.RowsRequest{CommitLSN: all[0].CommitLSN}) {
 		h.Must(err)
 		relay.Run("slot", "set", "s", "--delay", "0")
 		h.insert(1)

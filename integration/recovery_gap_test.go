@@ -129,11 +129,17 @@ func TestFetchFromAPausedRelayOrItsMirrorStops(t *testing.T) {
 	relay, from := fullRelay(w, primary, "wait")
 	mirror := w.Mirror(relay, "second")
 	primary.WriteNoise(96)
-	end := relay.AwaitState("paused").Spool.EndLSN
-	mirror.AwaitDurable(end)
+	var end protocol.LSN
 	for _, source := range []*harness.Relay{relay, mirror} {
+		var last harness.Result
+		// A pause can end when a trim frees some room, and the segment may then fill up.
+		w.Until("a fetch while the spool stands still", func() bool {
+			end = relay.AwaitState("paused").Spool.EndLSN
+			mirror.AwaitDurable(end)
+			last = source.Try("wal", "fetch", size.FileName(1, end), w.Path("fetched"))
+			return relay.Status().Spool.EndLSN == end
+		})
 		source.Run("wal", "fetch", size.FileName(1, from), w.Path("fetched"))
-		last := source.Try("wal", "fetch", size.FileName(1, end), w.Path("fetched"))
 		equal(t, "status at the end", last.Status, abortsRecovery)
 		contains(t, last.Stderr, "is not the end of the WAL")
 	}

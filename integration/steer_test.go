@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func TestPauseStepAndStopPoints(t *testing.T) {
@@ -257,7 +258,7 @@ func TestAHoldDuringAReleaseCanBeLifted(t *testing.T) {
 	advance := fmt.Sprintf("SELECT pg_replication_slot_advance('s', '%s')", h.publisher.Flushed())
 	acknowledged := fmt.Sprintf("confirmed_flush_lsn >= '%s'", h.publisher.Flushed())
 	h.publisher.Await(harness.SlotQuery("walrelay_f1", acknowledged), "t")
-	_, err := admin.NewClient(h.relay.Dir).ReleaseSlot(t.Context(), "s")
+	_, err := adminclient.New(h.relay.Dir).ReleaseSlot(t.Context(), "s")
 	w.Must(err)
 	h.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
 	h.relay.AwaitGate("s", "held", xid)

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
+	"github.com/walrelay/walrelay/protocol"
 )
 
 // addTable makes a table, and a publication of it whose name has a p in front.
@@ -149,9 +150,10 @@ func TestRefreshOfANeighbourLiftsNoHold(t *testing.T) {
 
 			beginCopy(t, w, relay, 2, "u")("p,pu")
 
-			// A stream judges its backlog anew when it starts, and before its first keepalive.
+			// A stream judges its backlog anew when it starts.
 			subscriber.Close()
 			subscriber = stream(w, relay, "s", "p,pu")
+			subscriber.Report(protocol.StandbyStatus{ReplyRequested: true}, protocol.Horizon{})
 			subscriber.Next()
 			contains(t, relay.Run("status"), "may lack changes to public.u")
 

@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func TestStandbyMovesBehindTheRelayAndBack(t *testing.T) {
@@ -204,7 +205,7 @@ func TestReleaseWaitsForTheConsumerAcrossACrash(t *testing.T) {
 	primary.WriteSegments(2)
 	primary.RemoveWAL()
 
-	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s1")
+	slot, err := adminclient.New(relay.Dir).ReleaseSlot(t.Context(), "s1")
 	w.Must(err)
 	equal(t, "state", slot.State, admin.Releasing)
 	contains(t, slot.Note, "waiting for the consumer to pass "+primary.Exec(harness.SlotQuery("s1", "restart_lsn")))
@@ -253,7 +254,7 @@ func TestReleaseEndsIfTheStandbyMovesEarly(t *testing.T) {
 	standby := w.Standby(relay, "s1")
 	standby.Stop()
 	primary.RemoveWAL()
-	slot, err := admin.NewClient(relay.Dir).ReleaseSlot(t.Context(), "s1")
+	slot, err := adminclient.New(relay.Dir).ReleaseSlot(t.Context(), "s1")
 	w.Must(err)
 	equal(t, "state", slot.State, admin.Releasing)
 

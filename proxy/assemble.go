@@ -95,7 +95,7 @@ func (r *relay) openFeeds() (err error) {
 		return err
 	}
 	r.cluster, err = cluster.Open(cluster.Options{
-		Config: settings.Upstream, Dialer: r.dialer, Catalog: catalog, WAL: r.store.WAL(), Tenure: r.pair, Log: r.log,
+		Config: settings.Upstream, Dialer: r.dialer, Catalog: catalog, WAL: r.store.WAL(), Role: r.pair, Log: r.log,
 	})
 	if err != nil {
 		return err

@@ -7,6 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/ops/check"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -26,7 +27,7 @@ func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
 	}
 	asking, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	if status, err := admin.NewClient(settings.DataDir).Status(asking); err == nil {
+	if status, err := adminclient.New(settings.DataDir).Status(asking); err == nil {
 		// A promoted mirror runs under another name than the one in its settings.
 		subject.Status, name = &status, protocol.SlotName(status.Name)
 	}

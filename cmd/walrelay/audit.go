@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func (a *app) auditCommand() *cobra.Command {
@@ -16,7 +17,7 @@ func (a *app) auditCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use: "audit [SLOT]", Short: "Show who has delayed, stopped, skipped, rewound or dropped what, oldest first",
 		Args: optionalArg("audit takes the name of one slot, or none"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
 			form := form[admin.AuditEntry]{item: auditLine, tail: ifNone("no entries\n")}
 			if a.json {
 				form = jsonArray[admin.AuditEntry]()

@@ -10,6 +10,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 	"github.com/walrelay/walrelay/proxy/config"
 )
 
@@ -53,7 +54,7 @@ func (a *app) check(command *cobra.Command, local bool) (admin.Report, error) {
 	}
 	a.understood = true
 	if !local {
-		report, err := admin.NewClient(settings.DataDir).Check(command.Context())
+		report, err := adminclient.New(settings.DataDir).Check(command.Context())
 		if protocol.CodeOf(err) != protocol.ConnectionFailure {
 			return report, err
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // noArgs refuses any argument. Its error does not repeat the argument, which may be the password of a connection string
@@ -69,14 +69,16 @@ func group(name, summary string, children ...*cobra.Command) *cobra.Command {
 }
 
 // withRelay turns run into a command's body, and gives it a client of the relay that runs in the data directory.
-func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error) func(*cobra.Command, []string) error {
+func (a *app) withRelay(
+	run func(*cobra.Command, *adminclient.Client, []string) error,
+) func(*cobra.Command, []string) error {
 	return func(command *cobra.Command, args []string) error {
 		settings, err := a.loadConfig(command)
 		if err != nil {
 			return err
 		}
 		a.understood = true
-		relay := admin.NewClient(settings.DataDir)
+		relay := adminclient.New(settings.DataDir)
 		relay.Reason = a.reason
 		return run(command, relay, args)
 	}
@@ -84,12 +86,12 @@ func (a *app) withRelay(run func(*cobra.Command, *admin.Client, []string) error)
 
 // onSlot returns a command whose one argument is a slot's name.
 func (a *app) onSlot(
-	parent, use, summary string, run func(*cobra.Command, *admin.Client, protocol.SlotName) error,
+	parent, use, summary string, run func(*cobra.Command, *adminclient.Client, protocol.SlotName) error,
 ) *cobra.Command {
 	verb, _, _ := strings.Cut(use, " ")
 	return &cobra.Command{
 		Use: use, Short: summary, Args: oneName(parent+" "+verb, "slot"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
 			return run(command, relay, protocol.SlotName(args[0]))
 		}),
 	}

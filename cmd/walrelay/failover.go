@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func (a *app) failoverCommand() *cobra.Command {
@@ -17,7 +18,7 @@ func (a *app) failoverCommand() *cobra.Command {
 		Long: "Exit with 0 only if promoting a standby now would lose nothing, and else say why.\n\n" +
 			"Without an argument, every standby must be ready. It also works with the primary dead.",
 		Args: optionalArg("failover ready takes one standby, or none"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
 			result, err := relay.FailoverReady(command.Context(), argOrEmpty(args))
 			if err != nil {
 				return err

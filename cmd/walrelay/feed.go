@@ -10,12 +10,13 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func (a *app) feedCommand() *cobra.Command {
 	list := &cobra.Command{
 		Use: "list", Short: "List the feeds with their publications, range and slots", Args: noArgs,
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			status, err := askStatus(command.Context(), relay)
 			if err != nil {
 				return err
@@ -26,7 +27,7 @@ func (a *app) feedCommand() *cobra.Command {
 	drop := &cobra.Command{
 		Use: "drop NAME", Short: "Drop a feed that no slot needs, and its upstream slot",
 		Args: oneName("feed drop", "feed"),
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
 			feed, err := relay.DropFeed(command.Context(), protocol.SlotName(args[0]))
 			if err != nil {
 				return err

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // After a promotion, the command asks the mirror every promotionPoll whether it serves yet. It gives up after
@@ -19,7 +20,7 @@ func (a *app) mirrorCommand() *cobra.Command {
 	var force bool
 	promote := &cobra.Command{
 		Use: "promote", Short: "Have this mirror take the place of the first relay, which must be down", Args: noArgs,
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			if _, err := relay.PromoteMirror(command.Context(), force); err != nil {
 				return err
 			}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 const timeHelp = "A TIME is written as in '2026-01-31 14:05:00+01', '14:05' or '10min ago'."
@@ -20,7 +21,7 @@ func (a *app) queueCommand() *cobra.Command {
 func (a *app) queueList() *cobra.Command {
 	var filter admin.Filter
 	command := a.onSlot("queue", "list SLOT", "List the transactions that the slot's consumer has not applied",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) error {
 			transactions := relay.Queue(command.Context(), slot, filter)
 			if a.json {
 				return jsonArray[admin.Transaction]().print(command.OutOrStdout(), transactions)

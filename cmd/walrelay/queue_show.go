@@ -12,6 +12,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 const (
@@ -28,7 +29,7 @@ func (a *app) queueShow() *cobra.Command {
 		sql      bool
 	)
 	command := a.onSlot("queue", "show SLOT", "Show the rows of a transaction, by default the next",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) error {
 			found, err := relay.Find(command.Context(), slot, selector)
 			if err != nil {
 				return err

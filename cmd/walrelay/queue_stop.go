@@ -11,6 +11,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // catchUpPoll is how often stop-before --catch-up asks how far the consumer has come.
@@ -20,7 +21,7 @@ func (a *app) queueStopBefore() *cobra.Command {
 	var stop admin.StopRequest
 	command := a.audited(a.onSlot("queue", "stop-before SLOT",
 		"Have the slot stop before a transaction, an LSN or a time",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) error {
 			outcome, err := relay.StopBefore(command.Context(), slot, stop)
 			if err != nil {
 				return err
@@ -50,7 +51,7 @@ func (a *app) queueStopBefore() *cobra.Command {
 
 // awaitStop waits until a slot's consumer has applied everything before the stop point, and returns the slot as it is
 // then.
-func awaitStop(command *cobra.Command, relay *admin.Client, slot admin.Slot) (admin.Slot, error) {
+func awaitStop(command *cobra.Command, relay *adminclient.Client, slot admin.Slot) (admin.Slot, error) {
 	ctx, name := command.Context(), slot.Name
 	var target protocol.LSN
 	if slot.Gate != nil && slot.Gate.Stop != nil {

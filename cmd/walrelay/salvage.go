@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 func (a *app) salvageCommand() *cobra.Command {
@@ -24,7 +25,7 @@ func (a *app) salvageCommand() *cobra.Command {
 			"is 1, and the slot has exactly the changes up to there. Progress goes to standard error.",
 		Example: "  walrelay salvage --backup /backups/sunday --database shop --publication p " +
 			"--from '2026-03-02 09:00' --slot rescued",
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			meter := progressMeter{out: command.ErrOrStderr()}
 			progress := func(p admin.SalvageProgress) { meter.show(string(p.Phase), p.DoneBytes, p.TotalBytes) }
 			result, err := relay.Salvage(command.Context(), slot, request, progress)

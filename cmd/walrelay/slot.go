@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // releasePoll is how often slot release asks how far the relay has come.
@@ -30,7 +31,7 @@ func (a *app) slotList() *cobra.Command {
 	var dropped bool
 	command := &cobra.Command{
 		Use: "list", Short: "List the slots with their lag", Args: noArgs,
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			status, err := askStatus(command.Context(), relay)
 			if err != nil {
 				return err
@@ -48,10 +49,10 @@ func (a *app) slotList() *cobra.Command {
 // slotAction returns a subcommand of slot that runs act on the named slot, and prints the text that done makes of the
 // result.
 func (a *app) slotAction(
-	use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Slot, error),
+	use, summary string, act func(*cobra.Command, *adminclient.Client, protocol.SlotName) (admin.Slot, error),
 	done func(admin.Slot) string,
 ) *cobra.Command {
-	return a.onSlot("slot", use, summary, func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) error {
+	run := func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) error {
 		slot, err := act(command, relay, name)
 		if err != nil {
 			return err
@@ -60,13 +61,14 @@ func (a *app) slotAction(
 			command.PrintErrln("note:", harmless(slot.Note))
 		}
 		return show(a, command, slot, done(slot))
-	})
+	}
+	return a.onSlot("slot", use, summary, run)
 }
 
 func (a *app) slotCreate() *cobra.Command {
 	var slot admin.NewSlot
 	command := a.slotAction("create NAME", "Create a slot, now or anywhere in the spool",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+		func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
 			return relay.CreateSlot(command.Context(), name, slot)
 		},
 		func(slot admin.Slot) string {
@@ -98,7 +100,7 @@ func subscribeHint(slot admin.Slot) string {
 func (a *app) slotDrop() *cobra.Command {
 	var purge bool
 	command := a.slotAction("drop NAME", "Drop an inactive slot, and let go of its WAL and xmin",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+		func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
 			if purge {
 				return relay.PurgeSlot(command.Context(), name)
 			}
@@ -114,7 +116,7 @@ func (a *app) slotDrop() *cobra.Command {
 func (a *app) slotRestore() *cobra.Command {
 	var at protocol.LSN
 	command := a.slotAction("restore NAME", "Undo a drop: bring a slot back with all that has happened since",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+		func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
 			return relay.RestoreSlot(command.Context(), name, at)
 		},
 		func(slot admin.Slot) string {
@@ -127,7 +129,7 @@ func (a *app) slotRestore() *cobra.Command {
 func (a *app) slotRewind() *cobra.Command {
 	var to admin.Point
 	command := a.slotAction("rewind NAME --to LSN|TIME", "Move an inactive slot back within the spool",
-		func(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+		func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
 			return relay.RewindSlot(command.Context(), name, to)
 		},
 		func(slot admin.Slot) string {
@@ -147,7 +149,7 @@ func (a *app) slotRewind() *cobra.Command {
 }
 
 // releaseSlot begins a slot's release and waits for its end. It prints the relay's note whenever that changes.
-func releaseSlot(command *cobra.Command, relay *admin.Client, name protocol.SlotName) (admin.Slot, error) {
+func releaseSlot(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
 	ctx := command.Context()
 	for note := ""; ; {
 		slot, err := relay.ReleaseSlot(ctx, name)

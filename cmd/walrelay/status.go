@@ -10,12 +10,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // statusTimeout keeps a monitoring script from hanging on a relay that is stuck.
 const statusTimeout = 10 * time.Second
 
-func askStatus(ctx context.Context, relay *admin.Client) (admin.Status, error) {
+func askStatus(ctx context.Context, relay *adminclient.Client) (admin.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	return relay.Status(ctx)
@@ -24,7 +25,7 @@ func askStatus(ctx context.Context, relay *admin.Client) (admin.Status, error) {
 func (a *app) statusCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "status", Short: "Show the upstream, the spool, the slots, and who holds back WAL and VACUUM", Args: noArgs,
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, _ []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			status, err := askStatus(command.Context(), relay)
 			if err != nil {
 				return err

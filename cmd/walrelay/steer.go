@@ -8,13 +8,14 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // steering returns a command that changes a slot's gate.
 func (a *app) steering(
-	parent, use, summary string, act func(*cobra.Command, *admin.Client, protocol.SlotName) (admin.Outcome, error),
+	parent, use, summary string, act func(*cobra.Command, *adminclient.Client, protocol.SlotName) (admin.Outcome, error),
 ) *cobra.Command {
-	run := func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) error {
+	run := func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) error {
 		outcome, err := act(command, relay, slot)
 		if err != nil {
 			return err
@@ -44,7 +45,7 @@ func (a *app) slotSet() *cobra.Command {
 	var delay *admin.Duration
 	command := a.steering("slot", "set NAME --delay DURATION",
 		"Delay a logical slot's transactions, also while it streams",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
 			return relay.SetDelay(command.Context(), slot, delay)
 		})
 	command.Flags().Var(one("DURATION", &delay, func(text string) (*admin.Duration, error) {
@@ -60,14 +61,14 @@ func (a *app) slotSet() *cobra.Command {
 
 func (a *app) slotPause() *cobra.Command {
 	return a.steering("slot", "pause NAME", "Stop a logical slot before its next transaction",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
 			return relay.Pause(command.Context(), slot)
 		})
 }
 
 func (a *app) slotResume() *cobra.Command {
 	return a.steering("slot", "resume NAME", "Lift a slot's pause, or else its hold, or else its stop point",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
 			return relay.Resume(command.Context(), slot)
 		})
 }
@@ -75,7 +76,7 @@ func (a *app) slotResume() *cobra.Command {
 func (a *app) queueStep() *cobra.Command {
 	var expected admin.Selector
 	command := a.steering("queue", "step SLOT", "Let the next transaction through, whatever keeps it",
-		func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
 			return relay.Step(command.Context(), slot, expected)
 		})
 	command.Long = command.Short + ".\n\nSkipped ones are passed over. If a transaction is named, it must be the next."
@@ -86,11 +87,11 @@ func (a *app) queueStep() *cobra.Command {
 // queueSkip returns the command queue skip or queue unskip, as verb says.
 func (a *app) queueSkip(verb string) *cobra.Command {
 	var request admin.SkipRequest
-	summary, act := "Have the slot leave out transactions, or some of their changes", (*admin.Client).Skip
+	summary, act := "Have the slot leave out transactions, or some of their changes", (*adminclient.Client).Skip
 	if verb == "unskip" {
-		summary, act = "Take a skip back, before the slot has passed it", (*admin.Client).Unskip
+		summary, act = "Take a skip back, before the slot has passed it", (*adminclient.Client).Unskip
 	}
-	run := func(command *cobra.Command, relay *admin.Client, slot protocol.SlotName) (admin.Outcome, error) {
+	run := func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
 		outcome, err := act(relay, command.Context(), slot, request)
 		if gate := outcome.Gate; gate != nil && !outcome.DryRun && (gate.State == "held" || gate.State == "stopped") {
 			outcome.Warnings = append(outcome.Warnings,

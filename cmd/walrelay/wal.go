@@ -14,6 +14,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 const (
@@ -40,7 +41,7 @@ func (a *app) walCommand() *cobra.Command {
 			_, err := protocol.ParseWALFile(args[0])
 			return err
 		},
-		RunE: a.withRelay(func(command *cobra.Command, relay *admin.Client, args []string) error {
+		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
 			request := admin.WALRequest{File: args[0], Whole: a.forStandby, AllowIncomplete: allowIncomplete}
 			return a.fetchWAL(command, relay, request, args[1])
 		}),
@@ -59,7 +60,7 @@ func (a *app) abortsRecovery(command *cobra.Command) bool {
 	return ofWAL && (!a.forStandby || !a.understood)
 }
 
-func (a *app) fetchWAL(command *cobra.Command, relay *admin.Client, request admin.WALRequest, path string) error {
+func (a *app) fetchWAL(command *cobra.Command, relay *adminclient.Client, request admin.WALRequest, path string) error {
 	ctx := command.Context()
 	if a.forStandby {
 		var cancel context.CancelFunc

@@ -1,11 +1,5 @@
 package admin
 
-import (
-	"context"
-
-	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
-)
-
 // Report is the outcome of a check.
 type Report struct {
 	// OK says that no finding has the level Failure.
@@ -60,8 +54,3 @@ const (
 	TopicSynchronous   Topic = "synchronous_standby_names"
 	TopicSlots         Topic = "slots"
 )
-
-// Check has the relay test its settings and its upstream.
-func (c *Client) Check(ctx context.Context) (Report, error) {
-	return call[Report](ctx, c, adminsock.CheckPath, "", adminsock.None{})
-}

@@ -1,12 +1,10 @@
 package admin
 
 import (
-	"context"
 	"path/filepath"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
 // SalvageRequest says which changes to decode from the past. Its paths are absolute, and the relay reads them.
@@ -80,11 +78,4 @@ type Doubtful struct {
 	XID        protocol.XID `json:"xid"`
 	CommitLSN  protocol.LSN `json:"commit_lsn"`
 	CommitTime time.Time    `json:"commit_time"`
-}
-
-// Salvage decodes changes from the past into a new slot. If ctx ends first, the relay undoes the salvage.
-func (c *Client) Salvage(
-	ctx context.Context, slot protocol.SlotName, request SalvageRequest, progress func(SalvageProgress),
-) (Salvage, error) {
-	return withProgress[Salvage](ctx, c, adminsock.SalvagePath, slot, request, progress)
 }

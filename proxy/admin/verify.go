@@ -1,11 +1,5 @@
 package admin
 
-import (
-	"context"
-
-	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
-)
-
 // Verification is the outcome of reading the whole spool.
 type Verification struct {
 	OK           bool     `json:"ok"`
@@ -27,9 +21,4 @@ func (d Damage) Part() string {
 		return "WAL"
 	}
 	return "feed " + string(d.Feed)
-}
-
-// Verify has the relay read its whole spool, and then repair what it can.
-func (c *Client) Verify(ctx context.Context, progress func(VerifyProgress)) (Verification, error) {
-	return withProgress[Verification](ctx, c, adminsock.VerifyPath, "", adminsock.None{}, progress)
 }

@@ -88,14 +88,6 @@ func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
 	return l, nil
 }
 
-// DeleteWithRecord removes a feed's record and its log, which must be closed.
-func (d *Dir) DeleteWithRecord(id feedback.FeedID) error {
-	if err := d.catalog.DeleteFeed(id); err != nil {
-		return err
-	}
-	return d.Remove(id)
-}
-
 // Remove removes a feed's log if it exists, and leaves the feed's record. The log must be closed.
 func (d *Dir) Remove(id feedback.FeedID) error {
 	// The log must go in one step, or a crash would leave the record with a log that cannot be opened.
@@ -109,7 +101,7 @@ func (d *Dir) Remove(id feedback.FeedID) error {
 	return d.env.Volume.RemoveAll(gone)
 }
 
-// RemoveStrays removes the logs whose records are gone, which a crash in DeleteWithRecord leaves. Only package spool
+// RemoveStrays removes the logs whose records are gone, which a crash before Remove leaves. Only package spool
 // calls it, at the start.
 func (d *Dir) RemoveStrays() error {
 	names, err := d.env.Volume.List(d.env.Path(store.FeedsDir))

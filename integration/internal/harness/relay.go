@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
 // Relay is a walrelay daemon with its port and data directory. It can be stopped and started again.
@@ -104,7 +105,7 @@ func (r *Relay) Follow(upstream Endpoint) {
 func (r *Relay) tryStatus() (admin.Status, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
-	return admin.NewClient(r.Dir).Status(ctx)
+	return adminclient.New(r.Dir).Status(ctx)
 }
 
 // Status returns what walrelay status shows.

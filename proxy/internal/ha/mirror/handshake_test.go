@@ -108,7 +108,7 @@ func TestAMirrorOfAnotherVersionIsRefusedButItsNoticeCounts(t *testing.T) {
 		contains(t, ask(t, c, `{"name":"second","lineage":%d,%s}`, lineage, fields), "08P01", cause, upgradeHint)
 		contains(t, ask(t, c, poll), "must begin with a hello")
 		contains(t, s.Pair.Status().Problem, cause, upgradeHint)
-		if s.Pair.Status().Connected || s.Pair.HoldWAL() != 0 {
+		if s.Pair.Status().Connected || s.Pair.WALCeiling() != 0 {
 			t.Errorf("%s: the mirror counts as present", cause)
 		}
 

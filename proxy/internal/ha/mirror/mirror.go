@@ -107,7 +107,7 @@ func Open(
 	upstreamSettings := settings.Upstream
 	upstreamSettings.Ack, upstreamSettings.AckSlots = feedback.AckSpool, nil
 	m.cluster, err = cluster.Open(cluster.Options{
-		Config: upstreamSettings, Dialer: dialer, Catalog: store.Catalog(), WAL: store.WAL(), Tenure: unclaimed{}, Log: log,
+		Config: upstreamSettings, Dialer: dialer, Catalog: store.Catalog(), WAL: store.WAL(), Role: unclaimed{}, Log: log,
 	})
 	if err != nil {
 		return nil, err
@@ -196,7 +196,7 @@ func (unclaimed) CutBack(protocol.LSN) error                                    
 func (unclaimed) Track(protocol.History, protocol.SlotName) (bool, error)       { return false, nil }
 func (unclaimed) Serves(protocol.SlotName) bool                                 { return false }
 func (unclaimed) Claim(context.Context, *upstream.Dialer, *upstream.Conn) error { return nil }
-func (unclaimed) Fenced() bool                                                  { return true }
+func (unclaimed) Claimed() bool                                                 { return true }
 func (unclaimed) Unreached()                                                    {}
-func (unclaimed) HoldWAL() protocol.LSN                                         { return protocol.MaxLSN }
+func (unclaimed) WALCeiling() protocol.LSN                                      { return protocol.MaxLSN }
 func (unclaimed) Moved() <-chan struct{}                                        { return nil }

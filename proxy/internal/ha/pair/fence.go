@@ -47,8 +47,8 @@ func (p *Pair) awaitFenceFailure(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// Fenced reports whether Claim has succeeded since the start, or is not needed.
-func (p *Pair) Fenced() bool {
+// Claimed reports whether Claim has succeeded since the start, or is not needed.
+func (p *Pair) Claimed() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.claimed

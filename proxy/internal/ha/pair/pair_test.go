@@ -70,8 +70,8 @@ func TestARelayWithoutAMirrorWaitsForNothing(t *testing.T) {
 	r.expect(r.restart(""), nil)
 	r.expect(r.MayServe(), nil)
 	r.expect(r.Await(t.Context()), nil)
-	if r.Status() != nil || !r.Fenced() || r.HoldWAL() != protocol.MaxLSN {
-		t.Errorf("its status is %+v, and its ceiling for WAL is %s", r.Status(), r.HoldWAL())
+	if r.Status() != nil || !r.Claimed() || r.WALCeiling() != protocol.MaxLSN {
+		t.Errorf("its status is %+v, and its ceiling for WAL is %s", r.Status(), r.WALCeiling())
 	}
 }
 
@@ -119,9 +119,9 @@ func TestOnlyTheNamedMirrorsReportsCount(t *testing.T) {
 	feed := catalog.Feed{ID: 1, History: make(protocol.History, 1)}
 	expectCeilings := func(wal, ofFeed protocol.LSN) {
 		t.Helper()
-		if r.HoldWAL() != wal || r.HoldFeed(feed) != ofFeed {
+		if r.WALCeiling() != wal || r.FeedCeiling(feed) != ofFeed {
 			t.Fatalf("its ceilings are %d for WAL and %d for the feed, want %d and %d",
-				r.HoldWAL(), r.HoldFeed(feed), wal, ofFeed)
+				r.WALCeiling(), r.FeedCeiling(feed), wal, ofFeed)
 		}
 	}
 	r.expect(r.Greet(r.write()), nil)

@@ -62,9 +62,9 @@ func (p *Pair) ReportFeed(
 	})
 }
 
-// HoldWAL returns the ceiling that the named mirror puts on acknowledgements of WAL: the end of the WAL that it has
+// WALCeiling returns the ceiling that the named mirror puts on acknowledgements of WAL: the end of the WAL that it has
 // flushed. Without a named mirror there is no ceiling.
-func (p *Pair) HoldWAL() protocol.LSN {
+func (p *Pair) WALCeiling() protocol.LSN {
 	if p.Mirror == "" {
 		return protocol.MaxLSN
 	}
@@ -77,9 +77,9 @@ func (p *Pair) HoldWAL() protocol.LSN {
 	return p.wal
 }
 
-// HoldFeed returns the ceiling that the named mirror puts on acknowledgements of a feed: the end of its copy of that
+// FeedCeiling returns the ceiling that the named mirror puts on acknowledgements of a feed: the end of its copy of that
 // feed. Without a named mirror there is no ceiling.
-func (p *Pair) HoldFeed(feed catalog.Feed) protocol.LSN {
+func (p *Pair) FeedCeiling(feed catalog.Feed) protocol.LSN {
 	if p.Mirror == "" {
 		return protocol.MaxLSN
 	}
@@ -107,7 +107,7 @@ func (p *Pair) AwaitFeed(ctx context.Context, feed catalog.Feed, end protocol.LS
 	if err := p.Await(ctx); err != nil {
 		return err
 	}
-	return p.await(ctx, func() bool { return p.HoldFeed(feed) >= end })
+	return p.await(ctx, func() bool { return p.FeedCeiling(feed) >= end })
 }
 
 // await returns once done reports true. It fails at once if the named mirror is not connected.

@@ -40,7 +40,7 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 		c.expire(summary.Decodable.Value)
 		c.timing.Store(false)
 	}
-	return summary.HoldAt(min(c.Guard.State().Limit(record.History), c.Mirror.HoldFeed(record))), changes
+	return summary.WithCeiling(min(c.Guard.State().Limit(record.History), c.Mirror.FeedCeiling(record))), changes
 }
 
 // expire lets the margin run out for a consumer at a position, if that was received long enough ago.
@@ -73,8 +73,8 @@ func (c *streamClaims) Status(summary feedback.Summary, answering bool) protocol
 		})
 	}
 	// A standby's position can lie within a record, and so past the fork if it is promoted.
-	if summary.Hold != nil {
-		summary.Hold = new(log.Floor(*summary.Hold))
+	if summary.Ceiling != nil {
+		summary.Ceiling = new(log.Floor(*summary.Ceiling))
 	}
 	status := summary.Status(c.Config.Ack, durable, answering)
 	c.feed.Update(func(s *feeds.Status) { s.Acknowledged = max(s.Acknowledged, status.Flush) })

@@ -40,8 +40,8 @@ type Forks interface {
 
 // Mirror is the relay's view of its mirror.
 type Mirror interface {
-	// HoldFeed returns how far a feed may be acknowledged, and Moved is closed once that may be further.
-	HoldFeed(feed catalog.Feed) protocol.LSN
+	// FeedCeiling returns how far a feed may be acknowledged, and Moved is closed once that may be further.
+	FeedCeiling(feed catalog.Feed) protocol.LSN
 	Moved() <-chan struct{}
 	// Check fails if the server shows that the mirror has replaced this relay.
 	Check(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error

@@ -25,7 +25,7 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	summary := r.Claims.Summary()
 	c.mode.Store(new(r.Cluster.AckMode()))
 	c.horizon.notice(summary.Horizon())
-	return summary.HoldAt(r.Mirror.HoldWAL()), changes
+	return summary.WithCeiling(r.Mirror.WALCeiling()), changes
 }
 
 func (c *streamClaims) Status(summary feedback.Summary, answering bool) protocol.StandbyStatus {

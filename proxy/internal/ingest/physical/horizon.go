@@ -93,7 +93,7 @@ func (h *horizonMover) move(ctx context.Context, reporter *ingest.Reporter) erro
 	h.aim = aim
 	h.mu.Unlock()
 	plan := h.onSlot.Plan(aim)
-	if plan.Hold == 0 {
+	if plan.InterimXmin == 0 {
 		h.send(plan.Messages...)
 		return nil
 	}
@@ -115,7 +115,7 @@ func (h *horizonMover) lower(ctx context.Context, reporter *ingest.Reporter, pla
 	if err != nil {
 		return err
 	}
-	if err := holder.Write(protocol.Horizon{Xmin: plan.Hold}.Append(nil, time.Now())); err != nil {
+	if err := holder.Write(protocol.Horizon{Xmin: plan.InterimXmin}.Append(nil, time.Now())); err != nil {
 		return err
 	}
 	if err := stream.RoundTrip(); err != nil {

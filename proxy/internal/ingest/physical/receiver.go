@@ -39,8 +39,8 @@ type Forks interface {
 
 // Mirror is the relay's view of its mirror.
 type Mirror interface {
-	// HoldWAL returns how far WAL may be acknowledged, and Moved is closed once that may be further.
-	HoldWAL() protocol.LSN
+	// WALCeiling returns how far WAL may be acknowledged, and Moved is closed once that may be further.
+	WALCeiling() protocol.LSN
 	Moved() <-chan struct{}
 }
 

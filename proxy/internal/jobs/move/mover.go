@@ -92,7 +92,7 @@ func (m *Mover) Run(ctx context.Context) {
 			}
 			places <- struct{}{}
 			running.Go(func() {
-				m.advance(ctx, name, nil)
+				_ = m.advance(ctx, name, nil) // The slot's note has the failure.
 				unlock()
 				<-places
 				finished.Raise()

@@ -113,7 +113,7 @@ func (a *Authenticator) confirm(ctx context.Context, request Request) (Session, 
 		// An upstream that is full is not down, so only a recent verdict will do.
 		old, counts = a.standing(request.login())
 		full := protocol.CodeOf(err) == protocol.TooManyConnections
-		if counts && full && !feedback.VerdictLapsed(old.Confirmed, time.Now(), a.interval) {
+		if counts && full && !feedback.LoginLapsed(old.Confirmed, time.Now(), a.interval) {
 			return old.session(request), nil
 		}
 	}

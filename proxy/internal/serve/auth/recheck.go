@@ -97,7 +97,7 @@ func (a *Authenticator) recheckAll(ctx context.Context) {
 // review rechecks a verdict. It suspends one that it has been unable to confirm for too long, and deletes
 // one that has been suspended for too long. It changes nothing and returns false if the upstream is down.
 func (a *Authenticator) review(ctx context.Context, v verdict, began time.Time) (up bool) {
-	lapsed := v.counts() && feedback.VerdictLapsed(v.Confirmed, began, a.interval)
+	lapsed := v.counts() && feedback.LoginLapsed(v.Confirmed, began, a.interval)
 	expired := feedback.SuspensionIsFinal(v.Suspended, began)
 	outcome := feedback.LoginUndecided
 	if id, known := a.identity(v); known {

@@ -199,6 +199,9 @@ func (s *Set) Delete(f *Feed, event feedback.FeedEvent) (err error) {
 	if _, err := phaseAfter(f.Record().Phase, event); err != nil {
 		return err
 	}
+	if err := s.options.Spool.Catalog().DeleteFeed(f.ID); err != nil {
+		return err
+	}
 	s.mu.Lock()
 	delete(s.feeds, f.ID)
 	s.mu.Unlock()
@@ -208,7 +211,7 @@ func (s *Set) Delete(f *Feed, event feedback.FeedEvent) (err error) {
 	if log := f.log.Swap(nil); log != nil {
 		err = log.Close()
 	}
-	return errors.Join(err, s.options.Spool.FeedLogs().DeleteWithRecord(f.ID))
+	return errors.Join(err, s.options.Spool.FeedLogs().Remove(f.ID))
 }
 
 func phaseAfter(phase feedback.FeedPhase, event feedback.FeedEvent) (feedback.FeedPhase, error) {

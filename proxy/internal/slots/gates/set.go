@@ -123,8 +123,11 @@ func (s *Set) IDs() []catalog.GateID {
 
 // Delete removes a gate that no slot refers to.
 func (s *Set) Delete(id catalog.GateID) error {
+	if err := s.catalog.DeleteGate(id); err != nil {
+		return err
+	}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	delete(s.gates, id)
-	s.mu.Unlock()
-	return s.catalog.DeleteGate(id)
+	return nil
 }

@@ -22,12 +22,12 @@ import (
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
-// Tenure says whether the relay is still the one that may use its names on the upstream.
-type Tenure interface {
+// Role says whether the relay is still the one that may use its names on the upstream.
+type Role interface {
 	// Claim is called on each connection before anything is changed there.
 	Claim(ctx context.Context, dialer *upstream.Dialer, conn *upstream.Conn) error
-	// Fenced reports whether Claim has succeeded.
-	Fenced() bool
+	// Claimed reports whether Claim has succeeded.
+	Claimed() bool
 	// Unreached is called when Claim could not be tried.
 	Unreached()
 }
@@ -38,7 +38,7 @@ type Options struct {
 	Dialer  *upstream.Dialer
 	Catalog *catalog.Catalog
 	WAL     *wal.Log
-	Tenure  Tenure
+	Role    Role
 	Log     *zap.Logger
 }
 
@@ -48,7 +48,7 @@ type Cluster struct {
 	dialer  *upstream.Dialer
 	catalog *catalog.Catalog
 	wal     *wal.Log
-	tenure  Tenure
+	role    Role
 	log     *zap.Logger
 
 	// storeMu orders the changes of record.
@@ -80,7 +80,7 @@ func Open(o Options) (*Cluster, error) {
 			"the data directory belongs to the relay named %q, not %q", record.Slot, name).
 			WithHint("Start it with --name %s, or give this relay a directory of its own.", record.Slot)
 	}
-	c := &Cluster{config: o.Config, dialer: o.Dialer, catalog: o.Catalog, wal: o.WAL, tenure: o.Tenure, log: o.Log}
+	c := &Cluster{config: o.Config, dialer: o.Dialer, catalog: o.Catalog, wal: o.WAL, role: o.Role, log: o.Log}
 	c.record.Store(&record)
 	c.status = Status{
 		State: feedback.StreamConnecting, Since: time.Now(), Address: o.Dialer.Address(), DeadEnd: record.DeadEnd,
@@ -112,5 +112,5 @@ func (c *Cluster) Store(change func(*catalog.Upstream)) error {
 
 // Claim makes sure, before anything is changed on a connection's server, that no mirror has replaced this relay.
 func (c *Cluster) Claim(ctx context.Context, conn *upstream.Conn) error {
-	return c.tenure.Claim(ctx, c.dialer, conn)
+	return c.role.Claim(ctx, c.dialer, conn)
 }

@@ -25,7 +25,7 @@ func (c *Cluster) Verify(conn *upstream.Conn) error {
 	switch err := c.Diverged(); {
 	case err != nil:
 		return err
-	case ours.SystemID == 0, !c.tenure.Fenced():
+	case ours.SystemID == 0, !c.role.Claimed():
 		return errNotReached
 	case c.config.Physical:
 		return conn.Verify(view.SystemID(), view.History(), view.End())
@@ -60,7 +60,7 @@ func (c *Cluster) Admit(timeline protocol.TimelineID) error {
 	switch {
 	case c.SeeksPrimary():
 		return errNoPrimaryYet
-	case !c.tenure.Fenced():
+	case !c.role.Claimed():
 		return errNotReached
 	case timeline > ours:
 		c.lookWanted.Fire()

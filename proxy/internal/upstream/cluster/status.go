@@ -91,7 +91,7 @@ func (c *Cluster) NoteContinues(state feedback.StreamState) {
 
 // NoteFailure records why the WAL stream is in a state other than running, and logs the cause unless it is a repeat.
 func (c *Cluster) NoteFailure(state feedback.StreamState, cause error) {
-	c.tenure.Unreached()
+	c.role.Unreached()
 	problem := protocol.Describe(cause)
 	before := c.update(func(s *Status) {
 		s.State, s.Problem = state, problem

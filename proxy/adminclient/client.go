@@ -1,7 +1,6 @@
-// Package admin is the client of a running relay's commands, and the types of their
-// JSON. It reaches the relay by a Unix socket in the data directory, so it takes the
-// rights of that directory's owner.
-package admin
+// Package adminclient runs the commands of a running relay. It reaches the relay by a Unix socket in the data
+// directory, so it takes the rights of that directory's owner.
+package adminclient
 
 import (
 	"bytes"
@@ -29,9 +28,9 @@ type Client struct {
 	http    http.Client
 }
 
-// NewClient returns a client of the relay in a data directory. It does not connect: each command makes its own
+// New returns a client of the relay in a data directory. It does not connect: each command makes its own
 // connection.
-func NewClient(dataDir string) *Client {
+func New(dataDir string) *Client {
 	return &Client{dataDir: dataDir, http: http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {

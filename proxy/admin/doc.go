@@ -1,0 +1,3 @@
+// Package admin has the requests and results of the operators' commands, as they appear in JSON.
+// Package adminclient runs those commands.
+package admin
