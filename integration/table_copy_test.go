@@ -153,8 +153,7 @@ func TestRefreshOfANeighbourLiftsNoHold(t *testing.T) {
 			// A stream judges its backlog anew when it starts.
 			subscriber.Close()
 			subscriber = stream(w, relay, "s", "p,pu")
-			subscriber.Report(protocol.StandbyStatus{ReplyRequested: true}, protocol.Horizon{})
-			subscriber.Next()
+			subscriber.Report(protocol.StandbyStatus{}, protocol.Horizon{})
 			contains(t, relay.Run("status"), "may lack changes to public.u")
 
 			// Now both have copied the table, whichever is which.
@@ -184,4 +183,24 @@ func TestSlotRemembersItsSubscriptionAcrossARestart(t *testing.T) {
 	beginCopy(t, w, relay, 1, "u")("p,pu")
 
 	equal(t, "rows of the backlog", len(rowsOf(subscriber.ReadTo(end))), 1)
+}
+
+// The leaf's connections come from the held subscriber's host.
+func TestCopyBehindALeafLiftsNoHoldOnTheHub(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	addTable(publisher, "u")
+	hub := w.Relay(publisher, noMargin)
+	leaf := w.Relay(hub, "--name", "leaf")
+	twinSlots(w, publisher, hub, "p")
+	publisher.Exec("INSERT INTO u VALUES (1)")
+	beyondTheMargin(publisher)
+	subscriber := stream(w, hub, "s", "p,pu")
+	awaitHold(hub, "s")
+
+	beginCopy(t, w, leaf, 2, "u")("p,pu")
+
+	subscriber.Close()
+	stream(w, hub, "s", "p,pu").Report(protocol.StandbyStatus{}, protocol.Horizon{})
+	contains(t, hub.Run("status"), "may lack changes to public.u")
 }

@@ -27,7 +27,8 @@ func (s *Spool) Damage() (all []damage.Range) {
 // Inspect reads the positions at which reads have failed, and the known damage, and brings Damage up to date.
 func (s *Spool) Inspect(ctx context.Context) (err error) {
 	for _, log := range s.checkers() {
-		err = cmp.Or(err, log.InspectDoubts(ctx))
+		failure := log.InspectDoubts(ctx)
+		err = cmp.Or(err, failure)
 	}
 	return err
 }

@@ -18,7 +18,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy"
-	"github.com/walrelay/walrelay/proxy/adminclient"
+	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 )
 
@@ -64,7 +64,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) (stat
 	if err == nil {
 		return 0
 	}
-	if errors.Is(err, adminclient.ErrNoWALFile) {
+	if errors.Is(err, admin.ErrNoWALFile) {
 		return exitFailed
 	}
 	if !errors.Is(err, errLogged) {

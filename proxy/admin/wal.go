@@ -2,6 +2,7 @@ package admin
 
 import (
 	"encoding/binary"
+	"errors"
 	"os"
 	"path/filepath"
 
@@ -45,3 +46,6 @@ func (r WALRequest) For(path string) WALRequest {
 	}
 	return r
 }
+
+// ErrNoWALFile says that the relay works, but that the file does not exist or the server has it already.
+var ErrNoWALFile = errors.New("the spool does not have the file")

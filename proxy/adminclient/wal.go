@@ -13,14 +13,11 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 )
 
-// ErrNoWALFile says that the relay works, but that the file does not exist or the server has it already.
-var ErrNoWALFile = errors.New("the spool does not have the file")
-
 // FetchWAL opens a WAL file of the spool. The reader returns io.EOF only if the whole file has arrived.
 func (c *Client) FetchWAL(ctx context.Context, request admin.WALRequest) (io.ReadCloser, error) {
 	response, err := post(ctx, c, adminsock.FetchWALPath, "", request) //nolint:bodyclose // The caller closes it.
 	if protocol.CodeOf(err) == protocol.UndefinedFile {
-		return nil, ErrNoWALFile
+		return nil, admin.ErrNoWALFile
 	}
 	if err != nil {
 		return nil, err

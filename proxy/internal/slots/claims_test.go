@@ -3,6 +3,7 @@ package slots_test
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -147,4 +148,18 @@ func pause(t *testing.T, r *st.Relay, name protocol.SlotName) error {
 		d.Gate = d.Pause()
 		return nil
 	})
+}
+
+func TestATakeoverDoesNotCountOnWALThatIsBeingTrimmed(t *testing.T) {
+	r := st.Open(t)
+	r.WriteWAL(4, time.Now())
+	endTrim := r.Claims.BeginTrim(func(slots.Needs) map[feedback.FeedID]protocol.LSN {
+		return map[feedback.FeedID]protocol.LSN{0: 4 * st.Segment}
+	})
+	defer endTrim()
+	at := 2 * st.Segment
+	r.Add(st.Physical("s", at), feedback.SlotTakeOver)
+	st.Must(t, r.Stream("s", at).Confirm(at))
+
+	st.Equal(t, "the original may be dropped", slots.NewMoves(r.Slots).Of("s").Protected, false)
 }

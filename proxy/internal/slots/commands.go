@@ -196,6 +196,7 @@ func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
 		}
 		if asked.Logical {
 			d.Reroute(func(next *catalog.Subscription) {
+				next.Copied = nil // Its consumer may be another.
 				next.Failover, next.Gate, next.Restored, next.Rewound = false, catalog.NewGateID(), 0, 0
 			})
 		}

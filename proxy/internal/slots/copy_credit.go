@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -33,25 +34,35 @@ func (v TableCopies) NoteTunnelled(client *Client, key catalog.FeedKey) (end fun
 // copiesLocked returns the finished copies that a host has made under a key's publications.
 func (t *Table) copiesLocked(host string, key catalog.FeedKey) (copies []*TableCopy) {
 	for _, c := range t.copies {
-		if c.host == host && c.database == key.Database && slices.Equal(c.publications, key.Publications) {
+		if !c.void && c.host == host && c.database == key.Database && slices.Equal(c.publications, key.Publications) {
 			copies = append(copies, c)
 		}
 	}
 	return copies
 }
 
-// voidCopiesLocked comes when a consumer is no longer counted. Finished copies that may be its own then count as
-// unfinished, so that they do not pass for another's.
+// voidCopiesLocked comes when a consumer is no longer counted, so that its copies do not pass for another's.
+// Those may be any of its host's finished copies under its publications, and any that is still running.
 func (t *Table) voidCopiesLocked(host string, key catalog.FeedKey) {
-	for _, c := range t.copiesLocked(host, key) {
-		c.publications = nil
+	for _, c := range t.copies {
+		mayBeIts := c.publications == nil || slices.Equal(c.publications, key.Publications)
+		c.void = c.void || c.host == host && c.database == key.Database && mayBeIts
+	}
+}
+
+// matchCopiesLocked notes that a subscription's copies are not those of a slot whose subscription is unknown.
+func (t *Table) matchCopiesLocked(subscription protocol.SubscriptionID) {
+	for _, c := range t.copies {
+		c.Matched = c.Matched || c.Subscription == subscription
 	}
 }
 
 // forgetCopier comes when a slot's consumer leaves the relay, and the slot is still on its route.
 func (d *Draft) forgetCopier() {
 	t := d.tx.table
-	if d.Fed() && d.Subscription == "" {
+	if subscription := d.Subscription; subscription != "" {
+		d.tx.then(func() { t.matchCopiesLocked(subscription) })
+	} else if d.Fed() {
 		key := keyOf(t, d.Slot)
 		d.tx.then(func() { t.voidCopiesLocked(d.entry.host, key) })
 	}
@@ -108,11 +119,7 @@ func (d *Draft) copier(republished time.Time) feedback.Copier {
 
 func (d *Draft) credit(credit feedback.Credit) {
 	d.Subscription = credit.Subscription
-	d.tx.then(func() {
-		for _, c := range d.tx.table.copies {
-			c.Matched = c.Matched || c.Subscription == credit.Subscription
-		}
-	})
+	d.tx.then(func() { d.tx.table.matchCopiesLocked(credit.Subscription) })
 	// A later change of key judges the legs anew, and may miss a table that is not missed now.
 	if len(d.Logical.Legs) == 0 || len(credit.Copied) == 0 {
 		return

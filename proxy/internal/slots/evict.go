@@ -55,6 +55,7 @@ func (c Claims) EvictFromFeed(id feedback.FeedID) error {
 		if l := d.entry.lease; l != nil {
 			evictStream(tx, l)
 		}
+		d.forgetCopier()
 		if d.Phase.Allows(feedback.SlotEvict) {
 			d.Namesake = feedback.Namesake{}
 			return d.Step(feedback.SlotEvict)

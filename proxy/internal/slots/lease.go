@@ -23,7 +23,8 @@ type Client struct {
 	ID              uint32
 	Role            string
 	ApplicationName string
-	// Host is the client's Address without its port.
+	// Host is the client's Address without its port. It is empty for a relay, and for a client behind one:
+	// a table copy by one of a relay's consumers does nothing for the others.
 	Address, Host string
 	// IsRelay says that the client has identified itself as a relay.
 	IsRelay bool

@@ -38,12 +38,7 @@ func (t *Table) LeaseLogical(
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"replication slot %q was not created in this database", name)
 		}
-		tx.then(func() {
-			t.leases[l], l.gate, d.entry.host = struct{}{}, d.Gate(), client.Host
-			if client.IsRelay { // A table copy by one of its consumers does nothing for the others.
-				d.entry.host = ""
-			}
-		})
+		tx.then(func() { t.leases[l], l.gate, d.entry.host = struct{}{}, d.Gate(), client.Host })
 		return l.acquire(d)
 	})
 	if err != nil {
@@ -56,13 +51,15 @@ func (t *Table) LeaseLogical(
 // change would make it again after a promotion, when a table copy may have begun.
 func (t *Table) confirm(ctx context.Context, name protocol.SlotName) error {
 	t.mu.Lock()
-	unconfirmed := t.slots[name] != nil && t.slots[name].unconfirmed
+	unconfirmed := t.slots[name] != nil && t.slots[name].unconfirmed != nil
 	t.mu.Unlock()
 	if !unconfirmed {
 		return nil
 	}
 	return t.Update(ctx, commit.Confirmed, func(tx *Tx) error {
-		tx.Slot(name)
+		if e := tx.Slot(name).entry; e.unconfirmed != nil {
+			tx.then(func() { e.unconfirmed = tx })
+		}
 		return nil
 	})
 }

@@ -66,7 +66,7 @@ func (t *Table) protectedLocked(e *entry) bool {
 	l := e.lease
 	return e.Logical == nil && l != nil && !e.Invalidated && feedback.Takeover{
 		Status: l.status, HorizonReported: l.horizonReported,
-		StreamingFor: t.options.Now().Sub(l.since), SpoolStart: t.options.WAL.View().Start(),
+		StreamingFor: t.options.Now().Sub(l.since), SpoolStart: t.startLocked(0),
 	}.Protected()
 }
 

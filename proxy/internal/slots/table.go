@@ -108,8 +108,8 @@ type entry struct {
 	lease *Lease
 	// idle fires when the lease ends, or the slot is dropped or released.
 	idle notify.Broadcast
-	// unconfirmed says that the slot's last change needed the mirror's confirmation, and has not had it.
-	unconfirmed bool
+	// unconfirmed is the slot's last change of key, until the mirror has confirmed that.
+	unconfirmed *Tx
 
 	// host is where the slot's last logical stream came from.
 	host string

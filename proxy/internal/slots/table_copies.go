@@ -37,6 +37,8 @@ type TableCopy struct {
 	// publications are the subscription's. They are nil until the table is copied.
 	publications []string
 	taken, ended bool
+	// void says that the copy may be that of a consumer which is no longer counted.
+	void bool
 }
 
 // Begin is called before the slot of a table copy is created. End must follow.
@@ -68,6 +70,9 @@ func (c *TableCopy) Copied(table protocol.QualifiedName, publications []string) 
 	t := c.slots
 	t.mu.Lock()
 	c.Table, c.publications = table, publications
+	for _, e := range t.slots {
+		c.Matched = c.Matched || e.Subscription == c.Subscription
+	}
 	c.tellFeedsLocked()
 	t.mu.Unlock()
 	return t.update(func(tx *Tx) error {

@@ -53,7 +53,9 @@ func (t *Table) Update(ctx context.Context, wait commit.Wait, edit func(*Tx) err
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		for _, d := range tx.drafts {
-			d.entry.unconfirmed = false
+			if d.entry.unconfirmed == tx {
+				d.entry.unconfirmed = nil
+			}
 		}
 	}
 	return err
@@ -125,7 +127,9 @@ func (tx *Tx) publishLocked(changes catalog.SlotChanges, wait commit.Wait) {
 	}
 	for _, d := range tx.drafts {
 		d.publishLocked(t)
-		d.entry.unconfirmed = d.entry.unconfirmed || wait == commit.Confirmed
+		if wait == commit.Confirmed && d.Fed() && d.before.Fed() && d.Logical.Feed != d.before.Logical.Feed {
+			d.entry.unconfirmed = tx
+		}
 	}
 	for _, record := range changes.Put {
 		t.slots[record.Name].stored = record // Only a transaction removes a permanent slot.

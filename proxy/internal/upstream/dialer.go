@@ -250,7 +250,7 @@ func (d *Dialer) DialTunnel(ctx context.Context, applicationName string) (*Conn,
 	if d.target.Mode != Ordinary && strings.EqualFold(applicationName, string(d.name)) {
 		return d.Dial(ctx, forTunnel)
 	}
-	return d.dial(ctx, applicationName, 64<<10)
+	return d.identified(forTunnel).dial(ctx, applicationName, 64<<10)
 }
 
 func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize int) (*Conn, error) {

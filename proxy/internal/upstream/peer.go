@@ -15,19 +15,23 @@ const (
 	RelayPeer Peer = "relay"
 	// MirrorPeer is a mirror, or a promoted one, that has commands for its first relay.
 	MirrorPeer Peer = "mirror"
+	// TunnelPeer is a client whose connection a relay forwards. Its address is that relay's, and not its own.
+	TunnelPeer Peer = "tunnel"
 )
 
 // IsRelay reports whether the party has identified itself as a relay of either kind.
 func (p Peer) IsRelay() bool { return p == RelayPeer || p == MirrorPeer }
 
-// identified returns a dialer that sets PeerSetting. A connection that stands for a client's does
-// not set it, and neither does an ordinary one, since a pooler would refuse the parameter.
+// identified returns a dialer that sets PeerSetting. An ordinary connection does not set it, since a pooler would
+// refuse the parameter. Of those that stand for a client's, only a tunnel that could copy a table does.
 func (d *Dialer) identified(purpose Purpose) *Dialer {
-	if d.target.Mode == Ordinary || purpose == forTunnel || purpose == ForLogin {
-		return d
-	}
 	peer := RelayPeer
-	if purpose == ForMirror {
+	switch {
+	case purpose == forTunnel && d.target.Mode == Logical:
+		peer = TunnelPeer
+	case d.target.Mode == Ordinary, purpose == forTunnel, purpose == ForLogin:
+		return d
+	case purpose == ForMirror:
 		peer = MirrorPeer
 	}
 	target := d.target

@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -24,6 +25,7 @@ func newAttacher(t *testing.T, r *st.Relay) Attacher {
 		Mover: move.New(move.Options{Slots: r.Slots, Feeds: r.Feeds, Control: conns, Log: r.Log}),
 		Changer: &rekey.Changer{
 			Slots: r.Slots, Copies: slots.NewTableCopies(r.Slots), Feeds: r.Feeds, Streams: streams, Control: conns,
+			Creator: &upkeep.Creator{},
 		},
 	}
 }

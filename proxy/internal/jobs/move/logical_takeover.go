@@ -3,8 +3,6 @@ package move
 import (
 	"context"
 	"errors"
-	"slices"
-	"sync"
 
 	"go.uber.org/zap"
 
@@ -50,7 +48,7 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 		return slots.ErrNotHere
 	}
 
-	endSeeding, err := m.seeding.begin(ctx, key, original.Confirmed)
+	endSeeding, err := m.Creator.AwaitTurn(ctx, key, original.Confirmed)
 	if err != nil {
 		return err
 	}
@@ -114,46 +112,4 @@ func (m *Mover) adopt(
 			slots.Field(name), feed.Field(), zap.Stringer("lsn", original.Confirmed))
 		return nil
 	})
-}
-
-// seeding has the takeovers that may be about to create a feed. Each feed takes a slot on the
-// upstream, so a takeover waits for one whose feed it could join, and for no other.
-type seeding struct {
-	mu     sync.Mutex
-	active []*seed
-}
-
-type seed struct {
-	key      catalog.FeedKey
-	position protocol.LSN
-	// done is closed when the takeover has its feed, or has failed.
-	done chan struct{}
-}
-
-// begin notes a takeover at a position, and waits for those with its key that began
-// before it at an earlier position, or at the same. end must be called unless it fails.
-func (s *seeding) begin(ctx context.Context, key catalog.FeedKey, position protocol.LSN) (end func(), err error) {
-	own := &seed{key: key, position: position, done: make(chan struct{})}
-	s.mu.Lock()
-	earlier := slices.Clone(s.active)
-	s.active = append(s.active, own)
-	s.mu.Unlock()
-	end = func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.active = slices.DeleteFunc(s.active, func(other *seed) bool { return other == own })
-		close(own.done)
-	}
-	for _, other := range earlier {
-		if !other.key.Equal(key) || other.position > position {
-			continue
-		}
-		select {
-		case <-other.done:
-		case <-ctx.Done():
-			end()
-			return nil, context.Cause(ctx)
-		}
-	}
-	return end, nil
 }

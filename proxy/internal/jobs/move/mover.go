@@ -53,7 +53,6 @@ type Options struct {
 // Mover is safe for concurrent use.
 type Mover struct {
 	Options
-	seeding seeding
 
 	mu sync.Mutex
 	// attempts has the last attempt at each move that is not over.

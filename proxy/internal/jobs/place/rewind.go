@@ -39,7 +39,7 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 		// again what it has let through once.
 		err := p.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error { return checkRewind(tx, name, pos) })
 		if err == nil {
-			err = info.Queue.Edit(ctx, actor, rewindGate)
+			err = info.Queue.EditLocally(actor, rewindGate)
 		}
 		if err != nil {
 			return err

@@ -43,6 +43,7 @@ func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		return nil, err
 	}
 	if shared != nil && (len(useful) == 0 || shared.Cover().Start <= useful[0]) {
+		c.endTurn()
 		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
 	}
@@ -50,6 +51,7 @@ func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		Slot: source, Census: c.old.Record().Census, QuietUntil: identity.Flushed,
 		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return c.place(ctx, feed, useful, identity) },
 	})
+	c.endTurn()
 	if shared != nil && protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
 		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
@@ -57,8 +59,7 @@ func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
 	return feed, err
 }
 
-// usefulStarts returns, in order, the positions at which the new feed might as well start. The first is the slot's.
-// Short of the whole backlog, it is enough to have all that follows the snapshots of the consumer's table copies.
+// usefulStarts returns the feedback.UsefulStarts of the slot, once its consumer's table copies have their snapshots.
 func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
 	// How far back an upstream relay can decode is not known yet.
 	if c.conn.Relay() || c.old.Status().Acknowledged > c.slot.Flushed {
@@ -66,12 +67,7 @@ func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
 		c.Copies.AwaitSnapshots(waiting, c.slot.Name)
 		cancel()
 	}
-	starts := []protocol.LSN{c.slot.Flushed}
-	for _, pos := range slices.Concat(c.wanted, c.Copies.Snapshots(c.slot.Name)) {
-		starts = append(starts, max(pos, c.slot.Flushed))
-	}
-	slices.Sort(starts)
-	return slices.Compact(starts)
+	return feedback.UsefulStarts(c.slot.Flushed, slices.Concat(c.wanted, c.Copies.Snapshots(c.slot.Name)))
 }
 
 // earliestSource returns the upstream slot that a new feed's can be copied from and that is furthest back, and its
@@ -166,21 +162,14 @@ func (c *change) placeInRelay(
 // existedAt reports whether the new publications are known to be older than a position, without decoding.
 func (c *change) existedAt(pos protocol.LSN) (bool, error) {
 	today, err := c.conn.Publications(c.key.Publications)
-	census := c.old.Record().Census
-	return !slices.ContainsFunc(c.key.Publications, func(name string) bool {
-		return census.Since(name) > pos && !census.EndedBy(today[name].Altered, pos)
-	}), err
+	change := feedback.Republishing{Wants: c.key.Publications, Today: today, Census: c.old.Record().Census}
+	return change.ExistedAt(pos), err
 }
 
-// decodesAnywhere reports whether the age of the new publications cannot matter. The old feed has tried those that
-// it has. PostgreSQL 18 goes without a publication until its creation, which loses nothing unless that publication
-// stands in for one that is dropped.
+// decodesAnywhere reports whether the age of the new publications cannot matter.
 func (c *change) decodesAnywhere() bool {
-	includes := func(all, some []string) bool {
-		return !slices.ContainsFunc(some, func(name string) bool { return !slices.Contains(all, name) })
-	}
-	has, wants := c.old.Key().Publications, c.key.Publications
-	return c.old.Healthy() && (includes(has, wants) || includes(wants, has) && c.conn.MajorVersion() >= 18)
+	change := feedback.Republishing{Has: c.old.Key().Publications, Wants: c.key.Publications}
+	return c.old.Healthy() && change.DecodesAnywhere(c.conn.MajorVersion())
 }
 
 // awaitPresent gives the old feed time to reach where the upstream was, and returns a position up to which a

@@ -52,6 +52,8 @@ type change struct {
 	// old is the last feed of the slot's route.
 	old  *feeds.Feed
 	conn *upstream.Conn
+	// endTurn lets other jobs that need a feed with the key go on.
+	endTurn func()
 	// waited says that the old feed has had its time to catch up.
 	waited bool
 }
@@ -82,6 +84,12 @@ func (ch *Changer) Change(
 	if err := c.useWhatIsSpooled(ctx); !errors.Is(err, errTrimmed) {
 		return err
 	}
+	// Slots that leave one feed together can share a new one. That begins no earlier than the old one's upstream slot.
+	c.endTurn, err = ch.Creator.AwaitTurn(ctx, key, max(c.slot.Flushed, c.old.Status().Acknowledged))
+	if err != nil {
+		return err
+	}
+	defer c.endTurn()
 	conn, err := ch.Control.Logical(ctx, key)
 	if err != nil {
 		return err

@@ -22,6 +22,8 @@ type Creator struct {
 	Feeds   *feeds.Set
 	Streams *logical.Streams
 	Log     *zap.Logger
+
+	turns turns
 }
 
 // Seed is what a new feed is made from.

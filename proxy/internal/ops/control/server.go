@@ -26,6 +26,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
@@ -56,8 +57,8 @@ type Server struct {
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32
-	// skipping lets one skip or unskip run at a time. Each must see what the other did, and may need much memory.
-	skipping sync.Mutex
+	// skipping lets one skip or unskip of a slot run at a time, since each must see what the other did.
+	skipping notify.Locks[protocol.SlotName]
 }
 
 // Serve answers commands until ctx ends, and then waits for those that are running.

@@ -63,8 +63,11 @@ func (s *Server) changeSkips(
 		return outcome, err
 	}
 	err = s.read(c.name, func(r *reading) error {
-		s.skipping.Lock()
-		defer s.skipping.Unlock()
+		unlock, err := s.skipping.Lock(ctx, c.name)
+		if err != nil {
+			return err
+		}
+		defer unlock()
 		outcome, err = r.changeSkips(ctx, c.actor, c.args, action)
 		return err
 	})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -28,12 +29,17 @@ type dependents struct {
 	coarse bool
 }
 
+// searching lets one search for dependents run at a time, since each may need much memory.
+var searching sync.Mutex
+
 // findDependents returns the transactions that would build on skipped changes once the targets' skips are changed.
 func (r *reading) findDependents(
 	ctx context.Context, targets []target, action audit.Action,
 ) (found dependents, err error) {
 	first := targets[0].head.Position
 	r.items.AwaitPresent(ctx, 0)
+	searching.Lock()
+	defer searching.Unlock()
 	if err := r.refresh(); err != nil {
 		return found, err
 	}

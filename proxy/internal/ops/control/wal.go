@@ -10,14 +10,13 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
-	"github.com/walrelay/walrelay/proxy/adminclient"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // errNoFile tells PostgreSQL that a file does not exist, which ends a recovery normally. No other error of a fetch may
 // have its SQLSTATE.
-var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", adminclient.ErrNoWALFile)
+var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoWALFile)
 
 // archive presents the spool's WAL as the files of a WAL archive.
 type archive struct {

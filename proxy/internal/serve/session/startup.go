@@ -44,6 +44,9 @@ func (s *session) start(ctx context.Context) error {
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
 	s.peer = upstream.Peer(s.settings[upstream.PeerSetting])
 	s.client.IsRelay = s.peer.IsRelay()
+	if s.peer != "" {
+		s.client.Host = ""
+	}
 	s.log = s.log.With(zap.String("application_name", s.applicationName))
 	rule, err := gatekeeper.Rule(ctx, s.conn, s.role, s.target.Database)
 	if err != nil {

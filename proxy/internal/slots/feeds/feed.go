@@ -2,6 +2,7 @@ package feeds
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -38,6 +39,8 @@ type Feed struct {
 	// recordMu orders writes of the record.
 	recordMu sync.Mutex
 	record   atomic.Pointer[catalog.Feed]
+	// deleted says that the catalog no longer has the record, which no write may bring back. It is under recordMu.
+	deleted bool
 
 	mu     sync.Mutex
 	status Status
@@ -100,6 +103,9 @@ func (f *Feed) Step(event feedback.FeedEvent, change func(*catalog.Feed)) error 
 	return f.set.options.Commits.Do(context.Background(), commit.Local, func() (err error) {
 		f.recordMu.Lock()
 		defer f.recordMu.Unlock()
+		if f.deleted {
+			return errDeleted
+		}
 		record := f.Record()
 		if event != "" {
 			if record.Phase, err = phaseAfter(record.Phase, event); err != nil {
@@ -114,6 +120,18 @@ func (f *Feed) Step(event feedback.FeedEvent, change func(*catalog.Feed)) error 
 		}
 		f.record.Store(&record)
 		return nil
+	})
+}
+
+var errDeleted = errors.New("the feed has been deleted")
+
+func (f *Feed) deleteRecord() error {
+	return f.set.options.Commits.Do(context.Background(), commit.Local, func() error {
+		f.recordMu.Lock()
+		defer f.recordMu.Unlock()
+		err := f.set.options.Spool.Catalog().DeleteFeed(f.ID)
+		f.deleted = err == nil
+		return err
 	})
 }
 

@@ -199,7 +199,7 @@ func (s *Set) Delete(f *Feed, event feedback.FeedEvent) (err error) {
 	if _, err := phaseAfter(f.Record().Phase, event); err != nil {
 		return err
 	}
-	if err := s.options.Spool.Catalog().DeleteFeed(f.ID); err != nil {
+	if err := f.deleteRecord(); err != nil {
 		return err
 	}
 	s.mu.Lock()

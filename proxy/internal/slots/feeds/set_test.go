@@ -204,3 +204,18 @@ func TestAFeedStaysIfItsDeletionIsNotStored(t *testing.T) {
 	st.Equal(t, "the deletion failed", err != nil, true)
 	st.Equal(t, "feeds", len(r.Feeds.List()), 1)
 }
+
+// Retention holds no pin, and stores the feed's record after it has read the log.
+func TestALateWriteDoesNotBringADeletedFeedBack(t *testing.T) {
+	r := st.Open(t)
+	feed := r.AddFeed("p", 100)
+	st.Must(t, errors.Join(feed.Step(feedback.FeedStop, nil), feed.Step(feedback.FeedDropSlot, nil)))
+	st.Must(t, r.Feeds.Delete(feed, feedback.FeedDelete))
+
+	refused := feed.KeepUntil(time.Now()) != nil
+
+	records, err := r.Spool.Catalog().Feeds()
+	st.Must(t, err)
+	st.Equal(t, "the write is refused", refused, true)
+	st.Equal(t, "records without a log", len(records), 0)
+}

@@ -38,11 +38,12 @@ func (g *Gate) draft(actor audit.Actor) *Draft {
 // Edit makes a change durably, or none of it. The slot's stream begins no item meanwhile.
 // Then it waits for the mirror, while the stream goes on.
 func (g *Gate) Edit(ctx context.Context, actor audit.Actor, edit func(*Draft) error) error {
-	return g.set.commits.Do(ctx, commit.Mirrored, func() error { return g.edit(actor, edit) })
+	return g.set.commits.Do(ctx, commit.Mirrored, func() error { return g.EditLocally(actor, edit) })
 }
 
-// edit is Edit for a change that the relay makes by itself, and that a promoted mirror would make again.
-func (g *Gate) edit(actor audit.Actor, edit func(*Draft) error) error {
+// EditLocally is Edit without the wait. It is for a change that a promoted mirror would make again, or that is
+// followed by one that waits.
+func (g *Gate) EditLocally(actor audit.Actor, edit func(*Draft) error) error {
 	g.turn.Lock()
 	defer g.turn.Unlock()
 	d := g.draft(actor)

@@ -104,7 +104,7 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 	if !due {
 		return nil
 	}
-	return g.edit(audit.Actor{}, func(d *Draft) error {
+	return g.EditLocally(audit.Actor{}, func(d *Draft) error {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.oldestSkip = protocol.MaxLSN
@@ -121,7 +121,7 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 
 // CutBack forgets all about the items past a fork, since other items are going to have their positions.
 func (g *Gate) CutBack(fork protocol.LSN) error {
-	return g.edit(audit.Relay, func(d *Draft) error {
+	return g.EditLocally(audit.Relay, func(d *Draft) error {
 		d.Gate, d.Delivery = d.CutBack(fork), d.Delivery.CutBack(fork)
 		for pos := range g.skips {
 			if pos >= fork {

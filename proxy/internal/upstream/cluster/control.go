@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
@@ -18,6 +19,9 @@ func ForKey(dialer *upstream.Dialer, key catalog.FeedKey) *upstream.Dialer {
 	maps.DeleteFunc(settings, func(name, _ string) bool { return name != "client_encoding" })
 	return dialer.To(upstream.Target{Mode: upstream.Logical, Database: key.Database, Settings: settings})
 }
+
+// walsenderPatience bounds a job's wait for another's connection, since that job may be waiting for a feed of its.
+const walsenderPatience = 5 * time.Second
 
 // Control opens the connections on which jobs run commands. Each leads to the cluster that the spool came from. Jobs
 // run side by side, so a job that finds the upstream out of walsenders waits for another job's connection to close. A
@@ -63,7 +67,7 @@ func (c *Control) count(change int) (open int) {
 }
 
 func (c *Control) dial(ctx context.Context, dialer *upstream.Dialer) (*Conn, error) {
-	for {
+	for timeout := time.After(walsenderPatience); ; {
 		closed := c.closed.Next()
 		c.count(+1)
 		opened, err := dialer.Dial(ctx, upstream.ForControl)
@@ -77,6 +81,8 @@ func (c *Control) dial(ctx context.Context, dialer *upstream.Dialer) (*Conn, err
 		}
 		select {
 		case <-closed:
+		case <-timeout:
+			return nil, err
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
