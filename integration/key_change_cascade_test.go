@@ -1,6 +1,12 @@
 package integration
 
-import "testing"
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/walrelay/walrelay/proxy/admin"
+)
 
 func TestChangedKeyIsExactBehindACascade(t *testing.T) {
 	w := newWorld(t)
@@ -76,4 +82,45 @@ func TestChangeOfKeyIsRefusedBehindAnOlderHub(t *testing.T) {
 	contains(t, c.Error.Message, "the upstream relay is too old")
 	link.Garble("")
 	expectAsDirectly(t, w, publisher, leaf, 2, "p,pu")
+}
+
+// A leaf's feed is shared, so it must not begin with a backlog that is whole only for one subscriber.
+func TestLeafTakesNoSlotOverWhoseBacklogLacksATable(t *testing.T) {
+	for name, c := range map[string]struct {
+		changedOnTheHub bool
+		leaves          int
+	}{
+		"changed on the hub": {true, 1},
+		"changed on its way": {false, 1},
+		"behind two relays":  {true, 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			publisher := w.Publisher()
+			addTable(publisher, "u")
+			hub := w.Relay(publisher, noMargin)
+			leaf := hub
+			for i := range c.leaves {
+				leaf = w.Relay(leaf, "--name", fmt.Sprint("leaf", i))
+			}
+			twinSlots(w, publisher, hub, "p")
+			logicalSlot(publisher, "neighbour")
+			publisher.Exec("INSERT INTO u VALUES (1)")
+			publisher.Insert(1)
+			end := beyondTheMargin(publisher)
+			if c.changedOnTheHub {
+				subscriber := stream(w, hub, "s", "p,pu")
+				awaitHold(hub, "s")
+				subscriber.Close()
+				hub.AwaitSlot("s", "inactive", inactive)
+			}
+
+			subscriber := stream(w, leaf, "s", "p,pu")
+
+			held := hub.Await("holds a slot", func(s admin.Status) bool { return slices.ContainsFunc(s.Slots, isHeld) })
+			hub.Run("slot", "resume", string(held.Slots[slices.IndexFunc(held.Slots, isHeld)].Name))
+			equal(t, "the subscriber's rows", len(rowsOf(subscriber.ReadTo(end))), 1)
+			equal(t, "its neighbour's rows", len(rowsOf(stream(w, leaf, "neighbour", "p,pu").ReadTo(end))), 2)
+		})
+	}
 }

@@ -79,8 +79,10 @@ func expectAsDirectly(
 	}
 }
 
+func isHeld(s admin.Slot) bool { return s.Gate != nil && s.Gate.Hold != nil }
+
 func awaitHold(relay *harness.Relay, slot protocol.SlotName) *admin.Hold {
-	return relay.AwaitSlot(slot, "held", func(s admin.Slot) bool { return s.Gate != nil && s.Gate.Hold != nil }).Gate.Hold
+	return relay.AwaitSlot(slot, "held", isHeld).Gate.Hold
 }
 
 func TestAddedTableIsWholeOnABusySubscriber(t *testing.T) {

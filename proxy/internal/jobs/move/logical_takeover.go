@@ -16,8 +16,12 @@ import (
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
-// errStartsLater says that a feed does not reach back to a slot.
-var errStartsLater = errors.New("the feed starts after the slot's position")
+var (
+	// errStartsLater says that a feed does not reach back to a slot.
+	errStartsLater = errors.New("the feed starts after the slot's position")
+	// errInexact says that a slot's backlog may do for its own consumer, but not for others that share a feed.
+	errInexact = errors.New("the upstream relay has the slot's backlog only under other publications or options")
+)
 
 // TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
 // it is. If the slot is to stay on the upstream, it fails with slots.ErrNotHere. The caller has the slot locked.
@@ -58,8 +62,11 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	if err := m.join(ctx, &pins, name, key, original); !errors.Is(err, errStartsLater) {
 		return err
 	}
-	feed, err := m.Creator.Create(ctx, &pins, conn.Conn, key, upkeep.Seed{Slot: name})
-	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
+	feed, err := m.Creator.Create(ctx, &pins, conn.Conn, key, upkeep.Seed{
+		Slot:  name,
+		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return m.exactBegin(ctx, conn.Conn, feed) },
+	})
+	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded || errors.Is(err, errInexact) {
 		m.Log.Warn("a slot stays on the upstream, for want of a feed", slots.Field(name), zap.Error(err))
 		return slots.ErrNotHere
 	}
@@ -68,6 +75,24 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	}
 	original.Confirmed = feed.Record().Begin
 	return m.adopt(ctx, name, feed, original)
+}
+
+// exactBegin returns where a new feed's upstream slot stands. It fails with errInexact
+// if an upstream relay cannot send from there what a direct slot with the feed's key would.
+func (m *Mover) exactBegin(ctx context.Context, conn *upstream.Conn, feed *feeds.Feed) (protocol.LSN, error) {
+	begin, err := conn.AdvanceLogicalSlot(ctx, feed.Slot, 0)
+	if err != nil || !conn.Relay() {
+		return begin, err
+	}
+	exactFrom, err := m.Streams.Place(ctx, feed, []protocol.LSN{begin})
+	switch {
+	// A relay that is too old to tell sends the same backlog through a tunnel, to every consumer.
+	case errors.Is(err, upstream.ErrNotInRelay), protocol.CodeOf(err) == protocol.FeatureNotSupported:
+		return begin, nil
+	case err == nil && exactFrom > begin:
+		return 0, errInexact
+	}
+	return begin, err
 }
 
 // join puts a slot on an existing feed, or fails with errStartsLater.

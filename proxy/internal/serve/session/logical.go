@@ -93,7 +93,7 @@ func (s *session) forwardLogical(ctx context.Context, command protocol.StartLogi
 	return s.Mover.ForwardLogical(ctx, &s.client, command.Slot, s.target.Database, forward)
 }
 
-// place answers the upstream.Placement of a relay downstream. There is no row for a slot that this relay does not have.
+// place answers the upstream.Placement of a relay downstream.
 func (s *session) place(ctx context.Context, text string) ([]byte, error) {
 	placement, err := upstream.ParsePlacement(text)
 	if err != nil {
@@ -113,12 +113,24 @@ func (s *session) place(ctx context.Context, text string) ([]byte, error) {
 	}
 	pos, err := s.Attacher.Place(ctx, &s.client, placement.Stream.Slot, key, placement.Wanted)
 	if errors.Is(err, slots.ErrNotHere) {
-		return protocol.AppendComplete(protocol.AppendColumns(nil, nullField("lsn")), "SELECT 0"), nil
+		return s.placeUpstream(ctx, text)
 	}
 	if err != nil {
 		return nil, err
 	}
 	return result("SELECT 1", textField("lsn", pos.String())), nil
+}
+
+// placeUpstream passes a Placement on to the next relay. There is no row for a slot that no relay has.
+func (s *session) placeUpstream(ctx context.Context, text string) ([]byte, error) {
+	conn, err := s.tunnel.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if conn.Relay() {
+		return nil, s.tunnel.Forward(ctx, text)
+	}
+	return protocol.AppendComplete(protocol.AppendColumns(nil, nullField("lsn")), "SELECT 0"), nil
 }
 
 // attachLogical gives the stream its slot, or returns slots.ErrNotHere for a stream that must be tunnelled.
