@@ -36,7 +36,7 @@ func TestLeafJudgesTheBacklogThatItsHubCannotDecodeAgain(t *testing.T) {
 
 	subscriber := stream(w, leaf, "s", "p,pu")
 
-	contains(t, awaitHold(leaf, "s").Cause, "public.u")
+	contains(t, awaitHold(leaf).Cause, "public.u")
 	beginCopy(t, w, leaf, 1, "u")("p,pu")
 	publisher.Exec("INSERT INTO u VALUES (2)")
 	equal(t, "the backlog's row, and the one after the copy", len(rowsOf(subscriber.ReadTo(publisher.Flushed()))), 2)
@@ -110,7 +110,7 @@ func TestLeafTakesNoSlotOverWhoseBacklogLacksATable(t *testing.T) {
 			end := beyondTheMargin(publisher)
 			if c.changedOnTheHub {
 				subscriber := stream(w, hub, "s", "p,pu")
-				awaitHold(hub, "s")
+				awaitHold(hub)
 				subscriber.Close()
 				hub.AwaitSlot("s", "inactive", inactive)
 			}

@@ -81,8 +81,9 @@ func expectAsDirectly(
 
 func isHeld(s admin.Slot) bool { return s.Gate != nil && s.Gate.Hold != nil }
 
-func awaitHold(relay *harness.Relay, slot protocol.SlotName) *admin.Hold {
-	return relay.AwaitSlot(slot, "held", isHeld).Gate.Hold
+// awaitHold waits until the slot s is held.
+func awaitHold(relay *harness.Relay) *admin.Hold {
+	return relay.AwaitSlot("s", "held", isHeld).Gate.Hold
 }
 
 func TestAddedTableIsWholeOnABusySubscriber(t *testing.T) {
@@ -270,7 +271,7 @@ func TestBacklogBeyondTheMarginHoldsTheSlotWhereItMayBeWrong(t *testing.T) {
 		client := w.ConnectLogical(relay, c.connection).Start("SLOT s LOGICAL 0/0 (%s)",
 			strings.TrimSuffix(fmt.Sprintf("proto_version '1', publication_names '%s', %s", c.wants, c.option), ", "))
 
-		hold := awaitHold(relay, "s")
+		hold := awaitHold(relay)
 		contains(t, hold.Cause, c.cause, "backlog from "+hold.CommitLSN.String()+" to ")
 		client.Report(protocol.StandbyStatus{}, protocol.Horizon{})
 		equal(t, c.name+": sent while held", len(rowsOf(client)), 0)

@@ -116,7 +116,7 @@ func TestCopyOfAnotherSubscriptionLiftsNoHold(t *testing.T) {
 	publisher.Exec("INSERT INTO u VALUES (1)")
 	beyondTheMargin(publisher)
 	subscriber.Exec("ALTER SUBSCRIPTION s ADD PUBLICATION pu WITH (copy_data = false)")
-	contains(t, awaitHold(relay, "s").Cause, "public.u")
+	contains(t, awaitHold(relay).Cause, "public.u")
 	relay.Run("slot", "resume", "s")
 
 	other.Subscribe(relay, "other", "p, pu")
@@ -146,7 +146,7 @@ func TestRefreshOfANeighbourLiftsNoHold(t *testing.T) {
 			end := publisher.Insert(1)
 			beyondTheMargin(publisher)
 			subscriber := stream(w, relay, "s", "p,pu")
-			contains(t, awaitHold(relay, "s").Cause, "public.u")
+			contains(t, awaitHold(relay).Cause, "public.u")
 
 			beginCopy(t, w, relay, 2, "u")("p,pu")
 
@@ -178,7 +178,7 @@ func TestSlotRemembersItsSubscriptionAcrossARestart(t *testing.T) {
 	end := publisher.Insert(1)
 	beyondTheMargin(publisher)
 	subscriber := stream(w, relay, "s", "p,pu")
-	awaitHold(relay, "s")
+	awaitHold(relay)
 
 	beginCopy(t, w, relay, 1, "u")("p,pu")
 
@@ -196,7 +196,7 @@ func TestCopyBehindALeafLiftsNoHoldOnTheHub(t *testing.T) {
 	publisher.Exec("INSERT INTO u VALUES (1)")
 	beyondTheMargin(publisher)
 	subscriber := stream(w, hub, "s", "p,pu")
-	awaitHold(hub, "s")
+	awaitHold(hub)
 
 	beginCopy(t, w, leaf, 2, "u")("p,pu")
 

@@ -50,13 +50,15 @@ func (in *intake) Data(m protocol.XLogData) error {
 	}
 	// An upstream relay that can get no further sends the overlap too, and then its error.
 	// Only more WAL or a keepalive shows that it goes on.
-	if len(m.Data) == 0 && !in.trusted && r.Cluster.Status().DeadEnd != nil {
+	if len(m.Data) == 0 && !in.trusted && in.atDeadEnd() {
 		in.reporter.Ping()
 		return nil
 	}
 	in.trust()
 	return in.writer.Append(m, time.Now())
 }
+
+func (in *intake) atDeadEnd() bool { return in.receiver.Cluster.Status().DeadEnd != nil }
 
 func (in *intake) Keepalive(m protocol.Keepalive) error {
 	// With nothing to compare, it is enough that the upstream has nothing to send. It

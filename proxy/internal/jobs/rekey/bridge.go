@@ -17,7 +17,7 @@ func (c *change) bridgeTo(ctx context.Context, feed *feeds.Feed) error {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"gap in the feed: it ends at %s, and the one for the new publications or options starts at %s", end, start)
 	}
-	route, err := c.fit(ctx, c.slot.Logical.Route.Switch(c.slot.Flushed, feed.ID, start))
+	route, err := c.fit(ctx, c.slot.Logical.Switch(c.slot.Flushed, feed.ID, start))
 	if err != nil {
 		return err
 	}
