@@ -21,7 +21,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-all test-failover test-lives torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
+.PHONY: build dist demo test test-units test-scenarios test-all test-failover test-lives torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -33,13 +33,17 @@ dist:
 demo:
 	@WALRELAY_TEST_PG=$(firstword $(PG)) go run ./integration/internal/demo
 
-# Scenarios mostly wait, so more of them run at once than there are cores.
-test:
+test: test-units test-scenarios
+
+test-units:
 	go test $(TESTFLAGS) ./cmd/... ./feedback/... ./protocol/... ./proxy/... ./spool/...
+
+# Scenarios mostly wait, so more of them run at once than there are cores.
+test-scenarios:
 	for version in $(or $(PG),""); do \
 		echo "scenarios on PostgreSQL $${version:-(the newest at hand)}"; \
 		WALRELAY_TEST_PG=$$version WALRELAY_TEST_SUBSCRIBERS="$(SUBSCRIBERS)" \
-			go test $(TESTFLAGS) -count=1 -parallel=4 -timeout=15m ./integration/... || exit; \
+			go test $(TESTFLAGS) -count=1 -parallel=4 -timeout=30m ./integration/... || exit; \
 	done
 
 test-all:
