@@ -48,11 +48,18 @@ func feedSlot(w *harness.World, relay *harness.Relay, name, publication string) 
 	})
 }
 
-// stopCaughtUp stops a relay once no feed's walsender would have to read the last round's WAL again.
+// stopCaughtUp stops a relay once no feed's walsender would have to read the last round's WAL again. The feeds'
+// upstream slots wait for the relay's slots, so it moves those as consumers that keep up would.
 func stopCaughtUp(w *harness.World, primary *harness.Server, relay *harness.Relay) {
-	present := primary.Insert(1)
+	present, session := primary.Insert(1), w.Login(relay)
 	w.Until("the feeds' slots have moved", func() bool {
 		primary.Exec("CHECKPOINT")
+		end := primary.Insert(1)
+		relay.AwaitFed(end)
+		for _, slot := range relay.Status().Slots {
+			_, err := session.Try(fmt.Sprintf("SELECT pg_replication_slot_advance('%s', '%s')", slot.Name, end))
+			w.Must(err)
+		}
 		return primary.LSN("SELECT min(restart_lsn) FROM pg_replication_slots WHERE slot_name LIKE 'walrelay_f%'") >= present
 	})
 	relay.Stop()
