@@ -56,7 +56,13 @@ func TestDeadConsumerFreesThePrimaryAfterTheMargin(t *testing.T) {
 	relay := w.Relay(publisher, "--upstream-margin", "1s")
 	takenOver(w, publisher, relay, "s")
 
-	publisher.Await(feedConfirmed(">=", publisher.Insert(1)), "t")
+	end := publisher.Insert(1)
+
+	publisher.Await(feedConfirmed(">=", end), "t")
+	w.Until("the primary may recycle that WAL", func() bool {
+		publisher.Exec("CHECKPOINT")
+		return publisher.LSN(harness.SlotQuery("walrelay_f1", "restart_lsn")) >= end
+	})
 }
 
 func TestMarginKeepsNoMoreThanItsLimitOfWAL(t *testing.T) {
