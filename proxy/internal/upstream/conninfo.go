@@ -35,6 +35,9 @@ type source struct {
 // pgconn does most of that. It takes the keywords that it does not know for server
 // settings, though, and among them are some that pg_basebackup -R writes.
 func parseConninfo(conninfo string) (*source, error) {
+	if err := checkSeparators(conninfo); err != nil {
+		return nil, err
+	}
 	config, err := parseForReplication(conninfo)
 	if err != nil {
 		return nil, err

@@ -70,3 +70,27 @@ func TestClientsInheritNoCredentials(t *testing.T) {
 		t.Error("the relay's own settings changed")
 	}
 }
+
+func TestSettingsThatAPastedSpaceJoinsAreRefused(t *testing.T) {
+	for conninfo, want := range map[string]string{
+		"host=db\u00a0password=secret":              "U+00A0",
+		"user=r port=5432\u202fpassword=secret":     "U+202F",
+		"host=db user=r\u3000password = secret":     "U+3000",
+		"host=db user=r\u00a0\u00a0password=secret": "U+00A0",
+	} {
+		_, err := parseConninfo(conninfo)
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {
+			t.Errorf("%q: got %v, want an error that names %s and no password", conninfo, err, want)
+		}
+	}
+	for conninfo, want := range map[string]string{
+		"host=db password='a\u00a0b=c'":   "a\u00a0b=c",
+		"password=a\u00a0b host=db":       "a\u00a0b",
+		"postgres://r:a%C2%A0b=c@db/main": "a\u00a0b=c",
+	} {
+		source, err := parseConninfo(conninfo)
+		if err != nil || source.Password != want {
+			t.Errorf("%q: got %v, want the password %q", conninfo, err, want)
+		}
+	}
+}

@@ -91,6 +91,28 @@ func splitConninfo(conninfo string) map[string]string {
 	return values
 }
 
+// joinedSetting matches a value without quotes in which a further setting follows a space that is not ASCII.
+var joinedSetting = regexp.MustCompile(`^\S*?([^\P{Zs} ])[a-z_]+\s*=`)
+
+// checkSeparators refuses settings with a no-break space or the like between them, as text from a web page may have.
+// libpq takes them for one value, so a password could reach the log as part of a host's or a role's name.
+func checkSeparators(conninfo string) error {
+	if isURI(conninfo) {
+		return nil
+	}
+	for _, at := range keywordAndValue.FindAllStringSubmatchIndex(conninfo, -1) {
+		unquotedAt := at[6]
+		if unquotedAt < 0 {
+			continue
+		}
+		if match := joinedSetting.FindStringSubmatch(conninfo[unquotedAt:]); match != nil {
+			return fmt.Errorf("%U stands between two settings; use a plain space, or single quotes if it is part of a value",
+				[]rune(match[1])[0])
+		}
+	}
+	return nil
+}
+
 // decodeURIPart undoes percent-encoding. For libpq a "+" is no space, and spaces around a part do not count.
 func decodeURIPart(part string) string {
 	decoded, _ := url.PathUnescape(strings.Trim(part, " ")) // pgconn has refused any malformed escape.
