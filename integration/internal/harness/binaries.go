@@ -26,6 +26,11 @@ func findPostgres(wanted string) (version int, binDir string, err error) {
 		}
 		oldest = newest
 	}
+	lock, err := lockInstalls()
+	if err != nil {
+		return 0, "", err
+	}
+	defer func() { err = errors.Join(err, lock.Close()) }()
 	version, binDir = searchPostgres(oldest, newest)
 	if binDir != "" {
 		return version, binDir, nil
@@ -38,6 +43,20 @@ func findPostgres(wanted string) (version int, binDir string, err error) {
 	wanted = strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
 	return 0, "", errors.Join(fmt.Errorf("PostgreSQL %s is missing: install its server and client programs, "+
 		"and name their directory in WALRELAY_TEST_PG_BIN if it is an unusual one; or install micromamba", wanted), err)
+}
+
+// lockInstalls takes a lock that lasts until the file is closed. go test runs packages side by side, and one must
+// neither repeat another's installation nor use it half done.
+func lockInstalls() (*os.File, error) {
+	path := filepath.Join(os.TempDir(), fmt.Sprintf("walrelay-pg-%d.lock", os.Getuid()))
+	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE|syscall.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX); err != nil {
+		return nil, errors.Join(fmt.Errorf("lock %s: %w", path, err), file.Close())
+	}
+	return file, nil
 }
 
 // cacheDir returns the directory that micromamba installs PostgreSQL into. It is outside the home directory,
