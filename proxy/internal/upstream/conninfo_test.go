@@ -22,6 +22,10 @@ func TestRefusedConnectionStringsKeepTheirSecrets(t *testing.T) {
 		"host=db sslcert=c sslkey= sslpassword=hunter2": "no such file",
 		"host=db password=hunter2 sslmode=verify-ca":    "needs the authority's certificate",
 		"host=db password=hunter2 sslrootcert=/none":    "open /none: no such file",
+		"host=db\u00a0password=hunter2":                 "U+00A0",
+		"user=r port=5432\u202fpassword=hunter2":        "U+202F",
+		"host=db user=r\u3000password = hunter2":        "U+3000",
+		"host=db user=r\u00a0\u00a0password=hunter2":    "U+00A0",
 	} {
 		_, err := NewDialer(conninfo, "walrelay")
 		if err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "hunter2") {
@@ -71,18 +75,7 @@ func TestClientsInheritNoCredentials(t *testing.T) {
 	}
 }
 
-func TestSettingsThatAPastedSpaceJoinsAreRefused(t *testing.T) {
-	for conninfo, want := range map[string]string{
-		"host=db\u00a0password=secret":              "U+00A0",
-		"user=r port=5432\u202fpassword=secret":     "U+202F",
-		"host=db user=r\u3000password = secret":     "U+3000",
-		"host=db user=r\u00a0\u00a0password=secret": "U+00A0",
-	} {
-		_, err := parseConninfo(conninfo)
-		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {
-			t.Errorf("%q: got %v, want an error that names %s and no password", conninfo, err, want)
-		}
-	}
+func TestANoBreakSpaceMayBePartOfAValue(t *testing.T) {
 	for conninfo, want := range map[string]string{
 		"host=db password='a\u00a0b=c'":   "a\u00a0b=c",
 		"password=a\u00a0b host=db":       "a\u00a0b",
