@@ -120,8 +120,7 @@ func TestLookAtASlotLeavesNoTrace(t *testing.T) {
 			relay, subscriber := w.Relay(publisher, "--upstream-margin", margin), w.Primary()
 			both("CREATE TABLE days (day date PRIMARY KEY)", publisher, subscriber)
 			publisher.Exec("ALTER PUBLICATION p ADD TABLE days; CREATE PUBLICATION other")
-			subscriber.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s CONNECTION '%s options=-cdatestyle=ISO' PUBLICATION p",
-				harness.DatabaseConninfo(relay)))
+			subscriber.CreateSubscription("s", harness.DatabaseConninfo(relay)+" options=-cdatestyle=ISO", "p")
 			subscriber.AwaitCopied()
 			relay.AwaitSlot("s", "taken over", owned)
 

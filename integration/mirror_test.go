@@ -18,8 +18,7 @@ const waitForMirror = "--mirror-wait-for=second"
 // subscribeToBoth starts a subscriber that lists a relay and its mirror.
 func subscribeToBoth(w *harness.World, name string, relays ...harness.Endpoint) *harness.Server {
 	s := w.Primary()
-	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=postgres' PUBLICATION p WITH (%s)",
-		name, harness.Hosts(relays...), quickFlush))
+	s.CreateSubscription(name, harness.Hosts(relays...)+" dbname=postgres", "p", quickFlush)
 	s.AwaitCopied()
 	return s
 }

@@ -55,8 +55,7 @@ func TestEightSubscriptionsShareOneSlot(t *testing.T) {
 		subscriber.Exec(fmt.Sprint("CREATE DATABASE d", i))
 		database := subscriber.In(fmt.Sprint("d", i))
 		database.Exec("CREATE TABLE t (id int PRIMARY KEY, v text)")
-		database.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s%d CONNECTION '%s' PUBLICATION p",
-			i, harness.DatabaseConninfo(relay)))
+		database.CreateSubscription(fmt.Sprint("s", i), harness.DatabaseConninfo(relay), "p")
 		databases = append(databases, database)
 	}
 	for _, database := range databases {

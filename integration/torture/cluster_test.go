@@ -222,7 +222,7 @@ func (c *cluster) startReplicas() {
 			path = tierConsumerPath
 		}
 		s.Exec(schema + "ALTER TABLE wide ADD extra text")
-		s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s' PUBLICATION p", name, c.conninfo(path)))
+		s.CreateSubscription(name, c.conninfo(path), "p")
 		c.subscribers[name] = s
 	}
 	for _, s := range c.subscribers {

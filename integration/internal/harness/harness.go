@@ -81,11 +81,13 @@ type World struct {
 	t     T
 	dir   string
 	names *atomic.Int32
+	// lastOID is the OID of the newest subscription on any of the servers.
+	lastOID *atomic.Uint32
 }
 
 // NewWorld returns an empty world that is removed when t ends. If t has failed, it gets the end of each log.
 func (s *Site) NewWorld(t T) *World {
-	w := &World{Site: s, t: t, names: new(atomic.Int32)}
+	w := &World{Site: s, t: t, names: new(atomic.Int32), lastOID: new(atomic.Uint32)}
 	var err error
 	w.dir, err = makeDir(s.dir, "")
 	w.Must(err)

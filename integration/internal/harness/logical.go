@@ -3,6 +3,7 @@ package harness
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -31,10 +32,22 @@ func (w *World) Subscriber(source Endpoint, name string, options ...string) *Ser
 // Subscribe creates a subscription, and waits for its initial copy.
 func (s *Server) Subscribe(source Endpoint, name, publications string, options ...string) {
 	s.w.t.Helper()
-	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s dbname=%s' PUBLICATION %s WITH (%s)",
-		name, Conninfo(source), s.Exec("SELECT current_database()"), publications,
-		strings.Join(append(options, "enabled = true"), ", ")))
+	s.CreateSubscription(name, Conninfo(source)+" dbname="+s.Exec("SELECT current_database()"), publications, options...)
 	s.AwaitCopied()
+}
+
+// CreateSubscription creates a subscription with an OID that no other in the world has.
+//
+// The slot of a table copy is named after that OID, the table's and the subscriber's system identifier. Copies of one
+// template would agree in all three, and then drop each other's slots, after which a copy never ends.
+func (s *Server) CreateSubscription(name, conninfo, publications string, options ...string) {
+	s.w.t.Helper()
+	s.Exec(fmt.Sprintf("BEGIN; DO $$BEGIN WHILE lo_create(0) < %d LOOP END LOOP; END$$; ROLLBACK", s.w.lastOID.Load()))
+	s.Exec(fmt.Sprintf("CREATE SUBSCRIPTION %s CONNECTION '%s' PUBLICATION %s WITH (%s)",
+		name, conninfo, publications, strings.Join(append(options, "enabled = true"), ", ")))
+	oid, err := strconv.ParseUint(s.Exec("SELECT max(oid) FROM pg_subscription"), 10, 32)
+	s.w.Must(err)
+	s.w.lastOID.Store(uint32(oid))
 }
 
 // AwaitCopied waits until all tables of a subscriber's database are past their initial copy.
