@@ -60,8 +60,9 @@ type relay struct {
 
 	// The jobs.
 	present   present.Waiter
-	creator   *upkeep.Creator
 	upkeep    *upkeep.Keeper
+	room      *upkeep.RoomMaker
+	creator   *upkeep.Creator
 	mover     *move.Mover
 	placer    *place.Placer
 	retention *retention.Keeper
@@ -146,11 +147,13 @@ func (r *relay) assembleStreams(settings *loaded) {
 func (r *relay) assembleJobs(settings *loaded) (err error) {
 	claims, moves, commands := slots.NewClaims(r.slots), slots.NewMoves(r.slots), slots.NewCommands(r.slots)
 	r.present = present.Waiter{Control: r.conns, Guard: r.guard, Log: r.log}
-	r.creator = &upkeep.Creator{Feeds: r.feeds, Streams: r.streams, Log: r.log}
 	r.upkeep = &upkeep.Keeper{
 		Ack: settings.Upstream.Ack, Slots: r.slots, Claims: claims, Moves: moves, Feeds: r.feeds, Streams: r.streams,
 		Control: r.conns, Mirror: r.pair, Log: r.log,
 	}
+	r.room = &upkeep.RoomMaker{Keeper: r.upkeep, Cluster: r.cluster, Dialer: r.dialer}
+	r.dialer.SetRoomMaker(r.room)
+	r.creator = &upkeep.Creator{Feeds: r.feeds, Streams: r.streams, Room: r.room, Log: r.log}
 	r.mover = move.New(move.Options{
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
@@ -196,6 +199,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Auth: r.logins, Cluster: r.cluster, WAL: r.store.WAL(), Feeds: r.feeds, Guard: r.guard, Sender: senders,
 		Overlay: overlay.Relay{
 			Dialer: r.dialer, Cluster: r.cluster, Slots: r.slots, Commands: commands, Placer: r.placer, Mover: r.mover,
+			Room: r.room,
 		},
 		Slots: r.slots, Commands: commands, Copies: copies, Mover: r.mover, Placer: r.placer, Present: r.present,
 		Attacher: attach.Attacher{

@@ -34,6 +34,7 @@ func (c *cluster) cards() []card {
 		c.promotionCards(),
 		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
 		c.keyCards(),
+		[]card{c.unusedFeedCard()},
 	)
 }
 

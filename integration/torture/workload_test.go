@@ -26,6 +26,7 @@ CREATE TYPE mood AS ENUM ('calm');
 ALTER PUBLICATION p ADD TABLE tally, wide, scratch;
 CREATE PUBLICATION q;
 CREATE PUBLICATION side;
+CREATE PUBLICATION unused;
 CREATE PUBLICATION lost;
 CREATE ROLE ` + plainRole + ` LOGIN PASSWORD '` + plainPassword + `';
 `

@@ -83,3 +83,21 @@ func (c *Catalog) AuditAfter(serial uint64) (entries []AuditEntry, err error) {
 	})
 	return entries, err
 }
+
+// LastAudit returns the newest entry that matches, or the zero value if none does.
+func (c *Catalog) LastAudit(matches func(AuditEntry) bool) (found AuditEntry, err error) {
+	err = c.db.Scan(allAudit.bytes(), allAudit.prefixEnd(), func(iter *pebble.Iterator) error {
+		for iter.Last(); iter.Valid(); iter.Prev() {
+			entry, err := decodeRecord[AuditEntry](string(iter.Key()), iter.Value())
+			if err != nil {
+				return err
+			}
+			if matches(entry) {
+				found = entry
+				break
+			}
+		}
+		return nil
+	})
+	return found, err
+}

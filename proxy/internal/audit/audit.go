@@ -15,7 +15,7 @@ import (
 // Action names a kind of entry.
 type Action string
 
-// An operator's actions are named after their commands. Stop, Hold and Diverge are actions of the relay itself.
+// An operator's actions are named after their commands. Stop, Hold, Diverge and GiveUp are the relay's own.
 const (
 	Set        Action = "set"
 	Pause      Action = "pause"
@@ -33,6 +33,7 @@ const (
 	Stop       Action = "stop"
 	Hold       Action = "hold"
 	Diverge    Action = "diverge"
+	GiveUp     Action = "give-up"
 )
 
 // Actor is who acts, and the reason that they gave.

@@ -85,6 +85,15 @@ func (t *Table) Dropped() []catalog.DroppedSlot {
 	return t.droppedLocked()
 }
 
+// GivenUp returns the audit entry by which the relay gave up a dropped slot of that name. found is false if there is
+// none, or if another slot of that name was dropped since.
+func (t *Table) GivenUp(name protocol.SlotName) (entry catalog.AuditEntry, found bool, err error) {
+	entry, err = t.options.Catalog.LastAudit(func(e catalog.AuditEntry) bool {
+		return e.Slot == name && (audit.Action(e.Action) == audit.GiveUp || audit.Action(e.Action) == audit.Drop)
+	})
+	return entry, audit.Action(entry.Action) == audit.GiveUp, err
+}
+
 // ForgetAt returns when a dropped slot is forgotten.
 func (t *Table) ForgetAt(s catalog.DroppedSlot) time.Time {
 	return clock.Past(s.DroppedAt).Add(t.config.Load().Spool.Retain)

@@ -73,6 +73,8 @@ type Target struct {
 type Dialer struct {
 	// source is shared with every dialer that is made from this one, so that Renew reaches them all.
 	source *atomic.Pointer[source]
+	// roomMaker is shared in the same way. It points to nil until SetRoomMaker is called.
+	roomMaker *atomic.Pointer[RoomMaker]
 	// host is the only one of the source's hosts that the dialer uses, or nil if it uses all of them.
 	host *server
 	// client is the role that the dialer logs in as, or nil for the relay's own role.
@@ -107,7 +109,7 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	parsed.ConnectTimeout = cmp.Or(parsed.ConnectTimeout, defaultConnectTimeout)
 	d := &Dialer{
 		source: new(atomic.Pointer[source]), name: name, anchor: new(anchor), target: Target{Mode: Physical},
-		passfileErr: parsed.passfileErr,
+		passfileErr: parsed.passfileErr, roomMaker: new(atomic.Pointer[RoomMaker]),
 	}
 	d.source.Store(parsed)
 	d.follows = parsed.wantsPrimary && len(d.Hosts()) > 1
@@ -270,5 +272,11 @@ func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize in
 	case config.Database == "" || config.Database == "replication":
 		config.Database = "postgres"
 	}
-	return d.connect(ctx, config, bufferSize)
+	for {
+		conn, err := d.connect(ctx, config, bufferSize)
+		again := d.madeRoomAfter(ctx, err)
+		if !again {
+			return conn, err
+		}
+	}
 }

@@ -34,7 +34,10 @@ func (d *Dialer) Hosts() (hosts []*Dialer) {
 		host := server{host: attempt.Host, port: attempt.Port}
 		listed := slices.ContainsFunc(hosts, func(other *Dialer) bool { return *other.host == host })
 		if !listed && (d.host == nil || *d.host == host) {
-			dialer := &Dialer{source: d.source, host: &host, name: d.name, anchor: new(anchor), target: d.target}
+			dialer := &Dialer{
+				source: d.source, host: &host, name: d.name, anchor: new(anchor), target: d.target,
+				roomMaker: new(atomic.Pointer[RoomMaker]), // The relay's feeds may be on another host.
+			}
 			hosts = append(hosts, dialer)
 		}
 	}

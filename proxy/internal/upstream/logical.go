@@ -92,6 +92,7 @@ func (c *Conn) OwnSlots() (names []protocol.SlotName, err error) {
 // CopyLogicalSlot makes a permanent copy, which is neither two-phase nor for failover.
 // Both names must be valid.
 func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
+	c.makeRoomForSlot(to)
 	_, err := c.exec(fmt.Sprintf(
 		"SELECT FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', false)", from, to))
 	return err
@@ -100,6 +101,7 @@ func (c *Conn) CopyLogicalSlot(from, to protocol.SlotName) error {
 // CopyLogicalSlotForNow makes a temporary copy, which ends with the connection, and returns its position.
 // Both names must be valid.
 func (c *Conn) CopyLogicalSlotForNow(from, to protocol.SlotName) (protocol.LSN, error) {
+	c.makeRoomForSlot(to)
 	result, err := c.queryRow(fmt.Sprintf(
 		"SELECT lsn FROM pg_catalog.pg_copy_logical_replication_slot('%s', '%s', true)", from, to), 1)
 	if err != nil {
@@ -111,6 +113,7 @@ func (c *Conn) CopyLogicalSlotForNow(from, to protocol.SlotName) (protocol.LSN, 
 // CreateTemporaryLogicalSlot creates a slot that ends with the connection. That waits for the transactions that are
 // running. The name must be valid.
 func (c *Conn) CreateTemporaryLogicalSlot(ctx context.Context, name protocol.SlotName) error {
+	c.dialer.MakeRoomForSlot(ctx, name)
 	_, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf(
 		"SELECT FROM pg_catalog.pg_create_logical_replication_slot('%s', 'pgoutput', true)", name))
 	return err

@@ -71,6 +71,7 @@ func (c *Conn) probeSlot(name protocol.SlotName) (SlotInfo, error) {
 
 // CreateSlot creates a permanent physical slot that reserves WAL at once.
 func (c *Conn) CreateSlot(name protocol.SlotName) error {
+	c.makeRoomForSlot(name)
 	// Every version takes the old syntax.
 	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL RESERVE_WAL")
 	return err

@@ -2,6 +2,7 @@ package place
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -24,6 +25,20 @@ func reached(s catalog.DroppedSlot) protocol.LSN { return max(s.Flushed, s.Repla
 // Restore brings a dropped slot back where it stood, with its gate. If several slots of that name were dropped, at must
 // be the position of the one to restore.
 func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {
+	err := p.restore(ctx, actor, name, at)
+	if protocol.CodeOf(err) != protocol.UndefinedObject {
+		return err
+	}
+	entry, givenUp, auditErr := p.Slots.GivenUp(name)
+	if !givenUp {
+		return errors.Join(err, auditErr)
+	}
+	return protocol.Errorf(protocol.UndefinedObject, "the dropped slot %q can no longer be restored", name).
+		WithDetail("On %s the relay %s.", admin.Point{Time: entry.Time}, entry.What).
+		WithHint("Create a new slot, and copy its tables again.")
+}
+
+func (p *Placer) restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {
 	id, err := chooseDropped(p.Slots.Dropped(), name, at)
 	if err == nil {
 		err = p.CheckName(ctx, name)

@@ -21,6 +21,7 @@ import (
 type Creator struct {
 	Feeds   *feeds.Set
 	Streams *logical.Streams
+	Room    *RoomMaker
 	Log     *zap.Logger
 
 	turns turns
@@ -44,6 +45,7 @@ type Seed struct {
 func (c *Creator) Create(
 	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, key catalog.FeedKey, seed Seed,
 ) (*feeds.Feed, error) {
+	c.Room.makeRoomForFeed(ctx)
 	f, err := c.recordIntent(ctx, pins, conn, catalog.Feed{Key: key, Census: seed.Census, QuietUntil: seed.QuietUntil})
 	if err != nil {
 		return nil, err

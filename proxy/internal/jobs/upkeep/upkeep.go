@@ -1,5 +1,6 @@
 // Package upkeep takes feeds through their lives: it creates them, merges two with the same key, and retires
-// and deletes one that no slot needs. The decisions are feedback.FeedLife's and feedback.Merge's.
+// and deletes one that no slot needs. The decisions are feedback.FeedLife's and feedback.Merge's. A feed that is kept
+// only for a dropped slot is given up early if it is in somebody's way.
 //
 // Each step is stored before the next, so a crash leaves only what the next pass clears up.
 // A job locks its own feed, and no feed waits for another's.
@@ -51,6 +52,8 @@ type Keeper struct {
 
 	// tending has the feeds that Run has a job for, or whose job is pausing.
 	tending notify.Locks[feedback.FeedID]
+	// hurry fires while somebody waits for a feed to leave.
+	hurry notify.Broadcast
 }
 
 // Run tends the slots' routes and the feeds until ctx ends.
@@ -59,7 +62,7 @@ func (k *Keeper) Run(ctx context.Context) {
 	defer running.Wait()
 	var pacer notify.Pacer
 	for ctx.Err() == nil {
-		edited, busy := k.Slots.Edited(), false
+		edited, hurry, busy := k.Slots.Edited(), k.hurry.Next(), false
 		k.pruneRoutes()
 		for _, feed := range k.Feeds.List() {
 			if k.life(feed).Next() == "" && k.survivorFor(feed) == nil {
@@ -74,7 +77,7 @@ func (k *Keeper) Run(ctx context.Context) {
 				})
 			}
 		}
-		pacer.Wait(ctx, busy, edited, nil)
+		pacer.Wait(ctx, busy, edited, hurry)
 	}
 }
 

@@ -128,6 +128,7 @@ func (r *rewriter) call(first, name, limit int) (text string, last int) {
 		return "", name
 	}
 	r.used.slots, r.used.calls = true, r.used.calls || called != createLogical
+	r.used.creates = r.used.creates || called == createLogical || called == copyLogical || called == copyPhysical
 	return r.placeCall(called, r.callQuery(called, f, arguments), first, last, field)
 }
 

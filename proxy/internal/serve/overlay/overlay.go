@@ -28,6 +28,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -53,6 +54,7 @@ type Relay struct {
 	Commands slots.Commands
 	Placer   *place.Placer
 	Mover    *move.Mover
+	Room     *upkeep.RoomMaker
 }
 
 // Overlay is the tunnel.Filter of one session.
@@ -144,6 +146,7 @@ func (o *Overlay) plan(ctx context.Context, sql string, prepared bool) (p *plan)
 		if name, found := deallocated(tokens); found {
 			o.statements.deallocate(name)
 		}
+		o.vacate(ctx, tokens)
 		r := rewriter{
 			sql: sql, tokens: tokens, dialer: o.relay.Dialer, physical: o.relay.Cluster.Physical(), prepared: prepared,
 		}
@@ -168,6 +171,9 @@ func (o *Overlay) query(ctx context.Context, m protocol.Message) protocol.Messag
 	case plan.refusal != (refusal{}):
 		m.Body, plan.calls = append([]byte(plan.refusal.sql()), 0), false
 	case plan.sql != "":
+		if plan.creates {
+			o.makeRoomForSlot(ctx)
+		}
 		m.Body = append([]byte(plan.apply(quoteASCII(o.state(ctx, plan.needs)))), 0)
 	}
 	o.statements.send(sent{kind: m.Type, calls: plan.calls})
@@ -217,6 +223,9 @@ func (o *Overlay) bind(ctx context.Context, m protocol.Message) protocol.Message
 	state := refusal{reason: afterCall}.text()
 	if !used.lists || !o.statements.calling() {
 		state = o.state(ctx, used.needs)
+	}
+	if used.creates {
+		o.makeRoomForSlot(ctx)
 	}
 	if used.calls {
 		o.statements.send(sent{kind: m.Type, calls: true})

@@ -18,6 +18,8 @@ type usage struct {
 	needs
 	// lists says that the SQL reads pg_replication_slots, and calls that it may change a slot in the relay.
 	lists, calls bool
+	// creates says that the SQL may create a slot on the upstream.
+	creates bool
 }
 
 // findings are what the rewriter has learned about SQL, apart from its new text.
@@ -79,6 +81,7 @@ func (r *rewriter) plan() *plan {
 		}
 		p.slots, p.senders = p.slots || r.used.slots, p.senders || r.used.senders
 		p.lists, p.calls = p.lists || r.used.lists, p.calls || r.used.calls
+		p.creates = p.creates || r.used.creates
 		from = to + 1
 	}
 	p.findings = r.findings

@@ -33,6 +33,7 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 		return err
 	}
 	s.watchCopy(command.Name)
+	s.dialer.MakeRoomForSlot(ctx, command.Name)
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
 	}

@@ -135,6 +135,14 @@ func (s *Set) Size() (total uint64) {
 	return total
 }
 
+// CheckRoom fails if the relay has no room for another feed.
+func (s *Set) CheckRoom() error {
+	if len(s.List())-len(s.inPhase(feedback.FeedSetAside)) >= maxFeeds {
+		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
+	}
+	return nil
+}
+
 // CheckRoomAside fails if no further feed can be set aside. None is deleted to make
 // room, since each may be the only copy of its commits.
 func (s *Set) CheckRoomAside() error {
@@ -165,8 +173,8 @@ func (s *Set) Add(ctx context.Context, pins *Pins, a Addition) (f *Feed, err err
 	err = s.options.Commits.Do(ctx, a.Wait, func() (err error) {
 		s.addMu.Lock()
 		defer s.addMu.Unlock()
-		if !a.Aside && len(s.List())-len(s.inPhase(feedback.FeedSetAside)) >= maxFeeds {
-			return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
+		if err := s.CheckRoom(); err != nil && !a.Aside {
+			return err
 		}
 		record, cat := a.Record, s.options.Spool.Catalog()
 		if record.Phase, err = phaseAfter(feedback.FeedAbsent, a.Event); err != nil {

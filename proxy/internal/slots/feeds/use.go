@@ -84,6 +84,13 @@ func (f *Feed) TryLock() (unlock func()) {
 	return f.use.unlock
 }
 
+// Pinned reports whether a job has the feed among its Pins.
+func (f *Feed) Pinned() bool {
+	f.use.mu.Lock()
+	defer f.use.mu.Unlock()
+	return f.use.pins > 0
+}
+
 // Pins are the feeds that one job uses. A pinned feed is not merged away, retired, cut or repaired.
 // It can have been before, so the job looks at it after pinning it. The zero value has none.
 type Pins struct{ feeds []*Feed }
