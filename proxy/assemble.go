@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
+	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
@@ -49,6 +50,7 @@ type relay struct {
 	guard   *guard.Guard
 	cluster *cluster.Cluster
 	conns   *cluster.Control
+	files   *descriptors.Budget
 	feeds   *feeds.Set
 	slots   *slots.Table
 	logins  *auth.Authenticator
@@ -102,7 +104,10 @@ func (r *relay) openFeeds() (err error) {
 		return err
 	}
 	r.conns = cluster.NewControl(r.cluster)
-	r.feeds, err = feeds.Open(feeds.Options{Spool: r.store, Commits: r.commits(), SlotName: r.dialer.FeedSlot})
+	r.files = descriptors.NewBudget(descriptors.Limit())
+	r.feeds, err = feeds.Open(feeds.Options{
+		Spool: r.store, Commits: r.commits(), SlotName: r.dialer.FeedSlot, Admit: r.admitFeed,
+	})
 	return err
 }
 
@@ -207,7 +212,7 @@ func (r *relay) assembleServers(settings *loaded) {
 			Changer: changer,
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
-		Log: r.log,
+		Descriptors: r.files, Log: r.log,
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,

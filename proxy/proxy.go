@@ -10,8 +10,10 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -47,11 +49,15 @@ func Run(ctx context.Context, options Options) (err error) {
 	live.Store(first)
 	store, err := spool.Open(options.Config.DataDir, spool.Options{
 		Log: options.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
+		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(),
 	})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
+	if err := checkCapacity(store.Catalog()); err != nil {
+		return err
+	}
 	mirroring, err := isMirror(options.Config, store.Catalog())
 	if err != nil {
 		return err

@@ -18,6 +18,12 @@ import (
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
+const (
+	defaultOpenTables = 64
+	// openTablesShards is fixed, because each shard of the cache of open tables needs a useful part of its size.
+	openTablesShards = 4
+)
+
 // Options configure Open.
 type Options struct {
 	// Log gets Pebble's errors. A failed sync, or a failed write to Pebble's own log, goes to
@@ -28,6 +34,8 @@ type Options struct {
 	// Stopping is closed when the relay is to stop. A write that waits for space on a full volume then ends the process
 	// soon, because Open and Close would wait for that write.
 	Stopping <-chan struct{}
+	// OpenTables is how many tables the databases keep open together. If it is zero, they keep defaultOpenTables.
+	OpenTables int
 	// DescribeFormat1 makes up the headers that a feed's blocks of format 1 lack, from the plugin's messages. If it is
 	// nil, reading such a block fails.
 	DescribeFormat1 protocol.ItemDescriber
@@ -35,13 +43,15 @@ type Options struct {
 
 // Spool is an open data directory.
 type Spool struct {
-	fs       *store.Volume
-	dir      string
-	options  Options
-	lock     io.Closer
-	catalog  *catalog.Catalog
-	wal      *wal.Log
-	feedLogs *feedlog.Dir
+	fs      *store.Volume
+	dir     string
+	options Options
+	lock    io.Closer
+	// openTables outlives Open, since a feed's log can be opened at any time.
+	openTables *pebble.FileCache
+	catalog    *catalog.Catalog
+	wal        *wal.Log
+	feedLogs   *feedlog.Dir
 	// alarm gets a value when a log may have new damage.
 	alarm chan struct{}
 }
@@ -97,8 +107,10 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 
 	cache := pebble.NewCache(store.CacheSize)
 	defer cache.Unref()
+	s.openTables = pebble.NewFileCache(openTablesShards, cmp.Or(options.OpenTables, defaultOpenTables))
 	env := store.Environment{
 		Volume: s.fs, Dir: dir, Cache: cache, Log: options.Log, Fresh: fresh, ReadOnly: options.ReadOnly, Alarm: s.alarm,
+		OpenTables: s.openTables,
 	}
 	if s.catalog, err = catalog.Open(env); err != nil {
 		return nil, fmt.Errorf("catalog: %w", err)
@@ -159,6 +171,9 @@ func (s *Spool) Close() error {
 	}
 	if s.catalog != nil {
 		errs = append(errs, s.catalog.Close())
+	}
+	if s.openTables != nil {
+		s.openTables.Unref()
 	}
 	return errors.Join(append(errs, s.lock.Close())...)
 }

@@ -37,6 +37,7 @@ type Topic string
 const (
 	TopicSettings      Topic = "settings"
 	TopicDataDirectory Topic = "data_directory"
+	TopicOpenFiles     Topic = "open_files"
 	TopicListen        Topic = "listen"
 	TopicRelay         Topic = "relay"
 	TopicCertificate   Topic = "certificate"

@@ -20,7 +20,6 @@ const (
 	// There can be many feeds, so each gets a smaller memtable than the WAL.
 	memTableSize = 4 << 20
 	cacheSize    = 2*memTableSize + 1<<20
-	maxOpenFiles = 64
 )
 
 // Dir is the directory of the feeds' logs. It creates, opens and removes them, and knows which are open. It is safe
@@ -60,7 +59,6 @@ func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
 	env := d.env
 	env.Cache, env.Fresh = cache, fresh
 	options := env.LogOptions(memTableSize)
-	options.MaxOpenFiles = maxOpenFiles
 	db, err := env.OpenDatabase(d.path(feed.ID), options, true)
 	if err != nil {
 		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)

@@ -24,6 +24,8 @@ type Relay struct {
 	// Conninfo, Flags and Env apply from the next start.
 	Conninfo   string
 	Flags, Env []string
+	// OpenFiles, unless it is zero, limits the file descriptors from the next start.
+	OpenFiles int
 }
 
 // Relay starts a relay and waits until it streams.
@@ -61,6 +63,10 @@ func (r *Relay) Launch() {
 		args = append(args, "--upstream", r.Conninfo)
 	}
 	cmd := command(r.w.relayProgram(), append(args, r.Flags...)...)
+	if r.OpenFiles != 0 {
+		limited := fmt.Sprintf(`ulimit -n %d && exec "$@"`, r.OpenFiles)
+		cmd = command("/bin/sh", append([]string{"-c", limited, "sh"}, cmd.Args...)...)
+	}
 	cmd.Env = append(cmd.Env, r.Env...)
 	r.Process = r.w.spawn(cmd, r.log, syscall.SIGTERM)
 }

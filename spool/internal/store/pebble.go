@@ -38,7 +38,10 @@ type Environment struct {
 	Dir    string
 	// Cache is the block cache of the databases that are opened next.
 	Cache *pebble.Cache
-	Log   *zap.Logger
+	// OpenTables is the cache of open tables, which bounds their file descriptors. If it is nil, each database has its
+	// own.
+	OpenTables *pebble.FileCache
+	Log        *zap.Logger
 	// Fresh allows databases to be created. Otherwise a missing database means that data was lost.
 	Fresh    bool
 	ReadOnly bool
@@ -54,6 +57,7 @@ func (e Environment) Options(memTableSize uint64) *pebble.Options {
 	log := e.Log.Named("pebble")
 	o := &pebble.Options{
 		Cache:              e.Cache,
+		FileCache:          e.OpenTables,
 		Logger:             quietLogger{log.Sugar()},
 		ErrorIfNotExists:   !e.Fresh,
 		FormatMajorVersion: pebbleFormat,
@@ -81,7 +85,6 @@ func (e Environment) LogOptions(memTableSize uint64) *pebble.Options {
 	o.DisableAutomaticCompactions = true
 	o.DisableTableStats = true
 	o.L0StopWritesThreshold = math.MaxInt32
-	o.MaxOpenFiles = 256
 	o.TargetFileSizes[0] = 2 * int64(memTableSize)
 	o.Levels[0] = pebble.LevelOptions{
 		BlockSize:      64 << 10,

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -19,6 +20,9 @@ func (m *Mirror) reconcile(st *state) error {
 		return err
 	}
 	records = slices.DeleteFunc(records, func(f catalog.Feed) bool { return f.Begin == 0 })
+	if err := descriptors.CheckSpool(descriptors.Limit(), len(records)); err != nil {
+		return err
+	}
 	histories := map[feedback.FeedID]protocol.History{}
 	// The newest feed comes first, so that a feed that was set aside has a log before its origin is cut.
 	for _, record := range slices.Backward(records) {

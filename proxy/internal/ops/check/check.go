@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -34,6 +35,8 @@ type facts struct {
 	Subject
 	now       time.Time
 	directory directory
+	// openFiles is the limit on file descriptors, or zero if that is not known.
+	openFiles int
 	// unbound has an error for each address that the relay could not listen on.
 	unbound []error
 	bundles []bundle
@@ -45,7 +48,7 @@ type facts struct {
 
 // Run gathers the facts about a subject, and returns its findings.
 func Run(ctx context.Context, subject Subject) admin.Report {
-	f := facts{Subject: subject, now: time.Now(), bundles: readBundles(ctx, subject)}
+	f := facts{Subject: subject, now: time.Now(), bundles: readBundles(ctx, subject), openFiles: descriptors.Limit()}
 	if subject.Config.DataDir != "" {
 		f.directory = inspectDirectory(subject.Config.DataDir)
 	}
@@ -64,7 +67,7 @@ func Run(ctx context.Context, subject Subject) admin.Report {
 }
 
 func (f *facts) judge() admin.Report {
-	findings := slices.Concat(f.judgeSettings(), f.judgeDirectory(), f.judgeRelay())
+	findings := slices.Concat(f.judgeSettings(), f.judgeDirectory(), f.judgeDescriptors(), f.judgeRelay())
 	for _, b := range f.bundles {
 		findings = append(findings, b.judge(f.now)...)
 	}

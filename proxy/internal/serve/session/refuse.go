@@ -8,13 +8,14 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/certs"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
 // maxRefusing is how many clients at a time Refuse reads a start-up packet from. Any others get the error at once.
-const maxRefusing = 256
+const maxRefusing = feedback.SpareSockets
 
 // Refuse answers each client's start-up with an error until ctx ends. Then it closes the listener.
 func Refuse(

@@ -21,6 +21,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
@@ -60,6 +61,8 @@ type Options struct {
 	Feeds   *feeds.Set
 	Guard   *guard.Guard
 	Sender  *sender.Sender
+	// Descriptors has the file descriptors that are left for clients.
+	Descriptors *descriptors.Budget
 	// Overlay is what the overlay of forwarded SQL needs.
 	Overlay overlay.Relay
 
@@ -114,18 +117,32 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	defer sessions.Wait()
 	defer endSessions(errShutdown)
 	accept(ctx, listener, srv.Log, func(socket net.Conn) {
-		sockets := int(srv.sockets.Add(1))
-		if sockets > 2*srv.config.Load().MaxConnections+16 {
-			srv.sockets.Add(-1)
-			_, _ = socket.Write(srv.tooMany().Append(nil)) // It fits the empty socket's buffer.
+		refusal := srv.takeSocket()
+		if refusal != nil {
+			_, _ = socket.Write(refusal.Append(nil)) // It fits the empty socket's buffer.
 			_ = socket.Close()
 			return
 		}
 		sessions.Go(func() {
 			defer srv.sockets.Add(-1)
+			defer srv.Descriptors.ReleaseSocket()
 			serve(sessionsCtx, srv, socket)
 		})
 	})
+}
+
+// takeSocket counts a new connection, or returns the error for its client.
+func (srv *Server) takeSocket() (refusal *protocol.Error) {
+	sockets := int(srv.sockets.Add(1))
+	if sockets > 2*srv.config.Load().MaxConnections+16 {
+		refusal = srv.tooMany()
+	} else {
+		refusal = srv.Descriptors.TakeSocket(srv.Feeds.Count())
+	}
+	if refusal != nil {
+		srv.sockets.Add(-1)
+	}
+	return refusal
 }
 
 func (srv *Server) tooMany() *protocol.Error {
@@ -140,6 +157,9 @@ func (srv *Server) register(s *session) (id uint32, err error) {
 	if len(srv.sessions) >= srv.config.Load().MaxConnections {
 		return 0, srv.tooMany()
 	}
+	if err := srv.Descriptors.TakeSession(srv.Feeds.Count()); err != nil {
+		return 0, err
+	}
 	for {
 		srv.lastID = (srv.lastID + 1) % firstID
 		if id := firstID + srv.lastID; srv.sessions[id] == nil {
@@ -152,6 +172,9 @@ func (srv *Server) register(s *session) (id uint32, err error) {
 func (srv *Server) unregister(s *session) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
+	if srv.sessions[s.client.ID] != nil {
+		srv.Descriptors.ReleaseSession()
+	}
 	delete(srv.sessions, s.client.ID)
 	delete(srv.cancelKeys, s.cancelKey)
 }

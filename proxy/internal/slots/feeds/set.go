@@ -22,9 +22,8 @@ import (
 )
 
 const (
-	// maxFeeds bounds memory: an active feed takes about 20 MiB. Feeds that were set aside do not count.
-	maxFeeds = 64
-	// maxSetAside is how many of those there can be. One promotion can leave one for every feed.
+	maxFeeds = feedback.MaxFeeds
+	// maxSetAside is how many feeds can be set aside. One promotion can leave one for every feed.
 	maxSetAside = maxFeeds
 )
 
@@ -34,6 +33,9 @@ type Options struct {
 	Commits commit.Path
 	// SlotName returns the name of a feed's upstream slot.
 	SlotName func(feedback.FeedID) protocol.SlotName
+	// Admit, if set, can refuse a new feed. It gets the numbers that there would be with that feed: of all feeds, and
+	// of those that are not set aside. The latter is zero if the new feed is to be set aside.
+	Admit func(all, serving int) error
 }
 
 // Set is all feeds. It is safe for concurrent use.
@@ -110,6 +112,13 @@ func (s *Set) List() []*Feed {
 	return slices.SortedFunc(maps.Values(s.feeds), func(a, b *Feed) int { return cmp.Compare(a.ID, b.ID) })
 }
 
+// Count returns how many feeds there are.
+func (s *Set) Count() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.feeds)
+}
+
 func (s *Set) inPhase(phase feedback.FeedPhase) []*Feed {
 	return slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != phase })
 }
@@ -137,17 +146,25 @@ func (s *Set) Size() (total uint64) {
 
 // CheckRoom fails if the relay has no room for another feed.
 func (s *Set) CheckRoom() error {
-	if len(s.List())-len(s.inPhase(feedback.FeedSetAside)) >= maxFeeds {
+	serving := s.Count() - len(s.inPhase(feedback.FeedSetAside))
+	if serving >= maxFeeds {
 		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
 	}
-	return nil
+	return s.admit(serving + 1)
+}
+
+func (s *Set) admit(serving int) error {
+	if s.options.Admit == nil {
+		return nil
+	}
+	return s.options.Admit(s.Count()+1, serving)
 }
 
 // CheckRoomAside fails if no further feed can be set aside. None is deleted to make
 // room, since each may be the only copy of its commits.
 func (s *Set) CheckRoomAside() error {
 	if len(s.inPhase(feedback.FeedSetAside)) < maxSetAside {
-		return nil
+		return s.admit(0)
 	}
 	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
 		"the feed cannot follow the new timeline, since the relay has its limit of %d feeds that were set aside",
