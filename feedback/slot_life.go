@@ -15,8 +15,8 @@ const (
 	// SlotReleasing is a slot that is being put back on the upstream.
 	SlotReleasing SlotPhase = "releasing"
 
-	// SlotUpstream is the tombstone of a logical slot that was created on the upstream through the relay, and has not
-	// streamed yet.
+	// SlotUpstream is the tombstone of a slot that stays on the upstream: one that was created there through the relay,
+	// or whose stream the relay has tunnelled.
 	SlotUpstream SlotPhase = "upstream"
 	// SlotReleased is the tombstone of a slot that went back to the upstream. It keeps the slot from being
 	// taken over again until the namesake has moved, which shows that the consumer has left the relay.

@@ -10,7 +10,9 @@ type ServerSlot struct {
 	// Database and Plugin are empty for a physical slot.
 	Database, Plugin string
 	// Position is a logical slot's confirmed_flush_lsn, and a physical one's restart_lsn.
-	Position          protocol.LSN
+	Position protocol.LSN
+	// Restart is the slot's restart_lsn, from which on the server keeps WAL for it.
+	Restart           protocol.LSN
 	Xmin, CatalogXmin protocol.XID
 
 	Active, Temporary, TwoPhase, Failover, Synced, Invalidated bool

@@ -61,7 +61,7 @@ func TestRolesOfTheUsersFile(t *testing.T) {
 	} {
 		equal(t, options, loginResult(w, relay, "password=pw", options), want)
 	}
-	contains(t, relay.Log(), "copy it again")
+	relay.AwaitLog("copy it again")
 	role, err := w.Login(relay, "user=plain password=pw").Try("SELECT session_user")
 	w.Must(err)
 	equal(t, "the upstream's session", role, "plain")

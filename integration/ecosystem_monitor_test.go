@@ -42,7 +42,8 @@ func TestEcosystemPrometheusRunsTheRulesAndTheDashboard(t *testing.T) {
 	w.Subscriber(relay, "sub")
 	publisher.Exec("TRUNCATE t")
 	w.Promtool(web.Await("/metrics", http.StatusOK, `state="held"`), "check", "metrics")
-	prometheus.Await("/api/v1/alerts", http.StatusOK, "Slot sub on "+harness.Address(web)+" is held")
+	contains(t, prometheus.Await("/api/v1/alerts", http.StatusOK, harness.Address(web)+": slot sub is held"),
+		`"alertname":"WalrelaySlotHeld"`, `"slot":"sub"`, "run walrelay slot resume sub")
 	lacks(t, prometheus.Await("/api/v1/rules", http.StatusOK), `"health":"err"`)
 
 	var dashboard struct {

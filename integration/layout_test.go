@@ -86,7 +86,7 @@ var proxyLayers = [][]string{
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror"},
 	{"serve/auth", "serve/hba", "serve/overlay", "serve/session", "serve/tunnel"},
-	{"ops/adminsock", "ops/check", "ops/control", "ops/monitor"},
+	{"ops/adminsock", "ops/check", "ops/control", "ops/monitor", "ops/problems"},
 	{"proxy", "proxy/adminclient"},
 	// These packages support tests. They come last, so that only tests can import them.
 	{"slots/queue/queuetest", "slots/slotstest", "upstream/cluster/clustertest"},

@@ -30,7 +30,7 @@ func TestAMirrorOfAnotherVersionCountsAsAbsent(t *testing.T) {
 
 			contains(t, first.Run("status"), "which is not connected", "mirror protocol", upgradeTogether)
 			contains(t, checked(t, w, first.Dir), "mirror protocol", upgradeTogether)
-			equal(t, "lines in the log", strings.Count(first.Log(), upgradeTogether), 1)
+			equal(t, "lines in the log: the refusal, and the problem", strings.Count(first.Log(), upgradeTogether), 2)
 			equal(t, "slots", len(first.Status().Slots), 0)
 			primary.Expect(relaySlot("restart_lsn < '%s'", end), "t")
 

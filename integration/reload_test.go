@@ -52,7 +52,7 @@ func TestReload(t *testing.T) {
 	} {
 		configure(before.Issue("relay"), "spool.max_size = '3GB'\n"+bad)
 		equal(t, "reloaded", relay.Reload(), false)
-		contains(t, relay.Run("status"), "reload refused", cause, "2048 MB", "delayed")
+		contains(t, relay.Run("status"), "reload_refused", cause, "2048 MB", "delayed")
 		equal(t, "the certificate in force", loginResult(w, relay, after.Verified(), "password=rotated"), "ok")
 	}
 
@@ -65,6 +65,6 @@ func TestReload(t *testing.T) {
 	equal(t, "reloaded", relay.Reload(), true)
 	h.subscriber.Await(rowIDs, "1")
 	h.subscriber.Expect(worker, streaming)
-	lacks(t, relay.Run("status"), "reload refused", "restart needed")
+	lacks(t, relay.Run("status"), "reload_refused", "restart_pending")
 	lacks(t, relay.Log(), "rotated")
 }

@@ -162,6 +162,7 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.mover = move.New(move.Options{
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
+		TakeOver: settings.Upstream.TakeOver,
 	})
 	r.placer = &place.Placer{
 		Physical: settings.Upstream.Physical, Dialer: r.dialer, WAL: r.store.WAL(), Slots: r.slots, Commands: commands,
@@ -218,6 +219,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
+		Logins: r.logins,
 	}
 }
 

@@ -23,7 +23,7 @@ func Check(ctx context.Context, settings *config.Config) (admin.Report, error) {
 	if checked, err := checkSettings(settings); err != nil {
 		subject.Invalid = err
 	} else {
-		subject.First = checked.first
+		subject.First, subject.PasswordFiles = checked.first, checked.passwordFiles
 	}
 	asking, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()

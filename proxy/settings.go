@@ -18,6 +18,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 	"github.com/walrelay/walrelay/proxy/internal/ops/control"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -32,6 +33,8 @@ type loaded struct {
 	standbys []*upstream.Dialer
 	policy   *auth.Policy
 	status   admin.Settings
+	// passwordFiles are the paths of the files with passwords.
+	passwordFiles []string
 }
 
 // checkSettings parses the connection strings and reads the files that the settings name. It makes no connection.
@@ -52,6 +55,7 @@ func checkSettings(settings *config.Config) (l *loaded, err error) {
 	if settings.Mirror.Of != "" {
 		l.first, err = mirror.NewDialer(settings)
 	}
+	l.passwordFiles = l.findPasswordFiles()
 	return l, err
 }
 
@@ -126,6 +130,7 @@ type settings struct {
 func (s *settings) host(name protocol.SlotName, source *cluster.Cluster, repairer *repair.Repairer) *control.Host {
 	return &control.Host{
 		Name: name, Version: s.Version, Spool: repairer.Spool, Cluster: source, Repairer: repairer, Log: s.Log,
+		Journal: problems.NewJournal(s.Log), PasswordFiles: func() []string { return s.Load().passwordFiles },
 		Settings: func() (*config.Config, admin.Settings) {
 			inForce := s.Load()
 			return inForce.Config, inForce.status

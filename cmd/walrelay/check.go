@@ -77,10 +77,7 @@ func reportText(report admin.Report) string {
 			server = f.Server
 			text += harmless(server) + ":\n"
 		}
-		text += fmt.Sprintf("  %-8s %s\n", f.Level, harmless(f.Message))
-		if f.Hint != "" {
-			text += fmt.Sprintf("  %-8s hint: %s\n", "", harmless(f.Hint))
-		}
+		text += entryText(f.Level, f.Message, f.Detail, f.Hint)
 	}
 	return text + fmt.Sprintf("failures: %d, warnings: %d\n", counts[admin.Failure], counts[admin.Warning])
 }

@@ -71,15 +71,9 @@ func failoverRows(s admin.Status) (rows [][]string) {
 			text += "; " + guardHolderText(*g)
 		}
 		rows = append(rows, []string{"failover guard", text})
-		if g.Problem != "" {
-			rows = append(rows, []string{"  problem", g.Problem})
-		}
 	}
 	if m := s.Mirror; m != nil {
 		rows = append(rows, []string{"mirror", mirrorText(*m)})
-		if m.Problem != "" {
-			rows = append(rows, []string{"  problem", m.Problem})
-		}
 	}
 	return rows
 }
@@ -96,13 +90,11 @@ func standbyTable(standbys []admin.Standby) string {
 	rows, notes := [][]string{{"SERVER", "STATE", "SYNC", "SLOTS READY"}}, ""
 	for _, s := range standbys {
 		ready := 0
-		if s.Problem != "" {
-			notes += fmt.Sprintf("%s: %s\n", s.Address, harmless(s.Problem))
-		}
 		for _, slot := range s.Slots {
-			if slot.State == "ready" {
+			switch slot.State {
+			case "ready":
 				ready++
-			} else {
+			case "waiting": // A slot that is blocked is among the problems.
 				notes += fmt.Sprintf("%s: %s is %s: %s\n", s.Address, slot.Name, slot.State, harmless(slot.Note))
 			}
 		}

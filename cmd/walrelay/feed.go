@@ -21,7 +21,7 @@ func (a *app) feedCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return show(a, command, status.Feeds, feedTable(status.Feeds))
+			return show(a, command, status.Feeds, feedTable(status.Feeds)+problemsOf("feed", status.Problems))
 		}),
 	}
 	drop := &cobra.Command{
@@ -48,16 +48,13 @@ func feedTable(feeds []admin.Feed) string {
 			string(f.Name), f.State, f.Database, strings.Join(f.Publications, ","),
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
-		texts := []string{f.Warning, f.Note}
+		texts := []string{f.Note}
 		alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
 			return other.Name == f.Name || other.Database != f.Database ||
 				!slices.Equal(other.Publications, f.Publications)
 		})
 		if len(alike) > 0 {
 			texts = append(texts, "its options are "+cmp.Or(feedOptions(f, alike), "the defaults"))
-		}
-		if f.Problem != nil {
-			texts = append(texts, f.Problem.Message, f.Problem.Detail, f.Problem.Hint)
 		}
 		for _, text := range texts {
 			if text != "" {

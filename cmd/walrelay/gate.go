@@ -21,23 +21,15 @@ func gateCell(slot admin.Slot) string {
 }
 
 // gateNotes returns sentences that say what keeps transactions from a slot's consumer, and what to do about it.
+// A hold is among the problems instead.
 func gateNotes(slot admin.Slot) (notes []string) {
 	add := func(format string, args ...any) { notes = append(notes, fmt.Sprintf(format, args...)) }
-	if resent := slot.Resent; resent != nil {
-		add("%s has been resent %d times, so the consumer may be failing on it or one soon after; "+
-			"its log has the LSN, as \"finished at\"; see walrelay queue show %s --lsn %s",
-			resent.Ref, resent.Times, slot.Name, resent.CommitLSN)
-	}
 	gate := slot.Gate
 	if gate == nil {
 		return notes
 	}
 	if gate.Paused {
 		add("paused until walrelay slot resume %s", slot.Name)
-	}
-	if gate.Hold != nil {
-		add("held before %s: %s; look with walrelay queue show, skip it or not, and run walrelay slot resume",
-			gate.Hold.Ref, gate.Hold.Cause)
 	}
 	if stop := gate.Stop; stop != nil && stop.Reached {
 		add("stopped before %s until walrelay slot resume %s", stop, slot.Name)

@@ -96,8 +96,20 @@ func atStop(slot admin.Slot, target protocol.LSN) (bool, error) {
 		gate.Hold != nil && gate.Hold.CommitLSN < target,
 		slot.Resent != nil && slot.Resent.CommitLSN < target:
 		return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the slot cannot reach its stop point yet").
-			WithDetail("%s.", strings.Join(gateNotes(slot), "; ")).
+			WithDetail("%s.", obstacle(slot)).
 			WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
 	}
 	return false, nil
+}
+
+// obstacle says what keeps a slot from its stop point.
+func obstacle(slot admin.Slot) string {
+	causes := gateNotes(slot)
+	if hold := slot.Gate.Hold; hold != nil {
+		causes = append(causes, fmt.Sprintf("held before %s: %s", hold.Ref, hold.Cause))
+	}
+	if resent := slot.Resent; resent != nil {
+		causes = append(causes, fmt.Sprintf("%s has been resent %d times", resent.Ref, resent.Times))
+	}
+	return strings.Join(causes, "; ")
 }

@@ -39,7 +39,7 @@ func (a *app) slotList() *cobra.Command {
 			if dropped {
 				return show(a, command, status.DroppedSlots, droppedTable(status.DroppedSlots))
 			}
-			return show(a, command, status.Slots, slotTable(status.Slots))
+			return show(a, command, status.Slots, slotTable(status.Slots)+problemsOf("slot", status.Problems))
 		}),
 	}
 	command.Flags().BoolVar(&dropped, "dropped", false, "list the dropped slots that can be restored instead")

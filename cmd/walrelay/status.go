@@ -24,7 +24,8 @@ func askStatus(ctx context.Context, relay *adminclient.Client) (admin.Status, er
 
 func (a *app) statusCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "status", Short: "Show the upstream, the spool, the slots, and who holds back WAL and VACUUM", Args: noArgs,
+		Use: "status", Args: noArgs,
+		Short: "Show the problems, the upstream, the spool, the slots, and who holds back WAL and VACUUM",
 		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, _ []string) error {
 			status, err := askStatus(command.Context(), relay)
 			if err != nil {
@@ -42,30 +43,18 @@ func statusText(s admin.Status) string {
 		{"upstream", fmt.Sprintf("%s, %s for %s, ack = %s",
 			upstream.Address, upstream.State, age(upstream.Since), upstream.Ack)},
 	}
-	addIfSet := func(label, text string) {
-		if text != "" {
-			rows = append(rows, []string{label, text})
-		}
-	}
-	if problem := upstream.Problem; problem != nil {
-		addIfSet("  problem", problem.Message)
-		addIfSet("  detail", problem.Detail)
-		addIfSet("  hint", problem.Hint)
-	}
-	addIfSet("  warning", upstream.Warning)
-	if problem := s.Settings.Problem; problem != nil {
-		addIfSet("reload refused", problem.Message)
-	}
-	addIfSet("restart needed for", strings.Join(s.Settings.PendingRestart, ", "))
-	addIfSet("spool", spoolText(s))
-	for _, d := range s.Spool.Damage {
-		addIfSet("  damaged", damageText(d))
+	rows = append(rows, []string{"spool", spoolText(s)})
+	if oldest := recoverableText(s); oldest != "" {
+		rows = append(rows, []string{"recoverable from", oldest})
 	}
 	rows = append(rows,
 		[]string{"oldest LSN", claimText(s.Oldest.LSN, s.Oldest.LSNHolder)},
 		[]string{"oldest xmin", claimText(s.Oldest.Xmin, s.Oldest.XminHolder)},
 		[]string{"oldest catalog_xmin", claimText(s.Oldest.CatalogXmin, s.Oldest.CatalogXminHolder)})
-	parts := []string{table(append(rows, failoverRows(s)...))}
+	if s.Oldest.UpstreamLSN != 0 {
+		rows = append(rows, []string{"oldest LSN upstream", claimText(s.Oldest.UpstreamLSN, s.Oldest.UpstreamLSNHolder)})
+	}
+	parts := []string{table(append(rows, failoverRows(s)...)), problemsText(s.Problems)}
 	if len(s.Feeds) > 0 {
 		parts = append(parts, feedTable(s.Feeds))
 	}
@@ -96,6 +85,25 @@ func spoolText(s admin.Status) string {
 		text += fmt.Sprintf(", %s behind the upstream", size(behind))
 	}
 	return text
+}
+
+// recoverableText gives the oldest time that the WAL reaches back to, and the one that every feed does.
+func recoverableText(s admin.Status) string {
+	var parts []string
+	add := func(what string, since time.Time) {
+		if !since.IsZero() {
+			parts = append(parts, fmt.Sprintf("%s (%s ago) for %s", since.Local().Format(time.DateTime), age(since), what))
+		}
+	}
+	var feedsSince time.Time
+	for _, feed := range s.Feeds {
+		if len(feed.Slots) > 0 && feed.StartTime.After(feedsSince) {
+			feedsSince = feed.StartTime
+		}
+	}
+	add("WAL", s.Spool.StartTime)
+	add("every feed", feedsSince)
+	return strings.Join(parts, ", ")
 }
 
 // claimText names the oldest LSN or xmin, and the slot or consumer that needs it.

@@ -13,9 +13,13 @@ type Report struct {
 type Finding struct {
 	Level Level `json:"level"`
 	Topic Topic `json:"topic"`
+	// Kind and Subject are those of the Problem that a Warning or a Failure stands for.
+	Kind    ProblemKind `json:"kind,omitempty"`
+	Subject string      `json:"subject,omitempty"`
 	// Server is the address of the server that the finding is about, if any.
 	Server  string `json:"server,omitempty"`
 	Message string `json:"message"`
+	Detail  string `json:"detail,omitempty"`
 	// Hint says how to fix a Warning or a Failure.
 	Hint string `json:"hint,omitempty"`
 }

@@ -26,7 +26,12 @@ type Status struct {
 	// DroppedSlots are the dropped slots that can still be restored.
 	DroppedSlots []Slot   `json:"dropped_slots"`
 	Settings     Settings `json:"settings"`
+	// Problems is all that is wrong, failures first.
+	Problems []Problem `json:"problems"`
 }
+
+// IsMirror reports whether the relay is a mirror that is not promoted.
+func (s Status) IsMirror() bool { return s.Mirror != nil && s.Mirror.Role == "mirror" }
 
 // Settings says how the settings in force relate to their files.
 type Settings struct {
@@ -57,6 +62,9 @@ type Upstream struct {
 	Warning string `json:"warning,omitempty"`
 }
 
+// Connected reports whether the relay streams from its upstream, or reaches it if it takes no WAL.
+func (u Upstream) Connected() bool { return u.State == "streaming" || u.State == "reachable" }
+
 // Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes include the feeds.
 type Spool struct {
 	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
@@ -65,6 +73,8 @@ type Spool struct {
 	EndLSN       protocol.LSN        `json:"end_lsn,omitzero"`
 	SizeBytes    uint64              `json:"size_bytes"`
 	MaxSizeBytes uint64              `json:"max_size_bytes"`
+	// StartTime is when the WAL at StartLSN was received. It is the oldest time that a recovery or a slot can go back to.
+	StartTime time.Time `json:"start_time,omitzero"`
 	// FreeBytes is the volume's free space, less the reserve that the relay leaves unused.
 	FreeBytes uint64 `json:"free_bytes"`
 	// Damage lists the parts that were found unreadable, and have been neither repaired nor trimmed yet.
@@ -92,6 +102,9 @@ type Oldest struct {
 	XminHolder        string       `json:"xmin_holder,omitempty"`
 	CatalogXmin       uint32       `json:"catalog_xmin,omitzero"`
 	CatalogXminHolder string       `json:"catalog_xmin_holder,omitempty"`
+	// UpstreamLSN is the oldest WAL that a consumer's slot holds on the upstream, and not in the spool.
+	UpstreamLSN       protocol.LSN `json:"upstream_lsn,omitzero"`
+	UpstreamLSNHolder string       `json:"upstream_lsn_holder,omitempty"`
 }
 
 // Progress is what a consumer has reported. Transaction IDs are as
@@ -99,11 +112,12 @@ type Oldest struct {
 type Progress struct {
 	FlushLSN  protocol.LSN `json:"flush_lsn,omitzero"`
 	ReplayLSN protocol.LSN `json:"replay_lsn,omitzero"`
-	// LagBytes is the distance from FlushLSN to the end of the WAL or the feed, less DelayedBytes. It is zero without a
-	// FlushLSN. DelayedBytes is the part that the slot's delay does not let through yet.
+	// LagBytes is the distance from FlushLSN to the upstream's last known position, less DelayedBytes. It is zero
+	// without a FlushLSN. DelayedBytes is the part that the slot's delay does not let through yet.
 	LagBytes     uint64 `json:"lag_bytes"`
 	DelayedBytes uint64 `json:"delayed_bytes,omitzero"`
-	// Lag is how long a logical slot's oldest unflushed position has been spooled, less its delay.
+	// Lag is how long a logical slot's oldest unflushed position has been spooled, less its delay. If the feed has
+	// stopped short of the upstream, it is at least the time since the feed last got anything.
 	Lag         Duration `json:"lag_seconds,omitzero"`
 	Xmin        uint32   `json:"xmin,omitzero"`
 	CatalogXmin uint32   `json:"catalog_xmin,omitzero"`
@@ -121,8 +135,8 @@ const (
 	// Releasing is a slot on its way back to the upstream, and Released one that has arrived.
 	Releasing SlotState = "releasing"
 	Released  SlotState = "released"
-	// Tunnelled is the upstream's own slot. It is listed while a consumer streams from it
-	// through the relay, and if CREATE_REPLICATION_SLOT made it through the relay.
+	// Tunnelled is the upstream's own slot. It is listed once it has been created or streamed from
+	// through the relay, for as long as it exists.
 	Tunnelled SlotState = "tunnelled"
 	// Invalidated is a slot that lost its WAL to spool.max_size.
 	Invalidated SlotState = "invalidated"
@@ -156,9 +170,32 @@ type Slot struct {
 	// DroppedAt and KeptUntil are set on a dropped slot.
 	DroppedAt time.Time `json:"dropped_at,omitzero"`
 	KeptUntil time.Time `json:"kept_until,omitzero"`
-	// Note says why a takeover or a release has not ended, or that the slot's feed has failed.
+	// Note says why a takeover or a release has not ended, that the slot's feed has failed, or why it is tunnelled.
 	Note string `json:"note,omitempty"`
+	// OnUpstream is set in a status for a slot that is tunnelled or being taken over.
+	OnUpstream *OnUpstream `json:"on_upstream,omitempty"`
 }
+
+// OnUpstream describes a consumer's slot that holds WAL on the upstream.
+type OnUpstream struct {
+	// Reason is a fixed word for why the slot is there, which docs/logical.md lists. Cause is a clause that says the same.
+	Reason string `json:"reason"`
+	Cause  string `json:"cause"`
+	// RestartLSN is where the WAL that the slot holds begins, and HeldBytes is how much that is. Both are zero until the
+	// relay has read them.
+	RestartLSN  protocol.LSN `json:"restart_lsn,omitzero"`
+	HeldBytes   uint64       `json:"held_bytes,omitzero"`
+	Invalidated bool         `json:"invalidated,omitzero"`
+	// Direct says that a consumer streams from the slot without the relay.
+	Direct bool `json:"direct,omitzero"`
+}
+
+// The reasons of a slot that is being taken over. OriginalNeeded says that the relay cannot stand in for the original
+// yet, and OriginalKept that something else keeps it from dropping the original.
+const (
+	OriginalNeeded = "original_needed"
+	OriginalKept   = "original_kept"
+)
 
 // Consumer describes a client that is streaming from the relay.
 type Consumer struct {
@@ -199,6 +236,8 @@ type Feed struct {
 	EndLSN    protocol.LSN        `json:"end_lsn,omitzero"`
 	SizeBytes uint64              `json:"size_bytes"`
 	Slots     []protocol.SlotName `json:"slots"`
+	// StartTime is when the feed received what it has at StartLSN. It is left out if the feed is empty.
+	StartTime time.Time `json:"start_time,omitzero"`
 	// KeptUntil is set on a feed that outlives its last slot, which Note explains.
 	KeptUntil time.Time `json:"kept_until,omitzero"`
 	Note      string    `json:"note,omitempty"`

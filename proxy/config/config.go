@@ -38,6 +38,8 @@ type Config struct {
 	// Slots and Standbys come only from the file.
 	Slots    []SlotRule
 	Standbys []Standby
+	// File is the path of the config file, or empty if there is none.
+	File string
 }
 
 // Upstream is the [upstream] table.
@@ -165,6 +167,7 @@ func Load(sources Sources) (*Config, error) {
 		sources.File = sources.Getenv("WALRELAY_CONFIG")
 	}
 	if sources.File != "" {
+		c.File = sources.File
 		if err := c.loadFile(sources.File); err != nil {
 			return nil, err
 		}

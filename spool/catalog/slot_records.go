@@ -35,6 +35,20 @@ type Slot struct {
 	PastFork protocol.LSN `json:"past_fork,omitzero"`
 	// Namesake is the upstream's slot of the same name. It is zero in the phase SlotOwned.
 	Namesake feedback.Namesake `json:"twin,omitzero"`
+	// Stay is set in the phase SlotUpstream, once a stream from the slot has been tunnelled.
+	Stay *Stay `json:"stay,omitempty"`
+}
+
+// Stay says why a slot stays on the upstream. It is immutable.
+type Stay struct {
+	feedback.Stay
+	// Key is what the slot's consumer last asked for, or nil if no feed could have served that.
+	Key *FeedKey `json:"key,omitempty"`
+}
+
+// Equal reports whether two stays have the same reason and key.
+func (s Stay) Equal(other Stay) bool {
+	return s.Stay == other.Stay && (s.Key == nil) == (other.Key == nil) && (s.Key == nil || s.Key.Equal(*other.Key))
 }
 
 // Slots returns every slot, by name.

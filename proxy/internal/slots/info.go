@@ -84,7 +84,7 @@ func (t *Table) Find(name protocol.SlotName) (info Info, found bool) {
 	return info, true
 }
 
-// List describes the slots that the relay serves, and those that were created through it on the upstream, by name.
+// List describes the slots that the relay serves, and those that stay on the upstream, by name.
 func (t *Table) List() (infos []Info) {
 	t.mu.Lock()
 	for _, e := range t.slots {
@@ -102,8 +102,9 @@ type Stream struct {
 	Client *Client
 	Since  time.Time
 	Slot   protocol.SlotName
-	// Tunnelled says that the slot is the upstream's. Then the positions are not known.
+	// Tunnelled says that the slot is the upstream's. Then the positions are not known, and Stay has the reason.
 	Tunnelled bool
+	Stay      feedback.Stay
 	Logical   bool
 	Sent      protocol.LSN
 	Status    protocol.StandbyStatus
@@ -117,7 +118,7 @@ func (t *Table) Streams() (streams []Stream) {
 	for l := range t.leases {
 		stream := Stream{
 			Client: l.client, Since: l.since, Slot: l.tunnelled, Tunnelled: l.tunnelled != "", Logical: l.logical,
-			Sent: l.position(), Status: l.status, LastReply: l.lastReply, Horizon: l.claim.Horizon,
+			Sent: l.position(), Status: l.status, LastReply: l.lastReply, Horizon: l.claim.Horizon, Stay: l.stay,
 		}
 		if l.slot != nil {
 			stream.Slot, stream.Horizon = l.slot.Name, l.slot.Horizon

@@ -46,8 +46,9 @@ type Lease struct {
 	timeline protocol.TimelineID
 	since    time.Time
 	sent     atomic.Uint64
-	// tunnelled names the upstream's slot for a stream that bypasses the spool.
+	// tunnelled names the upstream's slot for a stream that bypasses the spool, and stay says why it does.
 	tunnelled protocol.SlotName
+	stay      feedback.Stay
 	logical   bool
 	// key, gate and rerouted are set for a stream from feeds.
 	gate     *gates.Gate
@@ -106,9 +107,9 @@ func (t *Table) LeasePhysical(client *Client, start protocol.StartPhysical) (*Le
 }
 
 // LeaseTunnel lists a stream that is forwarded to a slot on the upstream. It claims nothing.
-func (t *Table) LeaseTunnel(client *Client, name protocol.SlotName, logical bool) *Lease {
+func (t *Table) LeaseTunnel(client *Client, name protocol.SlotName, logical bool, why feedback.Stay) *Lease {
 	l := t.newLease(client)
-	l.tunnelled, l.logical = name, logical
+	l.tunnelled, l.logical, l.stay = name, logical, why
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.leases[l] = struct{}{}
@@ -237,6 +238,9 @@ func (l *Lease) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.leases, l)
+	if e := t.slots[l.tunnelled]; e != nil && e.Phase == feedback.SlotUpstream {
+		e.InactiveSince = t.options.Now()
+	}
 	if e := l.slot; e != nil {
 		e.lease, l.slot = nil, nil
 		if !t.stopping.Load() {

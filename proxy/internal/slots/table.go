@@ -95,6 +95,8 @@ type Table struct {
 	copyChanged notify.Broadcast
 	// bystanders are the tunnelled streams of slots whose consumers may make table copies too.
 	bystanders map[*bystander]struct{}
+	// missing has the recent requests for slots that do not exist.
+	missing map[protocol.SlotName]MissingSlot
 }
 
 // entry is a slot in the table.
@@ -140,7 +142,7 @@ func Open(options Options) (*Table, error) {
 		options: options, walClaimsChanged: notify.NewSignal(),
 		slots: map[protocol.SlotName]*entry{}, leases: map[*Lease]struct{}{},
 		dropped: map[catalog.DropID]*catalog.DroppedSlot{}, reserved: map[*catalog.Slot]struct{}{},
-		bystanders: map[*bystander]struct{}{},
+		bystanders: map[*bystander]struct{}{}, missing: map[protocol.SlotName]MissingSlot{},
 	}
 	t.config.Store(options.Config)
 	for _, record := range stored {

@@ -121,3 +121,12 @@ func ParseBool(s string) (bool, error) {
 	}
 	return false, fmt.Errorf("invalid value %q; use true or false", s)
 }
+
+// FormatSize writes a number of bytes as pg_size_pretty does.
+func FormatSize(bytes uint64) string {
+	names := []string{"bytes", "kB", "MB", "GB", "TB"}
+	for bytes >= 10<<10 && len(names) > 1 {
+		bytes, names = (bytes>>9+1)>>1, names[1:]
+	}
+	return fmt.Sprintf("%d %s", bytes, names[0])
+}

@@ -29,6 +29,8 @@ type source struct {
 	clientCertFile string
 	// passfileErr says why the password file could not be read. It is nil if a password was found.
 	passfileErr error
+	// passwordFiles are the paths of the files that may have passwords for the connection string.
+	passwordFiles []string
 }
 
 // parseConninfo reads a connection string as libpq does for a replication client.
@@ -55,7 +57,7 @@ func parseConninfo(conninfo string) (*source, error) {
 	kind, wantsPrimary := values.sessionKind()
 	config.ValidateConnect = kind.validate
 	s := &source{Config: config, conninfo: conninfo, wantsPrimary: wantsPrimary}
-	s.clientCertFile = values.clientCertFile()
+	s.clientCertFile, s.passwordFiles = values.clientCertFile(), values.passwordFiles()
 	if config.Password == "" {
 		s.passfileErr = values.passfileError()
 	}

@@ -170,6 +170,9 @@ func (d *Dialer) Database() string { return d.source.Load().Database }
 // Password returns the password of the relay's own role, or "" if none is known.
 func (d *Dialer) Password() string { return d.source.Load().Password }
 
+// PasswordFiles returns the paths of the files that may have passwords for the connection string. They need not exist.
+func (d *Dialer) PasswordFiles() []string { return d.source.Load().passwordFiles }
+
 // WhyNoPassword returns a sentence for a hint if NewDialer found no password and could not read the password file.
 // Otherwise it returns "".
 func (d *Dialer) WhyNoPassword() string {

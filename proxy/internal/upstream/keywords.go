@@ -16,6 +16,8 @@ import (
 type keywords struct {
 	// given has the keywords of the connection string, and service those of its entry in the service file.
 	given, service map[string]string
+	// serviceFile is the path of the file that service was read from.
+	serviceFile string
 }
 
 // readKeywords reads a connection string that pgconn has accepted, and so does not check its syntax.
@@ -37,7 +39,7 @@ func readKeywords(conninfo string) (keywords, error) {
 	if err != nil {
 		return keywords{}, fmt.Errorf("read the service file: %w", err)
 	}
-	k.service = service.Settings
+	k.service, k.serviceFile = service.Settings, path
 	return k, nil
 }
 
@@ -51,6 +53,19 @@ func (k keywords) lookup(keyword, variable string) (value string, found bool) {
 	}
 	value = os.Getenv(variable)
 	return value, value != ""
+}
+
+// passwordFiles returns the path of the password file, which need not exist, and that of the service file if the
+// service has a password.
+func (k keywords) passwordFiles() []string {
+	passfile, named := k.lookup("passfile", "PGPASSFILE")
+	if !named {
+		passfile = inHome(".pgpass")
+	}
+	if k.service["password"] != "" {
+		return []string{passfile, k.serviceFile}
+	}
+	return []string{passfile}
 }
 
 // inHome returns the path of one of libpq's default files, or "" if there is no home directory.

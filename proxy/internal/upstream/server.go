@@ -19,22 +19,34 @@ func (c *Conn) Slots() (ServerSlots, error) {
 	rows, err := c.Query(`SELECT slot_name, database, plugin,
 		CASE slot_type WHEN 'logical' THEN confirmed_flush_lsn ELSE restart_lsn END,
 		catalog_xmin, active, temporary, two_phase, j @> '{"failover": true}', j @> '{"synced": true}',
-		wal_status = 'lost' OR j @> '{"conflicting": true}' OR j ->> 'invalidation_reason' IS NOT NULL, xmin
+		wal_status = 'lost' OR j @> '{"conflicting": true}' OR j ->> 'invalidation_reason' IS NOT NULL, xmin,
+		restart_lsn
 		FROM pg_catalog.pg_replication_slots s, to_jsonb(s) j`)
 	slots := ServerSlots{}
 	for _, row := range rows {
 		// Each of these is zero for NULL.
 		position, _ := protocol.ParseLSN(row[3])
+		restart, _ := protocol.ParseLSN(row[12])
 		catalogXmin, _ := strconv.ParseUint(row[4], 10, 32)
 		xmin, _ := strconv.ParseUint(row[11], 10, 32)
 		slots[protocol.SlotName(row[0])] = feedback.ServerSlot{
-			Name: protocol.SlotName(row[0]), Database: row[1], Plugin: row[2], Position: position,
+			Name: protocol.SlotName(row[0]), Database: row[1], Plugin: row[2], Position: position, Restart: restart,
 			Xmin: protocol.XID(xmin), CatalogXmin: protocol.XID(catalogXmin),
 			Active: row[5] == "t", Temporary: row[6] == "t", TwoPhase: row[7] == "t",
 			Failover: row[8] == "t", Synced: row[9] == "t", Invalidated: row[10] == "t",
 		}
 	}
 	return slots, err
+}
+
+// CheckFreeSlot returns the error that creating a slot would give if the server has none free.
+func (c *Conn) CheckFreeSlot() error {
+	row, err := c.queryRow(
+		"SELECT count(*) < current_setting('max_replication_slots')::int FROM pg_get_replication_slots()", 1)
+	if err == nil && row[0] != "t" {
+		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "all replication slots are in use")
+	}
+	return err
 }
 
 // Server has the facts that decide whether a server can keep slots for a promotion.

@@ -152,7 +152,7 @@ func (c *candidate) ahead(users []protocol.SlotName) string {
 func (c *candidate) needed(sources upstream.ServerSlots) map[protocol.SlotName]feedback.Tenure {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
 	for _, info := range c.relay.Slots.List() {
-		if info.Phase == feedback.SlotUpstream {
+		if info.Phase == feedback.SlotUpstream && info.Logical != nil {
 			tenures[info.Name] = ""
 		}
 	}

@@ -38,7 +38,7 @@ func (a Attacher) Physical(
 	case start.Slot.Validate() != nil:
 		return nil, slots.Missing(start.Slot)
 	case !a.TakeOver:
-		return nil, slots.ErrNotHere
+		return nil, slots.Stays(feedback.StayTakeOverOff, nil)
 	default:
 		if err := a.Mover.TakeOverPhysical(ctx, client, start); err != nil {
 			return nil, err
@@ -47,9 +47,17 @@ func (a Attacher) Physical(
 	return a.Slots.LeasePhysical(client, start)
 }
 
-// MayTakeOver reports whether a logical slot of that name could move into the relay.
-func (a Attacher) MayTakeOver(name protocol.SlotName) bool {
-	return a.TakeOver && name.Validate() == nil && !name.TableSync()
+// CheckTakeOver returns a slots.StaysError if no logical slot of that name could move into the relay.
+func (a Attacher) CheckTakeOver(name protocol.SlotName) error {
+	switch invalid := name.Validate(); {
+	case name.TableSync():
+		return slots.Stays(feedback.StayTableCopy, nil)
+	case !a.TakeOver:
+		return slots.Stays(feedback.StayTakeOverOff, nil)
+	case invalid != nil:
+		return slots.Stays(feedback.StayUnusable, invalid)
+	}
+	return nil
 }
 
 // Logical begins a stream with that key, which asks for start, and returns once a feed has the key. It takes

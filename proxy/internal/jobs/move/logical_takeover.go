@@ -16,15 +16,11 @@ import (
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
-var (
-	// errStartsLater says that a feed does not reach back to a slot.
-	errStartsLater = errors.New("the feed starts after the slot's position")
-	// errInexact says that a slot's backlog may do for its own consumer, but not for others that share a feed.
-	errInexact = errors.New("the upstream relay has the slot's backlog only under other publications or options")
-)
+// errStartsLater says that a feed does not reach back to a slot.
+var errStartsLater = errors.New("the feed starts after the slot's position")
 
 // TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
-// it is. If the slot is to stay on the upstream, it fails with slots.ErrNotHere. The caller has the slot locked.
+// it is. If the slot is to stay on the upstream, it fails with a slots.StaysError. The caller has the slot locked.
 func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key catalog.FeedKey) error {
 	tombstone := m.Slots.Record(name)
 	if tombstone.Phase == feedback.SlotDropping {
@@ -33,7 +29,7 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	// Whatever keeps the slot from being taken over, the tunnel shows the consumer as PostgreSQL would.
 	conn, err := m.Control.Logical(ctx, key)
 	if err != nil {
-		return slots.ErrNotHere
+		return slots.Stays(feedback.StayNoLogin, err)
 	}
 	defer conn.Close()
 	original, err := conn.InspectLogicalSlot(name)
@@ -41,17 +37,31 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	case err != nil:
 		return err
 	case !original.Usable:
-		return slots.ErrNotHere
+		return slots.Stays(feedback.StayUnusable, nil)
 	case original.Active:
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active on the upstream", name)
 	case tombstone.Logical != nil && tombstone.Move().StaysUpstream(sightingOf(original)):
-		return slots.ErrNotHere
+		return slots.Stays(feedback.StayReleased, nil)
 	}
-	// A feed would fail, or on PostgreSQL 18 skip changes whether or not the consumer is there.
-	if err := conn.CheckPublications(key.Publications); protocol.CodeOf(err) == protocol.UndefinedObject {
-		return slots.ErrNotHere
+	if err := checkPublications(conn.Conn, key); err != nil {
+		return err
 	}
+	return m.putOnFeed(ctx, conn.Conn, name, key, original)
+}
 
+// checkPublications returns a slots.StaysError if one of a key's publications does not exist. A feed would fail, or on
+// PostgreSQL 18 skip changes whether or not the consumer is there.
+func checkPublications(conn *upstream.Conn, key catalog.FeedKey) error {
+	if err := conn.CheckPublications(key.Publications); protocol.CodeOf(err) == protocol.UndefinedObject {
+		return slots.Stays(feedback.StayNoPublication, err)
+	}
+	return nil
+}
+
+// putOnFeed records a slot on a feed that covers its original's position, and creates that feed if there is none.
+func (m *Mover) putOnFeed(
+	ctx context.Context, conn *upstream.Conn, name protocol.SlotName, key catalog.FeedKey, original upstream.LogicalSlot,
+) error {
 	endSeeding, err := m.Creator.AwaitTurn(ctx, key, original.Confirmed)
 	if err != nil {
 		return err
@@ -62,22 +72,21 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	if err := m.join(ctx, &pins, name, key, original); !errors.Is(err, errStartsLater) {
 		return err
 	}
-	feed, err := m.Creator.Create(ctx, &pins, conn.Conn, key, upkeep.Seed{
+	feed, err := m.Creator.Create(ctx, &pins, conn, key, upkeep.Seed{
 		Slot:  name,
-		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return m.exactBegin(ctx, conn.Conn, feed) },
+		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return m.exactBegin(ctx, conn, feed) },
 	})
-	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded || errors.Is(err, errInexact) {
-		m.Log.Warn("a slot stays on the upstream, for want of a feed", slots.Field(name), zap.Error(err))
-		return slots.ErrNotHere
+	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
+		return slots.Stays(feedback.StayNoRoom, err)
 	}
 	if err != nil {
 		return err
 	}
 	original.Confirmed = feed.Record().Begin
-	return m.adopt(ctx, name, feed, original)
+	return m.recordOnFeed(ctx, name, feed, original)
 }
 
-// exactBegin returns where a new feed's upstream slot stands. It fails with errInexact
+// exactBegin returns where a new feed's upstream slot stands. It fails with a slots.StaysError
 // if an upstream relay cannot send from there what a direct slot with the feed's key would.
 func (m *Mover) exactBegin(ctx context.Context, conn *upstream.Conn, feed *feeds.Feed) (protocol.LSN, error) {
 	begin, err := conn.AdvanceLogicalSlot(ctx, feed.Slot, 0)
@@ -90,7 +99,7 @@ func (m *Mover) exactBegin(ctx context.Context, conn *upstream.Conn, feed *feeds
 	case errors.Is(err, upstream.ErrNotInRelay), protocol.CodeOf(err) == protocol.FeatureNotSupported:
 		return begin, nil
 	case err == nil && exactFrom > begin:
-		return 0, errInexact
+		return 0, slots.StaysError{Stay: feedback.Stay{Reason: feedback.StayInexact, Until: exactFrom}}
 	}
 	return begin, err
 }
@@ -106,11 +115,11 @@ func (m *Mover) join(
 	if feed == nil {
 		return errStartsLater
 	}
-	return m.adopt(ctx, name, feed, original)
+	return m.recordOnFeed(ctx, name, feed, original)
 }
 
-// adopt records a slot at its original's position, on a feed that is pinned.
-func (m *Mover) adopt(
+// recordOnFeed records a slot at its original's position, on a feed that is pinned.
+func (m *Mover) recordOnFeed(
 	ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot,
 ) error {
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
@@ -119,8 +128,8 @@ func (m *Mover) adopt(
 		case tx.Start(feed.ID) > original.Confirmed:
 			return errStartsLater
 		case tombstone.Phase == feedback.SlotForwarded: // Another client's stream has just been forwarded.
-			return slots.ErrNotHere
-		case tombstone.Phase == feedback.SlotUpstream: // It may have been delayed or paused already.
+			return slots.Stays(feedback.StayReleased, nil)
+		case tombstone.Phase == feedback.SlotUpstream && tombstone.Logical != nil: // It may be delayed or paused already.
 			gate = tombstone.Logical.Gate
 		}
 		d, err := tx.Add(catalog.Slot{

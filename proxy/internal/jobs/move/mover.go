@@ -3,11 +3,15 @@
 // A slot's namesake is the upstream's slot of the same name: the original during a takeover, the new one
 // during a release. The steps are those of feedback.Move, for physical and logical slots alike. Each is stored
 // before the next, and Run takes a move up again after a crash. A job locks only its own slot.
+//
+// A slot that cannot be taken over stays on the upstream, and its streams are tunnelled. The lookout reads what such
+// slots hold, and tries again once the reason is gone.
 package move
 
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -37,14 +41,16 @@ const (
 
 // Options are a Mover's collaborators.
 type Options struct {
-	Slots   *slots.Table
-	Moves   slots.Moves
-	Names   slots.Names
-	Feeds   *feeds.Set
-	Streams *logical.Streams
-	Creator *upkeep.Creator
-	Cluster *cluster.Cluster
-	Control *cluster.Control
+	// TakeOver is upstream.take_over.
+	TakeOver bool
+	Slots    *slots.Table
+	Moves    slots.Moves
+	Names    slots.Names
+	Feeds    *feeds.Set
+	Streams  *logical.Streams
+	Creator  *upkeep.Creator
+	Cluster  *cluster.Cluster
+	Control  *cluster.Control
 	// ConfirmHorizon returns once the relay's upstream slot holds the physical consumers' xmins.
 	ConfirmHorizon func(ctx context.Context) error
 	Log            *zap.Logger
@@ -53,6 +59,8 @@ type Options struct {
 // Mover is safe for concurrent use.
 type Mover struct {
 	Options
+	// seen has the upstream's slots as the lookout last read them.
+	seen atomic.Pointer[UpstreamSlots]
 
 	mu sync.Mutex
 	// attempts has the last attempt at each move that is not over.
@@ -76,6 +84,7 @@ func New(options Options) *Mover {
 func (m *Mover) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
+	running.Go(func() { m.keepLookout(ctx) })
 	places, finished := make(chan struct{}, maxBackground), notify.NewSignal()
 	var pacer notify.Pacer
 	for ctx.Err() == nil {

@@ -186,9 +186,12 @@ func TestAForwardedStreamIsRecordedFirstAndNeverPassesAPause(t *testing.T) {
 	pause(t, r, "paused")
 	var forwardedIn []feedback.SlotPhase
 	forward := func(name protocol.SlotName) error {
-		return m.ForwardLogical(t.Context(), st.NewConsumer().Client, name, "postgres", func() error {
-			forwardedIn = append(forwardedIn, r.Stored(name).Phase)
-			return nil
+		return m.Forward(t.Context(), Forwarding{
+			Client: st.NewConsumer().Client, Slot: name, Database: "postgres",
+			Run: func(func()) (*protocol.Error, error) {
+				forwardedIn = append(forwardedIn, r.Stored(name).Phase)
+				return nil, nil
+			},
 		})
 	}
 

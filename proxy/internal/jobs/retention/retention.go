@@ -53,6 +53,8 @@ type Keeper struct {
 	options Options
 	config  atomic.Pointer[config.Spool]
 	maxSize atomic.Uint64
+	// trimmedUntil is nil until the size limit has cut into spool.retain.
+	trimmedUntil atomic.Pointer[time.Time]
 
 	// Only Run uses the rest.
 
@@ -80,6 +82,26 @@ func (k *Keeper) Apply(settings config.Spool) { k.config.Store(&settings) }
 
 // MaxSize returns the limit in force.
 func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
+
+// TrimmedUntil returns when the newest data arrived that the size limit has trimmed in spite of spool.retain. It is
+// zero if that has not happened since the relay started.
+func (k *Keeper) TrimmedUntil() time.Time {
+	if until := k.trimmedUntil.Load(); until != nil {
+		return *until
+	}
+	return time.Time{}
+}
+
+// noteTrim notes that a log is about to be trimmed. Its arguments say when the last of what is trimmed arrived.
+func (k *Keeper) noteTrim(received time.Time, err error) {
+	if err != nil {
+		return // Damage is reported by itself.
+	}
+	received = clock.Past(received)
+	if time.Since(received) < k.config.Load().Retain && received.After(k.TrimmedUntil()) {
+		k.trimmedUntil.Store(&received)
+	}
+}
 
 // Size returns the bytes that count towards the limit.
 func (k *Keeper) Size() uint64 { return k.options.Spool.WAL().Size() + k.options.Feeds.Size() }
@@ -167,9 +189,17 @@ func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feed
 	for id, start := range plan.Starts {
 		switch feed := k.options.Feeds.Get(id); {
 		case id == 0:
+			if start > usage.WAL.Expired {
+				k.noteTrim(k.options.Spool.WAL().View().ReceivedAt(start - 1))
+			}
 			err = errors.Join(err, k.options.Spool.WAL().Trim(start))
 		case feed != nil:
-			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error { return feed.Trim(ctx, log, start) }))
+			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error {
+				if plan.Again == feedback.FeedsSacrificed || plan.FeedsFull {
+					k.noteTrim(log.ReceivedAt(start - 1))
+				}
+				return feed.Trim(ctx, log, start)
+			}))
 		}
 	}
 	return plan, err

@@ -9,10 +9,11 @@ import (
 
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/certs"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 )
 
 // expiryNotice is how long before a certificate or a password expires the check begins to warn.
-const expiryNotice = 30 * 24 * time.Hour
+const expiryNotice = problems.ExpiryNotice
 
 // bundle has the certificates or revocation lists from one source, such as a file that a setting names.
 type bundle struct {

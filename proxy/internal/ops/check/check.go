@@ -1,4 +1,5 @@
-// Package check tests a relay's settings and its upstream, and says how to fix what it finds.
+// Package check inspects a relay's set-up: its settings, their files, and the servers that they name. Its findings go
+// into the list of package problems, which alone judges the state of a running relay.
 //
 // It first gathers facts, which changes nothing on disk or on any server. Judging them does no I/O.
 package check
@@ -15,6 +16,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -28,6 +30,8 @@ type Subject struct {
 	Dialer, First *upstream.Dialer
 	// Status is the status of the relay that runs in the data directory, or nil if none answers.
 	Status *admin.Status
+	// PasswordFiles are the paths of the files with passwords that the settings lead to. Only Run uses them.
+	PasswordFiles []string
 }
 
 // facts are everything that the check gathers before it judges.
@@ -46,8 +50,25 @@ type facts struct {
 	first error
 }
 
-// Run gathers the facts about a subject, and returns its findings.
+// Run returns the report on settings that are not those of a running relay, or need not be. If a relay runs in the data
+// directory, the report has that relay's problems too, apart from those of its own set-up.
 func Run(ctx context.Context, subject Subject) admin.Report {
+	inspection := Inspect(ctx, subject)
+	list := problems.Judge(problems.Facts{
+		Now: time.Now(), Inspection: inspection, PasswordFiles: problems.StatPasswordFiles(subject.PasswordFiles),
+	})
+	if subject.Status != nil {
+		for _, p := range subject.Status.Problems {
+			if _, ofSetup := p.Kind.SetupTopic(); !ofSetup && p.Kind != admin.KindPasswordsExposed {
+				list = append(list, p)
+			}
+		}
+	}
+	return problems.Report(inspection, list)
+}
+
+// Inspect gathers the facts about a subject's set-up, and returns its findings.
+func Inspect(ctx context.Context, subject Subject) problems.Inspection {
 	f := facts{Subject: subject, now: time.Now(), bundles: readBundles(ctx, subject), openFiles: descriptors.Limit()}
 	if subject.Config.DataDir != "" {
 		f.directory = inspectDirectory(subject.Config.DataDir)
@@ -63,10 +84,10 @@ func Run(ctx context.Context, subject Subject) admin.Report {
 		probes.Go(func() { f.first = tryLogin(ctx, subject.First) })
 	}
 	probes.Wait()
-	return f.judge()
+	return problems.Inspection{Began: f.now, Findings: f.judge()}
 }
 
-func (f *facts) judge() admin.Report {
+func (f *facts) judge() []admin.Finding {
 	findings := slices.Concat(f.judgeSettings(), f.judgeDirectory(), f.judgeDescriptors(), f.judgeRelay())
 	for _, b := range f.bundles {
 		findings = append(findings, b.judge(f.now)...)
@@ -82,14 +103,13 @@ func (f *facts) judge() admin.Report {
 			findings = append(findings, finding)
 		}
 	}
-	failed := slices.ContainsFunc(findings, func(finding admin.Finding) bool { return finding.Level == admin.Failure })
-	return admin.Report{OK: !failed, Findings: findings}
+	return findings
 }
 
 // mirror reports whether the relay is, or will start as, a mirror that is not promoted.
 func (s Subject) mirror() bool {
 	if s.Status != nil {
-		return s.Status.Mirror != nil && s.Status.Mirror.Role == "mirror"
+		return s.Status.IsMirror()
 	}
 	return s.Config.Mirror.Of != ""
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -74,9 +75,9 @@ func (s scene) refuse(i int, code protocol.SQLState) {
 func (s scene) show(days ...int) {
 	s.bundles = []bundle{{remedy: "Renew it.", certificates: ending(days...)}}
 }
-func (s scene) addNamesake(state admin.SlotState, note string) {
+func (s scene) addNamesake(state admin.SlotState) {
 	s.add(feedback.ServerSlot{Name: "s1", Position: 1})
-	s.Status.Slots = []admin.Slot{{Name: "s1", State: state, Note: note}}
+	s.Status.Slots = []admin.Slot{{Name: "s1", State: state}}
 }
 
 var judgements = []struct {
@@ -88,16 +89,9 @@ var judgements = []struct {
 	{"all is well", func(scene) {}, "", ""},
 	{"all is well before the first start", scene.beforeFirstStart, "", ""},
 	{"invalid settings", func(s scene) { s.Invalid = errors.New("no password") }, "failure settings", "no password"},
-	{"a change that waits", func(s scene) { s.Status.Settings.PendingRestart = []string{"listen"} },
-		"warning settings", "listen"},
 	{"a promoted mirror's name", func(s scene) {
 		s.Config.Name, s.Status.Mirror = "second", &admin.Mirror{Role: "first", Generation: 1}
 	}, "", ""},
-	{"an absent mirror", func(s scene) { s.Status.Mirror = &admin.Mirror{Role: "first", Peer: "second"} },
-		"warning relay", "second"},
-	{"a halted relay", func(s scene) { s.Status.Upstream.Problem = protocol.Errorf("", "gap").WithHint("Drain.") },
-		"failure relay", "gap; Drain."},
-	{"damage", func(s scene) { s.Status.Spool.Damage = []admin.Damage{{Cause: "checksum"}} }, "failure relay", "checksum"},
 	{"a limit above the volume", func(s scene) { s.Config.Spool.MaxSize = 101 << 30 },
 		"warning data_directory", "spool.max_size"},
 	{"a limit that is partly used", func(s scene) { s.Config.Spool.MaxSize, s.directory.used = 101<<30, 1<<30 }, "", ""},
@@ -153,12 +147,12 @@ var judgements = []struct {
 		s.settings[synchronousNames], s.Status.Consumers = "s1, walrelay", []admin.Consumer{{ApplicationName: "s1"}}
 	}, "", ""},
 
-	{"an original that stays", func(s scene) { s.addNamesake(admin.TakingOver, "it has moved") },
-		"warning slots", "it has moved (it is 100 MB behind)"},
-	{"an original that is needed", func(s scene) { s.addNamesake(admin.TakingOver, "") },
-		"warning slots", "Do not drop"},
-	{"a release", func(s scene) { s.addNamesake(admin.Releasing, "") }, "", ""},
-	{"a tunnelled slot that is idle", func(s scene) { s.addNamesake(admin.Tunnelled, "") },
+	{"a slot that the status lists with its WAL", func(s scene) {
+		s.addNamesake(admin.Tunnelled)
+		s.Status.Slots[0].OnUpstream = &admin.OnUpstream{}
+	}, "", ""},
+	{"a release", func(s scene) { s.addNamesake(admin.Releasing) }, "", ""},
+	{"another's slot that is idle", func(s scene) { s.add(feedback.ServerSlot{Name: "s1", Position: 1}) },
 		"warning slots", "pg_drop_replication_slot('s1')"},
 	{"slots of others that do no harm", func(s scene) {
 		s.add(feedback.ServerSlot{Name: "unused"})
@@ -180,15 +174,14 @@ var judgements = []struct {
 	{"one expired authority", func(s scene) { s.show(300, -1); s.bundles[0].alternatives = true },
 		"warning certificate", ""},
 	{"not valid yet", func(s scene) { s.show(400) }, "failure certificate", "clock"},
-	{"renewed, and not reloaded", func(s scene) { s.Status.Settings.CertificateExpires = now.Add(time.Hour) },
-		"warning certificate", "reload"},
 }
 
 func TestJudge(t *testing.T) {
 	for _, c := range judgements {
 		s := newScene(t)
 		c.change(s)
-		report := s.judge()
+		inspection := problems.Inspection{Findings: s.judge()}
+		report := problems.Report(inspection, problems.Judge(problems.Facts{Inspection: inspection}))
 		var kinds, texts []string
 		for _, f := range report.Findings {
 			if f.Level != admin.Passed {

@@ -37,10 +37,12 @@ type upstreamSlot struct {
 }
 
 func (s upstreamSlot) found(level admin.Level, state, hint string) admin.Finding {
+	finding := found(level, admin.TopicSlots, fmt.Sprintf("slot %q %s", s.Name, state), hint)
+	finding.Subject = "slot " + string(s.Name)
 	if s.behind >= 1<<20 && !s.Invalidated {
-		state += fmt.Sprintf(" (it is %s behind)", megabytes(s.behind))
+		finding.Detail = fmt.Sprintf("It is %s behind.", megabytes(s.behind))
 	}
-	return found(level, admin.TopicSlots, fmt.Sprintf("slot %q %s", s.Name, state), hint)
+	return finding
 }
 
 // drop returns the end of a hint that says how to drop the slot.
@@ -96,13 +98,8 @@ func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		}
 	}
 	switch {
-	case inRelay.State == admin.TakingOver && inRelay.Note != "":
-		return slot.found(admin.Warning, "is being taken over: "+inRelay.Note,
-			"Remove the cause, and the takeover ends by itself. "+
-				"Or, once only the relay serves its consumer and has the WAL for that, "+slot.drop()), true
-	case inRelay.State == admin.TakingOver:
-		return slot.found(admin.Warning, "is being taken over, and holds WAL until its consumer has reached the spool",
-			"Let the consumer stream through the relay. Do not drop the slot."), true
+	case inRelay.OnUpstream != nil: // Package problems judges the slots that the status lists as being on the upstream.
+		return admin.Finding{}, false
 	case inRelay.State == admin.Owned:
 		return slot.found(admin.Warning,
 			"exists on the upstream as well as in the relay, where consumers of that name are served",

@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 func describeKey(name protocol.SlotName, key catalog.FeedKey) admin.Feed {
@@ -30,6 +31,12 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
 	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Claims.SlotsOf(f.ID)...)
 	feed.StartLSN, feed.EndLSN = f.Range()
+	_ = f.WithLog(func(log *feedlog.Log) (err error) { // Damage is reported by itself.
+		if view := log.View(); view.Start < view.End {
+			feed.StartTime, err = log.ReceivedAt(view.Start)
+		}
+		return err
+	})
 	switch {
 	case record.Phase == feedback.FeedSetAside:
 		feed.State = string(record.Phase)

@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -27,9 +28,15 @@ type Host struct {
 	// Cluster is the source of the WAL: the upstream, or for a mirror the first relay.
 	Cluster  *cluster.Cluster
 	Repairer *repair.Repairer
-	Log      *zap.Logger
+	// PasswordFiles returns the paths of the files with passwords that the settings in force lead to.
+	PasswordFiles func() []string
+	Journal       *problems.Journal
+	Log           *zap.Logger
 
-	verifying atomic.Bool
+	verifying   atomic.Bool
+	standstills problems.Standstills
+	// inspection is the last inspection of the set-up, or nil before the first.
+	inspection atomic.Pointer[problems.Inspection]
 }
 
 // status returns the parts of the status that a first relay and a mirror share. size and maxSize are the spool's.
@@ -52,6 +59,9 @@ func (h *Host) status(size, maxSize uint64) admin.Status {
 	status.Spool.FreeBytes, _ = h.Spool.FreeSpace() // After an error, the volume counts as full.
 	if view := h.Spool.WAL().View(); view.Started() {
 		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
+		if view.Start() < view.End() {
+			status.Spool.StartTime, _ = view.ReceivedAt(view.Start()) // Damage is reported by itself.
+		}
 	}
 	return status
 }

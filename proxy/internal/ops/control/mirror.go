@@ -5,12 +5,14 @@ import (
 	"encoding/json"
 	"net"
 	"net/http"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -25,6 +27,7 @@ type MirrorServer struct {
 // Serve answers commands until ctx ends, and then waits for those that are running. It refuses the commands that need a
 // first relay.
 func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
+	defer s.watch(ctx, s)()
 	mux := http.NewServeMux()
 	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) {
 		return s.Status()
@@ -43,6 +46,7 @@ func (s *MirrorServer) Serve(ctx context.Context, listener net.Listener) error {
 
 // Status returns a snapshot of the mirror.
 func (s *MirrorServer) Status() (admin.Status, error) {
+	now := time.Now()
 	snapshot, err := s.Mirror.Snapshot()
 	status := s.status(snapshot.Size, 0)
 	status.Mirror = &snapshot.Mirror
@@ -75,6 +79,9 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		}
 		slot.Progress = progress(record.Flushed, record.Replayed, end, record.Horizon)
 		status.Slots = append(status.Slots, slot)
+	}
+	if err == nil {
+		s.judge(problems.Facts{Now: now, Status: &status})
 	}
 	return status, err
 }

@@ -1,5 +1,5 @@
 // Package control answers the operator's commands on the admin socket, and puts the relay's
-// state into the types of package admin. It keeps no state of its own.
+// state into the types of package admin. It gathers the facts from which package problems decides what is wrong.
 //
 // A change to a slot or its gate is durable before it is answered, and the answer says so if the
 // mirror does not have it yet. A client that does not read stalls only its own command, and no
@@ -28,6 +28,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
+	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -54,6 +55,7 @@ type Server struct {
 	Retention    *retention.Keeper
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager
+	Logins       *auth.Authenticator
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32
@@ -63,6 +65,7 @@ type Server struct {
 
 // Serve answers commands until ctx ends, and then waits for those that are running.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
+	defer s.watch(ctx, s)()
 	mux := http.NewServeMux()
 	handle(mux, adminsock.StatusPath, func(context.Context, command[adminsock.None]) (admin.Status, error) {
 		return s.Status()

@@ -2,12 +2,11 @@ package control
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
-	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
 
@@ -20,6 +19,7 @@ func slotType(logical bool) string {
 
 // Status returns a snapshot of the relay.
 func (s *Server) Status() (admin.Status, error) {
+	now := time.Now()
 	summary, needed := s.Claims.Summary(), s.Claims.OldestWAL()
 	status := s.status(s.Retention.Size(), s.Retention.MaxSize())
 	status.Oldest = admin.Oldest{
@@ -29,35 +29,32 @@ func (s *Server) Status() (admin.Status, error) {
 	}
 	status.DroppedSlots = s.droppedSlots()
 	status.Guard, status.Standbys, status.Mirror = s.Failover.Guard(), s.Failover.Standbys(), s.MirrorStatus()
-	settings, _ := s.Settings()
-	for _, name := range settings.Upstream.AckSlots {
-		if _, found := s.Slots.Find(name); !found && status.Upstream.Warning == "" {
-			status.Upstream.Warning = fmt.Sprintf("upstream.ack_slots names the slot %q, which the relay does not have", name)
-		}
-	}
 	for _, feed := range s.Feeds.List() {
 		status.Feeds = append(status.Feeds, s.feed(feed))
 	}
+	seen := s.Mover.UpstreamSlots()
 	for _, info := range s.Slots.List() {
-		status.Slots = append(status.Slots, s.slot(info))
+		slot := s.slot(info)
+		slot.OnUpstream = onUpstream(info, seen)
+		status.Slots = append(status.Slots, slot)
 	}
 	for _, stream := range s.Slots.Streams() {
 		info, _ := s.Slots.Find(stream.Slot)
 		status.Consumers = append(status.Consumers, admin.Consumer{
 			PID: stream.Client.ID, ApplicationName: stream.Client.ApplicationName, Address: stream.Client.Address,
 			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent,
-			Progress: netOfDelay(progress(stream.Status.Flush, stream.Status.Apply, s.end(info), stream.Horizon), info.Queue),
+			Progress: s.progressOf(info, stream.Status.Flush, stream.Status.Apply, stream.Horizon),
 		})
-		if !stream.Tunnelled {
-			continue
-		}
-		slot := admin.Slot{Name: stream.Slot, Type: slotType(stream.Logical), State: admin.Tunnelled, Active: true}
-		if i := slices.IndexFunc(status.Slots, func(listed admin.Slot) bool { return listed.Name == slot.Name }); i >= 0 {
-			status.Slots[i].Active, status.Slots[i].InactiveSince = true, time.Time{}
-		} else {
-			status.Slots = append(status.Slots, slot)
+		if stream.Tunnelled {
+			status.Slots = listTunnel(status.Slots, stream, seen)
 		}
 	}
+	noteOnUpstream(&status)
+	facts := s.facts(now, &status)
+	if len(facts.AbsentAckSlots) > 0 && status.Upstream.Warning == "" {
+		status.Upstream.Warning = problems.AbsentAckSlot(facts.AbsentAckSlots[0])
+	}
+	s.judge(facts)
 	return status, nil
 }
 
@@ -65,7 +62,7 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	slot := admin.Slot{
 		Name: info.Name, Type: slotType(info.Logical != nil), State: admin.SlotState(info.Phase), Temporary: info.Temporary,
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
-		Progress: netOfDelay(progress(info.Flushed, info.Replayed, s.end(info), info.Horizon), info.Queue), Note: info.Note,
+		Progress: s.progressOf(info, info.Flushed, info.Replayed, info.Horizon), Note: info.Note,
 	}
 	if info.Queue != nil {
 		slot.Gate, slot.Resent = gateStatus(info), resentStatus(info)
@@ -102,25 +99,4 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		}
 	}
 	return slot
-}
-
-// end returns the end of the WAL or the feed that a slot is served from.
-func (s *Server) end(info slots.Info) (end protocol.LSN) {
-	if info.Logical == nil {
-		return s.Spool.WAL().View().End()
-	}
-	if feed := s.Feeds.Get(info.Logical.Feed); feed != nil {
-		_, end = feed.Range()
-	}
-	return end
-}
-
-func progress(flushed, replayed, end protocol.LSN, horizon protocol.Horizon) admin.Progress {
-	p := admin.Progress{
-		FlushLSN: flushed, ReplayLSN: replayed, Xmin: horizon.Xmin.XID(), CatalogXmin: horizon.CatalogXmin.XID(),
-	}
-	if flushed != 0 {
-		p.LagBytes = end.Since(flushed)
-	}
-	return p
 }

@@ -26,8 +26,8 @@ type spoolCard struct {
 }
 
 func newSpoolCard(s admin.Status, past *history) spoolCard {
-	used, left := s.Spool.SizeBytes, room(s.Spool)
-	inUse := min(needed(s), used)
+	used, left := s.Spool.SizeBytes, s.Spool.Room()
+	inUse := min(s.Needed(), used)
 	percent := func(bytes uint64) string { return fmt.Sprintf("%.1f", 100*float64(bytes)/float64(max(used+left, 1))) }
 	card := spoolCard{
 		Size: size(used), Capacity: size(used + left), Room: size(left),
@@ -88,6 +88,9 @@ func claims(o admin.Oldest) []claim {
 	}
 	if o.LSN != 0 {
 		list[2].Value = o.LSN.String()
+	}
+	if o.UpstreamLSN != 0 {
+		list = append(list, claim{Name: "WAL on the upstream", Value: o.UpstreamLSN.String(), Holder: o.UpstreamLSNHolder})
 	}
 	return list
 }

@@ -16,6 +16,7 @@ func (m scrape) status(s admin.Status) {
 	m.set(mBuildInfo, 1, s.Version)
 	m.set(mInfo, 1, s.Name, systemID)
 	m.set(mDroppedSlots, float64(len(s.DroppedSlots)))
+	m.problems(s.Problems)
 	m.upstream(s)
 	m.spool(s)
 	m.oldest(s.Oldest)
@@ -35,14 +36,23 @@ func (m scrape) status(s admin.Status) {
 	}
 }
 
+func (m scrape) problems(list []admin.Problem) {
+	m.set(mProblems, 0, string(admin.Warning))
+	m.set(mProblems, 0, string(admin.Failure))
+	for _, p := range list {
+		m.count(mProblems, string(p.Level))
+		m.set(mProblem, 1, string(p.Kind), string(p.Level), p.Subject, p.Cause, p.Remedy)
+	}
+}
+
 func (m scrape) upstream(s admin.Status) {
 	u := s.Upstream
 	m.set(mUpstreamInfo, 1, u.Address, u.Ack)
 	m.set(mUpstreamState, 1, u.State)
 	m.timestamp(mUpstreamSince, u.Since)
-	m.flag(mUpstreamConnected, connected(u))
+	m.flag(mUpstreamConnected, u.Connected())
 	m.flag(mUpstreamWarning, u.Warning != "")
-	if lag, known := upstreamLag(s); known {
+	if lag, known := s.UpstreamLag(); known {
 		m.set(mUpstreamLag, float64(lag))
 	}
 }
@@ -51,9 +61,10 @@ func (m scrape) spool(s admin.Status) {
 	m.set(mSpoolSize, float64(s.Spool.SizeBytes))
 	m.setKnown(mSpoolMaxSize, float64(s.Spool.MaxSizeBytes))
 	m.set(mSpoolFree, float64(s.Spool.FreeBytes))
-	m.set(mSpoolRoom, float64(room(s.Spool)))
-	m.set(mSpoolNeeded, float64(needed(s)))
+	m.set(mSpoolRoom, float64(s.Spool.Room()))
+	m.set(mSpoolNeeded, float64(s.Needed()))
 	m.setKnown(mSpoolStart, float64(s.Spool.StartLSN))
+	m.timestamp(mSpoolStartTime, s.Spool.StartTime)
 	m.setKnown(mSpoolEnd, float64(s.Spool.EndLSN))
 	m.setKnown(mSpoolTimeline, float64(s.Spool.Timeline))
 	m.set(mSpoolDamage, float64(len(s.Spool.Damage)))
@@ -80,7 +91,7 @@ func (m scrape) feed(s admin.Status, feed admin.Feed) {
 	m.set(mFeedState, 1, name, feed.State)
 	m.set(mFeedSize, float64(feed.SizeBytes), name)
 	m.set(mFeedSlots, float64(len(feed.Slots)), name)
-	if lag, known := feedLag(s, feed); known {
+	if lag, known := s.FeedLag(feed); known {
 		m.set(mFeedLag, float64(lag), name)
 	}
 }
@@ -100,6 +111,9 @@ func (m scrape) slot(slot admin.Slot) {
 		m.set(mSlotGate, 1, name, gate.State)
 		m.set(mSlotDelay, time.Duration(gate.Delay).Seconds(), name)
 		m.set(mSlotDelayed, float64(slot.DelayedBytes), name)
+	}
+	if held := slot.OnUpstream; held != nil && held.RestartLSN != 0 {
+		m.set(mSlotUpstreamHeld, float64(held.HeldBytes), name, held.Reason)
 	}
 	if slot.Resent != nil {
 		m.set(mSlotResends, float64(slot.Resent.Times), name)
@@ -127,7 +141,7 @@ func (m scrape) failover(s admin.Status) {
 		m.set(mMirrorGeneration, float64(pair.Generation))
 		m.flag(mMirrorProblem, pair.Problem != "")
 	}
-	if isMirror(s) {
+	if s.IsMirror() {
 		m.flag(mMirrorComplete, s.Mirror.Complete)
 	}
 }

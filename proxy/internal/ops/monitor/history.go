@@ -53,11 +53,11 @@ func (h *history) add(now *snapshot) {
 			lags[who] = append(slices.Delete(past, 0, max(0, len(past)+1-len(h.times))), float32(lag))
 		}
 	}
-	if lag, known := upstreamLag(now.Status); known {
+	if lag, known := now.UpstreamLag(); known {
 		note(subject{}, lag)
 	}
 	for _, feed := range now.Feeds {
-		if lag, known := feedLag(now.Status, feed); known {
+		if lag, known := now.FeedLag(feed); known {
 			note(subject{feed: feed.Name}, lag)
 		}
 	}

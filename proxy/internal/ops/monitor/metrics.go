@@ -9,6 +9,9 @@ var (
 	mBuildInfo = gauge("build_info", "The version of the program.", "version")
 	mInfo      = gauge("info", "The relay's name, and the system identifier of its spool.", "name", "system_id")
 
+	mProblems = gauge("problems", "How many problems of a level the relay has.", "level")
+	mProblem  = gauge("problem", "A problem that the relay has.", "kind", "level", "subject", "cause", "remedy")
+
 	mUpstreamInfo = gauge("upstream_info",
 		"The server last reached, and the mode of acknowledgement in force.", "address", "ack")
 	mUpstreamState = gauge("upstream_state", "The present state of the upstream connection.", "state")
@@ -19,15 +22,16 @@ var (
 	mUpstreamLag     = gauge("upstream_lag_bytes", "WAL that the upstream was last known to have beyond the spool.")
 	mUpstreamWarning = gauge("upstream_warning", "1 if the upstream may not be keeping what consumers need.")
 
-	mSpoolSize     = gauge("spool_size_bytes", "Disk space that WAL and feeds take.")
-	mSpoolMaxSize  = gauge("spool_max_size_bytes", "The limit on the spool's size.")
-	mSpoolFree     = gauge("spool_free_bytes", "What the volume can still give the spool.")
-	mSpoolRoom     = gauge("spool_room_bytes", "What the spool can grow by, within both its limit and its volume.")
-	mSpoolNeeded   = gauge("spool_needed_bytes", "An estimate of the part of the spool that consumers hold.")
-	mSpoolStart    = gauge("spool_start_lsn_bytes", "The start of the spool's WAL.")
-	mSpoolEnd      = gauge("spool_end_lsn_bytes", "The end of the spool's durable WAL.")
-	mSpoolTimeline = gauge("spool_timeline", "The timeline of the spool's end.")
-	mSpoolDamage   = gauge("spool_damaged_ranges", "Parts of the spool that cannot be read.")
+	mSpoolSize      = gauge("spool_size_bytes", "Disk space that WAL and feeds take.")
+	mSpoolMaxSize   = gauge("spool_max_size_bytes", "The limit on the spool's size.")
+	mSpoolFree      = gauge("spool_free_bytes", "What the volume can still give the spool.")
+	mSpoolRoom      = gauge("spool_room_bytes", "What the spool can grow by, within both its limit and its volume.")
+	mSpoolNeeded    = gauge("spool_needed_bytes", "An estimate of the part of the spool that consumers hold.")
+	mSpoolStart     = gauge("spool_start_lsn_bytes", "The start of the spool's WAL.")
+	mSpoolStartTime = gauge("spool_start_timestamp_seconds", "When the oldest WAL in the spool was received.")
+	mSpoolEnd       = gauge("spool_end_lsn_bytes", "The end of the spool's durable WAL.")
+	mSpoolTimeline  = gauge("spool_timeline", "The timeline of the spool's end.")
+	mSpoolDamage    = gauge("spool_damaged_ranges", "Parts of the spool that cannot be read.")
 
 	mOldestLSN = gauge("oldest_lsn_bytes", "The oldest WAL that a consumer needs.")
 	mOldestXID = gauge("oldest_xid",
@@ -44,7 +48,7 @@ var (
 	mSlotState  = gauge("slot_state", "The present state of a slot.", "slot", "state")
 	mSlotActive = gauge("slot_active", "1 if a consumer uses a slot.", "slot")
 	mSlotLag    = gauge("slot_lag_bytes",
-		"WAL from a slot's flushed LSN to the end of the WAL or its feed, net of its delay.", "slot")
+		"WAL from a slot's flushed LSN to the upstream's position, net of its delay.", "slot")
 	mSlotLagSeconds = gauge("slot_lag_seconds",
 		"How long a logical slot's oldest unflushed position has been due.", "slot")
 	mSlotGate    = gauge("slot_gate_state", "The present state of a slot's gate, if it has one.", "slot", "state")
@@ -52,6 +56,8 @@ var (
 	mSlotDelayed = gauge("slot_delayed_bytes", "WAL that a slot's delay does not let go yet.", "slot")
 	mSlotResends = gauge("slot_resends",
 		"How often a consumer has asked for the transaction that it seems to fail on.", "slot")
+	mSlotUpstreamHeld = gauge("slot_upstream_held_bytes",
+		"WAL that a slot holds on the upstream, and why the slot is there.", "slot", "reason")
 	mDroppedSlots = gauge("dropped_slots", "Dropped slots that can be restored.")
 
 	mConsumers   = gauge("consumers", "Streams that are being served.", "application_name")

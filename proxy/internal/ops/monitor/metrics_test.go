@@ -96,7 +96,11 @@ func labelsIn(braces string) (names []string) {
 
 // exported returns the labels of every metric, from a scrape that has all the metrics.
 func exported(t *testing.T) map[string][]string {
-	status := changed(func(s *admin.Status) { s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3} })
+	status := changed(func(s *admin.Status) {
+		s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3}
+		s.Spool.StartTime, s.Slots[3].OnUpstream = time.Now(), &admin.OnUpstream{RestartLSN: 1}
+		s.Problems = []admin.Problem{{Level: admin.Warning}}
+	})
 	metrics := siteOf(t, status).get(t, "/metrics")
 	equal(t, "metrics in the scrape", strings.Count(metrics, "# TYPE walrelay_"), len(allMetrics))
 	problems, err := promlint.New(strings.NewReader(metrics)).Lint()

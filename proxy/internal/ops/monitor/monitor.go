@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 )
 
 const (
@@ -72,7 +73,7 @@ func routes(ctx context.Context, source *sampler, loopback bool) http.Handler {
 
 	mux := http.NewServeMux()
 	mux.Handle("/healthz", probe(source, func(admin.Status) error { return nil }))
-	mux.Handle("/readyz", probe(source, mayServe))
+	mux.Handle("/readyz", probe(source, problems.MayServe))
 	if loopback {
 		mux.Handle("/", localNamesOnly(private))
 	} else {

@@ -31,20 +31,30 @@ func pass(d time.Duration) {
 func TestReadyMeansThatConsumersCanBeServed(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(*admin.Status)
-		want   error
+		// want is the reason for not being ready, if any.
+		want string
 	}{
-		"streaming":               {func(*admin.Status) {}, nil},
-		"upstream down":           {func(s *admin.Status) { s.Upstream.State = "connecting" }, nil},
-		"halted":                  {func(s *admin.Status) { s.Upstream.State, s.Mirror = "halted", nil }, nil},
-		"never reached":           {func(s *admin.Status) { s.Spool = admin.Spool{} }, errNeverReached},
-		"mirror":                  {func(s *admin.Status) { s.Mirror.Role, s.Mirror.Complete = "mirror", true }, errMirror},
-		"replaced":                {func(s *admin.Status) { s.Mirror.Refusing = true }, errReplaced},
-		"promoted, with no fence": {func(s *admin.Status) { s.Mirror.Generation, s.Mirror.Problem = 1, "no fence" }, nil},
+		"streaming":     {func(*admin.Status) {}, ""},
+		"upstream down": {func(s *admin.Status) { s.Upstream.State = "connecting" }, ""},
+		"halted":        {func(s *admin.Status) { s.Upstream.State, s.Mirror = "halted", nil }, ""},
+		"never reached": {
+			func(s *admin.Status) { s.Spool = admin.Spool{} },
+			"the relay has never reached its upstream",
+		},
+		"mirror": {
+			func(s *admin.Status) { s.Mirror.Role, s.Mirror.Complete = "mirror", true },
+			"this relay is a mirror, and is not promoted",
+		},
+		"replaced": {
+			func(s *admin.Status) { s.Mirror.Refusing = true },
+			"the relay was replaced by its mirror, or cannot tell yet",
+		},
+		"promoted, with no fence": {func(s *admin.Status) { s.Mirror.Generation, s.Mirror.Problem = 1, "no fence" }, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := siteOf(t, changed(c.change))
 			want, metric := "200 ok\n", "\nwalrelay_ready 1\n"
-			if c.want != nil {
+			if c.want != "" {
 				want, metric = fmt.Sprintln(503, c.want), "\nwalrelay_ready 0\n"
 			}
 			answer := s.ask(http.MethodGet, "/readyz")

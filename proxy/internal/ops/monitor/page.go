@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/proxy/admin"
 )
 
 // These limits keep the page readable and cheap to draw, with any number of slots and any length of text.
@@ -52,6 +54,23 @@ type badge struct {
 	Tone tone
 }
 
+// problem is an entry of the relay's list, with the tone of its level.
+type problem struct {
+	admin.Problem
+	Tone tone
+}
+
+func toned(list []admin.Problem) (problems []problem) {
+	for _, p := range list {
+		shown := problem{Problem: p, Tone: warning}
+		if p.Level == admin.Failure {
+			shown.Tone = bad
+		}
+		problems = append(problems, shown)
+	}
+	return problems
+}
+
 // capped has the first items of a list, and the number of items that were left out.
 type capped[T problem | closedGate] struct {
 	Shown []T
@@ -77,7 +96,7 @@ type view struct {
 }
 
 func newView(now *snapshot, past *history) view {
-	problems := findProblems(now)
+	problems := toned(now.Problems)
 	v := view{
 		Name: now.Name, Version: now.Version, Time: now.at.UTC().Format(time.DateTime + " MST"), Span: historySpan,
 		Problems: capAt(problems, maxProblems), Spool: newSpoolCard(now.Status, past),
@@ -87,7 +106,7 @@ func newView(now *snapshot, past *history) view {
 	switch {
 	case len(problems) > 0:
 		v.Verdict = badge{plural(len(problems), "problem"), problems[0].Tone}
-	case isMirror(now.Status):
+	case now.IsMirror():
 		v.Verdict = badge{"standing by", notable}
 	default:
 		v.Verdict = badge{"no problems", good}

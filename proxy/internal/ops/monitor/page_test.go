@@ -9,7 +9,6 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -46,53 +45,33 @@ func TestPageOfAHealthyRelay(t *testing.T) {
 	lacks(t, page, "//", "ZgotmplZ")
 }
 
-func TestPageShowsEachProblem(t *testing.T) {
-	failure := &protocol.Error{Message: "message", Detail: "detail", Hint: "hint"}
-	for want, change := range map[string]func(*admin.Status){
-		"upstream message detail hint":       func(s *admin.Status) { s.Upstream.Problem = failure },
-		"upstream not streaming: connecting": func(s *admin.Status) { s.Upstream.State = "connecting" },
-		"upstream beware":                    func(s *admin.Status) { s.Upstream.Warning = "beware" },
-		"relay consumers are refused":        func(s *admin.Status) { s.Spool.SystemID = 0 },
-		"feed hub_f1 message detail hint": func(s *admin.Status) {
-			s.Feeds[0].State, s.Feeds[0].Problem = "failed", failure
-		},
-		"feed hub_f1 the spool is full": func(s *admin.Status) { s.Feeds[0].State = "paused" },
-		"spool WAL is damaged from 0/1 to 0/2 checksum": func(s *admin.Status) {
-			s.Spool.Damage = []admin.Damage{{StartLSN: 1, EndLSN: 2, Cause: "checksum"}}
-		},
-		"the last reload was refused: message detail": func(s *admin.Status) { s.Settings.Problem = failure },
-		"only a restart applies listen, name": func(s *admin.Status) {
-			s.Settings.PendingRestart = []string{"listen", "name"}
-		},
-		"certificate expires in 2d": func(s *admin.Status) {
-			s.Settings.CertificateExpires = time.Now().Add(49 * time.Hour)
-		},
-		"certificate expired 1h ago": func(s *admin.Status) {
-			s.Settings.CertificateExpires = time.Now().Add(-time.Hour)
-		},
-		"failover guard stuck":           func(s *admin.Status) { s.Guard.Problem = "stuck" },
-		"mirror second is not connected": func(s *admin.Status) { s.Mirror.Connected = false },
-		"its copy of hub_f1 is blocked":  func(s *admin.Status) { s.Standbys[0].Slots[0].State = "blocked" },
-		"slot away it is invalidated":    func(s *admin.Status) { s.Slots[0].State = admin.Invalidated },
-		"has asked for transaction 7 3 times": func(s *admin.Status) {
-			s.Slots[1].Resent = &admin.Resent{Ref: admin.Ref{XID: 7}, Times: 3}
-		},
-		"slot reports held before transaction 7 a rule": func(s *admin.Status) {
-			s.Slots[1].Gate = &admin.Gate{State: "held", Hold: &admin.Hold{Ref: admin.Ref{XID: 7}, Cause: "a rule"}}
-		},
-	} {
-		contains(t, visible(siteOf(t, changed(change)).get(t, "/")), "hub 1 problem", want)
-	}
+func TestPageAndMetricsShowTheRelaysProblemsAndNoOthers(t *testing.T) {
+	remedy := strings.Repeat("r", 2*maxLabelLength)
+	s := siteOf(t, changed(func(s *admin.Status) {
+		s.Upstream.Warning = "beware"
+		s.Problems = []admin.Problem{
+			{
+				Kind: admin.KindSlotLost, Level: admin.Failure, Subject: "slot s",
+				Cause: "cause", Detail: "detail", Remedy: remedy,
+			},
+		}
+	}))
+	page := s.get(t, "/")
+	contains(t, visible(page), "hub 1 problem", "slot s cause slot_lost detail "+remedy)
+	contains(t, page, `<li class="bad"><b>slot s`)
+	lacks(t, page, "beware")
+	hasSeries(t, s.get(t, "/metrics"), `problems{level="failure"} 1`, `problems{level="warning"} 0`,
+		`problem{cause="cause",kind="slot_lost",level="failure",remedy="`+remedy+`",subject="slot s"} 1`)
 }
 
 func TestUsersTextStaysText(t *testing.T) {
 	const text = "\"><img src=x>\xff\u202e\x1b"
 	page := siteOf(t, changed(func(s *admin.Status) {
-		s.Upstream.Problem = &protocol.Error{Message: text, Detail: text, Hint: text + strings.Repeat("x", mb)}
+		s.Problems = []admin.Problem{{Subject: text, Cause: text, Detail: text, Remedy: text + strings.Repeat("x", mb)}}
 		s.Consumers[0].ApplicationName, s.Consumers[1].ApplicationName, s.Oldest.XminHolder = text, text, text
 		s.Feeds[0].Database, s.Feeds[0].Publications, s.Slots[0].Note = text, []string{text}, text
 	})).get(t, "/")
-	equal(t, "escaped copies", strings.Count(page, "&#34;&gt;&lt;img src=x&gt;\uFFFD\uFFFD\uFFFD"), 9)
+	equal(t, "escaped copies", strings.Count(page, "&#34;&gt;&lt;img src=x&gt;\uFFFD\uFFFD\uFFFD"), 10)
 	equal(t, "valid, and short", utf8.ValidString(page) && len(page) < 20_000, true)
 	lacks(t, page, "<img")
 }

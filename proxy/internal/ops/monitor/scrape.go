@@ -10,11 +10,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 )
 
 const (
 	maxScrapes = 4
-	// maxLabelLength is the number of characters after which a label's value is cut off.
+	// maxLabelLength is the number of characters after which a label's value is cut off. A problem's words get as
+	// many as on the page.
 	maxLabelLength = 200
 )
 
@@ -42,7 +45,7 @@ func (get collector) Collect(out chan<- prometheus.Metric) {
 	m := scrape{}
 	now, err := get()
 	m.flag(mHealthy, err == nil)
-	m.flag(mReady, err == nil && mayServe(now.Status) == nil)
+	m.flag(mReady, err == nil && problems.MayServe(now.Status) == nil)
 	if err == nil {
 		m.status(now.Status)
 	}
@@ -57,14 +60,18 @@ type scrape map[series]float64
 
 type series struct {
 	desc   *prometheus.Desc
-	labels [4]string
+	labels [5]string
 	count  int
 }
 
 func seriesOf(desc *prometheus.Desc, labels []string) series {
 	s := series{desc: desc, count: len(labels)}
+	length := maxLabelLength
+	if desc == mProblem {
+		length = maxTextLength
+	}
 	for i, label := range labels {
-		s.labels[i] = clip(strings.Map(printable, label), maxLabelLength)
+		s.labels[i] = clip(strings.Map(printable, label), length)
 	}
 	return s
 }

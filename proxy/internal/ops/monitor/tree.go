@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 )
 
 // node is a row of the tree.
@@ -45,7 +46,7 @@ func (l leaf) worry() tone {
 func newTree(now *snapshot, past *history) (root *node, hidden int) {
 	draw := func(who subject, lag uint64) *chart { return newChart(past.lag(who, now.at), lag) }
 	relay := relayNode(now)
-	if lag, known := upstreamLag(now.Status); known {
+	if lag, known := now.UpstreamLag(); known {
 		relay.Lag = draw(subject{}, lag)
 	}
 	root = upstreamNode(now)
@@ -61,7 +62,7 @@ func newTree(now *snapshot, past *history) (root *node, hidden int) {
 	relay.Children = []*node{wal}
 	for _, feed := range now.Feeds {
 		n := feedNode(feed)
-		if lag, known := feedLag(now.Status, feed); known {
+		if lag, known := now.FeedLag(feed); known {
 			n.Lag = draw(subject{feed: feed.Name}, lag)
 		}
 		feeds[feed.Name], relay.Children = n, append(relay.Children, n)
@@ -114,7 +115,7 @@ func findLeaves(now *snapshot, wal, other *node, feeds map[protocol.SlotName]*no
 func upstreamNode(now *snapshot) *node {
 	u := now.Upstream
 	n := &node{Kind: "upstream", Name: u.Address, Tone: bad}
-	if connected(u) {
+	if u.Connected() {
 		n.Tone = good
 	}
 	n.Badges = []badge{{u.State + " for " + span(now.at.Sub(u.Since)), n.Tone}}
@@ -131,11 +132,11 @@ func relayNode(now *snapshot) *node {
 	n := &node{Kind: "relay", Name: now.Name, Tone: good, Badges: []badge{{"serving", good}}}
 	n.Facts = []string{now.Listen, "ack = " + now.Upstream.Ack, plural(len(now.Consumers), "consumer")}
 	switch m := now.Mirror; {
-	case isMirror(now.Status) && m.Complete:
+	case now.IsMirror() && m.Complete:
 		n.Kind, n.Tone, n.Badges = "mirror", notable, []badge{{"can be promoted", notable}}
-	case isMirror(now.Status):
+	case now.IsMirror():
 		n.Kind, n.Tone, n.Badges = "mirror", warning, []badge{{"catching up", warning}}
-	case mayServe(now.Status) != nil:
+	case problems.MayServe(now.Status) != nil:
 		n.Tone, n.Badges = bad, []badge{{"not serving", bad}}
 	case m != nil && m.Peer != "":
 		n.Facts = append(n.Facts, "waits for the mirror "+string(m.Peer))
@@ -164,12 +165,12 @@ func standbyNode(standby admin.Standby) *node {
 }
 
 func walNode(s admin.Status) *node {
-	facts := []string{fmt.Sprintf("%s to %s", s.Spool.StartLSN, s.Spool.EndLSN), size(walSize(s))}
+	facts := []string{fmt.Sprintf("%s to %s", s.Spool.StartLSN, s.Spool.EndLSN), size(s.WALSize())}
 	if s.Spool.EndLSN == 0 {
 		facts[0] = "no WAL"
 	}
 	n := &node{Kind: "physical", Name: "WAL", Tone: warning, Facts: facts}
-	if connected(s.Upstream) {
+	if s.Upstream.Connected() {
 		n.Tone = good
 	}
 	return n
@@ -209,7 +210,7 @@ func slotNode(slot admin.Slot, user *admin.Consumer, now *snapshot) *node {
 	default:
 		n.Tone, n.Facts = warning, []string{"no consumer for " + span(now.at.Sub(slot.InactiveSince))}
 	}
-	if lost(slot) {
+	if slot.State == admin.Invalidated || slot.State == admin.Forked {
 		n.Tone, n.Badges = bad, []badge{{words(slot.State), bad}}
 	} else if slot.State != admin.Owned {
 		n.Badges = []badge{{words(slot.State), plain}}

@@ -62,6 +62,8 @@ type Authenticator struct {
 	verdicts map[catalog.LoginKey]verdict
 	// unsaved has the logins whose record in the catalog is behind verdicts.
 	unsaved map[catalog.LoginKey]bool
+	// stale has the credential of each role in the users file that the upstream has refused as a wrong password.
+	stale map[string]string
 }
 
 // New returns an authenticator with the verdicts that the catalog has, and with that policy in force.
@@ -73,7 +75,7 @@ func New(options Options, policy *Policy) (*Authenticator, error) {
 	a := &Authenticator{
 		Options: options, interval: feedback.RecheckInterval(options.Timeout),
 		recheckSoon: notify.NewSignal(), saveSoon: notify.NewSignal(),
-		verdicts: map[catalog.LoginKey]verdict{}, unsaved: map[catalog.LoginKey]bool{},
+		verdicts: map[catalog.LoginKey]verdict{}, unsaved: map[catalog.LoginKey]bool{}, stale: map[string]string{},
 	}
 	a.lifetime, a.end = context.WithCancel(context.Background())
 	for _, stored := range logins {

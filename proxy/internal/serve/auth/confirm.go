@@ -241,9 +241,8 @@ func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refu
 func (a *Authenticator) refuse(who catalog.LoginKey, refusal *protocol.Error) {
 	// A wrong password is wrong for every database.
 	everywhere := refusal.Code == protocol.InvalidPassword && who.Credential != noCredential
-	if everywhere && a.Gatekeeper().users[who.Role].verifier != nil {
-		a.Log.Warn("a role's verifier in auth.users_file is not the upstream's; copy it again, and reload",
-			zap.String("role", who.Role))
+	if everywhere {
+		a.noteWrongPassword(who)
 	}
 	_, counted := a.standing(who)
 	refused := func(v verdict) bool {

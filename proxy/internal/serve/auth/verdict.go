@@ -135,6 +135,9 @@ func (a *Authenticator) admit(request Request, session Session, byClient bool) (
 	who, now := request.login(), time.Now()
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if a.stale[who.Role] == who.Credential {
+		delete(a.stale, who.Role)
+	}
 	old, stored := a.verdicts[who]
 	described := (session.Settings != nil || who.Database == "") && storable(session.Profile)
 	switch {

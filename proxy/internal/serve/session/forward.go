@@ -6,7 +6,9 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/tunnel"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -56,6 +58,24 @@ func (s *session) forwardForSlot(ctx context.Context, name protocol.SlotName, te
 		return slots.Unchecked(name, err)
 	}
 	return err
+}
+
+// forwardStream tunnels a stream whose slot stays on the upstream. why is the slots.ErrNotHere that says so.
+func (s *session) forwardStream(ctx context.Context, f move.Forwarding, why error, text string) error {
+	// An error without a reason comes from a slot that has been released or dropped since the stream found it.
+	f.Stay.Reason = feedback.StayReleased
+	if stays, is := errors.AsType[slots.StaysError](why); is {
+		f.Stay.Stay = stays.Stay
+	}
+	f.Client, f.Dialer = &s.client, s.dialer.To(upstream.Target{Mode: upstream.Logical, Database: f.Database})
+	f.Run = func(began func()) (*protocol.Error, error) {
+		s.tunnel.Streaming = began
+		defer func() { s.tunnel.Streaming = nil }()
+		err := s.forwardForSlot(ctx, f.Slot, text)
+		refused, _ := errors.AsType[tunnel.RefusedError](err)
+		return refused.Refusal, err
+	}
+	return s.Mover.Forward(ctx, f)
 }
 
 func unreachable(err error) bool {

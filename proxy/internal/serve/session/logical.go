@@ -14,6 +14,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -55,7 +56,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	}
 	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		return nil, s.forwardLogical(ctx, command, text)
+		return nil, s.forwardLogical(ctx, command, own, err, text)
 	}
 	if err != nil {
 		return nil, err
@@ -83,15 +84,21 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	})
 }
 
-// forwardLogical tunnels a stream whose slot stays on the upstream.
-func (s *session) forwardLogical(ctx context.Context, command protocol.StartLogical, text string) error {
+// forwardLogical tunnels a stream whose slot stays on the upstream, for the reason that why gives. own is zero unless
+// the client's session has been described.
+func (s *session) forwardLogical(
+	ctx context.Context, command protocol.StartLogical, own auth.Session, why error, text string,
+) error {
+	f := move.Forwarding{Slot: command.Slot, Database: s.target.Database}
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	if err == nil && !command.Slot.TableSync() {
 		end := s.Copies.NoteTunnelled(&s.client, catalog.FeedKey{Database: s.target.Database, Selection: options.Selection})
 		defer end()
+		if key := s.feedKey(own, options.Selection); own.Settings != nil && whyNoFeed(own, key) == nil {
+			f.Stay.Key = &key
+		}
 	}
-	forward := func() error { return s.forwardForSlot(ctx, command.Slot, text) }
-	return s.Mover.ForwardLogical(ctx, &s.client, command.Slot, s.target.Database, forward)
+	return s.forwardStream(ctx, f, why, text)
 }
 
 // place answers the upstream.Placement of a relay downstream.
@@ -134,16 +141,20 @@ func (s *session) placeUpstream(ctx context.Context, text string) ([]byte, error
 	return protocol.AppendComplete(protocol.AppendColumns(nil, nullField("lsn")), "SELECT 0"), nil
 }
 
-// attachLogical gives the stream its slot, or returns slots.ErrNotHere for a stream that must be tunnelled.
+// attachLogical gives the stream its slot, or returns a slots.StaysError for a stream that must be tunnelled.
 // own describes the client's session as it was when the feed was chosen.
 func (s *session) attachLogical(
 	ctx context.Context, command protocol.StartLogical,
 ) (_ *slots.Lease, own auth.Session, err error) {
 	info, here := s.Slots.Find(command.Slot)
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
-	switch {
-	case !here && (err != nil || options.TwoPhase || !s.Attacher.MayTakeOver(command.Slot)):
-		return nil, own, slots.ErrNotHere
+	switch stays := s.Attacher.CheckTakeOver(command.Slot); {
+	case !here && stays != nil:
+		return nil, own, stays
+	case !here && err != nil:
+		return nil, own, slots.Stays(feedback.StayOptions, err)
+	case !here && options.TwoPhase:
+		return nil, own, slots.Stays(feedback.StayTwoPhase, nil)
 	case err != nil && info.Logical != nil:
 		return nil, own, err
 	}
@@ -153,7 +164,7 @@ func (s *session) attachLogical(
 	key := s.feedKey(own, options.Selection)
 	if err := whyNoFeed(own, key); err != nil {
 		if !here {
-			return nil, own, slots.ErrNotHere
+			return nil, own, slots.Stays(feedback.StaySession, err)
 		}
 		return nil, own, err
 	}

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
@@ -21,8 +22,10 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 	}
 	lease, err := s.Attacher.Physical(ctx, &s.client, command)
 	if errors.Is(err, slots.ErrNotHere) {
-		defer s.Slots.LeaseTunnel(&s.client, command.Slot, false).Close()
-		return nil, s.forwardForSlot(ctx, command.Slot, text)
+		return nil, s.forwardStream(ctx, move.Forwarding{Slot: command.Slot}, err, text)
+	}
+	if protocol.CodeOf(err) == protocol.UndefinedObject {
+		s.Slots.NoteMissing(command.Slot, &s.client)
 	}
 	if err != nil {
 		return nil, err

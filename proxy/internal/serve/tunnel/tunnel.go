@@ -49,6 +49,8 @@ type Tunnel struct {
 	Filter Filter
 	// Reported is called with each ParameterStatus that the client gets.
 	Reported func(name, value string)
+	// Streaming, unless it is nil, is called when the upstream begins a stream, before the client learns of that.
+	Streaming func()
 
 	// conn is the upstream session, or nil if there is none. busy is that session while it runs a command, or else nil.
 	conn *upstream.Conn
@@ -225,6 +227,9 @@ func (t *Tunnel) response(ctx context.Context, m protocol.Message) (_ protocol.M
 		if status.Decode(m.Body) == nil {
 			t.Reported(status.Name, status.Value)
 		}
+	}
+	if m.Type == protocol.MsgCopyBothResponse && t.Streaming != nil {
+		t.Streaming()
 	}
 	if t.Filter == nil {
 		return m, true

@@ -1,33 +1,32 @@
-package monitor
+package admin
 
 import (
 	"slices"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// upstreamLag is the WAL that the upstream was last known to have beyond the spool.
-func upstreamLag(s admin.Status) (bytes uint64, known bool) {
+// UpstreamLag returns the WAL that the upstream was last known to have beyond the spool.
+func (s Status) UpstreamLag() (bytes uint64, known bool) {
 	return s.Upstream.EndLSN.Since(s.Spool.EndLSN), s.Spool.EndLSN != 0
 }
 
-// feedLag is the WAL that the upstream has yet to decode for a feed. A relay that takes no WAL cannot tell.
-func feedLag(s admin.Status, feed admin.Feed) (bytes uint64, known bool) {
+// FeedLag returns the WAL that the upstream has yet to decode for a feed. A relay that takes no WAL cannot tell.
+func (s Status) FeedLag(feed Feed) (bytes uint64, known bool) {
 	receiving := slices.Contains([]string{"connecting", "streaming", "paused"}, feed.State)
 	return max(s.Upstream.EndLSN, s.Spool.EndLSN).Since(feed.EndLSN), receiving && feed.EndLSN != 0 && s.Spool.EndLSN != 0
 }
 
-// room returns how many bytes the spool can grow by. A mirror's spool is limited only by its volume.
-func room(s admin.Spool) uint64 {
+// Room returns how many bytes the spool can grow by. A mirror's spool is limited only by its volume.
+func (s Spool) Room() uint64 {
 	if s.MaxSizeBytes == 0 {
 		return s.FreeBytes
 	}
 	return min(s.MaxSizeBytes-min(s.MaxSizeBytes, s.SizeBytes), s.FreeBytes)
 }
 
-// walSize is the part of the spool that is not feeds.
-func walSize(s admin.Status) uint64 {
+// WALSize returns the part of the spool that is not feeds.
+func (s Status) WALSize() uint64 {
 	size := s.Spool.SizeBytes
 	for _, feed := range s.Feeds {
 		size -= min(size, feed.SizeBytes)
@@ -35,20 +34,20 @@ func walSize(s admin.Status) uint64 {
 	return size
 }
 
-// needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free. It
+// Needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free. It
 // assumes that the bytes of the WAL and of each feed are spread evenly over their LSNs.
-func needed(s admin.Status) uint64 {
+func (s Status) Needed() uint64 {
 	flushed := make(map[protocol.SlotName]protocol.LSN, len(s.Slots))
 	oldestWAL := s.Oldest.LSN
 	for _, slot := range s.Slots {
-		if slot.State != admin.Invalidated {
+		if slot.State != Invalidated {
 			flushed[slot.Name] = slot.FlushLSN
 		}
-		if slot.State == admin.Mirrored && slot.Type == "physical" {
+		if slot.State == Mirrored && slot.Type == "physical" {
 			oldestWAL = older(oldestWAL, slot.FlushLSN)
 		}
 	}
-	bytes := share(walSize(s), s.Spool.StartLSN, oldestWAL, s.Spool.EndLSN)
+	bytes := share(s.WALSize(), s.Spool.StartLSN, oldestWAL, s.Spool.EndLSN)
 	for _, feed := range s.Feeds {
 		var oldest protocol.LSN
 		for _, name := range feed.Slots {

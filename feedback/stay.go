@@ -1,0 +1,101 @@
+package feedback
+
+import "github.com/walrelay/walrelay/protocol"
+
+// StayReason says why a slot that was used through the relay stays on the upstream.
+type StayReason string
+
+// The reasons are stored in the catalog, and shown in the status.
+const (
+	// StayNotStreamed is a slot that was created through the relay, and whose consumer has not asked for a stream.
+	StayNotStreamed StayReason = "not_streamed"
+	// StayNoLogin says that the relay's own role cannot log in to the slot's database.
+	StayNoLogin StayReason = "no_login"
+	// StayNoRoom says that the slot needs a new feed, and that the upstream has no free slot or the relay no free feed.
+	StayNoRoom StayReason = "no_room"
+	// StayNoPublication says that the consumer asks for a publication that does not exist.
+	StayNoPublication StayReason = "no_publication"
+	// StayInexact says that an upstream relay has the slot's backlog only under other publications or options. That may
+	// do for the slot's own consumer, but not for others that would share its feed.
+	StayInexact StayReason = "inexact"
+	// StaySession says that no feed could write values as the consumer's session does.
+	StaySession StayReason = "session"
+	// StayOptions says that the consumer's options are not valid ones of pgoutput.
+	StayOptions     StayReason = "options"
+	StayOtherPlugin StayReason = "other_plugin"
+	StayTwoPhase    StayReason = "two_phase"
+	StayTemporary   StayReason = "temporary"
+	StayTableCopy   StayReason = "table_copy"
+	// StayUnusable is a slot that cannot be copied for a feed, for a cause that has no reason of its own.
+	StayUnusable    StayReason = "unusable"
+	StayTakeOverOff StayReason = "take_over_off"
+	StayReleased    StayReason = "released"
+	// StayDirect says that the consumer has used the slot without the relay since it was last tunnelled.
+	StayDirect StayReason = "direct"
+)
+
+// Curable reports whether the reason can go away while the consumer's request stays the same. The relay then keeps
+// trying to take the slot over.
+func (r StayReason) Curable() bool {
+	return r == StayNoLogin || r == StayNoRoom || r == StayNoPublication || r == StayInexact || r == StayUnusable
+}
+
+// Stay is a reason with its particulars.
+type Stay struct {
+	Reason StayReason `json:"reason"`
+	// Detail is the text of the error behind the reason, or the name of the other plugin.
+	Detail string `json:"detail,omitempty"`
+	// Until is set for StayInexact. That reason is gone once the slot has reached it.
+	Until protocol.LSN `json:"until,omitzero"`
+}
+
+// Given returns the stay as the upstream's own row for the slot explains it. A property of the slot outranks an
+// obstacle, since the slot would stay without that obstacle too. The row is zero if it is not known.
+func (s Stay) Given(slot ServerSlot) Stay {
+	switch {
+	case s.Reason == StayTableCopy || s.Reason == StayReleased:
+		return s
+	case slot.Temporary:
+		return Stay{Reason: StayTemporary}
+	case slot.Plugin != "" && slot.Plugin != "pgoutput":
+		return Stay{Reason: StayOtherPlugin, Detail: slot.Plugin}
+	case slot.TwoPhase:
+		return Stay{Reason: StayTwoPhase}
+	}
+	return s
+}
+
+// WorthRetrying reports whether the relay should look if the reason is gone. slot is the upstream's row for the slot,
+// or zero if that is not known.
+func (s Stay) WorthRetrying(slot ServerSlot) bool {
+	return s.Given(slot).Reason.Curable() && !slot.Invalidated && slot.Position >= s.Until
+}
+
+// StayStep is what to do about a slot whose reason to stay is gone.
+type StayStep string
+
+const (
+	// StayWait leaves the slot until its consumer next connects.
+	StayWait StayStep = "wait"
+	// StayReconnect ends the tunnelled stream. The consumer's next stream takes the slot over.
+	StayReconnect StayStep = "reconnect"
+	// StayTakeOver takes the slot over in its consumer's absence.
+	StayTakeOver StayStep = "take-over"
+	// StayGiveUp records that the consumer has gone to the upstream directly.
+	StayGiveUp StayStep = "give-up"
+)
+
+// AfterStay decides about a slot whose reason to stay is gone. left is the slot's position when its last tunnelled
+// stream had ended, or zero if the relay did not see that. A takeover drops the original, which would break a consumer
+// that has gone to the upstream. So an idle slot is taken over only if nothing has used it since it was left.
+func AfterStay(tunnelled bool, left protocol.LSN, seen Sighting) StayStep {
+	switch {
+	case tunnelled:
+		return StayReconnect
+	case left == 0:
+		return StayWait
+	case seen.Active || seen.Position > left:
+		return StayGiveUp
+	}
+	return StayTakeOver
+}
