@@ -64,6 +64,8 @@ type SpoolUsage struct {
 	WALFull, FeedsFull bool
 	FeedsFullFor       time.Duration
 	Sacrificed         Sacrifice
+	// Residue comes from the last plan too.
+	Residue uint64
 }
 
 // RetentionPlan says what to do with the spool.
@@ -76,6 +78,10 @@ type RetentionPlan struct {
 	EvictBefore protocol.LSN
 	// EvictFrom, unless zero, asks to evict the slot that needs the oldest part of this feed.
 	EvictFrom FeedID
+	// Residue, unless zero, is what the feeds took when they were over their limit though every consumer had caught up.
+	// A log keeps its last item and whole tables until more arrives, so a pause would then never end. The feeds may
+	// go a quarter of the limit past the residue, until they are within their limit again.
+	Residue uint64
 	// Again, unless it is NoSacrifice, asks for another round once the logs are trimmed and measured anew. The caller
 	// passes it to that round as SpoolUsage.Sacrificed.
 	Again Sacrifice
@@ -95,6 +101,9 @@ func (u SpoolUsage) Plan() RetentionPlan {
 	}
 
 	over := feedsSize > max(withHysteresis(u.left(max(u.WAL.Size, walShare)), u.FeedsFull), u.Limit/4)
+	if over {
+		plan.Residue = u.Residue
+	}
 	switch {
 	case over && u.Sacrificed == NoSacrifice && plan.Starts[0] != 0:
 		plan.Again = WALSacrificed
@@ -102,18 +111,32 @@ func (u SpoolUsage) Plan() RetentionPlan {
 	case over && u.Sacrificed != FeedsSacrificed:
 		plan.Again = FeedsSacrificed
 	default:
-		plan.FeedsFull = over
+		plan.FeedsFull = over && feedsSize > u.Residue+u.Limit/4
 	}
 	for _, feed := range u.Feeds {
 		if start := feed.start(over); start > feed.Start {
 			plan.Starts[feed.ID] = start
 		}
 	}
-	if plan.Again == NoSacrifice && over && u.Evict && u.FeedsFull && u.FeedsFullFor >= evictionDelay {
-		plan.EvictFrom = slices.MaxFunc(u.Feeds, func(a, b FeedUsage) int { return cmp.Compare(a.Size, b.Size) }).ID
+	if plan.Again == NoSacrifice && plan.FeedsFull && u.FeedsFull && u.FeedsFullFor >= evictionDelay {
+		u.planLongPause(&plan, feedsSize)
 	}
 	return plan
 }
+
+// planLongPause adds to the plan what ends a pause of the feeds that has not ended by itself.
+func (u SpoolUsage) planLongPause(plan *RetentionPlan, feedsSize uint64) {
+	held := slices.DeleteFunc(slices.Clone(u.Feeds), FeedUsage.drained)
+	switch {
+	case len(held) == 0:
+		plan.FeedsFull, plan.Residue = false, feedsSize
+	case u.Evict:
+		plan.EvictFrom = slices.MaxFunc(held, func(a, b FeedUsage) int { return cmp.Compare(a.Size, b.Size) }).ID
+	}
+}
+
+// drained reports whether nothing keeps any part of a feed's log from being trimmed.
+func (f FeedUsage) drained() bool { return f.Oldest >= f.End || f.Oldest == 0 && f.Lingers }
 
 // left returns what remains of the limit when used bytes are taken.
 func (u SpoolUsage) left(used uint64) uint64 { return u.Limit - min(u.Limit, used) }

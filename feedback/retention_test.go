@@ -119,7 +119,7 @@ func TestRetentionKeepsToTheQuotas(t *testing.T) {
 			t.Fatalf("a log is stopped within its quarter: %+v", plan)
 		case (plan.FeedsFull || walStopped) && u.WAL.Size+feeds <= u.Limit/2:
 			t.Fatalf("a log is stopped in a spool that is half empty: %+v", plan)
-		case !plan.FeedsFull && !walStopped && u.WAL.Size+feeds > u.Limit+slack:
+		case !plan.FeedsFull && plan.Residue == 0 && !walStopped && u.WAL.Size+feeds > u.Limit+slack:
 			t.Fatalf("the logs take %d and %d bytes, and both grow", u.WAL.Size, feeds)
 		case !u.Evict && (plan.EvictBefore != 0 || plan.EvictFrom != 0), u.Evict && plan.WALFull:
 			t.Fatalf("the plan does not follow spool.when_full: %+v", plan)
@@ -137,6 +137,12 @@ func TestRetentionAtTheLimit(t *testing.T) {
 	full := SpoolUsage{Feeds: feeds(neededLog(100), neededLog(501)), Evict: true, FeedsFull: true}
 	fullForLong := full
 	fullForLong.FeedsFullFor = evictionDelay
+	// A trim cannot shrink this log, which has only its last item.
+	drained := func(size uint64) LogUsage {
+		return LogUsage{Start: logStart, End: logStart, Size: size, Need: Need{Oldest: logStart}}
+	}
+	withoutLag, withOneLaggard := fullForLong, fullForLong
+	withoutLag.Feeds, withOneLaggard.Feeds = feeds(drained(100), drained(601)), feeds(neededLog(100), drained(601))
 	for name, c := range map[string]struct {
 		usage SpoolUsage
 		want  RetentionPlan
@@ -159,6 +165,15 @@ func TestRetentionAtTheLimit(t *testing.T) {
 		},
 		"feeds pause before a slot is evicted": {full, RetentionPlan{FeedsFull: true}},
 		"then the largest feed loses one":      {fullForLong, RetentionPlan{FeedsFull: true, EvictFrom: 2}},
+		"but not a slot without lag":           {withOneLaggard, RetentionPlan{FeedsFull: true, EvictFrom: 1}},
+		"feeds without lag resume":             {withoutLag, RetentionPlan{Residue: 701}},
+		"and get a quarter more": {
+			SpoolUsage{Feeds: feeds(neededLog(901)), Residue: 701}, RetentionPlan{Residue: 701},
+		},
+		"and pause past that quarter": {
+			SpoolUsage{Feeds: feeds(neededLog(902)), Residue: 701}, RetentionPlan{FeedsFull: true, Residue: 701},
+		},
+		"until they fit again": {SpoolUsage{Feeds: feeds(neededLog(600)), Residue: 701}, RetentionPlan{}},
 	} {
 		c.usage.Limit, c.usage.SegmentSize = 800, tinySegment
 		_, plan := retentionPass(t, c.usage)

@@ -63,8 +63,11 @@ func TestFullSpoolWaits(t *testing.T) {
 	equal(t, "a start that the spool will not reach", w.Connect(relay).Start("%s", end).Read(), "ERROR 53400; ready")
 	primary.Await(relaySlot("active"), "f")
 	c := catchUp(w, relay, "laggard", from, status.Spool.EndLSN)
-	c.ReadUntil(func() bool { return len(c.WAL) >= int(end-from) })
-	c.Report(protocol.StandbyStatus{Flush: end}, protocol.Horizon{})
+	for reached := from; reached < end; {
+		c.ReadUntil(func() bool { return len(c.WAL) > int(reached-from) })
+		reached = from + protocol.LSN(len(c.WAL))
+		c.Report(protocol.StandbyStatus{Flush: reached}, protocol.Horizon{})
+	}
 	relay.Await("spool.retain given up", func(s admin.Status) bool { return s.Spool.SizeBytes <= s.Spool.MaxSizeBytes })
 }
 

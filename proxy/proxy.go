@@ -49,15 +49,16 @@ func Run(ctx context.Context, options Options) (err error) {
 	live.Store(first)
 	store, err := spool.Open(options.Config.DataDir, spool.Options{
 		Log: options.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
-		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(),
+		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(), MaxSize: options.Config.Spool.MaxSize,
 	})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	if err := checkCapacity(store.Catalog()); err != nil {
+	if err := checkCapacity(options.Config, store.Catalog()); err != nil {
 		return err
 	}
+	live.catalog = store.Catalog()
 	mirroring, err := isMirror(options.Config, store.Catalog())
 	if err != nil {
 		return err

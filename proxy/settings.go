@@ -22,6 +22,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // loaded is a Config together with what was read from the files that it names. It is immutable.
@@ -124,6 +125,8 @@ func (l *loaded) renew(next *loaded) {
 type settings struct {
 	Options
 	atomic.Pointer[loaded]
+	// catalog has the feeds that reloaded settings must leave room for.
+	catalog *catalog.Catalog
 }
 
 // host returns the part of the admin server that a first relay and a mirror have in common.
@@ -165,6 +168,9 @@ func (s *settings) reload(read func() (*config.Config, error)) (next *loaded) {
 	file, err := read()
 	if err == nil {
 		next, err = running.reloaded(file)
+	}
+	if err == nil {
+		err = checkCapacity(next.Config, s.catalog)
 	}
 	if err != nil {
 		refused := *running

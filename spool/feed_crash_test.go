@@ -40,6 +40,7 @@ func TestFeedCrashLeavesWholeItems(t *testing.T) {
 				}
 				return nil
 			})))
+			s.SetLean(seed%2 == 1)
 			log := spooltest.CreateFeed(t, s)
 			current.Store(log)
 			model, trimmedTo := writeRandomFeed(t, log, rand.New(rand.NewPCG(seed, 0)))
@@ -91,6 +92,8 @@ func writeRandomFeed(t *testing.T, log *feedlog.Log, rng *rand.Rand) (model []sp
 			must(t, log.Trim(pos))
 		case 1:
 			spooltest.CheckFeed(t, log, pos, model)
+		case 5:
+			must(t, log.Shed(0))
 		case 2, 3, 4:
 			must(t, w.Commit())
 		}

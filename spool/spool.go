@@ -34,6 +34,8 @@ type Options struct {
 	// Stopping is closed when the relay is to stop. A write that waits for space on a full volume then ends the process
 	// soon, because Open and Close would wait for that write.
 	Stopping <-chan struct{}
+	// MaxSize is spool.max_size, or zero. The ballast and the logs' tables are kept small beside it.
+	MaxSize uint64
 	// OpenTables is how many tables the databases keep open together. If it is zero, they keep defaultOpenTables.
 	OpenTables int
 	// DescribeFormat1 makes up the headers that a feed's blocks of format 1 lack, from the plugin's messages. If it is
@@ -92,6 +94,7 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 		fs: store.NewVolume(fs, dir, options.Log, options.Stopping), dir: dir, options: options,
 		alarm: make(chan struct{}, 1),
 	}
+	s.SetMaxSize(options.MaxSize)
 	if s.lock, err = fs.Lock(fs.PathJoin(dir, lockFile)); err != nil {
 		return nil, fmt.Errorf("cannot lock it; is another relay running there? (%w)", err)
 	}

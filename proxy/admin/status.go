@@ -65,7 +65,8 @@ type Upstream struct {
 // Connected reports whether the relay streams from its upstream, or reaches it if it takes no WAL.
 func (u Upstream) Connected() bool { return u.State == "streaming" || u.State == "reachable" }
 
-// Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes include the feeds.
+// Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes include the feeds, and on a
+// first relay the catalog and the ballast.
 type Spool struct {
 	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
 	Timeline     protocol.TimelineID `json:"timeline,omitzero"`

@@ -155,3 +155,6 @@ func (c *Catalog) Verify() (faults []string, err error) {
 
 // Close closes the catalog's database. Only package spool calls it.
 func (c *Catalog) Close() error { return c.db.FlushAndClose() }
+
+// Size returns the catalog's bytes on disk.
+func (c *Catalog) Size() uint64 { return c.db.Size() }

@@ -216,6 +216,9 @@ func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 // Size returns the log's bytes on disk, with its definitions.
 func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() }
 
+// Shed frees Pebble's log files if they take more than allowed bytes. Their content stays, in a table.
+func (l *Log) Shed(allowed uint64) error { return l.db.Shed(allowed) }
+
 // Close releases the log. Only readers may still be using it, and they get damage.ErrMissing.
 func (l *Log) Close() error {
 	l.dir.forget(l.id)

@@ -178,6 +178,7 @@ func (w *Writer) Commit() error {
 	if w.err != nil || w.batch.Empty() {
 		return w.err
 	}
+	w.log.db.Volume.Allowance.Take(w.batch.Len())
 	// No block may be durable before the definitions that it refers to.
 	w.fail(w.definitions.sync())
 	if w.err != nil {

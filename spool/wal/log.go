@@ -176,5 +176,8 @@ func (w *Log) Trim(pos protocol.LSN) error {
 // Size returns the log's bytes on disk.
 func (w *Log) Size() uint64 { return w.db.Size() }
 
+// Shed frees Pebble's log files if they take more than allowed bytes. Their content stays, in a table.
+func (w *Log) Shed(allowed uint64) error { return w.db.Shed(allowed) }
+
 // Close closes the log's database. Only package spool calls it.
 func (w *Log) Close() error { return w.db.FlushAndClose() }

@@ -63,6 +63,7 @@ func (w *Writer) Append(m protocol.XLogData, now time.Time) error {
 		if m.Start != w.received {
 			return fmt.Errorf("got WAL at %s, expected it at %s", m.Start, w.received)
 		}
+		w.wal.db.Volume.Allowance.Take(len(m.Data))
 		w.behind = m.ServerEnd.Since(m.End()) >= minBacklog
 		if w.behind && w.table == nil {
 			if err := w.openTable(m.ServerEnd, now); err != nil {
@@ -166,7 +167,8 @@ func (w *Writer) openTable(serverEnd protocol.LSN, now time.Time) (err error) {
 	if err := w.commitBatch(); err != nil {
 		return err
 	}
-	w.tableEnd, w.tableDue = min(serverEnd, w.received+maxTableSize), now.Add(maxTableAge)
+	size := protocol.LSN(min(maxTableSize, w.wal.db.Volume.MaxIncoming()))
+	w.tableEnd, w.tableDue = min(serverEnd, w.received+size), now.Add(maxTableAge)
 	w.table, err = w.wal.tables.Create()
 	return err
 }

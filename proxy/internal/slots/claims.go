@@ -161,6 +161,9 @@ func (e *entry) versions() [3]catalog.Slot {
 	return versions
 }
 
+// StoreProgress stores the consumers' progress now, so that the logs need not keep what a crash would ask for again.
+func (c Claims) StoreProgress() error { return c.table.Store() }
+
 // BeginTrim calls plan with what is needed. plan runs under the table's lock, and returns where logs are going
 // to start. No new claim is admitted before those starts until end is called, so the caller can trim without
 // the lock. Only one trim may run at a time.

@@ -29,8 +29,9 @@ const (
 // ballast is disk space that the spool reserves in files, and gives up when the volume is full.
 type ballast struct {
 	mu sync.Mutex
-	// reserved counts the pieces that are known to have their space.
+	// reserved counts the pieces that are known to have their space, and piece is the size of each.
 	reserved int
+	piece    uint64
 	// hopeless says that the file system cannot reserve space for a file.
 	hopeless bool
 }
@@ -40,11 +41,18 @@ type ballast struct {
 func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for piece := size / ballastPieces; b.reserved < ballastPieces && spare >= piece && !b.hopeless; spare -= piece {
+	piece := size / ballastPieces
+	if piece != b.piece {
+		b.reserved, b.piece = 0, piece
+	}
+	for ; b.reserved < ballastPieces && spare >= piece && !b.hopeless; spare -= piece {
 		if err := fs.MkdirAll(fs.PathJoin(dir, BallastDir), 0o700); err != nil {
 			return
 		}
 		path := fs.PathJoin(dir, BallastDir, strconv.Itoa(b.reserved))
+		if allocated(fs.Stat(path)) > piece+piece/8+diskBlock { // It was made under a higher spool.max_size.
+			_ = fs.Remove(path)
+		}
 		f, err := fs.OpenReadWrite(path, vfs.WriteCategoryUnspecified)
 		if err != nil {
 			return
@@ -55,6 +63,13 @@ func (b *ballast) fill(fs vfs.FS, dir string, size, spare uint64) {
 		}
 		b.reserved++
 	}
+}
+
+// size returns the bytes of the pieces that are known to have their space.
+func (b *ballast) size() uint64 {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return uint64(b.reserved) * b.piece
 }
 
 // release removes one piece that a write of priority p may use, and reports whether there was one. Pieces from an

@@ -118,16 +118,6 @@ func (db *Database) Trim(lowest, from, to []byte) error {
 // flush needs.
 const maxSingleExcisions = 256
 
-// Size returns the bytes that the database takes on disk, without the tables that are about to be deleted.
-func (db *Database) Size() (bytes uint64) {
-	_ = db.WhileOpen(func() error {
-		m := db.Metrics()
-		bytes = m.Table.Local.LiveSize + max(m.WAL.PhysicalSize, m.WAL.Size) + m.WAL.ObsoletePhysicalSize
-		return nil
-	})
-	return bytes
-}
-
 // Scan runs visit with an iterator over [lower, upper), and closes it: an open
 // iterator pins trimmed files, so none may outlive a call.
 func (db *Database) Scan(lower, upper []byte, visit func(*pebble.Iterator) error) error {

@@ -26,6 +26,10 @@ const (
 	// MaxBatchSize bounds the bytes of a group commit to a log.
 	MaxBatchSize = 1 << 20
 
+	// maxManifestSize is the size at which a MANIFEST is written anew. Every flush and every trim adds to it and to its
+	// twin, and Pebble would let that go on to 128 MB. Pebble waits longer if the new MANIFEST would be large too.
+	maxManifestSize = 32 << 10
+
 	// backgroundErrorPause keeps Pebble from retrying a failed flush thousands of
 	// times a second.
 	backgroundErrorPause = 100 * time.Millisecond
@@ -56,12 +60,13 @@ func (e Environment) Path(name string) string { return e.Volume.PathJoin(e.Dir, 
 func (e Environment) Options(memTableSize uint64) *pebble.Options {
 	log := e.Log.Named("pebble")
 	o := &pebble.Options{
-		Cache:              e.Cache,
-		FileCache:          e.OpenTables,
-		Logger:             quietLogger{log.Sugar()},
-		ErrorIfNotExists:   !e.Fresh,
-		FormatMajorVersion: pebbleFormat,
-		MemTableSize:       memTableSize,
+		Cache:               e.Cache,
+		FileCache:           e.OpenTables,
+		Logger:              quietLogger{log.Sugar()},
+		ErrorIfNotExists:    !e.Fresh,
+		FormatMajorVersion:  pebbleFormat,
+		MaxManifestFileSize: maxManifestSize,
+		MemTableSize:        memTableSize,
 		EventListener: &pebble.EventListener{
 			BackgroundError: func(err error) {
 				log.Error("background work failed", zap.Error(err))
@@ -85,7 +90,7 @@ func (e Environment) LogOptions(memTableSize uint64) *pebble.Options {
 	o.DisableAutomaticCompactions = true
 	o.DisableTableStats = true
 	o.L0StopWritesThreshold = math.MaxInt32
-	o.TargetFileSizes[0] = 2 * int64(memTableSize)
+	o.TargetFileSizes[0] = e.Volume.tableSize(memTableSize)
 	o.Levels[0] = pebble.LevelOptions{
 		BlockSize:      64 << 10,
 		IndexBlockSize: 256 << 10,

@@ -17,7 +17,7 @@ import (
 // openBareLog opens a database with a log's options, but with no seal to repair it.
 func openBareLog(t *testing.T, mem vfs.FS) *Database {
 	t.Helper()
-	options := Environment{Log: zap.NewNop(), Fresh: true}.LogOptions(WALMemTableSize)
+	options := Environment{Volume: new(Volume), Log: zap.NewNop(), Fresh: true}.LogOptions(WALMemTableSize)
 	options.FS, options.DisableConsistencyCheck = mem, true
 	db, err := pebble.Open("", options)
 	must(t, err)

@@ -121,6 +121,16 @@ func (s *sealedFS) Remove(path string) error {
 	return s.FS.Remove(path)
 }
 
+// names returns the log files and MANIFESTs that have been synced, and not yet removed or reused.
+func (s *sealedFS) names() (names []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, st := range s.stamps {
+		names = append(names, st.name)
+	}
+	return names
+}
+
 // hasTwin reports whether a file of that name is kept in two copies.
 func (s *sealedFS) hasTwin(name string) bool {
 	return isManifest(name) || s.twinLogs && strings.HasSuffix(name, logSuffix)

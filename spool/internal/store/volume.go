@@ -32,8 +32,13 @@ type Volume struct {
 	vfs.FS
 	dir string
 	log *zap.Logger
+	// Allowance bounds what the writers of the logs add between two trims.
+	Allowance *Allowance
 
 	ballast ballast
+	// maxSize and lean are what SetMaxSize and SetLean have set.
+	maxSize atomic.Uint64
+	lean    atomic.Bool
 	// unmeasured counts the bytes that were written since the last look at the free space.
 	unmeasured atomic.Int64
 	// cramped says that the free space was below the headroom at the last look.
@@ -47,7 +52,7 @@ type Volume struct {
 // NewVolume returns the volume of the data directory dir. Once stopping is closed, a write that waits for space soon
 // ends the process.
 func NewVolume(fs vfs.FS, dir string, log *zap.Logger, stopping <-chan struct{}) *Volume {
-	return &Volume{FS: fs, dir: dir, log: log, stopping: stopping}
+	return &Volume{FS: fs, dir: dir, log: log, stopping: stopping, Allowance: newAllowance()}
 }
 
 // BeginRecovery lets every write use all of the ballast until the matching EndRecovery. The relay must be able to open
@@ -73,7 +78,7 @@ func (v *Volume) FreeSpace() (uint64, error) {
 	}
 	v.cramped.Store(usage.AvailBytes < floor)
 	if usage.AvailBytes >= floor && v.waiting.Load() == 0 {
-		v.ballast.fill(v.FS, v.dir, min(maxBallast, usage.TotalBytes/4), usage.AvailBytes-floor)
+		v.ballast.fill(v.FS, v.dir, min(maxBallast, usage.TotalBytes/4, v.limit()/8), usage.AvailBytes-floor)
 	}
 	return usage.AvailBytes - min(usage.AvailBytes, floor), nil
 }
@@ -150,9 +155,20 @@ func (v *Volume) OpenReadWrite(
 	return v.open(name, func() (vfs.File, error) { return v.FS.OpenReadWrite(name, category, options...) })
 }
 
-// ReuseForWrite implements vfs.FS. It waits for space, as do the writes to the file.
+// ReuseForWrite implements vfs.FS. It waits for space, as do the writes to the file. As the interface allows, it
+// makes a new file if the volume is lean, or if Database.Shed has removed the old one.
 func (v *Volume) ReuseForWrite(from, to string, category vfs.DiskWriteCategory) (vfs.File, error) {
-	return v.open(to, func() (vfs.File, error) { return v.FS.ReuseForWrite(from, to, category) })
+	if v.isLeanLog(to) {
+		if err := v.Remove(from); err != nil && !errors.Is(err, os.ErrNotExist) {
+			return nil, err
+		}
+		return v.Create(to, category)
+	}
+	f, err := v.open(to, func() (vfs.File, error) { return v.FS.ReuseForWrite(from, to, category) })
+	if errors.Is(err, os.ErrNotExist) {
+		return v.Create(to, category)
+	}
+	return f, err
 }
 
 // OpenDir implements vfs.FS. A failed sync of the directory ends the process.
@@ -208,9 +224,11 @@ func (f *volumeFile) WriteAt(p []byte, offset int64) (n int, err error) {
 
 // Preallocate reserves space for the file. That only saves time, so a lack of space is no error.
 func (f *volumeFile) Preallocate(offset, length int64) (err error) {
-	if v := f.volume; v.PathBase(v.PathDir(f.path)) == WALDir && strings.HasSuffix(f.path, logSuffix) {
+	switch v := f.volume; {
+	case v.isLeanLog(f.path):
+	case v.PathBase(v.PathDir(f.path)) == WALDir && strings.HasSuffix(f.path, logSuffix):
 		err = f.fillWithZeros(offset + length)
-	} else {
+	default:
 		err = f.File.Preallocate(offset, length)
 	}
 	if noSpace(err) {

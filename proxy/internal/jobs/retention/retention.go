@@ -1,7 +1,7 @@
 // Package retention trims the spool, and keeps it within its size limit. The decisions are feedback.SpoolUsage's.
 //
-// It never trims what a slot or a stream needs, or would need after a crash. At the limit it gives up
-// spool.retain first. Then it says that there is no room, which pauses the streams from the upstream, or else
+// It never trims what a slot or a stream needs, or would need after a crash. Near the limit it gives up
+// spool.retain. At the limit it says that there is no room, which pauses the streams from the upstream, or else
 // evicts slots. It plans under the slot table's lock, and reads and trims the logs outside it.
 package retention
 
@@ -30,8 +30,8 @@ import (
 )
 
 const (
-	// The spool is looked at every busyInterval while it grows or is full, so it can
-	// pass its limit by what arrives in that time. Otherwise idleInterval is enough.
+	// The spool is looked at every busyInterval while it grows or is full. Otherwise idleInterval is enough. A
+	// stream that has spent the logs' allowance ends the wait.
 	busyInterval = 100 * time.Millisecond
 	idleInterval = time.Second
 	// feedTrimInterval spaces out routine trims of feeds. Each one flushes a memtable.
@@ -58,8 +58,9 @@ type Keeper struct {
 
 	// Only Run uses the rest.
 
-	// limit is maxSize, or less if the volume cannot give that much. byVolume says that it is not spool.max_size.
-	limit    uint64
+	// budget has the logs' part of maxSize, or of what the volume can give if that is less. byVolume says that it does
+	// not come from spool.max_size.
+	budget   feedback.DiskBudget
 	byVolume bool
 	// walExpired is a segment boundary before which all WAL is older than spool.retain.
 	walExpired protocol.LSN
@@ -104,12 +105,16 @@ func (k *Keeper) noteTrim(received time.Time, err error) {
 }
 
 // Size returns the bytes that count towards the limit.
-func (k *Keeper) Size() uint64 { return k.options.Spool.WAL().Size() + k.options.Feeds.Size() }
+func (k *Keeper) Size() uint64 {
+	return k.options.Spool.WAL().Size() + k.options.Feeds.Size() + k.options.Spool.Overhead()
+}
 
 // Run trims until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
 	o := k.options
 	failing, lastFeedsSize := false, uint64(0)
+	allowance := o.Spool.Allowance()
+	defer allowance.Lift()
 	for ctx.Err() == nil {
 		view := o.Spool.WAL().View()
 		err := errors.Join(k.measureLimit(), k.pass(ctx))
@@ -117,43 +122,84 @@ func (k *Keeper) Run(ctx context.Context) {
 			o.Log.Error("could not trim the spool", zap.Error(err))
 		}
 		feedsSize := o.Feeds.Size()
+		allowance.Grant(k.budget.Allowance(o.Spool.WAL().Size() + feedsSize))
 		busy := o.WALRoom.Full() != nil || o.FeedsRoom.Full() != nil || feedsSize != lastFeedsSize
 		failing, lastFeedsSize = err != nil, feedsSize
-		soonest := time.Now().Add(busyInterval)
-		if !busy {
-			notify.Pause(ctx, idleInterval, view.Changed())
-		}
-		notify.Pause(ctx, time.Until(soonest), nil)
+		awaitPass(ctx, busy, view.Changed(), allowance.Spent())
 	}
 }
 
-// pass makes plans and carries them out, until one needs no further round.
-func (k *Keeper) pass(ctx context.Context) (err error) {
+// awaitPass returns when the next pass is due, or ctx ends.
+func awaitPass(ctx context.Context, busy bool, walGrew, spent <-chan struct{}) {
+	soonest := time.Now().Add(busyInterval)
+	if !busy {
+		select {
+		case <-spent:
+			return
+		case <-walGrew:
+		case <-time.After(idleInterval):
+		case <-ctx.Done():
+		}
+	}
+	notify.Pause(ctx, time.Until(soonest), spent)
+}
+
+// pass trims the spool to what it may retain. Only if consumers hold more than that does the limit itself matter.
+func (k *Keeper) pass(ctx context.Context) error {
 	routine := time.Since(k.feedsTrimmed) >= feedTrimInterval
 	if routine {
 		k.feedsTrimmed = time.Now()
 	}
-	sacrificed := feedback.NoSacrifice
+	retainable := feedback.SpoolUsage{Limit: k.budget.Retainable()}
+	shedErr := k.shed()
+	plan, err := k.trimInRounds(ctx, retainable, routine)
+	err = errors.Join(shedErr, err)
+	if plan.WALFull || plan.FeedsFull {
+		err = errors.Join(err, k.options.Claims.StoreProgress())
+		_, trimErr := k.trimInRounds(ctx, retainable, false)
+		err = errors.Join(err, trimErr)
+	} else if !k.last.WALFull && !k.last.FeedsFull {
+		return errors.Join(err, k.enforce(feedback.RetentionPlan{}))
+	}
+	plan, trimErr := k.trimInRounds(ctx, feedback.SpoolUsage{
+		Limit: k.budget.Limit, Evict: k.config.Load().WhenFull == config.Evict, Residue: k.last.Residue,
+		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
+	}, false)
+	return errors.Join(err, trimErr, k.enforce(plan))
+}
+
+// shed keeps Pebble's log files within a lean budget.
+func (k *Keeper) shed() error {
+	if !k.budget.Lean() {
+		return nil
+	}
+	err := k.options.Spool.WAL().Shed(k.budget.WALFiles())
+	for _, feed := range k.options.Feeds.List() {
+		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error { return log.Shed(k.budget.FeedFiles()) }))
+	}
+	return err
+}
+
+// trimInRounds makes plans and trims by them, until one needs no further round. It returns that one. terms is a usage
+// without the logs.
+func (k *Keeper) trimInRounds(
+	ctx context.Context, terms feedback.SpoolUsage, routine bool,
+) (_ feedback.RetentionPlan, err error) {
 	for {
 		// A log whose age cannot be read is not trimmed by age, but the size limit still holds.
-		usage, ageErr := k.measure(routine)
-		usage.Sacrificed = sacrificed
+		usage, ageErr := k.measure(terms, routine)
 		plan, trimErr := k.trim(ctx, usage)
 		err = errors.Join(err, ageErr, trimErr)
 		if plan.Again == feedback.NoSacrifice {
-			return errors.Join(err, k.enforce(plan))
+			return plan, err
 		}
-		sacrificed = plan.Again
+		terms.Sacrificed = plan.Again
 	}
 }
 
-// measure describes the logs, without the slots' needs. Only a routine pass reads how old the feeds are.
-func (k *Keeper) measure(routine bool) (usage feedback.SpoolUsage, err error) {
+// measure adds the logs to a usage, without the slots' needs. Only a routine pass reads how old the feeds are.
+func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.SpoolUsage, err error) {
 	settings, walLog := k.config.Load(), k.options.Spool.WAL()
-	usage = feedback.SpoolUsage{
-		Limit: k.limit, Evict: settings.WhenFull == config.Evict,
-		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
-	}
 	usage.WAL.Size = walLog.Size()
 	if view := walLog.View(); view.Started() {
 		err = k.advanceExpired(view)
@@ -210,6 +256,10 @@ func (k *Keeper) enforce(plan feedback.RetentionPlan) (err error) {
 	if plan.FeedsFull && !k.last.FeedsFull || plan.EvictFrom != 0 {
 		k.feedsFilled = time.Now()
 	}
+	if plan.Residue > k.last.Residue {
+		k.options.Log.Warn("the feeds go on past their share of the size limit, since no consumer is behind "+
+			"and their last transactions alone fill it", zap.Uint64("bytes", plan.Residue))
+	}
 	k.last = plan
 	k.options.WALRoom.Set(plan.WALFull, k.byVolume)
 	k.options.FeedsRoom.Set(plan.FeedsFull, k.byVolume)
@@ -223,15 +273,19 @@ func (k *Keeper) enforce(plan feedback.RetentionPlan) (err error) {
 }
 
 func (k *Keeper) measureLimit() error {
-	free, err := k.options.Spool.FreeSpace()
+	store, configured := k.options.Spool, k.config.Load().MaxSize
+	store.SetMaxSize(configured)
+	free, err := store.FreeSpace()
 	if err != nil {
 		return err
 	}
-	most, configured := free+k.Size(), k.config.Load().MaxSize
+	most := free + k.Size()
 	k.maxSize.Store(cmp.Or(configured, most/5*4))
 	// Short of all that the volume can give, so that spool.retain gives way before the streams have to stop.
-	k.limit = min(k.MaxSize(), most/10*9)
-	k.byVolume = k.limit != configured
+	limit := min(k.MaxSize(), most/10*9)
+	k.byVolume = limit != configured
+	k.budget = feedback.NewDiskBudget(limit, store.Overhead(), k.options.Feeds.Count())
+	store.SetLean(k.budget.Lean())
 	return nil
 }
 

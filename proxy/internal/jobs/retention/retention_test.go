@@ -100,6 +100,7 @@ func overTheLimit(t *testing.T, whenFull config.WhenFull) (*st.Relay, *Keeper) {
 
 func TestAtTheLimitRetainedWALGoesBeforeAnySlotSuffers(t *testing.T) {
 	r, k := overTheLimit(t, config.Evict)
+	k.Apply(config.Spool{MaxSize: 7 * uint64(segment), Retain: time.Hour, WhenFull: config.Evict})
 	r.Add(st.Physical("dropped", segment))
 	r.Drop("dropped")
 	r.Add(st.Physical("s", 8*segment))
