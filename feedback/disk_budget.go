@@ -19,12 +19,18 @@ type DiskBudget struct {
 	// Limit is the most that the WAL log and the feeds' logs may take together.
 	Limit uint64
 	Feeds int
+	// Spare is how much of the volume large items may take beyond the limit.
+	Spare uint64
 }
 
 // NewDiskBudget returns the budget for a data directory that may take size bytes, of which overhead are not in its
-// logs. It leaves room for what is still written once the logs have reached their limit.
-func NewDiskBudget(size, overhead uint64, feeds int) DiskBudget {
-	return DiskBudget{Limit: size - min(overhead, size/2) - min(size/8, maxOvershoot), Feeds: feeds}
+// logs, on a volume that can give it available bytes. The budget leaves room for what is still written once the logs
+// have reached their limit. Half of the rest of the volume is left to other programs.
+func NewDiskBudget(size, overhead, available uint64, feeds int) DiskBudget {
+	return DiskBudget{
+		Limit: size - min(overhead, size/2) - min(size/8, maxOvershoot), Feeds: feeds,
+		Spare: (available - min(available, size)) / 2,
+	}
 }
 
 // Lean reports whether Pebble's log files must take no more than their content. Preallocating and reusing them makes

@@ -25,7 +25,7 @@ func TestDiskBudget(t *testing.T) {
 		}
 	}
 	for size, want := range map[uint64]uint64{64 * mb: 48 * mb, 1024 * mb: 952 * mb, 8 * mb: 3 * mb} {
-		if got := NewDiskBudget(size, 8*mb, 0).Limit; got != want {
+		if got := NewDiskBudget(size, 8*mb, size, 0).Limit; got != want {
 			t.Errorf("of %d bytes the logs get %d, want %d", size, got, want)
 		}
 	}

@@ -36,6 +36,9 @@ type FeedUsage struct {
 	// Lingers says that the feed is kept for a dropped slot. A feed that no slot needs and that does not linger is about
 	// to get its first slot, or to be deleted, and is not trimmed.
 	Lingers bool
+	Large   LargeItems
+	// Unretained is a position before which the log keeps only what is needed.
+	Unretained protocol.LSN
 }
 
 // Sacrifice says which logs have given up spool.retain so far to make room for the feeds. A pass of retention takes one
@@ -91,10 +94,7 @@ type RetentionPlan struct {
 // WAL and feeds each get at least a quarter of the limit, and each may use what the other does not.
 func (u SpoolUsage) Plan() RetentionPlan {
 	plan := RetentionPlan{Starts: map[FeedID]protocol.LSN{}, FeedsFull: u.FeedsFull}
-	var feedsSize, walShare uint64
-	for _, feed := range u.Feeds {
-		feedsSize += feed.Size
-	}
+	feedsSize, walShare := u.FeedsSize(), uint64(0)
 	if u.SegmentSize != 0 {
 		walShare = u.Limit / 4
 		u.planWAL(&plan, withHysteresis(max(u.left(feedsSize), walShare), u.WALFull))
@@ -178,7 +178,7 @@ func (f FeedUsage) start(over bool) protocol.LSN {
 	}
 	wanted := f.End
 	if !over {
-		wanted = min(wanted, f.Expired, cmp.Or(f.Restorable, wanted))
+		wanted = max(min(wanted, f.Expired, cmp.Or(f.Restorable, wanted)), f.Unretained)
 	}
 	return min(wanted, cmp.Or(f.Oldest, wanted))
 }

@@ -77,6 +77,7 @@ func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("read the log of feed %d: %w", feed.ID, err), db.Abandon())
 	}
+	l.recallLongItems()
 	d.mu.Lock()
 	d.logs[feed.ID] = l
 	d.mu.Unlock()

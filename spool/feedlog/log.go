@@ -26,6 +26,7 @@ type Log struct {
 	tables      *store.TableMaker
 	health      *store.Health
 	definitions *definitionStore
+	long        longItems
 	// endUnknown says that the last block cannot be read, or is part of a half-written item that cannot be removed.
 	endUnknown atomic.Bool
 	// unfinished says that a writer left a half-written item, which the next one must remove first.
@@ -78,6 +79,7 @@ func (l *Log) recover(begin protocol.LSN) error {
 
 // discardFrom removes the half-written item at the log's end.
 func (l *Log) discardFrom(pos protocol.LSN) error {
+	l.long.keep(0, pos)
 	var before block
 	err := l.db.Scan(nil, cursor{from: pos}.key(), func(iter *pebble.Iterator) (err error) {
 		if iter.Last() {

@@ -189,6 +189,9 @@ func (w *Writer) Commit() error {
 		return w.err
 	}
 	w.batch.Reset()
+	if w.next.part > 0 {
+		w.log.long.note(w.next)
+	}
 	if w.end > w.log.View().End {
 		recent := slices.Clone(w.recent)
 		w.log.publish(func(v *View) { v.End, v.recent = w.end, recent })

@@ -42,6 +42,31 @@ func (db *Database) Size() (bytes uint64) {
 	return bytes
 }
 
+// SizeOf returns about how many bytes the keys in [lower, upper] take in tables. A table that cannot be read makes
+// that zero.
+func (db *Database) SizeOf(lower, upper []byte) (bytes uint64) {
+	_ = db.WhileOpen(func() (err error) {
+		bytes, err = db.EstimateDiskUsage(lower, upper)
+		return err
+	})
+	return bytes
+}
+
+// LogFilesSize returns the bytes that Pebble's log files take on disk.
+func (db *Database) LogFilesSize() uint64 {
+	_, size := db.logFiles()
+	return size
+}
+
+func (db *Database) logFiles() (names []string, size uint64) {
+	for _, name := range db.seal.names() {
+		if strings.HasSuffix(name, logSuffix) {
+			names, size = append(names, name), size+db.fileSize(name)
+		}
+	}
+	return names, size
+}
+
 func (db *Database) fileSize(name string) uint64 { return allocated(db.seal.Stat(db.seal.path(name))) }
 
 // Shed frees Pebble's log files if they take more than allowed bytes: it flushes their content to a table, and removes
@@ -49,13 +74,7 @@ func (db *Database) fileSize(name string) uint64 { return allocated(db.seal.Stat
 // volume, since a flush takes space first.
 func (db *Database) Shed(allowed uint64) error {
 	err := db.WhileOpen(func() error {
-		var logs []string
-		var size uint64
-		for _, name := range db.seal.names() {
-			if strings.HasSuffix(name, logSuffix) {
-				logs, size = append(logs, name), size+db.fileSize(name)
-			}
-		}
+		logs, size := db.logFiles()
 		if size <= allowed || db.Volume.Cramped() {
 			return nil
 		}

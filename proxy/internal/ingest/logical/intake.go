@@ -53,7 +53,12 @@ type intake struct {
 	paceDue bool
 }
 
-func (in *intake) Data(m protocol.XLogData) error { return in.packer.add(m) }
+func (in *intake) Data(m protocol.XLogData) error {
+	if err := in.checkItemRoom(); err != nil {
+		return err
+	}
+	return in.packer.add(m)
+}
 
 func (in *intake) Durable() protocol.LSN { return in.feed.Log().View().End }
 

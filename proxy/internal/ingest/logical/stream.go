@@ -40,6 +40,10 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	defer stop()
 	_, before := s.feed.Range()
 	err = s.connectAndStream(ctx)
+	if oversize, is := errors.AsType[*oversizeError](err); is {
+		_ = s.noteProblem(oversize)
+		s.awaitItemRoom(ctx, oversize.refusal)
+	}
 	_, after := s.feed.Range()
 	return after > before, cmp.Or(context.Cause(ctx), err)
 }
@@ -49,7 +53,7 @@ func (s *source) noteProblem(cause error) error {
 	problem, code := protocol.Describe(cause), protocol.CodeOf(cause)
 	before := s.feed.Update(func(status *feeds.Status) {
 		status.State, status.Problem = feedback.StreamConnecting, problem
-		if ingest.NoRoom(cause) {
+		if _, oversize := errors.AsType[*oversizeError](cause); oversize || ingest.NoRoom(cause) {
 			status.State = feedback.StreamPaused
 		}
 		if !code.Transient() {

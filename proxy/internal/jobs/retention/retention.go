@@ -62,6 +62,8 @@ type Keeper struct {
 	// not come from spool.max_size.
 	budget   feedback.DiskBudget
 	byVolume bool
+	// exempted is the bytes of the large items that lay outside the limit when the logs were last measured.
+	exempted uint64
 	// walExpired is a segment boundary before which all WAL is older than spool.retain.
 	walExpired protocol.LSN
 	// last is the plan that was last carried out.
@@ -104,7 +106,7 @@ func (k *Keeper) noteTrim(received time.Time, err error) {
 	}
 }
 
-// Size returns the bytes that count towards the limit.
+// Size returns the bytes that the data directory takes.
 func (k *Keeper) Size() uint64 {
 	return k.options.Spool.WAL().Size() + k.options.Feeds.Size() + k.options.Spool.Overhead()
 }
@@ -122,7 +124,7 @@ func (k *Keeper) Run(ctx context.Context) {
 			o.Log.Error("could not trim the spool", zap.Error(err))
 		}
 		feedsSize := o.Feeds.Size()
-		allowance.Grant(k.budget.Allowance(o.Spool.WAL().Size() + feedsSize))
+		allowance.Grant(k.budget.Allowance(o.Spool.WAL().Size() + feedsSize - min(feedsSize, k.exempted)))
 		busy := o.WALRoom.Full() != nil || o.FeedsRoom.Full() != nil || feedsSize != lastFeedsSize
 		failing, lastFeedsSize = err != nil, feedsSize
 		awaitPass(ctx, busy, view.Changed(), allowance.Spent())
@@ -214,11 +216,25 @@ func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.Sp
 			if routine {
 				measured.Expired, err = log.ReceivedBefore(clock.Ago(settings.Retain))
 			}
+			var largeErr error
+			measured.Large, largeErr = log.LargeItems(view, k.budget.Oversize())
 			usage.Feeds = append(usage.Feeds, measured)
-			return err
+			return errors.Join(err, largeErr)
 		}))
 	}
-	return usage, err
+	return k.exempt(usage), err
+}
+
+// exempt takes the large items out of a usage, and tells each feed whether the item that it is receiving fits.
+func (k *Keeper) exempt(usage feedback.SpoolUsage) feedback.SpoolUsage {
+	counted, rooms := k.budget.Exempt(usage, k.last.WALFull)
+	k.exempted = usage.FeedsSize() - counted.FeedsSize()
+	for id, room := range rooms {
+		if feed := k.options.Feeds.Get(id); feed != nil {
+			feed.SetItemRoom(room)
+		}
+	}
+	return counted
 }
 
 // trim completes the usage with the slots' needs, makes the plan, and trims the logs by it.
@@ -241,7 +257,8 @@ func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feed
 			err = errors.Join(err, k.options.Spool.WAL().Trim(start))
 		case feed != nil:
 			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error {
-				if plan.Again == feedback.FeedsSacrificed || plan.FeedsFull {
+				early := func(f feedback.FeedUsage) bool { return f.ID == id && f.Unretained != 0 }
+				if plan.Again == feedback.FeedsSacrificed || plan.FeedsFull || slices.ContainsFunc(usage.Feeds, early) {
 					k.noteTrim(log.ReceivedAt(start - 1))
 				}
 				return feed.Trim(ctx, log, start)
@@ -284,7 +301,7 @@ func (k *Keeper) measureLimit() error {
 	// Short of all that the volume can give, so that spool.retain gives way before the streams have to stop.
 	limit := min(k.MaxSize(), most/10*9)
 	k.byVolume = limit != configured
-	k.budget = feedback.NewDiskBudget(limit, store.Overhead(), k.options.Feeds.Count())
+	k.budget = feedback.NewDiskBudget(limit, store.Overhead(), most, k.options.Feeds.Count())
 	store.SetLean(k.budget.Lean())
 	return nil
 }

@@ -32,6 +32,8 @@ type Feed struct {
 
 	set *Set
 	use useLock
+	// itemRoom is nil until retention has first looked at the feed.
+	itemRoom atomic.Pointer[feedback.ItemRoom]
 
 	// logMu keeps the log open for those who have no slot on it.
 	logMu sync.RWMutex
@@ -181,6 +183,17 @@ func (f *Feed) Size() (size uint64) {
 		return nil
 	})
 	return size
+}
+
+// SetItemRoom is for retention, to say how the item that the feed is receiving fits.
+func (f *Feed) SetItemRoom(room feedback.ItemRoom) { f.itemRoom.Store(&room) }
+
+// ItemRoom returns what SetItemRoom was last given.
+func (f *Feed) ItemRoom() feedback.ItemRoom {
+	if room := f.itemRoom.Load(); room != nil {
+		return *room
+	}
+	return feedback.ItemRoom{}
 }
 
 // Grew tells those who wait on Set.Grown that the log has more.
