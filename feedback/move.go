@@ -106,14 +106,34 @@ func (m Move) dropNamesake() MoveStep {
 	case !seen.Exists:
 		return MoveStep{Action: MoveFinish, Event: SlotNamesakeGone}
 	}
-	reason := m.Namesake.ReasonToKeep(*seen)
+	sighting := *seen
+	awaited := sighting.Synchronized && m.Namesake.Followed
+	sighting.Synchronized = sighting.Synchronized && !awaited
+	reason := m.ExpectedNamesake().ReasonToKeep(sighting)
 	switch {
+	case reason == "" && awaited && m.Phase == SlotTakingOver:
+		return MoveStep{Action: MoveRest}
 	case reason == "":
 		return MoveStep{Action: MoveDrop}
 	case m.Phase == SlotDropping:
 		return MoveStep{Action: MoveFinish, Event: SlotNamesakeGone, Note: reason}
 	}
 	return MoveStep{Action: MoveRest, Note: "the original stays on the upstream, where it holds WAL: " + reason}
+}
+
+// ExpectedNamesake returns the namesake as far on as the relay itself may have moved it.
+func (m Move) ExpectedNamesake() Namesake {
+	expected := m.Namesake
+	if expected.Followed {
+		expected.Position = max(expected.Position, m.Flushed)
+	}
+	return expected
+}
+
+// MayFollow reports whether a stand-in may move the namesake, or create it. It may not if something else uses that.
+func (m Move) MayFollow(seen Sighting) bool {
+	served := m.Phase == SlotOwned || m.Phase == SlotTakingOver
+	return served && !m.Logical && !seen.OtherType && seen.Position <= m.ExpectedNamesake().Position
 }
 
 // release returns the next step of a release: create the namesake, record where it begins, wait for the consumer to

@@ -43,6 +43,7 @@ const (
 	SlotCreateUpstream SlotEvent = "create-upstream"
 	SlotTakeOver       SlotEvent = "take-over"
 	SlotNamesakeGone   SlotEvent = "namesake-gone"
+	SlotFollow         SlotEvent = "follow"
 	SlotEvict          SlotEvent = "evict"
 	SlotRelease        SlotEvent = "release"
 	SlotAbandon        SlotEvent = "abandon"
@@ -73,6 +74,7 @@ var slotTransitions = map[SlotPhase]map[SlotEvent]SlotPhase{
 		SlotDrop:         SlotDropping,
 	},
 	SlotOwned: {
+		SlotFollow:  SlotTakingOver, // The upstream waits for a slot of this name, so it gets one.
 		SlotRelease: SlotReleasing,
 		SlotDrop:    SlotAbsent,
 	},
@@ -117,6 +119,8 @@ type Namesake struct {
 	Position protocol.LSN `json:"position,omitzero"`
 	// Inexact says that the upstream would not tell the position. Position is then an upper bound, or zero.
 	Inexact bool `json:"hidden,omitzero"`
+	// Followed says that a stand-in may have moved the namesake, as far as the consumer has flushed.
+	Followed bool `json:"followed,omitzero"`
 }
 
 // Sighting is what the upstream says of a slot's namesake now.

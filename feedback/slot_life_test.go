@@ -27,7 +27,7 @@ func (b *slotBench) outcome() string {
 	}
 	var allowed []string
 	for _, event := range []SlotEvent{
-		SlotCreate, SlotCreateUpstream, SlotTakeOver, SlotNamesakeGone, SlotEvict, SlotRelease, SlotAbandon,
+		SlotCreate, SlotCreateUpstream, SlotTakeOver, SlotNamesakeGone, SlotFollow, SlotEvict, SlotRelease, SlotAbandon,
 		SlotHandOver, SlotForward, SlotSettle, SlotDrop, SlotForget,
 	} {
 		if b.phase.Allows(event) {

@@ -87,7 +87,7 @@ func TestCheck(t *testing.T) {
 	contains(t, text, "failure physical_login", "host replication replicator 127.0.0.1/32 scram-sha-256",
 		"failure free_slots", "Raise max_replication_slots to at least 8", `failure slots: slot "walrelay_f7"`,
 		`warning slots: slot "idle" is inactive`,
-		"warning max_slot_wal_keep_size", "warning synchronous_standby_names", `failure certificate: certificate "CN=ca"`,
+		"warning max_slot_wal_keep_size", `failure certificate: certificate "CN=ca"`,
 		`warning certificate: certificate "CN=own"`, `warning certificate: certificate "CN=client"`,
 		`warning certificate: certificate "CN=server"`)
 	equal(t, "the idle timeout is reported",

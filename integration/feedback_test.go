@@ -166,13 +166,14 @@ walrelay_guard: LOG:  disconnection`, low.XID()))
 
 func TestXminStaysIfNoGuardCanConnect(t *testing.T) {
 	w := newWorld(t)
-	primary := w.Primary("max_wal_senders = 3")
+	primary := w.Primary("max_wal_senders = 4")
 	relay := w.Relay(primary)
 	low, high := newXID(w, primary), newXID(w, primary)
 	c := streamFrom(w, relay, "s1")
 	c.Report(protocol.StandbyStatus{}, protocol.Horizon{Xmin: high})
 	awaitHorizon(primary, protocol.Horizon{Xmin: high})
-	primary.Await("SELECT count(*) FROM pg_stat_replication", "1")
+	primary.Await("SELECT count(*) FROM pg_stat_replication WHERE application_name <> 'walrelay_settings'", "1")
+	awaitSyncState(primary, "walrelay_settings", "async")
 	hog := w.Connect(primary)
 	w.Connect(primary)
 

@@ -84,7 +84,7 @@ var proxyLayers = [][]string{
 		"jobs/salvage", "jobs/upkeep",
 	},
 	{"serve/sender"},
-	{"ha/failover", "ha/mirror"},
+	{"ha/failover", "ha/mirror", "ha/standin"},
 	{"serve/auth", "serve/hba", "serve/overlay", "serve/session", "serve/tunnel"},
 	{"ops/adminsock", "ops/check", "ops/control", "ops/monitor", "ops/problems"},
 	{"proxy", "proxy/adminclient"},

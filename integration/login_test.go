@@ -121,8 +121,9 @@ func TestWaysToNameTheUpstream(t *testing.T) {
 
 func TestFullUpstreamIsNoOutage(t *testing.T) {
 	w := newWorld(t)
-	primary := w.Primary("max_wal_senders = 2")
+	primary := w.Primary("max_wal_senders = 3")
 	relay := w.Relay(primary, oftenRechecked...)
+	awaitSyncState(primary, "walrelay_settings", "async")
 	var hog *harness.Client
 	w.Until("the last walsender", func() bool { hog, _ = w.TryConnect(primary); return hog != nil })
 

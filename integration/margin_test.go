@@ -164,9 +164,9 @@ func TestSlotOfAFeedThatCommitsWaitForIsReleasedUnderLoad(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
-	publisher.Configure("synchronous_standby_names = '*'")
 	subscriber := w.Subscriber(relay, "s")
 	relay.AwaitSlot("s", "taken over", owned)
+	publisher.Configure("synchronous_standby_names = 'walrelay_f1, walrelay'")
 	stop := keepWriting(w, publisher, "t")
 
 	contains(t, relay.Run("slot", "release", "s"), "released slot s")

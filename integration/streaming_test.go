@@ -26,7 +26,8 @@ func TestStandbyStreamsThroughTheRelay(t *testing.T) {
 
 	primary.Expect(slotNames, "walrelay")
 	primary.Await(relaySlot("restart_lsn >= '%s'", end), "t")
-	primary.Await(fmt.Sprintf("SELECT application_name, replay_lsn >= '%s' FROM pg_stat_replication", end), "walrelay|t")
+	primary.Await(fmt.Sprintf("SELECT application_name, replay_lsn >= '%s' FROM pg_stat_replication "+
+		"WHERE state = 'streaming'", end), "walrelay|t")
 	relay.AwaitSlot("s1", "caught up", func(s admin.Slot) bool {
 		return s.Active && s.FlushLSN >= end && s.ReplayLSN >= end
 	})

@@ -59,7 +59,6 @@ func TestTakeoverOfAStandbyBehindTheSpoolsStart(t *testing.T) {
 	primary.WriteSegments(3)
 	relay := w.Relay(primary, "--spool-retain", "0")
 	primary.RemoveWAL()
-	primary.Configure("synchronous_standby_names = 'ANY 1 (s1, s2)'")
 
 	standby.Follow(relay)
 	standby.Start()
@@ -67,7 +66,7 @@ func TestTakeoverOfAStandbyBehindTheSpoolsStart(t *testing.T) {
 	standby.AwaitEqual(primary)
 	relay.AwaitSlot("s1", "taken over", owned)
 	primary.Expect(slotNames, "walrelay")
-	contains(t, relay.Log(), "fetching WAL from the upstream", "synchronous_standby_names names a consumer")
+	contains(t, relay.Log(), "fetching WAL from the upstream")
 	lacks(t, standby.Log(), "invalid record", "incorrect resource manager data checksum", "has already been removed")
 }
 
@@ -108,37 +107,23 @@ func TestOriginalStaysUntilTheRelayProtectsTheSlot(t *testing.T) {
 	primary.Expect(slotNames, "walrelay")
 }
 
-func TestOriginalIsKept(t *testing.T) {
-	for reason, meddle := range map[string]func(*harness.Server){
-		"it has moved": func(primary *harness.Server) {
-			primary.Exec("SELECT pg_replication_slot_advance('s1', pg_current_wal_flush_lsn())")
-		},
-		"synchronized_standby_slots names it": func(primary *harness.Server) {
-			primary.Configure("synchronized_standby_slots = 's1'")
-			primary.Await("SHOW synchronized_standby_slots", "s1")
-		},
-	} {
-		t.Run(reason, func(t *testing.T) {
-			if site.Version < 17 && strings.HasPrefix(reason, "synchronized") {
-				t.Skip("synchronized_standby_slots came with PostgreSQL 17")
-			}
-			w := newWorld(t)
-			primary := w.Primary()
-			relay := w.Relay(primary)
-			from, end := original(primary, "s1"), primary.Insert(10)
-			c := w.Connect(relay).Start("SLOT s1 %s", from)
+func TestOriginalIsKeptIfItHasMoved(t *testing.T) {
+	const reason = "it has moved"
+	w := newWorld(t)
+	primary := w.Primary()
+	relay := w.Relay(primary)
+	from, end := original(primary, "s1"), primary.Insert(10)
+	c := w.Connect(relay).Start("SLOT s1 %s", from)
 
-			meddle(primary)
-			c.Report(protocol.StandbyStatus{Write: end, Flush: end}, protocol.Horizon{})
+	primary.Exec("SELECT pg_replication_slot_advance('s1', pg_current_wal_flush_lsn())")
+	c.Report(protocol.StandbyStatus{Write: end, Flush: end}, protocol.Horizon{})
 
-			relay.AwaitSlot("s1", "a note", func(s admin.Slot) bool { return strings.Contains(s.Note, reason) })
-			contains(t, relay.Run("status"), "taking_over", reason)
-			c.Close()
-			relay.AwaitSlot("s1", "inactive", inactive)
-			relay.Run("slot", "drop", "s1")
-			primary.Expect(slotNames, "s1,walrelay")
-		})
-	}
+	relay.AwaitSlot("s1", "a note", func(s admin.Slot) bool { return strings.Contains(s.Note, reason) })
+	contains(t, relay.Run("status"), "taking_over", reason)
+	c.Close()
+	relay.AwaitSlot("s1", "inactive", inactive)
+	relay.Run("slot", "drop", "s1")
+	primary.Expect(slotNames, "s1,walrelay")
 }
 
 func TestTakeoverWithoutAnSQLLogin(t *testing.T) {

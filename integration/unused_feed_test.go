@@ -109,11 +109,11 @@ func TestAnUnusedFeedMakesWayAtOnce(t *testing.T) {
 
 func TestUnusedFeedsGiveUpTheirWalsenders(t *testing.T) {
 	w := newWorld(t)
-	publisher := w.Publisher("max_wal_senders = 6")
+	publisher := w.Publisher("max_wal_senders = 7")
 	relay := w.Relay(publisher)
 	idleFeeds(w, publisher, relay, "first", "second")
 	const walsenders = "SELECT count(*) FROM pg_stat_replication"
-	publisher.Await(walsenders, "3")
+	publisher.Await(walsenders, "4")
 	for range 3 {
 		w.Connect(publisher)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
+	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
@@ -71,6 +72,7 @@ type relay struct {
 	repairer  *repair.Repairer
 	salvager  *salvage.Salvager
 	failover  *failover.Failover
+	standIns  *standin.Set
 
 	// What answers consumers and operators.
 	sessions *session.Server
@@ -146,6 +148,7 @@ func (r *relay) assembleStreams(settings *loaded) {
 	r.streams = logical.New(logical.Options{
 		Config: settings.Upstream, Cluster: r.cluster, Dialer: r.dialer, WAL: r.store.WAL(), Room: r.feedsRoom,
 		Feeds: r.feeds, Claims: claims, Forks: forks, Guard: r.guard, Mirror: r.pair, Log: r.log,
+		Awaited: slots.NewVoters(r.slots).LogicalAwaited,
 	})
 }
 
@@ -163,6 +166,14 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
 		TakeOver: settings.Upstream.TakeOver,
+	})
+	compareWAL := physical.NewChecker(r.dialer.Name(), r.store.WAL()).CompareWAL
+	if !settings.Upstream.Physical {
+		compareWAL = func(*upstream.Conn) error { return nil }
+	}
+	r.standIns = standin.New(standin.Options{
+		Cluster: r.cluster, Dialer: r.dialer, Voters: slots.NewVoters(r.slots), CompareWAL: compareWAL,
+		Follow: r.mover.Follow, Log: r.log,
 	})
 	r.placer = &place.Placer{
 		Physical: settings.Upstream.Physical, Dialer: r.dialer, WAL: r.store.WAL(), Slots: r.slots, Commands: commands,
@@ -205,7 +216,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Auth: r.logins, Cluster: r.cluster, WAL: r.store.WAL(), Feeds: r.feeds, Guard: r.guard, Sender: senders,
 		Overlay: overlay.Relay{
 			Dialer: r.dialer, Cluster: r.cluster, Slots: r.slots, Commands: commands, Placer: r.placer, Mover: r.mover,
-			Room: r.room,
+			Room: r.room, StandIns: r.standIns,
 		},
 		Slots: r.slots, Commands: commands, Copies: copies, Mover: r.mover, Placer: r.placer, Present: r.present,
 		Attacher: attach.Attacher{
@@ -219,7 +230,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
-		Logins: r.logins,
+		Logins: r.logins, StandIns: r.standIns,
 	}
 }
 

@@ -172,10 +172,24 @@ func consumerTable(consumers []admin.Consumer) string {
 	if len(consumers) == 0 {
 		return "no consumers\n"
 	}
-	rows := [][]string{append([]string{"CONSUMER", "ADDRESS", "SLOT", "SENT"}, progressHeadings...)}
+	rows, notes := [][]string{append([]string{"CONSUMER", "ADDRESS", "SLOT", "SENT"}, progressHeadings...)}, ""
 	for _, c := range consumers {
 		cells := []string{orDash(c.ApplicationName), c.Address, orDash(c.Slot), orDash(c.SentLSN)}
 		rows = append(rows, append(cells, progressCells(c.Progress)...))
+		if c.StandIn != nil {
+			notes += harmless(fmt.Sprintf("%s: the upstream waits for it; %s", cells[0], standInText(*c.StandIn))) + "\n"
+		}
 	}
-	return table(rows)
+	return table(rows) + notes
+}
+
+func standInText(standIn admin.StandIn) string {
+	text := "it has no stand-in there"
+	if standIn.PID != 0 {
+		text = fmt.Sprint("its stand-in there has PID ", standIn.PID)
+	}
+	if standIn.CatchingUp {
+		text += ", and counts once the consumer has caught up"
+	}
+	return text
 }

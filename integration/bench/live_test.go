@@ -94,7 +94,7 @@ func BenchmarkFanOut(b *testing.B) {
 	relay := w.Relay(primary)
 	turn := func(source harness.Endpoint, others ...int) float64 {
 		var sinks []*harness.Sink
-		primary.Await("SELECT count(*) FROM pg_stat_replication", fmt.Sprint(len(others)))
+		primary.Await("SELECT count(*) FROM pg_stat_replication", fmt.Sprint(2*len(others))) // A relay has two.
 		start := primary.Flushed()
 		for i := range consumers {
 			c := w.Connect(source)

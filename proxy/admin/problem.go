@@ -53,6 +53,11 @@ const (
 	KindSlotLagging     ProblemKind = "slot_lagging"
 	KindXminStuck       ProblemKind = "xmin_stuck"
 
+	KindStandInDown       ProblemKind = "stand_in_down"
+	KindSlotAwaited       ProblemKind = "slot_awaited"
+	KindSettingsUnwatched ProblemKind = "settings_unwatched"
+	KindFeedUnmoved       ProblemKind = "feed_unmoved"
+
 	KindGuardStuck      ProblemKind = "guard_stuck"
 	KindStandbyNotReady ProblemKind = "standby_not_ready"
 	KindMirrorDown      ProblemKind = "mirror_down"

@@ -52,6 +52,8 @@ type Upstream struct {
 	State   string    `json:"state"`
 	Since   time.Time `json:"since"`
 	Address string    `json:"address"`
+	// Unwatched says why the relay would not notice a change of synchronous_standby_names or synchronized_standby_slots.
+	Unwatched *protocol.Error `json:"unwatched,omitempty"`
 	// Ack is the acknowledgement mode in force: spool or downstream.
 	Ack string `json:"ack"`
 	// EndLSN is how far the upstream's WAL was last known to reach.
@@ -192,10 +194,12 @@ type OnUpstream struct {
 }
 
 // The reasons of a slot that is being taken over. OriginalNeeded says that the relay cannot stand in for the original
-// yet, and OriginalKept that something else keeps it from dropping the original.
+// yet, and OriginalKept that something else keeps it from dropping the original. OriginalFollowed says that
+// synchronized_standby_slots names the slot, and that the consumer's stand-in moves it.
 const (
-	OriginalNeeded = "original_needed"
-	OriginalKept   = "original_kept"
+	OriginalFollowed = "original_followed"
+	OriginalNeeded   = "original_needed"
+	OriginalKept     = "original_kept"
 )
 
 // Consumer describes a client that is streaming from the relay.
@@ -207,7 +211,21 @@ type Consumer struct {
 	Slot            protocol.SlotName `json:"slot,omitempty"`
 	Since           time.Time         `json:"since"`
 	SentLSN         protocol.LSN      `json:"sent_lsn,omitzero"`
+	// StandIn is set if the upstream waits for the consumer.
+	StandIn *StandIn `json:"stand_in,omitzero"`
 	Progress
+}
+
+// StandIn is the connection that reports a consumer's positions to the upstream, under the consumer's name.
+type StandIn struct {
+	// PID is its process on the upstream, or zero while it has none.
+	PID uint32 `json:"pid,omitzero"`
+	// Slot is the upstream slot that it moves, since synchronized_standby_slots names that.
+	Slot protocol.SlotName `json:"slot,omitempty"`
+	// CatchingUp says that the consumer does not count yet, since it is far behind.
+	CatchingUp bool `json:"catching_up,omitempty"`
+	// Problem says why it has no process, or why that cannot move the slot.
+	Problem *protocol.Error `json:"problem,omitzero"`
 }
 
 // Feed describes a spooled pgoutput stream.
@@ -242,6 +260,8 @@ type Feed struct {
 	// KeptUntil is set on a feed that outlives its last slot, which Note explains.
 	KeptUntil time.Time `json:"kept_until,omitzero"`
 	Note      string    `json:"note,omitempty"`
+	// Unmoved says why the relay cannot move the feed's upstream slot while commits wait for synchronous standbys.
+	Unmoved *protocol.Error `json:"unmoved,omitempty"`
 
 	Problem *protocol.Error `json:"problem,omitempty"`
 	// Warning is the last warning that the upstream sent on the feed's stream.

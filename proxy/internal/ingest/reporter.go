@@ -14,6 +14,8 @@ import (
 type Changes struct {
 	// Slots tells of the consumers' progress, Guard of the failover guard's, and Mirror of the mirror's.
 	Slots, Guard, Mirror <-chan struct{}
+	// Synchrony tells of a change to whom the upstream waits for.
+	Synchrony <-chan struct{}
 }
 
 // Claims say what may be reported up one stream.
@@ -74,6 +76,7 @@ func (r *Reporter) Run(ctx context.Context) {
 		case <-changes.Slots:
 		case <-changes.Guard:
 		case <-changes.Mirror:
+		case <-changes.Synchrony:
 		case <-ticker.C:
 			pingIsDue = true
 		case <-ctx.Done():
@@ -90,6 +93,14 @@ func (r *Reporter) Acknowledge() {
 		r.reported = status
 		r.sendLocked(status)
 	}
+}
+
+// Interject sends a report of the caller's, and in the same write the usual one, which replaces it.
+func (r *Reporter) Interject(status protocol.StandbyStatus) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.reported = r.claims.Status(r.summary, false)
+	_ = r.conn.Write(r.reported.Append(status.Append(nil, time.Now()), time.Now()))
 }
 
 // Ping reports the positions and asks for a reply. The reply closes the returned

@@ -44,6 +44,7 @@ func (d *Draft) Step(event feedback.SlotEvent) error {
 }
 
 func (d *Draft) forgetClaims() {
+	d.Namesake = d.Move().ExpectedNamesake()
 	d.Flushed, d.Replayed, d.Horizon, d.claimsNothing = 0, 0, protocol.Horizon{}, true
 }
 

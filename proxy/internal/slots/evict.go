@@ -22,7 +22,7 @@ func (c Claims) EvictBefore(pos protocol.LSN) error {
 		}
 		for _, d := range tx.Where(behind) {
 			if d.Phase == feedback.SlotTakingOver {
-				d.Flushed = 0 // Its original still holds the WAL.
+				d.Namesake, d.Flushed = d.Move().ExpectedNamesake(), 0 // Its original still holds the WAL.
 			} else {
 				invalidate(d)
 			}

@@ -46,6 +46,8 @@ type Lease struct {
 	timeline protocol.TimelineID
 	since    time.Time
 	sent     atomic.Uint64
+	// reported wakes the stream's stand-in.
+	reported notify.Signal
 	// tunnelled names the upstream's slot for a stream that bypasses the spool, and stay says why it does.
 	tunnelled protocol.SlotName
 	stay      feedback.Stay
@@ -72,7 +74,10 @@ type Lease struct {
 }
 
 func (t *Table) newLease(client *Client) *Lease {
-	return &Lease{table: t, client: client, since: t.options.Now(), claim: feedback.Claim{Holder: client.String()}}
+	return &Lease{
+		table: t, client: client, since: t.options.Now(), claim: feedback.Claim{Holder: client.String()},
+		reported: notify.NewSignal(),
+	}
 }
 
 // LeasePhysical begins a physical stream, whose timeline must be given. Its slot, if it names one, must be in the
@@ -190,6 +195,7 @@ func (l *Lease) progress(edit func(*feedback.Claim)) error {
 	t.mu.Lock()
 	asksForMore := l.progressLocked(edit)
 	t.mu.Unlock()
+	l.reported.Raise()
 	if !l.logical {
 		t.walClaimsChanged.Raise()
 	}
@@ -241,6 +247,7 @@ func (l *Lease) Close() {
 	if e := t.slots[l.tunnelled]; e != nil && e.Phase == feedback.SlotUpstream {
 		e.InactiveSince = t.options.Now()
 	}
+	l.reported.Raise()
 	if e := l.slot; e != nil {
 		e.lease, l.slot = nil, nil
 		if !t.stopping.Load() {

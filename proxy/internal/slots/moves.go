@@ -64,6 +64,9 @@ func (t *Table) protectedLocked(e *entry) bool {
 		return cover.Protects(route.Needs(route.Feed, e.Flushed), t.options.Config.Upstream.Ack)
 	}
 	l := e.lease
+	if l == nil && e.Namesake.Followed { // The consumer has streamed from the relay, and need not come back for this.
+		return !e.Invalidated && e.Flushed != 0 && e.Flushed >= t.startLocked(0)
+	}
 	return e.Logical == nil && l != nil && !e.Invalidated && feedback.Takeover{
 		Status: l.status, HorizonReported: l.horizonReported,
 		StreamingFor: t.options.Now().Sub(l.since), SpoolStart: t.startLocked(0),

@@ -73,6 +73,8 @@ type Table struct {
 	walClaimsChanged notify.Signal
 	edited           notify.Broadcast
 	stopping         atomic.Bool
+	// logicalAwaited says that a logical stream has a stand-in.
+	logicalAwaited atomic.Bool
 
 	// commitMu lets one transaction run at a time. It is taken before mu.
 	commitMu sync.Mutex

@@ -30,6 +30,8 @@ type Conn struct {
 	unbind func()
 	// promoted says that the server has reported the end of recovery since the session began.
 	promoted bool
+	// forwarded says that the server is a relay, and has passed the latest stream on to its own upstream.
+	forwarded bool
 	// warned is set whenever a command brings a notice.
 	warned bool
 }
@@ -161,6 +163,7 @@ func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 			c.warned = true
 		case protocol.MsgParameterStatus:
 			c.promoted = c.promoted || string(m.Body) == "in_hot_standby\x00off\x00"
+			c.forwarded = c.forwarded || string(m.Body) == ForwardedParameter+"\x00on\x00"
 		case protocol.MsgCopyBothResponse:
 			return nil, true, nil
 		case protocol.MsgReadyForQuery:

@@ -38,7 +38,9 @@ const (
 	ForControl  Purpose = "_control"
 	ForLogin    Purpose = "_login"
 	ForMirror   Purpose = "_mirror"
+	ForSettings Purpose = "_settings"
 	ForSlotSync Purpose = "_slotsync"
+	ForStandIn  Purpose = "_standin"
 	ForSurvey   Purpose = "_survey"
 	forTunnel   Purpose = "_tunnel"
 
@@ -256,6 +258,18 @@ func (d *Dialer) DialTunnel(ctx context.Context, applicationName string) (*Conn,
 		return d.Dial(ctx, forTunnel)
 	}
 	return d.identified(forTunnel).dial(ctx, applicationName, 64<<10)
+}
+
+// StandInTimeout is the wal_sender_timeout of a stand-in. One whose link has failed has no vote after that long.
+const StandInTimeout = 10 * time.Second
+
+// DialStandIn opens a physical replication connection under a consumer's application_name.
+// It does not identify itself as a relay, so an upstream relay takes it for that consumer.
+func (d *Dialer) DialStandIn(ctx context.Context, applicationName string) (*Conn, error) {
+	settings := map[string]string{
+		"wal_sender_timeout": fmt.Sprint(StandInTimeout.Milliseconds()), "application_name": applicationName,
+	}
+	return d.To(Target{Mode: Physical, Settings: settings}).dial(ctx, applicationName, 64<<10)
 }
 
 func (d *Dialer) dial(ctx context.Context, applicationName string, bufferSize int) (*Conn, error) {

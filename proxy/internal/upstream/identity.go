@@ -3,9 +3,7 @@ package upstream
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
 )
@@ -86,6 +84,9 @@ func (c *Conn) Show(name string) (string, error) {
 // SynchronizedSlotsSetting names the physical slots that logical failover slots wait for.
 const SynchronizedSlotsSetting = "synchronized_standby_slots"
 
+// StandbyNamesSetting names the standbys that commits wait for.
+const StandbyNamesSetting = "synchronous_standby_names"
+
 // OwnSlotSetting names the slot that a server uses when it is a standby.
 const OwnSlotSetting = "primary_slot_name"
 
@@ -93,8 +94,4 @@ const OwnSlotSetting = "primary_slot_name"
 func (c *Conn) HasSynchronizedSlots() bool { return c.MajorVersion() >= 17 }
 
 // Lists reports whether a setting that lists slots or standbys has the name.
-func Lists(list, name string) bool {
-	separates := func(r rune) bool { return strings.ContainsRune("(),\" \t\n", r) }
-	items := strings.FieldsFunc(strings.ToLower(list), separates)
-	return slices.Contains(items, strings.ToLower(name))
-}
+func Lists(list, name string) bool { return protocol.ParseStandbyNames(list).Has(name) }

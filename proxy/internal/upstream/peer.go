@@ -7,6 +7,10 @@ import "maps"
 // the setting of an extension that is not loaded, and does not report it.
 const PeerSetting = "walrelay.peer"
 
+// ForwardedParameter is what a relay reports as "on" to a relay downstream, before it forwards a command on
+// a slot.
+const ForwardedParameter = "walrelay.forwarded"
+
 // Peer is a value of PeerSetting. It is empty for any party that is not a relay.
 type Peer string
 
@@ -42,6 +46,9 @@ func (d *Dialer) identified(purpose Purpose) *Dialer {
 
 // Relay reports whether the server is another relay.
 func (c *Conn) Relay() bool { return Peer(c.Parameters()[PeerSetting]).IsRelay() }
+
+// Forwarded reports whether the server is a relay that tunnels this connection's stream.
+func (c *Conn) Forwarded() bool { return c.forwarded }
 
 // Primary reports whether the server writes its own WAL. A standby or a relay that lacks some WAL may only be behind.
 func (c *Conn) Primary() bool { return !c.Standby() && !c.Relay() }

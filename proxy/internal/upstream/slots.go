@@ -112,9 +112,8 @@ func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) erro
 	return stream.Finish()
 }
 
-// CreateFence creates a permanent physical slot that keeps no WAL and no xmin. Its name tells a relay that a mirror
-// has replaced it.
-func (c *Conn) CreateFence(name protocol.SlotName) error {
+// CreateEmptySlot creates a permanent physical slot that keeps no WAL and no xmin until something streams from it.
+func (c *Conn) CreateEmptySlot(name protocol.SlotName) error {
 	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL")
 	return err
 }

@@ -3,6 +3,7 @@ package upstream
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -25,6 +26,8 @@ type Stream struct {
 	sending, receiving bool
 	// complete says that the command which began the stream is over too.
 	complete bool
+	// restarts counts the calls of AcknowledgeUnseen whose new streams have not begun.
+	restarts atomic.Int32
 	// OnNotice, if set, is given each notice.
 	OnNotice func(*protocol.Error)
 }
@@ -49,6 +52,7 @@ func (c *Conn) start(arguments string) (*Stream, error) {
 
 // StartCommand runs any command that begins a stream.
 func (c *Conn) StartCommand(command string) (*Stream, error) {
+	c.forwarded = false
 	if err := c.Send(&pgproto3.Query{String: command}); err != nil {
 		return nil, lost(err)
 	}
@@ -85,7 +89,10 @@ func (s *Stream) Next() (event Event, err error) {
 		if err != nil {
 			return Event{}, lost(err)
 		}
+		restarting := s.restarts.Load() > 0
 		switch m.Type {
+		case protocol.MsgCopyBothResponse:
+			s.restarts.Add(-1)
 		case protocol.MsgCopyData:
 			event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive
 			if event.IsKeepalive {
@@ -95,12 +102,14 @@ func (s *Stream) Next() (event Event, err error) {
 			}
 			return event, err
 		case protocol.MsgCopyDone:
-			s.receiving = false
+			s.receiving = restarting
 		case protocol.MsgCommandComplete:
-			return Event{}, errShutdown
+			if !restarting {
+				return Event{}, errShutdown
+			}
 		case protocol.MsgErrorResponse:
 			s.conn.Unread()
-			*s = Stream{conn: s.conn, complete: true}
+			s.sending, s.receiving, s.complete = false, false, true
 			_, _, err := s.conn.readResult()
 			return Event{}, err
 		case protocol.MsgNoticeResponse:
@@ -111,6 +120,23 @@ func (s *Stream) Next() (event Event, err error) {
 		}
 	}
 	return Event{}, ErrStreamEnd
+}
+
+// AcknowledgeUnseen moves the slot of a physical stream from a primary, and casts no vote for any commit. The stream
+// starts again at pos, so Next can repeat WAL. It may be called while another goroutine calls Next.
+//
+// PostgreSQL counts a walsender among the synchronous standbys only once it has caught up, and only while it has a
+// flush position. It reads what has arrived before it first sends. So a flush that comes in one write with
+// START_REPLICATION moves the slot uncounted, and the report after it takes the flush position away again.
+func (s *Stream) AcknowledgeUnseen(
+	slot protocol.SlotName, pos protocol.LSN, timeline protocol.TimelineID, flushed protocol.LSN,
+) error {
+	command := fmt.Sprintf("START_REPLICATION SLOT %s %s TIMELINE %d", slot.Quoted(), pos, timeline)
+	messages := protocol.Append(nil, &pgproto3.CopyDone{}, &pgproto3.Query{String: command})
+	messages = protocol.StandbyStatus{Flush: flushed}.Append(messages, time.Now())
+	messages = protocol.StandbyStatus{Write: flushed}.Append(messages, time.Now())
+	s.restarts.Add(1)
+	return s.conn.Write(messages)
 }
 
 // RoundTrip returns once the upstream has processed everything sent so far. It

@@ -101,7 +101,7 @@ func (p *Pair) fence(ctx context.Context, dialer *upstream.Dialer, conn *upstrea
 		return err
 	}
 	if !own.Exists {
-		if err := conn.CreateFence(name); err != nil {
+		if err := conn.CreateEmptySlot(name); err != nil {
 			return err
 		}
 	}

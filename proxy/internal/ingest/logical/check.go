@@ -44,11 +44,8 @@ func (s *source) check(ctx context.Context) (server, error) {
 			return server{}, err
 		}
 	}
-	// A relay cannot tell during its own upstream's outage, and has no commits of its own to wait.
-	if !conn.Relay() {
-		if err := s.readVotes(conn); err != nil {
-			return server{}, err
-		}
+	if err := s.Cluster.ReadSynchrony(conn); err != nil {
+		return server{}, err
 	}
 	if !s.Config.Physical {
 		return checked, nil

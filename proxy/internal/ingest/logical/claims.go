@@ -17,6 +17,8 @@ const marginInterval = 500 * time.Millisecond
 // streamClaims says what goes up one stream of a feed.
 type streamClaims struct {
 	*source
+	// votes reports whether commits on the upstream may wait for the stream from a slot.
+	votes func(protocol.SlotName) bool
 	// timing says that the margin has held a report back, and marginDue that this was marginInterval ago.
 	timing, marginDue atomic.Bool
 	// expired is the position up to which the feed is known to be older than the margin.
@@ -28,7 +30,7 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	changes := ingest.Changes{Slots: c.feed.ClaimsChanged, Guard: c.Guard.Changed(), Mirror: c.Mirror.Moved()}
 	record, summary := c.feed.Record(), c.Claims.FeedSummary(c.feed.ID)
 	switch {
-	case c.feed.Status().Votes: // Commits would wait for the slowest consumer.
+	case c.votes(c.feed.Slot): // Commits would wait for the slowest consumer.
 		summary.Decodable.Value, summary.Pinned.Value = 0, 0
 	case c.Config.Margin == 0:
 		summary.Decodable.Value = 0

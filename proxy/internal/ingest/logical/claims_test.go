@@ -8,7 +8,6 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
-	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
 	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
 	"github.com/walrelay/walrelay/spool/catalog"
@@ -38,7 +37,8 @@ func newFixture(t *testing.T) fixture {
 	st.Must(t, errors.Join(err, limits.Follow(st.History, "")))
 	options := Options{Config: r.Config.Upstream, Claims: r.Claims, Guard: limits, Mirror: heldMirror{at: protocol.MaxLSN}}
 	options.Config.Margin = 24 * time.Hour
-	return fixture{Relay: r, claims: &streamClaims{source: &source{Options: options, feed: feed}}}
+	votes := func(protocol.SlotName) bool { return false }
+	return fixture{Relay: r, claims: &streamClaims{source: &source{Options: options, feed: feed}, votes: votes}}
 }
 
 func (f fixture) addSlot(events ...feedback.SlotEvent) {
@@ -67,7 +67,7 @@ func TestHowFarAFeedIsAcknowledged(t *testing.T) {
 		}, queuetest.End(1)},
 		"while commits wait for it": {func(f fixture) {
 			f.addSlot(releasing...)
-			f.claims.feed.Update(func(s *feeds.Status) { s.Votes = true })
+			f.claims.votes = func(slot protocol.SlotName) bool { return slot == f.claims.feed.Slot }
 		}, queuetest.End(5)},
 		"with a mirror that is behind": {func(f fixture) {
 			f.claims.Config.Margin, f.claims.Mirror = 0, heldMirror{at: queuetest.End(2)}

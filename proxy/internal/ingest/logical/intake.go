@@ -1,8 +1,10 @@
 package logical
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -38,6 +40,10 @@ type intake struct {
 	packer *packer
 	// present is where the upstream's WAL ended when the stream began.
 	present protocol.LSN
+	// awaited is Options.Awaited. Then no idle position is put off, since a commit to another table may wait for it.
+	awaited func() bool
+	// pausing asks for the stream to end between two transactions.
+	pausing atomic.Bool
 	// announced is the log's end when the set was last told of it.
 	announced protocol.LSN
 
@@ -107,6 +113,9 @@ func (in *intake) pace() {
 
 // Next reads an event. If none comes soon while an idle position waits, it repeats the keepalive that had it.
 func (in *intake) Next(ctx context.Context) (upstream.Event, error) {
+	if in.pausing.Load() && !in.packer.open {
+		return upstream.Event{}, cmp.Or(in.commit(), errPaused)
+	}
 	if in.paceDue {
 		in.paceDue = false
 		in.pace()
@@ -127,7 +136,7 @@ func (in *intake) idlePending() bool { return in.idle > in.packer.End() && !in.p
 
 func (in *intake) Keepalive(m protocol.Keepalive) error {
 	in.idle = max(in.idle, m.Sent)
-	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay) {
+	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay || in.awaited()) {
 		in.idleAt = time.Now()
 		if err := in.packer.Advance(in.idle); err != nil {
 			return err

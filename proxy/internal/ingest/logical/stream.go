@@ -39,7 +39,10 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	ctx, stop := notify.Until(ctx, s.Cluster.Interrupted(), errInterrupted)
 	defer stop()
 	_, before := s.feed.Range()
-	err = s.connectAndStream(ctx)
+	err = errPaused
+	for errors.Is(err, errPaused) {
+		err = s.connectAndStream(ctx)
+	}
 	if oversize, is := errors.AsType[*oversizeError](err); is {
 		_ = s.noteProblem(oversize)
 		s.awaitItemRoom(ctx, oversize.refusal)
@@ -112,7 +115,10 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		conn.Close()
 		err = s.judge(ctx, checked, differs)
 	case err == nil:
-		err = s.receive(ctx, conn, stream, packer, present)
+		in := &intake{
+			feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, present: present, awaited: s.Awaited,
+		}
+		err = s.receive(ctx, in, checked.slot.Confirmed)
 	}
 	closeErr := packer.Close()
 	ingest.CancelIfStalled(ctx, conn, err, s.Cluster.SenderTimeout(), s.log)
@@ -160,25 +166,26 @@ func (s *source) noteWarning(notice *protocol.Error) {
 	}
 }
 
-// receive runs a stream that has shown the feed's history. present is where the upstream's WAL ended when it began.
-func (s *source) receive(
-	ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, packer *packer, present protocol.LSN,
-) error {
+// receive runs a stream that has shown the feed's history. slotAt is where its upstream slot stood when it began.
+func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN) error {
 	if err := s.converge(); err != nil {
 		return err
 	}
 	defer s.feed.Proof.Begin()()
 	before := s.feed.Update(func(status *feeds.Status) { status.State, status.Problem = feedback.StreamRunning, nil })
-	if before.Failure == nil {
+	if before.Failure == nil && before.State != feedback.StreamRunning {
 		s.log.Info("a feed is streaming", zap.Stringer("lsn", s.feed.Log().View().End))
 	}
-	conn.NarrowIfNear(receiveBuffer)
-	return ingest.Stream{
-		Conn:     conn,
-		Sink:     &intake{feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, present: present},
-		Reporter: ingest.NewReporter(conn, &streamClaims{source: s}, s.Cluster.PingInterval()),
-		Silence:  s.silence(),
-		Room:     s.Room,
-		Helpers:  []func(context.Context){s.keepSurveying},
+	in.conn.NarrowIfNear(receiveBuffer)
+	claims := &streamClaims{source: s, votes: s.Cluster.Votes}
+	abstention := ingest.NewAbstention(claims, s.Cluster, func() bool { return s.Cluster.Abstains(in.conn, s.feed.Slot) })
+	abstention.NoteMoved(slotAt)
+	reporter := ingest.NewReporter(in.conn, abstention, s.Cluster.PingInterval())
+	mover := &slotMover{source: s, in: in, abstention: abstention, reporter: reporter}
+	err := ingest.Stream{
+		Conn: in.conn, Sink: in, Reporter: reporter, Silence: s.silence(), Room: s.Room,
+		Helpers: []func(context.Context){s.keepSurveying, func(streaming context.Context) { mover.run(ctx, streaming) }},
 	}.Receive(ctx)
+	mover.finish(ctx, err)
+	return err
 }

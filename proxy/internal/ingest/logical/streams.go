@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -59,6 +60,8 @@ type Options struct {
 	Forks   Forks
 	Guard   *guard.Guard
 	Mirror  Mirror
+	// Awaited reports whether commits on the upstream may be waiting for a logical consumer.
+	Awaited func() bool
 	Log     *zap.Logger
 }
 
@@ -68,6 +71,7 @@ type Streams struct {
 	checker physical.Checker
 	// surveying has the feeds whose looks at the upstream's catalog are under way. Those of one feed take turns.
 	surveying notify.Locks[feedback.FeedID]
+	settled   settledCommits
 	// lifetime bounds the streams.
 	lifetime context.Context
 	end      context.CancelFunc
@@ -171,10 +175,13 @@ type source struct {
 	feed      *feeds.Feed
 	checker   physical.Checker
 	surveying *notify.Locks[feedback.FeedID]
+	settled   *settledCommits
 	log       *zap.Logger
+	// lastPause is how long it last took to advance the slot between two streams.
+	lastPause time.Duration
 }
 
 func (s *Streams) source(f *feeds.Feed) *source {
 	log := s.options.Log.With(f.Field())
-	return &source{Options: s.options, feed: f, checker: s.checker, surveying: &s.surveying, log: log}
+	return &source{Options: s.options, feed: f, checker: s.checker, surveying: &s.surveying, settled: &s.settled, log: log}
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
-	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -48,24 +47,7 @@ func (s *source) dialAndSurvey(ctx context.Context) error {
 	if err := s.Cluster.Verify(conn); err != nil {
 		return err
 	}
-	if err := s.readVotes(conn); err != nil {
-		return err
-	}
 	return s.survey(ctx, conn)
-}
-
-// readVotes finds out whether commits on the upstream may wait for the feed's acknowledgements.
-func (s *source) readVotes(conn *upstream.Conn) error {
-	standbys, err := conn.Show("synchronous_standby_names")
-	if err != nil {
-		return err
-	}
-	votes := upstream.Lists(standbys, "*") || upstream.Lists(standbys, string(s.feed.Slot))
-	before := s.feed.Update(func(status *feeds.Status) { status.Votes = votes })
-	if before.Votes != votes {
-		s.feed.ClaimsChanged.Raise()
-	}
-	return nil
 }
 
 // survey is Streams.Survey.

@@ -30,6 +30,8 @@ type intake struct {
 	overlap overlap
 	// trusted says that the upstream has been seen to continue the spool.
 	trusted bool
+	// received is where the WAL that has arrived ends.
+	received protocol.LSN
 }
 
 func (in *intake) Next(context.Context) (upstream.Event, error) { return in.stream.Next() }
@@ -41,6 +43,14 @@ func (in *intake) Durable() protocol.LSN { return in.receiver.WAL.View().End() }
 func (in *intake) Data(m protocol.XLogData) error {
 	r := in.receiver
 	r.Cluster.NoteEnd(m.ServerEnd)
+	if m.Start < in.received { // The stream was started again by acknowledgeUnseen.
+		repeated := min(in.received-m.Start, protocol.LSN(len(m.Data)))
+		m.Start, m.Data = m.Start+repeated, m.Data[repeated:]
+		if len(m.Data) == 0 {
+			return nil
+		}
+	}
+	in.received = m.Start + protocol.LSN(len(m.Data))
 	matches := in.overlap.consume(&m)
 	if !matches {
 		return r.checker.otherWAL(in.overlap.end)
@@ -70,6 +80,13 @@ func (in *intake) Keepalive(m protocol.Keepalive) error {
 		return in.writer.Commit()
 	}
 	return nil
+}
+
+// acknowledgeUnseen moves the upstream slot while the stream abstains. It runs beside the stream.
+func (in *intake) acknowledgeUnseen(flushed protocol.LSN) {
+	view := in.receiver.WAL.View()
+	// A failed write closes the connection, which the reading side notices.
+	_ = in.stream.AcknowledgeUnseen(in.receiver.Dialer.Name(), view.End(), view.Timeline(), flushed)
 }
 
 // trust notes that the upstream continues the spool, and lets positions be reported from now on.

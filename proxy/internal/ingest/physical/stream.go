@@ -5,12 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"go.uber.org/zap"
-
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
-	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 )
@@ -104,11 +101,14 @@ func (r *Receiver) receive(ctx context.Context, in *intake, newSlot bool) error 
 	}
 	horizon := newHorizonMover(r, in.conn, onSlot)
 	in.writer, in.claims = r.WAL.Writer(), &streamClaims{receiver: r, horizon: horizon}
-	in.reporter = ingest.NewReporter(in.conn, in.claims, r.Cluster.PingInterval())
+	abstention := ingest.NewAbstention(in.claims, r.Cluster, func() bool {
+		return r.Cluster.Abstains(in.conn, r.Dialer.Name())
+	})
+	in.reporter = ingest.NewReporter(in.conn, abstention, r.Cluster.PingInterval())
 	stream := ingest.Stream{Conn: in.conn, Sink: in, Reporter: in.reporter, Silence: r.Cluster.Timeout(), Room: r.Room}
-	stream.Helpers = append(stream.Helpers, func(ctx context.Context) { horizon.run(ctx, in.reporter) })
-	if in.conn.HasSynchronizedSlots() {
-		stream.Helpers = append(stream.Helpers, r.watchSettings)
+	stream.Helpers = []func(context.Context){
+		func(ctx context.Context) { horizon.run(ctx, in.reporter) },
+		func(ctx context.Context) { abstention.KeepMoving(ctx, r.Dialer.Name(), in.acknowledgeUnseen) },
 	}
 	err := stream.Receive(ctx)
 	r.horizon.Store(nil)
@@ -116,19 +116,4 @@ func (r *Receiver) receive(ctx context.Context, in *intake, newSlot bool) error 
 		return closeErr
 	}
 	return err
-}
-
-// watchSettings rereads the settings while a stream runs, on a connection of its
-// own: a reload can change synchronized_standby_slots, and the stream is not told.
-func (r *Receiver) watchSettings(ctx context.Context) {
-	for notify.Pause(ctx, r.Cluster.SettingsInterval(), nil) {
-		conn, err := r.Dialer.Dial(ctx, upstream.ForControl)
-		if err == nil {
-			err = r.Cluster.ReadSettings(conn)
-			conn.Close()
-		}
-		if err != nil {
-			r.Log.Debug("could not reread the upstream's settings", zap.Error(err))
-		}
-	}
 }

@@ -40,7 +40,7 @@ func (a Attacher) Physical(
 	case !a.TakeOver:
 		return nil, slots.Stays(feedback.StayTakeOverOff, nil)
 	default:
-		if err := a.Mover.TakeOverPhysical(ctx, client, start); err != nil {
+		if err := a.Mover.TakeOverPhysical(ctx, start); err != nil {
 			return nil, err
 		}
 	}

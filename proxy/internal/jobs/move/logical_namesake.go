@@ -56,11 +56,10 @@ func (l logicalNamesakes) create(ctx context.Context, conn *upstream.Conn, recor
 	if err != nil {
 		return 0, err
 	}
-	status := feed.Status()
-	source, position := feed.Slot, max(slot.Confirmed, status.Acknowledged)
+	source, position := feed.Slot, max(slot.Confirmed, feed.Status().Acknowledged)
 	passed := func() bool { return l.Slots.Record(record.Name).Flushed >= position }
 	// A slot that commits wait for cannot wait itself, so a temporary copy stands still in its place.
-	if info, _ := l.Slots.Find(record.Name); status.Votes && info.User != nil && !passed() {
+	if info, _ := l.Slots.Find(record.Name); l.Cluster.Votes(feed.Slot) && info.User != nil && !passed() {
 		source = protocol.SlotName(fmt.Sprint("walrelay_release_", conn.PID()))
 		if position, err = conn.CopyLogicalSlotForNow(feed.Slot, source); err != nil {
 			return 0, err

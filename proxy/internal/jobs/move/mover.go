@@ -143,7 +143,7 @@ func (m *Mover) advance(ctx context.Context, name protocol.SlotName, conn *clust
 		note, pause = "", unusedRetry
 	case err != nil:
 		note = err.Error()
-	case move.Phase == feedback.SlotTakingOver && note != "":
+	case move.Phase == feedback.SlotTakingOver && (note != "" || move.Namesake.Followed):
 		pause = keepRetry
 	}
 	news := m.Moves.Note(name, note)

@@ -10,13 +10,12 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
-	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // TakeOverPhysical records the upstream's slot in the relay, for a stream that asks for it. The
 // original stays as it is, and holds the WAL that the consumer needs from before the spool's start.
-func (m *Mover) TakeOverPhysical(ctx context.Context, client *slots.Client, start protocol.StartPhysical) error {
+func (m *Mover) TakeOverPhysical(ctx context.Context, start protocol.StartPhysical) error {
 	name := start.Slot
 	unlock, err := m.Slots.Lock(ctx, name)
 	if err != nil {
@@ -51,7 +50,6 @@ func (m *Mover) TakeOverPhysical(ctx context.Context, client *slots.Client, star
 	if err := conn.VisitSlot(name, nil); err != nil {
 		return err
 	}
-	m.warnIfSynchronous(conn.Conn, client)
 
 	original := feedback.Namesake{Position: seen.Position}
 	if seen.Inexact {
@@ -74,12 +72,4 @@ func (m *Mover) forgetMissing(ctx context.Context, record catalog.Slot, name pro
 		}
 	}
 	return slots.Missing(name)
-}
-
-func (m *Mover) warnIfSynchronous(conn *upstream.Conn, client *slots.Client) {
-	names, _ := conn.Show("synchronous_standby_names") // Without them there is just no warning.
-	if upstream.Lists(names, client.ApplicationName) {
-		m.Log.Warn("synchronous_standby_names names a consumer that the upstream no longer sees, "+
-			"so commits may wait; name the relay there", zap.String("application_name", client.ApplicationName))
-	}
 }

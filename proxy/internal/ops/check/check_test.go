@@ -137,15 +137,7 @@ var judgements = []struct {
 		s.usage.Senders = 10
 		s.add(feedback.ServerSlot{Name: "walrelay_f1", Database: "shop"})
 	}, "failure free_senders", ""},
-	{"a quoted star", func(s scene) { s.settings[synchronousNames] = `ANY 2 (s1,"*")` },
-		"warning synchronous_standby_names", "count twice"},
-	{"a hidden synchronous standby", func(s scene) {
-		s.settings[synchronousNames] = "S1"
-		s.Status.Consumers = []admin.Consumer{{ApplicationName: "s1"}, {ApplicationName: "s2"}}
-	}, "warning synchronous_standby_names", `"s1"`},
-	{"the relay beside it", func(s scene) {
-		s.settings[synchronousNames], s.Status.Consumers = "s1, walrelay", []admin.Consumer{{ApplicationName: "s1"}}
-	}, "", ""},
+	{"a quoted star", func(s scene) { s.settings[synchronousNames] = `ANY 2 (s1,"*")` }, "", ""},
 
 	{"a slot that the status lists with its WAL", func(s scene) {
 		s.addNamesake(admin.Tunnelled)

@@ -36,7 +36,9 @@ func (f *facts) judgeServer(s server, chosen bool) []admin.Finding {
 	if s.settings == nil {
 		return findings
 	}
-	findings = slices.Concat(findings, []admin.Finding{f.judgeWALLevel(s)}, judgeSlotLimits(s), f.judgeSynchronous(s))
+	findings = slices.Concat(findings, []admin.Finding{f.judgeWALLevel(s)}, judgeSlotLimits(s), []admin.Finding{
+		passed(admin.TopicSynchronous, "synchronous_standby_names is '%s'", s.settings[synchronousNames]),
+	})
 	switch {
 	case s.usage == nil:
 		return append(findings, found(admin.Warning, admin.TopicSlots,
@@ -103,38 +105,6 @@ func judgeSlotLimits(s server) (findings []admin.Finding) {
 	return findings
 }
 
-func (f *facts) judgeSynchronous(s server) (findings []admin.Finding) {
-	const topic = admin.TopicSynchronous
-	names, relay := s.settings[synchronousNames], f.Dialer.Name()
-	if upstream.Lists(names, "*") {
-		findings = append(findings, found(admin.Warning, topic,
-			"synchronous_standby_names has *, which also matches the relay's other connections: "+
-				"it can count twice, or for WAL that it lacks",
-			fmt.Sprintf("Name each standby there, the relay as %s, and reload.", relay)))
-	}
-	var hidden []string
-	if f.Status != nil && !upstream.Lists(names, string(relay)) {
-		for _, c := range f.Status.Consumers {
-			tunnelled := slices.ContainsFunc(f.Status.Slots, func(slot admin.Slot) bool {
-				return slot.Name == c.Slot && slot.State == admin.Tunnelled
-			})
-			if !tunnelled && upstream.Lists(names, c.ApplicationName) {
-				hidden = append(hidden, c.ApplicationName)
-			}
-		}
-	}
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(hidden))) {
-		findings = append(findings, found(admin.Warning, topic,
-			fmt.Sprintf("synchronous_standby_names names %q, which is behind the relay, "+
-				"where the upstream does not see it; commits may wait", name),
-			fmt.Sprintf("Name %s there in its place, and reload.", relay)))
-	}
-	if len(findings) == 0 {
-		findings = append(findings, passed(topic, "synchronous_standby_names is '%s'", names))
-	}
-	return findings
-}
-
 // judgeCapacity says whether the upstream has enough free replication slots and walsenders for the relay.
 func (f *facts) judgeCapacity(s server) []admin.Finding {
 	physical, own := f.Config.Upstream.Physical, s.slots[f.Dialer.Name()]
@@ -155,7 +125,7 @@ func (f *facts) judgeCapacity(s server) []admin.Finding {
 			slots.needed++
 		}
 		if !own.Active {
-			senders.needed++
+			senders.needed += 2 // One for the stream, and one to watch the settings.
 		}
 	}
 	for name, slot := range s.slots {

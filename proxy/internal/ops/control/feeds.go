@@ -37,6 +37,7 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		}
 		return err
 	})
+	feed.Unmoved = status.Unmoved
 	switch {
 	case record.Phase == feedback.FeedSetAside:
 		feed.State = string(record.Phase)

@@ -27,6 +27,9 @@ func onUpstream(info slots.Info, seen move.UpstreamSlots) *admin.OnUpstream {
 	}
 	original := describeHeld(seen.Slots[info.Name], seen)
 	original.Reason, original.Cause = admin.OriginalNeeded, "the original holds WAL until the relay can stand in for it"
+	if info.Namesake.Followed {
+		original.Reason, original.Cause = admin.OriginalFollowed, "it stays while synchronized_standby_slots names it"
+	}
 	if info.Note != "" {
 		original.Reason, original.Cause = admin.OriginalKept, info.Note
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
+	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
@@ -56,6 +57,7 @@ type Server struct {
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager
 	Logins       *auth.Authenticator
+	StandIns     *standin.Set
 
 	// readers counts the commands that are reading queues.
 	readers atomic.Int32

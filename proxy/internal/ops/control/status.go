@@ -38,6 +38,8 @@ func (s *Server) Status() (admin.Status, error) {
 		slot.OnUpstream = onUpstream(info, seen)
 		status.Slots = append(status.Slots, slot)
 	}
+	status.Upstream.Unwatched = s.StandIns.Unwatched()
+	standIns := s.StandIns.Statuses()
 	for _, stream := range s.Slots.Streams() {
 		info, _ := s.Slots.Find(stream.Slot)
 		status.Consumers = append(status.Consumers, admin.Consumer{
@@ -48,9 +50,13 @@ func (s *Server) Status() (admin.Status, error) {
 		if stream.Tunnelled {
 			status.Slots = listTunnel(status.Slots, stream, seen)
 		}
+		if standIn, awaited := standIns[stream.Client.ID]; awaited {
+			status.Consumers[len(status.Consumers)-1].StandIn = new(admin.StandIn(standIn))
+		}
 	}
 	noteOnUpstream(&status)
 	facts := s.facts(now, &status)
+	facts.SynchronizedSlots = s.StandIns.WaitsFor().Slots
 	if len(facts.AbsentAckSlots) > 0 && status.Upstream.Warning == "" {
 		status.Upstream.Warning = problems.AbsentAckSlot(facts.AbsentAckSlots[0])
 	}

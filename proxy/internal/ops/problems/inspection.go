@@ -41,6 +41,7 @@ var topics = map[admin.ProblemKind]admin.Topic{
 	admin.KindCertificateExpiring: admin.TopicCertificate,
 	admin.KindSlotLost:            admin.TopicSlots, admin.KindSlotMissing: admin.TopicSlots,
 	admin.KindSlotOnUpstream: admin.TopicSlots,
+	admin.KindStandInDown:    admin.TopicSynchronous, admin.KindSettingsUnwatched: admin.TopicSynchronous,
 }
 
 // Report returns what walrelay check shows: the tests of an inspection that have passed, and a list of problems. The

@@ -32,6 +32,8 @@ type Facts struct {
 	MissingSlots []MissingSlot
 	// AbsentAckSlots are the slots that upstream.ack_slots names, and that the relay does not have.
 	AbsentAckSlots []protocol.SlotName
+	// SynchronizedSlots is synchronized_standby_slots on the primary.
+	SynchronizedSlots protocol.StandbyNames
 	// PasswordFiles are the files with passwords that the settings lead to.
 	PasswordFiles []PasswordFile
 	// Retain is spool.retain. TrimmedUntil is when the newest data that the size limit has trimmed was received.
@@ -53,6 +55,7 @@ var (
 		notServing, upstreamState, upstreamWarnings, behindUpstream,
 		damage, filling, retainGivenUp, feedStates,
 		slotStates, slotsOnUpstream, missingSlots, slowSlots, stuckXmins,
+		standIns, awaitedSlots, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,
 		reloads, certificate, staleVerifiers,
 	}

@@ -50,6 +50,12 @@ func takingOver(original admin.OnUpstream) func(*Facts) {
 	return func(f *Facts) { f.Status.Slots[0].State, f.Status.Slots[0].OnUpstream = admin.TakingOver, &original }
 }
 
+// standsIn gives two consumers of one name such a stand-in.
+func standsIn(standIn admin.StandIn) func(*Facts) {
+	consumer := admin.Consumer{ApplicationName: "s1", StandIn: &standIn}
+	return func(f *Facts) { f.Status.Consumers = []admin.Consumer{consumer, consumer} }
+}
+
 func found(topic admin.Topic, level admin.Level, age time.Duration) func(*Facts) {
 	return func(f *Facts) {
 		f.Inspection = Inspection{now.Add(-age), []admin.Finding{{Level: level, Topic: topic, Message: "m", Hint: "h"}}}
@@ -97,6 +103,19 @@ var judgements = []struct {
 	{"an absent slot in ack_slots", func(f *Facts) {
 		f.AbsentAckSlots, f.Status.Upstream.Warning = []protocol.SlotName{"x"}, AbsentAckSlot("x")
 	}, "warning upstream_warning", `"x"`},
+
+	{"a stand-in at work", standsIn(admin.StandIn{PID: 1, CatchingUp: true}), "", ""},
+	{"no stand-in", standsIn(admin.StandIn{Problem: refusal}),
+		"failure stand_in_down", `"s1", and cannot see it: message`},
+	{"a stand-in without its slot", standsIn(admin.StandIn{PID: 1, Slot: "s", Problem: refusal}),
+		"failure stand_in_down", `wait for the slot "s"`},
+	{"a followed slot", takingOver(admin.OnUpstream{Reason: admin.OriginalFollowed, RestartLSN: 1}), "", ""},
+	{"an awaited slot without a consumer", func(f *Facts) {
+		f.Status.Slots[0].Type, f.SynchronizedSlots = "physical", protocol.ParseStandbyNames("s")
+	}, "warning slot_awaited", "synchronized_standby_slots"},
+	{"unwatched settings", func(f *Facts) { f.Status.Upstream.Unwatched = refusal },
+		"warning settings_unwatched", "message"},
+	{"an unmoved feed", func(f *Facts) { f.Status.Feeds[0].Unmoved = refusal }, "warning feed_unmoved", "hub_f1"},
 
 	{"damage", func(f *Facts) { f.Status.Spool.Damage = []admin.Damage{{StartLSN: 1, EndLSN: 2, Cause: "checksum"}} },
 		"failure spool_damaged", "WAL is damaged from 0/1 to 0/2: checksum"},

@@ -102,6 +102,8 @@ func tunnelledSlot(slot admin.Slot) (p admin.Problem, found bool) {
 func originalSlot(slot admin.Slot) (p admin.Problem, found bool) {
 	p = aboutSlot(slot.Name, admin.KindSlotOnUpstream, admin.Warning, "is being taken over: %s", slot.OnUpstream.Cause)
 	switch {
+	case slot.OnUpstream.Reason == admin.OriginalFollowed:
+		return admin.Problem{}, false
 	case slot.OnUpstream.Reason == admin.OriginalKept:
 		p.Remedy = "Remove the cause, and the takeover ends by itself. " +
 			"Or, once only the relay serves its consumer and has the WAL for that, " + dropOnUpstream(slot)

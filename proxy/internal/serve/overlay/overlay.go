@@ -26,6 +26,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
@@ -55,6 +56,7 @@ type Relay struct {
 	Placer   *place.Placer
 	Mover    *move.Mover
 	Room     *upkeep.RoomMaker
+	StandIns *standin.Set
 }
 
 // Overlay is the tunnel.Filter of one session.

@@ -131,21 +131,24 @@ func (r *rewriter) find(from, to int, symbol string) int {
 // name returns the quoted name of a common table expression that the rewrite adds.
 func (r *rewriter) name(suffix string) string { return fmt.Sprintf(`"%s %s"`, r.dialer.Name(), suffix) }
 
-// The common table expressions that stand in for pg_replication_slots and pg_stat_replication.
+// The common table expressions that take the place of pg_replication_slots and pg_stat_replication.
 var (
 	slotsView = qualify(`, {slots} AS (SELECT s.* FROM pg_catalog.pg_replication_slots s, {state} ` +
 		`WHERE j -> 'slots' -> s.slot_name::text IS NULL ` +
 		`UNION ALL SELECT s.* FROM {state}, jsonb_each(j -> 'slots') e, ` +
 		`jsonb_populate_record(NULL::pg_catalog.pg_replication_slots, e.value || jsonb_build_object('datoid', ` +
 		`(SELECT oid FROM pg_catalog.pg_database WHERE datname = (e.value ->> 'database')))) s)`)
-	sendersView = qualify(`, {senders} AS (SELECT s.* FROM pg_catalog.pg_stat_replication s UNION ALL SELECT s.* ` +
-		`FROM {state}, jsonb_array_elements(j -> 'senders') e, jsonb_populate_record(NULL::pg_catalog.pg_stat_replication, ` +
-		`e.value || jsonb_build_object('usesysid', ` +
-		`(SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename')))) s)`)
+	sendersView = qualify(`, {senders} AS (SELECT s.* FROM pg_catalog.pg_stat_replication s WHERE NOT EXISTS (` +
+		`SELECT FROM {state}, jsonb_array_elements(j -> 'senders') e WHERE s.pid::text = (e.value ->> 'stand_in')) ` +
+		`UNION ALL SELECT s.* FROM {state}, jsonb_array_elements(j -> 'senders') e, ` +
+		`jsonb_populate_record(NULL::pg_catalog.pg_stat_replication, e.value || jsonb_build_object('usesysid', ` +
+		`(SELECT oid FROM pg_catalog.pg_roles WHERE rolname = (e.value ->> 'usename'))) || COALESCE((` +
+		`SELECT jsonb_build_object('sync_priority', v.sync_priority, 'sync_state', v.sync_state) ` +
+		`FROM pg_catalog.pg_stat_replication v WHERE v.pid::text = (e.value ->> 'stand_in')), '{}')) s)`)
 )
 
-// standIns returns the common table expressions that stand in for the views.
-func (r *rewriter) standIns() string {
+// viewsSQL returns the common table expressions that take the place of the views.
+func (r *rewriter) viewsSQL() string {
 	text := `{state} AS (SELECT (` + statePlaceholder + `)::pg_catalog.jsonb AS j)`
 	if r.used.lists {
 		text += slotsView

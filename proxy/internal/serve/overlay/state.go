@@ -66,6 +66,9 @@ type senderRow struct {
 	Priority  *int         `json:"sync_priority,omitzero"`
 	SyncState string       `json:"sync_state,omitzero"`
 	ReplyTime time.Time    `json:"reply_time,omitzero"`
+	// StandIn is not a column of the view. It is the process on the upstream that reports the consumer's positions.
+	// That process is not shown, and gives the consumer its sync_priority and sync_state.
+	StandIn uint32 `json:"stand_in,omitzero"`
 }
 
 // state returns the needed parts of the relay's state as JSON in ASCII, with only what the client may see.
@@ -80,9 +83,12 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 	}
 	if needs.senders {
 		rights, _ := o.rights.get(ctx) // If the upstream cannot be asked, the role has no rights.
+		standIns := o.relay.StandIns.Statuses()
 		for _, stream := range o.relay.Slots.Streams() {
 			if !stream.Tunnelled { // The upstream shows those itself.
-				s.Senders = append(s.Senders, o.senderRow(stream, rights.statistics))
+				row := o.senderRow(stream, rights.statistics)
+				row.StandIn = standIns[stream.Client.ID].PID
+				s.Senders = append(s.Senders, row)
 			}
 		}
 	}

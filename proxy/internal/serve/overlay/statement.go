@@ -142,7 +142,7 @@ func (r *rewriter) query(from, to int) string {
 	if r.used.needs == (needs{}) {
 		return ""
 	}
-	return head + r.standIns() + joint + body
+	return head + r.viewsSQL() + joint + body
 }
 
 // refuseIfUsed refuses a command if the tokens [from, to), which it runs, need the relay's state. It is for commands

@@ -99,6 +99,10 @@ func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {
 	if name == "wal_sender_timeout" {
 		return result("SHOW", textField(name, units.FormatMilliseconds(s.timeout()))), nil
 	}
+	// A relay downstream asks for this twice a second.
+	if synchrony := s.Cluster.Synchrony(); name == upstream.StandbyNamesSetting && s.client.IsRelay && synchrony.Known {
+		return result("SHOW", textField(name, synchrony.StandbyNames)), nil
+	}
 	if s.tunnel.Open() { // The client's SQL may have changed the setting.
 		return nil, s.forward(ctx, text)
 	}

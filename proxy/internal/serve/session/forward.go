@@ -53,6 +53,11 @@ func (s *session) forward(ctx context.Context, text string) error {
 
 // forwardForSlot forwards a command on a slot that the relay does not have.
 func (s *session) forwardForSlot(ctx context.Context, name protocol.SlotName, text string) error {
+	if s.client.IsRelay { // The primary would take that relay's reports for a standby's.
+		if err := s.conn.Send(&pgproto3.ParameterStatus{Name: upstream.ForwardedParameter, Value: "on"}); err != nil {
+			return err
+		}
+	}
 	err := s.forward(ctx, text)
 	if unreachable(err) {
 		return slots.Unchecked(name, err)

@@ -64,9 +64,8 @@ type Status struct {
 	Warning string
 	// Acknowledged is how far the upstream slot may have moved.
 	Acknowledged protocol.LSN
-	// Votes says that commits on the upstream may wait for the feed's acknowledgements.
-	// Then it holds none back for a consumer.
-	Votes bool
+	// Unmoved says why the upstream slot cannot be moved while the stream abstains.
+	Unmoved *protocol.Error
 }
 
 func newFeed(s *Set, record catalog.Feed) *Feed {

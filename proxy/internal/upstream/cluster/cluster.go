@@ -57,6 +57,10 @@ type Cluster struct {
 	// end is how far the upstream's WAL was last known to reach.
 	end atomic.Uint64
 
+	// synchrony is nil until the upstream's settings have been read.
+	synchrony        atomic.Pointer[Synchrony]
+	synchronyChanged notify.Broadcast
+
 	// hasPrimary says that the last survey of the hosts found exactly one primary.
 	hasPrimary atomic.Bool
 	// standbySlots has the slot that each address used as a standby.

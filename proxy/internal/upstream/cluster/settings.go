@@ -49,11 +49,6 @@ func (c *Cluster) PingInterval() time.Duration {
 	return min(c.Timeout()/4, cmp.Or(c.SenderTimeout(), defaultTimeout)/4, maxStatusInterval)
 }
 
-// SettingsInterval returns how often the settings are read again while a stream runs.
-func (c *Cluster) SettingsInterval() time.Duration {
-	return cmp.Or(c.config.Timeout, defaultTimeout) / 2
-}
-
 // AckMode returns the mode in force for WAL. Logical failover slots wait for the slots in
 // synchronized_standby_slots so that no subscriber gets ahead of a standby, and an
 // acknowledgement from the spool would defeat that.
@@ -67,6 +62,9 @@ func (c *Cluster) AckMode() feedback.AckMode {
 
 // ReadSettings reads the settings that the relay keeps, and stores them if they have changed.
 func (c *Cluster) ReadSettings(conn *upstream.Conn) error {
+	if err := c.ReadSynchrony(conn); err != nil {
+		return err
+	}
 	names := storedSettings
 	if conn.HasSynchronizedSlots() {
 		names = append([]string{upstream.SynchronizedSlotsSetting}, names...)

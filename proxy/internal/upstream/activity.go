@@ -1,0 +1,49 @@
+package upstream
+
+import (
+	"strconv"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// Activity returns where the server's WAL ends, and then the transactions that have an ID. Any role can see those.
+func (c *Conn) Activity() (activity feedback.Activity, err error) {
+	end, err := c.queryRow(
+		"SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END", 1)
+	if err != nil {
+		return activity, err
+	}
+	if activity.End, err = protocol.ParseLSN(end[0]); err != nil {
+		return activity, err
+	}
+	// A snapshot would not do, since it lists no ID above the latest that has completed.
+	rows, err := c.Query("SELECT transactionid FROM pg_locks " +
+		"WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted")
+	if err != nil {
+		return activity, err
+	}
+	for _, columns := range rows {
+		for _, text := range columns {
+			xid, err := strconv.ParseUint(text, 10, 32)
+			if err != nil {
+				return activity, err
+			}
+			activity.Running = append(activity.Running, protocol.XID(xid))
+		}
+	}
+	return activity, nil
+}
+
+// Walsenders returns the application_name of each row of pg_stat_replication, by its pid. Any role can see those.
+func (c *Conn) Walsenders() (map[uint32]string, error) {
+	rows, err := c.Query("SELECT pid, application_name FROM pg_stat_replication")
+	names := map[uint32]string{}
+	for _, columns := range rows {
+		if len(columns) == 2 {
+			pid, _ := strconv.ParseUint(columns[0], 10, 32) // Zero is nobody's.
+			names[uint32(pid)] = columns[1]
+		}
+	}
+	return names, err
+}
