@@ -28,7 +28,7 @@ const (
 	nodeSettings = `
 hot_standby_feedback = on
 primary_slot_name = 'db1'
-synchronous_standby_names = 'walrelay'
+synchronous_standby_names = '` + usualStandbys + `'
 synchronous_commit = local
 wal_keep_size = 128MB
 max_wal_senders = 40
@@ -77,6 +77,8 @@ type cluster struct {
 	guests     []*guest
 	guestsMade int
 	snapshot   *snapshot
+	// reports has the furthest protocol.LSN that each tap has reported, by its slot.
+	reports sync.Map
 	// judged has a bit for each entry of trespasses that got its expected answer. An outage's error does not count.
 	judged atomic.Int64
 

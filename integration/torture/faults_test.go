@@ -35,6 +35,7 @@ func (c *cluster) cards() []card {
 		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
 		c.keyCards(),
 		[]card{c.unusedFeedCard()},
+		c.synchronousCards(),
 	)
 }
 

@@ -93,7 +93,7 @@ func (t *tap) stream(ctx context.Context) error {
 	if t.logical {
 		start, mode = t.startChanges, " replication=database"
 	}
-	session, hangUp, err := connect(ctx, t.conninfo(t.path)+mode)
+	session, hangUp, err := connect(ctx, t.conninfo(t.path)+mode+" application_name="+t.slot)
 	if err != nil {
 		return err
 	}
@@ -125,6 +125,7 @@ func (t *tap) stream(ctx context.Context) error {
 			if pos > confirmed || m.Data[0] == pglogrepl.PrimaryKeepaliveMessageByteID {
 				confirmed = max(confirmed, pos)
 				t.update(func() { t.confirmed = confirmed })
+				t.reports.Store(t.slot, max(confirmed, t.furthestReport(t.slot)))
 				send(protocol.StandbyStatus{Write: confirmed, Flush: confirmed, Apply: confirmed}.Append(nil, time.Now()))
 			}
 		}

@@ -95,6 +95,7 @@ const (
 	outage       promise = "5, service in an outage"
 	rights       promise = "6, no further rights"
 	boundedUse   promise = "7, bounded memory"
+	awaited      promise = "of synchronous consumers"
 	keptRows     promise = "of feedback"
 )
 

@@ -34,10 +34,6 @@ CREATE ROLE ` + plainRole + ` LOGIN PASSWORD '` + plainPassword + `';
 	checksum = `SELECT count(*), sum(hashtext(x)) FROM (SELECT t::text FROM t UNION ALL SELECT tally::text FROM tally
 		UNION ALL SELECT id || v FROM wide UNION ALL SELECT scratch::text FROM scratch) AS rows (x)`
 
-	// synchronousWrite is the synchronous writer's transaction. Its commit can wait for long, so it takes no lock
-	// that another session needs.
-	synchronousWrite = `SET LOCAL synchronous_commit = on; INSERT INTO t (v) VALUES ('synchronous');
-		UPDATE tally SET n = n + 1 WHERE writer = 'synchronous' RETURNING n`
 	writeInterval = 25 * time.Millisecond
 )
 
@@ -88,17 +84,7 @@ func (c *cluster) startWorkload(seed uint64) *workload {
 		}
 		return err
 	})
-	c.write(w, func(session *harness.Session) error {
-		text, err := session.Try(synchronousWrite)
-		if err != nil {
-			return err
-		}
-		n, err := strconv.ParseInt(text, 10, 64)
-		if before := w.acknowledged.Swap(n); n <= before {
-			c.broken(durableFirst, "synchronous commit %d was acknowledged, and the primary has only %d", before, n-1)
-		}
-		return err
-	})
+	c.write(w, func(session *harness.Session) error { return c.commitSynchronously(w, session) })
 	return w
 }
 
