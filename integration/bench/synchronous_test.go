@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,15 +27,9 @@ func BenchmarkSynchronous(b *testing.B) {
 	turn := func(name string, other *harness.Process, clients int) (tps, p99 float64) {
 		primary.Configure("synchronous_standby_names = '" + name + "'")
 		primary.Await("SELECT application_name FROM pg_stat_replication WHERE sync_state = 'sync'", name)
-		primary.Await(fmt.Sprintf("SELECT count(*) FROM pg_stat_replication WHERE flush_lsn >= '%s'", primary.Flushed()), "2")
+		primary.Await(fmt.Sprintf("SELECT count(*) FROM pg_stat_replication WHERE write_lsn >= '%s'", primary.Flushed()), "2")
 		defer other.Freeze()()
-		logs := w.Dir()
-		timed(func() {
-			pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", fmt.Sprint(clients),
-				"--time", fmt.Sprint(turnSeconds), "--log", "--log-prefix", filepath.Join(logs, "log"))
-		})
-		latencies := readLatencies(w, logs)
-		return float64(len(latencies)) / turnSeconds, quantile(latencies, 0.99)
+		return measureCommits(w, primary, clients)
 	}
 	for clients, label := range []string{1: "1 client", 8: "8 clients"} {
 		if label == "" {
@@ -55,6 +50,63 @@ func BenchmarkSynchronous(b *testing.B) {
 			})
 		}
 	}
+}
+
+// BenchmarkSynchronousStandby runs pgbench with a synchronous standby behind the relay, and with a direct one.
+// Each side is frozen during the other's turn.
+func BenchmarkSynchronousStandby(b *testing.B) {
+	w := newWorld(b)
+	settings := slices.Concat(durable, []string{"wal_receiver_timeout = 0"})
+	primary := w.PrimaryWithSegments(16, settings...)
+	relay := w.Relay(primary, "--upstream-timeout", "10min")
+	pgbench(w, primary, "--initialize", "--quiet", "--scale", "10")
+	relayed, direct := w.Standby(relay, "relayed", settings...), w.Standby(primary, "direct", settings...)
+	pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", "8", "--time", "6")
+
+	turn := func(name string, clients int, others ...*harness.Process) (tps, p99 float64) {
+		primary.Configure("synchronous_standby_names = '" + name + "'")
+		primary.Await("SELECT application_name FROM pg_stat_replication WHERE sync_state = 'sync'", name)
+		// The direct standby's turn is without the stand-in, whose walsender would cost it time.
+		primary.Await("SELECT count(*) FROM pg_stat_replication "+
+			"WHERE application_name = 'relayed' AND sync_priority = 0", "0")
+		replayed := fmt.Sprintf("SELECT pg_last_wal_replay_lsn() >= '%s'", primary.Insert(1))
+		relayed.Await(replayed, "t")
+		direct.Await(replayed, "t")
+		for _, other := range others {
+			defer other.Freeze()()
+		}
+		return measureCommits(w, primary, clients)
+	}
+	for clients, label := range []string{1: "1 client", 8: "8 clients"} {
+		if label == "" {
+			continue
+		}
+		const peerName = "a direct synchronous standby"
+		tps := newRow(peers, "pgbench with a synchronous standby behind it, "+label, peerName, "tps", atLeast(0.8))
+		p99 := newRow(peers, "Its p99", peerName, "ms", aim{})
+		for round := range 2*rounds - 1 {
+			inTurns(round, func() {
+				rate, slow := turn("relayed", clients, direct.Process)
+				tps.addOurs(rate)
+				p99.addOurs(slow)
+			}, func() {
+				rate, slow := turn("direct", clients, relay.Process, relayed.Process)
+				tps.addTheirs(rate)
+				p99.addTheirs(slow)
+			})
+		}
+	}
+}
+
+// measureCommits runs one turn of pgbench.
+func measureCommits(w *harness.World, primary *harness.Server, clients int) (tps, p99 float64) {
+	logs := w.Dir()
+	timed(func() {
+		pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", fmt.Sprint(clients),
+			"--time", fmt.Sprint(turnSeconds), "--log", "--log-prefix", filepath.Join(logs, "log"))
+	})
+	latencies := readLatencies(w, logs)
+	return float64(len(latencies)) / turnSeconds, quantile(latencies, 0.99)
 }
 
 // readLatencies returns each transaction's latency in milliseconds, from the pgbench log in dir.
