@@ -40,7 +40,8 @@ func (c *cluster) keyCard(name string, holds parts) card {
 		c.subscribers[name].Exec("ALTER SUBSCRIPTION " + name + " SET PUBLICATION " + sets[0] + " WITH (refresh = false)")
 		return nil
 	}
-	return card{kind: "changed key", target: "of the " + name + " subscriber", holds: holds, inject: inject}
+	// The new feed's slot could appear between a promotion's check for readiness and the promotion itself.
+	return card{kind: "changed key", target: "of the " + name + " subscriber", holds: holds | newSlots, inject: inject}
 }
 
 // startOn streams a publication from a slot, through the first relay.
