@@ -12,6 +12,11 @@ var ShapingSettings = []string{
 	"lc_monetary", "quote_all_identifiers", "search_path", "timezone",
 }
 
+// SubscriberSettings returns those of the ShapingSettings that a subscription sets in its session, with their values.
+func SubscriberSettings() map[string]string {
+	return map[string]string{"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": ""}
+}
+
 // listItem matches one element of a setting that is a list of names.
 var listItem = regexp.MustCompile(`"(?:[^"]|"")*"|[^,\s]+`)
 

@@ -121,6 +121,8 @@ type Namesake struct {
 	Inexact bool `json:"hidden,omitzero"`
 	// Followed says that a stand-in may have moved the namesake, as far as the consumer has flushed.
 	Followed bool `json:"followed,omitzero"`
+	// Adopted says that the record of a physical slot has its original's xmins, so the takeover needs no consumer.
+	Adopted bool `json:"adopted,omitzero"`
 }
 
 // Sighting is what the upstream says of a slot's namesake now.

@@ -1,6 +1,10 @@
 package feedback
 
-import "github.com/walrelay/walrelay/protocol"
+import (
+	"cmp"
+
+	"github.com/walrelay/walrelay/protocol"
+)
 
 // StayReason says why a slot that was used through the relay stays on the upstream.
 type StayReason string
@@ -34,6 +38,30 @@ const (
 	StayDirect StayReason = "direct"
 )
 
+// stayCauses has a clause for each reason.
+var stayCauses = map[StayReason]string{
+	StayNotStreamed:   "its consumer has not streamed through the relay yet",
+	StayNoLogin:       "the relay's role cannot log in to its database",
+	StayNoRoom:        "there is no room for its feed",
+	StayNoPublication: "its consumer asks for a missing publication",
+	StaySession:       "no feed can write values as its consumer's session does",
+	StayInexact:       "the upstream relay has its backlog only under other publications or options",
+	StayOptions:       "its consumer's options are not those of pgoutput",
+	StayOtherPlugin:   "its output plugin is not pgoutput",
+	StayTwoPhase:      "it is two-phase",
+	StayTemporary:     "it is temporary",
+	StayTableCopy:     "it serves a table's initial copy",
+	StayUnusable:      "it is synchronized, invalidated, or has a gate in an upstream relay",
+	StayTakeOverOff:   "upstream.take_over is false",
+	StayReleased:      "it was released",
+	StayDirect:        "its consumer has gone to the upstream directly",
+}
+
+// Adoptable reports whether an operator can have the slot taken over in spite of the reason.
+func (r StayReason) Adoptable() bool {
+	return r == StayNotStreamed || r == StayTakeOverOff || r == StayDirect
+}
+
 // Curable reports whether the reason can go away while the consumer's request stays the same. The relay then keeps
 // trying to take the slot over.
 func (r StayReason) Curable() bool {
@@ -47,6 +75,15 @@ type Stay struct {
 	Detail string `json:"detail,omitempty"`
 	// Until is set for StayInexact. That reason is gone once the slot has reached it.
 	Until protocol.LSN `json:"until,omitzero"`
+}
+
+// Cause words the reason and its detail as a clause about the slot.
+func (s Stay) Cause() string {
+	cause := cmp.Or(stayCauses[s.Reason], string(s.Reason))
+	if s.Detail != "" {
+		cause += ": " + s.Detail
+	}
+	return cause
 }
 
 // Given returns the stay as the upstream's own row for the slot explains it. A property of the slot outranks an

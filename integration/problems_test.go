@@ -296,3 +296,35 @@ func TestIdleSlotsOnThePrimaryAreListedWithWhatTheyHold(t *testing.T) {
 	publisher.Exec("SELECT pg_drop_replication_slot('decoder')")
 	relay.Await("it is gone", func(s admin.Status) bool { return len(s.Slots) == 1 })
 }
+
+func TestSlotsMoveDownACascadeOnceTheirReasonsAreGone(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	upper := w.Relay(publisher, "--upstream-margin", "0")
+	lower := w.Relay(upper, "--name", "leaf")
+	takenOver(w, publisher, upper, "gated")
+	takenOver(w, publisher, upper, "inexact")
+	upper.Run("slot", "set", "gated", "--delay", "1ms")
+	logicalSlot(publisher, "early")
+	stream(w, lower, "early", "late").Close()
+	stream(w, lower, "gated", "p").Close()
+	publisher.Insert(2)
+	beyondTheMargin(publisher)
+	consumer := stream(w, lower, "inexact", "p", "binary 'true'")
+	lower.AwaitSlot("early", "listed", staysFor("no_publication", false))
+	lower.AwaitSlot("gated", "listed", staysFor("unusable", false))
+	lower.AwaitSlot("inexact", "listed", staysFor("inexact", true))
+	equal(t, "reasons in the log", strings.Count(lower.Log(), "a slot stays on the upstream"), 3)
+
+	publisher.Exec("CREATE PUBLICATION late")
+	upper.Run("slot", "set", "gated", "--delay", "0")
+	end := publisher.Insert(1)
+	consumer.ReadTo(end).Report(protocol.StandbyStatus{Flush: end}, protocol.Horizon{})
+
+	contains(t, consumer.Next(), "57P01")
+	stream(w, lower, "inexact", "p", "binary 'true'")
+	lower.AwaitSlot("inexact", "taken over", owned)
+	lower.AwaitSlot("gated", "taken over", owned)
+	lower.AwaitSlot("early", "on a feed", func(s admin.Slot) bool { return s.Feed != "" })
+	equal(t, "rows in the backlog", len(rowsOf(stream(w, lower, "gated", "p").ReadTo(end))), 3)
+}

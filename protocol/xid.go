@@ -22,5 +22,13 @@ func NewFullXID(epoch, xid uint32) FullXID {
 // XID returns the 32-bit ID, as pg_replication_slots shows it.
 func (x FullXID) XID() uint32 { return uint32(x) }
 
+// Widen returns the full ID of a transaction that is less than half an epoch away from x. It returns zero for zero.
+func (x FullXID) Widen(xid XID) FullXID {
+	if xid == 0 {
+		return 0
+	}
+	return x + FullXID(int32(uint32(xid)-x.XID()))
+}
+
 // Epoch returns how often the 32-bit ID had wrapped around.
 func (x FullXID) Epoch() uint32 { return uint32(x >> 32) }

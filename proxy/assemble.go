@@ -165,7 +165,7 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.mover = move.New(move.Options{
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
-		TakeOver: settings.Upstream.TakeOver,
+		TakeOver: settings.Upstream.TakeOver, Physical: settings.Upstream.Physical,
 	})
 	compareWAL := physical.NewChecker(r.dialer.Name(), r.store.WAL()).CompareWAL
 	if !settings.Upstream.Physical {

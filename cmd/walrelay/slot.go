@@ -23,7 +23,7 @@ func (a *app) slotCommand() *cobra.Command {
 			return fmt.Sprintf("released slot %s; now point its consumer at the upstream\n", slot.Name)
 		})
 	return group("slot", "List and change the relay's slots",
-		a.slotList(), a.slotCreate(), a.slotDrop(), a.slotRestore(), a.slotRewind(), release,
+		a.slotList(), a.slotCreate(), a.slotDrop(), a.slotRestore(), a.slotRewind(), a.slotAdopt(), release,
 		a.slotSet(), a.slotPause(), a.slotResume())
 }
 

@@ -76,7 +76,9 @@ type cluster struct {
 	taps       []*tap
 	guests     []*guest
 	guestsMade int
-	snapshot   *snapshot
+	// adoptions counts the guests' slots that a relay has adopted.
+	adoptions atomic.Int64
+	snapshot  *snapshot
 	// reports has the furthest protocol.LSN that each tap has reported, by its slot.
 	reports sync.Map
 	// judged has a bit for each entry of trespasses that got its expected answer. An outage's error does not count.

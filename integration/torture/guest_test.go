@@ -8,7 +8,14 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/adminclient"
 )
+
+// maxAbsence is how long the guest of an adopted slot may stay away. That is beyond the margin.
+const maxAbsence = 8 * time.Second
 
 // guest is a tap whose slot is created, taken over and dropped in the midst of other faults.
 type guest struct {
@@ -44,6 +51,53 @@ func (c *cluster) guestCard(logical, brief bool) card {
 		})
 		return nil
 	}}
+}
+
+// adoptionCard returns the fault in which an operator adopts the slot of a guest that has yet to stream. The adoption
+// may fail or be cut short by the round's other faults. Either way the guest must get all that follows its slot.
+func (c *cluster) adoptionCard(logical bool) card {
+	target := map[bool]string{false: "of a physical slot", true: "of a logical slot"}[logical]
+	return card{kind: "adoption", target: target, holds: newSlots, inject: func(random *rand.Rand) func() {
+		c.guestsMade++
+		staying, leave := context.WithCancel(c.ctx)
+		g := &guest{
+			tap:   &tap{cluster: c, slot: fmt.Sprint("guest", c.guestsMade), path: consumerPath, logical: logical},
+			leave: leave, gone: make(chan struct{}),
+		}
+		c.guests = append(c.guests, g)
+		away, dirs := time.Duration(random.Int64N(int64(maxAbsence))), []string{c.pair[0].Dir, c.pair[1].Dir}
+		c.background.Go(func() {
+			defer close(g.gone)
+			g.create(c.primaryConninfo)
+			g.adopt(dirs)
+			nap(c.ctx, away)
+			g.run(staying)
+			g.drop()
+		})
+		return nil
+	}}
+}
+
+// adopt asks each relay of the pair to adopt the guest's slot, a few times. Only the first relay can.
+func (g *guest) adopt(dataDirs []string) {
+	var adoption admin.Adoption
+	if g.logical {
+		adoption.Publications = []string{"p"}
+		// The guest's key still differs, in settings that write values alike. So its stream makes a change of key.
+		adoption.Settings = map[string]string{"search_path": `"$user", public`}
+	}
+	ctx, cancel := context.WithTimeout(g.ctx, 2*timeout)
+	defer cancel()
+	retry(ctx, func() (err error) {
+		for _, dir := range dataDirs {
+			_, err = adminclient.New(dir).AdoptSlot(ctx, protocol.SlotName(g.slot), adoption)
+			if err == nil {
+				g.adoptions.Add(1)
+				break
+			}
+		}
+		return err
+	})
 }
 
 // drop drops the guest's slot through a relay. It believes a relay that says the slot does not exist, so a

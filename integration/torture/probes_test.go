@@ -29,6 +29,7 @@ func (c *cluster) probeCards() []card {
 		}),
 		probe("stuck consumer", "behind a large transaction", trunk, c.stickConsumer),
 		probe("other cluster", "in the primary's place", first|upstreamPath, c.swapPrimary),
+		probe("no free slot", "on the primary", trunk|newSlots, c.crowdOut),
 		probe("lost slot", "of a feed", trunk, c.loseFeedSlot),
 	}
 }

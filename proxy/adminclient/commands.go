@@ -41,6 +41,12 @@ func (c *Client) RewindSlot(ctx context.Context, name protocol.SlotName, to admi
 	return call[admin.Slot](ctx, c, adminsock.RewindSlotPath, name, to)
 }
 
+// AdoptSlot takes over a slot of the upstream's whose consumer is away. The slot's state is TakingOver until the relay
+// has dropped the original.
+func (c *Client) AdoptSlot(ctx context.Context, name protocol.SlotName, adoption admin.Adoption) (admin.Slot, error) {
+	return call[admin.Slot](ctx, c, adminsock.AdoptSlotPath, name, adoption)
+}
+
 // ReleaseSlot begins to put a slot back on the upstream. Call it again until the
 // slot's state is Released; the relay carries on either way.
 func (c *Client) ReleaseSlot(ctx context.Context, name protocol.SlotName) (admin.Slot, error) {

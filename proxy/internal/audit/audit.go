@@ -25,6 +25,7 @@ const (
 	Skip       Action = "skip"
 	Unskip     Action = "unskip"
 	Create     Action = "create"
+	Adopt      Action = "adopt"
 	Rewind     Action = "rewind"
 	Advance    Action = "advance"
 	Drop       Action = "drop"

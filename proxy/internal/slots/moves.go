@@ -63,6 +63,9 @@ func (t *Table) protectedLocked(e *entry) bool {
 		cover := t.options.Feeds.Get(route.Feed).Cover()
 		return cover.Protects(route.Needs(route.Feed, e.Flushed), t.options.Config.Upstream.Ack)
 	}
+	if e.Namesake.Adopted { // The slot's claim has kept its WAL in the spool since the adoption.
+		return !e.Invalidated
+	}
 	l := e.lease
 	if l == nil && e.Namesake.Followed { // The consumer has streamed from the relay, and need not come back for this.
 		return !e.Invalidated && e.Flushed != 0 && e.Flushed >= t.startLocked(0)

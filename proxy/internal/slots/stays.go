@@ -92,7 +92,7 @@ func databaseOf(record catalog.Slot) string {
 func setStay(d *Draft, stay catalog.Stay) {
 	if d.Stay == nil || d.Stay.Reason != stay.Reason {
 		d.tx.Log(zap.InfoLevel, "a slot stays on the upstream", Field(d.Name),
-			zap.String("reason", string(stay.Reason)), zap.String("detail", stay.Detail))
+			zap.String("reason", string(stay.Reason)), zap.String("cause", stay.Cause()))
 	}
 	if d.Stay == nil || !d.Stay.Equal(stay) {
 		d.Stay = &stay

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -19,9 +20,24 @@ import (
 // errStartsLater says that a feed does not reach back to a slot.
 var errStartsLater = errors.New("the feed starts after the slot's position")
 
+// takeover is a logical slot that is to go onto a feed with a key.
+type takeover struct {
+	name protocol.SlotName
+	key  catalog.FeedKey
+	// adopter is the operator who has asked for the takeover, or nil if none has.
+	adopter *audit.Actor
+	// original is zero until it has been read.
+	original upstream.LogicalSlot
+}
+
 // TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
 // it is. If the slot is to stay on the upstream, it fails with a slots.StaysError. The caller has the slot locked.
 func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key catalog.FeedKey) error {
+	return m.takeOverLogical(ctx, takeover{name: name, key: key})
+}
+
+func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
+	name, key := t.name, t.key
 	tombstone := m.Slots.Record(name)
 	if tombstone.Phase == feedback.SlotDropping {
 		return slots.Missing(name)
@@ -46,7 +62,8 @@ func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key
 	if err := checkPublications(conn.Conn, key); err != nil {
 		return err
 	}
-	return m.putOnFeed(ctx, conn.Conn, name, key, original)
+	t.original = original
+	return m.putOnFeed(ctx, conn.Conn, t)
 }
 
 // checkPublications returns a slots.StaysError if one of a key's publications does not exist. A feed would fail, or on
@@ -59,21 +76,19 @@ func checkPublications(conn *upstream.Conn, key catalog.FeedKey) error {
 }
 
 // putOnFeed records a slot on a feed that covers its original's position, and creates that feed if there is none.
-func (m *Mover) putOnFeed(
-	ctx context.Context, conn *upstream.Conn, name protocol.SlotName, key catalog.FeedKey, original upstream.LogicalSlot,
-) error {
-	endSeeding, err := m.Creator.AwaitTurn(ctx, key, original.Confirmed)
+func (m *Mover) putOnFeed(ctx context.Context, conn *upstream.Conn, t takeover) error {
+	endSeeding, err := m.Creator.AwaitTurn(ctx, t.key, t.original.Confirmed)
 	if err != nil {
 		return err
 	}
 	defer endSeeding()
 	var pins feeds.Pins
 	defer pins.Release()
-	if err := m.join(ctx, &pins, name, key, original); !errors.Is(err, errStartsLater) {
+	if err := m.join(ctx, &pins, t); !errors.Is(err, errStartsLater) {
 		return err
 	}
-	feed, err := m.Creator.Create(ctx, &pins, conn, key, upkeep.Seed{
-		Slot:  name,
+	feed, err := m.Creator.Create(ctx, &pins, conn, t.key, upkeep.Seed{
+		Slot:  t.name,
 		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return m.exactBegin(ctx, conn, feed) },
 	})
 	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
@@ -82,8 +97,8 @@ func (m *Mover) putOnFeed(
 	if err != nil {
 		return err
 	}
-	original.Confirmed = feed.Record().Begin
-	return m.recordOnFeed(ctx, name, feed, original)
+	t.original.Confirmed = feed.Record().Begin
+	return m.recordOnFeed(ctx, feed, t)
 }
 
 // exactBegin returns where a new feed's upstream slot stands. It fails with a slots.StaysError
@@ -105,23 +120,20 @@ func (m *Mover) exactBegin(ctx context.Context, conn *upstream.Conn, feed *feeds
 }
 
 // join puts a slot on an existing feed, or fails with errStartsLater.
-func (m *Mover) join(
-	ctx context.Context, pins *feeds.Pins, name protocol.SlotName, key catalog.FeedKey, original upstream.LogicalSlot,
-) error {
-	feed, err := m.Feeds.PinHealthy(ctx, pins, key)
+func (m *Mover) join(ctx context.Context, pins *feeds.Pins, t takeover) error {
+	feed, err := m.Feeds.PinHealthy(ctx, pins, t.key)
 	if err != nil {
 		return err
 	}
 	if feed == nil {
 		return errStartsLater
 	}
-	return m.recordOnFeed(ctx, name, feed, original)
+	return m.recordOnFeed(ctx, feed, t)
 }
 
 // recordOnFeed records a slot at its original's position, on a feed that is pinned.
-func (m *Mover) recordOnFeed(
-	ctx context.Context, name protocol.SlotName, feed *feeds.Feed, original upstream.LogicalSlot,
-) error {
+func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) error {
+	name, original := t.name, t.original
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
 		gate := catalog.NewGateID()
 		switch tombstone := tx.Slot(name); {
@@ -142,6 +154,10 @@ func (m *Mover) recordOnFeed(
 			return err
 		}
 		d.CreditCopies(true)
+		if t.adopter != nil {
+			tx.Audit(t.adopter.Entry(name, audit.Adopt, "adopted the slot at %s, for the publications %s",
+				original.Confirmed, t.key.PublicationNames()))
+		}
 		tx.Log(zap.InfoLevel, "taking over a slot from the upstream",
 			slots.Field(name), feed.Field(), zap.Stringer("lsn", original.Confirmed))
 		return nil

@@ -19,7 +19,8 @@ func TestATakeoverJoinsOnlyAFeedThatIsGoingToKeepItsPosition(t *testing.T) {
 	join := func(publication string, pos protocol.LSN) error {
 		var pins feeds.Pins
 		defer pins.Release()
-		return m.join(t.Context(), &pins, "s", st.Key(publication), upstream.LogicalSlot{Confirmed: pos, Failover: true})
+		original := upstream.LogicalSlot{Confirmed: pos, Failover: true}
+		return m.join(t.Context(), &pins, takeover{name: "s", key: st.Key(publication), original: original})
 	}
 
 	st.Is(t, "without a feed", join("q", 200), errStartsLater)

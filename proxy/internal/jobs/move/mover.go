@@ -41,16 +41,17 @@ const (
 
 // Options are a Mover's collaborators.
 type Options struct {
-	// TakeOver is upstream.take_over.
-	TakeOver bool
-	Slots    *slots.Table
-	Moves    slots.Moves
-	Names    slots.Names
-	Feeds    *feeds.Set
-	Streams  *logical.Streams
-	Creator  *upkeep.Creator
-	Cluster  *cluster.Cluster
-	Control  *cluster.Control
+	// TakeOver is upstream.take_over, and Physical is upstream.physical.
+	TakeOver, Physical bool
+
+	Slots   *slots.Table
+	Moves   slots.Moves
+	Names   slots.Names
+	Feeds   *feeds.Set
+	Streams *logical.Streams
+	Creator *upkeep.Creator
+	Cluster *cluster.Cluster
+	Control *cluster.Control
 	// ConfirmHorizon returns once the relay's upstream slot holds the physical consumers' xmins.
 	ConfirmHorizon func(ctx context.Context) error
 	Log            *zap.Logger

@@ -102,7 +102,7 @@ func (m *Mover) retry(ctx context.Context, name protocol.SlotName) (acted bool, 
 	}
 }
 
-// foresee returns the slots.StaysError that a takeover would fail with, if any. It changes nothing.
+// foresee returns the slots.StaysError that a takeover would fail with, if any. It leaves the slot as it is.
 func (m *Mover) foresee(
 	ctx context.Context, name protocol.SlotName, key catalog.FeedKey,
 ) (original upstream.LogicalSlot, err error) {
@@ -126,7 +126,7 @@ func (m *Mover) foresee(
 	if healthy := m.Feeds.Healthy(key); len(healthy) > 0 && healthy[0].Cover().Start <= original.Confirmed {
 		return original, nil
 	}
-	err = m.Feeds.CheckRoom()
+	err = m.Creator.MakeRoom(ctx)
 	if err == nil && !conn.Relay() { // A copy of a slot in an upstream relay takes none of the server's.
 		err = conn.CheckFreeSlot()
 	}

@@ -17,6 +17,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
@@ -176,9 +177,7 @@ func (j *job) prepare(ctx context.Context, consistent protocol.LSN) error {
 // askTextSettings returns the settings that decide how values are written as text. Those that a subscriber sets have a
 // subscriber's values. The others have the upstream's values, if it answers.
 func (j *job) askTextSettings(ctx context.Context) map[string]string {
-	settings := map[string]string{
-		"datestyle": "ISO", "intervalstyle": "postgres", "extra_float_digits": "3", "search_path": "",
-	}
+	settings := feedback.SubscriberSettings()
 	conn, err := cluster.ForKey(j.Dialer, j.key).Dial(ctx, upstream.ForControl)
 	if err != nil {
 		j.Log.Warn("salvage writes values with default settings, since it cannot ask the upstream", zap.Error(err))

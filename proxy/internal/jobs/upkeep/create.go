@@ -78,6 +78,12 @@ func (c *Creator) Create(
 	return f, nil
 }
 
+// MakeRoom gives up an unused feed if the relay has no room for another. It fails if there is still none.
+func (c *Creator) MakeRoom(ctx context.Context) error {
+	c.Room.makeRoomForFeed(ctx)
+	return c.Feeds.CheckRoom()
+}
+
 // recordIntent records the feed before its slot exists, also on the mirror, so that after a crash or a
 // promotion the slot is known as ours. It looks at the upstream first, so that another's slot never is.
 func (c *Creator) recordIntent(

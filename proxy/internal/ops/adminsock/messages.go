@@ -9,6 +9,7 @@ const (
 	DropSlotPath    = "/slot/drop"
 	RestoreSlotPath = "/slot/restore"
 	RewindSlotPath  = "/slot/rewind"
+	AdoptSlotPath   = "/slot/adopt"
 	ReleaseSlotPath = "/slot/release"
 	SetDelayPath    = "/slot/delay"
 	PausePath       = "/slot/pause"

@@ -111,6 +111,10 @@ func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	case slot.Position == 0 && slot.CatalogXmin == 0:
 		return admin.Finding{}, false
 	}
+	hint := "Start its consumer"
+	if feedback.WhyNotAdopt(slot.ServerSlot) == "" {
+		hint += ", or run walrelay slot adopt " + string(slot.Name)
+	}
 	return slot.found(admin.Warning, "is inactive, and holds WAL",
-		"Start its consumer. If that is gone for good, "+slot.drop()), true
+		hint+". If the consumer is gone for good, "+slot.drop()), true
 }

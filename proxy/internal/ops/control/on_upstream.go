@@ -39,7 +39,7 @@ func onUpstream(info slots.Info, seen move.UpstreamSlots) *admin.OnUpstream {
 func describeStay(stay feedback.Stay, row feedback.ServerSlot, seen move.UpstreamSlots) *admin.OnUpstream {
 	stay = stay.Given(row)
 	slot := describeHeld(row, seen)
-	slot.Reason, slot.Cause = string(stay.Reason), problems.StayCause(stay)
+	slot.Reason, slot.Cause = string(stay.Reason), stay.Cause()
 	return slot
 }
 

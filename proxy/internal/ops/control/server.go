@@ -76,6 +76,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.DropSlotPath, s.dropSlot)
 	handle(mux, adminsock.RestoreSlotPath, s.restoreSlot)
 	handle(mux, adminsock.RewindSlotPath, s.rewindSlot)
+	handle(mux, adminsock.AdoptSlotPath, s.adoptSlot)
 	handle(mux, adminsock.ReleaseSlotPath, s.releaseSlot)
 	handle(mux, adminsock.DropFeedPath, s.dropFeed)
 	handle(mux, adminsock.SetDelayPath, s.setDelay)

@@ -75,6 +75,10 @@ func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.
 	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.Rewind(ctx, c.actor, c.name, c.args) })
 }
 
+func (s *Server) adoptSlot(ctx context.Context, c command[admin.Adoption]) (admin.Slot, error) {
+	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Mover.Adopt(ctx, c.actor, c.name, c.args) })
+}
+
 func (s *Server) releaseSlot(ctx context.Context, c command[adminsock.None]) (admin.Slot, error) {
 	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Mover.Release(ctx, c.name) })
 }

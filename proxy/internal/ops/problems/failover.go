@@ -24,7 +24,7 @@ func guard(f Facts) []admin.Problem {
 	return []admin.Problem{{
 		Kind: admin.KindGuardStuck, Level: admin.Warning, Subject: "failover guard",
 		Cause:  "the failover guard cannot move: " + cmp.Or(g.Problem, holder+" has stopped flushing"),
-		Remedy: "Bring back the standby in failover.wait_for, or take it out and restart the relay.",
+		Remedy: "Remove that cause. If a standby is gone for good, take it out of failover.wait_for and restart the relay.",
 	}}
 }
 

@@ -41,7 +41,7 @@ func mirrorIs(m admin.Mirror) func(*Facts) { return func(f *Facts) { f.Status.Mi
 func tunnelled(reason feedback.StayReason, active bool) func(*Facts) {
 	return func(f *Facts) {
 		f.Status.Slots[0] = admin.Slot{Name: "s", State: admin.Tunnelled, Active: active, OnUpstream: &admin.OnUpstream{
-			Reason: string(reason), Cause: StayCause(feedback.Stay{Reason: reason}), RestartLSN: 1, HeldBytes: 120 << 20,
+			Reason: string(reason), Cause: feedback.Stay{Reason: reason}.Cause(), RestartLSN: 1, HeldBytes: 120 << 20,
 		}}
 	}
 }
@@ -145,7 +145,7 @@ var judgements = []struct {
 	{"an obstacle", tunnelled(feedback.StayNoLogin, true), "warning slot_on_upstream", "pg_hba.conf"},
 	{"another plugin, streaming", tunnelled(feedback.StayOtherPlugin, true), "", ""},
 	{"another plugin, stopped", tunnelled(feedback.StayOtherPlugin, false), "warning slot_on_upstream", "holds 120 MB"},
-	{"not streamed", tunnelled(feedback.StayNotStreamed, false), "warning slot_on_upstream", "Start its consumer"},
+	{"not streamed", tunnelled(feedback.StayNotStreamed, false), "warning slot_on_upstream", "slot adopt s"},
 	{"streaming directly", func(f *Facts) {
 		tunnelled(feedback.StayNotStreamed, false)(f)
 		f.Status.Slots[0].OnUpstream.Direct = true
@@ -270,8 +270,8 @@ func TestEveryKindIsTestedAndDocumented(t *testing.T) {
 func TestEveryReasonToStayIsWordedAndDocumented(t *testing.T) {
 	for _, reason := range constants(t, "feedback/stay.go", "StayReason") {
 		documented := strings.Contains(readFile(t, "docs/logical.md"), "`"+reason+"`")
-		if stayWords[feedback.StayReason(reason)].cause == "" || !documented {
-			t.Errorf("%s needs a row in stayWords, and one in docs/logical.md", reason)
+		if (feedback.Stay{Reason: feedback.StayReason(reason)}).Cause() == reason || !documented {
+			t.Errorf("%s needs a row in stayCauses, and one in docs/logical.md", reason)
 		}
 	}
 }

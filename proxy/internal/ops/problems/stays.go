@@ -1,7 +1,6 @@
 package problems
 
 import (
-	"cmp"
 	"fmt"
 	"strings"
 
@@ -10,43 +9,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/units"
 )
 
-// stayWords has, for each reason why a slot stays on the upstream, a clause that gives it and the remedy. A reason
-// without a remedy is as designed, and is no problem while the slot's consumer streams.
-var stayWords = map[feedback.StayReason]struct{ cause, remedy string }{
-	feedback.StayNotStreamed: {"its consumer has not streamed through the relay yet", ""},
-	feedback.StayNoLogin: {
-		"the relay's role cannot log in to its database",
-		"Give the relay's role a pg_hba.conf line and CONNECT for that database, and a free walsender.",
-	},
-	feedback.StayNoRoom: {
-		"there is no room for its feed",
-		"Free a slot on the upstream or raise max_replication_slots. At the limit of feeds, run walrelay feed drop.",
-	},
-	feedback.StayNoPublication: {
-		"its consumer asks for a missing publication", "Create the publication, or correct the consumer's list.",
-	},
-	feedback.StaySession: {
-		"no feed can write values as its consumer's session does", "Remove that cause, and have the consumer reconnect.",
-	},
-	feedback.StayInexact:     {"the upstream relay has its backlog only under other publications or options", ""},
-	feedback.StayOptions:     {"its consumer's options are not those of pgoutput", ""},
-	feedback.StayOtherPlugin: {"its output plugin is not pgoutput", ""},
-	feedback.StayTwoPhase:    {"it is two-phase", ""},
-	feedback.StayTemporary:   {"it is temporary", ""},
-	feedback.StayTableCopy:   {"it serves a table's initial copy", ""},
-	feedback.StayUnusable:    {"it is synchronized, invalidated, or has a gate in an upstream relay", ""},
-	feedback.StayTakeOverOff: {"upstream.take_over is false", ""},
-	feedback.StayReleased:    {"it was released", ""},
-	feedback.StayDirect:      {"its consumer has gone to the upstream directly", ""},
-}
-
-// StayCause words the reason why a slot stays on the upstream.
-func StayCause(stay feedback.Stay) string {
-	cause := cmp.Or(stayWords[stay.Reason].cause, string(stay.Reason))
-	if stay.Detail != "" {
-		cause += ": " + stay.Detail
-	}
-	return cause
+// stayRemedies has the remedy for each reason to stay on the upstream that an operator should remove. Any other reason
+// is as designed, and is no problem while the slot's consumer streams.
+var stayRemedies = map[feedback.StayReason]string{
+	feedback.StayNoLogin: "Give the relay's role a pg_hba.conf line and CONNECT for that database, and a free walsender.",
+	feedback.StayNoRoom: "Free a slot on the upstream or raise max_replication_slots. " +
+		"At the limit of feeds, run walrelay feed drop.",
+	feedback.StayNoPublication: "Create the publication, or correct the consumer's list.",
+	feedback.StaySession:       "Remove that cause, and have the consumer reconnect.",
 }
 
 // HeldWAL says how much WAL a slot holds on the upstream.
@@ -83,7 +53,7 @@ func tunnelledSlot(slot admin.Slot) (p admin.Problem, found bool) {
 	reason := feedback.StayReason(slot.OnUpstream.Reason)
 	p = aboutSlot(slot.Name, admin.KindSlotOnUpstream, admin.Warning, "stays on the upstream, because %s",
 		slot.OnUpstream.Cause)
-	p.Remedy = stayWords[reason].remedy
+	p.Remedy = stayRemedies[reason]
 	switch {
 	case p.Remedy != "" && reason.Curable():
 		p.Remedy += " The relay then takes the slot over by itself."
@@ -93,7 +63,11 @@ func tunnelledSlot(slot admin.Slot) (p admin.Problem, found bool) {
 	default:
 		p = aboutSlot(slot.Name, admin.KindSlotOnUpstream, admin.Warning,
 			"has no consumer, and stays on the upstream because %s", slot.OnUpstream.Cause)
-		p.Remedy = "Start its consumer. If that is gone for good, " + dropOnUpstream(slot)
+		p.Remedy = "Start its consumer"
+		if reason.Adoptable() {
+			p.Remedy += ", or run walrelay slot adopt " + string(slot.Name)
+		}
+		p.Remedy += ". If the consumer is gone for good, " + dropOnUpstream(slot)
 	}
 	return p, true
 }
@@ -110,6 +84,9 @@ func originalSlot(slot admin.Slot) (p admin.Problem, found bool) {
 	// The relay reads what an original holds only once its takeover has lasted a while.
 	case slot.OnUpstream.RestartLSN != 0:
 		p.Remedy = "Let the consumer stream through the relay. Do not drop the slot."
+		if !slot.Active && slot.Type == "physical" {
+			p.Remedy += fmt.Sprintf(" If the consumer stays away, run walrelay slot adopt %s.", slot.Name)
+		}
 	default:
 		return admin.Problem{}, false
 	}

@@ -1,0 +1,63 @@
+package feedback
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// WhyNotAdopt returns a clause that says why a slot of the upstream's cannot be taken over in its consumer's absence.
+// It returns "" if the slot can be.
+func WhyNotAdopt(slot ServerSlot) string {
+	switch {
+	case slot.Active:
+		return "it is active on the upstream"
+	case slot.Invalidated:
+		return "the upstream has invalidated it"
+	case slot.Temporary:
+		return "it is temporary"
+	case slot.Synced:
+		return "it is synchronized from another server"
+	case slot.Plugin != "" && slot.Plugin != "pgoutput":
+		return fmt.Sprintf("its output plugin is %q, and a feed has only pgoutput", slot.Plugin)
+	case slot.TwoPhase:
+		return "it is two-phase"
+	}
+	return ""
+}
+
+// Adopting is what is known of the publications that an absent consumer is going to ask for.
+type Adopting struct {
+	// Named are those that the operator has named, and Existing those of the slot's database.
+	Named, Existing []string
+	// Last are those of the slot's last tunnelled stream, if any. The consumer may have added others since.
+	Last []string
+}
+
+// Selection returns what to decode for the consumer. Whatever that leaves out cannot be decoded later, so nothing is
+// left out on a guess: the publications must be named unless there is no choice, and every option that adds changes is
+// on. The relay can take those changes out again exactly, and a consumer that asks for binary values must take text.
+func (a Adopting) Selection() (protocol.Selection, error) {
+	publications := slices.Compact(slices.Sorted(slices.Values(a.Named)))
+	switch {
+	case len(publications) > 0:
+	case len(a.Existing) == 1:
+		publications = a.Existing
+	case len(a.Existing) == 0:
+		return protocol.Selection{}, protocol.Errorf(protocol.UndefinedObject, "the slot's database has no publication")
+	default:
+		return protocol.Selection{}, protocol.Errorf(protocol.InvalidParameterValue,
+			"the relay cannot tell which publications the slot's consumer asks for").
+			WithDetail("The database has %s.", protocol.Selection{Publications: a.Existing}.PublicationNames()).
+			WithHint("Name every one that it asks for with --publication. A subscriber has them in pg_subscription.")
+	}
+	for _, name := range a.Last {
+		if slices.Contains(a.Existing, name) && !slices.Contains(publications, name) {
+			return protocol.Selection{}, protocol.Errorf(protocol.InvalidParameterValue,
+				"the slot's consumer last asked for the publication %q, which is not among those named", name).
+				WithHint("Name it too.")
+		}
+	}
+	return protocol.Selection{Publications: publications, Messages: true}, nil
+}
