@@ -21,6 +21,8 @@ import (
 type Client struct {
 	*pgconn.HijackedConn
 	w *World
+	// lastRead is what the Frontend's last read brought. Whatever that has not returned yet is at its end.
+	lastRead []byte
 	// WAL has the bytes that physical streams have brought, and Keepalives the keepalives of any stream.
 	WAL        []byte
 	Keepalives []protocol.Keepalive
@@ -52,9 +54,18 @@ func (w *World) TryConnect(e Endpoint, options ...string) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{HijackedConn: hijacked, w: w}
-	c.Frontend = pgproto3.NewFrontend(c.Conn, c.Conn)
+	c.Frontend = pgproto3.NewFrontend(source{c}, c.Conn)
 	w.t.Cleanup(c.Close)
 	return c, nil
+}
+
+// source is a client's socket as its Frontend reads it.
+type source struct{ client *Client }
+
+func (s source) Read(p []byte) (int, error) {
+	n, err := s.client.Conn.Read(p)
+	s.client.lastRead = p[:n]
+	return n, err
 }
 
 // Connect is TryConnect for a login that must succeed.

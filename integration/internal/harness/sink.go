@@ -1,6 +1,8 @@
 package harness
 
 import (
+	"bytes"
+	"io"
 	"sync"
 	"time"
 
@@ -35,7 +37,9 @@ func (c *Client) Sink() *Sink {
 
 func (s *Sink) run() {
 	defer close(s.done)
-	in := protocol.NewReader(s.client.Conn, 256<<10, protocol.MaxMessageSize)
+	c := s.client
+	readAhead := bytes.NewReader(c.lastRead[len(c.lastRead)-c.Frontend.ReadBufferLen():])
+	in := protocol.NewReader(io.MultiReader(readAhead, c.Conn), 256<<10, protocol.MaxMessageSize)
 	var end, reported protocol.LSN
 	var out []byte
 	for asked := false; ; {
