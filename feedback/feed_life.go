@@ -6,7 +6,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-// MaxFeeds bounds memory: an active feed takes about 20 MiB. Feeds that were set aside do not count.
+// MaxFeeds is the most feeds that a relay has. Feeds that were set aside do not count.
 const MaxFeeds = 64
 
 // FeedPhase is a state in a feed's life cycle. It says what the feed has on the upstream.

@@ -68,7 +68,7 @@ func TestImportsPointDown(t *testing.T) {
 // proxyLayers has every package under proxy, lowest layer first. A package may import only those of its own
 // layer and of the layers before it. Packages under proxy/internal are named from there.
 var proxyLayers = [][]string{
-	{"audit", "clock", "commit", "descriptors", "notify", "textfile", "units", "wire"},
+	{"audit", "clock", "commit", "descriptors", "memory", "notify", "textfile", "units", "wire"},
 	// The settings and the operators' API are public, and all that follows uses their types.
 	{"proxy/config", "certs", "proxy/admin"},
 	{"upstream"},

@@ -86,6 +86,17 @@ func ParseOutput(data []byte) (Output, error) {
 	return m, nil
 }
 
+// DivisibleOutput reports whether a CopyData body begins a row change or a logical message. ParseOutput needs only the
+// beginning of those.
+func DivisibleOutput(body []byte) bool {
+	m, err := ParseXLogData(body)
+	if err != nil || len(m.Data) == 0 {
+		return false
+	}
+	op := OutputKind(m.Data[0]).Op()
+	return op != "" && op != OpTruncate
+}
+
 // TruncatedRelations returns the tables of a valid Truncate message.
 func TruncatedRelations(data []byte) (relations []RelationID) {
 	for rest := data[truncateHeaderLen:]; len(rest) > 0; rest = rest[4:] {

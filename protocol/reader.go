@@ -26,6 +26,12 @@ type Reader struct {
 	// buf[last:next], and buf[next:filled] is unread.
 	last, next, filled int
 	lastRead           int
+
+	// divisible is nil unless long messages are returned in pieces.
+	divisible func(first []byte) bool
+	// missing is how many bytes of a divided message are still to come, and missingBefore is what it was before the last
+	// call of Next.
+	missing, missingBefore int
 }
 
 // NewReader returns a reader that reads up to size bytes at a time, and refuses a body longer than limit. Its buffer
@@ -40,6 +46,11 @@ func (r *Reader) SetLimit(limit int) { r.limit = limit }
 
 // Next returns the next message, and blocks until all of it has arrived.
 func (r *Reader) Next() (Message, error) {
+	if r.divisible != nil {
+		if piece, divided, err := r.nextPiece(); divided || err != nil {
+			return Message{Type: MsgCopyData, Body: piece}, err
+		}
+	}
 	frame, err := r.frame(1, r.limit)
 	if err != nil {
 		return Message{}, err
@@ -48,7 +59,7 @@ func (r *Reader) Next() (Message, error) {
 }
 
 // Unread makes Next return its last message again.
-func (r *Reader) Unread() { r.next = r.last }
+func (r *Reader) Unread() { r.next, r.missing = r.last, r.missingBefore }
 
 // Peek returns the next byte, and leaves it unread.
 func (r *Reader) Peek() (byte, error) {
@@ -71,6 +82,9 @@ func (r *Reader) LastRead() int { return r.lastRead }
 // Ready reports whether Next can return a message without reading from the source.
 func (r *Reader) Ready() bool {
 	unread := r.buf[r.next:r.filled]
+	if r.missing > 0 {
+		return len(unread) >= min(r.missing, PieceSize)
+	}
 	return len(unread) >= headerLen && int64(len(unread)) > int64(binary.BigEndian.Uint32(unread[1:]))
 }
 

@@ -32,6 +32,10 @@ type XLogData struct {
 	// Time is when the server sent the message. ParseXLogData sets it, and the encoders ignore it.
 	Time time.Time
 	Data []byte
+	// These are set by a receiver that takes a long message in pieces. Missing is how many bytes are to follow Data.
+	// Continued says that Data goes on with an earlier piece, which alone has the fields above.
+	Missing   int
+	Continued bool
 }
 
 // End returns the position after the message's last byte.

@@ -203,7 +203,7 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 
 func (r *relay) assembleServers(settings *loaded) {
 	commands, copies := slots.NewCommands(r.slots), slots.NewTableCopies(r.slots)
-	senders := sender.New(r.store.WAL(), r.cluster.Status, r.guard)
+	senders := sender.New(r.store.WAL(), r.cluster.Status, r.guard, r.live.memory)
 	mirrors := &mirror.Source{
 		Pair: r.pair, Spool: r.store, Slots: commands, Feeds: r.feeds, Dialer: r.dialer,
 		Physical: settings.Upstream.Physical, Sender: senders, Release: r.live.Version,
@@ -224,7 +224,7 @@ func (r *relay) assembleServers(settings *loaded) {
 			Changer: changer,
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
-		Descriptors: r.files, Log: r.log,
+		Descriptors: r.files, Memory: r.live.memory, Log: r.log,
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,

@@ -5,12 +5,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
-	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 )
 
 // checkCapacity refuses settings, or a limit on open files, that have no room for a data directory's feeds.
-func checkCapacity(settings *config.Config, cat *catalog.Catalog) error {
-	feeds, err := cat.Feeds()
+func (s *settings) checkCapacity(wanted *config.Config) error {
+	feeds, err := s.catalog.Feeds()
 	if err != nil {
 		return err
 	}
@@ -21,8 +21,11 @@ func checkCapacity(settings *config.Config, cat *catalog.Catalog) error {
 		}
 	}
 	err = descriptors.CheckSpool(descriptors.Limit(), len(feeds))
-	if err == nil && settings.Mirror.Of == "" { // A mirror has whatever its first relay has.
-		err = retention.CheckFeeds(settings.Spool.MaxSize, min(serving, feedback.MaxFeeds))
+	if err == nil {
+		err = memory.CheckFeeds(s.memory, serving, 0)
+	}
+	if err == nil && wanted.Mirror.Of == "" { // A mirror has whatever its first relay has.
+		err = retention.CheckFeeds(wanted.Spool.MaxSize, min(serving, feedback.MaxFeeds))
 	}
 	if err != nil {
 		return settingsError{err}
@@ -33,6 +36,9 @@ func checkCapacity(settings *config.Config, cat *catalog.Catalog) error {
 // admitFeed is feeds.Options.Admit.
 func (r *relay) admitFeed(all, serving int) error {
 	if err := r.files.CheckFeeds(all); err != nil {
+		return err
+	}
+	if err := memory.CheckFeeds(r.live.memory, serving, r.files.Sessions()); err != nil {
 		return err
 	}
 	return retention.CheckFeeds(r.live.Load().Spool.MaxSize, serving)

@@ -14,6 +14,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -45,20 +46,22 @@ func Run(ctx context.Context, options Options) (err error) {
 	if err != nil {
 		return settingsError{err}
 	}
-	live := &settings{Options: options}
+	live := &settings{Options: options, memory: memory.Budget(options.Config.MaxMemory)}
 	live.Store(first)
+	memory.LimitGarbage(ctx, live.memory)
 	store, err := spool.Open(options.Config.DataDir, spool.Options{
 		Log: options.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
 		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(), MaxSize: options.Config.Spool.MaxSize,
+		Memory: live.memory,
 	})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	if err := checkCapacity(options.Config, store.Catalog()); err != nil {
+	live.catalog = store.Catalog()
+	if err := live.checkCapacity(options.Config); err != nil {
 		return err
 	}
-	live.catalog = store.Catalog()
 	mirroring, err := isMirror(options.Config, store.Catalog())
 	if err != nil {
 		return err

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
@@ -127,6 +128,8 @@ type settings struct {
 	atomic.Pointer[loaded]
 	// catalog has the feeds that reloaded settings must leave room for.
 	catalog *catalog.Catalog
+	// memory is max_memory, or its default.
+	memory feedback.MemoryBudget
 }
 
 // host returns the part of the admin server that a first relay and a mirror have in common.
@@ -170,7 +173,7 @@ func (s *settings) reload(read func() (*config.Config, error)) (next *loaded) {
 		next, err = running.reloaded(file)
 	}
 	if err == nil {
-		err = checkCapacity(next.Config, s.catalog)
+		err = s.checkCapacity(next.Config)
 	}
 	if err != nil {
 		refused := *running

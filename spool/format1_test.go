@@ -159,11 +159,13 @@ func checkFormat1(t *testing.T, log *feedlog.Log, items []format1Item) *feedlog.
 				t.Fatalf("got the header %+v, want %+v", got, item.header)
 			}
 		}
+		skipper.Release()
 		skipper.Skip()
 		for i, want := range item.messages {
 			if i == len(item.messages)-1 {
 				want.End = item.header.End
 			}
+			reader.Release()
 			got, _, err := reader.Next(view)
 			must(t, err)
 			if !reflect.DeepEqual(got, want) {

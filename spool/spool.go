@@ -11,6 +11,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/feedlog"
@@ -36,6 +37,8 @@ type Options struct {
 	Stopping <-chan struct{}
 	// MaxSize is spool.max_size, or zero. The ballast and the logs' tables are kept small beside it.
 	MaxSize uint64
+	// Memory is max_memory, which sizes the feeds' memtables. Zero stands for the default.
+	Memory feedback.MemoryBudget
 	// OpenTables is how many tables the databases keep open together. If it is zero, they keep defaultOpenTables.
 	OpenTables int
 	// DescribeFormat1 makes up the headers that a feed's blocks of format 1 lack, from the plugin's messages. If it is
@@ -121,7 +124,7 @@ func open(fs vfs.FS, dir string, options Options) (_ *Spool, err error) {
 	if s.wal, err = wal.Open(env, s.catalog); err != nil {
 		return nil, fmt.Errorf("WAL log: %w", err)
 	}
-	s.feedLogs = feedlog.NewDir(env, s.catalog, options.DescribeFormat1)
+	s.feedLogs = feedlog.NewDir(env, s.catalog, options.DescribeFormat1, cmp.Or(options.Memory, feedback.DefaultMemory))
 	if options.ReadOnly {
 		return s, nil
 	}

@@ -16,9 +16,9 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-// maxMemory is the most that a relay may ever have resident. It usually has 150 MiB here, and for moments up
-// to twice that. Under the race detector the limit is racingFactor times as high.
-const maxMemory, racingFactor = 512 << 20, 8
+// maxMemory is each relay's max_memory, and so the most that it may ever have resident. Under the race detector it may
+// have racingFactor times as much.
+const maxMemory, racingFactor = 192 << 20, 16
 
 func (c *cluster) relays() []*relay { return []*relay{c.first(), c.mirror(), c.tier} }
 

@@ -180,6 +180,7 @@ func (c *cluster) newRelay() *relay {
 	r.Dir, r.Conninfo = filepath.Join(r.disk.Dir, "relay"), ""
 	r.Flags = []string{
 		"--config", r.file, r.monitor.Flag(), "--auth-users-file", users, "--upstream-timeout", timeout.String(),
+		"--max-memory", fmt.Sprint(maxMemory>>20, "MB"),
 	}
 	return r
 }

@@ -53,6 +53,8 @@ var statements = []struct {
 	{3, "BEGIN; INSERT INTO t (v) VALUES ('kept'); SAVEPOINT s; DELETE FROM wide; ROLLBACK TO s; COMMIT"},
 	{2, "BEGIN; DELETE FROM wide; ROLLBACK"},
 	{2, "SELECT pg_logical_emit_message(true, 'torture', '$')"},
+	// Two in three of these are received and sent in pieces.
+	{1, "INSERT INTO scratch SELECT nextval('t_id_seq'), repeat(md5(random()::text), 120 * $)"},
 	{1, "TRUNCATE scratch"},
 	{1, "ALTER TABLE wide DROP IF EXISTS extra"},
 	{1, "UPDATE wide SET v = v || '<' WHERE id = $; ALTER TABLE wide ADD IF NOT EXISTS extra int DEFAULT $; " +

@@ -25,16 +25,18 @@ type Config struct {
 	// SocketDir, if set, gets a Unix socket for consumers, named for Listen's port as libpq expects.
 	SocketDir string
 	// HTTP is the address of the metrics and the status page, or empty for none.
-	HTTP     string
-	TLS      TLS
-	Upstream Upstream
-	Consumer Consumer
-	Spool    Spool
-	Feedback Feedback
-	Auth     Auth
-	Log      Log
-	Failover feedback.WaitFor
-	Mirror   Mirror
+	HTTP string
+	// MaxMemory is the budget for the whole process. Zero means 512MB, or less in a small control group.
+	MaxMemory uint64
+	TLS       TLS
+	Upstream  Upstream
+	Consumer  Consumer
+	Spool     Spool
+	Feedback  Feedback
+	Auth      Auth
+	Log       Log
+	Failover  feedback.WaitFor
+	Mirror    Mirror
 	// Slots and Standbys come only from the file.
 	Slots    []SlotRule
 	Standbys []Standby

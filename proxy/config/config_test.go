@@ -84,6 +84,7 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"[spool]\nmax_size = '100'":                           {":3:", "has no unit", `"100GB"`},
 		"[spool]\nmax_size = 1GB":                             {":3:", "quotes"},
 		"[spool]\nmax_size = '1,5GB'":                         {":3:", "invalid value"},
+		"max_memory = '64MB'":                                 {":2:", "at least 128MB"},
 		"[spool]\nmax_size = '1MB'":                           {":3:", "at least 64MB"},
 		"[spool]\nmax_size = '99999999TB'":                    {":3:", "too large"},
 		"[spool]\nretain = '1M'":                              {":3:", "min"},

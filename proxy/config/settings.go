@@ -59,6 +59,11 @@ var settings = []Setting{
 		field: into(parseAddress, func(c *Config) *string { return &c.HTTP }),
 	},
 	{
+		Key: "max_memory", Flag: "max-memory",
+		Help:  "memory for all feeds and consumers (default: 512MB, or 75% of a smaller cgroup limit)",
+		field: into(sizeFrom(feedback.MinMemory), func(c *Config) *uint64 { return &c.MaxMemory }),
+	},
+	{
 		Key: "upstream.conninfo", Flag: "upstream", Help: "libpq connection string or URI of the upstream",
 		field: into(parseText, func(c *Config) *string { return &c.Upstream.Conninfo }), reload: true,
 	},
@@ -106,7 +111,7 @@ var settings = []Setting{
 	{
 		Key: "spool.max_size", Flag: "spool-max-size",
 		Help:  "size limit of the spool (default: 80% of what the volume can give)",
-		field: into(parseSpoolSize, func(c *Config) *uint64 { return &c.Spool.MaxSize }), reload: true,
+		field: into(sizeFrom(minSpoolSize), func(c *Config) *uint64 { return &c.Spool.MaxSize }), reload: true,
 	},
 	{
 		Key: "spool.retain", Flag: "spool-retain", Default: "1h", Help: "how long to keep WAL that no slot needs",

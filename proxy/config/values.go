@@ -163,10 +163,13 @@ func parseCount(value string) (int, error) {
 	return n, nil
 }
 
-func parseSpoolSize(value string) (uint64, error) {
-	size, err := units.ParseSize(value)
-	if err == nil && size < minSpoolSize {
-		return 0, fmt.Errorf("%q is too small; use at least %dMB", value, minSpoolSize>>20)
+// sizeFrom returns a parser of sizes that refuses those below least.
+func sizeFrom(least uint64) func(string) (uint64, error) {
+	return func(value string) (uint64, error) {
+		size, err := units.ParseSize(value)
+		if err == nil && size < least {
+			return 0, fmt.Errorf("%q is too small; use at least %dMB", value, least>>20)
+		}
+		return size, err
 	}
-	return size, err
 }

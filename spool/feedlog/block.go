@@ -52,6 +52,13 @@ type block struct {
 // whole reports whether the block has whole items, and is not a part of a large one.
 func (b block) whole() bool { return b.part == 0 && b.end != 0 }
 
+func contentSize(blocks []block) (size int) {
+	for i := range blocks {
+		size += len(blocks[i].content)
+	}
+	return size
+}
+
 // placeholder returns a block that keeps a log's end at pos until the next block overwrites it.
 func placeholder(pos protocol.LSN) block {
 	return block{cursor: cursor{from: pos}, end: pos, received: time.Now()}

@@ -16,12 +16,6 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-const (
-	// There can be many feeds, so each gets a smaller memtable than the WAL.
-	memTableSize = 4 << 20
-	cacheSize    = 2*memTableSize + 1<<20
-)
-
 // Dir is the directory of the feeds' logs. It creates, opens and removes them, and knows which are open. It is safe
 // for concurrent use.
 type Dir struct {
@@ -29,6 +23,7 @@ type Dir struct {
 	env      store.Environment
 	catalog  *catalog.Catalog
 	describe protocol.ItemDescriber
+	memory   feedback.MemoryBudget
 
 	mu sync.Mutex
 	// logs has the logs that are open.
@@ -37,9 +32,11 @@ type Dir struct {
 
 // NewDir returns the feeds' directory within a data directory. Only package spool calls it. describe makes up the
 // headers of blocks of format 1; if it is nil, reading such a block fails.
-func NewDir(env store.Environment, cat *catalog.Catalog, describe protocol.ItemDescriber) *Dir {
+func NewDir(
+	env store.Environment, cat *catalog.Catalog, describe protocol.ItemDescriber, memory feedback.MemoryBudget,
+) *Dir {
 	env.Cache = nil
-	return &Dir{env: env, catalog: cat, describe: describe, logs: map[feedback.FeedID]*Log{}}
+	return &Dir{env: env, catalog: cat, describe: describe, memory: memory, logs: map[feedback.FeedID]*Log{}}
 }
 
 func (d *Dir) path(id feedback.FeedID) string {
@@ -53,18 +50,23 @@ func (d *Dir) Create(feed catalog.Feed) (*Log, error) { return d.open(feed, true
 func (d *Dir) Open(feed catalog.Feed) (*Log, error) { return d.open(feed, false) }
 
 func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
-	// Each log has its own cache, because a shared one could not grow to make room for more memtables.
-	cache := pebble.NewCache(cacheSize)
+	d.mu.Lock()
+	memTableSize := d.memory.MemTable(len(d.logs) + 1)
+	d.mu.Unlock()
+	// Each log has its own cache, because a shared one could not grow to make room for more memtables. Pebble charges
+	// two of those to it.
+	cache := pebble.NewCache(int64(2*memTableSize + memTableSize/4))
 	defer cache.Unref()
 	env := d.env
 	env.Cache, env.Fresh = cache, fresh
 	options := env.LogOptions(memTableSize)
+	options.MemTableStopWritesThreshold = 2
 	db, err := env.OpenDatabase(d.path(feed.ID), options, true)
 	if err != nil {
 		return nil, fmt.Errorf("open the log of feed %d: %w", feed.ID, err)
 	}
 	l := &Log{
-		dir: d, id: feed.ID, db: db,
+		dir: d, id: feed.ID, db: db, bufferSize: int(memTableSize / 4),
 		tables: store.NewTableMaker(env, db, options, fmt.Sprint(feed.ID)), health: store.NewHealth(env.Alarm),
 	}
 	l.definitions, err = openDefinitions(env, d.path(feed.ID))

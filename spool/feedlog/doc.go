@@ -37,8 +37,8 @@
 //	tag    1 the next change needs this definition, 2 the upstream sent it here
 //
 // An entry is a message or a reference. A message's own LSN orders nothing: those repeat
-// and go backwards. A message over 1 MiB is cut into entries, of which only the first
-// has a message size.
+// and go backwards. A long row or logical message may be cut into entries, of which
+// only the first has a message size. No entry has more than 1 MiB.
 //
 // The log's start is its first key and its end is in its last value. If that is an
 // unfinished part, the item is removed when the log is opened. The last whole block is

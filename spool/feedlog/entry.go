@@ -8,10 +8,10 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-// Entry is one element of an item: a message of the plugin, a piece of a message that is longer
-// than maxWholeEntry, or a reference to a table's definition.
+// Entry is one element of an item: a message of the plugin, a piece of a long message, or a reference
+// to a table's definition.
 type Entry struct {
-	// LSN is the LSN that the upstream sent with the message.
+	// LSN is the LSN that the upstream sent with the message. It may be zero on a piece after the first.
 	LSN protocol.LSN
 	// Size is the whole message's length. It is zero on each piece after the first.
 	Size int

@@ -27,6 +27,8 @@ type Log struct {
 	health      *store.Health
 	definitions *definitionStore
 	long        longItems
+	// bufferSize bounds a writer's batch, and the recent blocks of a view.
+	bufferSize int
 	// endUnknown says that the last block cannot be read, or is part of a half-written item that cannot be removed.
 	endUnknown atomic.Bool
 	// unfinished says that a writer left a half-written item, which the next one must remove first.
@@ -52,6 +54,15 @@ type View struct {
 
 // Changed returns a channel that is closed once there is a newer view.
 func (v *View) Changed() <-chan struct{} { return v.changed }
+
+// Pinned returns how many bytes of recent blocks the view keeps in memory.
+func (v *View) Pinned() int { return contentSize(v.recent) }
+
+// Bare returns a view of the same items that keeps no blocks in memory.
+func (v *View) Bare() *View { return &View{Start: v.Start, End: v.End, changed: v.changed} }
+
+// BufferSize returns how many bytes a writer commits at once. A stream into the log needs no larger buffer.
+func (l *Log) BufferSize() int { return l.bufferSize }
 
 // recover finds the extent of a log that was just opened, and discards a half-written item at its end. An empty log
 // starts and ends at begin.

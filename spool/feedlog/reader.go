@@ -19,6 +19,10 @@ type Reader struct {
 	at    block
 	ahead []block
 	next  cursor
+	// content is all of at's content, read or not.
+	content []byte
+	// released is set if Release has dropped at's content before all of it was read. next is then at's key.
+	released *place
 	// blocks and buf are storage for ahead.
 	blocks []block
 	buf    []byte
@@ -29,6 +33,8 @@ type Reader struct {
 	// entries are the open item's unread entries in the present block. The item's last entry lies in part lastPart.
 	entries  []byte
 	lastPart uint32
+	// unread is how many bytes at the beginning of entries are the rest of a message, which Unread has put back.
+	unread int
 	// definition is storage for the last entry that Next returned.
 	definition Definition
 }
@@ -68,6 +74,9 @@ func (r *Reader) Peek(view *View) (item Item, found bool, err error) {
 	if r.open {
 		return r.item, true, nil
 	}
+	if err := r.restore(view); err != nil {
+		return Item{}, false, err
+	}
 	if found, err := r.load(view); !found {
 		return Item{}, false, err
 	}
@@ -91,6 +100,9 @@ func (r *Reader) Next(view *View) (e Entry, found bool, err error) {
 			return Entry{}, false, err
 		}
 	}
+	if err := r.restore(view); err != nil {
+		return Entry{}, false, err
+	}
 	if len(r.entries) == 0 {
 		if found, err := r.load(view); !found {
 			return Entry{}, false, err
@@ -100,8 +112,10 @@ func (r *Reader) Next(view *View) (e Entry, found bool, err error) {
 			return Entry{}, false, r.failure(r.at.from, err)
 		}
 	}
-	e, rest, err := decodeEntry(r.entries, &r.definition)
-	if err != nil {
+	var rest []byte
+	if r.unread > 0 {
+		e.Data, rest, r.unread = r.entries[:r.unread], r.entries[r.unread:], 0
+	} else if e, rest, err = decodeEntry(r.entries, &r.definition); err != nil {
 		return Entry{}, false, r.failure(r.at.from, err)
 	}
 	r.entries, r.definition.item = rest, r.item.Position
@@ -111,12 +125,26 @@ func (r *Reader) Next(view *View) (e Entry, found bool, err error) {
 	return e, true, nil
 }
 
+// Unread puts back the last n bytes of the message or the piece that Next has just returned. They are the next piece.
+func (r *Reader) Unread(n int) {
+	r.entries, r.unread, r.open = r.entriesOf(len(r.at.content), len(r.entries)+n), n, true
+}
+
+// entriesOf returns that many bytes of entries, which end where that much of the block's content is left.
+func (r *Reader) entriesOf(contentLeft, entriesLeft int) []byte {
+	end := len(r.content) - contentLeft
+	return r.content[end-entriesLeft : end]
+}
+
 // Skip passes over what is unread of the item that Peek has found, without reading it.
 func (r *Reader) Skip() {
 	if r.open && !r.at.whole() {
-		r.at, r.ahead, r.next = block{}, nil, cursor{from: r.item.End}
+		r.at, r.ahead, r.next, r.released = block{}, nil, cursor{from: r.item.End}, nil
 	}
-	r.open, r.entries = false, nil
+	if r.released != nil {
+		r.released = &place{size: r.released.size, contentLeft: r.released.contentLeft}
+	}
+	r.open, r.entries, r.unread = false, nil, 0
 }
 
 // find passes over items until one fits, and leaves that item unread. If ctx ends, it returns the cause.
@@ -178,7 +206,7 @@ func (r *Reader) load(view *View) (found bool, err error) {
 	for len(r.at.content) == 0 {
 		switch {
 		case len(r.ahead) > 0:
-			r.at, r.ahead = r.ahead[0], r.ahead[1:]
+			r.at, r.content, r.ahead = r.ahead[0], r.ahead[0].content, r.ahead[1:]
 		case r.next.from >= view.End:
 			return false, nil
 		default:
@@ -194,7 +222,7 @@ func (r *Reader) load(view *View) (found bool, err error) {
 func (r *Reader) fill(view *View) error {
 	for _, b := range view.recent {
 		if b.cursor == r.next {
-			r.at, r.next = b, b.next()
+			r.at, r.content, r.next = b, b.content, b.next()
 			return nil
 		}
 	}

@@ -11,7 +11,6 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
 const (
@@ -46,7 +45,7 @@ type Writer struct {
 // Writer returns a writer at the log's end. The previous writer must have been closed.
 func (l *Log) Writer() *Writer {
 	end := l.View().End
-	batch := l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * store.MaxBatchSize))
+	batch := l.db.NewBatch(pebble.WithMaxRetainedSizeBytes(4 * l.bufferSize))
 	w := &Writer{log: l, batch: batch, next: cursor{from: end}, end: end}
 	w.definitions = newDefinitionWriter(l.definitions)
 	unfinished := l.unfinished.Swap(false)
@@ -69,6 +68,15 @@ func (w *Writer) Add(lsn protocol.LSN, data []byte) error {
 		}
 		w.add(Entry{LSN: lsn, Size: size, Data: data[:n]})
 		data = data[n:]
+	}
+	return w.err
+}
+
+// AddPiece adds a piece of a long message to the open item. The first piece has the message's size, and the others
+// have zero. No piece may be empty, or longer than 1 MiB. It does not keep data.
+func (w *Writer) AddPiece(lsn protocol.LSN, size int, data []byte) error {
+	if w.err == nil {
+		w.add(Entry{LSN: lsn, Size: size, Data: data})
 	}
 	return w.err
 }
@@ -125,7 +133,7 @@ func (w *Writer) makeRoom() {
 }
 
 func (w *Writer) commitIfLarge() {
-	if w.batch.Len() >= store.MaxBatchSize {
+	if w.batch.Len() >= w.log.bufferSize {
 		_ = w.Commit() // It leaves its error in w.err.
 	}
 }
@@ -232,6 +240,9 @@ func (w *Writer) cut(content []byte, end protocol.LSN) {
 	if b.whole() && len(content) < blockSize {
 		b.content = bytes.Clone(content)
 		w.recent = append(w.recent[max(0, len(w.recent)-recentBlocks+1):], b)
+		for contentSize(w.recent) > w.log.bufferSize {
+			w.recent = slices.Delete(w.recent, 0, 1)
+		}
 	}
 	w.next = b.next()
 }

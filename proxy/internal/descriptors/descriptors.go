@@ -88,6 +88,13 @@ func (b *Budget) ReleaseSession() {
 	b.sessions--
 }
 
+// Sessions returns how many sessions there are.
+func (b *Budget) Sessions() int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.sessions
+}
+
 // CheckFeeds fails unless that many feeds fit beside the clients.
 func (b *Budget) CheckFeeds(feeds int) error {
 	b.mu.Lock()

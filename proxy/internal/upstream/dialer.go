@@ -236,8 +236,8 @@ var ownSuffix = regexp.MustCompile(`^_[fg][0-9]+$`)
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 	bufferSize := 64 << 10
-	// A stream commits what one read brings, so it gets a larger buffer.
-	if d.Owns(d.name+protocol.SlotName(purpose)) || purpose == ForMirror {
+	// The WAL stream commits what one read brings, so it gets a larger buffer. A feed's stream sets its own.
+	if purpose == ForWAL || purpose == ForMirror {
 		bufferSize = 1 << 20
 	}
 	if (purpose == ForControl || purpose == ForSlotSync) && d.target.Mode != Physical {

@@ -94,11 +94,16 @@ func (s *Stream) Next() (event Event, err error) {
 		case protocol.MsgCopyBothResponse:
 			s.restarts.Add(-1)
 		case protocol.MsgCopyData:
+			continued, missing := s.conn.Piece()
+			if continued {
+				return Event{WAL: protocol.XLogData{Data: m.Body, Missing: missing, Continued: true}}, nil
+			}
 			event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive
 			if event.IsKeepalive {
 				event.Keepalive, err = protocol.ParseKeepalive(m.Body)
 			} else {
 				event.WAL, err = protocol.ParseXLogData(m.Body)
+				event.WAL.Missing = missing
 			}
 			return event, err
 		case protocol.MsgCopyDone:

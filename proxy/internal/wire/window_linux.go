@@ -26,3 +26,16 @@ func (c *Conn) NarrowIfNear(size int) {
 		}
 	})
 }
+
+// LimitUnsent has writes wait while the kernel holds that many bytes that it has not sent. Bytes in flight do not
+// count, so a distant peer loses no speed. Only one goroutine may call it. Failures are ignored.
+func (c *Conn) LimitUnsent(size int) {
+	tcp, is := c.raw.(*net.TCPConn)
+	if !is || size == c.unsentLimit {
+		return
+	}
+	c.unsentLimit = size
+	if raw, err := tcp.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, size) })
+	}
+}

@@ -32,6 +32,8 @@ type Conn struct {
 	raw net.Conn
 	// secure and records are nil without TLS.
 	secure *tls.Conn
+	// unsentLimit is what LimitUnsent has set, or zero.
+	unsentLimit int
 
 	writeMu sync.Mutex
 	records *bufio.Writer

@@ -164,17 +164,30 @@ func ReadItem(t *testing.T, log *feedlog.Log, reader *feedlog.Reader, view *feed
 				return err
 			}
 			last := i == len(item.Sizes)-1 && len(got)+len(e.Data) == size
-			if !found || e.LSN != item.End || (e.Size == size) != (got == nil) || (e.End == item.End) != last {
+			if !found || got == nil && e.LSN != item.End || (e.Size == size) != (got == nil) || (e.End == item.End) != last {
 				t.Fatalf("item %s, message %d: got %d of %d bytes at %s, and the end %s",
 					item.End, i, len(e.Data), e.Size, e.LSN, e.End)
 			}
-			got = append(got, e.Data...)
+			got = takeData(got, e.Data, reader)
 		}
 		if !bytes.Equal(got, item.message(i)) {
 			t.Fatalf("item %s, message %d differs", item.End, i)
 		}
 	}
 	return nil
+}
+
+// takeData appends the data that a reader has just returned. Of one in three long pieces it takes only half, and has
+// the reader lose its memory before the rest.
+func takeData(dst, data []byte, reader *feedlog.Reader) []byte {
+	half := len(data) / 2
+	if half <= 100 || (len(dst)+half)%3 != 0 {
+		return append(dst, data...)
+	}
+	dst = append(dst, data[:half]...)
+	reader.Unread(len(data) - half)
+	reader.Release()
+	return dst
 }
 
 // AddItems commits, one by one, those of the items that lie past the log's end.

@@ -13,6 +13,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/feedlog"
 	"github.com/walrelay/walrelay/spool/internal/store"
@@ -89,7 +90,7 @@ func NewParts(t *testing.T, fs vfs.FS) *Parts {
 	must(t, err)
 	t.Cleanup(func() { must(t, walLog.Close()) })
 	must(t, env.EmptyIncoming())
-	return &Parts{catalog: cat, wal: walLog, feedLogs: feedlog.NewDir(env, cat, nil)}
+	return &Parts{catalog: cat, wal: walLog, feedLogs: feedlog.NewDir(env, cat, nil, feedback.DefaultMemory)}
 }
 
 // Catalog returns the catalog.

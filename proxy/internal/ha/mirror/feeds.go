@@ -9,6 +9,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -21,6 +22,12 @@ func (m *Mirror) reconcile(st *state) error {
 	}
 	records = slices.DeleteFunc(records, func(f catalog.Feed) bool { return f.Begin == 0 })
 	if err := descriptors.CheckSpool(descriptors.Limit(), len(records)); err != nil {
+		return err
+	}
+	serving := slices.DeleteFunc(slices.Clone(records), func(f catalog.Feed) bool {
+		return f.Phase == feedback.FeedSetAside
+	})
+	if err := memory.CheckFeeds(m.memory, len(serving), 0); err != nil {
 		return err
 	}
 	histories := map[feedback.FeedID]protocol.History{}

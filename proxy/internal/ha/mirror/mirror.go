@@ -26,6 +26,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -44,6 +45,7 @@ const (
 // Mirror copies the first relay until it is promoted.
 type Mirror struct {
 	config  *config.Config
+	memory  feedback.MemoryBudget
 	release string
 	spool   *spool.Spool
 	// dialer leads to the first relay.
@@ -95,6 +97,7 @@ func Open(
 	settings *config.Config, release string, store *spool.Spool, dialer *upstream.Dialer, log *zap.Logger,
 ) (_ *Mirror, err error) {
 	m := &Mirror{
+		memory: memory.Budget(settings.MaxMemory),
 		config: settings, release: release, spool: store, dialer: &greeter{first: dialer}, log: log,
 		copies: map[feedback.FeedID]*feedCopy{},
 	}

@@ -21,6 +21,7 @@ func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log
 	if err := log.CheckEnd(); err != nil {
 		return err
 	}
+	conn.Divide(log.BufferSize(), protocol.DivisibleOutput)
 	c := &copier{stream: stream, log: log, packer: newPacker(log.Writer())}
 	reporter := ingest.NewReporter(conn, c, copyPing)
 	err := ingest.Stream{Conn: conn, Sink: c, Reporter: reporter, Silence: copySilence}.Receive(ctx)

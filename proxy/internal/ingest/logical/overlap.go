@@ -42,6 +42,9 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 		if err != nil {
 			return 0, err
 		}
+		if event.WAL.Continued {
+			continue
+		}
 		var out protocol.Output
 		if !event.IsKeepalive {
 			if out, err = protocol.ParseOutput(event.WAL.Data); err != nil {

@@ -50,6 +50,9 @@ func (p *packer) learn(out protocol.Output, data []byte) {
 }
 
 func (p *packer) add(m protocol.XLogData) error {
+	if m.Continued {
+		return p.addData(0, m)
+	}
 	out, err := protocol.ParseOutput(m.Data)
 	if err != nil {
 		return unusable("%v at %s", err, m.Start)
@@ -80,7 +83,17 @@ func (p *packer) add(m protocol.XLogData) error {
 	if err != nil {
 		return err
 	}
-	if err := p.Add(m.Start, m.Data); err != nil || out.End == 0 {
+	return p.addData(len(m.Data)+m.Missing, m)
+}
+
+// addData adds a message of that size, or a piece of one, and finishes the item if that ends with it.
+func (p *packer) addData(size int, m protocol.XLogData) (err error) {
+	if m.Continued || m.Missing > 0 {
+		err = p.AddPiece(m.Start, size, m.Data)
+	} else {
+		err = p.Add(m.Start, m.Data)
+	}
+	if err != nil || p.item.End == 0 || m.Missing > 0 {
 		return err
 	}
 	p.open, p.items = false, p.items+1

@@ -100,6 +100,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	conn.Divide(s.feed.Log().BufferSize(), protocol.DivisibleOutput)
 	stream.OnNotice = s.noteWarning
 	s.feed.Update(func(status *feeds.Status) {
 		status.Warning = ""

@@ -10,9 +10,6 @@ import (
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
-// maxBackfills bounds the upstream's connections, and the memory, that backfills take.
-const maxBackfills = 8
-
 // backfill fetches WAL from before the spool's start. It uses no slot, and fetches in
 // bursts that end before the consumer gets a byte: a walsender that waited for a slow
 // consumer would block the upstream's shutdown.
@@ -29,7 +26,7 @@ func (st *physicalStream) sendFromUpstream(ctx context.Context, view *wal.View, 
 		acquired := st.backfills.TryAcquire(1)
 		if !acquired {
 			return protocol.Errorf(protocol.TooManyConnections, "too many consumers need WAL from before the spool's start").
-				WithHint("The relay fetches it for %d at a time. Try again.", maxBackfills)
+				WithHint("The relay fetches it for %d at a time. Try again.", st.budget.Backfills())
 		}
 		st.backfill = &backfill{}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 )
 
@@ -22,6 +23,8 @@ type link struct {
 	answersOwed atomic.Int64
 	pingOwed    atomic.Bool
 	wake        notify.Signal
+	// loan is the writing side's use of the memory that all streams share.
+	loan *memory.Loan
 }
 
 func newLink(consumer Consumer) *link { return &link{Consumer: consumer, wake: notify.NewSignal()} }
@@ -63,6 +66,14 @@ func (l *link) run(ctx context.Context, send func(context.Context) error) error 
 		return nil
 	}
 	return err
+}
+
+// writeSize returns how much the stream may hold for a write, and lets its socket hold a few such writes. The kernel
+// would take megabytes for each consumer that does not read, and then slow down every socket of the machine.
+func (l *link) writeSize() int {
+	size := l.loan.WriteSize()
+	l.Conn.LimitUnsent(4 * size)
+	return size
 }
 
 // sendKeepalives sends the keepalives that are owed. Each request for a reply gets an answer of its own, because a

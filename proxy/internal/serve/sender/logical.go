@@ -3,24 +3,27 @@ package sender
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool/damage"
-	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 const (
-	// writeSize is how much of a backlog goes into one write.
-	writeSize = 64 << 10
+	// maxWriteSize is how much of a backlog goes into one write, unless there are many streams.
+	maxWriteSize = 64 << 10
+	// maxUncut is the longest message that is never divided between two writes.
+	maxUncut = 2 << 10
 	// slowestConsumer is the rate, in bytes a second, at which a consumer must read to be safe from its timeout. A
 	// subscriber answers only when it reaches a keepalive, and the socket buffers megabytes. So a keepalive goes among
 	// the data after as many bytes as such a consumer reads in one timeout.
 	slowestConsumer = 64 << 10
-	// omittedSize is what an omitted item counts towards writeSize, so that keepalives go on among many of them.
+	// omittedSize is what an omitted item counts towards a write's size, so that keepalives go on among many of them.
 	omittedSize = 256
 )
 
@@ -41,6 +44,8 @@ type logicalStream struct {
 	// reader is nil when the source must be looked up.
 	reader *queue.Reader
 	items  itemWriter
+	// The stream has a turn in the pool, except while it writes or waits. Then the pool may release its reader.
+	pool *memory.Pool
 	// itemEnd is where the item that is being sent ends.
 	itemEnd protocol.LSN
 	// keepAlive is flush, bound once to save an allocation for each item. It keeps the consumer from timing out while
@@ -68,6 +73,7 @@ func (s *Sender) StreamLogical(
 ) (reply []byte, err error) {
 	st := &logicalStream{
 		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter(),
+		pool: s.pool,
 	}
 	return st.stream(ctx)
 }
@@ -81,6 +87,9 @@ func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 
 func (st *logicalStream) send(ctx context.Context) error {
 	st.keepAlive = st.flush
+	st.loan = st.pool.Join(func() { st.reader.Release() })
+	defer st.loan.Close()
+	st.loan.Resume()
 	for ctx.Err() == nil || st.inMessage() {
 		if err := st.step(ctx); err != nil {
 			if st.inMessage() {
@@ -102,7 +111,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 	if err := st.route(); err != nil {
 		return err
 	}
-	view := st.reader.Refresh()
+	st.reader.Refresh()
 	st.items.now = time.Now()
 	if !st.entered {
 		entered, err := st.enterSource(ctx)
@@ -111,10 +120,10 @@ func (st *logicalStream) step(ctx context.Context) error {
 		}
 		st.entered = true
 	}
-	// Definitions do not count as read, so the output has a limit of its own.
-	for read := 0; read < writeSize && len(st.items.out) < 4*writeSize; {
+	size := min(st.writeSize(), maxWriteSize)
+	for read := 0; read < size && len(st.items.out) < size; {
 		if !st.reader.InItem() {
-			admitted, err := st.begin(ctx, view)
+			admitted, err := st.begin(ctx)
 			if !admitted {
 				return st.unlessTrimmed(err)
 			}
@@ -127,6 +136,9 @@ func (st *logicalStream) step(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		if len(part.Data) > maxUncut && !part.Omitted {
+			st.reader.Shorten(max(size-len(st.items.out), maxUncut))
+		}
 		read += len(part.Data)
 		if err := st.items.add(part, st.reader); err != nil {
 			return err
@@ -134,9 +146,15 @@ func (st *logicalStream) step(ctx context.Context) error {
 		if !st.reader.InItem() {
 			st.pos = max(st.pos, st.itemEnd)
 		}
+		// Among long messages nearly every write ends within one, where the stream can neither answer nor end.
+		if part.Kind == queue.PartContinuation && !st.inMessage() && (st.owesKeepalive() || ctx.Err() != nil) {
+			break
+		}
 	}
-	defer yield()
-	return st.flush()
+	if cap(st.items.out) > 2*size { // There were fewer streams, or there was a long definition.
+		st.items.out = slices.Clone(st.items.out)
+	}
+	return st.flushThen(yield)
 }
 
 // unlessTrimmed returns err, which arose between two items, unless its cause is that the log was trimmed past the
@@ -170,13 +188,13 @@ func (st *logicalStream) route() (err error) {
 
 // begin opens the next item, or passes over it if the gate omits it. If there is no item yet, or the gate or the
 // failover guard keeps it back, begin waits for a change and returns false.
-func (st *logicalStream) begin(ctx context.Context, view *feedlog.View) (admitted bool, err error) {
+func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 	head, found, err := st.reader.Head()
 	switch {
 	case err != nil:
 		return false, err
 	case !found:
-		return false, st.caughtUp(ctx, view)
+		return false, st.caughtUp(ctx, st.reader.View().Changed())
 	case head.Position >= st.source.Until:
 		st.pos, st.reader = max(st.pos, st.source.Until), nil
 		return false, nil
@@ -202,7 +220,7 @@ func (st *logicalStream) begin(ctx context.Context, view *feedlog.View) (admitte
 }
 
 // caughtUp waits for the log to grow past a view whose items have all been read, unless the source ends there.
-func (st *logicalStream) caughtUp(ctx context.Context, view *feedlog.View) error {
+func (st *logicalStream) caughtUp(ctx context.Context, grown <-chan struct{}) error {
 	st.pos = max(st.pos, min(st.reader.Reached(), st.source.Until))
 	if st.pos >= st.source.Until {
 		return nil
@@ -213,7 +231,7 @@ func (st *logicalStream) caughtUp(ctx context.Context, view *feedlog.View) error
 	if st.source.Failure != nil && st.source.Until == protocol.MaxLSN {
 		return st.failure()
 	}
-	st.wait(ctx, view.Changed(), nil)
+	st.wait(ctx, grown, nil)
 	return nil
 }
 
@@ -243,6 +261,8 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 			return
 		}
 	}
+	st.park()
+	rerouted := false
 	select {
 	case <-guardMoved:
 	case <-grown:
@@ -250,10 +270,23 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 	case <-st.gate.Changed():
 		st.pingOwed.Store(true)
 	case <-st.router.Rerouted():
-		st.reader = nil
+		rerouted = true
 	case <-st.wake:
 	case <-ctx.Done():
 	}
+	st.loan.Resume()
+	if rerouted {
+		st.reader = nil
+	}
+}
+
+// park ends the stream's turn. It may not touch its reader until it has resumed.
+func (st *logicalStream) park() {
+	held := 0
+	if st.reader != nil {
+		held = st.reader.Held()
+	}
+	st.loan.Park(held)
 }
 
 // sent returns the position that a keepalive may report. A consumer confirms that position, so it must not pass an
@@ -266,7 +299,14 @@ func (st *logicalStream) sent() protocol.LSN {
 }
 
 // flush writes the pending output, and then the keepalives that are owed unless a message is unfinished.
-func (st *logicalStream) flush() error {
+func (st *logicalStream) flush() error { return st.flushThen(func() {}) }
+
+// flushThen is flush, and calls last before the stream takes its next turn.
+func (st *logicalStream) flushThen(last func()) error {
+	inMessage := st.inMessage()
+	st.park()
+	defer st.loan.Resume()
+	defer last()
 	if out := st.items.out; len(out) > 0 {
 		st.items.out, st.unpinged = out[:0], st.unpinged+len(out)
 		if err := st.Conn.Write(out); err != nil {
@@ -274,12 +314,21 @@ func (st *logicalStream) flush() error {
 		}
 	}
 	st.Progress.Sent(st.pos)
-	if st.inMessage() {
+	if inMessage {
 		return nil
 	}
-	if st.Timeout > 0 && float64(st.unpinged) >= slowestConsumer*st.Timeout.Seconds() {
+	if st.pingDue() {
 		st.unpinged = 0
 		st.pingOwed.Store(true)
 	}
 	return st.sendKeepalives(st.sent())
+}
+
+// pingDue reports whether so much has been sent that a keepalive must go among the data.
+func (st *logicalStream) pingDue() bool {
+	return st.Timeout > 0 && float64(st.unpinged) >= slowestConsumer*st.Timeout.Seconds()
+}
+
+func (st *logicalStream) owesKeepalive() bool {
+	return st.pingDue() || st.pingOwed.Load() || st.answersOwed.Load() > 0
 }

@@ -2,9 +2,11 @@ package sender
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"strings"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
@@ -25,10 +28,18 @@ type sink struct {
 	// kept gets all that is written, unless it is nil.
 	kept         *bytes.Buffer
 	largestWrite int
+	// pool, if set, is the stream's pool. Another stream takes all of it during each write.
+	pool *memory.Pool
 }
 
 func (s *sink) Write(data []byte) (int, error) {
 	s.largestWrite = max(s.largestWrite, len(data))
+	if s.pool != nil {
+		other := s.pool.Join(func() {})
+		other.Resume()
+		other.Park(feedback.DefaultMemory)
+		other.Close()
+	}
 	if s.kept != nil {
 		s.kept.Write(data)
 	}
@@ -74,7 +85,7 @@ func sendAll(t testing.TB, source *queue.Source, gate slotGate, socket *sink) {
 	consumer := Consumer{Conn: wire.New(socket, 4096, 4096), Progress: untilEnd{feed, stop}}
 	st := &logicalStream{
 		link: newLink(consumer), router: feed, gate: gate, guard: unheld{}, pos: queuetest.Start,
-		items: newItemWriter(),
+		items: newItemWriter(), pool: cmp.Or(socket.pool, memory.NewPool(feedback.DefaultMemory)),
 	}
 	if err := st.send(ctx); !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
@@ -132,6 +143,41 @@ func TestALongMessageIsSentInPiecesOrNotAtAll(t *testing.T) {
 	}
 	if socket.largestWrite > len(sent)/2 {
 		t.Errorf("one write had %d bytes", socket.largestWrite)
+	}
+}
+
+func TestAStreamThatLosesItsMemoryAtEveryWriteSendsTheSame(t *testing.T) {
+	feed, random := queuetest.NewFeed(t), rand.New(rand.NewPCG(1, 2))
+	skips := map[protocol.LSN]feedback.Skip{}
+	for n := range 60 {
+		var rows [][]byte
+		for range 1 + random.IntN(4) {
+			text := strings.Repeat(fmt.Sprint(random.Uint64()), 1<<random.IntN(17))
+			rows = append(rows, queuetest.Insert(1, text))
+		}
+		feed.Append(protocol.XID(n+1), rows...)
+		if n%5 == 0 {
+			skips[queuetest.Position(protocol.XID(n+1))] = feedback.Skip{Whole: n%2 == 0, Rows: []uint64{1}}
+		}
+	}
+	queuetest.Must(t, feed.Writer.Commit())
+	// The hold rule has a fork of the reader go through each item first.
+	gate := &fixedGate{skips: skips, policy: feedback.Policy{Hold: []feedback.Match{{Op: protocol.OpDelete}}}}
+	crowded := memory.NewPool(feedback.DefaultMemory)
+	for range 2000 {
+		crowded.Join(nil)
+	}
+	alone, pressed := &sink{kept: &bytes.Buffer{}}, &sink{kept: &bytes.Buffer{}, pool: crowded}
+
+	sendAll(t, feed.Source(), gate, alone)
+	sendAll(t, feed.Source(), gate, pressed)
+
+	want := alone.messages(t)
+	if got := pressed.messages(t); len(want) < 200 || !slices.EqualFunc(got, want, bytes.Equal) {
+		t.Errorf("got %s, want %s, or the rows differ", kinds(got), kinds(want))
+	}
+	if pressed.largestWrite > 20<<10 {
+		t.Errorf("among 2000 streams one write had %d bytes", pressed.largestWrite)
 	}
 }
 

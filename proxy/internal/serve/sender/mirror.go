@@ -17,6 +17,7 @@ func (s *Sender) StreamCopy(
 ) (reply []byte, err error) {
 	st := &logicalStream{
 		link: newLink(consumer), router: router, gate: unheld{}, guard: unheld{}, pos: pos, items: newItemWriter(),
+		pool: s.pool,
 	}
 	st.items.asReceived = true
 	return st.stream(ctx)

@@ -64,7 +64,7 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 	var sending sync.WaitGroup
 	sending.Go(func() {
 		consumer := Consumer{Conn: wire.New(near, 4096, 4096), Progress: feed}
-		_, _ = New(nil, nil, nil).StreamCopy(context.Background(), consumer, feed, start)
+		_, _ = New(nil, nil, nil, feedback.DefaultMemory).StreamCopy(context.Background(), consumer, feed, start)
 	})
 	defer sending.Wait()
 	defer mirror.Close()

@@ -3,6 +3,7 @@ package sender
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -36,6 +37,8 @@ type physicalStream struct {
 	pos      protocol.LSN
 	header   []byte
 	backfill *backfill
+	// ahead may be used only during a turn.
+	ahead readAhead
 }
 
 // Resolve fills in the command's timeline, and checks that the start is on it.
@@ -87,6 +90,8 @@ func (s *Sender) Stream(
 // sendTimeline sends WAL from the stream's position on. It returns nil at the end of the timeline.
 func (st *physicalStream) sendTimeline(ctx context.Context) error {
 	defer st.endBackfill()
+	st.loan = st.pool.Join(st.ahead.drop)
+	defer st.loan.Close()
 	if err := st.checkStart(ctx); err != nil {
 		return err
 	}
@@ -196,36 +201,107 @@ func (st *physicalStream) wait(ctx context.Context, view *wal.View, atDeadEnd <-
 }
 
 func (st *physicalStream) sendFromSpool(view *wal.View, limit protocol.LSN) error {
+	if size := st.writeSize(); size < protocol.MaxWALPayload {
+		return st.sendSmall(view, limit, size)
+	}
 	data := view.Recent(st.pos)
 	if data == nil {
+		defer yield()
+		st.loan.Resume()
+		st.ahead.drop()
 		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
 		defer readBuffers.Put(buf)
-		defer yield()
 		var err error
-		if data, err = view.Read(st.pos, buf[:]); err != nil {
-			if errors.Is(err, damage.ErrMissing) && st.pos < st.wal.View().Start() {
-				return nil // It was trimmed meanwhile.
-			}
-			return err
+		data, err = view.Read(st.pos, buf[:])
+		st.loan.Park(0)
+		if err != nil {
+			return st.unlessTrimmed(err)
 		}
 	}
 	return st.send(data[:min(uint64(len(data)), limit.Since(st.pos))], min(view.End(), limit))
 }
 
+// sendSmall sends a message of at most size bytes. Among many streams, one whose consumer does not read may keep only
+// that much. The rest of what it has read is parked.
+func (st *physicalStream) sendSmall(view *wal.View, limit protocol.LSN, size int) (err error) {
+	st.loan.Resume()
+	data := view.Recent(st.pos)
+	if data == nil {
+		data, err = st.ahead.from(view, st.pos)
+		if len(data) <= size { // The next message takes another read.
+			defer yield()
+		}
+	} else {
+		st.ahead.drop()
+	}
+	limit = min(view.End(), limit) // A fork can move the end to before that of the WAL which was read ahead.
+	data = data[:min(uint64(len(data)), limit.Since(st.pos))]
+	if len(data) > size {
+		data = data[:size-int(st.pos%protocol.LSN(size))] // The cut lies between two pages, and the rest follows.
+	}
+	if cap(st.header) > 2*size {
+		st.header = nil
+	}
+	end := st.encode(data, limit)
+	st.header = append(st.header, data...)
+	st.loan.Park(cap(st.ahead.data))
+	if err != nil {
+		return st.unlessTrimmed(err)
+	}
+	return st.write(end, nil)
+}
+
+// unlessTrimmed returns the error of a read, unless the stream's position was trimmed meanwhile.
+func (st *physicalStream) unlessTrimmed(err error) error {
+	if errors.Is(err, damage.ErrMissing) && st.pos < st.wal.View().Start() {
+		return nil
+	}
+	return err
+}
+
+// readAhead is WAL that a stream has read from the spool, and sends in several messages.
+type readAhead struct {
+	start protocol.LSN
+	data  []byte
+}
+
+// from returns WAL from pos on, which it reads unless it has it.
+func (a *readAhead) from(view *wal.View, pos protocol.LSN) (_ []byte, err error) {
+	if pos < a.start || pos.Since(a.start) >= uint64(len(a.data)) {
+		a.start = pos
+		a.data, err = view.Read(pos, slices.Grow(a.data[:0], protocol.MaxWALPayload)[:protocol.MaxWALPayload])
+	}
+	return a.data[pos.Since(a.start):], err
+}
+
+func (a *readAhead) drop() { a.data = nil }
+
 func (st *physicalStream) send(data []byte, serverEnd protocol.LSN) error {
+	end := st.encode(data, serverEnd)
+	if len(data) <= maxCopied {
+		st.header, data = append(st.header, data...), nil
+	}
+	return st.write(end, data)
+}
+
+// encode puts the header for data into the stream's buffer, and returns where data ends.
+func (st *physicalStream) encode(data []byte, serverEnd protocol.LSN) (end protocol.LSN) {
 	m := protocol.XLogData{Start: st.pos, ServerEnd: serverEnd, Data: data}
 	st.header = m.AppendHeader(st.header[:0], time.Now())
-	var err error
-	if len(data) <= maxCopied {
-		st.header = append(st.header, data...)
+	return m.End()
+}
+
+// write sends the stream's buffer and the rest of its message, which ends at end.
+func (st *physicalStream) write(end protocol.LSN, rest []byte) (err error) {
+	if rest == nil {
 		err = st.Conn.Write(st.header)
 	} else {
-		err = st.Conn.Write(st.header, data)
+		err = st.Conn.Write(st.header, rest)
 	}
 	if err != nil {
 		return err
 	}
-	st.pos = m.End()
+	st.pos = end
 	st.Progress.Sent(st.pos)
 	return nil
 }

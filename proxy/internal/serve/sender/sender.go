@@ -3,7 +3,7 @@
 //
 // Each stream has two goroutines. One only writes and the other only reads, so a
 // consumer that has stopped reading still times out. Streams share nothing but the
-// spool, and keep none of its files open while they write.
+// spool and a memory.Pool. While they write, they keep none of its files open and no turn in the pool.
 //
 // Only what is durable is sent. A logical stream's keepalive never passes an item that
 // is still to come, since the consumer confirms that position.
@@ -15,8 +15,10 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
@@ -29,11 +31,16 @@ type Sender struct {
 	upstream  func() cluster.Status
 	backfills *semaphore.Weighted
 	guard     *guard.Guard
+	budget    feedback.MemoryBudget
+	pool      *memory.Pool
 }
 
 // New returns a sender for a spool's WAL. upstream returns the status that tells whether the WAL can still grow.
-func New(walLog *wal.Log, upstream func() cluster.Status, guard *guard.Guard) *Sender {
-	return &Sender{guard: guard, wal: walLog, upstream: upstream, backfills: semaphore.NewWeighted(maxBackfills)}
+func New(walLog *wal.Log, upstream func() cluster.Status, guard *guard.Guard, budget feedback.MemoryBudget) *Sender {
+	return &Sender{
+		guard: guard, wal: walLog, upstream: upstream, backfills: semaphore.NewWeighted(int64(budget.Backfills())),
+		budget: budget, pool: memory.NewPool(budget),
+	}
 }
 
 // Progress is told how far a stream has sent, and what its consumer reports.

@@ -19,6 +19,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
@@ -27,6 +28,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
+	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
@@ -63,6 +65,7 @@ type Options struct {
 	Sender  *sender.Sender
 	// Descriptors has the file descriptors that are left for clients.
 	Descriptors *descriptors.Budget
+	Memory      feedback.MemoryBudget
 	// Overlay is what the overlay of forwarded SQL needs.
 	Overlay overlay.Relay
 
@@ -156,6 +159,9 @@ func (srv *Server) register(s *session) (id uint32, err error) {
 	defer srv.mu.Unlock()
 	if len(srv.sessions) >= srv.config.Load().MaxConnections {
 		return 0, srv.tooMany()
+	}
+	if err := memory.CheckSessions(srv.Memory, srv.Feeds.Serving(), len(srv.sessions)+1); err != nil {
+		return 0, err
 	}
 	if err := srv.Descriptors.TakeSession(srv.Feeds.Count()); err != nil {
 		return 0, err

@@ -119,6 +119,9 @@ func (s *Set) Count() int {
 	return len(s.feeds)
 }
 
+// Serving returns how many feeds there are that were not set aside.
+func (s *Set) Serving() int { return s.Count() - len(s.inPhase(feedback.FeedSetAside)) }
+
 func (s *Set) inPhase(phase feedback.FeedPhase) []*Feed {
 	return slices.DeleteFunc(s.List(), func(f *Feed) bool { return f.Record().Phase != phase })
 }
@@ -146,7 +149,7 @@ func (s *Set) Size() (total uint64) {
 
 // CheckRoom fails if the relay has no room for another feed.
 func (s *Set) CheckRoom() error {
-	serving := s.Count() - len(s.inPhase(feedback.FeedSetAside))
+	serving := s.Serving()
 	if serving >= maxFeeds {
 		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "the relay has its limit of %d feeds", maxFeeds)
 	}

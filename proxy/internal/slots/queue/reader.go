@@ -18,6 +18,8 @@ type Reader struct {
 	source  *Source
 	entries feedlog.Reader
 	view    *feedlog.View
+	// fork is the last one that was made for the next item, or nil.
+	fork *Reader
 
 	// inItem says that an item has been opened, and that Next has not returned its last part.
 	inItem bool
@@ -49,8 +51,41 @@ func (s *Source) Reader(pos protocol.LSN) (*Reader, error) {
 // Fork returns a second reader at the same place, which must be between items. The fork can read the next item
 // without consuming it for the original, and is valid until the original is used again.
 func (r *Reader) Fork() *Reader {
-	return &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view}
+	r.fork = &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view}
+	return r.fork
 }
+
+// Held returns about how many bytes Release would free.
+func (r *Reader) Held() int {
+	held := r.entries.Held() + r.view.Pinned()
+	if r.fork != nil {
+		held += r.fork.Held()
+	}
+	return held
+}
+
+// Release frees the memory of the reader and of its fork, and makes their last parts invalid. They keep their places.
+func (r *Reader) Release() {
+	r.entries.Release()
+	r.view, r.part.Data = r.view.Bare(), nil
+	if r.fork != nil {
+		r.fork.Release()
+	}
+}
+
+// Shorten cuts the part that Next has just returned down to size bytes, if that is a longer row or logical message, or
+// a piece of one. The rest comes as a PartContinuation.
+func (r *Reader) Shorten(size int) {
+	p := &r.part
+	rest := len(p.Data) - size
+	if rest > 0 && (p.Kind == PartContinuation || len(p.Changes) == 1 && p.Changes[0].Op != protocol.OpTruncate) {
+		r.entries.Unread(rest)
+		p.Data, r.missing, r.inItem = p.Data[:size], r.missing+rest, true
+	}
+}
+
+// View returns the view that the reader goes by.
+func (r *Reader) View() *feedlog.View { return r.view }
 
 // Refresh lets the reader see the items that have been spooled since it was made, and returns its new view.
 func (r *Reader) Refresh() *feedlog.View {
@@ -64,12 +99,12 @@ func (r *Reader) Reached() protocol.LSN { return r.entries.Reached() }
 // Pass goes past what is unread of the item that Head has found, without reading it.
 func (r *Reader) Pass() {
 	r.entries.Skip()
-	r.inItem, r.missing = false, 0
+	r.inItem, r.missing, r.fork = false, 0, nil
 }
 
 // Open begins to read the item that Head has found. The changes that the skip covers are marked as skipped.
 func (r *Reader) Open(skip feedback.Skip) {
-	r.inItem, r.row = true, 0
+	r.inItem, r.row, r.fork = true, 0, nil
 	r.skip, r.hasSkip = skip, !skip.Empty()
 }
 
