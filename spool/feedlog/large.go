@@ -59,9 +59,22 @@ func (l *Log) recallLongItems() {
 	}
 }
 
-// LargeItems measures the item that is being written past a view's end, and the view's largest item if that takes more
+// Measure returns the log's size, and how much of that is in large items. An open item that grows or is discarded
+// meanwhile counts as the most that it was, so that its bytes are never taken for those of other items.
+func (l *Log) Measure(view *View, oversize uint64) (size uint64, large feedback.LargeItems, err error) {
+	before, err := l.largeItems(view, oversize)
+	size = l.Size()
+	if err != nil {
+		return size, before, err
+	}
+	large, err = l.largeItems(view, oversize)
+	large.Open = max(large.Open, before.Open)
+	return size, large, err
+}
+
+// largeItems measures the item that is being written past a view's end, and the view's largest item if that takes more
 // than oversize bytes on disk.
-func (l *Log) LargeItems(view *View, oversize uint64) (large feedback.LargeItems, err error) {
+func (l *Log) largeItems(view *View, oversize uint64) (large feedback.LargeItems, err error) {
 	var largest protocol.LSN
 	for from, parts := range l.long.keep(view.Start, protocol.MaxLSN) {
 		if from > view.End || from < view.End && uint64(parts)*maxPartSize+store.MaxBatchSize <= oversize {

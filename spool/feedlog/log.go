@@ -90,7 +90,7 @@ func (l *Log) recover(begin protocol.LSN) error {
 
 // discardFrom removes the half-written item at the log's end.
 func (l *Log) discardFrom(pos protocol.LSN) error {
-	l.long.keep(0, pos)
+	defer l.long.keep(0, pos) // Until its parts are gone, they must be known as the open item's.
 	var before block
 	err := l.db.Scan(nil, cursor{from: pos}.key(), func(iter *pebble.Iterator) (err error) {
 		if iter.Last() {

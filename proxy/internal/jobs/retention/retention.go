@@ -212,12 +212,12 @@ func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.Sp
 		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) (err error) {
 			view := log.View()
 			measured := feedback.FeedUsage{ID: feed.ID, Lingers: !feed.Record().KeepUntil.IsZero()}
-			measured.Start, measured.End, measured.Size = view.Start, view.End, log.Size()
+			measured.Start, measured.End = view.Start, view.End
 			if routine {
 				measured.Expired, err = log.ReceivedBefore(clock.Ago(settings.Retain))
 			}
 			var largeErr error
-			measured.Large, largeErr = log.LargeItems(view, k.budget.Oversize())
+			measured.Size, measured.Large, largeErr = log.Measure(view, k.budget.Oversize())
 			usage.Feeds = append(usage.Feeds, measured)
 			return errors.Join(err, largeErr)
 		}))
