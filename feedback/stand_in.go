@@ -23,6 +23,12 @@ type Synchrony struct {
 	Slots    protocol.StandbyNames
 }
 
+// HoldsFailoverSlots reports whether the upstream holds back the logical slots that have failover, for reasons that
+// are not the relay's. Naming the relay's own slot is how an operator has all of its feeds held back.
+func (s Synchrony) HoldsFailoverSlots(relay protocol.SlotName) bool {
+	return s.Slots.Count > 0 && !s.Slots.Has(string(relay))
+}
+
 // Voter is a consumer's stream that the relay serves from the spool.
 type Voter struct {
 	ApplicationName string

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
@@ -9,7 +10,10 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-const waitingCommits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+const (
+	waitingCommits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+	waitingStreams = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'WaitForStandbyConfirmation'"
+)
 
 // waitFor sets synchronous_standby_names.
 func waitFor(primary *harness.Server, names string) {
@@ -406,7 +410,6 @@ func TestLogicalStreamsWaitForAStandbyBehindTheRelay(t *testing.T) {
 	if site.Version < 17 {
 		t.Skip("synchronized_standby_slots came with PostgreSQL 17")
 	}
-	const waitingStreams = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'WaitForStandbyConfirmation'"
 	for _, slot := range []string{"moves in", "is behind 2 relays"} {
 		t.Run(slot, func(t *testing.T) {
 			w := newWorld(t)
@@ -500,4 +503,65 @@ func TestFollowedSlotIsMendedOrShown(t *testing.T) {
 	primary.Expect(harness.SlotQuery("s1", "wal_status"), "lost")
 	standby.Start()
 	followed()
+}
+
+func TestOnlySubscribersWithFailoverWaitForAStandby(t *testing.T) {
+	if site.Version < 17 {
+		t.Skip("synchronized_standby_slots came with PostgreSQL 17")
+	}
+	for _, relays := range []int{1, 2} {
+		t.Run(fmt.Sprint(relays, " relays"), func(t *testing.T) {
+			w := newWorld(t)
+			publisher := w.Publisher()
+			relay := chain(w, publisher, relays)
+			standby := w.Standby(relay, "s1")
+			plain, guarded := w.Subscriber(relay, "plain"), w.Subscriber(relay, "guarded", "failover")
+			relay.AwaitSlot("plain", "taken over", owned)
+			relay.AwaitSlot("guarded", "taken over", owned)
+			standby.Stop()
+
+			publisher.Configure("synchronized_standby_slots = 's1'")
+			publisher.Await("SHOW synchronized_standby_slots", "s1")
+			publisher.Insert(1)
+
+			plain.Await(rowCount, "1")
+			publisher.Await(waitingStreams, "1")
+			guarded.Expect(rowCount, "0")
+
+			plain.Disable("plain")
+			plain.Exec("ALTER SUBSCRIPTION plain SET (failover)")
+			publisher.Insert(1)
+			plain.Exec("ALTER SUBSCRIPTION plain ENABLE")
+			relay.AwaitSlot("plain", "streams", func(s admin.Slot) bool { return s.Active })
+			relay.Await("has both on feeds that wait", func(s admin.Status) bool {
+				return !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool {
+					return f.NoFailover && slices.ContainsFunc(s.Slots, func(slot admin.Slot) bool { return slot.Feed == f.Name })
+				})
+			})
+			plain.Expect(rowCount, "1")
+
+			standby.Start()
+			plain.AwaitEqual(publisher)
+			guarded.AwaitEqual(publisher)
+		})
+	}
+}
+
+func TestSubscriberWithoutFailoverMakesDoWithAFeedThatWaits(t *testing.T) {
+	if site.Version < 17 {
+		t.Skip("synchronized_standby_slots came with PostgreSQL 17")
+	}
+	w := newWorld(t)
+	publisher := w.Publisher("max_replication_slots = 4")
+	relay := w.Relay(publisher)
+	subscriber := w.Subscriber(relay, "s")
+	relay.AwaitSlot("s", "taken over", owned)
+	w.Standby(publisher, "s1")
+	publisher.Exec("SELECT pg_create_physical_replication_slot('the_last')")
+
+	publisher.Configure("synchronized_standby_slots = 's1'")
+
+	relay.AwaitLog("cannot move to another feed")
+	publisher.Insert(1)
+	subscriber.AwaitEqual(publisher)
 }

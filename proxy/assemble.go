@@ -221,7 +221,8 @@ func (r *relay) assembleServers(settings *loaded) {
 		Slots: r.slots, Commands: commands, Copies: copies, Mover: r.mover, Placer: r.placer, Present: r.present,
 		Attacher: attach.Attacher{
 			TakeOver: settings.Upstream.TakeOver, Names: r.dialer, Slots: r.slots, Feeds: r.feeds, Mover: r.mover,
-			Changer: changer,
+			Changer: changer, Relay: r.dialer.Name(), Cluster: r.cluster, Log: r.log,
+			GuardsAll: r.dialer.Follows() || len(settings.Standbys) > 0 || len(settings.Failover.Slots) > 0,
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
 		Descriptors: r.files, Memory: r.live.memory, Log: r.log,

@@ -249,6 +249,8 @@ type Feed struct {
 	// Origin is any or none.
 	Origin   string            `json:"origin"`
 	Settings map[string]string `json:"settings,omitempty"`
+	// NoFailover says that the feed does not wait for synchronized_standby_slots, and that no standby copies its slot.
+	NoFailover bool `json:"no_failover,omitempty"`
 
 	// The feed has the transactions that committed in [StartLSN, EndLSN).
 	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`

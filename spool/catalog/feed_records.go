@@ -18,11 +18,15 @@ type FeedKey struct {
 	protocol.Selection
 	// Settings are those that shape text values. Format 1 stored only the ones that the consumer had set.
 	Settings map[string]string `json:"settings,omitempty"`
+	// NoFailover says that the feed's upstream slot is not for failover, so that it does not wait for the standbys in
+	// synchronized_standby_slots. That decides when the content comes, and not what it is.
+	NoFailover bool `json:"no_failover,omitzero"`
 }
 
 // Equal reports whether two keys give the same stream.
 func (k FeedKey) Equal(other FeedKey) bool {
-	return k.Database == other.Database && k.Selection.Equal(other.Selection) && maps.Equal(k.Settings, other.Settings)
+	return k.Database == other.Database && k.Selection.Equal(other.Selection) &&
+		maps.Equal(k.Settings, other.Settings) && k.NoFailover == other.NoFailover
 }
 
 // SamePublications reports whether two keys have the same database and publications.

@@ -86,7 +86,7 @@ func (s *Set) Run(ctx context.Context) {
 	defer workers.Wait()
 	workers.Go(func() { s.watch(ctx) })
 	for ctx.Err() == nil {
-		changed, waitsFor := s.options.Cluster.SynchronyChanged(), s.WaitsFor()
+		changed, waitsFor := s.options.Cluster.SynchronyChanged(), s.options.Cluster.WaitsFor()
 		s.reconcile(ctx, &workers, waitsFor)
 		pause := planInterval
 		if waitsFor.Standbys.Count == 0 && waitsFor.Slots.Count == 0 {
@@ -94,14 +94,6 @@ func (s *Set) Run(ctx context.Context) {
 		}
 		notify.Pause(ctx, pause, changed)
 	}
-}
-
-// WaitsFor returns whom the upstream waits for. A standby waits for nobody, whatever its settings say.
-func (s *Set) WaitsFor() feedback.Synchrony {
-	if synchrony := s.options.Cluster.Synchrony(); !synchrony.OnStandby {
-		return synchrony.Synchrony
-	}
-	return feedback.Synchrony{}
 }
 
 // watch keeps the cluster's knowledge of the settings up to date.
@@ -126,6 +118,9 @@ func (s *Set) watch(ctx context.Context) {
 	}
 	_ = ingest.Loop{Attempt: attempt, Failed: failed, MaxPause: func() time.Duration { return maxPause }}.Run(ctx)
 }
+
+// AwaitedSlots returns the slots that the upstream's failover slots wait for.
+func (s *Set) AwaitedSlots() protocol.StandbyNames { return s.options.Cluster.WaitsFor().Slots }
 
 // Unwatched says why a change of the upstream's settings would go unnoticed, or is nil.
 func (s *Set) Unwatched() *protocol.Error { return s.unwatched.Load() }

@@ -39,8 +39,8 @@ func (s *source) check(ctx context.Context) (server, error) {
 		return server{}, err
 	}
 	s.feed.Update(func(status *feeds.Status) { status.Acknowledged = max(status.Acknowledged, checked.slot.Confirmed) })
-	if checked.slot.Usable && !checked.slot.Failover {
-		if err := conn.SetFailover(s.feed.Slot, true); err != nil {
+	if failover := !s.feed.Key().NoFailover; checked.slot.Usable && checked.slot.Failover != failover {
+		if err := conn.SetFailover(s.feed.Slot, failover); err != nil {
 			return server{}, err
 		}
 	}

@@ -5,12 +5,15 @@ package attach
 import (
 	"context"
 
+	"go.uber.org/zap"
+
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -18,11 +21,17 @@ import (
 type Attacher struct {
 	// TakeOver is upstream.take_over.
 	TakeOver bool
-	Names    slots.Names
-	Slots    *slots.Table
-	Feeds    *feeds.Set
-	Mover    *move.Mover
-	Changer  *rekey.Changer
+	// GuardsAll says that the relay is set up to carry every feed over a failover, whatever its slots ask for.
+	GuardsAll bool
+	// Relay is the relay's name.
+	Relay   protocol.SlotName
+	Cluster *cluster.Cluster
+	Log     *zap.Logger
+	Names   slots.Names
+	Slots   *slots.Table
+	Feeds   *feeds.Set
+	Mover   *move.Mover
+	Changer *rekey.Changer
 }
 
 // Physical begins a stream, whose timeline must be given. It takes over a slot that
@@ -90,9 +99,13 @@ func (a Attacher) Logical(
 	if err != nil || a.hasKey(a.Slots.Record(name), key) {
 		return lease, err
 	}
-	if err := a.Changer.Change(ctx, name, key, []protocol.LSN{start}); err != nil {
-		lease.Close()
-		return nil, err
+	if err := a.Changer.Change(ctx, name, keyFor(a.Slots.Record(name), key), []protocol.LSN{start}); err != nil {
+		if !a.makesDo(a.Slots.Record(name), key) {
+			lease.Close()
+			return nil, err
+		}
+		a.Log.Warn("a slot without failover cannot move to another feed, and tries again at its next stream",
+			slots.Field(name), zap.Error(err))
 	}
 	return lease, nil
 }
@@ -113,8 +126,10 @@ func (a Attacher) Place(
 		return 0, err
 	}
 	defer lease.Close()
-	if !a.hasKey(a.Slots.Record(name), key) {
-		if err := a.Changer.Change(ctx, name, key, wanted); err != nil {
+	// The other relay has yet to say whether the slot is for failover.
+	if record := a.Slots.Record(name); !a.makesDo(record, key) {
+		key.NoFailover = record.Fed() && a.Feeds.Get(record.Logical.Feed).Key().NoFailover
+		if err := a.Changer.Change(ctx, name, keyFor(record, key), wanted); err != nil {
 			return 0, err
 		}
 	}
@@ -134,5 +149,6 @@ func (a Attacher) hasKey(record catalog.Slot, key catalog.FeedKey) bool {
 	}
 	feed := a.Feeds.Get(record.Logical.Feed)
 	// A salvaged feed stands in for any options, as it does on a leg.
-	return feed != nil && (feed.Serves(key) || feed.Record().Salvage != nil && feed.Key().SamePublications(key))
+	return feed != nil && (feed.Serves(keyFor(record, key)) ||
+		feed.Record().Salvage != nil && feed.Key().SamePublications(key))
 }

@@ -62,7 +62,7 @@ func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
 	if err := checkPublications(conn.Conn, key); err != nil {
 		return err
 	}
-	t.original = original
+	t.original, t.key.NoFailover = original, key.NoFailover && !original.Failover
 	return m.putOnFeed(ctx, conn.Conn, t)
 }
 

@@ -18,7 +18,7 @@ import (
 func describeKey(name protocol.SlotName, key catalog.FeedKey) admin.Feed {
 	feed := admin.Feed{
 		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
-		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{},
+		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{}, NoFailover: key.NoFailover,
 	}
 	if key.NoOrigin {
 		feed.Origin = "none"

@@ -56,7 +56,7 @@ func (s *Server) Status() (admin.Status, error) {
 	}
 	noteOnUpstream(&status)
 	facts := s.facts(now, &status)
-	facts.SynchronizedSlots = s.StandIns.WaitsFor().Slots
+	facts.SynchronizedSlots = s.StandIns.AwaitedSlots()
 	if len(facts.AbsentAckSlots) > 0 && status.Upstream.Warning == "" {
 		status.Upstream.Warning = problems.AbsentAckSlot(facts.AbsentAckSlots[0])
 	}

@@ -54,6 +54,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	if err := s.copy.noteStart(command, s.majorVersion()); err != nil {
 		return nil, err
 	}
+	noFailover := s.Attacher.NoFailover()
 	lease, own, err := s.attachLogical(ctx, command)
 	if errors.Is(err, slots.ErrNotHere) {
 		return nil, s.forwardLogical(ctx, command, own, err, text)
@@ -78,6 +79,8 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	log.Info("a consumer starts streaming", zap.Stringer("lsn", pos))
 	defer log.Info("a consumer stops streaming")
 	ctx, stop := s.untilReloaded(ctx, own)
+	defer stop()
+	ctx, stop = s.Attacher.WhileKeyHolds(ctx, command.Slot, noFailover)
 	defer stop()
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
 		return s.Sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)

@@ -101,7 +101,10 @@ func (s *session) report(parameters map[string]string) error {
 
 // feedKey returns the key of the feed that formats values as the client's own session would.
 func (s *session) feedKey(own auth.Session, selection protocol.Selection) catalog.FeedKey {
-	key := catalog.FeedKey{Database: s.target.Database, Selection: selection, Settings: maps.Clone(own.Settings)}
+	key := catalog.FeedKey{
+		Database: s.target.Database, Selection: selection, Settings: maps.Clone(own.Settings),
+		NoFailover: s.Attacher.NoFailover(),
+	}
 	if own.Settings != nil {
 		path := own.Settings["search_path"]
 		key.Settings["search_path"] = feedback.SearchPathFor(path, own.Role, s.Auth.OwnRole(), own.Schemas)

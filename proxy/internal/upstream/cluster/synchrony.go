@@ -30,6 +30,20 @@ func (c *Cluster) Synchrony() *Synchrony { return cmp.Or(c.synchrony.Load(), &un
 
 var unknownSynchrony Synchrony
 
+// WaitsFor returns whom the upstream waits for. A standby waits for nobody, whatever its settings say. Until the
+// settings have been read, it goes by the stored synchronized_standby_slots.
+func (c *Cluster) WaitsFor() feedback.Synchrony {
+	switch synchrony := c.Synchrony(); {
+	case !synchrony.Known:
+		stored, _ := c.Setting(upstream.SynchronizedSlotsSetting)
+		return feedback.Synchrony{Slots: protocol.ParseStandbyNames(stored)}
+	case synchrony.OnStandby:
+		return feedback.Synchrony{}
+	default:
+		return synchrony.Synchrony
+	}
+}
+
 // SynchronyChanged is closed once Synchrony returns something else.
 func (c *Cluster) SynchronyChanged() <-chan struct{} { return c.synchronyChanged.Next() }
 
