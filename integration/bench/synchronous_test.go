@@ -63,15 +63,22 @@ func BenchmarkSynchronousStandby(b *testing.B) {
 	relayed, direct := w.Standby(relay, "relayed", settings...), w.Standby(primary, "direct", settings...)
 	pgbench(w, primary, "--skip-some-updates", "--no-vacuum", "--client", "8", "--time", "6")
 
+	following := newRow(alone, "Following a change of `synchronous_standby_names`", "", "s", atMost(2))
 	turn := func(name string, clients int, others ...*harness.Process) (tps, p99 float64) {
-		primary.Configure("synchronous_standby_names = '" + name + "'")
-		primary.Await("SELECT application_name FROM pg_stat_replication WHERE sync_state = 'sync'", name)
-		// The direct standby's turn is without the stand-in, whose walsender would cost it time.
-		primary.Await("SELECT count(*) FROM pg_stat_replication "+
-			"WHERE application_name = 'relayed' AND sync_priority = 0", "0")
 		replayed := fmt.Sprintf("SELECT pg_last_wal_replay_lsn() >= '%s'", primary.Insert(1))
 		relayed.Await(replayed, "t")
 		direct.Await(replayed, "t")
+		isNews := name == "relayed" && primary.Exec("SHOW synchronous_standby_names") != name
+		took := timed(func() {
+			primary.Configure("synchronous_standby_names = '" + name + "'")
+			primary.Await("SELECT application_name FROM pg_stat_replication WHERE sync_state = 'sync'", name)
+		})
+		if isNews {
+			following.addOurs(took)
+		}
+		// The direct standby's turn is without the stand-in, whose walsender would cost it time.
+		primary.Await("SELECT count(*) FROM pg_stat_replication "+
+			"WHERE application_name = 'relayed' AND sync_priority = 0", "0")
 		for _, other := range others {
 			defer other.Freeze()()
 		}
