@@ -394,6 +394,12 @@ func TestSynchronousStandbyIsWaitedForAfterAFailover(t *testing.T) {
 	relay := w.Relay(link)
 	standby := w.Standby(relay, "s1")
 	waitFor(primary, "s1")
+	hasSynchronizedSlots := site.Version >= 17
+	if hasSynchronizedSlots {
+		primary.Configure("synchronized_standby_slots = 's1'")
+		candidate.Configure("synchronized_standby_slots = 's1'")
+		relay.Await("moves the slot", func(s admin.Status) bool { return standInOf(s).Slot != "" && standInOf(s).PID != 0 })
+	}
 	primary.Insert(1)
 	candidate.AwaitEqual(primary)
 	primary.Stop()
@@ -404,6 +410,9 @@ func TestSynchronousStandbyIsWaitedForAfterAFailover(t *testing.T) {
 
 	await()
 	standby.Expect("SELECT count(*) FROM t", candidate.Exec("SELECT count(*) FROM t"))
+	if hasSynchronizedSlots {
+		candidate.Await(harness.SlotQuery("s1", fmt.Sprintf("restart_lsn >= '%s'", candidate.Insert(1))), "t")
+	}
 }
 
 func TestLogicalStreamsWaitForAStandbyBehindTheRelay(t *testing.T) {
