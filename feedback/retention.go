@@ -15,9 +15,16 @@ const evictionDelay = 2 * time.Second
 type Need struct {
 	// Oldest is the oldest position that a slot or a stream needs, also after a crash.
 	Oldest protocol.LSN
-	// Restorable is the oldest position that a dropped slot would need if it were restored.
+	// Waiting is the same, without the slots and streams that may be evicted.
+	Waiting protocol.LSN
+	// Restorable is the oldest position that is kept only while there is room, as for a dropped slot.
 	Restorable protocol.LSN
+	// Kept is what the WAL log keeps for parked slots, wherever it starts.
+	Kept Spans
 }
+
+// evictable reports whether an eviction would let the log be trimmed further.
+func (n Need) evictable() bool { return older(n.Oldest, n.Waiting) }
 
 // LogUsage describes the WAL log or a feed's log, which has the positions [Start, End).
 type LogUsage struct {
@@ -39,6 +46,8 @@ type FeedUsage struct {
 	Large   LargeItems
 	// Unretained is a position before which the log keeps only what is needed.
 	Unretained protocol.LSN
+	// Frozen says that the backlog of the slots that wait is left out of Size.
+	Frozen bool
 }
 
 // Sacrifice says which logs have given up spool.retain so far to make room for the feeds. A pass of retention takes one
@@ -56,8 +65,6 @@ const (
 type SpoolUsage struct {
 	// Limit is the most that the logs may take together.
 	Limit uint64
-	// Evict says that a slot which keeps a log at its limit is invalidated. Otherwise the log's streams pause.
-	Evict bool
 	// SegmentSize is zero if there is no WAL log.
 	SegmentSize protocol.SegmentSize
 	WAL         LogUsage
@@ -77,7 +84,7 @@ type RetentionPlan struct {
 	Starts map[FeedID]protocol.LSN
 	// WALFull and FeedsFull say that the streams into those logs must pause.
 	WALFull, FeedsFull bool
-	// EvictBefore, unless zero, asks to evict the slots that need WAL before this position.
+	// EvictBefore, unless zero, asks to evict the slots that need WAL before this position, if they may be.
 	EvictBefore protocol.LSN
 	// EvictFrom, unless zero, asks to evict the slot that needs the oldest part of this feed.
 	EvictFrom FeedID
@@ -88,6 +95,23 @@ type RetentionPlan struct {
 	// Again, unless it is NoSacrifice, asks for another round once the logs are trimmed and measured anew. The caller
 	// passes it to that round as SpoolUsage.Sacrificed.
 	Again Sacrifice
+}
+
+// Without returns the usage without the bytes of CrowdPlan.Frozen, in the logs and in the limit. So the logs share what
+// the parked slots leave. That is at least an eighth of the limit, even if that was lowered since they were parked.
+func (u SpoolUsage) Without(frozen map[FeedID]uint64) SpoolUsage {
+	least := u.Limit / 8
+	take := func(size *uint64, bytes uint64) {
+		bytes = min(bytes, *size)
+		*size, u.Limit = *size-bytes, max(minus(u.Limit, bytes), least)
+	}
+	take(&u.WAL.Size, frozen[0])
+	u.Feeds = slices.Clone(u.Feeds)
+	for i, feed := range u.Feeds {
+		u.Feeds[i].Frozen = frozen[feed.ID] != 0
+		take(&u.Feeds[i].Size, frozen[feed.ID])
+	}
+	return u
 }
 
 // Plan decides how far to trim each log, and what follows if that is not enough. It never trims what is needed.
@@ -127,16 +151,19 @@ func (u SpoolUsage) Plan() RetentionPlan {
 // planLongPause adds to the plan what ends a pause of the feeds that has not ended by itself.
 func (u SpoolUsage) planLongPause(plan *RetentionPlan, feedsSize uint64) {
 	held := slices.DeleteFunc(slices.Clone(u.Feeds), FeedUsage.drained)
-	switch {
-	case len(held) == 0:
+	if len(held) == 0 {
 		plan.FeedsFull, plan.Residue = false, feedsSize
-	case u.Evict:
+	}
+	held = slices.DeleteFunc(held, func(f FeedUsage) bool { return !f.evictable() })
+	if len(held) > 0 {
 		plan.EvictFrom = slices.MaxFunc(held, func(a, b FeedUsage) int { return cmp.Compare(a.Size, b.Size) }).ID
 	}
 }
 
-// drained reports whether nothing keeps any part of a feed's log from being trimmed.
-func (f FeedUsage) drained() bool { return f.Oldest >= f.End || f.Oldest == 0 && f.Lingers }
+// drained reports whether nothing keeps any part of a feed's log that counts from being trimmed.
+func (f FeedUsage) drained() bool {
+	return f.Oldest >= f.End || f.Oldest == 0 && f.Lingers || f.Frozen && !f.evictable()
+}
 
 // left returns what remains of the limit when used bytes are taken.
 func (u SpoolUsage) left(used uint64) uint64 { return u.Limit - min(u.Limit, used) }
@@ -154,7 +181,7 @@ func withHysteresis(limit uint64, full bool) uint64 {
 func (u SpoolUsage) planWAL(plan *RetentionPlan, limit uint64) {
 	log := walRetention{
 		SegmentSize: u.SegmentSize, Start: u.WAL.Start, End: u.WAL.End,
-		Needed: u.WAL.Oldest, Expired: u.WAL.Expired, Size: u.WAL.Size, MaxSize: limit,
+		Needed: u.WAL.Oldest, Kept: u.WAL.Kept, Expired: u.WAL.Expired, Size: u.WAL.Size, MaxSize: limit,
 	}
 	if restorable := u.WAL.Restorable; restorable != 0 {
 		// A restarted standby can ask for the segment before its slot's.
@@ -164,7 +191,7 @@ func (u SpoolUsage) planWAL(plan *RetentionPlan, limit uint64) {
 	if trim.Start > u.WAL.Start {
 		plan.Starts[0] = trim.Start
 	}
-	if trim.Full && u.Evict {
+	if trim.Full && u.WAL.evictable() {
 		plan.EvictBefore = u.SegmentSize.Next(u.WAL.Oldest)
 	} else {
 		plan.WALFull = trim.Full

@@ -18,7 +18,13 @@ const tinySegment protocol.SegmentSize = 16
 const logStart protocol.LSN = 160
 
 func logOf(end, oldest protocol.LSN) LogUsage {
-	return LogUsage{Start: logStart, End: end, Size: uint64(end - logStart), Need: Need{Oldest: oldest}}
+	return LogUsage{Start: logStart, End: end, Size: uint64(end - logStart), Need: Need{Oldest: oldest, Waiting: oldest}}
+}
+
+// evictable returns a log whose slots may all be evicted.
+func evictable(log LogUsage) LogUsage {
+	log.Waiting = 0
+	return log
 }
 
 // neededLog returns a log of a size whose slot needs all of it.
@@ -60,11 +66,13 @@ func drawSpoolUsage(t *rapid.T) SpoolUsage {
 	drawLog := func() LogUsage {
 		log := logOf(logStart+position.Draw(t, "length"), position.Draw(t, "oldest"))
 		log.Expired, log.Restorable = min(log.End, position.Draw(t, "expired")), position.Draw(t, "restorable")
+		if rapid.Bool().Draw(t, "evictable") {
+			return evictable(log)
+		}
 		return log
 	}
 	u := SpoolUsage{
-		Limit: 800, Evict: rapid.Bool().Draw(t, "evict"),
-		WALFull: rapid.Bool().Draw(t, "WAL full"), FeedsFull: rapid.Bool().Draw(t, "feeds full"),
+		Limit: 800, WALFull: rapid.Bool().Draw(t, "WAL full"), FeedsFull: rapid.Bool().Draw(t, "feeds full"),
 		FeedsFullFor: time.Duration(rapid.IntRange(0, 3).Draw(t, "seconds")) * time.Second,
 	}
 	if rapid.Bool().Draw(t, "takes WAL") {
@@ -121,8 +129,9 @@ func TestRetentionKeepsToTheQuotas(t *testing.T) {
 			t.Fatalf("a log is stopped in a spool that is half empty: %+v", plan)
 		case !plan.FeedsFull && plan.Residue == 0 && !walStopped && u.WAL.Size+feeds > u.Limit+slack:
 			t.Fatalf("the logs take %d and %d bytes, and both grow", u.WAL.Size, feeds)
-		case !u.Evict && (plan.EvictBefore != 0 || plan.EvictFrom != 0), u.Evict && plan.WALFull:
-			t.Fatalf("the plan does not follow spool.when_full: %+v", plan)
+		case u.WAL.Waiting != 0 && plan.EvictBefore != 0, u.WAL.Waiting == 0 && plan.WALFull,
+			plan.EvictFrom != 0 && u.Feeds[plan.EvictFrom-1].Waiting != 0:
+			t.Fatalf("the plan does not follow when_full: %+v", plan)
 		}
 	})
 }
@@ -134,22 +143,24 @@ func TestRetentionAtTheLimit(t *testing.T) {
 		}
 		return feeds
 	}
-	full := SpoolUsage{Feeds: feeds(neededLog(100), neededLog(501)), Evict: true, FeedsFull: true}
+	full := SpoolUsage{Feeds: feeds(evictable(neededLog(100)), evictable(neededLog(501))), FeedsFull: true}
 	fullForLong := full
 	fullForLong.FeedsFullFor = evictionDelay
 	// A trim cannot shrink this log, which has only its last item.
 	drained := func(size uint64) LogUsage {
 		return LogUsage{Start: logStart, End: logStart, Size: size, Need: Need{Oldest: logStart}}
 	}
-	withoutLag, withOneLaggard := fullForLong, fullForLong
-	withoutLag.Feeds, withOneLaggard.Feeds = feeds(drained(100), drained(601)), feeds(neededLog(100), drained(601))
+	withoutLag, withOneLaggard, withOneThatWaits := fullForLong, fullForLong, fullForLong
+	withoutLag.Feeds = feeds(drained(100), drained(601))
+	withOneLaggard.Feeds = feeds(evictable(neededLog(100)), drained(601))
+	withOneThatWaits.Feeds = feeds(evictable(neededLog(100)), neededLog(501))
 	for name, c := range map[string]struct {
 		usage SpoolUsage
 		want  RetentionPlan
 	}{
 		"the WAL may take all":           {SpoolUsage{WAL: neededLog(800)}, RetentionPlan{}},
 		"and no more":                    {SpoolUsage{WAL: neededLog(801)}, RetentionPlan{WALFull: true}},
-		"or its slot is evicted":         {SpoolUsage{WAL: neededLog(801), Evict: true}, RetentionPlan{EvictBefore: 176}},
+		"or its slot is evicted":         {SpoolUsage{WAL: evictable(neededLog(801))}, RetentionPlan{EvictBefore: 176}},
 		"full WAL resumes a tenth lower": {SpoolUsage{WAL: neededLog(721), WALFull: true}, RetentionPlan{WALFull: true}},
 		"and no lower":                   {SpoolUsage{WAL: neededLog(720), WALFull: true}, RetentionPlan{}},
 		"feeds leave a quarter free":     {SpoolUsage{Feeds: feeds(neededLog(600))}, RetentionPlan{}},
@@ -166,6 +177,7 @@ func TestRetentionAtTheLimit(t *testing.T) {
 		"feeds pause before a slot is evicted": {full, RetentionPlan{FeedsFull: true}},
 		"then the largest feed loses one":      {fullForLong, RetentionPlan{FeedsFull: true, EvictFrom: 2}},
 		"but not a slot without lag":           {withOneLaggard, RetentionPlan{FeedsFull: true, EvictFrom: 1}},
+		"nor one that waits":                   {withOneThatWaits, RetentionPlan{FeedsFull: true, EvictFrom: 1}},
 		"feeds without lag resume":             {withoutLag, RetentionPlan{Residue: 701}},
 		"and get a quarter more": {
 			SpoolUsage{Feeds: feeds(neededLog(901)), Residue: 701}, RetentionPlan{Residue: 701},

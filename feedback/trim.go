@@ -8,6 +8,8 @@ type walRetention struct {
 	Start, End  protocol.LSN
 	// Needed is the oldest position that a consumer needs.
 	Needed protocol.LSN
+	// Kept stays wherever the log starts, and does not count in Size.
+	Kept Spans
 	// Expired is the position before which everything is older than spool.retain.
 	Expired protocol.LSN
 	// Size and MaxSize are bytes on disk.
@@ -42,10 +44,31 @@ func (r walRetention) Plan() walTrim {
 	over := r.Size > r.MaxSize
 	if over {
 		excess := float64(r.Size-r.MaxSize) / float64(r.Size)
-		wanted = max(wanted, r.SegmentSize.Next(r.Start+protocol.LSN(excess*float64(r.End-r.Start))))
+		wanted = max(wanted, r.SegmentSize.Next(r.freeing(excess)))
+	}
+	start := min(wanted, allowed)
+	// A start within what is kept would free nothing more than one at its beginning, which leaves the log whole.
+	if kept, found := r.Kept.Next(start - min(start, 1)); found {
+		start = min(start, kept.From)
 	}
 	return walTrim{
-		Start: max(r.Start, min(wanted, allowed)),
+		Start: max(r.Start, start),
 		Full:  over && allowed < min(wanted, last),
 	}
+}
+
+// freeing returns where the log must begin to be rid of a fraction of what counts in Size.
+func (r walRetention) freeing(fraction float64) protocol.LSN {
+	counted, length := r.Kept.Gaps(Span{From: r.Start, To: r.End}), protocol.LSN(0)
+	for _, span := range counted {
+		length += span.To - span.From
+	}
+	rest := protocol.LSN(fraction * float64(length))
+	for _, span := range counted {
+		if rest <= span.To-span.From {
+			return span.From + rest
+		}
+		rest -= span.To - span.From
+	}
+	return r.End
 }

@@ -30,6 +30,8 @@ func TestTheVolumeFillsUp(t *testing.T) {
 	relay.Dir = filepath.Join(volume.Dir, "relay")
 	relay.Start()
 	h.subscriber = w.Subscriber(relay, "s", quickFlush)
+	relay.AwaitSlot("s", "taken over", owned)
+	takeFreeSlots(primary)
 	relay.Run("slot", "create", "laggard")
 	from := relay.AwaitSlot("laggard", "placed", owned).FlushLSN
 	nothingUndurableIsAcknowledged := func() {

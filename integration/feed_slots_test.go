@@ -350,7 +350,7 @@ func TestFeedsAreTrimmedAndEndAfterRetain(t *testing.T) {
 	publisher.Expect(logicalSlots, "")
 }
 
-func TestFullSpoolPausesOrEvictsAFeed(t *testing.T) {
+func TestFullSpoolParksOrEvictsAFeed(t *testing.T) {
 	for _, whenFull := range []string{"wait", "evict"} {
 		t.Run(whenFull, func(t *testing.T) {
 			w := newWorld(t)
@@ -368,14 +368,9 @@ func TestFullSpoolPausesOrEvictsAFeed(t *testing.T) {
 				publisher.Await(logicalSlots, "")
 				return
 			}
-			end := publisher.Insert(1)
-			held := relay.Await("paused", func(s admin.Status) bool {
-				return s.Feeds[0].State == "paused" || s.Feeds[0].EndLSN >= end
-			})
-			relay.Await("paused", func(s admin.Status) bool { publisher.Insert(1); return s.Feeds[0].State == "paused" })
-			c := w.ConnectLogical(relay).StartChanges("s", 0, "messages 'true'").ReadTo(held.Feeds[0].EndLSN)
-			c.Report(protocol.StandbyStatus{Flush: held.Feeds[0].EndLSN}, protocol.Horizon{})
-			equal(t, "messages", strings.Count(c.ReadTo(publisher.Insert(1)).Kinds(), "M"), 96)
+			relay.Await("parked", func(s admin.Status) bool { return s.Feeds[0].State == "parked" })
+			c := drain(w.ConnectLogical(relay).StartChanges("s", 0, "messages 'true'"), publisher.Insert(1))
+			equal(t, "messages", strings.Count(c.Kinds(), "M"), 96)
 		})
 	}
 }

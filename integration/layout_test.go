@@ -80,8 +80,8 @@ var proxyLayers = [][]string{
 	{"ingest"},
 	{"ingest/physical", "ingest/logical"},
 	{
-		"jobs/attach", "jobs/move", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair", "jobs/retention",
-		"jobs/salvage", "jobs/upkeep",
+		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
+		"jobs/retention", "jobs/salvage", "jobs/upkeep",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},

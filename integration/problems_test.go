@@ -198,6 +198,10 @@ func TestAPhysicalSlotAtAFullSpoolLagsFromThePrimarysPosition(t *testing.T) {
 
 	equal(t, "the spool is short of the primary", status.Spool.EndLSN < end, true)
 	equal(t, "the first problem", status.Problems[0].Kind, admin.KindSpoolFull)
+	relay.Await("says what that costs", func(s admin.Status) bool {
+		i := indexOfProblem(s, admin.KindCannotPark, "slot laggard")
+		return i >= 0 && strings.HasSuffix(s.Problems[i].Cause, "has filled the spool: all replication slots are in use")
+	})
 }
 
 // staysFor returns a condition for a slot that is tunnelled for a reason.

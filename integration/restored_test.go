@@ -212,6 +212,7 @@ func TestASlotThatWentBackInACrashStopsNoFeed(t *testing.T) {
 func TestFeedsGoOnBesidePausedWAL(t *testing.T) {
 	s := newRestoredScene(t, "--spool-max-size", "64MB")
 	s.relay.Run("slot", "create", "laggard")
+	takeFreeSlots(s.publisher)
 	s.publisher.WriteNoise(72)
 	s.relay.AwaitState("paused")
 

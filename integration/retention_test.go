@@ -38,14 +38,15 @@ func TestSpoolKeepsWhatIsNeededOrRecent(t *testing.T) {
 	relay.Await("trimmed again", func(s admin.Status) bool { return s.Spool.StartLSN > needed })
 }
 
-// fullRelay starts a relay with the smallest spool, and a slot that holds all of it.
+// fullRelay starts a relay with the smallest spool, and a slot that holds all of it and cannot be parked.
 func fullRelay(w *harness.World, primary *harness.Server, whenFull string) (relay *harness.Relay, from protocol.LSN) {
 	relay = w.Relay(primary, "--spool-max-size", "64MB", "--spool-when-full", whenFull, "--feedback-xmin-timeout", "1s")
 	relay.Run("slot", "create", "laggard")
+	takeFreeSlots(primary)
 	return relay, relay.Status().Slots[0].FlushLSN
 }
 
-func TestFullSpoolWaits(t *testing.T) {
+func TestFullSpoolWaitsIfThePrimaryHasNoSlotToSpare(t *testing.T) {
 	w := newWorld(t)
 	primary := w.PrimaryWithSegments(16)
 	relay, from := fullRelay(w, primary, "wait")

@@ -67,6 +67,9 @@ const (
 	largestWALPage = 64 << 10
 )
 
+// PageCeiling returns the first position from pos on that is a page boundary on every server.
+func PageCeiling(pos LSN) LSN { return (pos + largestWALPage - 1) &^ (largestWALPage - 1) }
+
 // CutWAL returns how many of the n bytes at start belong in the next XLogData
 // message. A cut falls on a page boundary: after a cut in mid-page, a standby can
 // leave its last record received but not replayed until more WAL arrives.

@@ -19,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
@@ -68,6 +69,7 @@ type relay struct {
 	creator   *upkeep.Creator
 	mover     *move.Mover
 	placer    *place.Placer
+	overflow  *overflow.Keeper
 	retention *retention.Keeper
 	repairer  *repair.Repairer
 	salvager  *salvage.Salvager
@@ -188,8 +190,17 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		Slots: r.slots, Claims: claims, Commands: commands, Feeds: r.feeds, Room: r.feedsRoom, Creator: r.creator,
 		Placer: r.placer, Mover: r.mover, Log: r.log,
 	}
+	r.overflow, err = overflow.New(overflow.Options{
+		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,
+		Backlogs: slots.NewBacklogs(r.slots), Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Guard: r.guard,
+		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Log: r.log,
+	})
+	if err != nil {
+		return err
+	}
 	r.retention, err = retention.New(settings.Spool, retention.Options{
-		Spool: r.store, Feeds: r.feeds, Claims: claims, WALRoom: r.walRoom, FeedsRoom: r.feedsRoom, Log: r.log,
+		Spool: r.store, Feeds: r.feeds, Claims: claims, WALRoom: r.walRoom, FeedsRoom: r.feedsRoom,
+		Assess: r.overflow.Assess, Log: r.log,
 	})
 	if err != nil {
 		return err
@@ -231,7 +242,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
-		Logins: r.logins, StandIns: r.standIns,
+		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow,
 	}
 }
 

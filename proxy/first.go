@@ -62,6 +62,7 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	}
 	run(serving, r.logins.Run)
 	run(ctx, r.retention.Run)
+	run(ctx, r.overflow.Run)
 	run(ctx, r.repairer.Run)
 	run(ctx, r.failover.Run)
 	run(ctx, r.standIns.Run)
@@ -90,6 +91,7 @@ func (r *relay) keepHouse(ctx context.Context) error {
 func (r *relay) apply(ctx context.Context, next *loaded) error {
 	r.sessions.Apply(next.Consumer)
 	r.retention.Apply(next.Spool)
+	r.overflow.Reload()
 	if err := errors.Join(r.slots.Apply(next.Config), r.logins.Apply(next.policy)); err != nil {
 		return err
 	}

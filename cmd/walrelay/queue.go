@@ -22,6 +22,7 @@ func (a *app) queueList() *cobra.Command {
 	var filter admin.Filter
 	command := a.onSlot("queue", "list SLOT", "List the transactions that the slot's consumer has not applied",
 		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) error {
+			defer noteIfParked(command, relay, slot)
 			transactions := relay.Queue(command.Context(), slot, filter)
 			if a.json {
 				return jsonArray[admin.Transaction]().print(command.OutOrStdout(), transactions)
@@ -42,6 +43,16 @@ func (a *app) queueList() *cobra.Command {
 	flags.Var(one("N", &filter.Limit, parseCount), "limit", "at most so many")
 	flags.Var(one("LSN", &filter.After, parseLSN), "after", "begin after this commit LSN")
 	return command
+}
+
+// noteIfParked says so if a listing lacks what still waits on the upstream.
+func noteIfParked(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) {
+	status, _ := relay.Status(command.Context()) // If this fails, so has the listing.
+	for _, slot := range status.Slots {
+		if slot.Name == name && slot.Type == "logical" && slot.Parked != nil {
+			command.PrintErrf("note: the slot is parked, so its transactions from %s on are not listed\n", slot.Parked.FromLSN)
+		}
+	}
 }
 
 // transactionTable returns the text form of queue list. Its columns have fixed widths, so that each transaction can be

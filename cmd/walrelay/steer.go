@@ -11,7 +11,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/adminclient"
 )
 
-// steering returns a command that changes a slot's gate.
+// steering returns a command that changes a slot's gate or its quota.
 func (a *app) steering(
 	parent, use, summary string, act func(*cobra.Command, *adminclient.Client, protocol.SlotName) (admin.Outcome, error),
 ) *cobra.Command {
@@ -39,24 +39,6 @@ func (a *app) showOutcome(command *cobra.Command, outcome admin.Outcome) error {
 		command.PrintErrln("note:", harmless(warning))
 	}
 	return err
-}
-
-func (a *app) slotSet() *cobra.Command {
-	var delay *admin.Duration
-	command := a.steering("slot", "set NAME --delay DURATION",
-		"Delay a logical slot's transactions, also while it streams",
-		func(command *cobra.Command, relay *adminclient.Client, slot protocol.SlotName) (admin.Outcome, error) {
-			return relay.SetDelay(command.Context(), slot, delay)
-		})
-	command.Flags().Var(one("DURATION", &delay, func(text string) (*admin.Duration, error) {
-		if text == "default" {
-			return nil, nil
-		}
-		d, err := admin.ParseDelay(text)
-		return &d, err
-	}), "delay", "as in 500ms, 1h or 2w; 0 for none, or default for that of its [[slot]] rule")
-	_ = command.MarkFlagRequired("delay")
-	return command
 }
 
 func (a *app) slotPause() *cobra.Command {

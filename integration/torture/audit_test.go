@@ -47,6 +47,7 @@ func (c *cluster) mark() protocol.LSN {
 // audit pauses the workload and waits until every consumer has all of it. It then checks the tables, the xmin,
 // the slots, the refused logins and each relay's memory and spool.
 func (c *cluster) audit() {
+	c.recallGuests()
 	for _, t := range c.stayingTaps() {
 		c.await(func() error { return t.reached(1) })
 	}

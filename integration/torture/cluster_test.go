@@ -191,6 +191,7 @@ func (c *cluster) pairRole(name string) string {
 	return fmt.Sprintf(`name = '%s'
 upstream.conninfo = '%s'
 upstream.margin = '5s'
+spool.max_size = '64MB'
 failover.wait_for = ['db1', 'db2']
 standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
 slot = [{ name = 'delayed*', delay = '%s' }]

@@ -35,6 +35,7 @@ func (c *cluster) cards() []card {
 		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
 		[]card{c.adoptionCard(false), c.adoptionCard(true)},
 		c.keyCards(),
+		[]card{c.abandonedCard()},
 		[]card{c.unusedFeedCard()},
 		c.synchronousCards(),
 	)

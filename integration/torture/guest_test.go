@@ -23,7 +23,9 @@ type guest struct {
 	// brief says that the guest leaves by itself after a moment. Any other guest stays until an audit calls leave.
 	brief bool
 	leave context.CancelFunc
-	gone  chan struct{}
+	// back is set for a guest that stays away until an audit calls it.
+	back context.CancelFunc
+	gone chan struct{}
 }
 
 func (c *cluster) guestCard(logical, brief bool) card {
@@ -130,6 +132,15 @@ func (c *cluster) stayingTaps() []*tap {
 		}
 	}
 	return all
+}
+
+// recallGuests has the guests return that have stayed away.
+func (c *cluster) recallGuests() {
+	for _, g := range c.guests {
+		if g.back != nil {
+			g.back()
+		}
+	}
 }
 
 // dismissGuests has every guest drop its slot, and checks the last changes that the guests got.

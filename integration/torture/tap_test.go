@@ -24,6 +24,8 @@ type tap struct {
 	path    parts
 	logical bool
 	delay   time.Duration
+	// archives says that the tap replays nothing, so that no commit under remote_apply waits for it.
+	archives bool
 
 	mu sync.Mutex
 	// pos is the end of the WAL, or of the last transaction, that the tap has. It is zero until the slot exists.
@@ -126,10 +128,18 @@ func (t *tap) stream(ctx context.Context) error {
 				confirmed = max(confirmed, pos)
 				t.update(func() { t.confirmed = confirmed })
 				t.reports.Store(t.slot, max(confirmed, t.furthestReport(t.slot)))
-				send(protocol.StandbyStatus{Write: confirmed, Flush: confirmed, Apply: confirmed}.Append(nil, time.Now()))
+				send(t.status(confirmed).Append(nil, time.Now()))
 			}
 		}
 	}
+}
+
+// status returns the tap's report of a position.
+func (t *tap) status(pos protocol.LSN) protocol.StandbyStatus {
+	if t.archives {
+		return protocol.StandbyStatus{Write: pos, Flush: pos}
+	}
+	return protocol.StandbyStatus{Write: pos, Flush: pos, Apply: pos}
 }
 
 func receive(in reader, body []byte) (protocol.LSN, error) {

@@ -56,7 +56,7 @@ groups:
 
       # A spool that was full resumes and pauses by turns, so this looks back.
       - alert: WalrelaySpoolFull
-        expr: max_over_time(walrelay:problem{kind="spool_full"}[5m])
+        expr: max_over_time(walrelay:problem{kind=~"spool_full|slot_parked"}[5m])
         labels: {severity: critical}
         annotations: *words
       - alert: WalrelaySpoolFillingUp
@@ -155,7 +155,7 @@ groups:
             kind!~"spool_filling|spool_damaged|feed_failed|feed_down|feed_set_aside|slot_lost",
             kind!~"slot_inactive|slot_lagging|slot_held|consumer_failing|xmin_stuck|guard_stuck",
             kind!~"standby_not_ready|feed_not_copied|mirror_down|mirror_unsafe|reload_refused|restart_pending",
-            kind!~"certificate_expiring",
+            kind!~"certificate_expiring|slot_parked",
           }
       - alert: WalrelayFailure
         expr: walrelay:other_problem and on (job, instance, kind, subject) walrelay_problem{level="failure"}

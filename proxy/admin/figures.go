@@ -13,7 +13,7 @@ func (s Status) UpstreamLag() (bytes uint64, known bool) {
 
 // FeedLag returns the WAL that the upstream has yet to decode for a feed. A relay that takes no WAL cannot tell.
 func (s Status) FeedLag(feed Feed) (bytes uint64, known bool) {
-	receiving := slices.Contains([]string{"connecting", "streaming", "paused"}, feed.State)
+	receiving := slices.Contains([]string{"connecting", "streaming", "paused", "parked"}, feed.State)
 	return max(s.Upstream.EndLSN, s.Spool.EndLSN).Since(feed.EndLSN), receiving && feed.EndLSN != 0 && s.Spool.EndLSN != 0
 }
 

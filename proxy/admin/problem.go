@@ -45,6 +45,8 @@ const (
 	KindFeedNotCopied ProblemKind = "feed_not_copied"
 
 	KindSlotLost        ProblemKind = "slot_lost"
+	KindSlotParked      ProblemKind = "slot_parked"
+	KindCannotPark      ProblemKind = "cannot_park"
 	KindSlotHeld        ProblemKind = "slot_held"
 	KindSlotMissing     ProblemKind = "slot_missing"
 	KindSlotOnUpstream  ProblemKind = "slot_on_upstream"

@@ -167,6 +167,7 @@ type Slot struct {
 	Active        bool              `json:"active"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Progress
+	Room
 	// Gate is left out if the slot's gate does nothing.
 	Gate   *Gate   `json:"gate,omitempty"`
 	Resent *Resent `json:"resent,omitempty"`
@@ -235,6 +236,7 @@ type Feed struct {
 	// State is one of:
 	//   - creating, connecting or streaming;
 	//   - paused: the spool is full;
+	//   - parked: its slots are far behind, and the upstream keeps their further changes until they make room;
 	//   - failed: the feed's consumers get Problem once they have drained it;
 	//   - retiring, then retired: it has no upstream slot, and is kept for slots whose feed has changed;
 	//   - set_aside: it has what another feed had past a timeline fork;
@@ -259,6 +261,8 @@ type Feed struct {
 	Slots     []protocol.SlotName `json:"slots"`
 	// StartTime is when the feed received what it has at StartLSN. It is left out if the feed is empty.
 	StartTime time.Time `json:"start_time,omitzero"`
+	// UpstreamLSN is how far a parked feed has seen the upstream go on without it.
+	UpstreamLSN protocol.LSN `json:"upstream_lsn,omitzero"`
 	// KeptUntil is set on a feed that outlives its last slot, which Note explains.
 	KeptUntil time.Time `json:"kept_until,omitzero"`
 	Note      string    `json:"note,omitempty"`

@@ -58,6 +58,13 @@ func (c *Client) DropFeed(ctx context.Context, name protocol.SlotName) (admin.Fe
 	return call[admin.Feed](ctx, c, adminsock.DropFeedPath, name, adminsock.None{})
 }
 
+// SetQuota changes a slot's share of the spool.
+func (c *Client) SetQuota(
+	ctx context.Context, slot protocol.SlotName, change admin.QuotaChange,
+) (admin.Outcome, error) {
+	return call[admin.Outcome](ctx, c, adminsock.SetQuotaPath, slot, change)
+}
+
 // SetDelay gives a logical slot a delay of its own. With nil, the delay of the slot's [[slot]] rule applies again.
 func (c *Client) SetDelay(ctx context.Context, slot protocol.SlotName, delay *admin.Duration) (admin.Outcome, error) {
 	return call[admin.Outcome](ctx, c, adminsock.SetDelayPath, slot, delay)

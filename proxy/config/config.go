@@ -66,23 +66,14 @@ type Consumer struct {
 	MaxConnections int
 }
 
-// WhenFull says what gives way when slots hold the spool at its size limit.
-type WhenFull string
-
-const (
-	// Wait stops receiving, so that WAL piles up on the upstream.
-	Wait WhenFull = "wait"
-	// Evict invalidates the slot that is furthest behind.
-	Evict WhenFull = "evict"
-)
-
 // Spool is the [spool] table.
 type Spool struct {
 	// MaxSize is the spool's size limit. Zero means 80% of what the volume can give.
 	MaxSize uint64
 	// Retain is how long WAL that no slot needs is kept. With zero, a consumer without a slot may find its WAL gone.
-	Retain   time.Duration
-	WhenFull WhenFull
+	Retain time.Duration
+	// WhenFull is for the slots whose rules do not say.
+	WhenFull feedback.WhenFull
 }
 
 // Feedback is the [feedback] table.

@@ -40,7 +40,7 @@ func TestFileAsEditorsSaveIt(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if want.Spool != (Spool{MaxSize: 3 << 29, Retain: 24 * time.Hour, WhenFull: Wait}) ||
+	if want.Spool != (Spool{MaxSize: 3 << 29, Retain: 24 * time.Hour, WhenFull: "wait"}) ||
 		want.Feedback.XminTimeout != 30*time.Minute ||
 		len(want.Upstream.AckSlots) != 2 || want.Upstream.TakeOver {
 		t.Fatalf("got %+v", want)
@@ -58,7 +58,11 @@ func TestFileAsEditorsSaveIt(t *testing.T) {
 			spool.retain = "24h"
 			feedback.xmin_timeout = "1800s"`,
 	} {
-		if got, err := load(t, content, nil, nil); !reflect.DeepEqual(got, want) {
+		got, err := load(t, content, nil, nil)
+		if err == nil {
+			got.File = want.File
+		}
+		if !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 	}
@@ -110,6 +114,9 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"[[slot]]\nname = 'my-slot'":                          {":3:", "lower-case"},
 		"[[slot]]\nname = 'a%'":                               {":3:", "with *"},
 		"[[slot]]\nname = 'a'\ndealy = '1h'":                  {":4:", `did you mean "delay"`},
+		"[[slot]]\nname = 'a'\nmax_size = 60":                 {":4:", "has no unit"},
+		"[[slot]]\nname = 'a'\nmax_size = '1kB'":              {":4:", "at least 1MB"},
+		"[[slot]]\nname = 'a'\nwhen_full = 'evit'":            {":4:", `did you mean "evict"`},
 		"[[slot]]\nname = 'a'\ndelay = 60":                    {":4:", "has no unit"},
 		"[[slot]]\nname = 'a'\ndelay = '53w'":                 {":4:", "at most 365d"},
 		"[[slot]]\nname = 'a'\nhold = 'delete'":               {":4:", "list of tables"},

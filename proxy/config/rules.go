@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -21,21 +22,48 @@ const (
 	maxHolds = 100
 )
 
-// SlotRule is a [[slot]] table: the policy of the logical slots that it names.
+// SlotRule is a [[slot]] table: the quota of the slots that it names, and the policy of the logical ones.
 type SlotRule struct {
 	// Name may have the wildcards of path.Match.
 	Name string
 	feedback.Policy
+	Quota feedback.Quota
 }
 
 // PolicyFor returns the policy of the first rule that matches a slot, or the zero policy if none does.
-func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy {
+func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy { return c.ruleFor(slot).Policy }
+
+// QuotaFor returns the quota of the first rule that matches a slot. What that leaves open comes from [spool].
+func (c *Config) QuotaFor(slot protocol.SlotName) feedback.Quota {
+	quota := c.ruleFor(slot).Quota
+	quota.WhenFull = cmp.Or(quota.WhenFull, c.Spool.WhenFull)
+	return quota
+}
+
+func (c *Config) ruleFor(slot protocol.SlotName) SlotRule {
 	for _, rule := range c.Slots {
-		if matched, _ := path.Match(rule.Name, string(slot)); matched {
-			return rule.Policy
+		if matched, _ := path.Match(rule.Name, string(slot)); matched && slot != "" {
+			return rule
 		}
 	}
-	return feedback.Policy{}
+	return SlotRule{}
+}
+
+// MinSlotSize is the lowest max_size of a slot. Sizes on disk are not known more exactly.
+const MinSlotSize = 1 << 20
+
+// ParseSlotSize reads a slot's max_size, of which zero is none.
+func ParseSlotSize(text string) (uint64, error) {
+	size, err := units.ParseSize(text)
+	if err == nil && size != 0 && size < MinSlotSize {
+		return 0, fmt.Errorf("%q is too small; a slot's max_size is at least 1MB, or 0 for none", text)
+	}
+	return size, err
+}
+
+// ParseWhenFull reads a value of when_full.
+func ParseWhenFull(text string) (feedback.WhenFull, error) {
+	return oneOf(feedback.WaitWhenFull, feedback.EvictWhenFull)(text)
 }
 
 func isRuleKey(key string) bool { return key == ruleTable || strings.HasPrefix(key, ruleTable+".") }
@@ -84,8 +112,14 @@ func (r *rulesReader) set(key, text string) (err error) {
 	case leaf == "delay":
 		rule.Delay, err = units.ParseDelay(text)
 		return err
+	case leaf == "max_size":
+		rule.Quota.MaxSize, err = ParseSlotSize(text)
+		return err
+	case leaf == "when_full":
+		rule.Quota.WhenFull, err = ParseWhenFull(text)
+		return err
 	case leaf != "name":
-		return unknownKey(leaf, "name", "delay", "hold")
+		return unknownKey(leaf, "name", "delay", "hold", "max_size", "when_full")
 	}
 	rule.Name = text
 	return checkPattern(text)

@@ -119,8 +119,8 @@ var settings = []Setting{
 	},
 	{
 		Key: "spool.when_full", Flag: "spool-when-full", Default: "wait",
-		Help:  "when slots hold the spool at its limit: wait or evict",
-		field: into(oneOf(Wait, Evict), func(c *Config) *WhenFull { return &c.Spool.WhenFull }), reload: true,
+		Help:  "what a slot does whose backlog no longer fits into the spool: wait or evict",
+		field: into(ParseWhenFull, func(c *Config) *feedback.WhenFull { return &c.Spool.WhenFull }), reload: true,
 	},
 	{
 		Key: "feedback.xmin_timeout", Flag: "feedback-xmin-timeout", Default: "1h",

@@ -73,6 +73,10 @@ type Feed struct {
 	QuietUntil protocol.LSN `json:"quiet_until,omitzero"`
 	// KeepUntil is how long the feed is kept without slots, so that a dropped slot can be restored.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
+	// Parked says that the feed's slots do not fit into the spool, so that it takes in only what they make room for.
+	// No other slot joins it. WALEnds are for its items that are still on the upstream.
+	Parked  bool             `json:"parked,omitzero"`
+	WALEnds feedback.WALEnds `json:"wal_ends,omitempty"`
 	// Salvage is set on a retired feed that never had an upstream slot, and was decoded from old WAL.
 	Salvage *Salvage `json:"salvage,omitempty"`
 }

@@ -25,6 +25,7 @@ const (
 	kindSlot        recordKind = 10
 	kindStamp       recordKind = 11
 	kindStandby     recordKind = 12
+	kindParking     recordKind = 13
 
 	// The records of these kinds describe one directory's own logs and role.
 	kindAncestry recordKind = 128
@@ -52,6 +53,7 @@ var kindSpecs = map[recordKind]kindSpec{
 	kindGate:        {prefix: "gate/", mirrored: true, check: checkJSON[Gate]},
 	kindGuard:       {prefix: "guard", mirrored: true, check: checkJSON[feedback.Guard]},
 	kindLogin:       {prefix: "login/", mirrored: true, check: checkJSON[Login]},
+	kindParking:     {prefix: "parking/", mirrored: true, check: checkJSON[ParkingSlot]},
 	kindSaltKey:     {prefix: "salt_key", mirrored: true},
 	kindSkip:        {prefix: "skip/", mirrored: true, check: checkJSON[feedback.Skip]},
 	kindSlot:        {prefix: "slot/", mirrored: true, check: checkJSON[Slot]},
@@ -71,7 +73,7 @@ func (s kindSpec) single() bool { return s.prefix[len(s.prefix)-1] != '/' }
 // record lists the types that the catalog stores as JSON.
 type record interface {
 	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot |
-		feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream
+		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream
 }
 
 func checkJSON[T record](value []byte) error { return json.Unmarshal(value, new(T)) }

@@ -33,6 +33,10 @@ type Slot struct {
 	// PastFork is a fork beyond which the slot's standby had WAL of the old timeline. It is set until that standby streams
 	// on the new timeline.
 	PastFork protocol.LSN `json:"past_fork,omitzero"`
+	// Parking is set while a physical slot's WAL does not fit into the spool.
+	Parking feedback.Parking `json:"parking,omitzero"`
+	// Quota is what an operator has set of the slot's share of the spool.
+	Quota feedback.OwnQuota `json:"quota,omitzero"`
 	// Namesake is the upstream's slot of the same name. It is zero in the phase SlotOwned.
 	Namesake feedback.Namesake `json:"twin,omitzero"`
 	// Stay is set in the phase SlotUpstream, once a stream from the slot has been tunnelled.

@@ -49,6 +49,20 @@ func (s *Subscription) EndsIn(feed feedback.FeedID) bool {
 	return slices.ContainsFunc(s.Routes(), func(r feedback.Route) bool { return r.Feed == feed })
 }
 
+// HandOn has the routes that end in one feed go over to another at its start, for a consumer at pos. Call it only on a
+// copy, since a stored Subscription is immutable.
+func (s *Subscription) HandOn(pos protocol.LSN, old, next feedback.FeedID, start protocol.LSN) {
+	if s.Feed == old {
+		s.Route = s.Switch(pos, next, start)
+	}
+	s.Spares = slices.Clone(s.Spares)
+	for i, spare := range s.Spares {
+		if spare.Feed == old {
+			s.Spares[i].Route = spare.Switch(pos, next, start)
+		}
+	}
+}
+
 // ReplaceFeed puts one feed in the place of another on all routes. Call it only on a copy, since a stored Subscription
 // is immutable.
 func (s *Subscription) ReplaceFeed(old, by feedback.FeedID) {

@@ -3,6 +3,7 @@ package catalog
 import (
 	"fmt"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -13,9 +14,11 @@ type WALLayout struct {
 	SystemID    protocol.SystemID    `json:"system_id,string"`
 	SegmentSize protocol.SegmentSize `json:"segment_size"`
 	History     protocol.History     `json:"history"`
-	// Branches increase in both fields, and the first begins at or before Start.
+	// Branches are in order by both fields, and the first begins at or before Start and any remnant.
 	Branches []Branch     `json:"branches"`
 	Start    protocol.LSN `json:"start"`
+	// Remnants are what the log still has from before Start.
+	Remnants feedback.Spans `json:"remnants,omitempty"`
 }
 
 // Branch says which timeline the keys of the WAL log's chunks have, from an LSN up to the next branch.

@@ -16,7 +16,8 @@ import (
 // Checker returns what package spool needs to look for damage in the log.
 func (l *Log) Checker() store.Checker {
 	return store.Checker{
-		DB: l.db, Health: l.health, Extent: l.extent, Size: l.Size, Inspect: l.inspect,
+		DB: l.db, Health: l.health, Size: l.Size, Inspect: l.inspect,
+		Stretches:  func() []store.Span { return []store.Span{l.extent()} },
 		FileFaults: l.definitions.faults,
 	}
 }

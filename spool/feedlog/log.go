@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -231,6 +232,15 @@ func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() }
 
 // Shed frees Pebble's log files if they take more than allowed bytes. Their content stays, in a table.
 func (l *Log) Shed(allowed uint64) error { return l.db.Shed(allowed) }
+
+// SizeOf returns about how many bytes the items in a span take on disk. The newest few megabytes may not count yet.
+// Nor does an item that began before the span: some consumers confirm a position within the last one that they have.
+func (l *Log) SizeOf(span feedback.Span) uint64 {
+	if span.From >= span.To {
+		return 0
+	}
+	return l.db.SizeOf(cursor{from: span.From}.key(), cursor{from: span.To - 1, part: math.MaxUint32}.key())
+}
 
 // Close releases the log. Only readers may still be using it, and they get damage.ErrMissing.
 func (l *Log) Close() error {

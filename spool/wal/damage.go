@@ -18,24 +18,32 @@ import (
 
 // Checker returns what package spool needs to look for damage in the log.
 func (w *Log) Checker() store.Checker {
-	return store.Checker{DB: w.db, Health: w.health, Extent: w.extent, Size: w.Size, Inspect: w.inspect}
+	stretches := func() []store.Span { return w.View().stretches() }
+	return store.Checker{DB: w.db, Health: w.health, Stretches: stretches, Size: w.Size, Inspect: w.inspect}
 }
 
-func (w *Log) extent() store.Span {
-	view := w.View()
-	return store.Span{From: view.Start(), To: view.End()}
-}
-
-// inspect reads at least the given span, from the beginning of a table on, and records the damage that it finds.
+// inspect reads at least what the log has of the given span, and records the damage that it finds.
 func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.LSN)) error {
 	view := w.View()
+	for _, stretch := range view.stretches() {
+		if err := w.inspectStretch(ctx, view, stretch, s, progress); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// inspectStretch is inspect within one remnant, or within the log proper. It reads from the beginning of a table on.
+func (w *Log) inspectStretch(
+	ctx context.Context, view *View, stretch, s store.Span, progress func(protocol.LSN),
+) error {
 	// A read can fail as much as one message before the damage.
-	s = store.Span{From: max(s.From, view.Start()), To: min(min(s.To, view.End())+protocol.MaxWALPayload, view.End())}
+	s = store.Span{From: max(s.From, stretch.From), To: min(min(s.To, stretch.To)+protocol.MaxWALPayload, stretch.To)}
 	if s.From >= s.To {
 		return nil
 	}
 	b, _ := view.layout.branchAt(s.From)
-	in := &store.Inspection{Next: max(b.From, view.Start()), Until: s.To, Progress: progress}
+	in := &store.Inspection{Next: max(b.From, stretch.From), Until: s.To, Progress: progress}
 	if key := w.db.TableStart(b.bound(s.From + 1)); bytes.Compare(key, b.bound(in.Next)) > 0 {
 		first, _ := decodeChunk(key, nil)
 		in.Next = max(in.Next, first.start)
@@ -43,7 +51,7 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 	s.From = in.Next
 	for in.Next < in.Until {
 		b, end := view.layout.branchAt(in.Next)
-		end = min(end, view.End())
+		end = min(end, stretch.To)
 		lower := b.bound(in.Next)
 		// A damaged table may reach in from the branch before.
 		if last := in.Last(); bytes.Compare(last.NextKey, lower) > 0 {
@@ -63,7 +71,7 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 			return err
 		}
 		next, _ := view.layout.branchAt(end)
-		if end < view.End() && bytes.Compare(in.Last().NextKey, next.bound(end)) > 0 {
+		if end < stretch.To && bytes.Compare(in.Last().NextKey, next.bound(end)) > 0 {
 			in.Until = max(in.Until, end+1)
 		}
 	}
@@ -75,6 +83,7 @@ func (w *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.
 // position on.
 func (w *Log) Refill(ctx context.Context, d damage.Range, fetch func(pos protocol.LSN) ([]byte, error)) error {
 	view := w.View()
+	stretch := view.stretchAt(d.From)
 	before, _ := view.layout.branchAt(d.From - 1)
 	first, _ := view.layout.branchAt(d.From)
 	last, _ := view.layout.branchAt(d.To - 1)
@@ -83,22 +92,18 @@ func (w *Log) Refill(ctx context.Context, d damage.Range, fetch func(pos protoco
 		End:   slices.MaxFunc([][]byte{last.bound(d.To), d.NextKey}, bytes.Compare),
 	}
 	// Retention goes by the time, so the new chunks must not be younger than the WAL that follows them.
-	received, _ := view.ReceivedAt(min(d.To, view.End()-1))
+	received, _ := view.ReceivedAt(min(d.To, stretch.To-1))
 	r := refill{maker: w.tables, layout: view.layout, received: cmp.Or(received, time.Now()), pos: d.From}
 	defer r.abandon()
 	err := r.openTable()
-	if err == nil && d.From > view.Start() && bytes.Compare(keys.Start, before.bound(d.From)) < 0 {
+	if err == nil && d.From > stretch.From && bytes.Compare(keys.Start, before.bound(d.From)) < 0 {
 		err = w.db.CopyKeys(r.tables[0], keys.Start, before.bound(d.From), func(iter *pebble.Iterator) bool {
 			c, _ := decodeChunk(iter.Key(), iter.Value())
 			return c.end() >= d.From && bytes.Compare(iter.Key(), before.bound(0)) > 0
 		})
 	}
-	for err == nil && r.pos < d.To {
-		var data []byte
-		data, err = fetch(r.pos)
-		if err == nil {
-			err = r.add(data[:min(uint64(len(data)), d.To.Since(r.pos))])
-		}
+	if err == nil {
+		err = r.fill(d.To, fetch)
 	}
 	if err != nil {
 		return err
@@ -128,6 +133,20 @@ func (r *refill) openTable() error {
 		r.tables, r.tableEnd = append(r.tables, t), r.pos+maxTableSize
 	}
 	return err
+}
+
+// fill fetches and adds the WAL up to end.
+func (r *refill) fill(end protocol.LSN, fetch func(pos protocol.LSN) ([]byte, error)) error {
+	for r.pos < end {
+		data, err := fetch(r.pos)
+		if err != nil {
+			return err
+		}
+		if err := r.add(data[:min(uint64(len(data)), end.Since(r.pos))]); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // add appends WAL at r.pos, and begins another table if the last one is full.

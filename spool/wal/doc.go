@@ -20,9 +20,12 @@
 // The log's end is not stored: it is the end of the last chunk. Its start is in the
 // catalog, and moves there before chunks are removed.
 //
+// A trim can leave remnants: stretches before the start, which the catalog lists too. They are for
+// consumers that get the WAL between a remnant and the start from the upstream.
+//
 // Invariants:
-//   - The chunks in [start, end) have no gap, before and after any crash. Every
-//     batch is synced, and batches and tables become durable strictly in order.
+//   - The chunks in [start, end), and those in a remnant, have no gap, before and after any crash.
+//     Every batch is synced, and batches and tables become durable strictly in order.
 //   - A reader sees a chunk only once it is synced. Pebble shows it earlier, so
 //     readers go by a View.
 //   - The segment with the last chunk is never trimmed.

@@ -2,6 +2,7 @@ package wal
 
 import (
 	"encoding/binary"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -25,6 +26,34 @@ func (l *layout) branchAt(pos protocol.LSN) (branch, protocol.LSN) {
 		i, end = i-1, l.Branches[i].From
 	}
 	return branch(l.Branches[i]), end
+}
+
+// branchesBefore returns a copy of the branches that begin before pos.
+func (l *layout) branchesBefore(pos protocol.LSN) []catalog.Branch {
+	return slices.DeleteFunc(slices.Clone(l.Branches), func(b catalog.Branch) bool { return b.From >= pos })
+}
+
+// reachingBackTo returns a copy of the layout in which a branch contains pos.
+func (l *layout) reachingBackTo(pos protocol.LSN) *layout {
+	next := *l
+	if first := l.Branches[0]; pos < first.From {
+		next.Branches = append([]catalog.Branch{{Timeline: first.Timeline, From: pos}}, l.Branches...)
+	}
+	return &next
+}
+
+// oldest returns the first position that the log has, in a remnant or not.
+func (l *layout) oldest() protocol.LSN {
+	if len(l.Remnants) > 0 {
+		return l.Remnants[0].From
+	}
+	return l.Start
+}
+
+// bound returns a key that sorts just before any chunk of the log that starts at pos.
+func (l *layout) bound(pos protocol.LSN) []byte {
+	b, _ := l.branchAt(pos)
+	return b.bound(pos)
 }
 
 // bound returns a key that sorts just before any chunk of the branch that starts at pos.

@@ -3,16 +3,16 @@ package wal
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-// Log is the log of physical WAL: one gap-free run of bytes along one history.
+// Log is the log of physical WAL: one gap-free run of bytes along one history, and any remnants from before that.
 //
 // One goroutine may call Begin, Follow and the methods of a Writer. Everything
 // else is safe for concurrent use.
@@ -57,7 +57,9 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 		// Damage has taken every chunk. The log is recorded as just begun, since the next start may find no trace
 		// of the damage.
 		last, _ := view.layout.branchAt(protocol.MaxLSN)
-		view.end, stored.Branches = stored.Start, []catalog.Branch{{Timeline: last.Timeline, From: stored.Start}}
+		view.end = stored.Start
+		stored.Branches = append(view.layout.branchesBefore(stored.Start),
+			catalog.Branch{Timeline: last.Timeline, From: stored.Start})
 		if !env.ReadOnly {
 			if err := cat.PutWALLayout(stored, nil); err != nil {
 				return nil, err
@@ -103,7 +105,7 @@ func (w *Log) Begin(source Source, pos protocol.LSN) error {
 		return errors.New("the WAL log has already begun")
 	}
 	start := source.SegmentSize.Floor(pos)
-	return w.startBranch(source, nil, start, start)
+	return w.startBranch(source, start, start)
 }
 
 // Follow moves the log to a history with a newer timeline. Whatever the log has
@@ -122,17 +124,16 @@ func (w *Log) Follow(source Source) error {
 		start = source.SegmentSize.Floor(end)
 		end = start
 	}
-	kept := slices.DeleteFunc(slices.Clone(view.layout.Branches), func(b catalog.Branch) bool { return b.From >= end })
-	return w.startBranch(source, kept, start, end)
+	return w.startBranch(source, start, end)
 }
 
 // startBranch durably sets the log's extent to [start, end), and has it go on under the source's newest timeline.
-// earlier are the branches before end.
-func (w *Log) startBranch(source Source, earlier []catalog.Branch, start, end protocol.LSN) error {
+func (w *Log) startBranch(source Source, start, end protocol.LSN) error {
+	old := w.View().layout
 	next := &layout{
 		SystemID: source.SystemID, SegmentSize: source.SegmentSize, History: source.History,
-		Branches: append(earlier, catalog.Branch{Timeline: source.History.Tip(), From: end}),
-		Start:    start,
+		Branches: append(old.branchesBefore(end), catalog.Branch{Timeline: source.History.Tip(), From: end}),
+		Start:    start, Remnants: old.Remnants.Within(feedback.Span{To: start}),
 	}
 	if err := w.catalog.PutWALLayout(catalog.WALLayout(*next), source.HistoryFiles); err != nil {
 		return err
@@ -144,33 +145,6 @@ func (w *Log) startBranch(source Source, earlier []catalog.Branch, start, end pr
 // HistoryFile returns a timeline's history file as the upstream gave it.
 func (w *Log) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
 	return w.catalog.HistoryFile(timeline)
-}
-
-// Trim removes the whole segments before pos, except the one with the log's last byte.
-func (w *Log) Trim(pos protocol.LSN) error {
-	w.layoutMu.Lock()
-	defer w.layoutMu.Unlock()
-	view := w.View()
-	if view.End() == view.Start() {
-		return nil
-	}
-	next := *view.layout
-	next.Start = next.SegmentSize.Floor(min(pos, view.End()-1))
-	if next.Start <= view.Start() {
-		return nil
-	}
-	first, _ := next.branchAt(next.Start)
-	next.Branches = next.Branches[slices.Index(next.Branches, catalog.Branch(first)):]
-	if err := w.catalog.PutWALLayout(catalog.WALLayout(next), nil); err != nil {
-		return err
-	}
-	w.publish(func(v *View) { v.layout = &next })
-
-	before, _ := view.layout.branchAt(view.Start())
-	if err := w.db.Trim(branch{}.bound(0), before.bound(view.Start()), first.bound(next.Start)); err != nil {
-		return fmt.Errorf("trim WAL log: %w", err)
-	}
-	return nil
 }
 
 // Size returns the log's bytes on disk.

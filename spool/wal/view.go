@@ -51,16 +51,21 @@ func (v *View) End() protocol.LSN { return v.end }
 
 // Recent returns WAL from pos on if it is still in shared memory, else nil. The
 // result ends where a message may end, stays valid, and must not be changed.
-func (v *View) Recent(pos protocol.LSN) []byte { return v.tail.read(pos, v.end) }
+func (v *View) Recent(pos protocol.LSN) []byte {
+	if pos < v.Start() {
+		return nil // A remnant ends earlier than what is in memory.
+	}
+	return v.tail.read(pos, v.end)
+}
 
-// Read returns WAL from pos on, for Start <= pos < End. The result ends where a
+// Read returns WAL from pos on, for a position that the view has. The result ends where a
 // message may end. It lies in buf, which must have room for protocol.MaxWALPayload bytes.
 func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
-	if pos < v.Start() || pos >= v.end {
+	if !v.Has(pos) {
 		return nil, fmt.Errorf("read WAL at %s: %w", pos, damage.ErrMissing)
 	}
 	b, branchEnd := v.layout.branchAt(pos)
-	limit := min(branchEnd, v.end)
+	limit := min(branchEnd, v.stretchAt(pos).To)
 	out := buf[:0]
 	// Narrow bounds keep Pebble out of other tables, which takes time and may fail.
 	lower, upper := b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf))))

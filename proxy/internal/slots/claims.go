@@ -1,7 +1,6 @@
 package slots
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -28,7 +27,8 @@ func (c Claims) Summary() (summary feedback.Summary) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, e := range t.slots {
-		if e.Logical == nil {
+		// PostgreSQL too keeps nothing for a slot that it has invalidated.
+		if e.Logical == nil && (!e.Parking.Lost() || e.lease != nil) {
 			summary.Add(claimOf(e.Slot), ackSlots)
 		}
 	}
@@ -93,72 +93,6 @@ func (c Claims) FeedSummary(id feedback.FeedID) (summary feedback.Summary) {
 		summary.Add(claim, settings.AckSlots)
 	}
 	return summary
-}
-
-// Needs says what must stay of each log. The WAL log's number is zero.
-type Needs map[feedback.FeedID]feedback.Need
-
-// lower takes in that a slot needs its logs from its position on, or would if it were restored.
-func (n Needs) lower(s catalog.Slot, restorable bool) {
-	ids := s.Feeds()
-	if s.Logical == nil {
-		ids = []feedback.FeedID{0}
-	}
-	for _, id := range ids {
-		pos, need := s.Flushed, n[id]
-		if s.Logical != nil {
-			pos = s.Needs(id)
-		}
-		if restorable {
-			need.Restorable = older(need.Restorable, pos)
-		} else {
-			need.Oldest = older(need.Oldest, pos)
-		}
-		n[id] = need
-	}
-}
-
-// older returns the lower of two positions, of which zero is none.
-func older(a, b protocol.LSN) protocol.LSN { return min(cmp.Or(a, b), cmp.Or(b, a)) }
-
-// Needs returns what the slots and streams need now, and would after a crash or a restore.
-func (c Claims) Needs() Needs {
-	c.table.mu.Lock()
-	defer c.table.mu.Unlock()
-	return c.table.needsLocked()
-}
-
-func (t *Table) needsLocked() Needs {
-	needs := Needs{}
-	for _, e := range t.slots {
-		for _, record := range e.versions() {
-			needs.lower(record, false)
-		}
-	}
-	for _, d := range t.pending {
-		needs.lower(d.Slot, false)
-	}
-	for claim := range t.reserved {
-		needs.lower(*claim, false)
-	}
-	for l := range t.leases {
-		needs.lower(catalog.Slot{Flushed: l.walNeededLocked()}, false)
-	}
-	for _, s := range t.dropped {
-		needs.lower(s.Slot, true)
-	}
-	return needs
-}
-
-// versions returns the records whose needs count for a slot: the one in force, the one that a crash would
-// bring back, and the one in force at its stream's position. A consumer can confirm more than it has been sent.
-func (e *entry) versions() [3]catalog.Slot {
-	versions := [3]catalog.Slot{e.Slot, e.stored}
-	if l := e.lease; l != nil && e.Fed() && !l.ended {
-		versions[2] = e.Slot
-		versions[2].Flushed = l.position()
-	}
-	return versions
 }
 
 // StoreProgress stores the consumers' progress now, so that the logs need not keep what a crash would ask for again.

@@ -15,6 +15,9 @@ import (
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
+// firmly returns the need of a slot that is never evicted.
+func firmly(pos protocol.LSN) feedback.Need { return feedback.Need{Oldest: pos, Waiting: pos} }
+
 func TestProgressFreesTheSpoolOnlyOnceItIsStored(t *testing.T) {
 	r := withWAL(t)
 	feed := r.AddFeed("p", 100)
@@ -26,9 +29,9 @@ func TestProgressFreesTheSpoolOnlyOnceItIsStored(t *testing.T) {
 
 	st.Equal(t, "WAL that may be acknowledged", r.Claims.Summary().Flushed.Value, 3*segment)
 	st.Equal(t, "changes that may be acknowledged", r.Claims.FeedSummary(feed.ID).Flushed.Value, 300)
-	st.Equal(t, "needs", r.Claims.Needs(), slots.Needs{0: {Oldest: 2 * segment}, feed.ID: {Oldest: 100}})
+	st.Equal(t, "needs", r.Claims.Needs(), slots.Needs{0: firmly(2 * segment), feed.ID: firmly(100)})
 	st.Must(t, r.Slots.Store())
-	st.Equal(t, "needs once stored", r.Claims.Needs(), slots.Needs{0: {Oldest: 3 * segment}, feed.ID: {Oldest: 300}})
+	st.Equal(t, "needs once stored", r.Claims.Needs(), slots.Needs{0: firmly(3 * segment), feed.ID: firmly(300)})
 }
 
 func TestASlotThatIsBeingStoredClaimsAlready(t *testing.T) {
@@ -54,10 +57,10 @@ func TestAStreamNeedsWhatItHasYetToSend(t *testing.T) {
 	st.Must(t, errors.Join(subscriber.Report(protocol.StandbyStatus{Flush: 300}), r.Slots.Store()))
 
 	st.Equal(t, "the subscriber's stored position", r.Stored("subscriber").Flushed, 300)
-	st.Equal(t, "needs", r.Claims.Needs(), slots.Needs{0: {Oldest: 2 * segment}, feed.ID: {Oldest: 100}})
+	st.Equal(t, "needs", r.Claims.Needs(), slots.Needs{0: firmly(2 * segment), feed.ID: firmly(100)})
 	standby.Close()
 	subscriber.Close()
-	st.Equal(t, "needs without streams", r.Claims.Needs(), slots.Needs{0: {Oldest: 4 * segment}, feed.ID: {Oldest: 300}})
+	st.Equal(t, "needs without streams", r.Claims.Needs(), slots.Needs{0: firmly(4 * segment), feed.ID: firmly(300)})
 }
 
 func TestAStreamWithoutASlotClaimsUntilItEnds(t *testing.T) {
@@ -66,9 +69,34 @@ func TestAStreamWithoutASlotClaimsUntilItEnds(t *testing.T) {
 	st.Must(t, consumer.Confirm(3*segment))
 	consumer.Sent(4 * segment)
 
-	st.Equal(t, "oldest need", r.Claims.Needs()[0].Oldest, 3*segment)
+	st.Equal(t, "need", r.Claims.Needs()[0], feedback.Need{Restorable: 3 * segment})
 	consumer.Close()
-	st.Equal(t, "oldest need afterwards", r.Claims.Needs()[0].Oldest, 0)
+	st.Equal(t, "need afterwards", r.Claims.Needs()[0], feedback.Need{})
+}
+
+func TestAParkedSlotNeedsOnlyWhatTheUpstreamLacks(t *testing.T) {
+	r := withWAL(t)
+	r.Add(st.Physical("s", 3*segment))
+	backlogs := slots.NewBacklogs(r.Slots)
+	_, err := backlogs.Repark(t.Context(), r.Slots.Record("s"), feedback.Parking{ID: 1, Until: 4 * segment})
+	st.Must(t, err)
+	r.Restart()
+	kept := feedback.Spans{{From: 2 * segment, To: 4 * segment}}
+
+	st.Equal(t, "need", r.Claims.Needs()[0], feedback.Need{Kept: kept})
+	consumer := r.Stream("s", 3*segment)
+	st.Equal(t, "need with a consumer", r.Claims.Needs()[0], feedback.Need{Kept: kept, Restorable: 3 * segment})
+	consumer.Close()
+
+	backlogs = slots.NewBacklogs(r.Slots)
+	endTrim := r.Claims.BeginTrim(func(slots.Needs) map[feedback.FeedID]protocol.LSN {
+		return map[feedback.FeedID]protocol.LSN{0: 5 * segment}
+	})
+	st.Must(t, backlogs.Unpark(t.Context(), "s"))
+	st.Equal(t, "parked while its WAL is being trimmed", r.Stored("s").Parking.Set(), true)
+	endTrim()
+	st.Must(t, backlogs.Unpark(t.Context(), "s"))
+	st.Equal(t, "need afterwards", r.Claims.Needs()[0], firmly(3*segment))
 }
 
 func TestEveryRouteOfASlotIsNeeded(t *testing.T) {

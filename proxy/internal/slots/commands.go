@@ -222,6 +222,9 @@ func checkCopy(source *Draft, asked Copy) error {
 		return protocol.Errorf(protocol.FeatureNotSupported,
 			"a copy of a slot in the relay cannot have another output plugin")
 	case source.Logical != nil:
+	case source.Flushed < start && source.Parking.Set():
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot copy replication slot %q while it is parked", source.Name).WithHint("Let its consumer catch up first.")
 	case source.Flushed < start:
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"cannot copy replication slot %q: its WAL is not in the spool", source.Name).

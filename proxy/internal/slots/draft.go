@@ -46,6 +46,7 @@ func (d *Draft) Step(event feedback.SlotEvent) error {
 func (d *Draft) forgetClaims() {
 	d.Namesake = d.Move().ExpectedNamesake()
 	d.Flushed, d.Replayed, d.Horizon, d.claimsNothing = 0, 0, protocol.Horizon{}, true
+	d.Parking = feedback.Parking{}
 }
 
 // Reroute replaces a logical slot's subscription with a changed copy.

@@ -66,7 +66,7 @@ func (d *Draft) remember() {
 		tx.ForgetDropped(slices.MinFunc(tx.Dropped(), byTime))
 	}
 	s := catalog.DroppedSlot{Slot: d.Slot, DroppedAt: tx.now()}
-	s.Namesake, s.Horizon = feedback.Namesake{}, protocol.Horizon{}
+	s.Namesake, s.Horizon, s.Parking = feedback.Namesake{}, protocol.Horizon{}, feedback.Parking{}
 	tx.PutDropped(s)
 }
 

@@ -59,7 +59,7 @@ func active(name protocol.SlotName, user *Client) error {
 // Invalidated is the error for a slot that was evicted.
 func Invalidated(name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
-		WithDetail("It was invalidated when the spool reached its size limit.").
+		WithDetail("It was invalidated when it no longer fitted into the spool.").
 		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
 }
 

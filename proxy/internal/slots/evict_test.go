@@ -6,6 +6,8 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
 )
 
@@ -18,8 +20,42 @@ func invalidated(r *st.Relay) (names []protocol.SlotName) {
 	return names
 }
 
+// evicting gives all slots of a relay when_full = "evict", except the one named billing.
+func evicting(t *testing.T, r *st.Relay) *st.Relay {
+	r.Config.Spool.WhenFull = feedback.EvictWhenFull
+	r.Config.Slots = []config.SlotRule{{Name: "billing", Quota: feedback.Quota{WhenFull: feedback.WaitWhenFull}}}
+	st.Must(t, r.Slots.Apply(&r.Config))
+	return r
+}
+
+func TestASlotThatWaitsIsNeverEvicted(t *testing.T) {
+	for name, add := range map[string]func(*st.Relay) feedback.FeedID{
+		"physical": func(r *st.Relay) feedback.FeedID {
+			r.Add(st.Physical("billing", segment))
+			r.Add(st.Physical("sandbox", 2*segment))
+			return 0
+		},
+		"logical": func(r *st.Relay) feedback.FeedID {
+			id := r.AddFeed("p", 100).ID
+			r.Add(st.Logical("billing", 100, id))
+			r.Add(st.Logical("sandbox", 200, id))
+			return id
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := evicting(t, withWAL(t))
+			id := add(r)
+
+			st.Must(t, errors.Join(r.Claims.EvictBefore(3*segment), r.Claims.EvictFromFeed(id), r.Claims.EvictFromFeed(id),
+				slots.NewBacklogs(r.Slots).Evict("billing")))
+
+			st.Equal(t, "invalidated slots", invalidated(r), []protocol.SlotName{"sandbox"})
+		})
+	}
+}
+
 func TestEvictionFromTheWALTakesOnlyWhatIsBehind(t *testing.T) {
-	r, limit := withWAL(t), 3*segment
+	r, limit := evicting(t, withWAL(t)), 3*segment
 	r.Add(st.Physical("behind", segment))
 	r.Add(st.Physical("caught_up", segment))
 	r.Add(st.Physical("at_the_limit", limit))
@@ -40,7 +76,7 @@ func TestEvictionFromTheWALTakesOnlyWhatIsBehind(t *testing.T) {
 }
 
 func TestEvictionFromAFeedTakesTheSlotThatIsFurthestBehind(t *testing.T) {
-	r := st.Open(t)
+	r := evicting(t, st.Open(t))
 	id := r.AddFeed("p", 100).ID
 	r.Add(st.Logical("caught_up", 100, id))
 	r.Add(st.Logical("laggard", 200, id))
@@ -59,7 +95,7 @@ func TestEvictionFromAFeedTakesTheSlotThatIsFurthestBehind(t *testing.T) {
 }
 
 func TestEvictionSendsASlotThatIsBeingTakenOverBackToItsOriginal(t *testing.T) {
-	r := st.Open(t)
+	r := evicting(t, st.Open(t))
 	id := r.AddFeed("p", 100).ID
 	r.Add(st.Logical("s", 100, id), feedback.SlotTakeOver)
 
@@ -83,7 +119,7 @@ func TestEvictionCostsASlotWithAnotherRouteOnlyOneRoute(t *testing.T) {
 		"from a feed that it has confirmed within": {evicted: present, flushed: 200},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := st.Open(t)
+			r := evicting(t, st.Open(t))
 			r.AddFeed("p", 100)
 			r.AddFeed("q", 100)
 			record := st.Logical("s", c.flushed, present)

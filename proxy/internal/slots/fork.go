@@ -42,6 +42,7 @@ func (f Forks) CutBack(fork protocol.LSN) error {
 				d.PastFork = fork
 			}
 			d.Flushed, d.Replayed = min(d.Flushed, fork), min(d.Replayed, fork)
+			d.Parking.Until = min(d.Parking.Until, fork)
 		}
 		for _, s := range tx.Dropped() {
 			if s.Logical == nil && s.Flushed > fork {

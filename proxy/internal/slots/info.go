@@ -45,6 +45,10 @@ func (t *Table) infoLocked(e *entry) Info {
 		info.Failure = set.Get(e.Logical.Feed).Status().Failure
 		feed := set.Get(e.Logical.At(e.Flushed).Feed).Record()
 		info.Restart = feed.Restarts.At(e.Flushed, feed.Begin)
+	case e.Parking.Lost():
+		info.Failure = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"it is lost once its consumer has drained the spool: the upstream no longer keeps its WAL from %s on",
+			e.Parking.Until)
 	// A slot that is being taken over is not lost at a dead end, since its original still holds the WAL.
 	case e.Flushed != 0 && e.Phase == feedback.SlotOwned:
 		if cause := t.options.DeadEnd(); cause != nil {

@@ -147,6 +147,15 @@ func (l *Lease) walNeededLocked() protocol.LSN {
 	return l.position()
 }
 
+// walClaimLocked returns the record of the stream's slot, if it has one, at the oldest WAL that the stream needs.
+func (l *Lease) walClaimLocked() (claim catalog.Slot) {
+	if l.slot != nil && !l.logical {
+		claim = l.slot.Slot
+	}
+	claim.Flushed = l.walNeededLocked()
+	return claim
+}
+
 // Report takes in the consumer's positions.
 func (l *Lease) Report(status protocol.StandbyStatus) error {
 	if status.Write == 0 && status.Flush == 0 && status.Apply == 0 {

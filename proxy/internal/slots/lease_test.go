@@ -151,9 +151,9 @@ func TestAHandOverEndsALogicalStreamAndLetsAPhysicalOneGoOn(t *testing.T) {
 	})
 
 	st.Equal(t, "streams that were ended", []int{len(standby.Ended), len(subscriber.Ended)}, []int{0, 1})
-	st.Equal(t, "what the physical stream needs", r.Claims.Needs()[0].Oldest, 2*segment)
+	st.Equal(t, "what the physical stream needs", r.Claims.Needs()[0].Restorable, 2*segment)
 	st.Must(t, errors.Join(standby.Confirm(4*segment), subscriber.Confirm(300)))
-	st.Equal(t, "what it needs after a report", r.Claims.Needs()[0].Oldest, 4*segment)
+	st.Equal(t, "what it needs after a report", r.Claims.Needs()[0].Restorable, 4*segment)
 	st.Equal(t, "positions of the tombstones", r.Slots.Record("standby").Flushed+r.Slots.Record("subscriber").Flushed, 0)
 }
 

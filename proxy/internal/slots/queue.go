@@ -85,6 +85,8 @@ type Span struct {
 	Start, End protocol.LSN
 	// Reported is the furthest position that its consumer has flushed or applied.
 	Reported protocol.LSN
+	// Parked says that the queue goes on on the upstream, where it cannot be read.
+	Parked bool
 }
 
 // Span returns where the queue stands. It fails if the slot has no items.
@@ -100,7 +102,7 @@ func (q *Queue) Span() (Span, error) {
 	if err != nil {
 		return Span{}, err
 	}
-	span := Span{Reported: max(s.Flushed, s.Replayed)}
+	span := Span{Reported: max(s.Flushed, s.Replayed), Parked: t.options.Feeds.Get(s.Logical.Feed).Record().Parked}
 	span.Start, span.End = rangeOf(t.options.Feeds, s.Slot)
 	return span, nil
 }

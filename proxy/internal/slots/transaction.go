@@ -187,6 +187,9 @@ func (tx *Tx) Add(record catalog.Slot, event feedback.SlotEvent) (*Draft, error)
 		return nil, protocol.Errorf(protocol.ConfigurationLimitExceeded, "all replication slots are in use").
 			WithHint("A relay holds at most %d. Drop one, or add a relay.", maxSlots)
 	}
+	if d.Phase == feedback.SlotUpstream { // An operator may have set it before the slot first streamed.
+		record.Quota = d.Quota
+	}
 	record.Phase, record.InactiveSince = d.Phase, tx.now()
 	d.Slot = record
 	return d, d.Step(event)

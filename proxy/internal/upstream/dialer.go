@@ -221,8 +221,20 @@ func (d *Dialer) FeedSlot(id feedback.FeedID) protocol.SlotName {
 	return d.name + protocol.SlotName(ForFeed(id))
 }
 
+// ParkingSlot returns the name of an upstream slot that keeps a parked slot's WAL.
+func (d *Dialer) ParkingSlot(id feedback.ParkingID) protocol.SlotName {
+	return protocol.SlotName(fmt.Sprint(d.name, parkingSuffix, id))
+}
+
+// IsParkingSlot reports whether a name is one that ParkingSlot returns.
+func (d *Dialer) IsParkingSlot(name protocol.SlotName) bool {
+	return d.Owns(name) && strings.HasPrefix(string(name[len(d.name):]), parkingSuffix)
+}
+
+const parkingSuffix = "_p"
+
 // OwnSlots returns a regular expression for the names of the relay's upstream slots.
-func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fg][0-9]+)?$" }
+func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fgp][0-9]+)?$" }
 
 // Owns reports whether a name matches OwnSlots.
 func (d *Dialer) Owns(name protocol.SlotName) bool {
@@ -230,8 +242,9 @@ func (d *Dialer) Owns(name protocol.SlotName) bool {
 	return name == d.name || len(suffix) < len(name) && ownSuffix.MatchString(suffix)
 }
 
-// ownSuffix matches the suffix of a feed's slot, or of the fence that keeps a replaced relay from serving.
-var ownSuffix = regexp.MustCompile(`^_[fg][0-9]+$`)
+// ownSuffix matches the suffix of a feed's slot, of the fence that keeps a replaced relay from serving, or of a slot
+// that keeps a parked slot's WAL.
+var ownSuffix = regexp.MustCompile(`^_[fgp][0-9]+$`)
 
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {

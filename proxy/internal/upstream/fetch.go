@@ -45,7 +45,8 @@ func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, e
 func readBurst(stream *Stream, buf []byte, pos protocol.LSN, most uint64) ([]byte, error) {
 	for full := false; ; {
 		event, err := stream.Next()
-		if errors.Is(err, ErrStreamEnd) {
+		// The upstream may lack the WAL that follows what is wanted.
+		if errors.Is(err, ErrStreamEnd) || full && protocol.CodeOf(err) == protocol.UndefinedFile {
 			return buf, nil
 		}
 		if err != nil {

@@ -138,6 +138,16 @@ func (c *Conn) AdvanceLogicalSlot(ctx context.Context, name protocol.SlotName, p
 	return protocol.ParseLSN(result[0])
 }
 
+// TouchLogicalSlot uses an inactive slot for a moment, so that idle_replication_slot_timeout begins anew for it.
+// confirmed is its position. It does nothing where there is no such setting.
+func (c *Conn) TouchLogicalSlot(name protocol.SlotName, confirmed protocol.LSN) error {
+	if c.MajorVersion() < 18 || c.Relay() {
+		return nil
+	}
+	_, err := c.exec(fmt.Sprintf("SELECT FROM pg_catalog.pg_replication_slot_advance('%s', '%s')", name, confirmed))
+	return err
+}
+
 // SetFailover sets the failover property of an inactive slot. It does nothing on a standby or before PostgreSQL 17.
 func (c *Conn) SetFailover(name protocol.SlotName, on bool) error {
 	if c.MajorVersion() < 17 || c.Standby() {

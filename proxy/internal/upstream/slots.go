@@ -112,6 +112,26 @@ func (c *Conn) VisitSlot(name protocol.SlotName, horizon *protocol.Horizon) erro
 	return stream.Finish()
 }
 
+// MoveSlot puts a physical slot at a position, which may lie before its own. Like Stream.AcknowledgeUnseen, it casts
+// no vote for any commit.
+func (c *Conn) MoveSlot(name protocol.SlotName, pos protocol.LSN) error {
+	identity, err := c.Identify()
+	if err != nil {
+		return err
+	}
+	if err := c.Write(appendUnseenStart(nil, name, identity.Flushed, identity.Timeline, pos)); err != nil {
+		return lost(err)
+	}
+	_, streaming, err := c.readResult()
+	if err != nil {
+		return err
+	}
+	if !streaming {
+		return protocol.Errorf(protocol.CannotConnectNow, "the upstream is moving to a new timeline")
+	}
+	return (&Stream{conn: c, sending: true, receiving: true}).Finish()
+}
+
 // CreateEmptySlot creates a permanent physical slot that keeps no WAL and no xmin until something streams from it.
 func (c *Conn) CreateEmptySlot(name protocol.SlotName) error {
 	_, err := c.exec("CREATE_REPLICATION_SLOT " + name.Quoted() + " PHYSICAL")

@@ -136,12 +136,17 @@ func (s *Stream) Next() (event Event, err error) {
 func (s *Stream) AcknowledgeUnseen(
 	slot protocol.SlotName, pos protocol.LSN, timeline protocol.TimelineID, flushed protocol.LSN,
 ) error {
-	command := fmt.Sprintf("START_REPLICATION SLOT %s %s TIMELINE %d", slot.Quoted(), pos, timeline)
-	messages := protocol.Append(nil, &pgproto3.CopyDone{}, &pgproto3.Query{String: command})
-	messages = protocol.StandbyStatus{Flush: flushed}.Append(messages, time.Now())
-	messages = protocol.StandbyStatus{Write: flushed}.Append(messages, time.Now())
 	s.restarts.Add(1)
-	return s.conn.Write(messages)
+	return s.conn.Write(appendUnseenStart(protocol.Append(nil, &pgproto3.CopyDone{}), slot, pos, timeline, flushed))
+}
+
+// appendUnseenStart appends a START_REPLICATION, and the two reports that move its slot to flushed uncounted.
+func appendUnseenStart(
+	dst []byte, slot protocol.SlotName, pos protocol.LSN, timeline protocol.TimelineID, flushed protocol.LSN,
+) []byte {
+	command := fmt.Sprintf("START_REPLICATION SLOT %s %s TIMELINE %d", slot.Quoted(), pos, timeline)
+	dst = protocol.StandbyStatus{Flush: flushed}.Append(protocol.Append(dst, &pgproto3.Query{String: command}), time.Now())
+	return protocol.StandbyStatus{Write: flushed}.Append(dst, time.Now())
 }
 
 // RoundTrip returns once the upstream has processed everything sent so far. It

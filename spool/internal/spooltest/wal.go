@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/wal"
 )
@@ -75,14 +77,16 @@ func WriteWAL(t *testing.T, walLog *wal.Log, n, backlog int, now time.Time) {
 func CheckWAL(t *testing.T, v *wal.View) {
 	t.Helper()
 	buf := make([]byte, 3*protocol.MaxWALPayload)
-	for pos := v.Start(); pos < v.End(); {
-		data, err := v.Read(pos, buf)
-		must(t, err)
-		for _, got := range [][]byte{data, v.Recent(pos)} {
-			if pos+protocol.LSN(len(got)) > v.End() || !bytes.Equal(got, WALBytes(v.History(), pos, len(got))) {
-				t.Fatalf("wrong %d bytes at %s in [%s, %s)", len(got), pos, v.Start(), v.End())
+	for _, s := range append(slices.Clone(v.Remnants()), feedback.Span{From: v.Start(), To: v.End()}) {
+		for pos := s.From; pos < s.To; {
+			data, err := v.Read(pos, buf)
+			must(t, err)
+			for _, got := range [][]byte{data, v.Recent(pos)} {
+				if pos+protocol.LSN(len(got)) > s.To || !bytes.Equal(got, WALBytes(v.History(), pos, len(got))) {
+					t.Fatalf("wrong %d bytes at %s in [%s, %s)", len(got), pos, s.From, s.To)
+				}
 			}
+			pos += protocol.LSN(len(data))
 		}
-		pos += protocol.LSN(len(data))
 	}
 }

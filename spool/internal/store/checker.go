@@ -14,8 +14,8 @@ import (
 type Checker struct {
 	DB     *Database
 	Health *Health
-	// Extent returns the positions that the log has now.
-	Extent func() Span
+	// Stretches returns the positions that the log has now, as at least one span, in order.
+	Stretches func() []Span
 	// Size returns the log's bytes on disk.
 	Size func() uint64
 	// Inspect reads at least the given span of the log, and records in Health what it finds. progress may be nil.
@@ -26,7 +26,7 @@ type Checker struct {
 }
 
 // Damage returns the damage that has been found and is still within the log.
-func (c Checker) Damage() []damage.Range { return c.Health.Within(c.Extent()) }
+func (c Checker) Damage() []damage.Range { return c.Health.Within(c.Stretches()...) }
 
 // InspectDoubts reads the positions at which reads have failed, and the known damage, and brings Damage up to date.
 // A span that it fails to inspect stays suspected.
@@ -43,7 +43,8 @@ func (c Checker) InspectDoubts(ctx context.Context) (err error) {
 // Verify reads the whole log, brings Damage up to date, and returns the faults that lie outside the log's tables.
 // It tells progress which fraction of the log it has read.
 func (c Checker) Verify(ctx context.Context, progress func(fraction float64)) (faults []string, err error) {
-	extent := c.Extent()
+	stretches := c.Stretches()
+	extent := Span{From: stretches[0].From, To: stretches[len(stretches)-1].To}
 	faults, err = c.DB.SealFaults()
 	if err == nil {
 		err = c.Inspect(ctx, extent, func(pos protocol.LSN) {

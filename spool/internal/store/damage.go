@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/damage"
 )
@@ -34,7 +35,7 @@ func firstLine(err error) string {
 }
 
 // Span is the positions [From, To) of a log.
-type Span struct{ From, To protocol.LSN }
+type Span = feedback.Span
 
 // Everything is the span that covers any log.
 var Everything = Span{To: protocol.MaxLSN}
@@ -59,7 +60,7 @@ func (h *Health) Suspect(s Span) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.suspected.To != 0 {
-		s = Span{min(s.From, h.suspected.From), max(s.To, h.suspected.To)}
+		s = Span{From: min(s.From, h.suspected.From), To: max(s.To, h.suspected.To)}
 	}
 	h.suspected = s
 	Raise(h.alarm)
@@ -76,7 +77,7 @@ func Raise(alarm chan<- struct{}) {
 // Observe suspects pos if the error of a read there may mean damage. It returns that error.
 func (h *Health) Observe(pos protocol.LSN, err error) error {
 	if damage.Is(err) {
-		h.Suspect(Span{pos, pos + 1})
+		h.Suspect(Span{From: pos, To: pos + 1})
 	}
 	return err
 }
@@ -86,7 +87,7 @@ func (h *Health) doubts() (spans []Span) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, d := range h.found {
-		spans = append(spans, Span{d.From, d.To})
+		spans = append(spans, Span{From: d.From, To: d.To})
 	}
 	if h.suspected.To != 0 {
 		spans, h.suspected = append(spans, h.suspected), Span{}
@@ -103,11 +104,13 @@ func (h *Health) Record(inspected Span, found []damage.Range) {
 	slices.SortFunc(h.found, func(a, b damage.Range) int { return cmp.Compare(a.From, b.From) })
 }
 
-// Within forgets the damage outside s, which is the log's present extent, and returns the rest.
-func (h *Health) Within(s Span) []damage.Range {
+// Within forgets the damage outside the spans that the log has now, and returns the rest.
+func (h *Health) Within(spans ...Span) []damage.Range {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.found = slices.DeleteFunc(h.found, func(d damage.Range) bool { return d.To <= s.From || d.From >= s.To })
+	h.found = slices.DeleteFunc(h.found, func(d damage.Range) bool {
+		return !slices.ContainsFunc(spans, func(s Span) bool { return s.From < d.To && d.From < s.To })
+	})
 	return slices.Clone(h.found)
 }
 

@@ -46,7 +46,8 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 	}
 	for name, kept := range p.server.Slots {
 		// A slot with one of the relay's own names counts as created by the relay, however it got to the standby.
-		if p.relay.Dialer.Owns(name) && p.selects(kept, p.server) {
+		// A former primary may have one that kept a parked slot's WAL. That has no source, and so is dropped.
+		if p.relay.Dialer.Owns(name) && p.selects(kept, p.server) || p.relay.Dialer.IsParkingSlot(name) {
 			p.tenures[name] = feedback.Created
 		}
 	}

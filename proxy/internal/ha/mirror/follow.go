@@ -154,7 +154,8 @@ func (m *Mirror) reached(st state) bool {
 		}
 	}
 	view := m.spool.WAL().View()
-	return m.cluster.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End)
+	return m.cluster.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End) &&
+		len(lacking(view, st)) == 0
 }
 
 // trim removes from each log what the first relay has trimmed, at most once in trimInterval.
@@ -167,7 +168,7 @@ func (m *Mirror) trim(st state) (err error) {
 		err = errors.Join(err, c.log.Trim(st.Feeds[id].Start))
 	}
 	if m.spool.WAL().View().Started() {
-		err = errors.Join(err, m.spool.WAL().Trim(st.WAL.Start))
+		err = errors.Join(err, m.spool.WAL().Trim(st.WAL.Start, st.Remnants...))
 	}
 	return err
 }

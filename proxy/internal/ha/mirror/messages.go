@@ -90,8 +90,10 @@ type state struct {
 	// Waits says that the first relay's acknowledgements wait for this mirror.
 	Waits bool `json:"waits"`
 	// WAL is zero in a relay that takes no WAL.
-	WAL   span                     `json:"wal"`
-	Feeds map[feedback.FeedID]span `json:"feeds"`
+	WAL span `json:"wal"`
+	// Remnants are what its WAL log has from before its start, for parked slots.
+	Remnants feedback.Spans           `json:"remnants,omitempty"`
+	Feeds    map[feedback.FeedID]span `json:"feeds"`
 }
 
 // span is the positions [Start, End) that a log has.

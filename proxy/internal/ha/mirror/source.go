@@ -150,7 +150,7 @@ func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err 
 	}
 	if s.Physical {
 		view := s.Spool.WAL().View()
-		st.WAL = span{Start: view.Start(), End: view.End()}
+		st.WAL, st.Remnants = span{Start: view.Start(), End: view.End()}, view.Remnants()
 	}
 	if s.Physical && needsSlot {
 		st.WAL.Start, err = s.Slots.PlaceMirror(mirror)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"go.uber.org/zap"
+
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
@@ -39,6 +41,12 @@ func (s *source) check(ctx context.Context) (server, error) {
 		return server{}, err
 	}
 	s.feed.Update(func(status *feeds.Status) { status.Acknowledged = max(status.Acknowledged, checked.slot.Confirmed) })
+	// A direct slot would be active. A job may be using this one just now, which does as well.
+	if status := s.feed.Status(); status.Waits && status.Attended && checked.slot.Usable {
+		if err := conn.TouchLogicalSlot(s.feed.Slot, checked.slot.Confirmed); err != nil {
+			s.log.Debug("could not touch a parked feed's upstream slot", zap.Error(err))
+		}
+	}
 	if failover := !s.feed.Key().NoFailover; checked.slot.Usable && checked.slot.Failover != failover {
 		if err := conn.SetFailover(s.feed.Slot, failover); err != nil {
 			return server{}, err

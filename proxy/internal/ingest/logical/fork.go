@@ -49,7 +49,7 @@ func (s *source) follow(ctx context.Context, history protocol.History, sameServe
 	s.feed.Update(func(status *feeds.Status) { status.Acknowledged = min(status.Acknowledged, end) })
 	defer s.feed.EndHistory()
 	return s.feed.Store(func(r *catalog.Feed) {
-		r.History, r.Cut = history, feedback.Cut{}
+		r.History, r.Cut, r.WALEnds = history, feedback.Cut{}, r.WALEnds.Before(fork)
 		if cut.At != 0 && !r.Trimmed.Before(cut.At) { // A crash came between the record and its trim.
 			r.Trimmed = feedback.Tail{}
 		}

@@ -44,6 +44,8 @@ type intake struct {
 	awaited func() bool
 	// pausing asks for the stream to end between two transactions.
 	pausing atomic.Bool
+	// working says that the stream has got anywhere, and caughtUp what the feed's status was last told.
+	working, caughtUp bool
 	// announced is the log's end when the set was last told of it.
 	announced protocol.LSN
 
@@ -113,6 +115,9 @@ func (in *intake) pace() {
 
 // Next reads an event. If none comes soon while an idle position waits, it repeats the keepalive that had it.
 func (in *intake) Next(ctx context.Context) (upstream.Event, error) {
+	if !in.packer.open && in.feed.Waits() {
+		return upstream.Event{}, errParked
+	}
 	if in.pausing.Load() && !in.packer.open {
 		return upstream.Event{}, cmp.Or(in.commit(), errPaused)
 	}
@@ -138,6 +143,7 @@ func (in *intake) Keepalive(m protocol.Keepalive) error {
 	in.idle = max(in.idle, m.Sent)
 	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay || in.awaited()) {
 		in.idleAt = time.Now()
+		in.packer.date(in.idle - 1)
 		if err := in.packer.Advance(in.idle); err != nil {
 			return err
 		}
@@ -161,9 +167,14 @@ func (in *intake) commit() error {
 		f.Grew()
 	}
 	// An earlier failure is over once an item gets through, or all the WAL of that time is decoded.
-	if in.present != 0 && (in.idle >= in.present || in.packer.items > 0) {
-		in.present = 0
+	if !in.working && (in.idle >= in.present || in.packer.items > 0) {
+		in.working = true
 		f.Update(func(s *feeds.Status) { s.Failure = nil })
+	}
+	reached := max(in.idle, in.packer.End())
+	if caughtUp := reached >= in.present && reached+backlogWAL >= in.wal.View().End(); caughtUp != in.caughtUp {
+		in.caughtUp = caughtUp
+		f.Update(func(s *feeds.Status) { s.CaughtUp = caughtUp })
 	}
 	return nil
 }

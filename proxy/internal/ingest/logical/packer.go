@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
@@ -22,6 +23,8 @@ type packer struct {
 	// committed is the time of the last transaction that has begun, and sent that of the last message, both by the
 	// upstream's clock.
 	committed, sent time.Time
+	// walEnds date the items that have waited on the upstream.
+	walEnds feedback.WALEnds
 
 	// types are the Type messages since the last Relation.
 	types [][]byte
@@ -63,6 +66,9 @@ func (p *packer) add(m protocol.XLogData) error {
 	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
 		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}
+	if !p.open {
+		p.date(out.Position)
+	}
 	p.open, p.sent = true, m.Time
 	p.describe(out, m)
 	switch out.Kind {
@@ -98,6 +104,13 @@ func (p *packer) addData(size int, m protocol.XLogData) (err error) {
 	}
 	p.open, p.items = false, p.items+1
 	return p.Finish(p.item)
+}
+
+// date has what comes next count as received when the upstream was first seen past a position. Call it between items.
+func (p *packer) date(pos protocol.LSN) {
+	if len(p.walEnds) > 0 {
+		p.Stamp(p.walEnds.Passed(pos))
+	}
 }
 
 // describe adds to the open item's header what a message tells.

@@ -39,7 +39,7 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	ctx, stop := notify.Until(ctx, s.Cluster.Interrupted(), errInterrupted)
 	defer stop()
 	_, before := s.feed.Range()
-	err = errPaused
+	err = cmp.Or(s.awaitRoom(ctx), errPaused)
 	for errors.Is(err, errPaused) {
 		err = s.connectAndStream(ctx)
 	}
@@ -55,8 +55,8 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 func (s *source) noteProblem(cause error) error {
 	problem, code := protocol.Describe(cause), protocol.CodeOf(cause)
 	before := s.feed.Update(func(status *feeds.Status) {
-		status.State, status.Problem = feedback.StreamConnecting, problem
-		if _, oversize := errors.AsType[*oversizeError](cause); oversize || ingest.NoRoom(cause) {
+		status.State, status.Problem, status.CaughtUp = feedback.StreamConnecting, problem, false
+		if _, oversize := errors.AsType[*oversizeError](cause); oversize || ingest.NoRoom(cause) || isParked(cause) {
 			status.State = feedback.StreamPaused
 		}
 		if !code.Transient() {
@@ -67,6 +67,8 @@ func (s *source) noteProblem(cause error) error {
 	switch {
 	case !code.Transient():
 		level, last = zap.ErrorLevel, before.Failure
+	case isParked(cause): // That comes again and again while its consumers catch up.
+		level = zap.DebugLevel
 	case code == protocol.CannotConnectNow: // The WAL stream warns of whatever lasts.
 		level = zap.InfoLevel
 	}
@@ -79,6 +81,9 @@ func (s *source) noteProblem(cause error) error {
 func (s *source) connectAndStream(ctx context.Context) error {
 	checked, err := s.check(ctx)
 	if err != nil {
+		return err
+	}
+	if err := s.noteWALEnd(checked); err != nil {
 		return err
 	}
 	overlap, err := s.overlap(ctx, checked.slot.Confirmed)
@@ -110,6 +115,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		}
 	})
 	packer := newPacker(s.feed.Log().Writer())
+	packer.walEnds = s.feed.Record().WALEnds
 	differs, err := (&comparison{source: s, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
 	switch {
 	case differs != 0:

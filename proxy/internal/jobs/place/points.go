@@ -77,6 +77,11 @@ func (p *Placer) placeOnFeed(
 			return p.placeOnFeed(ctx, pins, wanted)
 		}
 		start, end := feed.Range()
+		if feed.Record().Parked && at == (admin.Point{}) {
+			return nil, 0, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"the feed %q is parked, so it ends in the past, at %s", feed.Slot, end).
+				WithHint("Give a position with --at, or create the slot by SQL through the relay.")
+		}
 		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
 		if err == nil {
 			route := feedback.Route{Feed: feed.ID}

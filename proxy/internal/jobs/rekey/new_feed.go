@@ -42,13 +42,17 @@ func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
 	if err != nil {
 		return nil, err
 	}
+	// A parked feed will not reach a start that lies past its end.
+	if _, end := c.old.Range(); shared != nil && c.old.Record().Parked && shared.Cover().Start > max(end, c.slot.Flushed) {
+		shared = nil
+	}
 	if shared != nil && (len(useful) == 0 || shared.Cover().Start <= useful[0]) {
 		c.endTurn()
 		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
 	}
 	feed, err := c.Creator.Create(ctx, &c.pins, c.conn, c.key, upkeep.Seed{
-		Slot: source, Census: c.old.Record().Census, QuietUntil: identity.Flushed,
+		Slot: source, From: c.old.Record(), QuietUntil: identity.Flushed,
 		Place: func(feed *feeds.Feed) (protocol.LSN, error) { return c.place(ctx, feed, useful, identity) },
 	})
 	c.endTurn()
@@ -76,6 +80,11 @@ func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName
 	names := []protocol.SlotName{c.old.Slot}
 	for _, spare := range c.slot.Logical.Spares {
 		if feed := c.Feeds.Get(spare.Feed); feed.Healthy() && feed.Continues(c.old) {
+			names = append(names, feed.Slot)
+		}
+	}
+	for _, leg := range c.slot.Logical.From(c.slot.Flushed).Legs { // The slot may have left a parked feed there.
+		if feed := c.Feeds.Get(leg.Feed); feed.Record().Parked && feed.Healthy() && feed.Continues(c.old) {
 			names = append(names, feed.Slot)
 		}
 	}
@@ -129,11 +138,18 @@ func (c *change) place(
 			return begin, err
 		}
 	}
-	if _, end := c.old.Range(); !c.old.Healthy() { // It will get no further.
+	// A failed feed gets no further, and a parked one waits for this very consumer. PostgreSQL 18 goes without a
+	// publication until its creation, as it would for a direct slot.
+	parked := c.old.Record().Parked
+	if _, end := c.old.Range(); !c.old.Healthy() || parked && c.conn.MajorVersion() >= 18 {
 		return c.conn.AdvanceLogicalSlot(ctx, feed.Slot, min(end, identity.Flushed))
 	}
-	return 0, protocol.Errorf(protocol.CannotConnectNow,
+	refusal := protocol.Errorf(protocol.CannotConnectNow,
 		"the slot cannot change to these publications until its feed has caught up with their creation")
+	if parked {
+		refusal.Hint = "The slot is parked. Let its consumer catch up with the earlier publications first."
+	}
+	return 0, refusal
 }
 
 // placeInRelay is place for a slot that the upstream relay has. That relay's slots stand further back than it can

@@ -45,7 +45,9 @@ type Options struct {
 	Claims slots.Claims
 	// WALRoom and FeedsRoom are told whether those logs may grow.
 	WALRoom, FeedsRoom *ingest.Room
-	Log                *zap.Logger
+	// Assess is given the logs at the beginning of each pass, so that laggards are parked before the spool is full.
+	Assess func(feedback.SpoolUsage) feedback.CrowdPlan
+	Log    *zap.Logger
 }
 
 // Keeper is safe for concurrent use.
@@ -66,6 +68,8 @@ type Keeper struct {
 	exempted uint64
 	// walExpired is a segment boundary before which all WAL is older than spool.retain.
 	walExpired protocol.LSN
+	// crowd is what Assess has last returned.
+	crowd feedback.CrowdPlan
 	// last is the plan that was last carried out.
 	last feedback.RetentionPlan
 	// feedsTrimmed is the time of the feeds' last routine trim.
@@ -154,9 +158,11 @@ func (k *Keeper) pass(ctx context.Context) error {
 	}
 	retainable := feedback.SpoolUsage{Limit: k.budget.Retainable()}
 	shedErr := k.shed()
+	usage, _ := k.measure(feedback.SpoolUsage{Limit: k.budget.Limit}, false) // The rounds report a failure.
+	k.crowd = k.options.Assess(usage)
 	plan, err := k.trimInRounds(ctx, retainable, routine)
 	err = errors.Join(shedErr, err)
-	if plan.WALFull || plan.FeedsFull {
+	if plan.WALFull || plan.EvictBefore != 0 || plan.FeedsFull {
 		err = errors.Join(err, k.options.Claims.StoreProgress())
 		_, trimErr := k.trimInRounds(ctx, retainable, false)
 		err = errors.Join(err, trimErr)
@@ -164,7 +170,7 @@ func (k *Keeper) pass(ctx context.Context) error {
 		return errors.Join(err, k.enforce(feedback.RetentionPlan{}))
 	}
 	plan, trimErr := k.trimInRounds(ctx, feedback.SpoolUsage{
-		Limit: k.budget.Limit, Evict: k.config.Load().WhenFull == config.Evict, Residue: k.last.Residue,
+		Limit: k.budget.Limit, Residue: k.last.Residue,
 		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
 	}, false)
 	return errors.Join(err, trimErr, k.enforce(plan))
@@ -190,7 +196,7 @@ func (k *Keeper) trimInRounds(
 	for {
 		// A log whose age cannot be read is not trimmed by age, but the size limit still holds.
 		usage, ageErr := k.measure(terms, routine)
-		plan, trimErr := k.trim(ctx, usage)
+		plan, trimErr := k.trim(ctx, usage.Without(k.crowd.Frozen))
 		err = errors.Join(err, ageErr, trimErr)
 		if plan.Again == feedback.NoSacrifice {
 			return plan, err
@@ -248,14 +254,14 @@ func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feed
 		return plan.Starts
 	})
 	defer endTrim()
+	if start := plan.Starts[0]; start > usage.WAL.Expired {
+		k.noteTrim(k.options.Spool.WAL().View().ReceivedAt(start - 1))
+	}
+	if usage.SegmentSize != 0 { // Its remnants can shrink while its start stays.
+		err = k.options.Spool.WAL().Trim(plan.Starts[0], usage.WAL.Kept...)
+	}
 	for id, start := range plan.Starts {
-		switch feed := k.options.Feeds.Get(id); {
-		case id == 0:
-			if start > usage.WAL.Expired {
-				k.noteTrim(k.options.Spool.WAL().View().ReceivedAt(start - 1))
-			}
-			err = errors.Join(err, k.options.Spool.WAL().Trim(start))
-		case feed != nil:
+		if feed := k.options.Feeds.Get(id); feed != nil {
 			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error {
 				early := func(f feedback.FeedUsage) bool { return f.ID == id && f.Unretained != 0 }
 				if plan.Again == feedback.FeedsSacrificed || plan.FeedsFull || slices.ContainsFunc(usage.Feeds, early) {
@@ -278,7 +284,7 @@ func (k *Keeper) enforce(plan feedback.RetentionPlan) (err error) {
 			"and their last transactions alone fill it", zap.Uint64("bytes", plan.Residue))
 	}
 	k.last = plan
-	k.options.WALRoom.Set(plan.WALFull, k.byVolume)
+	k.options.WALRoom.Set(plan.WALFull || k.crowd.Waits[0], k.byVolume)
 	k.options.FeedsRoom.Set(plan.FeedsFull, k.byVolume)
 	if plan.EvictBefore != 0 {
 		err = k.options.Claims.EvictBefore(plan.EvictBefore)

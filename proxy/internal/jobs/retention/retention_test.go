@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
@@ -18,8 +19,10 @@ var longAgo = time.Now().Add(-1000 * time.Hour)
 
 func newKeeper(t *testing.T, r *st.Relay) *Keeper {
 	t.Helper()
+	st.Must(t, r.Slots.Apply(&r.Config))
 	k, err := New(r.Config.Spool, Options{
 		Spool: r.Spool, Feeds: r.Feeds, Claims: r.Claims, Log: r.Log,
+		Assess:  func(feedback.SpoolUsage) feedback.CrowdPlan { return feedback.CrowdPlan{} },
 		WALRoom: ingest.NewRoom(r.Spool), FeedsRoom: ingest.NewRoom(r.Spool),
 	})
 	st.Must(t, err)
@@ -89,7 +92,7 @@ func TestAFeedThatHasYetToGetItsSlotIsLeftWhole(t *testing.T) {
 }
 
 // overTheLimit returns a relay with eight recent segments of WAL, and room for four.
-func overTheLimit(t *testing.T, whenFull config.WhenFull) (*st.Relay, *Keeper) {
+func overTheLimit(t *testing.T, whenFull feedback.WhenFull) (*st.Relay, *Keeper) {
 	r := st.Open(t)
 	for range 8 { // Each segment gets a table of its own, since a trim frees only whole tables at once.
 		r.WriteWAL(1, time.Now())
@@ -99,8 +102,8 @@ func overTheLimit(t *testing.T, whenFull config.WhenFull) (*st.Relay, *Keeper) {
 }
 
 func TestAtTheLimitRetainedWALGoesBeforeAnySlotSuffers(t *testing.T) {
-	r, k := overTheLimit(t, config.Evict)
-	k.Apply(config.Spool{MaxSize: 7 * uint64(segment), Retain: time.Hour, WhenFull: config.Evict})
+	r, k := overTheLimit(t, feedback.EvictWhenFull)
+	k.Apply(config.Spool{MaxSize: 7 * uint64(segment), Retain: time.Hour})
 	r.Add(st.Physical("dropped", segment))
 	r.Drop("dropped")
 	r.Add(st.Physical("s", 8*segment))
@@ -114,7 +117,7 @@ func TestAtTheLimitRetainedWALGoesBeforeAnySlotSuffers(t *testing.T) {
 }
 
 func TestASlotAtTheLimitPausesTheWALStreamUntilItCatchesUp(t *testing.T) {
-	r, k := overTheLimit(t, config.Wait)
+	r, k := overTheLimit(t, feedback.WaitWhenFull)
 	r.Add(st.Physical("s", 2*segment))
 
 	runPass(t, k)
@@ -128,7 +131,7 @@ func TestASlotAtTheLimitPausesTheWALStreamUntilItCatchesUp(t *testing.T) {
 }
 
 func TestEvictionStopsOnceTheSpoolFits(t *testing.T) {
-	r, k := overTheLimit(t, config.Evict)
+	r, k := overTheLimit(t, feedback.EvictWhenFull)
 	names := []protocol.SlotName{"first", "second", "spared"}
 	for i, pos := range []protocol.LSN{segment, 2 * segment, 7 * segment} {
 		r.Add(st.Physical(names[i], pos))
@@ -150,7 +153,7 @@ func TestFullFeedsPauseBeforeASlotIsEvicted(t *testing.T) {
 	r.Commit(feed, 1, 3, time.Now())
 	r.Add(st.Logical("s", queuetest.Start, feed.ID))
 	r.Restart() // The log's size counts only what has left its memtable.
-	r.Config.Spool.MaxSize, r.Config.Spool.WhenFull = 4, config.Evict
+	r.Config.Spool.MaxSize, r.Config.Spool.WhenFull = 4, feedback.EvictWhenFull
 	k := newKeeper(t, r)
 
 	runPass(t, k)

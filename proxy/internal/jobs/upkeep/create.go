@@ -34,8 +34,9 @@ type Seed struct {
 	// Place advances the feed's copy of that slot to where the feed is to begin, and returns that.
 	// Without it the feed begins where Slot stands.
 	Place func(feed *feeds.Feed) (begin protocol.LSN, err error)
-	// Census may be that of another feed in the database, which the new one then continues.
-	Census feedback.Census
+	// From may be the record of the feed that the new one's slots come from. The new one then continues its census, and
+	// is parked if that feed is, since it begins as far behind.
+	From catalog.Feed
 	// QuietUntil goes into the feed's record.
 	QuietUntil protocol.LSN
 }
@@ -46,7 +47,9 @@ func (c *Creator) Create(
 	ctx context.Context, pins *feeds.Pins, conn *upstream.Conn, key catalog.FeedKey, seed Seed,
 ) (*feeds.Feed, error) {
 	c.Room.makeRoomForFeed(ctx)
-	f, err := c.recordIntent(ctx, pins, conn, catalog.Feed{Key: key, Census: seed.Census, QuietUntil: seed.QuietUntil})
+	f, err := c.recordIntent(ctx, pins, conn, catalog.Feed{
+		Key: key, Census: seed.From.Census, Parked: seed.From.Parked, WALEnds: seed.From.WALEnds, QuietUntil: seed.QuietUntil,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -28,7 +28,7 @@ var errMergeHarms = errors.New("the merge would no longer be harmless")
 
 // survivorFor returns a feed with the same key that a feed is to be merged into, or nil.
 func (k *Keeper) survivorFor(feed *feeds.Feed) *feeds.Feed {
-	if feed.Record().Phase != feedback.FeedReceiving {
+	if record := feed.Record(); record.Phase != feedback.FeedReceiving || record.Parked {
 		return nil
 	}
 	for _, other := range k.Feeds.Healthy(feed.Key()) {
@@ -94,7 +94,7 @@ func (k *Keeper) merge(ctx context.Context, feed, survivor *feeds.Feed) error {
 	var pins feeds.Pins
 	defer pins.Release()
 	pinned := pins.TryAdd(survivor)
-	if !pinned || feed.Record().Phase != feedback.FeedReceiving {
+	if !pinned || feed.Record().Phase != feedback.FeedReceiving || survivor.Record().Parked {
 		return nil
 	}
 	replacement := k.replacement(survivor, feed, k.Claims.Needs())

@@ -20,9 +20,11 @@ func (k *Keeper) life(feed *feeds.Feed) feedback.FeedLife {
 	}
 	record := feed.Record()
 	_, end := feed.Range()
+	// A parked feed is not kept for a dropped slot, since the upstream is to let go of that slot's WAL.
+	kept := time.Now().Before(record.KeepUntil) && !record.Parked
 	return feedback.FeedLife{
 		Phase: record.Phase, Healthy: feed.Healthy(), Salvaging: record.Salvage != nil && record.Salvage.Running,
-		Kept: time.Now().Before(record.KeepUntil), End: end, Ack: k.Ack, Use: k.Claims.UseOf(feed.ID),
+		Kept: kept, End: end, Ack: k.Ack, Use: k.Claims.UseOf(feed.ID),
 	}
 }
 

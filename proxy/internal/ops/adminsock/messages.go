@@ -12,6 +12,7 @@ const (
 	AdoptSlotPath   = "/slot/adopt"
 	ReleaseSlotPath = "/slot/release"
 	SetDelayPath    = "/slot/delay"
+	SetQuotaPath    = "/slot/quota"
 	PausePath       = "/slot/pause"
 	ResumePath      = "/slot/resume"
 	DropFeedPath    = "/feed/drop"

@@ -3,6 +3,7 @@ package check
 import (
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -63,6 +64,8 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	case f.Status != nil && !f.knows(slot):
 		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it",
 			"Unless another relay uses it, "+slot.drop()), true
+	case slot.Invalidated && f.Dialer.IsParkingSlot(slot.Name): // The relay drops it, and reports its parked slot as lost.
+		return admin.Finding{}, false
 	case slot.Invalidated && suffix == "":
 		return slot.found(admin.Failure, "is invalidated",
 			"The relay makes a new one if the upstream still has the WAL. "+
@@ -85,8 +88,15 @@ func (f *facts) knows(slot upstreamSlot) bool {
 	if slot.Name == f.Dialer.Name() {
 		return f.Config.Upstream.Physical && !f.mirror()
 	}
+	if f.Dialer.IsParkingSlot(slot.Name) {
+		parkedOnIt := func(s admin.Slot) bool { return s.Parked != nil && s.Parked.UpstreamSlot == slot.Name }
+		return f.mirror() || slices.ContainsFunc(f.Status.Slots, parkedOnIt)
+	}
 	return slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
 }
+
+// relaySuffix matches the end of the name of another relay's slot for a feed, or for a parked slot.
+var relaySuffix = regexp.MustCompile(`_[fp][0-9]+$`)
 
 // judgeOtherSlot judges an upstream slot that does not have one of the relay's names. It may be the namesake of a slot
 // in the relay. is reports whether there is a finding.
@@ -114,6 +124,10 @@ func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	hint := "Start its consumer"
 	if feedback.WhyNotAdopt(slot.ServerSlot) == "" {
 		hint += ", or run walrelay slot adopt " + string(slot.Name)
+	}
+	if relaySuffix.MatchString(string(slot.Name)) {
+		return slot.found(admin.Warning, "is inactive, and holds WAL",
+			"It may be that of a slot which is parked in another relay. See that relay's status before you drop it."), true
 	}
 	return slot.found(admin.Warning, "is inactive, and holds WAL",
 		hint+". If the consumer is gone for good, "+slot.drop()), true

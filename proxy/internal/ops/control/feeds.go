@@ -37,7 +37,7 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		}
 		return err
 	})
-	feed.Unmoved = status.Unmoved
+	feed.Unmoved, feed.UpstreamLSN = status.Unmoved, record.WALEnds.Last()
 	switch {
 	case record.Phase == feedback.FeedSetAside:
 		feed.State = string(record.Phase)
@@ -52,6 +52,8 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		feed.State, feed.Problem = string(record.Phase), status.Problem
 	case status.Failure != nil:
 		feed.State = "failed"
+	case f.Waits() && status.State == feedback.StreamPaused:
+		feed.State = "parked"
 	case len(feed.Slots) == 0 && time.Now().Before(record.KeepUntil):
 		feed.KeptUntil = record.KeepUntil
 		feed.Note = fmt.Sprintf("it has no slots, but takes one on the upstream "+

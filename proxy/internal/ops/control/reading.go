@@ -2,6 +2,8 @@ package control
 
 import (
 	"context"
+	"errors"
+	"fmt"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -67,7 +69,17 @@ func (s *Server) read(name protocol.SlotName, use func(*reading) error) error {
 	if err := r.refresh(); err != nil {
 		return err
 	}
-	return use(r)
+	err = use(r)
+	if missing, is := errors.AsType[notFoundError](err); is && r.Parked && !missing.running {
+		return missing.cause.WithDetail("%s", r.unseen()).
+			WithHint("A stop point by --time or --lsn also holds there. To see the rest, raise the limit that parks the slot.")
+	}
+	return err
+}
+
+// unseen says which part of a parked slot's queue cannot be read.
+func (r *reading) unseen() string {
+	return fmt.Sprintf("The slot is parked, so its transactions from %s on are still on the upstream.", r.End)
 }
 
 // refresh looks again at where the queue begins and ends, and at what the consumer has. It does no I/O.

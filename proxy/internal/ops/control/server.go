@@ -22,6 +22,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
 	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
@@ -53,6 +54,7 @@ type Server struct {
 	Placer       *place.Placer
 	Upkeep       *upkeep.Keeper
 	Present      present.Waiter
+	Overflow     *overflow.Keeper
 	Retention    *retention.Keeper
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager
@@ -80,6 +82,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.ReleaseSlotPath, s.releaseSlot)
 	handle(mux, adminsock.DropFeedPath, s.dropFeed)
 	handle(mux, adminsock.SetDelayPath, s.setDelay)
+	handle(mux, adminsock.SetQuotaPath, s.setQuota)
 	handle(mux, adminsock.PausePath, s.pause)
 	handle(mux, adminsock.ResumePath, s.resume)
 	handle(mux, adminsock.StopBeforePath, s.stopBefore)

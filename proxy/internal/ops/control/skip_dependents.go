@@ -27,6 +27,8 @@ type dependents struct {
 	more bool
 	// coarse says that the rows past maxFollowedRows were not told apart by their keys.
 	coarse bool
+	// unseen, unless it is empty, says which part of the queue could not be searched.
+	unseen string
 }
 
 // searching lets one search for dependents run at a time, since each may need much memory.
@@ -42,6 +44,9 @@ func (r *reading) findDependents(
 	defer searching.Unlock()
 	if err := r.refresh(); err != nil {
 		return found, err
+	}
+	if r.Parked {
+		found.unseen = r.unseen()
 	}
 	if r.gate.SkipsFrom(r.applied) > r.gate.SkipsFrom(first) {
 		first = r.applied
@@ -109,7 +114,7 @@ func addChanges(
 // judge refuses an edit that has dependents, unless it is forced or a dry run, in which case it warns of them.
 func (d dependents) judge(st steering, action audit.Action, force bool) error {
 	if len(d.transactions) == 0 {
-		return nil
+		return d.judgeUnseen(st, action, force)
 	}
 	st.outcome.Dependents = d.transactions
 	var names []string
@@ -137,6 +142,23 @@ func (d dependents) judge(st steering, action audit.Action, force bool) error {
 			WithDetail("They are in %s. The consumer would fail on them, miss their rows, "+
 				"or get the skipped values with them.", list).
 			WithHint("Skip those too, or add --force and mend the consumer's rows yourself. --dry-run lists them.")
+	}
+	return nil
+}
+
+// judgeUnseen is judge for an edit that has no known dependents. A skip may still have some that are not spooled.
+func (d dependents) judgeUnseen(st steering, action audit.Action, force bool) error {
+	switch {
+	case d.unseen == "", action != audit.Skip:
+	case st.DryRun && !force:
+		st.warn("without --force this is refused, since later changes cannot be checked. %s", d.unseen)
+	case force:
+		st.Record(action, "forced, although later changes could not be checked")
+		st.warn("later changes may build on skipped ones. %s", d.unseen)
+	default:
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot skip that: the relay cannot tell whether later changes build on it").WithDetail("%s", d.unseen).
+			WithHint("Raise the limit that parks the slot. Or add --force, and compare the consumer's rows afterwards.")
 	}
 	return nil
 }

@@ -70,6 +70,9 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
 		Progress: s.progressOf(info, info.Flushed, info.Replayed, info.Horizon), Note: info.Note,
 	}
+	if info.Phase != feedback.SlotAbsent {
+		slot.Room = s.room(info.Slot)
+	}
 	if info.Queue != nil {
 		slot.Gate, slot.Resent = gateStatus(info), resentStatus(info)
 	}

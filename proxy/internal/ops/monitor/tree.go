@@ -191,7 +191,7 @@ func feedTone(feed admin.Feed) tone {
 		return good
 	case "failed", "paused":
 		return bad
-	case "connecting", "set_aside":
+	case "connecting", "parked", "set_aside":
 		return warning
 	}
 	return plain

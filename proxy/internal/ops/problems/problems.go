@@ -54,7 +54,7 @@ var (
 	runningRules = []rule{
 		notServing, upstreamState, upstreamWarnings, behindUpstream,
 		damage, filling, retainGivenUp, feedStates,
-		slotStates, slotsOnUpstream, missingSlots, slowSlots, stuckXmins,
+		slotStates, parkedSlots, slotsOnUpstream, missingSlots, slowSlots, stuckXmins,
 		standIns, awaitedSlots, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,
 		reloads, certificate, staleVerifiers,

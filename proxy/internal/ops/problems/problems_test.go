@@ -128,7 +128,7 @@ var judgements = []struct {
 	{"a feed set aside", feedIs("set_aside", nil), "warning feed_set_aside", "feed drop hub_f1"},
 	{"a feed's warning", func(f *Facts) { f.Status.Feeds[0].Warning = "beware" }, "warning feed_warning", "beware"},
 
-	{"an evicted slot", func(f *Facts) { f.Status.Slots[0].State = admin.Invalidated }, "failure slot_lost", "size limit"},
+	{"an evicted slot", func(f *Facts) { f.Status.Slots[0].State = admin.Invalidated }, "failure slot_lost", "fitted"},
 	{"a diverged slot", func(f *Facts) { f.Status.Slots[0].State = admin.Forked }, "failure slot_lost", "diverged"},
 	{"a hold", func(f *Facts) {
 		f.Status.Slots[0].Gate = &admin.Gate{Hold: &admin.Hold{Ref: admin.Ref{XID: 7}, Cause: "a rule"}}
@@ -164,8 +164,16 @@ var judgements = []struct {
 		"warning behind_upstream", "2048 MB"},
 	{"a feed far behind", func(f *Facts) { f.Status.Spool.EndLSN, f.Status.Feeds[0].EndLSN = 2<<30, 1 },
 		"warning behind_upstream", "feed hub_f1"},
-	{"a spool that is full of retained WAL", holding(79), "", ""},
-	{"a spool that consumers fill", holding(82), "warning spool_filling", "of 100 bytes"},
+	{"a spool that is full of retained WAL", holding(49), "", ""},
+	{"a spool that consumers fill", holding(52), "warning spool_filling", "of 100 bytes"},
+	{"a parked feed", feedIs("parked", refusal), "", ""},
+	{"a parked slot", func(f *Facts) {
+		f.Status.Upstream.EndLSN, f.Status.Slots[0].Parked = 3<<20, &admin.Parked{UpstreamSlot: "hub_p1", FromLSN: 1 << 20}
+	}, "warning slot_parked", "on the slot hub_p1; That is at least 2048 kB"},
+	{"a parked slot that the upstream gave up", func(f *Facts) { f.Status.Slots[0].Parked = &admin.Parked{FromLSN: 1} },
+		"failure slot_lost", "drain the spool up to 0/1"},
+	{"a laggard that cannot be parked", func(f *Facts) { f.Status.Slots[0].Obstacle = refusal },
+		"failure cannot_park", "every physical consumer has to wait once it has filled the spool: message"},
 	{"29 minutes idle", func(f *Facts) { f.Status.Slots[0].InactiveSince = now.Add(-29 * time.Minute) }, "", ""},
 	{"30 minutes idle", func(f *Facts) { f.Status.Slots[0].InactiveSince = now.Add(-30 * time.Minute) },
 		"warning slot_inactive", "since 2029-12-31 23:30"},

@@ -45,7 +45,10 @@ func lostSlot(slot admin.Slot) (p admin.Problem, lost bool) {
 	p.Remedy = "Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew."
 	switch {
 	case slot.State == admin.Invalidated:
-		p.Cause += "it was invalidated when the spool reached its size limit"
+		p.Cause += "it was invalidated when it no longer fitted into the spool"
+	case slot.Parked != nil && slot.Parked.UpstreamSlot == "":
+		p.Cause += "it was parked, and the upstream has invalidated or dropped the slot that kept its WAL"
+		p.Detail = fmt.Sprintf("Its consumer can still drain the spool up to %s.", slot.Parked.FromLSN)
 	case slot.State == admin.Forked:
 		p.Cause += "it has diverged from the new primary"
 		p.Detail, p.Remedy = slot.Note, "Copy its tables again under a new slot, or undo those transactions and rewind it."

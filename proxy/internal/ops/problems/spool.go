@@ -19,14 +19,15 @@ func damage(f Facts) (list []admin.Problem) {
 }
 
 // filling goes by what consumers hold, since what is there only for spool.retain gives way at the limit.
+// It warns well before the first slot is parked.
 func filling(f Facts) []admin.Problem {
 	needed, capacity := f.Status.Needed(), f.Status.Spool.SizeBytes+f.Status.Spool.Room()
-	if needed <= capacity/5*4 {
+	if needed <= capacity/2 {
 		return nil
 	}
 	return []admin.Problem{{
 		Kind: admin.KindSpoolFilling, Level: admin.Warning, Subject: "spool",
-		Cause:  "consumers hold more than 80% of what the spool can take",
+		Cause:  "consumers hold more than half of what the spool can take",
 		Detail: fmt.Sprintf("They hold about %s of %s.", units.FormatSize(needed), units.FormatSize(capacity)),
 		Remedy: makeRoom,
 	}}
@@ -57,6 +58,7 @@ func feedStates(f Facts) (list []admin.Problem) {
 			p.Remedy = "Let its consumers drain the spool, then drop their slots and copy their tables again."
 		case feed.State == "paused":
 			p.Kind, p.Level, p.Cause, p.Remedy = admin.KindSpoolFull, admin.Failure, subject+" is paused", makeRoom
+		case feed.State == "parked": // Its slots have the problem.
 		case feed.State == "set_aside":
 			p.Kind, p.Cause = admin.KindFeedSetAside, subject+" has transactions that a promotion lost"
 			p.Remedy = fmt.Sprintf("Read them with walrelay queue list %s, and then run walrelay feed drop %[1]s.", feed.Name)

@@ -1,6 +1,7 @@
 package sender
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -113,8 +114,9 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 			// A consumer past the timeline's end can still follow, if all that it got beyond the end is part of a record.
 		case st.pos >= next.Begin:
 			return nil
-		case st.pos < view.Start():
-			err = st.sendFromUpstream(ctx, view, min(view.Start(), next.Begin))
+		case st.pos < view.Start() && !view.Has(st.pos):
+			remnant, _ := view.Remnants().Next(st.pos)
+			err = st.sendFromUpstream(ctx, view, min(cmp.Or(remnant.From, view.Start()), next.Begin))
 		case st.pos < view.End():
 			st.endBackfill()
 			err = st.sendFromSpool(view, next.Begin)
@@ -253,7 +255,7 @@ func (st *physicalStream) sendSmall(view *wal.View, limit protocol.LSN, size int
 
 // unlessTrimmed returns the error of a read, unless the stream's position was trimmed meanwhile.
 func (st *physicalStream) unlessTrimmed(err error) error {
-	if errors.Is(err, damage.ErrMissing) && st.pos < st.wal.View().Start() {
+	if errors.Is(err, damage.ErrMissing) && !st.wal.View().Has(st.pos) {
 		return nil
 	}
 	return err

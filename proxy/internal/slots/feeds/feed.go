@@ -66,12 +66,18 @@ type Status struct {
 	Acknowledged protocol.LSN
 	// Unmoved says why the upstream slot cannot be moved while the stream abstains.
 	Unmoved *protocol.Error
+	// Waits says that the feed is parked, or about to be, and has no room.
+	Waits bool
+	// Attended says that one of its slots has a consumer.
+	Attended bool
+	// CaughtUp says that its stream is near the upstream's present.
+	CaughtUp bool
 }
 
 func newFeed(s *Set, record catalog.Feed) *Feed {
 	f := &Feed{
 		ID: record.ID, Slot: s.options.SlotName(record.ID), ClaimsChanged: notify.NewSignal(), set: s,
-		status: Status{State: feedback.StreamConnecting, Since: time.Now()},
+		status: Status{State: feedback.StreamConnecting, Since: time.Now(), Waits: record.Parked},
 	}
 	if record.Salvage != nil {
 		f.status.Failure = record.Salvage.Problem
@@ -246,6 +252,9 @@ func (f *Feed) EndHistory() {
 func (f *Feed) Healthy() bool {
 	return f.record.Load().Phase == feedback.FeedReceiving && f.Status().Failure == nil
 }
+
+// Waits reports whether the feed's slots leave it no room.
+func (f *Feed) Waits() bool { return f.Status().Waits }
 
 // Cover returns what the feed can offer a slot now.
 func (f *Feed) Cover() feedback.Cover {

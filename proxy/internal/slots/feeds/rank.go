@@ -10,7 +10,7 @@ func ByDrawbacks(a, b *Feed) int {
 
 // drawbacks has a bit for each thing that could keep a feed from standing in. The worst is the highest.
 func drawbacks(f *Feed) (rank int) {
-	for _, has := range []bool{!f.Healthy(), f.Key().NoOrigin, f.Key().Binary, !f.Key().Messages} {
+	for _, has := range []bool{!f.Healthy(), f.Record().Parked, f.Key().NoOrigin, f.Key().Binary, !f.Key().Messages} {
 		rank <<= 1
 		if has {
 			rank++

@@ -130,8 +130,11 @@ func (s *Set) inPhase(phase feedback.FeedPhase) []*Feed {
 func (s *Set) Receiving() []*Feed { return s.inPhase(feedback.FeedReceiving) }
 
 // Healthy returns the feeds with that key that are receiving and have not failed, those that reach back furthest first.
+// It leaves out parked ones, on which a slot would wait for another.
 func (s *Set) Healthy(key catalog.FeedKey) []*Feed {
-	healthy := slices.DeleteFunc(s.List(), func(f *Feed) bool { return !f.Serves(key) || !f.Healthy() })
+	healthy := slices.DeleteFunc(s.List(), func(f *Feed) bool {
+		return !f.Serves(key) || !f.Healthy() || f.Record().Parked
+	})
 	slices.SortStableFunc(healthy, func(a, b *Feed) int { return cmp.Compare(a.Cover().Start, b.Cover().Start) })
 	return healthy
 }

@@ -1,0 +1,131 @@
+package overflow
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool/catalog"
+)
+
+// levelPatience is how long a new feed gets to come level with the one whose slots it is to take.
+const levelPatience = 2 * time.Second
+
+// split parks a feed, and has some of its slots go on from another feed. If they cannot, the feed is parked all the
+// same: then only those wait, and not every consumer of the relay.
+func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protocol.SlotName) error {
+	feed := k.Feeds.Get(id)
+	if feed == nil {
+		return nil
+	}
+	movers = slices.DeleteFunc(slices.Clone(movers), func(name protocol.SlotName) bool {
+		record := k.Slots.Record(name)
+		return !record.Fed() || !record.Logical.EndsIn(id)
+	})
+	if k.Cluster.Synchrony().Standbys.Has(string(feed.Slot)) {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"synchronous_standby_names names the feed %q, so commits would wait if it were parked", feed.Slot).
+			WithHint("Name the relay there instead, or a consumer.")
+	}
+	var (
+		pins      feeds.Pins
+		successor *feeds.Feed
+		obstacle  error
+	)
+	defer pins.Release()
+	if len(movers) > 0 {
+		successor, obstacle = k.successor(ctx, &pins, feed, movers)
+	}
+	if successor != nil && !comesLevel(ctx, successor, feed) {
+		obstacle = protocol.Errorf(protocol.CannotConnectNow,
+			"the feed %q has yet to catch up with the feed %q", successor.Slot, feed.Slot)
+		successor = nil
+	}
+	unlock, err := feed.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if k.Feeds.Get(id) != feed || feed.Record().Phase != feedback.FeedReceiving {
+		return nil
+	}
+	if successor != nil && successor.Continues(feed) {
+		if err := k.Backlogs.HandOn(ctx, movers, id, successor.ID); err != nil {
+			return err
+		}
+		k.Log.Info("slots go on from another feed, so as not to wait for one that is far behind",
+			feed.Field(), zap.String("to", string(successor.Slot)), zap.Int("slots", len(movers)))
+	}
+	if feed.Record().Parked {
+		return obstacle
+	}
+	k.Log.Warn("parking a feed whose slots are far behind; the upstream keeps the rest of their changes", feed.Field())
+	return errors.Join(obstacle, feed.Store(func(r *catalog.Feed) { r.Parked = true }))
+}
+
+// successor pins and returns a feed with the same key that starts no later than a feed ends, or than some of its slots
+// stand. It makes one if there is none.
+func (k *Keeper) successor(
+	ctx context.Context, pins *feeds.Pins, feed *feeds.Feed, movers []protocol.SlotName,
+) (*feeds.Feed, error) {
+	var own feeds.Pins
+	defer own.Release()
+	if err := own.Add(ctx, feed); err != nil || !feed.Healthy() {
+		return nil, err
+	}
+	conn, err := k.Control.Logical(ctx, feed.Key())
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	if _, _, err := k.Streams.Verify(ctx, feed, conn.Conn); err != nil {
+		return nil, err
+	}
+	record := feed.Record()
+	_, end := feed.Range()
+	existing, err := pins.AddBest(ctx, func() []*feeds.Feed {
+		return slices.DeleteFunc(k.Feeds.Healthy(feed.Key()), func(other *feeds.Feed) bool {
+			return other == feed || !other.Continues(feed) || other.Cover().Start > end
+		})
+	})
+	if existing != nil || err != nil {
+		return existing, err
+	}
+	// The slots stay on the old feed as far as it goes now, so nothing is decoded twice and no delay begins anew.
+	// A feed that began past the guard could begin past a fork.
+	begin := min(end, k.Guard.State().Limit(record.History))
+	if oldest := k.Backlogs.Position(movers, feed.ID); oldest > end { // They have come from another feed, or server.
+		begin = oldest
+	}
+	return k.Creator.Create(ctx, pins, conn.Conn, feed.Key(), upkeep.Seed{
+		Slot: feed.Slot, From: record, QuietUntil: record.QuietUntil,
+		Place: func(next *feeds.Feed) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, next.Slot, begin) },
+	})
+}
+
+// comesLevel reports whether a successor gets all that a feed has now. Until then a slot would lose by moving there.
+func comesLevel(ctx context.Context, successor, feed *feeds.Feed) bool {
+	ctx, cancel := context.WithTimeout(ctx, levelPatience)
+	defer cancel()
+	_, end := feed.Range()
+	successor.Await(ctx, end)
+	_, reached := successor.Range()
+	return reached >= end
+}
+
+// unpark makes a parked feed an ordinary one, which other slots may join, and which may be merged.
+func (k *Keeper) unpark(id feedback.FeedID) error {
+	feed := k.Feeds.Get(id)
+	if feed == nil || !feed.Record().Parked {
+		return nil
+	}
+	k.Log.Info("a parked feed has caught up", feed.Field())
+	return feed.Store(func(r *catalog.Feed) { r.Parked, r.WALEnds = false, nil })
+}
