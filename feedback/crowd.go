@@ -72,6 +72,8 @@ type CrowdPlan struct {
 	Park, Unpark []protocol.SlotName
 	// Evict has the slots that are past a limit of their own.
 	Evict []protocol.SlotName
+	// WALRoom is how large a backlog of WAL may be and still be well clear of being parked.
+	WALRoom uint64
 }
 
 // crowding is a Crowd with its measurements, and the plan as far as it is made.
@@ -92,6 +94,7 @@ type crowding struct {
 // Plan decides which backlogs are parked, and which go on.
 func (c Crowd) Plan() CrowdPlan {
 	m := c.measure()
+	m.WALRoom = minus(easedFrom(m.allowance(m.frozen)), m.growing-m.needs[0])
 	crowded := m.crowdedLogs()
 	for _, id := range slices.Sorted(maps.Keys(m.byLog)) {
 		if id == 0 {
@@ -226,8 +229,7 @@ func (m *crowding) planWAL(crowded bool) {
 // fitsAgain reports whether there is room for the whole backlog of a parked physical slot.
 func (m *crowding) fitsAgain(b Backlog) bool {
 	size := m.SizeOf(0, b.Span)
-	fits := m.growing-m.needs[0]+size <= easedFrom(m.allowance(m.frozen))
-	return !m.nearQuota(b) && (fits || size <= easedFrom(m.least()))
+	return !m.nearQuota(b) && size <= max(m.WALRoom, easedFrom(m.least()))
 }
 
 func (m *crowding) planGrowingFeed(id FeedID, crowded bool) {

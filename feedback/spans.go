@@ -66,3 +66,10 @@ func (s Spans) Has(pos protocol.LSN) bool {
 	next, found := s.Next(pos)
 	return found && next.From <= pos
 }
+
+// StepBack returns the whole segments that a log is to fetch next, so that its start comes to reach a position. They
+// are at most limit bytes, or else one segment.
+func StepBack(start, to protocol.LSN, size protocol.SegmentSize, limit uint64) Span {
+	step := max(size.Floor(protocol.LSN(limit)), protocol.LSN(size))
+	return Span{From: max(size.Floor(to), start-min(start, step)), To: start}
+}

@@ -36,3 +36,20 @@ func TestSpansBehaveAsSetsOfPositions(t *testing.T) {
 		}
 	})
 }
+
+func TestAStepBackHasWholeSegments(t *testing.T) {
+	const mb = 1 << 20
+	for name, c := range map[string]struct {
+		to, from protocol.LSN
+		limit    uint64
+	}{
+		"as many as fit":           {to: 1, limit: 3*mb + 5, from: 7 * mb},
+		"at least one":             {to: 1, limit: 0, from: 9 * mb},
+		"no further than needed":   {to: 8*mb + 5, limit: 64 * mb, from: 8 * mb},
+		"not before the first one": {to: 1, limit: 64 * mb, from: 0},
+	} {
+		if got, want := StepBack(10*mb, c.to, mb, c.limit), (Span{From: c.from, To: 10 * mb}); got != want {
+			t.Errorf("%s: got %v, want %v", name, got, want)
+		}
+	}
+}

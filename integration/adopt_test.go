@@ -111,6 +111,45 @@ func TestAnAdoptedStandbysSlotKeepsItsWALAndItsXmin(t *testing.T) {
 	equal(t, "the rows of the standby's query", digest, snapshot.digest)
 }
 
+func TestAnAdoptionFetchesTheWALFromBeforeTheRelayBegan(t *testing.T) {
+	w := newWorld(t)
+	primary := bulkPublisher(w)
+	original(primary, "laggard")
+	from := primary.LSN(harness.SlotQuery("laggard", "restart_lsn"))
+	writeBulk(primary, 9)
+	end := primary.WriteSegments(2)
+	want := walOf(w, primary, from, end)
+	first := w.Relay(primary, append([]string{waitForMirror}, tightSpool...)...)
+	mirror := w.Mirror(first, "second")
+	equal(t, "the spool lacks the slot's WAL", first.Status().Spool.StartLSN > from+8<<20, true)
+
+	first.Run("slot", "adopt", "laggard")
+
+	first.Kill()
+	primary.Expect(harness.SlotQuery("laggard", "count(*)"), "0")
+	primary.RemoveWAL()
+	mirror.Run("mirror", "promote")
+	mirror.Crash()
+	contains(t, mirror.Run("verify"), "no damage")
+	expectWAL(t, w, mirror, from, want)
+}
+
+func TestASlotWhoseWALDoesNotFitIsNotAdopted(t *testing.T) {
+	w := newWorld(t)
+	primary := bulkPublisher(w)
+	original(primary, "laggard")
+	from := primary.LSN(harness.SlotQuery("laggard", "restart_lsn"))
+	writeBulk(primary, 40)
+	relay := w.Relay(primary, tightSpool...)
+	start := relay.Status().Spool.StartLSN
+
+	contains(t, relay.Refused("slot", "adopt", "laggard"), "does not fit into the spool")
+
+	primary.Expect(harness.SlotQuery("laggard", "restart_lsn"), from.String())
+	relay.Await("has trimmed what it fetched", func(s admin.Status) bool { return s.Spool.StartLSN >= start })
+	relay.AwaitDurable(primary.Insert(1))
+}
+
 func TestAdoptionEndsATakeoverThatItsConsumerLeft(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary()
@@ -131,9 +170,7 @@ func TestAdoptionEndsATakeoverThatItsConsumerLeft(t *testing.T) {
 
 func TestARefusedAdoptionLeavesTheSlotAsItIs(t *testing.T) {
 	w := newWorld(t)
-	publisher := w.Publisher("max_replication_slots = 6")
-	original(publisher, "old")
-	publisher.WriteSegments(2)
+	publisher := w.Publisher("max_replication_slots = 5")
 	relay := w.Relay(publisher)
 	relay.Run("slot", "create", "ours")
 	publisher.Exec("SELECT pg_create_logical_replication_slot('decoder', 'test_decoding')")
@@ -146,7 +183,6 @@ func TestARefusedAdoptionLeavesTheSlotAsItIs(t *testing.T) {
 
 	for cause, args := range map[string][]string{
 		"does not exist":                   {"absent"},
-		"only the upstream has":            {"old"},
 		"has a slot of that name":          {"ours"},
 		"walrelay":                         {"walrelay"},
 		"test_decoding":                    {"decoder"},

@@ -164,10 +164,19 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.room = &upkeep.RoomMaker{Keeper: r.upkeep, Cluster: r.cluster, Dialer: r.dialer}
 	r.dialer.SetRoomMaker(r.room)
 	r.creator = &upkeep.Creator{Feeds: r.feeds, Streams: r.streams, Room: r.room, Log: r.log}
+	r.overflow, err = overflow.New(overflow.Options{
+		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,
+		Backlogs: slots.NewBacklogs(r.slots), Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Guard: r.guard,
+		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Log: r.log,
+	})
+	if err != nil {
+		return err
+	}
 	r.mover = move.New(move.Options{
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
 		TakeOver: settings.Upstream.TakeOver, Physical: settings.Upstream.Physical,
+		Claims: claims, WAL: r.store.WAL(), WALRoom: r.overflow.WALRoom, MirrorHasWAL: r.pair.AwaitWALFrom,
 	})
 	compareWAL := physical.NewChecker(r.dialer.Name(), r.store.WAL()).CompareWAL
 	if !settings.Upstream.Physical {
@@ -189,14 +198,6 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		DataDir: settings.DataDir, Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, WAL: r.store.WAL(),
 		Slots: r.slots, Claims: claims, Commands: commands, Feeds: r.feeds, Room: r.feedsRoom, Creator: r.creator,
 		Placer: r.placer, Mover: r.mover, Log: r.log,
-	}
-	r.overflow, err = overflow.New(overflow.Options{
-		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,
-		Backlogs: slots.NewBacklogs(r.slots), Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Guard: r.guard,
-		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Log: r.log,
-	})
-	if err != nil {
-		return err
 	}
 	r.retention, err = retention.New(settings.Spool, retention.Options{
 		Spool: r.store, Feeds: r.feeds, Claims: claims, WALRoom: r.walRoom, FeedsRoom: r.feedsRoom,

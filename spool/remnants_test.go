@@ -63,6 +63,34 @@ func TestATrimKeepsRemnantsAndFreesTheRest(t *testing.T) {
 	expectRemnants(t, s)
 }
 
+func TestPrependedWALJoinsTheLogAndItsRemnants(t *testing.T) {
+	mem := vfs.NewCrashableMem()
+	s := openMem(t, mem)
+	must(t, errors.Join(withSixSegments(t, s).Trim(segments(0, 5).To, segments(0, 3)), s.Close()))
+
+	cuts := powerCuts(mem, 12, func(fs vfs.FS) {
+		s := openMem(t, fs)
+		must(t, errors.Join(s.WAL().Prepend(segments(2, 5), fetchWAL), s.Close()))
+	})
+
+	for i, fs := range cuts {
+		s := openMem(t, fs)
+		start, remnant := segments(0, 2).To, segments(0, 2)
+		if s.WAL().View().Start() != start && i < len(cuts)-1 {
+			start, remnant = segments(0, 5).To, segments(0, 3)
+		}
+		if got := s.WAL().View().Start(); got != start {
+			t.Errorf("after cut %d the log starts at %s, want %s", i, got, start)
+		}
+		expectRemnants(t, s, remnant)
+		must(t, s.Close())
+	}
+}
+
+func fetchWAL(pos protocol.LSN) ([]byte, error) {
+	return spooltest.WALBytes(spooltest.FirstTimeline, pos, protocol.MaxWALPayload), nil
+}
+
 func TestRemnantsEndAtAFork(t *testing.T) {
 	s := openMem(t, vfs.NewMem())
 	defer func() { must(t, s.Close()) }()
@@ -82,14 +110,11 @@ func TestAPowerCutLeavesRemnantsWhole(t *testing.T) {
 	s := openMem(t, mem)
 	must(t, errors.Join(withSixSegments(t, s).Trim(segments(0, 1).To), s.Close()))
 	stages := [][]feedback.Span{nil, {segments(1, 2)}, {segments(0, 2)}}
-	fetch := func(pos protocol.LSN) ([]byte, error) {
-		return spooltest.WALBytes(spooltest.FirstTimeline, pos, protocol.MaxWALPayload), nil
-	}
 
 	cuts := powerCuts(mem, 12, func(fs vfs.FS) {
 		s := openMem(t, fs)
-		must(t, errors.Join(s.WAL().Trim(segments(0, 5).To, segments(1, 2)), s.WAL().AddRemnant(segments(0, 1), fetch)))
-		must(t, s.Close())
+		must(t, s.WAL().Trim(segments(0, 5).To, segments(1, 2)))
+		must(t, errors.Join(s.WAL().AddRemnant(segments(0, 1), fetchWAL), s.Close()))
 	})
 
 	for i, fs := range cuts {

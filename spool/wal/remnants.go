@@ -82,11 +82,33 @@ func (w *Log) store(next *layout) error {
 	return nil
 }
 
+// Fetch returns some of the WAL from a position on.
+type Fetch func(pos protocol.LSN) ([]byte, error)
+
 // AddRemnant fetches a span that the log lacks, and that lies before its start. It adds all of the span or nothing.
-// fetch returns some of the WAL from a position on.
-func (w *Log) AddRemnant(span feedback.Span, fetch func(pos protocol.LSN) ([]byte, error)) error {
-	view := w.View()
-	r := refill{maker: w.tables, layout: view.layout.reachingBackTo(span.From), received: time.Now(), pos: span.From}
+func (w *Log) AddRemnant(span feedback.Span, fetch Fetch) error {
+	return w.addOlder(span, time.Now(), fetch, func(next *layout) {
+		next.Remnants = feedback.Union(append(slices.Clone(next.Remnants), span)...)
+	})
+}
+
+// Prepend fetches a span of whole segments that ends at the log's start, and has the log start with it. That WAL counts
+// as received with what follows it. If the log has been trimmed meanwhile, its start stays.
+func (w *Log) Prepend(span feedback.Span, fetch Fetch) error {
+	received, err := w.View().ReceivedAt(span.To)
+	if err != nil { // The log is empty, or its damage is reported by itself.
+		received = time.Now()
+	}
+	return w.addOlder(span, received, fetch, func(next *layout) {
+		if next.Start == span.To {
+			next.Start, next.Remnants = span.From, next.Remnants.Within(feedback.Span{To: span.From})
+		}
+	})
+}
+
+// addOlder stores a span from before the log's start, and then the layout as enter leaves it.
+func (w *Log) addOlder(span feedback.Span, received time.Time, fetch Fetch, enter func(next *layout)) error {
+	r := refill{maker: w.tables, layout: w.View().layout.reachingBackTo(span.From), received: received, pos: span.From}
 	defer r.abandon()
 	err := r.openTable()
 	if err == nil {
@@ -104,9 +126,9 @@ func (w *Log) AddRemnant(span feedback.Span, fetch func(pos protocol.LSN) ([]byt
 	last, _ := next.branchAt(span.To - 1)
 	keys := pebble.KeyRange{Start: next.bound(span.From), End: last.bound(span.To)}
 	if err := w.tables.Replace(keys, r.tables...); err != nil {
-		return fmt.Errorf("add a remnant to the WAL log: %w", err)
+		return fmt.Errorf("add older WAL to the log: %w", err)
 	}
-	next.Remnants = feedback.Union(append(slices.Clone(next.Remnants), span)...)
+	enter(next)
 	return w.store(next)
 }
 

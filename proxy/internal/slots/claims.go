@@ -119,9 +119,20 @@ func (c Claims) Reserve(id feedback.FeedID) (start protocol.LSN, end func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	start = t.startLocked(id)
-	claim := &catalog.Slot{Flushed: start, Logical: &catalog.Subscription{Route: feedback.Route{Feed: id}}}
+	route := feedback.Route{Feed: id}
+	return start, t.reserveLocked(&catalog.Slot{Flushed: start, Logical: &catalog.Subscription{Route: route}})
+}
+
+// ReserveWAL keeps the WAL log from being trimmed past a position until end is called.
+func (c Claims) ReserveWAL(pos protocol.LSN) (end func()) {
+	c.table.mu.Lock()
+	defer c.table.mu.Unlock()
+	return c.table.reserveLocked(&catalog.Slot{Flushed: pos})
+}
+
+func (t *Table) reserveLocked(claim *catalog.Slot) (end func()) {
 	t.reserved[claim] = struct{}{}
-	return start, func() {
+	return func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		delete(t.reserved, claim)

@@ -63,8 +63,8 @@ func (t *Table) protectedLocked(e *entry) bool {
 		cover := t.options.Feeds.Get(route.Feed).Cover()
 		return cover.Protects(route.Needs(route.Feed, e.Flushed), t.options.Config.Upstream.Ack)
 	}
-	if e.Namesake.Adopted { // The slot's claim has kept its WAL in the spool since the adoption.
-		return !e.Invalidated
+	if e.Namesake.Adopted { // Its claim has kept its WAL in the spool since then, but a promoted mirror can lack that.
+		return !e.Invalidated && (e.Flushed == 0 || e.Flushed >= t.startLocked(0) || t.options.WAL.View().Has(e.Flushed))
 	}
 	l := e.lease
 	if l == nil && e.Namesake.Followed { // The consumer has streamed from the relay, and need not come back for this.

@@ -40,6 +40,15 @@ func (c *Conn) FetchWAL(buf []byte, log Log, pos, limit protocol.LSN) ([]byte, e
 	return buf, stream.Finish()
 }
 
+// Fetcher returns FetchWAL for the WAL before limit. Each result is valid until the next call.
+func (c *Conn) Fetcher(log Log, limit protocol.LSN) func(pos protocol.LSN) ([]byte, error) {
+	var buf []byte
+	return func(pos protocol.LSN) (_ []byte, err error) {
+		buf, err = c.FetchWAL(buf, log, pos, limit)
+		return buf, err
+	}
+}
+
 // readBurst appends the WAL of whole messages to buf, up to most bytes. It cuts the last message short only if most
 // is the caller's limit rather than burstLimit.
 func readBurst(stream *Stream, buf []byte, pos protocol.LSN, most uint64) ([]byte, error) {

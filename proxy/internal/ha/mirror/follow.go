@@ -72,6 +72,9 @@ func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	m.mu.Lock()
 	r := m.request()
 	r.Sync = &syncRequest{Has: m.last.Version, NeedsSlot: m.needsSlot()}
+	if view := m.spool.WAL().View(); view.Started() && len(lacking(view, m.last)) == 0 {
+		r.Sync.WALFrom = max(view.Start(), m.last.WAL.Start)
+	}
 	m.mu.Unlock()
 	rows, err := conn.Query(r.command())
 	if err != nil {
@@ -155,7 +158,7 @@ func (m *Mirror) reached(st state) bool {
 	}
 	view := m.spool.WAL().View()
 	return m.cluster.Identity().SystemID != 0 && (st.WAL.End == 0 || view.End() >= st.WAL.End) &&
-		len(lacking(view, st)) == 0
+		len(lacking(view, st)) == 0 && !startsLate(view, st)
 }
 
 // trim removes from each log what the first relay has trimmed, at most once in trimInterval.

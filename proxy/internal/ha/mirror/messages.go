@@ -69,6 +69,9 @@ func isCommand(text string) bool { return strings.HasPrefix(text, keyword) }
 type syncRequest struct {
 	// Has is the version of the catalog that the mirror has made durable. So each poll confirms the last answer.
 	Has catalog.Version `json:"has"`
+	// WALFrom is the position from which the mirror has the WAL log, and is not about to trim it. It is zero while
+	// the mirror lacks a remnant.
+	WALFrom protocol.LSN `json:"wal_from,omitzero"`
 	// NeedsSlot asks for the mirror's slot to be put at the start of the WAL.
 	NeedsSlot bool `json:"needs_slot,omitzero"`
 }

@@ -159,7 +159,7 @@ func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 		defer stop()
 		err = m.receiver.Run(copying)
 	})
-	receiving.Go(func() { m.keepRemnants(copying) })
+	receiving.Go(func() { m.keepOlderWAL(copying) })
 	m.keepFollowing(copying)
 	receiving.Wait()
 	promotion, err := m.finish(err)

@@ -117,6 +117,7 @@ func (s *Source) sync(ctx context.Context, mirror protocol.SlotName, r syncReque
 		return nil, err
 	}
 	s.Pair.ReportCatalog(mirror, r.Has)
+	s.Pair.ReportWALFrom(mirror, r.WALFrom)
 	catalog := s.Spool.Catalog()
 	now, changed := catalog.Version()
 	if now == r.Has {

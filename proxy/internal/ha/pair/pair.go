@@ -63,7 +63,9 @@ type Pair struct {
 	// wal is how far the named mirror has flushed WAL. It stays zero until it reaches walAtStart, the spool's end at
 	// the start: a lower flush would move the upstream slot back.
 	wal, walAtStart protocol.LSN
-	feeds           map[feedback.FeedID]feedCopy
+	// walFrom is where its copy of the WAL log starts, or zero if that is not known.
+	walFrom protocol.LSN
+	feeds   map[feedback.FeedID]feedCopy
 }
 
 // Open starts a first relay's role. It refuses a directory that was replaced or is outdated. From then on the

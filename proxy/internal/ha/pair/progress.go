@@ -46,6 +46,11 @@ func (p *Pair) ReportWAL(slot protocol.SlotName, flushed protocol.LSN) {
 	})
 }
 
+// ReportWALFrom records where a mirror's copy of the WAL log starts.
+func (p *Pair) ReportWALFrom(mirror protocol.SlotName, from protocol.LSN) {
+	p.report(mirror, func() { p.walFrom = from })
+}
+
 // CutBack moves the mirror's position in the WAL back to a fork.
 func (p *Pair) CutBack(fork protocol.LSN) {
 	p.report(p.Mirror, func() { p.wal, p.walAtStart = min(p.wal, fork), min(p.walAtStart, fork) })
@@ -108,6 +113,15 @@ func (p *Pair) AwaitFeed(ctx context.Context, feed catalog.Feed, end protocol.LS
 		return err
 	}
 	return p.await(ctx, func() bool { return p.FeedCeiling(feed) >= end })
+}
+
+// AwaitWALFrom returns once the named mirror, if any, has a WAL log that reaches back to a position.
+func (p *Pair) AwaitWALFrom(ctx context.Context, pos protocol.LSN) error {
+	return p.await(ctx, func() bool {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return p.walFrom != 0 && p.walFrom <= pos
+	})
 }
 
 // await returns once done reports true. It fails at once if the named mirror is not connected.

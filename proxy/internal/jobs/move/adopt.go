@@ -1,7 +1,6 @@
 package move
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -13,7 +12,6 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -95,41 +93,6 @@ func (m *Mover) readOriginal(
 	}
 	horizon, err = conn.HorizonOf(original)
 	return original, horizon, err
-}
-
-func (m *Mover) adoptPhysical(
-	ctx context.Context, by audit.Actor, original feedback.ServerSlot, horizon protocol.Horizon,
-) error {
-	name := original.Name
-	switch state := m.Cluster.Status().State; {
-	case !m.Physical:
-		return slots.ErrNotPhysical
-	// Only a stream shows that the server has the same WAL, and not just the same history.
-	case state != feedback.StreamRunning:
-		return cannotAdopt(name, "the relay is "+string(state)).WithHint("See walrelay status.")
-	}
-	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) (err error) {
-		d := tx.Slot(name)
-		if d.Phase != feedback.SlotTakingOver {
-			taken := catalog.Slot{Name: name, Flushed: original.Position}
-			taken.Namesake.Position = original.Position
-			if d, err = tx.Add(taken, feedback.SlotTakeOver); err != nil {
-				return err
-			}
-		}
-		if start := tx.Start(0); d.Flushed != 0 && d.Flushed < start {
-			return cannotAdopt(name, "it needs WAL that only the upstream has").
-				WithDetail("The slot is at %s, and the spool starts at %s.", d.Flushed, start).
-				WithHint("Let its consumer catch up through the relay, or drop the slot on the upstream.")
-		}
-		// What the consumer has told the relay is newer than what it left on the original.
-		d.Horizon = protocol.Horizon{
-			Xmin: cmp.Or(d.Horizon.Xmin, horizon.Xmin), CatalogXmin: cmp.Or(d.Horizon.CatalogXmin, horizon.CatalogXmin),
-		}
-		d.Namesake.Adopted = true
-		tx.Audit(by.Entry(name, audit.Adopt, "adopted the slot at %s", d.Flushed))
-		return nil
-	})
 }
 
 func (m *Mover) adoptLogical(

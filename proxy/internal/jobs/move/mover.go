@@ -24,6 +24,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool/wal"
 )
 
 const (
@@ -46,6 +47,7 @@ type Options struct {
 
 	Slots   *slots.Table
 	Moves   slots.Moves
+	Claims  slots.Claims
 	Names   slots.Names
 	Feeds   *feeds.Set
 	Streams *logical.Streams
@@ -54,7 +56,12 @@ type Options struct {
 	Control *cluster.Control
 	// ConfirmHorizon returns once the relay's upstream slot holds the physical consumers' xmins.
 	ConfirmHorizon func(ctx context.Context) error
-	Log            *zap.Logger
+	// WAL is the log that an adoption extends backwards, by as much as WALRoom allows. MirrorHasWAL returns once the
+	// mirror's copy reaches back to a position.
+	WAL          *wal.Log
+	WALRoom      func() uint64
+	MirrorHasWAL func(ctx context.Context, from protocol.LSN) error
+	Log          *zap.Logger
 }
 
 // Mover is safe for concurrent use.

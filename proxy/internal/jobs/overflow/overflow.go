@@ -86,6 +86,9 @@ func New(options Options) (*Keeper, error) {
 // Reload has physical slots parked again, if that had stopped because something dropped an upstream slot.
 func (k *Keeper) Reload() { k.parker.distrust.Store(nil) }
 
+// WALRoom returns how large a further backlog of WAL may be.
+func (k *Keeper) WALRoom() uint64 { return k.plan.Load().WALRoom }
+
 // Assess plans for the backlogs in the logs that usage describes, and returns the plan.
 // Feeds pause and resume at once, and Run does the rest. It is for one goroutine.
 func (k *Keeper) Assess(usage feedback.SpoolUsage) feedback.CrowdPlan {
