@@ -152,6 +152,18 @@ var judgements = []struct {
 		s.add(feedback.ServerSlot{Name: "synced", Position: 1, Synced: true})
 		s.add(feedback.ServerSlot{Name: "walrelay_g1"})
 	}, "", ""},
+	{"the slots that a mirror would inherit from a first relay that is down", func(s scene) {
+		s.Status.Mirror = &admin.Mirror{Role: "mirror", Peer: "first"}
+		s.Status.Feeds, s.slots = []admin.Feed{{Name: "first_f1"}}, upstream.ServerSlots{}
+		s.add(feedback.ServerSlot{Name: "first", Position: 1})
+		s.add(feedback.ServerSlot{Name: "first_f1", Database: "shop", Position: 1})
+		s.addNamesake(admin.Mirrored)
+	}, "", ""},
+	{"a lost feed that a mirror would inherit", func(s scene) {
+		s.Status.Mirror = &admin.Mirror{Role: "mirror", Peer: "first"}
+		s.Status.Feeds, s.slots = []admin.Feed{{Name: "first_f1"}}, upstream.ServerSlots{}
+		s.add(feedback.ServerSlot{Name: "first_f1", Database: "shop", Invalidated: true})
+	}, "warning slots", "invalidated"},
 	{"a lost slot of another's", func(s scene) { s.add(feedback.ServerSlot{Name: "s1", Invalidated: true}) },
 		"warning slots", "invalidated"},
 	{"a lost feed", func(s scene) { s.add(feedback.ServerSlot{Name: "walrelay_f1", Invalidated: true}) },

@@ -98,6 +98,15 @@ func (f *facts) knows(slot upstreamSlot) bool {
 // relaySuffix matches the end of the name of another relay's slot for a feed, or for a parked slot.
 var relaySuffix = regexp.MustCompile(`_[fp][0-9]+$`)
 
+// inherits reports whether the running relay is a mirror that needs a slot of the first relay's for its promotion.
+func (f *facts) inherits(slot upstreamSlot) bool {
+	if f.Status == nil || !f.Status.IsMirror() {
+		return false
+	}
+	return slot.Name == f.Status.Mirror.Peer ||
+		slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
+}
+
 // judgeOtherSlot judges an upstream slot that does not have one of the relay's names. It may be the namesake of a slot
 // in the relay. is reports whether there is a finding.
 func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
@@ -118,7 +127,7 @@ func (f *facts) judgeOtherSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		return admin.Finding{}, false
 	case slot.Invalidated:
 		return slot.found(admin.Warning, "is invalidated, and only takes up a slot", "To free that, "+slot.drop()), true
-	case slot.Position == 0 && slot.CatalogXmin == 0:
+	case slot.Position == 0 && slot.CatalogXmin == 0, inRelay.State == admin.Mirrored, f.inherits(slot):
 		return admin.Finding{}, false
 	}
 	hint := "Start its consumer"
