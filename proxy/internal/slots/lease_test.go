@@ -50,6 +50,19 @@ func TestALeaseNeedsASlotOfItsKind(t *testing.T) {
 	st.Equal(t, "streams", len(r.Slots.Streams()), 0)
 }
 
+func TestAPositionOfTheOldTimelineIsNoVote(t *testing.T) {
+	r := withWAL(t)
+	record := st.Logical("s", 100, r.AddFeed("p", 100).ID)
+	record.Logical.Fork = feedback.Fork{Cut: feedback.Cut{At: 200, End: 1000}, Cleared: true, Stale: 900}
+	r.Add(record)
+	consumer := r.Stream("s", 900)
+	consumer.Sent(300)
+
+	st.Must(t, consumer.Report(protocol.StandbyStatus{Write: 900, Flush: 250, Apply: 900}))
+
+	st.Equal(t, "the vote", consumer.Ballot(st.History).Status, protocol.StandbyStatus{Flush: 250})
+}
+
 func TestOnlyAClaimToMoreIsStoredAtOnce(t *testing.T) {
 	r := withWAL(t)
 	r.Add(st.Physical("s", 3*segment))

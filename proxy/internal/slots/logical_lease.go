@@ -138,6 +138,7 @@ func endRewind(d *Draft, start protocol.LSN) {
 func (l *Lease) reportLogicalLocked(claim *feedback.Claim, status protocol.StandbyStatus) {
 	if l.slot != nil && l.slot.Logical.Fork.Set() { // The consumer may still name a position of the old timeline.
 		fork, sent := l.slot.Logical.Fork, l.position()
+		status.Write = min(fork.Trust(status.Write), sent)
 		status.Flush, status.Apply = min(fork.Trust(status.Flush), sent), min(fork.Trust(status.Apply), sent)
 	}
 	l.status, claim.Replayed = status, status.Apply
