@@ -95,6 +95,16 @@ func (s Synchrony) Seat(voters []Voter, relay protocol.SlotName, pace protocol.S
 	return seating
 }
 
+// AwaitsFeeds reports whether commits may be waiting for a consumer that is served from a feed, here or further down.
+// A lower relay's stand-in for such a consumer looks like any physical stream without a slot.
+func (s Seating) AwaitsFeeds(voters []Voter) bool {
+	feedsARelay := slices.ContainsFunc(voters, func(v Voter) bool { return v.Logical && v.IsRelay })
+	return slices.ContainsFunc(s.Chosen, func(plan StandIn) bool {
+		v := voters[plan.Voter]
+		return v.Logical || feedsARelay && v.Slot == "" && !v.IsRelay
+	})
+}
+
 func (v Voter) fitsWildcard() bool {
 	return v.Status.Flush != 0 && !v.IsRelay && !v.HeldBack && !v.Starved
 }

@@ -167,3 +167,23 @@ func TestAStrangersSlotIsNotFollowed(t *testing.T) {
 		t.Errorf("got %t, want %t", got, want)
 	}
 }
+
+func TestFeedsAreAwaitedAlsoForALowerRelaysSubscriber(t *testing.T) {
+	synchrony := Synchrony{Standbys: protocol.ParseStandbyNames("s")}
+	lowerFeed := Voter{ApplicationName: "leaf_f1", Logical: true, IsRelay: true}
+	for what, c := range map[string]struct {
+		voters []Voter
+		want   bool
+	}{
+		"a subscriber":                   {[]Voter{{ApplicationName: "s", Logical: true}}, true},
+		"a lower relay's stand-in":       {[]Voter{lowerFeed, {ApplicationName: "s"}}, true},
+		"a standby beside a lower relay": {[]Voter{lowerFeed, {ApplicationName: "s", Slot: "s"}}, false},
+		"a standby without a slot":       {[]Voter{{ApplicationName: "s"}}, false},
+		"a lower relay alone":            {[]Voter{lowerFeed}, false},
+	} {
+		seating := synchrony.Seat(c.voters, "walrelay", protocol.StandbyStatus{})
+		if got := seating.AwaitsFeeds(c.voters); got != c.want {
+			t.Errorf("%s: got %t, want %t", what, got, c.want)
+		}
+	}
+}

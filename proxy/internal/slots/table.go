@@ -73,7 +73,7 @@ type Table struct {
 	walClaimsChanged notify.Signal
 	edited           notify.Broadcast
 	stopping         atomic.Bool
-	// logicalAwaited says that a logical stream has a stand-in.
+	// logicalAwaited says that commits may be waiting for a logical consumer, here or behind a lower relay.
 	logicalAwaited atomic.Bool
 
 	// commitMu lets one transaction run at a time. It is taken before mu.

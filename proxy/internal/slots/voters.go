@@ -45,7 +45,7 @@ func (v Voters) List(receivingWAL bool) (leases []*Lease, voters []feedback.Vote
 	return leases, voters
 }
 
-// NoteLogicalAwaited says whether any logical stream has a stand-in.
+// NoteLogicalAwaited sets what LogicalAwaited reports.
 func (v Voters) NoteLogicalAwaited(awaited bool) { v.table.logicalAwaited.Store(awaited) }
 
 // LogicalAwaited reports whether commits on the upstream may be waiting for a logical stream's consumer.

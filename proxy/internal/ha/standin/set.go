@@ -137,9 +137,7 @@ func (s *Set) reconcile(ctx context.Context, workers *sync.WaitGroup, waitsFor f
 		s.pace, s.nextPace, s.pacedAt = s.nextPace, feedback.Pace(voters), time.Now()
 	}
 	seating := waitsFor.Seat(voters, s.options.Dialer.Name(), s.pace)
-	s.options.Voters.NoteLogicalAwaited(slices.ContainsFunc(seating.Chosen, func(plan feedback.StandIn) bool {
-		return voters[plan.Voter].Logical
-	}))
+	s.options.Voters.NoteLogicalAwaited(seating.AwaitsFeeds(voters))
 
 	next := map[*slots.Lease]*standIn{}
 	for _, plan := range seating.Chosen {
