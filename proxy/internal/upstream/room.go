@@ -32,8 +32,13 @@ func (d *Dialer) MakeRoomForSlot(ctx context.Context, name protocol.SlotName) {
 // madeRoomAfter reports whether a connection that has failed with err is worth another attempt.
 func (d *Dialer) madeRoomAfter(ctx context.Context, err error) bool {
 	maker := d.roomMaker.Load()
-	outOfWalsenders := d.target.Mode != Ordinary && protocol.CodeOf(err) == protocol.TooManyConnections
-	return outOfWalsenders && maker != nil && (*maker).MakeRoomForWalsender(ctx)
+	return outOfWalsenders(err) && maker != nil && (*maker).MakeRoomForWalsender(ctx)
+}
+
+// outOfWalsenders tells that refusal from other limits on connections, against which giving up a feed does not help.
+// They all have one code, but the message names the setting in every language.
+func outOfWalsenders(err error) bool {
+	return protocol.CodeOf(err) == protocol.TooManyConnections && strings.Contains(err.Error(), "max_wal_senders")
 }
 
 // makeRoomForSlot comes before each command that creates a slot. Making room beforehand is better than trying again,
