@@ -1,10 +1,13 @@
 package control
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/ops/check"
@@ -18,6 +21,8 @@ const (
 	restFactor                         = 500
 	// inspectionInterval is how often the relay inspects its set-up, as walrelay check does. It is also the time limit.
 	inspectionInterval = time.Minute
+	// maxInspections is how often one is tried while the relay's upstream slots keep changing.
+	maxInspections = 3
 )
 
 // inspectable is the admin server of a first relay or of a mirror.
@@ -42,19 +47,43 @@ func (h *Host) judge(facts problems.Facts) {
 // inspect inspects the set-up, and returns the report of walrelay check. The findings count as problems until the next
 // inspection.
 func (h *Host) inspect(ctx context.Context, relay inspectable) (admin.Report, error) {
-	status, err := relay.Status()
+	inspection, err := inspectSteadily(ctx, relay)
 	if err != nil {
 		return admin.Report{}, err
 	}
-	inspection := check.Inspect(ctx, relay.subject(&status))
-	if err := ctx.Err(); err != nil {
-		return admin.Report{}, err
-	}
 	h.inspection.Store(&inspection)
-	status, err = relay.Status()
+	status, err := relay.Status()
 	report := problems.Report(inspection, status.Problems)
 	report.ByRelay = true
 	return report, err
+}
+
+// inspectSteadily inspects again if the relay has made or dropped an upstream slot meanwhile. That slot would otherwise
+// be listed as left over, or as missing.
+func inspectSteadily(ctx context.Context, relay inspectable) (inspection problems.Inspection, err error) {
+	before, err := relay.Status()
+	for attempt := 0; attempt < maxInspections && err == nil; attempt++ {
+		inspection = check.Inspect(ctx, relay.subject(&before))
+		var after admin.Status
+		if after, err = relay.Status(); slices.Equal(ownUpstreamSlots(before), ownUpstreamSlots(after)) {
+			break
+		}
+		before = after
+	}
+	return inspection, cmp.Or(ctx.Err(), err)
+}
+
+// ownUpstreamSlots returns the upstream slots of a relay's feeds and parked slots.
+func ownUpstreamSlots(status admin.Status) (names []protocol.SlotName) {
+	for _, feed := range status.Feeds {
+		names = append(names, feed.Name)
+	}
+	for _, slot := range status.Slots {
+		if slot.Parked != nil {
+			names = append(names, slot.Parked.UpstreamSlot)
+		}
+	}
+	return names
 }
 
 // watch keeps the list of problems and the log up to date, until stop is called or ctx ends.
