@@ -68,9 +68,12 @@ func (c *cluster) adoptionCard(logical bool) card {
 		}
 		c.guests = append(c.guests, g)
 		away, dirs := time.Duration(random.Int64N(int64(maxAbsence))), []string{c.pair[0].Dir, c.pair[1].Dir}
+		// By then the spool may have trimmed a physical slot's WAL, which the adoption has to fetch again.
+		unnoticed := time.Duration(random.Int64N(int64(maxAbsence)))
 		c.background.Go(func() {
 			defer close(g.gone)
 			g.create(c.primaryConninfo)
+			nap(c.ctx, unnoticed)
 			g.adopt(dirs)
 			nap(c.ctx, away)
 			g.run(staying)
