@@ -33,5 +33,5 @@ func TestPackagedSettings(t *testing.T) {
 
 	examples := load(regexp.MustCompile(`(?m)^#(\S)`).ReplaceAll(content, []byte("$1")))
 	contains(t, examples.Upstream.Conninfo, "passfile=")
-	equal(t, "slot rules", len(examples.Slots), 1)
+	equal(t, "slot rules", len(examples.Slots), 2)
 }

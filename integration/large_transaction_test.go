@@ -93,7 +93,7 @@ func TestATransactionLargerThanTheSpoolGetsThrough(t *testing.T) {
 	equal(t, "decodings", s.decodings(), before)
 	s.relay.Crash()
 	s.expectDelivery(180)
-	lacks(t, s.relay.Log(), "has reached spool.max_size", "furthest behind")
+	lacks(t, s.relay.Log(), "has reached spool.max_size", "invalidating the slot")
 }
 
 func TestATransactionLargerThanTheVolumeStopsItsFeedOnce(t *testing.T) {

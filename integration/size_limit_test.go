@@ -93,7 +93,7 @@ func TestManyFeedsKeepWithinASmallSpool(t *testing.T) {
 	}
 
 	equal(t, "the data directory stayed within the limit", peak() <= limit, true)
-	lacks(t, relay.Log(), "has reached spool.max_size", "furthest behind")
+	lacks(t, relay.Log(), "has reached spool.max_size", "invalidating the slot")
 	relay.Await("the size is what du counts", func(s admin.Status) bool {
 		counted := diskUsage(relay.Dir)
 		return max(counted, s.Spool.SizeBytes)-min(counted, s.Spool.SizeBytes) < 2<<20
