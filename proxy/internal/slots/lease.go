@@ -28,6 +28,8 @@ type Client struct {
 	Address, Host string
 	// IsRelay says that the client has identified itself as a relay.
 	IsRelay bool
+	// IsStandIn says that the client is a relay's stand-in. Without a slot, the positions that it reports claim nothing.
+	IsStandIn bool
 	// Terminate ends the connection with that error. It must not block.
 	Terminate func(error)
 }
@@ -218,6 +220,9 @@ func (l *Lease) progressLocked(edit func(*feedback.Claim)) (asksForMore bool) {
 	e := l.slot
 	switch {
 	case l.ended, e != nil && e.Phase.Tombstone():
+		return false
+	case e == nil && l.client.IsStandIn: // Its consumer may be a subscriber whose changes wait for the relay's slot.
+		edit(&feedback.Claim{})
 		return false
 	case e == nil:
 		edit(&l.claim)

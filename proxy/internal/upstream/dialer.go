@@ -281,6 +281,7 @@ const StandInTimeout = 10 * time.Second
 func (d *Dialer) DialStandIn(ctx context.Context, applicationName string) (*Conn, error) {
 	settings := map[string]string{
 		"wal_sender_timeout": fmt.Sprint(StandInTimeout.Milliseconds()), "application_name": applicationName,
+		PeerSetting: string(StandInPeer),
 	}
 	return d.To(Target{Mode: Physical, Settings: settings}).dial(ctx, applicationName, 64<<10)
 }

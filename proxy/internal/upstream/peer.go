@@ -21,6 +21,8 @@ const (
 	MirrorPeer Peer = "mirror"
 	// TunnelPeer is a client whose connection a relay forwards. Its address is that relay's, and not its own.
 	TunnelPeer Peer = "tunnel"
+	// StandInPeer is a relay's stand-in. It votes as the consumer that it stands for, and needs none of the WAL.
+	StandInPeer Peer = "stand-in"
 )
 
 // IsRelay reports whether the party has identified itself as a relay of either kind.

@@ -43,7 +43,7 @@ func (s *session) start(ctx context.Context) error {
 	}
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
 	s.peer = upstream.Peer(s.settings[upstream.PeerSetting])
-	s.client.IsRelay = s.peer.IsRelay()
+	s.client.IsRelay, s.client.IsStandIn = s.peer.IsRelay(), s.peer == upstream.StandInPeer
 	if s.peer != "" {
 		s.client.Host = ""
 	}
