@@ -123,7 +123,7 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	if t.Filter != nil {
 		query = t.Filter.Request(ctx, query)
 	}
-	err = send(ctx, conn, query)
+	err = send(ctx, conn, query, t.takeCopyData()...)
 	if err == nil {
 		err = t.exchange(ctx, conn, false)
 	}
@@ -133,11 +133,28 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	return t.abandon(ctx, err)
 }
 
-// send writes a message to the upstream. It closes the connection if ctx ends first, since a long message blocks
-// while the upstream does not read.
-func send(ctx context.Context, conn *upstream.Conn, m protocol.Message) error {
+// takeCopyData consumes and returns the CopyData messages that have come with the client's command. They must go in one
+// write with it, or the reports of upstream.Stream.AcknowledgeUnseen would count as a synchronous standby's.
+func (t *Tunnel) takeCopyData() (messages []byte) {
+	for t.Client.Ready() {
+		m, err := t.Client.Next()
+		if err != nil {
+			break // The next read fails too.
+		}
+		if m.Type != protocol.MsgCopyData {
+			t.Client.Unread()
+			break
+		}
+		messages = m.Append(messages)
+	}
+	return messages
+}
+
+// send writes a message to the upstream, and any bytes that follow it. It closes the connection if ctx ends first,
+// since a long message blocks while the upstream does not read.
+func send(ctx context.Context, conn *upstream.Conn, m protocol.Message, following ...byte) error {
 	stop := context.AfterFunc(ctx, conn.Conn.Close)
-	err := conn.Write(m.AppendHeader(nil), m.Body)
+	err := conn.Write(m.AppendHeader(nil), m.Body, following)
 	interrupted := !stop()
 	switch {
 	case interrupted:
