@@ -539,14 +539,13 @@ func TestOnlySubscribersWithFailoverWaitForAStandby(t *testing.T) {
 
 			plain.Disable("plain")
 			plain.Exec("ALTER SUBSCRIPTION plain SET (failover)")
+			s := relay.Status()
+			equal(t, "a slot is on a feed without failover", slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool {
+				return f.NoFailover && slices.ContainsFunc(s.Slots, func(slot admin.Slot) bool { return slot.Feed == f.Name })
+			}), false)
 			publisher.Insert(1)
 			plain.Exec("ALTER SUBSCRIPTION plain ENABLE")
 			relay.AwaitSlot("plain", "streams", func(s admin.Slot) bool { return s.Active })
-			relay.Await("has both on feeds that wait", func(s admin.Status) bool {
-				return !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool {
-					return f.NoFailover && slices.ContainsFunc(s.Slots, func(slot admin.Slot) bool { return slot.Feed == f.Name })
-				})
-			})
 			plain.Expect(rowCount, "1")
 
 			standby.Start()

@@ -2,9 +2,11 @@ package attach
 
 import (
 	"context"
+	"slices"
 	"sync"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -44,6 +46,46 @@ func (a Attacher) WhileKeyHolds(
 		end(nil)
 		watcher.Wait()
 	}
+}
+
+// Alter runs ALTER_REPLICATION_SLOT, or returns slots.ErrNotHere. A slot that gains failover first moves to a feed that
+// the upstream's standbys copy, since a promotion may come before its next stream.
+func (a Attacher) Alter(ctx context.Context, client *slots.Client, command protocol.AlterSlot) error {
+	if slices.ContainsFunc(command.Options, turnsFailoverOn) {
+		unlock, err := a.Slots.Lock(ctx, command.Name)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		if err := a.moveToFailoverFeed(ctx, client, command.Name); err != nil {
+			return err
+		}
+	}
+	return slots.NewCommands(a.Slots).Alter(ctx, client, command)
+}
+
+func turnsFailoverOn(option protocol.Option) bool {
+	on, _ := option.Boolean() // The command itself refuses a wrong value.
+	return on && option.Name == "failover"
+}
+
+func (a Attacher) moveToFailoverFeed(ctx context.Context, client *slots.Client, name protocol.SlotName) error {
+	record := a.Slots.Record(name)
+	if !record.Fed() {
+		return nil
+	}
+	feed := a.Feeds.Get(record.Logical.Feed)
+	if feed == nil || !feed.Key().NoFailover {
+		return nil
+	}
+	key := feed.Key()
+	key.NoFailover = false
+	lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
+	if err != nil {
+		return err
+	}
+	defer lease.Close()
+	return a.Changer.Change(ctx, name, key, []protocol.LSN{record.Flushed})
 }
 
 // keyFor returns the key that a slot is to have for a stream that asks for one.

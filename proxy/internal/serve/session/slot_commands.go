@@ -49,7 +49,7 @@ func (s *session) dropSlot(ctx context.Context, command protocol.DropSlot, text 
 }
 
 func (s *session) alterSlot(ctx context.Context, command protocol.AlterSlot, text string) ([]byte, error) {
-	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Commands.Alter(ctx, &s.client, command))
+	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Attacher.Alter(ctx, &s.client, command))
 }
 
 // onSlot completes a command on a slot, given the error from running it in the relay. If the relay does not have the
