@@ -51,6 +51,7 @@ const (
 	KindSlotMissing     ProblemKind = "slot_missing"
 	KindSlotOnUpstream  ProblemKind = "slot_on_upstream"
 	KindConsumerFailing ProblemKind = "consumer_failing"
+	KindConsumerWaiting ProblemKind = "consumer_waiting"
 	KindSlotInactive    ProblemKind = "slot_inactive"
 	KindSlotLagging     ProblemKind = "slot_lagging"
 	KindXminStuck       ProblemKind = "xmin_stuck"

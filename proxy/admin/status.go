@@ -212,6 +212,8 @@ type Consumer struct {
 	Slot            protocol.SlotName `json:"slot,omitempty"`
 	Since           time.Time         `json:"since"`
 	SentLSN         protocol.LSN      `json:"sent_lsn,omitzero"`
+	// Starting says that its stream still waits for a feed with its publications and options.
+	Starting bool `json:"starting,omitzero"`
 	// StandIn is set if the upstream waits for the consumer.
 	StandIn *StandIn `json:"stand_in,omitzero"`
 	Progress

@@ -110,6 +110,8 @@ type Stream struct {
 	Tunnelled bool
 	Stay      feedback.Stay
 	Logical   bool
+	// Starting says that the stream is logical, and still waits for a feed with its key.
+	Starting  bool
 	Sent      protocol.LSN
 	Status    protocol.StandbyStatus
 	LastReply time.Time
@@ -123,6 +125,7 @@ func (t *Table) Streams() (streams []Stream) {
 		stream := Stream{
 			Client: l.client, Since: l.since, Slot: l.tunnelled, Tunnelled: l.tunnelled != "", Logical: l.logical,
 			Sent: l.position(), Status: l.status, LastReply: l.lastReply, Horizon: l.claim.Horizon, Stay: l.stay,
+			Starting: l.logical && l.tunnelled == "" && l.begun.IsZero(),
 		}
 		if l.slot != nil {
 			stream.Slot, stream.Horizon = l.slot.Name, l.slot.Horizon

@@ -119,9 +119,6 @@ func (s *Set) watch(ctx context.Context) {
 	_ = ingest.Loop{Attempt: attempt, Failed: failed, MaxPause: func() time.Duration { return maxPause }}.Run(ctx)
 }
 
-// AwaitedSlots returns the slots that the upstream's failover slots wait for.
-func (s *Set) AwaitedSlots() protocol.StandbyNames { return s.options.Cluster.WaitsFor().Slots }
-
 // Unwatched says why a change of the upstream's settings would go unnoticed, or is nil.
 func (s *Set) Unwatched() *protocol.Error { return s.unwatched.Load() }
 

@@ -110,6 +110,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	s.feed.Update(func(status *feeds.Status) {
 		status.Warning = ""
 		if !overlap.Empty() && status.Failure == nil {
+			status.State = feedback.StreamConnecting
 			status.Problem = protocol.Errorf(protocol.CannotConnectNow,
 				"the upstream has yet to show that it has the feed's changes before %s", overlap.End)
 		}

@@ -44,7 +44,7 @@ func (s *Server) Status() (admin.Status, error) {
 		info, _ := s.Slots.Find(stream.Slot)
 		status.Consumers = append(status.Consumers, admin.Consumer{
 			PID: stream.Client.ID, ApplicationName: stream.Client.ApplicationName, Address: stream.Client.Address,
-			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent,
+			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent, Starting: stream.Starting,
 			Progress: s.progressOf(info, stream.Status.Flush, stream.Status.Apply, stream.Horizon),
 		})
 		if stream.Tunnelled {
@@ -56,7 +56,7 @@ func (s *Server) Status() (admin.Status, error) {
 	}
 	noteOnUpstream(&status)
 	facts := s.facts(now, &status)
-	facts.SynchronizedSlots = s.StandIns.AwaitedSlots()
+	facts.WaitsFor = s.Cluster.WaitsFor()
 	if len(facts.AbsentAckSlots) > 0 && status.Upstream.Warning == "" {
 		status.Upstream.Warning = problems.AbsentAckSlot(facts.AbsentAckSlots[0])
 	}

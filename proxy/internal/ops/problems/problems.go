@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
@@ -32,8 +33,8 @@ type Facts struct {
 	MissingSlots []MissingSlot
 	// AbsentAckSlots are the slots that upstream.ack_slots names, and that the relay does not have.
 	AbsentAckSlots []protocol.SlotName
-	// SynchronizedSlots is synchronized_standby_slots on the primary.
-	SynchronizedSlots protocol.StandbyNames
+	// WaitsFor has the standbys and the slots that the primary waits for.
+	WaitsFor feedback.Synchrony
 	// PasswordFiles are the files with passwords that the settings lead to.
 	PasswordFiles []PasswordFile
 	// Retain is spool.retain. TrimmedUntil is when the newest data that the size limit has trimmed was received.
@@ -55,7 +56,7 @@ var (
 		notServing, upstreamState, upstreamWarnings, behindUpstream,
 		damage, filling, retainGivenUp, feedStates,
 		slotStates, parkedSlots, slotsOnUpstream, missingSlots, slowSlots, stuckXmins,
-		standIns, awaitedSlots, unwatchedSettings, unmovedFeeds,
+		standIns, awaitedSlots, startingStreams, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,
 		reloads, certificate, staleVerifiers,
 	}

@@ -56,6 +56,19 @@ func standsIn(standIn admin.StandIn) func(*Facts) {
 	return func(f *Facts) { f.Status.Consumers = []admin.Consumer{consumer, consumer} }
 }
 
+func pausedWith(standIn *admin.StandIn) func(*Facts) {
+	return func(f *Facts) {
+		f.Status.Slots[0].Active, f.Status.Slots[0].Gate = true, &admin.Gate{State: "paused"}
+		f.Status.Consumers = []admin.Consumer{{Slot: "s", StandIn: standIn}}
+	}
+}
+
+func startingFor(age time.Duration) func(*Facts) {
+	return func(f *Facts) {
+		f.Status.Consumers = []admin.Consumer{{Slot: "s", Starting: true, Since: now.Add(-age)}}
+	}
+}
+
 func found(topic admin.Topic, level admin.Level, age time.Duration) func(*Facts) {
 	return func(f *Facts) {
 		f.Inspection = Inspection{now.Add(-age), []admin.Finding{{Level: level, Topic: topic, Message: "m", Hint: "h"}}}
@@ -111,8 +124,16 @@ var judgements = []struct {
 		"failure stand_in_down", `wait for the slot "s"`},
 	{"a followed slot", takingOver(admin.OnUpstream{Reason: admin.OriginalFollowed, RestartLSN: 1}), "", ""},
 	{"an awaited slot without a consumer", func(f *Facts) {
-		f.Status.Slots[0].Type, f.SynchronizedSlots = "physical", protocol.ParseStandbyNames("s")
+		f.Status.Slots[0].Type, f.WaitsFor.Slots = "physical", protocol.ParseStandbyNames("s")
 	}, "warning slot_awaited", "synchronized_standby_slots"},
+	{"a synchronous consumer that is away", func(f *Facts) { f.WaitsFor.Standbys = protocol.ParseStandbyNames("s") },
+		"warning slot_awaited", "commits can wait"},
+	{"a star, and a slot without a consumer", func(f *Facts) { f.WaitsFor.Standbys = protocol.ParseStandbyNames("*") },
+		"", ""},
+	{"a paused slot", pausedWith(nil), "", ""},
+	{"a paused slot of a synchronous consumer", pausedWith(&admin.StandIn{PID: 1}), "warning slot_awaited", "is paused"},
+	{"a stream that has just asked", startingFor(4 * time.Second), "", ""},
+	{"a stream that does not begin", startingFor(5 * time.Second), "warning consumer_waiting", "pg_stat_activity"},
 	{"unwatched settings", func(f *Facts) { f.Status.Upstream.Unwatched = refusal },
 		"warning settings_unwatched", "message"},
 	{"an unmoved feed", func(f *Facts) { f.Status.Feeds[0].Unmoved = refusal }, "warning feed_unmoved", "hub_f1"},

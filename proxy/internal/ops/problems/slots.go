@@ -83,3 +83,19 @@ func missingSlots(f Facts) (list []admin.Problem) {
 	}
 	return list
 }
+
+// startPatience is how long a stream may wait for its feed before that is a problem.
+const startPatience = 5 * time.Second
+
+func startingStreams(f Facts) (list []admin.Problem) {
+	for _, c := range f.Status.Consumers {
+		if c.Starting && f.Now.Sub(c.Since) >= startPatience {
+			p := aboutSlot(c.Slot, admin.KindConsumerWaiting, admin.Warning,
+				"has a consumer that waits for the upstream, since it asks for other publications or options")
+			p.Remedy = fmt.Sprintf("See in pg_stat_activity what %s_control waits for. If that is a lock of a commit "+
+				"which waits for this consumer, end the commit's wait with pg_cancel_backend.", f.Status.Name)
+			list = append(list, p)
+		}
+	}
+	return list
+}

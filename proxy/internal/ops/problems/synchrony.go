@@ -3,6 +3,7 @@ package problems
 import (
 	"fmt"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -30,15 +31,32 @@ func standIns(f Facts) (list []admin.Problem) {
 	return list
 }
 
+// awaitedSlots judges the slots whose consumers hold the upstream up, by being away or by being held back. An absent
+// consumer's name is not known, so it is taken to be its slot's, as a subscription's is by default.
 func awaitedSlots(f Facts) (list []admin.Problem) {
+	voting := map[protocol.SlotName]bool{}
+	for _, c := range f.Status.Consumers {
+		voting[c.Slot] = voting[c.Slot] || c.StandIn != nil
+	}
 	for _, slot := range f.Status.Slots {
-		served := slot.State == admin.Owned || slot.State == admin.TakingOver
-		if served && !slot.Active && slot.Type == "physical" && f.SynchronizedSlots.Has(string(slot.Name)) {
-			p := aboutSlot(slot.Name, admin.KindSlotAwaited, admin.Warning,
-				"has no consumer, and the upstream's failover slots wait for it")
-			p.Remedy = "Start its standby, or take it out of synchronized_standby_slots."
-			list = append(list, p)
+		away := !slot.Active && (slot.State == admin.Owned || slot.State == admin.TakingOver)
+		var cause, remedy string
+		switch name := string(slot.Name); {
+		case away && f.WaitsFor.Standbys.Has(name):
+			cause = "has no consumer, and synchronous_standby_names has its name, so commits can wait for it"
+			remedy = "Start its consumer, or take it out of synchronous_standby_names."
+		case away && slot.Type == "physical" && f.WaitsFor.Slots.Has(name):
+			cause = "has no consumer, and the upstream's failover slots wait for it"
+			remedy = "Start its standby, or take it out of synchronized_standby_slots."
+		case voting[slot.Name] && slot.Gate != nil && slot.Gate.State != "open":
+			cause = "is " + slot.Gate.State + ", and its consumer is synchronous, so commits can wait for it"
+			remedy = "Resume the slot and take off any delay, or take its consumer out of synchronous_standby_names."
+		default:
+			continue
 		}
+		p := aboutSlot(slot.Name, admin.KindSlotAwaited, admin.Warning, "%s", cause)
+		p.Remedy = remedy
+		list = append(list, p)
 	}
 	return list
 }
