@@ -1,6 +1,11 @@
 package upstream
 
-import "maps"
+import (
+	"maps"
+	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
+)
 
 // PeerSetting is how relays recognize each other. A relay sets it at the start of its own replication
 // connections, and a relay that gets it reports it back. PostgreSQL takes any name with a dot for
@@ -54,3 +59,11 @@ func (c *Conn) Forwarded() bool { return c.forwarded }
 
 // Primary reports whether the server writes its own WAL. A standby or a relay that lacks some WAL may only be behind.
 func (c *Conn) Primary() bool { return !c.Standby() && !c.Relay() }
+
+// MirrorRefusal is the message with which a mirror that is not promoted refuses every login.
+const MirrorRefusal = "this relay is a mirror, and its slots cannot be used or changed"
+
+// RefusedByMirror reports whether a login has failed because the server is such a mirror.
+func RefusedByMirror(err error) bool {
+	return protocol.CodeOf(err) == protocol.CannotConnectNow && strings.Contains(err.Error(), MirrorRefusal)
+}

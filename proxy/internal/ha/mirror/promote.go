@@ -16,8 +16,7 @@ import (
 const answerTimeout = 2 * time.Second
 
 // ErrNotPromoted is the error that a mirror gives to consumers. Its SQLSTATE makes libpq try the next host.
-var ErrNotPromoted = protocol.Fatalf(protocol.CannotConnectNow,
-	"this relay is a mirror, and its slots cannot be used or changed").
+var ErrNotPromoted = protocol.Fatalf(protocol.CannotConnectNow, upstream.MirrorRefusal).
 	WithHint("Use the first relay. If that is lost, run walrelay mirror promote here.")
 
 // promotionRefusals has the error for each refusal of a promotion.

@@ -18,6 +18,9 @@ const (
 // judgeServer returns the findings about one host. It judges slots and walsenders only on the host that is chosen as
 // the upstream, because the other hosts' slots are copies.
 func (f *facts) judgeServer(s server, chosen bool) []admin.Finding {
+	if !chosen && upstream.RefusedByMirror(s.down) {
+		return []admin.Finding{passed(admin.TopicConnection, "it is a mirror, which serves once it is promoted")}
+	}
 	if s.down != nil {
 		return []admin.Finding{foundError(admin.Failure, admin.TopicConnection, s.down,
 			"Check that the server runs, its listen_addresses, any firewall, "+
