@@ -46,6 +46,8 @@ type intake struct {
 	pausing atomic.Bool
 	// working says that the stream has got anywhere, and caughtUp what the feed's status was last told.
 	working, caughtUp bool
+	// warned says that the upstream may have sent a warning since the stream last went on.
+	warned bool
 	// announced is the log's end when the set was last told of it.
 	announced protocol.LSN
 
@@ -65,7 +67,21 @@ func (in *intake) Data(m protocol.XLogData) error {
 	if err := in.checkItemRoom(); err != nil {
 		return err
 	}
+	in.noteProgress()
 	return in.packer.add(m)
+}
+
+// noteProgress withdraws a warning that the stream waits for a standby.
+func (in *intake) noteProgress() {
+	if !in.warned {
+		return
+	}
+	in.warned = false
+	in.feed.Update(func(s *feeds.Status) {
+		if awaitsStandby(s.Warning) {
+			s.Warning = ""
+		}
+	})
 }
 
 func (in *intake) Durable() protocol.LSN { return in.feed.Log().View().End }
@@ -140,6 +156,9 @@ func (in *intake) Next(ctx context.Context) (upstream.Event, error) {
 func (in *intake) idlePending() bool { return in.idle > in.packer.End() && !in.packer.open }
 
 func (in *intake) Keepalive(m protocol.Keepalive) error {
+	if m.Sent > max(in.idle, in.packer.End()) {
+		in.noteProgress()
+	}
 	in.idle = max(in.idle, m.Sent)
 	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay || in.awaited()) {
 		in.idleAt = time.Now()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -126,6 +127,11 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		in := &intake{
 			feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, present: present, awaited: s.Awaited,
 		}
+		in.warned = true // The comparison may have had a warning.
+		stream.OnNotice = func(notice *protocol.Error) {
+			s.noteWarning(notice)
+			in.warned = true
+		}
 		err = s.receive(ctx, in, checked.slot.Confirmed)
 	}
 	closeErr := packer.Close()
@@ -168,10 +174,22 @@ func (s *source) noteWarning(notice *protocol.Error) {
 	if s.feed.Log().View().End < s.feed.Record().QuietUntil {
 		return
 	}
-	before := s.feed.Update(func(status *feeds.Status) { status.Warning = notice.Message })
-	if before.Warning != notice.Message {
+	news := false
+	s.feed.Update(func(status *feeds.Status) {
+		// A warning that passes must not replace one that may tell of skipped changes.
+		if status.Warning == "" || awaitsStandby(status.Warning) || !awaitsStandby(notice.Message) {
+			news, status.Warning = status.Warning != notice.Message, notice.Message
+		}
+	})
+	if news {
 		s.log.Warn("the upstream warns on a feed", zap.String("warning", notice.Message))
 	}
+}
+
+// awaitsStandby reports whether a warning says that the walsender waits for a standby which is away. Such a warning is
+// over once the stream goes on.
+func awaitsStandby(warning string) bool {
+	return strings.Contains(warning, upstream.SynchronizedSlotsSetting)
 }
 
 // receive runs a stream that has shown the feed's history. slotAt is where its upstream slot stood when it began.
