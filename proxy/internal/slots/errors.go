@@ -28,6 +28,14 @@ var ErrReleased error = protocol.Fatalf(protocol.AdminShutdown,
 var ErrForked error = protocol.Fatalf(protocol.AdminShutdown,
 	"terminating connection because the upstream is on a new timeline")
 
+// ReconnectError ends a logical stream for a reason of the relay's own, where a direct stream would have gone on.
+type ReconnectError struct{ error }
+
+func (e ReconnectError) Unwrap() error { return e.error }
+
+// Reconnect returns the ReconnectError whose client is told that cause.
+func Reconnect(cause *protocol.Error) error { return ReconnectError{cause.WithHint("Connect again.")} }
+
 // Missing is PostgreSQL's error for an unknown slot.
 func Missing(name protocol.SlotName) *protocol.Error {
 	return protocol.Errorf(protocol.UndefinedObject, "replication slot %q does not exist", name)

@@ -10,10 +10,9 @@ import (
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
-var errOtherFeed error = protocol.Fatalf(protocol.AdminShutdown,
+var errOtherFeed = slots.Reconnect(protocol.Fatalf(protocol.AdminShutdown,
 	`terminating connection because the setting "synchronized_standby_slots" has changed on the upstream`).
-	WithDetail("A slot without failover is served from another feed while that setting names any slot.").
-	WithHint("Connect again.")
+	WithDetail("A slot without failover is served from another feed while that setting names any slot."))
 
 // NoFailover returns the catalog.FeedKey.NoFailover for a slot without failover.
 func (a Attacher) NoFailover() bool {

@@ -23,8 +23,8 @@ const (
 	retryTimeout = time.Minute
 )
 
-var errCanTakeOver error = protocol.Fatalf(protocol.AdminShutdown,
-	"terminating connection because the relay can now take its slot over").WithHint("Connect again.")
+var errCanTakeOver = slots.Reconnect(protocol.Fatalf(protocol.AdminShutdown,
+	"terminating connection because the relay can now take its slot over"))
 
 // retries has the last try at each slot whose obstacle seemed gone.
 type retries map[protocol.SlotName]retry

@@ -74,7 +74,10 @@ func (s *session) forwardStream(ctx context.Context, f move.Forwarding, why erro
 	}
 	f.Client, f.Dialer = &s.client, s.dialer.To(upstream.Target{Mode: upstream.Logical, Database: f.Database})
 	f.Run = func(began func()) (*protocol.Error, error) {
-		s.tunnel.Streaming = began
+		s.tunnel.Streaming = func() {
+			s.copying = true
+			began()
+		}
 		defer func() { s.tunnel.Streaming = nil }()
 		err := s.forwardForSlot(ctx, f.Slot, text)
 		refused, _ := errors.AsType[tunnel.RefusedError](err)

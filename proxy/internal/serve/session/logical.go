@@ -83,6 +83,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	ctx, stop = s.Attacher.WhileKeyHolds(ctx, command.Slot, noFailover)
 	defer stop()
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
+		s.copying = true
 		return s.Sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
 	})
 }

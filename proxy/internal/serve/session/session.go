@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,6 +63,8 @@ type session struct {
 	ranSQL, hasState bool
 	// hasUpstreamSlot says that the client has created a temporary slot in its upstream session by a replication command.
 	hasUpstreamSlot bool
+	// copying says that the client's last command has begun a logical or a tunnelled stream.
+	copying bool
 	// lost says why the upstream session ended during a stream that went on. The client's session ends after that stream.
 	lost error
 
@@ -77,8 +80,8 @@ type session struct {
 }
 
 // serve runs a connection from its first byte to its end.
-func serve(ctx context.Context, srv *Server, socket net.Conn) {
-	ctx, terminate := context.WithCancelCause(ctx)
+func serve(serving context.Context, srv *Server, socket net.Conn) {
+	ctx, terminate := context.WithCancelCause(serving)
 	s := &session{
 		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
 		client: slots.Client{Address: clientAddress(socket), Host: hostOf(clientAddress(socket)), Terminate: terminate},
@@ -89,7 +92,36 @@ func serve(ctx context.Context, srv *Server, socket net.Conn) {
 	defer s.conn.Close()
 	defer context.AfterFunc(ctx, func() { s.conn.LimitWrites(farewellTime) })()
 	defer s.conn.BindReads(ctx, 0)()
-	s.farewell(s.run(ctx))
+	err := s.run(ctx)
+	// Other clients than PostgreSQL's own may take the end of a stream as final, and reconnect only after an error.
+	if errors.As(err, &slots.ReconnectError{}) && s.copying && s.emptyPath {
+		s.completeStream(serving)
+	}
+	s.farewell(err)
+}
+
+// completeStream ends the client's stream in good order. A subscriber then starts a new worker, whereas any error would
+// disable a subscription with disable_on_error. The client may have much to apply before it answers.
+func (s *session) completeStream(ctx context.Context) {
+	patience := cmp.Or(s.timeout(), time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { s.conn.LimitWrites(farewellTime) })()
+	defer s.conn.BindReads(ctx, 0)()
+	s.conn.LimitWrites(patience)
+	if s.conn.Send(&pgproto3.CopyDone{}) != nil {
+		return
+	}
+	for {
+		m, err := s.conn.Next()
+		if err != nil {
+			return
+		}
+		if m.Type == protocol.MsgCopyDone {
+			_ = s.finish(protocol.AppendComplete(nil, "START_REPLICATION"), nil) // The session ends anyway.
+			return
+		}
+	}
 }
 
 func (s *session) run(ctx context.Context) (err error) {
@@ -176,6 +208,7 @@ func (s *session) runCommand(ctx context.Context, text string) (reply []byte, er
 	defer cancel(nil)
 	s.setCancel(cancel)
 	defer s.setCancel(nil)
+	s.copying = false
 	if s.mirror.Takes(text) {
 		consumer := sender.Consumer{Conn: s.conn, Timeout: s.timeout(), Log: s.log}
 		return s.endStream(s.mirror.Run(ctx, consumer, s.role, text))

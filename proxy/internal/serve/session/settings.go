@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -145,11 +146,10 @@ func (s *session) untilReloaded(ctx context.Context, own auth.Session) (_ contex
 				continue
 			}
 			if name := feedback.ReloadedSetting(own.Settings, before.Settings, after.Settings); name != "" {
-				end(protocol.Fatalf(protocol.AdminShutdown,
+				end(slots.Reconnect(protocol.Fatalf(protocol.AdminShutdown,
 					"terminating connection because the setting %q has changed on the upstream", name).
 					WithDetail("The stream's values are written under %q, and a direct one's under %q.",
-						before.Settings[name], after.Settings[name]).
-					WithHint("Connect again."))
+						before.Settings[name], after.Settings[name])))
 				return
 			}
 		}
