@@ -2,13 +2,12 @@ package integration
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
-func TestWhateverInTheRelayHoldsCommitsUpIsListed(t *testing.T) {
+func TestAChangeOfKeyThatWaitsForACommitsLockIsListed(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
 	publisher.Exec("CREATE PUBLICATION q")
@@ -28,14 +27,32 @@ func TestWhateverInTheRelayHoldsCommitsUpIsListed(t *testing.T) {
 	publisher.Exec("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
 	await()
 	awaitSyncState(publisher, "s", "sync")
+	subscriber.AwaitEqual(publisher)
+}
+
+func TestASynchronousConsumerThatCannotConfirmIsAProblem(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	relay := w.Relay(publisher)
+	subscriber := w.Subscriber(relay, "reports", "slot_name = s")
+	awaited := func(s admin.Status) bool { return indexOfProblem(s, admin.KindSlotAwaited, "slot s") >= 0 }
+	well := func(s admin.Status) bool { return !awaited(s) }
+	relay.AwaitSlot("s", "taken over", owned)
+	waitFor(publisher, "Reports")
+	awaitSyncState(publisher, "reports", "sync")
+	relay.Await("is well", well)
+
+	subscriber.Disable("reports")
+	await := beginCommit(w, publisher, "on")
+	relay.Await("says that it is away", awaited)
+	subscriber.Exec("ALTER SUBSCRIPTION reports ENABLE")
+	await()
+	relay.Await("is well", well)
 
 	relay.Run("slot", "pause", "s")
 	await = beginCommit(w, publisher, "on")
-	relay.Await("lists the pause", func(s admin.Status) bool {
-		i := indexOfProblem(s, admin.KindSlotAwaited, "slot s")
-		return i >= 0 && strings.Contains(s.Problems[i].Cause, "is paused")
-	})
+	contains(t, relay.Run("status"), "slot s is paused", "slot_awaited")
 	relay.Run("slot", "resume", "s")
 	await()
-	subscriber.AwaitEqual(publisher)
+	relay.Await("is well", well)
 }

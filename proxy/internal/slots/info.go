@@ -16,6 +16,8 @@ type Info struct {
 	Temporary bool
 	// User is the client that streams from the slot, or that owns it if it is temporary.
 	User *Client
+	// Consumer is the application_name that its consumer is expected to have.
+	Consumer string
 	// Note says why a takeover or release is not over.
 	Note string
 	// Failure is that of its feed, or says why a physical slot will get no more WAL.
@@ -37,6 +39,7 @@ func (i Info) Steered() bool {
 
 func (t *Table) infoLocked(e *entry) Info {
 	info := Info{Slot: e.Slot, Temporary: e.owner != nil, User: e.user(nil), Note: e.note, Restart: e.Flushed}
+	info.Consumer = e.consumerName()
 	if e.Logical != nil {
 		info.Queue = queueOf(t, e.Slot)
 	}

@@ -129,7 +129,10 @@ func (l *Lease) acquire(d *Draft) error {
 		return err
 	}
 	d.InactiveSince, d.Promoted = time.Time{}, false
-	d.tx.then(func() { l.slot, l.claim.Holder, d.entry.lease = d.entry, string(d.Name), l })
+	d.tx.then(func() {
+		l.slot, l.claim.Holder, d.entry.lease = d.entry, string(d.Name), l
+		d.entry.consumer = l.client.ApplicationName
+	})
 	return nil
 }
 

@@ -115,6 +115,8 @@ type entry struct {
 	// unconfirmed is the slot's last change of key, until the mirror has confirmed that.
 	unconfirmed *Tx
 
+	// consumer is the application_name of the slot's last stream, if that was since the relay started.
+	consumer string
 	// host is where the slot's last logical stream came from.
 	host string
 	// republished is when the slot took its present publications, if that was since the relay started.

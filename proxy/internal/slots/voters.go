@@ -98,3 +98,7 @@ func (l *Lease) Reported() <-chan struct{} { return l.reported }
 
 // Client returns the connection that has the stream.
 func (l *Lease) Client() *Client { return l.client }
+
+// consumerName returns the application_name that the slot's consumer is expected to have. Until a stream has shown it,
+// that is the slot's name, as with a subscription.
+func (e *entry) consumerName() string { return cmp.Or(e.consumer, string(e.Name)) }

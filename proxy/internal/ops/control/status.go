@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -32,8 +33,9 @@ func (s *Server) Status() (admin.Status, error) {
 	for _, feed := range s.Feeds.List() {
 		status.Feeds = append(status.Feeds, s.feed(feed))
 	}
-	seen := s.Mover.UpstreamSlots()
+	seen, consumers := s.Mover.UpstreamSlots(), map[protocol.SlotName]string{}
 	for _, info := range s.Slots.List() {
+		consumers[info.Name] = info.Consumer
 		slot := s.slot(info)
 		slot.OnUpstream = onUpstream(info, seen)
 		status.Slots = append(status.Slots, slot)
@@ -56,7 +58,7 @@ func (s *Server) Status() (admin.Status, error) {
 	}
 	noteOnUpstream(&status)
 	facts := s.facts(now, &status)
-	facts.WaitsFor = s.Cluster.WaitsFor()
+	facts.WaitsFor, facts.Consumers = s.Cluster.WaitsFor(), consumers
 	if len(facts.AbsentAckSlots) > 0 && status.Upstream.Warning == "" {
 		status.Upstream.Warning = problems.AbsentAckSlot(facts.AbsentAckSlots[0])
 	}

@@ -35,6 +35,8 @@ type Facts struct {
 	AbsentAckSlots []protocol.SlotName
 	// WaitsFor has the standbys and the slots that the primary waits for.
 	WaitsFor feedback.Synchrony
+	// Consumers has the application_name that each slot's consumer is expected to have.
+	Consumers map[protocol.SlotName]string
 	// PasswordFiles are the files with passwords that the settings lead to.
 	PasswordFiles []PasswordFile
 	// Retain is spool.retain. TrimmedUntil is when the newest data that the size limit has trimmed was received.

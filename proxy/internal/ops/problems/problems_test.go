@@ -126,8 +126,9 @@ var judgements = []struct {
 	{"an awaited slot without a consumer", func(f *Facts) {
 		f.Status.Slots[0].Type, f.WaitsFor.Slots = "physical", protocol.ParseStandbyNames("s")
 	}, "warning slot_awaited", "synchronized_standby_slots"},
-	{"a synchronous consumer that is away", func(f *Facts) { f.WaitsFor.Standbys = protocol.ParseStandbyNames("s") },
-		"warning slot_awaited", "commits can wait"},
+	{"a synchronous consumer that is away", func(f *Facts) {
+		f.WaitsFor.Standbys, f.Consumers = protocol.ParseStandbyNames("app"), map[protocol.SlotName]string{"s": "app"}
+	}, "warning slot_awaited", `wait for it as "app"`},
 	{"a star, and a slot without a consumer", func(f *Facts) { f.WaitsFor.Standbys = protocol.ParseStandbyNames("*") },
 		"", ""},
 	{"a paused slot", pausedWith(nil), "", ""},

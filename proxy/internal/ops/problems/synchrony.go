@@ -31,8 +31,7 @@ func standIns(f Facts) (list []admin.Problem) {
 	return list
 }
 
-// awaitedSlots judges the slots whose consumers hold the upstream up, by being away or by being held back. An absent
-// consumer's name is not known, so it is taken to be its slot's, as a subscription's is by default.
+// awaitedSlots judges the slots whose consumers hold the upstream up, by being away or by being held back.
 func awaitedSlots(f Facts) (list []admin.Problem) {
 	voting := map[protocol.SlotName]bool{}
 	for _, c := range f.Status.Consumers {
@@ -41,11 +40,11 @@ func awaitedSlots(f Facts) (list []admin.Problem) {
 	for _, slot := range f.Status.Slots {
 		away := !slot.Active && (slot.State == admin.Owned || slot.State == admin.TakingOver)
 		var cause, remedy string
-		switch name := string(slot.Name); {
-		case away && f.WaitsFor.Standbys.Has(name):
-			cause = "has no consumer, and synchronous_standby_names has its name, so commits can wait for it"
+		switch consumer := f.Consumers[slot.Name]; {
+		case away && f.WaitsFor.Standbys.Has(consumer):
+			cause = fmt.Sprintf("has no consumer, and commits can wait for it as %q", consumer)
 			remedy = "Start its consumer, or take it out of synchronous_standby_names."
-		case away && slot.Type == "physical" && f.WaitsFor.Slots.Has(name):
+		case away && slot.Type == "physical" && f.WaitsFor.Slots.Has(string(slot.Name)):
 			cause = "has no consumer, and the upstream's failover slots wait for it"
 			remedy = "Start its standby, or take it out of synchronized_standby_slots."
 		case voting[slot.Name] && slot.Gate != nil && slot.Gate.State != "open":
