@@ -210,3 +210,19 @@ func lastLegOn(s catalog.Slot, id feedback.FeedID) (until protocol.LSN) {
 	}
 	return until
 }
+
+// AwaitedOn returns the oldest position on a feed of a slot whose consumer could be one of the upstream's synchronous
+// standbys, or zero if there is none.
+func (c Claims) AwaitedOn(id feedback.FeedID, standbys protocol.StandbyNames) protocol.LSN {
+	t := c.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var oldest feedback.Oldest[protocol.LSN]
+	for _, e := range t.slots {
+		from := e.Needs(id)
+		if from != 0 && (standbys.Wildcard || standbys.Has(e.consumerName())) && !t.gateOf(e.Slot).HoldsBack() {
+			oldest.Lower(from, string(e.Name))
+		}
+	}
+	return oldest.Value
+}

@@ -19,6 +19,8 @@ type streamClaims struct {
 	*source
 	// votes reports whether commits on the upstream may wait for the stream from a slot.
 	votes func(protocol.SlotName) bool
+	// waitsFor returns whom the upstream waits for.
+	waitsFor func() feedback.Synchrony
 	// timing says that the margin has held a report back, and marginDue that this was marginInterval ago.
 	timing, marginDue atomic.Bool
 	// expired is the position up to which the feed is known to be older than the margin.
@@ -46,6 +48,9 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 }
 
 // expire lets the margin run out for a consumer at a position, if that was received long enough ago.
+//
+// It does not run out for a synchronous consumer. Beyond the margin a change of publications waits for the locks of
+// their tables, or for a table's copy, and both wait for the commits that wait for that consumer.
 func (c *streamClaims) expire(wanted protocol.LSN) {
 	log, limit := c.feed.Log(), clock.Ago(c.Config.Margin)
 	view := log.View()
@@ -55,6 +60,9 @@ func (c *streamClaims) expire(wanted protocol.LSN) {
 	}
 	if received, err := log.ReceivedAt(wanted); err != nil || received.Before(limit) {
 		expired, _ := log.ReceivedBefore(limit) // It gives what it knows, and damage is reported elsewhere.
+		if awaited := c.Claims.AwaitedOn(c.feed.ID, c.waitsFor().Standbys); awaited != 0 {
+			expired = min(expired, awaited)
+		}
 		c.expired.Store(max(c.expired.Load(), uint64(expired)))
 	}
 }

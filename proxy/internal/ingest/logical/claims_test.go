@@ -38,7 +38,9 @@ func newFixture(t *testing.T) fixture {
 	options := Options{Config: r.Config.Upstream, Claims: r.Claims, Guard: limits, Mirror: heldMirror{at: protocol.MaxLSN}}
 	options.Config.Margin = 24 * time.Hour
 	votes := func(protocol.SlotName) bool { return false }
-	return fixture{Relay: r, claims: &streamClaims{source: &source{Options: options, feed: feed}, votes: votes}}
+	waitsFor := func() feedback.Synchrony { return feedback.Synchrony{} }
+	claims := &streamClaims{source: &source{Options: options, feed: feed}, votes: votes, waitsFor: waitsFor}
+	return fixture{Relay: r, claims: claims}
 }
 
 func (f fixture) addSlot(events ...feedback.SlotEvent) {

@@ -203,7 +203,7 @@ func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN) e
 		s.log.Info("a feed is streaming", zap.Stringer("lsn", s.feed.Log().View().End))
 	}
 	in.conn.NarrowIfNear(receiveBuffer)
-	claims := &streamClaims{source: s, votes: s.Cluster.Votes}
+	claims := &streamClaims{source: s, votes: s.Cluster.Votes, waitsFor: s.Cluster.WaitsFor}
 	abstention := ingest.NewAbstention(claims, s.Cluster, func() bool { return s.Cluster.Abstains(in.conn, s.feed.Slot) })
 	abstention.NoteMoved(slotAt)
 	reporter := ingest.NewReporter(in.conn, abstention, s.Cluster.PingInterval())

@@ -31,6 +31,7 @@ import (
 // Claims are what the slots ask of a feed.
 type Claims interface {
 	FeedSummary(id feedback.FeedID) feedback.Summary
+	AwaitedOn(id feedback.FeedID, standbys protocol.StandbyNames) protocol.LSN
 }
 
 // Forks is told when a feed follows a promotion.
