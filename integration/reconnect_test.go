@@ -37,7 +37,7 @@ func TestAskingASubscriberToReconnectDoesNotDisableIt(t *testing.T) {
 			relay.AwaitSlot("s", "taken over", owned)
 			publisher.Insert(1)
 			subscriber.AwaitEqual(publisher)
-			contains(t, relay.Log(), name)
+			contains(t, subscriber.Log(), name)
 		})
 	}
 }

@@ -95,21 +95,25 @@ func serve(serving context.Context, srv *Server, socket net.Conn) {
 	err := s.run(ctx)
 	// Other clients than PostgreSQL's own may take the end of a stream as final, and reconnect only after an error.
 	if errors.As(err, &slots.ReconnectError{}) && s.copying && s.emptyPath {
-		s.completeStream(serving)
+		s.completeStream(serving, protocol.Describe(err))
 	}
 	s.farewell(err)
 }
 
 // completeStream ends the client's stream in good order. A subscriber then starts a new worker, whereas any error would
 // disable a subscription with disable_on_error. The client may have much to apply before it answers.
-func (s *session) completeStream(ctx context.Context) {
+func (s *session) completeStream(ctx context.Context, cause *protocol.Error) {
 	patience := cmp.Or(s.timeout(), time.Minute)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { s.conn.LimitWrites(farewellTime) })()
 	defer s.conn.BindReads(ctx, 0)()
 	s.conn.LimitWrites(patience)
-	if s.conn.Send(&pgproto3.CopyDone{}) != nil {
+	notice := &pgproto3.NoticeResponse{
+		Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: string(cause.Code), Message: cause.Message,
+		Detail: cause.Detail,
+	}
+	if s.conn.Send(notice, &pgproto3.CopyDone{}) != nil {
 		return
 	}
 	for {
