@@ -45,6 +45,9 @@ type Voter struct {
 	Starved bool
 	// Seated says that the consumer has a stand-in already.
 	Seated bool
+	// Draining says that the upstream may be shutting down, and that a physical consumer has yet to confirm the spool's
+	// end. The relay's own stream ends first then, and a switchover needs the upstream to wait for the consumer.
+	Draining bool
 }
 
 // StandIn is a connection that reports one consumer's positions to the upstream, under that consumer's name.
@@ -71,6 +74,7 @@ type Seating struct {
 func (s Synchrony) Seat(voters []Voter, relay protocol.SlotName, pace protocol.StandbyStatus) (seating Seating) {
 	var others []StandIn
 	for i, v := range voters {
+		v.Starved = v.Starved && (!v.Seated || !v.Draining)
 		named := s.Standbys.Has(v.ApplicationName)
 		standIn := StandIn{Voter: i, Mute: v.IsRelay && !named || strings.EqualFold(v.ApplicationName, string(relay))}
 		if v.Slot != "" && s.Slots.Has(string(v.Slot)) {
@@ -151,10 +155,10 @@ func (c CatchUp) Step(sent, end protocol.LSN, now time.Time) (next CatchUp, done
 }
 
 // Vote returns what a stand-in reports of its consumer's status. shared is where the consumer's history leaves the
-// upstream's: past that, the same positions mean other commits. answering says that the upstream has asked for this
-// report, and has sent WAL up to received.
+// upstream's: past that, the same positions mean other commits. answering says that the consumer is a subscriber, and
+// that the upstream has asked for this report after sending WAL up to received.
 //
-// A server that is shutting down waits until a stand-in has all its WAL, which a subscriber never confirms. So an
+// A server that is shutting down waits until a stand-in has all its WAL, which a subscriber never confirms. So such an
 // answer leaves out a flush position that lags. The server then goes by the write position, and releases no commit.
 func Vote(status protocol.StandbyStatus, shared, received protocol.LSN, answering bool) protocol.StandbyStatus {
 	vote := protocol.StandbyStatus{

@@ -68,6 +68,17 @@ func TestWhoGetsAStandIn(t *testing.T) {
 	}
 }
 
+func TestAConsumerThatDrainsTheSpoolKeepsItsStandIn(t *testing.T) {
+	voters := []Voter{
+		0: {ApplicationName: "s", Starved: true, Seated: true, Draining: true},
+		1: {ApplicationName: "s", Starved: true, Seated: true},
+		2: {ApplicationName: "s", Starved: true, Draining: true},
+	}
+	if got := seatingText(synchrony("s", "").Seat(voters, "walrelay", at(1, 1))); got != "0 1(starved) 2(starved)" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestAStarPrefersTheConsumersThatKeepPace(t *testing.T) {
 	voters := []Voter{
 		0: {Status: at(9, 9)},

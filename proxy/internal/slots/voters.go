@@ -32,6 +32,7 @@ func (v Voters) List(receivingWAL bool) (leases []*Lease, voters []feedback.Vote
 		voter := feedback.Voter{
 			ApplicationName: l.client.ApplicationName, Logical: l.logical, IsRelay: l.client.IsRelay,
 			Status: l.status, HeldBack: l.logical && l.gate.HoldsBack(), Starved: !receivingWAL,
+			Draining: !l.logical && cmp.Or(l.status.Flush, l.status.Write) < t.options.WAL.View().End(),
 		}
 		switch e := l.slot; {
 		case l.logical:
@@ -95,6 +96,19 @@ func (l *Lease) Reach() (sent protocol.LSN, heldBack bool) {
 
 // Reported has a value whenever Ballot may have changed since it was last received from.
 func (l *Lease) Reported() <-chan struct{} { return l.reported }
+
+// Logical reports whether the stream is served from feeds.
+func (l *Lease) Logical() bool { return l.logical }
+
+// Prompt has the stream ask its consumer for a report.
+func (l *Lease) Prompt() {
+	if prompt := l.prompt.Load(); prompt != nil {
+		(*prompt)()
+	}
+}
+
+// OnPrompt says what Prompt does. That must not block.
+func (l *Lease) OnPrompt(prompt func()) { l.prompt.Store(&prompt) }
 
 // Client returns the connection that has the stream.
 func (l *Lease) Client() *Client { return l.client }

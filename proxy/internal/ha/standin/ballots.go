@@ -13,8 +13,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
-// catchUpInterval is how often a stand-in looks whether its consumer has caught up.
-const catchUpInterval = 20 * time.Millisecond
+const (
+	// catchUpInterval is how often a stand-in looks whether its consumer has caught up.
+	catchUpInterval = 20 * time.Millisecond
+	// promptPause is how long a physical consumer has to report, before the upstream gets its answer and asks again.
+	promptPause = 10 * time.Millisecond
+)
 
 // ballots is both ends of a stand-in's stream: an ingest.Sink that discards the WAL, and the ingest.Claims that
 // come from one consumer.
@@ -32,6 +36,8 @@ type ballots struct {
 	// received is where the WAL that has arrived ends.
 	received atomic.Uint64
 	caughtUp atomic.Bool
+	// asked says that the server has asked for a report, which it does only when it shuts down.
+	asked atomic.Bool
 }
 
 func (b *ballots) end() protocol.LSN { return protocol.LSN(b.received.Load()) }
@@ -53,7 +59,7 @@ func (b *ballots) Status(_ feedback.Summary, answering bool) protocol.StandbySta
 	if ballot.Gone {
 		return protocol.StandbyStatus{Write: b.end()}
 	}
-	return feedback.Vote(ballot.Status, ballot.Shared, b.end(), answering)
+	return feedback.Vote(ballot.Status, ballot.Shared, b.end(), answering && b.lease.Logical())
 }
 
 // awaitCatchUp sets caughtUp once the consumer has caught up, or is held back on purpose, unless ctx ends first.
@@ -82,8 +88,14 @@ func (b *ballots) Data(m protocol.XLogData) error {
 	return nil
 }
 
+// Keepalive passes a request for a report on. pg_receivewal flushes the end of the WAL only when it is asked.
 func (b *ballots) Keepalive(m protocol.Keepalive) error {
 	b.received.Store(uint64(max(b.end(), m.Sent)))
+	if m.ReplyRequested && !b.lease.Logical() {
+		b.asked.Store(true)
+		b.lease.Prompt()
+		time.Sleep(promptPause)
+	}
 	return nil
 }
 

@@ -124,11 +124,14 @@ func (s *Set) Unwatched() *protocol.Error { return s.unwatched.Load() }
 
 // reconcile ends the stand-ins that are no longer wanted, and starts those that are missing.
 func (s *Set) reconcile(ctx context.Context, workers *sync.WaitGroup, waitsFor feedback.Synchrony) {
-	leases, voters := s.options.Voters.List(s.options.Cluster.Status().State == feedback.StreamRunning)
+	stream := s.options.Cluster.Status()
+	leases, voters := s.options.Voters.List(stream.State == feedback.StreamRunning)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i, lease := range leases {
-		voters[i].Seated = s.running[lease] != nil
+		in := s.running[lease]
+		voters[i].Seated = in != nil
+		voters[i].Draining = voters[i].Draining && in != nil && (in.asked() || time.Since(stream.Since) < askPatience)
 	}
 	if time.Since(s.pacedAt) >= paceInterval {
 		s.pace, s.nextPace, s.pacedAt = s.nextPace, feedback.Pace(voters), time.Now()

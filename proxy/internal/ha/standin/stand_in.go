@@ -20,6 +20,8 @@ const (
 	pingInterval = upstream.StandInTimeout / 5
 	// slotRetry is how long a stand-in goes on without its slot, if it cannot have that, before it tries again.
 	slotRetry = 5 * time.Second
+	// askPatience is how long after ending the relay's own stream a server that shuts down may ask a stand-in to report.
+	askPatience = time.Second
 	// farewellTimeout is how long the upstream has to confirm the end of a stream.
 	farewellTimeout = time.Second
 )
@@ -52,6 +54,12 @@ func (in *standIn) status() Status {
 		status.PID, status.CatchingUp = b.conn.PID(), !b.caughtUp.Load()
 	}
 	return status
+}
+
+// asked reports whether its server has begun to shut down.
+func (in *standIn) asked() bool {
+	b := in.streaming.Load()
+	return b != nil && b.asked.Load()
 }
 
 // run keeps the stand-in connected until ctx ends. It begins once the stand-ins that it replaces have stopped.

@@ -27,7 +27,19 @@ type link struct {
 	loan *memory.Loan
 }
 
-func newLink(consumer Consumer) *link { return &link{Consumer: consumer, wake: notify.NewSignal()} }
+func newLink(consumer Consumer) *link {
+	l := &link{Consumer: consumer, wake: notify.NewSignal()}
+	if l.OnPrompt != nil {
+		l.OnPrompt(l.ping)
+	}
+	return l
+}
+
+// ping has the writing side send a keepalive that requests a reply.
+func (l *link) ping() {
+	l.pingOwed.Store(true)
+	l.wake.Raise()
+}
 
 // run calls send, and reads the consumer's replies meanwhile. When send returns nil, the relay ends its side of the
 // copy. run returns nil once both sides have ended in good order.

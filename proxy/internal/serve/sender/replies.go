@@ -35,8 +35,7 @@ func (l *link) readUntilEnd(ctx context.Context) error {
 		case silent && pinged:
 			return ErrTimeout
 		case silent:
-			l.pingOwed.Store(true)
-			l.wake.Raise()
+			l.ping()
 		case err != nil:
 			return err
 		default:

@@ -56,6 +56,8 @@ type Consumer struct {
 	// Dialer logs in as the consumer, for WAL that the spool does not have.
 	Dialer   *upstream.Dialer
 	Progress Progress
+	// OnPrompt, if set, is given the function that asks the consumer for a report.
+	OnPrompt func(prompt func())
 	// Timeout is how long the consumer may stay silent. Zero means no limit.
 	Timeout time.Duration
 	Log     *zap.Logger

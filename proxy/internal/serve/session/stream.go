@@ -46,7 +46,9 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 }
 
 func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
-	return sender.Consumer{Conn: s.conn, Dialer: s.dialer, Progress: lease, Timeout: s.timeout(), Log: log}
+	return sender.Consumer{
+		Conn: s.conn, Dialer: s.dialer, Progress: lease, OnPrompt: lease.OnPrompt, Timeout: s.timeout(), Log: log,
+	}
 }
 
 // endStream passes on a stream's outcome. If the relay itself gave the stream up, endStream completes the command and
