@@ -95,8 +95,8 @@ func (c *cluster) checkTables() {
 	}
 }
 
-// checkSlots returns an error while a relay or a node has a slot that is left behind or unsettled, or a feed
-// has a problem. It drops the feeds that were set aside.
+// checkSlots returns an error while a relay or a node has a slot that is left behind or unsettled, a feed has a
+// problem, or a relay lists a failure. It drops the feeds that were set aside.
 func (c *cluster) checkSlots() (err error) {
 	known := []string{
 		"reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby",
@@ -117,6 +117,10 @@ func (c *cluster) checkSlots() (err error) {
 				r.Run("feed", "drop", string(feed.Name))
 			}
 			err = errors.Join(err, unless(feed.Problem == nil, "the feed %s is %s: %v", feed.Name, feed.State, feed.Problem))
+		}
+		for _, p := range status.Problems {
+			_, ofSetup := p.Kind.SetupTopic() // Those can be a minute old.
+			err = errors.Join(err, unless(p.Level != admin.Failure || ofSetup, "%s lists %+v", status.Name, p))
 		}
 		for _, slot := range status.Slots {
 			settled := slices.Contains(known, string(slot.Name)) && (slot.State == admin.Owned || slot.State == admin.Promoted)
