@@ -65,7 +65,8 @@ func inspectSteadily(ctx context.Context, relay inspectable) (inspection problem
 	for attempt := 0; attempt < maxInspections && err == nil; attempt++ {
 		inspection = check.Inspect(ctx, relay.subject(&before))
 		var after admin.Status
-		if after, err = relay.Status(); slices.Equal(ownUpstreamSlots(before), ownUpstreamSlots(after)) {
+		after, err = relay.Status()
+		if slices.Equal(ownUpstreamSlots(before), ownUpstreamSlots(after)) {
 			break
 		}
 		before = after
