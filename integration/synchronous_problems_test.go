@@ -8,6 +8,9 @@ import (
 )
 
 func TestAChangeOfKeyThatWaitsForACommitsLockIsListed(t *testing.T) {
+	if site.Version < 16 {
+		t.Skip("listing a publication's tables locks them from PostgreSQL 16 on")
+	}
 	w := newWorld(t)
 	publisher := w.Publisher()
 	publisher.Exec("CREATE PUBLICATION q")

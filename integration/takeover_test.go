@@ -133,7 +133,8 @@ func TestTakeoverWithoutAnSQLLogin(t *testing.T) {
 	relay := w.Relay(primary)
 	from, end := original(primary, "s1"), primary.Insert(10)
 
-	catchUp(w, relay, "s1", from, end)
+	// On PostgreSQL 14 the release waits until the consumer has all WAL, also what the primary writes by itself meanwhile.
+	w.Connect(relay).Start("SLOT s1 %s", from).Sink()
 
 	if site.Version >= 15 {
 		relay.AwaitSlot("s1", "taken over", owned)
