@@ -87,6 +87,8 @@ func TestAFeedThatWouldNotFitTheDescriptorsIsRefused(t *testing.T) {
 	equal(t, "the tunnelled stream", late.ReadTo(publisher.Insert(1)).Kinds(), "BRIC")
 	contains(t, relay.Log(), "limit of 340 open files leaves no room for another feed")
 	late.Close()
+	// Its takeover could otherwise get the room that is made below.
+	contains(t, w.ConnectLogical(relay).Run("DROP_REPLICATION_SLOT late WAIT"), "complete DROP_REPLICATION_SLOT")
 	rekeyed := w.ConnectLogical(relay)
 	equal(t, "a change of key",
 		rekeyed.Run("START_REPLICATION SLOT a LOGICAL 0/0 (proto_version '1', publication_names 'a,b')"),

@@ -92,7 +92,10 @@ func TestThePrimaryKeepsNoMoreThanAParkedSlotNeeds(t *testing.T) {
 	primary.WriteSegments(3)
 	relay.Await("has moved on", func(s admin.Status) bool { return s.Spool.StartLSN > reached })
 
-	expectWAL(t, w, relay, from, want).Close()
+	c := expectWAL(t, w, relay, from, want)
+	// A socket that is closed with WAL unread is reset, and a reply that the relay has not read by then is lost.
+	relay.AwaitSlot("laggard", "confirmed", func(s admin.Slot) bool { return s.FlushLSN == reached })
+	c.Close()
 
 	primary.Await(harness.SlotQuery("walrelay_p1", "restart_lsn"), reached.String())
 	relay.AwaitSlot("laggard", "inactive", inactive)
