@@ -111,6 +111,20 @@ func TestAStaleVerifierAndExposedPasswordsAreProblems(t *testing.T) {
 	relay.awaitProblem(admin.SetupKind(admin.TopicKeepSize), harness.Address(primary), "unlimited")
 }
 
+func TestAStaleVerifierEndsOnceThePasswordIsAcceptedThoughTheRoleIsRefused(t *testing.T) {
+	w := newWorld(t)
+	primary := w.Primary()
+	primary.Exec("CREATE ROLE app LOGIN PASSWORD 'right' VALID UNTIL '2000-01-01'")
+	relay := watch(t, w, primary, "--auth-users-file", w.File("users", verifier(primary, "app")))
+	equal(t, "the login", loginResult(w, relay, "user=app password=right"), "28P01")
+	relay.awaitProblem(admin.KindStaleVerifier, "role app", "auth.users_file")
+
+	primary.Exec("ALTER ROLE app VALID UNTIL 'infinity'")
+
+	equal(t, "the login", loginResult(w, relay, "user=app password=right"), "42501")
+	relay.awaitEnd(admin.KindStaleVerifier, "role app")
+}
+
 func TestConsumersThatAskForAMissingSlotAreAProblem(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()

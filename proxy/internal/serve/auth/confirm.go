@@ -220,6 +220,10 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 // them decides.
 func (a *Authenticator) refuseRequest(ctx context.Context, request Request, refusal *protocol.Error) error {
 	who := request.login()
+	// PostgreSQL looks at these only once it has accepted the password.
+	if refusal.Code == protocol.InsufficientPrivilege || refusal.Code == protocol.InvalidCatalogName {
+		a.noteRightPassword(who)
+	}
 	_, counted := a.standing(who)
 	settingsMayBeAtFault := len(request.Target.Settings) > 0 && refusal.Code != protocol.InvalidPassword
 	refusalStands := !settingsMayBeAtFault

@@ -8,7 +8,7 @@ import (
 )
 
 // StaleRoles returns the roles whose entries in the users file the upstream has refused as wrong passwords, in order. A
-// role leaves the list when its entry changes, or when the upstream admits it.
+// role leaves the list when its entry changes, or when the upstream accepts it after all.
 func (a *Authenticator) StaleRoles() []string {
 	g := a.Gatekeeper()
 	a.mu.Lock()
@@ -24,6 +24,15 @@ func (a *Authenticator) noteWrongPassword(who catalog.LoginKey) {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		a.stale[who.Role] = who.Credential
+	}
+}
+
+// noteRightPassword records that the upstream has accepted a login's password.
+func (a *Authenticator) noteRightPassword(who catalog.LoginKey) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.stale[who.Role] == who.Credential {
+		delete(a.stale, who.Role)
 	}
 }
 

@@ -133,11 +133,9 @@ func (a *Authenticator) standing(who catalog.LoginKey) (v verdict, counts bool) 
 // need the caller wait for save.
 func (a *Authenticator) admit(request Request, session Session, byClient bool) (changed bool) {
 	who, now := request.login(), time.Now()
+	a.noteRightPassword(who)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.stale[who.Role] == who.Credential {
-		delete(a.stale, who.Role)
-	}
 	old, stored := a.verdicts[who]
 	described := (session.Settings != nil || who.Database == "") && storable(session.Profile)
 	switch {
