@@ -51,11 +51,21 @@ func (c *crashScene) consume(slot, publication string, got *transcript) {
 		}
 		done := client.TryReadTo(end)
 		got.add(c.t, client.Changes)
-		_, _ = client.Conn.Write(protocol.StandbyStatus{Flush: client.Reached()}.Append(nil, time.Now()))
-		status, _ := adminclient.New(c.relay.Dir).Status(c.t.Context())
-		return done && slices.ContainsFunc(status.Slots, func(s admin.Slot) bool {
-			return string(s.Name) == slot && (s.FlushLSN >= end || s.State == admin.Tunnelled)
+		// After a kill the stream can start past its slot, which then follows only if the consumer stays for a while.
+		c.w.Until(slot+" is confirmed, or its stream ends", func() bool {
+			report := protocol.StandbyStatus{Flush: client.Reached(), ReplyRequested: true}
+			_, _ = client.Conn.Write(report.Append(nil, time.Now()))
+			status, _ := adminclient.New(c.relay.Dir).Status(c.t.Context())
+			if !done || slices.ContainsFunc(status.Slots, func(s admin.Slot) bool {
+				return string(s.Name) == slot && (s.FlushLSN >= end || s.State == admin.Tunnelled)
+			}) {
+				return true
+			}
+			client.Keepalives = nil
+			done = client.TryReadTo(end)
+			return !done
 		})
+		return done
 	})
 }
 
