@@ -19,8 +19,8 @@ func WhyNotAdopt(slot ServerSlot) string {
 		return "it is temporary"
 	case slot.Synced:
 		return "it is synchronized from another server"
-	case slot.Plugin != "" && slot.Plugin != "pgoutput":
-		return fmt.Sprintf("its output plugin is %q, and a feed has only pgoutput", slot.Plugin)
+	case slot.hasUnknownPlugin():
+		return fmt.Sprintf("the relay does not know its output plugin %q", slot.Plugin)
 	case slot.TwoPhase:
 		return "it is two-phase"
 	}
@@ -60,4 +60,28 @@ func (a Adopting) Selection() (protocol.Selection, error) {
 		}
 	}
 	return protocol.Selection{Publications: publications, Messages: true}, nil
+}
+
+// AdoptingOpaque is what is known of the options that the absent consumer of an opaque plugin is going to ask for.
+type AdoptingOpaque struct {
+	Plugin protocol.Plugin
+	// Named are those that the operator has named. Defaults says that the consumer gives none.
+	Named    []protocol.Option
+	Defaults bool
+	// Last is the selection of the slot's last tunnelled stream, or zero.
+	Last protocol.Selection
+}
+
+// Selection returns what to decode for the consumer. A backlog is of no use under other options, so none are guessed.
+func (a AdoptingOpaque) Selection() (protocol.Selection, error) {
+	switch {
+	case len(a.Named) > 0 || a.Defaults:
+		selection, _, err := protocol.ParsePluginOptions(a.Plugin, a.Named, 0)
+		return selection, err
+	case a.Last.Plugin == a.Plugin:
+		return a.Last, nil
+	}
+	return protocol.Selection{}, protocol.Errorf(protocol.InvalidParameterValue,
+		"the relay cannot tell which options the slot's consumer gives %s", a.Plugin).
+		WithHint("Name every one with --option, or say that there are none with --no-options.")
 }

@@ -13,17 +13,17 @@ func TestAnAdoptionLeavesNothingOutOnAGuess(t *testing.T) {
 		Adopting
 		want string
 	}{
-		"named":                   {Adopting{Named: []string{"q", "p", "q"}}, "{[p q] false true false}"},
-		"the only one":            {Adopting{Existing: []string{"p"}}, "{[p] false true false}"},
+		"named":                   {Adopting{Named: []string{"q", "p", "q"}}, "[p q] false true false"},
+		"the only one":            {Adopting{Existing: []string{"p"}}, "[p] false true false"},
 		"one of several":          {Adopting{Existing: two}, "cannot tell"},
 		"none":                    {Adopting{}, "has no publication"},
 		"several, after a tunnel": {Adopting{Existing: two, Last: last}, "cannot tell"},
-		"more than last time":     {Adopting{Named: two, Existing: two, Last: last}, "{[p q] false true false}"},
+		"more than last time":     {Adopting{Named: two, Existing: two, Last: last}, "[p q] false true false"},
 		"less than last time":     {Adopting{Named: two[1:], Existing: two, Last: last}, `last asked for`},
-		"the last is gone":        {Adopting{Existing: []string{"q"}, Last: last}, "{[q] false true false}"},
+		"the last is gone":        {Adopting{Existing: []string{"q"}, Last: last}, "[q] false true false"},
 	} {
 		selection, err := c.Selection()
-		got := fmt.Sprint(selection)
+		got := fmt.Sprint(selection.Publications, selection.Binary, selection.Messages, selection.NoOrigin)
 		if err != nil {
 			got = err.Error()
 		}
@@ -35,7 +35,8 @@ func TestAnAdoptionLeavesNothingOutOnAGuess(t *testing.T) {
 
 func TestOnlyAnIdleSlotThatTheRelayCanServeIsAdopted(t *testing.T) {
 	for slot, want := range map[ServerSlot]string{
-		{}: "", {Plugin: "pgoutput"}: "", {Plugin: "wal2json"}: "wal2json", {Active: true}: "active",
+		{}: "", {Plugin: "pgoutput"}: "", {Plugin: "wal2json"}: "", {Plugin: "pglogical"}: "pglogical",
+		{Active: true}:      "active",
 		{Invalidated: true}: "invalidated", {Temporary: true}: "temporary", {Synced: true}: "synchronized",
 		{Plugin: "pgoutput", TwoPhase: true}: "two-phase",
 	} {

@@ -1,6 +1,7 @@
 package feedback
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -10,6 +11,9 @@ import (
 type Item struct {
 	// Position is the item's commit LSN.
 	Position protocol.LSN
+	// From is set if Position lies within the item's last WAL record, where PostgreSQL would take the item for passed. It
+	// is then a position before that record, and after the feed's earlier items.
+	From protocol.LSN
 	// XID is zero for a message. A message has no commit time, so its Committed equals its Received.
 	XID protocol.XID
 	// Received is when the relay had spooled the item's last byte.
@@ -18,6 +22,9 @@ type Item struct {
 	// Doubtful says that a salvage may have decoded the item wrongly.
 	Doubtful bool
 }
+
+// Before returns the position that a consumer may confirm while the item waits, and from which it gets the item.
+func (i Item) Before() protocol.LSN { return cmp.Or(i.From, i.Position) }
 
 // Policy is what the config file says of a slot.
 type Policy struct {

@@ -56,3 +56,11 @@ func (m Match) String() string {
 	}
 	return "{ " + strings.Join(parts, ", ") + " }"
 }
+
+// HoldRulesNeedRows is the error for a stream of an opaque plugin whose slot has hold rules. Sending it unchecked would
+// let through what they are to stop.
+func HoldRulesNeedRows(slot protocol.SlotName, plugin protocol.Plugin) error {
+	return protocol.Errorf(protocol.FeatureNotSupported,
+		"replication slot %q has a hold rule, which needs the rows of pgoutput, and its output plugin is %s", slot, plugin).
+		WithHint("Remove the slot's hold rules from the relay's config file. A delay and a stop point work with any plugin.")
+}

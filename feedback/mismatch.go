@@ -33,6 +33,9 @@ type Mismatch struct {
 // Messages and origins that are no longer wanted can be left out exactly. A consumer that asks for binary values
 // must take text too.
 func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
+	if has.Plugin.Opaque() {
+		return compareOpaque(has, wants)
+	}
 	m := Mismatch{
 		Tables: copied.Lacking(leg.Fit, leg.Until), Binary: has.Binary && !wants.Binary,
 		Settings: protocol.OtherText(has.Settings, wants.Settings), Fit: leg.Fit,
@@ -45,6 +48,19 @@ func Compare(has, wants Asking, leg Leg, copied Copied) Mismatch {
 	}
 	if has.NoOrigin && !wants.NoOrigin {
 		m.Lacks = append(m.Lacks, "changes that have an origin")
+	}
+	return m
+}
+
+// compareOpaque is Compare for a plugin whose rows are not read, so that any difference counts for the whole leg.
+func compareOpaque(has, wants Asking) (m Mismatch) {
+	if !has.Equal(wants.Selection) {
+		m.Lacks = append(m.Lacks, fmt.Sprintf("the output of %s, as it has that of %s",
+			wants.PluginAndOptions(), has.PluginAndOptions()))
+	}
+	for _, name := range protocol.OtherText(has.Settings, wants.Settings) {
+		m.Lacks = append(m.Lacks,
+			fmt.Sprintf("values under %s %q, as it has them under %q", name, wants.Settings[name], has.Settings[name]))
 	}
 	return m
 }

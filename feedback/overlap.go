@@ -32,9 +32,12 @@ type Tail struct {
 }
 
 // With returns the tail after a further item.
-func (t Tail) With(item Fingerprint) Tail {
+func (t Tail) With(item Fingerprint) Tail { return t.WithFrom(item, item.Position) }
+
+// WithFrom is With for an item that a stream has only from an earlier position than its own. See Item.From.
+func (t Tail) WithFrom(item Fingerprint, from protocol.LSN) Tail {
 	if !item.isMessage() {
-		return Tail{From: item.Position, Items: []Fingerprint{item}}
+		return Tail{From: from, Items: []Fingerprint{item}}
 	}
 	if len(t.Items) == maxTailItems {
 		t = Tail{From: t.Items[0].Position + 1, Items: t.Items[1:]}

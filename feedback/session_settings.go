@@ -4,6 +4,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
 )
 
 // ShapingSettings are the PostgreSQL settings that change how a value is written as text.
@@ -88,4 +90,14 @@ func ReloadedSetting(own, before, after map[string]string) string {
 		}
 	}
 	return ""
+}
+
+// ListedPlugins returns the opaque plugins that a value of output_plugin_libraries has.
+func ListedPlugins(libraries string) (listed []protocol.Plugin) {
+	for _, plugin := range protocol.OpaquePlugins {
+		if ListsPlugin(libraries, plugin.String()) {
+			listed = append(listed, plugin)
+		}
+	}
+	return listed
 }

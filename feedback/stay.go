@@ -24,8 +24,11 @@ const (
 	StayInexact StayReason = "inexact"
 	// StaySession says that no feed could write values as the consumer's session does.
 	StaySession StayReason = "session"
-	// StayOptions says that the consumer's options are not valid ones of pgoutput.
-	StayOptions     StayReason = "options"
+	// StayOptions says that the consumer's options are not valid, or that no feed can serve them.
+	StayOptions StayReason = "options"
+	// StayPluginRefused says that output_plugin_libraries keeps the relay's own role from using the slot's plugin.
+	StayPluginRefused StayReason = "plugin_refused"
+	// StayOtherPlugin says that the relay cannot find the transactions among the messages of the slot's plugin.
 	StayOtherPlugin StayReason = "other_plugin"
 	StayTwoPhase    StayReason = "two_phase"
 	StayTemporary   StayReason = "temporary"
@@ -46,8 +49,9 @@ var stayCauses = map[StayReason]string{
 	StayNoPublication: "its consumer asks for a missing publication",
 	StaySession:       "no feed can write values as its consumer's session does",
 	StayInexact:       "the upstream relay has its backlog only under other publications or options",
-	StayOptions:       "its consumer's options are not those of pgoutput",
-	StayOtherPlugin:   "its output plugin is not pgoutput",
+	StayOptions:       "no feed can serve its consumer's options",
+	StayPluginRefused: "the relay's role may not use its output plugin",
+	StayOtherPlugin:   "the relay does not know its output plugin",
 	StayTwoPhase:      "it is two-phase",
 	StayTemporary:     "it is temporary",
 	StayTableCopy:     "it serves a table's initial copy",
@@ -94,12 +98,18 @@ func (s Stay) Given(slot ServerSlot) Stay {
 		return s
 	case slot.Temporary:
 		return Stay{Reason: StayTemporary}
-	case slot.Plugin != "" && slot.Plugin != "pgoutput":
+	case slot.hasUnknownPlugin():
 		return Stay{Reason: StayOtherPlugin, Detail: slot.Plugin}
 	case slot.TwoPhase:
 		return Stay{Reason: StayTwoPhase}
 	}
 	return s
+}
+
+// hasUnknownPlugin reports whether the slot is logical, and has a plugin that no feed can have.
+func (s ServerSlot) hasUnknownPlugin() bool {
+	_, known := protocol.PluginNamed(s.Plugin)
+	return s.Plugin != "" && !known
 }
 
 // WorthRetrying reports whether the relay should look if the reason is gone. slot is the upstream's row for the slot,

@@ -35,9 +35,9 @@ func TestASlotsOwnPropertyOutranksAnObstacle(t *testing.T) {
 	}{
 		{noLogin, ServerSlot{}, noLogin},
 		{noLogin, ServerSlot{Plugin: "pgoutput"}, noLogin},
-		{noLogin, ServerSlot{Plugin: "wal2json"}, Stay{Reason: StayOtherPlugin, Detail: "wal2json"}},
+		{noLogin, ServerSlot{Plugin: "pglogical"}, Stay{Reason: StayOtherPlugin, Detail: "pglogical"}},
 		{noLogin, ServerSlot{Plugin: "pgoutput", TwoPhase: true}, Stay{Reason: StayTwoPhase}},
-		{noLogin, ServerSlot{Plugin: "wal2json", Temporary: true}, Stay{Reason: StayTemporary}},
+		{noLogin, ServerSlot{Plugin: "pglogical", Temporary: true}, Stay{Reason: StayTemporary}},
 		{Stay{Reason: StayTableCopy}, ServerSlot{Temporary: true}, Stay{Reason: StayTableCopy}},
 	} {
 		if got := c.stay.Given(c.slot); got != c.want {
@@ -54,7 +54,7 @@ func TestOnlyAReasonThatCanBeGoneIsRetried(t *testing.T) {
 		want bool
 	}{
 		"no login, so no row":      {Stay{Reason: StayNoLogin}, ServerSlot{}, true},
-		"no login, another plugin": {Stay{Reason: StayNoLogin}, ServerSlot{Plugin: "wal2json"}, false},
+		"no login, another plugin": {Stay{Reason: StayNoLogin}, ServerSlot{Plugin: "pglogical"}, false},
 		"a gate upstream":          {Stay{Reason: StayUnusable}, ServerSlot{Plugin: "pgoutput"}, true},
 		"invalidated":              {Stay{Reason: StayUnusable}, ServerSlot{Invalidated: true}, false},
 		"within the old backlog":   {inexact, ServerSlot{Position: 99}, false},

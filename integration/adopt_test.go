@@ -185,7 +185,7 @@ func TestARefusedAdoptionLeavesTheSlotAsItIs(t *testing.T) {
 		"does not exist":                   {"absent"},
 		"has a slot of that name":          {"ours"},
 		"walrelay":                         {"walrelay"},
-		"test_decoding":                    {"decoder"},
+		"which options":                    {"decoder"},
 		"two-phase":                        {"prepared"},
 		"is physical":                      {"last", "--publication", "p"},
 		`publication "it's" does not`:      {"s", "--publication", "it's"},

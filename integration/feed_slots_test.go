@@ -262,7 +262,7 @@ func TestTunnelledSlotsWorkAsTheyDoDirectly(t *testing.T) {
 	relay := w.Relay(publisher)
 	const pgoutput = "(proto_version '1', publication_names 'p')"
 	for _, c := range []struct{ create, options string }{
-		{"LOGICAL test_decoding", `("include-xids" '0')`},
+		{"LOGICAL test_decoding", `("stream-changes" '1')`},
 		{"TEMPORARY LOGICAL pgoutput", pgoutput},
 		{"LOGICAL pgoutput TWO_PHASE", pgoutput},
 	} {

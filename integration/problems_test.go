@@ -295,21 +295,21 @@ func TestIdleSlotsOnThePrimaryAreListedWithWhatTheyHold(t *testing.T) {
 	publisher := w.Publisher()
 	relay := watch(t, w, publisher)
 	publisher.Exec("SELECT pg_create_logical_replication_slot('decoder', 'test_decoding')")
-	stream := w.ConnectLogical(relay).Start("SLOT decoder LOGICAL 0/0")
-	relay.AwaitSlot("decoder", "streaming", staysFor("other_plugin", true))
+	stream := w.ConnectLogical(relay).Start(`SLOT decoder LOGICAL 0/0 ("stream-changes" '1')`)
+	relay.AwaitSlot("decoder", "streaming", staysFor("options", true))
 	equal(t, "problems while it streams", len(relay.Status().Problems), 0)
 	stream.Close()
 	w.ConnectLogical(relay).Run("CREATE_REPLICATION_SLOT fresh LOGICAL pgoutput")
 	publisher.WriteSegments(12)
 
-	for name, cause := range map[protocol.SlotName]string{"decoder": "test_decoding", "fresh": "has not streamed"} {
+	for name, cause := range map[protocol.SlotName]string{"decoder": "stream-changes", "fresh": "has not streamed"} {
 		slot := relay.AwaitSlot(name, "holds WAL", func(s admin.Slot) bool { return s.OnUpstream.HeldBytes >= 11<<20 })
 		equal(t, "restart_lsn", slot.OnUpstream.RestartLSN, publisher.LSN(harness.SlotQuery(string(name), "restart_lsn")))
 		contains(t, relay.awaitProblem(admin.KindSlotOnUpstream, "slot "+string(name), cause).Detail, " MB of WAL")
 	}
 	equal(t, "the holder", relay.Status().Oldest.UpstreamLSNHolder, "decoder")
 	relay.web.Await("/", http.StatusOK, "WAL on the upstream")
-	relay.web.Await("/metrics", http.StatusOK, `walrelay_slot_upstream_held_bytes{reason="other_plugin",slot="decoder"}`)
+	relay.web.Await("/metrics", http.StatusOK, `walrelay_slot_upstream_held_bytes{reason="options",slot="decoder"}`)
 
 	publisher.Exec("SELECT pg_drop_replication_slot('decoder')")
 	relay.Await("it is gone", func(s admin.Status) bool { return len(s.Slots) == 1 })

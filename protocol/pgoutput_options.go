@@ -1,13 +1,18 @@
 package protocol
 
 import (
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 )
 
-// Selection is the options of pgoutput that decide what a stream contains.
+// Selection is an output plugin, and those of its options that decide what a feed contains.
 type Selection struct {
+	Plugin Plugin `json:"plugin,omitzero"`
+	// PluginOptions are those of an opaque plugin that differ from its defaults. The fields below are pgoutput's.
+	PluginOptions map[string]string `json:"plugin_options,omitempty"`
+
 	// Publications are sorted, without repeats.
 	Publications []string `json:"publications"`
 	Binary       bool     `json:"binary,omitzero"`
@@ -18,7 +23,8 @@ type Selection struct {
 
 // Equal reports whether two selections are the same.
 func (s Selection) Equal(other Selection) bool {
-	return slices.Equal(s.Publications, other.Publications) &&
+	return s.Plugin == other.Plugin && maps.Equal(s.PluginOptions, other.PluginOptions) &&
+		slices.Equal(s.Publications, other.Publications) &&
 		s.Binary == other.Binary && s.Messages == other.Messages && s.NoOrigin == other.NoOrigin
 }
 
@@ -33,6 +39,9 @@ func (s Selection) PublicationNames() string {
 
 // Options returns the option list of START_REPLICATION that asks for the selection as whole transactions.
 func (s Selection) Options() string {
+	if s.Plugin.Opaque() {
+		return s.pluginOptionList()
+	}
 	list := "(proto_version '1', publication_names " + quote(s.PublicationNames(), "'")
 	if s.Binary {
 		list += ", binary 'true'"

@@ -45,15 +45,15 @@ func feedTable(feeds []admin.Feed) string {
 	rows, notes := [][]string{{"FEED", "STATE", "DATABASE", "PUBLICATIONS", "START", "END", "SIZE", "SLOTS"}}, ""
 	for _, f := range feeds {
 		rows = append(rows, []string{
-			string(f.Name), f.State, f.Database, strings.Join(f.Publications, ","),
+			string(f.Name), f.State, f.Database, f.Content(","),
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
 		texts := []string{f.Note}
 		alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
-			return other.Name == f.Name || other.Database != f.Database ||
+			return other.Name == f.Name || other.Database != f.Database || other.Plugin != f.Plugin ||
 				!slices.Equal(other.Publications, f.Publications)
 		})
-		if len(alike) > 0 {
+		if len(alike) > 0 || len(f.Options) > 0 {
 			texts = append(texts, "its options are "+cmp.Or(feedOptions(f, alike), "the defaults"))
 		}
 		for _, text := range texts {
@@ -73,6 +73,9 @@ func feedOptions(f admin.Feed, alike []admin.Feed) string {
 		if set {
 			options = append(options, name)
 		}
+	}
+	for name, value := range f.Options {
+		options = append(options, name+"="+value)
 	}
 	for name, value := range f.Settings {
 		if slices.ContainsFunc(alike, func(other admin.Feed) bool { return other.Settings[name] != value }) {

@@ -65,8 +65,12 @@ func transactionTable(limit uint64) form[admin.Transaction] {
 		head: fmt.Sprintf(line, "XID", "COMMIT_LSN", commitTime, "RELEASE_TIME", "ROWS", "CHANGES"),
 		item: func(t admin.Transaction) (string, error) {
 			last = t.CommitLSN
+			rows := fmt.Sprint(t.Rows)
+			if t.Plugin != "" {
+				rows = "-"
+			}
 			return fmt.Sprintf(line, orDash(t.XID), t.CommitLSN, t.CommitTime.Local().Format(time.DateTime+".000"),
-				t.ReleaseTime.Local().Format(time.DateTime), fmt.Sprint(t.Rows), harmless(t.Brief()+labels(t))), nil
+				t.ReleaseTime.Local().Format(time.DateTime), rows, harmless(t.Brief()+labels(t))), nil
 		},
 		tail: func(items int) string {
 			if limit != 0 && uint64(items) == limit {

@@ -90,7 +90,7 @@ func atStop(slot admin.Slot, target protocol.LSN) (bool, error) {
 	case applied > target:
 		return false, fmt.Errorf("the consumer has applied %s, which it had got before the stop point was set",
 			gate.Stop)
-	case applied == target && (gate.Stop.Reached || gate.Hold != nil && gate.Hold.CommitLSN == target):
+	case hasAllBefore(gate, applied, target) && (gate.Stop.Reached || gate.Hold != nil && gate.Hold.CommitLSN == target):
 		return true, nil
 	case gate.Paused,
 		gate.Hold != nil && gate.Hold.CommitLSN < target,
@@ -100,6 +100,12 @@ func atStop(slot admin.Slot, target protocol.LSN) (bool, error) {
 			WithHint("The stop point stays. Deal with that, and run this again to wait for it.")
 	}
 	return false, nil
+}
+
+// hasAllBefore reports whether a consumer that has applied a position has all before the transaction at target.
+func hasAllBefore(gate *admin.Gate, applied, target protocol.LSN) bool {
+	next := gate.Next
+	return applied == target || next != nil && next.CommitLSN == target && next.FromLSN != 0 && applied >= next.FromLSN
 }
 
 // obstacle says what keeps a slot from its stop point.

@@ -87,9 +87,9 @@ func (a *app) slotCreate() *cobra.Command {
 	return a.audited(command)
 }
 
-// subscribeHint says how a new subscription can use a logical slot. It is empty for a physical slot.
+// subscribeHint says how a new subscription can use a logical slot. It is empty for a slot that none can use.
 func subscribeHint(slot admin.Slot) string {
-	if slot.Database == "" {
+	if slot.Plugin != protocol.Pgoutput.String() {
 		return ""
 	}
 	return fmt.Sprintf("it is on the feed %s; "+

@@ -14,12 +14,12 @@ import (
 
 func (a *app) slotAdopt() *cobra.Command {
 	var (
-		publications []string
-		settings     settingsFlag
+		adoption admin.Adoption
+		settings settingsFlag
 	)
 	command := a.slotAction("adopt NAME", "Take over a slot of the upstream's whose consumer is away",
 		func(command *cobra.Command, relay *adminclient.Client, name protocol.SlotName) (admin.Slot, error) {
-			adoption := admin.Adoption{Publications: publications, Settings: settings}
+			adoption.Settings = settings
 			if _, err := relay.AdoptSlot(command.Context(), name, adoption); err != nil {
 				return admin.Slot{}, err
 			}
@@ -31,10 +31,15 @@ func (a *app) slotAdopt() *cobra.Command {
 		})
 	command.Long = command.Short +
 		".\n\nThe relay then keeps what the consumer needs, and the upstream no longer does.\n" +
-		"For a logical slot, only the changes of the publications that it is adopted for are kept."
+		"For a logical slot, only the changes of the publications that it is adopted for are kept.\n" +
+		"A slot of test_decoding, wal2json or decoderbufs is decoded with the options that it is adopted for."
 	flags := command.Flags()
-	flags.StringSliceVar(&publications, "publication", nil,
+	flags.StringSliceVar(&adoption.Publications, "publication", nil,
 		"the `names` of all that its consumer asks for; may be a list, and be repeated")
+	flags.StringArrayVar(&adoption.Options, "option", nil,
+		"an option that its consumer gives another plugin than pgoutput, as `NAME[=VALUE]`; may be repeated")
+	flags.BoolVar(&adoption.NoOptions, "no-options", false, "its consumer gives such a plugin no options")
+	command.MarkFlagsMutuallyExclusive("publication", "option", "no-options")
 	flags.Var(&settings, "set", "a setting of its consumer's session that differs from a subscriber's; may be repeated")
 	return a.audited(command)
 }

@@ -65,6 +65,9 @@ type Hold struct {
 type Next struct {
 	Ref
 	ReleaseTime time.Time `json:"release_time"`
+	// FromLSN is how far the consumer confirms meanwhile, if that is not CommitLSN. It is set for other plugins than
+	// pgoutput.
+	FromLSN protocol.LSN `json:"from_lsn,omitzero"`
 }
 
 // Resent is a transaction that the consumer keeps asking for, and so is likely to fail on.

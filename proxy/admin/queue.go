@@ -20,6 +20,9 @@ type Transaction struct {
 	ReleaseTime time.Time `json:"release_time"`
 	// Origin is set if the transaction was itself replicated to the upstream. CommitTime is then the origin's.
 	Origin string `json:"origin,omitempty"`
+	// Plugin is set unless it is pgoutput. The relay then reads no rows and no origin, and CommitLSN is the last byte of
+	// the commit record.
+	Plugin string `json:"plugin,omitempty"`
 	// State is waiting, sent (the consumer has not said that it is applied) or applied.
 	State string `json:"state"`
 
@@ -40,6 +43,9 @@ const briefCounts = 5
 
 // Brief sums up the transaction's changes in a few words.
 func (t Transaction) Brief() string {
+	if t.Plugin != "" {
+		return "output of " + t.Plugin
+	}
 	var parts []string
 	for _, c := range t.Changes[:min(len(t.Changes), briefCounts)] {
 		if c.Op == protocol.OpTruncate {

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -160,6 +161,8 @@ type Slot struct {
 	Type     string    `json:"type"`
 	State    SlotState `json:"state"`
 	Database string    `json:"database,omitempty"`
+	// Plugin is set on a logical slot that is served from feeds.
+	Plugin string `json:"plugin,omitempty"`
 	// Feed is the feed that serves a logical slot. After a change of publications or options, the slot first drains its
 	// earlier feed.
 	Feed          protocol.SlotName `json:"feed,omitempty"`
@@ -231,7 +234,7 @@ type StandIn struct {
 	Problem *protocol.Error `json:"problem,omitzero"`
 }
 
-// Feed describes a spooled pgoutput stream.
+// Feed describes a spooled logical stream.
 type Feed struct {
 	// Name is the name of the feed's upstream slot.
 	Name protocol.SlotName `json:"name"`
@@ -246,7 +249,11 @@ type Feed struct {
 	//   - mirrored, which a mirror shows instead of creating, connecting, streaming, paused and failed.
 	State string `json:"state"`
 
-	Database     string   `json:"database"`
+	Database string `json:"database"`
+	Plugin   string `json:"plugin"`
+	// Options are those of another plugin than pgoutput that shape the feed, and differ from the plugin's defaults.
+	Options map[string]string `json:"options,omitempty"`
+	// Publications and the next three fields are pgoutput's.
 	Publications []string `json:"publications"`
 	Binary       bool     `json:"binary"`
 	Messages     bool     `json:"messages"`
@@ -274,4 +281,12 @@ type Feed struct {
 	Problem *protocol.Error `json:"problem,omitempty"`
 	// Warning is the last warning that the upstream sent on the feed's stream.
 	Warning string `json:"warning,omitempty"`
+}
+
+// Content names what a feed has: its publications, or its plugin in parentheses if that has none.
+func (f Feed) Content(separator string) string {
+	if len(f.Publications) == 0 {
+		return "(" + f.Plugin + ")"
+	}
+	return strings.Join(f.Publications, separator)
 }

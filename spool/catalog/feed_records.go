@@ -29,9 +29,9 @@ func (k FeedKey) Equal(other FeedKey) bool {
 		maps.Equal(k.Settings, other.Settings) && k.NoFailover == other.NoFailover
 }
 
-// SamePublications reports whether two keys have the same database and publications.
+// SamePublications reports whether two keys have the same database, plugin and publications.
 func (k FeedKey) SamePublications(other FeedKey) bool {
-	return k.Database == other.Database && slices.Equal(k.Publications, other.Publications)
+	return k.Database == other.Database && k.Plugin == other.Plugin && slices.Equal(k.Publications, other.Publications)
 }
 
 // Mismatch reports how a leg on a feed with this key differs from what a consumer gets with the key that it wants.
@@ -42,7 +42,7 @@ func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copie
 		feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
 }
 
-// Feed describes a spooled pgoutput stream.
+// Feed describes a spooled logical stream.
 type Feed struct {
 	ID    feedback.FeedID    `json:"id"`
 	Key   FeedKey            `json:"key"`

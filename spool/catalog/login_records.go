@@ -3,6 +3,8 @@ package catalog
 import (
 	"crypto/rand"
 	"time"
+
+	"github.com/walrelay/walrelay/protocol"
 )
 
 var saltKeyKey = recordKey{kind: kindSaltKey}
@@ -39,6 +41,8 @@ type Login struct {
 	DecodingRefused bool `json:"decoding_refused,omitzero"`
 	// DecodingUntold says that the relay has never been able to tell whether the role may use pgoutput.
 	DecodingUntold bool `json:"decoding_untold,omitzero"`
+	// OpaquePlugins are the other plugins that the role was known to be allowed when the upstream was last asked.
+	OpaquePlugins []protocol.Plugin `json:"opaque_plugins,omitempty"`
 	// Profiles describe the role's sessions, the most recently used first. A record of format 1 has none.
 	Profiles []Profile `json:"profiles,omitempty"`
 }

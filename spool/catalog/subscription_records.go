@@ -10,6 +10,8 @@ import (
 // Subscription has the fields that only a logical slot has. It is immutable.
 type Subscription struct {
 	Database string `json:"database"`
+	// Plugin is that of the slot's feeds. It is not known for a slot that has never been in the relay.
+	Plugin protocol.Plugin `json:"plugin,omitzero"`
 	feedback.Route
 	// Spares are the routes of the slot's earlier keys, which are kept while a change of key is provisional.
 	Spares feedback.Spares `json:"spares,omitempty"`

@@ -52,9 +52,9 @@
 // # Definitions
 //
 // A definition is the messages that describe a table: with pgoutput, its Type messages and
-// its Relation message. An item refers to the definition of each table that it changes, before
-// the first change, so any item can be served or trimmed without the others. Since is where the
-// log ended before the last item in which the upstream sent that definition. A sender that
+// its Relation message. Other plugins have none. An item refers to the definition of each table
+// that it changes, before the first change, so any item can be served or trimmed without the others.
+// Since is where the log ended before the last item in which the upstream sent that definition. A sender that
 // meets a new value there repeats the definition, even if it left out that item.
 //
 // The definitions lie beside the database, whose keys could otherwise not only grow. A file
@@ -87,8 +87,6 @@
 //   - A streamed transaction is staged outside the log, as parts, which have no header. It enters
 //     at its commit. Tag 3 is for an entry that stands for staged parts, tag 4 for the xid of
 //     the subtransaction that the following entries belong to, and tag 5 for an empty message.
-//   - The plugin and its options belong to the feed's key in the catalog, where none means pgoutput.
-//     A plugin that describes tables within its changes has no references.
 //
 // # Format 1
 //

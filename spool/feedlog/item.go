@@ -26,6 +26,8 @@ type Item struct {
 	// than the next item's position.
 	Position, End protocol.LSN
 	// FirstLSN is where the transaction's first record lies. It orders nothing, because transactions overlap.
+	// For an opaque plugin it is a boundary of a WAL record from which a stream begins with this item, which Position is
+	// not.
 	FirstLSN protocol.LSN
 	// XID and Committed are zero for a message outside a transaction.
 	XID       protocol.XID

@@ -218,7 +218,7 @@ func checkCopy(source *Draft, asked Copy) error {
 	case source.Flushed == 0:
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"cannot copy a replication slot that doesn't reserve WAL")
-	case asked.Plugin != "" && asked.Plugin != "pgoutput":
+	case asked.Plugin != "" && asked.Logical && asked.Plugin != source.Logical.Plugin.String():
 		return protocol.Errorf(protocol.FeatureNotSupported,
 			"a copy of a slot in the relay cannot have another output plugin")
 	case source.Logical != nil:

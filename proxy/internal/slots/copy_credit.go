@@ -62,7 +62,7 @@ func (d *Draft) forgetCopier() {
 	t := d.tx.table
 	if subscription := d.Subscription; subscription != "" {
 		d.tx.then(func() { t.matchCopiesLocked(subscription) })
-	} else if d.Fed() {
+	} else if d.Fed() && !d.Logical.Plugin.Opaque() {
 		key := keyOf(t, d.Slot)
 		d.tx.then(func() { t.voidCopiesLocked(d.entry.host, key) })
 	}
@@ -84,7 +84,7 @@ func (d *Draft) CreditCopies(newPublications bool) {
 // publications as one slot. That slot took its publications at the given time.
 func creditCopies(like *Draft, republished time.Time) {
 	tx, t, host := like.tx, like.tx.table, like.entry.host
-	if host == "" {
+	if host == "" || like.Logical.Plugin.Opaque() { // Only a subscription copies tables.
 		return
 	}
 	key := keyOf(t, like.Slot)

@@ -37,6 +37,9 @@ func (t *Table) LeaseLogical(
 		case d.Logical.Database != key.Database:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"replication slot %q was not created in this database", name)
+		case d.Logical.Plugin != key.Plugin: // Another slot had the name when the stream's options were read.
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"replication slot %q has the output plugin %s", name, d.Logical.Plugin)
 		}
 		tx.then(func() { t.leases[l], l.gate, d.entry.host = struct{}{}, d.Gate(), client.Host })
 		return l.acquire(d)

@@ -102,7 +102,7 @@ func keyOf(t *Table, s catalog.Slot) catalog.FeedKey {
 
 // mayBelongTo reports whether the copy may be that of a slot's consumer.
 func (c *TableCopy) mayBelongTo(e *entry) bool {
-	return e.Fed() && e.host == c.host && e.Logical.Database == c.database
+	return e.Fed() && e.host == c.host && e.Logical.Database == c.database && !e.Logical.Plugin.Opaque()
 }
 
 func (c *TableCopy) tellFeedsLocked() {

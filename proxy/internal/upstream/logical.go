@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -23,7 +21,9 @@ const advanceTimeout = 10 * time.Minute
 type LogicalSlot struct {
 	// Exists says that there is a logical slot of that name. It is false for a physical slot.
 	Exists bool
-	// Usable says that it is a permanent pgoutput slot of this database, and neither
+	// Plugin is zero also for a plugin that no feed can have.
+	Plugin protocol.Plugin
+	// Usable says that it is a permanent slot of this database, with a plugin that a feed can have, and neither
 	// two-phase, synchronized from elsewhere nor invalidated.
 	Usable    bool
 	Active    bool
@@ -39,25 +39,30 @@ const logicalSlotQuery = `SELECT plugin = 'pgoutput' AND database = pg_catalog.c
 	`FROM pg_catalog.pg_replication_slots s, pg_catalog.to_jsonb(s) j ` +
 	`WHERE slot_type = 'logical' AND slot_name = '%s'`
 
-var logicalSlotPattern = regexp.MustCompile(
-	"^" + strings.Replace(regexp.QuoteMeta(logicalSlotQuery), "%s", "([a-z0-9_]+)", 1) + "$")
+var logicalSlotPattern = slotQueryPattern(logicalSlotQuery)
 
-// InspectedSlot returns the slot that sql is about, if it is InspectLogicalSlot's query.
-// A relay answers that query itself, so that a relay downstream can drain it during an outage of the primary.
+// InspectedSlot returns the slot that sql is about, if it is one of InspectLogicalSlot's queries.
+// A relay answers those itself, so that a relay downstream can drain it during an outage of the primary.
 func InspectedSlot(sql string) (name protocol.SlotName, found bool) {
 	if match := logicalSlotPattern.FindStringSubmatch(sql); match != nil {
+		return protocol.SlotName(match[1]), true
+	}
+	if match := pluginPattern.FindStringSubmatch(sql); match != nil {
 		return protocol.SlotName(match[1]), true
 	}
 	return "", false
 }
 
-// Row returns the answer to InspectLogicalSlot's query.
-func (s LogicalSlot) Row() []protocol.Field {
+// Row returns the answer to one of InspectLogicalSlot's queries.
+func (s LogicalSlot) Row(sql string) []protocol.Field {
+	if pluginPattern.MatchString(sql) {
+		return s.pluginRow()
+	}
 	flag := func(name string, value bool) protocol.Field {
 		return protocol.NewField(name, protocol.Text, strconv.FormatBool(value)[:1])
 	}
 	return []protocol.Field{
-		flag("usable", s.Usable), flag("active", s.Active), flag("failover", s.Failover),
+		flag("usable", s.Usable && !s.Plugin.Opaque()), flag("active", s.Active), flag("failover", s.Failover),
 		protocol.NewField("confirmed_flush_lsn", protocol.Text, s.Confirmed.String()),
 	}
 }
@@ -75,6 +80,9 @@ func (c *Conn) InspectLogicalSlot(name protocol.SlotName) (LogicalSlot, error) {
 	if result[3] != "" { // A slot has no confirmed position while it is being created.
 		slot.Usable = result[0] == "t"
 		slot.Confirmed, err = protocol.ParseLSN(result[3])
+		if err == nil && !slot.Usable {
+			err = c.inspectPlugin(name, &slot)
+		}
 	}
 	return slot, err
 }

@@ -16,6 +16,9 @@ import (
 
 // CheckPublications returns PostgreSQL's error for the first of the publications that does not exist now.
 func (c *Conn) CheckPublications(publications []string) error {
+	if len(publications) == 0 {
+		return nil
+	}
 	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
 		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
 	if len(missing) > 0 {

@@ -23,6 +23,8 @@ const passingFailures = 10
 // feedCopy is the mirror's log of one feed.
 type feedCopy struct {
 	log *feedlog.Log
+	// selection is that of the feed's key.
+	selection protocol.Selection
 	// stop ends the stream that fills the log, and waits for it. It is nil if there is no such stream.
 	stop func()
 	// stuck is set between the attempts of a stream that keeps failing.
@@ -113,5 +115,5 @@ func (m *Mirror) copyFeed(ctx context.Context, r request, c *feedCopy) error {
 		return err
 	}
 	c.stuck.Store(nil)
-	return logical.Copy(ctx, conn, stream, c.log)
+	return logical.Copy(ctx, conn, stream, c.log, c.selection)
 }

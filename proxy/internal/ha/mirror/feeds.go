@@ -59,7 +59,7 @@ func (m *Mirror) reconcile(st *state) error {
 func (m *Mirror) reconcileFeed(record catalog.Feed, start protocol.LSN, all []catalog.Feed) (err error) {
 	ours, c := m.role.Copy.Histories[record.ID], m.copies[record.ID]
 	if c == nil && ours != nil {
-		c = &feedCopy{}
+		c = &feedCopy{selection: record.Key.Selection}
 		c.log, err = m.spool.FeedLogs().Create(record)
 		if err != nil {
 			return err
@@ -86,7 +86,7 @@ func (m *Mirror) reconcileFeed(record catalog.Feed, start protocol.LSN, all []ca
 	if err := m.discard(record.ID); err != nil {
 		return err
 	}
-	record.Begin, c = max(record.Begin, start), &feedCopy{}
+	record.Begin, c = max(record.Begin, start), &feedCopy{selection: record.Key.Selection}
 	c.log, err = m.spool.FeedLogs().Create(record)
 	if err != nil {
 		return err

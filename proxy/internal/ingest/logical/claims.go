@@ -87,6 +87,7 @@ func (c *streamClaims) Status(summary feedback.Summary, answering bool) protocol
 		summary.Ceiling = new(log.Floor(*summary.Ceiling))
 	}
 	status := summary.Status(c.Config.Ack, durable, answering)
+	status.Flush = c.feed.Boundary(status.Flush)
 	c.feed.Update(func(s *feeds.Status) { s.Acknowledged = max(s.Acknowledged, status.Flush) })
 	return status
 }

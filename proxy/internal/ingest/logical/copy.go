@@ -17,12 +17,15 @@ const copyPing, copySilence = 4 * time.Second, 10 * time.Second
 
 // Copy appends another relay's stream of a feed to a mirror's log, with the times at which
 // that relay received the items, and reports what is durable. It returns when the stream fails.
-func Copy(ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *feedlog.Log) error {
+func Copy(
+	ctx context.Context, conn *upstream.Conn, stream *upstream.Stream, log *feedlog.Log, selection protocol.Selection,
+) error {
 	if err := log.CheckEnd(); err != nil {
 		return err
 	}
-	conn.Divide(log.BufferSize(), protocol.DivisibleOutput)
+	conn.Divide(log.BufferSize(), selection.Plugin.Divisible())
 	c := &copier{stream: stream, log: log, packer: newPacker(log.Writer())}
+	c.packer.opaque.dialect = selection.Dialect()
 	reporter := ingest.NewReporter(conn, c, copyPing)
 	err := ingest.Stream{Conn: conn, Sink: c, Reporter: reporter, Silence: copySilence}.Receive(ctx)
 	return cmp.Or(c.packer.Close(), err)

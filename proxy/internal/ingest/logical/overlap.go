@@ -36,6 +36,9 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 	if c.rest.Empty() {
 		return 0, nil
 	}
+	if dialect := c.source.feed.Key().Dialect(); dialect != nil {
+		return c.compareOpaque(ctx, dialect)
+	}
 	defer c.conn.BindReads(ctx, c.source.Cluster.PingInterval())()
 	for inItem := false; differs == 0; {
 		event, err := c.next()

@@ -31,6 +31,9 @@ func (in *intake) checkItemRoom() error {
 	}
 	item := in.packer.item
 	name := fmt.Sprintf("transaction %d, which commits at %s,", item.XID, item.Position)
+	if item.Position == 0 { // An opaque plugin has yet to tell.
+		name = fmt.Sprintf("transaction %d", item.XID)
+	}
 	if item.Kind == feedlog.ItemMessage {
 		name = fmt.Sprintf("the logical message at %s", item.End)
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
-// packer turns one connection's pgoutput messages into items: it finds their boundaries and their headers.
+// packer turns one connection's messages into items: it finds their boundaries and their headers.
 // The upstream defines a table once for a connection, and the packer has each item refer to the definitions that it
 // needs.
 type packer struct {
@@ -25,6 +25,8 @@ type packer struct {
 	committed, sent time.Time
 	// walEnds date the items that have waited on the upstream.
 	walEnds feedback.WALEnds
+	// opaque takes the place of the fields below for another plugin than pgoutput.
+	opaque opaqueFraming
 
 	// types are the Type messages since the last Relation.
 	types [][]byte
@@ -55,6 +57,9 @@ func (p *packer) learn(out protocol.Output, data []byte) {
 func (p *packer) add(m protocol.XLogData) error {
 	if m.Continued {
 		return p.addData(0, m)
+	}
+	if p.opaque.dialect != nil {
+		return p.addOpaque(m)
 	}
 	out, err := protocol.ParseOutput(m.Data)
 	if err != nil {

@@ -64,6 +64,7 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 	if err != nil {
 		return err
 	}
+	conn.Divide(s.feed.Log().BufferSize(), s.feed.Key().Plugin.Divisible())
 	c := comparison{source: s, conn: conn, stream: stream, rest: overlap, define: func(protocol.Output, []byte) {}}
 	differs, err := c.run(ctx)
 	conn.Close()

@@ -88,6 +88,9 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		return err
 	}
 	overlap, err := s.overlap(ctx, checked.slot.Confirmed)
+	if err == nil {
+		overlap, err = s.compareBeforehand(ctx, checked, overlap)
+	}
 	if err != nil {
 		return err
 	}
@@ -106,7 +109,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	conn.Divide(s.feed.Log().BufferSize(), protocol.DivisibleOutput)
+	conn.Divide(s.feed.Log().BufferSize(), s.feed.Key().Plugin.Divisible())
 	stream.OnNotice = s.noteWarning
 	s.feed.Update(func(status *feeds.Status) {
 		status.Warning = ""
@@ -117,7 +120,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		}
 	})
 	packer := newPacker(s.feed.Log().Writer())
-	packer.walEnds = s.feed.Record().WALEnds
+	packer.walEnds, packer.opaque.dialect = s.feed.Record().WALEnds, s.feed.Key().Dialect()
 	differs, err := (&comparison{source: s, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
 	switch {
 	case differs != 0:
@@ -171,6 +174,9 @@ func (s *source) silence() time.Duration {
 
 // noteWarning shows what PostgreSQL 18 says instead of failing on a missing publication.
 func (s *source) noteWarning(notice *protocol.Error) {
+	if s.feed.Key().Plugin.Opaque() && !isNews(notice, s.feed.Status().Warning) {
+		return
+	}
 	if s.feed.Log().View().End < s.feed.Record().QuietUntil {
 		return
 	}

@@ -58,16 +58,20 @@ func (s *source) survey(ctx context.Context, conn *upstream.Conn) error {
 	}
 	defer unlock()
 	record := s.feed.Record()
-	look, err := conn.LookAtPublications(s.feed.Key().Publications, record.Census)
-	if err != nil {
-		return err
+	var look feedback.Look
+	if !record.Key.Plugin.Opaque() {
+		if look, err = conn.LookAtPublications(record.Key.Publications, record.Census); err != nil {
+			return err
+		}
 	}
 	sample, catalogXmin, err := conn.SampleSlot(s.feed.Slot)
 	if err != nil {
 		return err
 	}
 	census, restarts := record.Census.With(look), record.Restarts
-	if record.Census.WholeSince == 0 {
+	if record.Key.Plugin.Opaque() {
+		census = feedback.Census{}
+	} else if record.Census.WholeSince == 0 {
 		census = feedback.NewCensus(look, feedback.CensusHorizon{Position: sample.Confirmed, Xmin: catalogXmin})
 	}
 	if start, _ := s.feed.Range(); sample != (feedback.Restart{}) {

@@ -36,9 +36,9 @@ func (m *Mover) Adopt(ctx context.Context, by audit.Actor, name protocol.SlotNam
 		return err
 	case original.Plugin != "":
 		return m.adoptLogical(ctx, by, original, adoption)
-	case len(adoption.Publications) > 0 || len(adoption.Settings) > 0:
+	case len(adoption.Publications) > 0 || len(adoption.Settings) > 0 || adoption.HasOptions():
 		return protocol.Errorf(protocol.InvalidParameterValue,
-			"replication slot %q is physical, so it has no publications or settings", name)
+			"replication slot %q is physical, so it has no publications, options or settings", name)
 	}
 	return m.adoptPhysical(ctx, by, original, horizon)
 }
@@ -119,9 +119,14 @@ func (m *Mover) keyFor(
 	ctx context.Context, original feedback.ServerSlot, adoption admin.Adoption,
 ) (key catalog.FeedKey, err error) {
 	facts, settings := feedback.Adopting{Named: adoption.Publications}, feedback.SubscriberSettings()
+	plugin, _ := protocol.PluginNamed(original.Plugin)
+	if plugin.Opaque() {
+		settings = map[string]string{"search_path": ""} // As pg_recvlogical has.
+	}
+	var last protocol.Selection
 	stay := m.Slots.Record(original.Name).Stay
 	if stay != nil && stay.Key != nil && stay.Key.Database == original.Database {
-		facts.Last = stay.Key.Publications
+		last, facts.Last = stay.Key.Selection, stay.Key.Publications
 		maps.Copy(settings, stay.Key.Settings)
 	}
 	for name, value := range adoption.Settings {
@@ -143,10 +148,11 @@ func (m *Mover) keyFor(
 	if facts.Existing, err = conn.PublicationNames(); err != nil {
 		return key, err
 	}
-	if key.Selection, err = facts.Selection(); err != nil {
+	if key.Selection, err = selectionFor(plugin, adoption, facts, last); err != nil {
 		return key, err
 	}
 	texts := slices.Concat([]string{key.Database}, key.Publications, slices.Collect(maps.Values(key.Settings)))
+	texts = slices.AppendSeq(texts, maps.Values(key.PluginOptions))
 	if !utf8.ValidString(strings.Join(texts, " ")) { // The catalog could not store the key.
 		return key, cannotAdopt(original.Name, "a slot in the relay needs names and settings that are valid UTF-8")
 	}

@@ -3,6 +3,7 @@ package move
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"go.uber.org/zap"
 
@@ -54,6 +55,8 @@ func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
 		return err
 	case !original.Usable:
 		return slots.Stays(feedback.StayUnusable, nil)
+	case original.Plugin != key.Plugin:
+		return slots.Stays(feedback.StayOptions, fmt.Errorf("they are not those of %s", original.Plugin))
 	case original.Active:
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active on the upstream", name)
 	case tombstone.Logical != nil && tombstone.Move().StaysUpstream(sightingOf(original)):
@@ -94,6 +97,9 @@ func (m *Mover) putOnFeed(ctx context.Context, conn *upstream.Conn, t takeover) 
 	if protocol.CodeOf(err) == protocol.ConfigurationLimitExceeded {
 		return slots.Stays(feedback.StayNoRoom, err)
 	}
+	if protocol.CodeOf(err) == protocol.InsufficientPrivilege && t.key.Plugin.Opaque() {
+		return slots.Stays(feedback.StayPluginRefused, err)
+	}
 	if err != nil {
 		return err
 	}
@@ -105,13 +111,18 @@ func (m *Mover) putOnFeed(ctx context.Context, conn *upstream.Conn, t takeover) 
 // if an upstream relay cannot send from there what a direct slot with the feed's key would.
 func (m *Mover) exactBegin(ctx context.Context, conn *upstream.Conn, feed *feeds.Feed) (protocol.LSN, error) {
 	begin, err := conn.AdvanceLogicalSlot(ctx, feed.Slot, 0)
-	if err != nil || !conn.Relay() {
-		return begin, err
+	if err != nil {
+		return 0, err
+	}
+	if !conn.Relay() {
+		return begin, checkOptions(ctx, conn, feed)
 	}
 	exactFrom, err := m.Streams.Place(ctx, feed, []protocol.LSN{begin})
 	switch {
+	case errors.Is(err, upstream.ErrNotInRelay):
+		return begin, checkOptions(ctx, conn, feed)
 	// A relay that is too old to tell sends the same backlog through a tunnel, to every consumer.
-	case errors.Is(err, upstream.ErrNotInRelay), protocol.CodeOf(err) == protocol.FeatureNotSupported:
+	case protocol.CodeOf(err) == protocol.FeatureNotSupported:
 		return begin, nil
 	case err == nil && exactFrom > begin:
 		return 0, slots.StaysError{Stay: feedback.Stay{Reason: feedback.StayInexact, Until: exactFrom}}
@@ -147,7 +158,8 @@ func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) 
 		d, err := tx.Add(catalog.Slot{
 			Name: name, Flushed: original.Confirmed, Namesake: feedback.Namesake{Position: original.Confirmed},
 			Logical: &catalog.Subscription{
-				Database: feed.Key().Database, Route: feedback.Route{Feed: feed.ID}, Failover: original.Failover, Gate: gate,
+				Database: feed.Key().Database, Plugin: feed.Key().Plugin, Route: feedback.Route{Feed: feed.ID},
+				Failover: original.Failover, Gate: gate,
 			},
 		}, feedback.SlotTakeOver)
 		if err != nil {
@@ -155,8 +167,8 @@ func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) 
 		}
 		d.CreditCopies(true)
 		if t.adopter != nil {
-			tx.Audit(t.adopter.Entry(name, audit.Adopt, "adopted the slot at %s, for the publications %s",
-				original.Confirmed, t.key.PublicationNames()))
+			tx.Audit(t.adopter.Entry(name, audit.Adopt, "adopted the slot at %s, for %s",
+				original.Confirmed, adoptedFor(t.key)))
 		}
 		tx.Log(zap.InfoLevel, "taking over a slot from the upstream",
 			slots.Field(name), feed.Field(), zap.Stringer("lsn", original.Confirmed))

@@ -117,7 +117,7 @@ func (m *Mover) foresee(
 	if original, err = conn.InspectLogicalSlot(name); err != nil {
 		return original, err
 	}
-	if !original.Usable {
+	if !original.Usable || original.Plugin != key.Plugin {
 		return original, slots.Stays(feedback.StayUnusable, nil)
 	}
 	if err := checkPublications(conn.Conn, key); err != nil {

@@ -100,7 +100,7 @@ func (k *Keeper) successor(
 	}
 	// The slots stay on the old feed as far as it goes now, so nothing is decoded twice and no delay begins anew.
 	// A feed that began past the guard could begin past a fork.
-	begin := min(end, k.Guard.State().Limit(record.History))
+	begin := feed.Boundary(min(end, k.Guard.State().Limit(record.History)))
 	if oldest := k.Backlogs.Position(movers, feed.ID); oldest > end { // They have come from another feed, or server.
 		begin = oldest
 	}

@@ -84,8 +84,10 @@ func (p *Placer) placeOnFeed(
 		}
 		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
 		if err == nil {
-			route := feedback.Route{Feed: feed.ID}
-			return &catalog.Subscription{Database: feed.Key().Database, Route: route, Gate: catalog.NewGateID()}, pos, nil
+			key, route := feed.Key(), feedback.Route{Feed: feed.ID}
+			return &catalog.Subscription{
+				Database: key.Database, Plugin: key.Plugin, Route: route, Gate: catalog.NewGateID(),
+			}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}
@@ -97,8 +99,11 @@ func (p *Placer) placeOnFeed(
 func feedPosition(
 	ctx context.Context, locate queue.Locator, start, end protocol.LSN, at admin.Point,
 ) (protocol.LSN, error) {
-	if at == (admin.Point{}) || at.LSN >= start && at.LSN <= end {
-		return cmp.Or(at.LSN, end), nil
+	if at == (admin.Point{}) {
+		return end, nil
+	}
+	if at.LSN >= start && at.LSN <= end {
+		return beforeItemAt(ctx, locate, start, at.LSN)
 	}
 	since, err := queue.CompleteSince(ctx, locate, start)
 	if err != nil {
@@ -124,5 +129,18 @@ func feedPosition(
 	if !found {
 		return end, nil
 	}
-	return head.Position, nil
+	return max(head.Before(), start), nil
+}
+
+// beforeItemAt returns pos, unless that is the position of an opaque plugin's item. PostgreSQL must not be given such a
+// position, so the result is then an earlier one with the same items after it.
+func beforeItemAt(ctx context.Context, locate queue.Locator, start, pos protocol.LSN) (protocol.LSN, error) {
+	if source, err := locate(pos); err != nil || !source.Has.Plugin.Opaque() {
+		return pos, err
+	}
+	head, found, err := queue.NewScanner(locate, pos, pos+1).Next(ctx)
+	if !found {
+		return pos, err
+	}
+	return max(head.Before(), start), nil
 }

@@ -100,7 +100,7 @@ func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName
 		if err != nil {
 			return "", 0, err
 		}
-		if slot.Usable && slot.Confirmed < at {
+		if slot.Usable && slot.Plugin == c.key.Plugin && slot.Confirmed < at {
 			source, at = name, slot.Confirmed
 		}
 	}
@@ -116,6 +116,9 @@ func (c *change) place(
 		if begin, err := c.placeInRelay(ctx, feed, useful, identity); !errors.Is(err, upstream.ErrNotInRelay) {
 			return begin, err
 		}
+	}
+	if c.key.Plugin.Opaque() {
+		return c.placeOpaque(ctx, feed, useful, identity)
 	}
 	for _, pos := range append(useful, identity.Flushed) {
 		if pos > c.slot.Flushed {
@@ -150,6 +153,29 @@ func (c *change) place(
 		refusal.Hint = "The slot is parked. Let its consumer catch up with the earlier publications first."
 	}
 	return 0, refusal
+}
+
+// placeOpaque is place for an opaque plugin, which can be decoded from anywhere if it accepts the options.
+func (c *change) placeOpaque(
+	ctx context.Context, feed *feeds.Feed, useful []protocol.LSN, identity upstream.Identity,
+) (protocol.LSN, error) {
+	if err := c.conn.CheckPluginOptions(ctx, feed.Slot, c.key.Selection); err != nil {
+		return 0, err
+	}
+	pos := protocol.MaxLSN
+	if len(useful) > 0 {
+		pos = useful[0]
+	}
+	if pos > c.slot.Flushed {
+		end, err := c.awaitPresent(ctx, identity)
+		if err != nil {
+			return 0, err
+		}
+		if end < pos { // The upstream's WAL may have ended within a record.
+			pos = c.old.Boundary(end)
+		}
+	}
+	return c.conn.AdvanceLogicalSlot(ctx, feed.Slot, pos)
 }
 
 // placeInRelay is place for a slot that the upstream relay has. That relay's slots stand further back than it can

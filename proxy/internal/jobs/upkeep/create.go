@@ -76,7 +76,7 @@ func (c *Creator) Create(
 		return nil, err
 	}
 	c.Log.Info("created a feed", f.Field(), zap.String("database", key.Database),
-		zap.Strings("publications", key.Publications), zap.Stringer("lsn", begin))
+		zap.Stringer("plugin", key.Plugin), zap.Strings("publications", key.Publications), zap.Stringer("lsn", begin))
 	c.Streams.Start(f)
 	return f, nil
 }

@@ -19,6 +19,10 @@ func describeKey(name protocol.SlotName, key catalog.FeedKey) admin.Feed {
 	feed := admin.Feed{
 		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
 		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{}, NoFailover: key.NoFailover,
+		Plugin: key.Plugin.String(), Options: key.PluginOptions,
+	}
+	if feed.Publications == nil {
+		feed.Publications = []string{}
 	}
 	if key.NoOrigin {
 		feed.Origin = "none"

@@ -37,7 +37,7 @@ func gateStatus(info slots.Info) *admin.Gate {
 	if waiting.Position != 0 {
 		gate.Next = &admin.Next{
 			Ref:         admin.Ref{XID: waiting.XID, CommitLSN: waiting.Position},
-			ReleaseTime: state.Release(policy, waiting.Item),
+			ReleaseTime: state.Release(policy, waiting.Item), FromLSN: waiting.From,
 		}
 	}
 	if restraint := state.Restraint(policy); restraint.Closed() {

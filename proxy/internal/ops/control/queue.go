@@ -18,6 +18,9 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 	filter := c.args
 	match := feedback.Match{Op: filter.Op, Table: filter.Table, MinRows: filter.MinRows}
 	return s.read(c.name, func(r *reading) error {
+		if err := r.needRows(match != feedback.Match{}, "a filter by table, operation or rows"); err != nil {
+			return err
+		}
 		from := r.applied
 		if filter.Applied {
 			from = r.Start
@@ -34,7 +37,7 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 			}
 			skip := r.skipOf(head)
 			summary, err := scanner.Summarize(ctx, skip)
-			if err == nil && match.Matches(summary.All) {
+			if err == nil && (head.Plugin.Opaque() || match.Matches(summary.All)) {
 				listed++
 				err = emit(r.transaction(head, summary, skip))
 			}
@@ -53,7 +56,7 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		XID: head.XID, CommitLSN: head.Position, EndLSN: head.End, CommitTime: head.Committed,
 		ReleaseTime: state.Release(policy, head.Item), Origin: head.Origin, State: string(feedback.Waiting),
 		Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All), Rows: total(summary.All),
-		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position,
+		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position, Plugin: string(head.Plugin),
 	}
 	seen := map[protocol.QualifiedName]bool{{}: true}
 	for _, c := range summary.All {
@@ -124,6 +127,9 @@ func (s *Server) find(ctx context.Context, c command[admin.Selector]) (found adm
 		return found, err
 	}
 	err = s.read(c.name, func(r *reading) error {
+		if err := r.needRows(true, "showing a transaction"); err != nil {
+			return err
+		}
 		return r.each(ctx, c.args, func(scanner *queue.Scanner, head queue.Head) (err error) {
 			found.Settings = scanner.Source().Has.Settings
 			found.Transaction, err = r.describeAt(ctx, scanner, head)

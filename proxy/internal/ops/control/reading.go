@@ -94,3 +94,15 @@ func (r *reading) refresh() (err error) {
 func (r *reading) scan(from, until protocol.LSN) *queue.Scanner {
 	return queue.NewScanner(r.items.Locate, from, until)
 }
+
+// needRows refuses what needs the rows of the slot's items, if it is asked for and the relay cannot read those.
+func (r *reading) needRows(asked bool, what string) error {
+	if !asked {
+		return nil
+	}
+	source, err := r.items.Locate(r.End)
+	if err != nil {
+		return err
+	}
+	return source.NeedRows(what)
+}

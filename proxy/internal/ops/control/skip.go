@@ -78,6 +78,9 @@ func (s *Server) changeSkips(
 func (r *reading) changeSkips(
 	ctx context.Context, actor audit.Actor, request admin.SkipRequest, action audit.Action,
 ) (admin.Outcome, error) {
+	if err := r.needRows(len(request.Rows)+len(request.Tables) > 0, "a skip of tables or rows"); err != nil {
+		return admin.Outcome{}, err
+	}
 	targets, err := r.targets(ctx, request, action)
 	if err != nil {
 		return admin.Outcome{}, err
@@ -239,7 +242,8 @@ func (t target) text() string {
 	name := audit.Item(t.head.XID, t.head.Position)
 	switch {
 	case t.asked.Whole:
-		return fmt.Sprintf("%s (%s)", name, changesText(t.summary.All))
+		return fmt.Sprintf("%s (%s)", name,
+			admin.Transaction{Plugin: string(t.head.Plugin), Changes: describeTally(t.summary.All)}.Brief())
 	case len(t.asked.Rows) > 0:
 		numbers := strings.ReplaceAll(strings.Trim(fmt.Sprint(t.asked.Rows), "[]"), " ", ", ")
 		return fmt.Sprintf("row %s of %s", numbers, name)

@@ -56,6 +56,7 @@ func (r *reading) findDependents(
 		edited[t.head.Position] = t.edit(r.skipOf(t.head), action)
 	}
 	search, keys := &feedback.Dependents{MaxRows: maxFollowedRows}, &keyDigester{}
+	afterSkip := false
 	for scanner := r.scan(first, r.End); search.Count() <= maxDependents; {
 		head, more, err := scanner.Next(ctx)
 		if err != nil {
@@ -68,6 +69,13 @@ func (r *reading) findDependents(
 		after, isTarget := edited[head.Position]
 		if !isTarget {
 			after = before
+		}
+		if head.Plugin.Opaque() { // Any transaction that is sent may build on any that is skipped before it.
+			if afterSkip && !after.Whole && (isTarget || action == audit.Skip && head.Position > targets[0].head.Position) {
+				return found, scanner.Source().NeedRows("that")
+			}
+			afterSkip = afterSkip || after.Whole
+			continue
 		}
 		if err := addChanges(ctx, search, keys, scanner, head, before, after); err != nil {
 			return found, err

@@ -105,6 +105,9 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	}
 	if info.Logical != nil {
 		slot.Database = info.Logical.Database
+		if info.Fed() {
+			slot.Plugin = info.Logical.Plugin.String()
+		}
 		if info.Flushed != 0 {
 			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -178,7 +177,7 @@ func walNode(s admin.Status) *node {
 
 func feedNode(feed admin.Feed) *node {
 	n := &node{Kind: "feed", Name: string(feed.Name), Tone: feedTone(feed), Note: feed.Note}
-	n.Facts = []string{feed.Database + ": " + strings.Join(feed.Publications, ", "), size(feed.SizeBytes)}
+	n.Facts = []string{feed.Database + ": " + feed.Content(", "), size(feed.SizeBytes)}
 	if n.Tone != good {
 		n.Badges = []badge{{words(feed.State), n.Tone}}
 	}

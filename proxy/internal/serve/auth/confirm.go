@@ -202,7 +202,8 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 		session, err = session.With(rows)
 	}
 	if err == nil && session.pluginsUnseen {
-		session.DecodingRefused, session.Unknown = a.plugins.refused(conn, session)
+		session.DecodingRefused, session.Unknown = a.plugins.refused(conn, session, protocol.Pgoutput)
+		session.OpaquePlugins = a.plugins.allowedOpaque(conn, session)
 		session.pluginsUntold = session.Unknown != nil
 	}
 	switch {

@@ -20,6 +20,8 @@ type Session struct {
 	ConfigLoaded string
 	// DecodingRefused says that output_plugin_libraries keeps the session from using pgoutput.
 	DecodingRefused bool
+	// OpaquePlugins are the other plugins that the session is known to be allowed.
+	OpaquePlugins []protocol.Plugin
 	// Unknown says why these fields must not be used to choose a feed. If it is nil and there are no Settings, the login
 	// was stored in format 1, which had none.
 	Unknown error
@@ -30,6 +32,14 @@ type Session struct {
 	pluginsUnseen, pluginsDiffer bool
 	// pluginsUntold says that a pluginTrial could not tell either, so DecodingRefused means nothing.
 	pluginsUntold bool
+}
+
+// MayUse reports whether output_plugin_libraries lets the session use a plugin.
+func (s Session) MayUse(plugin protocol.Plugin) bool {
+	if plugin.Opaque() {
+		return slices.Contains(s.OpaquePlugins, plugin)
+	}
+	return !s.DecodingRefused
 }
 
 // untold reports whether the upstream admitted the login but did not describe the session. An upstream relay may do
@@ -98,6 +108,7 @@ var errMalformedSession = errors.New("the answer is malformed")
 func (s Session) With(rows [][]string) (Session, error) {
 	s.Settings, s.Schemas = nil, nil
 	settings, schemas := map[string]string{}, map[string]bool{}
+	opaque := protocol.OpaquePlugins // Without a row, the session has the value under which the relay's feeds stream.
 	for _, row := range rows {
 		if len(row) != 3 {
 			return s, errMalformedSession
@@ -117,13 +128,18 @@ func (s Session) With(rows [][]string) (Session, error) {
 		case loadedRow:
 			s.ConfigLoaded = text
 		case pluginsRow:
-			s.DecodingRefused = !feedback.ListsPlugin(text, plugin)
+			s.DecodingRefused, opaque = !feedback.ListsPlugin(text, plugin), feedback.ListedPlugins(text)
 		case unseenRow:
 			s.pluginsUnseen, s.pluginsDiffer = hasPluginsSetting(s.Parameters["server_version"]), text == "true"
+			if s.pluginsUnseen {
+				opaque = s.OpaquePlugins
+			}
 		}
 	}
+	s.OpaquePlugins = opaque
 	if libraries, given := s.Given[pluginsSetting]; given && hasPluginsSetting(s.Parameters["server_version"]) {
 		s.DecodingRefused, s.pluginsUnseen = !feedback.ListsPlugin(libraries, plugin), false
+		s.OpaquePlugins = feedback.ListedPlugins(libraries)
 	}
 	if len(settings) > 0 {
 		s.Settings = settings
@@ -147,10 +163,12 @@ func (s Session) Rows() (rows [][]string) {
 	}
 	add(roleRow, "", s.Role)
 	add(loadedRow, "", s.ConfigLoaded)
-	if s.DecodingRefused {
-		add(pluginsRow, "", "")
-	} else {
-		add(pluginsRow, "", plugin)
+	var libraries []string
+	for _, plugin := range slices.Concat([]protocol.Plugin{protocol.Pgoutput}, protocol.OpaquePlugins) {
+		if s.MayUse(plugin) {
+			libraries = append(libraries, plugin.String())
+		}
 	}
+	add(pluginsRow, "", strings.Join(libraries, ", "))
 	return rows
 }

@@ -52,7 +52,13 @@ func relevant(settings map[string]string) map[string]string {
 // session returns the state in which the client's session would have begun when the upstream was last asked.
 func (v verdict) session(request Request) Session {
 	given := relevant(request.Settings)
-	session := Session{DecodingRefused: v.DecodingRefused}
+	session := Session{DecodingRefused: v.DecodingRefused, OpaquePlugins: v.OpaquePlugins}
+	if libraries, set := given[pluginsSetting]; set {
+		// The upstream has let the role give that value only if it has a profile.
+		session.OpaquePlugins = slices.DeleteFunc(feedback.ListedPlugins(libraries), func(plugin protocol.Plugin) bool {
+			return v.find(given) < 0 && !slices.Contains(v.OpaquePlugins, plugin)
+		})
+	}
 	if libraries, set := given[pluginsSetting]; set && !feedback.ListsPlugin(libraries, plugin) {
 		session.DecodingRefused = true
 	}
@@ -187,6 +193,9 @@ func withDefaults(login catalog.Login, session Session) catalog.Login {
 	_, given := session.Given[pluginsSetting]
 	if !given && !session.pluginsUntold && (session.Settings != nil || session.DecodingRefused) {
 		login.DecodingRefused, login.DecodingUntold = session.DecodingRefused, false
+	}
+	if !given && session.Settings != nil {
+		login.OpaquePlugins = session.OpaquePlugins
 	}
 	return login
 }

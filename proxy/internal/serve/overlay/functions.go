@@ -58,7 +58,8 @@ func newInRelay(name string) string {
 func copyVerdict(slotType string) string {
 	return `CASE ` + inRelay("a.dst_slot_name") +
 		`WHEN s IS NULL THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
-		`WHEN to_jsonb(a) ->> 'plugin' <> 'pgoutput' THEN 'type' WHEN ` + position + ` IS NULL THEN 'position' ` +
+		`WHEN to_jsonb(a) ->> 'plugin' <> (s ->> 'plugin') THEN 'type' ` +
+		`WHEN ` + position + ` IS NULL THEN 'position' ` +
 		newInRelay("a.dst_slot_name") + `ELSE 'ok' END`
 }
 

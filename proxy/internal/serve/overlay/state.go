@@ -113,7 +113,7 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 		row.Active, row.ActivePID, row.InactiveSince, row.Busy = true, info.User.ID, time.Time{}, info.User != o.client
 	}
 	if logical := info.Logical; logical != nil {
-		row.Type, row.Plugin, row.Database = "logical", "pgoutput", logical.Database
+		row.Type, row.Plugin, row.Database = "logical", logical.Plugin.String(), logical.Database
 		row.Confirmed, row.Failover, row.Conflicting = info.Flushed, logical.Failover, new(false)
 	}
 	switch {

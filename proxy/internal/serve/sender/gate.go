@@ -52,6 +52,9 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.V
 		if err != nil || verdict.Action != feedback.NeedTally {
 			return verdict, err
 		}
+		if err := st.source.NeedRows("a hold rule"); err != nil { // A reload has added one.
+			return verdict, err
+		}
 		summary, err := st.reader.Fork().Summarize(ctx, verdict.Skip, st.keepAlive)
 		if err != nil {
 			return verdict, err
@@ -77,8 +80,8 @@ func (st *logicalStream) enterSource(ctx context.Context) (entered bool, err err
 
 // waitAtGate waits until the verdict on an item may have changed.
 func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdict feedback.Verdict) error {
-	// A stream from the item's own position has the item, so the consumer may confirm that much.
-	st.pos = max(st.pos, head.Position)
+	// A stream from there has the item, so the consumer may confirm that much.
+	st.pos = max(st.pos, head.Before())
 	if err := st.announce(); err != nil {
 		return err
 	}
@@ -99,7 +102,7 @@ func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head) error
 	if head.End <= st.limit() {
 		return nil
 	}
-	st.pos = max(st.pos, head.Position)
+	st.pos = max(st.pos, head.Before())
 	if err := st.announce(); err != nil {
 		return err
 	}

@@ -25,6 +25,7 @@ type itemWriter struct {
 	defined map[protocol.RelationID]protocol.LSN
 	// encodingErr refuses the source's rows if the consumer wants them in another encoding. Otherwise it is nil.
 	encodingErr error
+	opaque      opaqueEditor
 }
 
 func newItemWriter() itemWriter { return itemWriter{defined: map[protocol.RelationID]protocol.LSN{}} }
@@ -34,7 +35,7 @@ func (w *itemWriter) reset(source *queue.Source) {
 	if w.log != source.Log {
 		clear(w.defined)
 	}
-	w.log, w.encodingErr = source.Log, nil
+	w.log, w.encodingErr, w.opaque.dialect = source.Log, nil, source.Has.Dialect()
 	if has, other := source.OtherEncoding(); other {
 		w.encodingErr = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"the slot's next changes were spooled for another client_encoding").
@@ -58,6 +59,8 @@ func (w *itemWriter) add(part *queue.Part, reader *queue.Reader) error {
 		return w.define(part.Definition, reader)
 	case part.Kind == queue.PartContinuation:
 		w.out = append(w.out, part.Data...)
+	case w.opaque.dialect != nil:
+		w.addOpaque(part)
 	case w.encodingErr != nil && part.ChangesRow():
 		reader.Pass() // The consumer is owed no further piece of a message that was never begun.
 		return w.encodingErr

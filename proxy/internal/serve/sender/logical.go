@@ -86,7 +86,7 @@ func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 }
 
 func (st *logicalStream) send(ctx context.Context) error {
-	st.keepAlive = st.flush
+	st.keepAlive, st.items.opaque.omit = st.flush, st.Omit
 	st.loan = st.pool.Join(func() { st.reader.Release() })
 	defer st.loan.Close()
 	st.loan.Resume()

@@ -60,5 +60,7 @@ type Consumer struct {
 	OnPrompt func(prompt func())
 	// Timeout is how long the consumer may stay silent. Zero means no limit.
 	Timeout time.Duration
-	Log     *zap.Logger
+	// Omit is what the consumer of an opaque plugin has not asked for.
+	Omit protocol.Omissions
+	Log  *zap.Logger
 }

@@ -121,8 +121,8 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 			// as not usable, which makes that relay tunnel it.
 			return result("SELECT 1", upstream.LogicalSlot{
 				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
-				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed,
-			}.Row()...), nil
+				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed, Plugin: info.Logical.Plugin,
+			}.Row(text)...), nil
 		}
 	}
 	if _, err := s.tunnel.Connect(ctx); err != nil {

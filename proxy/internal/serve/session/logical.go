@@ -55,14 +55,18 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		return nil, err
 	}
 	noFailover := s.Attacher.NoFailover()
-	lease, own, err := s.attachLogical(ctx, command)
+	options, invalid := s.readOptions(ctx, command)
+	lease, own, err := s.attachLogical(ctx, command, options, invalid)
 	if errors.Is(err, slots.ErrNotHere) {
-		return nil, s.forwardLogical(ctx, command, own, err, text)
+		return nil, s.forwardLogical(ctx, command, options.Selection, own, err, text)
 	}
 	if err != nil {
 		return nil, err
 	}
 	defer lease.Close()
+	if err := checkHoldRules(lease, options.Plugin); err != nil {
+		return nil, err
+	}
 	shared, err := s.releaseUpstream(ctx)
 	if err != nil {
 		return nil, err
@@ -84,23 +88,26 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 	defer stop()
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
 		s.copying = true
-		return s.Sender.StreamLogical(ctx, s.consumer(lease, log), lease, lease.Gate(), pos)
+		consumer := s.consumer(lease, log)
+		consumer.Omit = options.omit
+		return s.Sender.StreamLogical(ctx, consumer, lease, lease.Gate(), pos)
 	})
 }
 
 // forwardLogical tunnels a stream whose slot stays on the upstream, for the reason that why gives. own is zero unless
-// the client's session has been described.
+// the client's session has been described, which it is only if its options gave a selection.
 func (s *session) forwardLogical(
-	ctx context.Context, command protocol.StartLogical, own auth.Session, why error, text string,
+	ctx context.Context, command protocol.StartLogical, selection protocol.Selection, own auth.Session, why error,
+	text string,
 ) error {
 	f := move.Forwarding{Slot: command.Slot, Database: s.target.Database}
 	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	if err == nil && !command.Slot.TableSync() {
 		end := s.Copies.NoteTunnelled(&s.client, catalog.FeedKey{Database: s.target.Database, Selection: options.Selection})
 		defer end()
-		if key := s.feedKey(own, options.Selection); own.Settings != nil && whyNoFeed(own, key) == nil {
-			f.Stay.Key = &key
-		}
+	}
+	if key := s.feedKey(own, selection); own.Settings != nil && whyNoFeed(own, key) == nil {
+		f.Stay.Key = &key
 	}
 	return s.forwardStream(ctx, f, why, text)
 }
@@ -111,11 +118,14 @@ func (s *session) place(ctx context.Context, text string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	options, err := protocol.ParseOutputOptions(placement.Stream.Options, s.majorVersion())
+	if _, here := s.Slots.Find(placement.Stream.Slot); !here {
+		return s.placeUpstream(ctx, text)
+	}
+	options, err := s.readOptions(ctx, placement.Stream)
 	if err != nil {
 		return nil, err
 	}
-	own, err := s.describe(ctx)
+	own, err := s.describeFor(ctx, options.Plugin)
 	if err != nil {
 		return nil, err
 	}
@@ -146,23 +156,24 @@ func (s *session) placeUpstream(ctx context.Context, text string) ([]byte, error
 }
 
 // attachLogical gives the stream its slot, or returns a slots.StaysError for a stream that must be tunnelled.
-// own describes the client's session as it was when the feed was chosen.
+// invalid is the error of reading its options. own describes the client's session as it was when the feed was chosen.
 func (s *session) attachLogical(
-	ctx context.Context, command protocol.StartLogical,
+	ctx context.Context, command protocol.StartLogical, options asked, invalid error,
 ) (_ *slots.Lease, own auth.Session, err error) {
 	info, here := s.Slots.Find(command.Slot)
-	options, err := protocol.ParseOutputOptions(command.Options, s.majorVersion())
 	switch stays := s.Attacher.CheckTakeOver(command.Slot); {
 	case !here && stays != nil:
 		return nil, own, stays
-	case !here && err != nil:
-		return nil, own, slots.Stays(feedback.StayOptions, err)
+	case errors.Is(invalid, slots.ErrNotHere):
+		return nil, own, invalid
+	case !here && invalid != nil:
+		return nil, own, slots.Stays(feedback.StayOptions, invalid)
 	case !here && options.TwoPhase:
 		return nil, own, slots.Stays(feedback.StayTwoPhase, nil)
-	case err != nil && info.Logical != nil:
-		return nil, own, err
+	case invalid != nil && info.Logical != nil:
+		return nil, own, invalid
 	}
-	if own, err = s.describe(ctx); err != nil {
+	if own, err = s.describeFor(ctx, options.Plugin); err != nil {
 		return nil, own, err
 	}
 	key := s.feedKey(own, options.Selection)
@@ -187,11 +198,12 @@ func (s *session) attachLogical(
 // whyNoFeed returns an error if a session must not be served from a feed with that key.
 func whyNoFeed(own auth.Session, key catalog.FeedKey) error {
 	texts := slices.Concat([]string{key.Database}, key.Publications, slices.Collect(maps.Values(key.Settings)))
+	texts = slices.AppendSeq(texts, maps.Values(key.PluginOptions))
 	switch {
 	case own.Unknown != nil:
 		return own.Unknown
-	case own.DecodingRefused:
-		return protocol.Errorf(protocol.InsufficientPrivilege, `library "pgoutput" may not be used as an output plugin`).
+	case !own.MayUse(key.Plugin):
+		return protocol.Errorf(protocol.InsufficientPrivilege, "library %q may not be used as an output plugin", key.Plugin).
 			WithHint(`Add it to this role's "output_plugin_libraries" on the upstream.`)
 	case !utf8.ValidString(strings.Join(texts, " ")): // The catalog could not store the key.
 		return protocol.Errorf(protocol.FeatureNotSupported,

@@ -20,7 +20,7 @@ import (
 // awaitInterval is how often Await looks whether a feed that does not grow has stopped.
 const awaitInterval = 50 * time.Millisecond
 
-// Feed is one spooled pgoutput stream. It is safe for concurrent use.
+// Feed is one spooled logical stream. It is safe for concurrent use.
 type Feed struct {
 	ID feedback.FeedID
 	// Slot is the name of its upstream slot, by which operators know the feed.
@@ -99,6 +99,16 @@ func (f *Feed) Key() catalog.FeedKey { return f.record.Load().Key }
 func (f *Feed) Serves(key catalog.FeedKey) bool {
 	record := f.record.Load()
 	return record.Key.Equal(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
+}
+
+// Boundary returns a position at or before pos from which PostgreSQL sends every item that the feed has at or after
+// pos. An opaque plugin's item lies at the last byte of its commit record, and PostgreSQL leaves it out from the second
+// byte on. So a position that may lie within a record goes back to the end of an item. The caller keeps the log open.
+func (f *Feed) Boundary(pos protocol.LSN) protocol.LSN {
+	if pos == 0 || !f.Key().Plugin.Opaque() {
+		return pos
+	}
+	return f.Log().Floor(pos)
 }
 
 // Store durably changes the feed's record, apart from its phase.

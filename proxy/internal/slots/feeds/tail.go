@@ -27,7 +27,7 @@ func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.L
 			break
 		}
 		from := max(start, log.Floor(tail.From-min(step, tail.From-start)))
-		earlier, err := queue.ReadTail(ctx, log, from, tail.From)
+		earlier, err := queue.ReadTail(ctx, log, f.Key().Plugin, from, tail.From)
 		switch {
 		case err == nil:
 			tail = earlier

@@ -16,7 +16,9 @@ type Head struct {
 	First protocol.LSN
 	// End is the LSN just past the item's last WAL record.
 	End protocol.LSN
-	// Origin is set on a transaction that was itself replicated.
+	// Plugin is the one that wrote the item.
+	Plugin protocol.Plugin
+	// Origin is set on a transaction that was itself replicated, unless the plugin is opaque.
 	Origin string
 	// Unwanted says that the consumer no longer asks for such items. Empty marks a
 	// transaction without changes, of which PostgreSQL 14 sends many.
@@ -44,9 +46,13 @@ func (r *Reader) Head() (h Head, found bool, err error) {
 	if s.salvage != nil {
 		_, h.Doubtful = slices.BinarySearch(s.salvage.Doubtful, h.Position)
 	}
+	opaque := s.Has.Plugin.Opaque()
+	if opaque {
+		h.From, h.First, h.Plugin = item.FirstLSN, 0, s.Has.Plugin
+	}
 	switch {
 	case item.Kind == feedlog.ItemMessage:
-		h.Committed, h.Unwanted = item.Received, !s.Wants.Messages
+		h.Committed, h.Unwanted = item.Received, !s.Wants.Messages && !opaque
 	case item.Replicated:
 		h.Origin, h.Unwanted = s.charset.name(item.Origin), s.Wants.NoOrigin
 	}

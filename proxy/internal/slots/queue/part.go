@@ -10,7 +10,7 @@ type PartKind uint8
 
 // The kinds of parts.
 const (
-	// PartMessage is a pgoutput message other than Type and Relation, or the first piece of a long message.
+	// PartMessage is a message other than pgoutput's Type and Relation, or the first piece of a long message.
 	PartMessage PartKind = iota
 	// PartContinuation is a further piece of a long message.
 	PartContinuation

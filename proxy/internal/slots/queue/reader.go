@@ -78,7 +78,9 @@ func (r *Reader) Release() {
 func (r *Reader) Shorten(size int) {
 	p := &r.part
 	rest := len(p.Data) - size
-	if rest > 0 && (p.Kind == PartContinuation || len(p.Changes) == 1 && p.Changes[0].Op != protocol.OpTruncate) {
+	divisible := p.Kind == PartContinuation || r.source.Has.Plugin.Opaque() ||
+		len(p.Changes) == 1 && p.Changes[0].Op != protocol.OpTruncate
+	if rest > 0 && divisible {
 		r.entries.Unread(rest)
 		p.Data, r.missing, r.inItem = p.Data[:size], r.missing+rest, true
 	}
@@ -130,6 +132,9 @@ func (r *Reader) Next() (*Part, error) {
 		case entry.Size == 0:
 			r.missing -= len(entry.Data)
 			r.part = Part{Kind: PartContinuation, Omitted: r.part.Omitted, Data: entry.Data}
+			return &r.part, nil
+		case r.source.Has.Plugin.Opaque():
+			r.setOpaque(&entry)
 			return &r.part, nil
 		}
 		m, err := protocol.ParseOutput(entry.Data)

@@ -23,6 +23,9 @@ type TableChange struct {
 func (s *Scanner) Rows(
 	ctx context.Context, skip feedback.Skip, fits func(TableChange) bool, visit func(admin.Row) error,
 ) error {
+	if err := s.source.NeedRows("reading a transaction"); err != nil {
+		return err
+	}
 	d := decoder{charset: s.source.charset, builtin: pgtype.NewMap(), types: map[uint32]protocol.QualifiedName{}}
 	walk := changeWalk{reader: s.reader, types: d.types}
 	return s.finish(walk.run(ctx, skip, func(c *Change, t *table) error {

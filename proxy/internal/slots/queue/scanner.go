@@ -116,6 +116,9 @@ func (s *Scanner) Source() *Source { return s.source }
 
 // Summarize reads the present item and counts its changes. Each item may be read once.
 func (s *Scanner) Summarize(ctx context.Context, skip feedback.Skip) (Summary, error) {
+	if s.head.Plugin.Opaque() { // It has no changes that could be counted.
+		return Summary{}, nil
+	}
 	summary, err := s.reader.Summarize(ctx, skip, nil)
 	return summary, s.finish(err)
 }
@@ -146,9 +149,9 @@ func CompleteSince(ctx context.Context, locate Locator, start protocol.LSN) (tim
 		return since, err
 	}
 	// A backlog arrives long after it committed. The commit time of a replicated transaction is its origin's, and says
-	// nothing of the other transactions.
+	// nothing of the other transactions. An opaque plugin does not tell which were replicated.
 	first, found, err := NewScanner(locate, start, protocol.MaxLSN).Next(ctx)
-	if found && first.Origin == "" && first.Committed.Before(since) {
+	if found && first.Origin == "" && !first.Plugin.Opaque() && first.Committed.Before(since) {
 		since = first.Committed
 	}
 	return since, err

@@ -64,7 +64,7 @@ func TestScansEndWithTheirContext(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	_, _, scanErr := queue.NewScanner(feed.Locate, 0, protocol.MaxLSN).Next(ctx)
-	_, tailErr := queue.ReadTail(ctx, feed.Log, queuetest.Start, queuetest.End(1))
+	_, tailErr := queue.ReadTail(ctx, feed.Log, protocol.Pgoutput, queuetest.Start, queuetest.End(1))
 	_, firstErr := feed.Log.FirstItem(ctx, queuetest.Start)
 	for i, err := range []error{scanErr, tailErr, firstErr} {
 		equal(t, fmt.Sprint("scan ", i, " was cancelled"), errors.Is(err, context.Canceled), true)
@@ -87,7 +87,7 @@ func TestATailEndsWithTheLastItemOfItsRange(t *testing.T) {
 	feed.Commit(1, insert(1, strings.Repeat("x", 2<<20)))
 	feed.Commit(2)
 	feed.Commit(3, insert(1, "a"))
-	tail, err := queue.ReadTail(t.Context(), feed.Log, queuetest.Start, queuetest.End(2))
+	tail, err := queue.ReadTail(t.Context(), feed.Log, protocol.Pgoutput, queuetest.Start, queuetest.End(2))
 	must(t, err)
 	want := feedback.Fingerprint{Position: queuetest.Position(2), XID: 2, Committed: queuetest.Committed(2).UnixMicro()}
 	equal(t, "last item", tail.Items[len(tail.Items)-1], want)

@@ -22,11 +22,14 @@ func Fingerprint(pos protocol.LSN, first []byte) feedback.Fingerprint {
 	return feedback.Fingerprint{Position: pos, XID: xid, Committed: committed.UnixMicro()}
 }
 
-// ReadTail returns the fingerprints of the last items that a log has in [from, until). Both positions must be
-// boundaries of blocks. If ctx ends, it returns the cause.
-func ReadTail(ctx context.Context, log *feedlog.Log, from, until protocol.LSN) (feedback.Tail, error) {
-	tail := feedback.Tail{From: from}
-	reader, err := (&Source{Log: log}).Reader(from)
+// ReadTail returns the fingerprints of the last items that the log of a plugin has in [from, until). Both positions
+// must be boundaries of blocks. If ctx ends, it returns the cause.
+func ReadTail(
+	ctx context.Context, log *feedlog.Log, plugin protocol.Plugin, from, until protocol.LSN,
+) (feedback.Tail, error) {
+	tail, source := feedback.Tail{From: from}, &Source{Log: log}
+	source.Has.Plugin = plugin
+	reader, err := source.Reader(from)
 	if err != nil {
 		return tail, err
 	}
@@ -44,7 +47,12 @@ func ReadTail(ctx context.Context, log *feedlog.Log, from, until protocol.LSN) (
 		if err != nil {
 			return tail, err
 		}
-		tail = tail.With(Fingerprint(head.Position, first.Data))
+		if plugin.Opaque() {
+			item := feedlog.Item{Position: head.Position, XID: head.XID, Committed: head.Committed}
+			tail = tail.WithFrom(FingerprintOf(item, first.Data), head.From)
+		} else {
+			tail = tail.With(Fingerprint(head.Position, first.Data))
+		}
 		reader.Pass()
 	}
 	return tail, context.Cause(ctx)
