@@ -89,6 +89,9 @@ func (l *life) catchUpAndCompare() {
 		_, err := fmt.Sscan(l.relayed.exec(fmt.Sprint("SELECT coalesce(max(epoch), 0) - 2 FROM ", paced)), &through)
 		l.w.Must(err)
 	}
+	if whole {
+		l.compareText()
+	}
 	var faults []string
 	for t := range table(tableCount) {
 		if l.steps[l.step].after.tables[t].in && (whole || l.isComplete(t, through)) {

@@ -28,6 +28,7 @@ type life struct {
 	publisher       *database
 	direct, relayed *subscriber
 	writers         *writers
+	text            textReaders
 
 	// step is the index of the step being played.
 	step int
@@ -88,6 +89,7 @@ func (l *life) begin() {
 	l.direct = &subscriber{database: l.createDatabase(l.lane.subscriber, directName), source: l.lane.publisher}
 	l.relayed = &subscriber{database: l.createDatabase(l.lane.subscriber, relayedName), source: l.relay}
 	l.onSubscribers(subscriberSchema(l.asText))
+	l.beginText()
 	l.writers = startWriters(database{server: l.lane.publisher, name: publishedDatabase}, l.seed)
 	l.t.Cleanup(l.writers.close)
 }

@@ -99,13 +99,13 @@ func (c *cluster) checkTables() {
 // problem, or a relay lists a failure. It drops the feeds that were set aside.
 func (c *cluster) checkSlots() (err error) {
 	known := []string{
-		"reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby",
+		"reference", "text_reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby",
 		"live", "delayed", "tiered",
 	}
 	for _, t := range c.taps {
 		known = append(known, t.slot)
 	}
-	onPrimary := []string{"reference", "walrelay"}
+	onPrimary := []string{"reference", "text_reference", "walrelay"}
 	for _, r := range []*relay{c.tier, c.first()} {
 		status := r.Status()
 		for _, feed := range status.Feeds {

@@ -31,7 +31,42 @@ func (t transaction) String() string {
 	return fmt.Sprintf("the commit at %s to %s, digest %x", t.commit, t.end, t.digest)
 }
 
-// assembler folds one connection's messages into transactions. Each change is hashed with its table's current
+// folder folds one connection's messages into transactions.
+type folder interface {
+	// add takes in one message. It returns the transaction if the message is its commit, and otherwise nil.
+	add(lsn protocol.LSN, data []byte) (*transaction, error)
+	inTransaction() bool
+}
+
+// decoding is an output plugin as the taps use it.
+type decoding struct {
+	// reference is the slot on the primary that they must match.
+	plugin, reference string
+	// options are names and values in turn.
+	options   []string
+	newFolder func() folder
+}
+
+var (
+	pgoutput = &decoding{
+		plugin: "pgoutput", reference: "reference", newFolder: newAssembler,
+		options: []string{"proto_version", "1", "publication_names", "p", "messages", "true"},
+	}
+	testDecoding = &decoding{
+		plugin: "test_decoding", reference: "text_reference", newFolder: newTextAssembler,
+		options: []string{"skip-empty-xacts", "1"},
+	}
+)
+
+// decoding returns a logical tap's plugin.
+func (t *tap) decoding() *decoding {
+	if t.text {
+		return testDecoding
+	}
+	return pgoutput
+}
+
+// assembler is the folder of pgoutput's messages. Each change is hashed with its table's current
 // definition, so it does not matter where a stream repeats definitions.
 type assembler struct {
 	open    bool
@@ -40,9 +75,10 @@ type assembler struct {
 	defined map[uint32][]byte
 }
 
-func newAssembler() *assembler { return &assembler{sum: fnv.New64a(), defined: map[uint32][]byte{}} }
+func newAssembler() folder { return &assembler{sum: fnv.New64a(), defined: map[uint32][]byte{}} }
 
-// add takes in one message. It returns the transaction if the message is its Commit, and otherwise nil.
+func (a *assembler) inTransaction() bool { return a.open }
+
 func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
 	kind := pglogrepl.MessageType(data[0])
 	if kind == pglogrepl.MessageTypeStreamAbort { // PostgreSQL 18 sends stray ones.
@@ -91,15 +127,18 @@ func (a *assembler) add(lsn protocol.LSN, data []byte) (*transaction, error) {
 // changeReader collects transactions, and checks their order and their delay.
 type changeReader struct {
 	*tap
-	*assembler
+	folder
 	// passed is the highest position that a keepalive has claimed.
 	passed protocol.LSN
 }
 
 func (t *tap) startChanges() (reader, string) {
-	return &changeReader{tap: t, assembler: newAssembler()},
-		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names 'p', messages 'true')",
-			t.slot, t.pos)
+	var options []string
+	for option := range slices.Chunk(t.decoding().options, 2) {
+		options = append(options, fmt.Sprintf(`"%s" '%s'`, option[0], option[1]))
+	}
+	return &changeReader{tap: t, folder: t.decoding().newFolder()},
+		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (%s)", t.slot, t.pos, strings.Join(options, ", "))
 }
 
 func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {
@@ -120,7 +159,7 @@ func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {
 
 func (r *changeReader) keepalive(sent protocol.LSN) protocol.LSN {
 	r.passed = max(r.passed, sent)
-	if r.open {
+	if r.inTransaction() {
 		return 0
 	}
 	return sent
@@ -129,16 +168,23 @@ func (r *changeReader) keepalive(sent protocol.LSN) protocol.LSN {
 // reference has the transactions of a slot on the primary itself, which the taps must match. Only the
 // goroutine that injects faults uses it.
 type reference struct {
+	*decoding
 	all      []transaction
 	compared int
 }
 
-const createReference = "SELECT pg_create_logical_replication_slot('reference', 'pgoutput')"
-
-func newReference(primary *harness.Server) *reference {
-	primary.Exec(createReference)
-	return &reference{}
+func newReference(primary *harness.Server, d *decoding) *reference {
+	r := &reference{decoding: d}
+	primary.Exec(r.creation())
+	return r
 }
+
+// creation returns the query that creates the reference's slot.
+func (r *reference) creation() string {
+	return fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", r.reference, r.plugin)
+}
+
+func (c *cluster) references() []*reference { return []*reference{c.reference, c.textReference} }
 
 // from returns the transactions that commit at or after pos.
 func (r *reference) from(pos protocol.LSN) []transaction {
@@ -152,21 +198,24 @@ func (r *reference) end() protocol.LSN {
 	return r.all[len(r.all)-1].end
 }
 
-// readReference appends the reference slot's new transactions. It skips those that the slot repeats after a
+// readReference appends the reference slots' new transactions. It skips those that a slot repeats after a
 // crash or a promotion.
 func (c *cluster) readReference() {
-	r, a := c.reference, newAssembler()
-	changes := c.primary().Exec(`SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes(
-		'reference', NULL, NULL, 'proto_version', '1', 'publication_names', 'p', 'messages', 'true')`)
-	for line := range strings.Lines(changes) {
-		position, encoded, _ := strings.Cut(strings.TrimSpace(line), "|")
-		lsn, unparsed := protocol.ParseLSN(position)
-		data, undecoded := hex.DecodeString(encoded)
-		c.Must(errors.Join(unparsed, undecoded))
-		got, err := a.add(lsn, data)
-		c.Must(err)
-		if got != nil && got.commit >= r.end() {
-			r.all = append(r.all, *got)
+	for _, r := range c.references() {
+		a := r.newFolder()
+		changes := c.primary().Exec(fmt.Sprintf(
+			"SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes('%s', NULL, NULL, '%s')",
+			r.reference, strings.Join(r.options, "', '")))
+		for line := range strings.Lines(changes) {
+			position, encoded, _ := strings.Cut(strings.TrimSpace(line), "|")
+			lsn, unparsed := protocol.ParseLSN(position)
+			data, undecoded := hex.DecodeString(encoded)
+			c.Must(errors.Join(unparsed, undecoded))
+			got, err := a.add(lsn, data)
+			c.Must(err)
+			if got != nil && got.commit >= r.end() {
+				r.all = append(r.all, *got)
+			}
 		}
 	}
 }
@@ -182,12 +231,16 @@ func (c *cluster) compareChanges() {
 		if len(theirs) == 0 {
 			continue
 		}
-		want := c.reference.from(t.checked)
+		r := c.reference
+		if t.text {
+			r = c.textReference
+		}
+		want := r.from(t.checked)
 		for i, one := range theirs {
 			c.require(i < len(want), sameStream, "%s got %s, which the primary lacks", t.slot, one)
 			c.require(one == want[i], sameStream, "%s got %s, and a direct slot %s", t.slot, one, want[i])
 		}
 		t.checked = theirs[len(theirs)-1].end
-		c.reference.compared += len(theirs)
+		r.compared += len(theirs)
 	}
 }

@@ -70,12 +70,12 @@ type cluster struct {
 	// paths has the links of each path: one to each node, one to each relay of the pair, or one to the tier relay.
 	paths map[parts][]*harness.Link
 
-	workload   *workload
-	timelines  *timelines
-	reference  *reference
-	taps       []*tap
-	guests     []*guest
-	guestsMade int
+	workload                 *workload
+	timelines                *timelines
+	reference, textReference *reference
+	taps                     []*tap
+	guests                   []*guest
+	guestsMade               int
 	// adoptions counts the guests' slots that a relay has adopted.
 	adoptions atomic.Int64
 	snapshot  *snapshot
@@ -121,7 +121,7 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 	c.impostor = w.PrimaryWithSegments(2, "wal_level = logical")
 	c.primary().Exec(schema + primarySchema)
 	c.timelines = &timelines{all: []timeline{{id: 1, dir: filepath.Join(c.primary().Dir, "pg_wal")}}}
-	c.reference = newReference(c.primary())
+	c.reference, c.textReference = newReference(c.primary(), pgoutput), newReference(c.primary(), testDecoding)
 	c.startRelays()
 	c.startReplicas()
 
@@ -131,6 +131,8 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 		{slot: "wal_tap", path: consumerPath}, {slot: "change_tap", path: consumerPath, logical: true},
 		{slot: "delayed_tap", path: consumerPath, logical: true, delay: delay},
 		{slot: "tier_wal_tap", path: tierConsumerPath}, {slot: "tier_change_tap", path: tierConsumerPath, logical: true},
+		{slot: "text_tap", path: consumerPath, logical: true, text: true},
+		{slot: "tier_text_tap", path: tierConsumerPath, logical: true, text: true},
 	} {
 		tap.cluster, c.taps = c, append(c.taps, tap)
 		c.background.Go(func() { tap.create(c.primaryConninfo); tap.run(c.ctx) })

@@ -50,7 +50,9 @@ func (c *cluster) failOver(crash bool) {
 	heir.Exec("CHECKPOINT")
 	fork, err := c.timelines.follow(c.Dir(), heir)
 	c.Must(err)
-	c.reference.all = c.reference.all[:len(c.reference.all)-len(c.reference.from(fork))]
+	for _, r := range c.references() {
+		r.all = r.all[:len(r.all)-len(r.from(fork))]
+	}
 	for _, t := range c.taps {
 		pos, _ := t.state()
 		c.require(!t.logical || pos <= fork, continuity, "%s has changes up to %s, past the fork at %s", t.slot, pos, fork)
@@ -67,16 +69,16 @@ func (c *cluster) failOver(crash bool) {
 		old.Rebuild(source, oldName, c.followsPair())
 	} else {
 		old.Rejoin(source, oldName, c.followsPair())
-		old.Exec("SELECT pg_drop_replication_slot('reference')")
+		old.Exec("SELECT pg_drop_replication_slot('reference'), pg_drop_replication_slot('text_reference')")
 	}
 }
 
-// referTo creates the reference slot on a standby, and then reads the primary's reference slot to its end. So
-// the two slots leave no gap between them.
+// referTo creates the reference slots on a standby, and then reads the primary's to their end. So
+// those leave no gap between them.
 func (c *cluster) referTo(heir *harness.Server) {
 	created := make(chan error, 1)
 	go func() {
-		_, err := heir.Try(createReference)
+		_, err := heir.Try(c.reference.creation() + "; " + c.textReference.creation())
 		created <- err
 	}()
 	c.await(func() error {

@@ -23,7 +23,9 @@ type tap struct {
 	slot    string
 	path    parts
 	logical bool
-	delay   time.Duration
+	// text says that a logical tap has test_decoding.
+	text  bool
+	delay time.Duration
 	// archives says that the tap replays nothing, so that no commit under remote_apply waits for it.
 	archives bool
 
@@ -62,7 +64,7 @@ func (t *tap) reached(end protocol.LSN) error {
 func (t *tap) create(conninfo func() string) {
 	call := fmt.Sprintf("SELECT pg_create_physical_replication_slot('%s', true)", t.slot)
 	if t.logical {
-		call = fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', 'pgoutput')", t.slot)
+		call = fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", t.slot, t.decoding().plugin)
 	}
 	retry(t.ctx, func() error {
 		_, created := ask(t.ctx, conninfo(), call) // A failed attempt may have made the slot.

@@ -66,6 +66,7 @@ func TestTorture(t *testing.T) {
 		"%d MiB of WAL compared; peak memory %d MiB",
 		len(c.samples), len(c.reference.all), c.reference.compared, c.workload.acknowledged.Load(),
 		c.timelines.compared.Load()>>20, c.peakMemory>>20)
+	t.Logf("%d transactions of test_decoding were compared", c.textReference.compared)
 	t.Logf("%d of %d adoptions were accepted", c.adoptions.Load(), s.counts["adoption"])
 	if c.adoptions.Load() == 0 && s.counts["adoption"] >= 4 {
 		t.Error("no relay has adopted a slot")
