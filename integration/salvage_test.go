@@ -3,7 +3,6 @@ package integration
 import (
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -336,8 +335,7 @@ func TestSalvageChecksFirstAndCleansUp(t *testing.T) {
 		// The scratch server of this salvage cannot make progress.
 		stuck := p.Dir()
 		script := fmt.Sprintf("#!/bin/sh\ncase $1 in -D) exec sleep infinity; esac\nexec %s/postgres \"$@\"\n", p.BinDir())
-		p.Must(errors.Join(os.WriteFile(filepath.Join(stuck, "postgres"), []byte(script), 0o755),
-			os.Symlink(filepath.Join(p.BinDir(), "pg_controldata"), filepath.Join(stuck, "pg_controldata"))))
+		p.Must(os.WriteFile(filepath.Join(stuck, "postgres"), []byte(script), 0o755))
 		args := p.args("interrupted", whole...)
 		args[slices.Index(args, "--bin-dir")+1] = stuck
 		command := relay.Begin(args...)

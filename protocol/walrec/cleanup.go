@@ -41,6 +41,9 @@ func (r Record) cleanup(major int) Event {
 	// From PostgreSQL 17 on, one record stands for pruning, vacuuming and freezing. Its horizon is optional.
 	if major >= 17 && r.manager == heap2Manager && r.info >= 0x10 && r.info <= 0x30 {
 		shape, found = cleanupShape{horizonAt: 2, flagAt: 1, flag: 2}, true
+		if major >= 19 { // The flags have grown over the byte before them.
+			shape.flagAt = 0
+		}
 	}
 	if !found || len(r.data) <= shape.flagAt || r.data[shape.flagAt]&shape.flag == 0 {
 		return nil

@@ -25,6 +25,7 @@ const (
 // The kinds of records. Each name begins with the resource manager that the kind belongs to.
 const (
 	xlogSwitch, xlogBackupEnd, xlogParameters = 0x40, 0x50, 0x60
+	xlogDecoding                              = 0xF0
 	storageCreate                             = 0x10
 	databaseDrop                              = 0x20
 	tablespaceCreate                          = 0x00
@@ -64,9 +65,13 @@ type (
 	// Parameters are the primary's settings that a standby must match.
 	Parameters struct {
 		// Limits are in the order of LimitNames.
-		Limits  [5]uint32
-		Logical bool
+		Limits [5]uint32
+		// Logical says that wal_level is logical. Optional says that it leaves logical decoding to Decoding events.
+		Logical, Optional bool
 	}
+	// Decoding says that the WAL has what logical decoding needs from here on, or no longer has it. PostgreSQL 19 writes
+	// it whenever effective_wal_level changes.
+	Decoding struct{ Enabled bool }
 	// DatabaseDrop is DROP DATABASE.
 	DatabaseDrop struct{ Database OID }
 	// NewTablespace is the creation of a tablespace outside the data directory.
@@ -85,6 +90,7 @@ func (CatalogLocks) event()  {}
 func (NewFile) event()       {}
 func (BackupEnd) event()     {}
 func (Parameters) event()    {}
+func (Decoding) event()      {}
 func (DatabaseDrop) event()  {}
 func (NewTablespace) event() {}
 func (Cleanup) event()       {}
@@ -111,7 +117,11 @@ func (r Record) Event(major int) Event {
 	case r.is(xlogManager, xlogBackupEnd):
 		return BackupEnd{Start: protocol.LSN(le.Uint64(f.take(8)))}
 	case r.is(xlogManager, xlogParameters):
-		return Parameters{Limits: [5]uint32{f.u32(), f.u32(), f.u32(), f.u32(), f.u32()}, Logical: f.u32() >= 2}
+		const replica, logical = 1, 2
+		limits, level := [5]uint32{f.u32(), f.u32(), f.u32(), f.u32(), f.u32()}, f.u32()
+		return Parameters{Limits: limits, Logical: level >= logical, Optional: major >= 19 && level == replica}
+	case r.is(xlogManager, xlogDecoding) && major >= 19:
+		return Decoding{Enabled: f.u8() != 0}
 	case r.is(databaseManager, databaseDrop):
 		return DatabaseDrop{Database: OID(f.u32())}
 	case r.is(tablespaceManager, tablespaceCreate) && len(r.data) > 5: // Without a path it is an in-place tablespace.

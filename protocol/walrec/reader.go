@@ -1,4 +1,4 @@
-// Package walrec reads the records of PostgreSQL's WAL, as versions 16 to 18 write them on a
+// Package walrec reads the records of PostgreSQL's WAL, as versions 16 to 19 write them on a
 // little-endian machine. It knows only as much of their contents as a salvage needs.
 //
 // A Reader returns a record only if its checksum fits and it points back to the one before. No
@@ -22,6 +22,8 @@ const (
 	shortPageHeader, longPageHeader = 24, 40
 	// A page's flags say that it begins with the rest of a record, or that a crash kept that from being written.
 	pageContinues, pageOverwrites = 0x01, 0x08
+	// A page whose magic number is above PostgreSQL 18's has the second flag in another bit.
+	magic18, pageOverwritesAfter18 = 0xD118, 0x04
 )
 
 var (
@@ -146,7 +148,7 @@ func (r *Reader) assemble() (start, pos protocol.LSN, err error) {
 	return start, pos, nil
 }
 
-// checkPage checks the header of the page at pos, and returns its flags.
+// checkPage checks the header of the page at pos, and returns its flags as PostgreSQL 18 would have them.
 func (r *Reader) checkPage(pos protocol.LSN) (flags uint16, err error) {
 	var buf [longPageHeader]byte
 	header, err := r.append(buf[:0], pos, int(r.layout.headerLen(pos)))
@@ -158,7 +160,11 @@ func (r *Reader) checkPage(pos protocol.LSN) (flags uint16, err error) {
 	case len(header) == longPageHeader && protocol.SystemID(le.Uint64(header[24:])) != r.layout.SystemID:
 		return 0, fmt.Errorf("the segment at %s is of another cluster", pos)
 	}
-	return le.Uint16(header[2:]), nil
+	flags = le.Uint16(header[2:])
+	if le.Uint16(header) > magic18 && flags&pageOverwritesAfter18 != 0 {
+		flags |= pageOverwrites
+	}
+	return flags, nil
 }
 
 // append appends the n bytes of WAL at pos to dst.

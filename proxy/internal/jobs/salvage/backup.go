@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -20,7 +21,7 @@ import (
 )
 
 // Salvage supports the PostgreSQL versions that can decode on a standby, and whose WAL records package walrec knows.
-const oldestMajor, newestMajor = 16, 18
+const oldestMajor, newestMajor = 16, 19
 
 // backup describes a base backup, or a copy of a stopped server.
 type backup struct {
@@ -62,69 +63,63 @@ func inspectBackup(ctx context.Context, dir, binDir string) (b backup, err error
 	if b.binDir, err = findBinaries(ctx, b.major, binDir); err != nil {
 		return b, err
 	}
-	control := exec.CommandContext(ctx, filepath.Join(b.binDir, "pg_controldata"), "--pgdata", dir)
-	control.Env = []string{"LC_ALL=C", "TZ=UTC0"}
-	out, err := control.CombinedOutput()
+	control, err := readControl(dir)
 	if err != nil {
-		return b, fmt.Errorf("pg_controldata: %w: %s", err, out)
+		return b, refuse("%q is not a base backup: %v", dir, err)
+	}
+	if err := b.parseControl(control); err != nil {
+		return b, err
 	}
 	label, err := os.ReadFile(filepath.Join(dir, "backup_label"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return b, err
 	}
-	err = b.parse(string(out) + "\n" + string(label))
+	err = b.parseLabel(string(label))
 	return b, err
 }
 
-// parse fills in the backup from text, which is the output of pg_controldata followed by the file backup_label.
-func (b *backup) parse(text string) (err error) {
+// readControl returns a data directory's control file, or the beginning of one that is too long.
+func readControl(dir string) ([]byte, error) {
+	file, err := os.Open(filepath.Join(dir, "global", "pg_control"))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return io.ReadAll(io.LimitReader(file, controlFileSize+1))
+}
+
+// parseLabel takes in the file backup_label, which overrides the control file. The copy of a stopped server has none.
+func (b *backup) parseLabel(text string) error {
 	values := map[string]string{}
 	for line := range strings.Lines(text) {
 		name, value, _ := strings.Cut(line, ":")
 		if words := strings.Fields(value); len(words) > 0 {
 			values[name] = words[0]
 		}
-		if name == "Time of latest checkpoint" {
-			b.startedBy, err = time.Parse(time.ANSIC, strings.TrimSpace(value))
-			// The checkpoint's time is rounded down to a second, and is taken a moment before its position.
-			b.startedBy = b.startedBy.Add(2 * time.Second)
-		}
 	}
-	number := func(name string) uint64 {
-		n, parseErr := strconv.ParseUint(values[name], 10, 64)
-		err = cmp.Or(err, parseErr)
-		return n
-	}
-	lsn := func(name string) protocol.LSN {
-		pos, parseErr := protocol.ParseLSN(values[name])
-		err = cmp.Or(err, parseErr)
-		return pos
-	}
-	b.SystemID = protocol.SystemID(number("Database system identifier"))
-	b.SegmentSize = protocol.SegmentSize(number("Bytes per WAL segment"))
-	b.PageSize, b.Logical = protocol.LSN(number("WAL block size")), values["wal_level setting"] == "logical"
-	limits := [...]string{
-		"max_connections", "max_worker_processes", "max_wal_senders", "max_prepared_xacts", "max_locks_per_xact",
-	}
-	for i, name := range limits {
-		b.Limits[i] = uint32(number(name + " setting"))
-	}
-	b.start = lsn("Latest checkpoint's REDO location")
-	b.timeline = protocol.TimelineID(number("Latest checkpoint's TimeLineID"))
-	b.end = max(lsn("Minimum recovery ending location"), lsn("Latest checkpoint location")+1)
 	if values["START WAL LOCATION"] != "" {
-		b.start, b.timeline = lsn("START WAL LOCATION"), protocol.TimelineID(number("START TIMELINE"))
+		start, startErr := protocol.ParseLSN(values["START WAL LOCATION"])
+		timeline, timelineErr := strconv.ParseUint(values["START TIMELINE"], 10, 32)
+		if startErr != nil || timelineErr != nil {
+			return refuse("the backup's backup_label cannot be read")
+		}
+		b.start, b.timeline = start, protocol.TimelineID(timeline)
 	}
 	if values["BACKUP FROM"] == "primary" {
 		b.end = 0
 	}
-	switch {
-	case err != nil || !b.SegmentSize.Valid() || b.PageSize == 0:
-		return refuse("the backup's pg_control or backup_label cannot be read")
-	case values["INCREMENTAL FROM LSN"] != "":
+	if values["INCREMENTAL FROM LSN"] != "" {
 		return refuse("the backup is incremental").WithHint("Make a full one of it with pg_combinebackup.")
 	}
 	return nil
+}
+
+// levelSetting names the setting that says whether the backup's server writes what logical decoding needs.
+func (b backup) levelSetting() string {
+	if b.major >= 19 {
+		return "effective_wal_level"
+	}
+	return "wal_level"
 }
 
 var reportedMajor = regexp.MustCompile(`\(PostgreSQL\) (\d+)`)

@@ -115,11 +115,11 @@ func (j *job) placeSlot() (consistent protocol.LSN, err error) {
 		return 0, refuse("the backup is not older than --from, which is at %s", s.first).
 			WithHint("Name one that had ended by then.")
 	case !s.logical && s.earliest == 0:
-		return 0, refuse("wal_level was not logical at --from, so the WAL lacks what decoding needs")
+		return 0, refuse("%s was not logical at --from, so the WAL lacks what decoding needs", s.backup.levelSetting())
 	default:
 		refusal := refuse("no slot can begin between the backup's end at %s and --from at %s", s.backup.end, s.first).
-			WithDetail("That takes wal_level = logical, " +
-				"and a running-transactions record without transactions or three that do not overlap.")
+			WithDetail("That takes %s = logical, "+
+				"and a running-transactions record without transactions or three that do not overlap.", s.backup.levelSetting())
 		if s.earliest > s.first {
 			return 0, refusal.WithHint("Name an older backup, or a --from of %s or later.", s.earliest)
 		}

@@ -312,15 +312,20 @@ func (s *survey) takeObstacle(here stop, event walrec.Event) {
 		for i, limit := range e.Limits {
 			s.limits[i] = max(s.limits[i], limit)
 		}
-		s.logical = e.Logical
-		if e.Logical {
+		if !e.Optional {
+			s.takeObstacle(here, walrec.Decoding{Enabled: e.Logical})
+		}
+		return
+	case walrec.Decoding:
+		s.logical = e.Enabled
+		if e.Enabled {
 			return
 		}
 		if s.first == 0 || here.at < s.first {
 			s.snapshots, s.earliest = nil, 0
 			return
 		}
-		here.halt = refuse("wal_level was set below logical")
+		here.halt = refuse("%s was set below logical", s.backup.levelSetting())
 	case walrec.DatabaseDrop:
 		here.database, here.halt = e.Database, refuse("the database was dropped")
 	case walrec.NewTablespace:
