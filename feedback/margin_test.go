@@ -51,6 +51,7 @@ func TestProbation(t *testing.T) {
 		"it confirms less than that":       {Probation{Slot: 10, Start: 20}, 15, true},
 		"it has not confirmed its first":   {Probation{Slot: 10, Start: 20, First: 30}, 30, false},
 		"it confirms a later transaction":  {Probation{Slot: 10, Start: 20, First: 30}, 31, true},
+		"it starts within a record":        {Probation{Slot: 10, Start: 21, First: 30}, 30, true},
 		"it has had the time to flush all": {Probation{Slot: 10, Start: 20, StreamingFor: ProbationTime}, 20, true},
 	} {
 		if got := c.probation.Trusts(c.flush); got != c.want {

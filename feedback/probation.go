@@ -9,6 +9,9 @@ import (
 // ProbationTime is ample for a subscriber to flush what it has applied, which takes three times its wal_writer_delay.
 const ProbationTime = 10 * time.Second
 
+// recordAlignment divides the position of every WAL record, on every machine.
+const recordAlignment = 4
+
 // Probation describes a logical stream that may have started past its slot's position.
 //
 // A subscriber's new worker starts after the last transaction that the old one applied, and confirms
@@ -24,5 +27,9 @@ type Probation struct {
 
 // Trusts reports whether the slot may move to a flush position that the consumer reports.
 func (p Probation) Trusts(flush protocol.LSN) bool {
+	// A subscriber starts where a record ends. A client that starts a byte past a commit, as PeerDB does, is none.
+	if p.Start%recordAlignment != 0 {
+		return true
+	}
 	return p.Start <= p.Slot || flush < p.Start || p.First != 0 && flush > p.First || p.StreamingFor >= ProbationTime
 }
