@@ -25,6 +25,8 @@ type Look struct {
 	// Deleted is how many such rows the server's statistics say were ever deleted. It is negative if the server does not
 	// count.
 	Deleted int64
+	// Exclusions stands for the catalog rows by which publications have lost tables without a deletion.
+	Exclusions string
 }
 
 // Census says since when a feed's publications have been as they were at the last look. It is immutable.
@@ -42,6 +44,7 @@ type Census struct {
 	Members    int64  `json:"members,omitzero"`
 	LastMember uint32 `json:"last_member,omitzero"`
 	Deleted    int64  `json:"deleted,omitzero"`
+	Exclusions string `json:"exclusions,omitzero"`
 	// Uncounted is how many rows were seen to go that Deleted lacks so far. Statistics arrive late.
 	Uncounted int64 `json:"uncounted,omitzero"`
 }
@@ -75,12 +78,13 @@ func (c Census) With(look Look) Census {
 	unseen := c.WholeSince == 0 || uncounted < 0 || look.Deleted < c.Deleted || look.Deleted < 0
 	next := Census{
 		Publications: map[string]Definition{}, WholeSince: c.WholeSince,
-		Members: look.Members, LastMember: look.LastMember, Deleted: look.Deleted,
+		Members: look.Members, LastMember: look.LastMember, Deleted: look.Deleted, Exclusions: look.Exclusions,
 	}
 	if !unseen {
 		next.Uncounted = uncounted
 	}
-	if unseen || gone > 0 {
+	lost := gone > 0 || look.Exclusions != c.Exclusions
+	if unseen || lost {
 		next.WholeSince = look.Position
 	}
 	for name, digest := range look.Digests {
@@ -90,7 +94,7 @@ func (c Census) With(look Look) Census {
 		// The OID differs, so another publication has taken the name.
 		case known.Digest != "" && !strings.HasPrefix(known.Digest, digest[:strings.Index(digest, ":")+1]):
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: look.Position}
-		case known.Digest != "" && !unseen && gone == 0:
+		case known.Digest != "" && !unseen && !lost:
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: known.WholeSince}
 		default:
 			known = Definition{Digest: digest, Since: look.Position, WholeSince: next.WholeSince}
@@ -123,5 +127,5 @@ func (c Census) Since(publication string) protocol.LSN {
 func (c Census) Equal(other Census) bool {
 	return maps.Equal(c.Publications, other.Publications) && slices.Equal(c.Horizons, other.Horizons) &&
 		c.WholeSince == other.WholeSince && c.Members == other.Members && c.LastMember == other.LastMember &&
-		c.Deleted == other.Deleted && c.Uncounted == other.Uncounted
+		c.Deleted == other.Deleted && c.Uncounted == other.Uncounted && c.Exclusions == other.Exclusions
 }

@@ -111,7 +111,7 @@ func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
 	if keptSince > r.From || r.anyOf(r.Wants, func(p protocol.Publication) bool { return p.Open }) {
 		fit.Rest = TableDoubted // It may be a table that was wanted, and is gone.
 	}
-	if r.anyOf(r.Wants, func(p protocol.Publication) bool { return p.AllTables && p.Actions == protocol.PublishAll }) {
+	if slices.ContainsFunc(r.Wants, r.hadEverything) {
 		fit.Rest = TableWanted
 	}
 	extra := r.share(dropped)
@@ -128,6 +128,12 @@ func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
 			fit.Tables[id] = TableDoubted
 		}
 	}
+}
+
+// hadEverything reports whether a publication has every change of every table, also of those that are gone.
+func (r Republishing) hadEverything(name string) bool {
+	p := r.Today[name]
+	return p.AllTables && p.Actions == protocol.PublishAll && (!p.Reshapable || r.Census.Since(name) <= r.From)
 }
 
 // since returns a position from which on all of some publications have been as they are.

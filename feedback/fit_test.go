@@ -117,6 +117,7 @@ func TestCensus(t *testing.T) {
 		{"it still does not", Look{Position: 95, Digests: digests("z"), Members: 2, Older: 2, Deleted: -1}, 95, 95},
 		{"it is counted again", Look{Position: 96, Digests: digests("1:z"), Members: 2, Older: 2}, 96, 96},
 		{"another has taken its name", Look{Position: 97, Digests: digests("2:z"), Members: 2, Older: 2}, 97, 97},
+		{"it has an exception", Look{Position: 98, Digests: digests("2:y"), Members: 3, Older: 2, Exclusions: "e"}, 98, 98},
 		{"it is dropped", Look{Position: 99, Deleted: -1}, protocol.MaxLSN, 0},
 	} {
 		census = census.With(c.look)

@@ -6,7 +6,7 @@ import (
 )
 
 // ParseCommand reads a replication command in the syntax of any of PostgreSQL 14
-// to 18. Its error is an *Error with the SQLSTATE that PostgreSQL gives.
+// to 19. Its error is an *Error with the SQLSTATE that PostgreSQL gives.
 func ParseCommand(text string) (Command, error) {
 	p := &parser{rest: text}
 	p.advance()

@@ -28,6 +28,7 @@ const (
 	NameTooLong                  SQLState = "42622"
 	UndefinedObject              SQLState = "42704"
 	DuplicateObject              SQLState = "42710"
+	ReservedName                 SQLState = "42939"
 	DiskFull                     SQLState = "53100"
 	TooManyConnections           SQLState = "53300"
 	ConfigurationLimitExceeded   SQLState = "53400"

@@ -26,6 +26,14 @@ func ParseLSN(s string) (LSN, error) {
 
 func (l LSN) String() string { return fmt.Sprintf("%X/%X", uint32(l>>32), uint32(l)) }
 
+// Text returns the position as a server of that major version writes it. From 19 on the lower half has eight digits.
+func (l LSN) Text(major int) string {
+	if major < 19 {
+		return l.String()
+	}
+	return fmt.Sprintf("%X/%08X", uint32(l>>32), uint32(l))
+}
+
 // MarshalText writes PostgreSQL's notation.
 func (l LSN) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
 

@@ -16,11 +16,14 @@ const (
 // Publication describes what a publication publishes at one moment.
 type Publication struct {
 	// Altered is a transaction that is no older than the one that created the publication.
-	Altered   FullXID
-	Actions   Actions
+	Altered FullXID
+	Actions Actions
+	// AllTables says that the publication has every table, without an exception.
 	AllTables bool
+	// Reshapable says that ALTER PUBLICATION can change AllTables, as it can from PostgreSQL 19 on.
+	Reshapable bool
 	// Open says that a table can join or leave the publication without ALTER PUBLICATION, because it has all tables, a
-	// schema or a partitioned table.
+	// schema or a partitioned table. One of all sequences counts too, since it may have had all tables.
 	Open   bool
 	Tables []PublishedTable
 }

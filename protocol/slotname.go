@@ -23,5 +23,11 @@ func (n SlotName) Validate() error {
 	return nil
 }
 
+// ConflictDetectionSlot is the slot that a subscriber keeps for retain_dead_tuples, from PostgreSQL 19 on.
+const ConflictDetectionSlot SlotName = "pg_conflict_detection"
+
+// Reserved reports whether a server of that major version keeps the name for a slot of its own.
+func (n SlotName) Reserved(major int) bool { return major >= 19 && n == ConflictDetectionSlot }
+
 // Quoted returns the name as an identifier for a replication command.
 func (n SlotName) Quoted() string { return quote(string(n), `"`) }

@@ -38,6 +38,8 @@ type Stream struct {
 	Room *Room
 	// Helpers run beside the stream until their context ends. They may write to the connection.
 	Helpers []func(ctx context.Context)
+	// OnPrimaryStatus must be set if a helper asks for the primary's status.
+	OnPrimaryStatus func(protocol.PrimaryStatus)
 }
 
 // Receive reads the stream into its sink until it fails or ctx ends. When it returns, nothing writes to the connection.
@@ -74,6 +76,8 @@ func (s Stream) take(ctx context.Context) error {
 	case err != nil:
 	case event.IsKeepalive:
 		err = s.keepalive(event.Keepalive)
+	case event.PrimaryStatus != nil:
+		s.OnPrimaryStatus(*event.PrimaryStatus)
 	default:
 		err = s.Sink.Data(event.WAL)
 	}

@@ -170,6 +170,17 @@ func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
 	return sourceOf(t.options.Feeds, l.slot.Slot, pos, l.key), nil
 }
 
+// Inquiries returns those of the feed that brings the slot's newest changes.
+func (l *Lease) Inquiries() (*feeds.Inquiries, error) {
+	t := l.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !l.slot.Fed() {
+		return nil, Invalidated(l.slot.Name)
+	}
+	return &t.options.Feeds.Get(l.slot.Logical.Feed).Inquiries, nil
+}
+
 // sourceOf returns what a slot's consumer that wants a key reads at pos.
 func sourceOf(set *feeds.Set, s catalog.Slot, pos protocol.LSN, wants catalog.FeedKey) *queue.Source {
 	leg := s.Logical.At(pos)

@@ -65,7 +65,7 @@ type Usage struct {
 
 // Usage asks the server for its Usage. The connection must be from DialToInspect, in a mode that takes SQL.
 func (c *Conn) Usage() (Usage, error) {
-	row, err := c.queryRow(fmt.Sprintf(`SELECT (SELECT count(*) FROM pg_get_replication_slots()),
+	row, err := c.queryRow(fmt.Sprintf(`SELECT `+slotsInUse+`,
 		(SELECT count(*) FROM pg_stat_get_wal_senders() JOIN pg_stat_activity USING (pid)
 			WHERE application_name <> '%s%s'),
 		pg_backend_pid(), host(inet_client_addr()), rolsuper, rolreplication,

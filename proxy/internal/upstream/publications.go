@@ -37,7 +37,7 @@ func (c *Conn) schemaMembers() string {
 
 // lookQuery gives a feedback.Look. It locks no table of the user's, and so waits for no DDL. It reads the xmin of
 // catalog rows, because that changes with every update, even one that is undone later. Its arguments are the
-// publications, the relation of schemas, and the highest OID of the last look.
+// publications, the relation of schemas, the highest OID of the last look, and an expression for the exclusions.
 const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL SELECT oid FROM %[2]s n)
 	SELECT (SELECT json_object_agg(p.pubname, p.oid || ':' || encode(sha256(concat_ws(';', p.xmin,
 			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid)
@@ -55,12 +55,23 @@ const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL
 		ELSE pg_stat_get_tuples_deleted('pg_publication_rel'::regclass)
 			+ coalesce(pg_stat_get_tuples_deleted(to_regclass('pg_publication_namespace')), 0) END,
 	CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END,
-	pg_snapshot_xmin(pg_current_snapshot()), pg_snapshot_xmax(pg_current_snapshot())
+	pg_snapshot_xmin(pg_current_snapshot()), pg_snapshot_xmax(pg_current_snapshot()), %[4]s
 	FROM members`
+
+// exclusionsQuery gives Look.Exclusions on PostgreSQL 19, where a publication can have all tables but some, and can
+// give up all its tables for all sequences.
+const exclusionsQuery = `(SELECT encode(sha256(string_agg(id, ',' ORDER BY id)::bytea), 'base64')
+	FROM (SELECT oid::text FROM pg_publication_rel WHERE prexcept
+		UNION ALL SELECT oid || ':' || xmin FROM pg_publication WHERE puballsequences AND NOT puballtables) e(id))`
 
 // LookAtPublications reads the present state of the publications, which the census compares with earlier ones.
 func (c *Conn) LookAtPublications(publications []string, census feedback.Census) (look feedback.Look, err error) {
-	result, err := c.queryRow(fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember), 8)
+	exclusions := "NULL"
+	if c.MajorVersion() >= 19 {
+		exclusions = exclusionsQuery
+	}
+	query := fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember, exclusions)
+	result, err := c.queryRow(query, 9)
 	if err != nil {
 		return look, err
 	}
@@ -74,18 +85,22 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 	if err != nil {
 		return look, fmt.Errorf("read the upstream's publications: %w", err)
 	}
+	look.Exclusions = result[8]
 	look.Position, err = protocol.ParseLSN(result[5])
 	return look, err
 }
 
 // publicationsQuery gives a protocol.Publication for each name. It goes through JSON, since not every version has
 // every column. From PostgreSQL 16 on, a table without a column list has all its columns listed. A row's xmin is
-// given the newest epoch that it can have.
+// given the newest epoch that it can have. From 19 on, a publication of all tables has rows for its exceptions, and
+// nothing shows when a table ceased to be one.
 const publicationsQuery = `SELECT p.pubname, json_build_object(
 		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
 		'Altered', e.next - ((e.next - p.xmin::text::int8) & 4294967295),
-		'AllTables', p.puballtables,
-		'Open', p.puballtables OR EXISTS (SELECT FROM %[2]s n WHERE n.pnpubid = p.oid)
+		'AllTables', p.puballtables AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE r.prpubid = p.oid),
+		'Reshapable', to_jsonb(p) ? 'puballsequences',
+		'Open', p.puballtables OR to_jsonb(p) @> '{"puballsequences": true}'
+			OR EXISTS (SELECT FROM %[2]s n WHERE n.pnpubid = p.oid)
 			OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid
 				WHERE r.prpubid = p.oid AND c.relkind = 'p'),
 		'Tables', (SELECT json_agg(json_build_object(
@@ -98,7 +113,7 @@ const publicationsQuery = `SELECT p.pubname, json_build_object(
 					THEN to_jsonb(t) ->> 'attrs' END),
 				'Joined', (SELECT max(e.next - ((e.next - w.xmin::text::int8) & 4294967295)) FROM (SELECT p.xmin
 					UNION ALL SELECT r.xmin FROM pg_publication_rel r WHERE r.prpubid = p.oid AND r.prrelid = c.oid) w
-					HAVING count(*) = 2 OR p.puballtables),
+					HAVING count(*) = 2 OR p.puballtables AND NOT to_jsonb(p) ? 'puballsequences'),
 				'Ancestors', ARRAY(SELECT a.relid::oid::int8 FROM pg_partition_ancestors(c.oid) a
 					WHERE a.relid <> c.oid),
 				'Partitions', ARRAY(SELECT d.relid::oid::int8 FROM pg_partition_tree(c.oid) d WHERE d.relid <> c.oid)))

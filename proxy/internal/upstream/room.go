@@ -47,9 +47,13 @@ func (c *Conn) makeRoomForSlot(name protocol.SlotName) {
 	c.dialer.MakeRoomForSlot(context.Background(), name)
 }
 
+// slotsInUse counts the slots that max_replication_slots limits. Those of REPACK have a limit of their own.
+const slotsInUse = `(SELECT count(*) FROM pg_catalog.pg_get_replication_slots() ` +
+	`WHERE NOT (temporary AND plugin IS NOT DISTINCT FROM 'pgrepack'))`
+
 // occupancyQuery uses the functions behind the views, because a relay adds its own slots and consumers to the views.
 // It leaves out the walsenders that the relay has only for a moment.
-const occupancyQuery = `SELECT (SELECT count(*) FROM pg_catalog.pg_get_replication_slots()), ` +
+const occupancyQuery = `SELECT ` + slotsInUse + `, ` +
 	`pg_catalog.current_setting('max_replication_slots'), ` +
 	`(SELECT count(*) FROM pg_catalog.pg_stat_get_wal_senders() ` +
 	`JOIN pg_catalog.pg_stat_get_activity(NULL) USING (pid) WHERE application_name NOT IN ('%s', '%s', '%s')), ` +

@@ -41,8 +41,7 @@ func (c *Conn) Slots() (ServerSlots, error) {
 
 // CheckFreeSlot returns the error that creating a slot would give if the server has none free.
 func (c *Conn) CheckFreeSlot() error {
-	row, err := c.queryRow(
-		"SELECT count(*) < current_setting('max_replication_slots')::int FROM pg_get_replication_slots()", 1)
+	row, err := c.queryRow("SELECT "+slotsInUse+" < current_setting('max_replication_slots')::int", 1)
 	if err == nil && row[0] != "t" {
 		return protocol.Errorf(protocol.ConfigurationLimitExceeded, "all replication slots are in use")
 	}
@@ -58,7 +57,7 @@ type Server struct {
 	Replayed, Redo protocol.LSN
 	// OwnSlot is the server's primary_slot_name.
 	OwnSlot protocol.SlotName
-	// Logical says that wal_level is logical, Feedback that hot_standby_feedback is on, and Native that
+	// Logical says that wal_level allows logical slots, Feedback that hot_standby_feedback is on, and Native that
 	// sync_replication_slots is on.
 	Logical, Feedback, Native bool
 	MaxSlots                  int
@@ -92,7 +91,7 @@ func (c *Conn) Describe() (Server, error) {
 	s := Server{
 		SystemID: parseSystemID(row[0]), Major: c.MajorVersion(), Standby: row[1] == "t",
 		OwnSlot: protocol.SlotName(row[4]),
-		Logical: row[5] == "logical", Feedback: row[6] == "on", Native: row[7] == "on",
+		Logical: feedback.AllowsDecoding(c.MajorVersion(), row[5]), Feedback: row[6] == "on", Native: row[7] == "on",
 	}
 	s.Replayed, _ = protocol.ParseLSN(row[2])
 	s.Redo, _ = protocol.ParseLSN(row[3])

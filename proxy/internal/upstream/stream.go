@@ -28,6 +28,8 @@ type Stream struct {
 	complete bool
 	// restarts counts the calls of AcknowledgeUnseen whose new streams have not begun.
 	restarts atomic.Int32
+	// statusOwed says that a request for the primary's status is unanswered.
+	statusOwed atomic.Bool
 	// OnNotice, if set, is given each notice.
 	OnNotice func(*protocol.Error)
 }
@@ -73,12 +75,14 @@ func (c *Conn) StartAtEnd(slot protocol.SlotName) (*Stream, error) {
 	return c.Start(slot, identity.Flushed, identity.Timeline)
 }
 
-// Event is WAL or a keepalive.
+// Event is WAL, a keepalive or the primary's status.
 type Event struct {
 	IsKeepalive bool
 	Keepalive   protocol.Keepalive
 	// WAL's data is valid until the next read.
 	WAL protocol.XLogData
+	// PrimaryStatus is set only in answer to RequestPrimaryStatus.
+	PrimaryStatus *protocol.PrimaryStatus
 }
 
 // Next returns the next message of the stream. After an error from the upstream the
@@ -97,6 +101,10 @@ func (s *Stream) Next() (event Event, err error) {
 			continued, missing := s.conn.Piece()
 			if continued {
 				return Event{WAL: protocol.XLogData{Data: m.Body, Missing: missing, Continued: true}}, nil
+			}
+			if protocol.StreamKind(m.Body) == protocol.KindPrimaryStatus && s.statusOwed.Swap(false) {
+				status, err := protocol.ParsePrimaryStatus(m.Body)
+				return Event{PrimaryStatus: &status}, err
 			}
 			event.IsKeepalive = protocol.StreamKind(m.Body) == protocol.KindKeepalive
 			if event.IsKeepalive {
@@ -161,6 +169,13 @@ func (s *Stream) RoundTrip() error {
 			return err
 		}
 	}
+}
+
+// RequestPrimaryStatus asks for the primary's status, which Next returns. The answer to an earlier request must have
+// come. It may be called while another goroutine calls Next, which also notices a failed write.
+func (s *Stream) RequestPrimaryStatus() {
+	s.statusOwed.Store(true)
+	_ = s.conn.Write(protocol.AppendPrimaryStatusRequest(nil, time.Now()))
 }
 
 // Stop asks the upstream to end the stream. Next returns what was already on its way.

@@ -202,6 +202,8 @@ func (s *standby) selects(slot feedback.ServerSlot, server upstream.Server) bool
 	switch {
 	case slot.Name == "" || slot.Temporary || slot.Name.TableSync() || slot.Name == server.OwnSlot:
 		return false
+	case slot.Name.Reserved(server.Major): // The standby makes its own after a promotion.
+		return false
 	case s.relay.Dialer.Owns(slot.Name):
 		return slot.Database != "" || slot.Name == s.relay.Dialer.Name()
 	}

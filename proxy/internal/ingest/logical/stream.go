@@ -214,9 +214,13 @@ func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN) e
 	abstention.NoteMoved(slotAt)
 	reporter := ingest.NewReporter(in.conn, abstention, s.Cluster.PingInterval())
 	mover := &slotMover{source: s, in: in, abstention: abstention, reporter: reporter}
+	inquirer := newInquirer(in)
 	err := ingest.Stream{
 		Conn: in.conn, Sink: in, Reporter: reporter, Silence: s.silence(), Room: s.Room,
-		Helpers: []func(context.Context){s.keepSurveying, func(streaming context.Context) { mover.run(ctx, streaming) }},
+		Helpers: []func(context.Context){
+			s.keepSurveying, inquirer.run, func(streaming context.Context) { mover.run(ctx, streaming) },
+		},
+		OnPrimaryStatus: inquirer.answered,
 	}.Receive(ctx)
 	mover.finish(ctx, err)
 	return err

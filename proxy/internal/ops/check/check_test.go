@@ -120,7 +120,8 @@ var judgements = []struct {
 		"warning encryption, warning certificate", "expired on"},
 
 	{"an old version", func(s scene) { s.version, s.settings = "13.9", nil }, "failure version", "13.9"},
-	{"a new version", func(s scene) { s.version = "19beta1" }, "warning version", ""},
+	{"a new version", func(s scene) { s.version = "20beta1" }, "warning version", ""},
+	{"replica on 19", func(s scene) { s.version, s.settings[walLevel] = "19.0", "replica" }, "", ""},
 	{"replica, with a feed", func(s scene) { s.settings[walLevel] = "replica" }, "failure wal_level", ""},
 	{"replica, without", func(s scene) { s.beforeFirstStart(); s.settings[walLevel] = "replica" },
 		"warning wal_level", ""},

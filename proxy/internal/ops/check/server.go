@@ -5,12 +5,13 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 const (
-	oldestVersion, newestVersion = 14, 18
+	oldestVersion, newestVersion = 14, 19
 	// spareSenders is how many walsenders should be free for logins, slot commands and base backups.
 	spareSenders = 3
 )
@@ -81,12 +82,19 @@ func (f *facts) judgeWALLevel(s server) admin.Finding {
 	case "logical":
 		return passed(admin.TopicWALLevel, "wal_level is logical")
 	case "replica":
+		if s.allowsDecoding() {
+			return passed(admin.TopicWALLevel, "wal_level is replica, and a logical slot raises effective_wal_level")
+		}
 		return found(f.logicalLevel(), admin.TopicWALLevel,
 			"wal_level is replica, which serves standbys and no subscribers", remedy)
 	default:
 		return found(admin.Failure, admin.TopicWALLevel,
 			fmt.Sprintf("wal_level is %s, which allows no replication", level), remedy)
 	}
+}
+
+func (s server) allowsDecoding() bool {
+	return feedback.AllowsDecoding(upstream.MajorVersion(s.version), s.settings[walLevel])
 }
 
 func judgeSlotLimits(s server) (findings []admin.Finding) {
@@ -118,7 +126,7 @@ func (f *facts) judgeCapacity(s server) []admin.Finding {
 		topic: admin.TopicFreeSenders, limit: maxSenders, used: s.usage.Senders, spare: spareSenders,
 		things: "walsenders",
 	}
-	if s.settings[walLevel] == "logical" {
+	if s.allowsDecoding() {
 		slots.spare = 2 // One for a new subscriber's slot, and one for the copy that becomes a feed's slot.
 	}
 	// A mirror needs no WAL slot or walsender of its own, since it will take over the first relay's. An upstream that is

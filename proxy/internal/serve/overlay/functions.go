@@ -49,9 +49,12 @@ func inRelay(name string) string {
 	return fmt.Sprintf(`WHEN j -> 'slots' -> %[1]s::text IS NOT NULL OR %[1]s::text ~ '{own}' THEN 'exists' `, name)
 }
 
-// newInRelay returns WHEN clauses that refuse a new slot's name if it is invalid or exists on the upstream.
+// newInRelay returns WHEN clauses that refuse a new slot's name if it is invalid or exists on the upstream. They
+// leave a reserved name to the upstream, which refuses it.
 func newInRelay(name string) string {
 	return fmt.Sprintf(`WHEN NOT %[1]s::text ~ '^[a-z0-9_]+$' THEN 'name' `+
+		`WHEN %[1]s::text = '`+string(protocol.ConflictDetectionSlot)+`' `+
+		`AND pg_catalog.current_setting('server_version_num')::int4 >= 190000 THEN NULL `+
 		`WHEN EXISTS (SELECT FROM pg_catalog.pg_replication_slots u WHERE u.slot_name = %[1]s) THEN 'exists' `, name)
 }
 

@@ -23,12 +23,14 @@ type link struct {
 	answersOwed atomic.Int64
 	pingOwed    atomic.Bool
 	wake        notify.Signal
+	exchange    statusExchange
 	// loan is the writing side's use of the memory that all streams share.
 	loan *memory.Loan
 }
 
 func newLink(consumer Consumer) *link {
 	l := &link{Consumer: consumer, wake: notify.NewSignal()}
+	l.exchange.requested, l.exchange.answers = notify.NewSignal(), make(chan statusAnswer, 1)
 	if l.OnPrompt != nil {
 		l.OnPrompt(l.ping)
 	}
@@ -50,6 +52,9 @@ func (l *link) run(ctx context.Context, send func(context.Context) error) error 
 	ctx, stop := context.WithCancelCause(ctx)
 	var reader sync.WaitGroup
 	reader.Go(func() { stop(l.readReplies(ctx)) })
+	if l.Inquirer != nil {
+		reader.Go(func() { stop(l.fetchStatuses(ctx)) })
+	}
 	defer reader.Wait()
 	defer stop(nil)
 	// Only the reading side has a timeout. Once reading has ended, a write that is stuck needs a timeout of its own.

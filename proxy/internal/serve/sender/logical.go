@@ -321,6 +321,9 @@ func (st *logicalStream) flushThen(last func()) error {
 		st.unpinged = 0
 		st.pingOwed.Store(true)
 	}
+	if err := st.sendStatuses(); err != nil {
+		return err
+	}
 	return st.sendKeepalives(st.sent())
 }
 
@@ -330,5 +333,5 @@ func (st *logicalStream) pingDue() bool {
 }
 
 func (st *logicalStream) owesKeepalive() bool {
-	return st.pingDue() || st.pingOwed.Load() || st.answersOwed.Load() > 0
+	return st.pingDue() || st.pingOwed.Load() || st.answersOwed.Load() > 0 || len(st.exchange.answers) > 0
 }

@@ -83,7 +83,7 @@ func (s *Sender) Stream(
 	if next.ID != 0 {
 		reply = protocol.AppendRow(reply,
 			protocol.NewField("next_tli", protocol.Int8, strconv.FormatUint(uint64(next.ID), 10)),
-			protocol.NewField("next_tli_startpos", protocol.Text, next.Begin.String()))
+			protocol.NewField("next_tli_startpos", protocol.Text, next.Begin.Text(consumer.Major)))
 	}
 	return protocol.AppendComplete(protocol.AppendComplete(reply, "START_STREAMING"), "START_REPLICATION"), nil
 }

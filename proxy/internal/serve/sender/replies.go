@@ -61,7 +61,11 @@ func (l *link) handle(m protocol.Message) error {
 }
 
 func (l *link) handleFeedback(body []byte) error {
-	switch kind := protocol.StreamKind(body); kind {
+	kind := protocol.StreamKind(body)
+	if kind == protocol.KindPrimaryStatusRequest && l.Inquirer != nil {
+		return l.handleStatusRequest(body)
+	}
+	switch kind {
 	case protocol.KindStandbyStatus:
 		status, err := protocol.ParseStandbyStatus(body)
 		if err == nil {

@@ -2,8 +2,9 @@
 // PostgreSQL's walsender does.
 //
 // Each stream has two goroutines. One only writes and the other only reads, so a
-// consumer that has stopped reading still times out. Streams share nothing but the
-// spool and a memory.Pool. While they write, they keep none of its files open and no turn in the pool.
+// consumer that has stopped reading still times out. Where the consumer may ask for the primary's
+// status, a third waits for that. Streams share nothing but the spool and a memory.Pool.
+// While they write, they keep none of its files open and no turn in the pool.
 //
 // Only what is durable is sent. A logical stream's keepalive never passes an item that
 // is still to come, since the consumer confirms that position.
@@ -58,6 +59,12 @@ type Consumer struct {
 	Progress Progress
 	// OnPrompt, if set, is given the function that asks the consumer for a report.
 	OnPrompt func(prompt func())
+	// Inquirer is nil unless the consumer may ask for the primary's status.
+	Inquirer Inquirer
+	// IsRelay says that the consumer is a relay downstream.
+	IsRelay bool
+	// Major is the upstream's major version.
+	Major int
 	// Timeout is how long the consumer may stay silent. Zero means no limit.
 	Timeout time.Duration
 	// Omit is what the consumer of an opaque plugin has not asked for.

@@ -91,7 +91,7 @@ func (s *session) identifySystem(ctx context.Context, text string) ([]byte, erro
 	return result("IDENTIFY_SYSTEM",
 		textField("systemid", strconv.FormatUint(uint64(identity.SystemID), 10)),
 		timelineField("timeline", oid, identity.Timeline),
-		textField("xlogpos", identity.Flushed.String()), database), nil
+		textField("xlogpos", identity.Flushed.Text(s.majorVersion())), database), nil
 }
 
 func (s *session) show(ctx context.Context, name, text string) ([]byte, error) {

@@ -12,12 +12,17 @@ func (s *session) createSlot(ctx context.Context, command protocol.CreateSlot, t
 	if command.Logical {
 		return nil, s.createLogicalSlot(ctx, command, text)
 	}
+	if command.Name.Reserved(s.majorVersion()) {
+		return nil, protocol.Errorf(protocol.ReservedName, "replication slot name %q is reserved", command.Name).
+			WithHint("The name %q is reserved for the conflict detection slot.", command.Name)
+	}
 	s.hasTemporary = s.hasTemporary || command.Temporary
 	if err := s.Placer.Create(ctx, &s.client, command); err != nil {
 		return nil, err
 	}
 	return result("CREATE_REPLICATION_SLOT",
-		textField("slot_name", string(command.Name)), textField("consistent_point", "0/0"),
+		textField("slot_name", string(command.Name)),
+		textField("consistent_point", protocol.LSN(0).Text(s.majorVersion())),
 		nullField("snapshot_name"), nullField("output_plugin")), nil
 }
 
@@ -38,7 +43,7 @@ func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text str
 		slotType = textField(slotType.Name, "physical")
 	}
 	if slot.Flushed != 0 {
-		position = textField(position.Name, slot.Flushed.String())
+		position = textField(position.Name, slot.Flushed.Text(s.majorVersion()))
 		timeline = timelineField(timeline.Name, timeline.Type, s.WAL.View().History().At(slot.Flushed))
 	}
 	return result("READ_REPLICATION_SLOT", slotType, position, timeline), nil

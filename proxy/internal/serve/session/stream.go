@@ -46,9 +46,14 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 }
 
 func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
-	return sender.Consumer{
+	consumer := sender.Consumer{
 		Conn: s.conn, Dialer: s.dialer, Progress: lease, OnPrompt: lease.OnPrompt, Timeout: s.timeout(), Log: log,
+		IsRelay: s.client.IsRelay, Major: s.majorVersion(),
 	}
+	if logical := lease.Gate() != nil; logical && protocol.HasPrimaryStatus(consumer.Major) {
+		consumer.Inquirer = lease
+	}
+	return consumer
 }
 
 // endStream passes on a stream's outcome. If the relay itself gave the stream up, endStream completes the command and

@@ -29,6 +29,8 @@ type Feed struct {
 	ClaimsChanged notify.Signal
 	// Proof says when the upstream was known to have the feed's history.
 	Proof Proof
+	// Inquiries are the consumers' requests for the primary's status.
+	Inquiries Inquiries
 
 	set *Set
 	use useLock
