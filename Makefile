@@ -8,8 +8,10 @@ TESTFLAGS ?=
 BENCH ?= .
 
 # Debian 12's packages for test-ecosystem and test-dist. make ecosystem-packages installs both lists.
+# Node.js 20 and npm must be there already: Debian 12's are too old.
 ECOSYSTEM_PACKAGES := barman chromium default-jdk-headless etcd-server libpostgresql-jdbc-java patroni \
-	postgresql-15 postgresql-15-decoderbufs postgresql-15-wal2json prometheus prometheus-postgres-exporter python3-etcd
+	postgresql-15 postgresql-15-decoderbufs postgresql-15-wal2json prometheus prometheus-postgres-exporter python3-etcd \
+	python3-psycopg2
 DIST_PACKAGES := adduser bash-completion ca-certificates fish git lintian procps qemu-user systemd zsh
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
