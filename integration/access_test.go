@@ -89,6 +89,7 @@ func TestRolesOfTheUsersFile(t *testing.T) {
 
 func TestHostRulesMeanWhatTheyMeanToPostgreSQL(t *testing.T) {
 	w := newWorld(t)
+	w.NeedCompleteBuild("GSSAPI")
 	self, err := user.Current()
 	w.Must(err)
 	root, sockets := w.Authority(), w.Dir()

@@ -145,7 +145,7 @@ func TestASlotWhoseWALDoesNotFitIsNotAdopted(t *testing.T) {
 
 	contains(t, relay.Refused("slot", "adopt", "laggard"), "does not fit into the spool")
 
-	primary.Expect(harness.SlotQuery("laggard", "restart_lsn"), from.String())
+	primary.Expect(harness.SlotQuery("laggard", "restart_lsn"), from.Text(site.Version))
 	relay.Await("has trimmed what it fetched", func(s admin.Status) bool { return s.Spool.StartLSN >= start })
 	relay.AwaitDurable(primary.Insert(1))
 }

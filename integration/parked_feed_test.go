@@ -146,7 +146,7 @@ func TestAParkedSlotSurvivesAMoveToAnotherServerOfTheTimeline(t *testing.T) {
 	link.Switch(primary)
 
 	until := relay.AwaitSlot("laggard", "parked", parked).Parked.FromLSN
-	primary.Await(harness.SlotQuery("walrelay_p1", "restart_lsn"), until.String())
+	primary.Await(harness.SlotQuery("walrelay_p1", "restart_lsn"), until.Text(site.Version))
 	primary.Configure("wal_keep_size = 0")
 	primary.RemoveWAL()
 	expectWAL(t, w, relay, from, want)

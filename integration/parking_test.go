@@ -97,7 +97,7 @@ func TestThePrimaryKeepsNoMoreThanAParkedSlotNeeds(t *testing.T) {
 	relay.AwaitSlot("laggard", "confirmed", func(s admin.Slot) bool { return s.FlushLSN == reached })
 	c.Close()
 
-	primary.Await(harness.SlotQuery("walrelay_p1", "restart_lsn"), reached.String())
+	primary.Await(harness.SlotQuery("walrelay_p1", "restart_lsn"), reached.Text(site.Version))
 	relay.AwaitSlot("laggard", "inactive", inactive)
 	relay.Run("slot", "drop", "laggard")
 	primary.Await(slotNames, "walrelay")

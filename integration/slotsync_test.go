@@ -149,7 +149,9 @@ func TestPulledSyncNamesWhatIsMissing(t *testing.T) {
 	problem(0, "primary_slot_name")
 	primary.Exec("SELECT pg_create_physical_replication_slot('standby')")
 	restart("wal_level = replica", "primary_slot_name = 'standby'")
-	problem(0, "wal_level = logical")
+	if site.Version < 19 {
+		problem(0, "wal_level = logical")
+	}
 	restart("wal_level = logical", "max_replication_slots = 2")
 	relay.AwaitCopy(standby, "walrelay_f1", "blocked", "raise max_replication_slots from 2")
 

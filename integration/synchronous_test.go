@@ -96,7 +96,7 @@ func TestCommitWaitsForJustWhatTheConsumerReports(t *testing.T) {
 					expectWaiting(primary)
 					*positions[j] = end
 					consumer.Report(status, protocol.Horizon{})
-					primary.Await("SELECT "+column+" FROM pg_stat_replication WHERE application_name = 'Db-1'", end.String())
+					primary.Await("SELECT "+column+" FROM pg_stat_replication WHERE application_name = 'Db-1'", end.Text(site.Version))
 				}
 				await()
 			}

@@ -230,7 +230,7 @@ func (c *cluster) startReplicas() {
 			path = tierConsumerPath
 		}
 		s.Exec(schema + "ALTER TABLE wide ADD extra text")
-		s.CreateSubscription(name, c.conninfo(path), "p")
+		s.CreateSubscription(name, c.conninfo(path), "p", c.subscriptionOptions()...)
 		c.subscribers[name] = s
 	}
 	for _, s := range c.subscribers {

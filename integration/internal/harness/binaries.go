@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -13,7 +14,10 @@ import (
 	"syscall"
 )
 
-const oldestVersion, newestVersion = 14, 18
+const oldestVersion, newestVersion = 14, 19
+
+// newestPackaged is the version that is installed if any will do.
+const newestPackaged = 18
 
 // findPostgres returns a major version and the directory of its programs. The version is wanted, or the newest
 // at hand if wanted is empty. If it finds no such version, it installs one.
@@ -31,16 +35,35 @@ func findPostgres(wanted string) (version int, binDir string, err error) {
 		return 0, "", err
 	}
 	defer func() { err = errors.Join(err, lock.Close()) }()
+	if oldest != npmVersion {
+		return findOrInstall(oldest, newest)
+	}
+	_, binDir = searchPostgres(oldest, newest)
+	if found := cmp.Or(binDir, findNPMServer()); found != "" {
+		return npmVersion, found, nil
+	}
+	version, binDir, err = findOrInstall(oldest, newest)
+	if err == nil {
+		return version, binDir, nil
+	}
+	if npmErr := installNPMServer(); npmErr != nil {
+		return 0, "", errors.Join(err, npmErr)
+	}
+	return npmVersion, findNPMServer(), nil
+}
+
+// findOrInstall returns the newest complete installation among some versions, and makes one if there is none.
+func findOrInstall(oldest, newest int) (version int, binDir string, err error) {
 	version, binDir = searchPostgres(oldest, newest)
 	if binDir != "" {
 		return version, binDir, nil
 	}
-	err = installPostgres(oldest, newest)
+	err = installPostgres(oldest, max(oldest, min(newest, newestPackaged)))
 	version, binDir = searchPostgres(oldest, newest)
 	if binDir != "" {
 		return version, binDir, nil
 	}
-	wanted = strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
+	wanted := strings.TrimSuffix(fmt.Sprintf("%d to %d", oldest, newest), fmt.Sprintf(" to %d", oldest))
 	return 0, "", errors.Join(fmt.Errorf("PostgreSQL %s is missing: install its server and client programs, "+
 		"and name their directory in WALRELAY_TEST_PG_BIN if it is an unusual one; or install micromamba", wanted), err)
 }
@@ -62,6 +85,13 @@ func lockInstalls() (*os.File, error) {
 // cacheDir returns the directory that micromamba installs PostgreSQL into. It is outside the home directory,
 // which the servers' user may not be able to read.
 func cacheDir() string { return fmt.Sprintf("/var/tmp/walrelay-pg-%d", os.Getuid()) }
+
+func makeCacheDir() error {
+	if err := os.MkdirAll(cacheDir(), 0o755); err != nil || !ours(cacheDir()) {
+		return errors.Join(fmt.Errorf("cannot use %s", cacheDir()), err)
+	}
+	return nil
+}
 
 func searchPostgres(oldest, newest int) (version int, binDir string) {
 	for version := newest; version >= oldest; version-- {
@@ -100,8 +130,8 @@ func hasPostgres(dir string, version int) bool {
 func installPostgres(oldest, newest int) error {
 	defer syscall.Umask(syscall.Umask(0o022))
 	if _, err := exec.LookPath("micromamba"); err == nil {
-		if err := os.MkdirAll(cacheDir(), 0o755); err != nil || !ours(cacheDir()) {
-			return errors.Join(fmt.Errorf("cannot use %s", cacheDir()), err)
+		if err := makeCacheDir(); err != nil {
+			return err
 		}
 		prefix := fmt.Sprintf("%s/%d", cacheDir(), newest)
 		if err := os.RemoveAll(prefix); err != nil {

@@ -29,6 +29,8 @@ type Client struct {
 	// Changes are the messages of a logical stream, which adds nothing to WAL.
 	Changes []protocol.XLogData
 	logical bool
+	// Statuses are the answers to requests for the primary's status.
+	Statuses []protocol.PrimaryStatus
 	// Error is the last ErrorResponse received.
 	Error pgproto3.ErrorResponse
 }
@@ -195,6 +197,10 @@ func (c *Client) receive() string {
 func (c *Client) takeIn(body []byte) {
 	if keepalive, err := protocol.ParseKeepalive(body); err == nil {
 		c.Keepalives = append(c.Keepalives, keepalive)
+		return
+	}
+	if status, err := protocol.ParsePrimaryStatus(body); err == nil {
+		c.Statuses = append(c.Statuses, status)
 		return
 	}
 	m, err := protocol.ParseXLogData(body)

@@ -28,8 +28,12 @@ func (w *World) Reserve() *Server { return &Server{w: w, Endpoint: w.Vacant(), D
 func (s *Server) Rebuild(source Endpoint, slot string, settings ...string) {
 	s.w.t.Helper()
 	s.w.Must(os.RemoveAll(s.Dir))
-	s.w.Run("pg_basebackup", "--dbname", Conninfo(source), "--pgdata", s.Dir, "--checkpoint", "fast",
-		"--no-sync", "--slot", slot)
+	if s.w.lacks("pg_basebackup") {
+		s.w.backUp(source, s.Dir, true)
+	} else {
+		s.w.Run("pg_basebackup", "--dbname", Conninfo(source), "--pgdata", s.Dir, "--checkpoint", "fast",
+			"--no-sync", "--slot", slot)
+	}
 	s.Rejoin(source, slot, settings...)
 }
 

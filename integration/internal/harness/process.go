@@ -68,7 +68,7 @@ type Process struct {
 // Spawn starts one of PostgreSQL's programs.
 func (w *World) Spawn(program string, args ...string) *Process {
 	w.t.Helper()
-	return w.spawn(unprivileged(filepath.Join(w.binDir, program), args...), w.Path(program+".log"), syscall.SIGKILL)
+	return w.spawn(unprivileged(w.program(program), args...), w.Path(program+".log"), syscall.SIGKILL)
 }
 
 // Run runs one of PostgreSQL's programs, which must succeed, and returns its output.

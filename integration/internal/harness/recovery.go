@@ -34,6 +34,10 @@ func (w *World) Script(content string) string {
 func (w *World) Backup(source Endpoint) (dir string) {
 	w.t.Helper()
 	dir = w.Path("backup")
+	if w.lacks("pg_basebackup") {
+		w.backUp(source, dir, false)
+		return dir
+	}
 	w.Run("pg_basebackup", "--dbname", Conninfo(source), "--pgdata", dir, "--checkpoint", "fast",
 		"--no-sync", "--wal-method", "none")
 	return dir
@@ -70,7 +74,7 @@ func (w *World) Upgrade(old *Server, settings ...string) *Server {
 	}
 	w.Run("initdb", args...)
 	w.appendTo(filepath.Join(s.Dir, "postgresql.conf"), baseSettings+strings.Join(settings, "\n"))
-	cmd := unprivileged(filepath.Join(w.binDir, "pg_upgrade"), "--username", Superuser,
+	cmd := unprivileged(w.program("pg_upgrade"), "--username", Superuser,
 		"--old-bindir", old.w.binDir, "--old-datadir", old.Dir, "--new-bindir", w.binDir, "--new-datadir", s.Dir)
 	cmd.Dir = w.Dir() // pg_upgrade puts its sockets in the working directory.
 	old.WriteFile("pg_hba.conf", []byte(baseRules+"local all all trust\n"))

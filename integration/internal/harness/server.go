@@ -99,7 +99,11 @@ func (w *World) Standby(source Endpoint, slot string, settings ...string) *Serve
 	if slot != "" {
 		args = append(args, "--create-slot", "--slot", slot)
 	}
-	w.Run("pg_basebackup", args...)
+	if w.lacks("pg_basebackup") {
+		w.backUpStandby(source, dir, slot)
+	} else {
+		w.Run("pg_basebackup", args...)
+	}
 	s := w.ServerIn(dir, append([]string{fmt.Sprintf("cluster_name = '%s'", slot)}, settings...)...)
 	s.AwaitLog("started streaming WAL")
 	return s
@@ -203,6 +207,10 @@ func (s *Server) Promote() {
 func (s *Server) Backup() string {
 	s.w.t.Helper()
 	dir := s.w.Path("backup")
+	if s.w.lacks("pg_basebackup") {
+		s.w.backUp(s, dir, false)
+		return dir
+	}
 	s.w.Run("pg_basebackup", "--dbname", Conninfo(s), "--pgdata", dir, "--checkpoint", "fast", "--no-sync",
 		"--wal-method", "none", "--no-manifest")
 	return dir
