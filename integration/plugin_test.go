@@ -28,8 +28,8 @@ func newPluginScene(t *testing.T, plugin string, flags ...string) *pluginScene {
 	s := &pluginScene{World: w, t: t, plugin: plugin}
 	s.publisher = w.Publisher("max_replication_slots = 60", "max_wal_senders = 40", "timezone = 'Asia/Kolkata'")
 	if s.hasPluginsSetting() {
-		s.publisher.Configure("output_plugin_libraries = 'pgoutput, " + plugin + "'")
-		s.publisher.Await("SHOW output_plugin_libraries", "pgoutput, "+plugin)
+		s.publisher.Configure(`output_plugin_libraries = 'pgoutput, "` + plugin + `"'`)
+		s.publisher.Await("SHOW output_plugin_libraries", `pgoutput, "`+plugin+`"`)
 	}
 	s.publisher.Exec("SELECT pg_replication_origin_create('elsewhere')")
 	s.relay = w.Relay(s.publisher, flags...)
@@ -212,6 +212,16 @@ func (s *pluginScene) query(sql string) string {
 	rows, err := s.Login(s.relay).Try(sql)
 	s.Must(err)
 	return rows
+}
+
+func TestAnUnknownPluginIsTunnelled(t *testing.T) {
+	s := newPluginScene(t, "$libdir/test_decoding") // The relay goes by the name.
+	s.create("s")
+
+	s.expectSame(s.relay, "s", 0, s.publisher.Insert(1), "")
+
+	s.relay.AwaitSlot("s", "tunnelled", staysFor("other_plugin", false))
+	contains(t, s.relay.Refused("slot", "adopt", "s", "--no-options"), "does not know its output plugin", s.plugin)
 }
 
 func TestTheGateSteersAnotherPlugin(t *testing.T) {
