@@ -10,7 +10,7 @@ import (
 // whole, and does not say how large it is going to be. So no limit that counted every item could be kept and also let
 // every item through.
 type LargeItems struct {
-	// Open is the bytes on disk of the item that is being received.
+	// Open is the bytes on disk of the item that is being received, and of the streamed transactions.
 	Open uint64
 	// Finished is the bytes on disk of the largest finished item, and FinishedEnd is where that ends. Both are zero
 	// unless the item is over DiskBudget.Oversize.

@@ -112,14 +112,14 @@ func randomStatement(rng *rand.Rand, writer, step int) string {
 	}[rng.IntN(17)]
 }
 
-// writeAtRandom runs three writers at once, of which one replays from an origin.
-func writeAtRandom(w *harness.World, publisher *harness.Server, seed uint64, steps int) (wait func()) {
+// writeAtRandom runs three writers at once, of which one may replay from an origin.
+func writeAtRandom(w *harness.World, publisher *harness.Server, seed uint64, steps int, origin bool) (wait func()) {
 	var writers sync.WaitGroup
 	failures := make([]error, 3)
 	for writer := range failures {
 		session, rng := publisher.Session(), rand.New(rand.NewPCG(seed, uint64(writer)))
 		script := []string{"BEGIN"}
-		if writer == 0 {
+		if writer == 0 && origin {
 			script = []string{"SELECT pg_replication_origin_session_setup('elsewhere')", "BEGIN"}
 		}
 		for step := range steps {
@@ -140,6 +140,18 @@ func writeAtRandom(w *harness.World, publisher *harness.Server, seed uint64, ste
 	}
 }
 
+// randomPublisher starts a primary with the tables of randomStatement, which streams or spills most transactions.
+func randomPublisher(w *harness.World) *harness.Server {
+	publisher := w.Publisher("logical_decoding_work_mem = 64kB")
+	publisher.Exec(`CREATE TYPE mood AS ENUM ('sad', 'fine'); SELECT pg_replication_origin_create('elsewhere');
+		CREATE TABLE parted (id int) PARTITION BY RANGE (id);
+		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF parted DEFAULT;
+		CREATE TABLE w0 (id serial PRIMARY KEY, m mood, v text); CREATE TABLE w1 (LIKE w0 INCLUDING ALL);
+		CREATE TABLE w2 (LIKE w0 INCLUDING ALL);
+		ALTER PUBLICATION p ADD TABLE w0, w1, w2, parted; ALTER PUBLICATION p SET (publish_via_partition_root)`)
+	return publisher
+}
+
 func TestStreamEqualsADirectSlots(t *testing.T) {
 	variants := []string{"messages 'true'", "messages 'true', binary 'true'"}
 	if site.Version >= 16 {
@@ -148,18 +160,12 @@ func TestStreamEqualsADirectSlots(t *testing.T) {
 	for seed, options := range variants {
 		t.Run(options, func(t *testing.T) {
 			w := newWorld(t)
-			publisher := w.Publisher("logical_decoding_work_mem = 64kB")
-			publisher.Exec(`CREATE TYPE mood AS ENUM ('sad', 'fine'); SELECT pg_replication_origin_create('elsewhere');
-				CREATE TABLE parted (id int) PARTITION BY RANGE (id);
-				CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF parted DEFAULT;
-				CREATE TABLE w0 (id serial PRIMARY KEY, m mood, v text); CREATE TABLE w1 (LIKE w0 INCLUDING ALL);
-				CREATE TABLE w2 (LIKE w0 INCLUDING ALL);
-				ALTER PUBLICATION p ADD TABLE w0, w1, w2, parted; ALTER PUBLICATION p SET (publish_via_partition_root)`)
+			publisher := randomPublisher(w)
 			relay := w.Relay(publisher)
 			logicalSlot(publisher, "direct")
 			publisher.Exec("SELECT pg_copy_logical_replication_slot('direct', 'relayed')")
 			w.ConnectLogical(relay).StartChanges("relayed", 0, options).Close()
-			wait, rng := writeAtRandom(w, publisher, uint64(seed), 250), rand.New(rand.NewPCG(uint64(seed), 9))
+			wait, rng := writeAtRandom(w, publisher, uint64(seed), 250, true), rand.New(rand.NewPCG(uint64(seed), 9))
 
 			// Reconnect, mostly in the middle of a transaction, and now and then kill the relay.
 			got, want := transcript{}, transcript{direct: true}

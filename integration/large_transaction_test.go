@@ -103,6 +103,9 @@ func TestATransactionLargerThanTheVolumeStopsItsFeedOnce(t *testing.T) {
 	w.Must(os.WriteFile(other, make([]byte, 180<<20), 0o600))
 	s := newBulkScene(t, w, volume.Dir)
 	before := s.decodings()
+	if site.Version >= 15 {
+		before++ // The feed first tries to stage it.
+	}
 
 	xid := s.load(180)
 	paused := s.relay.Await("a paused feed", func(s admin.Status) bool { return s.Feeds[1].State == "paused" })

@@ -21,8 +21,8 @@ const (
 	OutDelete   OutputKind = 'D'
 	OutTruncate OutputKind = 'T'
 	OutMessage  OutputKind = 'M'
-	// OutStreamAbort is not of version 1. PostgreSQL 18 can send it all the same, for a
-	// rolled-back subtransaction of which it sent nothing.
+	// OutStreamAbort rolls back a streamed transaction, or a part of one. PostgreSQL 18 can send it in version 1 too,
+	// for a subtransaction of which it sent nothing.
 	OutStreamAbort OutputKind = 'A'
 )
 

@@ -38,11 +38,17 @@ func (s Selection) PublicationNames() string {
 }
 
 // Options returns the option list of START_REPLICATION that asks for the selection as whole transactions.
-func (s Selection) Options() string {
+func (s Selection) Options() string { return s.StreamedOptions(StreamingOff) }
+
+// StreamedOptions is Options, with large transactions streamed in that way.
+func (s Selection) StreamedOptions(streaming Streaming) string {
 	if s.Plugin.Opaque() {
 		return s.pluginOptionList()
 	}
-	list := "(proto_version '1', publication_names " + quote(s.PublicationNames(), "'")
+	version := [...]string{
+		StreamingOff: "'1'", StreamingOn: "'2', streaming 'on'", StreamingParallel: "'4', streaming 'parallel'",
+	}[streaming]
+	list := "(proto_version " + version + ", publication_names " + quote(s.PublicationNames(), "'")
 	if s.Binary {
 		list += ", binary 'true'"
 	}
@@ -58,7 +64,8 @@ func (s Selection) Options() string {
 // OutputOptions are what a client asks of pgoutput.
 type OutputOptions struct {
 	Selection
-	TwoPhase bool
+	Streaming Streaming
+	TwoPhase  bool
 	// version is the value of proto_version, and needs is the lowest version that the other options allow.
 	version, needs uint64
 }
@@ -107,12 +114,12 @@ func (o *OutputOptions) set(option Option, major int) (err error) {
 	case name == "messages":
 		o.Messages, err = option.Boolean()
 	case name == "streaming" && value == "parallel" && major >= 16:
-		o.needs = 4
+		o.Streaming, o.needs = StreamingParallel, 4
 	case name == "streaming":
 		var on bool
 		on, err = option.Boolean()
 		if on {
-			o.needs = max(o.needs, 2)
+			o.Streaming, o.needs = StreamingOn, max(o.needs, 2)
 		}
 	case name == "two_phase" && major >= 15:
 		o.TwoPhase, err = option.Boolean()

@@ -34,6 +34,7 @@ wal_keep_size = 128MB
 max_wal_senders = 40
 max_replication_slots = 60
 max_standby_streaming_delay = 100ms
+logical_decoding_work_mem = 64kB
 `
 	serverSettings = `
 wal_sender_timeout = 3s

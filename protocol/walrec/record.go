@@ -13,6 +13,8 @@ type OID uint32
 type Record struct {
 	Start, End protocol.LSN
 	XID        protocol.XID
+	// Replicated says that the record has a replication origin.
+	Replicated bool
 
 	manager, info byte
 	layout        Layout
@@ -72,7 +74,7 @@ func (r *Record) split() (valid bool) {
 		case id == longData:
 			main = int(f.u32())
 		case id == origin:
-			f.u16()
+			r.Replicated = f.u16() != 0
 		case id == topXID:
 			f.u32()
 		case id > lastBlock:

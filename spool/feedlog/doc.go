@@ -76,6 +76,14 @@
 //   - Before a file is begun, those with its name or a later one are removed. Their items were
 //     cut off, or were never durable.
 //
+// # Streamed transactions
+//
+// An open transaction is staged outside the log, in a file under incoming/ that lasts no longer than the upstream's
+// connection. At its commit it is copied into the log as an item like any other. Events tell live readers of its blocks.
+//
+//	file  | frame | frame | ... |
+//	frame | size (4) | CRC-32C (4) | about 16 KiB of message entries, compressed by MinLZ |
+//
 // # Room for more
 //
 // Nothing below is written yet. A reader takes a kind, a flag or a tag that it does not know
@@ -84,9 +92,7 @@
 //   - Kinds 3, 4 and 5 are for a prepared transaction, its commit and its rollback, which are
 //     items of their own. Flag 8 is for the fields that they add after the origin:
 //     | size (v) and text of the GID | position - the prepare's position (v) |.
-//   - A streamed transaction is staged outside the log, as parts, which have no header. It enters
-//     at its commit. Tag 3 is for an entry that stands for staged parts, tag 4 for the xid of
-//     the subtransaction that the following entries belong to, and tag 5 for an empty message.
+//   - Tag 5 is for an empty message.
 //
 // # Format 1
 //

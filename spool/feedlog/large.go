@@ -72,8 +72,8 @@ func (l *Log) Measure(view *View, oversize uint64) (size uint64, large feedback.
 	return size, large, err
 }
 
-// largeItems measures the item that is being written past a view's end, and the view's largest item if that takes more
-// than oversize bytes on disk.
+// largeItems measures the staged transactions with the item that is being written past a view's end, and the view's
+// largest item if that takes more than oversize bytes on disk.
 func (l *Log) largeItems(view *View, oversize uint64) (large feedback.LargeItems, err error) {
 	var largest protocol.LSN
 	for from, parts := range l.long.keep(view.Start, protocol.MaxLSN) {
@@ -87,6 +87,7 @@ func (l *Log) largeItems(view *View, oversize uint64) (large feedback.LargeItems
 			large.Finished, largest = size, from
 		}
 	}
+	large.Open += l.Staged()
 	if largest != 0 {
 		var last block
 		last, err = l.blockAt(largest)

@@ -28,6 +28,7 @@ type Log struct {
 	health      *store.Health
 	definitions *definitionStore
 	long        longItems
+	stages      stages
 	// bufferSize bounds a writer's batch, and the recent blocks of a view.
 	bufferSize int
 	// endUnknown says that the last block cannot be read, or is part of a half-written item that cannot be removed.
@@ -48,6 +49,8 @@ type Log struct {
 type View struct {
 	// The log has every item whose position is in [Start, End).
 	Start, End protocol.LSN
+	// Events is the number that the next event of a streamed transaction is going to have.
+	Events EventID
 	// recent are the last blocks, if they were small and whole.
 	recent  []block
 	changed chan struct{}
@@ -60,7 +63,9 @@ func (v *View) Changed() <-chan struct{} { return v.changed }
 func (v *View) Pinned() int { return contentSize(v.recent) }
 
 // Bare returns a view of the same items that keeps no blocks in memory.
-func (v *View) Bare() *View { return &View{Start: v.Start, End: v.End, changed: v.changed} }
+func (v *View) Bare() *View {
+	return &View{Start: v.Start, End: v.End, Events: v.Events, changed: v.changed}
+}
 
 // BufferSize returns how many bytes a writer commits at once. A stream into the log needs no larger buffer.
 func (l *Log) BufferSize() int { return l.bufferSize }
@@ -227,8 +232,8 @@ func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
 	return low, nil
 }
 
-// Size returns the log's bytes on disk, with its definitions.
-func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() }
+// Size returns the log's bytes on disk, with its definitions and its streamed transactions.
+func (l *Log) Size() uint64 { return l.db.Size() + l.definitions.size() + l.Staged() }
 
 // Shed frees Pebble's log files if they take more than allowed bytes. Their content stays, in a table.
 func (l *Log) Shed(allowed uint64) error { return l.db.Shed(allowed) }

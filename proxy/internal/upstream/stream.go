@@ -43,9 +43,11 @@ func (c *Conn) Start(slot protocol.SlotName, pos protocol.LSN, timeline protocol
 	return c.start(command)
 }
 
-// StartLogical begins to stream whole transactions from pos on. Do not reuse the connection.
-func (c *Conn) StartLogical(slot protocol.SlotName, pos protocol.LSN, selection protocol.Selection) (*Stream, error) {
-	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, selection.Options()))
+// StartLogical begins to stream the transactions from pos on. Do not reuse the connection.
+func (c *Conn) StartLogical(
+	slot protocol.SlotName, pos protocol.LSN, selection protocol.Selection, streaming protocol.Streaming,
+) (*Stream, error) {
+	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, selection.StreamedOptions(streaming)))
 }
 
 func (c *Conn) start(arguments string) (*Stream, error) {

@@ -38,6 +38,7 @@ type intake struct {
 	conn   *upstream.Conn
 	stream *upstream.Stream
 	packer *packer
+	stager *stager
 	// present is where the upstream's WAL ended when the stream began.
 	present protocol.LSN
 	// awaited is Options.Awaited. Then no idle position is put off, since a commit to another table may wait for it.
@@ -64,12 +65,21 @@ type intake struct {
 }
 
 func (in *intake) Data(m protocol.XLogData) error {
-	if err := in.checkItemRoom(); err != nil {
+	if err := in.checkStageRoom(); err != nil {
 		return err
 	}
 	in.noteProgress()
+	return in.stager.take(m, in)
+}
+
+func (in *intake) whole(m protocol.XLogData) error {
+	if err := in.checkItemRoom(); err != nil {
+		return err
+	}
 	return in.packer.add(m)
 }
+
+func (in *intake) relearn(d definition) { in.packer.relearn(d) }
 
 // noteProgress withdraws a warning that the stream waits for a standby.
 func (in *intake) noteProgress() {

@@ -1,6 +1,7 @@
 package logical
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -25,9 +26,14 @@ type comparison struct {
 	conn   *upstream.Conn
 	stream *upstream.Stream
 	// rest is what has not arrived yet.
-	rest feedback.Overlap
-	// define is given the Type and Relation messages, which the upstream will not send again on this connection.
-	define func(protocol.Output, []byte)
+	rest   feedback.Overlap
+	stager *stager
+	// packer, if set, is given the definitions, which the upstream will not send again on this connection.
+	packer *packer
+
+	inItem bool
+	// differs is the position at which the upstream's history differs from the feed's, once that is found.
+	differs protocol.LSN
 }
 
 // run returns the position at which the upstream's history differs from the feed's, or zero.
@@ -40,35 +46,59 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 		return c.compareOpaque(ctx, dialect)
 	}
 	defer c.conn.BindReads(ctx, c.source.Cluster.PingInterval())()
-	for inItem := false; differs == 0; {
+	for c.differs == 0 {
 		event, err := c.next()
-		if err != nil {
-			return 0, err
-		}
-		if event.WAL.Continued {
-			continue
-		}
-		var out protocol.Output
-		if !event.IsKeepalive {
-			if out, err = protocol.ParseOutput(event.WAL.Data); err != nil {
-				return 0, unusable("%v at %s", err, event.WAL.Start)
-			}
-		}
 		switch {
-		case !inItem && max(event.Keepalive.Sent, out.Position) >= c.rest.End:
+		case err != nil:
+			return 0, err
+		case !c.inItem && c.stager.current == nil && positionOf(event) >= c.rest.End:
 			c.conn.Unread()
 			return c.rest.Lacks(), nil
 		case event.Keepalive.ReplyRequested:
 			c.report(false)
-		case out.Position != 0:
-			inItem = true
-			c.rest, differs = c.rest.Take(queue.Fingerprint(out.Position, event.WAL.Data))
-		case out.Kind == protocol.OutType, out.Kind == protocol.OutRelation:
-			c.define(out, event.WAL.Data)
+		case !event.IsKeepalive:
+			if err := c.stager.take(event.WAL, c); err != nil {
+				return 0, err
+			}
 		}
-		inItem = inItem && out.End == 0
 	}
-	return differs, nil
+	return c.differs, nil
+}
+
+// positionOf returns the position before which an event between items shows that all have been sent, or zero.
+func positionOf(event upstream.Event) protocol.LSN {
+	if event.IsKeepalive || event.WAL.Continued {
+		return event.Keepalive.Sent
+	}
+	if control, err := protocol.ParseStreamControl(event.WAL.Data); err == nil {
+		return cmp.Or(control.Position, event.WAL.Start)
+	}
+	out, _ := protocol.ParseOutput(event.WAL.Data) // A wrong message is refused when it is taken in.
+	return out.Position
+}
+
+func (c *comparison) whole(m protocol.XLogData) error {
+	if m.Continued {
+		return nil
+	}
+	out, err := protocol.ParseOutput(m.Data)
+	switch {
+	case err != nil:
+		return unusable("%v at %s", err, m.Start)
+	case out.Position != 0:
+		c.inItem = true
+		c.rest, c.differs = c.rest.Take(queue.Fingerprint(out.Position, m.Data))
+	case c.packer != nil && (out.Kind == protocol.OutType || out.Kind == protocol.OutRelation):
+		c.packer.learn(out, m.Data)
+	}
+	c.inItem = c.inItem && out.End == 0
+	return nil
+}
+
+func (c *comparison) relearn(d definition) {
+	if c.packer != nil {
+		c.packer.relearn(d)
+	}
 }
 
 // next reads an event. It asks a silent upstream how far it has come, since that may have nothing to send for long.

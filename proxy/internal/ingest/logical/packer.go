@@ -32,7 +32,8 @@ type packer struct {
 	types [][]byte
 	// pending are the definitions that have come since the last other message.
 	pending []definition
-	// learned are the definitions that came with items that the log already had, until a change needs them.
+	// learned are the definitions that the upstream counts on and the writer lacks, until a change needs them. They
+	// came with items that the log already had, or a streamed transaction has put older ones in their place.
 	learned map[protocol.RelationID][][]byte
 }
 
@@ -53,6 +54,8 @@ func (p *packer) learn(out protocol.Output, data []byte) {
 		p.learned[out.Relation], p.types = p.types, nil
 	}
 }
+
+func (p *packer) relearn(d definition) { p.learned[d.table] = d.messages }
 
 func (p *packer) add(m protocol.XLogData) error {
 	if m.Continued {
@@ -145,14 +148,14 @@ func (p *packer) define(tables ...protocol.RelationID) error {
 		if err := p.addPending(upTo); err != nil {
 			return err
 		}
-		if !p.Defined(table) {
-			if p.learned[table] == nil {
-				return unusable("a change to relation %d without its definition", table)
-			}
-			if err := p.Define(table, p.learned[table]); err != nil {
+		if messages := p.learned[table]; messages != nil {
+			if err := p.Define(table, messages); err != nil {
 				return err
 			}
 			delete(p.learned, table)
+		}
+		if !p.Defined(table) {
+			return unusable("a change to relation %d without its definition", table)
 		}
 		if err := p.Use(table); err != nil {
 			return err
@@ -167,6 +170,7 @@ func (p *packer) addPending(n int) error {
 		if err := p.Define(d.table, d.messages); err != nil {
 			return err
 		}
+		delete(p.learned, d.table)
 	}
 	p.pending = p.pending[n:]
 	return nil

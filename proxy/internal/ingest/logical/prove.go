@@ -60,12 +60,13 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 		return err
 	}
 	defer conn.Close()
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection)
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection, protocol.StreamingOff)
 	if err != nil {
 		return err
 	}
 	conn.Divide(s.feed.Log().BufferSize(), s.feed.Key().Plugin.Divisible())
-	c := comparison{source: s, conn: conn, stream: stream, rest: overlap, define: func(protocol.Output, []byte) {}}
+	stager := s.newStager(ctx, conn, protocol.StreamingOff)
+	c := comparison{source: s, conn: conn, stream: stream, rest: overlap, stager: stager}
 	differs, err := c.run(ctx)
 	conn.Close()
 	switch {

@@ -47,6 +47,7 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	if oversize, is := errors.AsType[*oversizeError](err); is {
 		_ = s.noteProblem(oversize)
 		s.awaitItemRoom(ctx, oversize.refusal)
+		s.stagingFailed = true // Staged, it would need twice the room.
 	}
 	_, after := s.feed.Range()
 	return after > before, cmp.Or(context.Cause(ctx), err)
@@ -104,8 +105,9 @@ func (s *source) connectAndStream(ctx context.Context) error {
 			return err
 		}
 	}
+	streaming := s.streaming(conn.MajorVersion())
 	// Never from the slot's own position: after a crash that can be much further back.
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection)
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection, streaming)
 	if err != nil {
 		return err
 	}
@@ -121,15 +123,19 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	})
 	packer := newPacker(s.feed.Log().Writer())
 	packer.walEnds, packer.opaque.dialect = s.feed.Record().WALEnds, s.feed.Key().Dialect()
-	differs, err := (&comparison{source: s, conn: conn, stream: stream, rest: overlap, define: packer.learn}).run(ctx)
+	stager := s.newStager(ctx, conn, streaming)
+	compared := comparison{source: s, conn: conn, stream: stream, rest: overlap, stager: stager, packer: packer}
+	differs, err := compared.run(ctx)
 	switch {
 	case differs != 0:
 		conn.Close()
 		err = s.judge(ctx, checked, differs)
 	case err == nil:
 		in := &intake{
-			feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, present: present, awaited: s.Awaited,
+			feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, stager: stager, present: present,
+			awaited: s.Awaited,
 		}
+		stager.announce = in.announce
 		in.warned = true // The comparison may have had a warning.
 		stream.OnNotice = func(notice *protocol.Error) {
 			s.noteWarning(notice)
@@ -137,8 +143,13 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		}
 		err = s.receive(ctx, in, checked.slot.Confirmed)
 	}
+	stager.close()
 	closeErr := packer.Close()
 	ingest.CancelIfStalled(ctx, conn, err, s.Cluster.SenderTimeout(), s.log)
+	if stager.used && differs == 0 {
+		conn.Close()
+		err = s.afterStaging(ctx, err)
+	}
 	return cmp.Or(closeErr, err)
 }
 

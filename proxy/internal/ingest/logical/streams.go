@@ -170,7 +170,7 @@ func (s *Streams) Place(ctx context.Context, f *feeds.Feed, wanted []protocol.LS
 	return conn.Place(ctx, f.Slot, f.Key().Selection, wanted)
 }
 
-// source is the upstream's side of one feed. It has no state of its own.
+// source is the upstream's side of one feed.
 type source struct {
 	Options
 	feed      *feeds.Feed
@@ -180,6 +180,8 @@ type source struct {
 	log       *zap.Logger
 	// lastPause is how long it last took to advance the slot between two streams.
 	lastPause time.Duration
+	// stagingFailed says that the next connection is to ask for whole transactions.
+	stagingFailed bool
 }
 
 func (s *Streams) source(f *feeds.Feed) *source {

@@ -18,6 +18,7 @@ const longestNap = time.Second
 type slotGate interface {
 	Admit(item feedback.Item, tally *gates.Tally, now time.Time) (feedback.Verdict, error)
 	MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err error)
+	Clear() bool
 	Changed() <-chan struct{}
 }
 

@@ -1,6 +1,7 @@
 package sender
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool/damage"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 const (
@@ -42,8 +44,9 @@ type logicalStream struct {
 	guard  failoverGuard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
-	reader *queue.Reader
-	items  itemWriter
+	reader   *queue.Reader
+	items    itemWriter
+	follower follower
 	// The stream has a turn in the pool, except while it writes or waits. Then the pool may release its reader.
 	pool *memory.Pool
 	// itemEnd is where the item that is being sent ends.
@@ -70,11 +73,17 @@ type logicalStream struct {
 // returns the messages that complete the command. If ctx ends it returns the cause.
 func (s *Sender) StreamLogical(
 	ctx context.Context, consumer Consumer, router Router, gate *gates.Gate, pos protocol.LSN,
+	streaming protocol.Streaming,
 ) (reply []byte, err error) {
 	st := &logicalStream{
 		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter(),
-		pool: s.pool,
+		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]tableSet{}},
 	}
+	defer func() {
+		for stage := range st.follower.joined {
+			stage.Leave()
+		}
+	}()
 	return st.stream(ctx)
 }
 
@@ -180,6 +189,7 @@ func (st *logicalStream) route() (err error) {
 	if err != nil {
 		return err
 	}
+	st.follow()
 	st.items.reset(st.source)
 	st.tally, st.entered, st.examined = gates.Tally{}, false, 0
 	st.reader, err = st.source.Reader(st.pos)
@@ -190,8 +200,13 @@ func (st *logicalStream) route() (err error) {
 // failover guard keeps it back, begin waits for a change and returns false.
 func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 	head, found, err := st.reader.Head()
+	// The limit is read once, or an item could overtake an event that an older limit has kept back.
+	forwarded, limit := false, st.limit()
+	if err == nil {
+		forwarded, err = st.forward(min(cmp.Or(head.Position, st.reader.Reached()), limit))
+	}
 	switch {
-	case err != nil:
+	case err != nil, forwarded:
 		return false, err
 	case !found:
 		return false, st.caughtUp(ctx, st.reader.View().Changed())
@@ -199,18 +214,18 @@ func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 		st.pos, st.reader = max(st.pos, st.source.Until), nil
 		return false, nil
 	}
-	if head.Position >= st.pos && head.End > st.limit() {
+	if head.Position >= st.pos && head.End > limit {
 		return false, st.waitAtGuard(ctx, head)
 	}
 	verdict, err := st.admit(ctx, head)
 	switch {
 	case err != nil:
 		return false, err
-	case verdict.Action.Closed():
-		return false, st.waitAtGate(ctx, head, verdict)
-	case verdict.Action == feedback.Omit:
+	case st.commitJoined(head, verdict), verdict.Action == feedback.Omit:
 		st.reader.Pass()
 		st.pos = max(st.pos, head.End)
+	case verdict.Action.Closed():
+		return false, st.waitAtGate(ctx, head, verdict)
 	default:
 		st.reader.Open(verdict.Skip)
 		st.items.begin(head.Received)
@@ -307,11 +322,8 @@ func (st *logicalStream) flushThen(last func()) error {
 	st.park()
 	defer st.loan.Resume()
 	defer last()
-	if out := st.items.out; len(out) > 0 {
-		st.items.out, st.unpinged = out[:0], st.unpinged+len(out)
-		if err := st.Conn.Write(out); err != nil {
-			return err
-		}
+	if err := st.write(); err != nil {
+		return err
 	}
 	st.Progress.Sent(st.pos)
 	if inMessage {
@@ -325,6 +337,16 @@ func (st *logicalStream) flushThen(last func()) error {
 		return err
 	}
 	return st.sendKeepalives(st.sent())
+}
+
+// write writes the pending output. The stream must be parked.
+func (st *logicalStream) write() error {
+	out := st.items.out
+	if len(out) == 0 {
+		return nil
+	}
+	st.items.out, st.unpinged = out[:0], st.unpinged+len(out)
+	return st.Conn.Write(out)
 }
 
 // pingDue reports whether so much has been sent that a keepalive must go among the data.

@@ -35,5 +35,6 @@ func (unheld) Admit(feedback.Item, *gates.Tally, time.Time) (feedback.Verdict, e
 
 func (unheld) MeetGap(feedback.Gap, feedback.Item) (closed bool, err error) { return false, nil }
 
+func (unheld) Clear() bool              { return true }
 func (unheld) State() *guard.State      { return unguarded }
 func (unheld) Changed() <-chan struct{} { return nil }

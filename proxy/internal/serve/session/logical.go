@@ -90,7 +90,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		s.copying = true
 		consumer := s.consumer(lease, log)
 		consumer.Omit = options.omit
-		return s.Sender.StreamLogical(ctx, consumer, lease, lease.Gate(), pos)
+		return s.Sender.StreamLogical(ctx, consumer, lease, lease.Gate(), pos, options.Streaming)
 	})
 }
 

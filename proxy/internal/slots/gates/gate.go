@@ -58,6 +58,9 @@ func (g *Gate) DelayInForce() time.Duration { return g.State().DelayUnder(g.Poli
 // HoldsBack reports whether the slot is behind on purpose, or will be.
 func (g *Gate) HoldsBack() bool { return g.State().HoldsBack(g.Policy()) }
 
+// Clear reports whether the gate has no reason to look at a transaction before it is sent.
+func (g *Gate) Clear() bool { return !g.HoldsBack() && len(g.Policy().Hold) == 0 }
+
 // Progress returns what the consumer has, and the item that its stream is kept at, which is zero if there is none.
 func (g *Gate) Progress() (feedback.Delivery, Waiting) {
 	g.mu.Lock()

@@ -44,6 +44,13 @@ func NewSource(
 	}
 }
 
+// Exact reports whether the source is its slot's last one, and has just what the consumer asks for.
+func (s *Source) Exact() bool {
+	_, otherEncoding := s.OtherEncoding()
+	return s.Until == protocol.MaxLSN && s.salvage == nil && !otherEncoding && s.Has.Selection.Equal(s.Wants.Selection) &&
+		len(s.mismatch.Reservations()) == 0
+}
+
 // unwanted reports whether the consumer no longer asks for a table.
 func (s *Source) unwanted(table protocol.RelationID) bool {
 	return s.mismatch.Fit != nil && s.mismatch.Fit.Omits(table)

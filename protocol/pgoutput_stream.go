@@ -1,0 +1,130 @@
+package protocol
+
+import (
+	"encoding/binary"
+	"fmt"
+	"time"
+)
+
+// The messages around a streamed transaction, which is sent in blocks while it runs. Within a block, every message but
+// Origin has the xid of its subtransaction after its kind.
+const (
+	OutStreamStart  OutputKind = 'S'
+	OutStreamStop   OutputKind = 'E'
+	OutStreamCommit OutputKind = 'c'
+)
+
+// Streaming is the value of pgoutput's option streaming.
+type Streaming int
+
+const (
+	// StreamingOff has each transaction sent whole, after its commit.
+	StreamingOff Streaming = iota
+	// StreamingOn has large ones sent while they run.
+	StreamingOn
+	// StreamingParallel does so too, and adds a position and a time to each Stream Abort.
+	StreamingParallel
+)
+
+const (
+	// xidEnd is where the xid ends that follows a message's kind.
+	xidEnd           = 5
+	streamAbortLen   = 9
+	parallelAbortLen = 25
+	streamCommitLen  = 30
+)
+
+// StreamControl is a message that begins or ends a block, a subtransaction or a streamed transaction.
+type StreamControl struct {
+	Kind OutputKind
+	XID  XID
+	// First marks the Stream Start of a transaction's first block.
+	First bool
+	// SubXID is what a Stream Abort rolls back. For the whole transaction it is XID.
+	SubXID XID
+	// Position and Time are those of a commit, or of an abort if they are known. End is a commit's.
+	Position, End LSN
+	Time          time.Time
+}
+
+// IsStreamControl reports whether a pgoutput message is one for ParseStreamControl.
+func IsStreamControl(data []byte) bool {
+	if len(data) == 0 {
+		return false
+	}
+	kind := OutputKind(data[0])
+	return kind == OutStreamStart || kind == OutStreamStop || kind == OutStreamCommit || kind == OutStreamAbort
+}
+
+// ParseStreamControl decodes such a message.
+func ParseStreamControl(data []byte) (StreamControl, error) {
+	be := binary.BigEndian
+	if !IsStreamControl(data) {
+		return StreamControl{}, malformed("pgoutput")
+	}
+	m := StreamControl{Kind: OutputKind(data[0])}
+	switch {
+	case m.Kind == OutStreamStop:
+		return m, nil
+	case m.Kind == OutStreamStart && len(data) > xidEnd:
+		m.First = data[xidEnd] == 1
+	case m.Kind == OutStreamAbort && len(data) >= streamAbortLen:
+		m.SubXID = XID(be.Uint32(data[xidEnd:]))
+		if len(data) >= parallelAbortLen {
+			m.Position, m.Time = LSN(be.Uint64(data[9:])), Timestamp(int64(be.Uint64(data[17:])))
+		}
+	case m.Kind == OutStreamCommit && len(data) >= streamCommitLen && be.Uint64(data[14:]) > be.Uint64(data[6:]):
+		m.Position, m.End = LSN(be.Uint64(data[6:])), LSN(be.Uint64(data[14:]))
+		m.Time = Timestamp(int64(be.Uint64(data[22:])))
+	default:
+		return StreamControl{}, malformed(fmt.Sprintf("pgoutput %q", byte(m.Kind)))
+	}
+	m.XID = XID(be.Uint32(data[1:]))
+	return m, nil
+}
+
+// Append encodes the message for a client with that option.
+func (m StreamControl) Append(dst []byte, streaming Streaming) []byte {
+	dst = append(dst, byte(m.Kind))
+	if m.Kind == OutStreamStop {
+		return dst
+	}
+	dst = binary.BigEndian.AppendUint32(dst, uint32(m.XID))
+	switch m.Kind {
+	case OutStreamStart:
+		return appendBool(dst, m.First)
+	case OutStreamCommit:
+		return appendTime(appendLSNs(append(dst, 0), m.Position, m.End), m.Time)
+	default:
+		dst = binary.BigEndian.AppendUint32(dst, uint32(m.SubXID))
+		if streaming == StreamingParallel {
+			dst = appendTime(appendLSNs(dst, m.Position), m.Time)
+		}
+		return dst
+	}
+}
+
+// Whole returns the Begin and the Commit message that the transaction of a Stream Commit has if it is not streamed.
+func (m StreamControl) Whole() (begin, commit []byte) {
+	begin = binary.BigEndian.AppendUint32(appendTime(appendLSNs([]byte{byte(OutBegin)}, m.Position), m.Time), uint32(m.XID))
+	return begin, appendTime(appendLSNs([]byte{byte(OutCommit), 0}, m.Position, m.End), m.Time)
+}
+
+// ParseStreamed checks the beginning of a message within a block. It returns the table of a Relation message.
+func ParseStreamed(data []byte) (kind OutputKind, defined RelationID, err error) {
+	if len(data) < xidEnd+4 {
+		return 0, 0, malformed("streamed pgoutput")
+	}
+	if kind = OutputKind(data[0]); kind == OutRelation {
+		defined = RelationID(binary.BigEndian.Uint32(data[xidEnd:]))
+	}
+	return kind, defined, nil
+}
+
+// CutStreamedXID takes the xid out of a message that ParseStreamed has accepted, in place. What is left is the message
+// as it is in a whole transaction.
+func CutStreamedXID(data []byte) (XID, []byte) {
+	xid := XID(binary.BigEndian.Uint32(data[1:]))
+	data[xidEnd-1] = data[0]
+	return xid, data[xidEnd-1:]
+}

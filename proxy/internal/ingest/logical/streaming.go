@@ -1,0 +1,71 @@
+package logical
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ingest"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/spool/feedlog"
+)
+
+// streaming returns how the next connection to a server of that version is to ask for open transactions.
+func (s *source) streaming(major int) protocol.Streaming {
+	record := s.feed.Record()
+	facts := feedback.Staging{
+		Major: major, Opaque: record.Key.Plugin.Opaque(), Parked: record.Parked, Failed: s.stagingFailed,
+	}
+	s.stagingFailed = false
+	return facts.Streaming()
+}
+
+// afterStaging returns the error of a connection that has had streamed transactions. If those may be the cause, the
+// next connection asks for whole ones. A row filter can fail on a row that is rolled back later, for example.
+func (s *source) afterStaging(ctx context.Context, cause error) error {
+	_, oversize := errors.AsType[*oversizeError](cause)
+	refused := !protocol.CodeOf(cause).Transient() && !errors.Is(cause, errPaused) && !isParked(cause)
+	switch {
+	case ctx.Err() != nil:
+		return cause
+	case ingest.NoRoom(cause):
+		s.stagingFailed = true
+		return cause
+	case !oversize && !refused && !errors.Is(cause, errCannotStage):
+		return cause
+	}
+	s.stagingFailed = true
+	s.log.Info("the feed goes on with whole transactions, until it next reconnects", zap.Error(cause))
+	for s.feed.ItemRoom().Refused && notify.Pause(ctx, itemRoomInterval, nil) { // That refusal counted the stages.
+	}
+	return cmp.Or(context.Cause(ctx), errPaused)
+}
+
+// checkStageRoom fails if retention has found no room for the staged transactions.
+func (in *intake) checkStageRoom() error {
+	if in.feed.ItemRoom().Refused && in.feed.Log().Staged() > 0 {
+		return fmt.Errorf("%w: the spool's volume has no room for it", errCannotStage)
+	}
+	return nil
+}
+
+// announce lets live consumers have an event. They may confirm any LSN that they are sent, so the log first reaches it.
+func (in *intake) announce(e feedlog.Event) error {
+	if in.packer.open {
+		return unusable("a streamed transaction within another, at %s", e.After)
+	}
+	if e.After > in.packer.End() {
+		in.packer.date(e.After - 1)
+		if err := in.packer.Advance(e.After); err != nil {
+			return err
+		}
+	}
+	e.After = in.packer.End()
+	in.feed.Log().Announce(e)
+	return in.commit()
+}
