@@ -210,8 +210,6 @@ func TestOverlayGivesNoRightsThatARoleLacks(t *testing.T) {
 		`{"call": "pg_drop_replication_slot", "verdict": "ok", "slot_name": "idle"}`)
 	equal(t, "a forged notice", outcome(plain, forged), "42501")
 	equal(t, "slots", len(relay.Status().Slots), 1)
-	equal(t, "a terminated ID", outcome(w.Login(relay, "user=postgres"),
-		"SELECT pg_terminate_backend(pid) FROM pg_stat_replication WHERE application_name LIKE 'it%'"), "f")
 	for _, role := range []string{"plain", "barred"} {
 		equal(t, role, loginResult(w, relay, "replication=database dbname=postgres user="+role), "42501")
 	}
@@ -257,7 +255,8 @@ func TestRelaysSQLIgnoresTheSearchPath(t *testing.T) {
 		"TABLE pg_replication_slots", "TABLE pg_stat_replication",
 		"SELECT * FROM pg_create_physical_replication_slot('a', true)",
 		"SELECT pg_copy_physical_replication_slot('a', 'b')", "SELECT pg_replication_slot_advance('a', 'FF/0')",
-		"SELECT pg_drop_replication_slot('a')",
+		"SELECT pg_drop_replication_slot('a')", "TABLE pg_stat_activity",
+		fmt.Sprintf("SELECT pg_terminate_backend(%d, 1000)", afterSQL.PID),
 	} {
 		_, err := session.Try(sql)
 		w.Must(err)

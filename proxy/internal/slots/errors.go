@@ -60,7 +60,7 @@ func Duplicate(name protocol.SlotName) *protocol.Error {
 }
 
 func active(name protocol.SlotName, user *Client) error {
-	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active for PID %d", name, user.ID).
+	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active for PID %d", name, user.PID()).
 		WithDetail("It is in use by %s.", user)
 }
 

@@ -1,6 +1,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,8 +20,10 @@ import (
 
 // Client is a connection that may use slots. It is immutable.
 type Client struct {
-	// ID is what the client takes for its server's process ID.
-	ID              uint32
+	// ID is what a replication client takes for its server's process ID.
+	// Backend is the process ID of an ordinary connection's upstream session, which is what that client is told in place
+	// of ID. It is zero for a replication connection.
+	ID, Backend     uint32
 	Role            string
 	ApplicationName string
 	// Host is the client's Address without its port. It is empty for a relay, and for a client behind one:
@@ -35,6 +38,9 @@ type Client struct {
 }
 
 func (c *Client) String() string { return fmt.Sprintf("%s (%s)", c.ApplicationName, c.Address) }
+
+// PID returns the process ID by which SQL knows the connection.
+func (c *Client) PID() uint32 { return cmp.Or(c.Backend, c.ID) }
 
 // Actor returns the client as the audit log names it.
 func (c *Client) Actor() audit.Actor {

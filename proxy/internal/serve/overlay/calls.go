@@ -12,7 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
 
-// call is one call of a slot function, with the arguments as the server evaluated them. The rewritten query reports
+// call is one call of a function, with the arguments as the server evaluated them. The rewritten query reports
 // it in a notice.
 type call struct {
 	Function string `json:"call"`
@@ -26,6 +26,10 @@ type call struct {
 	Reserve   bool              `json:"immediately_reserve"`
 	Temporary *bool             `json:"temporary"`
 	Plugin    string            `json:"plugin"`
+
+	// PID is the process to signal, and Caller the current_user.
+	PID    uint32 `json:"pid"`
+	Caller string `json:"caller"`
 }
 
 // parseCall extracts the call that a notice reports to this relay. It works whatever the server's lc_messages is.
@@ -38,8 +42,15 @@ func parseCall(notice *protocol.Error, relay protocol.SlotName) (c call, found b
 	return c, err == nil && json.Unmarshal(text, &c) == nil
 }
 
-// act carries out a call on the relay's slots, or returns the error that the client gets for it.
+// act carries out a call, or returns the error that the client gets for it.
 func (o *Overlay) act(ctx context.Context, c call) error {
+	if _, signals := signalFunctions[c.Function]; signals {
+		return o.signal(ctx, c)
+	}
+	return o.actOnSlot(ctx, c)
+}
+
+func (o *Overlay) actOnSlot(ctx context.Context, c call) error {
 	rights, err := o.rights.get(ctx)
 	if err != nil {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,

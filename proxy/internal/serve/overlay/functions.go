@@ -100,15 +100,16 @@ var functions = map[string]function{
 // maxNesting is how deep calls are rewritten within each other's arguments. Each level copies the text of all below it.
 const maxNesting = 16
 
-// call rewrites a call of a slot function. The call begins at the token first, has the function's name at the token
-// name, and must end before the token limit. call returns the new text and the last token that it replaces. The text
-// is empty if the call is left as it is.
+// call rewrites a call of a function that may concern the relay. The call begins at the token first, has the
+// function's name at the token name, and must end before the token limit. call returns the new text and the last token
+// that it replaces. The text is empty if the call is left as it is.
 func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	called := r.at(name).Text
-	f, known := functions[called]
+	_, known := functions[called]
 	changes := changesFunction.MatchString(called)
+	_, signals := signalFunctions[called]
 	r.unlisted = r.unlisted || called == "pg_get_replication_slots"
-	if !known && !changes || !r.at(name).Names(called) || called == createPhysical && !r.physical {
+	if !known && !changes && !signals || !r.at(name).Names(called) || called == createPhysical && !r.physical {
 		return "", name
 	}
 	if r.depth == maxNesting {
@@ -118,6 +119,16 @@ func (r *rewriter) call(first, name, limit int) (text string, last int) {
 	if changes {
 		return r.changesCall(first, name, limit)
 	}
+	if signals {
+		return r.signalCall(first, name, limit)
+	}
+	return r.slotCall(first, name, limit)
+}
+
+// slotCall rewrites a call of one of functions. Its parameters and results are those of call.
+func (r *rewriter) slotCall(first, name, limit int) (text string, last int) {
+	called := r.at(name).Text
+	f := functions[called]
 	last = r.find(name+2, limit, ")")
 	field := r.at(first-1).Is("(") && r.at(last+1).Is(")") && r.at(last+2).Is(".") && last+3 < limit
 	if field && r.at(last+3).Is("*") {
@@ -190,20 +201,23 @@ func (r *rewriter) arguments(f function, from, to int) (arguments []argument, va
 	return arguments, true
 }
 
-// callQuery returns the query that replaces a call. It has the same result columns as the function.
+// reportCall is an expression that sends the row d to the relay in a notice. It yields NULL if d.verdict is 'ok', and
+// fails otherwise. d.messages is the session's client_min_messages.
 //
 // The one way for plain SQL to send a notice with text of its choice is to have a long
 // identifier truncated, which to_regtype does.
+const reportCall = `CASE WHEN concat(set_config('client_min_messages', 'notice', true), ` +
+	`to_regtype('"{marker}' || encode(convert_to(to_jsonb(d)::text, 'UTF8'), 'hex') || '"'), ` +
+	`set_config('client_min_messages', d.messages, true)) <> '' AND d.verdict <> 'ok' ` +
+	`THEN ('refused by walrelay: ' || d.verdict)::int4::text::name END`
+
+// callQuery returns the query that replaces a call. It has the same result columns as the function.
 func (r *rewriter) callQuery(called string, f function, arguments []argument) string {
-	const report = `CASE WHEN concat(set_config('client_min_messages', 'notice', true), ` +
-		`to_regtype('"{marker}' || encode(convert_to(to_jsonb(d)::text, 'UTF8'), 'hex') || '"'), ` +
-		`set_config('client_min_messages', d.messages, true)) <> '' AND d.verdict <> 'ok' ` +
-		`THEN ('refused by walrelay: ' || d.verdict)::int4::text::name END`
 	var values, passed []string
 	for i, a := range arguments {
 		value := "d." + a.name
 		if i == 0 {
-			value = "CASE WHEN d.verdict IS NULL THEN " + value + " ELSE " + report + " END"
+			value = "CASE WHEN d.verdict IS NULL THEN " + value + " ELSE " + reportCall + " END"
 		}
 		if called != drop { // Its parameter has no name.
 			value = a.name + " => " + value
@@ -227,7 +241,12 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
 			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
 		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))
-	// The client's own text goes in last, so that qualify does not change it.
+	return r.complete(query, values)
+}
+
+// complete fills in the placeholders of a call's query. The client's own text goes in last, so that qualify does not
+// change it.
+func (r *rewriter) complete(query string, values []string) string {
 	return strings.NewReplacer(
 		"{own}", r.dialer.OwnSlots(),
 		"{marker}", marker(r.dialer.Name()),

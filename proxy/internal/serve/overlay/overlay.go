@@ -1,8 +1,8 @@
 // Package overlay shows the relay's slots and consumers to forwarded SQL, and lets the
-// slot functions act on them.
+// slot functions and the signal functions act on them.
 //
-// It rewrites only queries that name pg_replication_slots, pg_stat_replication or a slot
-// function. Each such query gets the relay's state as JSON: a simple query as a constant, and
+// It rewrites only queries that name pg_replication_slots, pg_stat_replication, pg_stat_activity or one of those
+// functions. Each such query gets the relay's state as JSON: a simple query as a constant, and
 // a prepared statement as a hidden parameter, so that each execution sees the present state.
 // No statement is added, so pipelines, transactions and USE_SNAPSHOT are undisturbed. SQL that
 // would use those views and functions where no rewrite reaches, as in DO or in a stored
@@ -57,6 +57,8 @@ type Relay struct {
 	Mover    *move.Mover
 	Room     *upkeep.RoomMaker
 	StandIns *standin.Set
+	// Processes is set by the server of the sessions.
+	Processes Processes
 }
 
 // Overlay is the tunnel.Filter of one session.

@@ -56,6 +56,8 @@ type rewriter struct {
 	// unlisted says that the present statement reads the slots in a way that shows only the upstream's.
 	unlisted bool
 	findings
+	// ownActivity says that the present statement has a common table expression named pg_stat_activity.
+	ownActivity bool
 	// depth counts the calls whose arguments are being rewritten.
 	depth int
 	// fromCommas caches the result of commasInFrom.
@@ -68,7 +70,7 @@ func (r *rewriter) plan() *plan {
 	var out strings.Builder
 	for from := 0; from < len(r.tokens); {
 		to := r.end(from)
-		r.used, r.unlisted = usage{}, false
+		r.used, r.unlisted, r.ownActivity = usage{}, false, false
 		if first, last, text := r.statement(from, to); text != "" {
 			out.WriteString(r.sql[done:r.tokens[first].Start] + text)
 			done = r.tokens[last-1].End
@@ -80,6 +82,7 @@ func (r *rewriter) plan() *plan {
 			r.refuse(inForm, "pg_get_replication_slots")
 		}
 		p.slots, p.senders = p.slots || r.used.slots, p.senders || r.used.senders
+		p.activity, p.signals = p.activity || r.used.activity, p.signals || r.used.signals
 		p.lists, p.calls = p.lists || r.used.lists, p.calls || r.used.calls
 		p.creates = p.creates || r.used.creates
 		from = to + 1
@@ -156,8 +159,14 @@ func (r *rewriter) viewsSQL() string {
 	if r.used.senders {
 		text += sendersView
 	}
-	names := strings.NewReplacer("{state}", r.name("state"), "{slots}", r.name("slots"), "{senders}", r.name("senders"))
-	return names.Replace(text)
+	if r.used.activity {
+		// Queries leave themselves out by this name, and the server shows only the beginning of their text.
+		text = "/* pg_stat_activity */ " + text + activityView
+	}
+	return strings.NewReplacer(
+		"{state}", r.name("state"), "{slots}", r.name("slots"), "{senders}", r.name("senders"),
+		"{activity}", r.name("activity"),
+	).Replace(text)
 }
 
 // rewrite returns the text of the tokens [from, to), with views and calls replaced.
@@ -185,7 +194,7 @@ func (r *rewriter) rewrite(from, to int) string {
 		switch t := r.at(name); {
 		case r.at(name + 1).Is("("):
 			text, last = r.call(i, name, to)
-		case t.Names("pg_replication_slots"), t.Names("pg_stat_replication"):
+		case t.Names("pg_replication_slots"), t.Names("pg_stat_replication"), t.Names("pg_stat_activity"):
 			text = r.view(i, name)
 		}
 		if text != "" {
@@ -230,28 +239,43 @@ func (r *rewriter) noteReference(i int) {
 var afterTable = strings.Fields("cross except fetch for full group having inner intersect join left limit natural " +
 	"offset on order returning right union using where window with")
 
-// view returns the text that replaces the tokens [first, name], which name one of the two views. It returns "" if
+// view returns the text that replaces the tokens [first, name], which name one of the three views. It returns "" if
 // they are left as they are.
 func (r *rewriter) view(first, name int) string {
 	view, next, bare := r.at(name).Text, r.at(name+1), r.at(first-1).Is("table")
 	switch {
+	case view == "pg_stat_activity" && name == first && (r.ownActivity || next.Is("as") && r.opensQuery(name+2)):
+		r.ownActivity = true
+		return ""
 	case next.Is(".") && name > first:
 		return view // It qualifies a column, and the alias has no schema.
 	case next.Is("."), !bare && !r.inFrom(first):
 		return ""
 	}
-	text := r.name("senders")
-	if view == "pg_replication_slots" {
+	var text string
+	switch view {
+	case "pg_replication_slots":
 		text, r.used.slots, r.used.lists = r.name("slots"), true, true
-	} else {
-		r.used.senders = true
+	case "pg_stat_replication":
+		text, r.used.senders = r.name("senders"), true
+	default:
+		text, r.used.activity = r.name("activity"), true
 	}
-	aliased := next.Kind == protocol.SQLQuotedName ||
-		next.Kind == protocol.SQLWord && !slices.Contains(afterTable, next.Text)
-	if bare || aliased {
+	if bare || r.aliased(name) {
 		return text
 	}
 	return text + " AS " + view
+}
+
+// opensQuery reports whether the token at i, which follows AS, begins the body of a common table expression.
+func (r *rewriter) opensQuery(i int) bool {
+	return slices.ContainsFunc([]string{"(", "materialized", "not"}, r.at(i).Is)
+}
+
+// aliased reports whether an alias follows the item of a FROM clause that ends with the token at last.
+func (r *rewriter) aliased(last int) bool {
+	next := r.at(last + 1)
+	return next.Kind == protocol.SQLQuotedName || next.Kind == protocol.SQLWord && !slices.Contains(afterTable, next.Text)
 }
 
 // inFrom reports whether the token at i begins an item of a FROM clause.

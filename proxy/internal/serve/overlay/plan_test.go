@@ -44,6 +44,7 @@ func FuzzPlan(f *testing.F) {
 			"COPY (TABLE pg_stat_replication) TO STDOUT; DO $$ f() $$",
 		"CREATE TEMP TABLE x AS " +
 			"SELECT * FROM pg_logical_slot_peek_changes(upto_lsn => NULL, slot_name => 's', upto_nchanges => 1) WITH DATA",
+		"SELECT pg_terminate_backend(pid, timeout => 5) FROM pg_stat_activity, pg_cancel_backend(1)",
 		"CREATE FUNCTION s.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; " +
 			"DELETE FROM t USING pg_replication_slots",
 	} {

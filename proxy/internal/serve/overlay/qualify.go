@@ -8,7 +8,7 @@ import (
 var (
 	bareOperator = regexp.MustCompile(` (->>|->|\|\||>=|<>|=|~) `)
 	functionCall = regexp.MustCompile(`[.\w]+\(`)
-	bareType     = regexp.MustCompile(`::(bool|int4|name|pg_lsn|text|void)\b`)
+	bareType     = regexp.MustCompile(`::(bool|int4|int8|name|pg_lsn|text|void)\b`)
 )
 
 // qualify pins the operators, functions and types in the overlay's own SQL to

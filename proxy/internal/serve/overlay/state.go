@@ -14,13 +14,15 @@ import (
 )
 
 // needs says which parts of the state a statement uses.
-type needs struct{ slots, senders bool }
+type needs struct{ slots, senders, activity, signals bool }
 
 // state is what rewritten SQL knows of the relay. Rows have the views' column names. A
 // server takes the ones that its version has, with its own types, and the rest are NULL.
 type state struct {
 	Slots   map[protocol.SlotName]slotRow `json:"slots"`
 	Senders []senderRow                   `json:"senders"`
+	// Processes are the replication sessions.
+	Processes map[uint32]processRow `json:"processes,omitzero"`
 	// End is where a new physical slot reserves WAL.
 	End protocol.LSN `json:"end"`
 }
@@ -77,7 +79,9 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 	if needs.slots {
 		for _, info := range o.relay.Slots.List() {
 			if !info.Phase.Tombstone() {
-				s.Slots[info.Name] = o.slotRow(info)
+				row := o.slotRow(info)
+				row.Busy = row.Busy && !needs.signals // The SQL may end that session first, so the relay judges the call later.
+				s.Slots[info.Name] = row
 			}
 		}
 	}
@@ -91,6 +95,9 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 				s.Senders = append(s.Senders, row)
 			}
 		}
+	}
+	if needs.activity || needs.signals {
+		s.Processes = o.processRows(ctx, needs.activity)
 	}
 	text, _ := json.Marshal(s) // None of these types can fail.
 	var ascii strings.Builder
@@ -110,7 +117,7 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 		Xmin: info.Horizon.Xmin.XID(), CatalogXmin: info.Horizon.CatalogXmin.XID(), Restart: info.Restart,
 	}
 	if info.User != nil {
-		row.Active, row.ActivePID, row.InactiveSince, row.Busy = true, info.User.ID, time.Time{}, info.User != o.client
+		row.Active, row.ActivePID, row.InactiveSince, row.Busy = true, info.User.PID(), time.Time{}, info.User != o.client
 	}
 	if logical := info.Logical; logical != nil {
 		row.Type, row.Plugin, row.Database = "logical", logical.Plugin.String(), logical.Database

@@ -54,8 +54,9 @@ func (r *rewriter) statement(from, to int) (first, last int, text string) {
 	case t.Is("copy") && r.at(from+1).Is("("):
 		last = r.find(from+2, to, ")")
 		text = r.query(from+2, last)
-		if text != "" && r.prepared { // COPY takes no parameters.
-			r.refuse(inCommand, "a prepared COPY")
+		if r.prepared { // COPY takes no parameters.
+			text = ""
+			r.refuseIfEssential("a prepared COPY")
 		}
 		return from + 2, last, text
 	case t.Is("truncate"), t.Is("refresh"), t.Is("copy") && r.find(from, to, "from") < to:
@@ -149,9 +150,16 @@ func (r *rewriter) query(from, to int) string {
 // that cannot be given that state.
 func (r *rewriter) refuseIfUsed(from, to int, command string) {
 	r.rewrite(from, to) // This fills in r.used.
-	if r.used.needs != (needs{}) {
+	r.refuseIfEssential(command)
+}
+
+// refuseIfEssential refuses a command that cannot be given the relay's state, unless the present statement may do
+// without that. One that concerns only processes may: it finds no process with the ID of a session in the relay.
+func (r *rewriter) refuseIfEssential(command string) {
+	if r.used.slots || r.used.senders {
 		r.refuse(inCommand, command)
 	}
+	r.used.activity, r.used.signals = false, false
 }
 
 // checkBlock refuses the code of a DO if it names a slot view or function, and records what else it refers to. String

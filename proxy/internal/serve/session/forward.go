@@ -129,6 +129,7 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 		return nil, err
 	}
 	s.ranSQL = true
+	s.knowsBackend = s.knowsBackend || !s.client.IsRelay && backendPID.MatchString(text)
 	s.hasState = s.hasState || mayLeaveState(text, s.parameters["standard_conforming_strings"] != "off")
 	return nil, s.tunnel.Forward(ctx, text)
 }

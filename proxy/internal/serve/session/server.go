@@ -39,7 +39,8 @@ import (
 )
 
 // firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
-// pg_terminate_backend must not hit one of the upstream's processes by it.
+// pg_terminate_backend must not hit one of the upstream's processes by it. The IDs go on from a random one, so that they
+// do not meet those of an earlier run, or of another relay in a cascade.
 const firstID = 1_000_000_000
 
 var (
@@ -103,8 +104,9 @@ type Server struct {
 // NewServer returns a server that is not serving yet.
 func NewServer(options Options, settings config.Consumer) *Server {
 	srv := &Server{
-		Options: options, sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(1 << 20),
+		Options: options, sessions: map[uint32]*session{}, cancelKeys: map[string]*session{}, lastID: rand.Uint32N(firstID),
 	}
+	srv.Overlay.Processes = processes{srv}
 	srv.Apply(settings)
 	return srv
 }
@@ -198,9 +200,13 @@ func (srv *Server) cancel(ctx context.Context, request protocol.CancelRequest) {
 	srv.mu.Lock()
 	s := srv.cancelKeys[cancelKey(request.ProcessID, request.SecretKey)]
 	srv.mu.Unlock()
-	if s == nil {
-		return
+	if s != nil {
+		s.interrupt(ctx)
 	}
+}
+
+// interrupt cancels the session's command, if it has one. It is safe for concurrent use.
+func (s *session) interrupt(ctx context.Context) {
 	forwarded := s.tunnel.Cancel(ctx)
 	if forwarded {
 		return

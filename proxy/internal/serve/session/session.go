@@ -9,6 +9,7 @@ import (
 	"net"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
+	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/serve/tunnel"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -63,6 +65,8 @@ type session struct {
 	ranSQL, hasState bool
 	// hasUpstreamSlot says that the client has created a temporary slot in its upstream session by a replication command.
 	hasUpstreamSlot bool
+	// knowsBackend says that the client has asked for the process ID of its upstream session.
+	knowsBackend bool
 	// copying says that the client's last command has begun a logical or a tunnelled stream.
 	copying bool
 	// lost says why the upstream session ended during a stream that went on. The client's session ends after that stream.
@@ -73,6 +77,11 @@ type session struct {
 
 	// mirror answers the client's commands if the client is a mirror.
 	mirror MirrorTalk
+
+	// activity is what pg_stat_activity shows of a replication session. It is nil until the client has logged in.
+	activity atomic.Pointer[overlay.Process]
+	// over is closed once the session has let go of its slots.
+	over chan struct{}
 
 	cancelMu sync.Mutex
 	// cancelCommand is nil between commands.
@@ -86,7 +95,7 @@ func serve(serving context.Context, srv *Server, socket net.Conn) {
 		Server: srv, conn: wire.New(socket, readBufferSize, maxLoginMessage),
 		client: slots.Client{Address: clientAddress(socket), Host: hostOf(clientAddress(socket)), Terminate: terminate},
 		log:    srv.Log.With(zap.String("client", clientAddress(socket))),
-		mirror: srv.NewMirrorTalk(),
+		mirror: srv.NewMirrorTalk(), over: make(chan struct{}),
 	}
 	defer terminate(nil)
 	defer s.conn.Close()
@@ -139,6 +148,7 @@ func (s *session) run(ctx context.Context) (err error) {
 		s.copy.end()
 		s.Commands.DropTemporary(&s.client)
 		s.unregister(s)
+		close(s.over)
 	}()
 	if err := s.start(ctx); err != nil {
 		return err
@@ -223,6 +233,9 @@ func (s *session) runCommand(ctx context.Context, text string) (reply []byte, er
 	command, err := protocol.ParseCommand(text)
 	if err != nil {
 		return nil, err
+	}
+	if _, isSQL := command.(protocol.SQL); !isSQL { // The upstream shows SQL itself.
+		defer s.showCommand(text)()
 	}
 	return s.execute(ctx, command, text)
 }

@@ -96,6 +96,7 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 			return 0, err
 		}
 		s.parameters = maps.Clone(conn.Parameters())
+		s.client.Backend = conn.PID()
 		return conn.PID(), nil
 	case s.target.Mode == upstream.Physical && !s.Cluster.Physical():
 		return 0, slots.ErrNotPhysical
@@ -108,6 +109,8 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 	if s.client.IsRelay {
 		s.parameters[upstream.PeerSetting] = string(upstream.RelayPeer)
 	}
+	now := time.Now()
+	s.activity.Store(&overlay.Process{Client: &s.client, Database: s.target.Database, Start: now, StateChange: now})
 	return s.client.ID, nil
 }
 
@@ -133,10 +136,7 @@ func (s *session) awaitFirstContact(ctx context.Context) error {
 	}
 }
 
-func (s *session) majorVersion() int {
-	version, _ := s.Cluster.Setting("server_version")
-	return upstream.MajorVersion(version)
-}
+func (s *session) majorVersion() int { return s.Cluster.MajorVersion() }
 
 // negotiate offers the protocol versions that the upstream does, and returns the
 // length of the cancel key that goes with the result.

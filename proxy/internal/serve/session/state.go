@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -25,6 +26,10 @@ var (
 		pg_export_snapshot pg_get_expr pg_get_publication_tables pg_get_replica_identity_index pg_is_in_recovery
 		pg_last_wal_receive_lsn pg_last_wal_replay_lsn pg_replication_slot_advance pg_wal_lsn_diff txid_current`)
 )
+
+// backendPID finds a call of pg_backend_pid. Whoever gets the result may signal that process to end the stream, so the
+// process must stay, and its ID must not pass to another.
+var backendPID = regexp.MustCompile(`(?i)\bpg_backend_pid\b`)
 
 // mayLeaveState reports whether SQL could leave something in its session that the client can observe. Some state
 // shows in no catalog, such as a custom setting or currval, so everything counts that is not known to be harmless.
@@ -67,13 +72,13 @@ const stateQuery = `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks ` +
 	`OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels())`
 
 // releaseUpstream ends the upstream session before a stream from the spool, unless the client could notice. shared
-// says that the session stays open and has state that others can see or rely on: an advisory lock, a temporary slot
-// or a transaction.
+// says that the session stays open and has state that others can see or rely on: an advisory lock, a temporary slot,
+// a transaction, or a process ID that the client knows.
 func (s *session) releaseUpstream(ctx context.Context) (shared bool, err error) {
 	if !s.tunnel.Open() {
 		return false, nil
 	}
-	if s.hasUpstreamSlot || s.tunnel.Status() != 'I' {
+	if s.hasUpstreamSlot || s.knowsBackend || s.tunnel.Status() != 'I' {
 		return true, nil
 	}
 	if s.ranSQL {

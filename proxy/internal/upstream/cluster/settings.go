@@ -31,6 +31,12 @@ func (c *Cluster) Setting(name string) (value string, stored bool) {
 	return value, stored
 }
 
+// MajorVersion returns the upstream's major version, as last read.
+func (c *Cluster) MajorVersion() int {
+	version, _ := c.Setting("server_version")
+	return upstream.MajorVersion(version)
+}
+
 // SenderTimeout returns the upstream's wal_sender_timeout, which may be zero.
 func (c *Cluster) SenderTimeout() time.Duration {
 	value, _ := c.Setting("wal_sender_timeout")
