@@ -77,7 +77,8 @@ func TestSQLSeesTheRelaysSlotsOrIsRefused(t *testing.T) {
 			"SELECT slot_name" + mine + strings.Repeat(" ", 1<<20),
 			"SELECT pg_drop_replication_slot('NAME'); SELECT count(*)" + mine,
 			"CREATE FUNCTION pg_temp.own() RETURNS void LANGUAGE plpgsql AS $$" + dropIfExists + "$$; SELECT pg_temp.own()",
-			"SELECT * FROM pg_logical_slot_peek_binary_changes('NAME', " + options,
+			"SELECT * FROM (VALUES ('NAME')) v(n), pg_logical_slot_peek_binary_changes(n, " + options,
+			"SELECT 1; SELECT * FROM pg_logical_slot_peek_binary_changes('NAME', " + options,
 		} {
 			equal(t, sql[:min(len(sql), 200)], run(session, sql, "relayed"), "0A000")
 		}

@@ -228,7 +228,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Auth: r.logins, Cluster: r.cluster, WAL: r.store.WAL(), Feeds: r.feeds, Guard: r.guard, Sender: senders,
 		Overlay: overlay.Relay{
 			Dialer: r.dialer, Cluster: r.cluster, Slots: r.slots, Commands: commands, Placer: r.placer, Mover: r.mover,
-			Room: r.room, StandIns: r.standIns,
+			Room: r.room, StandIns: r.standIns, Sender: senders,
 		},
 		Slots: r.slots, Commands: commands, Copies: copies, Mover: r.mover, Placer: r.placer, Present: r.present,
 		Attacher: attach.Attacher{

@@ -133,6 +133,9 @@ func (c Commands) Advance(ctx context.Context, client *Client, name protocol.Slo
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"cannot advance replication slot to %s, minimum is %s", to, d.Flushed)
 		case d.Logical != nil:
+			if err := checkNotWithheld(d, to); err != nil {
+				return err
+			}
 			if err := admitAdvance(client, d, to); err != nil {
 				return err
 			}

@@ -138,7 +138,9 @@ func (l *Lease) acquire(d *Draft) error {
 	d.InactiveSince, d.Promoted = time.Time{}, false
 	d.tx.then(func() {
 		l.slot, l.claim.Holder, d.entry.lease = d.entry, string(d.Name), l
-		d.entry.consumer = l.client.ApplicationName
+		if !l.client.Ordinary() {
+			d.entry.consumer = l.client.ApplicationName
+		}
 	})
 	return nil
 }
@@ -259,9 +261,14 @@ func (l *Lease) end(tx *Tx, cause error) {
 // Close ends the stream's use of its slot.
 func (l *Lease) Close() {
 	t := l.table
-	// A client that keeps no position of its own goes by the slot's, and would get duplicates.
 	if l.gate != nil {
-		if err := errors.Join(t.Store(), l.gate.End()); err != nil {
+		// A client that keeps no position of its own goes by the slot's, and would get duplicates. But the last of a get's
+		// result is yet to be sent, and a crash before that must not lose it.
+		var err error
+		if !l.client.Ordinary() {
+			err = t.Store()
+		}
+		if err := errors.Join(err, l.gate.End()); err != nil {
 			t.options.Log.Error("could not store a slot's position", zap.Error(err))
 		}
 	}

@@ -41,7 +41,12 @@ func (t *Table) LeaseLogical(
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"replication slot %q has the output plugin %s", name, d.Logical.Plugin)
 		}
-		tx.then(func() { t.leases[l], l.gate, d.entry.host = struct{}{}, d.Gate(), client.Host })
+		tx.then(func() {
+			t.leases[l], l.gate = struct{}{}, d.Gate()
+			if !client.Ordinary() {
+				d.entry.host = client.Host
+			}
+		})
 		return l.acquire(d)
 	})
 	if err != nil {
@@ -112,7 +117,11 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 		onProbation = start > d.Flushed
 		d.Replayed = min(d.Replayed, start) // A consumer that crashed has lost what it had not flushed.
 		endRewind(d, start)
+		history := t.options.Feeds.Get(d.Logical.Feed).Record().History
 		tx.then(func() {
+			if len(history) > 0 {
+				l.timeline = history.Tip()
+			}
 			l.probation, l.begun = feedback.Probation{Slot: d.Flushed, Start: start}, tx.now()
 			l.Sent(start)
 		})
@@ -120,6 +129,9 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 	})
 	if failure := cmp.Or(err, refusal); failure != nil {
 		return 0, false, failure
+	}
+	if !l.client.Ordinary() {
+		l.gate.Amend(func(d feedback.Delivery) feedback.Delivery { return d.Got(protocol.MaxLSN) })
 	}
 	return start, onProbation, l.gate.Begin(start)
 }

@@ -21,7 +21,7 @@ func (v Voters) List(receivingWAL bool) (leases []*Lease, voters []feedback.Vote
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for l := range t.leases {
-		if l.tunnelled == "" && !l.ended && (!l.logical || !l.begun.IsZero()) {
+		if l.tunnelled == "" && !l.ended && !l.client.Ordinary() && (!l.logical || !l.begun.IsZero()) {
 			leases = append(leases, l)
 		}
 	}

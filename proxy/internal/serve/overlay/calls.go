@@ -30,6 +30,8 @@ type call struct {
 	// PID is the process to signal, and Caller the current_user.
 	PID    uint32 `json:"pid"`
 	Caller string `json:"caller"`
+	// Reading is the ID of the reading whose rows the call has returned.
+	Reading uint64 `json:"reading"`
 }
 
 // parseCall extracts the call that a notice reports to this relay. It works whatever the server's lc_messages is.
@@ -47,10 +49,21 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	if _, signals := signalFunctions[c.Function]; signals {
 		return o.signal(ctx, c)
 	}
+	switch changes := (changesCall{function: c.Function}); {
+	case changes.gets():
+		return o.gets.run(ctx, c.Reading)
+	case changesFunction.MatchString(c.Function):
+		return nil
+	}
+	if err := o.checkMayUseSlots(ctx); err != nil {
+		return err
+	}
+	o.gets.settle(true) // The call may be for the slot of a get before it.
 	return o.actOnSlot(ctx, c)
 }
 
-func (o *Overlay) actOnSlot(ctx context.Context, c call) error {
+// checkMayUseSlots returns an error unless the role that has logged in may use replication slots.
+func (o *Overlay) checkMayUseSlots(ctx context.Context) error {
 	rights, err := o.rights.get(ctx)
 	if err != nil {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
@@ -60,6 +73,13 @@ func (o *Overlay) actOnSlot(ctx context.Context, c call) error {
 	if !rights.replication {
 		return protocol.Errorf(protocol.InsufficientPrivilege, "permission denied to use replication slots")
 	}
+	return nil
+}
+
+// worded returns an error as the upstream's version of PostgreSQL words it.
+func (o *Overlay) worded(err error) *protocol.Error { return protocol.Describe(err) }
+
+func (o *Overlay) actOnSlot(ctx context.Context, c call) (err error) {
 	switch c.Verdict {
 	case "ok":
 	case "exists":

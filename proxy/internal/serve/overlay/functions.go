@@ -177,7 +177,7 @@ func (r *rewriter) arguments(f function, from, to int) (arguments []argument, va
 	spans := make([]span, len(f.parameters))
 	for i := 0; from < to; i++ {
 		end, index := r.find(from, to, ","), i
-		if r.at(from+1).Is(":=") || r.at(from+1).Is("=>") {
+		if r.named(from) {
 			index = slices.IndexFunc(f.parameters, func(p string) bool { return strings.HasPrefix(p, r.at(from).Text+" ") })
 			from += 2
 		}
@@ -235,9 +235,8 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 	}
 	// The slot functions do nothing if any argument is NULL, and check the rights of the role that SET ROLE chose.
 	query := qualify(fmt.Sprintf(
-		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL AND `+
-			`(SELECT rolreplication OR rolsuper FROM pg_catalog.pg_roles WHERE rolname = current_user) `+
-			`THEN %s END AS verdict, %s AS lsn, `+
+		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL AND `+mayUseSlots+
+			` THEN %s END AS verdict, %s AS lsn, `+
 			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
 			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
 		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))

@@ -4,7 +4,8 @@
 // It rewrites only queries that name pg_replication_slots, pg_stat_replication, pg_stat_activity or one of those
 // functions. Each such query gets the relay's state as JSON: a simple query as a constant, and
 // a prepared statement as a hidden parameter, so that each execution sees the present state.
-// No statement is added, so pipelines, transactions and USE_SNAPSHOT are undisturbed. SQL that
+// No statement is added, so pipelines, transactions and USE_SNAPSHOT are undisturbed. The exception is a query that
+// gets or peeks at the changes of a slot in the relay: see Overlay.read. SQL that
 // would use those views and functions where no rewrite reaches, as in DO or in a stored
 // function, is refused.
 //
@@ -30,6 +31,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -38,6 +40,10 @@ import (
 const (
 	// maxRewritten is the length in bytes of the longest SQL that is lexed. Longer SQL goes to checkLong.
 	maxRewritten = 1 << 20
+
+	// hiddenPrefix goes before a simple query that follows a hidden statement. PostgreSQL 18 leaves the transaction of
+	// that statement open after a query, unless the query has several statements.
+	hiddenPrefix = "SET LOCAL walrelay.hidden = on; "
 
 	msgParseComplete, msgCloseComplete protocol.MessageType = '1', '3'
 
@@ -57,6 +63,7 @@ type Relay struct {
 	Mover    *move.Mover
 	Room     *upkeep.RoomMaker
 	StandIns *standin.Set
+	Sender   *sender.Sender
 	// Processes is set by the server of the sessions.
 	Processes Processes
 }
@@ -71,6 +78,19 @@ type Overlay struct {
 	// feedSlots finds the name of a feed's upstream slot in any text.
 	feedSlots  *regexp.Regexp
 	statements statements
+	attach     func(context.Context, Attachment) (*slots.Lease, error)
+	gets       gets
+	// cancelReading interrupts the latest reading of changes.
+	cancelReading atomic.Pointer[context.CancelCauseFunc]
+	// prefixed says that the next statement to complete is hiddenPrefix.
+	prefixed atomic.Bool
+
+	// Only Request uses these. ahead is its argument, and requestEnded is closed when its context ends. ranHidden says
+	// that it has sent a hidden statement, and inBatch that the client has sent extended messages since its last Sync.
+	ahead              func([]byte) error
+	requestEnded       <-chan struct{}
+	ranHidden, inBatch bool
+	lastReading        uint64
 
 	// defined has the functions and views that this session has created and that use slots. The keys have no schema.
 	// Only Request uses it.
@@ -92,6 +112,8 @@ type Session struct {
 	Target upstream.Target
 	// Parameters are the session's ParameterStatus values.
 	Parameters map[string]string
+	// Attach gives a slot in the relay to a call that gets or peeks at its changes.
+	Attach func(context.Context, Attachment) (*slots.Lease, error)
 }
 
 // New returns an overlay for a session. All of a relay's overlays share the stored code.
@@ -105,14 +127,22 @@ func New(relay Relay, stored *StoredCode, session Session) *Overlay {
 		relay: relay, client: session.Client, stored: stored.database(ordinary.Database),
 		rights: rightsCache{asClient: asClient}, side: slices.Concat(asClient, sideline{relay.Dialer.To(ordinary)}),
 		feedSlots:  regexp.MustCompile(`\b` + string(relay.Dialer.Name()) + `_f[0-9]+\b`),
-		statements: statements{rewritten: map[string]*prepared{}}, defined: map[object]use{},
+		statements: statements{rewritten: map[string]*prepared{}}, defined: map[object]use{}, attach: session.Attach,
 	}
 	o.backslashQuotes.Store(session.Parameters["standard_conforming_strings"] == "off")
 	return o
 }
 
 // Request rewrites a client's message. A malformed one is left for the server to refuse.
-func (o *Overlay) Request(ctx context.Context, m protocol.Message) protocol.Message {
+func (o *Overlay) Request(ctx context.Context, m protocol.Message, ahead func([]byte) error) protocol.Message {
+	o.ahead, o.ranHidden = ahead, false
+	switch m.Type {
+	case protocol.MsgParse, protocol.MsgBind, protocol.MsgDescribe, protocol.MsgExecute, protocol.MsgClose:
+		o.inBatch = true
+	case protocol.MsgSync:
+		o.inBatch = false
+	default:
+	}
 	switch m.Type {
 	case protocol.MsgQuery:
 		return o.query(ctx, m)
@@ -153,6 +183,7 @@ func (o *Overlay) plan(ctx context.Context, sql string, prepared bool) (p *plan)
 		o.vacate(ctx, tokens)
 		r := rewriter{
 			sql: sql, tokens: tokens, dialer: o.relay.Dialer, physical: o.relay.Cluster.Physical(), prepared: prepared,
+			mayRead: o.ahead != nil && (prepared || !o.inBatch),
 		}
 		p = r.plan()
 		if p.refusal == (refusal{}) {
@@ -178,8 +209,19 @@ func (o *Overlay) query(ctx context.Context, m protocol.Message) protocol.Messag
 		if plan.creates {
 			o.makeRoomForSlot(ctx)
 		}
-		m.Body = append([]byte(plan.apply(quoteASCII(o.state(ctx, plan.needs)))), 0)
+		readings, err := o.read(ctx, plan.changes, bound{})
+		if err != nil { // The client has the error, and lacks only a ReadyForQuery.
+			o.statements.send(sent{kind: protocol.MsgSync})
+			return protocol.Message{Type: protocol.MsgSync}
+		}
+		sql = plan.apply(quoteASCII(o.state(ctx, plan.needs, readings)))
+		if o.ranHidden {
+			sql = hiddenPrefix + sql
+			o.prefixed.Store(true)
+		}
+		m.Body = append([]byte(sql), 0)
 	}
+	o.inBatch = false
 	o.statements.send(sent{kind: m.Type, calls: plan.calls})
 	return m
 }
@@ -204,7 +246,7 @@ func (o *Overlay) parse(ctx context.Context, m protocol.Message) protocol.Messag
 		unspecified := make([]uint32, count-len(parse.ParameterOIDs))
 		parse.ParameterOIDs = append(append(parse.ParameterOIDs, unspecified...), textOID, markerOID)
 		if rewritten, ok := encode(&parse); ok {
-			record.statement = &prepared{usage: plan.usage}
+			record.statement = &prepared{usage: plan.usage, changes: plan.changes, types: parse.ParameterOIDs[:count]}
 			return rewritten
 		}
 		plan.refusal = refusal{reason: inCommand, subject: "a statement with so many parameters"}
@@ -224,19 +266,24 @@ func (o *Overlay) bind(ctx context.Context, m protocol.Message) protocol.Message
 	if !rewritten || bind.Decode(m.Body) != nil {
 		return m
 	}
+	// No format, or a single one, stands for all parameters.
+	if formats := bind.ParameterFormatCodes; len(formats) <= 1 {
+		bind.ParameterFormatCodes = slices.Repeat(append(formats, pgproto3.TextFormat)[:1], len(bind.Parameters))
+	}
 	state := refusal{reason: afterCall}.text()
 	if !used.lists || !o.statements.calling() {
-		state = o.state(ctx, used.needs)
+		var readings map[int]reading
+		if n := len(used.types); len(bind.Parameters) == n && len(bind.ParameterFormatCodes) == n {
+			// After an error the server skips the Bind.
+			readings, _ = o.read(ctx, used.changes, bound{used.types, bind.ParameterFormatCodes, bind.Parameters})
+		}
+		state = o.state(ctx, used.needs, readings)
 	}
 	if used.creates {
 		o.makeRoomForSlot(ctx)
 	}
 	if used.calls {
 		o.statements.send(sent{kind: m.Type, calls: true})
-	}
-	// No format, or a single one, stands for all parameters.
-	if formats := bind.ParameterFormatCodes; len(formats) <= 1 {
-		bind.ParameterFormatCodes = slices.Repeat(append(formats, pgproto3.TextFormat)[:1], len(bind.Parameters))
 	}
 	bind.ParameterFormatCodes = append(bind.ParameterFormatCodes, pgproto3.TextFormat, pgproto3.TextFormat)
 	bind.Parameters = append(bind.Parameters, []byte(state), nil)
@@ -261,13 +308,19 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 	if found && m.Type == protocol.MsgParameterStatus {
 		o.backslashQuotes.Store(bytes.HasPrefix(value, []byte("off")))
 	}
-	o.follow(m)
+	if o.follow(m) {
+		return m, false
+	}
+	if m.Type == protocol.MsgErrorResponse {
+		m = o.explainMissing(m)
+	}
 	if !o.active.Load() {
 		return m, true
 	}
 	switch m.Type {
 	case protocol.MsgReadyForQuery:
 		o.failing = false
+		o.gets.settle(true)
 		o.rights.forget()
 	case protocol.MsgParameterStatus:
 		return m, true
@@ -298,21 +351,31 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 	return m, !o.failing
 }
 
-// follow learns from a response what has become of the prepared statements.
-func (o *Overlay) follow(m protocol.Message) {
+// follow learns from a response what has become of the prepared statements. hidden says that it answers a statement
+// of the relay's.
+func (o *Overlay) follow(m protocol.Message) (hidden bool) {
+	if o.statements.takeHidden(m) {
+		return true
+	}
 	switch m.Type {
+	case protocol.MsgErrorResponse:
+		o.prefixed.Store(false)
+		o.statements.fail()
 	case msgParseComplete:
 		o.statements.complete(protocol.MsgParse)
 	case msgCloseComplete:
 		o.statements.complete(protocol.MsgClose)
+		return o.statements.takeHidden(m)
 	case protocol.MsgReadyForQuery:
 		o.statements.ready()
 	case protocol.MsgCommandComplete:
 		if string(m.Body) == "DEALLOCATE ALL\x00" || string(m.Body) == "DISCARD ALL\x00" {
 			o.statements.deallocateAll()
 		}
+		return o.prefixed.Swap(false)
 	default:
 	}
+	return false
 }
 
 func errorMessage(err error) protocol.Message {

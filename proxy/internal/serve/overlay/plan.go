@@ -29,6 +29,8 @@ type findings struct {
 	// references are the functions and relations that the SQL names, and definitions those that it creates.
 	references  []object
 	definitions []definition
+	// changes are the calls that can get or peek at the changes of a slot in the relay.
+	changes []changesCall
 }
 
 // plan says what becomes of one Query's or Parse's text.
@@ -51,6 +53,8 @@ type rewriter struct {
 	dialer *upstream.Dialer
 	// physical says that the relay serves physical slots, and prepared that the text comes from a Parse message.
 	physical, prepared bool
+	// mayRead says that hidden statements can run ahead of the present statement.
+	mayRead bool
 	// used is what the present statement has needed so far.
 	used usage
 	// unlisted says that the present statement reads the slots in a way that shows only the upstream's.
@@ -81,6 +85,7 @@ func (r *rewriter) plan() *plan {
 		if r.unlisted && r.used.calls {
 			r.refuse(inForm, "pg_get_replication_slots")
 		}
+		r.mayRead = false // A later statement may depend on what this one does.
 		p.slots, p.senders = p.slots || r.used.slots, p.senders || r.used.senders
 		p.activity, p.signals = p.activity || r.used.activity, p.signals || r.used.signals
 		p.lists, p.calls = p.lists || r.used.lists, p.calls || r.used.calls

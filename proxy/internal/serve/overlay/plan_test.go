@@ -15,7 +15,7 @@ func planner(tb testing.TB) func(sql string, standardStrings bool) *plan {
 	}
 	return func(sql string, standardStrings bool) *plan {
 		tokens, _ := protocol.LexSQL(sql, standardStrings)
-		return (&rewriter{sql: sql, tokens: tokens, dialer: dialer, physical: true}).plan()
+		return (&rewriter{sql: sql, tokens: tokens, dialer: dialer, physical: true, mayRead: true}).plan()
 	}
 }
 
@@ -45,6 +45,8 @@ func FuzzPlan(f *testing.F) {
 		"CREATE TEMP TABLE x AS " +
 			"SELECT * FROM pg_logical_slot_peek_changes(upto_lsn => NULL, slot_name => 's', upto_nchanges => 1) WITH DATA",
 		"SELECT pg_terminate_backend(pid, timeout => 5) FROM pg_stat_activity, pg_cancel_backend(1)",
+		"SELECT * FROM pg_logical_slot_get_binary_changes($1, NULL, 1, VARIADIC ARRAY['a', $2]) WITH ORDINALITY c, " +
+			"(SELECT pg_logical_slot_peek_changes('s', '0/1'::pg_catalog.pg_lsn, NULL, 'a', 'b')) d",
 		"CREATE FUNCTION s.f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END; " +
 			"DELETE FROM t USING pg_replication_slots",
 	} {

@@ -18,6 +18,9 @@ const (
 // prepared is a rewritten statement.
 type prepared struct {
 	usage
+	// changes are its calls that can read from the relay, and types those of the client's parameters.
+	changes []changesCall
+	types   []uint32
 	// deallocated says that the client has sent a DEALLOCATE for it, which may have failed.
 	deallocated bool
 }
@@ -32,6 +35,8 @@ type sent struct {
 	statement *prepared
 	// calls says that the message leads to a call of a slot function.
 	calls bool
+	// hidden is set on the Close that begins a hidden statement.
+	hidden *hidden
 }
 
 func (s sent) endsBatch() bool { return s.kind == protocol.MsgSync || s.kind == protocol.MsgQuery }
@@ -43,6 +48,10 @@ type statements struct {
 	mu         sync.Mutex
 	rewritten  map[string]*prepared
 	unanswered []sent
+	// failed says that the server has reported an error in the batch that it is answering.
+	failed bool
+	// running is the hidden statement that the server is answering, or nil. Only Response uses it.
+	running *hidden
 }
 
 func (s *statements) send(m sent) {
@@ -72,6 +81,8 @@ func (s *statements) complete(kind protocol.MessageType) {
 		return
 	}
 	switch m := s.unanswered[i]; {
+	case m.hidden != nil:
+		s.running = m.hidden
 	case m.statement != nil:
 		s.rewritten[m.name] = m.statement
 	case m.named:
@@ -84,12 +95,12 @@ func (s *statements) complete(kind protocol.MessageType) {
 func (s *statements) ready() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unanswered = s.unanswered[slices.IndexFunc(s.unanswered, sent.endsBatch)+1:]
+	s.unanswered, s.failed = s.unanswered[slices.IndexFunc(s.unanswered, sent.endsBatch)+1:], false
 }
 
-// find returns the usage of the statement that a Bind of this name would execute if it were sent now. rewritten is
+// find returns the statement that a Bind of this name would execute if it were sent now. rewritten is
 // false if that statement is not a rewritten one.
-func (s *statements) find(name string) (_ usage, rewritten bool) {
+func (s *statements) find(name string) (_ prepared, rewritten bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	statement := s.rewritten[name]
@@ -107,9 +118,9 @@ func (s *statements) find(name string) (_ usage, rewritten bool) {
 		}
 	}
 	if statement == nil {
-		return usage{}, false
+		return prepared{}, false
 	}
-	return statement.usage, true
+	return *statement, true
 }
 
 // calling reports whether a call of a slot function has been sent and may not have run yet.

@@ -2,6 +2,7 @@ package overlay
 
 import (
 	"encoding/hex"
+	"encoding/json"
 	"regexp"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -23,6 +24,8 @@ const (
 	tooManyPrepared reason = "prepared"
 	changesOfRelays reason = "changes"
 	changesOfOwn    reason = "own"
+	superseded      reason = "superseded"
+	failed          reason = "failed" // The subject is an error, as JSON.
 )
 
 // refusal is a reason with its subject. The zero value means that nothing is refused.
@@ -41,6 +44,12 @@ func (r reason) prefix() string { return "walrelay_refuses_" + string(r) + "_" }
 // text encodes the refusal as one word. That is neither a number nor JSON, so a cast to either fails and quotes it.
 func (r refusal) text() string {
 	return r.reason.prefix() + hex.EncodeToString([]byte(r.subject[:min(len(r.subject), maxSubject)]))
+}
+
+// failureText is the text of a refusal that stands for an error.
+func failureText(e *protocol.Error) string {
+	subject, _ := json.Marshal(e) // It has only strings.
+	return failed.prefix() + hex.EncodeToString(subject)
 }
 
 // sql returns a statement that fails with the refusal's text as soon as the server parses it.
@@ -93,9 +102,17 @@ func (r refusal) describe() *protocol.Error {
 			"a session can have at most %d prepared statements that see the relay", maxPrepared).
 			WithHint("Close or deallocate some of them.")
 	case changesOfRelays:
-		return unsupported("cannot get or peek at the changes of replication slot %q, which is in the relay", r.subject).
-			WithHint("Stream from it, read it with walrelay queue list, " +
-				"or put it back on the upstream with walrelay slot release.")
+		return unsupported("cannot get or peek at the changes of replication slot %q in this way", r.subject).
+			WithDetail("The slot is in the relay, which must know the call's arguments before the query runs.").
+			WithHint("On an ordinary connection, send SELECT ... FROM the function as a query of its own, with no column " +
+				"or subquery in the arguments. Or put the slot back on the upstream with walrelay slot release.")
+	case superseded:
+		return unsupported("cannot run a call for a slot's changes after a later one in the same session").
+			WithHint("Fetch from its cursor or portal before the next call, in the same transaction.")
+	case failed:
+		cause := protocol.Errorf(protocol.InternalError, "could not read a slot's changes")
+		_ = json.Unmarshal([]byte(r.subject), cause) // Only a client's own imitation is malformed.
+		return cause
 	case changesOfOwn:
 		return protocol.Errorf(protocol.ObjectInUse, "replication slot name %q belongs to the relay", r.subject)
 	default:

@@ -23,6 +23,8 @@ type state struct {
 	Senders []senderRow                   `json:"senders"`
 	// Processes are the replication sessions.
 	Processes map[uint32]processRow `json:"processes,omitzero"`
+	// Readings are for the calls that get or peek at changes.
+	Readings map[int]reading `json:"readings,omitzero"`
 	// End is where a new physical slot reserves WAL.
 	End protocol.LSN `json:"end"`
 }
@@ -74,8 +76,9 @@ type senderRow struct {
 }
 
 // state returns the needed parts of the relay's state as JSON in ASCII, with only what the client may see.
-func (o *Overlay) state(ctx context.Context, needs needs) string {
+func (o *Overlay) state(ctx context.Context, needs needs, readings map[int]reading) string {
 	s := state{Slots: map[protocol.SlotName]slotRow{}, Senders: []senderRow{}, End: o.relay.Cluster.Identity().Flushed}
+	s.Readings = readings
 	if needs.slots {
 		for _, info := range o.relay.Slots.List() {
 			if !info.Phase.Tombstone() {
@@ -89,7 +92,7 @@ func (o *Overlay) state(ctx context.Context, needs needs) string {
 		rights, _ := o.rights.get(ctx) // If the upstream cannot be asked, the role has no rights.
 		standIns := o.relay.StandIns.Statuses()
 		for _, stream := range o.relay.Slots.Streams() {
-			if !stream.Tunnelled { // The upstream shows those itself.
+			if !stream.Tunnelled && !stream.Client.Ordinary() { // The upstream shows tunnelled streams itself.
 				row := o.senderRow(stream, rights.statistics)
 				row.StandIn = standIns[stream.Client.ID].PID
 				s.Senders = append(s.Senders, row)

@@ -7,6 +7,10 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/walrelay/walrelay/protocol"
 )
 
 const (
@@ -55,7 +59,7 @@ type use int
 const (
 	harmless use = iota
 	// readsChanges is code that gets or peeks at a slot's changes. That works for a slot on the upstream, and the server
-	// itself fails it for a slot in the relay.
+	// itself fails it for a slot in the relay: see explainMissing.
 	readsChanges
 	usesSlots
 )
@@ -298,4 +302,22 @@ func (d *databaseCode) expire() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.readAt = time.Time{}
+}
+
+// quotedSlot finds a slot's name in a message of any language.
+var quotedSlot = regexp.MustCompile(`["«»「] ?([a-z0-9_]{1,63}) ?["«»」]`)
+
+// explainMissing replaces the server's error for an unknown slot if the relay has that slot. Stored code that gets or
+// peeks at changes meets this error, and its client would take the slot for dropped.
+func (o *Overlay) explainMissing(m protocol.Message) protocol.Message {
+	var e pgproto3.ErrorResponse
+	if e.Decode(m.Body) != nil || e.Code != string(protocol.UndefinedObject) || e.Routine != "ReplicationSlotAcquire" {
+		return m
+	}
+	if name := quotedSlot.FindStringSubmatch(e.Message); name != nil && o.mayHave(protocol.SlotName(name[1])) {
+		return errorMessage(protocol.Errorf(protocol.FeatureNotSupported,
+			"stored code cannot use replication slot %q, which is in the relay", name[1]).
+			WithHint("Call the slot function in a plain SELECT, or put the slot back with walrelay slot release."))
+	}
+	return m
 }

@@ -34,13 +34,14 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
 	"github.com/walrelay/walrelay/spool/wal"
 )
 
 // firstID is above any real process ID. A session's ID shows in pg_stat_replication, and
-// pg_terminate_backend must not hit one of the upstream's processes by it. The IDs go on from a random one, so that they
-// do not meet those of an earlier run, or of another relay in a cascade.
+// pg_terminate_backend must not hit one of the upstream's processes by it. The IDs go on from a random one, so that
+// they do not meet those of an earlier run, or of another relay in a cascade.
 const firstID = 1_000_000_000
 
 var (
@@ -208,6 +209,9 @@ func (srv *Server) cancel(ctx context.Context, request protocol.CancelRequest) {
 // interrupt cancels the session's command, if it has one. It is safe for concurrent use.
 func (s *session) interrupt(ctx context.Context) {
 	forwarded := s.tunnel.Cancel(ctx)
+	if s.target.Mode == upstream.Ordinary {
+		s.overlay.Cancel()
+	}
 	if forwarded {
 		return
 	}

@@ -47,9 +47,11 @@ type session struct {
 	// peer is set if the client has identified itself as a relay.
 	peer upstream.Peer
 	// dialer has the client's rights, and none of its settings.
-	dialer    *upstream.Dialer
-	login     auth.Request
-	tunnel    tunnel.Tunnel
+	dialer *upstream.Dialer
+	login  auth.Request
+	tunnel tunnel.Tunnel
+	// overlay is nil for physical replication.
+	overlay   *overlay.Overlay
 	cancelKey string
 
 	// begun is the state in which a replication client's upstream session begins, as of the last Auth.Confirm.
@@ -154,6 +156,7 @@ func (s *session) run(ctx context.Context) (err error) {
 		return err
 	}
 	if s.target.Mode == upstream.Ordinary {
+		defer s.overlay.Close()
 		return s.tunnel.Pipe(ctx)
 	}
 	for {

@@ -13,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -25,7 +26,7 @@ func (s *session) describe(ctx context.Context) (auth.Session, error) {
 		}
 		return s.withoutUpstream(), s.report(s.begun.Parameters)
 	}
-	rows, err := s.tunnel.Query(ctx, auth.SessionQuery)
+	rows, err := s.queryOwn(ctx, auth.SessionQuery)
 	if err != nil {
 		return auth.Session{}, err
 	}
@@ -42,7 +43,11 @@ func (s *session) describe(ctx context.Context) (auth.Session, error) {
 
 // confirmAgain renews begun. It keeps the old value if the upstream neither describes the session nor refuses it.
 func (s *session) confirmAgain(ctx context.Context) error {
-	fresh, err := s.Auth.Confirm(ctx, s.login)
+	confirm := s.Auth.Confirm
+	if s.target.Mode == upstream.Ordinary { // Such a login must leave no verdict, which would count for replication.
+		confirm = s.Auth.Preview
+	}
+	fresh, err := confirm(ctx, s.login)
 	if err == nil && (fresh.Settings != nil || s.begun.Settings == nil) {
 		s.begun = fresh
 	}

@@ -77,9 +77,10 @@ func (s *session) start(ctx context.Context) error {
 	s.conn.SetLimit(maxMessage)
 	if s.target.Mode != upstream.Physical {
 		s.conn.SetLimit(protocol.MaxMessageSize)
-		s.tunnel.Filter = overlay.New(s.Overlay, &s.storedCode, overlay.Session{
-			Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters,
+		s.overlay = overlay.New(s.Overlay, &s.storedCode, overlay.Session{
+			Client: &s.client, Dialer: s.dialer, Target: s.target, Parameters: s.parameters, Attach: s.attachForSQL,
 		})
+		s.tunnel.Filter = s.overlay
 	}
 	return s.greet(pid, keyLen)
 }

@@ -36,7 +36,9 @@ func (e RefusedError) Error() string { return e.Refusal.Message }
 
 // Filter may change the messages that pass. Its two methods run at the same time.
 type Filter interface {
-	Request(ctx context.Context, m protocol.Message) protocol.Message
+	// Request may send messages of its own ahead of the client's, and wait for Response to get their answers. ahead is nil
+	// unless the whole session is forwarded.
+	Request(ctx context.Context, m protocol.Message, ahead func(messages []byte) error) protocol.Message
 	Response(ctx context.Context, m protocol.Message) (_ protocol.Message, keep bool)
 }
 
@@ -121,7 +123,7 @@ func (t *Tunnel) Forward(ctx context.Context, command string) error {
 	}
 	query := protocol.Message{Type: protocol.MsgQuery, Body: append([]byte(command), 0)}
 	if t.Filter != nil {
-		query = t.Filter.Request(ctx, query)
+		query = t.Filter.Request(ctx, query, nil)
 	}
 	err = send(ctx, conn, query, t.takeCopyData()...)
 	if err == nil {
@@ -261,6 +263,12 @@ func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn, whole 
 	// A failed write is not reported here: copyToClient reads the reason from the upstream.
 	out := batch{to: conn.Conn}
 	defer func() { _ = out.flush() }()
+	ahead := func(messages []byte) error {
+		if err := out.flush(); err != nil {
+			return err
+		}
+		return conn.Write(messages)
+	}
 	for {
 		m, err := t.Client.Next()
 		switch {
@@ -271,7 +279,7 @@ func (t *Tunnel) copyFromClient(ctx context.Context, conn *upstream.Conn, whole 
 			_ = out.add(m)
 			return io.EOF
 		case whole:
-			m = t.Filter.Request(ctx, m)
+			m = t.Filter.Request(ctx, m, ahead)
 		case m.Type != protocol.MsgCopyData && m.Type != protocol.MsgCopyDone && m.Type != protocol.MsgCopyFail:
 			t.Client.Unread()
 			return nil

@@ -158,6 +158,13 @@ func (g *Gate) End() error {
 	return g.commit(g.draft(audit.Actor{}))
 }
 
+// Amend changes the delivery of the running stream. End stores it.
+func (g *Gate) Amend(change func(feedback.Delivery) feedback.Delivery) {
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	g.note(change(g.delivery), g.waiting)
+}
+
 func (g *Gate) note(delivery feedback.Delivery, waiting Waiting) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -1,0 +1,42 @@
+package session
+
+import (
+	"context"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
+)
+
+// attachForSQL gives a slot to a function that gets or peeks at changes, with the key that a stream with those options
+// would have in this session.
+func (s *session) attachForSQL(ctx context.Context, call overlay.Attachment) (*slots.Lease, error) {
+	if err := s.MayServe(); err != nil {
+		return nil, err
+	}
+	if info, _ := s.Slots.Find(call.Slot); info.Logical != nil && info.Logical.Database == s.target.Database {
+		options, err := protocol.ParseOutputOptions(call.Options, s.majorVersion())
+		switch {
+		case err != nil:
+			return nil, err
+		case call.TextFunction != "":
+			return nil, protocol.Errorf(protocol.FeatureNotSupported,
+				`logical decoding output plugin %q produces binary output, `+
+					`but function "%s(name,pg_lsn,integer,text[])" expects textual data`, "pgoutput", call.TextFunction)
+		case options.TwoPhase:
+			return nil, protocol.Errorf(protocol.FeatureNotSupported,
+				"cannot get or peek at the changes of a slot in the relay with two_phase").WithHint("Stream from the slot.")
+		}
+	}
+	lease, _, err := s.attachLogical(ctx, protocol.StartLogical{Slot: call.Slot, Options: call.Options})
+	return lease, err
+}
+
+// queryOwn runs a query of the relay's in the client's upstream session, which must be open.
+func (s *session) queryOwn(ctx context.Context, sql string) ([][]string, error) {
+	if s.target.Mode == upstream.Ordinary {
+		return s.overlay.Query(ctx, sql)
+	}
+	return s.tunnel.Query(ctx, sql)
+}
