@@ -33,7 +33,7 @@ func (c *cluster) cards() []card {
 		c.probeCards(),
 		c.promotionCards(),
 		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
-		[]card{c.adoptionCard(false), c.adoptionCard(true)},
+		[]card{c.adoptionCard(false), c.adoptionCard(true), c.pollCard()},
 		c.keyCards(),
 		[]card{c.abandonedCard()},
 		[]card{c.unusedFeedCard()},
