@@ -41,6 +41,24 @@ type AlterSlot struct {
 	Options []Option
 }
 
+// Check returns PostgreSQL's error for the command's options, which comes before any about the slot.
+func (a AlterSlot) Check() error {
+	seen := map[string]bool{}
+	for _, option := range a.Options {
+		switch {
+		case option.Name != "failover" && option.Name != "two_phase":
+			return Errorf(InternalError, "unrecognized option: %s", option.Name)
+		case seen[option.Name]:
+			return Errorf(SyntaxError, "conflicting or redundant options")
+		}
+		seen[option.Name] = true
+		if _, err := option.Boolean(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // DropSlot is DROP_REPLICATION_SLOT.
 type DropSlot struct {
 	Name SlotName

@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -83,20 +84,26 @@ func ParseOutputOptions(options []Option, major int) (OutputOptions, error) {
 			return o, err
 		}
 	}
-	newest := uint64(min(major-12, 4))
+	newest, server := uint64(min(major-12, 4)), "server only supports"
+	if major < 16 {
+		server = "we only support"
+	}
 	switch {
 	case !seen["proto_version"] && major >= 17:
 		return o, Errorf(InvalidParameterValue, `option "proto_version" missing`)
+	case !seen["publication_names"] && major >= 17:
+		return o, Errorf(InvalidParameterValue, `option "publication_names" missing`)
 	case o.version > newest:
 		return o, Errorf(FeatureNotSupported,
-			"client sent proto_version=%d but server only supports protocol %d or lower", o.version, newest)
+			"client sent proto_version=%d but %s protocol %d or lower", o.version, server, newest)
 	case o.version < 1:
-		return o, Errorf(FeatureNotSupported, "client sent proto_version=0 but server only supports protocol 1 or higher")
-	case o.version < o.needs:
-		return o, Errorf(InvalidParameterValue,
-			"requested proto_version=%d does not support these options, need %d or higher", o.version, o.needs)
+		return o, Errorf(FeatureNotSupported, "client sent proto_version=0 but %s protocol 1 or higher", server)
 	case len(o.Publications) == 0:
-		return o, Errorf(InvalidParameterValue, `option "publication_names" missing`)
+		return o, Errorf(InvalidParameterValue, "publication_names parameter missing")
+	case o.version < o.needs:
+		feature := [...]string{2: "streaming", 3: "two-phase commit", 4: "parallel streaming"}[o.needs]
+		return o, Errorf(InvalidParameterValue,
+			"requested proto_version=%d does not support %s, need %d or higher", o.version, feature, o.needs)
 	}
 	return o, nil
 }
@@ -104,9 +111,7 @@ func ParseOutputOptions(options []Option, major int) (OutputOptions, error) {
 func (o *OutputOptions) set(option Option, major int) (err error) {
 	switch name, value := option.Name, lowerASCII(option.Value); {
 	case name == "proto_version":
-		if o.version, err = strconv.ParseUint(value, 10, 32); err != nil {
-			return Errorf(InvalidParameterValue, "invalid proto_version")
-		}
+		o.version, err = parseVersion(value)
 	case name == "publication_names":
 		o.Publications, err = parseNames(option.Value)
 	case name == "binary":
@@ -118,6 +123,9 @@ func (o *OutputOptions) set(option Option, major int) (err error) {
 	case name == "streaming":
 		var on bool
 		on, err = option.Boolean()
+		if err != nil && major >= 16 {
+			return Errorf(SyntaxError, `streaming requires a Boolean value or "parallel"`)
+		}
 		if on {
 			o.Streaming, o.needs = StreamingOn, max(o.needs, 2)
 		}
@@ -135,6 +143,17 @@ func (o *OutputOptions) set(option Option, major int) (err error) {
 		return Errorf(InternalError, "unrecognized pgoutput option: %s", name)
 	}
 	return err
+}
+
+func parseVersion(text string) (uint64, error) {
+	switch version, err := strconv.ParseUint(text, 10, 64); {
+	case err != nil:
+		return 0, Errorf(InvalidParameterValue, "invalid proto_version")
+	case version > math.MaxUint32:
+		return 0, Errorf(InvalidParameterValue, "proto_version %q out of range", text)
+	default:
+		return version, nil
+	}
 }
 
 // parseNames reads a list of identifiers, in which a bare one may have any character but a comma or a space.

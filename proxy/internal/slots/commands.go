@@ -127,11 +127,9 @@ func (c Commands) Advance(ctx context.Context, client *Client, name protocol.Slo
 	return c.editIdle(ctx, client, name, func(d *Draft) error {
 		switch {
 		case d.Flushed == 0:
-			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q cannot be advanced", name).
-				WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
+			return CannotAdvance(name)
 		case to < d.Flushed:
-			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-				"cannot advance replication slot to %s, minimum is %s", to, d.Flushed)
+			return AdvanceBackwards(to, d.Flushed)
 		case d.Logical != nil:
 			if err := checkNotWithheld(d, to); err != nil {
 				return err
@@ -216,14 +214,11 @@ func checkCopy(source *Draft, asked Copy) error {
 	case source.Phase == feedback.SlotAbsent || source.Phase.Tombstone():
 		return ErrNotHere
 	case asked.Logical != (source.Logical != nil):
-		return protocol.Errorf(protocol.FeatureNotSupported,
-			"cannot copy replication slot %q as a slot of the other type", source.Name)
+		return CopyAsOtherType(source.Name, source.Logical != nil)
 	case source.Flushed == 0:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-			"cannot copy a replication slot that doesn't reserve WAL")
+		return ErrCopyUnreserved
 	case asked.Plugin != "" && asked.Logical && asked.Plugin != source.Logical.Plugin.String():
-		return protocol.Errorf(protocol.FeatureNotSupported,
-			"a copy of a slot in the relay cannot have another output plugin")
+		return ErrCopyOtherPlugin
 	case source.Logical != nil:
 	case source.Flushed < start && source.Parking.Set():
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,

@@ -71,7 +71,7 @@ func (d *Draft) CheckIdle(asker *Client) error {
 	case d.Phase == feedback.SlotAbsent || d.Phase.Tombstone():
 		return ErrNotHere
 	case user != nil:
-		return active(d.Name, user)
+		return InUseError{error: active(d.Name, user), Idle: d.entry.idle.Next()}
 	case d.Invalidated:
 		return Invalidated(d.Name)
 	}

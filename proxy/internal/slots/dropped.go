@@ -28,7 +28,7 @@ type Dropper struct {
 // Dropper returns the client as one who drops a slot.
 func (c *Client) Dropper() Dropper { return Dropper{Client: c, Actor: c.Actor()} }
 
-// InUseError refuses to drop a slot that a client is using.
+// InUseError refuses to use, change or drop a slot that a client is using.
 type InUseError struct {
 	error
 	// Idle is closed once that may have changed.

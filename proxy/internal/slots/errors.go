@@ -60,15 +60,96 @@ func Duplicate(name protocol.SlotName) *protocol.Error {
 }
 
 func active(name protocol.SlotName, user *Client) error {
-	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active for PID %d", name, user.PID()).
-		WithDetail("It is in use by %s.", user)
+	return ActiveFor(name, user.PID()).WithDetail("It is in use by %s.", user)
 }
+
+// ActiveFor is PostgreSQL's error for a slot that another process is using.
+func ActiveFor(name protocol.SlotName, pid uint32) *protocol.Error {
+	return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active for PID %d", name, pid)
+}
+
+// OtherDatabase is PostgreSQL's error for a logical slot of another database than the session's.
+func OtherDatabase(name protocol.SlotName) error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"replication slot %q was not created in this database", name)
+}
+
+// CannotAdvance is PostgreSQL's error for advancing a slot without a position.
+func CannotAdvance(name protocol.SlotName) error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "replication slot %q cannot be advanced", name).
+		WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
+}
+
+// AdvanceBackwards is PostgreSQL's error for advancing a slot to before its position.
+func AdvanceBackwards(to, position protocol.LSN) error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"cannot advance replication slot to %s, minimum is %s", to, position)
+}
+
+// CopyAsOtherType is PostgreSQL's error for copying a slot with the function for the other type. logical is the type of
+// the source. The message has the two types the wrong way round, as PostgreSQL's has.
+func CopyAsOtherType(name protocol.SlotName, logical bool) error {
+	if logical {
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot copy physical replication slot %q as a logical replication slot", name)
+	}
+	return protocol.Errorf(protocol.FeatureNotSupported,
+		"cannot copy logical replication slot %q as a physical replication slot", name)
+}
+
+// ErrCopyUnreserved is PostgreSQL's error for copying a slot without a position.
+var ErrCopyUnreserved error = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+	"cannot copy a replication slot that doesn't reserve WAL")
+
+// ErrCopyOtherPlugin refuses a copy whose backlog no feed has.
+var ErrCopyOtherPlugin error = protocol.Errorf(protocol.FeatureNotSupported,
+	"a copy of a slot in the relay cannot have another output plugin")
 
 // Invalidated is the error for a slot that was evicted.
 func Invalidated(name protocol.SlotName) error {
-	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "can no longer access replication slot %q", name).
+	return invalidatedError{name: name, error: invalidated("can no longer access replication slot %q", name)}
+}
+
+func invalidated(format string, name protocol.SlotName) error {
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, name).
 		WithDetail("It was invalidated when it no longer fitted into the spool.").
 		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
+}
+
+type invalidatedError struct {
+	error
+	name protocol.SlotName
+}
+
+func (e invalidatedError) Unwrap() error { return e.error }
+
+// Access is a way in which a client uses a slot.
+type Access int
+
+// The ways that older versions of PostgreSQL have different errors for. ByStream is a logical stream, and BySQL a get
+// or a peek.
+const (
+	ByStream Access = iota
+	BySQL
+	ByAdvance
+	ByAlter
+)
+
+// Worded returns the error of Invalidated as that version of PostgreSQL words it, since clients tell a lost slot by the
+// words. It returns any other error as it is.
+func Worded(err error, major int, access Access) error {
+	lost, is := errors.AsType[invalidatedError](err)
+	switch {
+	case !is || major >= 18:
+		return err
+	case access == ByAdvance:
+		return invalidated("replication slot %q cannot be advanced", lost.name)
+	case access == ByAlter:
+		return invalidated("cannot alter invalid replication slot %q", lost.name)
+	case access == ByStream && major < 16:
+		return invalidated("cannot read from logical replication slot %q", lost.name)
+	}
+	return invalidated("can no longer get changes from replication slot %q", lost.name)
 }
 
 const ownSlotDetail = "The name belongs to the relay's own slots on the upstream."

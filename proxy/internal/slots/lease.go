@@ -103,7 +103,7 @@ func (t *Table) LeasePhysical(client *Client, start protocol.StartPhysical) (*Le
 		switch d := tx.Slot(start.Slot); {
 		case d.Phase == feedback.SlotAbsent, d.Phase == feedback.SlotDropping:
 			return Missing(d.Name)
-		case d.Logical != nil:
+		case d.Logical != nil && d.entry.user(client) == nil:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"cannot use a logical replication slot for physical replication")
 		case d.Phase == feedback.SlotReleased:

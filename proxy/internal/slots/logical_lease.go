@@ -31,12 +31,13 @@ func (t *Table) LeaseLogical(
 		switch {
 		case d.Phase == feedback.SlotAbsent || d.Phase.Tombstone():
 			return ErrNotHere
+		case d.entry.user(client) != nil:
+			return d.CheckIdle(client)
 		case d.Logical == nil:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"cannot use physical replication slot for logical decoding")
 		case d.Logical.Database != key.Database:
-			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-				"replication slot %q was not created in this database", name)
+			return OtherDatabase(name)
 		case d.Logical.Plugin != key.Plugin: // Another slot had the name when the stream's options were read.
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"replication slot %q has the output plugin %s", name, d.Logical.Plugin)

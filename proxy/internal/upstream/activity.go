@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"fmt"
 	"strconv"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -46,4 +47,14 @@ func (c *Conn) Walsenders() (map[uint32]string, error) {
 		}
 	}
 	return names, err
+}
+
+// ActivePID returns the process that is using a slot, or zero if there is none or the upstream does not say. The name
+// must be valid, and the connection in Logical mode.
+func (c *Conn) ActivePID(name protocol.SlotName) (pid uint32) {
+	result, _ := c.exec(fmt.Sprintf("SELECT active_pid FROM pg_catalog.pg_replication_slots WHERE slot_name = '%s'", name))
+	if len(result) > 0 {
+		_, _ = fmt.Sscan(result[0], &pid) // It may be NULL.
+	}
+	return pid
 }

@@ -58,7 +58,7 @@ func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
 	case original.Plugin != key.Plugin:
 		return slots.Stays(feedback.StayOptions, fmt.Errorf("they are not those of %s", original.Plugin))
 	case original.Active:
-		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active on the upstream", name)
+		return slots.ActiveFor(name, conn.ActivePID(name)).WithDetail("That is a process of the upstream.")
 	case tombstone.Logical != nil && tombstone.Move().StaysUpstream(sightingOf(original)):
 		return slots.Stays(feedback.StayReleased, nil)
 	}

@@ -1,7 +1,6 @@
 package overlay
 
 import (
-	"cmp"
 	"context"
 	"encoding/hex"
 	"encoding/json"
@@ -26,6 +25,9 @@ type call struct {
 	Reserve   bool              `json:"immediately_reserve"`
 	Temporary *bool             `json:"temporary"`
 	Plugin    string            `json:"plugin"`
+	UpToLSN   protocol.LSN      `json:"upto_lsn"`
+	// ActivePID is that of the slot when the query was sent.
+	ActivePID uint32 `json:"active_pid"`
 
 	// PID is the process to signal, and Caller the current_user.
 	PID    uint32 `json:"pid"`
@@ -76,28 +78,9 @@ func (o *Overlay) checkMayUseSlots(ctx context.Context) error {
 	return nil
 }
 
-// worded returns an error as the upstream's version of PostgreSQL words it.
-func (o *Overlay) worded(err error) *protocol.Error { return protocol.Describe(err) }
-
 func (o *Overlay) actOnSlot(ctx context.Context, c call) (err error) {
-	switch c.Verdict {
-	case "ok":
-	case "exists":
-		return protocol.Errorf(protocol.DuplicateObject, "replication slot %q already exists", c.Name+c.To)
-	case "active":
-		if o.relay.Dialer.Owns(c.Name) {
-			return protocol.Errorf(protocol.ObjectInUse, "replication slot name %q belongs to the relay", c.Name)
-		}
-		return protocol.Errorf(protocol.ObjectInUse, "replication slot %q is active", c.Name)
-	case "name":
-		return cmp.Or((c.Name + c.To).Validate(), errors.New("invalid slot name"))
-	case "type":
-		return protocol.Errorf(protocol.FeatureNotSupported,
-			"cannot copy replication slot %q as another type, or for another output plugin", c.From)
-	default:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-			"cannot advance or copy replication slot %q", c.Name+c.From).
-			WithDetail("It is past the requested position, or reserves no WAL.")
+	if c.Verdict != "ok" {
+		return o.slotRefusal(c)
 	}
 	o.hasTemporary = true
 	switch c.Function {

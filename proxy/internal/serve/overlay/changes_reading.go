@@ -85,7 +85,7 @@ func (o *Overlay) read(ctx context.Context, calls []changesCall, with bound) (ma
 		case errors.Is(err, slots.ErrNotHere):
 			continue
 		case err != nil:
-			entry.Chunks, entry.Failure = "{}", failureText(o.worded(err))
+			entry.Chunks, entry.Failure = "{}", failureText(slots.Worded(err, o.relay.Cluster.MajorVersion(), slots.BySQL))
 		}
 		readings[i] = entry
 	}

@@ -59,11 +59,11 @@ func newInRelay(name string) string {
 }
 
 func copyVerdict(slotType string) string {
-	return `CASE ` + inRelay("a.dst_slot_name") +
-		`WHEN s IS NULL THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
+	return `CASE WHEN s IS NULL AND NOT EXISTS (SELECT FROM pg_catalog.pg_replication_slots u ` +
+		`WHERE u.slot_name = a.src_slot_name) THEN NULL WHEN s ->> 'slot_type' <> '` + slotType + `' THEN 'type' ` +
 		`WHEN to_jsonb(a) ->> 'plugin' <> (s ->> 'plugin') THEN 'type' ` +
-		`WHEN ` + position + ` IS NULL THEN 'position' ` +
-		newInRelay("a.dst_slot_name") + `ELSE 'ok' END`
+		`WHEN s IS NOT NULL AND ` + position + ` IS NULL THEN 'position' ` +
+		inRelay("a.dst_slot_name") + `WHEN s IS NULL THEN NULL ` + newInRelay("a.dst_slot_name") + `ELSE 'ok' END`
 }
 
 var functions = map[string]function{
@@ -87,7 +87,10 @@ var functions = map[string]function{
 	},
 	advance: {
 		parameters: []string{"slot_name name", "upto_lsn pg_lsn"}, required: 2,
-		verdict: `CASE ` + usable + `WHEN a.upto_lsn >= ` + position + ` THEN 'ok' ELSE 'position' END`,
+		verdict: `CASE WHEN a.upto_lsn = '0/0' THEN NULL ` + usable +
+			`WHEN (a.upto_lsn >= ` + position + `) IS NOT TRUE THEN 'position' ` +
+			`WHEN (s ->> 'database') <> current_database()::text AND ` +
+			`169999 >= current_setting('server_version_num')::int4 THEN 'database' ELSE 'ok' END`,
 		lsn: `GREATEST(` + position + `, LEAST(a.upto_lsn, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ` +
 			`ELSE pg_current_wal_flush_lsn() END))`, column: "end_lsn",
 	},
@@ -236,7 +239,7 @@ func (r *rewriter) callQuery(called string, f function, arguments []argument) st
 	// The slot functions do nothing if any argument is NULL, and check the rights of the role that SET ROLE chose.
 	query := qualify(fmt.Sprintf(
 		`SELECT %s FROM (SELECT a.*, '%s'::text AS call, CASE WHEN a IS NOT NULL AND `+mayUseSlots+
-			` THEN %s END AS verdict, %s AS lsn, `+
+			` THEN %s END AS verdict, %s AS lsn, s -> 'active_pid' AS active_pid, `+
 			`current_setting('client_min_messages') AS messages FROM (SELECT {arguments} OFFSET 0) a, {state}, `+
 			`jsonb_extract_path(j, 'slots', a.%s::text) s OFFSET 0) d, pg_catalog.%s(%s) r`,
 		result, called, f.verdict, f.lsn, arguments[0].name, called, strings.Join(passed, ", ")))

@@ -47,8 +47,8 @@ func (r refusal) text() string {
 }
 
 // failureText is the text of a refusal that stands for an error.
-func failureText(e *protocol.Error) string {
-	subject, _ := json.Marshal(e) // It has only strings.
+func failureText(err error) string {
+	subject, _ := json.Marshal(protocol.Describe(err)) // It has only strings.
 	return failed.prefix() + hex.EncodeToString(subject)
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
@@ -26,13 +27,15 @@ func (s *session) execute(ctx context.Context, command protocol.Command, text st
 	case protocol.ReadSlot:
 		return s.readSlot(ctx, command.Name, text)
 	case protocol.AlterSlot:
-		return s.alterSlot(ctx, command, text)
+		reply, err = s.alterSlot(ctx, command, text)
+		return reply, slots.Worded(err, s.majorVersion(), slots.ByAlter)
 	case protocol.DropSlot:
 		return s.dropSlot(ctx, command, text)
 	case protocol.StartPhysical:
 		return s.startPhysical(ctx, command, text)
 	case protocol.StartLogical:
-		return s.startLogical(ctx, command, text)
+		reply, err = s.startLogical(ctx, command, text)
+		return reply, slots.Worded(err, s.majorVersion(), slots.ByStream)
 	case protocol.BaseBackup:
 		if s.target.Mode == upstream.Physical {
 			defer s.tunnel.Close()

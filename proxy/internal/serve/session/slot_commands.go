@@ -53,8 +53,25 @@ func (s *session) dropSlot(ctx context.Context, command protocol.DropSlot, text 
 	return s.onSlot(ctx, command.Name, text, "DROP_REPLICATION_SLOT", s.Mover.Drop(ctx, s.client.Dropper(), command))
 }
 
+// alterSlot runs ALTER_REPLICATION_SLOT. Like PostgreSQL, it waits for a slot that is in use.
 func (s *session) alterSlot(ctx context.Context, command protocol.AlterSlot, text string) ([]byte, error) {
-	return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", s.Attacher.Alter(ctx, &s.client, command))
+	if _, here := s.Slots.Find(command.Name); here {
+		if err := command.Check(); err != nil {
+			return nil, err
+		}
+	}
+	for {
+		err := s.Attacher.Alter(ctx, &s.client, command)
+		inUse, is := errors.AsType[slots.InUseError](err)
+		if !is {
+			return s.onSlot(ctx, command.Name, text, "ALTER_REPLICATION_SLOT", err)
+		}
+		select {
+		case <-inUse.Idle:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
 }
 
 // onSlot completes a command on a slot, given the error from running it in the relay. If the relay does not have the
