@@ -123,6 +123,13 @@ func (c Census) Since(publication string) protocol.LSN {
 	return protocol.MaxLSN
 }
 
+// Missing returns those of a feed's publications that did not exist at the last look, if there has been one.
+func (c Census) Missing(publications []string) []string {
+	return slices.DeleteFunc(slices.Clone(publications), func(name string) bool {
+		return c.WholeSince == 0 || c.Since(name) != protocol.MaxLSN
+	})
+}
+
 // Equal reports whether two censuses say the same.
 func (c Census) Equal(other Census) bool {
 	return maps.Equal(c.Publications, other.Publications) && slices.Equal(c.Horizons, other.Horizons) &&

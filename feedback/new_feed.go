@@ -26,6 +26,19 @@ func (r Republishing) DecodesAnywhere(majorVersion int) bool {
 	return len(added) == 0 || len(dropped) == 0 && majorVersion >= 18
 }
 
+// MustExist returns the wanted publications that a change of key is refused without, on a server of that version.
+// PostgreSQL 18 only warns of a missing one. But if that stands in for one that is dropped, its name may be mistyped,
+// and the consumer would confirm its backlog unseen.
+func (r Republishing) MustExist(majorVersion int) []string {
+	switch {
+	case majorVersion < 18:
+		return r.Wants
+	case len(without(r.Has, r.Wants)) == 0:
+		return nil
+	}
+	return without(r.Wants, r.Has)
+}
+
 // ExistedAt reports whether all the wanted publications are known to be older than a position.
 func (r Republishing) ExistedAt(pos protocol.LSN) bool {
 	return !slices.ContainsFunc(r.Wants, func(name string) bool {

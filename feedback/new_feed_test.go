@@ -42,3 +42,20 @@ func TestAPublicationIsDatedByALookOrByItsTransaction(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyPostgreSQL18GoesWithoutAnAddedPublication(t *testing.T) {
+	has := []string{"a", "b"}
+	for _, c := range []struct {
+		major        int
+		wants, needs []string
+	}{
+		{17, []string{"a", "b", "c"}, []string{"a", "b", "c"}},
+		{18, []string{"a", "b", "c"}, nil},
+		{18, []string{"a"}, nil},
+		{18, []string{"a", "c"}, []string{"c"}},
+	} {
+		if got := (Republishing{Has: has, Wants: c.wants}).MustExist(c.major); !slices.Equal(got, c.needs) {
+			t.Errorf("on %d, a change to %v needs %v", c.major, c.wants, got)
+		}
+	}
+}

@@ -23,8 +23,8 @@ const (
 
 // findFeed returns a feed with the key that starts as early as is of use, and no later than the old one ends.
 func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
-	// A mistyped name has no tables, so on PostgreSQL 18 the consumer would confirm its backlog unseen.
-	if err := c.conn.CheckPublications(c.key.Publications); err != nil {
+	change := feedback.Republishing{Has: c.old.Key().Publications, Wants: c.key.Publications}
+	if err := c.conn.CheckPublications(change.MustExist(c.conn.MajorVersion())); err != nil {
 		return nil, err
 	}
 	identity, _, err := c.Streams.Verify(ctx, c.old, c.conn)

@@ -100,6 +100,11 @@ func (ch *Changer) Change(
 	if err != nil {
 		return err
 	}
+	if len(key.Publications) > 0 && c.conn.MajorVersion() >= 18 { // The stream warns of those that do not exist.
+		if err := ch.Streams.Survey(ctx, feed, c.conn); err != nil {
+			return err
+		}
+	}
 	return c.bridgeTo(ctx, feed)
 }
 
