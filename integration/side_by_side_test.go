@@ -144,9 +144,7 @@ func TestSlotCommandsWaitForTheMirror(t *testing.T) {
 		},
 	}
 	if site.Version >= 17 {
-		commands["alter"] = slotCommand{
-			command: "ALTER_REPLICATION_SLOT $slot (FAILOVER true)", effect: harness.SlotQuery("$slot", "failover"),
-		}
+		commands["alter"] = slotCommand{command: "ALTER_REPLICATION_SLOT $slot (FAILOVER true)"}
 	}
 	for name, c := range commands {
 		t.Run(name, func(t *testing.T) {
@@ -177,6 +175,10 @@ func TestSlotCommandsWaitForTheMirror(t *testing.T) {
 			equal(t, "warnings once the mirror is back", warnings()-before, 1)
 			mirror.Run("mirror", "promote")
 			mirror.AwaitState("streaming")
+			if name == "alter" {
+				equal(t, "failover after the promotion", mirror.AwaitSlot("late", "listed", inactive).Failover, true)
+				return
+			}
 			kept, err := w.Login(mirror).Try(about("late", c.effect))
 			w.Must(err)
 			equal(t, "the effect after the promotion", kept, "t")

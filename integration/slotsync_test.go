@@ -178,7 +178,7 @@ func TestNativeSyncThroughTheRelay(t *testing.T) {
 	relay, standby := w.Relay(primary, "--failover-wait-for", "standby"), w.Reserve()
 	relay.Run("slot", "create", "standby")
 	standby.Rebuild(relay, "standby", "hot_standby_feedback = on")
-	w.Subscriber(relay, "s", "failover = true")
+	subscriber := w.Subscriber(relay, "s", "failover = true")
 	relay.AwaitSlot("s", "taken over", owned)
 	standby.Configure("sync_replication_slots = on")
 	w.Until("both are synced and persistent", func() bool {
@@ -188,6 +188,23 @@ func TestNativeSyncThroughTheRelay(t *testing.T) {
 	})
 	primary.Expect(slotNames, "own,walrelay,walrelay_f1")
 	primary.Await(relaySlot("catalog_xmin IS NOT NULL"), "t")
+	equal(t, "the slots with failover", outcome(w.Login(relay), slotNames+" WHERE failover"), "own,walrelay_f1")
+
+	// The relay is gone at the promotion, and the subscriber goes on as docs/failover.md says.
+	subscriber.AwaitEqual(primary)
+	subscriber.Disable("s")
+	primary.Insert(10)
+	standby.AwaitEqual(primary)
+	relay.Kill()
+	primary.Kill()
+	standby.Promote()
+	standby.Insert(10)
+	standby.Exec("SELECT pg_copy_logical_replication_slot('walrelay_f1', 's')")
+	moveSubscription(subscriber, "s", standby)
+	subscriber.Exec("ALTER SUBSCRIPTION s SET (failover = true)")
+	subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
+	subscriber.AwaitEqual(standby)
+	standby.Expect(harness.SlotQuery("s", "failover"), "t")
 }
 
 // TestAPromotionInMidCycleLeavesNoHalfCopy promotes a standby while a copy waits for a transaction on the primary.

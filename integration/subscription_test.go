@@ -114,7 +114,8 @@ func TestLifeOfASubscription(t *testing.T) {
 		subscriber.Exec("ALTER SUBSCRIPTION s SET (failover = true)")
 		failover, err := w.Login(relay).Try("SELECT slot_name FROM pg_replication_slots WHERE failover ORDER BY 1")
 		w.Must(err)
-		equal(t, "failover slots", failover, "s\nwalrelay_f1")
+		equal(t, "failover slots", failover, "walrelay_f1")
+		equal(t, "what the subscriber asked for", relay.AwaitSlot("s", "listed", owned).Failover, true)
 		subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
 	}
 

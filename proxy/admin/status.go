@@ -169,6 +169,8 @@ type Slot struct {
 	Temporary     bool              `json:"temporary"`
 	Active        bool              `json:"active"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
+	// Failover says that the consumer of a logical slot has asked for failover, which its feed's slot then has.
+	Failover bool `json:"failover,omitempty"`
 	Progress
 	Room
 	// Gate is left out if the slot's gate does nothing.

@@ -71,6 +71,7 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		Name: info.Name, Type: slotType(info.Logical != nil), State: admin.SlotState(info.Phase), Temporary: info.Temporary,
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
 		Progress: s.progressOf(info, info.Flushed, info.Replayed, info.Horizon), Note: info.Note,
+		Failover: info.Logical != nil && info.Logical.Failover,
 	}
 	if info.Phase != feedback.SlotAbsent {
 		slot.Room = s.room(info.Slot)

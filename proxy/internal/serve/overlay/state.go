@@ -124,7 +124,9 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 	}
 	if logical := info.Logical; logical != nil {
 		row.Type, row.Plugin, row.Database = "logical", logical.Plugin.String(), logical.Database
-		row.Confirmed, row.Failover, row.Conflicting = info.Flushed, logical.Failover, new(false)
+		row.Confirmed, row.Conflicting = info.Flushed, new(false)
+		// No standby has a copy of the slot. A relay downstream needs to know what its consumer has asked for.
+		row.Failover = logical.Failover && o.client.IsRelay
 	}
 	switch {
 	case info.Invalidated:
