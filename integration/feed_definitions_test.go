@@ -107,9 +107,13 @@ func TestAWideTableSpoolsLessThanIsSent(t *testing.T) {
 		columns = append(columns, fmt.Sprintf("ADD column_%d int", i))
 	}
 	publisher.Exec("ALTER TABLE t " + strings.Join(columns, ", "))
-	relay := w.Relay(publisher)
+	relay := w.NewRelay(publisher, "--upstream-physical", "false")
+	relay.Start()
 	takenOver(w, publisher, relay, "s")
+	before := relay.Written()
 	publisher.Exec("DO $$BEGIN FOR i IN 1..200 LOOP INSERT INTO t DEFAULT VALUES; COMMIT; END LOOP; END$$")
+	relay.AwaitFed(publisher.Flushed())
+	written := relay.Written() - before
 
 	var sent, spooled int64
 	for _, m := range w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(publisher.Insert(1)).Changes {
@@ -124,8 +128,9 @@ func TestAWideTableSpoolsLessThanIsSent(t *testing.T) {
 		w.Must(err)
 		spooled += info.Size()
 	}
-	t.Logf("%d bytes are spooled, and %d sent", spooled, sent)
-	if spooled == 0 || spooled >= sent {
+	t.Logf("%d bytes are spooled, %d written, and %d sent", spooled, written, sent)
+	// Pebble's log takes each row once, uncompressed. A definition in each transaction would be twenty times as much.
+	if spooled == 0 || spooled >= sent || written >= sent*3/2 {
 		t.Fail()
 	}
 }

@@ -59,6 +59,16 @@ func (p *Process) endedChildrenCPU() time.Duration {
 	return time.Duration(user+system) * tick
 }
 
+// Written returns the bytes that a process has passed to write calls, for files and for sockets.
+func (p *Process) Written() (bytes int64) {
+	content, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", p.PID()))
+	p.w.Must(err)
+	_, rest, _ := strings.Cut(string(content), "wchar:")
+	_, err = fmt.Sscan(rest, &bytes)
+	p.w.Must(err)
+	return bytes
+}
+
 // state returns the letter with which ps shows a process's state, or "" if there is no such process.
 func state(pid int) string {
 	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
