@@ -52,6 +52,18 @@ func TestEcosystemWal2jsonFormat2(t *testing.T) {
 		two+`, "actions" 'insert,truncate', "filter-origins" '1', "include-transaction" '0', "include-types" '0'`)
 }
 
+func TestEcosystemWal2jsonInSQL(t *testing.T) {
+	// The last are the options of Supabase Realtime.
+	newPluginScene(t, "wal2json").expectExactInSQL(
+		"", ", 'include-lsn', '1', 'include-xids', '1'", ", 'write-in-chunks', '1'",
+		", 'format-version', '2'", ", 'include-pk', 'true', 'include-transaction', 'false', 'include-timestamp', 'true', "+
+			"'include-type-oids', 'true', 'format-version', '2', 'actions', 'insert,update,delete', 'add-tables', 'public.t'")
+}
+
+func TestEcosystemDecoderbufsInSQL(t *testing.T) {
+	newPluginScene(t, "decoderbufs").expectExactInSQL("")
+}
+
 func TestEcosystemWal2jsonChangesItsFormatBehindAGate(t *testing.T) {
 	const lines = `"format-version" '2', "include-transaction" '0'`
 	s := newPluginScene(t, "wal2json", "--upstream-margin", "1h")

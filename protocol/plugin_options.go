@@ -194,3 +194,16 @@ func (s Selection) PluginAndOptions() string {
 	}
 	return s.Plugin.String() + " with " + strings.Join(list, ", ")
 }
+
+// WritesText reports whether the SQL functions that return text accept the plugin with these options.
+func (p Plugin) WritesText(options []Option) bool {
+	if p == TestDecoding {
+		values, _ := optionValues(p, options) // Invalid options are refused in any case.
+		return values[forceBinary] != on
+	}
+	return p == Wal2json
+}
+
+// WritesAtEnd reports whether the plugin writes an item as one message, which it begins at the item's start. A stream
+// has the LSN at which a message was begun, and the SQL functions the one at which it was finished.
+func (s Selection) WritesAtEnd() bool { return s.Dialect() == wal2jsonDocuments{} }

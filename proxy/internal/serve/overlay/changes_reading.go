@@ -115,7 +115,7 @@ func (o *Overlay) readCall(ctx context.Context, call changesCall, a changesArgum
 		ctx, cancel = context.WithTimeoutCause(ctx, timeout, errTimedOut)
 		defer cancel()
 	}
-	lease, err := o.attachCall(ctx, call, a)
+	lease, omit, err := o.attachCall(ctx, call, a)
 	if err != nil {
 		return interrupted(ctx, err)
 	}
@@ -127,7 +127,8 @@ func (o *Overlay) readCall(ctx context.Context, call changesCall, a changesArgum
 	if err == nil {
 		result, err = o.relay.Sender.ReadRows(ctx, sender.RowsRequest{
 			Router: lease, Gate: lease.Gate(), Call: asked, From: from, End: asked.End(before), Paused: lease.FeedPaused,
-			Row: func(lsn protocol.LSN, xid protocol.XID, data []byte) error { return stage.add(ctx, lsn, xid, data) },
+			Omit: omit,
+			Row:  func(lsn protocol.LSN, xid protocol.XID, data []byte) error { return stage.add(ctx, lsn, xid, data) },
 		})
 	}
 	if err == nil {
@@ -154,13 +155,15 @@ func interrupted(ctx context.Context, err error) error {
 	return err
 }
 
-func (o *Overlay) attachCall(ctx context.Context, call changesCall, a changesArguments) (*slots.Lease, error) {
+func (o *Overlay) attachCall(
+	ctx context.Context, call changesCall, a changesArguments,
+) (_ *slots.Lease, omit protocol.Omissions, err error) {
 	if err := o.checkMayUseSlots(ctx); err != nil {
-		return nil, err
+		return nil, omit, err
 	}
 	options, err := a.options()
 	if err != nil {
-		return nil, err
+		return nil, omit, err
 	}
 	attachment := Attachment{Slot: a.Slot, Options: options}
 	if !call.binary() {

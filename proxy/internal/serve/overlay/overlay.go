@@ -78,7 +78,7 @@ type Overlay struct {
 	// feedSlots finds the name of a feed's upstream slot in any text.
 	feedSlots  *regexp.Regexp
 	statements statements
-	attach     func(context.Context, Attachment) (*slots.Lease, error)
+	attach     func(context.Context, Attachment) (*slots.Lease, protocol.Omissions, error)
 	gets       gets
 	// cancelReading interrupts the latest reading of changes.
 	cancelReading atomic.Pointer[context.CancelCauseFunc]
@@ -112,8 +112,9 @@ type Session struct {
 	Target upstream.Target
 	// Parameters are the session's ParameterStatus values.
 	Parameters map[string]string
-	// Attach gives a slot in the relay to a call that gets or peeks at its changes.
-	Attach func(context.Context, Attachment) (*slots.Lease, error)
+	// Attach gives a slot in the relay to a call that gets or peeks at its changes, and says what the call has not
+	// asked for.
+	Attach func(context.Context, Attachment) (*slots.Lease, protocol.Omissions, error)
 }
 
 // New returns an overlay for a session. All of a relay's overlays share the stored code.

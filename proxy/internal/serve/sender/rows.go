@@ -27,6 +27,8 @@ type RowsRequest struct {
 	Call   feedback.ChangesCall
 	// The rows are those of the items in [From, End).
 	From, End protocol.LSN
+	// Omit is what the caller of an opaque plugin has not asked for.
+	Omit protocol.Omissions
 	// Paused reports whether the slot's feed has stopped for want of room.
 	Paused func() bool
 	// Row is given each row. data is valid until it returns.
@@ -70,6 +72,7 @@ func (s *Sender) ReadRows(ctx context.Context, request RowsRequest) (RowsResult,
 		link: newLink(Consumer{}), router: request.Router, gate: request.Gate, guard: s.guard, pos: request.From,
 		items: newItemWriter(), pool: s.pool, keepAlive: ctx.Err,
 	}
+	st.items.opaque.omit = request.Omit
 	st.loan = st.pool.Join(func() { st.reader.Release() })
 	defer st.loan.Close()
 	st.loan.Resume()
@@ -115,7 +118,7 @@ func (r *rowsReader) next(ctx context.Context) error {
 		r.pos, r.reader = max(r.pos, r.source.Until), nil
 		return nil
 	case head.Position >= r.request.End:
-		r.pos = max(r.pos, head.Position)
+		r.pos, r.done = max(r.pos, head.Before()), true
 		return nil
 	}
 	if moved := r.guard.Changed(); head.Position >= r.pos && head.End > r.limit() {
@@ -134,7 +137,7 @@ func (r *rowsReader) item(ctx context.Context, head queue.Head) error {
 	case err != nil:
 		return r.unlessTrimmed(err)
 	case verdict.Action.Closed():
-		r.pos = max(r.pos, head.Position)
+		r.pos = max(r.pos, head.Before())
 		return r.stopAtGate()
 	case verdict.Action == feedback.Omit:
 		r.reader.Pass()
@@ -193,7 +196,7 @@ func (r *rowsReader) passOn(head queue.Head) error {
 		if m.Start == 0 && (!ended || at < len(out)) {
 			continue
 		}
-		if m.Start == 0 {
+		if m.Start == 0 || r.source.Has.WritesAtEnd() {
 			m.Start = head.End
 		}
 		if err := flush(m.Start); err != nil {

@@ -11,26 +11,37 @@ import (
 
 // attachForSQL gives a slot to a function that gets or peeks at changes, with the key that a stream with those options
 // would have in this session.
-func (s *session) attachForSQL(ctx context.Context, call overlay.Attachment) (*slots.Lease, error) {
+func (s *session) attachForSQL(
+	ctx context.Context, call overlay.Attachment,
+) (_ *slots.Lease, omit protocol.Omissions, err error) {
 	if err := s.MayServe(); err != nil {
-		return nil, err
+		return nil, omit, err
 	}
-	if info, _ := s.Slots.Find(call.Slot); info.Logical != nil && info.Logical.Database == s.target.Database {
-		options, err := protocol.ParseOutputOptions(call.Options, s.majorVersion())
-		switch {
-		case err != nil:
-			return nil, err
-		case call.TextFunction != "":
-			return nil, protocol.Errorf(protocol.FeatureNotSupported,
-				`logical decoding output plugin %q produces binary output, `+
-					`but function "%s(name,pg_lsn,integer,text[])" expects textual data`, "pgoutput", call.TextFunction)
-		case options.TwoPhase:
-			return nil, protocol.Errorf(protocol.FeatureNotSupported,
-				"cannot get or peek at the changes of a slot in the relay with two_phase").WithHint("Stream from the slot.")
-		}
+	info, here := s.Slots.Find(call.Slot)
+	if !here { // A call takes no slot over.
+		return nil, omit, slots.ErrNotHere
 	}
-	lease, _, err := s.attachLogical(ctx, protocol.StartLogical{Slot: call.Slot, Options: call.Options})
-	return lease, err
+	command := protocol.StartLogical{Slot: call.Slot, Options: call.Options}
+	options, invalid := s.readOptions(ctx, command)
+	switch {
+	case invalid != nil, info.Logical == nil, info.Logical.Database != s.target.Database:
+	case call.TextFunction != "" && !options.Plugin.WritesText(call.Options):
+		return nil, omit, protocol.Errorf(protocol.FeatureNotSupported,
+			`logical decoding output plugin %q produces binary output, `+
+				`but function "%s(name,pg_lsn,integer,text[])" expects textual data`, options.Plugin, call.TextFunction)
+	case options.TwoPhase:
+		return nil, omit, protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot get or peek at the changes of a slot in the relay with two_phase").WithHint("Stream from the slot.")
+	}
+	lease, _, err := s.attachLogical(ctx, command, options, invalid)
+	if err != nil {
+		return nil, omit, err
+	}
+	if err := checkHoldRules(lease, options.Plugin); err != nil {
+		lease.Close()
+		return nil, omit, err
+	}
+	return lease, options.omit, nil
 }
 
 // queryOwn runs a query of the relay's in the client's upstream session, which must be open.
