@@ -21,8 +21,8 @@ func WhyNotAdopt(slot ServerSlot) string {
 		return "it is synchronized from another server"
 	case slot.hasUnknownPlugin():
 		return fmt.Sprintf("the relay does not know its output plugin %q", slot.Plugin)
-	case slot.TwoPhase:
-		return "it is two-phase"
+	case slot.isOpaqueTwoPhase():
+		return stayCauses[StayTwoPhase]
 	}
 	return ""
 }

@@ -38,7 +38,7 @@ func TestOnlyAnIdleSlotThatTheRelayCanServeIsAdopted(t *testing.T) {
 		{}: "", {Plugin: "pgoutput"}: "", {Plugin: "wal2json"}: "", {Plugin: "pglogical"}: "pglogical",
 		{Active: true}:      "active",
 		{Invalidated: true}: "invalidated", {Temporary: true}: "temporary", {Synced: true}: "synchronized",
-		{Plugin: "pgoutput", TwoPhase: true}: "two-phase",
+		{Plugin: "wal2json", TwoPhase: true}: "two-phase",
 	} {
 		if got := WhyNotAdopt(slot); !strings.Contains(got, want) || want == "" && got != "" {
 			t.Errorf("%+v: got %q, want %q", slot, got, want)

@@ -21,6 +21,8 @@ type Item struct {
 	Numbering           Numbering
 	// Doubtful says that a salvage may have decoded the item wrongly.
 	Doubtful bool
+	// Phase is set on the items of a prepared transaction. Position and Committed are then those of that step.
+	Phase Phase
 }
 
 // Before returns the position that a consumer may confirm while the item waits, and from which it gets the item.
@@ -179,7 +181,8 @@ func (g Gate) Decide(policy Policy, item Item, skip Skip, tally *Tally, now time
 	if release := g.Release(policy, item); release.After(item.Received) && now.Before(release) {
 		return Verdict{Action: Delayed, Release: release}, g
 	}
-	if skip.Whole {
+	// The consumer gets a skipped PREPARE without its changes, since it is going to get the transaction's end.
+	if skip.Whole && item.Phase == "" {
 		return Verdict{Action: Omit}, g
 	}
 	return Verdict{Action: Send, Skip: skip}, g

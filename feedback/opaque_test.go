@@ -46,7 +46,9 @@ func TestAnAdoptionGuessesNoOptions(t *testing.T) {
 		"after a tunnel":         {AdoptingOpaque{Last: lines}, `with format-version="2"`},
 		"after another plugin's": {AdoptingOpaque{Last: protocol.Selection{Plugin: protocol.TestDecoding}}, "cannot tell"},
 		"none":                   {AdoptingOpaque{Defaults: true, Last: lines}, "with its default options"},
-		"named":                  {AdoptingOpaque{Named: []protocol.Option{{Name: "include-pk"}}, Last: lines}, `with include-pk="true"`},
+		"named": {
+			AdoptingOpaque{Named: []protocol.Option{{Name: "include-pk"}}, Last: lines}, `with include-pk="true"`,
+		},
 	} {
 		c.Plugin = protocol.Wal2json
 		selection, err := c.Selection()

@@ -1,6 +1,7 @@
 package feedback
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -15,6 +16,8 @@ type Leg struct {
 	Until protocol.LSN `json:"until"`
 	// Fit is set if the feed has other publications than the route's last one.
 	Fit *Fit `json:"fit,omitempty"`
+	// From is set if the feed is two-phase and the slot is not. It is the first PREPARE that the leg's commits need.
+	From protocol.LSN `json:"from,omitzero"`
 }
 
 // Route says which feeds a logical slot is served from. It is immutable.
@@ -45,7 +48,7 @@ func (r Route) From(pos protocol.LSN) Route {
 func (r Route) Needs(feed FeedID, pos protocol.LSN) protocol.LSN {
 	for _, leg := range r.From(pos).Legs {
 		if leg.Feed == feed {
-			return pos
+			return min(pos, cmp.Or(leg.From, pos))
 		}
 		pos = leg.Until
 	}

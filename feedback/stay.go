@@ -30,9 +30,12 @@ const (
 	StayPluginRefused StayReason = "plugin_refused"
 	// StayOtherPlugin says that the relay cannot find the transactions among the messages of the slot's plugin.
 	StayOtherPlugin StayReason = "other_plugin"
-	StayTwoPhase    StayReason = "two_phase"
-	StayTemporary   StayReason = "temporary"
-	StayTableCopy   StayReason = "table_copy"
+	// StayTwoPhase is a two-phase slot of another plugin than pgoutput.
+	StayTwoPhase StayReason = "two_phase"
+	// StayPrepared is a two-phase slot of which the relay cannot tell yet which PREPAREs its consumer has had.
+	StayPrepared  StayReason = "prepared"
+	StayTemporary StayReason = "temporary"
+	StayTableCopy StayReason = "table_copy"
 	// StayUnusable is a slot that cannot be copied for a feed, for a cause that has no reason of its own.
 	StayUnusable    StayReason = "unusable"
 	StayTakeOverOff StayReason = "take_over_off"
@@ -52,7 +55,8 @@ var stayCauses = map[StayReason]string{
 	StayOptions:       "no feed can serve its consumer's options",
 	StayPluginRefused: "the relay's role may not use its output plugin",
 	StayOtherPlugin:   "the relay does not know its output plugin",
-	StayTwoPhase:      "it is two-phase",
+	StayTwoPhase:      "it is two-phase, and its output plugin is not pgoutput",
+	StayPrepared:      "it is two-phase, and the upstream does not tell which prepared transactions its consumer has",
 	StayTemporary:     "it is temporary",
 	StayTableCopy:     "it serves a table's initial copy",
 	StayUnusable:      "it is synchronized, invalidated, or has a gate in an upstream relay",
@@ -69,7 +73,8 @@ func (r StayReason) Adoptable() bool {
 // Curable reports whether the reason can go away while the consumer's request stays the same. The relay then keeps
 // trying to take the slot over.
 func (r StayReason) Curable() bool {
-	return r == StayNoLogin || r == StayNoRoom || r == StayNoPublication || r == StayInexact || r == StayUnusable
+	return r == StayNoLogin || r == StayNoRoom || r == StayNoPublication || r == StayInexact || r == StayUnusable ||
+		r == StayPrepared
 }
 
 // Stay is a reason with its particulars.
@@ -77,7 +82,7 @@ type Stay struct {
 	Reason StayReason `json:"reason"`
 	// Detail is the text of the error behind the reason, or the name of the other plugin.
 	Detail string `json:"detail,omitempty"`
-	// Until is set for StayInexact. That reason is gone once the slot has reached it.
+	// Until is set for StayInexact, and may be for StayPrepared. The reason is gone once the slot has reached it.
 	Until protocol.LSN `json:"until,omitzero"`
 }
 
@@ -100,7 +105,7 @@ func (s Stay) Given(slot ServerSlot) Stay {
 		return Stay{Reason: StayTemporary}
 	case slot.hasUnknownPlugin():
 		return Stay{Reason: StayOtherPlugin, Detail: slot.Plugin}
-	case slot.TwoPhase:
+	case slot.isOpaqueTwoPhase():
 		return Stay{Reason: StayTwoPhase}
 	}
 	return s
@@ -110,6 +115,10 @@ func (s Stay) Given(slot ServerSlot) Stay {
 func (s ServerSlot) hasUnknownPlugin() bool {
 	_, known := protocol.PluginNamed(s.Plugin)
 	return s.Plugin != "" && !known
+}
+
+func (s ServerSlot) isOpaqueTwoPhase() bool {
+	return s.TwoPhase && s.Plugin != protocol.Pgoutput.String()
 }
 
 // WorthRetrying reports whether the relay should look if the reason is gone. slot is the upstream's row for the slot,

@@ -36,7 +36,7 @@ func TestASlotsOwnPropertyOutranksAnObstacle(t *testing.T) {
 		{noLogin, ServerSlot{}, noLogin},
 		{noLogin, ServerSlot{Plugin: "pgoutput"}, noLogin},
 		{noLogin, ServerSlot{Plugin: "pglogical"}, Stay{Reason: StayOtherPlugin, Detail: "pglogical"}},
-		{noLogin, ServerSlot{Plugin: "pgoutput", TwoPhase: true}, Stay{Reason: StayTwoPhase}},
+		{noLogin, ServerSlot{Plugin: "wal2json", TwoPhase: true}, Stay{Reason: StayTwoPhase}},
 		{noLogin, ServerSlot{Plugin: "pglogical", Temporary: true}, Stay{Reason: StayTemporary}},
 		{Stay{Reason: StayTableCopy}, ServerSlot{Temporary: true}, Stay{Reason: StayTableCopy}},
 	} {

@@ -174,7 +174,7 @@ func TestARefusedAdoptionLeavesTheSlotAsItIs(t *testing.T) {
 	relay := w.Relay(publisher)
 	relay.Run("slot", "create", "ours")
 	publisher.Exec("SELECT pg_create_logical_replication_slot('decoder', 'test_decoding')")
-	publisher.Exec("SELECT pg_create_logical_replication_slot('prepared', 'pgoutput', false, true)")
+	publisher.Exec("SELECT pg_create_logical_replication_slot('prepared', 'test_decoding', false, true)")
 	logicalSlot(publisher, "s")
 	original(publisher, "last")
 	const positions = "SELECT string_agg(slot_name || restart_lsn, ',' ORDER BY slot_name) FROM pg_replication_slots " +

@@ -244,14 +244,14 @@ func TestAGateIsNeverBypassed(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher, "--config", w.File("relay.toml", "[[slot]]\nname = 'late*'\ndelay = '1h'"))
-	publisher.Exec("SELECT pg_create_logical_replication_slot('late_two_phase', 'pgoutput', false, true), " +
+	publisher.Exec("SELECT pg_create_logical_replication_slot('late_two_phase', 'test_decoding', false, true), " +
 		"pg_create_logical_replication_slot('late', 'pgoutput'), " +
-		"pg_create_logical_replication_slot('plain', 'pgoutput', false, true)")
+		"pg_create_logical_replication_slot('plain', 'test_decoding', false, true)")
 	const start = "START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names 'p')"
 	client := w.ConnectLogical(relay)
 	equal(t, "a slot that only a tunnel could serve", client.Run(start, "late_two_phase"), "ERROR 55000; ready")
 	equal(t, "a missing one", client.Run(start, "late_missing"), "ERROR 42704; ready")
-	client.StartChanges("plain", 0)
+	client.Start("SLOT plain LOGICAL 0/0")
 	contains(t, relay.Refused("slot", "pause", "plain"), "tunnelled")
 	relay.Run("slot", "create", "physical")
 	contains(t, relay.Refused("slot", "set", "physical", "--delay", "1h"), "recovery_min_apply_delay")

@@ -264,7 +264,7 @@ func TestTunnelledSlotsWorkAsTheyDoDirectly(t *testing.T) {
 	for _, c := range []struct{ create, options string }{
 		{"LOGICAL test_decoding", `("stream-changes" '1')`},
 		{"TEMPORARY LOGICAL pgoutput", pgoutput},
-		{"LOGICAL pgoutput TWO_PHASE", pgoutput},
+		{"LOGICAL test_decoding TWO_PHASE", `("include-xids" '1')`},
 	} {
 		if site.Version < 15 && strings.Contains(c.create, "TWO_PHASE") {
 			continue
@@ -304,26 +304,6 @@ func TestSlotIsTunnelledIfThePrimaryHasNoneFree(t *testing.T) {
 	subscriber.AwaitEqual(publisher)
 	equal(t, "state", relay.Status().Slots[0].State, admin.Tunnelled)
 	equal(t, "feeds", len(relay.Status().Feeds), 0)
-}
-
-func TestTwoPhaseSubscriptionGetsWholeTransactions(t *testing.T) {
-	if site.Version < 15 {
-		t.Skip("two_phase came with PostgreSQL 15")
-	}
-	w := newWorld(t)
-	publisher := w.Publisher("max_prepared_transactions = 2")
-	relay := w.Relay(publisher)
-	subscriber := w.Subscriber(relay, "s", "two_phase = true")
-	subscriber.AwaitLog("two_phase has no effect")
-
-	publisher.Exec("BEGIN; INSERT INTO t (v) VALUES ('x'); PREPARE TRANSACTION 'x'")
-	end := publisher.Insert(1)
-	relay.AwaitSlot("s", "past the prepare", func(s admin.Slot) bool { return s.FlushLSN >= end })
-	relay.Kill()
-	publisher.Exec("COMMIT PREPARED 'x'")
-	relay.Start()
-
-	subscriber.AwaitEqual(publisher)
 }
 
 func TestFeedsAreTrimmedAndEndAfterRetain(t *testing.T) {

@@ -28,7 +28,8 @@ func needsVersion(t *testing.T, major int) {
 }
 
 func startStreamed(w *harness.World, e harness.Endpoint, slot string) *harness.Client {
-	return w.ConnectLogical(e).Start("SLOT %s LOGICAL 0/0 (proto_version '2', publication_names 'p', streaming 'on')", slot)
+	return w.ConnectLogical(e).
+		Start("SLOT %s LOGICAL 0/0 (proto_version '2', publication_names 'p', streaming 'on')", slot)
 }
 
 func run(w *harness.World, session *harness.Session, statements ...string) {
@@ -110,7 +111,8 @@ func TestStreamedTransactionsEqualADirectSlotsAndDoNotSpill(t *testing.T) {
 		equal(t, "some transactions were streamed", streamed > 0, c != whole)
 	}
 	lacks(t, relay.Log()+leaf.Log(), "whole transactions", "not streaming")
-	publisher.Await("SELECT stream_txns > 0, spill_txns FROM pg_stat_replication_slots WHERE slot_name = 'walrelay_f1'", "t|0")
+	publisher.Await("SELECT stream_txns > 0, spill_txns FROM pg_stat_replication_slots WHERE slot_name = 'walrelay_f1'",
+		"t|0")
 	w.Until("the stages' files are gone", func() bool {
 		files, _ := filepath.Glob(filepath.Join(relay.Dir, "incoming", "stage-*"))
 		return len(files) == 0
@@ -157,7 +159,8 @@ func TestAParallelWorkerAppliesATransactionWhileItRuns(t *testing.T) {
 	subscriber.AwaitEqual(publisher)
 
 	begin()
-	publisher.Exec("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_replication WHERE application_name = 'walrelay_f1'")
+	publisher.Exec("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_replication " +
+		"WHERE application_name = 'walrelay_f1'")
 	commit()
 	lacks(t, subscriber.Log(), "ERROR")
 

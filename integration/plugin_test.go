@@ -27,17 +27,21 @@ func newPluginScene(t *testing.T, plugin string, flags ...string) *pluginScene {
 	w := newWorld(t)
 	s := &pluginScene{World: w, t: t, plugin: plugin}
 	s.publisher = w.Publisher("max_replication_slots = 60", "max_wal_senders = 40", "timezone = 'Asia/Kolkata'")
-	if s.hasPluginsSetting() {
-		s.publisher.Configure(`output_plugin_libraries = 'pgoutput, "` + plugin + `"'`)
-		s.publisher.Await("SHOW output_plugin_libraries", `pgoutput, "`+plugin+`"`)
-	}
+	allowPlugin(s.publisher, plugin)
 	s.publisher.Exec("SELECT pg_replication_origin_create('elsewhere')")
 	s.relay = w.Relay(s.publisher, flags...)
 	return s
 }
 
-func (s *pluginScene) hasPluginsSetting() bool {
-	return s.publisher.Exec("SELECT count(*) FROM pg_settings WHERE name = 'output_plugin_libraries'") == "1"
+func allowPlugin(publisher *harness.Server, plugin string) {
+	if hasPluginsSetting(publisher) {
+		publisher.Configure(`output_plugin_libraries = 'pgoutput, "` + plugin + `"'`)
+		publisher.Await("SHOW output_plugin_libraries", `pgoutput, "`+plugin+`"`)
+	}
+}
+
+func hasPluginsSetting(publisher *harness.Server) bool {
+	return publisher.Exec("SELECT count(*) FROM pg_settings WHERE name = 'output_plugin_libraries'") == "1"
 }
 
 // create makes a slot and its twin on the publisher.
@@ -431,7 +435,7 @@ func TestOutputPluginLibrariesCountsForEachPlugin(t *testing.T) {
 	s.create("stays")
 	refused := "copy both" // A release without the setting refuses nobody.
 	alter := func(role, libraries string) {
-		if s.hasPluginsSetting() {
+		if hasPluginsSetting(s.publisher) {
 			refused = "ERROR 42501"
 			s.publisher.Exec("ALTER ROLE " + role + " SET output_plugin_libraries = " + libraries)
 		}
@@ -448,7 +452,7 @@ func TestOutputPluginLibrariesCountsForEachPlugin(t *testing.T) {
 		expect(source, slot, "barred", refused)
 		expect(source, slot, "ordinary", "copy both")
 	}
-	if s.hasPluginsSetting() {
+	if hasPluginsSetting(s.publisher) {
 		alter(harness.Role, "pgoutput")
 		c := s.start(s.relay, "stays", 0, `"only-local"`, "user=ordinary")
 		s.relay.AwaitSlot("stays", "tunnelled", staysFor("plugin_refused", true))

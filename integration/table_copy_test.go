@@ -135,8 +135,12 @@ func TestRefreshOfANeighbourLiftsNoHold(t *testing.T) {
 			addTable(publisher, "u")
 			relay := w.Relay(publisher, noMargin)
 			twinSlots(w, publisher, relay, "p")
-			twoPhase := neighbour == "tunnelled"
-			publisher.Exec(fmt.Sprintf("SELECT pg_create_logical_replication_slot('other', 'pgoutput', false, %t)", twoPhase))
+			plugin := "pgoutput"
+			if neighbour == "tunnelled" {
+				plugin = "pgoutput.so" // The relay does not know it by that name.
+				allowPlugin(publisher, plugin)
+			}
+			publisher.Exec(fmt.Sprintf("SELECT pg_create_logical_replication_slot('other', '%s')", plugin))
 			// Its other options keep s off its feed. The restart has the relay forget when it took its publications.
 			stream(w, relay, "other", "p,pu", "binary").Close()
 			relay.Stop()

@@ -1,5 +1,7 @@
 package protocol
 
+import "slices"
+
 // Command is a parsed replication command: one of the types in this file.
 type Command interface{ command() }
 
@@ -30,6 +32,14 @@ type CreateSlot struct {
 	// Plugin and Options apply to a logical slot.
 	Plugin  string
 	Options []Option
+}
+
+// TwoPhase reports whether the slot is to be two-phase.
+func (c CreateSlot) TwoPhase() bool {
+	return slices.ContainsFunc(c.Options, func(option Option) bool {
+		on, _ := option.Boolean()
+		return on && option.Name == "two_phase"
+	})
 }
 
 // ReadSlot is READ_REPLICATION_SLOT.

@@ -65,7 +65,7 @@ func FuzzPublicationNames(f *testing.F) {
 		if err != nil {
 			return
 		}
-		command, err := ParseCommand("START_REPLICATION SLOT s LOGICAL 0/0 " + options.Options())
+		command, err := ParseCommand("START_REPLICATION SLOT s LOGICAL 0/0 " + options.List())
 		if err != nil {
 			t.Fatal(err)
 		}

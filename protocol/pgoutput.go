@@ -46,7 +46,7 @@ type Output struct {
 const truncateHeaderLen = 6
 
 // ParseOutput checks a pgoutput message and reads what places it in the stream. Of a row change or a logical message,
-// the beginning is enough.
+// the beginning is enough. Of a two-phase message it reads only the kind.
 func ParseOutput(data []byte) (Output, error) {
 	if len(data) < 5 {
 		return Output{}, malformed("pgoutput")
@@ -78,7 +78,7 @@ func ParseOutput(data []byte) (Output, error) {
 		valid = int64(len(data)) == truncateHeaderLen+4*int64(binary.BigEndian.Uint32(data[1:]))
 	case OutOrigin, OutType, OutStreamAbort:
 	default:
-		valid = false
+		valid = m.Kind.TwoPhase()
 	}
 	if !valid {
 		return Output{}, malformed(fmt.Sprintf("pgoutput %q", byte(m.Kind)))
@@ -119,9 +119,6 @@ func WithTruncatedRelations(data []byte, relations []RelationID) []byte {
 func NoticeTransaction(xid XID, commit, end LSN, at time.Time, prefix, text string) [][]byte {
 	be := binary.BigEndian
 	message := append(be.AppendUint64([]byte{byte(OutMessage), 1}, uint64(commit)), prefix+"\x00"...)
-	return [][]byte{
-		be.AppendUint32(appendTime(be.AppendUint64([]byte{byte(OutBegin)}, uint64(commit)), at), uint32(xid)),
-		append(be.AppendUint32(message, uint32(len(text))), text...),
-		appendTime(be.AppendUint64(be.AppendUint64([]byte{byte(OutCommit), 0}, uint64(commit)), uint64(end)), at),
-	}
+	first, last := BeginAndCommit(xid, commit, end, at)
+	return [][]byte{first, append(be.AppendUint32(message, uint32(len(text))), text...), last}
 }

@@ -38,18 +38,24 @@ func (s Selection) PublicationNames() string {
 	return strings.Join(names, ",")
 }
 
-// Options returns the option list of START_REPLICATION that asks for the selection as whole transactions.
-func (s Selection) Options() string { return s.StreamedOptions(StreamingOff) }
-
-// StreamedOptions is Options, with large transactions streamed in that way.
-func (s Selection) StreamedOptions(streaming Streaming) string {
+// List returns the option list of START_REPLICATION that asks for the options, in the lowest version that has them.
+func (o OutputOptions) List() string {
+	s := o.Selection
 	if s.Plugin.Opaque() {
 		return s.pluginOptionList()
 	}
-	version := [...]string{
-		StreamingOff: "'1'", StreamingOn: "'2', streaming 'on'", StreamingParallel: "'4', streaming 'parallel'",
-	}[streaming]
-	list := "(proto_version " + version + ", publication_names " + quote(s.PublicationNames(), "'")
+	version, manner := 1, ""
+	if o.Streaming == StreamingOn {
+		version, manner = 2, ", streaming 'on'"
+	}
+	if o.TwoPhase {
+		version, manner = 3, manner+", two_phase 'on'"
+	}
+	if o.Streaming == StreamingParallel {
+		version, manner = 4, manner+", streaming 'parallel'"
+	}
+	list := "(proto_version '" + strconv.Itoa(version) + "'" + manner +
+		", publication_names " + quote(s.PublicationNames(), "'")
 	if s.Binary {
 		list += ", binary 'true'"
 	}

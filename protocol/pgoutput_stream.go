@@ -9,9 +9,10 @@ import (
 // The messages around a streamed transaction, which is sent in blocks while it runs. Within a block, every message but
 // Origin has the xid of its subtransaction after its kind.
 const (
-	OutStreamStart  OutputKind = 'S'
-	OutStreamStop   OutputKind = 'E'
-	OutStreamCommit OutputKind = 'c'
+	OutStreamStart   OutputKind = 'S'
+	OutStreamStop    OutputKind = 'E'
+	OutStreamCommit  OutputKind = 'c'
+	OutStreamPrepare OutputKind = 'p'
 )
 
 // Streaming is the value of pgoutput's option streaming.
@@ -42,9 +43,16 @@ type StreamControl struct {
 	First bool
 	// SubXID is what a Stream Abort rolls back. For the whole transaction it is XID.
 	SubXID XID
-	// Position and Time are those of a commit, or of an abort if they are known. End is a commit's.
+	// Position and Time are those of a commit or a PREPARE, or of an abort if they are known. An abort has no End.
 	Position, End LSN
 	Time          time.Time
+	// GID is a PREPARE's.
+	GID string
+}
+
+// prepare returns a message with the fields of a Stream Prepare.
+func (m StreamControl) prepare(kind OutputKind) TwoPhaseMessage {
+	return TwoPhaseMessage{Kind: kind, Position: m.Position, End: m.End, Time: m.Time, XID: m.XID, GID: m.GID}
 }
 
 // IsStreamControl reports whether a pgoutput message is one for ParseStreamControl.
@@ -53,7 +61,8 @@ func IsStreamControl(data []byte) bool {
 		return false
 	}
 	kind := OutputKind(data[0])
-	return kind == OutStreamStart || kind == OutStreamStop || kind == OutStreamCommit || kind == OutStreamAbort
+	return kind == OutStreamStart || kind == OutStreamStop || kind == OutStreamCommit || kind == OutStreamAbort ||
+		kind == OutStreamPrepare
 }
 
 // ParseStreamControl decodes such a message.
@@ -66,6 +75,9 @@ func ParseStreamControl(data []byte) (StreamControl, error) {
 	switch {
 	case m.Kind == OutStreamStop:
 		return m, nil
+	case m.Kind == OutStreamPrepare:
+		p, err := ParseTwoPhase(data)
+		return StreamControl{Kind: m.Kind, XID: p.XID, Position: p.Position, End: p.End, Time: p.Time, GID: p.GID}, err
 	case m.Kind == OutStreamStart && len(data) > xidEnd:
 		m.First = data[xidEnd] == 1
 	case m.Kind == OutStreamAbort && len(data) >= streamAbortLen:
@@ -85,6 +97,9 @@ func ParseStreamControl(data []byte) (StreamControl, error) {
 
 // Append encodes the message for a client with that option.
 func (m StreamControl) Append(dst []byte, streaming Streaming) []byte {
+	if m.Kind == OutStreamPrepare {
+		return m.prepare(m.Kind).Append(dst)
+	}
 	dst = append(dst, byte(m.Kind))
 	if m.Kind == OutStreamStop {
 		return dst
@@ -104,10 +119,13 @@ func (m StreamControl) Append(dst []byte, streaming Streaming) []byte {
 	}
 }
 
-// Whole returns the Begin and the Commit message that the transaction of a Stream Commit has if it is not streamed.
-func (m StreamControl) Whole() (begin, commit []byte) {
-	begin = binary.BigEndian.AppendUint32(appendTime(appendLSNs([]byte{byte(OutBegin)}, m.Position), m.Time), uint32(m.XID))
-	return begin, appendTime(appendLSNs([]byte{byte(OutCommit), 0}, m.Position, m.End), m.Time)
+// Whole returns the first and the last message that the transaction of a Stream Commit or a Stream Prepare has if it is
+// not streamed.
+func (m StreamControl) Whole() (begin, end []byte) {
+	if m.Kind == OutStreamPrepare {
+		return m.prepare(OutBeginPrepare).Append(nil), m.prepare(OutPrepare).Append(nil)
+	}
+	return BeginAndCommit(m.XID, m.Position, m.End, m.Time)
 }
 
 // ParseStreamed checks the beginning of a message within a block. It returns the table of a Relation message.
@@ -115,7 +133,8 @@ func ParseStreamed(data []byte) (kind OutputKind, defined RelationID, err error)
 	if len(data) < xidEnd+4 {
 		return 0, 0, malformed("streamed pgoutput")
 	}
-	if kind = OutputKind(data[0]); kind == OutRelation {
+	kind = OutputKind(data[0])
+	if kind == OutRelation {
 		defined = RelationID(binary.BigEndian.Uint32(data[xidEnd:]))
 	}
 	return kind, defined, nil

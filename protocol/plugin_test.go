@@ -43,9 +43,9 @@ func TestPluginOptionsSplitIntoASelectionAndOmissions(t *testing.T) {
 			t.Errorf("%s: %s, %+v, %v", c.list, got, omit, err)
 		}
 		// A relay downstream asks for all that the feed has, and must find the same feed.
-		again, omit, err := pluginOptions(t, c.plugin, selection.Options())
+		again, omit, err := pluginOptions(t, c.plugin, OutputOptions{Selection: selection}.List())
 		if err != nil || !again.Equal(selection) || omit != (Omissions{}) {
-			t.Errorf("%s: %+v, %+v, %v", selection.Options(), again, omit, err)
+			t.Errorf("%s: %+v, %+v, %v", OutputOptions{Selection: selection}.List(), again, omit, err)
 		}
 	}
 }

@@ -69,7 +69,9 @@ func feedTable(feeds []admin.Feed) string {
 // leaves out the settings that they all share.
 func feedOptions(f admin.Feed, alike []admin.Feed) string {
 	var options []string
-	for name, set := range map[string]bool{"binary": f.Binary, "messages": f.Messages, "origin=none": f.Origin == "none"} {
+	for name, set := range map[string]bool{
+		"binary": f.Binary, "messages": f.Messages, "origin=none": f.Origin == "none", "two_phase": f.TwoPhase,
+	} {
 		if set {
 			options = append(options, name)
 		}

@@ -2,6 +2,8 @@ package main
 
 import (
 	"fmt"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -88,6 +90,7 @@ func labels(t admin.Transaction) (text string) {
 			text += "  [" + label + "]"
 		}
 	}
+	add(t.TwoPhase != "", strings.ReplaceAll(t.TwoPhase, "_", " ")+" "+strconv.Quote(t.GID))
 	add(t.State != "waiting", t.State)
 	add(t.Stop, "stop point")
 	add(t.Hold != "", "hold")

@@ -131,7 +131,8 @@ func (l *life) readText(s *subscriber, options string, end protocol.LSN) (got []
 				return nil, err
 			}
 			// Only a backlog beyond the margin may be held.
-			if l.text.over = s == l.relayed && l.margin != 0 && holdCause(l.textSlot()) != ""; l.text.over {
+			l.text.over = s == l.relayed && l.margin != 0 && holdCause(l.textSlot()) != ""
+			if l.text.over {
 				return got[:whole], nil
 			}
 		}

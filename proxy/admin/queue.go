@@ -23,6 +23,10 @@ type Transaction struct {
 	// Plugin is set unless it is pgoutput. The relay then reads no rows and no origin, and CommitLSN is the last byte of
 	// the commit record.
 	Plugin string `json:"plugin,omitempty"`
+	// TwoPhase is prepare, commit_prepared, rollback_prepared or prepare_and_commit for a step of a prepared transaction
+	// in a two-phase slot. CommitLSN and CommitTime are then that step's, and GID is the transaction's name.
+	TwoPhase string `json:"two_phase,omitempty"`
+	GID      string `json:"gid,omitempty"`
 	// State is waiting, sent (the consumer has not said that it is applied) or applied.
 	State string `json:"state"`
 

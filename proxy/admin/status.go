@@ -163,6 +163,8 @@ type Slot struct {
 	Database string    `json:"database,omitempty"`
 	// Plugin is set on a logical slot that is served from feeds.
 	Plugin string `json:"plugin,omitempty"`
+	// TwoPhase says that such a slot is two-phase.
+	TwoPhase bool `json:"two_phase,omitempty"`
 	// Feed is the feed that serves a logical slot. After a change of publications or options, the slot first drains its
 	// earlier feed.
 	Feed          protocol.SlotName `json:"feed,omitempty"`
@@ -264,6 +266,8 @@ type Feed struct {
 	Settings map[string]string `json:"settings,omitempty"`
 	// NoFailover says that the feed does not wait for synchronized_standby_slots, and that no standby copies its slot.
 	NoFailover bool `json:"no_failover,omitempty"`
+	// TwoPhase says that the feed has each prepared transaction at its PREPARE.
+	TwoPhase bool `json:"two_phase,omitempty"`
 
 	// The feed has the transactions that committed in [StartLSN, EndLSN).
 	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`

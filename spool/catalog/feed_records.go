@@ -21,12 +21,28 @@ type FeedKey struct {
 	// NoFailover says that the feed's upstream slot is not for failover, so that it does not wait for the standbys in
 	// synchronized_standby_slots. That decides when the content comes, and not what it is.
 	NoFailover bool `json:"no_failover,omitzero"`
+	// TwoPhaseAt is the position since which the feed is two-phase, or the slot that asks for the key. It is zero if that
+	// is not two-phase.
+	TwoPhaseAt protocol.LSN `json:"two_phase_at,omitzero"`
+}
+
+// Serves reports whether a feed with this key has what a stream with another asks for. See feedback.TwoPhaseAsked.
+func (k FeedKey) Serves(wanted FeedKey) bool {
+	if wanted.TwoPhaseAt != 0 && wanted.TwoPhaseAt < k.TwoPhaseAt {
+		wanted.TwoPhaseAt = k.TwoPhaseAt
+	}
+	return k.Equal(wanted)
+}
+
+// Options returns what a feed with the key asks of its upstream.
+func (k FeedKey) Options(streaming protocol.Streaming) protocol.OutputOptions {
+	return protocol.OutputOptions{Selection: k.Selection, Streaming: streaming, TwoPhase: k.TwoPhaseAt != 0}
 }
 
 // Equal reports whether two keys give the same stream.
 func (k FeedKey) Equal(other FeedKey) bool {
 	return k.Database == other.Database && k.Selection.Equal(other.Selection) &&
-		maps.Equal(k.Settings, other.Settings) && k.NoFailover == other.NoFailover
+		maps.Equal(k.Settings, other.Settings) && k.NoFailover == other.NoFailover && k.TwoPhaseAt == other.TwoPhaseAt
 }
 
 // SamePublications reports whether two keys have the same database, plugin and publications.

@@ -25,6 +25,16 @@ type Subscription struct {
 	Fork     feedback.Fork `json:"fork,omitzero"`
 	// Rewound is the position that the slot was rewound to, until its next stream.
 	Rewound protocol.LSN `json:"rewound,omitzero"`
+	// TwoPhaseAt is the position since which the slot is two-phase, or feedback.TwoPhaseAsked, or zero.
+	TwoPhaseAt protocol.LSN `json:"two_phase_at,omitzero"`
+}
+
+// TwoPhaseSince is TwoPhaseAt, but zero for a slot that is not two-phase until its next stream.
+func (s *Subscription) TwoPhaseSince() protocol.LSN {
+	if s.TwoPhaseAt == feedback.TwoPhaseAsked {
+		return 0
+	}
+	return s.TwoPhaseAt
 }
 
 // Routes returns the present route, and then the spare ones.

@@ -22,9 +22,12 @@
 //
 //	item | kind (1) | flags (1) | position (v) | end - position (v) | position - first LSN (v) |
 //	     | xid (v) | committed, Unix microsecs. (8), with flag 4 |
-//	     | size (v) and name of the origin, with flag 2 | size of the entries (v) | entry ... |
+//	     | size (v) and name of the origin, with flag 2 |
+//	     | size (v) and text of the GID, and the position of a late PREPARE (v), from kind 3 on |
+//	     | size of the entries (v) | entry ... |
 //
-//	kind   1 a committed transaction, 2 a message outside any
+//	kind   1 a committed transaction, 2 a message outside any, 3 a PREPARE with its changes,
+//	       4 COMMIT PREPARED, 5 ROLLBACK PREPARED, 6 a late PREPARE with its changes and its commit
 //	flags  1 it has no changes, 2 it has an origin, 4 it has a commit time
 //
 // A header is written when its item is complete. That suits a plugin whose first message does
@@ -79,7 +82,8 @@
 // # Streamed transactions
 //
 // An open transaction is staged outside the log, in a file under incoming/ that lasts no longer than the upstream's
-// connection. At its commit it is copied into the log as an item like any other. Events tell live readers of its blocks.
+// connection. At its commit it is copied into the log as an item like any other. Events tell live readers of its
+// blocks.
 //
 //	file  | frame | frame | ... |
 //	frame | size (4) | CRC-32C (4) | about 16 KiB of message entries, compressed by MinLZ |
@@ -89,9 +93,6 @@
 // Nothing below is written yet. A reader takes a kind, a flag or a tag that it does not know
 // for damage, so the first release that writes one must also raise FORMAT. No block needs to change then.
 //
-//   - Kinds 3, 4 and 5 are for a prepared transaction, its commit and its rollback, which are
-//     items of their own. Flag 8 is for the fields that they add after the origin:
-//     | size (v) and text of the GID | position - the prepare's position (v) |.
 //   - Tag 5 is for an empty message.
 //
 // # Format 1

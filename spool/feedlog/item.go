@@ -8,7 +8,7 @@ import (
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
 
-// ItemKind says what an item is. The package comment lists the values that are reserved.
+// ItemKind says what an item is.
 type ItemKind byte
 
 // The kinds of items.
@@ -17,6 +17,12 @@ const (
 	ItemTransaction ItemKind = 1
 	// ItemMessage is a logical message that belongs to no transaction.
 	ItemMessage ItemKind = 2
+	// ItemPrepare is a transaction up to its PREPARE. The next two kinds end such a one, and are a single message.
+	ItemPrepare          ItemKind = 3
+	ItemCommitPrepared   ItemKind = 4
+	ItemRollbackPrepared ItemKind = 5
+	// ItemLatePrepare is a transaction that was prepared before its feed was two-phase, together with its commit.
+	ItemLatePrepare ItemKind = 6
 )
 
 // Item is the header of an item: all that is known of it without reading the plugin's messages.
@@ -26,8 +32,8 @@ type Item struct {
 	// than the next item's position.
 	Position, End protocol.LSN
 	// FirstLSN is where the transaction's first record lies. It orders nothing, because transactions overlap.
-	// For an opaque plugin it is a boundary of a WAL record from which a stream begins with this item, which Position is
-	// not.
+	// For an opaque plugin and for a rollback it is a boundary of a WAL record from which a stream begins with this
+	// item, which Position is not.
 	FirstLSN protocol.LSN
 	// XID and Committed are zero for a message outside a transaction.
 	XID       protocol.XID
@@ -37,6 +43,9 @@ type Item struct {
 	// Replicated is set on a transaction that has a replication origin. Origin is its name, in the feed's encoding.
 	Replicated bool
 	Origin     string
+	// GID is a prepared transaction's name. Prepared is the position of the PREPARE in an ItemLatePrepare.
+	GID      string
+	Prepared protocol.LSN
 	// Received is when the item's last byte was spooled. A reader sets it, and a writer ignores it.
 	Received time.Time
 }
@@ -75,6 +84,9 @@ func appendItem(dst []byte, item Item, entries []byte) []byte {
 	if item.Replicated {
 		dst = appendSized(dst, []byte(item.Origin))
 	}
+	if item.Kind >= ItemPrepare {
+		dst = binary.AppendUvarint(appendSized(dst, []byte(item.GID)), uint64(item.Prepared))
+	}
 	return appendSized(dst, entries)
 }
 
@@ -96,6 +108,9 @@ func decodeItem(src []byte) (item Item, entries, rest []byte, err error) {
 	if item.Replicated {
 		item.Origin = string(f.sized())
 	}
+	if item.Kind >= ItemPrepare {
+		item.GID, item.Prepared = string(f.sized()), protocol.LSN(f.uvarint())
+	}
 	entries = f.sized()
 	if f.short || flags&^knownFlags != 0 || !item.valid() || len(entries) == 0 {
 		return Item{}, nil, nil, errDamagedItem
@@ -104,6 +119,6 @@ func decodeItem(src []byte) (item Item, entries, rest []byte, err error) {
 }
 
 func (item Item) valid() bool {
-	known := item.Kind == ItemTransaction || item.Kind == ItemMessage
+	known := item.Kind >= ItemTransaction && item.Kind <= ItemLatePrepare
 	return known && item.Position < item.End && len(item.Origin) <= maxOriginLen
 }

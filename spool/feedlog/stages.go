@@ -14,7 +14,8 @@ import (
 const maxEvents = 1 << 14
 
 // Event is a step of a streamed transaction, for the readers that follow those while they run. It is a block of the
-// stage's messages, or a message that ends a subtransaction or the transaction. A commit that makes an item is no event.
+// stage's messages, or a message that ends a subtransaction or the transaction. A commit that makes an item is no
+// event.
 type Event struct {
 	Stage *Stage
 	// After places the event among the items: it follows those before that position, and precedes the others.
@@ -93,7 +94,8 @@ func (s *Stage) Leave() {
 }
 
 func (all *stages) leaveLocked(s *Stage) {
-	if s.users--; s.users == 0 {
+	s.users--
+	if s.users == 0 {
 		all.removeLocked(s)
 	}
 }
@@ -154,7 +156,8 @@ func (l *Log) Event(from EventID) (e Event, id EventID, found bool) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	id = max(from, all.first)
-	if found = id-all.first < EventID(len(all.events)); found {
+	found = id-all.first < EventID(len(all.events))
+	if found {
 		e = all.events[id-all.first]
 	}
 	return e, id, found

@@ -111,11 +111,12 @@ func (c *Client) Reached() protocol.LSN {
 }
 
 // Kinds returns the type byte of each pgoutput message so far, such as "BRIC" for Begin, Relation, Insert, Commit.
-func (c *Client) Kinds() (kinds string) {
-	for _, m := range c.Changes {
-		kinds += string(m.Data[:1])
+func (c *Client) Kinds() string {
+	kinds := make([]byte, len(c.Changes))
+	for i, m := range c.Changes {
+		kinds[i] = m.Data[0]
 	}
-	return kinds
+	return string(kinds)
 }
 
 // AwaitFeeds waits until the relay has exactly n feeds, all streaming, and returns them.

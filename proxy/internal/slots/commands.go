@@ -113,13 +113,34 @@ func (c Commands) Alter(ctx context.Context, client *Client, command protocol.Al
 				d.Reroute(func(next *catalog.Subscription) { next.Failover = on })
 			case option.Name != "two_phase":
 				return protocol.Errorf(protocol.InternalError, "unrecognized option: %s", option.Name)
-			case on:
-				return protocol.Errorf(protocol.FeatureNotSupported, "a slot in the relay cannot be two-phase").
-					WithHint("Put it back on the upstream with walrelay slot release.")
+			default:
+				if err := alterTwoPhase(d, on); err != nil {
+					return err
+				}
 			}
 		}
 		return nil
 	})
+}
+
+// alterTwoPhase takes effect with the slot's next stream, which changes its key.
+func alterTwoPhase(d *Draft, on bool) error {
+	switch was := d.Logical.TwoPhaseAt != 0; {
+	case on == was:
+	case on && d.Logical.Plugin.Opaque():
+		return protocol.Errorf(protocol.FeatureNotSupported, "a slot of %s in the relay cannot be two-phase", d.Logical.Plugin).
+			WithHint("Put it back on the upstream with walrelay slot release.")
+	case on:
+		d.Reroute(func(next *catalog.Subscription) { next.TwoPhaseAt = feedback.TwoPhaseAsked })
+	// A skip of a prepared transaction goes by the position of its PREPARE, and would miss the commit.
+	case d.Fed() && d.tx.table.infoLocked(d.entry).SkipsAhead():
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot turn two_phase off while replication slot %q has skips ahead of it", d.Name).
+			WithHint("Let the consumer pass them, or unskip them and skip them again afterwards.")
+	default:
+		d.Reroute(func(next *catalog.Subscription) { next.TwoPhaseAt = 0 })
+	}
+	return nil
 }
 
 // Advance moves a slot forward, or returns ErrNotHere.
@@ -198,6 +219,7 @@ func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
 		if asked.Logical {
 			d.Reroute(func(next *catalog.Subscription) {
 				next.Copied = nil // Its consumer may be another.
+				next.TwoPhaseAt = 0
 				next.Failover, next.Gate, next.Restored, next.Rewound = false, catalog.NewGateID(), 0, 0
 			})
 		}

@@ -136,11 +136,11 @@ func TestAdvanceGoesNeitherBackNorPastAPause(t *testing.T) {
 func TestAnAlterWithOneBadOptionChangesNothing(t *testing.T) {
 	r := st.Open(t)
 	r.Add(st.Logical("s", 100, r.AddFeed("p", 100).ID))
-	options := []protocol.Option{{Name: "failover"}, {Name: "two_phase"}}
+	options := []protocol.Option{{Name: "failover"}, {Name: "three_phase"}}
 
 	err := r.Commands.Alter(t.Context(), nil, protocol.AlterSlot{Name: "s", Options: options})
 
-	st.Refused(t, "two-phase", err, protocol.FeatureNotSupported)
+	st.Refused(t, "an unknown option", err, protocol.InternalError)
 	st.Equal(t, "failover", r.Slots.Record("s").Logical.Failover, false)
 }
 

@@ -119,7 +119,7 @@ func (tx *Tx) CheckSpooled(s catalog.Slot) error {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"the feed %q has ended", options.Names.FeedSlot(leg.Feed)).WithHint("Run walrelay feed list.")
 		}
-		if start := tx.Start(leg.Feed); pos < start {
+		if start := tx.Start(leg.Feed); min(pos, cmp.Or(leg.From, pos)) < start {
 			_, end := feed.Range()
 			return OutsideSpool(admin.Point{LSN: pos}, start, end, time.Time{})
 		}

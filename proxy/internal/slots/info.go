@@ -32,9 +32,12 @@ type Info struct {
 func (i Info) Gated() bool { return len(i.Queue.Policy().Hold) > 0 || i.Steered() }
 
 // Steered reports whether a logical slot is delayed, paused or stopped, or has skips ahead of it.
-func (i Info) Steered() bool {
+func (i Info) Steered() bool { return i.Queue.HoldsBack() || i.SkipsAhead() }
+
+// SkipsAhead reports whether a logical slot has skips that its consumer has not passed.
+func (i Info) SkipsAhead() bool {
 	delivery, _ := i.Queue.Progress()
-	return i.Queue.HoldsBack() || i.Queue.SkipsFrom(delivery.Applied(max(i.Flushed, i.Replayed))) > 0
+	return i.Queue.SkipsFrom(delivery.Applied(max(i.Flushed, i.Replayed))) > 0
 }
 
 func (t *Table) infoLocked(e *entry) Info {

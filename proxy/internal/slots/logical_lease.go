@@ -198,6 +198,7 @@ func (l *Lease) Inquiries() (*feeds.Inquiries, error) {
 func sourceOf(set *feeds.Set, s catalog.Slot, pos protocol.LSN, wants catalog.FeedKey) *queue.Source {
 	leg := s.Logical.At(pos)
 	feed := set.Get(leg.Feed)
+	wants.TwoPhaseAt = s.Logical.TwoPhaseAt
 	source := queue.NewSource(feed.Record(), feed.Log(), leg, wants, s.Logical.Copied)
 	source.Failure = set.Get(s.Logical.Feed).Status().Failure
 	return source

@@ -125,6 +125,14 @@ func (m Moves) NoteLeft(seen catalog.Slot, position protocol.LSN) error {
 	})
 }
 
+// NoteTwoPhase records in the tombstone seen since when the upstream's slot is two-phase.
+func (m Moves) NoteTwoPhase(seen catalog.Slot, since protocol.LSN) error {
+	return m.editTombstone(seen, func(d *Draft) error {
+		d.Reroute(func(next *catalog.Subscription) { next.TwoPhaseAt = since })
+		return nil
+	})
+}
+
 // NoteGone removes the tombstone seen, whose slot the upstream no longer has.
 func (m Moves) NoteGone(seen catalog.Slot) error {
 	return m.editTombstone(seen, func(d *Draft) error { return d.Step(feedback.SlotNamesakeGone) })

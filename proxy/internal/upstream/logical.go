@@ -24,11 +24,14 @@ type LogicalSlot struct {
 	// Plugin is zero also for a plugin that no feed can have.
 	Plugin protocol.Plugin
 	// Usable says that it is a permanent slot of this database, with a plugin that a feed can have, and neither
-	// two-phase, synchronized from elsewhere nor invalidated.
+	// synchronized from elsewhere nor invalidated. Only one of pgoutput may be two-phase.
 	Usable    bool
 	Active    bool
 	Failover  bool
 	Confirmed protocol.LSN
+	TwoPhase  bool
+	// TwoPhaseAt is zero if the upstream does not tell, as PostgreSQL before 18.
+	TwoPhaseAt protocol.LSN
 }
 
 // logicalSlotQuery goes through JSON, since not every version has every column.
@@ -62,7 +65,8 @@ func (s LogicalSlot) Row(sql string) []protocol.Field {
 		return protocol.NewField(name, protocol.Text, strconv.FormatBool(value)[:1])
 	}
 	return []protocol.Field{
-		flag("usable", s.Usable && !s.Plugin.Opaque()), flag("active", s.Active), flag("failover", s.Failover),
+		flag("usable", s.Usable && !s.Plugin.Opaque() && !s.TwoPhase),
+		flag("active", s.Active), flag("failover", s.Failover),
 		protocol.NewField("confirmed_flush_lsn", protocol.Text, s.Confirmed.String()),
 	}
 }

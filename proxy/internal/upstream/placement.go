@@ -54,7 +54,7 @@ func ParsePlacement(text string) (p Placement, err error) {
 // Place sends a Placement to a relay, and returns where the slot then stands. The connection must have the settings
 // of the slot's stream. wanted must be in order and not empty; of too many, the first and the latest are sent.
 func (c *Conn) Place(
-	ctx context.Context, slot protocol.SlotName, selection protocol.Selection, wanted []protocol.LSN,
+	ctx context.Context, slot protocol.SlotName, options protocol.OutputOptions, wanted []protocol.LSN,
 ) (protocol.LSN, error) {
 	var positions []string
 	for i, pos := range wanted {
@@ -63,7 +63,7 @@ func (c *Conn) Place(
 		}
 	}
 	result, err := c.execWaiting(ctx, advanceTimeout, fmt.Sprintf("%s%s START_REPLICATION SLOT %s LOGICAL 0/0 %s",
-		placeVerb, strings.Join(positions, ","), slot.Quoted(), selection.Options()))
+		placeVerb, strings.Join(positions, ","), slot.Quoted(), options.List()))
 	switch {
 	case protocol.CodeOf(err) == protocol.SyntaxError: // It has passed the command on to PostgreSQL.
 		return 0, protocol.Errorf(protocol.FeatureNotSupported,

@@ -44,10 +44,8 @@ func (c *Conn) Start(slot protocol.SlotName, pos protocol.LSN, timeline protocol
 }
 
 // StartLogical begins to stream the transactions from pos on. Do not reuse the connection.
-func (c *Conn) StartLogical(
-	slot protocol.SlotName, pos protocol.LSN, selection protocol.Selection, streaming protocol.Streaming,
-) (*Stream, error) {
-	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, selection.StreamedOptions(streaming)))
+func (c *Conn) StartLogical(slot protocol.SlotName, pos protocol.LSN, options protocol.OutputOptions) (*Stream, error) {
+	return c.start(fmt.Sprintf("SLOT %s LOGICAL %s %s", slot.Quoted(), pos, options.List()))
 }
 
 func (c *Conn) start(arguments string) (*Stream, error) {

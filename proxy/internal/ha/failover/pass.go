@@ -56,6 +56,9 @@ func (p *pass) run() (states []admin.SyncedSlot, err error) {
 		if !p.selects(source, p.server) {
 			source = feedback.ServerSlot{}
 		}
+		if p.isFeedSlot(name) { // A feed makes the copy two-phase by itself, and copes with its late PREPAREs.
+			source.TwoPhase = false
+		}
 		if protocol.CodeOf(p.jobs.failure(name)) == protocol.DuplicateObject && kept.Name != "" {
 			p.tenures[name] = feedback.Wanted // Somebody else created the slot first, so it is not the relay's.
 		}

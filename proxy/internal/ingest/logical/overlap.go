@@ -10,6 +10,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 // overlap returns what an upstream slot at confirmed must send again, to show that its server has the feed's history.
@@ -51,7 +52,7 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 		switch {
 		case err != nil:
 			return 0, err
-		case !c.inItem && c.stager.current == nil && positionOf(event) >= c.rest.End:
+		case !c.inItem && c.stager.current == nil && c.isPast(event):
 			c.conn.Unread()
 			return c.rest.Lacks(), nil
 		case event.Keepalive.ReplyRequested:
@@ -63,6 +64,15 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 		}
 	}
 	return c.differs, nil
+}
+
+// isPast reports whether an event between items lies past the overlap. A late PREPARE does not tell where its item
+// lies. If no item is due and it lies within the overlap all the same, the packer refuses it.
+func (c *comparison) isPast(event upstream.Event) bool {
+	if t, err := protocol.ParseTwoPhase(event.WAL.Data); err == nil && !event.IsKeepalive && !event.WAL.Continued {
+		return t.Position >= c.rest.End || t.Position < c.rest.From && c.rest.Lacks() == 0
+	}
+	return positionOf(event) >= c.rest.End
 }
 
 // positionOf returns the position before which an event between items shows that all have been sent, or zero.
@@ -85,6 +95,8 @@ func (c *comparison) whole(m protocol.XLogData) error {
 	switch {
 	case err != nil:
 		return unusable("%v at %s", err, m.Start)
+	case out.Kind.TwoPhase():
+		return c.twoPhase(m)
 	case out.Position != 0:
 		c.inItem = true
 		c.rest, c.differs = c.rest.Take(queue.Fingerprint(out.Position, m.Data))
@@ -92,6 +104,20 @@ func (c *comparison) whole(m protocol.XLogData) error {
 		c.packer.learn(out, m.Data)
 	}
 	c.inItem = c.inItem && out.End == 0
+	return nil
+}
+
+// twoPhase compares an item of a prepared transaction at its last message. That of a late PREPARE is the commit.
+func (c *comparison) twoPhase(m protocol.XLogData) error {
+	t, err := protocol.ParseTwoPhase(m.Data)
+	if err != nil {
+		return unusable("%v at %s", err, m.Start)
+	}
+	c.inItem = t.Kind == protocol.OutBeginPrepare || t.Position < c.rest.From
+	if !c.inItem {
+		c.rest, c.differs = c.rest.Take(
+			queue.FingerprintOf(feedlog.Item{Position: t.Position, XID: t.XID, Committed: t.Time}, nil))
+	}
 	return nil
 }
 

@@ -71,6 +71,9 @@ func (p *packer) add(m protocol.XLogData) error {
 	if out.Kind == protocol.OutStreamAbort {
 		return nil
 	}
+	if out.Kind.TwoPhase() {
+		return p.addTwoPhase(m)
+	}
 	if begins := out.Position != 0; begins == p.open || begins && out.Position < p.End() {
 		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}

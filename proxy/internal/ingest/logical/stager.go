@@ -1,7 +1,6 @@
 package logical
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,6 +41,8 @@ type stager struct {
 	// announce is given the events for live consumers. While it is nil there are none, then or later, of a transaction
 	// that begins.
 	announce func(feedlog.Event) error
+	// Neither are there any of a transaction that began before liveFrom. Consumers may have had its PREPARE.
+	liveFrom protocol.LSN
 
 	writer feedlog.StageWriter
 	open   map[protocol.XID]*staged
@@ -65,6 +66,8 @@ type staged struct {
 	// that this change was a published row's.
 	began        protocol.LSN
 	beganWithRow bool
+	// first is that LSN for good.
+	first protocol.LSN
 	// aborted has its subtransactions that were rolled back.
 	aborted xidSet
 	// hasMessage says that it has a logical message. PostgreSQL does not tell which subtransaction that belongs to.
@@ -89,7 +92,7 @@ func (s *source) newStager(ctx context.Context, conn *upstream.Conn, streaming p
 		log: s.feed.Log(), off: streaming == protocol.StreamingOff, open: map[protocol.XID]*staged{},
 		checkFirst:  origins.atFirstChange,
 		checkCommit: func(m protocol.StreamControl, shown bool) error { return origins.atCommit(ctx, m, shown) },
-		interrupted: func() error { return cmp.Or(context.Cause(ctx), s.Room.Full()) },
+		interrupted: func() error { return errors.Join(context.Cause(ctx), s.Room.Full()) },
 	}
 }
 
@@ -109,6 +112,15 @@ func (s *stager) take(m protocol.XLogData, sink wholeSink) error {
 		return s.control(control, m.Start, sink)
 	case s.current != nil:
 		return s.stage(m)
+	case len(s.open) > 0 && !m.Continued && len(m.Data) > 0 && protocol.OutputKind(m.Data[0]).TwoPhase():
+		// PostgreSQL can stream a transaction that was prepared before the stream's start, and then send just its end.
+		if t, err := protocol.ParseTwoPhase(m.Data); err == nil && s.open[t.XID] != nil {
+			if err := s.control(protocol.StreamControl{
+				Kind: protocol.OutStreamAbort, XID: t.XID, SubXID: t.XID, Time: t.Time,
+			}, 0, sink); err != nil {
+				return err
+			}
+		}
 	}
 	return s.pass(m, sink)
 }
@@ -123,7 +135,7 @@ func (s *stager) control(m protocol.StreamControl, lsn protocol.LSN, sink wholeS
 	case inBlock:
 	case m.Kind == protocol.OutStreamStart && m.First == (txn == nil):
 		return s.start(m.XID, lsn)
-	case m.Kind == protocol.OutStreamCommit && txn != nil:
+	case (m.Kind == protocol.OutStreamCommit || m.Kind == protocol.OutStreamPrepare) && txn != nil:
 		return s.commit(txn, m, lsn, sink)
 	case m.Kind == protocol.OutStreamAbort && txn == nil: // PostgreSQL 18 sends some of those.
 		return nil
@@ -146,7 +158,7 @@ func (s *stager) start(xid protocol.XID, lsn protocol.LSN) error {
 			return fmt.Errorf("%w: %d are open", errCannotStage, maxStages)
 		}
 		s.open[xid] = &staged{
-			Stage: s.log.NewStage(xid), live: s.announce != nil, began: lsn,
+			Stage: s.log.NewStage(xid), live: s.announce != nil && lsn >= s.liveFrom, began: lsn, first: lsn,
 			aborted: xidSet{}, tables: map[protocol.RelationID]*definition{},
 		}
 	}

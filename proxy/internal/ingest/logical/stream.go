@@ -107,7 +107,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	}
 	streaming := s.streaming(conn.MajorVersion())
 	// Never from the slot's own position: after a crash that can be much further back.
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Selection, streaming)
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Options(streaming))
 	if err != nil {
 		return err
 	}
@@ -136,6 +136,9 @@ func (s *source) connectAndStream(ctx context.Context) error {
 			awaited: s.Awaited,
 		}
 		stager.announce = in.announce
+		if s.feed.Key().TwoPhaseAt != 0 {
+			stager.liveFrom = overlap.End
+		}
 		in.warned = true // The comparison may have had a warning.
 		stream.OnNotice = func(notice *protocol.Error) {
 			s.noteWarning(notice)

@@ -41,7 +41,8 @@ func (s *source) afterStaging(ctx context.Context, cause error) error {
 	}
 	s.stagingFailed = true
 	s.log.Info("the feed goes on with whole transactions, until it next reconnects", zap.Error(cause))
-	for s.feed.ItemRoom().Refused && notify.Pause(ctx, itemRoomInterval, nil) { // That refusal counted the stages.
+	for s.feed.ItemRoom().Refused && ctx.Err() == nil { // That refusal counted the stages.
+		notify.Pause(ctx, itemRoomInterval, nil)
 	}
 	return cmp.Or(context.Cause(ctx), errPaused)
 }

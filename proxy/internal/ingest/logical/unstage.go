@@ -8,7 +8,8 @@ import (
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
-// commit passes a streamed transaction on as PostgreSQL would have sent it whole. It would not send one without changes.
+// commit passes a streamed transaction on as PostgreSQL would have sent it whole. It would not send one without
+// changes, unless that is prepared.
 func (s *stager) commit(txn *staged, m protocol.StreamControl, lsn protocol.LSN, sink wholeSink) error {
 	if txn.end != 0 {
 		if err := s.checkCommit(m, txn.beganWithRow); err != nil {
@@ -19,6 +20,12 @@ func (s *stager) commit(txn *staged, m protocol.StreamControl, lsn protocol.LSN,
 	txn.Committing(m.Position)
 	begin, commit := m.Whole()
 	r := &replay{stager: s, txn: txn, sink: sink, begin: begin}
+	if m.Kind == protocol.OutStreamPrepare {
+		if err := s.pass(protocol.XLogData{Start: txn.first, Data: begin}, sink); err != nil {
+			return err
+		}
+		r.begin = nil
+	}
 	newer := txn.tables
 	txn.tables = nil // Its own definitions are not newer ones.
 	if err := r.run(); err != nil {
@@ -86,7 +93,9 @@ func (r *replay) run() error {
 	}
 	defer reader.Close()
 	for reader.More() && err == nil {
-		err = cmp.Or(reader.Next(r.take), r.interrupted())
+		if err = reader.Next(r.take); err == nil {
+			err = r.interrupted()
+		}
 	}
 	return err
 }

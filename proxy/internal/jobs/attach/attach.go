@@ -91,7 +91,7 @@ func (a Attacher) Logical(
 	}
 	defer unlock()
 	if _, here := a.Slots.Find(name); !here {
-		if err := a.Mover.TakeOverLogical(ctx, name, key); err != nil {
+		if err := a.Mover.TakeOverLogical(ctx, name, key, start); err != nil {
 			return nil, err
 		}
 	}

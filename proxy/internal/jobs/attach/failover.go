@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -78,7 +79,7 @@ func (a Attacher) moveToFailoverFeed(ctx context.Context, client *slots.Client, 
 		return nil
 	}
 	key := feed.Key()
-	key.NoFailover = false
+	key.NoFailover, key.TwoPhaseAt = false, record.Logical.TwoPhaseSince()
 	lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
 	if err != nil {
 		return err
@@ -90,6 +91,9 @@ func (a Attacher) moveToFailoverFeed(ctx context.Context, client *slots.Client, 
 // keyFor returns the key that a slot is to have for a stream that asks for one.
 func keyFor(record catalog.Slot, key catalog.FeedKey) catalog.FeedKey {
 	key.NoFailover = key.NoFailover && (record.Logical == nil || !record.Logical.Failover)
+	if record.Logical != nil { // A slot that is two-phase stays so, whatever its streams ask for.
+		key.TwoPhaseAt = cmp.Or(record.Logical.TwoPhaseAt, key.TwoPhaseAt)
+	}
 	return key
 }
 

@@ -139,8 +139,9 @@ func (m *Mover) refuseForward(ctx context.Context, name protocol.SlotName, datab
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"replication slot %q has a delay, a pause, a stop point or a hold rule, but the relay cannot serve it from a feed",
 		name).
-		WithDetail("That takes a permanent slot without two-phase, a plugin and options that the relay knows, " +
-			"publications that exist, a free slot on the upstream, and upstream.take_over.").
+		WithDetail("That takes a permanent slot, a plugin and options that the relay knows, publications that exist, " +
+			"a free slot on the upstream, and upstream.take_over. Before PostgreSQL 18, a two-phase slot must also have " +
+			"been created through the relay, or have no backlog and no prepared transaction.").
 		WithHint("Remove the cause. Or lift all of those, and the stream is forwarded as it comes.")
 }
 

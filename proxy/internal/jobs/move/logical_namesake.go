@@ -83,6 +83,9 @@ func (l logicalNamesakes) handOver(
 	if err := checkLogicalRelease(l.Slots.Describe(record.Name)); err != nil {
 		return feedback.Namesake{}, err
 	}
+	if err := l.alignTwoPhase(ctx, conn, l.Slots.Record(record.Name)); err != nil {
+		return feedback.Namesake{}, err
+	}
 	if err := l.Slots.EndStream(ctx, record.Name, slots.ErrReleased); err != nil {
 		return feedback.Namesake{}, err
 	}

@@ -25,6 +25,8 @@ var errStartsLater = errors.New("the feed starts after the slot's position")
 type takeover struct {
 	name protocol.SlotName
 	key  catalog.FeedKey
+	// start is where the consumer's stream asks to start.
+	start protocol.LSN
 	// adopter is the operator who has asked for the takeover, or nil if none has.
 	adopter *audit.Actor
 	// original is zero until it has been read.
@@ -33,8 +35,13 @@ type takeover struct {
 
 // TakeOverLogical puts the upstream's slot on a feed with that key that covers its position. The original stays as
 // it is. If the slot is to stay on the upstream, it fails with a slots.StaysError. The caller has the slot locked.
-func (m *Mover) TakeOverLogical(ctx context.Context, name protocol.SlotName, key catalog.FeedKey) error {
-	return m.takeOverLogical(ctx, takeover{name: name, key: key})
+//
+// start is where the consumer's stream asks to start, or MaxLSN if there is none. A slot becomes two-phase at once only
+// if that is not past its position. Otherwise it takes a change of key.
+func (m *Mover) TakeOverLogical(
+	ctx context.Context, name protocol.SlotName, key catalog.FeedKey, start protocol.LSN,
+) error {
+	return m.takeOverLogical(ctx, takeover{name: name, key: key, start: start})
 }
 
 func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
@@ -66,6 +73,16 @@ func (m *Mover) takeOverLogical(ctx context.Context, t takeover) error {
 		return err
 	}
 	t.original, t.key.NoFailover = original, key.NoFailover && !original.Failover
+	switch {
+	case original.TwoPhase:
+		if t.key.TwoPhaseAt, err = twoPhaseSince(ctx, conn.Conn, original, tombstone); err != nil {
+			return err
+		}
+	case key.TwoPhaseAt != 0 && t.start <= original.Confirmed:
+		t.key.TwoPhaseAt = original.Confirmed
+	default:
+		t.key.TwoPhaseAt = 0
+	}
 	return m.putOnFeed(ctx, conn.Conn, t)
 }
 
@@ -159,7 +176,7 @@ func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) 
 			Name: name, Flushed: original.Confirmed, Namesake: feedback.Namesake{Position: original.Confirmed},
 			Logical: &catalog.Subscription{
 				Database: feed.Key().Database, Plugin: feed.Key().Plugin, Route: feedback.Route{Feed: feed.ID},
-				Failover: original.Failover, Gate: gate,
+				Failover: original.Failover, Gate: gate, TwoPhaseAt: t.key.TwoPhaseAt,
 			},
 		}, feedback.SlotTakeOver)
 		if err != nil {

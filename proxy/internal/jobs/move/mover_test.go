@@ -70,7 +70,7 @@ func TestADropInMidMoveOutlastsAnOutageAndACrash(t *testing.T) {
 	st.Equal(t, "moves that are due", m.due(), []protocol.SlotName{"s"})
 	st.Equal(t, "slots", len(r.Slots.List()), 0)
 	st.Refused(t, "a second drop", m.Drop(t.Context(), operator, protocol.DropSlot{Name: "s"}), protocol.UndefinedObject)
-	st.Refused(t, "a takeover", m.TakeOverLogical(t.Context(), "s", st.Key("p")), protocol.UndefinedObject)
+	st.Refused(t, "a takeover", m.TakeOverLogical(t.Context(), "s", st.Key("p"), 0), protocol.UndefinedObject)
 }
 
 func TestAClientsDropOfAReleasedSlotGoesOnToTheUpstream(t *testing.T) {

@@ -44,6 +44,10 @@ func (m *Mover) beginRelease(ctx context.Context, info slots.Info) error {
 		return err
 	}
 	seen, err := kind.look(ctx, conn.Conn, info.Name)
+	if conn.Relay() && info.Logical != nil && info.Logical.TwoPhaseAt != 0 {
+		err = protocol.Errorf(protocol.FeatureNotSupported, "cannot release a two-phase slot to another relay").
+			WithDetail("That relay could not tell which prepared transactions the consumer has.")
+	}
 	if err == nil {
 		err = m.recordRelease(ctx, info, seen)
 	}

@@ -94,7 +94,7 @@ func (m *Mover) retry(ctx context.Context, name protocol.SlotName) (acted bool, 
 		client.Terminate(errCanTakeOver)
 		return true, nil
 	case feedback.StayTakeOver:
-		return true, m.TakeOverLogical(ctx, name, key)
+		return true, m.TakeOverLogical(ctx, name, key, protocol.MaxLSN)
 	case feedback.StayGiveUp:
 		return false, m.Moves.ChangeStay(record, catalog.Stay{Stay: feedback.Stay{Reason: feedback.StayDirect}})
 	default:
@@ -122,6 +122,12 @@ func (m *Mover) foresee(
 	}
 	if err := checkPublications(conn.Conn, key); err != nil {
 		return original, err
+	}
+	key.TwoPhaseAt = 0
+	if original.TwoPhase {
+		if key.TwoPhaseAt, err = twoPhaseSince(ctx, conn.Conn, original, m.Slots.Record(name)); err != nil {
+			return original, err
+		}
 	}
 	if healthy := m.Feeds.Healthy(key); len(healthy) > 0 && healthy[0].Cover().Start <= original.Confirmed {
 		return original, nil

@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -106,8 +107,27 @@ func (k *Keeper) successor(
 	}
 	return k.Creator.Create(ctx, pins, conn.Conn, feed.Key(), upkeep.Seed{
 		Slot: feed.Slot, From: record, QuietUntil: record.QuietUntil,
-		Place: func(next *feeds.Feed) (protocol.LSN, error) { return conn.AdvanceLogicalSlot(ctx, next.Slot, begin) },
+		Place: func(next *feeds.Feed) (protocol.LSN, error) {
+			return k.place(ctx, conn.Conn, next, begin, max(begin, end))
+		},
 	})
+}
+
+// place advances a successor's upstream slot to begin. An upstream relay may be able to make it two-phase only from a
+// later position, which must not be past latest.
+func (k *Keeper) place(
+	ctx context.Context, conn *upstream.Conn, next *feeds.Feed, begin, latest protocol.LSN,
+) (protocol.LSN, error) {
+	if conn.Relay() && next.Key().TwoPhaseAt != 0 {
+		placed, err := k.Streams.Place(ctx, next, []protocol.LSN{begin, latest})
+		if err == nil && placed > latest {
+			err = protocol.Errorf(protocol.CannotConnectNow, "the upstream relay cannot decode from %s again", latest)
+		}
+		if !errors.Is(err, upstream.ErrNotInRelay) {
+			return placed, err
+		}
+	}
+	return conn.AdvanceLogicalSlot(ctx, next.Slot, begin)
 }
 
 // comesLevel reports whether a successor gets all that a feed has now. Until then a slot would lose by moving there.

@@ -12,6 +12,9 @@ import (
 // bridgeTo moves the slot to a feed, by way of legs on the feeds that it has if that starts after its position.
 func (c *change) bridgeTo(ctx context.Context, feed *feeds.Feed) error {
 	start := feed.Cover().Start
+	if c.beginsTwoPhase { // The consumer needs every PREPARE that the feed has had.
+		start = feed.Key().TwoPhaseAt
+	}
 	// The old feed has gone on meanwhile, and its upstream slot never passes it. Unless that is another slot.
 	if _, end := c.old.Range(); start > max(end, c.slot.Flushed) {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
@@ -57,7 +60,7 @@ func (c *change) fit(ctx context.Context, route feedback.Route) (feedback.Route,
 		}
 		route.Legs[i].Fit, from = facts.Fit(), leg.Until
 	}
-	return route, nil
+	return route, c.keepPrepares(ctx, route)
 }
 
 // flaws counts what may hold the slot on a route.

@@ -71,7 +71,8 @@ func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
 		c.Copies.AwaitSnapshots(waiting, c.slot.Name)
 		cancel()
 	}
-	return feedback.UsefulStarts(c.slot.Flushed, slices.Concat(c.wanted, c.Copies.Snapshots(c.slot.Name)))
+	return feedback.UsefulStarts(max(c.slot.Flushed, c.key.TwoPhaseAt),
+		slices.Concat(c.wanted, c.Copies.Snapshots(c.slot.Name)))
 }
 
 // earliestSource returns the upstream slot that a new feed's can be copied from and that is furthest back, and its
@@ -125,6 +126,9 @@ func (c *change) place(
 			end, err := c.awaitPresent(ctx, identity)
 			if err != nil {
 				return 0, err
+			}
+			if pos == identity.Flushed && pos <= end { // The upstream's WAL may have ended within a record.
+				end = max(c.old.Boundary(pos), c.slot.Flushed, c.key.TwoPhaseAt)
 			}
 			pos = min(pos, end)
 		}

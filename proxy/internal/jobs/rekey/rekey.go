@@ -56,6 +56,8 @@ type change struct {
 	endTurn func()
 	// waited says that the old feed has had its time to catch up.
 	waited bool
+	// beginsTwoPhase says that the change makes the slot two-phase, no earlier than the key says.
+	beginsTwoPhase bool
 }
 
 // Change moves a slot to a feed with a key. The caller has the slot locked, and has leased it for a stream that has
@@ -81,7 +83,9 @@ func (ch *Changer) Change(
 	if c.old.Serves(key) {
 		return nil
 	}
-	if err := c.useWhatIsSpooled(ctx); !errors.Is(err, errTrimmed) {
+	if key.TwoPhaseAt == feedback.TwoPhaseAsked {
+		c.beginTwoPhase()
+	} else if err := c.useWhatIsSpooled(ctx); !errors.Is(err, errTrimmed) {
 		return err
 	}
 	// Slots that leave one feed together can share a new one. That begins no earlier than the old one's upstream slot.
@@ -135,8 +139,10 @@ func (c *change) useWhatIsSpooled(ctx context.Context) error {
 }
 
 // sharedFeed pins the feed with the key that reaches back furthest, and returns it if it is on the slot's history.
-func (c *change) sharedFeed(ctx context.Context) (*feeds.Feed, error) {
-	feed, err := c.Feeds.PinHealthy(ctx, &c.pins, c.key)
+func (c *change) sharedFeed(ctx context.Context) (feed *feeds.Feed, err error) {
+	if !c.beginsTwoPhase {
+		feed, err = c.Feeds.PinHealthy(ctx, &c.pins, c.key)
+	}
 	if feed == nil || !feed.Continues(c.old) {
 		return nil, err
 	}
@@ -155,6 +161,13 @@ func (c *change) take(ctx context.Context, route feedback.Route) error {
 		d.Reroute(func(next *catalog.Subscription) {
 			left := feedback.Spare{Route: next.Route, Left: d.Flushed, Until: max(end, d.Flushed)}
 			next.Spares, next.Route = next.Spares.With(left, route.Feed), route
+			if c.beginsTwoPhase {
+				next.TwoPhaseAt = c.Feeds.Get(route.Feed).Key().TwoPhaseAt
+			}
+			// There is no way back from such a change, as there is none in PostgreSQL.
+			if c.beginsTwoPhase || c.key.TwoPhaseAt == 0 && c.old.Key().TwoPhaseAt != 0 {
+				next.Spares = nil
+			}
 		})
 		if tx.CheckSpooled(d.Slot) != nil {
 			return errTrimmed

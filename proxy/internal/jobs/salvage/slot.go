@@ -20,7 +20,7 @@ import (
 // first.
 func (j *job) liveFeeds() []*feeds.Feed {
 	live := slices.DeleteFunc(j.Feeds.List(), func(f *feeds.Feed) bool {
-		return !f.Healthy() || !f.Key().SamePublications(j.key)
+		return !f.Healthy() || !f.Key().SamePublications(j.key) || f.Key().TwoPhaseAt != 0
 	})
 	slices.SortStableFunc(live, feeds.ByDrawbacks)
 	return live

@@ -66,13 +66,20 @@ func (c *Creator) Create(
 	if err != nil {
 		return nil, err
 	}
+	if begin < key.TwoPhaseAt {
+		return nil, protocol.Errorf(protocol.CannotConnectNow,
+			"a two-phase feed cannot begin at %s until the slot's feed has come that far", key.TwoPhaseAt)
+	}
+	if key.TwoPhaseAt != 0 {
+		key.TwoPhaseAt = begin // Its first stream starts there, and makes its upstream slot two-phase.
+	}
 	if err := c.Streams.Survey(ctx, f, conn); err != nil {
 		return nil, err
 	}
 	if err := f.CreateLog(begin); err != nil {
 		return nil, err
 	}
-	if err := f.Step(feedback.FeedBegin, func(r *catalog.Feed) { r.Begin = begin }); err != nil {
+	if err := f.Step(feedback.FeedBegin, func(r *catalog.Feed) { r.Begin, r.Key = begin, key }); err != nil {
 		return nil, err
 	}
 	c.Log.Info("created a feed", f.Field(), zap.String("database", key.Database),

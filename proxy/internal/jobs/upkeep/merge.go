@@ -67,8 +67,9 @@ func (k *Keeper) caughtUpSurvivor(ctx context.Context, feed *feeds.Feed) *feeds.
 func (k *Keeper) replacement(survivor, feed *feeds.Feed, needs slots.Needs) feedback.Replacement {
 	start, _ := feed.Range()
 	return feedback.Replacement{
-		Survivor: survivor.Cover(), Continues: survivor.Continues(feed), Ack: k.Ack,
-		Start: start, Needed: needs[feed.ID].Oldest, Restorable: needs[feed.ID].Restorable,
+		Survivor: survivor.Cover(), Ack: k.Ack,
+		Continues: survivor.Continues(feed) && survivor.Key().TwoPhaseAt >= feed.Key().TwoPhaseAt,
+		Start:     start, Needed: needs[feed.ID].Oldest, Restorable: needs[feed.ID].Restorable,
 		RestartsDelay: slices.ContainsFunc(k.Claims.DelayedOn(feed.ID), func(pos protocol.LSN) bool {
 			onSurvivor, onFeed := receivedAt(survivor, pos), receivedAt(feed, pos)
 			return !onFeed.IsZero() && onSurvivor.Sub(onFeed) > mergeSlack

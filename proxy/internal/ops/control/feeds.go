@@ -19,7 +19,7 @@ func describeKey(name protocol.SlotName, key catalog.FeedKey) admin.Feed {
 	feed := admin.Feed{
 		Name: name, Database: key.Database, Publications: key.Publications, Binary: key.Binary, Messages: key.Messages,
 		Origin: "any", Settings: key.Settings, Slots: []protocol.SlotName{}, NoFailover: key.NoFailover,
-		Plugin: key.Plugin.String(), Options: key.PluginOptions,
+		Plugin: key.Plugin.String(), Options: key.PluginOptions, TwoPhase: key.TwoPhaseAt != 0,
 	}
 	if feed.Publications == nil {
 		feed.Publications = []string{}

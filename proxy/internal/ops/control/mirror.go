@@ -76,7 +76,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		end := status.Spool.EndLSN
 		if record.Logical != nil {
 			slot.Database, slot.Feed, end = record.Logical.Database, feedName(record.Logical.Feed), ends[record.Logical.Feed]
-			slot.Plugin = record.Logical.Plugin.String()
+			slot.Plugin, slot.TwoPhase = record.Logical.Plugin.String(), record.Logical.TwoPhaseAt != 0
 		}
 		slot.Progress = progress(record.Flushed, record.Replayed, end, record.Horizon)
 		status.Slots = append(status.Slots, slot)

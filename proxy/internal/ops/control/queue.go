@@ -37,7 +37,8 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 			}
 			skip := r.skipOf(head)
 			summary, err := scanner.Summarize(ctx, skip)
-			if err == nil && (head.Plugin.Opaque() || match.Matches(summary.All)) {
+			// A step of a prepared transaction is sent even if it has no changes.
+			if err == nil && (head.Plugin.Opaque() || head.Phase != "" && match == feedback.Match{} || match.Matches(summary.All)) {
 				listed++
 				err = emit(r.transaction(head, summary, skip))
 			}
@@ -57,6 +58,7 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		ReleaseTime: state.Release(policy, head.Item), Origin: head.Origin, State: string(feedback.Waiting),
 		Tables: []protocol.QualifiedName{}, Changes: describeTally(summary.All), Rows: total(summary.All),
 		Skip: describeSkip(skip), Stop: state.Stop.Position == head.Position, Plugin: string(head.Plugin),
+		TwoPhase: string(head.Phase), GID: head.GID,
 	}
 	seen := map[protocol.QualifiedName]bool{{}: true}
 	for _, c := range summary.All {

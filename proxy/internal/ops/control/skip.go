@@ -112,6 +112,15 @@ func (r *reading) targets(
 		if action == audit.Unskip && request.Through != 0 && r.gate.Skip(head.Position).Empty() {
 			return nil
 		}
+		if head.Phase.Ends() && request.Through != 0 {
+			return nil
+		}
+		if head.Phase.Ends() {
+			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"%s only ends a prepared transaction", audit.Item(head.XID, head.Position)).
+				WithDetail("Without it the transaction would stay prepared on the consumer.").
+				WithHint("Its changes are with its PREPARE, which can be skipped until it is sent.")
+		}
 		t := target{head: head}
 		t.asked = feedback.Skip{Position: head.Position, XID: head.XID, Rows: rows, Numbering: head.Numbering}
 		t.summary, err = scanner.Summarize(ctx, t.asked)

@@ -107,7 +107,7 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	if info.Logical != nil {
 		slot.Database = info.Logical.Database
 		if info.Fed() {
-			slot.Plugin = info.Logical.Plugin.String()
+			slot.Plugin, slot.TwoPhase = info.Logical.Plugin.String(), info.Logical.TwoPhaseAt != 0
 		}
 		if info.Flushed != 0 {
 			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)

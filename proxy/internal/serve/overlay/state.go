@@ -43,6 +43,7 @@ type slotRow struct {
 	Confirmed     protocol.LSN      `json:"confirmed_flush_lsn,omitzero"`
 	WALStatus     string            `json:"wal_status,omitzero"`
 	TwoPhase      bool              `json:"two_phase"`
+	TwoPhaseAt    protocol.LSN      `json:"two_phase_at,omitzero"`
 	InactiveSince time.Time         `json:"inactive_since,omitzero"`
 	Conflicting   *bool             `json:"conflicting,omitzero"`
 	Invalidation  string            `json:"invalidation_reason,omitzero"`
@@ -125,6 +126,7 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 	if logical := info.Logical; logical != nil {
 		row.Type, row.Plugin, row.Database = "logical", logical.Plugin.String(), logical.Database
 		row.Confirmed, row.Conflicting = info.Flushed, new(false)
+		row.TwoPhase, row.TwoPhaseAt = logical.TwoPhaseAt != 0, logical.TwoPhaseSince()
 		// No standby has a copy of the slot. A relay downstream needs to know what its consumer has asked for.
 		row.Failover = logical.Failover && o.client.IsRelay
 	}

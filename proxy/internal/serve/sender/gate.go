@@ -33,6 +33,11 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.V
 	switch {
 	case head.Position < st.pos, head.Unwanted:
 		return feedback.Verdict{Action: feedback.Omit}, nil
+	case head.LacksPrepare:
+		return feedback.Verdict{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"the spool no longer has the changes of the prepared transaction %d, which commits at %s", head.XID, head.Position).
+			WithDetail("They were spooled at its PREPARE, for a two-phase slot.").
+			WithHint("If the consumer has prepared it, commit it there, and advance the slot to %s.", head.End)
 	case head.Empty:
 		return feedback.Verdict{Action: feedback.Send}, nil
 	}

@@ -90,7 +90,7 @@ func (st *logicalStream) sendEvent(e feedlog.Event) error {
 		} else {
 			st.abort(e.Stage)
 		}
-		return nil //nolint:nilerr // The consumer gets the transaction whole.
+		return nil // The consumer gets the transaction whole.
 	}
 	defer reader.Close()
 	st.control(protocol.StreamControl{Kind: protocol.OutStreamStart, XID: e.Stage.XID, First: e.First()}, e.FirstLSN)
@@ -142,9 +142,13 @@ func (st *logicalStream) commitJoined(head queue.Head, verdict feedback.Verdict)
 				st.abort(stage)
 			}
 		case verdict.Action == feedback.Send && verdict.Skip.Empty() && stage.Commit() == head.Position:
-			st.control(protocol.StreamControl{
+			end := protocol.StreamControl{
 				Kind: protocol.OutStreamCommit, XID: head.XID, Position: head.Position, End: head.End, Time: head.Committed,
-			}, head.End)
+			}
+			if head.Phase == feedback.Prepare {
+				end.Kind, end.GID = protocol.OutStreamPrepare, st.reader.GID()
+			}
+			st.control(end, head.End)
 			st.leave(stage)
 			done = true
 		default:

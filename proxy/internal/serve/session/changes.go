@@ -29,9 +29,6 @@ func (s *session) attachForSQL(
 		return nil, omit, protocol.Errorf(protocol.FeatureNotSupported,
 			`logical decoding output plugin %q produces binary output, `+
 				`but function "%s(name,pg_lsn,integer,text[])" expects textual data`, options.Plugin, call.TextFunction)
-	case options.TwoPhase:
-		return nil, omit, protocol.Errorf(protocol.FeatureNotSupported,
-			"cannot get or peek at the changes of a slot in the relay with two_phase").WithHint("Stream from the slot.")
 	}
 	lease, _, err := s.attachLogical(ctx, command, options, invalid)
 	if err != nil {

@@ -122,6 +122,7 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 			return result("SELECT 1", upstream.LogicalSlot{
 				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
 				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed, Plugin: info.Logical.Plugin,
+				TwoPhase: info.Logical.TwoPhaseAt != 0, TwoPhaseAt: info.Logical.TwoPhaseAt,
 			}.Row(text)...), nil
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -42,6 +41,9 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if !command.Temporary {
 		if err := s.Commands.NoteCreated(command.Name, s.target.Database); err != nil {
 			return err
+		}
+		if command.TwoPhase() && s.majorVersion() < 18 {
+			s.Mover.NoteCreatedTwoPhase(ctx, command.Name, s.target.Database)
 		}
 	}
 	return s.Present.AwaitSafe(ctx, s.target.Database)
@@ -130,7 +132,7 @@ func (s *session) place(ctx context.Context, text string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	key := s.feedKey(own, options.Selection)
+	key := s.askedKey(own, options)
 	if err := whyNoFeed(own, key); err != nil {
 		return nil, err
 	}
@@ -169,15 +171,13 @@ func (s *session) attachLogical(
 		return nil, own, invalid
 	case !here && invalid != nil:
 		return nil, own, slots.Stays(feedback.StayOptions, invalid)
-	case !here && options.TwoPhase:
-		return nil, own, slots.Stays(feedback.StayTwoPhase, nil)
 	case invalid != nil && info.Logical != nil:
 		return nil, own, invalid
 	}
 	if own, err = s.describeFor(ctx, options.Plugin); err != nil {
 		return nil, own, err
 	}
-	key := s.feedKey(own, options.Selection)
+	key := s.askedKey(own, options)
 	if err := whyNoFeed(own, key); err != nil {
 		if !here {
 			return nil, own, slots.Stays(feedback.StaySession, err)
@@ -185,15 +185,16 @@ func (s *session) attachLogical(
 		return nil, own, err
 	}
 	lease, err := s.Attacher.Logical(ctx, &s.client, command.Slot, key, command.Start)
-	if err == nil && options.TwoPhase {
-		const warning = "two_phase has no effect on a slot in the relay: prepared transactions are sent when they commit"
-		s.log.Warn(warning, zap.String("slot", string(command.Slot)))
-		// If this fails, so will the stream.
-		_ = s.conn.Send(&pgproto3.NoticeResponse{
-			Severity: "WARNING", SeverityUnlocalized: "WARNING", Code: "01000", Message: warning,
-		})
-	}
 	return lease, own, err
+}
+
+// askedKey returns the key that a stream with those options asks for.
+func (s *session) askedKey(own auth.Session, options asked) catalog.FeedKey {
+	key := s.feedKey(own, options.Selection)
+	if options.TwoPhase {
+		key.TwoPhaseAt = feedback.TwoPhaseAsked
+	}
+	return key
 }
 
 // whyNoFeed returns an error if a session must not be served from a feed with that key.

@@ -27,7 +27,8 @@ func (s *session) readOptions(ctx context.Context, command protocol.StartLogical
 		plugin = info.Logical.Plugin
 	case !here && err != nil && s.Attacher.CheckTakeOver(command.Slot) == nil:
 		var unknown error
-		if plugin, unknown = s.Mover.PluginOf(ctx, command.Slot, s.target.Database); unknown != nil {
+		plugin, unknown = s.Mover.PluginOf(ctx, command.Slot, s.target.Database)
+		if unknown != nil {
 			return asked{}, unknown
 		}
 	}

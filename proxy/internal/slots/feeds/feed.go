@@ -100,14 +100,15 @@ func (f *Feed) Key() catalog.FeedKey { return f.record.Load().Key }
 // Serves reports whether the feed has what a stream with that key asks for.
 func (f *Feed) Serves(key catalog.FeedKey) bool {
 	record := f.record.Load()
-	return record.Key.Equal(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
+	return record.Key.Serves(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
 }
 
 // Boundary returns a position at or before pos from which PostgreSQL sends every item that the feed has at or after
 // pos. An opaque plugin's item lies at the last byte of its commit record, and PostgreSQL leaves it out from the second
-// byte on. So a position that may lie within a record goes back to the end of an item. The caller keeps the log open.
+// byte on. The same holds for a ROLLBACK PREPARED. So a position that may lie within a record goes back to the end of
+// an item. The caller keeps the log open.
 func (f *Feed) Boundary(pos protocol.LSN) protocol.LSN {
-	if pos == 0 || !f.Key().Plugin.Opaque() {
+	if pos == 0 || !f.Key().Plugin.Opaque() && f.Key().TwoPhaseAt == 0 {
 		return pos
 	}
 	return f.Log().Floor(pos)

@@ -10,7 +10,10 @@ func ByDrawbacks(a, b *Feed) int {
 
 // drawbacks has a bit for each thing that could keep a feed from standing in. The worst is the highest.
 func drawbacks(f *Feed) (rank int) {
-	for _, has := range []bool{!f.Healthy(), f.Record().Parked, f.Key().NoOrigin, f.Key().Binary, !f.Key().Messages} {
+	key := f.Key()
+	for _, has := range []bool{
+		!f.Healthy(), f.Record().Parked, key.NoOrigin, key.Binary, key.TwoPhaseAt != 0, !key.Messages,
+	} {
 		rank <<= 1
 		if has {
 			rank++

@@ -6,6 +6,8 @@
 // The tally for hold rules, the search for gaps, and the rows that operators see are built from the same parts, so
 // they cannot disagree with what is sent. Scanner leads a Reader from feed to feed along a slot's route.
 //
+// A two-phase feed has a PREPARE and its end as two items. Reader gives each the feedback.Form that the slot needs.
+//
 // An item's changes are numbered from 1 as the feed has them, whether or not the slot wants them. A TRUNCATE takes a
 // number for each of its tables.
 package queue

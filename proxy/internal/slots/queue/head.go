@@ -23,6 +23,10 @@ type Head struct {
 	// Unwanted says that the consumer no longer asks for such items. Empty marks a
 	// transaction without changes, of which PostgreSQL 14 sends many.
 	Unwanted, Empty bool
+	// GID is set together with Phase.
+	GID string
+	// LacksPrepare marks a commit that the consumer wants whole, and whose changes the spool no longer has.
+	LacksPrepare bool
 }
 
 // Same reports whether two headers stand for the same item, with the same numbers for its changes.
@@ -56,5 +60,8 @@ func (r *Reader) Head() (h Head, found bool, err error) {
 	case item.Replicated:
 		h.Origin, h.Unwanted = s.charset.name(item.Origin), s.Wants.NoOrigin
 	}
-	return h, true, nil
+	if item.Kind >= feedlog.ItemPrepare {
+		h, err = r.headOfPrepared(h, item)
+	}
+	return h, err == nil, err
 }

@@ -24,8 +24,8 @@ func (r *Reader) setOpaque(entry *feedlog.Entry) {
 	r.part = Part{Kind: PartMessage, LSN: entry.LSN, Size: entry.Size, Data: entry.Data}
 }
 
-// FingerprintOf identifies an opaque plugin's item by its header. A logical message outside a transaction goes by the
-// beginning of its text, which is otherwise ignored.
+// FingerprintOf identifies an opaque plugin's item, or one of a prepared transaction, by its header. A logical message
+// outside a transaction goes by the beginning of its text, which is otherwise ignored.
 func FingerprintOf(item feedlog.Item, text []byte) feedback.Fingerprint {
 	if item.XID == 0 {
 		checksum := crc32.ChecksumIEEE(text[:min(len(text), fingerprintBytes)])

@@ -29,7 +29,8 @@ type Reader struct {
 	// row is the number of the open item's latest change.
 	row uint64
 	// missing is how many bytes of a long message are still to come.
-	missing int
+	missing  int
+	twoPhase twoPhase
 
 	// part is the part that Next returned last. The fields after it are storage for what it refers to.
 	part      Part
@@ -51,13 +52,19 @@ func (s *Source) Reader(pos protocol.LSN) (*Reader, error) {
 // Fork returns a second reader at the same place, which must be between items. The fork can read the next item
 // without consuming it for the original, and is valid until the original is used again.
 func (r *Reader) Fork() *Reader {
-	r.fork = &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view}
+	r.fork = &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view, twoPhase: r.twoPhase}
+	if prepare := r.twoPhase.prepare; prepare != nil {
+		r.fork.twoPhase.prepare = prepare.Fork()
+	}
 	return r.fork
 }
 
 // Held returns about how many bytes Release would free.
 func (r *Reader) Held() int {
 	held := r.entries.Held() + r.view.Pinned()
+	if r.twoPhase.prepare != nil {
+		held += r.twoPhase.prepare.Held()
+	}
 	if r.fork != nil {
 		held += r.fork.Held()
 	}
@@ -67,6 +74,7 @@ func (r *Reader) Held() int {
 // Release frees the memory of the reader and of its fork, and makes their last parts invalid. They keep their places.
 func (r *Reader) Release() {
 	r.entries.Release()
+	r.current().Release()
 	r.view, r.part.Data = r.view.Bare(), nil
 	if r.fork != nil {
 		r.fork.Release()
@@ -81,10 +89,13 @@ func (r *Reader) Shorten(size int) {
 	divisible := p.Kind == PartContinuation || r.source.Has.Plugin.Opaque() ||
 		len(p.Changes) == 1 && p.Changes[0].Op != protocol.OpTruncate
 	if rest > 0 && divisible {
-		r.entries.Unread(rest)
+		r.current().Unread(rest)
 		p.Data, r.missing, r.inItem = p.Data[:size], r.missing+rest, true
 	}
 }
+
+// current returns what the entries of the item come from that Head has found.
+func (r *Reader) current() *feedlog.Reader { return cmp.Or(r.twoPhase.prepare, &r.entries) }
 
 // View returns the view that the reader goes by.
 func (r *Reader) View() *feedlog.View { return r.view }
@@ -101,6 +112,9 @@ func (r *Reader) Reached() protocol.LSN { return r.entries.Reached() }
 // Pass goes past what is unread of the item that Head has found, without reading it.
 func (r *Reader) Pass() {
 	r.entries.Skip()
+	if r.twoPhase.item.Kind != 0 {
+		r.leavePrepared()
+	}
 	r.inItem, r.missing, r.fork = false, 0, nil
 }
 
@@ -120,7 +134,7 @@ func (r *Reader) InMessage() bool { return r.missing > 0 && !r.part.Omitted }
 func (r *Reader) Next() (*Part, error) {
 	r.inlineMessages = r.inlineMessages[:0]
 	for {
-		entry, found, err := r.entries.Next(r.view)
+		entry, found, err := r.current().Next(r.view)
 		if !found {
 			return nil, cmp.Or(err, damage.ErrMissing)
 		}
@@ -143,6 +157,9 @@ func (r *Reader) Next() (*Part, error) {
 		}
 		if m.Kind != protocol.OutType && m.Kind != protocol.OutRelation {
 			r.setMessage(m, &entry)
+			if !r.inItem && r.twoPhase.item.Kind != 0 {
+				r.leavePrepared()
+			}
 			return &r.part, nil
 		}
 		// An item of format 1 has its definitions among its messages: any Type messages, and then the Relation.
@@ -165,7 +182,7 @@ func (r *Reader) DefinitionMessages() ([][]byte, error) {
 }
 
 func (r *Reader) setDefinition(d *feedlog.Definition) {
-	r.part = Part{Kind: PartDefinition, Omitted: r.source.unwanted(d.Table), Definition: d}
+	r.part = Part{Kind: PartDefinition, Omitted: r.twoPhase.hollow || r.source.unwanted(d.Table), Definition: d}
 }
 
 func (r *Reader) setMessage(m protocol.Output, entry *feedlog.Entry) {
@@ -176,6 +193,9 @@ func (r *Reader) setMessage(m protocol.Output, entry *feedlog.Entry) {
 	switch op := m.Kind.Op(); op {
 	case "":
 		p.Changes, p.Omitted = nil, false
+		if r.twoPhase.form != feedback.AsSpooled {
+			r.reshape(m.Kind)
+		}
 	case protocol.OpTruncate:
 		r.setTruncate()
 	default:
@@ -191,9 +211,9 @@ func (r *Reader) number(c *Change, op protocol.Op, table protocol.RelationID) {
 	c.Row, c.Op, c.Relation = r.row, op, table
 	c.Skipped = r.hasSkip && r.skip.Covers(r.row, table)
 	if op == protocol.OpMessage {
-		c.Unwanted = !r.source.Wants.Messages
+		c.Unwanted = r.twoPhase.hollow || !r.source.Wants.Messages
 	} else {
-		c.Unwanted = r.source.unwanted(table)
+		c.Unwanted = r.twoPhase.hollow || r.source.unwanted(table)
 	}
 }
 

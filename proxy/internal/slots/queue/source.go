@@ -29,6 +29,8 @@ type Source struct {
 	// salvage is nil for a feed from the upstream.
 	salvage  *catalog.Salvage
 	encoding string
+	// twoPhaseSince is zero unless the consumer gets PREPAREs from this source. keptFrom is the leg's From.
+	twoPhaseSince, keptFrom protocol.LSN
 }
 
 // NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables.
@@ -41,6 +43,7 @@ func NewSource(
 		Log: log, Until: leg.Until, Has: feed.Key, Wants: wants, History: feed.History,
 		mismatch: feed.Key.Mismatch(wants, leg, copied), numbering: feedback.Numbering(digest.Sum64()),
 		charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
+		twoPhaseSince: leg.TwoPhaseOn(wants.TwoPhaseAt), keptFrom: leg.From,
 	}
 }
 

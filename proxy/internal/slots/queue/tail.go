@@ -27,7 +27,7 @@ func Fingerprint(pos protocol.LSN, first []byte) feedback.Fingerprint {
 func ReadTail(
 	ctx context.Context, log *feedlog.Log, plugin protocol.Plugin, from, until protocol.LSN,
 ) (feedback.Tail, error) {
-	tail, source := feedback.Tail{From: from}, &Source{Log: log}
+	tail, source := feedback.Tail{From: from}, &Source{Log: log, twoPhaseSince: feedback.TwoPhaseLongAgo}
 	source.Has.Plugin = plugin
 	reader, err := source.Reader(from)
 	if err != nil {
@@ -47,9 +47,9 @@ func ReadTail(
 		if err != nil {
 			return tail, err
 		}
-		if plugin.Opaque() {
+		if plugin.Opaque() || head.Phase != "" {
 			item := feedlog.Item{Position: head.Position, XID: head.XID, Committed: head.Committed}
-			tail = tail.WithFrom(FingerprintOf(item, first.Data), head.From)
+			tail = tail.WithFrom(FingerprintOf(item, first.Data), head.Before())
 		} else {
 			tail = tail.With(Fingerprint(head.Position, first.Data))
 		}
