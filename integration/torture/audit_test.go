@@ -61,6 +61,7 @@ func (c *cluster) audit() {
 	}
 	c.dismissGuests()
 	c.checkTables()
+	c.checkPrepared()
 	c.checkDeadTuples()
 	c.await(c.checkXmin)
 	c.openSnapshot()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -41,6 +42,7 @@ wal_sender_timeout = 3s
 wal_receiver_timeout = 3s
 wal_retrieve_retry_interval = 500ms
 max_wal_size = 128MB
+max_prepared_transactions = 20
 log_replication_commands = off
 `
 )
@@ -231,7 +233,11 @@ func (c *cluster) startReplicas() {
 			path = tierConsumerPath
 		}
 		s.Exec(schema + "ALTER TABLE wide ADD extra text")
-		s.CreateSubscription(name, c.conninfo(path), "p", c.subscriptionOptions()...)
+		options := c.subscriptionOptions()
+		if slices.Contains(twoPhaseSubscribers, name) {
+			options = append(options, "two_phase")
+		}
+		s.CreateSubscription(name, c.conninfo(path), "p", options...)
 		c.subscribers[name] = s
 	}
 	for _, s := range c.subscribers {

@@ -70,6 +70,8 @@ type workload struct {
 	gate sync.RWMutex
 	// acknowledged is the synchronous writer's count in tally, as of the last commit that the primary confirmed.
 	acknowledged atomic.Int64
+	// prepared counts the prepared transactions that have ended.
+	prepared atomic.Int64
 }
 
 func (c *cluster) startWorkload(seed uint64) *workload {
@@ -87,6 +89,8 @@ func (c *cluster) startWorkload(seed uint64) *workload {
 		return err
 	})
 	c.write(w, func(session *harness.Session) error { return c.commitSynchronously(w, session) })
+	preparing := rand.New(rand.NewPCG(seed, 2))
+	c.write(w, func(session *harness.Session) error { return w.prepareAndEnd(session, preparing) })
 	return w
 }
 
