@@ -150,7 +150,7 @@ func (c Commands) Advance(ctx context.Context, client *Client, name protocol.Slo
 		case d.Flushed == 0:
 			return CannotAdvance(name)
 		case to < d.Flushed:
-			return AdvanceBackwards(to, d.Flushed)
+			return AdvanceBackwards(to, d.Flushed, 0)
 		case d.Logical != nil:
 			if err := checkNotWithheld(d, to); err != nil {
 				return err

@@ -80,10 +80,11 @@ func CannotAdvance(name protocol.SlotName) error {
 		WithDetail("This slot has never previously reserved WAL, or it has been invalidated.")
 }
 
-// AdvanceBackwards is PostgreSQL's error for advancing a slot to before its position.
-func AdvanceBackwards(to, position protocol.LSN) error {
+// AdvanceBackwards is the error of PostgreSQL, in that major version, for advancing a slot to before its position. The
+// version is zero if it is not known.
+func AdvanceBackwards(to, position protocol.LSN, major int) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-		"cannot advance replication slot to %s, minimum is %s", to, position)
+		"cannot advance replication slot to %s, minimum is %s", to.Text(major), position.Text(major))
 }
 
 // CopyAsOtherType is PostgreSQL's error for copying a slot with the function for the other type. logical is the type of

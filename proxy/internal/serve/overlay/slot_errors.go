@@ -34,5 +34,5 @@ func (o *Overlay) slotRefusal(c call) error {
 	case info.Flushed == 0:
 		return slots.CannotAdvance(name)
 	}
-	return slots.AdvanceBackwards(c.UpToLSN, info.Flushed)
+	return slots.AdvanceBackwards(c.UpToLSN, info.Flushed, o.relay.Cluster.MajorVersion())
 }
