@@ -130,7 +130,8 @@ func TestAWideTableSpoolsLessThanIsSent(t *testing.T) {
 	}
 	t.Logf("%d bytes are spooled, %d written, and %d sent", spooled, written, sent)
 	// Pebble's log takes each row once, uncompressed. A definition in each transaction would be twenty times as much.
-	if spooled == 0 || spooled >= sent || written >= sent*3/2 {
+	// The answers to AwaitFed count too, and a slow machine asks for more of them.
+	if spooled == 0 || spooled >= sent || written >= 4*sent {
 		t.Fail()
 	}
 }

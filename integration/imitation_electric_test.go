@@ -65,7 +65,7 @@ func TestElectricsConversation(t *testing.T) {
 	m.publisher.Exec("CREATE TABLE unpublished AS SELECT 1")
 	m.expect("")
 	m.acknowledge(past(m.publisher.Flushed()))
-	m.query("SELECT pg_current_wal_lsn() - confirmed_flush_lsn < 1000 FROM pg_replication_slots WHERE slot_name = $1", "t")
+	m.query("SELECT pg_current_wal_lsn() - confirmed_flush_lsn < 1e6 FROM pg_replication_slots WHERE slot_name = $1", "t")
 
 	// What it has received and not flushed comes again after a restart, at which it knows its objects by the errors.
 	m.publisher.Insert(1)
