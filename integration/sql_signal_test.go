@@ -81,6 +81,8 @@ func TestAConsumersPIDWorksAsAWalsendersDoes(t *testing.T) {
 		ask(harness.Role, "SELECT pg_terminate_backend(active_pid, -1)"+mine)
 		ask(harness.Role, "SELECT pg_terminate_backend(NULL), pg_cancel_backend(2147483647), "+
 			"pg_terminate_backend(active_pid, NULL)"+mine)
+		ask(harness.Role, "SELECT pg_cancel_backend(unnest('{2147483646,2147483647}'::int[]))")
+		ask(harness.Role, "SELECT pg_terminate_backend(unnest(pg_blocking_pids(pg_backend_pid())))")
 		ask(harness.Role, "WITH pg_stat_activity AS (SELECT 7) TABLE pg_stat_activity")
 		ask(harness.Role, "DO $$BEGIN PERFORM pg_cancel_backend(pid) FROM pg_stat_activity WHERE false; END$$")
 		ask(harness.Role, "PREPARE s AS SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE false; EXECUTE s")
@@ -94,6 +96,14 @@ func TestAConsumersPIDWorksAsAWalsendersDoes(t *testing.T) {
 		ask("heir", "SET ROLE replicator; SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_stat_activity "+
 			"WHERE application_name = 'NAME'")
 		ended(old)
+
+		// A new instance ends all the others of its name, on its replication connection.
+		old = stream()
+		successor := w.ConnectLogical(source, "application_name="+slot)
+		note(successor.Run("SELECT pg_terminate_backend(unnest(ARRAY(SELECT pid FROM pg_stat_activity "+
+			"WHERE application_name = '%s' AND pid <> pg_backend_pid())))", slot))
+		ended(old)
+		successor.Close()
 
 		old = stream()
 		conn, err := pgx.Connect(t.Context(), harness.DatabaseConninfo(source))
@@ -124,7 +134,7 @@ func TestAConsumersPIDWorksAsAWalsendersDoes(t *testing.T) {
 	}
 	direct := talk(publisher, "direct")
 	sameLines(t, talk(relay, "relayed"), direct)
-	equal(t, "connections that were terminated", strings.Count(strings.Join(direct, "\n"), "FATAL 57P01"), 5)
+	equal(t, "connections that were terminated", strings.Count(strings.Join(direct, "\n"), "FATAL 57P01"), 6)
 
 	standby := w.Connect(relay).Start("%s", publisher.Flushed())
 	publisher.Expect(fmt.Sprintf("SELECT pg_terminate_backend(%d)", standby.PID), "f")

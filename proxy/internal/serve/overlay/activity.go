@@ -55,7 +55,8 @@ type processRow struct {
 	Query       string     `json:"query"`
 	Type        string     `json:"backend_type,omitzero"`
 	// Listed and StandIn are not columns of the view. A session is not listed while its stream is tunnelled, since
-	// the upstream lists the walsender. StandIn is as in senderRow.
+	// the upstream lists the walsender. Nor is it listed to itself: it knows its own row by pg_backend_pid, which is
+	// that of its upstream session. StandIn is as in senderRow.
 	Listed  bool   `json:"listed"`
 	StandIn uint32 `json:"stand_in,omitzero"`
 }
@@ -83,7 +84,7 @@ func (o *Overlay) processRows(ctx context.Context, details bool) map[uint32]proc
 		row := processRow{
 			PID: client.ID, Role: client.Role, Database: p.Database, ApplicationName: client.ApplicationName,
 			Xmin: xmins[client], Query: "<insufficient privilege>",
-			Listed: !tunnelled[client], StandIn: standIns[client.ID].PID,
+			Listed: !tunnelled[client] && client != o.client, StandIn: standIns[client.ID].PID,
 		}
 		if rights.statistics || client.Role == o.client.Role {
 			address, _ := netip.ParseAddrPort(client.Address)

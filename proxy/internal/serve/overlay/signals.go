@@ -3,6 +3,7 @@ package overlay
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -55,13 +56,36 @@ func (r *rewriter) signalCall(first, name, limit int) (text string, last int) {
 			`FROM (SELECT {arguments} OFFSET 0) a, {state}, jsonb_extract_path(j, 'processes', a.pid::text) p OFFSET 0) d)`,
 		called, strings.Join(passed, ", "), reportCall, acceptable, signalVerdict))
 	text = r.complete(query, values)
-	switch {
+	switch next := r.at(last + 1); {
+	case !r.inFrom(first) && r.returnsSet(name+2, last):
+		text = "pg_catalog.unnest(ARRAY" + text + ")"
+		if r.at(first-1).Is("select") && (last+1 == limit || next.Is("from") || next.Is(",")) {
+			text += " AS " + called
+		}
+		return text, last
 	case !r.inFrom(first):
 		return text, last
 	case r.aliased(last) || r.at(last+1).Is("with") || r.at(first-1).Is("("):
 		return "coalesce(" + text + ")", last
 	}
 	return "coalesce(" + text + ") AS " + called, last
+}
+
+// setFunctions are the built-in functions by which a query makes several process IDs of one value.
+var setFunctions = strings.Fields("unnest generate_series generate_subscripts regexp_split_to_table string_to_table " +
+	"json_array_elements json_array_elements_text jsonb_array_elements jsonb_array_elements_text")
+
+// returnsSet reports whether the expression in the tokens [from, to) calls one of setFunctions outside a subquery.
+func (r *rewriter) returnsSet(from, to int) bool {
+	for i := from; i < to; i++ {
+		switch t := r.at(i); {
+		case t.Is("(") && slices.ContainsFunc(queryWords, r.at(i+1).Is):
+			i = r.find(i+1, to, ")")
+		case r.at(i+1).Is("(") && slices.ContainsFunc(setFunctions, t.Names):
+			return true
+		}
+	}
+	return false
 }
 
 // signalQuery judges a call again, since a client can forge the notice that reports it. The session must be able to
