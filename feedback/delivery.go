@@ -17,8 +17,8 @@ type Delivery struct {
 	// The items before Offered have been sent at some time, if only in part.
 	Offered protocol.LSN `json:"offered,omitzero"`
 	Resent  Resent       `json:"resent,omitzero"`
-	// Withheld is where the last peek in SQL was cut short of what it asked for, or zero.
-	Withheld protocol.LSN `json:"withheld,omitzero"`
+	// Cutoffs say how far the latest gets and peeks in SQL went.
+	Cutoffs Cutoffs `json:"cutoffs,omitzero"`
 	// Streaming says that a stream is running. Offered is not stored for each item, so a crash can then leave it too low,
 	// and Doubt covers the items that may have been sent beyond it.
 	Streaming bool  `json:"streaming,omitzero"`

@@ -98,5 +98,8 @@ func (d Delivery) CutBack(fork protocol.LSN) Delivery {
 	if d.Resent.Position >= fork {
 		d.Resent = Resent{}
 	}
+	for i, cut := range d.Cutoffs {
+		d.Cutoffs[i].At = min(cut.At, fork)
+	}
 	return d
 }

@@ -6,20 +6,47 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-func TestAGetGoesNoFurtherThanAPeekThatWasCutShort(t *testing.T) {
-	peek, get := ChangesCall{Present: 900, UpToLSN: 500}, ChangesCall{Get: true, Present: 900}
-	cut := Delivery{}.Peeked(Delivery{}, 300)
-	for name, c := range map[string]struct{ got, want protocol.LSN }{
-		"no peek":                        {get.End(Delivery{}), 900},
-		"upto_lsn past the present":      {ChangesCall{Present: 900, UpToLSN: 1000}.End(Delivery{}), 900},
-		"another peek":                   {peek.End(cut), 500},
-		"a get":                          {get.End(cut), 300},
-		"after a get of a part":          {get.End(cut.Got(200)), 300},
-		"after a get of all":             {get.End(cut.Got(300)), 900},
-		"after a peek that was complete": {get.End(cut.Peeked(cut, 0)), 900},
+func TestAReaderDiscardsNothingThatItWasNotShown(t *testing.T) {
+	const anywhere = protocol.MaxLSN
+	short := func(reader string, at protocol.LSN) ChangesOutcome {
+		return ChangesOutcome{Reader: reader, Reached: at, Short: true}
+	}
+	whole := func(reader string, at protocol.LSN) ChangesOutcome {
+		return ChangesOutcome{Reader: reader, Reached: at}
+	}
+	get := ChangesCall{Get: true, Reader: "me", From: 100, Present: 900}
+	var none Delivery
+	cut := none.Peeked(short("me", 300))
+	for name, c := range map[string]struct {
+		after        Delivery
+		get, advance protocol.LSN
+	}{
+		"no call":                         {none, 900, anywhere},
+		"a short peek":                    {cut, 300, 300},
+		"a later short peek":              {cut.Peeked(short("me", 400)), 400, 400},
+		"a later whole peek":              {cut.Peeked(whole("me", 800)), 900, anywhere},
+		"a later peek at less":            {cut.Peeked(whole("me", 200)), 300, 300},
+		"another's later peek":            {cut.Peeked(whole("monitor", 800)), 300, 300},
+		"another's later short peek":      {none.Peeked(whole("me", 800)).Peeked(short("monitor", 300)), 900, anywhere},
+		"only others' peeks":              {none.Peeked(short("a", 300)).Peeked(short("b", 400)), 400, 400},
+		"a peek that the slot has passed": {none.Peeked(short("me", 50)), 900, anywhere},
+		"a get of a part":                 {cut.Got(whole("me", 200)), 300, 300},
+		"a short get of a part":           {cut.Got(short("me", 200)), 300, 300},
+		"a get up to the peek's end":      {cut.Got(whole("me", 300)), 900, anywhere},
+		"a get that the peek has limited": {cut.Got(get.Outcome(cut, 300, false)), 900, 300},
+		"a short get":                     {none.Got(short("me", 300)), 900, 300},
+		"a whole get after that":          {none.Got(short("me", 300)).Got(whole("me", 800)), 900, anywhere},
+		"a stream":                        {cut.Streamed(), 900, anywhere},
+		"a fork":                          {none.Peeked(whole("me", 800)).CutBack(200), 200, 200},
 	} {
-		if c.got != c.want {
-			t.Errorf("%s: the call ends at %s, not at %s", name, c.got, c.want)
+		end, limit := get.End(c.after), c.after.Cutoffs.AdvanceLimit("me", get.From)
+		if end != c.get || limit != c.advance {
+			t.Errorf("after %s a get ends at %s and an advance at %s, not at %s and %s", name, end, limit, c.get, c.advance)
+		}
+	}
+	for upTo, want := range map[protocol.LSN]protocol.LSN{0: 900, 500: 500, 1000: 900} {
+		if got := (ChangesCall{Reader: "me", Present: 900, UpToLSN: upTo}).End(cut); got != want {
+			t.Errorf("a peek up to %s ends at %s, not at %s", upTo, got, want)
 		}
 	}
 }
@@ -27,10 +54,17 @@ func TestAGetGoesNoFurtherThanAPeekThatWasCutShort(t *testing.T) {
 func TestRepeatedPeeksMakeNoSuspect(t *testing.T) {
 	var d Delivery
 	for range 2 * suspectAfter {
-		d = d.Begin(100).Pass(Item{Position: 200}, true).Peeked(d, 0).End()
+		d = d.Begin(100).Pass(Item{Position: 200}, true).Read(ChangesCall{}, d).End()
 	}
 	if d.Suspect(0) || d.Standing(Item{Position: 200}, 0) != SentBefore {
 		t.Errorf("the delivery is %+v", d)
+	}
+}
+
+func TestAPeekKeepsWhatIsKnownOfTheConsumer(t *testing.T) {
+	before := Delivery{Started: 300, Doubt: Doubt{Position: 500}}
+	if after := before.Begin(100).Read(ChangesCall{}, before).End(); after != before {
+		t.Errorf("the delivery is %+v", after)
 	}
 }
 

@@ -41,7 +41,7 @@ func TestChangesInSQLAreThoseOfADirectSlot(t *testing.T) {
 	publisher := w.Publisher("autovacuum = off")
 	publisher.Exec("CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE u (id int PRIMARY KEY, m mood, d date, v text); " +
 		"ALTER PUBLICATION p ADD TABLE u; SELECT pg_replication_origin_create('elsewhere')")
-	relay := w.Relay(publisher)
+	relay := w.Relay(publisher, "--upstream-margin", "1h") // Some calls have the backlog decoded again.
 	directAndRelayed(w, publisher, relay)
 	first := publisher.Insert(2)
 	publisher.Exec("BEGIN; INSERT INTO u VALUES (1, 'ok', '2026-04-03'); SAVEPOINT s; UPDATE u SET v = 'größer'; " +
@@ -49,6 +49,7 @@ func TestChangesInSQLAreThoseOfADirectSlot(t *testing.T) {
 	publisher.Exec("SELECT pg_logical_emit_message(false, 'out', 'b')")
 	publisher.Exec("SELECT pg_replication_origin_session_setup('elsewhere'); DELETE FROM u")
 	middle := publisher.Flushed()
+	relay.AwaitFed(middle) // A walsender that saw the next commit before it had come that far would define u once more.
 	publisher.Exec("ALTER TABLE u ADD w int; INSERT INTO u (id, v) VALUES (2, repeat('long', 300000)); TRUNCATE u")
 	for range 6 {
 		publisher.Insert(1)
@@ -150,18 +151,46 @@ func TestChangesInSQLAreThoseOfADirectSlot(t *testing.T) {
 			" WHERE get_byte(data, 0) = ascii('I')"), "1")
 	}
 
+	// Directly these queries succeed, so the relay's refusal must not cost the rows of their first call.
+	publisher.Insert(1)
+	count := "SELECT count(*) FROM " + getFrom("relayed", "NULL, NULL")
+	for _, joint := range []string{"; ", " UNION ALL "} {
+		equal(t, "two gets with "+joint, outcome(session, count+joint+count), "0A000")
+	}
+	equal(t, "the rows after those", outcome(session, messageKinds+getFrom("relayed", "NULL, NULL")), "BRIC")
+
+	// A feed with that encoding would read the options' UTF-8 as other names.
+	equal(t, "an option outside ASCII", outcome(w.Login(relay, "client_encoding=LATIN1"),
+		strings.Replace(count, "'p'", "'p,' || chr(246)", 1)), "0A000")
+
 	// Stored code runs on the primary alone. Its client must not take the slot for dropped.
 	publisher.Exec("CREATE FUNCTION changes(s name) RETURNS bigint LANGUAGE sql AS " +
 		"$$SELECT count(*) FROM pg_logical_slot_get_binary_changes(s, NULL, NULL, " + pgoutputOptions + ")$$")
 	fresh := w.Login(relay)
 	equal(t, "stored code", outcome(fresh, "SELECT changes('relayed')")+outcome(fresh, "SELECT changes('absent')"),
 		"0A00042704")
+
+	// Each of these would make the primary refuse the call.
+	refusals := [][2]string{{"REVOKE EXECUTE ON FUNCTION pg_logical_slot_get_binary_changes FROM PUBLIC",
+		"GRANT EXECUTE ON FUNCTION pg_logical_slot_get_binary_changes TO PUBLIC"}}
+	if publisher.Exec("SELECT count(*) FROM pg_settings WHERE name = 'output_plugin_libraries'") == "1" {
+		refusals = append(refusals, [2]string{"ALTER ROLE replicator SET output_plugin_libraries = ''",
+			"ALTER ROLE replicator RESET output_plugin_libraries"})
+	}
+	publisher.Insert(1)
+	for _, statements := range refusals {
+		publisher.Exec(statements[0])
+		equal(t, statements[0], outcome(w.Login(relay), count), "42501")
+		publisher.Exec(statements[1])
+	}
+	contains(t, outcome(session, messageKinds+getFrom("relayed", "NULL, NULL")), "BRIC")
 }
 
 func TestAGetConfirmsOnlyWhatItsClientWasGiven(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("autovacuum = off")
-	relay := w.Relay(publisher, "--failover-wait-for", "heir")
+	relay := w.Relay(publisher, "--failover-wait-for", "heir",
+		"--config", w.File("relay.toml", "[[slot]]\nname = 's'\nhold = [{ op = 'truncate' }]\n"))
 	relay.Run("slot", "create", "heir")
 	heir := w.Connect(relay).Start("SLOT heir PHYSICAL %s", segment.Floor(publisher.Flushed()))
 	insert := func() protocol.LSN {
@@ -229,6 +258,24 @@ func TestAGetConfirmsOnlyWhatItsClientWasGiven(t *testing.T) {
 	relay.Run("slot", "set", "s", "--delay", "1h")
 	insert()
 	equal(t, "under a delay", outcome(session, get), "0")
+	equal(t, "an advance by a client that takes the slot for empty",
+		outcome(session, "SELECT pg_replication_slot_advance('s', pg_current_wal_lsn())"), "55000")
 	relay.Run("slot", "set", "s", "--delay", "0")
 	equal(t, "without it", outcome(session, get), "1")
+
+	// What others are shown between a client's peek and its get, or a glance of its own, changes nothing for that get.
+	relay.Run("slot", "pause", "s")
+	insert()
+	equal(t, "a peek at a paused slot", outcome(session, peek), "0")
+	relay.Run("slot", "resume", "s")
+	equal(t, "a monitor's peek", outcome(w.Login(relay, "application_name=monitor"), peek), "1")
+	equal(t, "a peek at nothing", outcome(session, inserts+peekAt("s", "'0/1', NULL")), "0")
+	equal(t, "the get that discards", outcome(session, get), "0")
+	equal(t, "the row", outcome(session, peek), "1")
+
+	publisher.Exec("TRUNCATE t")
+	insert()
+	equal(t, "up to a hold, and at it", outcome(session, get)+outcome(session, get), "10")
+	relay.Run("slot", "resume", "s")
+	equal(t, "past it", outcome(session, get), "1")
 }

@@ -152,7 +152,7 @@ func (c Commands) Advance(ctx context.Context, client *Client, name protocol.Slo
 		case to < d.Flushed:
 			return AdvanceBackwards(to, d.Flushed, 0)
 		case d.Logical != nil:
-			if err := checkNotWithheld(d, to); err != nil {
+			if err := checkNotWithheld(client, d, to); err != nil {
 				return err
 			}
 			if err := admitAdvance(client, d, to); err != nil {

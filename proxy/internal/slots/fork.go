@@ -170,21 +170,29 @@ func betweenTimelines(set *feeds.Set, s catalog.Slot) bool {
 
 // resume judges the position that a stream asks for by the fork that its slot has noted, and returns where it starts.
 func resume(d *Draft, asked protocol.LSN, byRelay bool) (protocol.LSN, error) {
-	if !d.Fed() {
-		return 0, Invalidated(d.Name)
-	}
-	if betweenTimelines(d.tx.table.options.Feeds, d.Slot) {
-		return 0, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
-	}
-	start, fork := d.Logical.Fork.Resume(asked, byRelay)
-	if fork.Cleared && d.Flushed >= fork.End {
-		fork = feedback.Fork{}
-	}
-	if fork != d.Logical.Fork {
+	start, fork, err := judgeStart(d.tx.table.options.Feeds, d.Slot, asked, byRelay)
+	if d.Fed() && fork != d.Logical.Fork {
 		d.Reroute(func(next *catalog.Subscription) { next.Fork = fork })
 	}
-	if fork.Refused {
-		return 0, Diverged(d.Name, fork)
+	return start, err
+}
+
+// judgeStart is resume, and returns the slot's next note of a fork in place of storing it.
+func judgeStart(
+	set *feeds.Set, s catalog.Slot, asked protocol.LSN, byRelay bool,
+) (start protocol.LSN, fork feedback.Fork, err error) {
+	if !s.Fed() {
+		return 0, fork, Invalidated(s.Name)
 	}
-	return start, nil
+	if betweenTimelines(set, s) {
+		return 0, s.Logical.Fork, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
+	}
+	start, fork = s.Logical.Fork.Resume(asked, byRelay)
+	if fork.Cleared && s.Flushed >= fork.End {
+		fork = feedback.Fork{}
+	}
+	if fork.Refused {
+		return 0, fork, Diverged(s.Name, fork)
+	}
+	return start, fork, nil
 }

@@ -132,7 +132,7 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 		return 0, false, failure
 	}
 	if !l.client.Ordinary() {
-		l.gate.Amend(func(d feedback.Delivery) feedback.Delivery { return d.Got(protocol.MaxLSN) })
+		l.gate.Amend(feedback.Delivery.Streamed)
 	}
 	return start, onProbation, l.gate.Begin(start)
 }

@@ -14,12 +14,38 @@ import (
 // Ordinary reports whether the client has an ordinary connection, and not one for replication.
 func (c *Client) Ordinary() bool { return c.Backend != 0 }
 
+// Reader returns the name by which the relay tells this client's program from others that read a slot in SQL. It is the
+// same for all the connections of a pool.
+func (c *Client) Reader() string { return c.Role + " " + c.ApplicationName }
+
+// BeginCall returns where the rows of a get or a peek start.
+//
+// A peek may be anyone's. So it does not answer for the slot's consumer, which has yet to show where it stands after a
+// fork or a rewind. A consumer that only peeks and advances has shown that once the slot has passed the fork.
+func (l *Lease) BeginCall(ctx context.Context, get bool) (start protocol.LSN, err error) {
+	t := l.table
+	t.mu.Lock()
+	s := l.slot.Slot
+	_, _, refusal := judgeStart(t.options.Feeds, s, 0, false)
+	t.mu.Unlock()
+	switch fork := s.Logical.Fork; {
+	case get, fork.Set() && s.Flushed > fork.At:
+		start, _, err = l.Begin(ctx, 0)
+		return start, err
+	case refusal != nil:
+		return 0, refusal
+	}
+	start = max(s.Logical.Restored, s.Flushed)
+	l.Sent(start)
+	return start, l.gate.Begin(start)
+}
+
 // Confirm moves the slot past the rows that a get has returned. Like a stream's report, it is stored within a second.
-func (l *Lease) Confirm(pos protocol.LSN) {
-	l.Sent(pos)
+func (l *Lease) Confirm(got feedback.ChangesOutcome) {
+	l.Sent(got.Reached)
 	// Only a claim to more is stored at once, and so can fail.
-	_ = l.progress(func(claim *feedback.Claim) { claim.Flushed = max(claim.Flushed, pos) })
-	l.gate.Amend(func(d feedback.Delivery) feedback.Delivery { return d.Got(pos) })
+	_ = l.progress(func(claim *feedback.Claim) { claim.Flushed = max(claim.Flushed, got.Reached) })
+	l.gate.Amend(func(d feedback.Delivery) feedback.Delivery { return d.Got(got) })
 }
 
 // FeedPaused reports whether the last feed of the slot's route has stopped for want of room.
@@ -52,14 +78,15 @@ func (l *Lease) Renew(ctx context.Context, name protocol.SlotName, pos protocol.
 	return renewed, nil
 }
 
-// checkNotWithheld refuses to advance a slot past changes that its last peek was not shown.
-func checkNotWithheld(d *Draft, to protocol.LSN) error {
+// checkNotWithheld refuses to advance a slot past changes that the client's last get or peek was not shown.
+func checkNotWithheld(client *Client, d *Draft, to protocol.LSN) error {
 	delivery, _ := d.Gate().Progress()
-	if delivery.Withheld == 0 || to <= max(delivery.Withheld, d.Flushed) {
+	limit := delivery.Cutoffs.AdvanceLimit(client.Reader(), d.Flushed)
+	if to <= limit {
 		return nil
 	}
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-		"cannot advance replication slot %q past %s", d.Name, delivery.Withheld).
-		WithDetail("The last peek at its changes ended there, because the relay kept the rest back.").
-		WithHint("Advance it to the last LSN that the peek returned, or get its changes.")
+		"cannot advance replication slot %q past %s", d.Name, limit).
+		WithDetail("The last get or peek ended there, because the relay kept the rest of its changes back.").
+		WithHint("Advance it to the last LSN that the call returned, or get its changes.")
 }

@@ -53,7 +53,11 @@ func (o *Overlay) act(ctx context.Context, c call) error {
 	}
 	switch changes := (changesCall{function: c.Function}); {
 	case changes.gets():
-		return o.gets.run(ctx, c.Reading)
+		err := o.gets.run(ctx, c.Reading)
+		if err != nil {
+			o.gets.settle(false)
+		}
+		return err
 	case changesFunction.MatchString(c.Function):
 		return nil
 	}

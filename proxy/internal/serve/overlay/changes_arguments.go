@@ -1,12 +1,14 @@
 package overlay
 
 import (
+	"bytes"
 	"context"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
+	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -21,6 +23,7 @@ var argumentsQuery = qualify(`SELECT encode(convert_to(json_build_object('allowe
 	`has_function_privilege('pg_catalog.%s (pg_catalog.name, pg_catalog.pg_lsn, integer, pg_catalog.text[])'::text, ` +
 	`'EXECUTE'), 'slot', (%s)::name, 'lsn', (%s)::pg_lsn, 'rows', (%s)::int4, 'options', (%s)::text[], ` +
 	`'present', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END, ` +
+	`'client_encoding', pg_client_encoding(), 'server_encoding', getdatabaseencoding(), ` +
 	`'timeout', current_setting('statement_timeout'))::text, 'UTF8'), 'hex')`)
 
 // changesArguments are the values of a call's arguments, and what the call depends on in its session.
@@ -32,6 +35,9 @@ type changesArguments struct {
 	Options  json.RawMessage   `json:"options"`
 	Present  protocol.LSN      `json:"present"`
 	Timeout  string            `json:"timeout"`
+
+	ClientEncoding string `json:"client_encoding"`
+	ServerEncoding string `json:"server_encoding"`
 }
 
 // bound are the types and the values of a prepared statement's parameters. They are empty for a simple query.
@@ -66,6 +72,13 @@ func (o *Overlay) evaluate(ctx context.Context, call changesCall, with bound) (a
 	return a, errors.Join(err, json.Unmarshal(text, &a))
 }
 
+// sendsUTF8 reports whether the server understands UTF-8 from a session with the client's encoding.
+func (a changesArguments) sendsUTF8() bool {
+	const unconverted = "SQL_ASCII"
+	return a.ClientEncoding == "UTF8" || a.ServerEncoding == unconverted ||
+		a.ClientEncoding == unconverted && a.ServerEncoding == "UTF8"
+}
+
 // options returns the plugin's options, or PostgreSQL's error for their array.
 func (a changesArguments) options() (options []protocol.Option, err error) {
 	var texts []*string
@@ -78,6 +91,10 @@ func (a changesArguments) options() (options []protocol.Option, err error) {
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "array must not contain nulls")
 	case len(texts)%2 != 0:
 		return nil, protocol.Errorf(protocol.FeatureNotSupported, "array must have even number of elements")
+	// The options are in UTF-8 here, and a feed sends them to the upstream as they are.
+	case !a.sendsUTF8() && bytes.ContainsFunc(a.Options, func(r rune) bool { return r >= utf8.RuneSelf }):
+		return nil, protocol.Errorf(protocol.FeatureNotSupported,
+			"options outside ASCII need the client_encoding UTF8 for a slot in the relay")
 	}
 	for pair := range slices.Chunk(texts, 2) {
 		options = append(options, protocol.Option{Name: *pair[0], Value: *pair[1], HasValue: true})

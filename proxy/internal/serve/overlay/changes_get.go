@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 )
@@ -14,8 +15,9 @@ type get struct {
 	// lease is open if held is set.
 	lease *slots.Lease
 	held  bool
-	// The rows are those of the items in [from, to).
-	from, to protocol.LSN
+	// The rows are those of the items in [from, outcome.Reached).
+	from    protocol.LSN
+	outcome feedback.ChangesOutcome
 	// ran says that the server has reported the call.
 	ran bool
 }
@@ -23,8 +25,8 @@ type get struct {
 // gets are those of a session's last query that has read from the relay, by the IDs of their readings.
 //
 // A get keeps its slot until the server has answered the query, and confirms its rows only then. So it confirms nothing
-// if the call does not run, or if either connection is lost first. A cursor runs its call in a later query. It takes
-// the slot again for that, and fails if the slot has moved.
+// if the call does not run, if either connection is lost first, or if the relay fails another call of the query. A
+// cursor runs its call in a later query. It takes the slot again for that, and fails if the slot has moved.
 type gets struct {
 	mu   sync.Mutex
 	byID map[uint64]*get
@@ -37,6 +39,18 @@ func (g *gets) add(id uint64, added *get) {
 		g.byID = map[uint64]*get{}
 	}
 	g.byID[id] = added
+}
+
+// hold reports whether one of the gets has that slot.
+func (g *gets) hold(slot protocol.SlotName) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, call := range g.byID {
+		if call.held && call.slot == slot {
+			return true
+		}
+	}
+	return false
 }
 
 // run notes that the server has run a get, or returns the error that the client gets in place of its rows.
@@ -67,7 +81,7 @@ func (g *gets) settle(confirm bool) {
 			continue
 		}
 		if call.ran && confirm {
-			call.lease.Confirm(call.to)
+			call.lease.Confirm(call.outcome)
 		}
 		call.lease.Close()
 		call.held = false

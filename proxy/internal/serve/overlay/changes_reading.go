@@ -120,28 +120,29 @@ func (o *Overlay) readCall(ctx context.Context, call changesCall, a changesArgum
 		return interrupted(ctx, err)
 	}
 	before, _ := lease.Gate().Progress()
-	asked := feedback.ChangesCall{Get: call.gets(), Present: a.Present, UpToLSN: a.UpToLSN, UpToRows: a.UpToRows}
+	asked := feedback.ChangesCall{
+		Get: call.gets(), Reader: o.client.Reader(), Present: a.Present, UpToLSN: a.UpToLSN, UpToRows: a.UpToRows,
+	}
 	stage := stage{overlay: o, entry: entry}
 	var result sender.RowsResult
-	from, _, err := lease.Begin(ctx, 0)
+	asked.From, err = lease.BeginCall(ctx, asked.Get)
 	if err == nil {
 		result, err = o.relay.Sender.ReadRows(ctx, sender.RowsRequest{
-			Router: lease, Gate: lease.Gate(), Call: asked, From: from, End: asked.End(before), Paused: lease.FeedPaused,
-			Omit: omit,
-			Row:  func(lsn protocol.LSN, xid protocol.XID, data []byte) error { return stage.add(ctx, lsn, xid, data) },
+			Router: lease, Gate: lease.Gate(), Call: asked, End: asked.End(before), Paused: lease.FeedPaused, Omit: omit,
+			Row: func(lsn protocol.LSN, xid protocol.XID, data []byte) error { return stage.add(ctx, lsn, xid, data) },
 		})
 	}
 	if err == nil {
 		err = stage.finish(ctx)
 	}
-	withheld := before.Withheld
-	if err == nil && !asked.Get {
-		withheld = result.Withheld()
-	}
-	lease.Gate().Amend(func(d feedback.Delivery) feedback.Delivery { return d.Peeked(before, withheld) })
-	if err == nil && asked.Get {
-		o.gets.add(entry.ID, &get{slot: a.Slot, lease: lease, held: true, from: from, to: result.Reached})
+	lease.Gate().Amend(func(d feedback.Delivery) feedback.Delivery { return d.Read(asked, before) })
+	switch outcome := asked.Outcome(before, result.Reached, result.Short); {
+	case err != nil:
+	case asked.Get:
+		o.gets.add(entry.ID, &get{slot: a.Slot, lease: lease, held: true, from: asked.From, outcome: outcome})
 		return nil
+	default:
+		lease.Gate().Amend(func(d feedback.Delivery) feedback.Delivery { return d.Peeked(outcome) })
 	}
 	lease.Close()
 	return interrupted(ctx, err)
@@ -160,6 +161,11 @@ func (o *Overlay) attachCall(
 ) (_ *slots.Lease, omit protocol.Omissions, err error) {
 	if err := o.checkMayUseSlots(ctx); err != nil {
 		return nil, omit, err
+	}
+	if o.gets.hold(a.Slot) { // Its rows would depend on whether the server runs the get first.
+		return nil, omit, protocol.Errorf(protocol.FeatureNotSupported,
+			"cannot read replication slot %q again in a query that gets its changes", a.Slot).
+			WithDetail("The slot is in the relay.").WithHint("Send each call as a query of its own.")
 	}
 	options, err := a.options()
 	if err != nil {

@@ -331,6 +331,9 @@ func (o *Overlay) Response(ctx context.Context, m protocol.Message) (_ protocol.
 		}
 		if refused, found := parseRefusal(protocol.ParseError(m.Body)); found {
 			m = errorMessage(refused.describe())
+			if refused.reason.failsChangesCall() { // Directly the query might have succeeded, with all its rows.
+				o.gets.settle(false)
+			}
 		}
 	case protocol.MsgParameterDescription:
 		if n := len(m.Body); n >= 10 && binary.BigEndian.Uint32(m.Body[n-4:]) == markerOID {

@@ -41,6 +41,11 @@ var refusalPattern = regexp.MustCompile(`walrelay_refuses_([a-z]+)_([0-9a-f]*)`)
 
 func (r reason) prefix() string { return "walrelay_refuses_" + string(r) + "_" }
 
+// failsChangesCall reports whether the reason is one for which the relay fails a get or a peek.
+func (r reason) failsChangesCall() bool {
+	return r == changesOfRelays || r == superseded || r == failed
+}
+
 // text encodes the refusal as one word. That is neither a number nor JSON, so a cast to either fails and quotes it.
 func (r refusal) text() string {
 	return r.reason.prefix() + hex.EncodeToString([]byte(r.subject[:min(len(r.subject), maxSubject)]))

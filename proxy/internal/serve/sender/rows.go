@@ -25,8 +25,8 @@ type RowsRequest struct {
 	Router Router
 	Gate   *gates.Gate
 	Call   feedback.ChangesCall
-	// The rows are those of the items in [From, End).
-	From, End protocol.LSN
+	// The rows are those of the items in [Call.From, End).
+	End protocol.LSN
 	// Omit is what the caller of an opaque plugin has not asked for.
 	Omit protocol.Omissions
 	// Paused reports whether the slot's feed has stopped for want of room.
@@ -41,14 +41,6 @@ type RowsResult struct {
 	Reached protocol.LSN
 	// Short says that a direct slot may have had more, which the gate or a feed that has stopped keeps back.
 	Short bool
-}
-
-// Withheld returns where the rows were cut short, or zero if they were not.
-func (r RowsResult) Withheld() protocol.LSN {
-	if r.Short {
-		return r.Reached
-	}
-	return 0
 }
 
 // rowsReader goes through items as a stream does, and so gives the same messages. It stops where a stream would wait
@@ -69,14 +61,14 @@ type rowsReader struct {
 // ReadRows returns once it has passed on all the rows. It waits for the feed and the failover guard to come that far.
 func (s *Sender) ReadRows(ctx context.Context, request RowsRequest) (RowsResult, error) {
 	st := &logicalStream{
-		link: newLink(Consumer{}), router: request.Router, gate: request.Gate, guard: s.guard, pos: request.From,
+		link: newLink(Consumer{}), router: request.Router, gate: request.Gate, guard: s.guard, pos: request.Call.From,
 		items: newItemWriter(), pool: s.pool, keepAlive: ctx.Err,
 	}
 	st.items.opaque.omit = request.Omit
 	st.loan = st.pool.Join(func() { st.reader.Release() })
 	defer st.loan.Close()
 	st.loan.Resume()
-	r := &rowsReader{logicalStream: st, request: request, passed: request.From}
+	r := &rowsReader{logicalStream: st, request: request, passed: request.Call.From}
 	for !r.done && st.pos < request.End {
 		if request.Call.Satisfied(r.rows) {
 			return RowsResult{Reached: r.passed}, nil
