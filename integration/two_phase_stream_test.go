@@ -66,11 +66,7 @@ func withoutRolledBack(changes []protocol.XLogData) []protocol.XLogData {
 // read streams a slot up to a position, confirms that, and returns the messages other than definitions.
 func (s slotPair) read(from harness.Endpoint, slot, options string, end protocol.LSN) (lines []string, kinds string) {
 	c := s.w.ConnectLogical(from).
-		Start("SLOT %s LOGICAL 0/0 (proto_version '3', publication_names 'p'%s)", slot, options)
-	// A walsender that starts at the end sends no keepalive unasked.
-	for c.Reached() < end {
-		c.Report(protocol.StandbyStatus{}, protocol.Horizon{})
-	}
+		Start("SLOT %s LOGICAL 0/0 (proto_version '3', publication_names 'p'%s)", slot, options).ReadTo(end)
 	for _, m := range withoutRolledBack(c.Changes) {
 		if kind := m.Data[0]; kind != 'R' && kind != 'Y' && kind != 'A' {
 			if kind == 'B' || kind == 'b' { // A PREPARE begins at its first record, and a commit at its first row.
