@@ -39,7 +39,9 @@ type slotPair struct {
 	name      string
 }
 
-func newSlotPair(t *testing.T, w *harness.World, publisher *harness.Server, relay *harness.Relay, name string) slotPair {
+func newSlotPair(
+	t *testing.T, w *harness.World, publisher *harness.Server, relay *harness.Relay, name string,
+) slotPair {
 	logicalSlot(publisher, name)
 	publisher.Exec(fmt.Sprintf("SELECT pg_copy_logical_replication_slot('%s', '%[1]s_direct')", name))
 	return slotPair{t: t, w: w, publisher: publisher, relay: relay, name: name}
@@ -194,7 +196,8 @@ func TestATwoPhaseSlotIsTakenOverAndReleasedWithATransactionPrepared(t *testing.
 	prepare(publisher, "held", oneRow)
 	equal(t, "in SQL", outcome(w.Login(relay), fmt.Sprintf(peek, "s")), publisher.Exec(fmt.Sprintf(peek, "s_direct")))
 	equal(t, "from the spool", s.expectSame(""), "bIP")
-	publisher.Await(harness.SlotQuery("walrelay_f1", "confirmed_flush_lsn >= '"+s.await("idle", inactive).FlushLSN.String()+"'"), "t")
+	confirmed := s.await("idle", inactive).FlushLSN
+	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", confirmed)), "t")
 
 	release := relay.Begin("slot", "release", "s")
 

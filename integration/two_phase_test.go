@@ -13,7 +13,9 @@ import (
 const preparedCount = "SELECT count(*) FROM pg_prepared_xacts"
 
 // twoPhaseSubscriber subscribes with two_phase, and returns once the relay serves that from a feed.
-func twoPhaseSubscriber(w *harness.World, publisher *harness.Server, relay *harness.Relay, options ...string) *harness.Server {
+func twoPhaseSubscriber(
+	w *harness.World, publisher *harness.Server, relay *harness.Relay, options ...string,
+) *harness.Server {
 	subscriber := w.Primary(mayPrepare)
 	subscriber.Subscribe(relay, "s", "p", append(options, "two_phase = true")...)
 	subscriber.Await("SELECT subtwophasestate FROM pg_subscription", "e")

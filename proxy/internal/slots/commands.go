@@ -128,7 +128,8 @@ func alterTwoPhase(d *Draft, on bool) error {
 	switch was := d.Logical.TwoPhaseAt != 0; {
 	case on == was:
 	case on && d.Logical.Plugin.Opaque():
-		return protocol.Errorf(protocol.FeatureNotSupported, "a slot of %s in the relay cannot be two-phase", d.Logical.Plugin).
+		return protocol.Errorf(protocol.FeatureNotSupported,
+			"a slot of %s in the relay cannot be two-phase", d.Logical.Plugin).
 			WithHint("Put it back on the upstream with walrelay slot release.")
 	case on:
 		d.Reroute(func(next *catalog.Subscription) { next.TwoPhaseAt = feedback.TwoPhaseAsked })

@@ -38,7 +38,8 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 			skip := r.skipOf(head)
 			summary, err := scanner.Summarize(ctx, skip)
 			// A step of a prepared transaction is sent even if it has no changes.
-			if err == nil && (head.Plugin.Opaque() || head.Phase != "" && match == feedback.Match{} || match.Matches(summary.All)) {
+			unfiltered := head.Phase != "" && match == feedback.Match{}
+			if err == nil && (head.Plugin.Opaque() || unfiltered || match.Matches(summary.All)) {
 				listed++
 				err = emit(r.transaction(head, summary, skip))
 			}
