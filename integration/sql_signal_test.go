@@ -84,6 +84,8 @@ func TestAConsumersPIDWorksAsAWalsendersDoes(t *testing.T) {
 		ask(harness.Role, "SELECT pg_cancel_backend(unnest('{2147483646,2147483647}'::int[]))")
 		ask(harness.Role, "SELECT pg_terminate_backend(unnest(pg_blocking_pids(pg_backend_pid())))")
 		ask(harness.Role, "WITH pg_stat_activity AS (SELECT 7) TABLE pg_stat_activity")
+		ask(harness.Role, "WITH pg_stat_activity (a) AS (SELECT 7) TABLE pg_stat_activity")
+		ask(harness.Role, "(WITH c AS (SELECT 7) SELECT count(*) > 0 FROM c, pg_stat_activity) LIMIT 1")
 		ask(harness.Role, "DO $$BEGIN PERFORM pg_cancel_backend(pid) FROM pg_stat_activity WHERE false; END$$")
 		ask(harness.Role, "PREPARE s AS SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE false; EXECUTE s")
 		ask("member", "SELECT pg_cancel_backend(active_pid)"+mine)

@@ -197,6 +197,9 @@ func (r *rewriter) rewrite(from, to int) string {
 		}
 		text, last := "", name
 		switch t := r.at(name); {
+		case t.Names("pg_stat_activity") && name == i && r.at(name+1).Is("("): // The names of its columns follow.
+			after := r.find(name+2, to, ")") + 1
+			r.ownActivity = r.ownActivity || r.at(after).Is("as") && r.opensQuery(after+1)
 		case r.at(name + 1).Is("("):
 			text, last = r.call(i, name, to)
 		case t.Names("pg_replication_slots"), t.Names("pg_stat_replication"), t.Names("pg_stat_activity"):

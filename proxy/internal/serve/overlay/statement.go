@@ -132,6 +132,14 @@ func (r *rewriter) query(from, to int) string {
 	if from >= to || !r.isQuery(from) {
 		return ""
 	}
+	// A query in brackets cannot have a WITH both inside and outside them, unless it is one of a set operation.
+	if r.at(from).Is("(") && r.at(from+1).Is("with") &&
+		!slices.ContainsFunc([]string{"union", "intersect", "except"}, r.at(r.find(from+1, to, ")")+1).Is) {
+		if inner := r.query(from+1, to); inner != "" {
+			return "(" + inner
+		}
+		return ""
+	}
 	head, joint := " WITH ", " "
 	if r.at(from).Is("with") {
 		from, joint = from+1, ", "
