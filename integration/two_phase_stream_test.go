@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -37,6 +38,10 @@ type slotPair struct {
 	publisher *harness.Server
 	relay     *harness.Relay
 	name      string
+	// publications is p if it is empty.
+	publications string
+	// releasing says that the relay may end a stream as soon as that has confirmed.
+	releasing bool
 }
 
 func newSlotPair(
@@ -67,8 +72,8 @@ func withoutRolledBack(changes []protocol.XLogData) []protocol.XLogData {
 
 // read streams a slot up to a position, confirms that, and returns the messages other than definitions.
 func (s slotPair) read(from harness.Endpoint, slot, options string, end protocol.LSN) (lines []string, kinds string) {
-	c := s.w.ConnectLogical(from).
-		Start("SLOT %s LOGICAL 0/0 (proto_version '3', publication_names 'p'%s)", slot, options).ReadTo(end)
+	c := s.w.ConnectLogical(from).Start("SLOT %s LOGICAL 0/0 (proto_version '3', publication_names '%s'%s)",
+		slot, cmp.Or(s.publications, "p"), options).ReadTo(end)
 	for _, m := range withoutRolledBack(c.Changes) {
 		if kind := m.Data[0]; kind != 'R' && kind != 'Y' && kind != 'A' {
 			if kind == 'B' || kind == 'b' { // A PREPARE begins at its first record, and a commit at its first row.
@@ -78,6 +83,9 @@ func (s slotPair) read(from harness.Endpoint, slot, options string, end protocol
 		}
 	}
 	c.Report(protocol.StandbyStatus{Write: end, Flush: end, Apply: end}, protocol.Horizon{})
+	if s.releasing && slot == s.name {
+		return lines, kinds
+	}
 	c.Send(&pgproto3.CopyDone{})
 	contains(s.t, c.Read(), "ready")
 	c.Close()
@@ -103,6 +111,13 @@ func (s slotPair) expectSameFrom(from harness.Endpoint, options string) string {
 	return strings.TrimSuffix(short.Replace(gotKinds), "BIC")
 }
 
+// expectSameBeforeRelease is expectSame for a stream whose confirmation completes the slot's release.
+func (s slotPair) expectSameBeforeRelease() string {
+	s.t.Helper()
+	s.releasing = true
+	return s.expectSame("")
+}
+
 func (s slotPair) turnOff() {
 	const alter = "ALTER_REPLICATION_SLOT %s (TWO_PHASE false)"
 	contains(s.t, s.w.ConnectLogical(s.relay).Run(alter, s.name), "complete")
@@ -118,8 +133,9 @@ func TestPreparedTransactionsEqualADirectSlots(t *testing.T) {
 	needsVersion(t, 15)
 	w := newWorld(t)
 	publisher := preparingPublisher(w)
-	relay := w.Relay(publisher)
-	leaf := w.Relay(relay, "--name", "leaf")
+	const wideMargin = "--upstream-margin=1h" // Beyond it, two-phase would count from later on than directly.
+	relay := w.Relay(publisher, wideMargin)
+	leaf := w.Relay(relay, "--name", "leaf", wideMargin)
 	var all []slotPair
 	for i, source := range []*harness.Relay{relay, relay, relay, leaf, leaf} {
 		s := newSlotPair(t, w, publisher, source, fmt.Sprint("s", i))
@@ -195,16 +211,17 @@ func TestATwoPhaseSlotIsTakenOverAndReleasedWithATransactionPrepared(t *testing.
 		"pg_logical_slot_peek_binary_changes('%s', NULL, NULL, 'proto_version', '1', 'publication_names', 'p')"
 	prepare(publisher, "held", oneRow)
 	equal(t, "in SQL", outcome(w.Login(relay), fmt.Sprintf(peek, "s")), publisher.Exec(fmt.Sprintf(peek, "s_direct")))
+	passed := publisher.Flushed()
+	relay.AwaitFed(passed) // A two-phase feed acknowledges only where one of its blocks ends.
 	equal(t, "from the spool", s.expectSame(""), "bIP")
-	confirmed := s.await("idle", inactive).FlushLSN
-	publisher.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", confirmed)), "t")
+	publisher.Await(harness.SlotQuery("walrelay_f1", "confirmed_flush_lsn >= '"+passed.String()+"'"), "t")
 
 	release := relay.Begin("slot", "release", "s")
 
 	s.await("waiting", func(s admin.Slot) bool { return strings.Contains(s.Note, "waiting for the prepared transaction") })
 	publisher.Exec("COMMIT PREPARED 'held'")
 	prepare(publisher, "across", oneRow)
-	equal(t, "while it waits", s.expectSame(""), "KbIP")
+	equal(t, "while it waits", s.expectSameBeforeRelease(), "KbIP")
 	equal(t, "the release's exit status", release.Wait(), 0)
 	publisher.Exec("COMMIT PREPARED 'across'")
 	prepare(publisher, "after", oneRow)

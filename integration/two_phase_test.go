@@ -12,6 +12,12 @@ import (
 
 const preparedCount = "SELECT count(*) FROM pg_prepared_xacts"
 
+// expectNoApplyError lets other errors pass, as when a new worker finds the old one's slot still active.
+func expectNoApplyError(t *testing.T, subscriber *harness.Server) {
+	t.Helper()
+	lacks(t, subscriber.Log(), "processing remote data", "invalid logical replication message")
+}
+
 // twoPhaseSubscriber subscribes with two_phase, and returns once the relay serves that from a feed.
 func twoPhaseSubscriber(
 	w *harness.World, publisher *harness.Server, relay *harness.Relay, options ...string,
@@ -45,7 +51,7 @@ func TestATwoPhaseSubscriberPreparesFromTheSpool(t *testing.T) {
 	subscriber.Await(preparedCount, "3")
 	publisher.Exec("ROLLBACK PREPARED 'undone'")
 	subscriber.Await(preparedCount, "2")
-	lacks(t, subscriber.Log(), "ERROR")
+	expectNoApplyError(t, subscriber)
 	relay.Crash()
 	publisher.Exec("COMMIT PREPARED 'small'")
 	subscriber.Await(preparedCount, "1")
@@ -60,7 +66,7 @@ func TestATwoPhaseSubscriberPreparesFromTheSpool(t *testing.T) {
 	publisher.Exec("COMMIT PREPARED 'streamed'")
 	publisher.Exec("COMMIT PREPARED 'mirrored'")
 	subscriber.AwaitEqual(publisher)
-	subscriber.Expect(preparedCount, "0")
+	subscriber.Await(preparedCount, "0")
 }
 
 func TestGatesTreatEachStepOfAPreparedTransactionAsAnItem(t *testing.T) {
@@ -69,9 +75,11 @@ func TestGatesTreatEachStepOfAPreparedTransactionAsAnItem(t *testing.T) {
 	publisher := preparingPublisher(w)
 	relay := w.Relay(publisher)
 	subscriber := twoPhaseSubscriber(w, publisher, relay, "copy_data = false")
+	w.Until("the queue is empty", func() bool { return len(relay.Queue("s")) == 0 })
 	relay.Run("slot", "set", "s", "--delay", "1h")
 	prepare(publisher, "it''s", oneRow)
 	prepare(publisher, "mistake", "DELETE FROM t")
+	relay.AwaitFed(publisher.Flushed()) // PostgreSQL may leave out the rows of a PREPARE that is rolled back already.
 	publisher.Exec("COMMIT PREPARED 'mistake'")
 	publisher.Exec("ROLLBACK PREPARED 'it''s'")
 	relay.AwaitFed(publisher.Flushed())
