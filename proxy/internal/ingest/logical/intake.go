@@ -43,6 +43,8 @@ type intake struct {
 	present protocol.LSN
 	// awaited is Options.Awaited. Then no idle position is put off, since a commit to another table may wait for it.
 	awaited func() bool
+	// spoiledBy is the source's.
+	spoiledBy func(ctx context.Context, prepared, item protocol.LSN) bool
 	// pausing asks for the stream to end between two transactions.
 	pausing atomic.Bool
 	// working says that the stream has got anywhere, and caughtUp what the feed's status was last told.
@@ -141,6 +143,13 @@ func (in *intake) pace() {
 
 // Next reads an event. If none comes soon while an idle position waits, it repeats the keepalive that had it.
 func (in *intake) Next(ctx context.Context) (upstream.Event, error) {
+	if item := &in.packer.item; item.Prepared != 0 && !in.packer.open {
+		prepared := item.Prepared
+		item.Prepared = 0 // The log has the item.
+		if in.spoiledBy(ctx, prepared, item.Position) {
+			return upstream.Event{}, cmp.Or(in.commit(), errSpoiled)
+		}
+	}
 	if !in.packer.open && in.feed.Waits() {
 		return upstream.Event{}, errParked
 	}

@@ -99,12 +99,12 @@ func (c *comparison) compareOpaque(ctx context.Context, dialect protocol.Dialect
 }
 
 // compareBeforehand compares the overlap of an opaque plugin's feed on a stream of its own, since that may have to read
-// an item that belongs into the log. It returns what is left for the feed's stream to compare, which for pgoutput is
-// the whole overlap.
+// an item that belongs into the log. So it does with an overlap that would spoil the connection. It returns what is
+// left for the feed's stream to compare, which is otherwise the whole overlap.
 func (s *source) compareBeforehand(
 	ctx context.Context, checked server, overlap feedback.Overlap,
 ) (feedback.Overlap, error) {
-	if overlap.Empty() || !s.feed.Key().Plugin.Opaque() {
+	if overlap.Empty() || !s.feed.Key().Plugin.Opaque() && overlap.From > s.spoilsAt {
 		return overlap, nil
 	}
 	if err := s.compareAlone(ctx, checked, overlap); err != nil {

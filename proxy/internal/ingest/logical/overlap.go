@@ -33,6 +33,8 @@ type comparison struct {
 	packer *packer
 
 	inItem bool
+	// late is the position of a late PREPARE that the overlap has had, or zero.
+	late protocol.LSN
 	// differs is the position at which the upstream's history differs from the feed's, once that is found.
 	differs protocol.LSN
 }
@@ -112,6 +114,9 @@ func (c *comparison) twoPhase(m protocol.XLogData) error {
 	t, err := protocol.ParseTwoPhase(m.Data)
 	if err != nil {
 		return unusable("%v at %s", err, m.Start)
+	}
+	if t.Position < c.rest.From {
+		c.late = t.Position
 	}
 	c.inItem = t.Kind == protocol.OutBeginPrepare || t.Position < c.rest.From
 	if !c.inItem {

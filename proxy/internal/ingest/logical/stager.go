@@ -42,7 +42,9 @@ type stager struct {
 	// that begins.
 	announce func(feedlog.Event) error
 	// Neither are there any of a transaction that began before liveFrom. Consumers may have had its PREPARE.
-	liveFrom protocol.LSN
+	// checkEarly is given the first LSN of such a transaction.
+	liveFrom   protocol.LSN
+	checkEarly func(first protocol.LSN) error
 
 	writer feedlog.StageWriter
 	open   map[protocol.XID]*staged
@@ -92,6 +94,7 @@ func (s *source) newStager(ctx context.Context, conn *upstream.Conn, streaming p
 		log: s.feed.Log(), off: streaming == protocol.StreamingOff, open: map[protocol.XID]*staged{},
 		checkFirst:  origins.atFirstChange,
 		checkCommit: func(m protocol.StreamControl, shown bool) error { return origins.atCommit(ctx, m, shown) },
+		checkEarly:  func(first protocol.LSN) error { return s.checkEarlyStage(ctx, first) },
 		interrupted: func() error { return errors.Join(context.Cause(ctx), s.Room.Full()) },
 	}
 }
@@ -156,6 +159,11 @@ func (s *stager) start(xid protocol.XID, lsn protocol.LSN) error {
 	if s.open[xid] == nil {
 		if len(s.open) == maxStages {
 			return fmt.Errorf("%w: %d are open", errCannotStage, maxStages)
+		}
+		if lsn < s.liveFrom {
+			if err := s.checkEarly(lsn); err != nil {
+				return err
+			}
 		}
 		s.open[xid] = &staged{
 			Stage: s.log.NewStage(xid), live: s.announce != nil && lsn >= s.liveFrom, began: lsn, first: lsn,

@@ -124,21 +124,23 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	packer := newPacker(s.feed.Log().Writer())
 	packer.walEnds, packer.opaque.dialect = s.feed.Record().WALEnds, s.feed.Key().Dialect()
 	stager := s.newStager(ctx, conn, streaming)
+	if s.feed.Key().TwoPhaseAt != 0 {
+		stager.liveFrom = overlap.End
+	}
 	compared := comparison{source: s, conn: conn, stream: stream, rest: overlap, stager: stager, packer: packer}
 	differs, err := compared.run(ctx)
 	switch {
 	case differs != 0:
 		conn.Close()
 		err = s.judge(ctx, checked, differs)
+	case err == nil && s.spoiledBy(ctx, compared.late, overlap.From):
+		err = errSpoiled
 	case err == nil:
 		in := &intake{
 			feed: s.feed, wal: s.WAL, conn: conn, stream: stream, packer: packer, stager: stager, present: present,
-			awaited: s.Awaited,
+			awaited: s.Awaited, spoiledBy: s.spoiledBy,
 		}
 		stager.announce = in.announce
-		if s.feed.Key().TwoPhaseAt != 0 {
-			stager.liveFrom = overlap.End
-		}
 		in.warned = true // The comparison may have had a warning.
 		stream.OnNotice = func(notice *protocol.Error) {
 			s.noteWarning(notice)
@@ -152,6 +154,10 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	if stager.used && differs == 0 {
 		conn.Close()
 		err = s.afterStaging(ctx, err)
+	}
+	if errors.Is(err, errSpoiled) {
+		conn.Close()
+		err = cmp.Or(s.awaitIdleSlot(ctx), err)
 	}
 	return cmp.Or(closeErr, err)
 }
