@@ -16,7 +16,8 @@ type Leg struct {
 	Until protocol.LSN `json:"until"`
 	// Fit is set if the feed has other publications than the route's last one.
 	Fit *Fit `json:"fit,omitempty"`
-	// From is set if the feed is two-phase and the slot is not. It is the first PREPARE that the leg's commits need.
+	// From is the first PREPARE that the leg's commits need. It is set if the feed is two-phase, and the slot is not or
+	// wants no other origins.
 	From protocol.LSN `json:"from,omitzero"`
 }
 

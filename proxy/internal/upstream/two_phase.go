@@ -1,15 +1,57 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"strings"
+	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 )
 
+// runningPatience is how long PreparedTransactions waits for the transactions that a standby knows to be running.
+const runningPatience = time.Second
+
+// ErrPreparedHidden says that a standby has a transaction which may be prepared.
+var ErrPreparedHidden error = protocol.Errorf(protocol.ObjectInUse,
+	"waiting for the running transactions to end, since a standby does not show which are prepared")
+
+// runningQuery has a row only on a standby: the oldest transaction ID that may be running, and the next one.
+const runningQuery = `SELECT x, x::text::int8 + age(x::xid) FROM pg_snapshot_xmin(pg_current_snapshot()) x
+	WHERE pg_is_in_recovery()`
+
+// awaitRunningEnded waits until the transactions have ended that are running now, if the server is a standby.
+func (c *Conn) awaitRunningEnded(ctx context.Context) error {
+	var awaited protocol.FullXID
+	for began := time.Now(); ; {
+		row, err := c.exec(runningQuery)
+		if err != nil || len(row) == 0 {
+			return err
+		}
+		var oldest, next protocol.FullXID
+		if _, err := fmt.Sscan(strings.Join(row, " "), &oldest, &next); err != nil {
+			return err
+		}
+		awaited = cmp.Or(awaited, next)
+		if oldest >= awaited {
+			return nil
+		}
+		if time.Since(began) > runningPatience || !notify.Pause(ctx, runningPatience/20, nil) {
+			return cmp.Or(context.Cause(ctx), ErrPreparedHidden)
+		}
+	}
+}
+
 // PreparedTransactions returns those of the connection's database, and a position of the server's WAL by which all
-// others that were ever prepared have ended.
-func (c *Conn) PreparedTransactions() (prepared []protocol.XID, othersEnded protocol.LSN, err error) {
+// others that were prepared before the call have ended. It can fail with ErrPreparedHidden.
+func (c *Conn) PreparedTransactions(
+	ctx context.Context,
+) (prepared []protocol.XID, othersEnded protocol.LSN, err error) {
+	if err := c.awaitRunningEnded(ctx); err != nil {
+		return nil, 0, err
+	}
 	rows, err := c.Query(
 		"SELECT transaction FROM pg_catalog.pg_prepared_xacts WHERE database = pg_catalog.current_database()")
 	if err != nil {

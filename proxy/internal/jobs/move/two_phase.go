@@ -3,6 +3,7 @@ package move
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -14,7 +15,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
-	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
 const (
@@ -65,13 +65,16 @@ func twoPhaseSince(
 // awaitPreparedEnded returns a position by which the transactions that are prepared now have ended. That is zero if
 // they do not end within a moment.
 func awaitPreparedEnded(ctx context.Context, conn *upstream.Conn) (protocol.LSN, error) {
-	awaited, end, err := conn.PreparedTransactions()
+	awaited, end, err := conn.PreparedTransactions(ctx)
+	if errors.Is(err, upstream.ErrPreparedHidden) {
+		return 0, nil
+	}
 	for began := time.Now(); err == nil && len(awaited) > 0; {
 		if time.Since(began) > preparedPatience || !notify.Pause(ctx, preparedPatience/20, nil) {
 			return 0, context.Cause(ctx)
 		}
 		var still []protocol.XID
-		still, end, err = conn.PreparedTransactions()
+		still, end, err = conn.PreparedTransactions(ctx)
 		awaited = slices.DeleteFunc(awaited, func(xid protocol.XID) bool { return !slices.Contains(still, xid) })
 	}
 	return end, err
@@ -117,7 +120,7 @@ func (l logicalNamesakes) checkNonePreparedBefore(
 	if !record.Fed() {
 		return slots.Invalidated(record.Name)
 	}
-	prepared, present, err := conn.PreparedTransactions()
+	prepared, present, err := conn.PreparedTransactions(ctx)
 	if err != nil {
 		return err
 	}
@@ -128,14 +131,7 @@ func (l logicalNamesakes) checkNonePreparedBefore(
 	if _, end := feed.Range(); end < present {
 		return protocol.Errorf(protocol.ObjectInUse, "waiting for the feed to catch up")
 	}
-	var awaited []protocol.XID
-	open, err := queue.ScanPrepares(ctx, feed.Log(), at, protocol.MaxLSN, func(commit feedlog.Item, prepare protocol.LSN) {
-		prepared = slices.DeleteFunc(prepared, func(xid protocol.XID) bool { return xid == commit.XID })
-		if prepare == 0 && commit.Position >= record.Flushed {
-			awaited = append(awaited, commit.XID)
-		}
-	})
-	awaited = append(awaited, slices.DeleteFunc(prepared, func(xid protocol.XID) bool { return open[xid] != 0 })...)
+	awaited, err := queue.PreparedBefore(ctx, feed.Log(), at, record.Flushed, prepared)
 	if err == nil && len(awaited) > 0 {
 		return protocol.Errorf(protocol.ObjectInUse,
 			"waiting for the prepared transaction %d to end, and for the consumer to have that", awaited[0])

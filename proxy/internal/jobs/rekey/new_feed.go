@@ -121,16 +121,17 @@ func (c *change) place(
 	if c.key.Plugin.Opaque() {
 		return c.placeOpaque(ctx, feed, useful, identity)
 	}
-	for _, pos := range append(useful, identity.Flushed) {
-		if pos > c.slot.Flushed {
-			end, err := c.awaitPresent(ctx, identity)
-			if err != nil {
-				return 0, err
-			}
-			if pos == identity.Flushed && pos <= end { // The upstream's WAL may have ended within a record.
-				end = max(c.old.Boundary(pos), c.slot.Flushed, c.key.TwoPhaseAt)
-			}
-			pos = min(pos, end)
+	var older error
+	for _, wanted := range append(useful, identity.Flushed) {
+		pos, err := c.reach(ctx, wanted, identity)
+		if err == nil {
+			older, err = c.checkOlderPrepared(ctx, pos)
+		}
+		if err != nil {
+			return 0, err
+		}
+		if older != nil {
+			continue
 		}
 		begin, err := c.conn.AdvanceLogicalSlot(ctx, feed.Slot, pos)
 		if err != nil || begin >= identity.Flushed || c.decodesAnywhere() {
@@ -145,6 +146,26 @@ func (c *change) place(
 			return begin, err
 		}
 	}
+	if older != nil {
+		return 0, older
+	}
+	return c.placeAtEnd(ctx, feed, identity)
+}
+
+// reach returns pos, or the position before it up to which a leg on the old feed may go.
+func (c *change) reach(ctx context.Context, pos protocol.LSN, identity upstream.Identity) (protocol.LSN, error) {
+	if pos <= c.slot.Flushed {
+		return pos, nil
+	}
+	end, err := c.awaitPresent(ctx, identity)
+	if pos == identity.Flushed && pos <= end { // The upstream's WAL may have ended within a record.
+		end = max(c.old.Boundary(pos), c.slot.Flushed, c.key.TwoPhaseAt)
+	}
+	return min(pos, end), err
+}
+
+// placeAtEnd is place for new publications that cannot be decoded from anywhere that the old feed has reached.
+func (c *change) placeAtEnd(ctx context.Context, feed *feeds.Feed, identity upstream.Identity) (protocol.LSN, error) {
 	// A failed feed gets no further, and a parked one waits for this very consumer. PostgreSQL 18 goes without a
 	// publication until its creation, as it would for a direct slot.
 	parked := c.old.Record().Parked

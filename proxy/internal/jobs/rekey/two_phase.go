@@ -1,17 +1,20 @@
 package rekey
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 )
 
 // beginTwoPhase is for a change that makes the slot two-phase. That takes a new feed, which begins no earlier than the
 // consumer starts, or the consumer would miss PREPAREs. Until there it gets whole transactions.
 func (c *change) beginTwoPhase() {
-	c.beginsTwoPhase, c.key.TwoPhaseAt = true, max(c.slot.Flushed, slices.Min(c.wanted))
+	start := cmp.Or(slices.Min(c.wanted), c.slot.Logical.Restored)
+	c.beginsTwoPhase, c.key.TwoPhaseAt = true, max(c.slot.Flushed, start)
 	// A skip goes by its transaction's position, which must not become that of the PREPARE.
 	if info, _ := c.Slots.Find(c.slot.Name); info.SkipsAhead() {
 		_, end := c.old.Range()
@@ -19,12 +22,43 @@ func (c *change) beginTwoPhase() {
 	}
 }
 
-// keepPrepares has the legs that are served whole from two-phase feeds keep the PREPAREs of their commits.
+// checkOlderPrepared returns a refusal if a two-phase feed from pos would decode a late PREPARE that is older than
+// one of the new publications. Before PostgreSQL 18 that fails for good, whereas a direct slot sends just the commit.
+func (c *change) checkOlderPrepared(ctx context.Context, pos protocol.LSN) (refusal, err error) {
+	if c.key.TwoPhaseAt == 0 || c.old.Key().TwoPhaseAt == 0 || c.conn.MajorVersion() >= 18 || c.decodesAnywhere() {
+		return nil, nil
+	}
+	prepared, present, err := c.conn.PreparedTransactions(ctx)
+	if err != nil {
+		return nil, err
+	}
+	waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
+	defer cancel()
+	c.old.Await(waiting, present)
+	late, err := queue.PreparedBefore(ctx, c.old.Log(), pos, pos, prepared)
+	if err != nil || len(late) == 0 {
+		return nil, err
+	}
+	today, err := c.conn.Publications(c.key.Publications)
+	for name, publication := range today {
+		older := func(xid protocol.XID) bool { return publication.Altered.Widen(xid) < publication.Altered }
+		if i := slices.IndexFunc(late, older); i >= 0 && !slices.Contains(c.old.Key().Publications, name) {
+			return protocol.Errorf(protocol.CannotConnectNow,
+				"the slot cannot change to the publication %q until the older prepared transaction %d has ended",
+				name, late[i]), nil
+		}
+	}
+	return nil, err
+}
+
+// keepPrepares has a leg on a two-phase feed keep the PREPAREs of its commits, if it is served whole or without the
+// transactions of other origins.
 func (c *change) keepPrepares(ctx context.Context, route feedback.Route) error {
 	from := c.slot.Flushed
 	for i, leg := range route.Legs {
 		feed := c.Feeds.Get(leg.Feed)
-		if feed.Key().TwoPhaseAt != 0 && (c.beginsTwoPhase || leg.TwoPhaseOn(c.key.TwoPhaseAt) == 0) {
+		whole := c.beginsTwoPhase || leg.TwoPhaseOn(c.key.TwoPhaseAt) == 0
+		if feed.Key().TwoPhaseAt != 0 && (whole || c.key.NoOrigin && !feed.Key().NoOrigin) {
 			var err error
 			if route.Legs[i].From, err = queue.OldestPrepare(ctx, feed.Log(), from, leg.Until); err != nil {
 				return err

@@ -3,6 +3,7 @@ package queue
 import (
 	"context"
 	"maps"
+	"slices"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -26,10 +27,10 @@ type twoPhase struct {
 	hollow bool
 	// prepare stands at the PREPARE whose changes go with that item. It is nil unless a commit is sent whole.
 	prepare *feedlog.Reader
-	// open has the PREPAREs before that item, for a consumer that gets them whole. lookedBack says that it has all that
-	// the log has, and not just those that this reader has come by.
-	open       Prepares
-	lookedBack bool
+	// open has the PREPAREs before that item, for a consumer that does not get them all. lookBacks counts the times that
+	// the reader has looked for more than it has come by.
+	open      Prepares
+	lookBacks int
 }
 
 // Prepares has the position of each transaction that is prepared, and has not ended.
@@ -46,9 +47,9 @@ func (p Prepares) take(item feedlog.Item) (prepared protocol.LSN) {
 	return prepared
 }
 
-// ScanPrepares goes through a log's items in [from, until), and returns the transactions that are then still prepared.
+// scanPrepares goes through a log's items in [from, until), and returns the transactions that are then still prepared.
 // It calls committed for each COMMIT PREPARED, with the position of its PREPARE if that is in the range, or else zero.
-func ScanPrepares(
+func scanPrepares(
 	ctx context.Context, log *feedlog.Log, from, until protocol.LSN,
 	committed func(commit feedlog.Item, prepared protocol.LSN),
 ) (Prepares, error) {
@@ -73,6 +74,22 @@ func ScanPrepares(
 	return nil, context.Cause(ctx)
 }
 
+// PreparedBefore returns the transactions that were prepared before a position, and either commit from another one on
+// or are still open. prepared has those that the upstream showed as open, no later than where the log ends.
+func PreparedBefore(
+	ctx context.Context, log *feedlog.Log, before, commitFrom protocol.LSN, prepared []protocol.XID,
+) ([]protocol.XID, error) {
+	var found []protocol.XID
+	prepared = slices.Clone(prepared)
+	later, err := scanPrepares(ctx, log, before, protocol.MaxLSN, func(commit feedlog.Item, prepare protocol.LSN) {
+		prepared = slices.DeleteFunc(prepared, func(xid protocol.XID) bool { return xid == commit.XID })
+		if prepare == 0 && commit.Position >= commitFrom {
+			found = append(found, commit.XID)
+		}
+	})
+	return append(found, slices.DeleteFunc(prepared, func(xid protocol.XID) bool { return later[xid] != 0 })...), err
+}
+
 // OldestPrepare returns the position of the first PREPARE that a log has for one of its commits in [from, until), or
 // zero if it has none.
 func OldestPrepare(ctx context.Context, log *feedlog.Log, from, until protocol.LSN) (protocol.LSN, error) {
@@ -86,9 +103,9 @@ func OldestPrepare(ctx context.Context, log *feedlog.Log, from, until protocol.L
 			earlier = earlier || prepared == 0
 		}
 	}
-	_, err := ScanPrepares(ctx, log, from, until, note)
+	_, err := scanPrepares(ctx, log, from, until, note)
 	if err == nil && earlier {
-		_, err = ScanPrepares(ctx, log, 0, until, note)
+		_, err = scanPrepares(ctx, log, 0, until, note)
 	}
 	return oldest.Value, err
 }
@@ -106,10 +123,16 @@ func (r *Reader) headOfPrepared(h Head, item feedlog.Item) (_ Head, err error) {
 	}
 	switch t.form {
 	case feedback.AsSpooled:
-		// The consumer is going to get the transaction's end, which does not tell its origin.
-		t.hollow, h.Unwanted, h.Empty = h.Unwanted, false, false
+		h.Empty = false
+		if r.source.Wants.NoOrigin && !r.source.Has.NoOrigin { // A transaction's end does not tell its origin.
+			prepare, _, err := r.findPrepare(item)
+			if err != nil {
+				return h, err
+			}
+			h.Unwanted = h.Unwanted || prepare.Replicated
+		}
 	case feedback.CommitOnly:
-		t.hollow, h.Unwanted, h.Empty, h.Phase = true, false, false, feedback.CommitPrepared
+		t.hollow, h.Empty, h.Phase = true, false, feedback.CommitPrepared
 	case feedback.Nothing:
 		t.noteOpen(item)
 		h.Unwanted = true
@@ -132,40 +155,53 @@ func (t *twoPhase) noteOpen(item feedlog.Item) (prepared protocol.LSN) {
 	return t.open.take(item)
 }
 
-// headOfWhole is for a commit that is sent as an ordinary transaction, and finds its PREPARE.
-func (r *Reader) headOfWhole(h Head, item feedlog.Item) (Head, error) {
+// findPrepare notes an item. If that ends a transaction whose PREPARE the log has, it returns the PREPARE's header and
+// a reader that stands there.
+func (r *Reader) findPrepare(item feedlog.Item) (prepare feedlog.Item, reader *feedlog.Reader, err error) {
 	t, s := &r.twoPhase, r.source
-	h.Phase, h.GID = "", ""
 	prepared := t.noteOpen(item)
-	if item.Kind == feedlog.ItemLatePrepare {
-		h.Unwanted = h.Unwanted || item.Empty
-		return h, nil
-	}
-	if prepared == 0 && !t.lookedBack {
-		open, err := ScanPrepares(context.Background(), s.Log, s.keptFrom, item.Position, func(feedlog.Item, protocol.LSN) {})
+	// Only a slot that was rewound needs a PREPARE from before keptFrom.
+	starts := slices.Compact([]protocol.LSN{s.keptFrom, 0})
+	for ; prepared == 0 && phases[item.Kind].Ends() && t.lookBacks < len(starts); t.lookBacks++ {
+		open, err := scanPrepares(
+			context.Background(), s.Log, starts[t.lookBacks], item.Position, func(feedlog.Item, protocol.LSN) {})
 		if err != nil {
-			return h, err
+			return prepare, nil, err
 		}
 		maps.Copy(t.open, open)
-		prepared, t.lookedBack = t.noteOpen(item), true
+		prepared = t.noteOpen(item)
 	}
 	if prepared == 0 {
-		// PostgreSQL has no PREPARE for a transaction that has written nothing.
-		h.Unwanted = s.Log.View().Start <= s.Has.TwoPhaseAt
-		h.Empty, h.LacksPrepare = false, !h.Unwanted
-		return h, nil
+		return prepare, nil, nil
 	}
-	reader, err := s.Log.Reader(prepared)
-	if err != nil {
-		return h, err
+	if reader, err = s.Log.Reader(prepared); err != nil {
+		return prepare, nil, err
 	}
 	prepare, found, err := reader.Peek(r.view)
 	for ; found && prepare.Position < prepared; prepare, found, err = reader.Peek(r.view) {
 		reader.Skip()
 	}
-	t.prepare, h.First, h.Empty, h.Unwanted = reader, prepare.FirstLSN, prepare.Empty, prepare.Empty
-	if prepare.Replicated {
-		h.Origin, h.Unwanted = s.charset.name(prepare.Origin), s.Wants.NoOrigin
+	return prepare, reader, err
+}
+
+// headOfWhole is for a commit that is sent as an ordinary transaction, and finds its PREPARE.
+func (r *Reader) headOfWhole(h Head, item feedlog.Item) (Head, error) {
+	t, s := &r.twoPhase, r.source
+	h.Phase, h.GID = "", ""
+	prepare, reader, err := r.findPrepare(item)
+	switch {
+	case err != nil:
+	case item.Kind == feedlog.ItemLatePrepare:
+		h.Unwanted = h.Unwanted || item.Empty
+	case reader == nil:
+		// PostgreSQL has no PREPARE for a transaction that has written nothing.
+		h.Unwanted = s.Log.View().Start <= s.Has.TwoPhaseAt
+		h.Empty, h.LacksPrepare = false, !h.Unwanted
+	default:
+		t.prepare, h.First, h.Empty, h.Unwanted = reader, prepare.FirstLSN, prepare.Empty, prepare.Empty
+		if prepare.Replicated {
+			h.Origin, h.Unwanted = s.charset.name(prepare.Origin), s.Wants.NoOrigin
+		}
 	}
 	return h, err
 }
