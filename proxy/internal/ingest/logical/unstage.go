@@ -93,7 +93,8 @@ func (r *replay) run() error {
 	}
 	defer reader.Close()
 	for reader.More() && err == nil {
-		if err = reader.Next(r.take); err == nil {
+		err = reader.Next(r.take)
+		if err == nil {
 			err = r.interrupted()
 		}
 	}
