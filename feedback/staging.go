@@ -1,6 +1,10 @@
 package feedback
 
-import "github.com/walrelay/walrelay/protocol"
+import (
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
 
 // Staging is what decides whether a feed takes transactions in while they run. A consumer that wants them whole must
 // then get just what PostgreSQL would have sent it.
@@ -11,7 +15,7 @@ type Staging struct {
 	Opaque bool
 	// Parked says that the feed has no room to spare.
 	Parked bool
-	// Failed says that the last connection has ended because of a streamed transaction.
+	// Failed says that a connection has ended because of a streamed transaction, and none has caught up since.
 	Failed bool
 }
 
@@ -24,4 +28,28 @@ func (s Staging) Streaming() protocol.Streaming {
 		return protocol.StreamingOn
 	}
 	return protocol.StreamingParallel
+}
+
+const (
+	minWholeSpell, maxWholeSpell = time.Second, time.Hour
+	// catchUpShare is how many times as long as a reconnection has kept consumers waiting the next one is put off.
+	catchUpShare = 10
+)
+
+// WholeSpell is a time for which a feed goes on with whole transactions, after a streamed one has failed and the feed
+// has caught up. The zero value is that of a feed which has had none.
+type WholeSpell struct {
+	Began  time.Time
+	Length time.Duration
+}
+
+// Next returns the spell that begins now, after the feed has taken some time to catch up. It lasts for the margin,
+// within which the upstream would send the transaction again. It is twice as long as the last one, unless that is long
+// over.
+func (s WholeSpell) Next(now time.Time, catchUp, margin time.Duration) WholeSpell {
+	length := max(minWholeSpell, margin, catchUpShare*catchUp)
+	if now.Sub(s.Began.Add(s.Length)) < maxWholeSpell {
+		length = max(length, 2*s.Length)
+	}
+	return WholeSpell{Began: now, Length: min(length, maxWholeSpell)}
 }

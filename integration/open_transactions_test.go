@@ -2,7 +2,6 @@ package integration
 
 import (
 	"encoding/binary"
-	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -18,6 +17,8 @@ const (
 	manyRows     = "INSERT INTO t (v) SELECT md5(random()::text) FROM generate_series(1, 3000)"
 	// applying counts the subscriber's workers that are within a transaction.
 	applying = "SELECT count(*) FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND backend_type LIKE 'logical%'"
+	// feedSender finds the walsender of a relay's first feed.
+	feedSender = "FROM pg_stat_replication r JOIN pg_stat_activity USING (pid) WHERE r.application_name = 'walrelay_f1'"
 )
 
 func needsVersion(t *testing.T, major int) {
@@ -171,53 +172,78 @@ func TestAParallelWorkerAppliesATransactionWhileItRuns(t *testing.T) {
 	}
 }
 
-func TestAFeedGoesOnWithWholeTransactionsWhereStreamingWouldDiffer(t *testing.T) {
-	needsVersion(t, 15)
-	for _, flag := range []string{"--upstream-physical=true", "--upstream-physical=false"} {
-		t.Run(flag, func(t *testing.T) { expectWholeWhereStreamingDiffers(t, flag) })
+// oddTransaction is one that would differ from a whole one if it were streamed. cause is how the relay's log says so.
+type oddTransaction struct{ cause, opening, closing string }
+
+const (
+	// PostgreSQL spills a subtransaction that has this value, streams it, and then does not tell of its rollback.
+	manyChunks  = " (v) VALUES (repeat('x', 8400000))"
+	setOrigin   = "SELECT pg_replication_origin_session_setup('elsewhere');"
+	resetOrigin = "COMMIT; SELECT pg_replication_origin_session_reset()"
+)
+
+var (
+	silentRollback = oddTransaction{
+		"without a Stream Abort", manyRows + "; SAVEPOINT s; INSERT INTO t" + manyChunks, "ROLLBACK TO s; COMMIT",
 	}
+	// Streamed, this one has no Origin message.
+	hiddenOrigin = oddTransaction{"replication origin", setOrigin + "TRUNCATE t;" + manyRows, resetOrigin}
+)
+
+func TestAFeedGoesOnWithWholeTransactionsWhereStreamingWouldDiffer(t *testing.T) {
+	expectWholeForAWhile(t, "--upstream-physical=true",
+		oddTransaction{"division by zero", "INSERT INTO filtered VALUES (0);" + manyRows, "ROLLBACK"},
+		oddTransaction{
+			"replication origin", setOrigin + "SELECT pg_replication_origin_xact_setup('0/42', now());" + manyRows, resetOrigin,
+		},
+		hiddenOrigin, silentRollback,
+		oddTransaction{
+			"logical message",
+			"SAVEPOINT s; SELECT pg_logical_emit_message(true, 'rolled', 'back'); INSERT INTO unpublished" + manyChunks,
+			"ROLLBACK TO s; COMMIT",
+		})
 }
 
-func expectWholeWhereStreamingDiffers(t *testing.T, flag string) {
+func TestAFeedWithoutWALGoesOnWithWholeTransactionsInDoubt(t *testing.T) {
+	expectWholeForAWhile(t, "--upstream-physical=false", hiddenOrigin, silentRollback)
+}
+
+func expectWholeForAWhile(t *testing.T, flag string, transactions ...oddTransaction) {
+	needsVersion(t, 15)
 	w := newWorld(t)
 	publisher := w.Publisher(smallWorkMem)
 	publisher.Exec(`SELECT pg_replication_origin_create('elsewhere');
-		CREATE TABLE filtered (id int PRIMARY KEY); ALTER PUBLICATION p ADD TABLE filtered WHERE (1 / id > 0)`)
-	relay := w.NewRelay(publisher, flag)
+		CREATE TABLE filtered (id int PRIMARY KEY); ALTER PUBLICATION p ADD TABLE filtered WHERE (1 / id > 0);
+		ALTER TABLE t ALTER v SET STORAGE EXTERNAL; CREATE TABLE unpublished (LIKE t INCLUDING ALL)`)
+	relay := w.NewRelay(publisher, flag, "--upstream-margin", "100ms")
 	relay.Start()
 	relay.Await("has reached the primary", func(s admin.Status) bool { return s.Upstream.Connected() })
 	logicalSlot(publisher, "direct")
 	logicalSlot(publisher, "s")
 	const options = "messages 'true'"
 	relayed := w.ConnectLogical(relay).StartChanges("s", 0, options)
-	relay.AwaitFeeds(1)
+	session := publisher.Session()
 
-	for i, c := range []struct{ opening, closing string }{
-		{"SELECT pg_replication_origin_session_setup('elsewhere'), pg_replication_origin_xact_setup('0/42', now())",
-			"COMMIT; SELECT pg_replication_origin_session_reset()"},
-		// Streamed, this one does not show its origin.
-		{"SELECT pg_replication_origin_session_setup('elsewhere'); TRUNCATE t",
-			"COMMIT; SELECT pg_replication_origin_session_reset()"},
-		{"SAVEPOINT s; SELECT pg_logical_emit_message(true, 'rolled', 'back')", "ROLLBACK TO s; " + manyRows + "; COMMIT"},
-		{"INSERT INTO filtered VALUES (0)", "ROLLBACK"},
-	} {
-		session := publisher.Session()
-		run(w, session, "BEGIN", c.opening, manyRows)
+	for i, odd := range transactions {
+		// The first time the feed goes back to streaming by itself. Later it would wait longer.
+		if i > 1 {
+			publisher.Exec("SELECT pg_terminate_backend(pid, 5000) " + feedSender + " AND query !~ 'streaming'")
+		}
+		publisher.Await("SELECT query ~ 'streaming', r.state "+feedSender, "t|streaming")
+		logged := len(relay.Log())
+		run(w, session, "BEGIN", odd.opening)
 		publisher.Exec("CHECKPOINT")
-		publisher.Await("SELECT count(*) FROM pg_stat_replication WHERE application_name = 'walrelay_f1' AND "+
-			fmt.Sprintf("sent_lsn >= '%s'", publisher.Flushed()), "1")
-		run(w, session, c.closing)
-		relayed.ReadTo(publisher.Insert(1))
-		equal(t, "changes to whole transactions", strings.Count(relay.Log(), "goes on with whole transactions"), i+1)
-		starts := strings.Count(relay.Log(), "a feed is streaming")
-		publisher.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_replication WHERE application_name = 'walrelay_f1'")
-		w.Until("a new connection", func() bool { return strings.Count(relay.Log(), "a feed is streaming") > starts })
+		relay.AwaitFed(publisher.Flushed())
+		run(w, session, odd.closing)
+		end := publisher.Insert(1)
+		relayed.ReadTo(end)
+		contains(t, relay.Log()[logged:], "goes on with whole transactions", odd.cause)
+		publisher.Await(feedConfirmed(">=", end), "t") // Or the next connection would have the transaction again.
 	}
 
 	got, want := transcript{}, transcript{direct: true}
-	end := publisher.Insert(1)
-	got.add(t, relayed.ReadTo(end).Changes)
-	want.add(t, w.ConnectLogical(publisher).StartChanges("direct", 0, options).ReadTo(end).Changes)
+	got.add(t, relayed.Changes)
+	want.add(t, w.ConnectLogical(publisher).StartChanges("direct", 0, options).ReadTo(relayed.Reached()).Changes)
 	got.expect(t, &want)
 }
 

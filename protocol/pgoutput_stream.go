@@ -140,10 +140,14 @@ func ParseStreamed(data []byte) (kind OutputKind, defined RelationID, err error)
 	return kind, defined, nil
 }
 
+// StreamedXID returns the xid of a message that ParseStreamed has accepted. That is its subtransaction's, except in a
+// logical message.
+func StreamedXID(data []byte) XID { return XID(binary.BigEndian.Uint32(data[1:])) }
+
 // CutStreamedXID takes the xid out of a message that ParseStreamed has accepted, in place. What is left is the message
 // as it is in a whole transaction.
 func CutStreamedXID(data []byte) (XID, []byte) {
-	xid := XID(binary.BigEndian.Uint32(data[1:]))
+	xid := StreamedXID(data)
 	data[xidEnd-1] = data[0]
 	return xid, data[xidEnd-1:]
 }

@@ -105,6 +105,9 @@ func FuzzRecord(f *testing.F) {
 			if !bytes.Equal(record.raw[headerLen:], body) || !bytes.HasSuffix(body, record.data) || record.End <= record.Start {
 				t.Fatalf("got %+v", record)
 			}
+			if xids := record.Subtransactions(major); len(xids) > len(body)/4 {
+				t.Errorf("got the subtransactions %v", xids)
+			}
 			switch e := record.Event(major).(type) {
 			case Outcome:
 				if len(e.XIDs) == 0 || len(e.XIDs) > 1+len(body)/4 {

@@ -35,9 +35,9 @@ type stager struct {
 	off bool
 	// interrupted is asked during a long transaction's passing on.
 	interrupted func() error
-	// checkFirst and checkCommit are those of an originCheck.
-	checkFirst  func(shown bool) error
-	checkCommit func(commit protocol.StreamControl, shown bool) error
+	// check finds the transactions that would differ if they were whole. checkCommit is its atCommit.
+	check       commitCheck
+	checkCommit func(commit protocol.StreamControl, txn *staged) error
 	// announce is given the events for live consumers. While it is nil there are none, then or later, of a transaction
 	// that begins.
 	announce func(feedlog.Event) error
@@ -70,10 +70,8 @@ type staged struct {
 	beganWithRow bool
 	// first is that LSN for good.
 	first protocol.LSN
-	// aborted has its subtransactions that were rolled back.
-	aborted xidSet
-	// hasMessage says that it has a logical message. PostgreSQL does not tell which subtransaction that belongs to.
-	hasMessage bool
+	// subtransactions has those that have had a message, and aborted those whose rollback the upstream has told.
+	subtransactions, aborted xidSet
 	// tables has those that it has defined. The value is set if another transaction has defined the table since.
 	tables map[protocol.RelationID]*definition
 }
@@ -84,16 +82,26 @@ type xidSet map[protocol.XID]uint64
 func (s xidSet) add(xid protocol.XID)      { s[xid/64] |= 1 << (xid % 64) }
 func (s xidSet) has(xid protocol.XID) bool { return s[xid/64]&(1<<(xid%64)) != 0 }
 
+// within reports whether each xid of the set is in one of two others.
+func (s xidSet) within(a, b xidSet) bool {
+	for word, bits := range s {
+		if bits&^(a[word]|b[word]) != 0 {
+			return false
+		}
+	}
+	return true
+}
+
 // newStager returns the stager of a connection that lasts as long as ctx.
 func (s *source) newStager(ctx context.Context, conn *upstream.Conn, streaming protocol.Streaming) *stager {
-	origins := originCheck{needless: conn.Relay() || s.feed.Key().NoOrigin}
+	check := commitCheck{needless: conn.Relay(), noOrigin: s.feed.Key().NoOrigin, major: conn.MajorVersion()}
 	if s.Config.Physical {
-		origins.wal = s.WAL
+		check.wal = s.WAL
 	}
 	return &stager{
 		log: s.feed.Log(), off: streaming == protocol.StreamingOff, open: map[protocol.XID]*staged{},
-		checkFirst:  origins.atFirstChange,
-		checkCommit: func(m protocol.StreamControl, shown bool) error { return origins.atCommit(ctx, m, shown) },
+		check:       check,
+		checkCommit: func(m protocol.StreamControl, txn *staged) error { return check.atCommit(ctx, m, txn) },
 		checkEarly:  func(first protocol.LSN) error { return s.checkEarlyStage(ctx, first) },
 		interrupted: func() error { return errors.Join(context.Cause(ctx), s.Room.Full()) },
 	}
@@ -142,8 +150,6 @@ func (s *stager) control(m protocol.StreamControl, lsn protocol.LSN, sink wholeS
 		return s.commit(txn, m, lsn, sink)
 	case m.Kind == protocol.OutStreamAbort && txn == nil: // PostgreSQL 18 sends some of those.
 		return nil
-	case m.Kind == protocol.OutStreamAbort && m.SubXID != m.XID && txn.hasMessage:
-		return fmt.Errorf("%w: it has a logical message, which may have been rolled back", errCannotStage)
 	case m.Kind == protocol.OutStreamAbort:
 		txn.aborted.add(m.SubXID)
 		if m.SubXID == m.XID {
@@ -167,7 +173,7 @@ func (s *stager) start(xid protocol.XID, lsn protocol.LSN) error {
 		}
 		s.open[xid] = &staged{
 			Stage: s.log.NewStage(xid), live: s.announce != nil && lsn >= s.liveFrom, began: lsn, first: lsn,
-			aborted: xidSet{}, tables: map[protocol.RelationID]*definition{},
+			subtransactions: xidSet{}, aborted: xidSet{}, tables: map[protocol.RelationID]*definition{},
 		}
 	}
 	s.current = s.open[xid]
@@ -185,13 +191,16 @@ func (s *stager) stage(m protocol.XLogData) error {
 		case kind == protocol.OutOrigin:
 			return errMayHaveOrigin
 		case kind == protocol.OutMessage:
-			s.current.hasMessage = true
+			return errHasMessage
 		case kind == protocol.OutRelation:
 			s.current.tables[table] = nil
 		}
+		if xid := protocol.StreamedXID(m.Data); xid != s.current.XID {
+			s.current.subtransactions.add(xid)
+		}
 		if txn := s.current; txn.began != 0 && kind.Op() != "" {
-			txn.beganWithRow, txn.began = m.Start == txn.began && kind != protocol.OutMessage, 0
-			if err := s.checkFirst(txn.beganWithRow); err != nil {
+			txn.beganWithRow, txn.began = m.Start == txn.began, 0
+			if err := s.check.atFirstChange(txn.beganWithRow); err != nil {
 				return err
 			}
 		}

@@ -43,6 +43,9 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	err = cmp.Or(s.awaitRoom(ctx), errPaused)
 	for errors.Is(err, errPaused) {
 		err = s.connectAndStream(ctx)
+		if errors.Is(err, errPaused) {
+			err = cmp.Or(s.awaitIdleSlot(ctx), err)
+		}
 	}
 	if oversize, is := errors.AsType[*oversizeError](err); is {
 		_ = s.noteProblem(oversize)
@@ -105,7 +108,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 			return err
 		}
 	}
-	streaming := s.streaming(conn.MajorVersion())
+	streaming, asked := s.streaming(conn.MajorVersion()), time.Now()
 	// Never from the slot's own position: after a crash that can be much further back.
 	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Options(streaming))
 	if err != nil {
@@ -146,7 +149,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 			s.noteWarning(notice)
 			in.warned = true
 		}
-		err = s.receive(ctx, in, checked.slot.Confirmed)
+		err = s.receive(ctx, in, checked.slot.Confirmed, asked)
 	}
 	stager.close()
 	closeErr := packer.Close()
@@ -154,10 +157,6 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	if stager.used && differs == 0 {
 		conn.Close()
 		err = s.afterStaging(ctx, err)
-	}
-	if errors.Is(err, errSpoiled) {
-		conn.Close()
-		err = cmp.Or(s.awaitIdleSlot(ctx), err)
 	}
 	return cmp.Or(closeErr, err)
 }
@@ -218,8 +217,9 @@ func awaitsStandby(warning string) bool {
 	return strings.Contains(warning, upstream.SynchronizedSlotsSetting)
 }
 
-// receive runs a stream that has shown the feed's history. slotAt is where its upstream slot stood when it began.
-func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN) error {
+// receive runs a stream that has shown the feed's history. slotAt is where its upstream slot stood when it was
+// asked for.
+func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN, asked time.Time) error {
 	if err := s.converge(); err != nil {
 		return err
 	}
@@ -239,6 +239,7 @@ func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN) e
 		Conn: in.conn, Sink: in, Reporter: reporter, Silence: s.silence(), Room: s.Room,
 		Helpers: []func(context.Context){
 			s.keepSurveying, inquirer.run, func(streaming context.Context) { mover.run(ctx, streaming) },
+			func(streaming context.Context) { s.resumeStaging(streaming, in, reporter, asked) },
 		},
 		OnPrimaryStatus: inquirer.answered,
 	}.Receive(ctx)

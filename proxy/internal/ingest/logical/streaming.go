@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -21,8 +22,32 @@ func (s *source) streaming(major int) protocol.Streaming {
 	facts := feedback.Staging{
 		Major: major, Opaque: record.Key.Plugin.Opaque(), Parked: record.Parked, Failed: s.stagingFailed,
 	}
-	s.stagingFailed = false
 	return facts.Streaming()
+}
+
+// resumeStaging runs beside a stream that was asked for at a time. If that reads whole transactions because a streamed
+// one has failed, it waits until the feed has caught up, and some time later has it reconnect.
+func (s *source) resumeStaging(ctx context.Context, in *intake, reporter *ingest.Reporter, asked time.Time) {
+	if !s.stagingFailed {
+		return
+	}
+	for view := s.feed.Log().View(); view.End < in.present; view = s.feed.Log().View() {
+		select {
+		case <-view.Changed():
+		case <-ctx.Done():
+			return
+		}
+	}
+	s.stagingFailed = false
+	if s.streaming(in.conn.MajorVersion()) == protocol.StreamingOff {
+		return
+	}
+	s.spell = s.spell.Next(time.Now(), time.Since(asked), s.Config.Margin)
+	if notify.Pause(ctx, s.spell.Length, nil) {
+		s.log.Info("the feed reconnects, to take in transactions while they run again")
+		in.pausing.Store(true)
+		reporter.Ping() // Its answer wakes a stream that is idle.
+	}
 }
 
 // afterStaging returns the error of a connection that has had streamed transactions. If those may be the cause, the
@@ -40,7 +65,7 @@ func (s *source) afterStaging(ctx context.Context, cause error) error {
 		return cause
 	}
 	s.stagingFailed = true
-	s.log.Info("the feed goes on with whole transactions, until it next reconnects", zap.Error(cause))
+	s.log.Info("the feed goes on with whole transactions for a while", zap.Error(cause))
 	for s.feed.ItemRoom().Refused && ctx.Err() == nil { // That refusal counted the stages.
 		notify.Pause(ctx, itemRoomInterval, nil)
 	}

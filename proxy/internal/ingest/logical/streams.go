@@ -182,6 +182,8 @@ type source struct {
 	lastPause time.Duration
 	// stagingFailed says that the next connection is to ask for whole transactions.
 	stagingFailed bool
+	// spell is how long the feed last went on with those.
+	spell feedback.WholeSpell
 	// spoilsAt is the position of the last item after which the feed had to reconnect. See spoiledBy.
 	spoilsAt protocol.LSN
 }

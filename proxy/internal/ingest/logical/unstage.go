@@ -12,7 +12,7 @@ import (
 // changes, unless that is prepared.
 func (s *stager) commit(txn *staged, m protocol.StreamControl, lsn protocol.LSN, sink wholeSink) error {
 	if txn.end != 0 {
-		if err := s.checkCommit(m, txn.beganWithRow); err != nil {
+		if err := s.checkCommit(m, txn); err != nil {
 			return err
 		}
 	}
