@@ -2,6 +2,7 @@ package lives
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -47,6 +48,7 @@ func (l *life) subscribers() []*subscriber { return []*subscriber{l.relayed, l.d
 
 // live plays the steps until one of them settles the outcome.
 func (l *life) live() {
+	logged := len(l.lane.subscriber.Log())
 	l.begin()
 	for n, s := range l.steps {
 		l.step = n
@@ -70,8 +72,18 @@ func (l *life) live() {
 		l.t.Fatal("no row was compared")
 	}
 	if !l.t.Failed() {
+		l.countStreaming(l.lane.subscriber.Log()[logged:])
 		l.end()
 	}
+}
+
+// countStreaming is given what the subscriber has logged during the history.
+func (l *life) countStreaming(log string) {
+	staged, err := strconv.Atoi(l.publisher.exec(
+		"SELECT coalesce(sum(stream_txns), 0) FROM pg_stat_replication_slots WHERE slot_name ~ '^walrelay_f'"))
+	l.w.Must(err)
+	started := fmt.Sprintf("parallel apply worker for subscription %q has started", relayedName)
+	l.result.streaming = streaming{staged: staged, workers: strings.Count(log, started)}
 }
 
 func (l *life) begin() {

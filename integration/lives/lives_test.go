@@ -63,6 +63,9 @@ func TestLives(t *testing.T) {
 	if r.tally.vacuous() {
 		t.Error("the run proves too little: too few histories ended equal, or most rows were up to timing")
 	}
+	if site.Version >= 15 && r.tally.histories > 2 && r.tally.streaming.staged == 0 {
+		t.Error("the run proves too little: no transaction was streamed")
+	}
 }
 
 // play runs one history and counts its outcome.

@@ -30,6 +30,15 @@ type result struct {
 	suspect bool
 	// compared and undetermined count rows, once for each comparison.
 	compared, undetermined int
+	streaming              streaming
+}
+
+// streaming counts the signs that a history has met streamed transactions.
+type streaming struct {
+	// staged counts those that the hub's feeds were sent, as far as the publisher still knows at the end.
+	staged int
+	// workers counts the parallel workers of the relayed subscription.
+	workers int
 }
 
 // tally counts the outcomes of a run. It is safe for concurrent use.
@@ -39,6 +48,7 @@ type tally struct {
 	seeds                  map[string][]uint64
 	histories, equal       int
 	compared, undetermined int
+	streaming              streaming
 }
 
 func (t *tally) add(seed uint64, r result) {
@@ -58,6 +68,8 @@ func (t *tally) add(seed uint64, r result) {
 	}
 	t.compared += r.compared
 	t.undetermined += r.undetermined
+	t.streaming.staged += r.streaming.staged
+	t.streaming.workers += r.streaming.workers
 }
 
 // vacuous reports whether the run proved too little. A relay that held every slot would fail no history.
@@ -69,6 +81,8 @@ func (t *tally) vacuous() bool {
 func (t *tally) String() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d rows compared, %d left out as up to timing", t.compared, t.undetermined)
+	fmt.Fprintf(&text, "; at least %d transactions streamed to a relay, and %d parallel workers behind one",
+		t.streaming.staged, t.streaming.workers)
 	for _, label := range slices.Sorted(maps.Keys(t.seeds)) {
 		fmt.Fprintf(&text, "\n%5d %s", len(t.seeds[label]), label)
 		if label != string(equal) {

@@ -24,6 +24,9 @@ const (
 
 const foreignOrigin = "elsewhere"
 
+// streamedRows outgrow the publisher's logical_decoding_work_mem.
+const streamedRows = 600
+
 // intervals are the times between each writer's statements.
 var intervals = [writerCount]time.Duration{
 	quickWriter: 3 * time.Millisecond, longWriter: 12 * time.Millisecond, foreignWriter: 25 * time.Millisecond,
@@ -115,9 +118,9 @@ func (w *writer) transact(e epoch) error {
 	last := table(1 + w.random.IntN(tableCount-1))
 	switch w.random.IntN(30) {
 	case 0:
-		sql += w.insert(last, e, 350)
+		sql += w.insert(last, e, streamedRows)
 	case 1:
-		sql += "SAVEPOINT part; " + w.insert(last, e, 350) + "ROLLBACK TO part; "
+		sql += "SAVEPOINT part; " + w.insert(last, e, streamedRows) + "ROLLBACK TO part; "
 	}
 	if _, err := w.db.try("BEGIN; " + sql); err != nil {
 		return err

@@ -137,8 +137,12 @@ func (t *tap) startChanges() (reader, string) {
 	for option := range slices.Chunk(t.decoding().options, 2) {
 		options = append(options, fmt.Sprintf(`"%s" '%s'`, option[0], option[1]))
 	}
-	return &changeReader{tap: t, folder: t.decoding().newFolder()},
-		fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (%s)", t.slot, t.pos, strings.Join(options, ", "))
+	r := &changeReader{tap: t, folder: t.decoding().newFolder()}
+	if t.streams {
+		options[0] = "proto_version '2', streaming 'on'"
+		r.folder = &streamAssembler{folder: r.folder, open: map[uint32][]streamedMessage{}, commits: &t.streamed}
+	}
+	return r, fmt.Sprintf("START_REPLICATION SLOT %s LOGICAL %s (%s)", t.slot, t.pos, strings.Join(options, ", "))
 }
 
 func (r *changeReader) data(m pglogrepl.XLogData) (protocol.LSN, error) {

@@ -132,8 +132,10 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 	c.background.Go(c.trespass)
 	for _, tap := range []*tap{
 		{slot: "wal_tap", path: consumerPath}, {slot: "change_tap", path: consumerPath, logical: true},
-		{slot: "delayed_tap", path: consumerPath, logical: true, delay: delay},
-		{slot: "tier_wal_tap", path: tierConsumerPath}, {slot: "tier_change_tap", path: tierConsumerPath, logical: true},
+		{slot: "stream_tap", path: consumerPath, logical: true, streams: true},
+		{slot: "delayed_tap", path: consumerPath, logical: true, streams: true, delay: delay},
+		{slot: "tier_wal_tap", path: tierConsumerPath},
+		{slot: "tier_change_tap", path: tierConsumerPath, logical: true, streams: true},
 		{slot: "text_tap", path: consumerPath, logical: true, text: true},
 		{slot: "tier_text_tap", path: tierConsumerPath, logical: true, text: true},
 	} {
@@ -233,7 +235,7 @@ func (c *cluster) startReplicas() {
 			path = tierConsumerPath
 		}
 		s.Exec(schema + "ALTER TABLE wide ADD extra text")
-		options := c.subscriptionOptions()
+		options := append(c.subscriptionOptions(), "streaming = parallel")
 		if slices.Contains(twoPhaseSubscribers, name) {
 			options = append(options, "two_phase")
 		}

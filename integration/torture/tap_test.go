@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pglogrepl"
@@ -24,8 +25,11 @@ type tap struct {
 	path    parts
 	logical bool
 	// text says that a logical tap has test_decoding.
-	text  bool
-	delay time.Duration
+	text bool
+	// streams says that it asks for streaming, and streamed counts the commits of the transactions that it so got.
+	streams  bool
+	streamed atomic.Int64
+	delay    time.Duration
 	// archives says that the tap replays nothing, so that no commit under remote_apply waits for it.
 	archives bool
 

@@ -67,6 +67,7 @@ func TestTorture(t *testing.T) {
 		len(c.samples), len(c.reference.all), c.reference.compared, c.workload.acknowledged.Load(),
 		c.timelines.compared.Load()>>20, c.peakMemory>>20)
 	t.Logf("%d transactions of test_decoding were compared", c.textReference.compared)
+	c.checkStreamed()
 	t.Logf("%d transactions were prepared", c.workload.prepared.Load())
 	if c.workload.prepared.Load() == 0 {
 		t.Error("no transaction was prepared")

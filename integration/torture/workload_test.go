@@ -82,16 +82,23 @@ func (c *cluster) startWorkload(seed uint64) *workload {
 	}
 	c.write(w, func(session *harness.Session) error {
 		_, err := session.Try(strings.ReplaceAll(mix[random.IntN(len(mix))], "$", strconv.Itoa(1+random.IntN(50))))
-		// Class 57 is a shutdown, and 25006 a former primary that is now read-only.
-		if code := sqlState(err); code != "" && !strings.HasPrefix(code, "57") && code != "25006" {
-			c.t.Errorf("the workload: %v", err)
-		}
-		return err
+		return c.expectFault(err)
 	})
+	long := rand.New(rand.NewPCG(seed, 3))
+	c.write(w, func(session *harness.Session) error { return c.expectFault(writeLongTransaction(session, long)) })
 	c.write(w, func(session *harness.Session) error { return c.commitSynchronously(w, session) })
 	preparing := rand.New(rand.NewPCG(seed, 2))
 	c.write(w, func(session *harness.Session) error { return w.prepareAndEnd(session, preparing) })
 	return w
+}
+
+// expectFault returns a writer's error, and fails the run if no fault explains that.
+func (c *cluster) expectFault(err error) error {
+	// Class 57 is a shutdown, and 25006 a former primary that is now read-only.
+	if code := sqlState(err); code != "" && !strings.HasPrefix(code, "57") && code != "25006" {
+		c.t.Errorf("the workload: %v", err)
+	}
+	return err
 }
 
 func (c *cluster) write(w *workload, step func(*harness.Session) error) {
