@@ -2,6 +2,7 @@ package integration
 
 import (
 	"encoding/binary"
+	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -270,4 +271,54 @@ func TestAStreamedTransactionLeavesTheNewerDefinitionInForce(t *testing.T) {
 	last := c.Changes[strings.LastIndex(c.Kinds(), "R")]
 	equal(t, "the last messages", c.Kinds()[len(c.Changes)-5:], "cBRIC")
 	contains(t, string(last.Data), "renamed")
+}
+
+func TestAStreamedTransactionWaitsForTheGuardAndComesWholeToOthers(t *testing.T) {
+	needsVersion(t, 15)
+	w := newWorld(t)
+	publisher := w.Publisher(smallWorkMem)
+	publisher.Exec("SELECT pg_create_physical_replication_slot('standby', true)")
+	relay := w.Relay(publisher, "--failover-wait-for", "standby")
+	standby := w.Connect(publisher).Start("SLOT standby PHYSICAL %s", segment.Floor(publisher.Flushed()))
+	flush := func(lsn protocol.LSN) protocol.LSN {
+		standby.Report(protocol.StandbyStatus{Write: lsn, Flush: lsn, Apply: lsn}, protocol.Horizon{})
+		relay.Await(fmt.Sprint("the guard is at ", lsn), func(s admin.Status) bool { return s.Guard.SafeLSN == lsn })
+		return lsn
+	}
+	for _, slot := range []string{"live", "delayed", "ahead", "behind"} {
+		logicalSlot(publisher, slot)
+	}
+	before := flush(publisher.Flushed())
+	live, delayed := startStreamed(w, relay, "live"), startStreamed(w, relay, "delayed")
+	relay.AwaitFeeds(1)
+	relay.Run("slot", "set", "delayed", "--delay", "1ms")
+
+	session := publisher.Session()
+	run(w, session, "BEGIN", manyRows)
+	publisher.Exec("CHECKPOINT")
+	middle := publisher.Flushed()
+	relay.AwaitFed(middle)
+	live.ReadTo(before).Report(protocol.StandbyStatus{}, protocol.Horizon{})
+	equal(t, "messages past the guard", live.Kinds(), "")
+
+	flush(middle)
+	contains(t, live.ReadTo(middle).Kinds(), "SRII")
+	ahead := w.ConnectLogical(relay).
+		Start("SLOT ahead LOGICAL %s (proto_version '2', publication_names 'p', streaming 'on')", middle)
+	run(w, session, "COMMIT")
+	end := publisher.Flushed()
+	relay.AwaitFed(end)
+	commit := relay.Queue("live")[0]
+	flush(commit.EndLSN - 8)
+	live.ReadTo(commit.CommitLSN).Report(protocol.StandbyStatus{}, protocol.Horizon{})
+	lacks(t, live.Kinds(), "c", "A", "B")
+
+	flush(end)
+	applied, streamed := asApplied(live.ReadTo(end).Changes)
+	equal(t, "streamed transactions and their messages", fmt.Sprint(streamed, len(applied)), "1 3003")
+	for name, c := range map[string]*harness.Client{
+		"delayed": delayed, "ahead": ahead, "behind": startStreamed(w, relay, "behind"),
+	} {
+		equal(t, name+" gets it whole", c.ReadTo(end).Kinds() == "BR"+strings.Repeat("I", 3000)+"C", true)
+	}
 }

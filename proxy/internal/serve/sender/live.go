@@ -20,6 +20,8 @@ type follower struct {
 	next feedlog.EventID
 	// since is where the stream stood when it began to follow that log.
 	since protocol.LSN
+	// guarded is where the guard must get for the next event to be sent, or zero if that does not wait for the guard.
+	guarded protocol.LSN
 	// joined has the transactions of which the consumer has had a block, with the tables that they have defined.
 	joined map[*feedlog.Stage]tableSet
 }
@@ -38,9 +40,10 @@ func (st *logicalStream) follow() {
 	}
 }
 
-// forward sends the next event, if that lies no later than a position. It reports whether it has.
-func (st *logicalStream) forward(until protocol.LSN) (sent bool, err error) {
+// forward sends the next event, if that lies no later than a position and the guard's limit. It reports whether it has.
+func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err error) {
 	f := &st.follower
+	f.guarded = 0
 	if f.log == nil {
 		return false, nil
 	}
@@ -57,7 +60,10 @@ func (st *logicalStream) forward(until protocol.LSN) (sent bool, err error) {
 		f.next = id
 		_, joined := f.joined[e.Stage]
 		joins := found && !joined && e.First() && e.After >= f.since && st.gate.Clear()
-		if !found || (joined || joins) && e.After > until {
+		if !found || (joined || joins) && e.After > min(until, limit) {
+			if e.After > limit {
+				f.guarded = e.After
+			}
 			return false, nil
 		}
 		f.next++

@@ -203,7 +203,7 @@ func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 	// The limit is read once, or an item could overtake an event that an older limit has kept back.
 	forwarded, limit := false, st.limit()
 	if err == nil {
-		forwarded, err = st.forward(min(cmp.Or(head.Position, st.reader.Reached()), limit))
+		forwarded, err = st.forward(cmp.Or(head.Position, st.reader.Reached()), limit)
 	}
 	switch {
 	case err != nil, forwarded:
@@ -268,11 +268,13 @@ func (st *logicalStream) announce() error {
 
 // wait returns once there may be something to do. Either channel may be nil.
 func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-chan time.Time) {
-	// The guard may have let a keepalive go further.
+	// The guard may have let a keepalive go further, or a streamed transaction.
 	var guardMoved <-chan struct{}
-	if st.announced < min(st.pos, st.source.Log.View().End) {
+	guarded := st.follower.guarded
+	st.follower.guarded = 0
+	if guarded != 0 || st.announced < min(st.pos, st.source.Log.View().End) {
 		guardMoved = st.guard.Changed()
-		if st.sent() > st.announced {
+		if st.sent() > st.announced || guarded != 0 && guarded <= st.limit() {
 			return
 		}
 	}
