@@ -67,12 +67,14 @@ type Overlap struct {
 	// mayLackFirst says that From can lie within the WAL record of the first due item, which is a logical message.
 	// PostgreSQL then leaves that message out.
 	mayLackFirst bool
+	// shared is a position before which the server is known to have the feed's history.
+	shared protocol.LSN
 }
 
 // NewOverlap returns the part of a feed's tail that an upstream slot at the position confirmed can send again. end is
 // where the feed ends.
 func NewOverlap(tail Tail, confirmed, end protocol.LSN) Overlap {
-	o := Overlap{From: min(max(tail.From, confirmed), end), End: end}
+	o := Overlap{From: min(max(tail.From, confirmed), end), End: end, shared: confirmed}
 	o.due = slices.DeleteFunc(slices.Clone(tail.Items), func(item Fingerprint) bool { return item.Position < o.From })
 	o.mayLackFirst = confirmed > tail.From && len(o.due) > 0 && o.due[0].isMessage()
 	return o
@@ -107,7 +109,26 @@ func (o Overlap) Take(item Fingerprint) (rest Overlap, differs protocol.LSN) {
 		return o, min(item.Position, o.due[0].Position)
 	}
 	o.due = o.due[1:]
+	if !item.isMessage() {
+		o.shared = item.Position
+	}
 	return o, 0
+}
+
+// Overdue returns the transaction that should have arrived before a position, if there is one.
+func (o Overlap) Overdue(pos protocol.LSN) (_ Fingerprint, overdue bool) {
+	if len(o.due) == 0 || o.due[0].isMessage() || o.due[0].Position >= pos {
+		return Fingerprint{}, false
+	}
+	return o.due[0], true
+}
+
+// MayHaveOmitted reports whether a transaction that the feed lacks is of the feed's history all the same, unless it was
+// prepared. It is if it had a change, at the LSN first, before the histories can have parted: a restore would have
+// aborted it.
+func (o Overlap) MayHaveOmitted(item Fingerprint, first protocol.LSN) bool {
+	lacked := len(o.due) == 0 || item.Position < o.due[0].Position
+	return lacked && !item.isMessage() && first != 0 && first < o.shared
 }
 
 // Divergence records that a feed's upstream was found to have another history on the same timeline.

@@ -73,3 +73,27 @@ func TestATailKeepsALimitedNumberOfMessages(t *testing.T) {
 		t.Error("Before is wrong")
 	}
 }
+
+func TestAnOverlapExcusesOnlyATransactionThatBeganInTheSharedHistory(t *testing.T) {
+	last, further := committedAt(50, 1), committedAt(70, 2)
+	before := NewOverlap(tailOf(last), 15, 100)
+	after, _ := before.Take(last)
+	_, notYet := before.Overdue(50)
+	overdue, _ := before.Overdue(70)
+	_, again := after.Overdue(70)
+	for name, c := range map[string]struct{ got, want bool }{
+		"begun before the last commit":     {after.MayHaveOmitted(further, 40), true},
+		"begun after it":                   {after.MayHaveOmitted(further, 60), false},
+		"begun nobody knows where":         {after.MayHaveOmitted(further, 0), false},
+		"begun before the slot's position": {NewOverlap(tailOf(last), 65, 100).MayHaveOmitted(further, 60), true},
+		"in place of the last commit":      {before.MayHaveOmitted(further, 12), false},
+		"a message":                        {after.MayHaveOmitted(messageAt(70, 1), 40), false},
+		"overdue at its own position":      {notYet, false},
+		"overdue after that":               {overdue == last, true},
+		"overdue once it has come":         {again, false},
+	} {
+		if c.got != c.want {
+			t.Errorf("%s: got %t", name, c.got)
+		}
+	}
+}

@@ -31,6 +31,8 @@ type comparison struct {
 	stager *stager
 	// packer, if set, is given the definitions, which the upstream will not send again on this connection.
 	packer *packer
+	// hasCommit is a witness of the server.
+	hasCommit func(feedback.Fingerprint) bool
 
 	inItem bool
 	// late is the position of a late PREPARE that the overlap has had, or zero.
@@ -56,6 +58,7 @@ func (c *comparison) run(ctx context.Context) (differs protocol.LSN, err error) 
 			return 0, err
 		case !c.inItem && c.stager.current == nil && c.isPast(event):
 			c.conn.Unread()
+			c.passTo(c.rest.End)
 			return c.rest.Lacks(), nil
 		case event.Keepalive.ReplyRequested:
 			c.report(false)
@@ -101,7 +104,7 @@ func (c *comparison) whole(m protocol.XLogData) error {
 		return c.twoPhase(m)
 	case out.Position != 0:
 		c.inItem = true
-		c.rest, c.differs = c.rest.Take(queue.Fingerprint(out.Position, m.Data))
+		c.take(queue.Fingerprint(out.Position, m.Data), m.Start)
 	case c.packer != nil && (out.Kind == protocol.OutType || out.Kind == protocol.OutRelation):
 		c.packer.learn(out, m.Data)
 	}

@@ -67,6 +67,7 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 	conn.Divide(s.feed.Log().BufferSize(), s.feed.Key().Plugin.Divisible())
 	stager := s.newStager(ctx, conn, protocol.StreamingOff)
 	c := comparison{source: s, conn: conn, stream: stream, rest: overlap, stager: stager}
+	c.hasCommit = s.witness(ctx, checked)
 	differs, err := c.run(ctx)
 	conn.Close()
 	switch {

@@ -131,6 +131,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		stager.liveFrom = overlap.End
 	}
 	compared := comparison{source: s, conn: conn, stream: stream, rest: overlap, stager: stager, packer: packer}
+	compared.hasCommit = s.witness(ctx, checked)
 	differs, err := compared.run(ctx)
 	switch {
 	case differs != 0:
