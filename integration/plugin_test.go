@@ -93,7 +93,7 @@ func (s *pluginScene) takeOver(relay *harness.Relay, slot, options string) {
 // direct returns what a slot's twin sends from a position on, once it has passed end. It confirms nothing.
 func (s *pluginScene) direct(slot string, from, end protocol.LSN, options string, login ...string) []protocol.XLogData {
 	s.t.Helper()
-	c := s.start(s.publisher, slot+"_direct", from, options, login...)
+	c := s.start(s.publisher, slot+"_direct", from, options, append(login, "client_min_messages=error")...)
 	defer c.Close()
 	return c.ReadTo(end).Changes
 }
@@ -139,6 +139,12 @@ func (s *pluginScene) writeEverything() protocol.LSN {
 		"INSERT INTO t (v) SELECT string_agg(md5(i::text), '') FROM generate_series(1, 10000) i",
 		"INSERT INTO t (v) SELECT i FROM generate_series(1, 2000) i",
 		"DELETE FROM t WHERE id % 100 = 0; TRUNCATE u",
+		// A plugin may leave out a change to a table without a key, or write one that names no operation.
+		"CREATE TABLE IF NOT EXISTS keyless (v text); INSERT INTO keyless VALUES ('a'), ('b')",
+		"UPDATE keyless SET v = 'c' WHERE v = 'a'",
+		"DELETE FROM keyless WHERE v = 'b'; INSERT INTO keyless VALUES ('d'); DELETE FROM keyless WHERE v = 'c'",
+		"ALTER TABLE keyless ALTER v TYPE varchar(9); CREATE TABLE IF NOT EXISTS bare (); INSERT INTO bare DEFAULT VALUES",
+		"SAVEPOINT s; INSERT INTO t (v) VALUES ('undone'); ROLLBACK TO s",
 	} {
 		s.publisher.Exec("BEGIN; " + sql + "; COMMIT")
 	}
