@@ -468,3 +468,21 @@ func TestOutputPluginLibrariesCountsForEachPlugin(t *testing.T) {
 	expect(s.relay, "s", "barred", refused)
 	expect(s.relay, "s", "ordinary", "copy both")
 }
+
+func TestAnOutageDuringALoginTakesNoPluginFromTheRole(t *testing.T) {
+	w := newWorld(t)
+	s := &pluginScene{World: w, t: t, plugin: "test_decoding", publisher: w.Publisher()}
+	link := w.Link(s.publisher)
+	s.relay = w.Relay(link, withRoles(w, s.publisher, "ordinary")...)
+	s.takeOver(s.relay, "s", "")
+	s.publisher.Configure("work_mem = 5MB") // After a reload, a login has to try the plugins.
+	s.start(s.relay, "s", 0, "", "user=ordinary").Close()
+
+	link.Intercept("SELECT DISTINCT plugin", false, func() { link.Cut() })
+	s.Until("a login meets the outage", func() bool {
+		s.start(s.relay, "s", 0, "", "user=ordinary").Close()
+		return !hasPluginsSetting(s.publisher) || !s.relay.Status().Upstream.Connected()
+	})
+
+	s.start(s.relay, "s", 0, "", "user=ordinary")
+}

@@ -203,8 +203,11 @@ func (a *Authenticator) probe(ctx context.Context, request Request) (Session, er
 	}
 	if err == nil && session.pluginsUnseen {
 		session.DecodingRefused, session.Unknown = a.plugins.refused(conn, session, protocol.Pgoutput)
-		session.OpaquePlugins = a.plugins.allowedOpaque(conn, session)
 		session.pluginsUntold = session.Unknown != nil
+		session.OpaquePlugins, err = a.plugins.allowedOpaque(conn, session)
+		if err != nil {
+			return Session{}, err
+		}
 	}
 	switch {
 	case ctx.Err() != nil:

@@ -82,16 +82,23 @@ func (t *pluginTrial) refused(conn *upstream.Conn, session Session, plugin proto
 }
 
 // allowedOpaque returns the opaque plugins that the server is found to allow the session. It tries only those that some
-// slot has, since each refusal is an error in the server's log. conn must be closed afterwards.
-func (t *pluginTrial) allowedOpaque(conn *upstream.Conn, session Session) (allowed []protocol.Plugin) {
-	rows, _ := conn.Query("SELECT DISTINCT plugin FROM pg_catalog.pg_replication_slots") // Without them none is allowed.
+// slot has, since each refusal is an error in the server's log. It fails if the connection was lost, which says nothing
+// of the session's rights. conn must be closed afterwards.
+func (t *pluginTrial) allowedOpaque(conn *upstream.Conn, session Session) (allowed []protocol.Plugin, err error) {
+	rows, err := conn.Query("SELECT DISTINCT plugin FROM pg_catalog.pg_replication_slots") // Without them none is allowed.
+	failed := err != nil
 	for _, plugin := range protocol.OpaquePlugins {
 		if !slices.ContainsFunc(rows, func(row []string) bool { return row[0] == plugin.String() }) {
 			continue
 		}
-		if refused, err := t.refused(conn, session, plugin); err == nil && !refused {
+		refused, err := t.refused(conn, session, plugin)
+		failed = failed || err != nil
+		if err == nil && !refused {
 			allowed = append(allowed, plugin)
 		}
 	}
-	return allowed
+	if failed {
+		_, err = conn.Query("SELECT 1")
+	}
+	return allowed, err
 }
