@@ -197,9 +197,8 @@ func (r *rewriter) rewrite(from, to int) string {
 		}
 		text, last := "", name
 		switch t := r.at(name); {
-		case t.Names("pg_stat_activity") && name == i && r.at(name+1).Is("("): // The names of its columns follow.
-			after := r.find(name+2, to, ")") + 1
-			r.ownActivity = r.ownActivity || r.at(after).Is("as") && r.opensQuery(after+1)
+		case r.definesActivity(i, to):
+			r.ownActivity = true
 		case r.at(name + 1).Is("("):
 			text, last = r.call(i, name, to)
 		case t.Names("pg_replication_slots"), t.Names("pg_stat_replication"), t.Names("pg_stat_activity"):
@@ -252,8 +251,7 @@ var afterTable = strings.Fields("cross except fetch for full group having inner 
 func (r *rewriter) view(first, name int) string {
 	view, next, bare := r.at(name).Text, r.at(name+1), r.at(first-1).Is("table")
 	switch {
-	case view == "pg_stat_activity" && name == first && (r.ownActivity || next.Is("as") && r.opensQuery(name+2)):
-		r.ownActivity = true
+	case view == "pg_stat_activity" && name == first && r.ownActivity:
 		return ""
 	case next.Is(".") && name > first:
 		return view // It qualifies a column, and the alias has no schema.
@@ -275,9 +273,16 @@ func (r *rewriter) view(first, name int) string {
 	return text + " AS " + view
 }
 
-// opensQuery reports whether the token at i, which follows AS, begins the body of a common table expression.
-func (r *rewriter) opensQuery(i int) bool {
-	return slices.ContainsFunc([]string{"(", "materialized", "not"}, r.at(i).Is)
+// definesActivity reports whether the token at i begins a common table expression named pg_stat_activity.
+func (r *rewriter) definesActivity(i, to int) bool {
+	if !r.at(i).Names("pg_stat_activity") {
+		return false
+	}
+	as := i + 1
+	if r.at(as).Is("(") { // The names of its columns.
+		as = r.find(as+1, to, ")") + 1
+	}
+	return r.at(as).Is("as") && slices.ContainsFunc([]string{"(", "materialized", "not"}, r.at(as+1).Is)
 }
 
 // aliased reports whether an alias follows the item of a FROM clause that ends with the token at last.
