@@ -80,3 +80,33 @@ func TestABlockIsSentWheneverTheGuardPassesIt(t *testing.T) {
 		stop()
 	}
 }
+
+func TestAConsumerThatHasMissedEventsGetsAnAbortAndTheWholeTransaction(t *testing.T) {
+	feed := queuetest.NewFeed(t)
+	source := feed.Source()
+	stage := source.Log.NewStage(1)
+	stage.Join()
+	stage.Committing(queuetest.Position(1))
+	rollback := protocol.StreamControl{Kind: protocol.OutStreamAbort, XID: 1, SubXID: 2}.Append(nil, protocol.StreamingOn)
+	for oldest := feedlog.EventID(0); oldest == 0; _, oldest, _ = source.Log.Event(0) {
+		source.Log.Announce(feedlog.Event{Stage: stage, After: queuetest.Start, Message: rollback})
+	}
+	feed.Commit(1, queuetest.Insert(1, "a"))
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	socket, router := &sink{kept: &bytes.Buffer{}}, oneFeed{source}
+	st := &logicalStream{
+		link:   newLink(Consumer{Conn: wire.New(socket, 4096, 4096), Progress: untilEnd{router, stop}}),
+		router: router, gate: unheld{}, guard: unheld{}, pos: queuetest.Start,
+		items: newItemWriter(), pool: memory.NewPool(feedback.DefaultMemory),
+		follower: follower{
+			streaming: protocol.StreamingOn, log: source.Log, joined: map[*feedlog.Stage]tableSet{stage: {}},
+		},
+	}
+
+	err := st.send(ctx)
+
+	if got := kinds(socket.messages(t)); got != "ABRIC" {
+		t.Errorf("got %s, %v", got, err)
+	}
+}
