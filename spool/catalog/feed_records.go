@@ -34,11 +34,6 @@ func (k FeedKey) Serves(wanted FeedKey) bool {
 	return k.Equal(wanted)
 }
 
-// Options returns what a feed with the key asks of its upstream.
-func (k FeedKey) Options(streaming protocol.Streaming) protocol.OutputOptions {
-	return protocol.OutputOptions{Selection: k.Selection, Streaming: streaming, TwoPhase: k.TwoPhaseAt != 0}
-}
-
 // Equal reports whether two keys give the same stream.
 func (k FeedKey) Equal(other FeedKey) bool {
 	return k.Database == other.Database && k.Selection.Equal(other.Selection) &&

@@ -60,7 +60,7 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 		return err
 	}
 	defer conn.Close()
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Options(protocol.StreamingOff))
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, optionsFor(s.feed.Key(), protocol.StreamingOff))
 	if err != nil {
 		return err
 	}

@@ -110,7 +110,7 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	}
 	streaming, asked := s.streaming(conn.MajorVersion()), time.Now()
 	// Never from the slot's own position: after a crash that can be much further back.
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, s.feed.Key().Options(streaming))
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, optionsFor(s.feed.Key(), streaming))
 	if err != nil {
 		return err
 	}
@@ -160,6 +160,11 @@ func (s *source) connectAndStream(ctx context.Context) error {
 		err = s.afterStaging(ctx, err)
 	}
 	return cmp.Or(closeErr, err)
+}
+
+// optionsFor returns what a feed with a key asks of its upstream.
+func optionsFor(key catalog.FeedKey, streaming protocol.Streaming) protocol.OutputOptions {
+	return protocol.OutputOptions{Selection: key.Selection, Streaming: streaming, TwoPhase: key.TwoPhaseAt != 0}
 }
 
 // dial opens a session with the consumers' settings. Those include a search_path, so no SQL may run in it.

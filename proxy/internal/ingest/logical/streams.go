@@ -167,7 +167,7 @@ func (s *Streams) Place(ctx context.Context, f *feeds.Feed, wanted []protocol.LS
 	if err := s.options.Cluster.Verify(conn); err != nil {
 		return 0, err
 	}
-	return conn.Place(ctx, f.Slot, f.Key().Options(protocol.StreamingOff), wanted)
+	return conn.Place(ctx, f.Slot, optionsFor(f.Key(), protocol.StreamingOff), wanted)
 }
 
 // source is the upstream's side of one feed.
