@@ -39,7 +39,8 @@ func BenchmarkFeedMemory(b *testing.B) {
 
 			const digest = "SELECT count(*), sum(hashtext(v)) FROM t"
 			subscriber.Expect(digest, publisher.Exec(digest))
-			subscriber.Expect("SELECT pid FROM pg_stat_subscription", worker) // It never had to reconnect.
+			// It never had to reconnect. A parallel worker may have joined it.
+			subscriber.Expect("SELECT pid FROM pg_stat_subscription WHERE pid = "+worker, worker)
 			var pid int
 			_, err := fmt.Sscan(worker, &pid)
 			w.Must(err)
