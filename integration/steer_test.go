@@ -123,6 +123,8 @@ func TestSkipsOfTransactionsTablesAndRows(t *testing.T) {
 		strings.Join([]string{x[1], x[2], x[4], x[6], mixed, rows, truncate}, ","))
 	contains(t, relay.Refused("slot", "release", "s"), "skips")
 
+	// The crash may have lost the slot's last position, until the subscriber tells it again.
+	h.Until("the queue begins where it did", func() bool { return xidsOf(relay.Queue("s", "--limit", "1")) == x[0] })
 	relay.Run("queue", "step", "s")
 	contains(t, relay.Run("queue", "step", "s"), "transaction "+x[3])
 	relay.AwaitGate("s", "paused", x[4])
