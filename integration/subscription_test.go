@@ -242,7 +242,8 @@ func TestLargeDeleteWithAShortTimeout(t *testing.T) {
 	publisher := w.Publisher("wal_sender_timeout = 2s", "logical_decoding_work_mem = 64kB")
 	relay, subscriber := w.Relay(publisher), w.Primary()
 	both("INSERT INTO t SELECT generate_series(1, 400000)", publisher, subscriber)
-	subscriber.Subscribe(relay, "s", "p", "copy_data = false")
+	// With streaming, a subscriber is silent while it waits for its parallel worker, as it is on a direct connection.
+	subscriber.Subscribe(relay, "s", "p", "copy_data = false", "streaming = off")
 	relay.AwaitSlot("s", "taken over", owned)
 
 	publisher.Exec("DELETE FROM t")
