@@ -109,6 +109,19 @@ func (c Census) With(look Look) Census {
 	return next
 }
 
+// Adopt returns the census with what another, of a later look, knows of some publications that this one lacks.
+func (c Census) Adopt(other Census, publications []string) Census {
+	known := map[string]Definition{}
+	for _, name := range publications {
+		if definition, exists := other.Publications[name]; exists {
+			known[name] = definition
+		}
+	}
+	maps.Copy(known, c.Publications)
+	c.Publications = known
+	return c
+}
+
 // EndedBy reports whether a transaction is known to have ended before a position.
 func (c Census) EndedBy(xid protocol.FullXID, pos protocol.LSN) bool {
 	shows := func(h CensusHorizon) bool { return h.Position <= pos && xid < h.Xmin }

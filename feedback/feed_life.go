@@ -89,10 +89,13 @@ type FeedLife struct {
 	Salvaging bool
 	// Kept says that the feed is to live on without slots for now, as it does while a dropped slot can be restored.
 	Kept bool
-	// End is where the feed's log ends.
-	End protocol.LSN
-	Ack AckMode
-	Use FeedUse
+	// HandedOn says that its slots have gone on to another feed with their keys, and Remembered that its log is kept for
+	// now so that they can be rewound.
+	HandedOn, Remembered bool
+	// End is where the feed's log ends, and Acknowledged where its upstream slot may stand.
+	End, Acknowledged protocol.LSN
+	Ack               AckMode
+	Use               FeedUse
 }
 
 // Next returns the event that takes an unused feed one step towards its end. It returns "" if the feed must stay.
@@ -104,7 +107,7 @@ func (f FeedLife) Next() FeedEvent {
 		return FeedStop
 	case f.Phase == FeedRetiring:
 		return FeedDropSlot
-	case f.Phase == FeedRetired && len(f.Use.Legs) == 0 && !f.Use.Read:
+	case f.Phase == FeedRetired && len(f.Use.Legs) == 0 && !f.Use.Read && !f.Remembered:
 		return FeedDelete
 	}
 	return ""
@@ -116,7 +119,9 @@ func (f FeedLife) needsUpstreamSlot() bool {
 	keepsWAL := f.Ack == AckDownstream && len(f.Use.Legs) > 0
 	// On a mirror that was promoted, a leg can lack what only the upstream slot has.
 	incomplete := f.End < f.Use.LegsUntil
-	return f.Kept || keepsWAL || incomplete
+	// Sharing must not cost a consumer its margin.
+	keepsMargin := f.HandedOn && len(f.Use.Legs) > 0 && f.Acknowledged < f.Use.LegsUntil
+	return f.Kept || keepsWAL || incomplete || keepsMargin
 }
 
 // Replacement describes how well one feed, the survivor, could replace another with the same key.

@@ -70,12 +70,12 @@ func (r Republishing) Fit() *Fit {
 	}
 	fit := &Fit{Tables: map[protocol.RelationID]Fate{}, Rest: TableWanted}
 	added, dropped := without(r.Wants, r.Has), without(r.Has, r.Wants)
-	wanted := r.share(r.Wants)
+	wanted := r.portions(r.Wants)
 
-	spooled := r.shareIf(r.Has, func(name string, table protocol.PublishedTable) bool {
+	spooled := r.portionsIf(r.Has, func(name string, table protocol.PublishedTable) bool {
 		return r.Census.Since(name) <= r.From || r.Census.EndedBy(table.Joined, r.From)
 	})
-	for id, table := range r.share(added) {
+	for id, table := range r.portions(added) {
 		if !wanted.underAncestor(id) && !spooled[id].covers(table) {
 			fit.Missing = append(fit.Missing, table.name)
 		}
@@ -101,7 +101,7 @@ func (r Republishing) Fit() *Fit {
 }
 
 // narrow decides on what the dropped publications may have put into the backlog.
-func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
+func (r Republishing) narrow(fit *Fit, wanted portions, dropped []string) {
 	keptSince, droppedSince := r.wholeSince(without(r.Has, dropped)), r.since(dropped)
 	fit.Since = keptSince
 	if droppedSince <= r.From {
@@ -114,7 +114,7 @@ func (r Republishing) narrow(fit *Fit, wanted shares, dropped []string) {
 	if slices.ContainsFunc(r.Wants, r.hadEverything) {
 		fit.Rest = TableWanted
 	}
-	extra := r.share(dropped)
+	extra := r.portions(dropped)
 	for id := range extra {
 		fit.Tables[id] = TableUnwanted
 	}
@@ -164,8 +164,8 @@ func without(names, others []string) []string {
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(others, name) })
 }
 
-// share is what some publications have of one table. pgoutput sends a change if any of its parts asks for it.
-type share struct {
+// portion is what some publications have of one table. pgoutput sends a change if any of its parts asks for it.
+type portion struct {
 	name                  protocol.QualifiedName
 	ancestors, partitions []protocol.RelationID
 	parts                 []part
@@ -177,17 +177,17 @@ type part struct {
 	filter, columns string
 }
 
-type shares map[protocol.RelationID]share
+type portions map[protocol.RelationID]portion
 
-func (r Republishing) share(names []string) shares {
-	return r.shareIf(names, func(string, protocol.PublishedTable) bool { return true })
+func (r Republishing) portions(names []string) portions {
+	return r.portionsIf(names, func(string, protocol.PublishedTable) bool { return true })
 }
 
-// shareIf returns what some publications have today of the tables that count.
-func (r Republishing) shareIf(
+// portionsIf returns what some publications have today of the tables that count.
+func (r Republishing) portionsIf(
 	names []string, counts func(publication string, table protocol.PublishedTable) bool,
-) shares {
-	all := shares{}
+) portions {
+	all := portions{}
 	for _, name := range names {
 		publication := r.Today[name]
 		for _, table := range publication.Tables {
@@ -204,15 +204,17 @@ func (r Republishing) shareIf(
 }
 
 // underAncestor reports whether a table's changes go under the name of a partitioned table above it.
-func (s shares) underAncestor(table protocol.RelationID) bool {
+func (s portions) underAncestor(table protocol.RelationID) bool {
 	published := func(ancestor protocol.RelationID) bool { return s[ancestor].parts != nil }
 	return slices.ContainsFunc(s[table].ancestors, published)
 }
 
-func (s share) whole() bool { return s.covers(share{parts: []part{{actions: protocol.PublishAll}}}) }
+func (s portion) whole() bool {
+	return s.covers(portion{parts: []part{{actions: protocol.PublishAll}}})
+}
 
-// covers reports whether s has every change that another share has, with the same columns.
-func (s share) covers(other share) bool {
+// covers reports whether s has every change that another portion has, with the same columns.
+func (s portion) covers(other portion) bool {
 	for _, theirs := range other.parts {
 		lacking := theirs.actions
 		for _, ours := range s.parts {

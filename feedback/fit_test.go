@@ -164,7 +164,7 @@ func TestSparesKeepTheOldestRoute(t *testing.T) {
 	var spares Spares
 	for feed := FeedID(1); feed <= 5; feed++ {
 		left := Spare{Route: Route{Feed: feed}, Left: protocol.LSN(feed), Until: protocol.LSN(10 * feed)}
-		spares = spares.With(left, feed+1)
+		spares = spares.With(left, ShareRef{Feed: feed + 1})
 	}
 	feeds := func(spares Spares) (ids []FeedID) {
 		for _, spare := range spares {
@@ -172,8 +172,8 @@ func TestSparesKeepTheOldestRoute(t *testing.T) {
 		}
 		return ids
 	}
-	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, 1)),
-		feeds(spares.With(Spare{Route: Route{Feed: 6}, Left: 5}, 7)),
+	got := fmt.Sprint(feeds(spares), feeds(spares.With(Spare{Route: Route{Feed: 6}}, ShareRef{Feed: 1})),
+		feeds(spares.With(Spare{Route: Route{Feed: 6}, Left: 5}, ShareRef{Feed: 7})),
 		feeds(spares.Keeping(4, func(FeedID) bool { return false })),
 		feeds(spares.Keeping(10, func(id FeedID) bool { return id != 4 })),
 		feeds(spares.Keeping(11, func(FeedID) bool { return true })))

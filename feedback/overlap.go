@@ -83,6 +83,18 @@ func NewOverlap(tail Tail, confirmed, end protocol.LSN) Overlap {
 // Empty reports whether there is nothing to compare.
 func (o Overlap) Empty() bool { return o.From == o.End }
 
+// Split returns the parts of the overlap before and after a position within it.
+func (o Overlap) Split(pos protocol.LSN) (before, after Overlap) {
+	count := len(o.due)
+	if i := slices.IndexFunc(o.due, func(item Fingerprint) bool { return item.Position >= pos }); i >= 0 {
+		count = i
+	}
+	before, after = o, o
+	before.End, before.due, before.mayLackFirst = pos, o.due[:count], o.mayLackFirst && count > 0
+	after.From, after.due, after.mayLackFirst = pos, o.due[count:], o.mayLackFirst && count == 0
+	return before, after
+}
+
 // Lacks returns the position of the first item that must still arrive, or zero if there is none.
 func (o Overlap) Lacks() protocol.LSN {
 	due := o.due

@@ -13,6 +13,7 @@ type FeedID uint32
 // Leg is a stretch of a route: the items of a feed that lie before Until.
 type Leg struct {
 	Feed  FeedID       `json:"feed"`
+	Share ShareID      `json:"share,omitzero"`
 	Until protocol.LSN `json:"until"`
 	// Fit is set if the feed has other publications than the route's last one.
 	Fit *Fit `json:"fit,omitempty"`
@@ -25,16 +26,26 @@ type Leg struct {
 type Route struct {
 	// Legs come first, in order. A slot has them after its key has changed, until
 	// its consumer reaches the start of the new feed. Each is complete in the spool.
-	Legs []Leg  `json:"legs,omitempty"`
-	Feed FeedID `json:"feed"`
+	Legs  []Leg   `json:"legs,omitempty"`
+	Feed  FeedID  `json:"feed"`
+	Share ShareID `json:"share,omitzero"`
 }
+
+// Ref names the share that the leg lies on.
+func (l Leg) Ref() ShareRef { return ShareRef{Feed: l.Feed, Share: l.Share} }
+
+// Last names the share that the route ends in.
+func (r Route) Last() ShareRef { return ShareRef{Feed: r.Feed, Share: r.Share} }
+
+// AllLegs returns the legs, and then the one without an end.
+func (r Route) AllLegs() []Leg { return append(slices.Clip(r.Legs), r.At(protocol.MaxLSN)) }
 
 // At returns the leg that holds pos. The last one has no end.
 func (r Route) At(pos protocol.LSN) Leg {
 	if rest := r.From(pos).Legs; len(rest) > 0 {
 		return rest[0]
 	}
-	return Leg{Feed: r.Feed, Until: protocol.MaxLSN}
+	return Leg{Feed: r.Feed, Share: r.Share, Until: protocol.MaxLSN}
 }
 
 // From leaves out the legs that end at or before pos.
@@ -59,15 +70,48 @@ func (r Route) Needs(feed FeedID, pos protocol.LSN) protocol.LSN {
 	return 0
 }
 
-// Switch returns the route of a consumer at pos that goes over to a feed at its start.
-func (r Route) Switch(pos protocol.LSN, feed FeedID, start protocol.LSN) Route {
-	next := Route{Feed: feed}
+// Switch returns the route of a consumer at pos that goes over to a share at its start.
+func (r Route) Switch(pos protocol.LSN, share ShareRef, start protocol.LSN) Route {
+	next := share.Route()
 	for pos < start {
 		leg := r.At(pos)
 		leg.Until = min(leg.Until, start)
 		next.Legs, pos = append(next.Legs, leg), leg.Until
 	}
 	return next
+}
+
+// HandOn returns the route with one share in place of another from start on. The two must have the same key.
+func (r Route) HandOn(old, next ShareRef, start protocol.LSN) Route {
+	var (
+		legs []Leg
+		from protocol.LSN
+	)
+	for _, leg := range r.AllLegs() {
+		if leg.Ref() == old && leg.Until > start {
+			if from < start {
+				before := leg
+				before.Until = start
+				legs = append(legs, before)
+			}
+			leg.Feed, leg.Share = next.Feed, next.Share
+		}
+		legs, from = append(legs, leg), leg.Until
+	}
+	handed := legs[len(legs)-1].Ref().Route()
+	if len(legs) > 1 {
+		handed.Legs = legs[:len(legs)-1]
+	}
+	return handed
+}
+
+// CutBack returns the route with no leg past a fork, from where its last feed has the new history.
+func (r Route) CutBack(fork protocol.LSN) Route {
+	if i := slices.IndexFunc(r.Legs, func(leg Leg) bool { return leg.Until >= fork }); i >= 0 {
+		r.Legs = slices.Clone(r.Legs[:i+1])
+		r.Legs[i].Until = fork
+	}
+	return r
 }
 
 // Replace returns the route with one feed in place of another.

@@ -22,7 +22,7 @@ func TestRouteAgreesWithAModel(t *testing.T) {
 				if route.Feed == 0 {
 					at = 1
 				}
-				route = route.Switch(protocol.LSN(pos), feed, protocol.LSN(at))
+				route = route.Switch(protocol.LSN(pos), ShareRef{Feed: feed}, protocol.LSN(at))
 				for p := at; p <= last; p++ {
 					model[p] = feed
 				}

@@ -22,10 +22,10 @@ type Spare struct {
 // Spares are a slot's spare routes, oldest first. They are immutable.
 type Spares []Spare
 
-// With adds the route that a slot leaves for one that ends in the feed next. If that is one too many, the latest
+// With adds the route that a slot leaves for one that ends in the share next. If that is one too many, the latest
 // goes under which nothing was confirmed, since that was only a look. Without such a one, the second oldest goes.
-func (s Spares) With(left Spare, next FeedID) Spares {
-	s = slices.DeleteFunc(append(slices.Clone(s), left), func(spare Spare) bool { return spare.Feed == next })
+func (s Spares) With(left Spare, next ShareRef) Spares {
+	s = slices.DeleteFunc(append(slices.Clone(s), left), func(spare Spare) bool { return spare.Last() == next })
 	if len(s) <= maxSpares {
 		return s
 	}

@@ -129,15 +129,15 @@ func (m StreamControl) Whole() (begin, end []byte) {
 }
 
 // ParseStreamed checks the beginning of a message within a block. It returns the table of a Relation message.
-func ParseStreamed(data []byte) (kind OutputKind, defined RelationID, err error) {
+func ParseStreamed(data []byte) (kind OutputKind, table RelationID, err error) {
 	if len(data) < xidEnd+4 {
 		return 0, 0, malformed("streamed pgoutput")
 	}
 	kind = OutputKind(data[0])
-	if kind == OutRelation {
-		defined = RelationID(binary.BigEndian.Uint32(data[xidEnd:]))
+	if kind == OutRelation || kind.Action()&^PublishTruncate != 0 {
+		table = RelationID(binary.BigEndian.Uint32(data[xidEnd:]))
 	}
-	return kind, defined, nil
+	return kind, table, nil
 }
 
 // StreamedXID returns the xid of a message that ParseStreamed has accepted. That is its subtransaction's, except in a
@@ -150,4 +150,9 @@ func CutStreamedXID(data []byte) (XID, []byte) {
 	xid := StreamedXID(data)
 	data[xidEnd-1] = data[0]
 	return xid, data[xidEnd-1:]
+}
+
+// WithStreamedXID returns a message of a whole transaction as it is within a block.
+func WithStreamedXID(data []byte, xid XID) []byte {
+	return append(binary.BigEndian.AppendUint32([]byte{data[0]}, uint32(xid)), data[1:]...)
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/share"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/ops/control"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
@@ -67,6 +68,7 @@ type relay struct {
 	upkeep    *upkeep.Keeper
 	room      *upkeep.RoomMaker
 	creator   *upkeep.Creator
+	sharer    *share.Keeper
 	mover     *move.Mover
 	placer    *place.Placer
 	overflow  *overflow.Keeper
@@ -164,6 +166,10 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.room = &upkeep.RoomMaker{Keeper: r.upkeep, Cluster: r.cluster, Dialer: r.dialer}
 	r.dialer.SetRoomMaker(r.room)
 	r.creator = &upkeep.Creator{Feeds: r.feeds, Streams: r.streams, Room: r.room, Log: r.log}
+	r.sharer = &share.Keeper{
+		Enabled: settings.Upstream.Share, Slots: slots.NewShares(r.slots), Feeds: r.feeds, Streams: r.streams,
+		Creator: r.creator, Cluster: r.cluster, Control: r.conns, Guard: r.guard, Log: r.log,
+	}
 	r.overflow, err = overflow.New(overflow.Options{
 		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,
 		Backlogs: slots.NewBacklogs(r.slots), Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Guard: r.guard,
@@ -243,7 +249,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
-		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow,
+		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer,
 	}
 }
 

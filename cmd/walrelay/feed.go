@@ -48,7 +48,7 @@ func feedTable(feeds []admin.Feed) string {
 			string(f.Name), f.State, f.Database, f.Content(","),
 			orDash(f.StartLSN), orDash(f.EndLSN), size(f.SizeBytes), fmt.Sprint(len(f.Slots)),
 		})
-		texts := []string{f.Note}
+		texts := append(sharingNotes(f), f.Note)
 		alike := slices.DeleteFunc(slices.Clone(feeds), func(other admin.Feed) bool {
 			return other.Name == f.Name || other.Database != f.Database || other.Plugin != f.Plugin ||
 				!slices.Equal(other.Publications, f.Publications)
@@ -63,6 +63,25 @@ func feedTable(feeds []admin.Feed) string {
 		}
 	}
 	return table(rows) + notes
+}
+
+// sharingNotes says which slots a feed serves with which publications, and why it does not share with another.
+func sharingNotes(f admin.Feed) (notes []string) {
+	for _, share := range f.Shares {
+		names := make([]string, len(share.Slots))
+		for i, name := range share.Slots {
+			names[i] = string(name)
+		}
+		note := strings.Join(share.Publications, ",") + " for " + cmp.Or(strings.Join(names, ", "), "no slot")
+		if share.Ended != nil {
+			note += fmt.Sprintf(", until %s: %s", share.EndLSN, share.Ended.Cause)
+		}
+		notes = append(notes, note)
+	}
+	if f.Apart != nil {
+		notes = append(notes, "it is decoded apart: "+f.Apart.Cause)
+	}
+	return notes
 }
 
 // feedOptions lists the options that tell a feed from alike, the other feeds of the same database and publications. It

@@ -20,6 +20,7 @@ const (
 	hashManager       = 12
 	gistManager       = 14
 	spgistManager     = 16
+	messageManager    = 21
 )
 
 // The kinds of records. Each name begins with the resource manager that the kind belongs to.
@@ -49,6 +50,10 @@ type (
 		// ChangedCatalogs says that the transaction changed its database's catalogs, and ChangedShared that it may have
 		// changed the shared ones.
 		ChangedCatalogs, ChangedShared bool
+		// Hashes has one for each key of each catalog row that it changed in its database, with repeats. Relations are
+		// those there whose definitions it may have changed, and DroppedFiles the relfilenodes that it gave up.
+		Hashes                  []Hash
+		Relations, DroppedFiles []OID
 	}
 	// Running says that every transaction before Oldest has ended, and none from Next on has begun.
 	Running struct {
@@ -100,10 +105,8 @@ func (Cleanup) event()       {}
 func (r Record) Event(major int) Event {
 	f := fields{rest: r.data}
 	switch {
-	case r.manager == xactManager:
-		return r.outcome(major)
-	case r.is(standbyManager, standbyRunning):
-		return Running{Overflowed: f.take(12)[8] != 0, Next: protocol.XID(f.u32()), Oldest: protocol.XID(f.u32())}
+	case r.manager == xactManager, r.is(standbyManager, standbyRunning):
+		return r.TransactionEvent(major)
 	case r.is(standbyManager, standbyLock):
 		var locks CatalogLocks
 		for lock := range slices.Chunk(f.array(12), 12) {
@@ -128,6 +131,18 @@ func (r Record) Event(major int) Event {
 		return NewTablespace{}
 	}
 	return r.cleanup(major)
+}
+
+// TransactionEvent is Event, but returns nothing other than an Outcome or a Running. It suits PostgreSQL 14 too.
+func (r Record) TransactionEvent(major int) Event {
+	switch {
+	case r.manager == xactManager:
+		return r.outcome(major)
+	case r.is(standbyManager, standbyRunning):
+		f := fields{rest: r.data}
+		return Running{Overflowed: f.take(12)[8] != 0, Next: protocol.XID(f.u32()), Oldest: protocol.XID(f.u32())}
+	}
+	return nil
 }
 
 // outcome decodes a commit or an abort. It returns nil for the transaction manager's other records.
@@ -165,19 +180,35 @@ func (r Record) outcome(major int) Event {
 	for xid := range slices.Chunk(part(hasSubtransactions, 4), 4) {
 		o.XIDs = append(o.XIDs, protocol.XID(le.Uint32(xid)))
 	}
-	part(hasFiles, 12)
+	for file := range slices.Chunk(part(hasFiles, 12), 12) {
+		o.DroppedFiles = append(o.DroppedFiles, OID(le.Uint32(file[8:])))
+	}
 	if major >= 18 {
 		part(hasStatistics, 16)
 	} else {
 		part(hasStatistics, 12)
 	}
 	for message := range slices.Chunk(part(hasInvalidations, 16), 16) {
-		// A message with an ID from zero up invalidates a catalog cache, and database zero means a shared one.
-		shared := int8(message[0]) >= 0 && le.Uint32(message[4:]) == 0
-		o.ChangedCatalogs, o.ChangedShared = true, o.ChangedShared || shared
+		o.addInvalidation(message)
 	}
 	if info&wasPrepared != 0 {
 		o.XIDs[0] = protocol.XID(f.u32())
 	}
 	return o
+}
+
+// addInvalidation takes in one of a commit's messages to other backends. One with an ID from zero up is for a cache of
+// catalog rows, and database zero means a shared catalog.
+func (o *Outcome) addInvalidation(message []byte) {
+	const relationCache = -2
+	id, database, subject := int8(message[0]), OID(le.Uint32(message[4:])), le.Uint32(message[8:])
+	o.ChangedCatalogs = true
+	switch {
+	case database == 0:
+		o.ChangedShared = o.ChangedShared || id >= 0
+	case id >= 0:
+		o.Hashes = append(o.Hashes, Hash(subject))
+	case id == relationCache:
+		o.Relations = append(o.Relations, OID(subject))
+	}
 }

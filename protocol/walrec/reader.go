@@ -1,5 +1,5 @@
-// Package walrec reads the records of PostgreSQL's WAL, as versions 16 to 19 write them on a
-// little-endian machine. It knows only as much of their contents as a salvage needs.
+// Package walrec reads the records of PostgreSQL's WAL, as versions 14 to 19 write them on a little-endian
+// machine. It knows only as much of their contents as a salvage and a shared feed need.
 //
 // A Reader returns a record only if its checksum fits and it points back to the one before. No
 // input makes it panic: a field that a record is too short for reads as zero.
@@ -42,6 +42,8 @@ type Layout struct {
 	SystemID    protocol.SystemID
 	SegmentSize protocol.SegmentSize
 	PageSize    protocol.LSN
+	// Before15 says that the WAL is PostgreSQL 14's, which marks a compressed page image otherwise.
+	Before15 bool
 }
 
 func (l Layout) headerLen(page protocol.LSN) protocol.LSN {

@@ -64,8 +64,12 @@ func (r *Record) split() (valid bool) {
 	const (
 		lastBlock, topXID, origin, longData, shortData = 32, 252, 253, 254, 255
 		hasImage, sameRelation                         = 0x10, 0x80
-		hasHole, compressed                            = 0x01, 0x1C
+		hasHole                                        = 0x01
 	)
+	compressed := byte(0x1C)
+	if r.layout.Before15 {
+		compressed = 0x02
+	}
 	f, payload, main := fields{rest: r.raw[headerLen:]}, 0, 0
 	for len(f.rest) > payload+main && !f.short {
 		switch id := f.u8(); {

@@ -41,6 +41,7 @@ const (
 	KindFeedFailed    ProblemKind = "feed_failed"
 	KindFeedDown      ProblemKind = "feed_down"
 	KindFeedSetAside  ProblemKind = "feed_set_aside"
+	KindShareStuck    ProblemKind = "share_stuck"
 	KindFeedWarning   ProblemKind = "feed_warning"
 	KindFeedNotCopied ProblemKind = "feed_not_copied"
 

@@ -247,7 +247,7 @@ type Feed struct {
 	//   - paused: the spool is full;
 	//   - parked: its slots are far behind, and the upstream keeps their further changes until they make room;
 	//   - failed: the feed's consumers get Problem once they have drained it;
-	//   - retiring, then retired: it has no upstream slot, and is kept for slots whose feed has changed;
+	//   - retiring, then retired: it has no upstream slot, and is kept for slots that have gone on to another feed;
 	//   - set_aside: it has what another feed had past a timeline fork;
 	//   - salvaging, then salvaged;
 	//   - mirrored, which a mirror shows instead of creating, connecting, streaming, paused and failed.
@@ -269,6 +269,11 @@ type Feed struct {
 	// TwoPhase says that the feed has each prepared transaction at its PREPARE.
 	TwoPhase bool `json:"two_phase,omitempty"`
 
+	// Shares are set if the feed serves several keys. The fields above then say what it asks of the upstream for them all.
+	Shares []Share `json:"shares,omitempty"`
+	// Apart says why its slots are not on another feed of its database.
+	Apart *Apart `json:"apart,omitempty"`
+
 	// The feed has the transactions that committed in [StartLSN, EndLSN).
 	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`
 	EndLSN    protocol.LSN        `json:"end_lsn,omitzero"`
@@ -287,6 +292,29 @@ type Feed struct {
 	Problem *protocol.Error `json:"problem,omitempty"`
 	// Warning is the last warning that the upstream sent on the feed's stream.
 	Warning string `json:"warning,omitempty"`
+}
+
+// Share is what a feed has for one key.
+type Share struct {
+	Publications []string `json:"publications"`
+	Messages     bool     `json:"messages"`
+	// Origin is any or none.
+	Origin   string            `json:"origin"`
+	Settings map[string]string `json:"settings,omitempty"`
+	// Slots are those that go on from it.
+	Slots    []protocol.SlotName `json:"slots"`
+	StartLSN protocol.LSN        `json:"start_lsn,omitzero"`
+	// EndLSN is set once it has ended, for the reason in Ended. It is listed until its slots have a feed of their own, and
+	// Problem says why they have none.
+	EndLSN  protocol.LSN    `json:"end_lsn,omitzero"`
+	Ended   *Apart          `json:"ended,omitempty"`
+	Problem *protocol.Error `json:"problem,omitempty"`
+}
+
+// Apart says why a key is decoded apart from the others of its database. docs/sharing.md lists the reasons.
+type Apart struct {
+	Reason string `json:"reason"`
+	Cause  string `json:"cause"`
 }
 
 // Content names what a feed has: its publications, or its plugin in parentheses if that has none.

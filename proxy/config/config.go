@@ -53,6 +53,8 @@ type Upstream struct {
 	// Margin is how long a feed's upstream slot waits for a consumer. With zero, no backlog can be decoded again.
 	Margin   time.Duration
 	TakeOver bool
+	// Share lets slots with different keys share a feed.
+	Share bool
 	// Physical is false for a relay that takes no WAL.
 	Physical bool
 	// Timeout is how long the upstream may be silent. Zero means the upstream's wal_sender_timeout.

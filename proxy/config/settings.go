@@ -89,6 +89,11 @@ var settings = []Setting{
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.TakeOver }),
 	},
 	{
+		Key: "upstream.share", Flag: "upstream-share", Default: "true",
+		Help:  "decode a database once for consumers with different publications",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Share }),
+	},
+	{
 		Key: "upstream.physical", Flag: "upstream-physical", Default: "true",
 		Help:  "stream WAL; false makes a hub for logical replication only",
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Physical }),

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -40,6 +41,12 @@ func (k FeedKey) Equal(other FeedKey) bool {
 		maps.Equal(k.Settings, other.Settings) && k.NoFailover == other.NoFailover && k.TwoPhaseAt == other.TwoPhaseAt
 }
 
+// String returns a text that is the same just for equal keys.
+func (k FeedKey) String() string {
+	text, _ := json.Marshal(k) // It has nothing that could fail, and a map is written in order.
+	return string(text)
+}
+
 // SamePublications reports whether two keys have the same database, plugin and publications.
 func (k FeedKey) SamePublications(other FeedKey) bool {
 	return k.Database == other.Database && k.Plugin == other.Plugin && slices.Equal(k.Publications, other.Publications)
@@ -48,16 +55,24 @@ func (k FeedKey) SamePublications(other FeedKey) bool {
 // Mismatch reports how a leg on a feed with this key differs from what a consumer gets with the key that it wants.
 // copied has the tables that the consumer has copied.
 func (k FeedKey) Mismatch(wants FeedKey, leg feedback.Leg, copied feedback.Copied) feedback.Mismatch {
-	return feedback.Compare(
-		feedback.Asking{Selection: k.Selection, Settings: k.Settings},
-		feedback.Asking{Selection: wants.Selection, Settings: wants.Settings}, leg, copied)
+	return feedback.Compare(k.Asking(), wants.Asking(), leg, copied)
+}
+
+// Asking returns the part of the key that a consumer chooses.
+func (k FeedKey) Asking() feedback.Asking {
+	return feedback.Asking{Selection: k.Selection, Settings: k.Settings}
 }
 
 // Feed describes a spooled logical stream.
 type Feed struct {
-	ID    feedback.FeedID    `json:"id"`
+	ID feedback.FeedID `json:"id"`
+	// Key is what the feed asks of the upstream now. A slot goes by the key of its share.
 	Key   FeedKey            `json:"key"`
 	Phase feedback.FeedPhase `json:"phase"`
+	// Sharing is nil unless the feed has ever served several keys.
+	Sharing *Sharing `json:"sharing,omitempty"`
+	// Handovers say where the slots of its shares have gone on.
+	Handovers []Handover `json:"handovers,omitempty"`
 	// Begin is where the feed's log began, or zero if it has no log yet.
 	Begin    protocol.LSN      `json:"begin,omitzero"`
 	SystemID protocol.SystemID `json:"system_id,string"`

@@ -61,25 +61,41 @@ func (s *Subscription) EndsIn(feed feedback.FeedID) bool {
 	return slices.ContainsFunc(s.Routes(), func(r feedback.Route) bool { return r.Feed == feed })
 }
 
-// HandOn has the routes that end in one feed go over to another at its start, for a consumer at pos. Call it only on a
-// copy, since a stored Subscription is immutable.
-func (s *Subscription) HandOn(pos protocol.LSN, old, next feedback.FeedID, start protocol.LSN) {
-	if s.Feed == old {
-		s.Route = s.Switch(pos, next, start)
-	}
-	s.Spares = slices.Clone(s.Spares)
-	for i, spare := range s.Spares {
-		if spare.Feed == old {
-			s.Spares[i].Route = spare.Switch(pos, next, start)
+// LastLegOn returns where the last leg on a share ends, on any of the routes, or zero if there is none.
+func (s *Subscription) LastLegOn(share feedback.ShareRef) (until protocol.LSN) {
+	note := func(route feedback.Route) {
+		for _, leg := range route.Legs {
+			if leg.Ref() == share {
+				until = max(until, leg.Until)
+			}
 		}
+		if route.Last() == share {
+			until = protocol.MaxLSN
+		}
+	}
+	note(s.Route)
+	for _, spare := range s.Spares {
+		note(spare.Route)
+	}
+	return until
+}
+
+// ChangeRoutes replaces each route with what a function makes of it. Call it only on a copy, since a stored
+// Subscription is immutable.
+func (s *Subscription) ChangeRoutes(change func(feedback.Route) feedback.Route) {
+	s.Route, s.Spares = change(s.Route), slices.Clone(s.Spares)
+	for i := range s.Spares {
+		s.Spares[i].Route = change(s.Spares[i].Route)
 	}
 }
 
-// ReplaceFeed puts one feed in the place of another on all routes. Call it only on a copy, since a stored Subscription
-// is immutable.
+// HandOn has the routes of a consumer at pos go on from start with one share in place of another. Call it only on a
+// copy.
+func (s *Subscription) HandOn(pos protocol.LSN, old, next feedback.ShareRef, start protocol.LSN) {
+	s.ChangeRoutes(func(route feedback.Route) feedback.Route { return route.HandOn(old, next, start).From(pos) })
+}
+
+// ReplaceFeed puts one feed in the place of another on all routes. Call it only on a copy.
 func (s *Subscription) ReplaceFeed(old, by feedback.FeedID) {
-	s.Route, s.Spares = s.Replace(old, by), slices.Clone(s.Spares)
-	for i := range s.Spares {
-		s.Spares[i].Route = s.Spares[i].Replace(old, by)
-	}
+	s.ChangeRoutes(func(route feedback.Route) feedback.Route { return route.Replace(old, by) })
 }

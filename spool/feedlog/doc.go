@@ -24,11 +24,13 @@
 //	     | xid (v) | committed, Unix microsecs. (8), with flag 4 |
 //	     | size (v) and name of the origin, with flag 2 |
 //	     | size (v) and text of the GID, and the position of a late PREPARE (v), from kind 3 on |
+//	     | size (v) and bitmap of the seats that it has changes for, with flag 8 |
 //	     | size of the entries (v) | entry ... |
 //
 //	kind   1 a committed transaction, 2 a message outside any, 3 a PREPARE with its changes,
 //	       4 COMMIT PREPARED, 5 ROLLBACK PREPARED, 6 a late PREPARE with its changes and its commit
-//	flags  1 it has no changes, 2 it has an origin, 4 it has a commit time
+//	flags  1 it has no changes, 2 it has an origin, 4 it has a commit time,
+//	       8 its changes to tables are not for every seat, 16 such an item has a logical message
 //
 // A header is written when its item is complete. That suits a plugin whose first message does
 // not tell the position. It also puts a large item's header into its last part, where a reader
@@ -59,6 +61,9 @@
 // that it changes, before the first change, so any item can be served or trimmed without the others.
 // Since is where the log ended before the last item in which the upstream sent that definition. A sender that
 // meets a new value there repeats the definition, even if it left out that item.
+//
+// On a feed that serves several keys, a definition begins with a message of the relay's own, protocol.Grants. It says
+// which seats get which kinds of the table's changes. A definition without one is for every seat.
 //
 // The definitions lie beside the database, whose keys could otherwise not only grow. A file
 // definitions-<LSN in 16 hex digits> is definitions of up to 4 MiB, one after another:

@@ -1,6 +1,7 @@
 package feedlog
 
 import (
+	"bytes"
 	"encoding/binary"
 	"time"
 
@@ -46,6 +47,10 @@ type Item struct {
 	// GID is a prepared transaction's name. Prepared is the position of the PREPARE in an ItemLatePrepare.
 	GID      string
 	Prepared protocol.LSN
+	// Addressed says that the item's changes to tables, if any, are only for the seats in Audience. HasMessage says of
+	// such an item that it has a logical message.
+	Addressed, HasMessage bool
+	Audience              protocol.Audience
 	// Received is when the item's last byte was spooled. A reader sets it, and a writer ignores it.
 	Received time.Time
 }
@@ -55,7 +60,9 @@ const (
 	flagEmpty = 1 << iota
 	flagReplicated
 	flagCommitted
-	knownFlags = flagEmpty | flagReplicated | flagCommitted
+	flagAddressed
+	flagMessage
+	knownFlags = flagEmpty | flagReplicated | flagCommitted | flagAddressed | flagMessage
 )
 
 // maxOriginLen is far above the 512 bytes that PostgreSQL 18 allows an origin's name.
@@ -73,6 +80,12 @@ func appendItem(dst []byte, item Item, entries []byte) []byte {
 	if !item.Committed.IsZero() {
 		flags |= flagCommitted
 	}
+	if item.Addressed {
+		flags |= flagAddressed
+	}
+	if item.HasMessage {
+		flags |= flagMessage
+	}
 	dst = append(dst, byte(item.Kind), flags)
 	dst = binary.AppendUvarint(dst, uint64(item.Position))
 	dst = binary.AppendUvarint(dst, uint64(item.End-item.Position))
@@ -86,6 +99,9 @@ func appendItem(dst []byte, item Item, entries []byte) []byte {
 	}
 	if item.Kind >= ItemPrepare {
 		dst = binary.AppendUvarint(appendSized(dst, []byte(item.GID)), uint64(item.Prepared))
+	}
+	if item.Addressed {
+		dst = appendSized(dst, bytes.TrimRight(item.Audience[:], "\x00"))
 	}
 	return appendSized(dst, entries)
 }
@@ -110,6 +126,10 @@ func decodeItem(src []byte) (item Item, entries, rest []byte, err error) {
 	}
 	if item.Kind >= ItemPrepare {
 		item.GID, item.Prepared = string(f.sized()), protocol.LSN(f.uvarint())
+	}
+	item.Addressed, item.HasMessage = flags&flagAddressed != 0, flags&flagMessage != 0
+	if item.Addressed {
+		copy(item.Audience[:], f.sized())
 	}
 	entries = f.sized()
 	if f.short || flags&^knownFlags != 0 || !item.valid() || len(entries) == 0 {

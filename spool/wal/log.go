@@ -28,6 +28,8 @@ type Log struct {
 	// viewMu orders the writers of view. It is never held during I/O.
 	viewMu sync.Mutex
 	view   atomic.Pointer[View]
+	// arrival is replaced only by the goroutine that writes.
+	arrival atomic.Pointer[Arrival]
 }
 
 // Open opens the log of a data directory and finds its end. Only package spool calls it.
@@ -67,6 +69,7 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 		}
 	}
 	w.view.Store(view)
+	w.arrival.Store(&Arrival{layout: view.layout, changed: make(chan struct{})})
 	if w.db.Suspect {
 		w.health.Suspect(store.Everything)
 	}

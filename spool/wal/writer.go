@@ -73,6 +73,7 @@ func (w *Writer) Append(m protocol.XLogData, now time.Time) error {
 		if err := w.addChunks(m.Data, now); err != nil {
 			return err
 		}
+		w.wal.noteArrival(w.tail)
 		switch {
 		case w.table != nil && (w.received >= w.tableEnd || now.After(w.tableDue)):
 			return w.closeTable()

@@ -109,17 +109,19 @@ func (b Backlogs) Unpark(ctx context.Context, name protocol.SlotName) error {
 	})
 }
 
-// HandOn has some slots whose routes end in a feed go on from another with the same key. Each stays on the old feed,
+// HandOn has some slots whose routes end in a feed go on from another with the same shares. Each stays on the old feed,
 // which must be locked, up to where the other starts. A slot is left as it is if that would leave a gap.
 func (b Backlogs) HandOn(ctx context.Context, names []protocol.SlotName, old, next feedback.FeedID) error {
 	return b.table.Update(ctx, commit.Local, func(tx *Tx) error {
-		_, end := b.table.options.Feeds.Get(old).Range()
 		start := tx.Start(next)
 		for _, name := range names {
 			d := tx.Slot(name)
 			pos := d.entry.oldestLocked()
-			if d.Fed() && d.Logical.EndsIn(old) && start <= max(end, pos) {
-				d.Reroute(func(s *catalog.Subscription) { s.HandOn(pos, old, next, start) })
+			for _, to := range b.table.options.Feeds.Get(next).Shares() {
+				from := b.table.options.Feeds.Get(old).Share(to.Ref().Share)
+				if _, end := from.Range(); goesOnFrom(d.Slot, from.Ref(), end) && start <= max(end, pos) {
+					d.Reroute(func(s *catalog.Subscription) { s.HandOn(pos, from.Ref(), to.Ref(), start) })
+				}
 			}
 		}
 		return nil

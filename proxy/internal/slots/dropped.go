@@ -114,12 +114,13 @@ func (tx *Tx) CheckSpooled(s catalog.Slot) error {
 	}
 	for pos := s.Flushed; pos != protocol.MaxLSN; pos = s.Logical.At(pos).Until {
 		leg := s.Logical.At(pos)
-		feed := options.Feeds.Get(leg.Feed)
-		if feed == nil || leg.Until == protocol.MaxLSN && !goesOn(feed.Record()) {
+		feed := options.Feeds.Share(leg.Ref())
+		if feed == nil || leg.Until == protocol.MaxLSN && !goesOn(feed.Record()) ||
+			leg.Until > feed.Entry().End() && !feed.Entry().Held {
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"the feed %q has ended", options.Names.FeedSlot(leg.Feed)).WithHint("Run walrelay feed list.")
 		}
-		if start := tx.Start(leg.Feed); min(pos, cmp.Or(leg.From, pos)) < start {
+		if start := tx.StartOf(leg.Ref()); min(pos, cmp.Or(leg.From, pos)) < start {
 			_, end := feed.Range()
 			return OutsideSpool(admin.Point{LSN: pos}, start, end, time.Time{})
 		}

@@ -51,7 +51,7 @@ func (t *Table) sweepGates() (err error) {
 	names := t.gateNamesLocked()
 	for _, e := range t.slots {
 		if e.Fed() {
-			starts[e.Logical.Gate], _ = rangeOf(t.options.Feeds, e.Slot)
+			starts[e.Logical.Gate], _ = rangeOf(t.options.Feeds, t.options.Feeds.Past(e.Logical.Route))
 		}
 	}
 	t.mu.Unlock()

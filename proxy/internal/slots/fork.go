@@ -1,6 +1,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -133,19 +134,28 @@ func (f Forks) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut
 // cutSlots cuts back the slots of a feed, and its dropped ones. It returns their gates.
 func cutSlots(tx *Tx, drafts []*Draft, id feedback.FeedID, cut feedback.Cut) (cutGates []*gates.Gate) {
 	for _, d := range drafts {
-		cutGates = append(cutGates, cutSlot(tx, &d.Slot, cut))
+		cutGates = append(cutGates, cutSlot(tx, &d.Slot, id, cut))
 	}
 	for _, s := range tx.Dropped() {
 		if s.Logical != nil && s.Logical.Feed == id {
-			cutGates = append(cutGates, cutSlot(tx, &s.Slot, cut))
+			cutGates = append(cutGates, cutSlot(tx, &s.Slot, id, cut))
 			tx.PutDropped(s)
 		}
 	}
 	return cutGates
 }
 
-func cutSlot(tx *Tx, s *catalog.Slot, cut feedback.Cut) *gates.Gate {
+func cutSlot(tx *Tx, s *catalog.Slot, id feedback.FeedID, cut feedback.Cut) *gates.Gate {
 	gate, next := tx.table.gateOf(*s), *s.Logical
+	lost := protocol.MaxLSN
+	next.ChangeRoutes(func(route feedback.Route) feedback.Route {
+		if route.Feed != id {
+			return route
+		}
+		lost = min(lost, cmp.Or(tx.table.options.Feeds.Share(route.Last()).Entry().Lost, cut.Lost))
+		return route.CutBack(cut.At)
+	})
+	cut.Lost = lost
 	delivery, _ := gate.Progress()
 	next.Fork = next.Fork.With(cut, delivery.Applied(max(s.Flushed, s.Replayed)), delivery.Offered)
 	if next.Fork.Diverged() && !s.Logical.Fork.Diverged() {

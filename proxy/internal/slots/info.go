@@ -48,7 +48,7 @@ func (t *Table) infoLocked(e *entry) Info {
 	}
 	switch set := t.options.Feeds; {
 	case e.Fed():
-		info.Failure = set.Get(e.Logical.Feed).Status().Failure
+		info.Failure = set.Share(e.Logical.Last()).Failure()
 		feed := set.Get(e.Logical.At(e.Flushed).Feed).Record()
 		info.Restart = feed.Restarts.At(e.Flushed, feed.Begin)
 	case e.Parking.Lost():

@@ -197,9 +197,8 @@ func (l *Lease) Inquiries() (*feeds.Inquiries, error) {
 // sourceOf returns what a slot's consumer that wants a key reads at pos.
 func sourceOf(set *feeds.Set, s catalog.Slot, pos protocol.LSN, wants catalog.FeedKey) *queue.Source {
 	leg := s.Logical.At(pos)
-	feed := set.Get(leg.Feed)
 	wants.TwoPhaseAt = s.Logical.TwoPhaseAt
-	source := queue.NewSource(feed.Record(), feed.Log(), leg, wants, s.Logical.Copied)
-	source.Failure = set.Get(s.Logical.Feed).Status().Failure
+	source := set.Share(leg.Ref()).Source(leg, wants, s.Logical.Copied)
+	source.Failure = set.Share(s.Logical.Last()).Failure()
 	return source
 }

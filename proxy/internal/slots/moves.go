@@ -60,7 +60,7 @@ func (m Moves) ofLocked(e *entry) Move {
 func (t *Table) protectedLocked(e *entry) bool {
 	if e.Fed() {
 		route := e.Logical.Route
-		cover := t.options.Feeds.Get(route.Feed).Cover()
+		cover := t.options.Feeds.Share(route.Last()).Cover()
 		return cover.Protects(route.Needs(route.Feed, e.Flushed), t.options.Config.Upstream.Ack)
 	}
 	if e.Namesake.Adopted { // Its claim has kept its WAL in the spool since then, but a promoted mirror can lack that.

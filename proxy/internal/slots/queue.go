@@ -103,16 +103,16 @@ func (q *Queue) Span() (Span, error) {
 		return Span{}, err
 	}
 	span := Span{Reported: max(s.Flushed, s.Replayed), Parked: t.options.Feeds.Get(s.Logical.Feed).Record().Parked}
-	span.Start, span.End = rangeOf(t.options.Feeds, s.Slot)
+	span.Start, span.End = rangeOf(t.options.Feeds, t.options.Feeds.Past(s.Logical.Route))
 	return span, nil
 }
 
-// rangeOf returns the positions that a fed slot's route has items for.
-func rangeOf(set *feeds.Set, s catalog.Slot) (start, end protocol.LSN) {
-	_, end = set.Get(s.Logical.Feed).Range()
+// rangeOf returns the positions that a route has items for.
+func rangeOf(set *feeds.Set, route feedback.Route) (start, end protocol.LSN) {
+	_, end = set.Share(route.Last()).Range()
 	for pos := protocol.LSN(0); pos != protocol.MaxLSN; {
-		leg := s.Logical.At(pos)
-		if first, _ := set.Get(leg.Feed).Range(); first > pos {
+		leg := route.At(pos)
+		if first, _ := set.Share(leg.Ref()).Range(); first > pos {
 			start = min(first, leg.Until)
 		}
 		pos = leg.Until
@@ -123,7 +123,7 @@ func rangeOf(set *feeds.Set, s catalog.Slot) (start, end protocol.LSN) {
 // Locate returns what the slot's consumer would read at pos. It is a queue.Locator.
 func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
 	if q.SetAside() {
-		return WholeFeed(q.aside)(pos)
+		return wholeFeed(q.aside)(pos)
 	}
 	t := q.table
 	t.mu.Lock()
@@ -132,7 +132,9 @@ func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	return sourceOf(t.options.Feeds, s.Slot, pos, t.options.Feeds.Get(s.Logical.Feed).Key()), nil
+	record, past := s.Slot, *s.Logical
+	past.Route, record.Logical = t.options.Feeds.Past(past.Route), &past
+	return sourceOf(t.options.Feeds, record, pos, keyOf(t, record)), nil
 }
 
 // Edit is the gate's Edit. It also has the slot's feeds look again whether the slot is behind on purpose.
@@ -141,20 +143,34 @@ func (q *Queue) Edit(ctx context.Context, actor audit.Actor, edit func(*gates.Dr
 	return q.Gate.Edit(ctx, actor, edit)
 }
 
-// Feed returns the last feed of the slot's route, or nil if it has none.
-func (q *Queue) Feed() *feeds.Feed {
+// Share returns the one that the slot's route ends in, or nil if it has none.
+func (q *Queue) Share() *feeds.Share {
 	if record := q.table.Record(q.Slot); record.Fed() {
-		return q.table.options.Feeds.Get(record.Logical.Feed)
+		return q.table.options.Feeds.Share(record.Logical.Last())
 	}
 	return nil
 }
 
-// WholeFeed locates a feed's items, for no slot.
-func WholeFeed(feed *feeds.Feed) queue.Locator {
+// wholeFeed locates a feed's items, for no slot.
+func wholeFeed(feed *feeds.Feed) queue.Locator {
 	return func(protocol.LSN) (*queue.Source, error) {
 		if log := feed.Log(); log != nil {
-			return queue.NewSource(feed.Record(), log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key(), nil), nil
+			return queue.NewRawSource(feed.Record(), log), nil
 		}
-		return nil, errors.New("the feed ended while it was being read")
+		return nil, errFeedEnded
 	}
+}
+
+var errFeedEnded = errors.New("the feed ended while it was being read")
+
+// Along locates the items of a route whose shares have one key, for no slot. It also returns their range.
+func Along(set *feeds.Set, route feedback.Route) (_ queue.Locator, start, end protocol.LSN) {
+	start, end = rangeOf(set, route)
+	return func(pos protocol.LSN) (*queue.Source, error) {
+		leg := route.At(pos)
+		if share := set.Share(leg.Ref()); share != nil && share.Log() != nil {
+			return share.Source(leg, share.Key(), nil), nil
+		}
+		return nil, errFeedEnded
+	}, start, end
 }

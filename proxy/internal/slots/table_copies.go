@@ -97,7 +97,7 @@ func (c *TableCopy) End() {
 
 // keyOf returns the key of the last feed of a slot's route.
 func keyOf(t *Table, s catalog.Slot) catalog.FeedKey {
-	return t.options.Feeds.Get(s.Logical.Feed).Key()
+	return t.options.Feeds.Share(s.Logical.Last()).Key()
 }
 
 // mayBelongTo reports whether the copy may be that of a slot's consumer.

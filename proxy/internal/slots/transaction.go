@@ -127,7 +127,7 @@ func (tx *Tx) publishLocked(changes catalog.SlotChanges, wait commit.Wait) {
 	}
 	for _, d := range tx.drafts {
 		d.publishLocked(t)
-		if wait == commit.Confirmed && d.Fed() && d.before.Fed() && d.Logical.Feed != d.before.Logical.Feed {
+		if wait == commit.Confirmed && d.Fed() && d.before.Fed() && d.Logical.Last() != d.before.Logical.Last() {
 			d.entry.unconfirmed = tx
 		}
 	}
@@ -214,6 +214,11 @@ func (tx *Tx) Log(level zapcore.Level, message string, fields ...zap.Field) {
 
 // Start returns the first position of a feed, or with zero of the WAL log, that a new claim can count on.
 func (tx *Tx) Start(id feedback.FeedID) protocol.LSN { return tx.table.startLocked(id) }
+
+// StartOf is Start for a share of a feed.
+func (tx *Tx) StartOf(share feedback.ShareRef) protocol.LSN {
+	return max(tx.Start(share.Feed), tx.table.options.Feeds.Share(share).Entry().From)
+}
 
 // then has an effect run once the change counts.
 func (tx *Tx) then(effect func()) { tx.effects = append(tx.effects, effect) }

@@ -45,7 +45,7 @@ func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
 	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == feedback.FeedCreating {
 		return nil, errFeedChanged
 	}
-	return queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil), nil
+	return queue.NewRawSource(record, log), nil
 }
 
 func (r *feedRoute) Report(status protocol.StandbyStatus) error {

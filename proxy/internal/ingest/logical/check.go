@@ -19,7 +19,14 @@ type server struct {
 	upstream.Identity
 	address string
 	// slot is the feed's slot there.
-	slot upstream.LogicalSlot
+	slot  upstream.LogicalSlot
+	major int
+	// run stands for a primary and its start. It is empty for another kind of server.
+	run string
+	// unfit says why the feed cannot serve several keys from there. Otherwise restart is the slot's restart_lsn, if the
+	// feed has several.
+	unfit   feedback.Apart
+	restart protocol.LSN
 }
 
 // check makes sure, before every START, that the upstream slot continues the log, as far as that
@@ -37,6 +44,9 @@ func (s *source) check(ctx context.Context) (server, error) {
 		return server{}, err
 	}
 	checked, err := s.inspect(conn)
+	if err == nil {
+		err = s.prepareShares(conn, &checked)
+	}
 	if err != nil {
 		return server{}, err
 	}
@@ -140,7 +150,12 @@ func (s *source) inspect(conn *upstream.Conn) (server, error) {
 			Primary: conn.Primary(), Relay: conn.Relay(), HasSlot: slot.Exists, Confirmed: slot.Confirmed,
 		},
 	})
-	return server{Identity: identity, address: conn.RemoteAddr().String(), slot: slot}, err
+	checked := server{Identity: identity, address: conn.RemoteAddr().String(), slot: slot, major: conn.MajorVersion()}
+	if err == nil && conn.Primary() {
+		checked.run, err = conn.StartTime()
+		checked.run += " " + checked.address
+	}
+	return checked, err
 }
 
 // refusal words why a server does not continue the feed, or returns nil if it does. It records a divergence.

@@ -1,6 +1,7 @@
 package logical
 
 import (
+	"cmp"
 	"context"
 
 	"go.uber.org/zap"
@@ -50,6 +51,13 @@ func (s *source) follow(ctx context.Context, history protocol.History, sameServe
 	defer s.feed.EndHistory()
 	return s.feed.Store(func(r *catalog.Feed) {
 		r.History, r.Cut, r.WALEnds = history, feedback.Cut{}, r.WALEnds.Before(fork)
+		if r.Sharing != nil {
+			r.EditShares(func(sharing *catalog.Sharing) {
+				for i := range sharing.Shares {
+					sharing.Shares[i].Lost = 0
+				}
+			})
+		}
 		if cut.At != 0 && !r.Trimmed.Before(cut.At) { // A crash came between the record and its trim.
 			r.Trimmed = feedback.Tail{}
 		}
@@ -67,11 +75,37 @@ func (s *source) recordCut(ctx context.Context, fork, end protocol.LSN) (feedbac
 	if err == nil && lost < end {
 		err = s.Feeds.CheckRoomAside()
 	}
+	if err == nil {
+		err = s.recordLosses(ctx, fork)
+	}
 	if err != nil {
 		return cut, err
 	}
 	cut = feedback.Fork{Cut: cut}.With(feedback.Cut{At: fork, End: end, Lost: lost}, 0, 0).Cut
 	return cut, s.feed.Store(func(r *catalog.Feed) { r.Cut = cut })
+}
+
+// recordLosses notes for each share of a shared feed where it first has an item past a fork. A share that began after
+// the fork cannot tell what its slots had before.
+func (s *source) recordLosses(ctx context.Context, fork protocol.LSN) (err error) {
+	if s.feed.Record().Sharing == nil {
+		return nil
+	}
+	lost := map[feedback.ShareID]protocol.LSN{}
+	for _, share := range s.feed.Shares() {
+		entry := share.Entry()
+		lost[entry.ID] = fork
+		if entry.From <= fork {
+			if lost[entry.ID], err = share.FirstItem(ctx, fork); err != nil {
+				return err
+			}
+		}
+	}
+	return s.feed.EditShares(func(sharing *catalog.Sharing) {
+		for i, share := range sharing.Shares {
+			sharing.Shares[i].Lost = min(lost[share.ID], cmp.Or(share.Lost, protocol.MaxLSN))
+		}
+	})
 }
 
 // setAside keeps the items past a cut for an operator: they may be the only copy of acknowledged commits.

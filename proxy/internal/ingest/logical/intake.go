@@ -181,8 +181,7 @@ func (in *intake) Keepalive(m protocol.Keepalive) error {
 	in.idle = max(in.idle, m.Sent)
 	if in.idlePending() && (m.ReplyRequested || time.Since(in.idleAt) >= idleDelay || in.awaited()) {
 		in.idleAt = time.Now()
-		in.packer.date(in.idle - 1)
-		if err := in.packer.Advance(in.idle); err != nil {
+		if err := in.packer.reach(in.idle); err != nil {
 			return err
 		}
 	}

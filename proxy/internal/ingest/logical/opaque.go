@@ -107,7 +107,7 @@ func (s *source) compareBeforehand(
 	if overlap.Empty() || !s.feed.Key().Plugin.Opaque() && overlap.From > s.spoilsAt {
 		return overlap, nil
 	}
-	if err := s.compareAlone(ctx, checked, overlap); err != nil {
+	if err := s.compareAlone(ctx, checked, overlap, s.feed.Key().Selection); err != nil {
 		return overlap, err
 	}
 	return feedback.Overlap{From: overlap.End, End: overlap.End}, s.awaitIdleSlot(ctx)

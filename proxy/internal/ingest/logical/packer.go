@@ -28,7 +28,13 @@ type packer struct {
 	// opaque takes the place of the fields below for another plugin than pgoutput.
 	opaque opaqueFraming
 
-	// types are the Type messages since the last Relation.
+	// sifter is nil unless the feed is shared, and this is its own stream. A mirror's copy has the grants already.
+	sifter *sifter
+	// grants has those of the writer's definitions. forAll says that the open item has a change without any.
+	grants map[protocol.RelationID]protocol.Grants
+	forAll bool
+
+	// types are the messages of a definition that have come before its Relation.
 	types [][]byte
 	// pending are the definitions that have come since the last other message.
 	pending []definition
@@ -44,7 +50,9 @@ type definition struct {
 }
 
 func newPacker(writer *feedlog.Writer) *packer {
-	return &packer{Writer: writer, learned: map[protocol.RelationID][][]byte{}}
+	return &packer{
+		Writer: writer, learned: map[protocol.RelationID][][]byte{}, grants: map[protocol.RelationID]protocol.Grants{},
+	}
 }
 
 // learn takes in a Type or Relation message of an item that the log already has.
@@ -64,6 +72,10 @@ func (p *packer) add(m protocol.XLogData) error {
 	if p.opaque.dialect != nil {
 		return p.addOpaque(m)
 	}
+	if protocol.IsGrants(m.Data) {
+		p.types = append(p.types, bytes.Clone(m.Data))
+		return nil
+	}
 	out, err := protocol.ParseOutput(m.Data)
 	if err != nil {
 		return unusable("%v at %s", err, m.Start)
@@ -78,7 +90,11 @@ func (p *packer) add(m protocol.XLogData) error {
 		return unusable("a %q message out of order, at %s", byte(out.Kind), m.Start)
 	}
 	if !p.open {
+		if err := p.sifter.clear(out.Position + 1); err != nil {
+			return err
+		}
 		p.date(out.Position)
+		p.forAll = false
 	}
 	p.open, p.sent = true, m.Time
 	p.describe(out, m)
@@ -91,11 +107,11 @@ func (p *packer) add(m protocol.XLogData) error {
 		p.types = nil
 		return nil
 	case protocol.OutInsert, protocol.OutUpdate, protocol.OutDelete:
-		err = p.define(out.Relation)
+		err = p.define(out.Kind, m.Start, out.Relation)
 	case protocol.OutTruncate:
-		err = p.define(protocol.TruncatedRelations(m.Data)...)
+		err = p.define(out.Kind, m.Start, protocol.TruncatedRelations(m.Data)...)
 	default:
-		err = p.define()
+		err = p.define(out.Kind, m.Start)
 	}
 	if err != nil {
 		return err
@@ -115,6 +131,15 @@ func (p *packer) addData(size int, m protocol.XLogData) (err error) {
 	}
 	p.open, p.items = false, p.items+1
 	return p.Finish(p.item)
+}
+
+// reach records that there is no further item before a position. Call it between items.
+func (p *packer) reach(pos protocol.LSN) error {
+	if err := p.sifter.clear(pos); err != nil {
+		return err
+	}
+	p.date(pos - 1)
+	return p.Advance(pos)
 }
 
 // date has what comes next count as received when the upstream was first seen past a position. Call it between items.
@@ -143,19 +168,18 @@ func (p *packer) describe(out protocol.Output, m protocol.XLogData) {
 	p.item.End = out.End
 }
 
-// define adds the pending definitions, and the others that a change to those tables needs. They go in the
-// order of the tables, which is how PostgreSQL sends them to a connection that has none of them.
-func (p *packer) define(tables ...protocol.RelationID) error {
+// define adds the pending definitions, and the others that a message of that kind and LSN needs for its tables. They
+// go in the order of the tables, which is how PostgreSQL sends them to a connection that has none of them.
+func (p *packer) define(kind protocol.OutputKind, at protocol.LSN, tables ...protocol.RelationID) error {
 	for _, table := range tables {
 		upTo := 1 + slices.IndexFunc(p.pending, func(d definition) bool { return d.table == table })
-		if err := p.addPending(upTo); err != nil {
+		if err := p.addPending(upTo, at); err != nil {
 			return err
 		}
 		if messages := p.learned[table]; messages != nil {
-			if err := p.Define(table, messages); err != nil {
+			if err := p.addDefinition(definition{table: table, messages: messages}, at); err != nil {
 				return err
 			}
-			delete(p.learned, table)
 		}
 		if !p.Defined(table) {
 			return unusable("a change to relation %d without its definition", table)
@@ -163,20 +187,48 @@ func (p *packer) define(tables ...protocol.RelationID) error {
 		if err := p.Use(table); err != nil {
 			return err
 		}
+		p.address(kind, table)
 	}
-	return p.addPending(len(p.pending))
+	if kind == protocol.OutMessage && p.item.Kind == feedlog.ItemTransaction {
+		p.item.HasMessage, p.item.Addressed = true, !p.forAll
+	}
+	return p.addPending(len(p.pending), at)
 }
 
-// addPending adds the first n pending definitions.
-func (p *packer) addPending(n int) error {
+// address adds to the open item's header who gets a change of that kind to a table.
+func (p *packer) address(kind protocol.OutputKind, table protocol.RelationID) {
+	grants := p.grants[table]
+	p.forAll = p.forAll || grants == nil
+	p.item.Addressed = !p.forAll
+	for seat, actions := range grants {
+		if actions&kind.Action() != 0 {
+			p.item.Audience.Add(protocol.Seat(seat))
+		}
+	}
+}
+
+// addPending adds the first n pending definitions, for a message at an LSN.
+func (p *packer) addPending(n int, at protocol.LSN) error {
 	for _, d := range p.pending[:n] {
-		if err := p.Define(d.table, d.messages); err != nil {
+		if err := p.addDefinition(d, at); err != nil {
 			return err
 		}
-		delete(p.learned, d.table)
 	}
 	p.pending = p.pending[n:]
 	return nil
+}
+
+func (p *packer) addDefinition(d definition, at protocol.LSN) error {
+	messages, err := p.sifter.address(d, at)
+	if err != nil {
+		return err
+	}
+	delete(p.learned, d.table)
+	delete(p.grants, d.table)
+	if protocol.IsGrants(messages[0]) {
+		_, p.grants[d.table] = protocol.ParseGrants(messages[0])
+	}
+	return p.Define(d.table, messages)
 }
 
 // unusable fails the feed, since the upstream would send the same again.

@@ -123,6 +123,7 @@ func TestHeadersSayWhatAnItemIs(t *testing.T) {
 	}
 	replicated, empty, plain := header(1, 61), header(2, 160), header(3, 260)
 	replicated.Replicated, replicated.Origin, empty.Empty = true, "elsewhere", true
+	plain.Addressed, plain.HasMessage = true, true // It has no change to a table, for anybody.
 
 	st.Must(t, pack(newPacker(feed.Writer),
 		transaction(1, queuetest.Origin("elsewhere")), transaction(2), transaction(3, queuetest.Message("text"))))

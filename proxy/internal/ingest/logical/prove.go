@@ -42,11 +42,11 @@ func (s *source) prove(ctx context.Context, control *upstream.Conn, checked serv
 
 func (s *source) proveAlone(ctx context.Context, checked server) error {
 	overlap, err := s.overlap(ctx, checked.slot.Confirmed)
-	if err != nil {
-		return err
+	if err == nil {
+		overlap, err = s.compareEarlierKeys(ctx, checked, overlap)
 	}
-	if !overlap.Empty() {
-		err = s.compareAlone(ctx, checked, overlap)
+	if err == nil && !overlap.Empty() {
+		err = s.compareAlone(ctx, checked, overlap, s.feed.Key().Selection)
 	}
 	if err == nil {
 		s.feed.Proof.Renew()
@@ -54,13 +54,17 @@ func (s *source) proveAlone(ctx context.Context, checked server) error {
 	return err
 }
 
-func (s *source) compareAlone(ctx context.Context, checked server, overlap feedback.Overlap) error {
+func (s *source) compareAlone(
+	ctx context.Context, checked server, overlap feedback.Overlap, selection protocol.Selection,
+) error {
+	key := s.feed.Key()
+	key.Selection = selection
 	conn, _, err := s.dialChecked(ctx, checked)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, optionsFor(s.feed.Key(), protocol.StreamingOff))
+	stream, err := conn.StartLogical(s.feed.Slot, overlap.From, optionsFor(key, protocol.StreamingOff))
 	if err != nil {
 		return err
 	}
@@ -73,9 +77,9 @@ func (s *source) compareAlone(ctx context.Context, checked server, overlap feedb
 	switch {
 	case differs != 0:
 		return s.judge(ctx, checked, differs)
-	// A dropped publication ends the stream at the first change after the feed's end. Its cure is a change of key, which
-	// needs this proof.
-	case protocol.CodeOf(err) == protocol.UndefinedObject && c.rest.Lacks() == 0 && s.feed.Record().Diverged == nil:
+	// A dropped publication or a failing row filter ends the stream at the first change after the overlap. The cure is a
+	// change of key or a feed of its own, which need this proof.
+	case failsDecoding(err) && c.rest.Lacks() == 0 && s.feed.Record().Diverged == nil:
 		return nil
 	}
 	return err

@@ -46,6 +46,10 @@ type stager struct {
 	liveFrom   protocol.LSN
 	checkEarly func(first protocol.LSN) error
 
+	// sifter is set on a shared feed. unaddressed are then the Relation messages since the last change within a block.
+	sifter      *sifter
+	unaddressed [][]byte
+
 	writer feedlog.StageWriter
 	open   map[protocol.XID]*staged
 	// used says that the connection has had a streamed transaction.
@@ -194,6 +198,9 @@ func (s *stager) stage(m protocol.XLogData) error {
 			return errHasMessage
 		case kind == protocol.OutRelation:
 			s.current.tables[table] = nil
+		}
+		if err := s.addressStaged(kind, m); err != nil {
+			return err
 		}
 		if xid := protocol.StreamedXID(m.Data); xid != s.current.XID {
 			s.current.subtransactions.add(xid)

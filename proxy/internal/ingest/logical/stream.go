@@ -41,8 +41,11 @@ func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	defer stop()
 	_, before := s.feed.Range()
 	err = cmp.Or(s.awaitRoom(ctx), errPaused)
+	if s.restarted && errors.Is(err, errPaused) {
+		s.restarted, err = false, cmp.Or(s.awaitIdleSlot(ctx), err)
+	}
 	for errors.Is(err, errPaused) {
-		err = s.connectAndStream(ctx)
+		err = s.endShares(s.connectAndStream(ctx))
 		if errors.Is(err, errPaused) {
 			err = cmp.Or(s.awaitIdleSlot(ctx), err)
 		}
@@ -93,11 +96,24 @@ func (s *source) connectAndStream(ctx context.Context) error {
 	}
 	overlap, err := s.overlap(ctx, checked.slot.Confirmed)
 	if err == nil {
+		overlap, err = s.compareEarlierKeys(ctx, checked, overlap)
+	}
+	if err == nil {
 		overlap, err = s.compareBeforehand(ctx, checked, overlap)
 	}
 	if err != nil {
 		return err
 	}
+	sifter, err := s.newSifter(ctx, checked)
+	defer sifter.close()
+	if err != nil {
+		return err
+	}
+	return s.stream(ctx, checked, overlap, sifter)
+}
+
+// stream uses one connection to a server, which must first send an overlap again.
+func (s *source) stream(ctx context.Context, checked server, overlap feedback.Overlap, sifter *sifter) error {
 	conn, present, err := s.dialChecked(ctx, checked)
 	if err != nil {
 		return err
@@ -145,20 +161,25 @@ func (s *source) connectAndStream(ctx context.Context) error {
 			awaited: s.Awaited, spoiledBy: s.spoiledBy,
 		}
 		stager.announce = in.announce
+		if sifter != nil {
+			packer.sifter, stager.sifter, sifter.evidence.waiting = sifter, sifter, in.commit
+		}
 		in.warned = true // The comparison may have had a warning.
 		stream.OnNotice = func(notice *protocol.Error) {
 			s.noteWarning(notice)
 			in.warned = true
 		}
-		err = s.receive(ctx, in, checked.slot.Confirmed, asked)
+		err = s.receive(ctx, in, checked, asked)
 	}
 	stager.close()
 	closeErr := packer.Close()
 	ingest.CancelIfStalled(ctx, conn, err, s.Cluster.SenderTimeout(), s.log)
+	conn.Close()
+	err = s.explain(ctx, checked, sifter, err)
 	if stager.used && differs == 0 {
-		conn.Close()
 		err = s.afterStaging(ctx, err)
 	}
+	err = sifter.blame(err)
 	return cmp.Or(closeErr, err)
 }
 
@@ -223,13 +244,12 @@ func awaitsStandby(warning string) bool {
 	return strings.Contains(warning, upstream.SynchronizedSlotsSetting)
 }
 
-// receive runs a stream that has shown the feed's history. slotAt is where its upstream slot stood when it was
-// asked for.
-func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN, asked time.Time) error {
+// receive runs a stream that has shown the feed's history, and was asked for at a time.
+func (s *source) receive(ctx context.Context, in *intake, checked server, asked time.Time) error {
 	if err := s.converge(); err != nil {
 		return err
 	}
-	defer s.feed.Proof.Begin()()
+	defer s.feed.Proof.Begin(checked.run)()
 	before := s.feed.Update(func(status *feeds.Status) { status.State, status.Problem = feedback.StreamRunning, nil })
 	if before.Failure == nil && before.State != feedback.StreamRunning {
 		s.log.Info("a feed is streaming", zap.Stringer("lsn", s.feed.Log().View().End))
@@ -237,7 +257,7 @@ func (s *source) receive(ctx context.Context, in *intake, slotAt protocol.LSN, a
 	in.conn.NarrowIfNear(receiveBuffer)
 	claims := &streamClaims{source: s, votes: s.Cluster.Votes, waitsFor: s.Cluster.WaitsFor}
 	abstention := ingest.NewAbstention(claims, s.Cluster, func() bool { return s.Cluster.Abstains(in.conn, s.feed.Slot) })
-	abstention.NoteMoved(slotAt)
+	abstention.NoteMoved(checked.slot.Confirmed)
 	reporter := ingest.NewReporter(in.conn, abstention, s.Cluster.PingInterval())
 	mover := &slotMover{source: s, in: in, abstention: abstention, reporter: reporter}
 	inquirer := newInquirer(in)

@@ -86,8 +86,7 @@ func (in *intake) announce(e feedlog.Event) error {
 		return unusable("a streamed transaction within another, at %s", e.After)
 	}
 	if e.After > in.packer.End() {
-		in.packer.date(e.After - 1)
-		if err := in.packer.Advance(e.After); err != nil {
+		if err := in.packer.reach(e.After); err != nil {
 			return err
 		}
 	}

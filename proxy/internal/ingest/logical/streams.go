@@ -110,7 +110,18 @@ func (s *Streams) Close() {
 }
 
 // Start begins the stream of a feed that has none. The caller has the feed pinned or locked.
-func (s *Streams) Start(f *feeds.Feed) {
+func (s *Streams) Start(f *feeds.Feed) { s.start(f, false) }
+
+// Between ends a feed's stream, calls a function while the log has no writer, and begins the next stream at once.
+// The caller has the feed locked.
+func (s *Streams) Between(f *feeds.Feed, do func() error) error {
+	s.Stop(f)
+	defer s.start(f, true)
+	f.Update(func(status *feeds.Status) { status.State, status.CaughtUp = feedback.StreamConnecting, false })
+	return do()
+}
+
+func (s *Streams) start(f *feeds.Feed, restarted bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.lifetime.Err() != nil {
@@ -118,7 +129,9 @@ func (s *Streams) Start(f *feeds.Feed) {
 	}
 	ctx, cancel := context.WithCancel(s.lifetime)
 	var running sync.WaitGroup
-	running.Go(func() { s.source(f).run(ctx) })
+	source := s.source(f)
+	source.restarted = restarted
+	running.Go(func() { source.run(ctx) })
 	s.stops[f] = func() {
 		cancel()
 		running.Wait()
@@ -178,6 +191,8 @@ type source struct {
 	surveying *notify.Locks[feedback.FeedID]
 	settled   *settledCommits
 	log       *zap.Logger
+	// restarted says that the walsender of an earlier stream may still have the upstream slot.
+	restarted bool
 	// lastPause is how long it last took to advance the slot between two streams.
 	lastPause time.Duration
 	// stagingFailed says that the next connection is to ask for whole transactions.

@@ -60,7 +60,7 @@ func (s *source) survey(ctx context.Context, conn *upstream.Conn) error {
 	record := s.feed.Record()
 	var look feedback.Look
 	if !record.Key.Plugin.Opaque() {
-		if look, err = conn.LookAtPublications(record.Key.Publications, record.Census); err != nil {
+		if look, err = conn.LookAtPublications(record.Publications(), record.Census); err != nil {
 			return err
 		}
 	}

@@ -31,7 +31,7 @@ func (p *packer) addTwoPhase(m protocol.XLogData) error {
 		return unusable("a %q message out of order, at %s", byte(t.Kind), m.Start)
 	}
 	p.open, p.sent, p.committed = true, m.Time, t.Time
-	if err := p.define(); err != nil {
+	if err := p.define(t.Kind, m.Start); err != nil {
 		return err
 	}
 	return p.addData(len(m.Data), m)

@@ -102,6 +102,9 @@ func (r *replay) run() error {
 }
 
 func (r *replay) take(e feedlog.Entry) error {
+	if e.Size != 0 && protocol.IsGrants(e.Data) {
+		return nil
+	}
 	m := protocol.XLogData{Start: e.LSN, Data: e.Data, Continued: e.Size == 0}
 	r.missing = cmp.Or(e.Size, r.missing) - len(e.Data)
 	m.Missing = r.missing

@@ -2,7 +2,6 @@ package logical
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"go.uber.org/zap"
@@ -10,7 +9,6 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/protocol/walrec"
-	"github.com/walrelay/walrelay/proxy/internal/units"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
@@ -54,11 +52,9 @@ func (s *source) witness(ctx context.Context, checked server) func(feedback.Fing
 func (s *source) fetchRecord(
 	ctx context.Context, checked server, pos protocol.LSN,
 ) (_ walrec.Record, major int, err error) {
-	text, _ := s.Cluster.Setting("wal_segment_size")
-	size, err := units.ParseSize(text)
-	layout := walrec.Layout{SystemID: checked.SystemID, SegmentSize: protocol.SegmentSize(size), PageSize: usualPageSize}
-	if err != nil || !layout.SegmentSize.Valid() {
-		return walrec.Record{}, 0, errors.New("its wal_segment_size is not known")
+	layout, err := s.layoutOf(checked)
+	if err != nil {
+		return walrec.Record{}, 0, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, witnessPatience)
 	defer cancel()

@@ -147,7 +147,7 @@ func (a Attacher) hasKey(record catalog.Slot, key catalog.FeedKey) bool {
 	if !record.Fed() {
 		return false
 	}
-	feed := a.Feeds.Get(record.Logical.Feed)
+	feed := a.Feeds.Share(record.Logical.Last())
 	// A salvaged feed stands in for any options, as it does on a leg.
 	return feed != nil && (feed.Serves(keyFor(record, key)) ||
 		feed.Record().Salvage != nil && feed.Key().SamePublications(key))

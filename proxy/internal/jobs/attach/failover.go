@@ -74,7 +74,7 @@ func (a Attacher) moveToFailoverFeed(ctx context.Context, client *slots.Client, 
 	if !record.Fed() {
 		return nil
 	}
-	feed := a.Feeds.Get(record.Logical.Feed)
+	feed := a.Feeds.Share(record.Logical.Last())
 	if feed == nil || !feed.Key().NoFailover {
 		return nil
 	}

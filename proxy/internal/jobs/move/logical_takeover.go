@@ -121,7 +121,7 @@ func (m *Mover) putOnFeed(ctx context.Context, conn *upstream.Conn, t takeover) 
 		return err
 	}
 	t.original.Confirmed = feed.Record().Begin
-	return m.recordOnFeed(ctx, feed, t)
+	return m.recordOnFeed(ctx, feed.Share(0), t)
 }
 
 // exactBegin returns where a new feed's upstream slot stands. It fails with a slots.StaysError
@@ -160,12 +160,12 @@ func (m *Mover) join(ctx context.Context, pins *feeds.Pins, t takeover) error {
 }
 
 // recordOnFeed records a slot at its original's position, on a feed that is pinned.
-func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) error {
+func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Share, t takeover) error {
 	name, original := t.name, t.original
 	return m.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error {
 		gate := catalog.NewGateID()
 		switch tombstone := tx.Slot(name); {
-		case tx.Start(feed.ID) > original.Confirmed:
+		case tx.StartOf(feed.Ref()) > original.Confirmed:
 			return errStartsLater
 		case tombstone.Phase == feedback.SlotForwarded: // Another client's stream has just been forwarded.
 			return slots.Stays(feedback.StayReleased, nil)
@@ -175,7 +175,7 @@ func (m *Mover) recordOnFeed(ctx context.Context, feed *feeds.Feed, t takeover) 
 		d, err := tx.Add(catalog.Slot{
 			Name: name, Flushed: original.Confirmed, Namesake: feedback.Namesake{Position: original.Confirmed},
 			Logical: &catalog.Subscription{
-				Database: feed.Key().Database, Plugin: feed.Key().Plugin, Route: feedback.Route{Feed: feed.ID},
+				Database: feed.Key().Database, Plugin: feed.Key().Plugin, Route: feed.Ref().Route(),
 				Failover: original.Failover, Gate: gate, TwoPhaseAt: t.key.TwoPhaseAt,
 			},
 		}, feedback.SlotTakeOver)

@@ -71,7 +71,7 @@ func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protoco
 	return errors.Join(obstacle, feed.Store(func(r *catalog.Feed) { r.Parked = true }))
 }
 
-// successor pins and returns a feed with the same key that starts no later than a feed ends, or than some of its slots
+// successor pins and returns a feed with the same keys that starts no later than a feed ends, or than some of its slots
 // stand. It makes one if there is none.
 func (k *Keeper) successor(
 	ctx context.Context, pins *feeds.Pins, feed *feeds.Feed, movers []protocol.SlotName,
@@ -91,13 +91,17 @@ func (k *Keeper) successor(
 	}
 	record := feed.Record()
 	_, end := feed.Range()
-	existing, err := pins.AddBest(ctx, func() []*feeds.Feed {
-		return slices.DeleteFunc(k.Feeds.Healthy(feed.Key()), func(other *feeds.Feed) bool {
-			return other == feed || !other.Continues(feed) || other.Cover().Start > end
+	existing, err := pins.AddBest(ctx, func() []*feeds.Share {
+		return slices.DeleteFunc(k.Feeds.Healthy(record.Key), func(other *feeds.Share) bool {
+			shared := record.Sharing != nil || other.Record().Sharing != nil
+			return shared || other.Feed == feed || !other.Continues(feed) || other.Cover().Start > end
 		})
 	})
-	if existing != nil || err != nil {
-		return existing, err
+	if err != nil {
+		return nil, err
+	}
+	if existing != nil {
+		return existing.Feed, nil
 	}
 	// The slots stay on the old feed as far as it goes now, so nothing is decoded twice and no delay begins anew.
 	// A feed that began past the guard could begin past a fork.
@@ -105,8 +109,9 @@ func (k *Keeper) successor(
 	if oldest := k.Backlogs.Position(movers, feed.ID); oldest > end { // They have come from another feed, or server.
 		begin = oldest
 	}
-	return k.Creator.Create(ctx, pins, conn.Conn, feed.Key(), upkeep.Seed{
-		Slot: feed.Slot, From: record, QuietUntil: record.QuietUntil,
+	begin = max(begin, record.Regrouped())
+	return k.Creator.Create(ctx, pins, conn.Conn, record.Key, upkeep.Seed{
+		Slot: feed.Slot, From: record, Shares: true, QuietUntil: record.QuietUntil,
 		Place: func(next *feeds.Feed) (protocol.LSN, error) {
 			return k.place(ctx, conn.Conn, next, begin, max(begin, end))
 		},

@@ -52,11 +52,16 @@ func (p *Placer) placeOnFeed(
 ) (*catalog.Subscription, protocol.LSN, error) {
 	database, at := wanted.Database, wanted.At
 	publications := slices.Compact(slices.Sorted(slices.Values(wanted.Publications)))
-	candidates := slices.DeleteFunc(p.Feeds.List(), func(f *feeds.Feed) bool {
-		fits := f.Slot == wanted.Feed ||
-			wanted.Feed == "" && f.Key().Database == database && slices.Equal(f.Key().Publications, publications)
-		return !fits || f.Record().Phase != feedback.FeedReceiving
+	candidates := slices.DeleteFunc(p.Feeds.Open(), func(f *feeds.Share) bool {
+		if wanted.Feed != "" {
+			return f.Slot != wanted.Feed
+		}
+		return f.Key().Database != database || !slices.Equal(f.Key().Publications, publications)
 	})
+	if wanted.Feed != "" && len(candidates) > 1 {
+		return nil, 0, protocol.Errorf(protocol.InvalidParameterValue, "the feed %q serves several keys", wanted.Feed).
+			WithHint("Name its database and the publications instead.")
+	}
 	if len(candidates) == 0 && wanted.Feed != "" {
 		return nil, 0, protocol.Errorf(protocol.UndefinedObject, "the relay receives no feed %q", wanted.Feed).
 			WithHint("Run walrelay feed list.")
@@ -69,29 +74,53 @@ func (p *Placer) placeOnFeed(
 	slices.SortStableFunc(candidates, feeds.ByDrawbacks)
 	var refusal error
 	for _, feed := range candidates {
-		if err := pins.Add(ctx, feed); err != nil {
+		if err := pins.Add(ctx, feed.Feed); err != nil {
 			return nil, 0, err
 		}
 		// The feed may have been merged into another, or have ended, before it was pinned.
-		if feed.Record().Phase != feedback.FeedReceiving {
+		if feed.Record().Phase != feedback.FeedReceiving || !feed.Entry().Open() {
 			return p.placeOnFeed(ctx, pins, wanted)
 		}
-		start, end := feed.Range()
+		route, err := p.pinPast(ctx, pins, feed.Ref().Route())
+		if err != nil {
+			return nil, 0, err
+		}
+		locate, start, end := slots.Along(p.Feeds, route)
 		if feed.Record().Parked && at == (admin.Point{}) {
 			return nil, 0, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"the feed %q is parked, so it ends in the past, at %s", feed.Slot, end).
 				WithHint("Give a position with --at, or create the slot by SQL through the relay.")
 		}
-		pos, err := feedPosition(ctx, slots.WholeFeed(feed), start, end, at)
+		pos, err := feedPosition(ctx, locate, start, end, at)
 		if err == nil {
-			key, route := feed.Key(), feedback.Route{Feed: feed.ID}
+			key := feed.Key()
 			return &catalog.Subscription{
-				Database: key.Database, Plugin: key.Plugin, Route: route, Gate: catalog.NewGateID(),
+				Database: key.Database, Plugin: key.Plugin, Route: route.From(pos), Gate: catalog.NewGateID(),
 			}, pos, nil
 		}
 		refusal = cmp.Or(refusal, err)
 	}
 	return nil, 0, refusal
+}
+
+// pinPast returns a route with the legs that reach back through earlier feeds with its key, and pins those.
+func (p *Placer) pinPast(ctx context.Context, pins *feeds.Pins, route feedback.Route) (feedback.Route, error) {
+	for {
+		past, pinned := p.Feeds.Past(route), true
+		for _, leg := range past.Legs {
+			if feed := p.Feeds.Get(leg.Feed); feed == nil || !pins.Has(feed) {
+				pinned = false
+				if feed != nil {
+					if err := pins.Add(ctx, feed); err != nil {
+						return past, err
+					}
+				}
+			}
+		}
+		if pinned {
+			return past, nil
+		}
+	}
 }
 
 // feedPosition returns the LSN of a point within [start, end] of a feed. The zero point gives end, and a time gives the
@@ -120,7 +149,7 @@ func feedPosition(
 	// The scanner silently skips items that are trimmed while it runs, so check that the time is still covered.
 	if source, err := locate(start); err != nil {
 		return 0, err
-	} else if trimmed := source.Log.View().Start; trimmed > start && source.Until > trimmed {
+	} else if trimmed := source.Start(source.Log.View()); trimmed > start && source.Until > trimmed {
 		since, err = queue.CompleteSince(ctx, locate, trimmed)
 		if err != nil || at.Time.Before(since) {
 			return 0, cmp.Or(err, slots.OutsideSpool(at, trimmed, end, since))

@@ -30,6 +30,12 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 	if !found {
 		return slots.NotInRelay(name)
 	}
+	var past feedback.Route
+	if info.Fed() {
+		if past, err = p.pinPast(ctx, &pins, info.Logical.Route); err != nil {
+			return err
+		}
+	}
 	pos, err := p.rewindPosition(ctx, info, to)
 	if err != nil {
 		return err
@@ -37,7 +43,7 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 	if info.Logical != nil {
 		// The gate is rewound before the slot. In the other order, a crash in between would leave a gate that lets through
 		// again what it has let through once.
-		err := p.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error { return checkRewind(tx, name, pos) })
+		err := p.Slots.Update(ctx, commit.Local, func(tx *slots.Tx) error { return checkRewind(tx, name, past, pos) })
 		if err == nil {
 			err = info.Queue.EditLocally(actor, rewindGate)
 		}
@@ -46,14 +52,14 @@ func (p *Placer) Rewind(ctx context.Context, actor audit.Actor, name protocol.Sl
 		}
 	}
 	return p.Slots.Update(ctx, commit.Mirrored, func(tx *slots.Tx) error {
-		if err := checkRewind(tx, name, pos); err != nil {
+		if err := checkRewind(tx, name, past, pos); err != nil {
 			return err
 		}
 		d := tx.Slot(name)
 		tx.Audit(actor.Entry(name, audit.Rewind, "rewound the slot from %s to %s", max(d.Flushed, d.Replayed), pos))
 		d.Flushed, d.Replayed = pos, 0
 		if d.Logical != nil {
-			d.Reroute(func(next *catalog.Subscription) { rewindSubscription(next, pos) })
+			d.Reroute(func(next *catalog.Subscription) { rewindSubscription(next, past, pos) })
 		}
 		return nil
 	})
@@ -83,7 +89,8 @@ func rewindGate(d *gates.Draft) error {
 	return nil
 }
 
-func rewindSubscription(s *catalog.Subscription, pos protocol.LSN) {
+func rewindSubscription(s *catalog.Subscription, past feedback.Route, pos protocol.LSN) {
+	s.Route = past.From(pos)
 	s.Restored, s.Rewound = 0, pos
 	// By rewinding, the operator vouches for the consumer. The position that the consumer asks for is still checked.
 	if s.Fork.Set() {
@@ -92,8 +99,8 @@ func rewindSubscription(s *catalog.Subscription, pos protocol.LSN) {
 }
 
 // checkRewind refuses to rewind a slot that is in use or moving, or to a position that is ahead of the slot or no
-// longer in the spool.
-func checkRewind(tx *slots.Tx, name protocol.SlotName, pos protocol.LSN) error {
+// longer in the spool. past is a logical slot's route, as far back as it reaches.
+func checkRewind(tx *slots.Tx, name protocol.SlotName, past feedback.Route, pos protocol.LSN) error {
 	d := tx.Slot(name)
 	if err := d.CheckIdle(nil); protocol.CodeOf(err) == protocol.ObjectInUse {
 		return protocol.Describe(err).
@@ -117,5 +124,9 @@ func checkRewind(tx *slots.Tx, name protocol.SlotName, pos protocol.LSN) error {
 	}
 	rewound := d.Slot
 	rewound.Flushed = pos
+	if d.Logical != nil {
+		rewound.Logical = new(*d.Logical)
+		rewound.Logical.Route = past
+	}
 	return tx.CheckSpooled(rewound)
 }

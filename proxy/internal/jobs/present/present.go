@@ -65,9 +65,9 @@ func (w Waiter) AwaitGuard(ctx context.Context, timeline protocol.TimelineID, po
 	}
 }
 
-// AwaitFeed waits a moment for a feed, which may be nil, to have all that has committed. It reports
+// AwaitShare waits a moment for a share of a feed, which may be nil, to have all that has committed. It reports
 // whether a transaction had not ended by then. Without the upstream it does neither.
-func (w Waiter) AwaitFeed(ctx context.Context, feed *feeds.Feed, xid protocol.XID) (running bool) {
+func (w Waiter) AwaitShare(ctx context.Context, feed *feeds.Share, xid protocol.XID) (running bool) {
 	if feed == nil {
 		return false
 	}

@@ -22,12 +22,12 @@ const (
 )
 
 // findFeed returns a feed with the key that starts as early as is of use, and no later than the old one ends.
-func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
+func (c *change) findFeed(ctx context.Context) (*feeds.Share, error) {
 	change := feedback.Republishing{Has: c.old.Key().Publications, Wants: c.key.Publications}
 	if err := c.conn.CheckPublications(change.MustExist(c.conn.MajorVersion())); err != nil {
 		return nil, err
 	}
-	identity, _, err := c.Streams.Verify(ctx, c.old, c.conn)
+	identity, _, err := c.Streams.Verify(ctx, c.old.Feed, c.conn)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +60,10 @@ func (c *change) findFeed(ctx context.Context) (*feeds.Feed, error) {
 		_, err := c.awaitPresent(ctx, identity)
 		return shared, err
 	}
-	return feed, err
+	if err != nil {
+		return nil, err
+	}
+	return feed.Share(0), nil
 }
 
 // usefulStarts returns the feedback.UsefulStarts of the slot, once its consumer's table copies have their snapshots.
@@ -80,12 +83,15 @@ func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
 func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName, at protocol.LSN, err error) {
 	names := []protocol.SlotName{c.old.Slot}
 	for _, spare := range c.slot.Logical.Spares {
-		if feed := c.Feeds.Get(spare.Feed); feed.Healthy() && feed.Continues(c.old) {
+		if feed := c.Feeds.Get(spare.Feed); feed.Healthy() && feed.Continues(c.old.Feed) {
 			names = append(names, feed.Slot)
 		}
 	}
-	for _, leg := range c.slot.Logical.From(c.slot.Flushed).Legs { // The slot may have left a parked feed there.
-		if feed := c.Feeds.Get(leg.Feed); feed.Record().Parked && feed.Healthy() && feed.Continues(c.old) {
+	for _, leg := range c.slot.Logical.From(c.slot.Flushed).Legs {
+		feed := c.Feeds.Get(leg.Feed)
+		// The slot may have left a parked feed there, or one for the sake of sharing.
+		left := feed.Record().Parked || !feed.Plain()
+		if left && feed.Healthy() && feed.Continues(c.old.Feed) {
 			names = append(names, feed.Slot)
 		}
 	}
@@ -166,6 +172,9 @@ func (c *change) reach(ctx context.Context, pos protocol.LSN, identity upstream.
 
 // placeAtEnd is place for new publications that cannot be decoded from anywhere that the old feed has reached.
 func (c *change) placeAtEnd(ctx context.Context, feed *feeds.Feed, identity upstream.Identity) (protocol.LSN, error) {
+	if !c.old.Entry().Open() {
+		return 0, errShareEnded
+	}
 	// A failed feed gets no further, and a parked one waits for this very consumer. PostgreSQL 18 goes without a
 	// publication until its creation, as it would for a direct slot.
 	parked := c.old.Record().Parked
@@ -249,6 +258,9 @@ func (c *change) awaitPresent(ctx context.Context, identity upstream.Identity) (
 		cancel()
 	}
 	_, end := c.old.Range()
+	if end < identity.Flushed && !c.old.Entry().Open() {
+		return 0, errShareEnded
+	}
 	end = min(end, max(identity.Flushed, c.slot.Flushed))
 	// A feed that begins past the guard could begin past a fork.
 	waiting, cancel := context.WithTimeoutCause(ctx, catchUpPatience, protocol.Errorf(protocol.CannotConnectNow,

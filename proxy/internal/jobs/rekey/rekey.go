@@ -9,6 +9,7 @@ package rekey
 import (
 	"context"
 	"errors"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
@@ -28,6 +30,11 @@ import (
 // errTrimmed refuses a route whose beginning has been trimmed since it was chosen.
 var errTrimmed error = protocol.Errorf(protocol.CannotConnectNow,
 	"the feed for the new publications or options was trimmed meanwhile")
+
+// errShareEnded refuses a change while the slot waits for a feed of its own.
+var errShareEnded error = protocol.Errorf(protocol.CannotConnectNow,
+	"the slot cannot change its publications or options until it has a feed again").
+	WithHint("Run walrelay status to see why.")
 
 // Changer is safe for concurrent use.
 type Changer struct {
@@ -49,8 +56,8 @@ type change struct {
 	wanted []protocol.LSN
 	// pins has the feeds of the slot's routes, and those that the change considers.
 	pins feeds.Pins
-	// old is the last feed of the slot's route.
-	old  *feeds.Feed
+	// old is the share that the slot's route ends in.
+	old  *feeds.Share
 	conn *upstream.Conn
 	// endTurn lets other jobs that need a feed with the key go on.
 	endTurn func()
@@ -64,6 +71,22 @@ type change struct {
 // not begun. wanted has the position that the stream asks for, or those that a relay downstream would have a use for.
 func (ch *Changer) Change(
 	ctx context.Context, name protocol.SlotName, key catalog.FeedKey, wanted []protocol.LSN,
+) error {
+	// A share that has ended gets no further, and its slots are about to have a feed of their own.
+	for began := time.Now(); ; {
+		edited := ch.Slots.Edited()
+		err := ch.change(ctx, name, key, wanted)
+		if !errors.Is(err, errShareEnded) || time.Since(began) > catchUpPatience {
+			return err
+		}
+		if !notify.Pause(ctx, time.Second, edited) {
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (ch *Changer) change(
+	ctx context.Context, name protocol.SlotName, key catalog.FeedKey, wanted []protocol.LSN,
 ) (err error) {
 	c := &change{Changer: ch, key: key, wanted: wanted}
 	defer c.pins.Release()
@@ -73,13 +96,13 @@ func (ch *Changer) Change(
 	if !c.slot.Fed() {
 		return slots.Invalidated(name)
 	}
-	c.old = ch.Feeds.Get(c.slot.Logical.Feed)
+	c.old = ch.Feeds.Share(c.slot.Logical.Last())
 	if c.old.Record().Salvage != nil {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"replication slot %q has only the salvaged changes of the publications %s", name, c.old.Key().PublicationNames())
 	}
 	// If the upstream is down, what is spooled may still do.
-	_ = ch.Streams.CompleteKey(ctx, c.old)
+	_ = ch.Streams.CompleteKey(ctx, c.old.Feed)
 	if c.old.Serves(key) {
 		return nil
 	}
@@ -87,6 +110,9 @@ func (ch *Changer) Change(
 		c.beginTwoPhase()
 	} else if err := c.useWhatIsSpooled(ctx); !errors.Is(err, errTrimmed) {
 		return err
+	}
+	if !c.old.Entry().Open() {
+		return errShareEnded
 	}
 	// Slots that leave one feed together can share a new one. That begins no earlier than the old one's upstream slot.
 	c.endTurn, err = ch.Creator.AwaitTurn(ctx, key, max(c.slot.Flushed, c.old.Status().Acknowledged))
@@ -105,7 +131,7 @@ func (ch *Changer) Change(
 		return err
 	}
 	if len(key.Publications) > 0 && c.conn.MajorVersion() >= 18 { // The stream warns of those that do not exist.
-		if err := ch.Streams.Survey(ctx, feed, c.conn); err != nil {
+		if err := ch.Streams.Survey(ctx, feed.Feed, c.conn); err != nil {
 			return err
 		}
 	}
@@ -121,12 +147,12 @@ func (c *change) useWhatIsSpooled(ctx context.Context) error {
 	}
 	var routes []feedback.Route
 	if shared != nil && shared.Cover().Start <= c.slot.Flushed {
-		routes = append(routes, feedback.Route{Feed: shared.ID})
+		routes = append(routes, shared.Ref().Route())
 	}
 	for _, spare := range c.slot.Logical.Spares {
-		feed := c.Feeds.Get(spare.Feed)
+		feed := c.Feeds.Share(spare.Last())
 		// If the present route was only looked at, it does not matter what has become of its feed.
-		if feed.Serves(c.key) && (c.slot.Flushed <= spare.Left || feed.Continues(c.old)) {
+		if feed.Serves(c.key) && (c.slot.Flushed <= spare.Left || feed.Continues(c.old.Feed)) {
 			routes = append(routes, spare.Route)
 		}
 	}
@@ -139,11 +165,11 @@ func (c *change) useWhatIsSpooled(ctx context.Context) error {
 }
 
 // sharedFeed pins the feed with the key that reaches back furthest, and returns it if it is on the slot's history.
-func (c *change) sharedFeed(ctx context.Context) (feed *feeds.Feed, err error) {
+func (c *change) sharedFeed(ctx context.Context) (feed *feeds.Share, err error) {
 	if !c.beginsTwoPhase {
 		feed, err = c.Feeds.PinHealthy(ctx, &c.pins, c.key)
 	}
-	if feed == nil || !feed.Continues(c.old) {
+	if feed == nil || !feed.Continues(c.old.Feed) {
 		return nil, err
 	}
 	return feed, nil
@@ -160,7 +186,7 @@ func (c *change) take(ctx context.Context, route feedback.Route) error {
 		}
 		d.Reroute(func(next *catalog.Subscription) {
 			left := feedback.Spare{Route: next.Route, Left: d.Flushed, Until: max(end, d.Flushed)}
-			next.Spares, next.Route = next.Spares.With(left, route.Feed), route
+			next.Spares, next.Route = next.Spares.With(left, route.Last()), route
 			if c.beginsTwoPhase {
 				next.TwoPhaseAt = c.Feeds.Get(route.Feed).Key().TwoPhaseAt
 			}

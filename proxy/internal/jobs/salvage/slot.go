@@ -18,8 +18,8 @@ import (
 
 // liveFeeds returns the healthy feeds of the job's database and publications. Those that suit the most consumers come
 // first.
-func (j *job) liveFeeds() []*feeds.Feed {
-	live := slices.DeleteFunc(j.Feeds.List(), func(f *feeds.Feed) bool {
+func (j *job) liveFeeds() []*feeds.Share {
+	live := slices.DeleteFunc(j.Feeds.Open(), func(f *feeds.Share) bool {
 		return !f.Healthy() || !f.Key().SamePublications(j.key) || f.Key().TwoPhaseAt != 0
 	})
 	slices.SortStableFunc(live, feeds.ByDrawbacks)
@@ -28,7 +28,7 @@ func (j *job) liveFeeds() []*feeds.Feed {
 
 // pinLiveFeed pins and returns the live feed that the salvaged slot continues on. If there is none, it creates one at
 // the upstream's current position, which is kept for a minute even without a slot.
-func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Feed, error) {
+func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Share, error) {
 	if live, err := pins.AddBest(ctx, j.liveFeeds); live != nil || err != nil {
 		return live, err
 	}
@@ -48,7 +48,7 @@ func (j *job) pinLiveFeed(ctx context.Context, pins *feeds.Pins) (*feeds.Feed, e
 	if err != nil {
 		return nil, err
 	}
-	return live, live.KeepUntil(time.Now().Add(time.Minute))
+	return live.Share(0), live.KeepUntil(time.Now().Add(time.Minute))
 }
 
 // target is the feed that a salvage fills.
@@ -68,7 +68,7 @@ func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error
 	var pins feeds.Pins
 	defer pins.Release()
 	var (
-		live      *feeds.Feed
+		live      *feeds.Share
 		liveStart protocol.LSN
 	)
 	if joins {
@@ -79,6 +79,7 @@ func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error
 		var end func()
 		liveStart, end = j.Claims.Reserve(live.ID)
 		defer end()
+		liveStart = max(liveStart, live.Entry().From)
 	}
 	record, doubts, err := j.describe(ctx, liveStart)
 	if err != nil {
@@ -92,7 +93,8 @@ func (j *job) createTarget(ctx context.Context, joins bool) (t target, err error
 	}
 	route := feedback.Route{Feed: t.feed.ID}
 	if joins {
-		route = feedback.Route{Legs: []feedback.Leg{{Feed: t.feed.ID, Until: record.Salvage.Until}}, Feed: live.ID}
+		route = live.Ref().Route()
+		route.Legs = []feedback.Leg{{Feed: t.feed.ID, Until: record.Salvage.Until}}
 		t.joins = live.Slot
 	}
 	if err := j.addSlot(ctx, record, route); err != nil {

@@ -28,11 +28,12 @@ var errMergeHarms = errors.New("the merge would no longer be harmless")
 
 // survivorFor returns a feed with the same key that a feed is to be merged into, or nil.
 func (k *Keeper) survivorFor(feed *feeds.Feed) *feeds.Feed {
-	if record := feed.Record(); record.Phase != feedback.FeedReceiving || record.Parked {
+	if record := feed.Record(); record.Phase != feedback.FeedReceiving || record.Parked || !feed.Plain() {
 		return nil
 	}
-	for _, other := range k.Feeds.Healthy(feed.Key()) {
-		if other == feed {
+	for _, share := range k.Feeds.Healthy(feed.Key()) {
+		other := share.Feed
+		if other == feed || !other.Plain() {
 			continue
 		}
 		needs := k.Claims.Needs()
@@ -95,7 +96,8 @@ func (k *Keeper) merge(ctx context.Context, feed, survivor *feeds.Feed) error {
 	var pins feeds.Pins
 	defer pins.Release()
 	pinned := pins.TryAdd(survivor)
-	if !pinned || feed.Record().Phase != feedback.FeedReceiving || survivor.Record().Parked {
+	if !pinned || feed.Record().Phase != feedback.FeedReceiving || survivor.Record().Parked ||
+		!feed.Plain() || !survivor.Plain() {
 		return nil
 	}
 	replacement := k.replacement(survivor, feed, k.Claims.Needs())

@@ -25,6 +25,8 @@ func (k *Keeper) life(feed *feeds.Feed) feedback.FeedLife {
 	return feedback.FeedLife{
 		Phase: record.Phase, Healthy: feed.Healthy(), Salvaging: record.Salvage != nil && record.Salvage.Running,
 		Kept: kept, End: end, Ack: k.Ack, Use: k.Claims.UseOf(feed.ID),
+		HandedOn: len(record.Handovers) > 0, Acknowledged: feed.Status().Acknowledged,
+		Remembered: time.Now().Before(record.RememberedUntil()),
 	}
 }
 
@@ -119,7 +121,7 @@ func (k *Keeper) Drop(ctx context.Context, feed *feeds.Feed) error {
 		return nil
 	})
 	if err == nil {
-		err = feed.KeepUntil(time.Time{})
+		err = feed.Store(func(r *catalog.Feed) { r.KeepUntil, r.Handovers = time.Time{}, nil })
 	}
 	if err != nil {
 		return err

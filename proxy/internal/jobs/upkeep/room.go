@@ -146,6 +146,10 @@ func (m *RoomMaker) makeRoomForFeed(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, roomPatience)
 	defer cancel()
+	if remembered := k.forgetOldest(); remembered != nil {
+		m.await(ctx, []*feeds.Feed{remembered}, func(life feedback.FeedLife) bool { return life.Next() != "" })
+		return
+	}
 	// A feed whose log a leg still needs would stay in the relay.
 	deletable := func(feed *feeds.Feed) bool { return k.Claims.UseOf(feed.ID).LegsUntil == 0 }
 	given, err := m.giveUp(ctx, deletable, 1, fmt.Sprint("a new feed was needed, and ", full))

@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // feedFilter chooses feeds.
@@ -38,6 +39,24 @@ func (k *Keeper) unused(chosen feedFilter) (sorted []*feeds.Feed) {
 		sorted = append(sorted, byID[feed.ID])
 	}
 	return sorted
+}
+
+// forgetOldest stops keeping the oldest log that is kept only so that slots can be rewound, and returns its feed. It
+// returns nil if there is none.
+func (k *Keeper) forgetOldest() *feeds.Feed {
+	for _, feed := range k.Feeds.List() {
+		life := k.life(feed)
+		remembered := life.Remembered
+		life.Remembered = false
+		if !remembered || life.Next() != feedback.FeedDelete {
+			continue
+		}
+		if err := feed.Store(func(r *catalog.Feed) { r.Handovers = nil }); err == nil {
+			k.Log.Info("giving up the log of a feed whose slots have gone on, to make room for another", feed.Field())
+			return feed
+		}
+	}
+	return nil
 }
 
 // lastDrop returns when the last slot was dropped that could be restored onto a feed, or zero if there is none.

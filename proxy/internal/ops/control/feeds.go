@@ -35,6 +35,9 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 	feed.State, feed.Problem, feed.Warning = string(status.State), cmp.Or(status.Failure, status.Problem), status.Warning
 	feed.SizeBytes, feed.Slots = f.Size(), append(feed.Slots, s.Claims.SlotsOf(f.ID)...)
 	feed.StartLSN, feed.EndLSN = f.Range()
+	if record.Phase == feedback.FeedReceiving {
+		feed.Shares, feed.Apart = s.shares(f)
+	}
 	_ = f.WithLog(func(log *feedlog.Log) (err error) { // Damage is reported by itself.
 		if view := log.View(); view.Start < view.End {
 			feed.StartTime, err = log.ReceivedAt(view.Start)
@@ -54,6 +57,9 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		}
 	case record.Phase != feedback.FeedReceiving:
 		feed.State, feed.Problem = string(record.Phase), status.Problem
+		if until := record.RememberedUntil(); len(feed.Slots) == 0 && time.Now().Before(until) {
+			feed.Note = "its slots have gone on to another feed, and can be rewound into it until " + until.Format(time.DateTime)
+		}
 	case status.Failure != nil:
 		feed.State = "failed"
 	case f.Waits() && status.State == feedback.StreamPaused:
@@ -65,6 +71,35 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 			f.Key().Database, record.KeepUntil.Format(time.DateTime), f.Slot)
 	}
 	return feed
+}
+
+// shares describes a feed's shares if it has several, and says why it is apart from the others of its database.
+func (s *Server) shares(f *feeds.Feed) (shares []admin.Share, apart *admin.Apart) {
+	for _, share := range f.Shares() {
+		entry := share.Entry()
+		if !entry.Open() && !entry.Held {
+			continue
+		}
+		key := describeKey(f.Slot, entry.Key)
+		start, _ := share.Range()
+		shares = append(shares, admin.Share{
+			Publications: key.Publications, Messages: key.Messages, Origin: key.Origin, Settings: key.Settings,
+			Slots: append(key.Slots, s.Sharer.Slots.Use(share).Slots...), StartLSN: start, EndLSN: entry.Until,
+			Ended: describeApart(entry.Ended), Problem: s.Sharer.Stuck(share.Ref()),
+		})
+		apart = cmp.Or(apart, describeApart(s.Sharer.Apart(share.Ref())))
+	}
+	if len(shares) == 1 {
+		return nil, apart
+	}
+	return shares, apart
+}
+
+func describeApart(apart feedback.Apart) *admin.Apart {
+	if !apart.Set() {
+		return nil
+	}
+	return &admin.Apart{Reason: string(apart.Reason), Cause: apart.Cause}
 }
 
 func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin.Feed, error) {

@@ -34,7 +34,7 @@ type queueItems struct {
 // AwaitPresent waits a moment for the queue to have all that has committed on the upstream. It reports whether the
 // transaction xid was still running then.
 func (q queueItems) AwaitPresent(ctx context.Context, xid protocol.XID) (running bool) {
-	return q.present.AwaitFeed(ctx, q.Feed(), xid)
+	return q.present.AwaitShare(ctx, q.Share(), xid)
 }
 
 // reading is one command's use of a slot's queue.

@@ -27,6 +27,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/share"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/ops/adminsock"
@@ -55,6 +56,7 @@ type Server struct {
 	Upkeep       *upkeep.Keeper
 	Present      present.Waiter
 	Overflow     *overflow.Keeper
+	Sharer       *share.Keeper
 	Retention    *retention.Keeper
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager

@@ -145,6 +145,9 @@ var judgements = []struct {
 	{"retain regained", func(f *Facts) { f.TrimmedUntil = now.Add(-time.Hour) }, "", ""},
 	{"a failed feed", feedIs("failed", refusal), "failure feed_failed", "feed hub_f1 has failed: message"},
 	{"a paused feed", feedIs("paused", nil), "failure spool_full", "spool.max_size"},
+	{"slots that wait for a feed of their own", func(f *Facts) {
+		f.Status.Feeds[0].Shares = []admin.Share{{Slots: []protocol.SlotName{"s"}, Problem: refusal}}
+	}, "failure share_stuck", "can no longer serve the slots s"},
 	{"a feed that is down", feedIs("connecting", refusal), "warning feed_down", "message"},
 	{"a new feed", feedIs("connecting", nil), "", ""},
 	{"a feed set aside", feedIs("set_aside", nil), "warning feed_set_aside", "feed drop hub_f1"},

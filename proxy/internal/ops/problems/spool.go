@@ -2,7 +2,9 @@ package problems
 
 import (
 	"fmt"
+	"strings"
 
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/units"
 )
@@ -69,6 +71,7 @@ func feedStates(f Facts) (list []admin.Problem) {
 		if p.Kind != "" {
 			list = append(list, withError(p, feed.Problem))
 		}
+		list = append(list, stuckShares(feed)...)
 		if feed.Warning != "" {
 			list = append(list, admin.Problem{
 				Kind: admin.KindFeedWarning, Level: admin.Warning, Subject: subject,
@@ -78,4 +81,26 @@ func feedStates(f Facts) (list []admin.Problem) {
 		}
 	}
 	return list
+}
+
+// stuckShares has one problem for a feed, however many of its shares wait.
+func stuckShares(feed admin.Feed) []admin.Problem {
+	var (
+		waiting []string
+		cause   *protocol.Error
+	)
+	for _, share := range feed.Shares {
+		for i := 0; share.Problem != nil && i < len(share.Slots); i++ {
+			waiting, cause = append(waiting, string(share.Slots[i])), share.Problem
+		}
+	}
+	if cause == nil {
+		return nil
+	}
+	return []admin.Problem{withError(admin.Problem{
+		Kind: admin.KindShareStuck, Level: admin.Failure, Subject: "feed " + string(feed.Name),
+		Cause: fmt.Sprintf("feed %s can no longer serve the slots %s, and the upstream keeps their changes until "+
+			"they have a feed of their own", feed.Name, strings.Join(waiting, ", ")),
+		Remedy: "That takes a free slot and a free walsender on the upstream. The relay keeps trying.",
+	}, cause)}
 }

@@ -14,9 +14,10 @@ import (
 // queue.Reader.
 type itemWriter struct {
 	out []byte
-	// Each message carries the time now. With asReceived it carries the time at which its item was received instead.
+	// Each message carries the time now. In a mirror's copy it carries the time at which its item was received instead,
+	// and definitions have their grants.
 	now, received time.Time
-	asReceived    bool
+	copies        bool
 
 	// log is the log that the items come from.
 	log *feedlog.Log
@@ -26,9 +27,15 @@ type itemWriter struct {
 	// encodingErr refuses the source's rows if the consumer wants them in another encoding. Otherwise it is nil.
 	encodingErr error
 	opaque      opaqueEditor
+	postponed   postponed
 }
 
-func newItemWriter() itemWriter { return itemWriter{defined: map[protocol.RelationID]protocol.LSN{}} }
+func newItemWriter() itemWriter {
+	return itemWriter{
+		defined:   map[protocol.RelationID]protocol.LSN{},
+		postponed: postponed{owed: map[protocol.RelationID]feedlog.Definition{}},
+	}
+}
 
 // reset goes over to a source. No item may have been sent in part.
 func (w *itemWriter) reset(source *queue.Source) {
@@ -46,13 +53,21 @@ func (w *itemWriter) reset(source *queue.Source) {
 
 // begin prepares for the parts of an item that the relay received at that time.
 func (w *itemWriter) begin(received time.Time) {
-	if w.asReceived {
+	w.postponed.reset()
+	if w.copies {
 		w.received = received
 	}
 }
 
 // add appends the part that the reader has just returned, unless the consumer does not get it.
 func (w *itemWriter) add(part *queue.Part, reader *queue.Reader) error {
+	if sifts, lateBeginning := reader.Sifts(); sifts {
+		return w.addSifted(part, reader, lateBeginning)
+	}
+	return w.addPlain(part, reader)
+}
+
+func (w *itemWriter) addPlain(part *queue.Part, reader *queue.Reader) error {
 	switch {
 	case part.Omitted:
 	case part.Kind == queue.PartDefinition:
@@ -75,7 +90,7 @@ func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 	if !d.Sent && w.defined[d.Table] == d.Since {
 		return nil
 	}
-	messages, err := reader.DefinitionMessages()
+	messages, err := reader.DefinitionMessages(d, w.copies)
 	if err != nil {
 		return err
 	}

@@ -23,10 +23,8 @@ type follower struct {
 	// guarded is where the guard must get for the next event to be sent, or zero if that does not wait for the guard.
 	guarded protocol.LSN
 	// joined has the transactions of which the consumer has had a block, with the tables that they have defined.
-	joined map[*feedlog.Stage]tableSet
+	joined map[*feedlog.Stage]streamedTables
 }
-
-type tableSet map[protocol.RelationID]struct{}
 
 // follow has the stream follow its source if that is the slot's last one, and has just what the consumer asks for.
 func (st *logicalStream) follow() {
@@ -44,7 +42,8 @@ func (st *logicalStream) follow() {
 func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err error) {
 	f := &st.follower
 	f.guarded = 0
-	if f.log == nil {
+	if f.log == nil || st.reader.Ended() { // Another share may have the seat by now.
+		st.abortAll()
 		return false, nil
 	}
 	for stage := range f.joined {
@@ -68,7 +67,7 @@ func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err erro
 		}
 		f.next++
 		if joins && e.Stage.Join() {
-			f.joined[e.Stage], joined = tableSet{}, true
+			f.joined[e.Stage], joined = streamedTables{}, true
 		}
 		if joined {
 			return true, st.sendEvent(e)
@@ -109,21 +108,9 @@ func (st *logicalStream) sendEvent(e feedlog.Event) error {
 }
 
 func (st *logicalStream) sendBlock(stage *feedlog.Stage, reader *feedlog.StageReader) error {
-	add := func(e feedlog.Entry) error {
-		if e.Size == 0 {
-			st.items.out = append(st.items.out, e.Data...)
-			return nil
-		}
-		kind, table, err := protocol.ParseStreamed(e.Data)
-		if kind == protocol.OutRelation { // A subscriber's leader takes it over at once, even if it is rolled back.
-			st.follower.joined[stage][table] = struct{}{}
-			delete(st.items.defined, table)
-		}
-		st.items.write(e.LSN, e.Size, e.Data)
-		return err
-	}
+	block := blockWriter{items: &st.items, seat: st.reader.Seat(), tables: st.follower.joined[stage]}
 	for reader.More() {
-		if err := reader.Next(add); err != nil {
+		if err := reader.Next(block.add); err != nil {
 			return err
 		}
 		if len(st.items.out) >= min(st.writeSize(), maxWriteSize)/2 {

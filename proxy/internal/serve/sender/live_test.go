@@ -72,7 +72,7 @@ func TestABlockIsSentWheneverTheGuardPassesIt(t *testing.T) {
 		st := &logicalStream{
 			link: newLink(consumer), router: router, gate: unheld{}, guard: &risingGuard{looks: looks},
 			pos: queuetest.End(2), items: newItemWriter(), pool: memory.NewPool(feedback.DefaultMemory),
-			follower: follower{streaming: protocol.StreamingOn, joined: map[*feedlog.Stage]tableSet{}},
+			follower: follower{streaming: protocol.StreamingOn, joined: map[*feedlog.Stage]streamedTables{}},
 		}
 		if err := st.send(ctx); err != context.Canceled { //nolint:errorlint // It is the context's own.
 			t.Fatalf("with a guard that rises after %d looks: %v", looks, err)
@@ -100,7 +100,7 @@ func TestAConsumerThatHasMissedEventsGetsAnAbortAndTheWholeTransaction(t *testin
 		router: router, gate: unheld{}, guard: unheld{}, pos: queuetest.Start,
 		items: newItemWriter(), pool: memory.NewPool(feedback.DefaultMemory),
 		follower: follower{
-			streaming: protocol.StreamingOn, log: source.Log, joined: map[*feedlog.Stage]tableSet{stage: {}},
+			streaming: protocol.StreamingOn, log: source.Log, joined: map[*feedlog.Stage]streamedTables{stage: {}},
 		},
 	}
 

@@ -77,7 +77,7 @@ func (s *Sender) StreamLogical(
 ) (reply []byte, err error) {
 	st := &logicalStream{
 		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter(),
-		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]tableSet{}},
+		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]streamedTables{}},
 	}
 	defer func() {
 		for stage := range st.follower.joined {

@@ -19,7 +19,7 @@ func (s *Sender) StreamCopy(
 		link: newLink(consumer), router: router, gate: unheld{}, guard: unheld{}, pos: pos, items: newItemWriter(),
 		pool: s.pool,
 	}
-	st.items.asReceived = true
+	st.items.copies = true
 	return st.stream(ctx)
 }
 

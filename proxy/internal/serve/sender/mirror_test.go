@@ -60,7 +60,7 @@ func TestMirrorGetsDoubtfulTransactions(t *testing.T) {
 
 	near, far := net.Pipe()
 	mirror := wire.New(far, 4096, 4096)
-	feed := oneFeed{queue.NewSource(record, log, feedback.Leg{Until: protocol.MaxLSN}, record.Key, nil)}
+	feed := oneFeed{queue.NewRawSource(record, log)}
 	var sending sync.WaitGroup
 	sending.Go(func() {
 		consumer := Consumer{Conn: wire.New(near, 4096, 4096), Progress: feed}

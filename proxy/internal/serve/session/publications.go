@@ -12,7 +12,7 @@ func (s *session) warnOfMissingPublications(name protocol.SlotName) {
 	if info.Queue == nil || s.majorVersion() < 18 {
 		return
 	}
-	feed := info.Queue.Feed()
+	feed := info.Queue.Share()
 	if feed == nil {
 		return
 	}

@@ -94,13 +94,13 @@ func newFeed(s *Set, record catalog.Feed) *Feed {
 // Record returns what the catalog has of the feed.
 func (f *Feed) Record() catalog.Feed { return *f.record.Load() }
 
-// Key returns what shapes the feed's content. It changes only when a key from format 1 is completed.
+// Key returns what the feed asks of the upstream now. A slot goes by the key of its Share.
 func (f *Feed) Key() catalog.FeedKey { return f.record.Load().Key }
 
-// Serves reports whether the feed has what a stream with that key asks for.
-func (f *Feed) Serves(key catalog.FeedKey) bool {
-	record := f.record.Load()
-	return record.Key.Serves(key) || record.PartialKey != nil && record.PartialKey.Equal(key)
+// EditShares durably changes the feed's shares. One may begin or end only while the log has no writer.
+func (f *Feed) EditShares(edit func(*catalog.Sharing)) error {
+	defer f.set.reshared.Fire()
+	return f.Store(func(r *catalog.Feed) { r.EditShares(edit) })
 }
 
 // Boundary returns a position at or before pos from which PostgreSQL sends every item that the feed has at or after

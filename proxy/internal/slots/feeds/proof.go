@@ -14,13 +14,15 @@ type Proof struct {
 	// was last known to be there at until, and still is while running is set.
 	since, until time.Time
 	running      bool
+	// run stands for the server of that stream, and its start. It may be empty.
+	run string
 }
 
-// Begin notes that a stream has shown the history. The result must be called when that stream ends.
-func (p *Proof) Begin() (end func()) {
+// Begin notes that a stream from a run of a server has shown the history. The result must be called when it ends.
+func (p *Proof) Begin(run string) (end func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.since, p.running = time.Now(), true
+	p.since, p.running, p.run = time.Now(), true, run
 	return func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -46,6 +48,14 @@ func (p *Proof) HeldSince(t time.Time) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.running || !p.until.Before(t)
+}
+
+// ShownBy is HeldSince, if the latest stream came from that run of a server.
+func (p *Proof) ShownBy(run string, t time.Time) bool {
+	p.mu.Lock()
+	same := run != "" && run == p.run
+	p.mu.Unlock()
+	return same && p.HeldSince(t)
 }
 
 // Continues reports whether all that another feed has lies on this one's history. Timelines do not

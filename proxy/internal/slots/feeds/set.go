@@ -40,8 +40,8 @@ type Options struct {
 
 // Set is all feeds. It is safe for concurrent use.
 type Set struct {
-	options Options
-	grown   notify.Broadcast
+	options         Options
+	grown, reshared notify.Broadcast
 	// addMu is held from the choice of a new feed's number until its record is stored.
 	addMu sync.Mutex
 
@@ -129,15 +129,8 @@ func (s *Set) inPhase(phase feedback.FeedPhase) []*Feed {
 // Receiving returns the feeds that have an upstream slot and mean to keep it.
 func (s *Set) Receiving() []*Feed { return s.inPhase(feedback.FeedReceiving) }
 
-// Healthy returns the feeds with that key that are receiving and have not failed, those that reach back furthest first.
-// It leaves out parked ones, on which a slot would wait for another.
-func (s *Set) Healthy(key catalog.FeedKey) []*Feed {
-	healthy := slices.DeleteFunc(s.List(), func(f *Feed) bool {
-		return !f.Serves(key) || !f.Healthy() || f.Record().Parked
-	})
-	slices.SortStableFunc(healthy, func(a, b *Feed) int { return cmp.Compare(a.Cover().Start, b.Cover().Start) })
-	return healthy
-}
+// Reshared is closed once any feed's shares have changed.
+func (s *Set) Reshared() <-chan struct{} { return s.reshared.Next() }
 
 // Grown is closed once any feed has more.
 func (s *Set) Grown() <-chan struct{} { return s.grown.Next() }

@@ -142,7 +142,7 @@ func TestAFeedContinuesAnotherOnlyOnAHistoryThatIsProved(t *testing.T) {
 
 	r.Restart()
 	old, next = r.Feeds.Get(old.ID), r.Feeds.Get(next.ID)
-	next.Proof.Begin()
+	next.Proof.Begin("")
 	st.Equal(t, "before a server has shown the old history", next.Continues(old), false)
 	old.Proof.Renew()
 	st.Equal(t, "once one has", next.Continues(old), true)

@@ -123,23 +123,23 @@ func (p *Pins) Release() {
 	p.feeds = nil
 }
 
-// PinHealthy pins and returns the healthy feed with that key that reaches back furthest, or nil if there is none.
-func (s *Set) PinHealthy(ctx context.Context, pins *Pins, key catalog.FeedKey) (*Feed, error) {
-	return pins.AddBest(ctx, func() []*Feed { return s.Healthy(key) })
+// PinHealthy pins and returns the healthy share with that key that reaches back furthest, or nil if there is none.
+func (s *Set) PinHealthy(ctx context.Context, pins *Pins, key catalog.FeedKey) (*Share, error) {
+	return pins.AddBest(ctx, func() []*Share { return s.Healthy(key) })
 }
 
-// AddBest pins and returns the first of the feeds that rank lists, or nil if it lists none.
+// AddBest pins and returns the first of the shares that rank lists, or nil if it lists none.
 // A feed can end while it is waited for, so the list is made again until its first is pinned.
-func (p *Pins) AddBest(ctx context.Context, rank func() []*Feed) (*Feed, error) {
+func (p *Pins) AddBest(ctx context.Context, rank func() []*Share) (*Share, error) {
 	for {
 		ranked := rank()
 		if len(ranked) == 0 {
 			return nil, nil
 		}
-		if p.Has(ranked[0]) {
+		if p.Has(ranked[0].Feed) {
 			return ranked[0], nil
 		}
-		if err := p.Add(ctx, ranked[0]); err != nil {
+		if err := p.Add(ctx, ranked[0].Feed); err != nil {
 			return nil, err
 		}
 	}

@@ -97,7 +97,7 @@ func (w *changeWalk) next(ctx context.Context) (*Part, error) {
 
 // define returns the table that the reader's present part defines.
 func (w *changeWalk) define() (*table, error) {
-	messages, err := w.reader.DefinitionMessages()
+	messages, err := w.reader.DefinitionMessages(w.reader.part.Definition, false)
 	if err != nil {
 		return nil, err
 	}

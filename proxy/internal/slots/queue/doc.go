@@ -8,6 +8,6 @@
 //
 // A two-phase feed has a PREPARE and its end as two items. Reader gives each the feedback.Form that the slot needs.
 //
-// An item's changes are numbered from 1 as the feed has them, whether or not the slot wants them. A TRUNCATE takes a
-// number for each of its tables.
+// An item's changes are numbered from 1 as its share of the feed has them, whether or not the slot wants them.
+// A TRUNCATE takes a number for each of its tables.
 package queue

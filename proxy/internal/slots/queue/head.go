@@ -39,7 +39,7 @@ func (h Head) Same(other Head) bool {
 func (r *Reader) Head() (h Head, found bool, err error) {
 	s := r.source
 	item, found, err := r.entries.Peek(r.view)
-	if !found {
+	if !found || item.Position >= r.sieve.end {
 		return h, false, err
 	}
 	h = Head{End: item.End, First: item.FirstLSN, Empty: item.Empty}
@@ -56,10 +56,11 @@ func (r *Reader) Head() (h Head, found bool, err error) {
 	}
 	switch {
 	case item.Kind == feedlog.ItemMessage:
-		h.Committed, h.Unwanted = item.Received, !s.Wants.Messages && !opaque
+		h.Committed, h.Unwanted = item.Received, !opaque && (!s.Wants.Messages || !s.Has.Messages)
 	case item.Replicated:
-		h.Origin, h.Unwanted = s.charset.name(item.Origin), s.Wants.NoOrigin
+		h.Origin, h.Unwanted = s.charset.name(item.Origin), s.Wants.NoOrigin || s.Has.NoOrigin
 	}
+	r.sift(&h, &item)
 	if item.Kind >= feedlog.ItemPrepare {
 		h, err = r.headOfPrepared(h, item)
 	}

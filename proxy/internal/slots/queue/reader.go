@@ -3,6 +3,7 @@ package queue
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -31,6 +32,7 @@ type Reader struct {
 	// missing is how many bytes of a long message are still to come.
 	missing  int
 	twoPhase twoPhase
+	sieve    sieve
 
 	// part is the part that Next returned last. The fields after it are storage for what it refers to.
 	part      Part
@@ -42,17 +44,23 @@ type Reader struct {
 
 // Reader returns a reader that begins with a whole item, no later than the first item at or after pos.
 func (s *Source) Reader(pos protocol.LSN) (*Reader, error) {
+	if pos < s.from {
+		return nil, fmt.Errorf("read a share of a feed at %s: %w", pos, damage.ErrMissing)
+	}
 	entries, err := s.Log.Reader(pos)
 	if err != nil {
 		return nil, err
 	}
-	return &Reader{source: s, entries: *entries, view: s.Log.View()}, nil
+	r := &Reader{source: s, entries: *entries}
+	r.Refresh()
+	return r, nil
 }
 
 // Fork returns a second reader at the same place, which must be between items. The fork can read the next item
 // without consuming it for the original, and is valid until the original is used again.
 func (r *Reader) Fork() *Reader {
-	r.fork = &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view, twoPhase: r.twoPhase}
+	r.fork = &Reader{source: r.source, entries: *r.entries.Fork(), view: r.view, twoPhase: r.twoPhase, sieve: r.sieve}
+	r.fork.sieve.tables = nil // Each item has all its definitions.
 	if prepare := r.twoPhase.prepare; prepare != nil {
 		r.fork.twoPhase.prepare = prepare.Fork()
 	}
@@ -102,12 +110,12 @@ func (r *Reader) View() *feedlog.View { return r.view }
 
 // Refresh lets the reader see the items that have been spooled since it was made, and returns its new view.
 func (r *Reader) Refresh() *feedlog.View {
-	r.view = r.source.Log.View()
+	r.takeView(r.source.Log.View())
 	return r.view
 }
 
 // Reached returns the position before which every item has been read, once Head has found nothing.
-func (r *Reader) Reached() protocol.LSN { return r.entries.Reached() }
+func (r *Reader) Reached() protocol.LSN { return min(r.entries.Reached(), r.sieve.end) }
 
 // Pass goes past what is unread of the item that Head has found, without reading it.
 func (r *Reader) Pass() {
@@ -141,8 +149,7 @@ func (r *Reader) Next() (*Part, error) {
 		r.inItem = entry.End == 0
 		switch {
 		case entry.Definition != nil:
-			r.setDefinition(entry.Definition)
-			return &r.part, nil
+			return &r.part, r.setDefinition(entry.Definition)
 		case entry.Size == 0:
 			r.missing -= len(entry.Data)
 			r.part = Part{Kind: PartContinuation, Omitted: r.part.Omitted, Data: entry.Data}
@@ -166,23 +173,33 @@ func (r *Reader) Next() (*Part, error) {
 		r.inlineMessages = append(r.inlineMessages, bytes.Clone(entry.Data))
 		if m.Kind == protocol.OutRelation {
 			r.inline = feedlog.Definition{Table: m.Relation, Sent: true}
-			r.setDefinition(&r.inline)
-			return &r.part, nil
+			return &r.part, r.setDefinition(&r.inline)
 		}
 	}
 }
 
-// DefinitionMessages returns the Type messages and then the Relation message of the PartDefinition that Next has just
-// returned. The list is valid as long as that part is. The messages stay valid, and must not be changed.
-func (r *Reader) DefinitionMessages() ([][]byte, error) {
+// DefinitionMessages returns the Type messages and then the Relation message of a definition in the open item. That of
+// an item of format 1 must be the part that Next has just returned, and the list is valid as long as that part is. The
+// messages stay valid, and must not be changed. withGrants keeps the relay's own first message, if there is one.
+func (r *Reader) DefinitionMessages(d *feedlog.Definition, withGrants bool) ([][]byte, error) {
 	if len(r.inlineMessages) > 0 {
 		return r.inlineMessages, nil
 	}
-	return r.source.Log.Definition(*r.part.Definition)
+	messages, err := r.source.Log.Definition(*d)
+	if err == nil && !withGrants && protocol.IsGrants(messages[0]) {
+		messages = messages[1:]
+	}
+	return messages, err
 }
 
-func (r *Reader) setDefinition(d *feedlog.Definition) {
-	r.part = Part{Kind: PartDefinition, Omitted: r.twoPhase.hollow || r.source.unwanted(d.Table), Definition: d}
+func (r *Reader) setDefinition(d *feedlog.Definition) (err error) {
+	granted := true
+	if r.sieve.on {
+		granted, err = r.noteDefinition(d)
+	}
+	omitted := !granted || r.twoPhase.hollow || r.source.unwanted(d.Table)
+	r.part = Part{Kind: PartDefinition, Omitted: omitted, Definition: d}
+	return err
 }
 
 func (r *Reader) setMessage(m protocol.Output, entry *feedlog.Entry) {
@@ -199,6 +216,10 @@ func (r *Reader) setMessage(m protocol.Output, entry *feedlog.Entry) {
 	case protocol.OpTruncate:
 		r.setTruncate()
 	default:
+		if r.foreign(m.Kind, m.Relation) {
+			p.Changes, p.Omitted = nil, true
+			return
+		}
 		change := &r.oneChange[0]
 		r.number(change, op, m.Relation)
 		p.Changes, p.Omitted = r.oneChange[:], change.omitted()
@@ -221,6 +242,8 @@ func (r *Reader) number(c *Change, op protocol.Op, table protocol.RelationID) {
 func (r *Reader) setTruncate() {
 	p := &r.part
 	tables := protocol.TruncatedRelations(p.Data)
+	all := len(tables)
+	tables = slices.DeleteFunc(tables, func(id protocol.RelationID) bool { return r.foreign(protocol.OutTruncate, id) })
 	p.Changes = slices.Grow(r.oneChange[:0], len(tables))[:len(tables)]
 	kept, anySkipped := tables[:0], false
 	for i, table := range tables {
@@ -232,7 +255,7 @@ func (r *Reader) setTruncate() {
 		}
 	}
 	p.Omitted = len(kept) == 0
-	if p.Omitted || len(kept) == len(tables) {
+	if p.Omitted || len(kept) == all {
 		return
 	}
 	p.Data = protocol.WithTruncatedRelations(p.Data, kept)

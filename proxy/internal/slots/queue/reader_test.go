@@ -75,7 +75,7 @@ func narrowed(feed *queuetest.Feed, fate feedback.Fate) *queue.Source {
 	wants := feed.Record.Key
 	wants.Messages = false
 	fit := &feedback.Fit{Tables: map[protocol.RelationID]feedback.Fate{2: fate}, Rest: feedback.TableWanted}
-	return queue.NewSource(feed.Record, feed.Log, feedback.Leg{Until: protocol.MaxLSN, Fit: fit}, wants, nil)
+	return queue.NewSource(feed.Current, feed.Log, feedback.Leg{Until: protocol.MaxLSN, Fit: fit}, wants, nil)
 }
 
 func TestTheStreamTheTallyAndTheRowsAgree(t *testing.T) {

@@ -53,7 +53,7 @@ func (s *Scanner) Next(ctx context.Context) (head Head, found bool, err error) {
 		case errors.Is(err, ErrMoved):
 		case err != nil:
 			return Head{}, false, err
-		case !found && s.view.End < s.source.Until:
+		case !found && s.reader.Reached() < s.source.Until:
 			return Head{}, false, nil
 		case !found || s.head.Position >= s.source.Until:
 			s.pos, s.reader = max(s.pos, s.source.Until), nil
@@ -75,12 +75,12 @@ func (s *Scanner) advance() (found bool, err error) {
 			return false, err
 		}
 		s.source, s.view = source, source.Log.View()
-		s.pos = max(s.pos, min(s.view.Start, source.Until))
-		s.reader, err = source.Reader(max(s.pos, s.view.Start))
+		s.pos = max(s.pos, min(source.Start(s.view), source.Until))
+		s.reader, err = source.Reader(max(s.pos, source.Start(s.view)))
 		if err != nil {
 			return false, err
 		}
-		s.reader.view = s.view
+		s.reader.takeView(s.view)
 	}
 	s.reader.Pass()
 	s.head, found, err = s.reader.Head()
@@ -140,7 +140,7 @@ func CompleteSince(ctx context.Context, locate Locator, start protocol.LSN) (tim
 		return time.Time{}, err
 	}
 	view := source.Log.View()
-	start = max(start, view.Start)
+	start = max(start, source.Start(view))
 	if start >= view.End {
 		return time.Now(), nil
 	}

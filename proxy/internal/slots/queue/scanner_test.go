@@ -39,7 +39,7 @@ func TestAScannerFollowsARouteAndLeavesOutWhatIsNotSent(t *testing.T) {
 	wants.NoOrigin = true
 	locate := func(pos protocol.LSN) (*queue.Source, error) {
 		if pos < leg.Until {
-			return queue.NewSource(earlier.Record, earlier.Log, leg, wants, nil), nil
+			return queue.NewSource(earlier.Current, earlier.Log, leg, wants, nil), nil
 		}
 		return later.Source(), nil
 	}

@@ -12,16 +12,21 @@ import (
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
-// Source is the feed that serves a slot's items before Until. It is immutable.
+// Source is the share of a feed that serves a slot's items before Until. It is immutable.
 type Source struct {
 	Log   *feedlog.Log
 	Until protocol.LSN
-	// Has is the feed's key, and Wants is the key that the consumer asks for. If the two differ in their publications,
-	// the leg's Fit says which tables count.
+	// Has is the key of the leg's share, and Wants is the key that the consumer asks for. If the two differ in their
+	// publications, the leg's Fit says which tables count.
 	Has, Wants catalog.FeedKey
 	History    protocol.History
 	// Failure is the error that stopped the slot's last feed, or nil. The consumer gets it after the last item.
 	Failure *protocol.Error
+
+	// record is nil in a source that is for no share. from is where the share begins.
+	record func() *catalog.Feed
+	share  feedback.ShareID
+	from   protocol.LSN
 
 	mismatch  feedback.Mismatch
 	numbering feedback.Numbering
@@ -33,19 +38,37 @@ type Source struct {
 	twoPhaseSince, keptFrom protocol.LSN
 }
 
-// NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables.
+// NewSource describes a leg on a feed, for a consumer that wants a key and has copied some tables. record returns the
+// feed's present record.
 func NewSource(
-	feed catalog.Feed, log *feedlog.Log, leg feedback.Leg, wants catalog.FeedKey, copied feedback.Copied,
+	record func() *catalog.Feed, log *feedlog.Log, leg feedback.Leg, wants catalog.FeedKey, copied feedback.Copied,
 ) *Source {
+	feed := record()
+	share := feed.Share(leg.Share)
 	digest := fnv.New64a()
-	_, _ = fmt.Fprintf(digest, "%q %t", feed.Key.Publications, feed.Key.Messages)
+	_, _ = fmt.Fprintf(digest, "%q %t", share.Key.Publications, share.Key.Messages)
 	return &Source{
-		Log: log, Until: leg.Until, Has: feed.Key, Wants: wants, History: feed.History,
-		mismatch: feed.Key.Mismatch(wants, leg, copied), numbering: feedback.Numbering(digest.Sum64()),
+		Log: log, Until: leg.Until, Has: share.Key, Wants: wants, History: feed.History,
+		record: record, share: leg.Share, from: share.From,
+		mismatch: share.Key.Mismatch(wants, leg, copied), numbering: feedback.Numbering(digest.Sum64()),
 		charset: charsets[feed.Encoding], salvage: feed.Salvage, encoding: feed.Encoding,
 		twoPhaseSince: leg.TwoPhaseOn(wants.TwoPhaseAt), keptFrom: leg.From,
 	}
 }
+
+// NewRawSource describes all that a feed has, for whichever of its keys.
+func NewRawSource(feed catalog.Feed, log *feedlog.Log) *Source {
+	if !feed.Key.Plugin.Opaque() {
+		feed.Key.Messages, feed.Key.NoOrigin = true, false
+	}
+	feed.Sharing = nil
+	s := NewSource(func() *catalog.Feed { return &feed }, log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key, nil)
+	s.record = nil
+	return s
+}
+
+// Start returns the first position that the source has in a view of its log.
+func (s *Source) Start(view *feedlog.View) protocol.LSN { return max(view.Start, s.from) }
 
 // Exact reports whether the source is its slot's last one, and has just what the consumer asks for.
 func (s *Source) Exact() bool {

@@ -65,7 +65,7 @@ func (r *Relay) AddFeed(publication string, begin protocol.LSN) *feeds.Feed {
 	Must(r.t, feed.CreateLog(begin))
 	Must(r.t, feed.Step(feedback.FeedBegin, func(record *catalog.Feed) { record.Begin = begin }))
 	feed.Update(func(s *feeds.Status) { s.State = feedback.StreamRunning })
-	feed.Proof.Begin()
+	feed.Proof.Begin("")
 	return feed
 }
 

@@ -68,7 +68,7 @@ func NewFeed(t testing.TB) *Feed {
 
 // Source returns the whole feed, for a consumer that has the feed's own key.
 func (f *Feed) Source() *queue.Source {
-	return queue.NewSource(f.Record, f.Log, feedback.Leg{Until: protocol.MaxLSN}, f.Record.Key, nil)
+	return queue.NewSource(f.Current, f.Log, feedback.Leg{Until: protocol.MaxLSN}, f.Record.Key, nil)
 }
 
 // Locate is a queue.Locator for the whole feed.
@@ -118,3 +118,6 @@ func (f *Feed) use(tables ...protocol.RelationID) {
 		Must(f.t, f.Writer.Use(table))
 	}
 }
+
+// Current returns a copy of the feed's record, as a queue.Source asks for it.
+func (f *Feed) Current() *catalog.Feed { return new(f.Record) }

@@ -1,0 +1,113 @@
+package share
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
+	"github.com/walrelay/walrelay/spool/catalog"
+)
+
+// splitPause is the time between two attempts to give a share's slots a feed.
+const splitPause = time.Second
+
+// splitAll gives the slots of each of a feed's held shares a feed to go on from. It returns once none is held.
+func (k *Keeper) splitAll(ctx context.Context, feed *feeds.Feed) {
+	for ctx.Err() == nil && k.Feeds.Get(feed.ID) == feed {
+		held := slices.DeleteFunc(feed.Shares(), func(share *feeds.Share) bool { return !share.Entry().Held })
+		if len(held) == 0 {
+			return
+		}
+		failed, reshared := false, k.Feeds.Reshared()
+		for _, share := range held {
+			err := k.split(ctx, share)
+			failed = failed || err != nil
+			if news := k.noteStuck(share.Ref(), err); news && ctx.Err() == nil {
+				k.Log.Warn("slots wait for a feed of their own", feed.Field(),
+					zap.Strings("publications", share.Key().Publications), zap.Error(err))
+			}
+		}
+		if failed {
+			notify.Pause(ctx, splitPause, reshared)
+		}
+	}
+}
+
+// split has the slots of an ended share go on from another feed, and then lets the upstream slot go on too.
+func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
+	var (
+		pins feeds.Pins
+		next *feeds.Share
+		err  error
+	)
+	defer pins.Release()
+	if use := k.Slots.Use(share); len(use.Slots) > 0 || use.Dropped {
+		next, err = k.successor(ctx, &pins, share)
+		// A dropped slot is not worth holding the upstream's WAL for.
+		if err != nil && len(use.Slots) > 0 {
+			return err
+		}
+	}
+	unlock, err := share.Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if next != nil {
+		start, _ := next.Range()
+		if err := k.Slots.HandOver(ctx, share, next, start); err != nil {
+			return err
+		}
+		k.noteSplit(share)
+		k.Log.Info("slots go on from a feed of their own", share.Field(), zap.String("to", string(next.Slot)),
+			zap.Strings("publications", share.Key().Publications))
+	}
+	if err := k.Slots.Abandon(ctx, share); err != nil {
+		return err
+	}
+	return share.EditShare(func(entry *catalog.Share) { entry.Held = false })
+}
+
+// successor pins and returns a share with the key of one that has ended, which starts no later than that ends. It makes
+// a feed if there is none.
+func (k *Keeper) successor(ctx context.Context, pins *feeds.Pins, share *feeds.Share) (*feeds.Share, error) {
+	var own feeds.Pins
+	defer own.Release()
+	if err := own.Add(ctx, share.Feed); err != nil {
+		return nil, err
+	}
+	entry := share.Entry()
+	existing, err := pins.AddBest(ctx, func() []*feeds.Share {
+		return slices.DeleteFunc(k.Feeds.Healthy(entry.Key), func(other *feeds.Share) bool {
+			return other.Feed == share.Feed || other.Cover().Start > entry.Until || !other.Continues(share.Feed)
+		})
+	})
+	if existing != nil || err != nil {
+		return existing, err
+	}
+	conn, err := k.Control.Logical(ctx, entry.Key)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	if _, _, err := k.Streams.Verify(ctx, share.Feed, conn.Conn); err != nil {
+		return nil, err
+	}
+	record := share.Record()
+	feed, err := k.Creator.Create(ctx, pins, conn.Conn, entry.Key, upkeep.Seed{
+		Slot: share.Slot, From: record, QuietUntil: record.QuietUntil,
+		Place: func(next *feeds.Feed) (protocol.LSN, error) {
+			return conn.AdvanceLogicalSlot(ctx, next.Slot, k.guarded(share.Feed, entry.Until))
+		},
+	})
+	if err != nil {
+		return nil, err
+	}
+	return feed.Share(0), nil
+}

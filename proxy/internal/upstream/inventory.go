@@ -1,0 +1,109 @@
+package upstream
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// maxInventory is the most tables that a database may have for its feeds to be shared.
+const maxInventory = 100_000
+
+// ErrTooManyTables says that a database is past that limit.
+var ErrTooManyTables = fmt.Errorf("the database has more than %d tables", maxInventory)
+
+// inventoryQuery gives a feedback.Inventory, its snapshot and its tables. It locks no table of the user's. It goes
+// through JSON, since not every version has every column. A table's name is in the server's encoding, which any name
+// fits. A position just past a page's header is given as the page's start, which is where the WAL then ends.
+//
+// Its arguments are the publications, the relation of their schemas, whether types are wanted, and a limit.
+const inventoryQuery = `SELECT json_build_object(
+		'Position', (SELECT CASE WHEN (l - '0/0') %% 8192 = CASE WHEN (l - '0/0') %% segment < 8192 THEN 40 ELSE 24 END
+				THEN l - (l - '0/0') %% 8192 ELSE l END
+			FROM pg_current_wal_insert_lsn() l, pg_size_bytes(current_setting('wal_segment_size')) segment),
+		'Database', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
+		'Synchronous', current_setting('synchronous_standby_names') <> '',
+		'Publications', (SELECT json_object_agg(p.pubname, json_build_object(
+				'OID', p.oid::int8,
+				'Digest', encode(sha256(concat_ws(';', p.oid, p.xmin, r.rows, n.rows)::bytea), 'base64'),
+				'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
+				'AllTables', p.puballtables, 'ViaRoot', p.pubviaroot, 'Generated', to_jsonb(p) ->> 'pubgencols',
+				'Listed', r.listed, 'Narrowed', r.narrowed, 'ListsPartitioned', r.partitioned, 'Schemas', n.schemas))
+			FROM pg_publication p,
+				LATERAL (SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid) AS rows,
+						json_agg(c.oid::int8 ORDER BY c.oid) AS listed, bool_or(c.relkind = 'p') AS partitioned,
+						json_agg(c.oid::int8 ORDER BY c.oid)
+							FILTER (WHERE coalesce(j ->> 'prqual', j ->> 'prattrs') IS NOT NULL) AS narrowed
+					FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid, to_jsonb(r) j
+					WHERE r.prpubid = p.oid) r,
+				LATERAL (SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) AS rows, json_agg(n.pnnspid::int8) AS schemas
+					FROM %[2]s n WHERE n.pnpubid = p.oid) n
+			WHERE p.pubname::text IN (%[1]s)),
+		'BaseTypes', (SELECT json_object_agg(oid, base::int8) FROM (SELECT t.oid, CASE t.typtype
+				WHEN 'e' THEN 'text'::regtype::oid WHEN 'd' THEN t.typbasetype
+				WHEN 'r' THEN (SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid)
+				ELSE (SELECT e.oid FROM pg_type e WHERE e.oid = t.typelem AND e.typarray = t.oid AND e.typtype <> 'c')
+				END AS base FROM pg_type t WHERE t.oid >= 10000) t WHERE base IS NOT NULL),
+		'Objects', ARRAY(SELECT oid::int8 FROM pg_publication UNION ALL SELECT oid::int8 FROM pg_namespace),
+		'Files', (SELECT json_object_agg(field, pg_relation_filenode(to_regclass(catalog))::int8) FROM (VALUES
+			('Publications', 'pg_publication'), ('Schemas', 'pg_namespace'), ('ListedTables', 'pg_publication_rel'),
+			('ListedSchemas', 'pg_publication_namespace'), ('Inherits', 'pg_inherits'), ('Depend', 'pg_depend')
+			) f(field, catalog))),
+	pg_current_snapshot(),
+	to_json(ARRAY(SELECT json_build_object(
+			'ID', c.oid::int8, 'Schema', c.relnamespace::int8, 'Partitioned', c.relkind = 'p',
+			'Bytes', encode(replace(s.nspname || '.' || c.relname, chr(92), repeat(chr(92), 2))::bytea, 'base64'),
+			'Parent', (SELECT min(i.inhparent::int8) FROM pg_inherits i
+				WHERE c.relispartition AND i.inhrelid = c.oid AND NOT i.inhdetachpending),
+			'Types', ARRAY(SELECT DISTINCT a.atttypid::int8 FROM pg_attribute a
+				WHERE %[3]t AND a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
+		FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
+		WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' LIMIT %[4]d))`
+
+// Inventory reads who publishes which table, among some publications. It needs a primary, and a connection in Logical
+// mode, ForControl. withTypes adds the types of the tables' columns.
+func (c *Conn) Inventory(publications []string, withTypes bool) (*feedback.Inventory, error) {
+	if _, err := c.exec("SET jit = off"); err != nil {
+		return nil, err
+	}
+	result, err := c.queryRow(
+		fmt.Sprintf(inventoryQuery, textList(publications), c.schemaMembers(), withTypes, maxInventory+1), 3)
+	if err != nil {
+		return nil, err
+	}
+	var (
+		inv    feedback.Inventory
+		tables []struct {
+			feedback.Table
+			Bytes []byte
+		}
+	)
+	err = json.Unmarshal([]byte(result[0]), &inv)
+	if err == nil {
+		inv.Snapshot, err = protocol.ParseSnapshot(result[1])
+	}
+	if err == nil {
+		err = json.Unmarshal([]byte(result[2]), &tables)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the upstream's tables: %w", err)
+	}
+	if len(tables) > maxInventory {
+		return nil, ErrTooManyTables
+	}
+	inv.Tables = make(map[protocol.RelationID]feedback.Table, len(tables))
+	for _, table := range tables {
+		table.Name = protocol.SpellBytes(string(table.Bytes))
+		inv.Tables[table.ID] = table.Table
+	}
+	return &inv, nil
+}
+
+// FlushUpTo has a primary flush its WAL up to a position soon, unless it has. An open transaction's last records can
+// otherwise stay in memory for many seconds. That takes a transaction ID, whose commit waits for no standby.
+func (c *Conn) FlushUpTo(pos protocol.LSN) error {
+	_, err := c.exec(fmt.Sprintf("SELECT pg_current_xact_id() WHERE pg_current_wal_flush_lsn() < '%s'", pos))
+	return err
+}
