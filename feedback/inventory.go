@@ -27,6 +27,14 @@ type Inventory struct {
 	// Objects are the OIDs of all publications and schemas.
 	Objects []walrec.OID
 	Files   CatalogFiles
+
+	// ByTrigger says that the event trigger is the evidence, and not the WAL. The rest is set only then.
+	ByTrigger bool
+	// Trigger stands for the trigger's catalog rows, and is empty unless it is installed. Commands is its count.
+	Trigger  string
+	Commands int64
+	// Places stands for the schema and the parent of every table.
+	Places string
 }
 
 // CatalogFiles are the relfilenodes of the catalogs that decide who publishes which table.
@@ -133,10 +141,13 @@ func (inv *Inventory) Narrows(publications []string) bool {
 	return inv.anyOf(publications, func(r Rules) bool { return len(r.Narrowed) > 0 })
 }
 
-// Digest stands for some publications' rows, and for the files by which the WAL tells of changes to them.
+// Digest stands for some publications' rows, and for all that the evidence of changes to them rests on.
 func (inv *Inventory) Digest(publications []string) string {
 	sum := sha256.New()
-	_, _ = fmt.Fprint(sum, inv.Database, inv.Files)
+	_, _ = fmt.Fprint(sum, inv.Database, inv.Files, inv.ByTrigger, inv.Trigger)
+	if !inv.Flat(publications) {
+		_, _ = fmt.Fprint(sum, inv.Places)
+	}
 	for _, name := range publications {
 		_, _ = fmt.Fprintf(sum, "%q", inv.Publications[name].Digest)
 	}

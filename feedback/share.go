@@ -27,6 +27,8 @@ type Basis struct {
 	Snapshot protocol.Snapshot `json:"snapshot"`
 	// Digest is Inventory.Digest of the publications.
 	Digest string `json:"digest"`
+	// Commands is the event trigger's count, if that is the evidence.
+	Commands int64 `json:"commands,omitzero"`
 }
 
 // ApartReason says why a key is decoded apart from others of its database.

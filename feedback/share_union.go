@@ -94,6 +94,10 @@ func (inv *Inventory) Combine(keys []Asking) (union Asking, _ Apart) {
 		selections[i] = key.Selection
 	}
 	union.Selection = Unite(selections...)
+	if inv.ByTrigger && slices.ContainsFunc(keys, func(key Asking) bool { return key.NoOrigin }) {
+		return union, ApartNoEvidence.Because("origin = none would leave out the event trigger's messages too, " +
+			"and only the WAL shows which changes have an origin")
+	}
 	for _, name := range union.Publications {
 		if _, exists := inv.Publications[name]; !exists {
 			return union, ApartMissing.Because("the publication %q does not exist", name)

@@ -63,14 +63,20 @@ func NewWatch(major int, union Asking, sharers []Sharer, inv *Inventory, end pro
 		touches: newTouchFinder(inv), straddling: map[ShareID]protocol.XID{}, moves: map[protocol.RelationID]move{},
 	}
 	for _, s := range sharers {
-		if s.Basis.Digest != inv.Digest(s.Publications) {
-			w.doubt(s, ApartChanged.Because("its publications have changed"))
+		if s.Basis.Since == end && s.Basis.Commands != inv.Commands { // The stream has no notes from before the share.
+			w.doubt(s, ApartChanged.Because("a command may have changed its publications as it began to share"))
 		}
 		if s.NoOrigin && !union.NoOrigin {
 			w.replicated = map[protocol.XID]struct{}{}
 		}
 	}
+	w.checkBases(inv)
 	return w
+}
+
+func (w *Watch) checkBases(inv *Inventory) {
+	w.doubtIf(func(s Sharer) bool { return s.Basis.Digest != inv.Digest(s.Publications) },
+		ApartChanged.Because("its publications, or the evidence of changes to them, are no longer the same"))
 }
 
 // Flat reports whether no key depends on where tables lie. Otherwise an inventory is of use only once the watch has
@@ -78,7 +84,10 @@ func NewWatch(major int, union Asking, sharers []Sharer, inv *Inventory, end pro
 func (w *Watch) Flat() bool { return w.rules.Flat(w.union.Publications) }
 
 // Relook takes in a later inventory.
-func (w *Watch) Relook(inv *Inventory) { w.tables = inv }
+func (w *Watch) Relook(inv *Inventory) {
+	w.tables = inv
+	w.checkBases(inv)
+}
 
 func (w *Watch) doubt(s Sharer, why Apart) {
 	if _, known := w.Doubts[s.ID]; !known {
@@ -217,7 +226,7 @@ type TableVerdict struct {
 // defines the table.
 func (w *Watch) Judge(id protocol.RelationID, types []uint32, at protocol.LSN) TableVerdict {
 	line, known := w.tables.lineage(id)
-	v := TableVerdict{Doubts: Doubts{}, Stale: !known}
+	v := TableVerdict{Doubts: Doubts{}, Stale: !known && !w.rules.ByTrigger}
 	movedLater := false
 	for _, table := range line {
 		if m, moved := w.moves[table.ID]; moved {

@@ -15,7 +15,7 @@ import (
 )
 
 func (a *app) checkCommand() *cobra.Command {
-	var local bool
+	var local, triggerSQL bool
 	command := &cobra.Command{
 		Use: "check", Short: "Test the settings and the upstream, and say how to fix what is wrong",
 		Long: "Test the settings and the upstream, and say how to fix what is wrong. It changes nothing.\n\n" +
@@ -27,7 +27,13 @@ func (a *app) checkCommand() *cobra.Command {
 	flagged := settingFlags(command)
 	command.Flags().BoolVar(&local, "local", false,
 		"check the config file and the environment, even if a relay is running")
+	command.Flags().BoolVar(&triggerSQL, "trigger-sql", false,
+		"only print the event trigger that lets a relay without WAL share its feeds")
 	command.RunE = func(command *cobra.Command, _ []string) error {
+		if triggerSQL {
+			_, err := fmt.Fprint(command.OutOrStdout(), protocol.DDLTriggerSQL)
+			return err
+		}
 		given := slices.ContainsFunc(flagged, func(s config.Setting) bool { return command.Flag(s.Flag).Changed })
 		report, err := a.check(command, local || given)
 		if err != nil {

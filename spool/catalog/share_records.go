@@ -32,6 +32,9 @@ type Share struct {
 	Until protocol.LSN `json:"until,omitzero"`
 	// Basis is set while it is open beside others.
 	Basis *feedback.Basis `json:"basis,omitempty"`
+	// Noted says that the feed asks for logical messages while the share covers a position beside others. They have the
+	// event trigger's notes.
+	Noted bool `json:"noted,omitzero"`
 	// Ended says why it has ended, unless that was for want of slots.
 	Ended feedback.Apart `json:"ended,omitzero"`
 	// Held says that it has ended, and that slots may need a feed to go on from there. The upstream slot waits for that.
@@ -121,19 +124,25 @@ func (f *Feed) HeldAt() protocol.LSN {
 // SelectionAt returns what the feed asked of the upstream at a position, and where it next asked for something else.
 // That is MaxLSN if it has not.
 func (f *Feed) SelectionAt(pos protocol.LSN) (_ protocol.Selection, until protocol.LSN) {
-	var covering []protocol.Selection
+	var (
+		covering []protocol.Selection
+		noted    bool
+	)
 	until = protocol.MaxLSN
 	for _, s := range f.Shares() {
 		if s.From > pos {
 			until = min(until, s.From)
 		} else if s.End() > pos {
 			covering, until = append(covering, s.Key.Selection), min(until, s.End())
+			noted = noted || s.Noted
 		}
 	}
 	if covering == nil {
 		return f.Key.Selection, until
 	}
-	return feedback.Unite(covering...), until
+	union := feedback.Unite(covering...)
+	union.Messages = union.Messages || noted && len(covering) > 1
+	return union, until
 }
 
 // EditShares replaces Sharing with a changed copy, and sets the key to what the open shares need.
@@ -153,14 +162,13 @@ func (f *Feed) EditShares(edit func(*Sharing)) {
 	}
 }
 
-// Add opens a share for a key at the log's end, and returns its number. A seat must be free.
-func (s *Sharing) Add(key FeedKey, end protocol.LSN) feedback.ShareID {
-	share := Share{ID: s.LastID + 1, Key: key, From: end}
+// Add opens a share for a key at the log's end. A seat must be free.
+func (s *Sharing) Add(key FeedKey, end protocol.LSN, noted bool) {
+	share := Share{ID: s.LastID + 1, Key: key, From: end, Noted: noted}
 	for slices.ContainsFunc(s.Shares, func(other Share) bool { return other.Open() && other.Seat == share.Seat }) {
 		share.Seat++
 	}
 	s.Shares, s.LastID = append(s.Shares, share), share.ID
-	return share.ID
 }
 
 // End ends open shares at the log's end, and holds them. A key that has a stream to itself is in no doubt, so if all
@@ -220,7 +228,7 @@ func (s *Sharing) CutBack(end protocol.LSN) {
 	for i := range s.Shares {
 		switch share := &s.Shares[i]; {
 		case share.ID == kept.ID:
-			*share = Share{ID: share.ID, Key: share.Key, Seat: share.Seat, From: min(share.From, end)}
+			*share = Share{ID: share.ID, Key: share.Key, Seat: share.Seat, From: min(share.From, end), Noted: share.Noted}
 		case share.End() > end:
 			share.From, share.Until, share.Held, share.Basis = min(share.From, end), end, true, nil
 			share.Ended = feedback.ApartChanged.Because("the feed has gone back to %s", end)

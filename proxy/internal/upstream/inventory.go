@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 
@@ -18,12 +19,14 @@ var ErrTooManyTables = fmt.Errorf("the database has more than %d tables", maxInv
 // through JSON, since not every version has every column. A table's name is in the server's encoding, which any name
 // fits. A position just past a page's header is given as the page's start, which is where the WAL then ends.
 //
-// Its arguments are the publications, the relation of their schemas, whether types are wanted, and a limit.
+// Its arguments are the publications, the relation of their schemas, whether types are wanted, a limit, and an
+// expression for the event trigger.
 const inventoryQuery = `SELECT json_build_object(
 		'Position', (SELECT CASE WHEN (l - '0/0') %% 8192 = CASE WHEN (l - '0/0') %% segment < 8192 THEN 40 ELSE 24 END
 				THEN l - (l - '0/0') %% 8192 ELSE l END
 			FROM pg_current_wal_insert_lsn() l, pg_size_bytes(current_setting('wal_segment_size')) segment),
 		'Database', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
+		'Trigger', %[5]s,
 		'Synchronous', current_setting('synchronous_standby_names') <> '',
 		'Publications', (SELECT json_object_agg(p.pubname, json_build_object(
 				'OID', p.oid::int8,
@@ -60,19 +63,37 @@ const inventoryQuery = `SELECT json_build_object(
 			'Types', ARRAY(SELECT DISTINCT a.atttypid::int8 FROM pg_attribute a
 				WHERE %[3]t AND a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
 		FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
-		WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' LIMIT %[4]d))`
+		WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' ORDER BY c.oid LIMIT %[4]d))`
 
-// Inventory reads who publishes which table, among some publications. It needs a primary, and a connection in Logical
-// mode, ForControl. withTypes adds the types of the tables' columns.
-func (c *Conn) Inventory(publications []string, withTypes bool) (*feedback.Inventory, error) {
+// Wanted says what an inventory is to have.
+type Wanted struct {
+	Publications []string
+	// Types adds those of the tables' columns. ByTrigger adds what is needed where the event trigger is the evidence.
+	Types, ByTrigger bool
+}
+
+// Inventory reads who publishes which table. It needs a primary, and a connection in Logical mode, ForControl.
+func (c *Conn) Inventory(wanted Wanted) (*feedback.Inventory, error) {
 	if _, err := c.exec("SET jit = off"); err != nil {
 		return nil, err
 	}
-	result, err := c.queryRow(
-		fmt.Sprintf(inventoryQuery, textList(publications), c.schemaMembers(), withTypes, maxInventory+1), 3)
+	trigger := "NULL"
+	if wanted.ByTrigger {
+		trigger = triggerExpression()
+	}
+	result, err := c.queryRow(fmt.Sprintf(inventoryQuery,
+		textList(wanted.Publications), c.schemaMembers(), wanted.Types, maxInventory+1, trigger), 3)
 	if err != nil {
 		return nil, err
 	}
+	inv, err := parseInventory(result, wanted.ByTrigger)
+	if err == nil && inv.Trigger != "" {
+		inv.Commands, err = c.CountDDL()
+	}
+	return inv, err
+}
+
+func parseInventory(result row, byTrigger bool) (*feedback.Inventory, error) {
 	var (
 		inv    feedback.Inventory
 		tables []struct {
@@ -80,7 +101,7 @@ func (c *Conn) Inventory(publications []string, withTypes bool) (*feedback.Inven
 			Bytes []byte
 		}
 	)
-	err = json.Unmarshal([]byte(result[0]), &inv)
+	err := json.Unmarshal([]byte(result[0]), &inv)
 	if err == nil {
 		inv.Snapshot, err = protocol.ParseSnapshot(result[1])
 	}
@@ -94,9 +115,14 @@ func (c *Conn) Inventory(publications []string, withTypes bool) (*feedback.Inven
 		return nil, ErrTooManyTables
 	}
 	inv.Tables = make(map[protocol.RelationID]feedback.Table, len(tables))
+	places := sha256.New()
 	for _, table := range tables {
+		_, _ = fmt.Fprintln(places, table.ID, table.Schema, table.Parent)
 		table.Name = protocol.SpellBytes(string(table.Bytes))
 		inv.Tables[table.ID] = table.Table
+	}
+	if byTrigger {
+		inv.ByTrigger, inv.Places = true, string(places.Sum(nil))
 	}
 	return &inv, nil
 }

@@ -2,6 +2,7 @@ package logical
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 	"time"
 
@@ -110,6 +111,8 @@ func (p *packer) add(m protocol.XLogData) error {
 		err = p.define(out.Kind, m.Start, out.Relation)
 	case protocol.OutTruncate:
 		err = p.define(out.Kind, m.Start, protocol.TruncatedRelations(m.Data)...)
+	case protocol.OutMessage:
+		err = errors.Join(p.sifter.hear(m), p.define(out.Kind, m.Start))
 	default:
 		err = p.define(out.Kind, m.Start)
 	}

@@ -16,7 +16,7 @@ import (
 
 // This file has what a feed that serves several keys does between two streams.
 
-// newestWatched is the last version of PostgreSQL whose WAL is known to tell of publications as feedback.Watch expects.
+// newestWatched is the last version of PostgreSQL that is known to tell of publications as feedback.Watch expects.
 const newestWatched = 19
 
 // sameRunAge is for how long a server that has not restarted is taken to have the history that it has shown.
@@ -34,9 +34,8 @@ func (o Options) unfit(conn *upstream.Conn) feedback.Apart {
 	case conn.Standby():
 		return feedback.ApartNoEvidence.Because("the upstream is a standby")
 	case conn.MajorVersion() > newestWatched:
-		return feedback.ApartNoEvidence.Because("this release does not know the WAL of PostgreSQL %d", conn.MajorVersion())
-	case !o.Config.Physical:
-		return feedback.ApartNoEvidence.Because("the relay takes no WAL, which would show changes to publications")
+		return feedback.ApartNoEvidence.Because("this release does not know how PostgreSQL %d changes publications",
+			conn.MajorVersion())
 	}
 	return feedback.Apart{}
 }
@@ -86,19 +85,23 @@ func failsDecoding(err error) bool {
 	return err != nil && !code.Transient() && code != protocol.ObjectNotInPrerequisiteState
 }
 
-// explain returns the doubts that the WAL has about the shares if a stream has failed at decoding, as it does for a
+// explain returns the doubts that there are about the shares if a stream has failed at decoding, as it does for a
 // dropped publication. Otherwise it returns the cause.
 func (s *source) explain(ctx context.Context, checked server, sifter *sifter, cause error) error {
 	if sifter == nil || !failsDecoding(cause) {
 		return cause
 	}
-	conn, flushed, err := s.dialChecked(ctx, checked)
-	if err != nil {
-		return err
+	sifter.waiting = func() error { return nil }
+	if sifter.evidence == nil {
+		err := sifter.relook(0)
+		return cmp.Or(err, cause)
 	}
-	conn.Close()
-	sifter.evidence.waiting = func() error { return nil }
-	return cmp.Or(sifter.clear(flushed), cause)
+	conn, flushed, err := s.dialChecked(ctx, checked)
+	if err == nil {
+		conn.Close()
+		err = sifter.clear(flushed)
+	}
+	return cmp.Or(err, cause)
 }
 
 // blame turns a failure at decoding into doubts, so that one key's does not stop the others.

@@ -26,9 +26,13 @@ func (*doubtError) Error() string { return "a share of the feed is in doubt" }
 // sifter is for a connection whose feed serves several keys. Nothing enters the log before the sifter has cleared its
 // position, and each definition gets its grants from here. A nil sifter clears all, and gives no grants.
 type sifter struct {
-	watch    *feedback.Watch
+	watch *feedback.Watch
+	// evidence and records are nil in a relay without WAL.
 	evidence *evidence
 	records  *walrec.Reader
+	// waiting is called before a wait that is not brief.
+	waiting  func() error
+	lookedAt time.Time
 	// received returns how far the feed has come.
 	received func() protocol.LSN
 	// look reads the catalog. pause waits, and fails if the connection is to end.
@@ -53,20 +57,13 @@ func (s *source) newSifter(ctx context.Context, checked server) (*sifter, error)
 	if checked.unfit.Set() {
 		return nil, s.doubtAll(checked.unfit)
 	}
-	layout, err := s.layoutOf(checked)
-	if err != nil {
-		return nil, protocol.Errorf(protocol.CannotConnectNow, "cannot read the upstream's WAL: %v", err)
-	}
 	f := &sifter{
+		waiting: func() error { return nil }, lookedAt: time.Now(),
 		received: func() protocol.LSN { return s.feed.Log().View().End },
 		look:     func() (*feedback.Inventory, error) { return s.inventory(ctx, checked) },
 		pause: func(d time.Duration) error {
 			notify.Pause(ctx, d, nil)
 			return context.Cause(ctx)
-		},
-		evidence: &evidence{
-			spool: s.WAL, layout: layout, history: record.History, waiting: func() error { return nil },
-			dial: func(ctx context.Context) (*upstream.Conn, error) { return s.Dialer.Dial(ctx, upstream.ForBackfill) },
 		},
 	}
 	inv, err := f.look()
@@ -74,7 +71,28 @@ func (s *source) newSifter(ctx context.Context, checked server) (*sifter, error)
 		return nil, err
 	}
 	f.watch = feedback.NewWatch(checked.major, record.Key.Asking(), sharers, inv, f.received())
-	// Every transaction that the stream can have began after the slot's restart_lsn, and so does the DDL that it spans.
+	if s.Config.Physical {
+		if err := s.openEvidence(ctx, checked, f); err != nil {
+			return nil, err
+		}
+	}
+	if f.watch.Flat() {
+		return f, f.clear(f.received())
+	}
+	return f, f.clear(inv.Position)
+}
+
+// openEvidence gives a sifter the WAL from the upstream slot's restart_lsn on. Every transaction that the stream can
+// have began after that, and so did the DDL that such a one spans.
+func (s *source) openEvidence(ctx context.Context, checked server, f *sifter) error {
+	layout, err := s.layoutOf(checked)
+	if err != nil {
+		return protocol.Errorf(protocol.CannotConnectNow, "cannot read the upstream's WAL: %v", err)
+	}
+	f.evidence = &evidence{
+		spool: s.WAL, layout: layout, history: s.feed.Record().History, waiting: func() error { return f.waiting() },
+		dial: func(ctx context.Context) (*upstream.Conn, error) { return s.Dialer.Dial(ctx, upstream.ForBackfill) },
+	}
 	f.records = walrec.NewReader(layout, func(pos protocol.LSN) ([]byte, error) {
 		data, err := f.evidence.read(ctx, pos)
 		if err != nil {
@@ -82,10 +100,7 @@ func (s *source) newSifter(ctx context.Context, checked server) (*sifter, error)
 		}
 		return data, err
 	}, checked.restart)
-	if f.watch.Flat() {
-		return f, f.clear(f.received())
-	}
-	return f, f.clear(inv.Position)
+	return nil
 }
 
 // sourceError is a failure to get WAL, as opposed to WAL that cannot be understood.
@@ -103,8 +118,8 @@ func (s *source) inventory(ctx context.Context, checked server) (*feedback.Inven
 	if conn.RemoteAddr().String() != checked.address || !conn.Primary() {
 		return nil, errInterrupted
 	}
-	inv, err := conn.Inventory(s.feed.Key().Publications, false)
-	if err == nil && !inv.Flat(s.feed.Key().Publications) {
+	inv, err := conn.Inventory(upstream.Wanted{Publications: s.feed.Key().Publications, ByTrigger: !s.Config.Physical})
+	if err == nil && s.Config.Physical && !inv.Flat(s.feed.Key().Publications) {
 		err = conn.FlushUpTo(inv.Position)
 	}
 	if errors.Is(err, upstream.ErrTooManyTables) || err != nil && !protocol.CodeOf(err).Transient() {
@@ -122,7 +137,7 @@ func (s *source) doubtAll(why feedback.Apart) error {
 }
 
 func (f *sifter) close() {
-	if f != nil {
+	if f != nil && f.evidence != nil {
 		f.evidence.close()
 	}
 }
@@ -132,8 +147,11 @@ func (f *sifter) clear(pos protocol.LSN) error {
 	if f == nil {
 		return nil
 	}
+	if f.records == nil && f.watch.Rooted() && time.Since(f.lookedAt) >= surveyInterval {
+		return f.relook(0)
+	}
 	received := f.received()
-	for f.records.Reached() < pos && len(f.watch.Doubts) == 0 {
+	for f.records != nil && f.records.Reached() < pos && len(f.watch.Doubts) == 0 {
 		record, err := f.records.Next()
 		failure, unavailable := errors.AsType[*sourceError](err)
 		switch {
@@ -145,10 +163,25 @@ func (f *sifter) clear(pos protocol.LSN) error {
 			f.watch.DoubtAll(feedback.ApartNoEvidence.Because("the WAL at %s cannot be read: %v", f.records.Reached(), err))
 		}
 	}
+	return f.doubts()
+}
+
+func (f *sifter) doubts() error {
 	if len(f.watch.Doubts) > 0 {
 		return &doubtError{doubts: f.watch.Doubts}
 	}
 	return nil
+}
+
+// hear takes in a logical message, or its first piece, before that enters the log.
+func (f *sifter) hear(m protocol.XLogData) error {
+	if f == nil || f.records != nil {
+		return nil
+	}
+	if note, is := protocol.ParseDDLNote(m); is {
+		f.watch.Hear(note, m.Start)
+	}
+	return f.doubts()
 }
 
 // grants says who gets the changes of the table in a Relation message, from one at an LSN on. It reads the catalog
@@ -162,6 +195,11 @@ func (f *sifter) grants(relation []byte, at protocol.LSN, patience time.Duration
 	types := make([]uint32, len(columns))
 	for i, column := range columns {
 		types[i] = column.Type
+	}
+	if f.watch.Outdated(at) {
+		if err := f.relook(0); err != nil {
+			return feedback.TableVerdict{}, err
+		}
 	}
 	began := time.Now()
 	for wait := time.Duration(0); ; wait = max(2*wait, firstRelook) {
@@ -178,7 +216,7 @@ func (f *sifter) grants(relation []byte, at protocol.LSN, patience time.Duration
 // relook takes a new inventory after a wait. A commit that is not visible yet may be waiting for this very feed's
 // consumer, so what has been received goes first.
 func (f *sifter) relook(wait time.Duration) error {
-	if err := f.evidence.waiting(); err != nil {
+	if err := f.waiting(); err != nil {
 		return err
 	}
 	if err := f.pause(wait); err != nil {
@@ -188,13 +226,14 @@ func (f *sifter) relook(wait time.Duration) error {
 	if err != nil {
 		return err
 	}
+	f.lookedAt = time.Now()
 	if !f.watch.Flat() {
 		if err := f.clear(inv.Position); err != nil {
 			return err
 		}
 	}
 	f.watch.Relook(inv)
-	return nil
+	return f.doubts()
 }
 
 // address puts a table's grants before the messages of its definition, which a change at an LSN needs.

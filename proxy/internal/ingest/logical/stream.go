@@ -162,7 +162,7 @@ func (s *source) stream(ctx context.Context, checked server, overlap feedback.Ov
 		}
 		stager.announce = in.announce
 		if sifter != nil {
-			packer.sifter, stager.sifter, sifter.evidence.waiting = sifter, sifter, in.commit
+			packer.sifter, stager.sifter, sifter.waiting = sifter, sifter, in.commit
 		}
 		in.warned = true // The comparison may have had a warning.
 		stream.OnNotice = func(notice *protocol.Error) {

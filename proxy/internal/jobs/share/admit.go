@@ -32,10 +32,7 @@ type admission struct {
 func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.Share) error {
 	a, err := g.plan(ctx, host, guests)
 	if err != nil {
-		why := feedback.ApartNoEvidence.Because("the upstream's catalog cannot be read: %v", err)
-		for _, guest := range guests {
-			g.refuse(host, guest, why)
-		}
+		g.refuse(host, feedback.ApartNoEvidence.Because("the upstream's catalog cannot be read: %v", err), guests...)
 	}
 	if err != nil || len(a.guests) == 0 {
 		return err
@@ -60,10 +57,12 @@ func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.
 	return err
 }
 
-func (g *gatherer) refuse(host *feeds.Feed, guest *feeds.Share, why feedback.Apart) {
-	pair := pairing{guest: guest.Ref(), host: host.ID}
-	g.refused[pair] = refusal{Refusal: g.refused[pair].Again(why, time.Now()), seen: true}
-	g.keepApart(guest, why)
+func (g *gatherer) refuse(host *feeds.Feed, why feedback.Apart, guests ...*feeds.Share) {
+	for _, guest := range guests {
+		pair := pairing{guest: guest.Ref(), host: host.ID}
+		g.refused[pair] = refusal{Refusal: g.refused[pair].Again(why, time.Now()), seen: true}
+		g.keepApart(guest, why)
+	}
 }
 
 // plan reads the catalog, and finds out which of some shares a feed can serve beside its own.
@@ -73,14 +72,14 @@ func (g *gatherer) plan(ctx context.Context, host *feeds.Feed, guests []*feeds.S
 		return admission{}, err
 	}
 	defer conn.Close()
-	if unfit := g.Streams.Unfit(conn.Conn); unfit.Set() {
-		for _, guest := range guests {
-			g.refuse(host, guest, unfit)
-		}
-		return admission{}, nil
+	a, unfit := admission{hosts: host.OpenShares(), major: conn.MajorVersion()}, g.Streams.Unfit(conn.Conn)
+	if !unfit.Set() {
+		a.inventory, unfit, err = g.takeInventory(conn.Conn, slices.Concat(a.hosts, guests))
 	}
-	a := admission{hosts: host.OpenShares(), major: conn.MajorVersion()}
-	if a.inventory, err = takeInventory(conn.Conn, slices.Concat(a.hosts, guests)); err != nil {
+	if unfit.Set() {
+		g.refuse(host, unfit, guests...)
+	}
+	if unfit.Set() || err != nil {
 		return a, err
 	}
 	keys := askings(a.hosts)
@@ -93,7 +92,7 @@ func (g *gatherer) plan(ctx context.Context, host *feeds.Feed, guests []*feeds.S
 			apart = feedback.ApartLimit.Because("the feed %q has its limit of keys", host.Slot)
 		}
 		if apart.Set() {
-			g.refuse(host, guest, apart)
+			g.refuse(host, apart, guest)
 			continue
 		}
 		if err := g.Streams.Survey(ctx, guest.Feed, conn.Conn); err != nil {
@@ -114,17 +113,33 @@ func askings(shares []*feeds.Share) (keys []feedback.Asking) {
 	return keys
 }
 
-// takeInventory has the types of the columns only if some shares' settings differ.
-func takeInventory(conn *upstream.Conn, shares []*feeds.Share) (*feedback.Inventory, error) {
-	var (
-		publications []string
-		withTypes    bool
-	)
+// takeInventory returns one on which some shares of a database can be based, or says why there is none.
+func (g *gatherer) takeInventory(
+	conn *upstream.Conn, shares []*feeds.Share,
+) (inv *feedback.Inventory, unfit feedback.Apart, err error) {
+	first, wanted := shares[0].Key(), upstream.Wanted{ByTrigger: !g.Physical}
 	for _, key := range askings(shares) {
-		publications = append(publications, key.Publications...)
-		withTypes = withTypes || len(protocol.OtherText(shares[0].Key().Settings, key.Settings)) > 0
+		wanted.Publications = append(wanted.Publications, key.Publications...)
+		wanted.Types = wanted.Types || len(protocol.OtherText(first.Settings, key.Settings)) > 0
 	}
-	return conn.Inventory(publications, withTypes)
+	inv, err = conn.Inventory(wanted)
+	if err != nil || g.Physical {
+		return inv, unfit, err
+	}
+	if inv.Trigger == "" {
+		return inv, feedback.ApartNoEvidence.Because("the relay takes no WAL, and the database lacks the event trigger " +
+			"that walrelay check --trigger-sql prints"), nil
+	}
+	if quiet := g.quiet[first.Database]; quiet.Since == 0 || quiet.Commands != inv.Commands {
+		g.quiet[first.Database], err = conn.MarkQuiet(inv.Commands)
+		if err == nil {
+			inv, err = conn.Inventory(wanted)
+		}
+	}
+	if err == nil && !g.quiet[first.Database].Holds(inv) {
+		unfit = feedback.ApartBehind.Because("a transaction that may span a change of publications is still running")
+	}
+	return inv, unfit, err
 }
 
 // open has a feed reconnect with the further keys, and reports whether it has. It does nothing if the feed has changed
@@ -167,12 +182,13 @@ func (a admission) apply(r *catalog.Feed, end protocol.LSN) {
 	r.EditShares(func(sharing *catalog.Sharing) {
 		sharing.SendsEmpty = a.major < 15
 		for _, guest := range a.guests {
-			sharing.Add(guest.Key(), end)
+			sharing.Add(guest.Key(), end, a.inventory.ByTrigger)
 		}
 		for i, share := range sharing.Shares {
 			if share.Open() && share.Basis == nil {
 				sharing.Shares[i].Basis = &feedback.Basis{
 					Since: end, Snapshot: a.inventory.Snapshot, Digest: a.inventory.Digest(share.Key.Publications),
+					Commands: a.inventory.Commands,
 				}
 			}
 		}

@@ -28,6 +28,8 @@ type gatherer struct {
 	*Keeper
 	// refused has the shares that a feed could not take in, and when to try again.
 	refused map[pairing]refusal
+	// quiet has the last mark of each database, in a relay without WAL.
+	quiet map[string]feedback.Quiet
 	// found is what Keeper.apart is going to be after this pass.
 	found map[feedback.ShareRef]feedback.Apart
 }
@@ -44,7 +46,7 @@ type refusal struct {
 }
 
 func (g *gatherer) run(ctx context.Context) {
-	g.refused = map[pairing]refusal{}
+	g.refused, g.quiet = map[pairing]refusal{}, map[string]feedback.Quiet{}
 	var pacer notify.Pacer
 	for ctx.Err() == nil {
 		edited := g.Slots.Edited()

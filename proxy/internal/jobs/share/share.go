@@ -27,8 +27,8 @@ import (
 
 // Keeper is safe for concurrent use.
 type Keeper struct {
-	// Enabled is upstream.share.
-	Enabled bool
+	// Enabled is upstream.share, and Physical is upstream.physical.
+	Enabled, Physical bool
 	Slots   slots.Shares
 	Feeds   *feeds.Set
 	Streams *logical.Streams

@@ -23,6 +23,10 @@ func (f *facts) judgeSettings() (findings []admin.Finding) {
 	if len(findings) == 0 {
 		findings = append(findings, passed(topic, "the settings are valid"))
 	}
+	if upstream := f.Config.Upstream; upstream.Share && !upstream.Physical {
+		findings = append(findings, passed(topic, "without WAL, consumers with different publications share a feed "+
+			"only in a database that has the event trigger; walrelay check --trigger-sql prints it"))
+	}
 	for _, err := range f.unbound {
 		findings = append(findings,
 			foundError(admin.Failure, admin.TopicListen, err, "Stop what listens there, or choose another address."))
