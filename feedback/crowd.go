@@ -13,6 +13,8 @@ type Backlog struct {
 	Slot protocol.SlotName
 	// Log is a feed, or zero for the WAL log.
 	Log FeedID
+	// Share is that of the feed which it lies on.
+	Share ShareID
 	// Span ends at MaxLSN unless it is a leg. For a parked physical slot it begins at the slot's position all the same.
 	Span
 	// Kept is what the spool keeps for a parked physical slot, and zero for any other.
@@ -46,6 +48,9 @@ type FeedFlow struct {
 // limit. Each later one gets half of what is left of five sixths. So a sixth stays for the slots that keep up.
 // Parking takes a moment, or may be impossible. So a log stops if its laggards get another twelfth before that.
 // A slot with EvictWhenFull is never parked. It may fill the spool, and is evicted at the limit.
+//
+// On a shared feed a laggard keeps the other keys' changes too. Those keys depart at a quarter of the limit, long
+// before it would be parked for their sake. No key joins or leaves a feed whose backlog is past an eighth.
 type Crowd struct {
 	// Limit is the most that the logs may take together.
 	Limit    uint64
@@ -68,6 +73,10 @@ type CrowdPlan struct {
 	// Splits has the feeds that are to be parked, each with the slots that are to go on from another feed.
 	Splits      map[FeedID][]protocol.SlotName
 	UnparkFeeds []FeedID
+	// Departures has shared feeds that are to go on without the keys of some slots, each with those slots.
+	Departures map[FeedID][]protocol.SlotName
+	// Burdened has the feeds whose backlogs are too large for them to begin sharing.
+	Burdened map[FeedID]bool
 	// Park and Unpark have physical slots.
 	Park, Unpark []protocol.SlotName
 	// Evict has the slots that are past a limit of their own.
@@ -121,6 +130,7 @@ func (c Crowd) measure() *crowding {
 		Crowd: c, byLog: map[FeedID][]Backlog{}, needs: map[FeedID]uint64{}, used: map[protocol.SlotName]uint64{},
 		CrowdPlan: CrowdPlan{
 			Frozen: map[FeedID]uint64{}, Waits: map[FeedID]bool{}, Splits: map[FeedID][]protocol.SlotName{},
+			Departures: map[FeedID][]protocol.SlotName{}, Burdened: map[FeedID]bool{},
 		},
 	}
 	var kept []Span
@@ -244,6 +254,23 @@ func (m *crowding) planGrowingFeed(id FeedID, crowded bool) {
 	}
 	if parks {
 		m.Splits[id] = movers
+	} else if m.needs[id] > m.Limit/4 {
+		m.planDepartures(id)
+	}
+	m.Burdened[id] = m.needs[id] > m.Limit/8
+}
+
+// planDepartures has the slots leave a feed whose shares have no laggard.
+func (m *crowding) planDepartures(id FeedID) {
+	lagging := map[ShareID]bool{}
+	for _, b := range m.byLog[id] {
+		lagging[b.Share] = lagging[b.Share] || m.sizeFrom(id, b.From) > m.needs[id]/2
+	}
+	// If a laggard has only a leg here, the others can leave the feed to end.
+	for _, b := range m.byLog[id] {
+		if b.open() && !lagging[b.Share] {
+			m.Departures[id] = append(m.Departures[id], b.Slot)
+		}
 	}
 }
 

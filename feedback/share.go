@@ -47,6 +47,7 @@ const (
 	ApartMissing    ApartReason = "no_publication"
 	ApartQuota      ApartReason = "quota"
 	ApartNamed      ApartReason = "synchronous"
+	ApartBacklog    ApartReason = "backlog"
 	ApartBehind     ApartReason = "behind"
 	ApartMoving     ApartReason = "moving"
 	ApartChanged    ApartReason = "changed"

@@ -18,8 +18,10 @@ type Candidate struct {
 	// Named says that synchronous_standby_names has its feed's name.
 	Named bool
 	// Ready says that its feed has caught up, and has been streaming for a moment.
-	Ready  bool
-	Splits Splits
+	Ready bool
+	// Burdened says that the backlogs on its feed take much of the spool.
+	Burdened bool
+	Splits   Splits
 }
 
 // With returns the facts of a feed that has a further key.
@@ -48,6 +50,8 @@ func (c Candidate) ApartFrom(host Candidate, now time.Time) Apart {
 		return Limited
 	case c.Named:
 		return ApartNamed.Because("synchronous_standby_names names its feed")
+	case c.Burdened || host.Burdened:
+		return ApartBacklog.Because("a slot on its feed, or on the one that it would join, has a large backlog")
 	case c.Splits.Wait(now) > 0:
 		return c.Splits.Last
 	case c.Moving:
@@ -61,7 +65,7 @@ func (c Candidate) ApartFrom(host Candidate, now time.Time) Apart {
 
 // MayFollow reports whether the key's slots may go on from a share with the same key on another feed.
 func (c Candidate) MayFollow(twin Candidate) bool {
-	return c.Ready && twin.Ready && !c.Moving && !c.Named && !c.Limited
+	return c.Ready && twin.Ready && !c.Moving && !c.Named && !c.Limited && !c.Burdened && !twin.Burdened
 }
 
 const firstRefusalPause, longestRefusalPause = 2 * time.Second, time.Minute

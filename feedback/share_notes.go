@@ -10,7 +10,7 @@ import (
 //
 // Those come only in the stream's order, so nothing shows that a later inventory holds for an earlier change. Instead
 // the place of every table is part of a basis, if the key's publications go by that, and any note of tables ends the
-// share. Each definition is checked against a later inventory, which shows if the trigger itself has been tampered with.
+// share. Each definition is checked against a later inventory, which shows if the trigger itself has changed.
 
 // Quiet marks a moment at which no transaction with a noted command was running. The zero value marks none.
 type Quiet struct {

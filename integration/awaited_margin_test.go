@@ -13,7 +13,7 @@ func TestASynchronousSubscriberChangesItsPublicationsAfterAnAbsence(t *testing.T
 			publisher, subscriber := w.Publisher(), w.Primary()
 			both("CREATE TABLE u (id int PRIMARY KEY)", publisher, subscriber)
 			publisher.Exec("CREATE PUBLICATION q; CREATE PUBLICATION r FOR TABLE u")
-			relay := w.Relay(publisher, "--upstream-margin", "100ms")
+			relay := w.Relay(publisher, "--upstream-margin", "100ms", unshared)
 			subscriber.Subscribe(relay, "s", "p, q")
 			relay.AwaitSlot("s", "taken over", owned)
 			idleFeeds(w, publisher, relay, "witness")

@@ -68,7 +68,7 @@ func TestClientsCannotTakeTheSpoolsDescriptors(t *testing.T) {
 func TestAFeedThatWouldNotFitTheDescriptorsIsRefused(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	relay := w.NewRelay(publisher)
+	relay := w.NewRelay(publisher, unshared)
 	relay.OpenFiles = 340 // That is room for three feeds.
 	relay.Start()
 	openFiles := func() int {

@@ -116,7 +116,7 @@ func TestAnAbandonedStandbyCostsNobodyAnything(t *testing.T) {
 	laggard.Start()
 	laggard.AwaitSame(s.publisher, "t", "bulk")
 	s.relay.AwaitSlot("laggard", "back in the spool", unparked)
-	awaitOwnSlots(s.publisher, 2)
+	awaitOwnSlots(s.publisher, 1)
 	s.expectServed()
 }
 
@@ -142,11 +142,12 @@ func TestAnAbandonedSubscriberCostsNobodyAnything(t *testing.T) {
 			s.relay.Run("slot", "set", "laggard", "--delay", "0")
 			laggard.AwaitSame(s.publisher, "t", "bulk")
 			s.relay.AwaitSlot("laggard", "back in the spool", unparked)
-			s.Until("the feeds are merged", func() bool {
+			s.Until("one feed serves all", func() bool {
 				s.publisher.Insert(1)
-				return len(s.relay.Status().Feeds) == 2
+				slots := s.relay.Status().Slots
+				return slots[0].Feed == slots[1].Feed && slots[1].Feed == slots[2].Feed
 			})
-			awaitOwnSlots(s.publisher, 2)
+			awaitOwnSlots(s.publisher, 1)
 			s.expectServed()
 			laggard.AwaitSame(s.publisher, "t", "bulk")
 		})

@@ -29,7 +29,7 @@ func newBulkScene(t *testing.T, w *harness.World, dir string, flags ...string) *
 	s := &bulkScene{World: w, t: t, publisher: w.PrimaryWithSegments(16, "wal_level = logical")}
 	s.publisher.Exec("CREATE TABLE bulk (v bytea); ALTER TABLE bulk ALTER v SET STORAGE EXTERNAL;" +
 		"CREATE PUBLICATION bulk FOR TABLE bulk")
-	s.relay = w.NewRelay(s.publisher, append(flags, "--spool-max-size", "64MB")...)
+	s.relay = w.NewRelay(s.publisher, append(flags, "--spool-max-size", "64MB", unshared)...)
 	s.relay.Dir = filepath.Join(dir, "relay")
 	s.relay.Start()
 	s.relay.AwaitState("streaming")

@@ -3,147 +3,15 @@ package integration
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
-
-// sharers are consumers of one relay, each with a twin slot that stays on the publisher.
-type sharers struct {
-	*harness.World
-	t         *testing.T
-	publisher *harness.Server
-	relay     *harness.Relay
-	all       map[string]*sharer
-}
-
-// sharer is a consumer that connects only to read, and confirms all that it has read.
-type sharer struct {
-	// options follow publication_names, and login is for the connection.
-	options string
-	login   []string
-	at      protocol.LSN
-}
-
-func newSharers(t *testing.T, schema string, flags ...string) *sharers {
-	w := newWorld(t)
-	s := &sharers{World: w, t: t, all: map[string]*sharer{}}
-	s.publisher = w.Publisher("autovacuum = off", "max_replication_slots = 40", "max_wal_senders = 40",
-		"logical_decoding_work_mem = 64kB")
-	s.publisher.Exec(schema)
-	s.relay = w.Relay(s.publisher, flags...)
-	return s
-}
-
-// add gives the relay a slot for the publication of the same name, or for the options that are given.
-func (s *sharers) add(name, options string, login ...string) {
-	s.t.Helper()
-	if !strings.Contains(options, "publication_names") {
-		options = fmt.Sprintf("publication_names '%s'%s", name, options)
-	}
-	logicalSlot(s.publisher, name)
-	s.publisher.Exec(fmt.Sprintf("SELECT pg_copy_logical_replication_slot('%s', 'direct_%[1]s')", name))
-	s.all[name] = &sharer{options: options, login: login}
-	c := s.start(s.relay, name, name)
-	s.relay.AwaitSlot(protocol.SlotName(name), "owned", owned)
-	c.Close()
-}
-
-func (s *sharers) start(e harness.Endpoint, name, slot string) *harness.Client {
-	s.t.Helper()
-	if e == s.relay {
-		s.relay.Await("the slot is free", func(status admin.Status) bool {
-			return countSlots(status, func(in admin.Slot) bool { return string(in.Name) == slot && in.Active }) == 0
-		})
-	} else {
-		s.publisher.Await(harness.SlotQuery(slot, "active"), "f")
-	}
-	one := s.all[name]
-	return s.ConnectLogical(e, one.login...).
-		Start("SLOT %s LOGICAL %s (proto_version '1', %s)", slot, one.at, one.options)
-}
-
-// read returns what a consumer gets up to a position from where it was, and what its twin gets. It confirms both.
-func (s *sharers) read(name string, end protocol.LSN) (relayed, direct *harness.Client) {
-	s.t.Helper()
-	relayed, direct = s.start(s.relay, name, name).ReadTo(end), s.start(s.publisher, name, "direct_"+name).ReadTo(end)
-	for _, c := range []*harness.Client{relayed, direct} {
-		c.Report(protocol.StandbyStatus{Write: end, Flush: end, Apply: end}, protocol.Horizon{})
-	}
-	s.relay.AwaitSlot(protocol.SlotName(name), "confirmed", func(slot admin.Slot) bool { return slot.FlushLSN >= end })
-	relayed.Close()
-	direct.Close()
-	s.all[name].at = end
-	return relayed, direct
-}
-
-// compare has the named consumers, or else all, read up to the present. Each must get what its twin gets, and not
-// nothing.
-func (s *sharers) compare(names ...string) {
-	s.t.Helper()
-	end := s.publisher.Flushed()
-	for name := range s.all {
-		if len(names) > 0 && !slices.Contains(names, name) {
-			continue
-		}
-		relayed, direct := s.read(name, end)
-		s.t.Run(name, func(t *testing.T) {
-			got, want := &transcript{}, &transcript{direct: true}
-			got.add(t, relayed.Changes)
-			want.add(t, direct.Changes)
-			got.expect(t, want)
-			if strings.Trim(direct.Kinds(), "BC") == "" {
-				t.Error("the direct slot has no change")
-			}
-		})
-	}
-}
-
-// awaitGroups waits until the slots go on from one feed for each group, which has their names with spaces between.
-func (s *sharers) awaitGroups(groups ...string) {
-	s.t.Helper()
-	slices.Sort(groups)
-	s.Eventually(func() error {
-		status := s.relay.Status()
-		byFeed := map[protocol.SlotName][]string{}
-		for _, slot := range status.Slots {
-			if slot.Feed != "" {
-				byFeed[slot.Feed] = append(byFeed[slot.Feed], string(slot.Name))
-			}
-		}
-		var got []string
-		for _, feed := range status.Feeds {
-			held := slices.ContainsFunc(feed.Shares, func(share admin.Share) bool { return share.EndLSN != 0 })
-			if names := byFeed[feed.Name]; names != nil && feed.State == "streaming" && !held {
-				got = append(got, strings.Join(names, " "))
-			}
-		}
-		slices.Sort(got)
-		if !slices.Equal(got, groups) {
-			return fmt.Errorf("the slots are grouped as %q, want %q: %s", got, groups, s.relay.Run("feed", "list"))
-		}
-		return nil
-	})
-}
-
-func (s *sharers) exec(statements ...string) {
-	s.t.Helper()
-	for _, sql := range statements {
-		s.publisher.Exec(sql)
-	}
-}
-
-// splits counts the shares that have ended.
-func (s *sharers) splits() int { return strings.Count(s.relay.Log(), "a share of a feed has ended") }
-
-const twoTables = `CREATE TABLE a (id int PRIMARY KEY, v text); CREATE TABLE b (id int PRIMARY KEY, v text);
-	CREATE PUBLICATION pa FOR TABLE a; CREATE PUBLICATION pb FOR TABLE b;`
-
-// intoBoth is a transaction for both tables of twoTables.
-const intoBoth = "INSERT INTO a SELECT count(*) FROM a; INSERT INTO b SELECT count(*) FROM b"
 
 func TestConsumersWithDifferentPublicationsShareOneSlot(t *testing.T) {
 	s := newSharers(t, twoTables+`CREATE TYPE mood AS ENUM ('sad'); ALTER TABLE a ADD m mood;
@@ -177,10 +45,7 @@ func TestConsumersWithDifferentPublicationsShareOneSlot(t *testing.T) {
 
 func TestAChangedPublicationIsExactAtItsCommit(t *testing.T) {
 	s := newSharers(t, twoTables+"CREATE PUBLICATION pc FOR TABLE b")
-	for _, name := range []string{"pa", "pb", "pc"} {
-		s.add(name, "")
-	}
-	s.awaitGroups("pa pb pc")
+	s.share("pa", "pb", "pc")
 
 	s.exec(intoBoth, "ALTER PUBLICATION pa ADD TABLE b", intoBoth)
 	s.compare()
@@ -196,4 +61,354 @@ func TestAChangedPublicationIsExactAtItsCommit(t *testing.T) {
 
 	s.exec(intoBoth, "DROP PUBLICATION pc", intoBoth)
 	s.compare("pa", "pb")
+	equal(t, "splits", s.splits(), 3)
+}
+
+func TestTablesMoveBetweenTheSchemasAndTreesOfASharedFeed(t *testing.T) {
+	needsVersion(t, 15)
+	s := newSharers(t, `CREATE SCHEMA x; CREATE SCHEMA y; CREATE TABLE x.a (id int PRIMARY KEY, v text);
+		CREATE TABLE y.b (id int PRIMARY KEY, v text); CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
+		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high (id int PRIMARY KEY);
+		CREATE PUBLICATION px FOR TABLES IN SCHEMA x; CREATE PUBLICATION py FOR TABLES IN SCHEMA y;
+		CREATE PUBLICATION every FOR ALL TABLES; CREATE PUBLICATION parts FOR TABLE parted`)
+	s.share("every", "parts", "px", "py")
+	step := func(statements ...string) {
+		for _, sql := range statements {
+			s.exec(sql)
+			s.relay.AwaitFed(s.publisher.Flushed())
+		}
+	}
+
+	// A relay that keeps up needs no split for these.
+	step("CREATE TABLE x.new (id int); INSERT INTO x.new VALUES (1)", "INSERT INTO y.b VALUES (1)",
+		"ALTER TABLE y.b SET SCHEMA x", "INSERT INTO x.b VALUES (2)", "INSERT INTO high VALUES (10)",
+		"ALTER TABLE parted ATTACH PARTITION high DEFAULT", "INSERT INTO parted VALUES (1), (11)",
+		"ALTER TABLE parted DETACH PARTITION low", "INSERT INTO low VALUES (2)", "TRUNCATE x.a, parted",
+		"CREATE SCHEMA z; CREATE PUBLICATION pz FOR TABLES IN SCHEMA z, TABLE low", "DROP PUBLICATION pz")
+	s.compare()
+	equal(t, "splits", s.splits(), 0)
+
+	s.relay.Kill()
+	s.exec("ALTER TABLE x.a SET SCHEMA y", "INSERT INTO y.a VALUES (1)", "ALTER TABLE y.a SET SCHEMA x",
+		"CREATE TABLE x.gone AS SELECT 1", "DROP TABLE x.gone", "INSERT INTO x.a VALUES (2); INSERT INTO parted VALUES (3)")
+	s.relay.Start()
+	s.compare()
+	s.awaitGroups("every parts px py")
+}
+
+// Under publish_via_partition_root pgoutput says nothing at all of a partition's TRUNCATE.
+func TestAnotherPublicationsRootTakesNothingFromAPartition(t *testing.T) {
+	s := newSharers(t, `CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
+		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high (id int PRIMARY KEY);
+		CREATE PUBLICATION leaf FOR TABLE high;
+		CREATE PUBLICATION root FOR TABLE parted WITH (publish_via_partition_root)`)
+	s.share("leaf", "root")
+	s.exec("INSERT INTO parted VALUES (1)", "ALTER TABLE parted ATTACH PARTITION high DEFAULT", "TRUNCATE high")
+	s.compare()
+	contains(t, s.awaitApart("root", "partition_root"), "public.high as those of public.parted")
+}
+
+func TestWhatCannotShareSaysWhy(t *testing.T) {
+	needsVersion(t, 15)
+	s := newSharers(t, twoTables+`CREATE TABLE c (id int PRIMARY KEY, at timestamptz, secret text);
+		CREATE TABLE d (id int PRIMARY KEY, at timestamptz); ALTER PUBLICATION pa ADD TABLE d;
+		CREATE PUBLICATION private FOR TABLE c (id, at) WHERE (100 / id > 1) WITH (publish = 'update');
+		CREATE PUBLICATION contested FOR TABLE a WHERE (id > 0), d;
+	 CREATE PUBLICATION tokyo FOR TABLE d;
+		INSERT INTO c VALUES (1), (99)`)
+	s.share("pa", "pb", "private")
+	s.add("tokyo", "", "options='-c TimeZone=Asia/Tokyo'")
+	contains(t, s.awaitApart("tokyo", "settings"), "public.d", "Asia/Tokyo")
+	s.add("contested", "", "options='-c TimeZone=Europe/Paris'")
+	s.add("bytes", "publication_names 'pb', binary 'true'")
+	contains(t, s.awaitApart("contested", "filter"), "public.a")
+	s.awaitApart("bytes", "options")
+	contains(t, s.relay.Run("feed", "list"), "it is decoded apart: one stream cannot have both text and binary values")
+	s.exec(intoBoth, intoBoth, "INSERT INTO d VALUES (1, now())", "UPDATE c SET id = 2 WHERE id = 99",
+		"UPDATE c SET id = 98 WHERE id = 1", "INSERT INTO c VALUES (3)")
+	s.compare()
+
+	s.relay.Run("slot", "set", "pb", "--when-full", "evict")
+	s.awaitApart("pb", "quota")
+	// The filter divides by zero.
+	s.exec("UPDATE c SET id = 0 WHERE id = 2", intoBoth)
+	s.compare("pa", "pb")
+	c := s.start(s.relay, "private", "private")
+	equal(t, "the failing consumer's stream", c.Read(), "ERROR 22012; ready")
+}
+
+func TestOriginsOnASharedFeed(t *testing.T) {
+	needsVersion(t, 16)
+	s := newSharers(t, twoTables+"SELECT pg_replication_origin_create('o')")
+	s.add("pa", "")
+	s.add("local", "publication_names 'pa', origin 'none'")
+	s.awaitGroups("local pa")
+	const setUp, reset = "SELECT pg_replication_origin_session_setup('o')", "SELECT pg_replication_origin_session_reset()"
+	session := s.publisher.Session()
+
+	run(s.World, session, intoBoth, setUp, intoBoth, reset)
+	s.compare()
+	equal(t, "splits", s.splits(), 0)
+
+	run(s.World, session, "BEGIN", setUp, intoBoth, reset, intoBoth, "COMMIT")
+	s.compare()
+	equal(t, "splits", s.splits(), 1)
+}
+
+func TestRunningTransactionsAreStreamedFromASharedFeed(t *testing.T) {
+	needsVersion(t, 15)
+	s := newSharers(t, twoTables)
+	s.share("pa", "pb")
+	s.relay.AwaitSlot("pa", "inactive", inactive)
+	live := s.ConnectLogical(s.relay).
+		Start("SLOT pa LOGICAL 0/0 (proto_version '2', publication_names 'pa', streaming 'on')").ReadTo(s.publisher.Flushed())
+	session := s.publisher.Session()
+	const rows = "INSERT INTO b SELECT generate_series(%[1]d, %[1]d + 2999); " +
+		"INSERT INTO a SELECT generate_series(%[1]d, %[1]d + 2999)"
+
+	run(s.World, session, "BEGIN", fmt.Sprintf(rows, 0), "SAVEPOINT s", fmt.Sprintf(rows, 3000))
+	s.exec("CHECKPOINT")
+	live.ReadUntil(func() bool { return strings.Count(live.Kinds(), "I") > 3000 })
+	run(s.World, session, "ROLLBACK TO s", "INSERT INTO b VALUES (-1, repeat('long', 100000))", fmt.Sprintf(rows, 3000),
+		"COMMIT")
+
+	end := s.publisher.Flushed()
+	applied, streamed := asApplied(live.ReadTo(end).Changes)
+	equal(t, "streamed transactions", streamed, 1)
+	s.same("pa", applied, s.start(s.publisher, "pa", "direct_pa").ReadTo(end))
+	s.compare("pb")
+}
+
+func TestKeysLeaveASharedFeedWithinTheFreeSlots(t *testing.T) {
+	s := newSharers(t, twoTables+"CREATE PUBLICATION pc FOR TABLE b")
+	s.share("pa", "pb", "pc")
+	s.exec(intoBoth)
+	s.compare()
+	s.publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE slot_name LIKE 'walrelay_f%'", "1")
+	takeFreeSlots(s.publisher)
+
+	s.exec("ALTER PUBLICATION pa ADD TABLE b; ALTER PUBLICATION pc ADD TABLE a", intoBoth)
+	s.compare("pb")
+	s.relay.Await("lists the problem", func(status admin.Status) bool {
+		return slices.ContainsFunc(status.Problems, func(p admin.Problem) bool {
+			return p.Kind == admin.KindShareStuck && strings.Contains(p.Cause, "slots pa, pc")
+		})
+	})
+	s.relay.Crash()
+	s.exec(intoBoth)
+	s.compare("pb")
+
+	s.exec("SELECT pg_drop_replication_slot('filler1')")
+	// A feed of its own keeps its upstream slot until its consumer has passed the handover.
+	s.Until("both have had the one slot", func() bool {
+		s.exec(intoBoth)
+		for _, feed := range s.relay.Status().Feeds {
+			if feed.State == "streaming" && len(feed.Shares) == 0 && len(feed.Slots) == 1 {
+				s.exec(intoBoth)
+				s.compare(string(feed.Slots[0]))
+			}
+		}
+		return strings.Count(s.relay.Log(), "slots go on from a feed of their own") == 2
+	})
+	s.exec(intoBoth)
+	s.compare()
+}
+
+func TestAGateGoesByItsSlotsShare(t *testing.T) {
+	w := newWorld(t)
+	s := sharersIn(t, w, twoTables)
+	s.relay = w.Relay(s.publisher, "--config", w.File("relay.toml", "[[slot]]\nname = 'pb'\nhold = [{ op = 'truncate' }]"))
+	s.add("pa", "")
+	s.add("pb", "")
+	born := s.publisher.Flushed()
+	early := s.publisher.Commit("INSERT INTO a VALUES (-1); INSERT INTO b VALUES (-1), (-2)")
+	s.relay.Run("slot", "set", "pb", "--delay", "1h")
+	s.awaitGroups("pa pb")
+
+	s.exec("TRUNCATE a")
+	mixed := s.publisher.Commit("INSERT INTO a VALUES (1), (2); INSERT INTO b VALUES (3), (4)")
+	truncate := s.publisher.Commit("TRUNCATE a, b")
+	s.relay.AwaitFed(s.publisher.Flushed())
+	s.compare("pa")
+	queue := s.relay.Queue("pb")
+	equal(t, "the queue", xidsOf(queue), strings.Join([]string{early, mixed, truncate}, ","))
+	equal(t, "its rows", fmt.Sprint(queue[1].Rows, queue[1].Tables, queue[2].Rows), "2 [public.b] 1")
+
+	s.relay.Run("queue", "skip", "pb", "--xid", mixed, "--row", "1", "--force")
+	s.relay.Run("slot", "set", "pb", "--delay", "0")
+	c := s.start(s.relay, "pb", "pb")
+	s.relay.AwaitSlot("pb", "held", func(slot admin.Slot) bool {
+		return slot.Gate.Hold != nil && fmt.Sprint(slot.Gate.Hold.XID) == truncate
+	})
+	s.relay.Run("slot", "resume", "pb")
+	end := s.publisher.Flushed()
+	confirm(c.ReadTo(end))
+	equal(t, "messages", strings.NewReplacer("BC", "", "R", "").Replace(c.Kinds()), "BIIC"+"BIC"+"BTC")
+	s.relay.Await("the old feed has no slot", func(status admin.Status) bool {
+		return len(status.Feeds[1].Slots) == 0 && status.Feeds[1].State == "retired"
+	})
+	c.Close()
+
+	// Both reach back through the feed that the key had before it shared.
+	s.relay.AwaitSlot("pb", "inactive", inactive)
+	s.relay.Run("slot", "rewind", "pb", "--to", born.String())
+	equal(t, "the rewound queue", xidsOf(s.relay.Queue("pb")), xidsOf(queue))
+	s.relay.Run("slot", "create", "past", "--database", "postgres", "--publication", "pb", "--at", born.String())
+	s.same("past", s.start(s.relay, "pb", "past").ReadTo(end).Changes, s.start(s.publisher, "pb", "direct_pb").ReadTo(end))
+	contains(t, s.relay.Refused("slot", "create", "other", "--feed", "walrelay_f1"), "serves several keys")
+}
+
+func TestAMirrorHasTheSharesOfAFeed(t *testing.T) {
+	s := newSharers(t, twoTables+"CREATE PUBLICATION pc FOR TABLE b WITH (publish = 'update')", waitForMirror)
+	mirror := s.Mirror(s.relay, "second")
+	s.add("pa", "")
+	s.add("pb", ", messages 'true'")
+	s.add("pc", "")
+	s.awaitGroups("pa pb pc")
+	const everything = intoBoth + "; UPDATE b SET v = 'x'; SELECT pg_logical_emit_message(true, 'p', 'text')"
+	s.exec(everything, "SELECT pg_logical_emit_message(true, 'p', 'alone')", "INSERT INTO a VALUES (-1)")
+	end := s.publisher.Flushed()
+	mirror.Await("has the shared feed", func(status admin.Status) bool { return status.Feeds[0].EndLSN >= end })
+
+	s.relay.Kill()
+	mirror.Run("mirror", "promote")
+	s.relay = mirror
+	s.exec(everything)
+
+	s.compare()
+	s.awaitGroups("pa pb pc")
+}
+
+func TestAPromotionCostsOnlyTheSharesThatLostChanges(t *testing.T) {
+	w := newWorld(t)
+	s, heir := sharersIn(t, w, twoTables+`CREATE PUBLICATION pc;
+		SELECT pg_create_physical_replication_slot('heir', true)`), w.Reserve()
+	s.relay = w.NewRelay(s.publisher)
+	s.relay.Conninfo = harness.Hosts(s.publisher, heir)
+	s.relay.Start()
+	s.share("pa", "pb", "pc")
+	s.exec(intoBoth)
+	s.compare("pa", "pb")
+	s.publisher.CloneInto(heir)
+	heir.Rejoin(s.publisher, "heir", "hot_standby_feedback = on")
+	// The heir has no copy of the feed that pc leaves for, and its quota keeps it there.
+	s.relay.Run("slot", "set", "pc", "--max-size", "1GB")
+	s.awaitGroups("pa pb", "pc")
+	s.exec("ALTER PUBLICATION pc ADD TABLE b", "INSERT INTO b VALUES (-1)")
+	heir.Await("SELECT count(*) FROM b", "2")
+	heir.Detach()
+	s.exec("INSERT INTO a VALUES (-1)")
+	lost := s.publisher.Flushed()
+	s.compare("pa")
+	s.compare("pb") // It confirms a position past the fork, and has had no change there.
+
+	s.publisher.Kill()
+	heir.Promote()
+	s.publisher = heir
+	s.relay.AwaitSlot("pa", "refused", func(slot admin.Slot) bool { return slot.State == admin.Forked })
+	s.exec(intoBoth, "INSERT INTO t (v) SELECT generate_series(1, 1000)")
+	s.relay.Await("follows", func(status admin.Status) bool {
+		return status.Feeds[0].State == "streaming" && status.Feeds[0].EndLSN > lost
+	})
+	s.awaitGroups("pa pb", "pc")
+	s.compare("pb", "pc")
+}
+
+func TestASharedFeedFetchesTheWALThatTheSpoolLacks(t *testing.T) {
+	s := newSharers(t, twoTables)
+	s.share("pa", "pb")
+	walsender, err := strconv.Atoi(
+		s.publisher.Exec("SELECT pid FROM pg_stat_replication WHERE application_name = 'walrelay'"))
+	s.Must(err)
+	s.Must(syscall.Kill(walsender, syscall.SIGSTOP))
+	defer func() { s.Must(syscall.Kill(walsender, syscall.SIGCONT)) }()
+
+	s.exec(intoBoth, "ALTER PUBLICATION pb ADD TABLE a", intoBoth, "ALTER PUBLICATION pb DROP TABLE a", intoBoth)
+
+	s.compare()
+	equal(t, "the spool's WAL ends before", s.relay.Status().Spool.EndLSN < s.all["pa"].at, true)
+}
+
+func TestALaggardDoesNotKeepOtherKeysChangesForLong(t *testing.T) {
+	s := newSharers(t, twoTables+bulkTable+"; CREATE PUBLICATION heavy FOR TABLE bulk", "--spool-max-size", "64MB")
+	s.add("heavy", ", binary 'true'")
+	s.add("pa", ", binary 'true'")
+	s.add("pb", ", binary 'true'")
+	s.awaitGroups("heavy pa pb")
+
+	// That is more than would have it parked.
+	for range 12 {
+		s.exec(intoBoth)
+		writeBulk(s.publisher, 3)
+		s.compare("heavy", "pb")
+	}
+
+	s.awaitGroups("heavy pb", "pa")
+	s.awaitApart("pa", "backlog")
+	lacks(t, s.relay.Log(), "parking")
+	s.compare("pa")
+	s.awaitGroups("heavy pa pb")
+}
+
+func TestARelayWithoutWALSharesWhereTheEventTriggerIs(t *testing.T) {
+	s := sharersIn(t, newWorld(t), twoTables+`CREATE TABLE parted (id int) PARTITION BY RANGE (id);
+		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE PUBLICATION parts FOR TABLE parted`)
+	s.relay = s.NewRelay(s.publisher, "--upstream-physical", "false")
+	s.relay.Start()
+	for _, name := range []string{"pa", "parts", "pb"} {
+		s.add(name, "")
+	}
+	contains(t, s.awaitApart("pb", "no_evidence"), "check --trigger-sql")
+	contains(t, s.relay.Run("check"), "check --trigger-sql")
+	s.publisher.Psql(strings.ReplaceAll(s.relay.Run("check", "--trigger-sql"), "\n", "\r\n"))
+	s.awaitGroups("pa parts pb")
+	const intoAll = intoBoth + "; INSERT INTO low VALUES (1)"
+
+	s.exec(intoAll, "CREATE TEMP TABLE scratch (); DROP TABLE scratch; CREATE INDEX ON a (v)", intoAll)
+	s.compare()
+	equal(t, "splits", s.splits(), 0)
+
+	s.relay.Kill()
+	s.exec(intoAll, "ALTER PUBLICATION pb ADD TABLE a", intoAll, "ALTER PUBLICATION pb DROP TABLE a", intoAll,
+		"ALTER TABLE parted DETACH PARTITION low", intoAll,
+		"ALTER TABLE parted ATTACH PARTITION low FOR VALUES FROM (0) TO (10)", intoAll)
+	s.relay.Start()
+	s.compare()
+	s.awaitGroups("pa parts pb")
+
+	s.exec("DROP SCHEMA walrelay_ddl CASCADE", "ALTER PUBLICATION pa ADD TABLE b", intoAll,
+		"ALTER PUBLICATION pa DROP TABLE b", intoAll)
+	s.compare()
+	s.awaitGroups("pa", "parts", "pb")
+}
+
+func TestTheEventTriggerNotesEachChangeOfPublications(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher("autovacuum = off")
+	publisher.Exec(twoTables + "CREATE SCHEMA x; CREATE ROLE plain; GRANT CREATE ON SCHEMA x TO plain")
+	publisher.Psql(protocol.DDLTriggerSQL)
+	logicalSlot(publisher, "s")
+	oid := publisher.Exec("SELECT oid FROM pg_publication WHERE pubname = 'pa'")
+	cases := [][2]string{
+		{"ALTER PUBLICATION pa ADD TABLE b", oid}, {"ALTER PUBLICATION pa DROP TABLE b", oid},
+		{"ALTER PUBLICATION pa SET TABLE b", oid}, {"ALTER PUBLICATION pa SET (publish = 'insert')", oid},
+		{"ALTER TABLE a SET SCHEMA x", "tables"}, {"SET ROLE plain; CREATE TABLE x.c (); RESET ROLE", "tables"},
+		{"SET session_replication_role = replica; SELECT 1 INTO d; RESET session_replication_role", "tables"},
+		{"CREATE TEMP TABLE e (); DROP TABLE e; CREATE VIEW f AS SELECT 1; TRUNCATE b", ""},
+	}
+	if site.Version >= 15 {
+		cases = append(cases, [2]string{"ALTER PUBLICATION pa ADD TABLES IN SCHEMA x", oid},
+			[2]string{"ALTER PUBLICATION pa DROP TABLES IN SCHEMA x", oid})
+	}
+	cases = append(cases, [2]string{"ALTER PUBLICATION pa RENAME TO other", oid},
+		[2]string{"DROP PUBLICATION pb; DROP TABLE b", oid}, [2]string{"DROP PUBLICATION other", oid})
+	for _, c := range cases {
+		publisher.Exec(c[0])
+		notes := publisher.Exec(`SELECT string_agg(encode(substr(data, 28), 'escape'), ' ')
+			FROM pg_logical_slot_get_binary_changes('s', NULL, NULL, 'proto_version', '1', 'publication_names', 'p',
+				'messages', 'true') WHERE get_byte(data, 0) = ascii('M')`)
+		if !slices.Contains(strings.Split(notes, " "), c[1]) {
+			t.Errorf("%s: the notes are %q, want %q among them", c[0], notes, c[1])
+		}
+	}
 }

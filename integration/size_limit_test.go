@@ -110,7 +110,7 @@ func TestALimitThatIsTooSmallForTheFeedsIsRefused(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("max_wal_senders = 40", "max_replication_slots = 60")
 	file := w.File("walrelay.toml", "spool.max_size = '66MB'")
-	relay := w.Relay(publisher, "--config", file)
+	relay := w.Relay(publisher, "--config", file, unshared)
 	for i := range 22 {
 		publisher.Exec(fmt.Sprintf("CREATE PUBLICATION p%d", i))
 		logicalSlot(publisher, fmt.Sprint("s", i))

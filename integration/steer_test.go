@@ -228,7 +228,7 @@ func TestHoldRules(t *testing.T) {
 
 // TestRowNumbersDoNotOutliveTheirFeed moves a slot to a feed in which the same number is another row.
 func TestRowNumbersDoNotOutliveTheirFeed(t *testing.T) {
-	h := newHub(t)
+	h := hubIn(newWorld(t), unshared)
 	other := h.Primary()
 	both("CREATE TABLE u (id int PRIMARY KEY)", h.publisher, h.subscriber, other)
 	h.publisher.Exec("CREATE PUBLICATION q FOR TABLE u")

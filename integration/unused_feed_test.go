@@ -55,7 +55,7 @@ func TestSubscriptionsComeAndGoOnMorePublicationsThanSlots(t *testing.T) {
 func TestUnusedFeedsLeaveTheLastSlotsToDirectClients(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("max_replication_slots = 8")
-	relay := w.Relay(publisher)
+	relay := w.Relay(publisher, unshared)
 	idleFeeds(w, publisher, relay, "live", "recent", "old", "purged")
 	relay.Run("slot", "drop", "old")
 	relay.Run("slot", "drop", "recent")
@@ -110,7 +110,7 @@ func TestAnUnusedFeedMakesWayAtOnce(t *testing.T) {
 func TestUnusedFeedsGiveUpTheirWalsenders(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher("max_wal_senders = 7")
-	relay := w.Relay(publisher)
+	relay := w.Relay(publisher, unshared)
 	idleFeeds(w, publisher, relay, "first", "second")
 	const walsenders = "SELECT count(*) FROM pg_stat_replication"
 	publisher.Await(walsenders, "4")
@@ -134,7 +134,7 @@ func TestADatabaseWithOnlyUnusedFeedsCanBeDropped(t *testing.T) {
 	publisher.Exec("CREATE DATABASE shop")
 	publisher.Exec("CREATE ROLE stranger LOGIN PASSWORD '" + harness.Password + "'")
 	users := w.File("users", fmt.Sprintf("%q %q\n", "stranger", harness.Password))
-	shop, relay := publisher.In("shop"), w.Relay(publisher, "--auth-users-file", users)
+	shop, relay := publisher.In("shop"), w.Relay(publisher, "--auth-users-file", users, unshared)
 	shop.Exec("CREATE TABLE t (id int PRIMARY KEY)")
 	idleFeeds(w, shop, relay, "first", "second")
 	idleFeeds(w, publisher, relay, "elsewhere")

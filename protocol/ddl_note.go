@@ -9,9 +9,9 @@ import (
 const ddlNotePrefix = "walrelay.ddl"
 
 // DDLTriggerBody is the code of the event trigger's function. Its message has the OID of each publication that a
-// command has changed, and the word "tables" if that may have created, moved or dropped a table. ALTER TABLE is noted at
-// its start, since DETACH PARTITION CONCURRENTLY commits before its end. The sequence shows at once, and to any session,
-// that there has been such a command.
+// command has changed, and the word "tables" if that may have created, moved or dropped a table. ALTER TABLE is noted
+// at its start, since DETACH PARTITION CONCURRENTLY commits before its end. The sequence shows at once, and to any
+// session, that there has been such a command.
 const DDLTriggerBody = `
 DECLARE
   notes text[] := '{}';

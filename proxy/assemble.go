@@ -168,7 +168,8 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.creator = &upkeep.Creator{Feeds: r.feeds, Streams: r.streams, Room: r.room, Log: r.log}
 	r.sharer = &share.Keeper{
 		Enabled: settings.Upstream.Share, Physical: settings.Upstream.Physical, Slots: slots.NewShares(r.slots),
-		Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Cluster: r.cluster, Control: r.conns, Guard: r.guard, Log: r.log,
+		Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Cluster: r.cluster, Control: r.conns, Guard: r.guard,
+		Log: r.log,
 	}
 	r.overflow, err = overflow.New(overflow.Options{
 		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,

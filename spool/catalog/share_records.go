@@ -189,20 +189,16 @@ func (s *Sharing) End(doubts feedback.Doubts, end protocol.LSN) {
 	}
 }
 
-// From returns the open shares, as those of another feed that begins at a position which they all cover. It returns nil
-// for nil.
-func (s *Sharing) From(begin protocol.LSN) *Sharing {
-	if s == nil {
-		return nil
-	}
+// From returns some open shares as those of another feed, which begins at a position that they all cover.
+func (s *Sharing) From(begin protocol.LSN, ids []feedback.ShareID) Sharing {
 	next := Sharing{LastID: s.LastID, SendsEmpty: s.SendsEmpty}
 	for _, share := range s.Shares {
-		if share.Open() {
+		if slices.Contains(ids, share.ID) {
 			share.From = begin
 			next.Shares = append(next.Shares, share)
 		}
 	}
-	return &next
+	return next
 }
 
 // Past reports whether a share began or ended past a position.

@@ -67,6 +67,7 @@ func onRoutes(whole feedback.Backlog, s *catalog.Subscription) (parts []feedback
 		for pos := whole.From; pos != protocol.MaxLSN; pos = route.At(pos).Until {
 			leg, part := route.At(pos), whole
 			part.Log, part.Span, part.Spare = leg.Feed, feedback.Span{From: pos, To: leg.Until}, i > 0
+			part.Share = leg.Share
 			parts = append(parts, part)
 		}
 	}

@@ -43,6 +43,9 @@ func (s *source) check(ctx context.Context) (server, error) {
 	if err := s.keepUp(ctx, conn); err != nil {
 		return server{}, err
 	}
+	if err := s.inheritSlot(conn); err != nil {
+		return server{}, err
+	}
 	checked, err := s.inspect(conn)
 	if err == nil {
 		err = s.prepareShares(conn, &checked)

@@ -31,13 +31,17 @@ type streamClaims struct {
 func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	changes := ingest.Changes{Slots: c.feed.ClaimsChanged, Guard: c.Guard.Changed(), Mirror: c.Mirror.Moved()}
 	record, summary := c.feed.Record(), c.Claims.FeedSummary(c.feed.ID)
+	votes := c.votes(c.feed.Slot)
 	switch {
-	case c.votes(c.feed.Slot): // Commits would wait for the slowest consumer.
+	case votes: // Commits would wait for the slowest consumer.
 		summary.Decodable.Value, summary.Pinned.Value = 0, 0
 	case c.Config.Margin == 0:
 		summary.Decodable.Value = 0
 	case summary.Claims == 0 && record.KeepUntil.IsZero(): // It is about to get its first slot.
 		summary.Decodable.Value = record.Begin
+	}
+	if !votes {
+		summary.Pinned.Lower(c.heirsEnd(&record), "")
 	}
 	summary.Pinned.Lower(record.HeldAt(), "")
 	due := c.marginDue.Swap(false)

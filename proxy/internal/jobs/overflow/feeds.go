@@ -26,15 +26,36 @@ func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protoco
 	if feed == nil {
 		return nil
 	}
-	movers = slices.DeleteFunc(slices.Clone(movers), func(name protocol.SlotName) bool {
-		record := k.Slots.Record(name)
-		return !record.Fed() || !record.Logical.EndsIn(id)
-	})
 	if k.Cluster.Synchrony().Standbys.Has(string(feed.Slot)) {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"synchronous_standby_names names the feed %q, so commits would wait if it were parked", feed.Slot).
 			WithHint("Name the relay there instead, or a consumer.")
 	}
+	return k.handOn(ctx, feed, movers, func() error {
+		if feed.Record().Parked {
+			return nil
+		}
+		k.Log.Warn("parking a feed whose slots are far behind; the upstream keeps the rest of their changes", feed.Field())
+		return feed.Store(func(r *catalog.Feed) { r.Parked = true })
+	})
+}
+
+// depart has some slots go on from another feed, so that a shared one no longer takes in their keys' changes.
+func (k *Keeper) depart(ctx context.Context, id feedback.FeedID, movers []protocol.SlotName) error {
+	feed := k.Feeds.Get(id)
+	if feed == nil || k.Cluster.Synchrony().Standbys.Has(string(feed.Slot)) {
+		return nil
+	}
+	return k.handOn(ctx, feed, movers, func() error { return nil })
+}
+
+// handOn has some of a feed's slots go on from another feed. Whether or not they can, it then calls a function while
+// the feed is still locked.
+func (k *Keeper) handOn(ctx context.Context, feed *feeds.Feed, movers []protocol.SlotName, then func() error) error {
+	movers = slices.DeleteFunc(slices.Clone(movers), func(name protocol.SlotName) bool {
+		record := k.Slots.Record(name)
+		return !record.Fed() || !record.Logical.EndsIn(feed.ID)
+	})
 	var (
 		pins      feeds.Pins
 		successor *feeds.Feed
@@ -54,25 +75,21 @@ func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protoco
 		return err
 	}
 	defer unlock()
-	if k.Feeds.Get(id) != feed || feed.Record().Phase != feedback.FeedReceiving {
+	if k.Feeds.Get(feed.ID) != feed || feed.Record().Phase != feedback.FeedReceiving {
 		return nil
 	}
 	if successor != nil && successor.Continues(feed) {
-		if err := k.Backlogs.HandOn(ctx, movers, id, successor.ID); err != nil {
+		if err := k.Backlogs.HandOn(ctx, movers, feed.ID, successor.ID); err != nil {
 			return err
 		}
 		k.Log.Info("slots go on from another feed, so as not to wait for one that is far behind",
 			feed.Field(), zap.String("to", string(successor.Slot)), zap.Int("slots", len(movers)))
 	}
-	if feed.Record().Parked {
-		return obstacle
-	}
-	k.Log.Warn("parking a feed whose slots are far behind; the upstream keeps the rest of their changes", feed.Field())
-	return errors.Join(obstacle, feed.Store(func(r *catalog.Feed) { r.Parked = true }))
+	return errors.Join(obstacle, then())
 }
 
-// successor pins and returns a feed with the same keys that starts no later than a feed ends, or than some of its slots
-// stand. It makes one if there is none.
+// successor pins and returns a feed with the slots' keys that starts no later than a feed ends, or than some of its
+// slots stand. It makes one if there is none.
 func (k *Keeper) successor(
 	ctx context.Context, pins *feeds.Pins, feed *feeds.Feed, movers []protocol.SlotName,
 ) (*feeds.Feed, error) {
@@ -110,12 +127,30 @@ func (k *Keeper) successor(
 		begin = oldest
 	}
 	begin = max(begin, record.Regrouped())
+	shares := k.sharesOf(record, movers)
+	if len(shares) == 0 { // Their shares have ended, and are about to have feeds of their own.
+		return nil, nil
+	}
 	return k.Creator.Create(ctx, pins, conn.Conn, record.Key, upkeep.Seed{
-		Slot: feed.Slot, From: record, Shares: true, QuietUntil: record.QuietUntil,
+		Slot: feed.Slot, From: record, Shares: shares, QuietUntil: record.QuietUntil,
 		Place: func(next *feeds.Feed) (protocol.LSN, error) {
 			return k.place(ctx, conn.Conn, next, begin, max(begin, end))
 		},
 	})
+}
+
+// sharesOf returns a feed's open shares that some slots go on from.
+func (k *Keeper) sharesOf(feed catalog.Feed, names []protocol.SlotName) (ids []feedback.ShareID) {
+	for _, share := range feed.OpenShares() {
+		ref := feedback.ShareRef{Feed: feed.ID, Share: share.ID}
+		if slices.ContainsFunc(names, func(name protocol.SlotName) bool {
+			record := k.Slots.Record(name)
+			return record.Fed() && record.Logical.LastLegOn(ref) == protocol.MaxLSN
+		}) {
+			ids = append(ids, share.ID)
+		}
+	}
+	return ids
 }
 
 // place advances a successor's upstream slot to begin. An upstream relay may be able to make it two-phase only from a

@@ -111,7 +111,9 @@ func (k *Keeper) Assess(usage feedback.SpoolUsage) feedback.CrowdPlan {
 		attended[b.Log] = attended[b.Log] || b.Streaming
 	}
 	for _, feed := range all {
-		feed.Update(func(s *feeds.Status) { s.Waits, s.Attended = plan.Waits[feed.ID], attended[feed.ID] })
+		feed.Update(func(s *feeds.Status) {
+			s.Waits, s.Burdened, s.Attended = plan.Waits[feed.ID], plan.Burdened[feed.ID], attended[feed.ID]
+		})
 	}
 	k.plan.Store(&plan)
 	k.assessed.Raise()
@@ -175,6 +177,9 @@ func (k *Keeper) Run(ctx context.Context) {
 		start(0, plan.Park, func() error { return k.parker.pass(ctx, plan) })
 		for id, movers := range plan.Splits {
 			start(id, movers, func() error { return k.split(ctx, id, movers) })
+		}
+		for id, movers := range plan.Departures {
+			start(id, nil, func() error { return k.depart(ctx, id, movers) })
 		}
 		for _, id := range plan.UnparkFeeds {
 			start(id, nil, func() error { return k.unpark(id) })

@@ -51,6 +51,7 @@ func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.
 	}
 	for _, guest := range a.guests {
 		if twin := twinOn(host, guest); twin != nil {
+			g.opened[twin.Ref()] = time.Now()
 			err = errors.Join(err, g.handOver(ctx, guest, twin))
 		}
 	}

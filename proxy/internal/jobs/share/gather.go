@@ -3,6 +3,7 @@ package share
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -21,6 +22,8 @@ const (
 	settleTime = time.Second
 	// levelPatience is how long one feed may take to come level with another.
 	levelPatience = 2 * time.Second
+	// openPatience is how long a new share waits for its slots.
+	openPatience = 30 * time.Second
 )
 
 // gatherer brings the shares of each database onto as few feeds as it can. It is one goroutine.
@@ -28,6 +31,8 @@ type gatherer struct {
 	*Keeper
 	// refused has the shares that a feed could not take in, and when to try again.
 	refused map[pairing]refusal
+	// opened has when shares were opened lately.
+	opened map[feedback.ShareRef]time.Time
 	// quiet has the last mark of each database, in a relay without WAL.
 	quiet map[string]feedback.Quiet
 	// found is what Keeper.apart is going to be after this pass.
@@ -47,6 +52,7 @@ type refusal struct {
 
 func (g *gatherer) run(ctx context.Context) {
 	g.refused, g.quiet = map[pairing]refusal{}, map[string]feedback.Quiet{}
+	g.opened = map[feedback.ShareRef]time.Time{}
 	var pacer notify.Pacer
 	for ctx.Err() == nil {
 		edited := g.Slots.Edited()
@@ -81,6 +87,7 @@ func (g *gatherer) pass(ctx context.Context) {
 			delete(g.refused, pair)
 		}
 	}
+	maps.DeleteFunc(g.opened, func(_ feedback.ShareRef, at time.Time) bool { return time.Since(at) > openPatience })
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.apart = g.found
@@ -93,8 +100,8 @@ func (g *gatherer) facts(share *feeds.Share) feedback.Candidate {
 		Asking: key.Asking(), TwoPhase: key.TwoPhaseAt != 0, NoFailover: key.NoFailover,
 		Slots: len(use.Slots), Moving: use.Moving, Limited: use.Limited, Named: g.Cluster.Votes(share.Slot),
 		Ready: share.Cover().Verified && status.CaughtUp && !record.Parked && !status.Waits &&
-			time.Since(status.Since) >= settleTime && record.HeldAt() == 0,
-		Splits: g.splitsOf(share),
+			time.Since(status.Since) >= settleTime,
+		Burdened: status.Burdened, Splits: g.splitsOf(share),
 	}
 }
 
@@ -195,6 +202,7 @@ func (g *gatherer) handOver(ctx context.Context, guest, twin *feeds.Share) error
 		return err
 	}
 	g.found[guest.Ref()] = handed
+	delete(g.opened, twin.Ref())
 	g.Log.Info("slots go on from a shared feed", guest.Field(), zap.String("to", string(twin.Slot)),
 		zap.Strings("publications", guest.Key().Publications), zap.Stringer("lsn", at))
 	return nil
@@ -236,7 +244,7 @@ func (g *gatherer) unwanted(feed *feeds.Feed) feedback.Doubts {
 		switch {
 		case use.Limited:
 			doubts[share.Ref().Share] = feedback.Limited
-		case len(use.Slots) == 0 && !use.Dropped && !g.awaited(share):
+		case len(use.Slots) == 0 && !use.Dropped && time.Since(g.opened[share.Ref()]) > openPatience:
 			doubts[share.Ref().Share] = feedback.Apart{}
 		}
 	}
@@ -244,15 +252,6 @@ func (g *gatherer) unwanted(feed *feeds.Feed) feedback.Doubts {
 		return nil
 	}
 	return doubts
-}
-
-// awaited reports whether another feed has slots that are about to go on from a share.
-func (g *gatherer) awaited(share *feeds.Share) bool {
-	return !share.Record().Parked && slices.ContainsFunc(g.Feeds.Healthy(share.Key()), func(other *feeds.Share) bool {
-		use := g.Slots.Use(other)
-		return other.Feed != share.Feed && len(other.OpenShares()) <= len(share.OpenShares()) &&
-			len(use.Slots) > 0 && !use.Limited
-	})
 }
 
 // forget removes the shares that no slot and no comparison with the upstream can need any more.

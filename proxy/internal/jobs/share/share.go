@@ -29,14 +29,14 @@ import (
 type Keeper struct {
 	// Enabled is upstream.share, and Physical is upstream.physical.
 	Enabled, Physical bool
-	Slots   slots.Shares
-	Feeds   *feeds.Set
-	Streams *logical.Streams
-	Creator *upkeep.Creator
-	Cluster *cluster.Cluster
-	Control *cluster.Control
-	Guard   *guard.Guard
-	Log     *zap.Logger
+	Slots             slots.Shares
+	Feeds             *feeds.Set
+	Streams           *logical.Streams
+	Creator           *upkeep.Creator
+	Cluster           *cluster.Cluster
+	Control           *cluster.Control
+	Guard             *guard.Guard
+	Log               *zap.Logger
 
 	// splitting has the feeds whose ended shares are being given feeds of their own.
 	splitting notify.Locks[feedback.FeedID]
@@ -115,9 +115,14 @@ func (k *Keeper) noteSplit(share *feeds.Share) {
 	k.splits[key] = k.splits[key].With(now, share.Entry().Ended)
 }
 
+// splitsOf returns those of a share's key. They do not count while other slots are stuck, which may be waiting for the
+// upstream slot that this key has.
 func (k *Keeper) splitsOf(share *feeds.Share) feedback.Splits {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if len(k.stuck) > 0 {
+		return feedback.Splits{}
+	}
 	return k.splits[share.Key().String()]
 }
 

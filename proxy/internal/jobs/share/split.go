@@ -19,6 +19,11 @@ const splitPause = time.Second
 
 // splitAll gives the slots of each of a feed's held shares a feed to go on from. It returns once none is held.
 func (k *Keeper) splitAll(ctx context.Context, feed *feeds.Feed) {
+	defer func() {
+		for _, share := range feed.Shares() {
+			k.noteStuck(share.Ref(), nil)
+		}
+	}()
 	for ctx.Err() == nil && k.Feeds.Get(feed.ID) == feed {
 		held := slices.DeleteFunc(feed.Shares(), func(share *feeds.Share) bool { return !share.Entry().Held })
 		if len(held) == 0 {

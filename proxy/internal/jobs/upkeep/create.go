@@ -37,8 +37,8 @@ type Seed struct {
 	// From may be the record of the feed that the new one's slots come from. The new one then continues its census, and
 	// is parked if that feed is, since it begins as far behind.
 	From catalog.Feed
-	// Shares says that the new feed serves the same keys as From, under the same numbers.
-	Shares bool
+	// Shares are those of From that the new feed has too, under the same numbers. They count only if From is shared.
+	Shares []feedback.ShareID
 	// QuietUntil goes into the feed's record.
 	QuietUntil protocol.LSN
 }
@@ -78,14 +78,15 @@ func (c *Creator) Create(
 	if err := c.Streams.Survey(ctx, f, conn); err != nil {
 		return nil, err
 	}
-	var sharing *catalog.Sharing
-	if seed.Shares {
-		sharing = seed.From.Sharing.From(begin)
-	}
 	if err := f.CreateLog(begin); err != nil {
 		return nil, err
 	}
-	err = f.Step(feedback.FeedBegin, func(r *catalog.Feed) { r.Begin, r.Key, r.Sharing = begin, key, sharing })
+	err = f.Step(feedback.FeedBegin, func(r *catalog.Feed) {
+		r.Begin, r.Key = begin, key
+		if seed.From.Sharing != nil && len(seed.Shares) > 0 {
+			r.EditShares(func(sharing *catalog.Sharing) { *sharing = seed.From.Sharing.From(begin, seed.Shares) })
+		}
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -70,6 +70,8 @@ type Status struct {
 	Unmoved *protocol.Error
 	// Waits says that the feed is parked, or about to be, and has no room.
 	Waits bool
+	// Burdened says that its slots' backlogs take much of the spool.
+	Burdened bool
 	// Attended says that one of its slots has a consumer.
 	Attended bool
 	// CaughtUp says that its stream is near the upstream's present.
