@@ -35,7 +35,9 @@ func (c *cluster) afterRound() {
 		return unless(c.workload.acknowledged.Load() > before+1, "no synchronous commit gets through: %+v",
 			c.first().Status().Upstream)
 	})
-	c.compareChanges()
+	c.awaitAlterations()
+	c.compareChanges(c.reference, c.textReference) // Each reading decodes anew, so the sharers wait for an audit.
+	c.noteSharing()
 	_ = c.checkXmin() // Only an audit waits for the xmin to settle.
 }
 
@@ -65,6 +67,7 @@ func (c *cluster) audit() {
 	c.checkDeadTuples()
 	c.await(c.checkXmin)
 	c.openSnapshot()
+	c.awaitSharing()
 	c.await(c.checkSlots)
 	c.await(func() error {
 		return unless(c.judged.Load() == 1<<len(trespasses)-1, "only the trespasses %b got their answer", c.judged.Load())
@@ -86,6 +89,7 @@ func (c *cluster) checkTables() {
 	maps.Copy(replicas, c.subscribers)
 	for name, replica := range replicas {
 		c.await(func() error {
+			c.resumeRekeyed()
 			got, err := replica.Try(checksum)
 			return unless(got == want, "promise %s: the tables of %s sum up to %q (%v), and the primary's to %q",
 				sameStream, name, got, err, want)
@@ -101,13 +105,15 @@ func (c *cluster) checkTables() {
 // problem, or a relay lists a failure. It drops the feeds that were set aside.
 func (c *cluster) checkSlots() (err error) {
 	known := []string{
-		"reference", "text_reference", "walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby",
-		"live", "delayed", "tiered",
+		"walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby", "live", "delayed", "tiered",
 	}
 	for _, t := range c.taps {
 		known = append(known, t.slot)
 	}
-	onPrimary := []string{"reference", "text_reference", "walrelay"}
+	onPrimary := []string{"walrelay"}
+	for _, r := range c.references {
+		onPrimary = append(onPrimary, r.reference)
+	}
 	for _, r := range []*relay{c.tier, c.first()} {
 		status := r.Status()
 		for _, feed := range status.Feeds {

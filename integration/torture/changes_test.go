@@ -3,6 +3,7 @@
 package torture
 
 import (
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
@@ -16,7 +17,6 @@ import (
 
 	"github.com/jackc/pglogrepl"
 
-	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/protocol"
 )
 
@@ -58,12 +58,12 @@ var (
 	}
 )
 
-// decoding returns a logical tap's plugin.
-func (t *tap) decoding() *decoding {
+// evidence returns the reference that a logical tap must match.
+func (t *tap) evidence() *reference {
 	if t.text {
-		return testDecoding
+		return t.textReference
 	}
-	return pgoutput
+	return cmp.Or(t.own, t.reference)
 }
 
 // assembler is the folder of pgoutput's messages. Each change is hashed with its table's current
@@ -134,10 +134,10 @@ type changeReader struct {
 
 func (t *tap) startChanges() (reader, string) {
 	var options []string
-	for option := range slices.Chunk(t.decoding().options, 2) {
+	for option := range slices.Chunk(t.evidence().options, 2) {
 		options = append(options, fmt.Sprintf(`"%s" '%s'`, option[0], option[1]))
 	}
-	r := &changeReader{tap: t, folder: t.decoding().newFolder()}
+	r := &changeReader{tap: t, folder: t.evidence().newFolder()}
 	if t.streams {
 		options[0] = "proto_version '2', streaming 'on'"
 		r.folder = &streamAssembler{folder: r.folder, open: map[uint32][]streamedMessage{}, commits: &t.streamed}
@@ -177,18 +177,22 @@ type reference struct {
 	compared int
 }
 
-func newReference(primary *harness.Server, d *decoding) *reference {
+func (c *cluster) newReference(d *decoding) *reference {
 	r := &reference{decoding: d}
-	primary.Exec(r.creation())
+	c.primary().Exec(r.creation())
+	c.references = append(c.references, r)
 	return r
 }
 
-// creation returns the query that creates the reference's slot.
+// creation returns the query that creates the reference's slot. All but the first are copies, which need not
+// wait for open transactions.
 func (r *reference) creation() string {
-	return fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", r.reference, r.plugin)
+	if r.decoding == pgoutput {
+		return fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", r.reference, r.plugin)
+	}
+	return fmt.Sprintf("SELECT pg_copy_logical_replication_slot('%s', '%s', false, '%s')",
+		pgoutput.reference, r.reference, r.plugin)
 }
-
-func (c *cluster) references() []*reference { return []*reference{c.reference, c.textReference} }
 
 // from returns the transactions that commit at or after pos.
 func (r *reference) from(pos protocol.LSN) []transaction {
@@ -204,8 +208,8 @@ func (r *reference) end() protocol.LSN {
 
 // readReference appends the reference slots' new transactions. It skips those that a slot repeats after a
 // crash or a promotion.
-func (c *cluster) readReference() {
-	for _, r := range c.references() {
+func (c *cluster) readReference(references []*reference) {
+	for _, r := range references {
 		a := r.newFolder()
 		changes := c.primary().Exec(fmt.Sprintf(
 			"SELECT lsn, encode(data, 'hex') FROM pg_logical_slot_get_binary_changes('%s', NULL, NULL, '%s')",
@@ -224,21 +228,21 @@ func (c *cluster) readReference() {
 	}
 }
 
-// compareChanges requires that the transactions which each tap got since the last call equal the reference's.
-func (c *cluster) compareChanges() {
+// compareChanges requires that the transactions which each tap got since the last call equal its reference's. It
+// passes over the taps of other references than those given.
+func (c *cluster) compareChanges(references ...*reference) {
 	got := map[*tap][]transaction{}
 	for _, t := range c.allTaps() {
-		t.update(func() { got[t], t.got = t.got, nil })
+		if slices.Contains(references, t.evidence()) {
+			t.update(func() { got[t], t.got = t.got, nil })
+		}
 	}
-	c.readReference()
+	c.readReference(references)
 	for t, theirs := range got {
 		if len(theirs) == 0 {
 			continue
 		}
-		r := c.reference
-		if t.text {
-			r = c.textReference
-		}
+		r := t.evidence()
 		want := r.from(t.checked)
 		for i, one := range theirs {
 			c.require(i < len(want), sameStream, "%s got %s, which the primary lacks", t.slot, one)

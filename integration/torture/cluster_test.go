@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -56,6 +57,8 @@ type cluster struct {
 	*harness.World
 	t *testing.T
 	verdict
+	*journal
+	sharing
 	// ctx is cancelled when the run ends. The run then waits for the goroutines in background.
 	ctx        context.Context
 	background sync.WaitGroup
@@ -76,9 +79,11 @@ type cluster struct {
 	workload                 *workload
 	timelines                *timelines
 	reference, textReference *reference
-	taps                     []*tap
-	guests                   []*guest
-	guestsMade               int
+	// references has those two, and the sharers'.
+	references []*reference
+	taps       []*tap
+	guests     []*guest
+	guestsMade int
 	// adoptions counts the guests' slots that a relay has adopted.
 	adoptions atomic.Int64
 	snapshot  *snapshot
@@ -116,21 +121,23 @@ func (c *cluster) conninfo(path parts) string {
 	return harness.Hosts(hosts...) + " dbname=postgres sslmode=disable"
 }
 
-func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
+func newCluster(t *testing.T, w *harness.World, seed uint64, j *journal) *cluster {
 	c := &cluster{
 		World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{},
+		journal: j, sharing: sharing{random: rand.New(rand.NewPCG(seed, 4))},
 	}
 	c.nodes = [2]*harness.Server{w.Publisher(serverSettings, nodeSettings), w.Reserve()}
 	c.impostor = w.PrimaryWithSegments(2, "wal_level = logical")
-	c.primary().Exec(schema + primarySchema)
+	c.primary().Exec(schema + primarySchema + sharersSchema)
 	c.timelines = &timelines{all: []timeline{{id: 1, dir: filepath.Join(c.primary().Dir, "pg_wal")}}}
-	c.reference, c.textReference = newReference(c.primary(), pgoutput), newReference(c.primary(), testDecoding)
+	c.reference, c.textReference = c.newReference(pgoutput), c.newReference(testDecoding)
+	sharers := c.newSharers()
 	c.startRelays()
 	c.startReplicas()
 
 	c.workload = c.startWorkload(seed)
 	c.background.Go(c.trespass)
-	for _, tap := range []*tap{
+	for _, tap := range append([]*tap{
 		{slot: "wal_tap", path: consumerPath}, {slot: "change_tap", path: consumerPath, logical: true},
 		{slot: "stream_tap", path: consumerPath, logical: true, streams: true},
 		{slot: "delayed_tap", path: consumerPath, logical: true, streams: true, delay: delay},
@@ -138,7 +145,7 @@ func newCluster(t *testing.T, w *harness.World, seed uint64) *cluster {
 		{slot: "tier_change_tap", path: tierConsumerPath, logical: true, streams: true},
 		{slot: "text_tap", path: consumerPath, logical: true, text: true},
 		{slot: "tier_text_tap", path: tierConsumerPath, logical: true, text: true},
-	} {
+	}, sharers...) {
 		tap.cluster, c.taps = c, append(c.taps, tap)
 		c.background.Go(func() { tap.create(c.primaryConninfo); tap.run(c.ctx) })
 	}

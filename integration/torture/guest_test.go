@@ -162,6 +162,6 @@ func (c *cluster) dismissGuests() {
 			}
 		})
 	}
-	c.compareChanges()
+	c.compareChanges(c.references...)
 	c.guests = nil
 }

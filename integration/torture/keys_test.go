@@ -44,21 +44,38 @@ func (c *cluster) keyCard(name string, holds parts) card {
 	return card{kind: "changed key", target: "of the " + name + " subscriber", holds: holds | newSlots, inject: inject}
 }
 
-// startOn streams a publication from a slot, through the first relay.
-func (c *cluster) startOn(slot protocol.SlotName, publication string) *harness.Client {
+// resumeRekeyed accepts the backlog of a subscriber that is held after a change of key, as an operator would. Beyond
+// the margin a relay cannot tell that it was another publication than the subscriber's that has lost a table.
+func (c *cluster) resumeRekeyed() {
+	for name, r := range map[string]*relay{"live": c.first(), "tiered": c.tier} {
+		held := slices.ContainsFunc(r.Status().Slots, func(s admin.Slot) bool {
+			return string(s.Name) == name && s.Gate != nil && s.Gate.Hold != nil
+		})
+		if held && c.altered > 0 {
+			c.t.Logf("%s is held, and is resumed", name)
+			r.Run("slot", "resume", name)
+		}
+	}
+}
+
+// unshared is an option that no lasting consumer has, so that a slot with it keeps a feed to itself.
+const unshared = ", binary 'true'"
+
+// startOn streams a publication from a slot, through the first relay. Each further option begins with a comma.
+func (c *cluster) startOn(slot protocol.SlotName, publication string, options ...string) *harness.Client {
 	consumer := c.ConnectLogical(c.first())
 	c.await(func() error {
-		answer := consumer.Run("START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s')",
-			slot, publication)
+		answer := consumer.Run("START_REPLICATION SLOT %s LOGICAL 0/0 (proto_version '1', publication_names '%s'%s)",
+			slot, publication, strings.Join(options, ""))
 		return unless(answer == "copy both", "%s: %s", answer, consumer.Error.Message)
 	})
 	return consumer
 }
 
 // takeOverOn creates a slot on the primary, and has the first relay take it over onto a feed of the publication.
-func (c *cluster) takeOverOn(slot protocol.SlotName, publication string) admin.Slot {
+func (c *cluster) takeOverOn(slot protocol.SlotName, publication string, options ...string) admin.Slot {
 	c.primary().Exec("SELECT pg_create_logical_replication_slot('" + string(slot) + "', 'pgoutput')")
-	c.startOn(slot, publication).Close()
+	c.startOn(slot, publication, options...).Close()
 	return c.first().AwaitSlot(slot, "taken over", func(s admin.Slot) bool { return s.State == admin.Owned && !s.Active })
 }
 

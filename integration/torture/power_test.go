@@ -3,6 +3,7 @@
 package torture
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"strings"
 
@@ -22,6 +23,7 @@ func (c *cluster) powerCards() []card {
 		// After a start the first relay serves only once it has heard from the upstream or the mirror.
 		power("the first relay", trunk&^candidate, func() {
 			c.kill(c.first())
+			c.alterNow()
 			defer c.cut(upstreamPath)()
 			status := c.restartAfterPowerCut(c.first())
 			c.checkAcknowledged(status, "walrelay", c.primarySlots())
@@ -92,6 +94,14 @@ func (c *cluster) checkServed(r *relay, kept admin.Status, path parts) {
 		ends[string(slot.Name)] = kept.Spool.EndLSN
 		if slot.Type == "logical" {
 			ends[string(slot.Name)] = ends[string(slot.Feed)]
+		}
+	}
+	for _, feed := range kept.Feeds {
+		for _, share := range feed.Shares {
+			for _, slot := range share.Slots {
+				// The slots of a share that has ended need the upstream for a feed of their own.
+				ends[string(slot)] = cmp.Or(share.EndLSN, feed.EndLSN)
+			}
 		}
 	}
 	for _, t := range c.taps {

@@ -65,7 +65,7 @@ func (c *cluster) swapPrimary() {
 
 // loseFeedSlot drops a feed's slot on the primary. The feed must fail, and the relay must not create the slot again.
 func (c *cluster) loseFeedSlot() {
-	feed := c.takeOverOn("orphan", "lost").Feed
+	feed := c.takeOverOn("orphan", "lost", unshared).Feed
 
 	mend := c.cut(upstreamPath)
 	c.await(func() error {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -50,7 +51,7 @@ func (c *cluster) failOver(crash bool) {
 	heir.Exec("CHECKPOINT")
 	fork, err := c.timelines.follow(c.Dir(), heir)
 	c.Must(err)
-	for _, r := range c.references() {
+	for _, r := range c.references {
 		r.all = r.all[:len(r.all)-len(r.from(fork))]
 	}
 	for _, t := range c.taps {
@@ -58,6 +59,7 @@ func (c *cluster) failOver(crash bool) {
 		c.require(!t.logical || pos <= fork, continuity, "%s has changes up to %s, past the fork at %s", t.slot, pos, fork)
 	}
 	c.leader.Store(1 - c.leader.Load())
+	c.alterNow()
 
 	status := relay.Await("follows", func(s admin.Status) bool {
 		return s.Upstream.State == "streaming" && s.Spool.EndLSN > fork && int(s.Spool.Timeline) == len(c.timelines.all)
@@ -69,7 +71,7 @@ func (c *cluster) failOver(crash bool) {
 		old.Rebuild(source, oldName, c.followsPair())
 	} else {
 		old.Rejoin(source, oldName, c.followsPair())
-		old.Exec("SELECT pg_drop_replication_slot('reference'), pg_drop_replication_slot('text_reference')")
+		old.Exec("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name ~ 'reference'")
 	}
 }
 
@@ -77,8 +79,12 @@ func (c *cluster) failOver(crash bool) {
 // those leave no gap between them.
 func (c *cluster) referTo(heir *harness.Server) {
 	created := make(chan error, 1)
+	var creations []string
+	for _, r := range c.references {
+		creations = append(creations, r.creation())
+	}
 	go func() {
-		_, err := heir.Try(c.reference.creation() + "; " + c.textReference.creation())
+		_, err := heir.Try(strings.Join(creations, "; "))
 		created <- err
 	}()
 	c.await(func() error {
@@ -86,13 +92,14 @@ func (c *cluster) referTo(heir *harness.Server) {
 		return unless(len(created) > 0, "the candidate has no reference slot")
 	})
 	c.Must(<-created)
-	c.compareChanges()
+	c.compareChanges(c.references...)
 }
 
 // promoteMirror kills the first relay and promotes the mirror. It then starts a new mirror on the emptied disk.
 func (c *cluster) promoteMirror() {
 	c.mirror().Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
 	c.kill(c.first())
+	c.alterNow()
 	c.mirror().Run("mirror", "promote")
 	c.serving = 1 - c.serving
 	name, survivor := c.startMirror(), c.first()

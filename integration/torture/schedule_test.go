@@ -65,8 +65,11 @@ type schedule struct {
 
 	injected int
 	counts   map[string]int
-	journal  []string
+	journal
 }
+
+// journal has what a run has done, for the report of a failure.
+type journal struct{ lines []string }
 
 // deal takes up to maxOverlap cards that share no part from the deck. Probes and promotions come last in the hand.
 func (s *schedule) deal() (hand []card) {
@@ -92,8 +95,8 @@ func (s *schedule) deal() (hand []card) {
 	return append(hand, probes...)
 }
 
-func (s *schedule) note(format string, args ...any) {
-	s.journal = append(s.journal, clock()+" "+fmt.Sprintf(format, args...))
+func (j *journal) note(format string, args ...any) {
+	j.lines = append(j.lines, clock()+" "+fmt.Sprintf(format, args...))
 }
 
 func (s *schedule) pause(most time.Duration) { time.Sleep(time.Duration(s.random.Int64N(int64(most)))) }
@@ -107,6 +110,7 @@ func (s *schedule) playRound(c *cluster) {
 		c.audit()
 		s.unaudited = 0
 	}
+	c.maybeAlter(hand)
 	heals := make([]func(), len(hand))
 	for i, f := range hand {
 		s.injected++

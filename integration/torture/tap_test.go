@@ -26,6 +26,8 @@ type tap struct {
 	logical bool
 	// text says that a logical tap has test_decoding.
 	text bool
+	// own is the reference of a tap with publications of its own.
+	own *reference
 	// streams says that it asks for streaming, and streamed counts the commits of the transactions that it so got.
 	streams  bool
 	streamed atomic.Int64
@@ -68,7 +70,7 @@ func (t *tap) reached(end protocol.LSN) error {
 func (t *tap) create(conninfo func() string) {
 	call := fmt.Sprintf("SELECT pg_create_physical_replication_slot('%s', true)", t.slot)
 	if t.logical {
-		call = fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", t.slot, t.decoding().plugin)
+		call = fmt.Sprintf("SELECT pg_create_logical_replication_slot('%s', '%s')", t.slot, t.evidence().plugin)
 	}
 	retry(t.ctx, func() error {
 		_, created := ask(t.ctx, conninfo(), call) // A failed attempt may have made the slot.

@@ -45,10 +45,10 @@ func TestTorture(t *testing.T) {
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("make torture SEED=%d SOAK=%t FAULTS=%d has this schedule:\n%s",
-				seed, soak, s.injected, strings.Join(s.journal, "\n"))
+				seed, soak, s.injected, strings.Join(s.lines, "\n"))
 		}
 	})
-	c := newCluster(t, site.NewWorld(t), uint64(seed))
+	c := newCluster(t, site.NewWorld(t), uint64(seed), &s.journal)
 	defer c.describe()
 	if soak {
 		defer c.checkFlat()
@@ -68,6 +68,7 @@ func TestTorture(t *testing.T) {
 		c.timelines.compared.Load()>>20, c.peakMemory>>20)
 	t.Logf("%d transactions of test_decoding were compared", c.textReference.compared)
 	c.checkStreamed()
+	c.checkShared()
 	t.Logf("%d transactions were prepared", c.workload.prepared.Load())
 	if c.workload.prepared.Load() == 0 {
 		t.Error("no transaction was prepared")

@@ -14,7 +14,7 @@ import (
 // dropped one. The audit shows whether a feed that a live slot needs has suffered.
 func (c *cluster) unusedFeedCard() card {
 	inject := func(*rand.Rand) func() {
-		c.takeOverOn("unused", "unused")
+		c.takeOverOn("unused", "unused", unshared)
 		c.first().Run("slot", "drop", "unused")
 		// Two slots stay free, which is less than unused feeds must leave.
 		c.primary().Exec(`SELECT pg_create_physical_replication_slot('crowd_' || i) FROM generate_series(1,

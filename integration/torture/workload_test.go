@@ -56,6 +56,7 @@ var statements = []struct {
 	// Two in three of these are received and sent in pieces.
 	{1, "INSERT INTO scratch SELECT nextval('t_id_seq'), repeat(md5(random()::text), 120 * $)"},
 	{1, "TRUNCATE scratch"},
+	{1, "TRUNCATE scratch, wide"},
 	{1, "ALTER TABLE wide DROP IF EXISTS extra"},
 	{1, "UPDATE wide SET v = v || '<' WHERE id = $; ALTER TABLE wide ADD IF NOT EXISTS extra int DEFAULT $; " +
 		"UPDATE wide SET v = v || '>' WHERE id < 5"},
