@@ -86,7 +86,7 @@ ecosystem-packages:
 
 bench:
 	mkdir -p bin
-	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_BENCH_OUT=$(CURDIR)/bin go test -run='^$$' -bench='$(BENCH)' -benchtime=1x -timeout=30m ./integration/bench
+	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_BENCH_OUT=$(CURDIR)/bin go test -run='^$$' -bench='$(BENCH)' -benchtime=1x -timeout=1h ./integration/bench
 
 bench-features:
 	WALRELAY_TEST_PG=$(firstword $(PG)) go test -run='^$$' -bench='$(BENCH)' -benchtime=1x -timeout=30m ./integration

@@ -98,12 +98,15 @@ func BenchmarkGrowthOfSlots(b *testing.B) {
 	tenfold("Making slots, and streaming 20 commits on each", "100 slots, 1000", 100, 1000, false, run)
 }
 
+// unshared is the flag with which each publication has a feed of its own.
+const unshared = "--upstream-share=false"
+
 func BenchmarkGrowthOfFeeds(b *testing.B) {
 	w := newWorld(b)
 	primaries, relays := map[int]*harness.Server{}, map[int]*harness.Relay{}
 	for _, feeds := range []int{3, 32} {
 		primary := publisher(w)
-		primaries[feeds], relays[feeds] = primary, w.Relay(primary)
+		primaries[feeds], relays[feeds] = primary, w.Relay(primary, unshared)
 		for i := range feeds {
 			primary.Exec(fmt.Sprintf("CREATE PUBLICATION p%d FOR TABLE t", i))
 			feedSlot(w, relays[feeds], fmt.Sprint("s", i), fmt.Sprint("p", i))

@@ -27,10 +27,19 @@ func recvLogical(
 ) {
 	var running []*harness.Process
 	for _, slot := range slots {
-		p := w.Spawn("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", slot, "--start", "--no-loop",
-			"--option", "proto_version=1", "--option", "publication_names=p", "--endpos", end.String(), "--file", file)
-		running = append(running, p)
+		running = append(running, spawnRecvLogical(w, source, file, end, slot, "p"))
 	}
+	awaitSuccess(b, running...)
+}
+
+func spawnRecvLogical(
+	w *harness.World, source harness.Endpoint, file string, end protocol.LSN, slot, publication string,
+) *harness.Process {
+	return w.Spawn("pg_recvlogical", "--dbname", harness.DatabaseConninfo(source), "--slot", slot, "--start", "--no-loop",
+		"--option", "proto_version=1", "--option", "publication_names="+publication, "--endpos", end.String(), "--file", file)
+}
+
+func awaitSuccess(b *testing.B, running ...*harness.Process) {
 	for _, p := range running {
 		if p.Wait() != 0 {
 			b.Fatal(p.Log())

@@ -38,7 +38,7 @@ func BenchmarkMemoryOfFeeds(b *testing.B) {
 		b.Run(fmt.Sprint(c.feeds, " with ", c.name), func(b *testing.B) {
 			w := newWorld(b)
 			primary := publisher(w)
-			relay := w.Relay(primary)
+			relay := w.Relay(primary, unshared)
 			for i := range c.feeds {
 				primary.Exec(fmt.Sprintf("CREATE PUBLICATION p%d FOR TABLE t", i))
 				feedSlot(w, relay, fmt.Sprint("s", i), fmt.Sprint("p", i))

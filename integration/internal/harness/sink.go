@@ -15,6 +15,8 @@ import (
 type Sink struct {
 	client *Client
 	done   chan struct{}
+	// commits says that pgoutput's Commit messages move its position. Otherwise only keepalives move a logical one.
+	commits bool
 
 	mu       sync.Mutex
 	arrivals []Arrival
@@ -27,8 +29,13 @@ type Arrival struct {
 }
 
 // Sink hands a client whose stream has just begun to a new Sink, which reads it in the background.
-func (c *Client) Sink() *Sink {
-	s := &Sink{client: c, done: make(chan struct{}), arrivals: []Arrival{{}}}
+func (c *Client) Sink() *Sink { return c.sink(false) }
+
+// CommitSink is like Sink for a stream of pgoutput, whose commits each count as an arrival.
+func (c *Client) CommitSink() *Sink { return c.sink(true) }
+
+func (c *Client) sink(commits bool) *Sink {
+	s := &Sink{client: c, commits: commits, done: make(chan struct{}), arrivals: []Arrival{{}}}
 	c.w.Must(c.Conn.SetReadDeadline(time.Time{}))
 	go s.run()
 	c.w.t.Cleanup(s.Close)
@@ -55,6 +62,8 @@ func (s *Sink) run() {
 			}
 		} else if data, _ := protocol.ParseXLogData(m.Body); !s.client.logical {
 			end = data.End()
+		} else if s.commits && data.Data[0] == 'C' {
+			end = max(end, data.Start)
 		}
 		if in.Ready() || end == reported && !asked {
 			continue
