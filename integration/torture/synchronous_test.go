@@ -73,7 +73,7 @@ func (c *cluster) furthestReport(slot string) protocol.LSN {
 func (c *cluster) synchronousCards() []card {
 	cards := []card{
 		{kind: "changed standbys", target: "without the relay", holds: primary, inject: func(*rand.Rand) func() {
-			c.set("synchronous_standby_names", fmt.Sprintf("FIRST 2 (%s, %s)", synchronousWALTap, synchronousChangeTap))
+			c.requireTaps("FIRST")
 			return func() { c.set("synchronous_standby_names", usualStandbys) }
 		}},
 		{
@@ -95,11 +95,21 @@ func (c *cluster) set(name, value string) {
 	c.primary().Await("SHOW "+name, value)
 }
 
+// requireTaps has commits wait for the two taps alone, by the method FIRST or ANY. PostgreSQL counts a walsender until
+// that has taken the setting in itself. So the number falls only once the relay's walsender no longer counts.
+func (c *cluster) requireTaps(method string) {
+	names := fmt.Sprintf("(%s, %s)", synchronousWALTap, synchronousChangeTap)
+	c.set("synchronous_standby_names", "ANY 3 "+names)
+	c.primary().Await("SELECT count(*) FROM pg_stat_replication "+
+		"WHERE application_name = 'walrelay' AND sync_priority > 0", "0")
+	c.set("synchronous_standby_names", method+" 2 "+names)
+}
+
 // blockCommits does what Patroni does when the synchronous standbys have died. Any commit that returns meanwhile
 // fails the writer's check.
 func (c *cluster) blockCommits() {
 	const votes = "SELECT count(flush_lsn) FROM pg_stat_replication"
-	c.set("synchronous_standby_names", fmt.Sprintf("ANY 2 (%s, %s)", synchronousWALTap, synchronousChangeTap))
+	c.requireTaps("ANY")
 	defer c.cut(consumerPath)()
 	defer c.cut(tierPath)()
 	c.primary().Await(votes, "0")
