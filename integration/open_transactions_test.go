@@ -25,7 +25,7 @@ const (
 func needsVersion(t *testing.T, major int) {
 	t.Helper()
 	if site.Version < major {
-		t.Skipf("a feed does this from PostgreSQL %d on", major)
+		t.Skipf("this takes PostgreSQL %d or later", major)
 	}
 }
 

@@ -14,7 +14,7 @@ const effectiveLevel = "SHOW effective_wal_level"
 
 // Logical decoding must stay enabled while the relay takes over, serves and releases the primary's only logical slot.
 func TestSubscribersNeedOnlyWALLevelReplica(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher("wal_level = replica", "max_slot_wal_keep_size = 1GB")
 	standby := w.Standby(publisher, "standby", "hot_standby_feedback = on")
@@ -51,7 +51,7 @@ func TestSubscribersNeedOnlyWALLevelReplica(t *testing.T) {
 }
 
 func TestSequencesAreSynchronizedThroughTheRelay(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
@@ -79,7 +79,7 @@ func TestSequencesAreSynchronizedThroughTheRelay(t *testing.T) {
 
 // A publication can now lose tables, or lack some, in ways that delete no row of the catalog.
 func TestABacklogIsNotJudgedByAllTablesAlone(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	for name, c := range map[string]struct {
 		// before runs ahead of the backlog, which has a row of t and one of u, and after behind it.
 		before, after, has, wants string
@@ -130,7 +130,7 @@ func TestABacklogIsNotJudgedByAllTablesAlone(t *testing.T) {
 }
 
 func TestNewColumnsAndTheReservedSlot(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
@@ -155,7 +155,7 @@ func TestNewColumnsAndTheReservedSlot(t *testing.T) {
 }
 
 func TestRepackConcurrentlyReachesNoSubscriber(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	relay := w.Relay(publisher)
@@ -170,7 +170,7 @@ func TestRepackConcurrentlyReachesNoSubscriber(t *testing.T) {
 }
 
 func TestSalvageFollowsTheEffectiveWALLevel(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	p := &past{World: w, t: t, primary: w.Publisher("wal_level = replica"), scratch: w.Dir()}
 	p.relay, p.backup = w.Relay(p.primary), p.primary.Backup()

@@ -10,12 +10,6 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 )
 
-func needs19(t *testing.T) {
-	if site.Version < 19 {
-		t.Skip("this came with PostgreSQL 19")
-	}
-}
-
 func requestStatus(c *harness.Client) { c.Write(protocol.AppendPrimaryStatusRequest(nil, time.Now())) }
 
 func awaitStatuses(c *harness.Client, n int) protocol.PrimaryStatus {
@@ -62,7 +56,7 @@ func TestARequestForThePrimarysStatusIsAnsweredAsDirectly(t *testing.T) {
 }
 
 func TestThePrimarysStatusHasACommitInProgress(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher("fsync = on", "commit_siblings = 0")
 	relay := w.Relay(publisher)
@@ -81,7 +75,7 @@ func TestThePrimarysStatusHasACommitInProgress(t *testing.T) {
 
 // PostgreSQL ends only the stream that asked, so a feed's other consumers must go on.
 func TestAStandbyHasNoPrimaryStatus(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	standby := w.Standby(publisher, "standby", "hot_standby_feedback = on")
@@ -111,7 +105,7 @@ func TestAStandbyHasNoPrimaryStatus(t *testing.T) {
 
 // A subscriber that removed a deleted row too early would report update_missing instead of update_deleted.
 func TestRetainDeadTuplesThroughACascadeADelayAndAnOutage(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	publisher.Insert(3)
@@ -154,7 +148,7 @@ func TestRetainDeadTuplesThroughACascadeADelayAndAnOutage(t *testing.T) {
 }
 
 func TestARequestForThePrimarysStatusOutlastsTheFeedsStream(t *testing.T) {
-	needs19(t)
+	needsVersion(t, 19)
 	w := newWorld(t)
 	publisher := w.Publisher()
 	link := w.Link(publisher)

@@ -9,10 +9,10 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -120,21 +120,16 @@ func (l logicalNamesakes) checkNonePreparedBefore(
 	if !record.Fed() {
 		return slots.Invalidated(record.Name)
 	}
-	prepared, present, err := conn.PreparedTransactions(ctx)
-	if err != nil {
-		return err
-	}
 	feed := l.Feeds.Get(record.Logical.Feed)
-	waiting, cancel := context.WithTimeout(ctx, feedPatience)
-	defer cancel()
-	feed.Await(waiting, present)
-	if _, end := feed.Range(); end < present {
+	awaited, complete, err := present.PreparedBefore(ctx, conn, feed, feedPatience, at, record.Flushed)
+	switch {
+	case err != nil:
+		return err
+	case !complete:
 		return protocol.Errorf(protocol.ObjectInUse, "waiting for the feed to catch up")
-	}
-	awaited, err := queue.PreparedBefore(ctx, feed.Log(), at, record.Flushed, prepared)
-	if err == nil && len(awaited) > 0 {
+	case len(awaited) > 0:
 		return protocol.Errorf(protocol.ObjectInUse,
 			"waiting for the prepared transaction %d to end, and for the consumer to have that", awaited[0])
 	}
-	return err
+	return nil
 }

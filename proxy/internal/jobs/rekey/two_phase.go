@@ -7,6 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 )
 
@@ -28,14 +29,12 @@ func (c *change) checkOlderPrepared(ctx context.Context, pos protocol.LSN) (refu
 	if c.key.TwoPhaseAt == 0 || c.old.Key().TwoPhaseAt == 0 || c.conn.MajorVersion() >= 18 || c.decodesAnywhere() {
 		return nil, nil
 	}
-	prepared, present, err := c.conn.PreparedTransactions(ctx)
-	if err != nil {
-		return nil, err
+	late, complete, err := present.PreparedBefore(ctx, c.conn, c.old.Feed, catchUpPatience, pos, pos)
+	// A feed that has failed or is parked gets no further before this change.
+	if err == nil && !complete && c.old.Healthy() && !c.old.Record().Parked {
+		return nil, protocol.Errorf(protocol.CannotConnectNow,
+			"the two-phase slot cannot change its publications until its feed has caught up")
 	}
-	waiting, cancel := context.WithTimeout(ctx, catchUpPatience)
-	defer cancel()
-	c.old.Await(waiting, present)
-	late, err := queue.PreparedBefore(ctx, c.old.Log(), pos, pos, prepared)
 	if err != nil || len(late) == 0 {
 		return nil, err
 	}
