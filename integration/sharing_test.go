@@ -179,6 +179,25 @@ func TestRunningTransactionsAreStreamedFromASharedFeed(t *testing.T) {
 	s.compare("pb")
 }
 
+func TestASynchronousConsumerKeepsItsVoteWhileKeysJoinAndLeave(t *testing.T) {
+	s := newSharers(t, twoTables)
+	subscriber := s.Subscriber(s.relay, "s", quickFlush)
+	s.relay.AwaitSlot("s", "owned", owned)
+	waitFor(s.publisher, "s")
+	awaitSyncState(s.publisher, "s", "sync")
+	const standIn = "SELECT pid FROM pg_stat_replication WHERE application_name = 's'"
+	before := s.publisher.Exec(standIn)
+	s.add("pa", "")
+	s.awaitGroups("pa s")
+
+	// This commit waits for the very subscriber whose share it ends.
+	s.exec("ALTER PUBLICATION p SET (publish = 'insert'); INSERT INTO t (v) VALUES ('with the DDL')", intoBoth)
+
+	subscriber.AwaitEqual(s.publisher)
+	s.compare()
+	s.publisher.Expect(standIn, before)
+}
+
 func TestKeysLeaveASharedFeedWithinTheFreeSlots(t *testing.T) {
 	s := newSharers(t, twoTables+"CREATE PUBLICATION pc FOR TABLE b")
 	s.share("pa", "pb", "pc")

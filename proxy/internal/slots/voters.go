@@ -36,8 +36,7 @@ func (v Voters) List(receivingWAL bool) (leases []*Lease, voters []feedback.Vote
 		}
 		switch e := l.slot; {
 		case l.logical:
-			voter.Starved = e == nil || !e.Fed() ||
-				t.options.Feeds.Get(e.Logical.Feed).Status().State != feedback.StreamRunning
+			voter.Starved = e == nil || !e.Fed() || t.options.Feeds.Share(e.Logical.Last()).Starved()
 		case e != nil && e.owner == nil && (e.Phase == feedback.SlotOwned || e.Phase == feedback.SlotTakingOver):
 			voter.Slot = e.Name
 		}

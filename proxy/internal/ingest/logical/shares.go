@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -65,6 +66,7 @@ func (s *source) endShares(cause error) error {
 	if !is {
 		return cause
 	}
+	s.feed.Update(func(status *feeds.Status) { status.Regrouped = time.Now() })
 	_, end := s.feed.Range()
 	err := s.feed.EditShares(func(sharing *catalog.Sharing) { sharing.End(doubt.doubts, end) })
 	if err != nil {

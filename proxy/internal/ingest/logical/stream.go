@@ -64,6 +64,7 @@ func (s *source) noteProblem(cause error) error {
 	problem, code := protocol.Describe(cause), protocol.CodeOf(cause)
 	before := s.feed.Update(func(status *feeds.Status) {
 		status.State, status.Problem, status.CaughtUp = feedback.StreamConnecting, problem, false
+		status.Regrouped = time.Time{}
 		if _, oversize := errors.AsType[*oversizeError](cause); oversize || ingest.NoRoom(cause) || isParked(cause) {
 			status.State = feedback.StreamPaused
 		}

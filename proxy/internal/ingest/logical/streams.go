@@ -117,7 +117,9 @@ func (s *Streams) Start(f *feeds.Feed) { s.start(f, false) }
 func (s *Streams) Between(f *feeds.Feed, do func() error) error {
 	s.Stop(f)
 	defer s.start(f, true)
-	f.Update(func(status *feeds.Status) { status.State, status.CaughtUp = feedback.StreamConnecting, false })
+	f.Update(func(status *feeds.Status) {
+		status.State, status.CaughtUp, status.Regrouped = feedback.StreamConnecting, false, time.Now()
+	})
 	return do()
 }
 

@@ -51,7 +51,7 @@ func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.
 	}
 	for _, guest := range a.guests {
 		if twin := twinOn(host, guest); twin != nil {
-			g.opened[twin.Ref()] = time.Now()
+			g.opened[twin.Ref()], g.found[guest.Ref()] = time.Now(), handed
 			err = errors.Join(err, g.handOver(ctx, guest, twin))
 		}
 	}

@@ -126,6 +126,8 @@ func (g *gatherer) gather(ctx context.Context, host *feeds.Feed, guests []*feeds
 			if err := g.handOver(ctx, guest, twin); err != nil {
 				return err
 			}
+		case twin != nil && !g.opened[twin.Ref()].IsZero():
+			g.found[guest.Ref()] = handed
 		case !g.Enabled:
 			g.found[guest.Ref()] = feedback.ApartOff.Because("upstream.share is false")
 		case apart.Set():
@@ -140,8 +142,8 @@ func (g *gatherer) gather(ctx context.Context, host *feeds.Feed, guests []*feeds
 	return g.admit(ctx, host, admissible)
 }
 
-// handed marks in gatherer.found a share whose slots have just left.
-var handed = feedback.Apart{Cause: "its slots have gone on"}
+// handed marks in gatherer.found a share whose slots have just left, or are about to. No further feed takes it in.
+var handed = feedback.Apart{Cause: "its slots go on from another feed"}
 
 // keepApart notes why a share is not on another feed. The first feed's reason stands, unless that is a passing one.
 func (g *gatherer) keepApart(guest *feeds.Share, why feedback.Apart) {
@@ -159,6 +161,8 @@ func (g *gatherer) hostFacts(host *feeds.Feed) (facts feedback.Candidate) {
 			facts = facts.With(g.facts(share))
 		}
 	}
+	// A reconnection would have a streamed transaction begin anew.
+	facts.Ready = facts.Ready && host.Log().Staged() == 0
 	return facts
 }
 

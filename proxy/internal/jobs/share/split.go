@@ -114,5 +114,6 @@ func (k *Keeper) successor(ctx context.Context, pins *feeds.Pins, share *feeds.S
 	if err != nil {
 		return nil, err
 	}
+	feed.Update(func(status *feeds.Status) { status.Regrouped = time.Now() })
 	return feed.Share(0), nil
 }

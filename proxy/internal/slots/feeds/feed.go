@@ -58,6 +58,8 @@ type Status struct {
 	// State is connecting, streaming or paused, and Since is when that began.
 	State feedback.StreamState
 	Since time.Time
+	// Regrouped is when it last ended a connection, or was made, for the sake of sharing. It is zero after a failure.
+	Regrouped time.Time
 	// Problem says why it is not streaming.
 	Problem *protocol.Error
 	// Failure is an error that another attempt will meet again. It stays until one does not.

@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
+
+// regroupPatience is how long a feed may take to change its keys before their slots count as starved.
+const regroupPatience = 10 * time.Second
 
 // Share is a feed as the slots with one key see it. Its own methods stand in for the feed's of the same names.
 type Share struct {
@@ -124,6 +128,13 @@ func (s *Share) Cover() feedback.Cover {
 // Await returns once the share reaches pos, it stops growing, or ctx ends.
 func (s *Share) Await(ctx context.Context, pos protocol.LSN) {
 	s.Feed.Await(ctx, min(pos, s.Entry().End()))
+}
+
+// Starved reports whether the share gets no changes. A moment in which its feed regroups does not count.
+func (s *Share) Starved() bool {
+	status := s.Status()
+	flows := status.State == feedback.StreamRunning && s.Entry().Open()
+	return !flows && time.Since(status.Regrouped) > regroupPatience
 }
 
 // Failure returns the error that the share's consumers get once they have drained it, or nil. Those of a share that
