@@ -184,9 +184,7 @@ func TestOnlyAStreamWithSharedStateDependsOnThePrimary(t *testing.T) {
 		"CREATE_REPLICATION_SLOT plain LOGICAL pgoutput",
 		"SELECT count(*), pg_is_in_recovery() FROM pg_publication WHERE pubname IN ('p')",
 	})
-	converse(holder, []string{
-		"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SET idle_session_timeout = '3s'", "SELECT pg_advisory_lock(1)",
-	})
+	converse(holder, []string{"CREATE_REPLICATION_SLOT holder LOGICAL pgoutput", "SELECT pg_advisory_lock(1)"})
 	private, temporary := w.ConnectLogical(relay), w.ConnectLogical(relay)
 	converse(private, []string{
 		"CREATE_REPLICATION_SLOT private LOGICAL pgoutput", "SET statement_timeout = 0", "SELECT now(), lower('A')",
@@ -198,6 +196,7 @@ func TestOnlyAStreamWithSharedStateDependsOnThePrimary(t *testing.T) {
 	private.StartChanges("private", 0)
 	temporary.StartChanges("other", 0)
 	plain.StartChanges("plain", 0)
+	converse(holder, []string{"SET idle_session_timeout = '3s'"})
 	holder.StartChanges("holder", 0)
 
 	const sessions = " FROM pg_stat_activity WHERE application_name IN ('plain', 'holder')"
