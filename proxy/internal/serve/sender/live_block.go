@@ -8,8 +8,15 @@ import (
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
-// streamedTables has what a consumer gets of each table that a running transaction has defined.
-type streamedTables map[protocol.RelationID]protocol.Actions
+// streamedTables has each table that a running transaction has defined.
+type streamedTables map[protocol.RelationID]streamedTable
+
+type streamedTable struct {
+	// actions are what the consumer gets of the table.
+	actions protocol.Actions
+	// owed has its Type and Relation messages until the consumer gets a change that needs them.
+	owed [][]byte
+}
 
 // blockWriter turns the entries of one block of a running transaction into a connection's messages. On a shared feed a
 // table's grants come between its definition and its first change, so a definition waits for that change.
@@ -32,7 +39,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 		return nil
 	case protocol.IsGrants(e.Data):
 		table, grants := protocol.ParseGrants(e.Data)
-		w.tables[table] = grants.At(w.seat)
+		w.tables[table] = streamedTable{actions: grants.At(w.seat)}
 		return nil
 	}
 	kind, table, err := protocol.ParseStreamed(e.Data)
@@ -41,16 +48,18 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 	}
 	if kind.Op() == "" {
 		if kind == protocol.OutRelation {
-			w.tables[table] = protocol.PublishAll
+			w.tables[table] = streamedTable{actions: protocol.PublishAll}
 		}
 		w.waiting = append(w.waiting, bytes.Clone(e.Data))
 		return nil
 	}
-	w.sendDefinitions()
-	foreign := func(table protocol.RelationID) bool { return w.tables[table]&kind.Action() == 0 }
+	fresh := w.owe()
+	foreign := func(table protocol.RelationID) bool { return w.tables[table].actions&kind.Action() == 0 }
 	if kind != protocol.OutTruncate {
 		w.dropping = foreign(table)
 		if !w.dropping {
+			// A row may come with the definition of the partition that it is from.
+			w.define(append(fresh, table), protocol.StreamedXID(e.Data))
 			w.items.write(e.LSN, e.Size, e.Data)
 		}
 		return nil
@@ -60,27 +69,43 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 		return err
 	}
 	if kept := slices.DeleteFunc(protocol.TruncatedRelations(whole), foreign); len(kept) > 0 {
+		w.define(kept, xid)
 		data := protocol.WithStreamedXID(protocol.WithTruncatedRelations(whole, kept), xid)
 		w.items.write(e.LSN, len(data), data)
 	}
 	return nil
 }
 
-// sendDefinitions sends the waiting ones of the tables that the consumer gets anything of.
-func (w *blockWriter) sendDefinitions() {
+// owe keeps the waiting definitions of the tables that the consumer gets anything of, and returns those tables.
+func (w *blockWriter) owe() (tables []protocol.RelationID) {
 	from := 0
 	for i, data := range w.waiting {
-		kind, table, _ := protocol.ParseStreamed(data) // It has been accepted.
+		kind, id, _ := protocol.ParseStreamed(data) // It has been accepted.
 		if kind != protocol.OutRelation {
 			continue
 		}
-		if w.tables[table] != 0 {
-			for _, message := range w.waiting[from : i+1] {
-				w.items.write(0, len(message), message)
-			}
-			delete(w.items.defined, table) // A subscriber's leader takes it over at once, even if it is rolled back.
+		if table := w.tables[id]; table.actions != 0 {
+			table.owed = slices.Clone(w.waiting[from : i+1])
+			w.tables[id], tables = table, append(tables, id)
 		}
 		from = i + 1
 	}
 	w.waiting = w.waiting[:0]
+	return tables
+}
+
+// define sends what is owed of some tables, as a part of the subtransaction whose change follows.
+func (w *blockWriter) define(tables []protocol.RelationID, xid protocol.XID) {
+	for _, id := range tables {
+		table := w.tables[id]
+		if table.owed == nil {
+			continue
+		}
+		for _, message := range table.owed {
+			_, whole := protocol.CutStreamedXID(message)
+			w.items.write(0, len(message), protocol.WithStreamedXID(whole, xid))
+		}
+		w.tables[id] = streamedTable{actions: table.actions}
+		delete(w.items.defined, id) // A subscriber's leader takes it over at once, even if it is rolled back.
+	}
 }
