@@ -65,8 +65,10 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 	}
 	defer unlock()
 	if next != nil {
+		// The slots stay here for the part that the other feed's upstream slot has passed, and so keep their margin.
 		start, _ := next.Range()
-		if err := k.Slots.HandOver(ctx, share, next, start); err != nil {
+		at := max(start, min(next.Status().Acknowledged, share.Entry().Until))
+		if err := k.Slots.HandOver(ctx, share, next, at); err != nil {
 			return err
 		}
 		k.noteSplit(share)
@@ -80,7 +82,7 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 }
 
 // successor pins and returns a share with the key of one that has ended, which starts no later than that ends. It makes
-// a feed if there is none.
+// a feed if there is none, or if the upstream could no longer decode what lies between the two.
 func (k *Keeper) successor(ctx context.Context, pins *feeds.Pins, share *feeds.Share) (*feeds.Share, error) {
 	var own feeds.Pins
 	defer own.Release()
@@ -93,9 +95,19 @@ func (k *Keeper) successor(ctx context.Context, pins *feeds.Pins, share *feeds.S
 			return other.Feed == share.Feed || other.Cover().Start > entry.Until || !other.Continues(share.Feed)
 		})
 	})
-	if existing != nil || err != nil {
+	if err != nil || existing != nil && existing.Status().Acknowledged <= entry.Until {
 		return existing, err
 	}
+	made, err := k.makeSuccessor(ctx, pins, share)
+	if err != nil && existing != nil {
+		return existing, nil
+	}
+	return made, err
+}
+
+// makeSuccessor creates and pins a feed that starts where a share has ended.
+func (k *Keeper) makeSuccessor(ctx context.Context, pins *feeds.Pins, share *feeds.Share) (*feeds.Share, error) {
+	entry := share.Entry()
 	conn, err := k.Control.Logical(ctx, entry.Key)
 	if err != nil {
 		return nil, err
