@@ -81,6 +81,10 @@ func (c *change) usefulStarts(ctx context.Context) []protocol.LSN {
 // earliestSource returns the upstream slot that a new feed's can be copied from and that is furthest back, and its
 // position. That is the slot of one of the consumer's feeds, its original, or the slot of a table copy.
 func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName, at protocol.LSN, err error) {
+	source, at, err = c.heldSource()
+	if source != "" || err != nil {
+		return source, at, err
+	}
 	names := []protocol.SlotName{c.old.Slot}
 	for _, spare := range c.slot.Logical.Spares {
 		if feed := c.Feeds.Get(spare.Feed); feed.Healthy() && feed.Continues(c.old.Feed) {
@@ -112,6 +116,24 @@ func (c *change) earliestSource(useful []protocol.LSN) (source protocol.SlotName
 		}
 	}
 	return source, at, nil
+}
+
+// heldSource returns the upstream slot of the feed that the consumer has yet to drain after a handover, if that has its
+// whole backlog. The consumer keeps that slot back. A later feed's can go on at any moment, for other consumers.
+func (c *change) heldSource() (protocol.SlotName, protocol.LSN, error) {
+	legs := c.slot.Logical.From(c.slot.Flushed).Legs
+	if len(legs) == 0 {
+		return "", 0, nil
+	}
+	feed := c.Feeds.Get(legs[0].Feed)
+	if feed.Plain() || !feed.Healthy() || !feed.Continues(c.old.Feed) {
+		return "", 0, nil
+	}
+	slot, err := c.conn.InspectLogicalSlot(feed.Slot)
+	if err != nil || !slot.Usable || slot.Confirmed > c.slot.Flushed {
+		return "", 0, err
+	}
+	return feed.Slot, slot.Confirmed, nil
 }
 
 // place advances a new feed's upstream slot to the first of some positions from which its key can be
