@@ -23,7 +23,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-units test-scenarios test-all test-failover test-lives torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
+.PHONY: build dist demo test test-units test-scenarios test-all test-failover test-lives test-sharing torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -59,6 +59,11 @@ test-failover:
 test-lives:
 	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_LIVES_SEED=$(SEED) WALRELAY_LIVES_HISTORIES=$(or $(HISTORIES),500) \
 		go test $(TESTFLAGS) -count=1 -timeout=24h -run=TestLives -v ./integration/lives
+
+# The same for histories of many consumers on shared feeds; see docs/development.md.
+test-sharing:
+	WALRELAY_TEST_PG=$(firstword $(PG)) WALRELAY_LIVES_SEED=$(SEED) WALRELAY_LIVES_HISTORIES=$(or $(HISTORIES),500) \
+		go test $(TESTFLAGS) -count=1 -timeout=24h -run=TestSharing -v ./integration/lives
 
 # Needs root and PostgreSQL 16 or later. It goes on until both TIME and FAULTS are reached; see docs/reliability.md.
 torture:

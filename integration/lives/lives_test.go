@@ -4,6 +4,9 @@
 // A generator turns a seed into a history: steps, each with the state that it leaves. A life plays those beside
 // concurrent writers, whose rows say during or after which step they were written. From the states alone, the oracle
 // lists all that PostgreSQL may do with such a row. A row is compared if that is one thing.
+//
+// The files that begin with sharing have another kind of history, in which many clients are compared with direct slots
+// message for message.
 package lives
 
 import (
@@ -31,15 +34,7 @@ type run struct {
 
 func TestLives(t *testing.T) {
 	first, count := setting(t, "SEED", "1"), setting(t, "HISTORIES", "6")
-	site, err := harness.NewSite()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() {
-		if err := site.Close(); err != nil {
-			t.Error(err)
-		}
-	})
+	site := newSite(t)
 	r := &run{site: site, tally: tally{seeds: map[string][]uint64{}}}
 
 	began := time.Now()
@@ -90,6 +85,19 @@ func (r *run) play(t *testing.T, on *lane, seed uint64) {
 	on.enter(t, r.site)
 	l.w = r.site.NewWorld(t)
 	l.live()
+}
+
+func newSite(t *testing.T) *harness.Site {
+	site, err := harness.NewSite()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := site.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return site
 }
 
 func setting(t *testing.T, name, otherwise string) uint64 {
