@@ -160,6 +160,25 @@ func TestAMovedTableIsJudgedOnlyByAnInventoryThatHasSeenTheMove(t *testing.T) {
 	}
 }
 
+func TestACommitThatMayWaitForAStandbyPutsSharesInDoubt(t *testing.T) {
+	for _, c := range []struct {
+		snapshot protocol.Snapshot
+		want     int
+	}{
+		{protocol.Snapshot{Xmin: 8, Xmax: 8}, 0},
+		{protocol.Snapshot{Xmin: 7, Xmax: 9, Running: []protocol.FullXID{7}}, 1},
+		{protocol.Snapshot{Xmin: 7, Xmax: 7}, 1}, // No later transaction has ended.
+	} {
+		inv := shop()
+		inv.Synchronous, inv.Snapshot = true, c.snapshot
+		w := watchOver(inv, "plain tree")
+		w.takeRunning(walrec.Running{Oldest: 7, Next: 8}, false)
+		if len(w.Doubts) != c.want {
+			t.Errorf("%+v: the doubts are %v, want %d", c.snapshot, w.Doubts, c.want)
+		}
+	}
+}
+
 func TestWhichPublicationsACommitTouches(t *testing.T) {
 	const ours, theirs, schema, table, catalogFile = 501, 502, 503, 504, 6106
 	pair := func(member, publication walrec.OID) walrec.Hash {

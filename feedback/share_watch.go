@@ -198,8 +198,9 @@ func (w *Watch) takeDDL(record walrec.Record, o walrec.Outcome, writes catalogWr
 // takeRunning forgets what only ended transactions needed. passed says that the feed has all of those.
 func (w *Watch) takeRunning(running walrec.Running, passed bool) {
 	// A commit from before the first record can still be waiting for a standby, unseen by both kinds of evidence.
+	// If no later transaction has ended, the snapshot does not list it, and its Xmin equals its Xmax.
 	if snapshot := w.rules.Snapshot; !w.sawRunning && w.rules.Synchronous &&
-		snapshot.Xmin < snapshot.Xmax.Widen(running.Next) && snapshot.Xmin < snapshot.Xmax {
+		snapshot.Xmin < snapshot.Xmax.Widen(running.Next) {
 		w.doubtIf(func(s Sharer) bool { return s.Basis.Since == w.resumed || w.placed(s) },
 			ApartChanged.Because("transaction %d may have changed its publications unseen", snapshot.Xmin.XID()))
 	}
