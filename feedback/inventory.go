@@ -67,9 +67,10 @@ type Table struct {
 	ID     protocol.RelationID
 	Name   string
 	Schema walrec.OID
-	// Parent is zero unless the table is a partition.
-	Parent      protocol.RelationID
-	Partitioned bool
+	// Parent is zero unless the table is a partition. Between the two commits of DETACH PARTITION CONCURRENTLY it is
+	// zero too, and Leaving is the former parent.
+	Parent, Leaving protocol.RelationID
+	Partitioned     bool
 	// Types are those of its columns, if they were asked for.
 	Types []uint32
 }

@@ -229,8 +229,9 @@ func (w *Watch) Judge(id protocol.RelationID, types []uint32, at protocol.LSN) T
 	line, known := w.tables.lineage(id)
 	v := TableVerdict{Doubts: Doubts{}, Stale: !known && !w.rules.ByTrigger}
 	movedLater := false
-	for _, table := range line {
-		if m, moved := w.moves[table.ID]; moved {
+	// The first commit of a concurrent detachment names only the parent.
+	for _, table := range append(line, Table{ID: line[len(line)-1].Leaving}) {
+		if m, moved := w.moves[table.ID]; moved && table.ID != 0 {
 			movedLater, v.Stale = movedLater || m.end > at, v.Stale || !w.tables.Snapshot.Ended(m.xid)
 		}
 	}

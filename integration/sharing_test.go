@@ -96,6 +96,25 @@ func TestTablesMoveBetweenTheSchemasAndTreesOfASharedFeed(t *testing.T) {
 	s.awaitGroups("every parts px py")
 }
 
+// With a fitting constraint on the partition, the detachment's first commit tells only of the parent.
+func TestAPartitionKeepsItsRowsFromBeforeAnUnfinishedDetachment(t *testing.T) {
+	s := newSharers(t, `CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
+		CREATE TABLE low PARTITION OF parted (CHECK (id >= 0 AND id < 10)) FOR VALUES FROM (0) TO (10);
+		CREATE PUBLICATION every FOR ALL TABLES; CREATE PUBLICATION parts FOR TABLE parted`)
+	s.share("every", "parts")
+	s.relay.Kill()
+	s.exec("INSERT INTO parted VALUES (1)")
+	run(s.World, s.publisher.Session(), "BEGIN", "SELECT FROM parted")
+	session := s.publisher.Session()
+	run(s.World, session, "SET lock_timeout = 1")
+	_, err := session.Try("ALTER TABLE parted DETACH PARTITION low CONCURRENTLY")
+	contains(t, fmt.Sprint(err), "lock timeout")
+	s.publisher.Expect("SELECT count(*) FROM pg_inherits WHERE inhdetachpending", "1")
+
+	s.relay.Start()
+	s.compare()
+}
+
 // Under publish_via_partition_root pgoutput says nothing at all of a partition's TRUNCATE.
 func TestAnotherPublicationsRootTakesNothingFromAPartition(t *testing.T) {
 	s := newSharers(t, `CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);

@@ -60,6 +60,8 @@ const inventoryQuery = `SELECT json_build_object(
 			'Bytes', encode(replace(s.nspname || '.' || c.relname, chr(92), repeat(chr(92), 2))::bytea, 'base64'),
 			'Parent', (SELECT min(i.inhparent::int8) FROM pg_inherits i
 				WHERE c.relispartition AND i.inhrelid = c.oid AND NOT i.inhdetachpending),
+			'Leaving', (SELECT min(i.inhparent::int8) FROM pg_inherits i
+				WHERE c.relispartition AND i.inhrelid = c.oid AND i.inhdetachpending),
 			'Types', ARRAY(SELECT DISTINCT a.atttypid::int8 FROM pg_attribute a
 				WHERE %[3]t AND a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped))
 		FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
