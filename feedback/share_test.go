@@ -235,6 +235,19 @@ func TestATriggersNoteOnlyRaisesDoubt(t *testing.T) {
 	}
 }
 
+// EXPLAIN ANALYZE CREATE TABLE AS fires no event trigger, and the table may be gone before the next inventory.
+func TestATableThatTheTriggerHasNotNotedIsInDoubt(t *testing.T) {
+	const unknown = 99
+	inv := shop()
+	inv.ByTrigger = true
+
+	verdict := watchOver(inv, "all schema").Judge(unknown, nil, 200)
+
+	if got := fmt.Sprint(slices.Sorted(maps.Keys(verdict.Doubts)), verdict.Stale); got != "[1] false" {
+		t.Error(got)
+	}
+}
+
 func TestAKeyThatKeepsLeavingWaitsEverLonger(t *testing.T) {
 	var (
 		splits Splits

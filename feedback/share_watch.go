@@ -227,7 +227,7 @@ type TableVerdict struct {
 // defines the table.
 func (w *Watch) Judge(id protocol.RelationID, types []uint32, at protocol.LSN) TableVerdict {
 	line, known := w.tables.lineage(id)
-	v := TableVerdict{Doubts: Doubts{}, Stale: !known && !w.rules.ByTrigger}
+	v := TableVerdict{Doubts: Doubts{}, Stale: !known}
 	movedLater := false
 	// The first commit of a concurrent detachment names only the parent.
 	for _, table := range append(line, Table{ID: line[len(line)-1].Leaving}) {
@@ -242,7 +242,7 @@ func (w *Watch) Judge(id protocol.RelationID, types []uint32, at protocol.LSN) T
 					"%s may have been in another schema or partition tree at %s", line[0].Name, at)
 			}
 		}
-		v.Stale = !movedLater
+		v.Stale = !movedLater && !w.rules.ByTrigger // There a new table would change the basis.
 		return v
 	}
 	// The publications are those of the first inventory, and the types may be newer.
