@@ -158,6 +158,9 @@ func (p *packer) describe(out protocol.Output, m protocol.XLogData) {
 	case out.Kind == protocol.OutBegin:
 		p.item = feedlog.Item{Kind: feedlog.ItemTransaction, Position: out.Position, FirstLSN: m.Start, Empty: true}
 		p.item.XID, p.item.Committed = protocol.ParseBegin(m.Data)
+		// Only a transaction with an origin begins without an LSN. No Origin message follows if the origin was created
+		// after its first change.
+		p.item.Replicated = m.Start == 0
 		p.committed = p.item.Committed
 	case out.Position != 0:
 		p.item = feedlog.Item{Kind: feedlog.ItemMessage, Position: out.Position, FirstLSN: out.Position}
