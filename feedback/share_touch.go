@@ -110,6 +110,26 @@ func (f touchFinder) listingsIn(commit walrec.Outcome, tables hashSet) (count in
 	return count
 }
 
+// leavesCatalog reports whether a commit may have moved a table out of pg_catalog. That removes no dependency, since
+// none is recorded on that schema. The commit has a hash of the table's name together with each of the two schemas.
+func (f touchFinder) leavesCatalog(commit walrec.Outcome) bool {
+	const catalogSchema = 11
+	if len(commit.Hashes)*len(f.objects) > maxPairs {
+		return true
+	}
+	from, names := walrec.HashOf(catalogSchema), hashSet{}
+	for _, hash := range commit.Hashes {
+		names[hash.First(from)] = true
+	}
+	for schema := range f.objects {
+		arrives := func(hash walrec.Hash) bool { return names[hash.First(schema)] }
+		if schema != from && slices.ContainsFunc(commit.Hashes, arrives) {
+			return true
+		}
+	}
+	return false
+}
+
 func (c CatalogFiles) has(file walrec.OID) bool {
 	return slices.Contains(
 		[]walrec.OID{c.Publications, c.Schemas, c.ListedTables, c.ListedSchemas, c.Inherits, c.Depend}, file)

@@ -170,7 +170,7 @@ func (w *Watch) takeOutcome(record walrec.Record, o walrec.Outcome) {
 
 func (w *Watch) takeDDL(record walrec.Record, o walrec.Outcome, writes catalogWrites) {
 	touched, regrafts := w.touches.find(o, writes), writes.inherits
-	if (writes.inherits || writes.unlinks) && !w.Flat() {
+	if !w.Flat() && (writes.inherits || writes.unlinks || w.touches.leavesCatalog(o)) {
 		for _, oid := range o.Relations {
 			id := protocol.RelationID(oid)
 			w.moves[id] = move{end: record.End, xid: o.XIDs[0], highest: w.highest}

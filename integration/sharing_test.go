@@ -69,6 +69,7 @@ func TestTablesMoveBetweenTheSchemasAndTreesOfASharedFeed(t *testing.T) {
 	s := newSharers(t, `CREATE SCHEMA x; CREATE SCHEMA y; CREATE TABLE x.a (id int PRIMARY KEY, v text);
 		CREATE TABLE y.b (id int PRIMARY KEY, v text); CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
 		CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (10); CREATE TABLE high (id int PRIMARY KEY);
+		CREATE TABLE stray (id int); ALTER TABLE stray SET SCHEMA pg_catalog;
 		CREATE PUBLICATION px FOR TABLES IN SCHEMA x; CREATE PUBLICATION py FOR TABLES IN SCHEMA y;
 		CREATE PUBLICATION every FOR ALL TABLES; CREATE PUBLICATION parts FOR TABLE parted`)
 	s.share("every", "parts", "px", "py")
@@ -80,6 +81,7 @@ func TestTablesMoveBetweenTheSchemasAndTreesOfASharedFeed(t *testing.T) {
 	}
 
 	// A relay that keeps up needs no split for these.
+	step("ALTER TABLE stray SET SCHEMA x", "INSERT INTO x.stray VALUES (1)")
 	step("CREATE TABLE x.new (id int); INSERT INTO x.new VALUES (1)", "INSERT INTO y.b VALUES (1)",
 		"ALTER TABLE y.b SET SCHEMA x", "INSERT INTO x.b VALUES (2)", "INSERT INTO high VALUES (10)",
 		"ALTER TABLE parted ATTACH PARTITION high DEFAULT", "INSERT INTO parted VALUES (1), (11)",
