@@ -174,8 +174,7 @@ func TestOriginsOnASharedFeed(t *testing.T) {
 	// pgoutput cannot name this origin.
 	run(s.World, session, intoBoth, "BEGIN", intoBoth, "SELECT pg_replication_origin_create('late')",
 		"SELECT pg_replication_origin_session_setup('late')", intoBoth, "COMMIT", reset)
-	s.compare("local")
-	s.read("pa", s.publisher.Flushed())
+	s.compare()
 
 	run(s.World, session, "BEGIN", setUp, intoBoth, reset, intoBoth, "COMMIT")
 	s.compare()

@@ -62,11 +62,12 @@ func (p *postponed) reset() {
 	clear(p.owed)
 }
 
-// sendBeginning sends the beginning if that waits. A walsender gives an LSN only to the last of its messages.
+// sendBeginning sends the beginning if that waits. A walsender gives an LSN only to the last of its messages,
+// and to none if it meant to add an origin that it could not name.
 func (w *itemWriter) sendBeginning(lsn protocol.LSN) {
 	p := &w.postponed
 	for i, data := range p.beginning {
-		if i == len(p.beginning)-1 {
+		if i == len(p.beginning)-1 && p.first != 0 {
 			w.write(lsn, len(data), data)
 		} else {
 			w.write(0, len(data), data)
