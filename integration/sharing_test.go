@@ -324,6 +324,28 @@ func TestAMirrorHasTheSharesOfAFeed(t *testing.T) {
 	s.awaitGroups("pa pb pc")
 }
 
+func TestAMirrorsLogDoesNotPassTheSharesThatItKnows(t *testing.T) {
+	s := newSharers(t, twoTables)
+	s.add("pa", "")
+	link := s.Link(s.relay)
+	mirror := s.Mirror(s.relay, "second", "--mirror-of", harness.Conninfo(link))
+	link.Garble(`"sync"`) // The mirror still streams the feed, and gets no more of the catalog.
+	s.Until("the polls fail", func() bool { return strings.Contains(mirror.Log(), "not copying the first relay") })
+	s.add("pb", "")
+	s.awaitGroups("pa pb")
+	s.exec(intoBoth)
+	end := s.publisher.Flushed()
+	s.Until("the mirror has the changes, or is refused them", func() bool {
+		return mirror.Status().Feeds[0].EndLSN >= end || strings.Contains(mirror.Log(), "serves other keys")
+	})
+
+	s.relay.Kill()
+	mirror.Run("mirror", "promote", "--force")
+	s.relay = mirror
+
+	s.compare("pa")
+}
+
 func TestAPromotionCostsOnlyTheSharesThatLostChanges(t *testing.T) {
 	w := newWorld(t)
 	s, heir := sharersIn(t, w, twoTables+`CREATE PUBLICATION pc;

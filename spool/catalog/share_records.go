@@ -18,6 +18,8 @@ type Sharing struct {
 	// Shares are in the order of their numbers. At least one is open.
 	Shares []Share          `json:"shares"`
 	LastID feedback.ShareID `json:"last_id"`
+	// Regroupings grows whenever a share begins or ends.
+	Regroupings uint64 `json:"regroupings,omitzero"`
 	// SendsEmpty says that the upstream is PostgreSQL 14, which sends a transaction whether or not it has changes.
 	SendsEmpty bool `json:"sends_empty,omitzero"`
 }
@@ -110,6 +112,14 @@ func (f *Feed) Regrouped() (pos protocol.LSN) {
 	return pos
 }
 
+// Regroupings returns a number that changes whenever a share begins or ends.
+func (f *Feed) Regroupings() uint64 {
+	if f.Sharing == nil {
+		return 0
+	}
+	return f.Sharing.Regroupings
+}
+
 // HeldAt returns the oldest end of a share that is held, or zero.
 func (f *Feed) HeldAt() protocol.LSN {
 	var oldest feedback.Oldest[protocol.LSN]
@@ -169,6 +179,7 @@ func (s *Sharing) Add(key FeedKey, end protocol.LSN, noted bool) {
 		share.Seat++
 	}
 	s.Shares, s.LastID = append(s.Shares, share), share.ID
+	s.Regroupings++
 }
 
 // End ends open shares at the log's end, and holds them. A key that has a stream to itself is in no doubt, so if all
@@ -184,6 +195,7 @@ func (s *Sharing) End(doubts feedback.Doubts, end protocol.LSN) {
 		share := &s.Shares[i]
 		if why, named := doubts[share.ID]; named && share.Open() {
 			share.Until, share.Ended, share.Held, share.Basis = end, why, true, nil
+			s.Regroupings++
 			open--
 		}
 	}
@@ -218,6 +230,7 @@ func (s *Sharing) CutBack(end protocol.LSN) {
 		}
 		return 1
 	}
+	s.Regroupings++
 	kept := slices.MinFunc(s.Shares, func(a, b Share) int {
 		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(b.End(), a.End()))
 	})

@@ -17,7 +17,7 @@ import (
 )
 
 // passingFailures is how often in a row a feed's stream may fail before that is reported. The stream fails whenever
-// the feed ends or forks, until the copied catalog shows the change.
+// the feed ends, forks or changes its keys, until the copied catalog shows the change.
 const passingFailures = 10
 
 // feedCopy is the mirror's log of one feed.
@@ -25,6 +25,8 @@ type feedCopy struct {
 	log *feedlog.Log
 	// selection is that of the feed's key.
 	selection protocol.Selection
+	// regroupings is that of the feed's record.
+	regroupings uint64
 	// stop ends the stream that fills the log, and waits for it. It is nil if there is no such stream.
 	stop func()
 	// stuck is set between the attempts of a stream that keeps failing.
@@ -59,7 +61,7 @@ func (m *Mirror) startCopies(ctx context.Context) {
 			continue
 		}
 		r := m.request()
-		r.Feed = &feedRequest{ID: id, Timeline: m.role.Copy.Histories[id].Tip()}
+		r.Feed = &feedRequest{ID: id, Timeline: m.role.Copy.Histories[id].Tip(), Regroupings: c.regroupings}
 		ctx, cancel := context.WithCancel(ctx)
 		var running sync.WaitGroup
 		c.stop = func() {

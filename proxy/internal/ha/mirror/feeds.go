@@ -40,6 +40,10 @@ func (m *Mirror) reconcile(st *state) error {
 		if err := m.reconcileFeed(record, start, records); err != nil {
 			return err
 		}
+		if c := m.copies[record.ID]; c.regroupings != record.Regroupings() {
+			c.halt()
+			c.regroupings = record.Regroupings()
+		}
 		histories[record.ID] = record.History
 	}
 	for id := range m.copies {

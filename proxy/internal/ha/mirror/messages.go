@@ -81,6 +81,8 @@ type feedRequest struct {
 	ID       feedback.FeedID     `json:"id"`
 	Timeline protocol.TimelineID `json:"timeline"`
 	From     protocol.LSN        `json:"from"`
+	// Regroupings is that of the feed's record in the mirror's catalog.
+	Regroupings uint64 `json:"regroupings,omitzero"`
 }
 
 // state describes the first relay. The starts of its logs are read before the catalog's changes, so no record

@@ -13,7 +13,10 @@ import (
 
 var errFeedChanged error = protocol.Errorf(protocol.CannotConnectNow, "the feed has ended, or is on another timeline")
 
-// stream sends a mirror one feed, until the feed ends or gets another history.
+var errRegrouped error = protocol.Errorf(protocol.CannotConnectNow,
+	"the feed serves other keys than the mirror's catalog says")
+
+// stream sends a mirror one feed, until the feed ends, or gets another history or other keys.
 func (s *Source) stream(
 	ctx context.Context, consumer sender.Consumer, mirror protocol.SlotName, r feedRequest,
 ) ([]byte, error) {
@@ -21,7 +24,7 @@ func (s *Source) stream(
 	if feed == nil {
 		return nil, errFeedChanged
 	}
-	route := &feedRoute{pair: s.Pair, mirror: mirror, feed: feed, timeline: r.Timeline}
+	route := &feedRoute{pair: s.Pair, mirror: mirror, feed: feed, timeline: r.Timeline, regroupings: r.Regroupings}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(feed.History(), func() { cancel(errFeedChanged) })()
@@ -38,6 +41,8 @@ type feedRoute struct {
 	mirror   protocol.SlotName
 	feed     *feeds.Feed
 	timeline protocol.TimelineID
+	// regroupings is the request's.
+	regroupings uint64
 }
 
 func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
@@ -45,7 +50,16 @@ func (r *feedRoute) Source(protocol.LSN) (*queue.Source, error) {
 	if log == nil || record.History.Tip() != r.timeline || record.Cut.At != 0 || record.Phase == feedback.FeedCreating {
 		return nil, errFeedChanged
 	}
-	return queue.NewRawSource(record, log), nil
+	return queue.NewRawSource(record, log).Checked(r.checkShares), r.checkShares()
+}
+
+// checkShares keeps the mirror's log from passing the beginning or the end of a share that its catalog lacks.
+// After a promotion, a slot would get another key's changes there in place of its own.
+func (r *feedRoute) checkShares() error {
+	if record := r.feed.Record(); record.Regroupings() != r.regroupings {
+		return errRegrouped
+	}
+	return nil
 }
 
 func (r *feedRoute) Report(status protocol.StandbyStatus) error {

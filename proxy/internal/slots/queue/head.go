@@ -38,6 +38,9 @@ func (h Head) Same(other Head) bool {
 // Head describes the next item, if the reader's view has one, and leaves it unread. The reader must be between items.
 func (r *Reader) Head() (h Head, found bool, err error) {
 	s := r.source
+	if r.sieve.refusal != nil {
+		return h, false, r.sieve.refusal
+	}
 	item, found, err := r.entries.Peek(r.view)
 	if !found || item.Position >= r.sieve.end {
 		return h, false, err

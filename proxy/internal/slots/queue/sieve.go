@@ -14,6 +14,8 @@ type sieve struct {
 	seat       protocol.Seat
 	end        protocol.LSN
 	sendsEmpty bool
+	// refusal is the outcome of the source's check of that view.
+	refusal error
 
 	// on says that the item which Head has found is not for every seat.
 	on bool
@@ -32,6 +34,9 @@ type grant struct {
 func (r *Reader) takeView(view *feedlog.View) {
 	r.view = view
 	s := &r.sieve
+	if r.source.check != nil {
+		s.refusal = r.source.check()
+	}
 	if r.source.record == nil {
 		s.end = protocol.MaxLSN
 	} else if record := r.source.record(); record != s.record {

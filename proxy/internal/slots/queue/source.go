@@ -27,6 +27,8 @@ type Source struct {
 	record func() *catalog.Feed
 	share  feedback.ShareID
 	from   protocol.LSN
+	// check is the argument of Checked, or nil.
+	check func() error
 
 	mismatch  feedback.Mismatch
 	numbering feedback.Numbering
@@ -65,6 +67,14 @@ func NewRawSource(feed catalog.Feed, log *feedlog.Log) *Source {
 	s := NewSource(func() *catalog.Feed { return &feed }, log, feedback.Leg{Until: protocol.MaxLSN}, feed.Key, nil)
 	s.record = nil
 	return s
+}
+
+// Checked returns the source with a check that follows each view of the log. A reader finds no item in a view, and does
+// not reach its end, if that fails.
+func (s *Source) Checked(check func() error) *Source {
+	checked := *s
+	checked.check = check
+	return &checked
 }
 
 // Start returns the first position that the source has in a view of its log.
