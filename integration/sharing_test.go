@@ -259,6 +259,30 @@ func TestKeysLeaveASharedFeedWithinTheFreeSlots(t *testing.T) {
 	s.compare()
 }
 
+func TestADroppedSlotOutlastsALostConnectionWhileItsKeyLeaves(t *testing.T) {
+	s := sharersIn(t, newWorld(t), twoTables)
+	link := s.Link(s.publisher)
+	s.relay = s.NewRelay(s.publisher)
+	s.relay.Conninfo = harness.Conninfo(link)
+	s.relay.Start()
+	s.share("pa", "pb")
+	s.exec(intoBoth)
+	s.compare()
+	s.publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE slot_name LIKE 'walrelay_f%'", "1")
+	s.relay.AwaitSlot("pb", "inactive", inactive)
+	s.relay.Run("slot", "drop", "pb")
+	link.Intercept("pg_copy_logical_replication_slot", false, link.Reset)
+
+	s.exec("ALTER PUBLICATION pb ADD TABLE a", intoBoth)
+	s.Until("the key has left", func() bool {
+		return strings.Contains(s.relay.Log(), "slots go on from a feed of their own")
+	})
+
+	contains(t, s.relay.Log(), "slots wait for a feed of their own")
+	s.relay.Run("slot", "restore", "pb")
+	s.compare()
+}
+
 func TestAGateGoesByItsSlotsShare(t *testing.T) {
 	w := newWorld(t)
 	s := sharersIn(t, w, twoTables)

@@ -54,8 +54,7 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 	defer pins.Release()
 	if use := k.Slots.Use(share); len(use.Slots) > 0 || use.Dropped {
 		next, err = k.successor(ctx, &pins, share)
-		// A dropped slot is not worth holding the upstream's WAL for.
-		if err != nil && len(use.Slots) > 0 {
+		if err != nil && (len(use.Slots) > 0 || passing(err)) {
 			return err
 		}
 	}
@@ -79,6 +78,13 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 		return err
 	}
 	return share.EditShare(func(entry *catalog.Share) { entry.Held = false })
+}
+
+// passing reports whether a failure to make a feed ends by itself. A dropped slot waits for that. It is not worth
+// holding the upstream's WAL for any other.
+func passing(err error) bool {
+	code := protocol.CodeOf(err)
+	return code.Transient() && code != protocol.ConfigurationLimitExceeded && code != protocol.TooManyConnections
 }
 
 // successor pins and returns a share with the key of one that has ended, which starts no later than that ends. It makes
