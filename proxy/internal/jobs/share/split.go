@@ -14,8 +14,13 @@ import (
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
-// splitPause is the time between two attempts to give a share's slots a feed.
-const splitPause = time.Second
+const (
+	// splitPause is the time between two attempts to give a share's slots a feed.
+	splitPause = time.Second
+	// lockPatience is how long an attempt waits for the share's feed. It has another feed pinned meanwhile, for which a
+	// split in the other direction may be waiting.
+	lockPatience = 10 * time.Second
+)
 
 // splitAll gives the slots of each of a feed's held shares a feed to go on from. It returns once none is held.
 func (k *Keeper) splitAll(ctx context.Context, feed *feeds.Feed) {
@@ -58,11 +63,17 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 			return err
 		}
 	}
-	unlock, err := share.Lock(ctx)
+	waiting, cancel := context.WithTimeoutCause(ctx, lockPatience,
+		protocol.Errorf(protocol.ObjectInUse, "another job is using the feed %q", share.Slot))
+	defer cancel()
+	unlock, err := share.Lock(waiting)
 	if err != nil {
 		return err
 	}
 	defer unlock()
+	if k.Feeds.Get(share.ID) != share.Feed {
+		return nil
+	}
 	if next != nil {
 		// The slots stay here for the part that the other feed's upstream slot has passed, and so keep their margin.
 		start, _ := next.Range()
