@@ -92,6 +92,8 @@ type FeedLife struct {
 	// HandedOn says that its slots have gone on to another feed with their keys, and Remembered that its log is kept for
 	// now so that they can be rewound.
 	HandedOn, Remembered bool
+	// Held says that a share of it has ended, whose slots may need a copy of its upstream slot.
+	Held bool
 	// End is where the feed's log ends, and Acknowledged where its upstream slot may stand.
 	End, Acknowledged protocol.LSN
 	Ack               AckMode
@@ -121,7 +123,7 @@ func (f FeedLife) needsUpstreamSlot() bool {
 	incomplete := f.End < f.Use.LegsUntil
 	// Sharing must not cost a consumer its margin.
 	keepsMargin := f.HandedOn && len(f.Use.Legs) > 0 && f.Acknowledged < f.Use.LegsUntil
-	return f.Kept || keepsWAL || incomplete || keepsMargin
+	return f.Kept || f.Held || keepsWAL || incomplete || keepsMargin
 }
 
 // Replacement describes how well one feed, the survivor, could replace another with the same key.

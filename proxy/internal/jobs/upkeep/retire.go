@@ -26,7 +26,7 @@ func (k *Keeper) life(feed *feeds.Feed) feedback.FeedLife {
 		Phase: record.Phase, Healthy: feed.Healthy(), Salvaging: record.Salvage != nil && record.Salvage.Running,
 		Kept: kept, End: end, Ack: k.Ack, Use: k.Claims.UseOf(feed.ID),
 		HandedOn: len(record.Handovers) > 0, Acknowledged: feed.Status().Acknowledged,
-		Remembered: time.Now().Before(record.RememberedUntil()),
+		Remembered: time.Now().Before(record.RememberedUntil()), Held: record.HeldAt() != 0,
 	}
 }
 
