@@ -73,7 +73,7 @@ func (t *Table) confirm(ctx context.Context, name protocol.SlotName) error {
 	})
 }
 
-// PassLegs is for a lease whose stream has not begun. It advances the slot to where its last feed takes over,
+// PassLegs is for a lease whose stream has not begun. It advances the slot past the legs that have another key,
 // gives up its spare routes, and returns its position. The caller has the slot locked.
 func (l *Lease) PassLegs(ctx context.Context) (pos protocol.LSN, err error) {
 	err = l.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
@@ -83,7 +83,10 @@ func (l *Lease) PassLegs(ctx context.Context) (pos protocol.LSN, err error) {
 		}
 		pos = d.Flushed
 		for _, leg := range d.Logical.Legs {
-			pos = max(pos, leg.Until)
+			share := l.table.options.Feeds.Share(leg.Ref())
+			if share.Record().Salvage != nil || !share.Key().Equal(keyOf(l.table, d.Slot)) {
+				pos = max(pos, leg.Until)
+			}
 		}
 		if err := admitAdvance(l.client, d, pos); err != nil {
 			return err
