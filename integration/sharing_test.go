@@ -426,17 +426,27 @@ func TestALaggardDoesNotKeepOtherKeysChangesForLong(t *testing.T) {
 	s.add("pa", ", binary 'true'")
 	s.add("pb", ", binary 'true'")
 	s.awaitGroups("heavy pa pb")
+	born, rewound := s.publisher.Flushed(), false
 
 	// That is more than would have it parked.
-	for range 12 {
+	for round := range 12 {
 		s.exec(intoBoth)
 		writeBulk(s.publisher, 3)
 		s.compare("heavy", "pb")
+		if !rewound && strings.Contains(s.relay.Log(), "so as not to wait") {
+			s.relay.AwaitSlot("pb", "inactive", inactive)
+			s.relay.Run("slot", "rewind", "pb", "--to", born.String())
+			equal(t, "the rewound queue", len(s.relay.Queue("pb")), round+1)
+			s.exec(intoBoth)
+			s.compare("pb")
+			rewound = true
+		}
 	}
 
 	s.awaitGroups("heavy pb", "pa")
 	s.awaitApart("pa", "backlog")
 	lacks(t, s.relay.Log(), "parking")
+	equal(t, "rewound to before its key left", rewound, true)
 	s.compare("pa")
 	s.awaitGroups("heavy pa pb")
 }

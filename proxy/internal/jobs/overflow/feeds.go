@@ -11,6 +11,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/upkeep"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
@@ -31,7 +32,12 @@ func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protoco
 			"synchronous_standby_names names the feed %q, so commits would wait if it were parked", feed.Slot).
 			WithHint("Name the relay there instead, or a consumer.")
 	}
-	return k.handOn(ctx, feed, movers, func() error {
+	movers = slices.DeleteFunc(slices.Clone(movers), func(name protocol.SlotName) bool {
+		record := k.Slots.Record(name)
+		return !record.Fed() || !record.Logical.EndsIn(feed.ID)
+	})
+	move := func(next *feeds.Feed) error { return k.Backlogs.HandOn(ctx, movers, feed.ID, next.ID) }
+	return k.handOn(ctx, feed, movers, move, func() error {
 		if feed.Record().Parked {
 			return nil
 		}
@@ -43,19 +49,25 @@ func (k *Keeper) split(ctx context.Context, id feedback.FeedID, movers []protoco
 // depart has some slots go on from another feed, so that a shared one no longer takes in their keys' changes.
 func (k *Keeper) depart(ctx context.Context, id feedback.FeedID, movers []protocol.SlotName) error {
 	feed := k.Feeds.Get(id)
-	if feed == nil || k.Cluster.Synchrony().Standbys.Has(string(feed.Slot)) {
+	if feed == nil || feed.Record().Sharing == nil || k.Cluster.Synchrony().Standbys.Has(string(feed.Slot)) {
 		return nil
 	}
-	return k.handOn(ctx, feed, movers, func() error { return nil })
+	// Whole keys leave, with their dropped slots. They can be rewound into this feed, and inherit its upstream slot.
+	move := func(next *feeds.Feed) (err error) {
+		for _, to := range next.Shares() {
+			start, _ := to.Range()
+			err = errors.Join(err, slots.NewShares(k.Slots).HandOver(ctx, feed.Share(to.Ref().Share), to, start))
+		}
+		return err
+	}
+	return k.handOn(ctx, feed, movers, move, func() error { return nil })
 }
 
-// handOn has some of a feed's slots go on from another feed. Whether or not they can, it then calls a function while
-// the feed is still locked.
-func (k *Keeper) handOn(ctx context.Context, feed *feeds.Feed, movers []protocol.SlotName, then func() error) error {
-	movers = slices.DeleteFunc(slices.Clone(movers), func(name protocol.SlotName) bool {
-		record := k.Slots.Record(name)
-		return !record.Fed() || !record.Logical.EndsIn(feed.ID)
-	})
+// handOn finds another feed for some of a feed's slots, and has move put them there. Whether or not there is one, it
+// then calls a function while the feed is still locked.
+func (k *Keeper) handOn(
+	ctx context.Context, feed *feeds.Feed, movers []protocol.SlotName, move func(*feeds.Feed) error, then func() error,
+) error {
 	var (
 		pins      feeds.Pins
 		successor *feeds.Feed
@@ -79,7 +91,7 @@ func (k *Keeper) handOn(ctx context.Context, feed *feeds.Feed, movers []protocol
 		return nil
 	}
 	if successor != nil && successor.Continues(feed) {
-		if err := k.Backlogs.HandOn(ctx, movers, feed.ID, successor.ID); err != nil {
+		if err := move(successor); err != nil {
 			return err
 		}
 		k.Log.Info("slots go on from another feed, so as not to wait for one that is far behind",
