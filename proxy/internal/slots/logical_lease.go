@@ -182,8 +182,9 @@ func (l *Lease) Source(pos protocol.LSN) (*queue.Source, error) {
 	if !l.slot.Fed() {
 		return nil, Invalidated(l.slot.Name)
 	}
-	l.reading = l.slot.Logical.At(pos).Feed
-	return sourceOf(t.options.Feeds, l.slot.Slot, pos, l.key), nil
+	leg := l.slot.Logical.At(pos)
+	l.reading = leg.Feed
+	return sourceOn(t.options.Feeds, l.slot.Slot, leg, l.key)
 }
 
 // Inquiries returns those of the feed that brings the slot's newest changes.
@@ -197,11 +198,18 @@ func (l *Lease) Inquiries() (*feeds.Inquiries, error) {
 	return &t.options.Feeds.Get(l.slot.Logical.Feed).Inquiries, nil
 }
 
-// sourceOf returns what a slot's consumer that wants a key reads at pos.
-func sourceOf(set *feeds.Set, s catalog.Slot, pos protocol.LSN, wants catalog.FeedKey) *queue.Source {
-	leg := s.Logical.At(pos)
+// sourceOn returns what a slot's consumer that wants a key reads on a leg. One from before the slot's route can be
+// deleted at any time.
+func sourceOn(set *feeds.Set, s catalog.Slot, leg feedback.Leg, wants catalog.FeedKey) (*queue.Source, error) {
+	share := set.Share(leg.Ref())
+	if share == nil {
+		return nil, errFeedEnded
+	}
 	wants.TwoPhaseAt = s.Logical.TwoPhaseAt
-	source := set.Share(leg.Ref()).Source(leg, wants, s.Logical.Copied)
+	source := share.Source(leg, wants, s.Logical.Copied)
+	if source.Log == nil {
+		return nil, errFeedEnded
+	}
 	source.Failure = set.Share(s.Logical.Last()).Failure()
-	return source
+	return source, nil
 }

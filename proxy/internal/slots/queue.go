@@ -112,7 +112,9 @@ func rangeOf(set *feeds.Set, route feedback.Route) (start, end protocol.LSN) {
 	_, end = set.Share(route.Last()).Range()
 	for pos := protocol.LSN(0); pos != protocol.MaxLSN; {
 		leg := route.At(pos)
-		if first, _ := set.Share(leg.Ref()).Range(); first > pos {
+		if share := set.Share(leg.Ref()); share == nil { // No slot keeps a feed that it can only be rewound into.
+			start = leg.Until
+		} else if first, _ := share.Range(); first > pos {
 			start = min(first, leg.Until)
 		}
 		pos = leg.Until
@@ -132,9 +134,8 @@ func (q *Queue) Locate(pos protocol.LSN) (*queue.Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	record, past := s.Slot, *s.Logical
-	past.Route, record.Logical = t.options.Feeds.Past(past.Route), &past
-	return sourceOf(t.options.Feeds, record, pos, keyOf(t, record)), nil
+	set := t.options.Feeds
+	return sourceOn(set, s.Slot, set.Past(s.Logical.Route).At(pos), keyOf(t, s.Slot))
 }
 
 // Edit is the gate's Edit. It also has the slot's feeds look again whether the slot is behind on purpose.
