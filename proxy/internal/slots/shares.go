@@ -22,6 +22,11 @@ func NewShares(t *Table) Shares { return Shares{table: t} }
 // Edited is the table's.
 func (v Shares) Edited() <-chan struct{} { return v.table.Edited() }
 
+// AwaitMirror fails if a handover would, for want of the mirror.
+func (v Shares) AwaitMirror(ctx context.Context) error {
+	return v.table.Update(ctx, commit.Confirmed, NoChange)
+}
+
 // ShareUse says who needs more of a share than it has so far.
 type ShareUse struct {
 	// Slots are by name. Dropped says that a dropped slot would, if it were restored.

@@ -30,6 +30,10 @@ type admission struct {
 
 // admit opens a share on a feed for each of some others that it can serve exactly, and hands their slots over.
 func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.Share) error {
+	if err := g.Slots.AwaitMirror(ctx); err != nil {
+		g.refuse(host, feedback.ApartBehind.Because("%v", err), guests...)
+		return err
+	}
 	a, err := g.plan(ctx, host, guests)
 	if err != nil {
 		g.refuse(host, feedback.ApartNoEvidence.Because("the upstream's catalog cannot be read: %v", err), guests...)
