@@ -56,7 +56,9 @@ func (r *FeedRepairer) repair(ctx context.Context, d damage.Range) error {
 
 // resendsFrom returns the first position of the damage that the upstream can send again.
 func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d damage.Range) (protocol.LSN, error) {
-	from := max(d.From, f.Status().Acknowledged)
+	record := f.Record()
+	// A share that has ended must not go on again: a mirror keeps its copy, which lacks that key from there on.
+	from := max(d.From, f.Status().Acknowledged, record.OpenShares()[0].From)
 	if from < d.To {
 		conn, err := r.Control.Logical(ctx, f.Key())
 		if err != nil {
