@@ -37,6 +37,14 @@ func (l Leg) Ref() ShareRef { return ShareRef{Feed: l.Feed, Share: l.Share} }
 // Last names the share that the route ends in.
 func (r Route) Last() ShareRef { return ShareRef{Feed: r.Feed, Share: r.Share} }
 
+// Feeds returns that of each leg, and then the last one.
+func (r Route) Feeds() (ids []FeedID) {
+	for _, leg := range r.Legs {
+		ids = append(ids, leg.Feed)
+	}
+	return append(ids, r.Feed)
+}
+
 // AllLegs returns the legs, and then the one without an end.
 func (r Route) AllLegs() []Leg { return append(slices.Clip(r.Legs), r.At(protocol.MaxLSN)) }
 

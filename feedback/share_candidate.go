@@ -4,6 +4,9 @@ import (
 	"time"
 )
 
+// Disabled is why every key is decoded apart if the operator says so.
+var Disabled = ApartOff.Because("upstream.share is false")
+
 // Limited is why a key with a slot that has a quota is decoded apart.
 var Limited = ApartQuota.Because("one of its slots has a max_size or can be evicted, and others' changes would count")
 

@@ -128,7 +128,8 @@ func (m StreamControl) Whole() (begin, end []byte) {
 	return BeginAndCommit(m.XID, m.Position, m.End, m.Time)
 }
 
-// ParseStreamed checks the beginning of a message within a block. It returns the table of a Relation message.
+// ParseStreamed checks the beginning of a message within a block. It returns the table of a Relation message or
+// of a change to a row.
 func ParseStreamed(data []byte) (kind OutputKind, table RelationID, err error) {
 	if len(data) < xidEnd+4 {
 		return 0, 0, malformed("streamed pgoutput")

@@ -84,10 +84,7 @@ func (s Slot) Feeds() (ids []feedback.FeedID) {
 		return nil
 	}
 	for _, route := range s.Logical.Routes() {
-		for _, leg := range route.Legs {
-			ids = append(ids, leg.Feed)
-		}
-		ids = append(ids, route.Feed)
+		ids = append(ids, route.Feeds()...)
 	}
 	return ids
 }

@@ -220,18 +220,17 @@ func (t *Table) PinFeeds(ctx context.Context, pins *feeds.Pins, name protocol.Sl
 // read again until all of its feeds are pinned.
 func PinFeedsOf(ctx context.Context, set *feeds.Set, pins *feeds.Pins, read func() catalog.Slot) (catalog.Slot, error) {
 	for {
-		record, complete := read(), true
-		for _, id := range record.Feeds() {
-			feed := set.Get(id)
-			if record.Fed() && feed != nil && !pins.Has(feed) {
-				complete = false
-				if err := pins.Add(ctx, feed); err != nil {
-					return record, err
-				}
-			}
+		record := read()
+		var ids []feedback.FeedID
+		if record.Fed() {
+			ids = record.Feeds()
+		}
+		added, err := set.PinAll(ctx, pins, ids)
+		if err != nil {
+			return record, err
 		}
 		// A feed that was missing has been merged away if the record has changed.
-		if complete && read().Logical == record.Logical {
+		if !added && read().Logical == record.Logical {
 			return record, nil
 		}
 	}

@@ -23,8 +23,8 @@ func triggerExpression() string {
 	return "(" + fmt.Sprintf(triggerQuery, textList([]string{protocol.DDLTriggerBody})) + ")"
 }
 
-// CountDDL returns how many commands the event trigger has noted, committed or not. The trigger must be installed.
-func (c *Conn) CountDDL() (int64, error) {
+// countDDL returns how many commands the event trigger has noted, committed or not. The trigger must be installed.
+func (c *Conn) countDDL() (int64, error) {
 	result, err := c.queryRow("SELECT last_value + is_called::int FROM walrelay_ddl.commands", 1)
 	if err != nil {
 		return 0, err
@@ -32,7 +32,7 @@ func (c *Conn) CountDDL() (int64, error) {
 	return strconv.ParseInt(result[0], 10, 64)
 }
 
-// MarkQuiet returns a mark of the present for a count that CountDDL has just given. It is zero if a transaction with a
+// MarkQuiet returns a mark of the present for the count in an inventory just taken. It is zero if a transaction with a
 // noted command is still running: that keeps its lock on the sequence. The mark takes a transaction ID.
 func (c *Conn) MarkQuiet(count int64) (feedback.Quiet, error) {
 	busy, err := c.exec(`SELECT true FROM pg_locks l JOIN pg_database d ON d.oid = l.database

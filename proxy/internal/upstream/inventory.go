@@ -90,7 +90,7 @@ func (c *Conn) Inventory(wanted Wanted) (*feedback.Inventory, error) {
 	}
 	inv, err := parseInventory(result, wanted.ByTrigger)
 	if err == nil && inv.Trigger != "" {
-		inv.Commands, err = c.CountDDL()
+		inv.Commands, err = c.countDDL()
 	}
 	return inv, err
 }

@@ -29,7 +29,7 @@ func (s *Streams) Unfit(conn *upstream.Conn) feedback.Apart { return s.options.u
 func (o Options) unfit(conn *upstream.Conn) feedback.Apart {
 	switch {
 	case !o.Config.Share:
-		return feedback.ApartOff.Because("upstream.share is false")
+		return feedback.Disabled
 	case conn.Relay():
 		return feedback.ApartNoEvidence.Because("the upstream is a relay, which shares its own feeds")
 	case conn.Standby():

@@ -77,7 +77,8 @@ func (k *Keeper) handOn(
 	if len(movers) > 0 {
 		successor, obstacle = k.successor(ctx, &pins, feed, movers)
 	}
-	if successor != nil && !comesLevel(ctx, successor, feed) {
+	// Until the successor has all that the feed has now, a slot would lose by moving there.
+	if _, end := feed.Range(); successor != nil && !successor.Reaches(ctx, end, levelPatience) {
 		obstacle = protocol.Errorf(protocol.CannotConnectNow,
 			"the feed %q has yet to catch up with the feed %q", successor.Slot, feed.Slot)
 		successor = nil
@@ -180,16 +181,6 @@ func (k *Keeper) place(
 		}
 	}
 	return conn.AdvanceLogicalSlot(ctx, next.Slot, begin)
-}
-
-// comesLevel reports whether a successor gets all that a feed has now. Until then a slot would lose by moving there.
-func comesLevel(ctx context.Context, successor, feed *feeds.Feed) bool {
-	ctx, cancel := context.WithTimeout(ctx, levelPatience)
-	defer cancel()
-	_, end := feed.Range()
-	successor.Await(ctx, end)
-	_, reached := successor.Range()
-	return reached >= end
 }
 
 // unpark makes a parked feed an ordinary one, which other slots may join, and which may be merged.

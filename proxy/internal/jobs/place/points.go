@@ -106,19 +106,11 @@ func (p *Placer) placeOnFeed(
 // pinPast returns a route with the legs that reach back through earlier feeds with its key, and pins those.
 func (p *Placer) pinPast(ctx context.Context, pins *feeds.Pins, route feedback.Route) (feedback.Route, error) {
 	for {
-		past, pinned := p.Feeds.Past(route), true
-		for _, leg := range past.Legs {
-			if feed := p.Feeds.Get(leg.Feed); feed == nil || !pins.Has(feed) {
-				pinned = false
-				if feed != nil {
-					if err := pins.Add(ctx, feed); err != nil {
-						return past, err
-					}
-				}
-			}
-		}
-		if pinned {
-			return past, nil
+		past := p.Feeds.Past(route)
+		added, err := p.Feeds.PinAll(ctx, pins, past.Feeds())
+		// An earlier feed may have been deleted before it was pinned.
+		if err != nil || !added && slices.Equal(p.Feeds.Past(route).Legs, past.Legs) {
+			return past, err
 		}
 	}
 }

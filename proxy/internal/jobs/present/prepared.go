@@ -20,10 +20,7 @@ func PreparedBefore(
 	if err != nil {
 		return nil, false, err
 	}
-	waiting, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	feed.Await(waiting, now)
-	_, end := feed.Range()
+	complete = feed.Reaches(ctx, now, patience)
 	found, err = queue.PreparedBefore(ctx, feed.Log(), before, commitFrom, prepared)
-	return found, end >= now, err
+	return found, complete, err
 }

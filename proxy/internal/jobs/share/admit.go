@@ -30,6 +30,7 @@ type admission struct {
 
 // admit opens a share on a feed for each of some others that it can serve exactly, and hands their slots over.
 func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.Share) error {
+	defer clear(g.known)
 	if err := g.Slots.AwaitMirror(ctx); err != nil {
 		g.refuse(host, feedback.ApartBehind.Because("%v", err), guests...)
 		return err
@@ -42,13 +43,13 @@ func (g *gatherer) admit(ctx context.Context, host *feeds.Feed, guests []*feeds.
 		return err
 	}
 	// A share's basis must have no commit that lies after its beginning.
-	waiting, cancel := context.WithTimeout(ctx, levelPatience)
-	defer cancel()
-	host.Await(waiting, a.inventory.Position)
+	if !host.Reaches(ctx, a.inventory.Position, levelPatience) {
+		return nil
+	}
 	if opened, err := g.open(host, a); !opened {
 		return err
 	}
-	waiting, cancel = context.WithTimeout(ctx, levelPatience)
+	waiting, cancel := context.WithTimeout(ctx, levelPatience)
 	defer cancel()
 	for more := true; more && !host.Cover().Verified; {
 		more = notify.Pause(waiting, restartInterval, nil)

@@ -37,6 +37,9 @@ type gatherer struct {
 	quiet map[string]feedback.Quiet
 	// found is what Keeper.apart is going to be after this pass.
 	found map[feedback.ShareRef]feedback.Apart
+	// known has the facts that this pass has looked up since it last waited for a feed or changed one. Each share is
+	// compared with every earlier feed, and its facts take a walk through all slots.
+	known map[feedback.ShareRef]feedback.Candidate
 }
 
 type pairing struct {
@@ -63,7 +66,7 @@ func (g *gatherer) run(ctx context.Context) {
 }
 
 func (g *gatherer) pass(ctx context.Context) {
-	g.found = map[feedback.ShareRef]feedback.Apart{}
+	g.found, g.known = map[feedback.ShareRef]feedback.Apart{}, map[feedback.ShareRef]feedback.Candidate{}
 	// Shares move only to a feed that comes earlier, so none moves in a circle.
 	ranked := g.Feeds.Receiving()
 	slices.SortStableFunc(ranked, func(a, b *feeds.Feed) int { return len(b.OpenShares()) - len(a.OpenShares()) })
@@ -95,18 +98,26 @@ func (g *gatherer) pass(ctx context.Context) {
 
 // facts describes a share as the decision to share it sees it.
 func (g *gatherer) facts(share *feeds.Share) feedback.Candidate {
+	if facts, known := g.known[share.Ref()]; known {
+		return facts
+	}
 	record, status, key, use := share.Record(), share.Status(), share.Key(), g.Slots.Use(share)
-	return feedback.Candidate{
+	facts := feedback.Candidate{
 		Asking: key.Asking(), TwoPhase: key.TwoPhaseAt != 0, NoFailover: key.NoFailover,
 		Slots: len(use.Slots), Moving: use.Moving, Limited: use.Limited, Named: g.Cluster.Votes(share.Slot),
 		Ready: share.Cover().Verified && status.CaughtUp && !record.Parked && !status.Waits &&
 			time.Since(status.Since) >= settleTime,
 		Burdened: status.Burdened, Splits: g.splitsOf(share),
 	}
+	g.known[share.Ref()] = facts
+	return facts
 }
 
 // gather has a feed serve those of some other feeds' shares that it can.
 func (g *gatherer) gather(ctx context.Context, host *feeds.Feed, guests []*feeds.Share) error {
+	if len(guests) == 0 {
+		return nil
+	}
 	var admissible []*feeds.Share
 	hosting := g.hostFacts(host)
 	for _, guest := range guests {
@@ -129,7 +140,7 @@ func (g *gatherer) gather(ctx context.Context, host *feeds.Feed, guests []*feeds
 		case twin != nil && !g.opened[twin.Ref()].IsZero():
 			g.found[guest.Ref()] = handed
 		case !g.Enabled:
-			g.found[guest.Ref()] = feedback.ApartOff.Because("upstream.share is false")
+			g.found[guest.Ref()] = feedback.Disabled
 		case apart.Set():
 			g.keepApart(guest, apart)
 		case twin == nil:
@@ -145,7 +156,8 @@ func (g *gatherer) gather(ctx context.Context, host *feeds.Feed, guests []*feeds
 // handed marks in gatherer.found a share whose slots have just left, or are about to. No further feed takes it in.
 var handed = feedback.Apart{Cause: "its slots go on from another feed"}
 
-// keepApart notes why a share is not on another feed. The first feed's reason stands, unless that is a passing one.
+// keepApart notes why a share is not on another feed. The first feed's reason stands, unless that feed has other
+// options or can take in no key at all.
 func (g *gatherer) keepApart(guest *feeds.Share, why feedback.Apart) {
 	if known := g.found[guest.Ref()]; !known.Set() || known.Reason == feedback.ApartOptions {
 		g.found[guest.Ref()] = why
@@ -178,6 +190,7 @@ func twinOn(host *feeds.Feed, guest *feeds.Share) *feeds.Share {
 
 // handOver has a share's slots go on from one with the same key on another feed, from where both feeds are now.
 func (g *gatherer) handOver(ctx context.Context, guest, twin *feeds.Share) error {
+	defer clear(g.known)
 	var pins feeds.Pins
 	defer pins.Release()
 	if pinned := pins.TryAdd(twin.Feed); !pinned {
@@ -230,6 +243,7 @@ func (g *gatherer) tidy(ctx context.Context, feed *feeds.Feed) error {
 	if len(doubts) == 0 || feed.Record().Phase != feedback.FeedReceiving || ctx.Err() != nil {
 		return nil
 	}
+	defer clear(g.known)
 	return g.Streams.Between(feed, func() error {
 		_, end := feed.Range()
 		if feed.Record().Sharing.Past(end) { // The stream sees to that first.

@@ -54,11 +54,7 @@ func (k *Keeper) caughtUpSurvivor(ctx context.Context, feed *feeds.Feed) *feeds.
 	if survivor == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, mergePatience)
-	defer cancel()
-	_, end := feed.Range()
-	survivor.Await(ctx, end)
-	if _, reached := survivor.Range(); reached < end {
+	if _, end := feed.Range(); !survivor.Reaches(ctx, end, mergePatience) {
 		return nil
 	}
 	return survivor

@@ -293,5 +293,14 @@ func (f *Feed) Await(ctx context.Context, pos protocol.LSN) {
 	}
 }
 
+// Reaches is Await for at most some time, and reports whether the log has reached pos.
+func (f *Feed) Reaches(ctx context.Context, pos protocol.LSN, patience time.Duration) bool {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	f.Await(ctx, pos)
+	_, end := f.Range()
+	return end >= pos
+}
+
 // Field names the feed in the log.
 func (f *Feed) Field() zap.Field { return zap.String("feed", string(f.Slot)) }

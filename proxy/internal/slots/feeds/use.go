@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -121,6 +122,20 @@ func (p *Pins) Release() {
 		f.use.unpin()
 	}
 	p.feeds = nil
+}
+
+// PinAll pins those of some feeds that exist, and reports whether any was not pinned yet. Then what the caller knows of
+// them may be outdated.
+func (s *Set) PinAll(ctx context.Context, pins *Pins, ids []feedback.FeedID) (added bool, err error) {
+	for _, id := range ids {
+		if f := s.Get(id); f != nil && !pins.Has(f) {
+			if err := pins.Add(ctx, f); err != nil {
+				return added, err
+			}
+			added = true
+		}
+	}
+	return added, nil
 }
 
 // PinHealthy pins and returns the healthy share with that key that reaches back furthest, or nil if there is none.
