@@ -370,41 +370,6 @@ func TestAMirrorsLogDoesNotPassTheSharesThatItKnows(t *testing.T) {
 	s.compare("pa")
 }
 
-func TestAPromotionCostsOnlyTheSharesThatLostChanges(t *testing.T) {
-	w := newWorld(t)
-	s, heir := sharersIn(t, w, twoTables+`CREATE PUBLICATION pc;
-		SELECT pg_create_physical_replication_slot('heir', true)`), w.Reserve()
-	s.relay = w.NewRelay(s.publisher)
-	s.relay.Conninfo = harness.Hosts(s.publisher, heir)
-	s.relay.Start()
-	s.share("pa", "pb", "pc")
-	s.exec(intoBoth)
-	s.compare("pa", "pb")
-	s.publisher.CloneInto(heir)
-	heir.Rejoin(s.publisher, "heir", "hot_standby_feedback = on")
-	// The heir has no copy of the feed that pc leaves for, and its quota keeps it there.
-	s.relay.Run("slot", "set", "pc", "--max-size", "1GB")
-	s.awaitGroups("pa pb", "pc")
-	s.exec("ALTER PUBLICATION pc ADD TABLE b", "INSERT INTO b VALUES (-1)")
-	heir.Await("SELECT count(*) FROM b", "2")
-	heir.Detach()
-	s.exec("INSERT INTO a VALUES (-1)")
-	lost := s.publisher.Flushed()
-	s.compare("pa")
-	s.compare("pb") // It confirms a position past the fork, and has had no change there.
-
-	s.publisher.Kill()
-	heir.Promote()
-	s.publisher = heir
-	s.relay.AwaitSlot("pa", "refused", func(slot admin.Slot) bool { return slot.State == admin.Forked })
-	s.exec(intoBoth, "INSERT INTO t (v) SELECT generate_series(1, 1000)")
-	s.relay.Await("follows", func(status admin.Status) bool {
-		return status.Feeds[0].State == "streaming" && status.Feeds[0].EndLSN > lost
-	})
-	s.awaitGroups("pa pb", "pc")
-	s.compare("pb", "pc")
-}
-
 func TestASharedFeedFetchesTheWALThatTheSpoolLacks(t *testing.T) {
 	s := newSharers(t, twoTables)
 	s.share("pa", "pb")
@@ -512,4 +477,55 @@ func TestTheEventTriggerNotesEachChangeOfPublications(t *testing.T) {
 			t.Errorf("%s: the notes are %q, want %q among them", c[0], notes, c[1])
 		}
 	}
+}
+
+func TestALogThatIsKeptForRewindsGivesWayToBacklogs(t *testing.T) {
+	w := newWorld(t)
+	s := sharersIn(t, w, twoTables+bulkTable+"; CREATE PUBLICATION pbulk FOR TABLE bulk")
+	s.relay = w.Relay(s.publisher, "--spool-max-size", "64MB")
+	s.share("pa", "pb")
+	s.add("pbulk", "")
+	s.relay.Run("slot", "set", "pbulk", "--max-size", "1GB") // Its quota keeps it apart.
+	s.awaitGroups("pa pb", "pbulk")
+	consume := func(megabytes int) {
+		end := writeBulk(s.publisher, megabytes)
+		for name := range s.all {
+			c := drain(s.start(s.relay, name, name), end)
+			s.relay.AwaitSlot(protocol.SlotName(name), "confirmed", func(slot admin.Slot) bool { return slot.FlushLSN >= end })
+			c.Close()
+		}
+	}
+	consume(3)
+	s.relay.Run("slot", "set", "pbulk", "--max-size", "0")
+	s.awaitGroups("pa pb pbulk")
+	consume(0)
+	kept := func(f admin.Feed) bool { return f.State == "retired" && f.SizeBytes > 2<<20 }
+	s.relay.Await("the old log is kept", func(status admin.Status) bool { return slices.ContainsFunc(status.Feeds, kept) })
+
+	for range 3 {
+		consume(14)
+	}
+
+	s.relay.Await("the old log is trimmed", func(status admin.Status) bool {
+		return !slices.ContainsFunc(status.Feeds, kept)
+	})
+}
+
+func TestASlotIsRewoundAcrossAFeedThatHadNothingForIt(t *testing.T) {
+	s := newSharers(t, twoTables)
+	s.share("pa", "pb")
+	from := s.publisher.Flushed()
+	s.exec(intoBoth)
+	s.compare()
+	s.exec("ALTER PUBLICATION pb SET (publish = 'insert')", "INSERT INTO a VALUES (-1)")
+	s.Until("pb has left", func() bool { return strings.Contains(s.relay.Log(), "slots go on from a feed of their own") })
+	s.awaitGroups("pa pb")
+	s.exec(intoBoth)
+	s.compare()
+	s.publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE slot_name ~ '^walrelay_f'", "1")
+
+	s.relay.Run("slot", "rewind", "pb", "--to", from.String())
+
+	s.all["pb"].at = from
+	equal(t, "rows", strings.Count(s.start(s.relay, "pb", "pb").ReadTo(s.publisher.Flushed()).Kinds(), "I"), 2)
 }

@@ -79,6 +79,8 @@ type Feed struct {
 	History  protocol.History  `json:"history"`
 	// Cut is set while the log is being cut back to a fork. History is the old one until then.
 	Cut feedback.Cut `json:"cut,omitzero"`
+	// SetAsideAt is a fork past which the log's items have been copied to a feed that is set aside.
+	SetAsideAt protocol.LSN `json:"set_aside_at,omitzero"`
 	// Trimmed has the last items that were trimmed from the log.
 	// The feed had no others between them and the log's start.
 	Trimmed feedback.Tail `json:"trimmed,omitzero"`

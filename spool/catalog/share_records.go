@@ -57,6 +57,8 @@ type Handover struct {
 	To    feedback.ShareRef `json:"to"`
 	// KeepUntil is how long the feed's log is kept for that, so that the slots can be rewound.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
+	// Cut is the feed's last one since, with the first lost item of the share's key.
+	Cut feedback.Cut `json:"cut,omitzero"`
 }
 
 // Shares returns the feed's shares. The result must not be changed.
@@ -103,6 +105,9 @@ func (f *Feed) RememberedUntil() (until time.Time) {
 	}
 	return until
 }
+
+// Lingers reports whether the feed is kept even if no slot needs it: for a dropped slot, or for rewinds.
+func (f *Feed) Lingers() bool { return !f.KeepUntil.IsZero() || len(f.Handovers) > 0 }
 
 // Regrouped returns where the feed last began to ask the upstream for other keys, or zero.
 func (f *Feed) Regrouped() (pos protocol.LSN) {

@@ -1,17 +1,13 @@
 package slots
 
 import (
-	"cmp"
-	"context"
 	"slices"
 
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
-	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
-	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -93,89 +89,24 @@ func (f Forks) Track(history protocol.History, promoted protocol.SlotName) (chan
 	return true, f.guard.Follow(history, promoted)
 }
 
-// CutFeed durably moves a feed's slots back to a cut, and notes the fork in each. Their streams end first.
-// If the cut is zero, only two kinds of stream end: a relay's, so that it learns of the new timeline, and
-// one whose spare route may yet be cut.
-func (f Forks) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut) error {
-	for {
-		var (
-			idle     <-chan struct{}
-			cutGates []*gates.Gate
-		)
-		err := f.table.update(func(tx *Tx) error {
-			drafts := tx.Where(func(s catalog.Slot) bool { return s.Fed() && s.Logical.EndsIn(id) })
-			for _, d := range drafts {
-				if l := d.entry.lease; l != nil && (cut.At != 0 || l.client.IsRelay || len(d.Logical.Spares) > 0) {
-					idle = d.entry.idle.Next()
-					tx.then(func() { l.client.Terminate(ErrForked) })
-				}
-			}
-			if idle == nil && cut.At != 0 {
-				cutGates = cutSlots(tx, drafts, id, cut)
-			}
-			return nil
-		})
-		for _, gate := range cutGates {
-			if err == nil {
-				err = gate.CutBack(cut.At)
-			}
-		}
-		if idle == nil || err != nil {
-			return err
-		}
-		select {
-		case <-idle:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-}
-
-// cutSlots cuts back the slots of a feed, and its dropped ones. It returns their gates.
-func cutSlots(tx *Tx, drafts []*Draft, id feedback.FeedID, cut feedback.Cut) (cutGates []*gates.Gate) {
-	for _, d := range drafts {
-		cutGates = append(cutGates, cutSlot(tx, &d.Slot, id, cut))
-	}
-	for _, s := range tx.Dropped() {
-		if s.Logical != nil && s.Logical.Feed == id {
-			cutGates = append(cutGates, cutSlot(tx, &s.Slot, id, cut))
-			tx.PutDropped(s)
-		}
-	}
-	return cutGates
-}
-
-func cutSlot(tx *Tx, s *catalog.Slot, id feedback.FeedID, cut feedback.Cut) *gates.Gate {
-	gate, next := tx.table.gateOf(*s), *s.Logical
-	lost := protocol.MaxLSN
-	next.ChangeRoutes(func(route feedback.Route) feedback.Route {
-		if route.Feed != id {
-			return route
-		}
-		lost = min(lost, cmp.Or(tx.table.options.Feeds.Share(route.Last()).Entry().Lost, cut.Lost))
-		return route.CutBack(cut.At)
-	})
-	cut.Lost = lost
-	delivery, _ := gate.Progress()
-	next.Fork = next.Fork.With(cut, delivery.Applied(max(s.Flushed, s.Replayed)), delivery.Offered)
-	if next.Fork.Diverged() && !s.Logical.Fork.Diverged() {
-		tx.Log(zap.ErrorLevel, "a consumer has transactions that the new primary lacks, and is refused",
-			Field(s.Name), zap.Stringer("fork", cut.At))
-		tx.Audit(audit.Relay.Entry(s.Name, audit.Diverge, "its consumer has transactions past the fork at %s", cut.At))
-	}
-	next.Restored = min(next.Restored, cut.At)
-	s.Logical, s.Flushed, s.Replayed = &next, min(s.Flushed, cut.At), min(s.Replayed, cut.At)
-	return gate
-}
-
-// betweenTimelines reports whether a cut may still come for a slot. A spare route
-// counts, since the consumer may have transactions from its feed.
+// betweenTimelines reports whether a cut may still come for a slot. A spare route counts, since the consumer may have
+// transactions from its feed. So does a leg whose feed has gone ahead, since that has other transactions past the fork.
 func betweenTimelines(set *feeds.Set, s catalog.Slot) bool {
 	present := set.Get(s.Logical.Feed).Record()
-	return slices.ContainsFunc(s.Logical.Routes(), func(route feedback.Route) bool {
+	for _, route := range s.Logical.Routes() {
 		feed := set.Get(route.Feed)
-		return feed.Record().Cut.At != 0 || feed.Healthy() && feed.Record().History.Tip() < present.History.Tip()
-	})
+		record := feed.Record()
+		ahead := func(leg feedback.Leg) bool {
+			earlier := set.Get(leg.Feed)
+			return earlier != nil &&
+				(earlier.Healthy() && earlier.Record().Cut.At != 0 || earlier.Record().History.Tip() > record.History.Tip())
+		}
+		behind := record.History.Tip() < present.History.Tip() || slices.ContainsFunc(route.Legs, ahead)
+		if record.Cut.At != 0 || feed.Healthy() && behind {
+			return true
+		}
+	}
+	return false
 }
 
 // resume judges the position that a stream asks for by the fork that its slot has noted, and returns where it starts.

@@ -78,12 +78,9 @@ func (v Shares) Refers(share *feeds.Share) bool {
 // The caller has the old share's feed locked, and the other's pinned.
 func (v Shares) HandOver(ctx context.Context, old, next *feeds.Share, at protocol.LSN) error {
 	t := v.table
-	handover := catalog.Handover{Share: old.Ref().Share, To: next.Ref()}
-	// An empty log has nothing that a slot could be rewound to. If it cannot be read, it is kept.
-	if start, _ := old.Range(); start < at {
-		if first, err := old.FirstItem(ctx, start); err != nil || first < at {
-			handover.KeepUntil = t.options.Now().Add(t.config.Load().Spool.Retain)
-		}
+	// Even an empty log is kept. It shows that the key had nothing there, to a rewind and after a fork.
+	handover := catalog.Handover{
+		Share: old.Ref().Share, To: next.Ref(), KeepUntil: t.options.Now().Add(t.config.Load().Spool.Retain),
 	}
 	if err := old.NoteHandover(handover); err != nil {
 		return err

@@ -44,15 +44,25 @@ func (s *source) inheritSlot(conn *upstream.Conn) error {
 	return nil
 }
 
-// heirsEnd returns the oldest end of the feeds that a feed's slots went on to and that are trying to connect, or zero.
-// The feed's upstream slot waits there, in case one of them has to inherit it.
+// heirsEnd returns where a feed's upstream slot waits for the feeds that its slots went on to, or zero. One that is
+// trying to connect may have to inherit the slot. One that has yet to follow a promotion may go back to the fork, or
+// give its slots back. Those can have come through further feeds, so that holds for any of the database.
 func (s *source) heirsEnd(record *catalog.Feed) protocol.LSN {
+	if len(record.Handovers) == 0 {
+		return 0
+	}
 	var oldest feedback.Oldest[protocol.LSN]
-	for _, handover := range record.Handovers {
-		heir := s.Feeds.Get(handover.To.Feed)
-		if heir != nil && heir.Healthy() && heir.Status().State == feedback.StreamConnecting {
-			_, end := heir.Range()
+	for _, feed := range s.Feeds.Receiving() {
+		theirs := feed.Record()
+		if !feed.Healthy() || theirs.Key.Database != record.Key.Database {
+			continue
+		}
+		heir := slices.ContainsFunc(record.Handovers, func(h catalog.Handover) bool { return h.To.Feed == feed.ID })
+		if _, end := feed.Range(); heir && feed.Status().State == feedback.StreamConnecting {
 			oldest.Lower(end, "")
+		}
+		if theirs.History.Tip() < record.History.Tip() {
+			oldest.Lower(record.History.Fork(theirs.History), "")
 		}
 	}
 	return oldest.Value

@@ -38,6 +38,10 @@ type Claims interface {
 type Forks interface {
 	// CutFeed is called between a cut of a feed's log, which may be zero, and the first item of its new history.
 	CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut) error
+	// TakeBack does the same for the slots of a share that began past the cut, which then go on from an earlier one.
+	TakeBack(ctx context.Context, from, to feedback.ShareRef, cut feedback.Cut) error
+	// EndsIn reports whether any slot goes on from a feed, or would if it were restored.
+	EndsIn(id feedback.FeedID) bool
 }
 
 // Mirror is the relay's view of its mirror.
@@ -73,6 +77,8 @@ type Streams struct {
 	// surveying has the feeds whose looks at the upstream's catalog are under way. Those of one feed take turns.
 	surveying notify.Locks[feedback.FeedID]
 	settled   settledCommits
+	// cutting is held while logs are traced to a fork or cut there, since a trace reads other feeds' logs.
+	cutting sync.Mutex
 	// lifetime bounds the streams.
 	lifetime context.Context
 	end      context.CancelFunc
@@ -192,6 +198,7 @@ type source struct {
 	checker   physical.Checker
 	surveying *notify.Locks[feedback.FeedID]
 	settled   *settledCommits
+	cutting   *sync.Mutex
 	log       *zap.Logger
 	// restarted says that the walsender of an earlier stream may still have the upstream slot.
 	restarted bool
@@ -206,6 +213,8 @@ type source struct {
 }
 
 func (s *Streams) source(f *feeds.Feed) *source {
-	log := s.options.Log.With(f.Field())
-	return &source{Options: s.options, feed: f, checker: s.checker, surveying: &s.surveying, settled: &s.settled, log: log}
+	return &source{
+		Options: s.options, feed: f, checker: s.checker, surveying: &s.surveying, settled: &s.settled, cutting: &s.cutting,
+		log: s.options.Log.With(f.Field()),
+	}
 }

@@ -217,7 +217,8 @@ func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.Sp
 	for _, feed := range k.options.Feeds.List() {
 		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) (err error) {
 			view := log.View()
-			measured := feedback.FeedUsage{ID: feed.ID, Lingers: !feed.Record().KeepUntil.IsZero()}
+			record := feed.Record()
+			measured := feedback.FeedUsage{ID: feed.ID, Lingers: record.Lingers()}
 			measured.Start, measured.End = view.Start, view.End
 			if routine {
 				measured.Expired, err = log.ReceivedBefore(clock.Ago(settings.Retain))
