@@ -52,10 +52,10 @@ func TestAPromotionCostsOnlyTheSharesThatLostChanges(t *testing.T) {
 }
 
 // Each key has a table of its own. Its name says what it does in the part that the promotion loses, and whether it has
-// no row there, one that its consumer has yet to get, or one that it got.
+// no row there, one that its consumer has yet to get, or one that it got. An absent consumer is still before the fork.
 func TestAPromotionLosesTheMomentAtWhichKeysJoinedOrLeft(t *testing.T) {
 	var schema string
-	names := []string{"anchor", "anchor2"}
+	names := []string{"anchor", "anchor2", "leaves_absent"}
 	for _, move := range []string{"joins", "leaves", "returns"} {
 		names = append(names, move+"_idle", move+"_pending", move+"_got")
 	}
@@ -101,7 +101,7 @@ func TestAPromotionLosesTheMomentAtWhichKeysJoinedOrLeft(t *testing.T) {
 	for _, name := range those("pending") {
 		s.read(name, s.publisher.Flushed())
 	}
-	insert(2, slices.Concat(those("pending"), those("got"))...)
+	insert(2, slices.Concat(those("absent"), those("pending"), those("got"))...)
 	s.relay.AwaitFed(s.publisher.Flushed())
 	apart(those("leaves")...)
 	s.exec("INSERT INTO t (v) VALUES (1)")
@@ -122,7 +122,7 @@ func TestAPromotionLosesTheMomentAtWhichKeysJoinedOrLeft(t *testing.T) {
 	s.relay.Await("all feeds have followed", func(status admin.Status) bool {
 		return !slices.ContainsFunc(status.Feeds, func(f admin.Feed) bool { return f.State == "connecting" })
 	})
-	for _, name := range slices.Concat(those("anchor"), those("idle"), those("pending")) {
+	for _, name := range slices.Concat(those("anchor"), those("idle"), those("absent"), those("pending")) {
 		s.relay.AwaitSlot(protocol.SlotName(name), "cut back", func(slot admin.Slot) bool { return slot.FlushLSN < end })
 		relayed := s.start(s.relay, name, name).ReadTo(end) // It names a position on the old timeline.
 		s.all[name].at = fork
@@ -134,7 +134,7 @@ func TestAPromotionLosesTheMomentAtWhichKeysJoinedOrLeft(t *testing.T) {
 			aside += s.relay.Run("queue", "list", string(feed.Name))
 		}
 	}
-	for _, name := range slices.Concat(those("pending"), those("got")) {
+	for _, name := range slices.Concat(those("absent"), those("pending"), those("got")) {
 		equal(t, "how often the row of "+name+" is set aside", strings.Count(aside, name), 1)
 	}
 }

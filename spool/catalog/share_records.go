@@ -57,7 +57,7 @@ type Handover struct {
 	To    feedback.ShareRef `json:"to"`
 	// KeepUntil is how long the feed's log is kept for that, so that the slots can be rewound.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
-	// Cut is the feed's last one since, with the first lost item of the share's key.
+	// Cut is the feed's last one since, with the share's end then, and the first lost item of its key.
 	Cut feedback.Cut `json:"cut,omitzero"`
 }
 

@@ -27,13 +27,20 @@ func (f Forks) CutFeed(ctx context.Context, id feedback.FeedID, cut feedback.Cut
 // TakeBack is CutFeed for a share that began past the cut. Its slots go on from an earlier share with the same key,
 // whose feed the caller has locked. They stay if that no longer has what follows the cut.
 func (f Forks) TakeBack(ctx context.Context, from, to feedback.ShareRef, cut feedback.Cut) error {
-	return f.apply(ctx, cutting{
+	c := cutting{
 		Cut: cut, feed: from.Feed, only: &from.Share,
 		onward: func(feedback.ShareRef) (feedback.ShareRef, protocol.LSN) { return to, cut.Lost },
 		void: func(tx *Tx) bool {
 			return tx.StartOf(to) > cut.At && f.table.options.Feeds.Share(to).Entry().End() > cut.At
 		},
-	})
+	}
+	// The gates are cut before the slots leave. Afterwards nothing would repeat that if a crash came between.
+	first := c
+	first.inPlace = true
+	if err := f.apply(ctx, first); err != nil {
+		return err
+	}
+	return f.apply(ctx, c)
 }
 
 // EndsIn reports whether any slot goes on from a feed, or would if it were restored.
@@ -58,6 +65,8 @@ type cutting struct {
 	onward func(feedback.ShareRef) (feedback.ShareRef, protocol.LSN)
 	// void, if it is set, reports whether nothing is to be done.
 	void func(*Tx) bool
+	// inPlace says that the slots note the fork and have their gates cut, but keep their routes and positions.
+	inPlace bool
 }
 
 func (c cutting) cuts(route feedback.Route) bool {
@@ -143,6 +152,11 @@ func (c cutting) cutSlot(tx *Tx, s *catalog.Slot) *gates.Gate {
 		tx.Log(zap.ErrorLevel, "a consumer has transactions that the new primary lacks, and is refused",
 			Field(s.Name), zap.Stringer("fork", cut.At))
 		tx.Audit(audit.Relay.Entry(s.Name, audit.Diverge, "its consumer has transactions past the fork at %s", cut.At))
+	}
+	if c.inPlace {
+		s.Logical = new(*s.Logical)
+		s.Logical.Fork = next.Fork
+		return gate
 	}
 	next.Restored = min(next.Restored, cut.At)
 	s.Logical, s.Flushed, s.Replayed = &next, min(s.Flushed, cut.At), min(s.Replayed, cut.At)

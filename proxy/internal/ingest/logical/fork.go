@@ -60,6 +60,21 @@ func (s *source) follow(ctx context.Context, history protocol.History, sameServe
 	})
 }
 
+// followWithoutRoom takes the feed through a promotion that it or another feed has begun to follow, though the spool is
+// full. Its slots may be refused until then, and so could never make room.
+func (s *source) followWithoutRoom(ctx context.Context) error {
+	tip := s.feed.Record().History.Tip()
+	ahead := func(f *feeds.Feed) bool {
+		record := f.Record()
+		return record.Cut.At != 0 || record.History.Tip() > tip
+	}
+	if !slices.ContainsFunc(s.Feeds.Receiving(), ahead) {
+		return nil
+	}
+	_, err := s.check(ctx)
+	return err
+}
+
 // cutLog cuts the log, which ends at end, back to a fork. It returns the cut, or zero if the log has nothing past that.
 func (s *source) cutLog(ctx context.Context, fork, end protocol.LSN) (feedback.Cut, error) {
 	s.cutting.Lock()
@@ -108,7 +123,8 @@ func (s *source) recordLosses(ctx context.Context, fork protocol.LSN) error {
 	return s.feed.Store(func(r *catalog.Feed) {
 		r.Handovers = slices.Clone(r.Handovers)
 		for i, handover := range r.Handovers {
-			r.Handovers[i].Cut = feedback.Cut{At: fork, Lost: cmp.Or(traces[handover.Share].Lost, fork)}
+			_, end := s.feed.Share(handover.Share).Range()
+			r.Handovers[i].Cut = feedback.Cut{At: fork, End: end, Lost: cmp.Or(traces[handover.Share].Lost, fork)}
 		}
 		if r.Sharing == nil {
 			return

@@ -69,12 +69,15 @@ func (s *source) giveBack(
 		defer unlock()
 	}
 	record := origin.Record()
-	if _, end := origin.Feed.Range(); unlock == nil || !slices.Equal(record.History, history) || record.Sharing.Past(end) {
+	// After the relay's start, only the origin's check tells where its upstream slot stands.
+	acknowledged := origin.Status().Acknowledged
+	followed := acknowledged != 0 && slices.Equal(record.History, history)
+	if _, end := origin.Feed.Range(); unlock == nil || !followed || record.Sharing.Past(end) {
 		return protocol.Errorf(protocol.CannotConnectNow,
 			"the feed began past the fork at %s, and waits for the feed %q to follow the promotion", fork, origin.Slot)
 	}
 	if entry := origin.Entry(); !entry.Open() {
-		if origin.Status().Acknowledged > entry.Until {
+		if acknowledged > entry.Until {
 			return nil
 		}
 		if err := origin.EditShare(func(entry *catalog.Share) { entry.Held = true }); err != nil {

@@ -34,6 +34,9 @@ func (s *source) run(ctx context.Context) {
 // attempt uses one connection, for as long as the relay stays with that server.
 func (s *source) attempt(ctx context.Context) (grew bool, err error) {
 	if full := s.Room.Full(); full != nil {
+		if err := s.followWithoutRoom(ctx); err != nil {
+			return false, err
+		}
 		_ = s.noteProblem(full)
 		s.Room.Wait(ctx)
 	}

@@ -57,7 +57,8 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 		err  error
 	)
 	defer pins.Release()
-	if use := k.Slots.Use(share); len(use.Slots) > 0 || use.Dropped {
+	use := k.Slots.Use(share)
+	if len(use.Slots) > 0 || use.Dropped {
 		next, err = k.successor(ctx, &pins, share)
 		if err != nil && (len(use.Slots) > 0 || passing(err)) {
 			return err
@@ -73,6 +74,10 @@ func (k *Keeper) split(ctx context.Context, share *feeds.Share) error {
 	defer unlock()
 	if k.Feeds.Get(share.ID) != share.Feed {
 		return nil
+	}
+	// A feed that began past a fork may have given slots back meanwhile. Abandon would give up the dropped ones.
+	if next == nil && !use.Dropped && k.Slots.Use(share).Dropped {
+		return protocol.Errorf(protocol.CannotConnectNow, "a dropped slot has just come")
 	}
 	if next != nil {
 		// The slots stay here for the part that the other feed's upstream slot has passed, and so keep their margin.

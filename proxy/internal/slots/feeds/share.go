@@ -90,10 +90,13 @@ func (s *Share) EditShare(edit func(*catalog.Share)) error {
 	})
 }
 
-// NoteHandover durably notes where the share's slots go on.
+// NoteHandover durably notes where the share's slots go on. A handover from before a cut stays, since the share that it
+// leads to may have yet to be traced.
 func (s *Share) NoteHandover(h catalog.Handover) error {
 	return s.Store(func(r *catalog.Feed) {
-		earlier := func(other catalog.Handover) bool { return other.Share == s.id }
+		earlier := func(other catalog.Handover) bool {
+			return other.Share == s.id && (other.Cut.At == 0 || other.To == h.To)
+		}
 		r.Handovers = append(slices.DeleteFunc(slices.Clone(r.Handovers), earlier), h)
 	})
 }

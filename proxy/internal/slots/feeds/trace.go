@@ -36,6 +36,9 @@ func (s *Share) trace(ctx context.Context, fork protocol.LSN, seen map[feedback.
 		t.Lost = min(t.Lost, first)
 		return err
 	})
+	if now, end := s.Range(); end == 0 || now > max(start, fork) { // The log was deleted or trimmed meanwhile.
+		t.Lost = fork
+	}
 	if err == nil {
 		err = context.Cause(ctx)
 	}
@@ -52,7 +55,8 @@ func (s *Share) traceBefore(ctx context.Context, fork protocol.LSN, seen map[fee
 			if handover.To != s.Ref() || seen[earlier.Ref()] {
 				continue
 			}
-			if handover.Cut.At == fork { // Its log may have been cut since.
+			// Its log may have been cut since. If it ended before this one starts, what lay between has been trimmed.
+			if handover.Cut.At == fork && handover.Cut.End >= start {
 				return Trace{Origin: earlier, Lost: handover.Cut.Lost}
 			}
 			if _, end := earlier.Range(); end < start || !slices.Equal(record.History, s.Record().History) {
