@@ -124,7 +124,7 @@ func (c *Creator) recordIntent(
 			return nil, err
 		}
 	}
-	return c.Feeds.Add(ctx, pins, feeds.Addition{
+	addition := feeds.Addition{
 		Record: record, Event: feedback.FeedCreate, Wait: commit.Confirmed,
 		CheckName: func(name protocol.SlotName) error {
 			if slices.Contains(taken, name) {
@@ -132,5 +132,12 @@ func (c *Creator) recordIntent(
 			}
 			return nil
 		},
-	})
+	}
+	for {
+		f, err := c.Feeds.Add(ctx, pins, addition)
+		// Another job may have taken the room that was made for this one.
+		if protocol.CodeOf(err) != protocol.ConfigurationLimitExceeded || !c.Room.forgetForRoom(ctx) {
+			return f, err
+		}
+	}
 }

@@ -43,10 +43,11 @@ type RoomMaker struct {
 }
 
 // Run keeps the upstream's last slots and walsenders free for clients that do not come through the relay, until ctx
-// ends.
+// ends. It also keeps the logs that are only for rewinds from taking the relay's last room, which sessions need too.
 func (m *RoomMaker) Run(ctx context.Context) {
 	failing := false
 	for notify.Pause(ctx, lookInterval, nil) {
+		m.forgetForRoom(ctx)
 		err := m.keepHeadroom(ctx, 0, "")
 		if err != nil && !failing && ctx.Err() == nil {
 			m.Keeper.Log.Warn("could not make sure that unused feeds leave room on the upstream", zap.Error(err))
@@ -140,21 +141,34 @@ func (m *RoomMaker) MakeRoomForWalsender(ctx context.Context) bool {
 // makeRoomForFeed gives up an unused feed if the relay has no room for another.
 func (m *RoomMaker) makeRoomForFeed(ctx context.Context) {
 	k := m.Keeper
+	forgot := m.forgetForRoom(ctx)
 	full := k.Feeds.CheckRoom()
-	if full == nil {
+	if full == nil || forgot {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, roomPatience)
 	defer cancel()
-	if remembered := k.forgetOldest(); remembered != nil {
-		m.await(ctx, []*feeds.Feed{remembered}, func(life feedback.FeedLife) bool { return life.Next() != "" })
-		return
-	}
 	// A feed whose log a leg still needs would stay in the relay.
 	deletable := func(feed *feeds.Feed) bool { return k.Claims.UseOf(feed.ID).LegsUntil == 0 }
 	given, err := m.giveUp(ctx, deletable, 1, fmt.Sprint("a new feed was needed, and ", full))
 	m.warn(err)
 	m.await(ctx, given, func(life feedback.FeedLife) bool { return life.Next() != "" })
+}
+
+// forgetForRoom gives up logs that are kept only for rewinds, until the relay has room for another feed. It reports
+// whether it gave up any.
+func (m *RoomMaker) forgetForRoom(ctx context.Context) (forgot bool) {
+	ctx, cancel := context.WithTimeout(ctx, roomPatience)
+	defer cancel()
+	for ctx.Err() == nil && m.Keeper.Feeds.CheckRoom() != nil {
+		remembered := m.Keeper.forgetOldest()
+		if remembered == nil {
+			break
+		}
+		forgot = true
+		m.await(ctx, []*feeds.Feed{remembered}, func(life feedback.FeedLife) bool { return life.Next() != "" })
+	}
+	return forgot
 }
 
 // OnlyUnusedFeedsIn reports whether a database has feeds with upstream slots, and no live slot needs any of those.

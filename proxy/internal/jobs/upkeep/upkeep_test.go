@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -205,4 +206,28 @@ func TestALockedFeedKeepsNoOtherWaiting(t *testing.T) {
 
 	st.Equal(t, "feeds", len(r.Feeds.List()), 1)
 	st.Equal(t, "the locked feed's phase", locked.Record().Phase, feedback.FeedReceiving)
+}
+
+func TestALogThatIsKeptForRewindsDoesNotTakeTheLastRoom(t *testing.T) {
+	r := st.Open(t)
+	for range feedback.MaxFeeds {
+		var pins feeds.Pins
+		feed, err := r.Feeds.Add(t.Context(), &pins, feeds.Addition{
+			Record: catalog.Feed{Handovers: []catalog.Handover{{KeepUntil: time.Now().Add(time.Hour)}}},
+			Event:  feedback.FeedImport,
+		})
+		st.Must(t, err)
+		st.Equal(t, "phase", feed.Record().Phase, feedback.FeedRetired)
+		pins.Release()
+	}
+	k, oldest := newKeeper(t, r), r.Feeds.List()[0]
+	var running sync.WaitGroup
+	deleted := oldest.History()
+	running.Go(func() { k.Run(deleted) })
+
+	forgot := (&RoomMaker{Keeper: k}).forgetForRoom(t.Context())
+
+	running.Wait()
+	st.Equal(t, "a log was given up", forgot, true)
+	st.Equal(t, "feeds", r.Feeds.Count(), feedback.MaxFeeds-1)
 }
