@@ -529,3 +529,19 @@ func TestASlotIsRewoundAcrossAFeedThatHadNothingForIt(t *testing.T) {
 	s.all["pb"].at = from
 	equal(t, "rows", strings.Count(s.start(s.relay, "pb", "pb").ReadTo(s.publisher.Flushed()).Kinds(), "I"), 2)
 }
+
+// PostgreSQL cuts a name to 63 bytes in the database's encoding. These two are longer in the client's, and begin alike.
+func TestLongPublicationNamesInAnotherEncoding(t *testing.T) {
+	s := sharersIn(t, newWorld(t), "CREATE DATABASE latin TEMPLATE template0 LOCALE 'C' ENCODING 'LATIN1'")
+	s.publisher = s.publisher.In("latin")
+	s.relay = s.Relay(s.publisher)
+	fits, tooLong := "p"+strings.Repeat("é", 40), "p"+strings.Repeat("é", 70)
+	run(s.World, s.publisher.Session(), "SET client_encoding = UTF8", twoTables,
+		"ALTER PUBLICATION pa RENAME TO "+fits, "ALTER PUBLICATION pb RENAME TO "+tooLong)
+	const login = "dbname=latin client_encoding=UTF8"
+	s.add("pa", "publication_names '"+fits+"'", login)
+	s.add("pb", `publication_names '"`+tooLong+`"'`, login)
+	s.awaitGroups("pa pb")
+	s.exec(intoBoth)
+	s.compare()
+}

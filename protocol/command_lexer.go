@@ -66,22 +66,31 @@ func scanToken(s string) (token, string) {
 	}
 }
 
-// scanQuoted scans a string or a quoted identifier, in which a doubled quote
-// stands for one.
+// scanQuoted scans a string or a quoted identifier.
 func scanQuoted(s string) (token, string) {
+	switch text, rest, closed := unquote(s); {
+	case !closed:
+		return token{kind: tokenUnterminated}, ""
+	case s[0] == '"':
+		return identifier(text), rest
+	default:
+		return token{tokenString, text}, rest
+	}
+}
+
+// unquote returns the text between the quote that s begins with and the closing one. A doubled quote stands for one.
+func unquote(s string) (text, rest string, closed bool) {
 	quote := s[:1]
 	for i := 1; i < len(s); i++ {
 		switch {
 		case s[i] != s[0]:
 		case strings.HasPrefix(s[i+1:], quote):
 			i++
-		case quote == `"`:
-			return identifier(strings.ReplaceAll(s[1:i], `""`, `"`)), s[i+1:]
 		default:
-			return token{tokenString, strings.ReplaceAll(s[1:i], "''", "'")}, s[i+1:]
+			return strings.ReplaceAll(s[1:i], quote+quote, quote), s[i+1:], true
 		}
 	}
-	return token{kind: tokenUnterminated}, ""
+	return "", "", false
 }
 
 // identifier returns the token for a name, which it truncates as PostgreSQL does.

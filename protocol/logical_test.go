@@ -56,6 +56,12 @@ func FuzzLexSQL(f *testing.F) {
 	})
 }
 
+func TestAPublicationsNameIsClippedBetweenCharacters(t *testing.T) {
+	names, err := parseNames(strings.Repeat("A", 70) + `, "` + strings.Repeat("é", 70) + `"`)
+	equal(t, "error", err, nil)
+	equal(t, "names", names, []string{strings.Repeat("a", 63), strings.Repeat("é", 63)})
+}
+
 // Whatever a client's publications are called, the feed asks for the same ones.
 func FuzzPublicationNames(f *testing.F) {
 	f.Add(` B, "a'""), binary 'x" ,b`)

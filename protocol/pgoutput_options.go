@@ -165,21 +165,34 @@ func parseVersion(text string) (uint64, error) {
 // parseNames reads a list of identifiers, in which a bare one may have any character but a comma or a space.
 func parseNames(list string) (names []string, err error) {
 	for rest := strings.TrimLeft(list, space); rest != ""; {
-		var name token
+		var name string
 		if rest[0] == '"' {
-			name, rest = scanQuoted(rest)
+			name, rest, _ = unquote(rest)
 		} else {
 			end := strings.IndexAny(rest+",", space+",")
-			name, rest = identifier(lowerASCII(rest[:end])), rest[end:]
+			name, rest = lowerASCII(rest[:end]), rest[end:]
 		}
 		var more bool
 		rest, more = strings.CutPrefix(strings.TrimLeft(rest, space), ",")
 		rest = strings.TrimLeft(rest, space)
-		if name.text == "" || more == (rest == "") {
+		if name == "" || more == (rest == "") {
 			return nil, Errorf(InvalidName, "invalid publication_names syntax")
 		}
-		names = append(names, name.text)
+		names = append(names, clipName(name))
 	}
 	slices.Sort(names)
 	return slices.Compact(names), nil
+}
+
+// clipName drops the part of a name that PostgreSQL keeps in no encoding. The upstream may drop more: it counts bytes
+// in the database's encoding, and the name is in the client's.
+func clipName(name string) string {
+	characters := 0
+	for i := range name {
+		if characters == maxNameLen {
+			return name[:i]
+		}
+		characters++
+	}
+	return name
 }

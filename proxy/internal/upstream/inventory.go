@@ -28,13 +28,13 @@ const inventoryQuery = `SELECT json_build_object(
 		'Database', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
 		'Trigger', %[5]s,
 		'Synchronous', current_setting('synchronous_standby_names') <> '',
-		'Publications', (SELECT json_object_agg(p.pubname, json_build_object(
+		'Publications', (SELECT json_object_agg(asked, json_build_object(
 				'OID', p.oid::int8,
 				'Digest', encode(sha256(concat_ws(';', p.oid, p.xmin, r.rows, n.rows)::bytea), 'base64'),
 				'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
 				'AllTables', p.puballtables, 'ViaRoot', p.pubviaroot, 'Generated', to_jsonb(p) ->> 'pubgencols',
 				'Listed', r.listed, 'Narrowed', r.narrowed, 'ListsPartitioned', r.partitioned, 'Schemas', n.schemas))
-			FROM pg_publication p,
+			FROM pg_publication p, %[1]s,
 				LATERAL (SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid) AS rows,
 						json_agg(c.oid::int8 ORDER BY c.oid) AS listed, bool_or(c.relkind = 'p') AS partitioned,
 						json_agg(c.oid::int8 ORDER BY c.oid)
@@ -43,7 +43,7 @@ const inventoryQuery = `SELECT json_build_object(
 					WHERE r.prpubid = p.oid) r,
 				LATERAL (SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) AS rows, json_agg(n.pnnspid::int8) AS schemas
 					FROM %[2]s n WHERE n.pnpubid = p.oid) n
-			WHERE p.pubname::text IN (%[1]s)),
+			WHERE p.pubname = kept),
 		'BaseTypes', (SELECT json_object_agg(oid, base::int8) FROM (SELECT t.oid, CASE t.typtype
 				WHEN 'e' THEN 'text'::regtype::oid WHEN 'd' THEN t.typbasetype
 				WHEN 'r' THEN (SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid)
@@ -84,7 +84,7 @@ func (c *Conn) Inventory(wanted Wanted) (*feedback.Inventory, error) {
 		trigger = triggerExpression()
 	}
 	result, err := c.queryRow(fmt.Sprintf(inventoryQuery,
-		textList(wanted.Publications), c.schemaMembers(), wanted.Types, maxInventory+1, trigger), 3)
+		askedNames(wanted.Publications), c.schemaMembers(), wanted.Types, maxInventory+1, trigger), 3)
 	if err != nil {
 		return nil, err
 	}

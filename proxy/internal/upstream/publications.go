@@ -19,12 +19,19 @@ func (c *Conn) CheckPublications(publications []string) error {
 	if len(publications) == 0 {
 		return nil
 	}
-	missing, err := c.exec("SELECT n FROM pg_catalog.unnest(ARRAY[" + textList(publications) +
-		"]) n WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname::pg_catalog.text = n)")
+	missing, err := c.exec("SELECT asked FROM " + askedNames(publications) +
+		" WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubname = kept)")
 	if len(missing) > 0 {
 		return protocol.Errorf(protocol.UndefinedObject, "publication %q does not exist", missing[0])
 	}
 	return err
+}
+
+// askedNames returns a relation of some names, each as it was asked for and as PostgreSQL keeps it. That is shorter if
+// it has too many bytes in the database's encoding.
+func askedNames(names []string) string {
+	return "(SELECT DISTINCT asked, asked::pg_catalog.name AS kept FROM pg_catalog.unnest(ARRAY[" + textList(names) +
+		"]::pg_catalog.text[]) asked) names"
 }
 
 // schemaMembers returns a relation of the schemas in publications, which is empty before PostgreSQL 15.
@@ -39,7 +46,7 @@ func (c *Conn) schemaMembers() string {
 // catalog rows, because that changes with every update, even one that is undone later. Its arguments are the
 // publications, the relation of schemas, the highest OID of the last look, and an expression for the exclusions.
 const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL SELECT oid FROM %[2]s n)
-	SELECT (SELECT json_object_agg(p.pubname, p.oid || ':' || encode(sha256(concat_ws(';', p.xmin,
+	SELECT (SELECT json_object_agg(asked, p.oid || ':' || encode(sha256(concat_ws(';', p.xmin,
 			(SELECT string_agg(r.oid || ':' || r.xmin, ',' ORDER BY r.oid)
 				FROM pg_publication_rel r WHERE r.prpubid = p.oid),
 			(SELECT string_agg(n.oid::text, ',' ORDER BY n.oid) FROM %[2]s n WHERE n.pnpubid = p.oid),
@@ -49,7 +56,7 @@ const lookQuery = `WITH members AS (SELECT oid FROM pg_publication_rel UNION ALL
 					JOIN pg_class c ON c.relnamespace = n.pnnspid AND c.relkind IN ('r', 'p') WHERE n.pnpubid = p.oid
 				UNION SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.id)
 			SELECT string_agg(id::text, ',' ORDER BY id) FROM tree))::bytea), 'base64'))
-		FROM pg_publication p WHERE p.pubname::text IN (%[1]s)),
+		FROM pg_publication p, %[1]s WHERE p.pubname = kept),
 	count(*), count(*) FILTER (WHERE oid <= %[3]d::oid), coalesce(max(oid), 0),
 	CASE WHEN pg_is_in_recovery() OR NOT current_setting('track_counts')::bool THEN -1
 		ELSE pg_stat_get_tuples_deleted('pg_publication_rel'::regclass)
@@ -70,7 +77,7 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 	if c.MajorVersion() >= 19 {
 		exclusions = exclusionsQuery
 	}
-	query := fmt.Sprintf(lookQuery, textList(publications), c.schemaMembers(), census.LastMember, exclusions)
+	query := fmt.Sprintf(lookQuery, askedNames(publications), c.schemaMembers(), census.LastMember, exclusions)
 	result, err := c.queryRow(query, 9)
 	if err != nil {
 		return look, err
@@ -94,7 +101,7 @@ func (c *Conn) LookAtPublications(publications []string, census feedback.Census)
 // every column. From PostgreSQL 16 on, a table without a column list has all its columns listed. A row's xmin is
 // given the newest epoch that it can have. From 19 on, a publication of all tables has rows for its exceptions, and
 // nothing shows when a table ceased to be one.
-const publicationsQuery = `SELECT p.pubname, json_build_object(
+const publicationsQuery = `SELECT asked, json_build_object(
 		'Actions', p.pubinsert::int + 2 * p.pubupdate::int + 4 * p.pubdelete::int + 8 * p.pubtruncate::int,
 		'Altered', e.next - ((e.next - p.xmin::text::int8) & 4294967295),
 		'AllTables', p.puballtables AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE r.prpubid = p.oid),
@@ -119,8 +126,8 @@ const publicationsQuery = `SELECT p.pubname, json_build_object(
 				'Partitions', ARRAY(SELECT d.relid::oid::int8 FROM pg_partition_tree(c.oid) d WHERE d.relid <> c.oid)))
 			FROM (SELECT * FROM pg_get_publication_tables(p.pubname::text)) t
 				JOIN pg_class c ON c.oid = t.relid JOIN pg_namespace s ON s.oid = c.relnamespace))
-	FROM pg_publication p, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e
-	WHERE p.pubname::text IN (%[1]s)`
+	FROM pg_publication p, %[1]s, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e
+	WHERE p.pubname = kept`
 
 // Publications returns the present definitions of the named publications. It leaves out any that does not exist.
 func (c *Conn) Publications(names []string) (map[string]protocol.Publication, error) {
@@ -128,7 +135,7 @@ func (c *Conn) Publications(names []string) (map[string]protocol.Publication, er
 	if c.MajorVersion() < 15 {
 		filter = "NULL"
 	}
-	rows, err := c.Query(fmt.Sprintf(publicationsQuery, textList(names), c.schemaMembers(), filter))
+	rows, err := c.Query(fmt.Sprintf(publicationsQuery, askedNames(names), c.schemaMembers(), filter))
 	if err != nil {
 		return nil, err
 	}
