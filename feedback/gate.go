@@ -48,6 +48,8 @@ type Gate struct {
 	Stepped  protocol.LSN `json:"stepped,omitzero"`
 	// Accepted is the last stretch whose gap an operator has accepted.
 	Accepted Stretch `json:"accepted,omitzero"`
+	// Skipped says that a skip has left the spool since the last resync. The consumer differs on purpose then.
+	Skipped bool `json:"skipped,omitzero"`
 }
 
 // Stop is a stop point. It goes by Position if that is known, and else by XID or Time.
@@ -112,6 +114,8 @@ const (
 	Paused  Action = "paused"
 	Stopped Action = "stopped"
 	Held    Action = "held"
+	// Barred keeps it for the moment that a comparison takes its snapshots.
+	Barred Action = "barred"
 )
 
 // Closed reports whether the item has to wait.

@@ -197,7 +197,7 @@ func TestDamageThatTheUpstreamCannotMend(t *testing.T) {
 	relay.Await("notes on both", func(s admin.Status) bool {
 		return len(s.Spool.Damage) == 2 && s.Spool.Damage[0].Note != "" && s.Spool.Damage[1].Note != ""
 	})
-	contains(t, relay.Run("status"), "damaged", "no longer has this WAL", "must copy its tables again")
+	contains(t, relay.Run("status"), "damaged", "no longer has this WAL", "revived with walrelay resync")
 	changes := w.ConnectLogical(relay).StartChanges("s", 0)
 	equal(t, "the subscriber's stream", changes.Read()+changes.Kinds(), "ERROR XX001; ready")
 	catchUp(w, relay, "sound", sound, primary.Insert(1))

@@ -71,7 +71,7 @@ var proxyLayers = [][]string{
 	{"audit", "clock", "commit", "descriptors", "memory", "notify", "textfile", "units", "wire"},
 	// The settings and the operators' API are public, and all that follows uses their types.
 	{"proxy/config", "certs", "proxy/admin"},
-	{"upstream"},
+	{"tablediff", "upstream"},
 	{"upstream/cluster"},
 	{"ha/guard", "ha/pair"},
 	{"slots/queue"},
@@ -81,7 +81,7 @@ var proxyLayers = [][]string{
 	{"ingest/physical", "ingest/logical"},
 	{
 		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
-		"jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
+		"jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},

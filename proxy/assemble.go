@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
@@ -24,6 +25,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/resync"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/share"
@@ -75,6 +77,7 @@ type relay struct {
 	retention *retention.Keeper
 	repairer  *repair.Repairer
 	salvager  *salvage.Salvager
+	resyncer  *resync.Runner
 	failover  *failover.Failover
 	standIns  *standin.Set
 
@@ -206,6 +209,10 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		Slots: r.slots, Claims: claims, Commands: commands, Feeds: r.feeds, Room: r.feedsRoom, Creator: r.creator,
 		Placer: r.placer, Mover: r.mover, Log: r.log,
 	}
+	r.resyncer = &resync.Runner{
+		Config: func() *config.Config { return r.live.Load().Config }, Catalog: r.store.Catalog(), Slots: r.slots,
+		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Present: r.present, Log: r.log,
+	}
 	r.retention, err = retention.New(settings.Spool, retention.Options{
 		Spool: r.store, Feeds: r.feeds, Claims: claims, WALRoom: r.walRoom, FeedsRoom: r.feedsRoom,
 		Assess: r.overflow.Assess, Log: r.log,
@@ -244,13 +251,13 @@ func (r *relay) assembleServers(settings *loaded) {
 			GuardsAll: r.dialer.Follows() || len(settings.Standbys) > 0 || len(settings.Failover.Slots) > 0,
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
-		Descriptors: r.files, Memory: r.live.memory, Log: r.log,
+		Descriptors: r.files, Memory: r.live.memory, Probed: r.resyncer.Probed, Log: r.log,
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
-		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer,
+		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer, Resyncer: r.resyncer,
 	}
 }
 

@@ -54,6 +54,14 @@ func checkSettings(settings *config.Config) (l *loaded, err error) {
 	if l.standbys, err = failover.Dialers(settings); err != nil {
 		return nil, err
 	}
+	for _, rule := range settings.Slots {
+		if rule.Subscriber == "" {
+			continue
+		}
+		if err := upstream.CheckConninfo(rule.Subscriber); err != nil {
+			return nil, fmt.Errorf("the rule for %q: %w", rule.Name, err)
+		}
+	}
 	if settings.Mirror.Of != "" {
 		l.first, err = mirror.NewDialer(settings)
 	}

@@ -18,7 +18,8 @@ import (
 // result is what a command can print as JSON.
 type result interface {
 	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness |
-		admin.Mirror | admin.Report | admin.Verification | admin.Salvage | versionInfo
+		admin.Mirror | admin.Report | admin.Verification | admin.Salvage | admin.Comparison | admin.Resync |
+		versionInfo
 }
 
 // show prints a command's result as JSON if --json was given, and otherwise prints text.

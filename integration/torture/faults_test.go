@@ -38,6 +38,7 @@ func (c *cluster) cards() []card {
 		[]card{c.abandonedCard()},
 		[]card{c.unusedFeedCard()},
 		c.synchronousCards(),
+		c.resyncCards(),
 	)
 }
 

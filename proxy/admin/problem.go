@@ -49,6 +49,7 @@ const (
 	KindSlotParked      ProblemKind = "slot_parked"
 	KindCannotPark      ProblemKind = "cannot_park"
 	KindSlotHeld        ProblemKind = "slot_held"
+	KindResyncFailed    ProblemKind = "resync_failed"
 	KindSlotMissing     ProblemKind = "slot_missing"
 	KindSlotOnUpstream  ProblemKind = "slot_on_upstream"
 	KindConsumerFailing ProblemKind = "consumer_failing"

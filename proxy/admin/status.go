@@ -178,6 +178,10 @@ type Slot struct {
 	// Gate is left out if the slot's gate does nothing.
 	Gate   *Gate   `json:"gate,omitempty"`
 	Resent *Resent `json:"resent,omitempty"`
+	// Resyncing says that a resync is giving the subscription a new slot, or was interrupted at that. ResyncProblem says
+	// why the relay has not resynced it, although its rule asks for that.
+	Resyncing     bool            `json:"resyncing,omitempty"`
+	ResyncProblem *protocol.Error `json:"resync_problem,omitempty"`
 	// DroppedAt and KeptUntil are set on a dropped slot.
 	DroppedAt time.Time `json:"dropped_at,omitzero"`
 	KeptUntil time.Time `json:"kept_until,omitzero"`

@@ -55,7 +55,7 @@ func post[Args any](
 	}
 	response, err := c.http.Do(request)
 	if err != nil {
-		return nil, c.unreachable(err)
+		return nil, awayError{c.unreachable(err)}
 	}
 	if response.StatusCode == http.StatusOK {
 		return response, nil
@@ -98,7 +98,7 @@ func stream[Item, Args any](
 			err := decoder.Decode(&line)
 			switch {
 			case err != nil:
-				yield(none, fmt.Errorf("the relay's answer was cut short: %w", err))
+				yield(none, awayError{fmt.Errorf("the relay's answer was cut short: %w", err)})
 			case line.Error != nil:
 				yield(none, line.Error)
 			case line.Item != nil:
@@ -140,4 +140,15 @@ func (c *Client) unreachable(err error) error {
 			WithHint("Run this as the user that runs the relay.")
 	}
 	return fmt.Errorf("ask the relay in %q: %w", c.dataDir, errors.Unwrap(err))
+}
+
+// awayError says that the relay has not answered.
+type awayError struct{ error }
+
+func (e awayError) Unwrap() error { return e.error }
+
+// RelayAway reports whether a command has failed because the relay is not running, or has stopped meanwhile.
+func RelayAway(err error) bool {
+	_, away := errors.AsType[awayError](err)
+	return away || protocol.CodeOf(err) == protocol.AdminShutdown
 }

@@ -154,3 +154,17 @@ func (c *Client) Salvage(
 ) (admin.Salvage, error) {
 	return withProgress[admin.Salvage](ctx, c, adminsock.SalvagePath, slot, request, progress)
 }
+
+// Compare finds out whether a slot's subscriber equals the primary.
+func (c *Client) Compare(
+	ctx context.Context, slot protocol.SlotName, request admin.CompareRequest, progress func(admin.CompareProgress),
+) (admin.Comparison, error) {
+	return withProgress[admin.Comparison](ctx, c, adminsock.ComparePath, slot, request, progress)
+}
+
+// Resync makes it equal.
+func (c *Client) Resync(
+	ctx context.Context, slot protocol.SlotName, request admin.ResyncRequest, progress func(admin.CompareProgress),
+) (admin.Resync, error) {
+	return withProgress[admin.Resync](ctx, c, adminsock.ResyncPath, slot, request, progress)
+}

@@ -28,19 +28,29 @@ type SlotRule struct {
 	Name string
 	feedback.Policy
 	Quota feedback.Quota
+	// Subscriber is the connection string of the slot's subscriber. It may have a password.
+	Subscriber string
+	// ResyncOnBreak is on_break = "resync". It deletes the subscriber's rows that the primary lacks.
+	ResyncOnBreak bool
 }
 
 // PolicyFor returns the policy of the first rule that matches a slot, or the zero policy if none does.
-func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy { return c.ruleFor(slot).Policy }
+func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy { return c.RuleFor(slot).Policy }
 
 // QuotaFor returns the quota of the first rule that matches a slot. What that leaves open comes from [spool].
 func (c *Config) QuotaFor(slot protocol.SlotName) feedback.Quota {
-	quota := c.ruleFor(slot).Quota
+	quota := c.RuleFor(slot).Quota
 	quota.WhenFull = cmp.Or(quota.WhenFull, c.Spool.WhenFull)
 	return quota
 }
 
-func (c *Config) ruleFor(slot protocol.SlotName) SlotRule {
+// AnyResyncs reports whether a rule has the relay resync its slots' subscribers by itself.
+func (c *Config) AnyResyncs() bool {
+	return slices.ContainsFunc(c.Slots, func(rule SlotRule) bool { return rule.ResyncOnBreak })
+}
+
+// RuleFor returns the first rule that matches a slot, or the zero rule if none does.
+func (c *Config) RuleFor(slot protocol.SlotName) SlotRule {
 	for _, rule := range c.Slots {
 		if matched, _ := path.Match(rule.Name, string(slot)); matched && slot != "" {
 			return rule
@@ -118,8 +128,15 @@ func (r *rulesReader) set(key, text string) (err error) {
 	case leaf == "when_full":
 		rule.Quota.WhenFull, err = ParseWhenFull(text)
 		return err
+	case leaf == "subscriber":
+		rule.Subscriber = text
+		return nil
+	case leaf == "on_break":
+		action, err := oneOf("wait", "resync")(text)
+		rule.ResyncOnBreak = action == "resync"
+		return err
 	case leaf != "name":
-		return unknownKey(leaf, "name", "delay", "hold", "max_size", "when_full")
+		return unknownKey(leaf, "name", "delay", "hold", "max_size", "when_full", "subscriber", "on_break")
 	}
 	rule.Name = text
 	return checkPattern(text)
@@ -171,6 +188,9 @@ func (r *rulesReader) check() error {
 	for i, rule := range r.rules {
 		if rule.Name == "" {
 			return fmt.Errorf(`%s: this [[slot]] has no name; write name = "*" for all slots`, r.where[i][0])
+		}
+		if rule.ResyncOnBreak && rule.Subscriber == "" {
+			return fmt.Errorf(`%s: on_break = "resync" needs subscriber, with a connection string`, r.where[i][0])
 		}
 		if j := slices.Index(rule.Hold, feedback.Match{}); j >= 0 {
 			return fmt.Errorf("%s: a hold is empty; give it an op, a table or min_rows", r.where[i][1+j])

@@ -26,6 +26,8 @@ type Slot struct {
 	InactiveSince time.Time `json:"inactive_since,omitzero"`
 	// Invalidated says that the slot lost its WAL to spool.max_size. It claims nothing.
 	Invalidated bool `json:"invalidated,omitzero"`
+	// Resyncing says that a resync has begun to give the slot's subscription a new one, and has not ended.
+	Resyncing bool `json:"resyncing,omitzero"`
 	// Mirror says that the slot retains WAL for a mirror of this relay.
 	Mirror bool `json:"mirror,omitzero"`
 	// Promoted says that a physical slot's standby became the primary. It claims nothing until it is used again.

@@ -16,6 +16,7 @@ type Link struct {
 	trap   atomic.Pointer[trap]
 	// garbled is the argument of Garble.
 	garbled atomic.Pointer[string]
+	carried atomic.Uint64
 
 	mu    sync.Mutex
 	flows []*flow
@@ -154,6 +155,9 @@ func (l *Link) Switch(target Endpoint) {
 	l.each((*flow).close)
 }
 
+// Carried returns the bytes that have passed the link, both ways.
+func (l *Link) Carried() uint64 { return l.carried.Load() }
+
 func (l *Link) copy(f *flow, to, from net.Conn) {
 	for buf := make([]byte, 64<<10); ; {
 		n, err := from.Read(buf)
@@ -164,6 +168,7 @@ func (l *Link) copy(f *flow, to, from net.Conn) {
 			l.garble(buf[:n])
 		}
 		if err == nil {
+			l.carried.Add(uint64(n))
 			_, err = to.Write(buf[:n])
 		}
 		if err != nil {

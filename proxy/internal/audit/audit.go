@@ -30,6 +30,7 @@ const (
 	Advance    Action = "advance"
 	Drop       Action = "drop"
 	Restore    Action = "restore"
+	Resync     Action = "resync"
 	Promote    Action = "promote"
 	Stop       Action = "stop"
 	Hold       Action = "hold"

@@ -113,8 +113,8 @@ func Invalidated(name protocol.SlotName) error {
 
 func invalidated(format string, name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, format, name).
-		WithDetail("It was invalidated when it no longer fitted into the spool.").
-		WithHint("Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew.")
+		WithDetail("It was invalidated when it no longer fitted into the spool, or by a resync that has not ended.").
+		WithHint("For a subscriber, run walrelay resync. Otherwise drop the slot and create it again.")
 }
 
 type invalidatedError struct {
@@ -165,8 +165,8 @@ func Diverged(name protocol.SlotName, fork feedback.Fork) *protocol.Error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"the consumer of replication slot %q has transactions that the new primary lacks, past the fork at %s",
 		name, fork.At).
-		WithHint("Copy its tables again under a new slot. Or undo those transactions, which walrelay feed list "+
-			"shows as set aside, run walrelay slot rewind %s --to %s, and then the pg_replication_origin_advance "+
+		WithHint("Run walrelay resync %[1]s. Or undo those transactions, which walrelay feed list "+
+			"shows as set aside, run walrelay slot rewind %[1]s --to %[2]s, and then the pg_replication_origin_advance "+
 			"that it prints.", name, fork.At)
 }
 

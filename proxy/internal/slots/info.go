@@ -34,6 +34,12 @@ func (i Info) Gated() bool { return len(i.Queue.Policy().Hold) > 0 || i.Steered(
 // Steered reports whether a logical slot is delayed, paused or stopped, or has skips ahead of it.
 func (i Info) Steered() bool { return i.Queue.HoldsBack() || i.SkipsAhead() }
 
+// Failing reports whether a logical slot's consumer keeps coming back for a transaction that is not skipped.
+func (i Info) Failing() bool {
+	delivery, _ := i.Queue.Progress()
+	return delivery.Suspect(max(i.Flushed, i.Replayed)) && !i.Queue.Skip(delivery.Resent.Position).Whole
+}
+
 // SkipsAhead reports whether a logical slot has skips that its consumer has not passed.
 func (i Info) SkipsAhead() bool {
 	delivery, _ := i.Queue.Progress()

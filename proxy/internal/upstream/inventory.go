@@ -22,9 +22,7 @@ var ErrTooManyTables = fmt.Errorf("the database has more than %d tables", maxInv
 // Its arguments are the publications, the relation of their schemas, whether types are wanted, a limit, and an
 // expression for the event trigger.
 const inventoryQuery = `SELECT json_build_object(
-		'Position', (SELECT CASE WHEN (l - '0/0') %% 8192 = CASE WHEN (l - '0/0') %% segment < 8192 THEN 40 ELSE 24 END
-				THEN l - (l - '0/0') %% 8192 ELSE l END
-			FROM pg_current_wal_insert_lsn() l, pg_size_bytes(current_setting('wal_segment_size')) segment),
+		'Position', ` + InsertPosition + `,
 		'Database', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
 		'Trigger', %[5]s,
 		'Synchronous', current_setting('synchronous_standby_names') <> '',

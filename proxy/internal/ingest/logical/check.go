@@ -202,5 +202,5 @@ func behind(end protocol.LSN) error {
 func broken(message string) error {
 	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "%s", message).
 		WithHint("If this is the right upstream, the changes after the feed's end are lost to it. " +
-			"Let its consumers drain the spool, then drop their slots and copy their tables again.")
+			"Let its consumers drain the spool, then run walrelay resync for each subscriber.")
 }

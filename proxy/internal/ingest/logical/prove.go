@@ -137,5 +137,5 @@ func forked(message string) *protocol.Error {
 			"The feed keeps what it has, and takes in nothing more.").
 		WithHint("Point the relay at the server that the feed came from. " +
 			"If that is gone, its consumers may have transactions that " +
-			"this server lacks: drop their slots, and copy their tables again.")
+			"this server lacks: run walrelay resync for each subscriber.")
 }

@@ -35,7 +35,7 @@ func (p *Placer) Restore(ctx context.Context, actor audit.Actor, name protocol.S
 	}
 	return protocol.Errorf(protocol.UndefinedObject, "the dropped slot %q can no longer be restored", name).
 		WithDetail("On %s the relay %s.", admin.Point{Time: entry.Time}, entry.What).
-		WithHint("Create a new slot, and copy its tables again.")
+		WithHint("For a subscriber, walrelay resync makes a new slot, and mends its tables.")
 }
 
 func (p *Placer) restore(ctx context.Context, actor audit.Actor, name protocol.SlotName, at protocol.LSN) error {

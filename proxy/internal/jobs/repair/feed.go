@@ -76,7 +76,7 @@ func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d damage.
 	}
 	if from >= d.To {
 		return 0, fmt.Errorf("the upstream has let these changes go; "+
-			"a subscriber whose slot is before %s must copy its tables again", d.To)
+			"a subscriber whose slot is before %s must be disabled, and revived with walrelay resync", d.To)
 	}
 	// If only the later part of the damage can be resent, no slot may need the earlier part. That includes dropped slots,
 	// which could be restored.
@@ -84,8 +84,8 @@ func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d damage.
 	before := func(pos protocol.LSN) bool { return pos != 0 && pos < from }
 	if from > d.From && (before(need.Oldest) || before(need.Restorable)) {
 		return 0, fmt.Errorf("the upstream has let the changes before %s go; a subscriber whose slot is before that "+
-			"must copy its tables again, and the rest is fetched once every such slot is dropped with --purge, "+
-			"those that can be restored too", from)
+			"must be disabled, and revived with walrelay resync; the rest is fetched once every such slot is revived, "+
+			"or dropped with --purge, those that can be restored too", from)
 	}
 	return from, nil
 }

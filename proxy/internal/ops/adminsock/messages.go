@@ -32,6 +32,9 @@ const (
 	RowsPath    = "/queue/rows"
 	AuditPath   = "/audit"
 	SalvagePath = "/salvage"
+	// ComparePath and ResyncPath take an admin.CompareRequest and an admin.ResyncRequest, and report their progress.
+	ComparePath = "/compare"
+	ResyncPath  = "/resync"
 	VerifyPath  = "/verify"
 )
 

@@ -111,7 +111,7 @@ func judgeSlotLimits(s server) (findings []admin.Finding) {
 			fmt.Sprintf("idle_replication_slot_timeout is %s, "+
 				"so a relay that is down or full for that long loses its slots", timeout),
 			"Set it to 0, or well above the longest outage, and reload. "+
-				"The subscribers of a lost feed must copy their tables again."))
+				"The subscribers of a lost feed need walrelay resync."))
 	}
 	return findings
 }

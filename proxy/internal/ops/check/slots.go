@@ -72,7 +72,7 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 				"Otherwise let consumers drain it, and start it on an empty data directory."), true
 	case slot.Invalidated:
 		return slot.found(admin.Failure, "is invalidated, and with it the feed",
-			"Let its consumers drain the spool, then drop their slots and copy their tables again."), true
+			"Let its consumers drain the spool, then run walrelay resync for each subscriber."), true
 	case f.Status == nil && slot.Active:
 		return slot.found(admin.Warning, "is in use, though no relay answers in this data directory",
 			"If another relay has the same name, do not start this one."), true

@@ -51,7 +51,7 @@ func gateStatus(info slots.Info) *admin.Gate {
 func resentStatus(info slots.Info) *admin.Resent {
 	delivery, _ := info.Queue.Progress()
 	resent := delivery.Resent
-	if !delivery.Suspect(max(info.Flushed, info.Replayed)) || info.Queue.Skip(resent.Position).Whole {
+	if !info.Failing() {
 		return nil
 	}
 	return &admin.Resent{Ref: admin.Ref{XID: resent.XID, CommitLSN: resent.Position}, Times: resent.Times}

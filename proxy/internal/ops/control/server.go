@@ -25,6 +25,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/resync"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/share"
@@ -60,6 +61,7 @@ type Server struct {
 	Retention    *retention.Keeper
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager
+	Resyncer     *resync.Runner
 	Logins       *auth.Authenticator
 	StandIns     *standin.Set
 
@@ -101,6 +103,16 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 		ctx context.Context, c command[admin.SalvageRequest], progress func(admin.SalvageProgress),
 	) (admin.Salvage, error) {
 		return s.Salvager.Run(ctx, c.actor, c.name, c.args, progress)
+	})
+	handleProgress(mux, adminsock.ComparePath, func(
+		ctx context.Context, c command[admin.CompareRequest], progress func(admin.CompareProgress),
+	) (admin.Comparison, error) {
+		return s.Resyncer.Compare(ctx, c.name, c.args, progress)
+	})
+	handleProgress(mux, adminsock.ResyncPath, func(
+		ctx context.Context, c command[admin.ResyncRequest], progress func(admin.CompareProgress),
+	) (admin.Resync, error) {
+		return s.Resyncer.Resync(ctx, c.actor, c.name, c.args, progress)
 	})
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handleStream(mux, adminsock.QueuePath, s.listQueue)

@@ -71,7 +71,8 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		Name: info.Name, Type: slotType(info.Logical != nil), State: admin.SlotState(info.Phase), Temporary: info.Temporary,
 		Active: info.User != nil, InactiveSince: info.InactiveSince,
 		Progress: s.progressOf(info, info.Flushed, info.Replayed, info.Horizon), Note: info.Note,
-		Failover: info.Logical != nil && info.Logical.Failover,
+		Failover: info.Logical != nil && info.Logical.Failover, Resyncing: info.Resyncing,
+		ResyncProblem: s.Resyncer.Failure(info.Name),
 	}
 	if info.Phase != feedback.SlotAbsent {
 		slot.Room = s.room(info.Slot)

@@ -2,6 +2,7 @@ package problems
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -20,6 +21,12 @@ func slotStates(f Facts) (list []admin.Problem) {
 		if p, lost := lostSlot(slot); lost {
 			list = append(list, p)
 		}
+		if failure := slot.ResyncProblem; failure != nil {
+			p := aboutSlot(slot.Name, admin.KindResyncFailed, admin.Failure, "has not been resynced: %s", failure.Message)
+			p.Detail = strings.TrimSpace(failure.Detail + " " + failure.Hint)
+			p.Remedy = fmt.Sprintf("The relay tries again. Mend the cause, or run walrelay resync %s yourself.", slot.Name)
+			list = append(list, p)
+		}
 		if slot.Gate != nil && slot.Gate.Hold != nil {
 			hold := slot.Gate.Hold
 			p := aboutSlot(slot.Name, admin.KindSlotHeld, admin.Warning, "is held before %s: %s", hold.Ref, hold.Cause)
@@ -33,7 +40,7 @@ func slotStates(f Facts) (list []admin.Problem) {
 			p.Detail = fmt.Sprintf(`It has been resent %d times. The consumer's log has the LSN, as "finished at".`,
 				resent.Times)
 			p.Remedy = fmt.Sprintf("See walrelay queue show %s --lsn %s. Mend the conflict on the consumer, "+
-				"or run walrelay queue skip.", slot.Name, resent.CommitLSN)
+				"or run walrelay queue skip or walrelay resync.", slot.Name, resent.CommitLSN)
 			list = append(list, p)
 		}
 	}
@@ -43,7 +50,15 @@ func slotStates(f Facts) (list []admin.Problem) {
 func lostSlot(slot admin.Slot) (p admin.Problem, lost bool) {
 	p = aboutSlot(slot.Name, admin.KindSlotLost, admin.Failure, "cannot be streamed from: ")
 	p.Remedy = "Drop the slot and create it again. If what its consumer needs is gone everywhere, copy its data anew."
+	if slot.Type == "logical" {
+		p.Remedy = fmt.Sprintf("For a subscriber, run walrelay resync %s. "+
+			"Any other consumer needs a new slot and its data anew.",
+			slot.Name)
+	}
 	switch {
+	case slot.Resyncing:
+		p.Cause += "a resync of its subscriber has not ended"
+		p.Remedy = fmt.Sprintf("Unless that is still running, run walrelay resync %s again.", slot.Name)
 	case slot.State == admin.Invalidated:
 		p.Cause += "it was invalidated when it no longer fitted into the spool"
 	case slot.Parked != nil && slot.Parked.UpstreamSlot == "":
@@ -51,7 +66,8 @@ func lostSlot(slot admin.Slot) (p admin.Problem, lost bool) {
 		p.Detail = fmt.Sprintf("Its consumer can still drain the spool up to %s.", slot.Parked.FromLSN)
 	case slot.State == admin.Forked:
 		p.Cause += "it has diverged from the new primary"
-		p.Detail, p.Remedy = slot.Note, "Copy its tables again under a new slot, or undo those transactions and rewind it."
+		p.Detail = slot.Note
+		p.Remedy = fmt.Sprintf("Run walrelay resync %s, or undo those transactions and rewind it.", slot.Name)
 	case slot.OnUpstream != nil && slot.OnUpstream.Invalidated && slot.State == admin.Tunnelled:
 		p.Cause += "the upstream has invalidated it"
 	default:

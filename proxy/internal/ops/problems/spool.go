@@ -57,7 +57,7 @@ func feedStates(f Facts) (list []admin.Problem) {
 		switch {
 		case feed.State == "failed":
 			p.Kind, p.Level, p.Cause = admin.KindFeedFailed, admin.Failure, subject+" has failed"
-			p.Remedy = "Let its consumers drain the spool, then drop their slots and copy their tables again."
+			p.Remedy = "Let its consumers drain the spool, then run walrelay resync for each subscriber."
 		case feed.State == "paused":
 			p.Kind, p.Level, p.Cause, p.Remedy = admin.KindSpoolFull, admin.Failure, subject+" is paused", makeRoom
 		case feed.State == "parked": // Its slots have the problem.

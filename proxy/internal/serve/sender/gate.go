@@ -19,6 +19,7 @@ type slotGate interface {
 	Admit(item feedback.Item, tally *gates.Tally, now time.Time) (feedback.Verdict, error)
 	MeetGap(gap feedback.Gap, at feedback.Item) (closed bool, err error)
 	Clear() bool
+	Barrier() *gates.Barrier
 	Changed() <-chan struct{}
 }
 
@@ -88,7 +89,7 @@ func (st *logicalStream) enterSource(ctx context.Context) (entered bool, err err
 func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdict feedback.Verdict) error {
 	// A stream from there has the item, so the consumer may confirm that much.
 	st.pos = max(st.pos, head.Before())
-	if err := st.announce(); err != nil {
+	if err := st.standBefore(head.Position); err != nil {
 		return err
 	}
 	var due <-chan time.Time
@@ -97,6 +98,27 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 	}
 	st.wait(ctx, nil, due)
 	return nil
+}
+
+// standBefore announces that the stream has nothing to send before a position. If that is as far as the gate's barrier,
+// its keepalives have the barrier's stamp until it goes on.
+func (st *logicalStream) standBefore(pos protocol.LSN) error {
+	barrier := st.gate.Barrier()
+	switch {
+	case barrier == nil || min(pos, st.limit()) < barrier.Position || st.began > barrier.Position:
+		st.stamp = time.Time{}
+	case !st.stamp.Equal(barrier.Stamp):
+		st.abortAll() // A parallel worker would keep the locks of what it has applied.
+		st.stamp = barrier.Stamp
+		st.pingOwed.Store(true)
+	}
+	return st.announce()
+}
+
+// barred reports whether the stream stands at the gate's barrier.
+func (st *logicalStream) barred() bool {
+	barrier := st.gate.Barrier()
+	return barrier != nil && st.stamp.Equal(barrier.Stamp)
 }
 
 // limit returns the highest position that the failover guard lets this stream send.
@@ -109,7 +131,7 @@ func (st *logicalStream) waitAtGuard(ctx context.Context, head queue.Head) error
 		return nil
 	}
 	st.pos = max(st.pos, head.Before())
-	if err := st.announce(); err != nil {
+	if err := st.standBefore(head.Position); err != nil {
 		return err
 	}
 	// No standby will ever have an item of an abandoned timeline.

@@ -26,6 +26,8 @@ type link struct {
 	exchange    statusExchange
 	// loan is the writing side's use of the memory that all streams share.
 	loan *memory.Loan
+	// stamp, unless it is zero, takes the place of the time in keepalives. See gates.Barrier.
+	stamp time.Time
 }
 
 func newLink(consumer Consumer) *link {
@@ -96,14 +98,15 @@ func (l *link) writeSize() int {
 // sendKeepalives sends the keepalives that are owed. Each request for a reply gets an answer of its own, because a
 // downstream relay counts them.
 func (l *link) sendKeepalives(sent protocol.LSN) error {
+	now := cmp.Or(l.stamp, time.Now())
 	for owed := l.answersOwed.Swap(0); owed > 0; owed-- {
-		if err := l.Conn.Write(protocol.Keepalive{Sent: sent}.Append(nil, time.Now())); err != nil {
+		if err := l.Conn.Write(protocol.Keepalive{Sent: sent}.Append(nil, now)); err != nil {
 			return err
 		}
 	}
 	pingOwed := l.pingOwed.Swap(false)
 	if pingOwed {
-		return l.Conn.Write(protocol.Keepalive{Sent: sent, ReplyRequested: true}.Append(nil, time.Now()))
+		return l.Conn.Write(protocol.Keepalive{Sent: sent, ReplyRequested: true}.Append(nil, now))
 	}
 	return nil
 }

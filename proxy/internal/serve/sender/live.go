@@ -58,7 +58,7 @@ func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err erro
 		}
 		f.next = id
 		_, joined := f.joined[e.Stage]
-		joins := found && !joined && e.First() && e.After >= f.since && st.gate.Clear()
+		joins := found && !joined && e.First() && e.After >= f.since && st.gate.Clear() && !st.barred()
 		if !found || (joined || joins) && e.After > min(until, limit) {
 			if e.After > limit {
 				f.guarded = e.After

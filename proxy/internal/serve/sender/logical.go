@@ -62,8 +62,8 @@ type logicalStream struct {
 	examined protocol.LSN
 	itemGap  feedback.Gap
 
-	// pos is where the items that are yet to be sent, whole or in part, begin.
-	pos protocol.LSN
+	// pos is where the items that are yet to be sent, whole or in part, begin. It was began at first.
+	pos, began protocol.LSN
 	// announced is the position in the last keepalive, and unpinged counts the bytes sent since the last ping.
 	announced protocol.LSN
 	unpinged  int
@@ -76,7 +76,7 @@ func (s *Sender) StreamLogical(
 	streaming protocol.Streaming,
 ) (reply []byte, err error) {
 	st := &logicalStream{
-		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, items: newItemWriter(),
+		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, began: pos, items: newItemWriter(),
 		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]streamedTables{}},
 	}
 	defer func() {
@@ -227,6 +227,9 @@ func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 	case verdict.Action.Closed():
 		return false, st.waitAtGate(ctx, head, verdict)
 	default:
+		if !head.Empty {
+			st.stamp = time.Time{}
+		}
 		st.reader.Open(verdict.Skip)
 		st.items.begin(head.Received)
 		st.itemEnd = head.End
@@ -240,7 +243,7 @@ func (st *logicalStream) caughtUp(ctx context.Context, grown <-chan struct{}) er
 	if st.pos >= st.source.Until {
 		return nil
 	}
-	if err := st.announce(); err != nil {
+	if err := st.standBefore(st.pos); err != nil {
 		return err
 	}
 	if st.source.Failure != nil && st.source.Until == protocol.MaxLSN {
@@ -261,7 +264,8 @@ func (st *logicalStream) failure() error {
 // consumer's position moves while there is nothing for it.
 func (st *logicalStream) announce() error {
 	if sent := st.sent(); sent > st.announced {
-		st.announced, st.items.out = sent, protocol.Keepalive{Sent: sent}.Append(st.items.out, st.items.now)
+		st.announced = sent
+		st.items.out = protocol.Keepalive{Sent: sent}.Append(st.items.out, cmp.Or(st.stamp, st.items.now))
 	}
 	return st.flush()
 }
@@ -272,7 +276,7 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 	var guardMoved <-chan struct{}
 	guarded := st.follower.guarded
 	st.follower.guarded = 0
-	if guarded != 0 || st.announced < min(st.pos, st.source.Log.View().End) {
+	if guarded != 0 || st.gate.Barrier() != nil || st.announced < min(st.pos, st.source.Log.View().End) {
 		guardMoved = st.guard.Changed()
 		if st.sent() > st.announced || guarded != 0 && guarded <= st.limit() {
 			return

@@ -38,3 +38,5 @@ func (unheld) MeetGap(feedback.Gap, feedback.Item) (closed bool, err error) { re
 func (unheld) Clear() bool              { return true }
 func (unheld) State() *guard.State      { return unguarded }
 func (unheld) Changed() <-chan struct{} { return nil }
+
+func (unheld) Barrier() *gates.Barrier { return nil }

@@ -80,6 +80,8 @@ type Options struct {
 	Placer   *place.Placer
 	Present  present.Waiter
 
+	// Probed reports whether a client is one that a resync has had a subscriber start, to see where it leads.
+	Probed func(applicationName, database string) bool
 	// MayServe fails while the relay does not know whether its mirror has replaced it.
 	MayServe      func() error
 	NewMirrorTalk func() MirrorTalk

@@ -41,6 +41,9 @@ func (s *session) start(ctx context.Context) error {
 	if s.request, err = readRequest(startup.Parameters); err != nil {
 		return err
 	}
+	if s.Probed(s.applicationName, s.target.Database) {
+		return errSaidGoodbye
+	}
 	s.client.Role, s.client.ApplicationName = s.role, s.applicationName
 	s.peer = upstream.Peer(s.settings[upstream.PeerSetting])
 	s.client.IsRelay, s.client.IsStandIn = s.peer.IsRelay(), s.peer == upstream.StandInPeer

@@ -68,6 +68,16 @@ func (d *Draft) Skip(pos protocol.LSN) feedback.Skip {
 // SetSkip replaces an item's skip.
 func (d *Draft) SetSkip(skip feedback.Skip) { d.skips[skip.Position] = skip }
 
+// ForgetSkips removes the skips before a position, and the memory of earlier ones, since a resync has undone them.
+func (d *Draft) ForgetSkips(before protocol.LSN) {
+	d.Skipped = false
+	for pos := range d.gate.skips {
+		if pos < before {
+			d.SetSkip(feedback.Skip{Position: pos})
+		}
+	}
+}
+
 // Record adds an entry to the audit log.
 func (d *Draft) Record(action audit.Action, format string, args ...any) {
 	d.entries = append(d.entries, d.actor.Entry(d.gate.Slot, action, format, args...))

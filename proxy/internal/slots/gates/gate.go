@@ -25,11 +25,14 @@ type Gate struct {
 	changed notify.Signal
 	state   atomic.Pointer[feedback.Gate]
 	policy  atomic.Pointer[feedback.Policy]
+	barrier atomic.Pointer[Barrier]
 
 	// turn is held for a decision on an item, and for an edit until it is stored. The slot's stream waits for it, so
 	// nobody may read an item while holding it.
 	turn   sync.Mutex
 	stored catalog.Gate
+	// stamp is that of the last barrier, in microseconds.
+	stamp int64
 
 	// mu guards the fields below. A writer holds both turn and mu, so a reader needs only one of the two.
 	mu       sync.Mutex
@@ -114,6 +117,7 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 		for pos := range g.skips {
 			if pos < before {
 				d.SetSkip(feedback.Skip{Position: pos})
+				d.Skipped = true
 			} else {
 				g.oldestSkip = min(g.oldestSkip, pos)
 			}
@@ -125,6 +129,7 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 // CutBack forgets all about the items past a fork, since other items are going to have their positions.
 func (g *Gate) CutBack(fork protocol.LSN) error {
 	return g.EditLocally(audit.Relay, func(d *Draft) error {
+		g.barrier.Store(nil)
 		d.Gate, d.Delivery = d.CutBack(fork), d.Delivery.CutBack(fork)
 		for pos := range g.skips {
 			if pos >= fork {
@@ -183,6 +188,10 @@ type Tally struct {
 func (g *Gate) Admit(item feedback.Item, tally *Tally, now time.Time) (feedback.Verdict, error) {
 	g.turn.Lock()
 	defer g.turn.Unlock()
+	if g.Barrier().Bars(item) {
+		g.note(g.delivery, Waiting{})
+		return feedback.Verdict{Action: feedback.Barred}, nil
+	}
 	skip, state := g.skips[item.Position], g.state.Load()
 	var left *feedback.Tally
 	if tally.Position == item.Position && tally.Skip.Equal(skip) {

@@ -1,0 +1,236 @@
+package resync
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/tablediff"
+	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
+	"github.com/walrelay/walrelay/spool/catalog"
+)
+
+// idlePatience is how long a slot may stay in use once its subscription's worker has ended.
+const idlePatience = 10 * time.Second
+
+// revive does what CREATE SUBSCRIPTION does, but writes only the differences: it makes a slot on the upstream, and
+// brings the tables to that slot's snapshot. The slot is temporary until they all are, so no stream can begin too
+// early.
+func (s *resync) revive(ctx context.Context, old slots.Info) error {
+	database, err := s.probe(ctx)
+	if protocol.CodeOf(err) == protocol.InsufficientPrivilege {
+		return protocol.Describe(err).WithHint("A resync needs a superuser on the subscriber.")
+	}
+	if err == nil && old.Logical != nil && old.Logical.Database != database {
+		err = s.notItsSubscriber(fmt.Sprintf("That subscription is for the database %q, and the slot is not.", database))
+	}
+	if err == nil {
+		err = s.openPrimary(ctx, database)
+	}
+	if err != nil {
+		return err
+	}
+	s.reached = true
+	if s.request.DryRun {
+		return s.preview(ctx)
+	}
+	if err := s.becomeWriter(ctx); err != nil {
+		return err
+	}
+	defer s.dropOrigin(ctx)
+	conn, err := s.Control.Logical(ctx, catalog.FeedKey{Database: database})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	seed := temporaryName()
+	tables, err := s.snapshot(ctx, conn, seed)
+	if err == nil {
+		err = s.halt(ctx, conn)
+	}
+	if err == nil {
+		err = s.mendAll(ctx, tables)
+	}
+	if err == nil {
+		err = s.advanceSequences(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return s.restart(ctx, conn, seed)
+}
+
+// preview compares the subscriber as it stands with the primary's present.
+func (s *resync) preview(ctx context.Context) error {
+	if err := s.Both(ctx, beginSnapshot); err != nil {
+		return err
+	}
+	if _, err := s.compareAt(ctx, 0, nil, s.written); err != nil {
+		return err
+	}
+	return s.advanceSequences(ctx)
+}
+
+// snapshot makes the temporary slot, has the primary's session take its snapshot, and returns the tables as of that. It
+// fails if one of them could not be mended, while nothing has been changed yet.
+func (s *resync) snapshot(ctx context.Context, conn *cluster.Conn, seed protocol.SlotName) ([]*tablediff.Table, error) {
+	s.report("creating a slot on the primary, which waits for the transactions that are running there")
+	begin, snapshot, err := conn.CreateSlotWithSnapshot(ctx, seed)
+	if err != nil {
+		return nil, err
+	}
+	s.result.LSN = begin
+	if err := cmp.Or(s.importSnapshot(ctx, snapshot), s.Primary.Exec(ctx, "SAVEPOINT apart")); err != nil {
+		return nil, err
+	}
+	identity, err := conn.Identify()
+	if err == nil {
+		err = s.Present.AwaitGuard(ctx, identity.Timeline, begin)
+	}
+	if err != nil {
+		return nil, err
+	}
+	tables, err := s.Tables(ctx, s.sub, nil, true)
+	if i := slices.IndexFunc(tables, func(t *tablediff.Table) bool { return t.Problem != "" && !t.Unsubscribed }); i >= 0 {
+		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot resync %s: %s", tables[i].Name, tables[i].Problem)
+	}
+	return tables, err
+}
+
+// halt disables the subscription, and invalidates its slot. It refuses if another consumer has that.
+func (s *resync) halt(ctx context.Context, conn *cluster.Conn) error {
+	s.report("stopping the subscription")
+	err := s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s DISABLE", tablediff.Identifier(s.sub.Name))
+	if err != nil {
+		return err
+	}
+	err = until(ctx, func() (bool, error) { // A worker that waits for a lock does not notice that it is disabled.
+		rows, err := s.Subscriber.Rows(ctx,
+			"SELECT pg_terminate_backend(pid) FROM pg_stat_subscription WHERE subid = %d AND pid IS NOT NULL", s.sub.OID)
+		return len(rows) == 0, err
+	})
+	if err == nil {
+		err = s.invalidate(ctx, conn)
+	}
+	if err != nil && s.sub.Enabled && !s.Slots.Record(s.slot).Resyncing {
+		undoing, cancel := context.WithTimeout(context.WithoutCancel(ctx), idlePatience)
+		defer cancel()
+		return errors.Join(err, s.enable(undoing))
+	}
+	if err != nil {
+		return err
+	}
+	// The snapshot has the outcome of each transaction that the old stream has prepared.
+	prepared, err := s.Subscriber.Rows(ctx,
+		`SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND gid ~ '^pg_gid_%d_\d+$'`, s.sub.OID)
+	for _, row := range prepared {
+		err = cmp.Or(err, s.Subscriber.Exec(ctx, "ROLLBACK PREPARED %s", tablediff.Literal(row[0])))
+	}
+	return err
+}
+
+func (s *resync) invalidate(ctx context.Context, conn *cluster.Conn) error {
+	stopped := time.Now()
+	err := until(ctx, func() (bool, error) {
+		namesake, err := conn.InspectLogicalSlot(s.slot)
+		used := s.Slots.Describe(s.slot).User != nil || namesake.Active
+		if used && time.Since(stopped) > idlePatience {
+			return false, s.notItsSubscriber("The slot has another consumer, such as a clone of that server.")
+		}
+		return !used, err
+	})
+	if err != nil {
+		return err
+	}
+	unlock, err := s.Slots.Lock(ctx, s.slot)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	namesake, err := conn.InspectLogicalSlot(s.slot)
+	if namesake.Exists {
+		err = conn.DropSlot(s.slot)
+	}
+	if err == nil {
+		err = slots.NewRevivals(s.Slots).Begin(ctx, s.slot, s.database, s.beginning())
+	}
+	s.begun = s.begun || err == nil
+	return err
+}
+
+// mendAll brings each table to the primary's snapshot, in a transaction of its own. A table that the last attempt came
+// to too late goes first.
+func (s *resync) mendAll(ctx context.Context, tables []*tablediff.Table) error {
+	slices.SortStableFunc(tables, func(a, b *tablediff.Table) int {
+		return slices.Index(s.rewritten, b.Name) - slices.Index(s.rewritten, a.Name)
+	})
+	for i, t := range tables {
+		found := admin.TableDiff{Table: t.Name, LSN: s.result.LSN, Problem: t.Problem}
+		if t.Problem != "" {
+			s.record(found, nil)
+			continue
+		}
+		s.report("mending %s (%d of %d)", t.Name, i+1, len(tables))
+		err := s.Subscriber.Exec(ctx, beginSnapshot)
+		var wrong tablediff.Counts
+		if err == nil {
+			wrong, _, err = s.examine(ctx, t, &found)
+		}
+		if err == nil {
+			err = s.Mend(ctx, t, wrong)
+		}
+		if err == nil {
+			err = cmp.Or(s.Subscriber.Exec(ctx, "COMMIT"), s.Primary.Exec(ctx, "ROLLBACK TO apart"))
+		}
+		if errors.Is(err, tablediff.ErrRewritten) {
+			s.rewritten = append(s.rewritten, t.Name)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot resync %s: %w", t.Name, err)
+		}
+		s.record(found, wrong)
+	}
+	return nil
+}
+
+// restart gives the subscription the new slot and its position, and enables it.
+func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.SlotName) error {
+	s.report("starting the subscription at %s", s.result.LSN)
+	// The commit has the new position flushed.
+	err := s.Subscriber.Exec(ctx, `SELECT pg_replication_origin_advance('pg_%[1]d', '%[2]s'), pg_current_xact_id()`,
+		s.sub.OID, s.result.LSN)
+	if err != nil {
+		return err
+	}
+	revivals := slots.NewRevivals(s.Slots)
+	unlock, err := s.Slots.Lock(ctx, s.slot)
+	if err != nil {
+		return err
+	}
+	err = conn.CopyLogicalSlot(seed, s.slot)
+	if err == nil && s.sub.Failover {
+		err = conn.SetFailover(s.slot, true)
+	}
+	if err == nil {
+		err = cmp.Or(conn.DropSlot(seed), revivals.Renew(ctx, s.slot))
+	}
+	unlock()
+	if err == nil {
+		err = s.enable(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return revivals.End(ctx, s.slot, s.entry("ended the resync at %s, which %s", s.result.LSN, s.summary()))
+}
+
+func (s *resync) enable(ctx context.Context) error {
+	return s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s ENABLE", tablediff.Identifier(s.sub.Name))
+}

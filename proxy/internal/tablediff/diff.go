@@ -1,0 +1,140 @@
+package tablediff
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"strconv"
+	"sync"
+
+	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/proxy/admin"
+)
+
+const (
+	// maxSamples is how many rows of each kind a table's result shows, and maxShown how many characters of a value.
+	maxSamples = 5
+	maxShown   = 200
+)
+
+// Counts has the number of rows of each kind.
+type Counts map[feedback.Difference]uint64
+
+// Found is what a selection of a table's rows has. Expected has the differences that are no faults.
+type Found struct{ Wrong, Expected Counts }
+
+// diffQuery matches the staged rows with the subscriber's own. Rows of one key are numbered, since a table without a
+// key can have the same row twice, and a subscriber need not have the primary's unique index.
+const diffQuery = `CREATE TEMP TABLE walrelay_diff ON COMMIT DROP AS
+	SELECT CASE WHEN t.k IS NULL THEN 'missing' WHEN s.k IS NULL THEN 'extra' ELSE 'differing' END AS kind,
+		coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.at AS staged, t.rel, t.at
+	FROM (%s) s FULL JOIN (%s) t ON s.k = t.k AND s.n = t.n WHERE s.v IS DISTINCT FROM t.v;
+	SELECT kind, count(*) FROM pg_temp.walrelay_diff GROUP BY kind`
+
+// numbered returns one side of diffQuery.
+func (t *Table) numbered(name func(column) string, from string, where Selection) string {
+	parts := ""
+	if t.byKey() {
+		parts = list(t.key, func(c column) string { return shown(name(c)) })
+	}
+	return fmt.Sprintf(`SELECT *, row_number() OVER (PARTITION BY k ORDER BY v) AS n FROM (
+		SELECT tableoid AS rel, ctid AS at, ROW(%s)::text COLLATE "C" AS k, ROW(%s)::text COLLATE "C" AS v,
+			ARRAY[%s]::text[] AS parts FROM %s WHERE %s) x`, list(t.key, name), list(t.rest, name), parts, from, where)
+}
+
+// shown returns a value as its type's output function writes it, or NULL.
+func shown(value string) string {
+	return fmt.Sprintf(`CASE num_nulls(%s) WHEN 0 THEN concat(%[1]s) COLLATE "C" END`, value)
+}
+
+// Diff finds the wrong rows among a selection of a table that is locked. They stay on the subscriber until its
+// transaction or savepoint ends, for Samples, KeepKeys and Mend.
+func (p Pair) Diff(ctx context.Context, t *Table, where Selection) (Found, error) {
+	found := Found{Wrong: Counts{}, Expected: Counts{}}
+	if err := p.stage(ctx, t, where); err != nil {
+		return found, err
+	}
+	rows, err := p.Subscriber.Rows(ctx, diffQuery,
+		t.numbered(column.staged, "pg_temp.walrelay_rows", "true"), t.numbered(column.name, t.target, where))
+	for _, row := range rows {
+		kind := feedback.Difference(row[0])
+		count, _ := strconv.ParseUint(row[1], 10, 64) // It is a count.
+		if t.Expected(kind) == "" {
+			found.Wrong[kind] = count
+			continue
+		}
+		found.Expected[kind] = count
+		err = cmp.Or(err, p.Subscriber.Exec(ctx, "DELETE FROM pg_temp.walrelay_diff WHERE kind = '%s'", kind))
+	}
+	if err != nil {
+		return found, err
+	}
+	return found, p.Subscriber.Exec(ctx, "ANALYZE pg_temp.walrelay_diff (kind)")
+}
+
+// stage copies a selection of the primary's rows into a temporary table on the subscriber. That reads them in its own
+// time zone, as its apply worker does.
+func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
+	zone := p.Subscriber.conn.ParameterStatus("TimeZone")
+	err := p.Subscriber.Exec(ctx, `CREATE TEMP TABLE walrelay_rows ON COMMIT DROP AS SELECT %s FROM %s WITH NO DATA;
+		SET LOCAL timezone TO DEFAULT`, list(t.columns(), func(c column) string { return c.name() + " AS " + c.staged() }),
+		t.target)
+	if err != nil {
+		return err
+	}
+	var (
+		reader, writer = io.Pipe()
+		reading        sync.WaitGroup
+		readErr        error
+	)
+	reading.Go(func() {
+		_, readErr = p.Primary.conn.CopyTo(ctx, &lenient{to: writer}, fmt.Sprintf(
+			"COPY (SELECT %s FROM %s WHERE (%s) AND %s) TO STDOUT", list(t.columns(), column.name), t.source, t.filter, where))
+		writer.CloseWithError(readErr)
+	})
+	_, err = p.Subscriber.conn.CopyFrom(ctx, reader, "COPY pg_temp.walrelay_rows FROM STDIN")
+	reader.CloseWithError(err)
+	reading.Wait()
+	if err := cmp.Or(p.Primary.failure(ctx, readErr), p.Subscriber.failure(ctx, err)); err != nil {
+		return err
+	}
+	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s", Literal(zone))
+}
+
+// lenient discards what its writer refuses. A failed write would end the primary's session, and with it the snapshot
+// that the other tables need.
+type lenient struct{ to io.Writer }
+
+func (l *lenient) Write(data []byte) (int, error) {
+	if _, err := l.to.Write(data); err != nil {
+		l.to = io.Discard
+	}
+	return len(data), nil
+}
+
+const samplesQuery = `SELECT kind, left(k, %[1]d) AS key, (
+		SELECT json_agg(json_build_object('name', v.name,
+			'primary', left(v.ours, %[1]d), 'subscriber', left(v.theirs, %[1]d)))
+		FROM pg_temp.walrelay_rows s, %[2]s t, LATERAL (VALUES %[3]s) v (name, ours, theirs)
+		WHERE s.ctid = d.staged AND t.tableoid = d.rel AND t.ctid = d.at AND v.ours IS DISTINCT FROM v.theirs) AS columns
+	FROM unnest('{missing,extra,differing}'::text[]) WITH ORDINALITY kinds (name, n),
+		LATERAL (SELECT * FROM pg_temp.walrelay_diff WHERE kind = kinds.name ORDER BY length(k), k LIMIT %[4]d) d
+	ORDER BY n, length(k), k`
+
+// Samples returns some of the rows that Diff has found.
+func (p Pair) Samples(ctx context.Context, t *Table) ([]admin.RowSample, error) {
+	values := list(t.rest, func(c column) string {
+		return fmt.Sprintf("(%s, %s, %s)", Literal(c.ours.Name), shown("s."+c.staged()), shown("t."+c.name()))
+	})
+	return Records[admin.RowSample](ctx, p.Subscriber, samplesQuery,
+		maxShown, t.target, cmp.Or(values, "('', '', '')"), maxSamples)
+}
+
+// Key returns the names of the columns that a sample's key has.
+func (t *Table) Key() (names []string) {
+	for _, c := range t.key {
+		names = append(names, c.ours.Name)
+	}
+	return names
+}
