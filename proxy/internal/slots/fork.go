@@ -109,6 +109,21 @@ func betweenTimelines(set *feeds.Set, s catalog.Slot) bool {
 	return false
 }
 
+// stranded returns the failure of a route's feed if that could not follow a promotion, and a leg before it has. The
+// route then has the transactions of two timelines.
+func stranded(set *feeds.Set, route feedback.Route) *protocol.Error {
+	last := set.Get(route.Feed)
+	history := last.Record().History
+	for _, leg := range route.Legs {
+		if earlier := set.Get(leg.Feed); earlier != nil {
+			if theirs := earlier.Record().History; theirs.Tip() > history.Tip() && theirs.Fork(history) < leg.Until {
+				return last.Status().Failure
+			}
+		}
+	}
+	return nil
+}
+
 // resume judges the position that a stream asks for by the fork that its slot has noted, and returns where it starts.
 func resume(d *Draft, asked protocol.LSN, byRelay bool) (protocol.LSN, error) {
 	start, fork, err := judgeStart(d.tx.table.options.Feeds, d.Slot, asked, byRelay)
@@ -127,6 +142,9 @@ func judgeStart(
 	}
 	if betweenTimelines(set, s) {
 		return 0, s.Logical.Fork, protocol.Errorf(protocol.CannotConnectNow, "the slot's feed is moving to a new timeline")
+	}
+	if failure := stranded(set, s.Logical.Route); failure != nil {
+		return 0, s.Logical.Fork, failure
 	}
 	start, fork = s.Logical.Fork.Resume(asked, byRelay)
 	if fork.Cleared && s.Flushed >= fork.End {

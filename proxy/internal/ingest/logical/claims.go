@@ -40,9 +40,7 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	case summary.Claims == 0 && record.KeepUntil.IsZero(): // It is about to get its first slot.
 		summary.Decodable.Value = record.Begin
 	}
-	if !votes {
-		summary.Pinned.Lower(c.heirsEnd(&record), "")
-	}
+	summary.Pinned.Lower(c.heirsEnd(&record, votes), "")
 	summary.Pinned.Lower(record.HeldAt(), "")
 	due := c.marginDue.Swap(false)
 	if due {

@@ -46,8 +46,9 @@ func (s *source) inheritSlot(conn *upstream.Conn) error {
 
 // heirsEnd returns where a feed's upstream slot waits for the feeds that its slots went on to, or zero. One that is
 // trying to connect may have to inherit the slot. One that has yet to follow a promotion may go back to the fork, or
-// give its slots back. Those can have come through further feeds, so that holds for any of the database.
-func (s *source) heirsEnd(record *catalog.Feed) protocol.LSN {
+// give its slots back. Those can have come through further feeds, so that holds for any of the database. A feed that
+// commits wait for only waits at a fork, since the other wait can last.
+func (s *source) heirsEnd(record *catalog.Feed, votes bool) protocol.LSN {
 	if len(record.Handovers) == 0 {
 		return 0
 	}
@@ -58,7 +59,7 @@ func (s *source) heirsEnd(record *catalog.Feed) protocol.LSN {
 			continue
 		}
 		heir := slices.ContainsFunc(record.Handovers, func(h catalog.Handover) bool { return h.To.Feed == feed.ID })
-		if _, end := feed.Range(); heir && feed.Status().State == feedback.StreamConnecting {
+		if _, end := feed.Range(); heir && !votes && feed.Status().State == feedback.StreamConnecting {
 			oldest.Lower(end, "")
 		}
 		if theirs.History.Tip() < record.History.Tip() {
