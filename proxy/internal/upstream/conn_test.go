@@ -65,3 +65,21 @@ func TestAbandonedWaitIsCanceled(t *testing.T) {
 		})
 	}
 }
+
+func TestSurrenderLeavesNoDeadline(t *testing.T) {
+	conn, err := silentServer(t, func() {}, func() {}).Dial(t.Context(), ForControl)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	if err := conn.hijacked.Conn.SetReadDeadline(time.Now()); err != nil { // As that of the last read, some time later.
+		t.Fatal(err)
+	}
+	surrendered, err := conn.Surrender()
+	if err == nil {
+		err = surrendered.Ping(t.Context())
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -18,6 +19,11 @@ const ForCompare Purpose = "_compare"
 func (c *Conn) Surrender() (*pgconn.PgConn, error) {
 	c.Detach()
 	hijacked := *c.hijacked
+	// The last read has left its deadline, which would end the session in the midst of that work.
+	if err := hijacked.Conn.SetDeadline(time.Time{}); err != nil {
+		c.Close()
+		return nil, lost(err)
+	}
 	return pgconn.Construct(&hijacked)
 }
 
