@@ -73,7 +73,9 @@ func (s *repairScene) args(command string, flags ...string) []string {
 	return append([]string{command, "s", "--subscriber", asSuperuser(s.subscriber)}, flags...)
 }
 
-func asSuperuser(s *harness.Server) string { return harness.DatabaseConninfo(s) + " user=" + harness.Superuser }
+func asSuperuser(s *harness.Server) string {
+	return harness.DatabaseConninfo(s) + " user=" + harness.Superuser
+}
 
 // compare returns what differs, and makes sure that the exit status agrees.
 func (s *repairScene) compare(flags ...string) string {
@@ -222,6 +224,8 @@ func TestCompareGoesByWhatIsPublished(t *testing.T) {
 	s.subscriber.Expect("SELECT count(*), count(v) FROM log", "9|0")
 	if site.Version >= 15 {
 		s.subscriber.Expect("SELECT string_agg(id::text, '' ORDER BY id), count(secret) FROM part", "1289|0")
+		s.publisher.Exec("ALTER PUBLICATION high SET (publish = 'insert'); DELETE FROM part WHERE id = 9")
+		equal(t, "differences if only one filter has deletes", s.compare(), "")
 	}
 	contains(t, s.relay.Refused("resync", "s", "--subscriber", harness.DatabaseConninfo(s.subscriber)), "a superuser")
 	s.publisher.Exec("CREATE TABLE late (id int); ALTER PUBLICATION inserts ADD TABLE late")
@@ -240,6 +244,44 @@ func TestCompareGoesByWhatIsPublished(t *testing.T) {
 		harness.DatabaseConninfo(s.relay)))
 	contains(t, s.relay.Refused(append([]string{"resync", "s"}, stranger...)...), "The slot's consumer is another")
 	other.Expect("SELECT count(*) FROM part", "0")
+}
+
+func TestResyncTakesUnlikeEncodingsKeysAndSequences(t *testing.T) {
+	w := newWorld(t)
+	s := &repairScene{World: w, t: t, publisher: w.Publisher(), subscriber: w.Primary("datestyle = 'ISO, DMY'")}
+	s.publisher.Exec("CREATE DATABASE latin TEMPLATE template0 LOCALE 'C' ENCODING 'LATIN1'")
+	latin := s.publisher.In("latin")
+	latin.Exec(`CREATE TABLE loose (k text PRIMARY KEY, day text, a serial, b serial, c serial);
+		CREATE TABLE scaled (id numeric PRIMARY KEY); CREATE PUBLICATION p FOR ALL TABLES;
+		INSERT INTO loose SELECT chr(232 + i), '01/02/2020' FROM generate_series(1, 3) i;
+		INSERT INTO scaled SELECT generate_series(1.00, 5000); SELECT setval('loose_a_seq', 70, false)`)
+	s.subscriber.Exec(`CREATE TABLE loose (k text, day date, a serial, b serial, old serial);
+		ALTER TABLE loose RENAME old TO c; ALTER SEQUENCE loose_b_seq RESTART 900;
+		CREATE TABLE scaled (id numeric(9, 2) PRIMARY KEY)`)
+	s.relay = w.Relay(s.publisher)
+	s.subscriber.CreateSubscription("s", harness.Conninfo(s.relay)+" dbname=latin", "p")
+	s.subscriber.AwaitCopied()
+	s.subscriber.Exec(`INSERT INTO loose VALUES ('€', NULL, 0, 0, 0), ('é', NULL, 0, 0, 0);
+		DELETE FROM scaled WHERE id = 1`)
+
+	// Keys that the two servers write differently come between the search for the differences and their mending.
+	var (
+		stopped atomic.Bool
+		writer  sync.WaitGroup
+	)
+	session := latin.Session()
+	writer.Go(func() {
+		for err := error(nil); err == nil && !stopped.Load(); {
+			_, err = session.Try("INSERT INTO scaled SELECT max(id)::int + 1 FROM scaled; SELECT pg_sleep(0.01)")
+		}
+	})
+	equal(t, "rows", wrongRows(s.resync().Tables), "loose 0/2/0, scaled 1/0/0")
+	stopped.Store(true)
+	writer.Wait()
+
+	s.subscriber.AwaitSame(latin, "(SELECT id::int FROM scaled)")
+	s.subscriber.Expect("SELECT string_agg(k, '' ORDER BY a), max(day) FROM loose", "éêë|2020-02-01")
+	s.subscriber.Expect("SELECT nextval('loose_a_seq'), nextval('loose_b_seq'), nextval('loose_old_seq')", "70|900|4")
 }
 
 func TestADelayedSlotKeepsItsDelayThroughAComparison(t *testing.T) {

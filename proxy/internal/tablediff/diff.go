@@ -24,12 +24,17 @@ type Counts map[feedback.Difference]uint64
 // Found is what a selection of a table's rows has. Expected has the differences that are no faults.
 type Found struct{ Wrong, Expected Counts }
 
-// diffQuery matches the staged rows with the subscriber's own. Rows of one key are numbered, since a table without a
-// key can have the same row twice, and a subscriber need not have the primary's unique index.
+// diffQuery matches the staged rows with the subscriber's own: first those that are equal, and then the others by their
+// keys. Rows are numbered, since a table without a key can have the same row twice, and a subscriber need not have the
+// primary's unique index.
 const diffQuery = `CREATE TEMP TABLE walrelay_diff ON COMMIT DROP AS
+	WITH odd AS (
+		SELECT coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.at AS staged, t.rel, t.at,
+			row_number() OVER (PARTITION BY s.k, t.k) AS n
+		FROM (%s) s FULL JOIN (%s) t ON s.k = t.k AND s.v = t.v AND s.n = t.n WHERE s.k IS NULL OR t.k IS NULL)
 	SELECT CASE WHEN t.k IS NULL THEN 'missing' WHEN s.k IS NULL THEN 'extra' ELSE 'differing' END AS kind,
-		coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.at AS staged, t.rel, t.at
-	FROM (%s) s FULL JOIN (%s) t ON s.k = t.k AND s.n = t.n WHERE s.v IS DISTINCT FROM t.v;
+		coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.staged, t.rel, t.at
+	FROM (SELECT * FROM odd WHERE at IS NULL) s FULL JOIN (SELECT * FROM odd WHERE staged IS NULL) t USING (k, n);
 	SELECT kind, count(*) FROM pg_temp.walrelay_diff GROUP BY kind`
 
 // numbered returns one side of diffQuery.
@@ -38,7 +43,7 @@ func (t *Table) numbered(name func(column) string, from string, where Selection)
 	if t.byKey() {
 		parts = list(t.key, func(c column) string { return shown(name(c)) })
 	}
-	return fmt.Sprintf(`SELECT *, row_number() OVER (PARTITION BY k ORDER BY v) AS n FROM (
+	return fmt.Sprintf(`SELECT *, row_number() OVER (PARTITION BY k, v) AS n FROM (
 		SELECT tableoid AS rel, ctid AS at, ROW(%s)::text COLLATE "C" AS k, ROW(%s)::text COLLATE "C" AS v,
 			ARRAY[%s]::text[] AS parts FROM %s WHERE %s) x`, list(t.key, name), list(t.rest, name), parts, from, where)
 }
@@ -74,12 +79,12 @@ func (p Pair) Diff(ctx context.Context, t *Table, where Selection) (Found, error
 }
 
 // stage copies a selection of the primary's rows into a temporary table on the subscriber. That reads them in its own
-// time zone, as its apply worker does.
+// time zone and order of dates, as its apply worker does.
 func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	zone := p.Subscriber.conn.ParameterStatus("TimeZone")
 	err := p.Subscriber.Exec(ctx, `CREATE TEMP TABLE walrelay_rows ON COMMIT DROP AS SELECT %s FROM %s WITH NO DATA;
-		SET LOCAL timezone TO DEFAULT`, list(t.columns(), func(c column) string { return c.name() + " AS " + c.staged() }),
-		t.target)
+		SET LOCAL timezone TO DEFAULT; SET LOCAL datestyle TO DEFAULT`,
+		list(t.columns(), func(c column) string { return c.name() + " AS " + c.staged() }), t.target)
 	if err != nil {
 		return err
 	}
@@ -99,7 +104,7 @@ func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	if err := cmp.Or(p.Primary.failure(ctx, readErr), p.Subscriber.failure(ctx, err)); err != nil {
 		return err
 	}
-	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s", Literal(zone))
+	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s; SET LOCAL datestyle TO 'ISO, MDY'", Literal(zone))
 }
 
 // lenient discards what its writer refuses. A failed write would end the primary's session, and with it the snapshot

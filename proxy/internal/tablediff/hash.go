@@ -15,7 +15,7 @@ import (
 
 // ErrRewritten says that a snapshot no longer shows a table as it was.
 var ErrRewritten error = protocol.Errorf(protocol.ObjectInUse,
-	"it was truncated, rewritten or given other partitions after the snapshot")
+	"it was truncated, altered or given other partitions after the snapshot")
 
 func (a attribute) integer() bool {
 	return slices.Contains([]string{"smallint", "integer", "bigint"}, a.Type)
@@ -40,6 +40,20 @@ func hash(columns []column) string {
 		}
 	}
 	return sum
+}
+
+// spread returns an expression for the hash that puts a row into a range. A row and its copy must get the same: a
+// selection is used again after more rows have come, and one that had only either would take it for missing or extra.
+// So a column whose two types may write a value differently is left out.
+func (t *Table) spread() string {
+	alike := slices.DeleteFunc(slices.Clone(t.key), func(c column) bool {
+		return c.lookupType() == "" && c.ours.Type != c.theirs.Type
+	})
+	if !t.recoded || !slices.ContainsFunc(alike, func(c column) bool { return !c.ours.integer() }) {
+		return hash(alike)
+	}
+	return fmt.Sprintf(`hashtextextended(encode(convert_to(ROW(%s)::text, 'UTF8'), 'hex') COLLATE "C", 1)`,
+		list(alike, column.name))
 }
 
 // lockQuery locks a table, and returns about how many rows it has. It returns no row if the table's files, or its name,
@@ -87,7 +101,10 @@ type Digest struct {
 // digests returns that of each range that has rows.
 func (s *Session) digests(ctx context.Context, t *Table, from, filter string, ranges int) (map[string]Digest, error) {
 	rows, err := s.Rows(ctx, "SELECT %s & %d, count(*), sum(%s) FROM %s WHERE %s GROUP BY 1",
-		hash(t.key), ranges-1, hash(t.columns()), from, filter)
+		t.spread(), ranges-1, hash(t.columns()), from, filter)
+	if protocol.CodeOf(err) == "42703" { // A column of the snapshot has been dropped or renamed.
+		return nil, ErrRewritten
+	}
 	digests := map[string]Digest{}
 	for _, row := range rows {
 		count, _ := strconv.ParseUint(row[1], 10, 64) // It is a count.
@@ -155,5 +172,5 @@ func (p Pair) Survey(ctx context.Context, t *Table) (rows uint64, _ Selection, _
 		return rows, "true", nil
 	}
 	return rows, Selection(fmt.Sprintf("(%s & %d) = ANY ('{%s}'::int8[])",
-		hash(t.key), ranges-1, strings.Join(differing, ","))), nil
+		t.spread(), ranges-1, strings.Join(differing, ","))), nil
 }

@@ -40,8 +40,11 @@ func (p Pair) KeepKeys(ctx context.Context, t *Table) (batches int, _ error) {
 		CREATE TEMP TABLE walrelay_keys AS SELECT k, parts,
 			(row_number() OVER (ORDER BY kind <> 'extra', kind, length(k), k) - 1) / %d AS batch FROM pg_temp.walrelay_diff;
 		CREATE INDEX ON pg_temp.walrelay_keys (batch);
-		SELECT max(batch) + 1 FROM pg_temp.walrelay_keys HAVING bool_and(array_position(parts, NULL) IS NULL)`, batchKeys)
-	batches, _ = strconv.Atoi(count) // There is no row if a key has a NULL.
+		SELECT max(batch) + 1 FROM pg_temp.walrelay_keys HAVING bool_and(array_position(parts, NULL) IS NULL)
+			AND NOT (%t AND EXISTS (SELECT FROM pg_temp.walrelay_diff WHERE kind = 'extra' AND k ~ '[^\x01-\x7f]'))`,
+		batchKeys, t.narrow)
+	// There is no row if a key has a NULL, or a character that the primary may be unable to take.
+	batches, _ = strconv.Atoi(count)
 	return batches, err
 }
 

@@ -122,12 +122,16 @@ func (p Pair) Align(ctx context.Context, settings map[string]string) error {
 		}
 	}
 	// Bytes of no known encoding travel as they do for the subscription.
-	theirs := p.Subscriber.conn.ParameterStatus("server_encoding")
-	if theirs != "SQL_ASCII" && p.Primary.conn.ParameterStatus("server_encoding") != "SQL_ASCII" {
+	theirs := p.Subscriber.encoding()
+	if theirs != sqlASCII && p.Primary.encoding() != sqlASCII {
 		return nil
 	}
 	return p.Both(ctx, "SET client_encoding = "+Literal(theirs))
 }
+
+const sqlASCII = "SQL_ASCII"
+
+func (s *Session) encoding() string { return s.conn.ParameterStatus("server_encoding") }
 
 // Both runs a statement on each server.
 func (p Pair) Both(ctx context.Context, sql string) error {

@@ -55,6 +55,9 @@ type Table struct {
 	own []string
 	// source and target are for a FROM clause, and filter is the primary's WHERE clause.
 	source, target, filter string
+	// recoded says that text has other bytes on the subscriber, and narrow that it can have characters there which the
+	// primary's encoding lacks.
+	recoded, narrow bool
 }
 
 // column is a published one. Its number names it in the temporary table.
@@ -78,9 +81,9 @@ type relation struct {
 	Schema, Name string
 	Partitioned  bool
 	Attributes   []attribute
-	// The fields of a published table. Listed is nil if all columns are.
+	// The fields of a published table. Listed is nil if all columns are. Filter need not be UTF-8.
 	feedback.Replicated
-	Filter string
+	Filter []byte
 	Listed []string
 	// State is a subscribed table's srsubstate.
 	State string
@@ -112,16 +115,19 @@ const describe = `n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS par
 	WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS attributes`
 
 // publishedQuery goes through JSON, since PostgreSQL 14 has neither filters nor column lists. A partition whose
-// ancestor is published too comes under that one's name.
+// ancestor is published too comes under that one's name. Deletes count as published only if they are for each filter.
 const publishedQuery = `WITH listed AS (
-		SELECT c.oid, bool_or(pubinsert) AS insert, bool_or(pubupdate) AS update, bool_or(pubdelete) AS delete,
+		SELECT c.oid, bool_or(pubinsert) AS insert, bool_or(pubupdate) AS update,
+			coalesce(bool_or(pubdelete AND j ->> 'rowfilter' IS NULL)
+				OR array_agg(j ->> 'rowfilter') FILTER (WHERE pubdelete) @> array_agg(j ->> 'rowfilter'), false) AS delete,
 			bool_or(pubtruncate) AS truncate, (array_agg(j -> 'attnames'))[1] AS listed,
 			CASE WHEN bool_and(j ->> 'rowfilter' IS NOT NULL) THEN string_agg('(' || (j ->> 'rowfilter') || ')', ' OR ') END
 				AS filter
 		FROM pg_publication_tables t JOIN pg_publication USING (pubname) JOIN pg_namespace n ON n.nspname = t.schemaname
 			JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename, to_jsonb(t) j
 		WHERE pubname IN (%s) GROUP BY c.oid)
-	SELECT ` + describe + `, l.insert, l.update, l.delete, l.truncate, l.listed, l.filter
+	SELECT ` + describe + `, l.insert, l.update, l.delete, l.truncate, l.listed,
+		encode(convert_to(l.filter, pg_client_encoding()), 'base64') AS filter
 	FROM listed l JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
 	WHERE NOT c.relispartition OR NOT EXISTS (
 		SELECT FROM pg_partition_ancestors(c.oid) a JOIN listed above ON above.oid = a.relid WHERE a.relid <> c.oid)
@@ -159,8 +165,12 @@ func (p Pair) Tables(
 		copies[r.name()] = r
 	}
 	var tables []*Table
+	ours, theirs := p.Primary.encoding(), p.Subscriber.encoding()
 	for _, r := range published {
-		tables = append(tables, match(r, copies[r.name()]))
+		t := match(r, copies[r.name()])
+		t.recoded = ours != theirs && ours != sqlASCII && theirs != sqlASCII
+		t.narrow = ours != theirs && ours != sqlASCII && (ours != "UTF8" || theirs == sqlASCII)
+		tables = append(tables, t)
 	}
 	slices.SortFunc(tables, func(a, b *Table) int { return cmp.Compare(a.Name.String(), b.Name.String()) })
 	return choose(tables, named)
@@ -198,7 +208,7 @@ const partialKey = "partial key"
 func match(ours, theirs relation) *Table {
 	t := &Table{
 		Name: ours.name(), Replicated: ours.Replicated, source: ours.from(), target: theirs.from(),
-		filter: cmp.Or(ours.Filter, "true"), Unsubscribed: theirs.State != "r",
+		filter: cmp.Or(string(ours.Filter), "true"), Unsubscribed: theirs.State != "r",
 	}
 	t.Shared = theirs.Shared
 	switch theirs.State {
