@@ -84,12 +84,18 @@ func resyncThroughRestarts(
 			heard, told = time.Now(), false
 			printStep(p)
 		})
-		if !adminclient.RelayAway(err) || heard.IsZero() || told && time.Since(heard) > restartPatience || ctx.Err() != nil {
+		// A relay that has restarted takes this for a new resync, and waits for no server that it has not reached yet.
+		code := string(protocol.CodeOf(err))
+		serverAway := told && (strings.HasPrefix(code, "08") || strings.HasPrefix(code, "57P"))
+		away := adminclient.RelayAway(err) || serverAway
+		if !away || heard.IsZero() || told && time.Since(heard) > restartPatience || ctx.Err() != nil {
 			return result, err
 		}
 		if !told {
 			heard, told = time.Now(), true
 			command.PrintErrln("the relay has gone away; the resync goes on when it is back")
+		} else if !adminclient.RelayAway(err) {
+			printStep(admin.CompareProgress{Text: "the relay is back, and is asked again: " + err.Error()})
 		}
 	}
 }
