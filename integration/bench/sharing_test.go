@@ -75,7 +75,7 @@ func (a audience) join(b *testing.B, w *harness.World, primary *harness.Server, 
 			_, err := session.Try(fmt.Sprintf("SELECT pg_replication_slot_advance('%s', '%s')", slot.Name, end))
 			w.Must(err)
 		}
-		return len(status.Feeds) == 1
+		return len(harness.LiveFeeds(status)) == 1
 	})
 }
 

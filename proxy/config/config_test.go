@@ -116,6 +116,8 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"[[slot]]\nname = 'a'\ndealy = '1h'":                  {":4:", `did you mean "delay"`},
 		"[[slot]]\nname = 'a'\nmax_size = 60":                 {":4:", "has no unit"},
 		"[[slot]]\nname = 'a'\nmax_size = '1kB'":              {":4:", "at least 1MB"},
+		"[[slot]]\nname = 'a'\non_break = 'resync'":           {":2:", "needs subscriber"},
+		"[[slot]]\nname = 'a'\non_break = 'resink'":           {":4:", `did you mean "resync"`},
 		"[[slot]]\nname = 'a'\nwhen_full = 'evit'":            {":4:", `did you mean "evict"`},
 		"[[slot]]\nname = 'a'\ndelay = 60":                    {":4:", "has no unit"},
 		"[[slot]]\nname = 'a'\ndelay = '53w'":                 {":4:", "at most 365d"},

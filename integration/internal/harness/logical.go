@@ -122,9 +122,17 @@ func (c *Client) Kinds() string {
 // AwaitFeeds waits until the relay has exactly n feeds, all streaming, and returns them.
 func (r *Relay) AwaitFeeds(n int) []admin.Feed {
 	r.w.t.Helper()
-	return r.Await(fmt.Sprint(n, " feeds"), func(s admin.Status) bool {
-		return len(s.Feeds) == n && !slices.ContainsFunc(s.Feeds, func(f admin.Feed) bool { return f.State != "streaming" })
-	}).Feeds
+	return LiveFeeds(r.Await(fmt.Sprint(n, " feeds"), func(s admin.Status) bool {
+		feeds := LiveFeeds(s)
+		return len(feeds) == n && !slices.ContainsFunc(feeds, func(f admin.Feed) bool { return f.State != "streaming" })
+	}))
+}
+
+// LiveFeeds returns a relay's feeds, without those that it keeps only so that slots can be rewound.
+func LiveFeeds(status admin.Status) []admin.Feed {
+	return slices.DeleteFunc(slices.Clone(status.Feeds), func(f admin.Feed) bool {
+		return f.State == "retired" && strings.Contains(f.Note, "can be rewound")
+	})
 }
 
 // AwaitFed waits until the relay has a feed, and every feed that is neither retired nor salvaged reaches lsn.

@@ -168,7 +168,7 @@ var judgements = []struct {
 	{"a lost slot of another's", func(s scene) { s.add(feedback.ServerSlot{Name: "s1", Invalidated: true}) },
 		"warning slots", "invalidated"},
 	{"a lost feed", func(s scene) { s.add(feedback.ServerSlot{Name: "walrelay_f1", Invalidated: true}) },
-		"failure slots", "copy their tables"},
+		"failure slots", "walrelay resync"},
 	{"a retired feed's slot", func(s scene) { s.Status.Feeds[0].State = "retired" }, "warning slots", "does not know"},
 	{"a hub's WAL slot", func(s scene) { s.Config.Upstream.Physical = false }, "warning slots", `"walrelay"`},
 	{"a namesake", func(s scene) { s.Status = nil; delete(s.slots, "walrelay_f1") }, "warning slots", "do not start"},

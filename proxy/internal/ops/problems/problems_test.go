@@ -161,6 +161,9 @@ var judgements = []struct {
 	{"a delay", func(f *Facts) { f.Status.Slots[0].Gate = &admin.Gate{State: "delayed"} }, "", ""},
 	{"resends", func(f *Facts) { f.Status.Slots[0].Resent = &admin.Resent{Ref: admin.Ref{XID: 7}, Times: 3} },
 		"warning consumer_failing", "resent 3 times"},
+	{"an unfinished resync", func(f *Facts) { f.Status.Slots[0].Resyncing = true }, "failure slot_lost", "resync"},
+	{"a refused resync", func(f *Facts) { f.Status.Slots[0].ResyncProblem = &protocol.Error{Message: "no login"} },
+		"failure resync_failed", "has not been resynced: no login"},
 	{"a missing slot", func(f *Facts) { f.MissingSlots = []MissingSlot{{Name: "x", Consumer: "app"}} },
 		"warning slot_missing", "from app"},
 	{"a dropped slot", func(f *Facts) {
