@@ -545,3 +545,17 @@ func TestLongPublicationNamesInAnotherEncoding(t *testing.T) {
 	s.exec(intoBoth)
 	s.compare()
 }
+
+func TestAChangeToPublicationsThatCannotBeDecodedFailsAsItDoesDirectly(t *testing.T) {
+	needsVersion(t, 15)
+	s := newSharers(t, twoTables+`CREATE PUBLICATION narrow FOR TABLE b (id);
+		CREATE PUBLICATION dividing FOR TABLE b WHERE (1 / id > 0)`)
+	for name, publications := range map[string]string{"lists": "pb,narrow", "filter": "dividing"} {
+		s.add(name, "publication_names 'pa'")
+		// After that change the catalog no longer shows how old the publications are.
+		s.exec("INSERT INTO b VALUES (0)", "TRUNCATE b",
+			"ALTER PUBLICATION narrow SET (publish = 'insert'); ALTER PUBLICATION dividing SET (publish = 'insert')")
+		s.all[name].options = fmt.Sprintf("publication_names '%s'", publications)
+		equal(t, name, s.start(s.relay, name, name).Read(), s.start(s.publisher, name, "direct_"+name).Read())
+	}
+}

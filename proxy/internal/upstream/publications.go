@@ -176,6 +176,10 @@ func (c *Conn) Decodes(ctx context.Context, slot protocol.SlotName, selection pr
 	case err == nil, code == protocol.UndefinedObject:
 	case code.Transient():
 		return false, err
+	// Two column lists for one table, or a row filter that fails. The publications were found, and a direct slot fails
+	// too.
+	case !c.Relay() && (code == protocol.FeatureNotSupported || code[:2] == "22"):
+		return !c.warned, nil
 	default:
 		return false, ErrCannotTell
 	}
