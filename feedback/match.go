@@ -27,15 +27,17 @@ type Match struct {
 }
 
 // Matches reports whether a transaction has enough changes that fit, over all its
-// tables. A TRUNCATE does not say how many rows it removes, so it is always enough.
+// tables. A TRUNCATE does not say how many rows it removes, so it is always enough. So is a table with other
+// columns, which only a match of that kind looks at.
 func (m Match) Matches(tally Tally) bool {
 	var rows uint64
 	for _, c := range tally {
-		if m.Op != "" && m.Op != c.Op || m.Table.Name != "" && !m.Table.Selects(c.Table) {
+		anyOp := m.Op == "" && c.Op != protocol.OpSchema
+		if !anyOp && m.Op != c.Op || m.Table.Name != "" && !m.Table.Selects(c.Table) {
 			continue
 		}
 		rows += c.Rows
-		if rows >= m.MinRows || c.Op == protocol.OpTruncate {
+		if rows >= m.MinRows || c.Op == protocol.OpTruncate || c.Op == protocol.OpSchema {
 			return true
 		}
 	}

@@ -81,7 +81,7 @@ var proxyLayers = [][]string{
 	{"ingest/physical", "ingest/logical"},
 	{
 		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
-		"jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
+		"jobs/baseline", "jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},

@@ -19,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
@@ -67,6 +68,7 @@ type relay struct {
 
 	// The jobs.
 	present   present.Waiter
+	baselines *baseline.Taker
 	upkeep    *upkeep.Keeper
 	room      *upkeep.RoomMaker
 	creator   *upkeep.Creator
@@ -162,6 +164,7 @@ func (r *relay) assembleStreams(settings *loaded) {
 func (r *relay) assembleJobs(settings *loaded) (err error) {
 	claims, moves, commands := slots.NewClaims(r.slots), slots.NewMoves(r.slots), slots.NewCommands(r.slots)
 	r.present = present.Waiter{Control: r.conns, Guard: r.guard, Log: r.log}
+	r.baselines = &baseline.Taker{Slots: r.slots, Control: r.conns, Log: r.log}
 	r.upkeep = &upkeep.Keeper{
 		Ack: settings.Upstream.Ack, Slots: r.slots, Claims: claims, Moves: moves, Feeds: r.feeds, Streams: r.streams,
 		Control: r.conns, Mirror: r.pair, Log: r.log,
@@ -252,12 +255,14 @@ func (r *relay) assembleServers(settings *loaded) {
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
 		Descriptors: r.files, Memory: r.live.memory, Probed: r.resyncer.Probed, Log: r.log,
+		Baselines: r.baselines,
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
 		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer, Resyncer: r.resyncer,
+		Baselines: r.baselines,
 	}
 }
 

@@ -108,11 +108,14 @@ func parseCount(text string) (uint64, error) {
 	return n, nil
 }
 
-func parseOp(text string) (protocol.Op, error) {
-	if op := protocol.Op(strings.ToLower(text)); slices.Contains(protocol.Ops(), op) {
+func parseOp(text string) (protocol.Op, error)      { return parseOneOf(protocol.Ops(), text) }
+func parseMatchOp(text string) (protocol.Op, error) { return parseOneOf(protocol.MatchOps(), text) }
+
+func parseOneOf(ops []protocol.Op, text string) (protocol.Op, error) {
+	if op := protocol.Op(strings.ToLower(text)); slices.Contains(ops, op) {
 		return op, nil
 	}
-	return "", fmt.Errorf("use one of %v", protocol.Ops())
+	return "", fmt.Errorf("use one of %v", ops)
 }
 
 // selectorFlags adds the flags that select one transaction, or any number of transactions if several is set.

@@ -35,7 +35,8 @@ func (a *app) queueList() *cobra.Command {
 	command.Example = "  walrelay queue list reporting --op delete --min-rows 1000 --since '15min ago'"
 	flags := command.Flags()
 	flags.Var(one("TABLE", &filter.Table, protocol.ParseQualifiedName), "table", "only those that change this table")
-	flags.Var(one("OP", &filter.Op, parseOp), "op", "only those with an insert, update, delete, truncate or message")
+	flags.Var(one("OP", &filter.Op, parseMatchOp), "op",
+		"only those with an insert, update, delete, truncate or message; or schema, for a table with other columns")
 	flags.Var(one("N", &filter.MinRows, parseCount), "min-rows",
 		"only those with so many such rows, or with such a TRUNCATE")
 	flags.Var(one("TIME", &filter.Since, parseSince), "since", "only those that committed then or later")
@@ -91,6 +92,9 @@ func labels(t admin.Transaction) (text string) {
 		}
 	}
 	add(t.TwoPhase != "", strings.ReplaceAll(t.TwoPhase, "_", " ")+" "+strconv.Quote(t.GID))
+	for _, table := range t.SchemaChanges {
+		add(true, "schema "+table.String())
+	}
 	add(t.State != "waiting", t.State)
 	add(t.Stop, "stop point")
 	add(t.Hold != "", "hold")

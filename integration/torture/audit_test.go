@@ -63,6 +63,7 @@ func (c *cluster) audit() {
 	}
 	c.dismissGuests()
 	c.checkTables()
+	c.checkSchemaMarks()
 	c.checkPrepared()
 	c.checkDeadTuples()
 	c.await(c.checkXmin)

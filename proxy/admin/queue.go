@@ -34,6 +34,8 @@ type Transaction struct {
 	Rows    uint64                   `json:"rows"`
 	Tables  []protocol.QualifiedName `json:"tables"`
 	Changes []Count                  `json:"changes"`
+	// SchemaChanges are the tables whose name or columns differ from before. Only a listing and a step have them.
+	SchemaChanges []protocol.QualifiedName `json:"schema_changes,omitempty"`
 
 	Skip *Skip `json:"skip,omitempty"`
 	// Stop says that the slot's stop point is known to lie right before this transaction.

@@ -156,7 +156,7 @@ func checkPattern(text string) error {
 func setMatch(m *feedback.Match, key, text string) (err error) {
 	switch key {
 	case "op":
-		m.Op, err = oneOf(protocol.Ops()...)(text)
+		m.Op, err = oneOf(protocol.MatchOps()...)(text)
 	case "table":
 		m.Table, err = protocol.ParseQualifiedName(text)
 	case "min_rows":

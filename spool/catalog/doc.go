@@ -12,6 +12,7 @@
 //	dropped/<name>/<hex time> a DroppedSlot
 //	gate/<hex id>    a Gate; one that no slot refers to is garbage
 //	skip/<hex id>/<hex LSN> a feedback.Skip of that gate
+//	shapes/<hex id>/<hex OID> the Shapes of one of that gate's tables, or for OID 0 its baseline
 //	audit/<hex serial> an AuditEntry
 //	role             a Role, in the form of a roleRecord
 //	stamp            the feedback.Stamp of the last write to records that a mirror copies

@@ -54,10 +54,11 @@ func (c *Catalog) PutGate(gate Gate, skips []feedback.Skip, why ...AuditEntry) e
 	return c.commitAudited(list, why)
 }
 
-// DeleteGate removes a gate and its skips.
+// DeleteGate removes a gate, its skips and its shapes.
 func (c *Catalog) DeleteGate(id GateID) error {
 	var list changeList
 	list.deletePrefix(skipsOf(id))
+	list.deletePrefix(shapesOf(id))
 	list.delete(gateKey(id))
 	return c.commit(list)
 }

@@ -26,6 +26,7 @@ const (
 	kindStamp       recordKind = 11
 	kindStandby     recordKind = 12
 	kindParking     recordKind = 13
+	kindShapes      recordKind = 14
 
 	// The records of these kinds describe one directory's own logs and role.
 	kindAncestry recordKind = 128
@@ -55,6 +56,7 @@ var kindSpecs = map[recordKind]kindSpec{
 	kindLogin:       {prefix: "login/", mirrored: true, check: checkJSON[Login]},
 	kindParking:     {prefix: "parking/", mirrored: true, check: checkJSON[ParkingSlot]},
 	kindSaltKey:     {prefix: "salt_key", mirrored: true},
+	kindShapes:      {prefix: "shapes/", mirrored: true, check: checkJSON[Shapes]},
 	kindSkip:        {prefix: "skip/", mirrored: true, check: checkJSON[feedback.Skip]},
 	kindSlot:        {prefix: "slot/", mirrored: true, check: checkJSON[Slot]},
 	kindStamp:       {prefix: "stamp", mirrored: true, check: checkJSON[feedback.Stamp]},
@@ -73,7 +75,7 @@ func (s kindSpec) single() bool { return s.prefix[len(s.prefix)-1] != '/' }
 // record lists the types that the catalog stores as JSON.
 type record interface {
 	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot |
-		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream
+		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream | Shapes
 }
 
 func checkJSON[T record](value []byte) error { return json.Unmarshal(value, new(T)) }

@@ -1,6 +1,8 @@
 package slots
 
 import (
+	"errors"
+
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -44,7 +46,8 @@ func expireXmins(tx *Tx) {
 
 func (t *Table) gateOf(s catalog.Slot) *gates.Gate { return t.gates.Get(s.Logical.Gate, s.Name) }
 
-// sweepGates removes the gates of slots that are gone for good, and the skips of items that are.
+// sweepGates removes the gates of slots that are gone for good, and the skips of items that are. It stores the
+// shapes that the other gates have learned.
 func (t *Table) sweepGates() (err error) {
 	ids, starts := t.gates.IDs(), map[catalog.GateID]protocol.LSN{}
 	t.mu.Lock()
@@ -57,7 +60,8 @@ func (t *Table) sweepGates() (err error) {
 	t.mu.Unlock()
 	for _, id := range ids {
 		if name, used := names[id]; used {
-			err = t.gates.Get(id, name).ForgetSkips(starts[id])
+			gate := t.gates.Get(id, name)
+			err = errors.Join(gate.ForgetSkips(starts[id]), gate.Shapes.Store())
 		} else {
 			err = t.gates.Delete(id)
 		}

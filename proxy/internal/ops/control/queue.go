@@ -21,25 +21,28 @@ func (s *Server) listQueue(ctx context.Context, c command[admin.Filter], emit fu
 		if err := r.needRows(match != feedback.Match{}, "a filter by table, operation or rows"); err != nil {
 			return err
 		}
+		after := min(filter.After, r.End) + 1
+		fits := func(h queue.Head) bool {
+			return h.Position >= after && !h.Committed.Before(filter.Since) &&
+				(filter.Until.IsZero() || h.Committed.Before(filter.Until)) &&
+				(!filter.Skipped || !r.gate.Skip(h.Position).Empty())
+		}
 		from := r.applied
 		if filter.Applied {
-			from = r.Start
+			from = max(r.Start, min(after, r.applied))
 		}
-		scanner := r.scan(max(from, min(filter.After, r.End)+1), r.End)
+		scanner, forecast := r.scan(from, r.End), r.forecast()
 		for listed := uint64(0); filter.Limit == 0 || listed < filter.Limit; {
-			head, found, err := scanner.Find(ctx, func(h queue.Head) bool {
-				return !h.Committed.Before(filter.Since) &&
-					(filter.Until.IsZero() || h.Committed.Before(filter.Until)) &&
-					(!filter.Skipped || !r.gate.Skip(h.Position).Empty())
-			})
+			head, found, err := forecast.find(ctx, scanner, fits)
 			if !found {
 				return err
 			}
 			skip := r.skipOf(head)
-			summary, err := scanner.Summarize(ctx, skip)
+			summary, err := forecast.summarize(ctx, scanner, head, skip)
 			// A step of a prepared transaction is sent even if it has no changes.
 			unfiltered := head.Phase != "" && match == feedback.Match{}
-			if err == nil && (head.Plugin.Opaque() || unfiltered || match.Matches(summary.All)) {
+			matches := match.Matches(summary.All) || match.Matches(summary.Reshaped)
+			if err == nil && (head.Plugin.Opaque() || unfiltered || matches) {
 				listed++
 				err = emit(r.transaction(head, summary, skip))
 			}
@@ -66,6 +69,9 @@ func (r *reading) transaction(head queue.Head, summary queue.Summary, skip feedb
 		if !seen[c.Table] {
 			seen[c.Table], t.Tables = true, append(t.Tables, c.Table)
 		}
+	}
+	for _, c := range summary.Reshaped {
+		t.SchemaChanges = append(t.SchemaChanges, c.Table)
 	}
 	switch r.delivery.Standing(head.Item, r.Reported) {
 	case feedback.Applied:

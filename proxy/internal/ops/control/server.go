@@ -21,6 +21,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
 	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
@@ -52,6 +53,7 @@ type Server struct {
 	Slots        *slots.Table
 	Claims       slots.Claims
 	Feeds        *feeds.Set
+	Baselines    *baseline.Taker
 	Mover        *move.Mover
 	Placer       *place.Placer
 	Upkeep       *upkeep.Keeper

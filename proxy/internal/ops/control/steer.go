@@ -65,6 +65,7 @@ func (s *Server) setDelay(ctx context.Context, c command[*admin.Duration]) (admi
 	if err != nil {
 		return admin.Outcome{}, err
 	}
+	defer s.Baselines.Take(ctx, c.name)
 	return s.steer(ctx, q, c.actor, func(st steering) error {
 		before, whose := st.DelayUnder(q.Policy()), ", its default"
 		st.OwnDelay, st.Delay = c.args != nil, 0

@@ -102,6 +102,7 @@ func (r *reading) prepareStep(ctx context.Context, expected queue.Head) (p prepa
 	}
 	p.next = next
 	p.summary, err = scanner.Summarize(ctx, applicable(p.skip, next))
+	p.summary = withReshaped(p.summary, r.gate.Shapes.Reshaped(next.Position, p.summary.Shapes))
 	return p, err
 }
 

@@ -31,6 +31,7 @@ type failoverGuard interface {
 
 // admit returns the gate's verdict on the next item.
 func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.Verdict, error) {
+	st.items.shapes.item = head.Position
 	switch {
 	case head.Position < st.pos, head.Unwanted:
 		return feedback.Verdict{Action: feedback.Omit}, nil
@@ -66,7 +67,7 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.V
 		if err != nil {
 			return verdict, err
 		}
-		st.tally = gates.Tally{Position: head.Position, Skip: verdict.Skip, Left: summary.Left}
+		st.tally = gates.Tally{Position: head.Position, Skip: verdict.Skip, Left: st.items.shapes.judge(summary)}
 	}
 }
 

@@ -28,6 +28,7 @@ type itemWriter struct {
 	encodingErr error
 	opaque      opaqueEditor
 	postponed   postponed
+	shapes      shapeNoter
 }
 
 func newItemWriter() itemWriter {
@@ -43,6 +44,7 @@ func (w *itemWriter) reset(source *queue.Source) {
 		clear(w.defined)
 	}
 	w.log, w.encodingErr, w.opaque.dialect = source.Log, nil, source.Has.Dialect()
+	w.shapes.source = source
 	if has, other := source.OtherEncoding(); other {
 		w.encodingErr = protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"the slot's next changes were spooled for another client_encoding").
@@ -95,6 +97,7 @@ func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 		return err
 	}
 	w.defined[d.Table] = d.Since
+	w.shapes.note(d.Table, messages[len(messages)-1])
 	for _, data := range messages {
 		w.write(0, len(data), data) // A walsender gives no LSN to Type and Relation messages.
 	}

@@ -141,6 +141,7 @@ func (st *logicalStream) commitJoined(head queue.Head, verdict feedback.Verdict)
 			if head.Phase == feedback.Prepare {
 				end.Kind, end.GID = protocol.OutStreamPrepare, st.reader.GID()
 			}
+			st.items.shapes.noteStreamed(st.follower.joined[stage])
 			st.control(end, head.End)
 			st.leave(stage)
 			done = true

@@ -16,6 +16,8 @@ type streamedTable struct {
 	actions protocol.Actions
 	// owed has its Type and Relation messages until the consumer gets a change that needs them.
 	owed [][]byte
+	// sent is the last Relation message that the consumer has got, without the transaction's ID.
+	sent []byte
 }
 
 // blockWriter turns the entries of one block of a running transaction into a connection's messages. On a shared feed a
@@ -39,7 +41,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 		return nil
 	case protocol.IsGrants(e.Data):
 		table, grants := protocol.ParseGrants(e.Data)
-		w.tables[table] = streamedTable{actions: grants.At(w.seat)}
+		w.tables[table] = streamedTable{actions: grants.At(w.seat), sent: w.tables[table].sent}
 		return nil
 	}
 	kind, table, err := protocol.ParseStreamed(e.Data)
@@ -48,7 +50,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 	}
 	if kind.Op() == "" {
 		if kind == protocol.OutRelation {
-			w.tables[table] = streamedTable{actions: protocol.PublishAll}
+			w.tables[table] = streamedTable{actions: protocol.PublishAll, sent: w.tables[table].sent}
 		}
 		w.waiting = append(w.waiting, bytes.Clone(e.Data))
 		return nil
@@ -104,8 +106,9 @@ func (w *blockWriter) define(tables []protocol.RelationID, xid protocol.XID) {
 		for _, message := range table.owed {
 			_, whole := protocol.CutStreamedXID(message)
 			w.items.write(0, len(message), protocol.WithStreamedXID(whole, xid))
+			table.sent = whole
 		}
-		w.tables[id] = streamedTable{actions: table.actions}
+		w.tables[id] = streamedTable{actions: table.actions, sent: table.sent}
 		delete(w.items.defined, id) // A subscriber's leader takes it over at once, even if it is rolled back.
 	}
 }

@@ -79,6 +79,7 @@ func (s *Sender) StreamLogical(
 		link: newLink(consumer), router: router, gate: gate, guard: s.guard, pos: pos, began: pos, items: newItemWriter(),
 		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]streamedTables{}},
 	}
+	st.items.shapes.known = gate.Shapes
 	defer func() {
 		for stage := range st.follower.joined {
 			stage.Leave()

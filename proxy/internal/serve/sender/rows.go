@@ -64,7 +64,7 @@ func (s *Sender) ReadRows(ctx context.Context, request RowsRequest) (RowsResult,
 		link: newLink(Consumer{}), router: request.Router, gate: request.Gate, guard: s.guard, pos: request.Call.From,
 		items: newItemWriter(), pool: s.pool, keepAlive: ctx.Err,
 	}
-	st.items.opaque.omit = request.Omit
+	st.items.opaque.omit, st.items.shapes.known = request.Omit, request.Gate.Shapes
 	st.loan = st.pool.Join(func() { st.reader.Release() })
 	defer st.loan.Close()
 	st.loan.Resume()

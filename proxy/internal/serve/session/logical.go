@@ -79,6 +79,7 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		return nil, err
 	}
 	s.warnOfMissingPublications(command.Slot)
+	s.Baselines.Take(ctx, command.Slot)
 	if onProbation { // The gate's waking has the stream ask for a report.
 		defer time.AfterFunc(feedback.ProbationTime, lease.Gate().Wake).Stop()
 	}

@@ -25,6 +25,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
@@ -72,13 +73,14 @@ type Options struct {
 	Overlay overlay.Relay
 
 	// These look up the relay's slots, and act on them.
-	Slots    *slots.Table
-	Commands slots.Commands
-	Copies   slots.TableCopies
-	Attacher attach.Attacher
-	Mover    *move.Mover
-	Placer   *place.Placer
-	Present  present.Waiter
+	Slots     *slots.Table
+	Commands  slots.Commands
+	Copies    slots.TableCopies
+	Attacher  attach.Attacher
+	Mover     *move.Mover
+	Placer    *place.Placer
+	Present   present.Waiter
+	Baselines *baseline.Taker
 
 	// Probed reports whether a client is one that a resync has had a subscriber start, to see where it leads.
 	Probed func(applicationName, database string) bool

@@ -1,6 +1,7 @@
 package gates
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -19,7 +20,8 @@ import (
 // Gate decides which items one logical slot's stream may send, and stores what operators have decided for that slot.
 // It is safe for concurrent use.
 type Gate struct {
-	Slot protocol.SlotName
+	Slot   protocol.SlotName
+	Shapes *Shapes
 
 	set     *Set
 	changed notify.Signal
@@ -128,6 +130,9 @@ func (g *Gate) ForgetSkips(before protocol.LSN) error {
 
 // CutBack forgets all about the items past a fork, since other items are going to have their positions.
 func (g *Gate) CutBack(fork protocol.LSN) error {
+	if err := g.Shapes.CutBack(fork); err != nil {
+		return err
+	}
 	return g.EditLocally(audit.Relay, func(d *Draft) error {
 		g.barrier.Store(nil)
 		d.Gate, d.Delivery = d.CutBack(fork), d.Delivery.CutBack(fork)
@@ -160,7 +165,7 @@ func (g *Gate) End() error {
 	g.turn.Lock()
 	defer g.turn.Unlock()
 	g.note(g.delivery.End(), Waiting{})
-	return g.commit(g.draft(audit.Actor{}))
+	return errors.Join(g.commit(g.draft(audit.Actor{})), g.Shapes.Store())
 }
 
 // Amend changes the delivery of the running stream. End stores it.

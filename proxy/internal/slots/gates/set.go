@@ -58,7 +58,11 @@ func Open(
 			g.putSkip(skip)
 		}
 	}
-	return s, nil
+	shapes, err := cat.Shapes()
+	for _, record := range shapes {
+		s.Get(record.Gate, slots[record.Gate]).Shapes.load(record)
+	}
+	return s, err
 }
 
 // Get returns a slot's gate. A new gate leaves every decision to the policy.
@@ -69,6 +73,7 @@ func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 	if g == nil {
 		g = Blank(slot)
 		g.set, g.stored.ID = s, id
+		g.Shapes.catalog, g.Shapes.gate = s.catalog, id
 		g.policy.Store(new(s.config.PolicyFor(slot)))
 		s.gates[id] = g
 	}
@@ -77,7 +82,7 @@ func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 
 // Blank returns an open gate that is in no set. It can only be looked at: no stream or edit may use it.
 func Blank(name protocol.SlotName) *Gate {
-	g := &Gate{Slot: name, changed: notify.NewSignal(), skips: map[protocol.LSN]feedback.Skip{}}
+	g := &Gate{Slot: name, Shapes: newShapes(), changed: notify.NewSignal(), skips: map[protocol.LSN]feedback.Skip{}}
 	g.state.Store(&feedback.Gate{})
 	g.policy.Store(&feedback.Policy{})
 	return g
@@ -123,6 +128,7 @@ func (s *Set) IDs() []catalog.GateID {
 
 // Delete removes a gate that no slot refers to.
 func (s *Set) Delete(id catalog.GateID) error {
+	s.Get(id, "").Shapes.abandon()
 	if err := s.catalog.DeleteGate(id); err != nil {
 		return err
 	}

@@ -10,11 +10,18 @@ import (
 type Summary struct {
 	// All counts the changes that the consumer wants, and Left counts those of them that a skip does not cover.
 	All, Left feedback.Tally
+	// Shapes has the definitions that those changes are under, in order.
+	Shapes []feedback.TableShape
+	// Reshaped is for whoever knows the shapes before the item. It counts the tables that have others.
+	Reshaped feedback.Tally
 }
 
 // Summarize reads the item that Head has found, and counts its changes. It never holds a long message whole.
 func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive KeepAlive) (Summary, error) {
-	var all, left counter
+	var (
+		all, left counter
+		shapes    shapeList
+	)
 	walk := changeWalk{reader: r, keepAlive: keepAlive}
 	anySkipped := !skip.Empty()
 	err := walk.run(ctx, skip, func(c *Change, t *table) error {
@@ -22,6 +29,7 @@ func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive Ke
 			return nil
 		}
 		all.add(c, t)
+		shapes.add(c, t, r.source)
 		if anySkipped && !c.Skipped {
 			left.add(c, t)
 		}
@@ -30,7 +38,7 @@ func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive Ke
 	if !anySkipped {
 		left = all
 	}
-	return Summary{All: all.tally, Left: left.tally}, err
+	return Summary{All: all.tally, Left: left.tally, Shapes: shapes.list}, err
 }
 
 // counter builds a tally, in the order in which its counts first occur.
