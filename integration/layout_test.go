@@ -87,7 +87,7 @@ var proxyLayers = [][]string{
 	{"ha/failover", "ha/mirror", "ha/standin"},
 	{"serve/auth", "serve/hba", "serve/overlay", "serve/session", "serve/tunnel"},
 	{"ops/adminsock", "ops/check", "ops/control", "ops/monitor", "ops/problems"},
-	{"proxy", "proxy/adminclient"},
+	{"proxy", "proxy/adminclient", "proxy/undo"},
 	// These packages support tests. They come last, so that only tests can import them.
 	{"slots/queue/queuetest", "slots/slotstest", "upstream/cluster/clustertest"},
 }

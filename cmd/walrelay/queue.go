@@ -17,7 +17,8 @@ const timeHelp = "A TIME is written as in '2026-01-31 14:05:00+01', '14:05' or '
 
 func (a *app) queueCommand() *cobra.Command {
 	return group("queue", "Read and steer what a logical slot has yet to send",
-		a.queueList(), a.queueShow(), a.queueStopBefore(), a.queueStep(), a.queueSkip("skip"), a.queueSkip("unskip"))
+		a.queueList(), a.queueShow(), a.queueStopBefore(), a.queueStep(), a.queueSkip("skip"), a.queueSkip("unskip"),
+		a.queueUndo())
 }
 
 func (a *app) queueList() *cobra.Command {

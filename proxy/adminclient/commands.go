@@ -119,6 +119,20 @@ func (c *Client) Rows(ctx context.Context, slot protocol.SlotName, rows admin.Ro
 	return stream[admin.Row](ctx, c, adminsock.RowsPath, slot, rows)
 }
 
+// PlanUndo describes some transactions and their tables, or says why they cannot be undone. It needs the upstream.
+func (c *Client) PlanUndo(
+	ctx context.Context, slot protocol.SlotName, request admin.UndoRequest,
+) (admin.UndoPlan, error) {
+	return call[admin.UndoPlan](ctx, c, adminsock.PlanUndoPath, slot, request)
+}
+
+// Changes streams the rows of several transactions, in commit order and whatever is skipped. An error comes last.
+func (c *Client) Changes(
+	ctx context.Context, slot protocol.SlotName, request admin.ChangesRequest,
+) iter.Seq2[admin.Change, error] {
+	return stream[admin.Change](ctx, c, adminsock.ChangesPath, slot, request)
+}
+
 // Audit streams the audit log, oldest entry first. An empty slot or a zero time does not filter. An error comes last.
 func (c *Client) Audit(
 	ctx context.Context, slot protocol.SlotName, since time.Time,

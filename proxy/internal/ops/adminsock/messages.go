@@ -24,12 +24,14 @@ const (
 	StepPath        = "/queue/step"
 	SkipPath        = "/queue/skip"
 	UnskipPath      = "/queue/unskip"
+	PlanUndoPath    = "/queue/plan-undo"
 )
 
 // These paths answer with a stream of Line values.
 const (
 	QueuePath   = "/queue/list"
 	RowsPath    = "/queue/rows"
+	ChangesPath = "/queue/changes"
 	AuditPath   = "/audit"
 	SalvagePath = "/salvage"
 	// ComparePath and ResyncPath take an admin.CompareRequest and an admin.ResyncRequest, and report their progress.

@@ -96,6 +96,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.SkipPath, s.skip)
 	handle(mux, adminsock.UnskipPath, s.unskip)
 	handle(mux, adminsock.FindPath, s.find)
+	handle(mux, adminsock.PlanUndoPath, s.planUndo)
 	handle(mux, adminsock.ReadyPath, func(ctx context.Context, c command[string]) (admin.Readiness, error) {
 		return s.Failover.Ready(ctx, c.args)
 	})
@@ -119,6 +120,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handleFile(mux, adminsock.FetchWALPath, s.fetchWAL)
 	handleStream(mux, adminsock.QueuePath, s.listQueue)
 	handleStream(mux, adminsock.RowsPath, s.rows)
+	handleStream(mux, adminsock.ChangesPath, s.changes)
 	handleStream(mux, adminsock.AuditPath, s.audit)
 	handle(mux, adminsock.PromotePath, func(context.Context, command[bool]) (admin.Mirror, error) {
 		return admin.Mirror{}, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "this relay is not a mirror")
