@@ -64,7 +64,7 @@ func actionsOf(entries []admin.AuditEntry) (actions string) {
 	return strings.TrimSpace(actions)
 }
 
-// TestRescueFromABadDelete follows the how-to in docs/delay.md, with a crash after each command.
+// TestRescueFromABadDelete undoes a DELETE and skips both it and its undo, with a crash after each command.
 func TestRescueFromABadDelete(t *testing.T) {
 	h := newHub(t)
 	relay, publisher, delayed := h.relay, h.publisher, h.subscriber
@@ -82,7 +82,9 @@ func TestRescueFromABadDelete(t *testing.T) {
 	relay.Run("queue", "stop-before", "s", "--xid", bad, "--catch-up")
 	delayed.Expect(rowCount, "4999")
 	relay.Crash()
-	repair := publisher.CopyFrom(delayed, "t")
+	relay.AwaitGate("s", "stopped", bad)
+	script := relay.Run("queue", "undo", "s", "--xid", bad, "--from", delayed.SuperConninfo())
+	repair := strings.TrimSpace(publisher.Psql(strings.TrimSuffix(script, "COMMIT;\n") + "SELECT txid_current(); COMMIT"))
 	contains(t, relay.Run("queue", "skip", "s", "--xid", bad+","+repair, "--reason", "DELETE without WHERE"),
 		"delete 4999 public.t", "insert 4999 public.t")
 	relay.Crash()

@@ -95,13 +95,13 @@ func rescue(primary *harness.Server, relay *harness.Relay, live, delayed *harnes
 
 	run("queue", "list", "delayed")
 	run("queue", "stop-before", "delayed", "--xid", xid, "--catch-up")
-	repair := primary.CopyFrom(delayed, "t")
+	from := delayed.SuperConninfo()
+	fmt.Printf("\n$ walrelay queue undo delayed --xid %s --from '%s' | psql\n", xid, from)
+	primary.Psql(relay.Run("queue", "undo", "delayed", "--xid", xid, "--from", from))
 	relay.AwaitFed(primary.Flushed())
 	live.AwaitEqual(primary)
-	fmt.Printf("\nCopied the rows back from the delayed subscriber. The primary has %s rows, and subscriber1 %s.\n",
-		primary.Exec(count), live.Exec(count))
-	fmt.Println("The delayed one needs neither the DELETE nor the repair.")
-	run("queue", "skip", "delayed", "--xid", xid+","+repair)
+	fmt.Printf("\nThe primary has %s rows again, and subscriber1 %s.\n", primary.Exec(count), live.Exec(count))
+	fmt.Println("The delayed one gets the DELETE and its undo in an hour.")
 	run("slot", "resume", "delayed")
 	run("audit")
 }

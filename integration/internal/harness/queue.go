@@ -2,9 +2,12 @@ package harness
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"os"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -29,13 +32,22 @@ func (s *Server) Psql(script string) string {
 	return s.w.Run("psql", append(s.ClientArgs(), args...)...)
 }
 
-// CopyFrom copies a table's rows from source with pg_dump, and returns the ID of the transaction that inserts them.
-func (s *Server) CopyFrom(source *Server, table string) (xid string) {
-	s.w.t.Helper()
-	dump := s.w.Run("pg_dump",
-		append(source.ClientArgs(), "--data-only", "--table", table, "--exclude-table-data", "*_seq", "postgres")...)
-	lines := strings.Fields(s.Psql("BEGIN;\n" + dump + "SELECT pg_catalog.pg_current_xact_id(); COMMIT;"))
-	return lines[len(lines)-1]
+// SuperConninfo returns a connection string that logs in to the server's database as the superuser.
+func (s *Server) SuperConninfo() string {
+	return fmt.Sprintf("host=127.0.0.1 port=%d user=%s dbname=%s", s.Port(), Superuser, cmp.Or(s.database, "postgres"))
+}
+
+// Shell runs a script in a directory, with walrelay for this relay and PostgreSQL's programs in its path. Each command
+// must succeed. It returns the output.
+func (r *Relay) Shell(dir, script string) string {
+	r.w.t.Helper()
+	cmd := command("/bin/sh", "-ec", `walrelay() { "$0" "$@"; }`+"\n"+script, r.w.relayProgram())
+	cmd.Dir, cmd.Env = dir, append(cmd.Env, "WALRELAY_DATA_DIR="+r.Dir, "PATH="+r.w.binDir+":"+os.Getenv("PATH"))
+	p := r.w.spawn(cmd, r.w.Path("shell.log"), syscall.SIGKILL)
+	if status := p.Wait(); status != 0 {
+		r.w.t.Fatalf("%s\nended with status %d: %s", script, status, p.Log())
+	}
+	return p.Log()
 }
 
 // Decode runs a walrelay command with --json, and returns its decoded output.
