@@ -54,6 +54,9 @@ func (v Revivals) Renew(ctx context.Context, name protocol.SlotName) error {
 	if !info.Resyncing {
 		return Missing(name)
 	}
+	if err := info.Queue.Shapes.CutBack(0); err != nil { // Another primary's tables have other numbers.
+		return err
+	}
 	err := info.Queue.EditLocally(audit.Relay, func(d *gates.Draft) error {
 		d.ForgetSkips(protocol.MaxLSN)
 		d.Gate, d.Delivery = feedback.Gate{OwnDelay: d.OwnDelay, Delay: d.Delay}, feedback.Delivery{}
