@@ -12,16 +12,21 @@ import (
 // visible in the order of their LSNs, so there may be none.
 type SnapshotCut struct {
 	Snapshot protocol.Snapshot
+	// Replayed is set for a standby's snapshot, to where that had come before. Such a snapshot does not list the
+	// transactions that are running, but commits become visible in their order there.
+	Replayed protocol.LSN
 	// Unseen is the position of the first commit that the snapshot does not see, or zero.
 	Unseen protocol.LSN
-	// Torn says that it sees a later one.
+	// Torn says that it sees a later one, or that it is not known which it sees.
 	Torn bool
 }
 
 // With takes in the next item of the queue.
 func (c SnapshotCut) With(item Item) SnapshotCut {
 	switch {
-	case !item.Commits():
+	case !item.Commits(), item.Position < c.Replayed, c.Replayed != 0 && c.Unseen != 0:
+	case c.Replayed != 0 && c.Snapshot.Ended(item.XID) && c.Snapshot.Xmax.Widen(item.XID) >= c.Snapshot.Xmin:
+		c.Unseen, c.Torn = item.Position, true
 	case c.Snapshot.Ended(item.XID):
 		c.Torn = c.Torn || c.Unseen != 0
 	case c.Unseen == 0:

@@ -32,6 +32,27 @@ func TestASnapshotStandsForAPositionUnlessItIsTorn(t *testing.T) {
 	}
 }
 
+func TestAStandbysSnapshotDoesNotSayWhatIsRunning(t *testing.T) {
+	for _, c := range []struct {
+		name   string
+		xids   []protocol.XID
+		unseen protocol.LSN
+		torn   bool
+	}{
+		{"replayed before, or older than all that run", []protocol.XID{15, 9}, 0, false},
+		{"replayed meanwhile, or not", []protocol.XID{11, 15}, 2, true},
+		{"after one that is not seen", []protocol.XID{11, 20, 15}, 2, false},
+	} {
+		cut := SnapshotCut{Snapshot: protocol.Snapshot{Xmin: 10, Xmax: 20}, Replayed: 2}
+		for i, xid := range c.xids {
+			cut = cut.With(Item{Position: protocol.LSN(i + 1), XID: xid})
+		}
+		if cut.Unseen != c.unseen || cut.Torn != c.torn {
+			t.Errorf("%s: got %+v", c.name, cut)
+		}
+	}
+}
+
 func TestTheWayOfAResync(t *testing.T) {
 	delayed, atGap := Policy{Delay: time.Hour}, Gate{Hold: Hold{Position: 1, Gap: Gap{Cause: "a table is missing"}}}
 	for i, c := range []struct {

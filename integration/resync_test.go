@@ -138,3 +138,35 @@ func TestARuleHasABrokenSubscriberResynced(t *testing.T) {
 	})
 	equal(t, "resyncs", strings.Count(s.relay.Run("audit", "s"), "began a resync"), 1)
 }
+
+func TestAResyncWithPreparedTransactions(t *testing.T) {
+	needsVersion(t, 16)
+	w := newWorld(t)
+	publisher := preparingPublisher(w)
+	relay := w.Relay(publisher)
+	subscriber := twoPhaseSubscriber(w, publisher, relay)
+	resync := []string{"resync", "s", "--subscriber", asSuperuser(subscriber)}
+
+	t.Log("A prepared update has missed its row, so the row is mended again after the commit.")
+	subscriber.Exec("DELETE FROM t")
+	prepare(publisher, "first", "UPDATE t SET v = 'new' WHERE id = 1")
+	subscriber.Await(preparedCount, "1")
+	resyncing := relay.Begin(resync...)
+	w.Until("it waits", func() bool { return strings.Contains(resyncing.Log(), "waiting for the prepared transaction") })
+	publisher.Exec("COMMIT PREPARED 'first'")
+	equal(t, "exit status", resyncing.Wait(), 0)
+	subscriber.Expect("SELECT v FROM t WHERE id = 1", "new")
+
+	t.Log("A revival takes the place of the commit that the old stream still owes.")
+	prepare(publisher, "second", "UPDATE t SET v = 'newer' WHERE id = 1")
+	subscriber.Await(preparedCount, "1")
+	subscriber.Disable("s")
+	publisher.Exec("COMMIT PREPARED 'second'")
+	relay.Run(resync...)
+	subscriber.Expect("SELECT v FROM t WHERE id = 1", "newer")
+	subscriber.Expect(preparedCount, "0")
+	prepare(publisher, "third", "DELETE FROM t")
+	subscriber.Await(preparedCount, "1")
+	publisher.Exec("COMMIT PREPARED 'third'")
+	subscriber.Await("SELECT count(*) FROM t", "0")
+}

@@ -48,8 +48,8 @@ func (v Revivals) Begin(ctx context.Context, name protocol.SlotName, database st
 }
 
 // Renew puts the tombstone of the upstream's new slot in the place of one that Begin has invalidated. It keeps its
-// delay and its quota, and is taken over at its first stream.
-func (v Revivals) Renew(ctx context.Context, name protocol.SlotName) error {
+// delay and its quota, and is taken over at its first stream. twoPhaseAt is zero unless the new slot is two-phase.
+func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, twoPhaseAt protocol.LSN) error {
 	info := v.table.Describe(name)
 	if !info.Resyncing {
 		return Missing(name)
@@ -67,8 +67,13 @@ func (v Revivals) Renew(ctx context.Context, name protocol.SlotName) error {
 	}
 	return v.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
 		d := tx.Slot(name)
+		if !d.Resyncing { // It was dropped meanwhile.
+			return Missing(name)
+		}
 		record := d.Slot
-		record.Invalidated = false
+		logical := *record.Logical
+		logical.TwoPhaseAt = twoPhaseAt
+		record.Invalidated, record.Logical = false, &logical
 		if err := d.Step(feedback.SlotDrop); err != nil {
 			return err
 		}

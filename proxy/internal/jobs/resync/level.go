@@ -1,6 +1,7 @@
 package resync
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -57,7 +58,11 @@ func (j *job) awaitSubscriber(ctx context.Context, q *slots.Queue, barrier *gate
 		if info.User == nil || applied < barrier.Position {
 			pending = now
 		}
-		switch {
+		switch delivery, _ := q.Progress(); {
+		case delivery.Started > barrier.Position: // Such a stream shows no stamp.
+			return false, protocol.Errorf(protocol.CannotConnectNow,
+				"the consumer of replication slot %q has connected again, past the primary's snapshot", j.slot).
+				WithHint("Run the command again.")
 		case now.Sub(connected) > consumerPatience:
 			return false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 				"replication slot %q has had no consumer for %s", j.slot, consumerPatience).
@@ -172,5 +177,5 @@ func (j *job) meetSubscriber(ctx context.Context, q *slots.Queue, barrier *gates
 	if err == nil && q.Barrier() != barrier {
 		return errForked
 	}
-	return err
+	return cmp.Or(err, j.sameTimeline())
 }

@@ -1,8 +1,11 @@
 package resync
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
+	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -15,6 +18,9 @@ import (
 // lockPatience is how long a write waits for a lock while the stream is stopped. The holder may be a prepared
 // transaction, or a commit that waits for this subscriber.
 const lockPatience = "SET LOCAL lock_timeout = '2s'"
+
+// preparedPatience is how long a mended table waits for the prepared transactions that have written to it.
+const preparedPatience = time.Minute
 
 // mendLive mends a subscriber whose stream runs. Its differences are found while that goes on. Then each batch of them
 // is read again and written while the stream stands at the barrier, and from there the stream keeps those rows equal.
@@ -133,7 +139,42 @@ func (s *resync) mendRound(ctx context.Context, q *slots.Queue, name protocol.Qu
 		s.report("mending %s", name)
 		err = s.mendAtBarrier(ctx, q, t, all)
 	}
-	return false, err
+	if err != nil {
+		return false, err
+	}
+	return false, s.awaitPrepared(ctx, name)
+}
+
+// preparedQuery finds the transactions that a subscription has prepared, and that have a table locked.
+const preparedQuery = `WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE pid IS NULL)
+	SELECT DISTINCT gid FROM pg_prepared_xacts p JOIN held own ON own.transactionid = p.transaction
+		JOIN held l USING (virtualtransaction)
+	WHERE p.database = current_database() AND gid ~ '^pg_gid_%d_\d+$' AND l.relation = %s::regclass`
+
+// awaitPrepared waits for the transactions that the stream has prepared on a table by now. One that met a missing row
+// has dropped its change, so the mended row is wrong again at its commit, which the next comparison must see.
+func (s *resync) awaitPrepared(ctx context.Context, name protocol.QualifiedName) error {
+	var open []string
+	table := tablediff.Literal(tablediff.Identifier(name.Schema) + "." + tablediff.Identifier(name.Name))
+	began := time.Now()
+	return until(ctx, func() (bool, error) {
+		rows, err := s.Subscriber.Rows(ctx, preparedQuery, s.sub.OID, table)
+		var still []string
+		for _, row := range rows {
+			if open == nil || slices.Contains(open, row[0]) {
+				still = append(still, row[0])
+			}
+		}
+		if open = still; len(open) == 0 {
+			return true, err
+		}
+		if time.Since(began) > preparedPatience {
+			return false, protocol.Errorf(protocol.ProgramLimitExceeded,
+				"it may differ again when the prepared transaction %s commits; resync it after that", open[0])
+		}
+		s.report("waiting for the prepared transaction %s to end", open[0])
+		return false, nil
+	})
 }
 
 // mendAtBarrier stops the stream, and makes a selection of a table's rows what the primary had there.
@@ -145,7 +186,7 @@ func (s *resync) mendAtBarrier(
 		return err
 	}
 	barrier := q.Barrier()
-	err := s.Both(ctx, lockPatience)
+	err := cmp.Or(s.stillAllowed(), s.Both(ctx, lockPatience))
 	if err == nil {
 		_, err = s.Lock(ctx, t)
 	}

@@ -63,6 +63,9 @@ type job struct {
 	named    []protocol.QualifiedName
 	database string
 	progress Progress
+	// timeline is the relay's as of the connection to the primary. standby says that this leads to one.
+	timeline protocol.TimelineID
+	standby  bool
 	// settled is a position of the slot's queue before which each commit is visible on the primary, or zero.
 	settled protocol.LSN
 }
@@ -131,6 +134,7 @@ func (j *job) notItsSubscriber(detail string) *protocol.Error {
 
 // openPrimary connects to a database of the upstream as the relay's role.
 func (j *job) openPrimary(ctx context.Context, database string) error {
+	j.timeline = j.Cluster.Identity().Timeline
 	conn, err := j.Dialer.To(upstream.Target{Mode: upstream.Ordinary, Database: database}).Dial(ctx, upstream.ForCompare)
 	if err != nil {
 		return err
@@ -139,6 +143,7 @@ func (j *job) openPrimary(ctx context.Context, database string) error {
 		conn.Close()
 		return err
 	}
+	j.standby = conn.Standby()
 	surrendered, err := conn.Surrender()
 	if err != nil {
 		return err
@@ -154,6 +159,14 @@ func (j *job) openPrimary(ctx context.Context, database string) error {
 		}
 	}
 	return j.Align(ctx, settings)
+}
+
+// sameTimeline fails once the relay has followed a promotion. The old primary may still answer, with other rows.
+func (j *job) sameTimeline() error {
+	if j.Cluster.Identity().Timeline != j.timeline {
+		return errForked
+	}
+	return nil
 }
 
 func (j *job) close() {

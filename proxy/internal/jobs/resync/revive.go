@@ -50,9 +50,13 @@ func (s *resync) revive(ctx context.Context, old slots.Info) error {
 	}
 	defer conn.Close()
 	seed := temporaryName()
-	tables, err := s.snapshot(ctx, conn, seed)
+	err = s.snapshot(ctx, conn, seed)
 	if err == nil {
 		err = s.halt(ctx, conn)
+	}
+	var tables []*tablediff.Table
+	if err == nil { // A table's copy may have ended until the workers did.
+		tables, err = s.mendable(ctx)
 	}
 	if err == nil {
 		err = s.mendAll(ctx, tables)
@@ -77,21 +81,36 @@ func (s *resync) preview(ctx context.Context) error {
 	return s.advanceSequences(ctx)
 }
 
-// snapshot makes the temporary slot, has the primary's session take its snapshot, and returns the tables as of that. It
-// fails if one of them could not be mended, while nothing has been changed yet.
-func (s *resync) snapshot(ctx context.Context, conn *cluster.Conn, seed protocol.SlotName) ([]*tablediff.Table, error) {
+// snapshot makes the temporary slot, and has the primary's session take its snapshot. It fails if a table could not be
+// mended, while nothing has been changed yet.
+func (s *resync) snapshot(ctx context.Context, conn *cluster.Conn, seed protocol.SlotName) error {
 	s.report("creating a slot on the primary, which waits for the transactions that are running there")
 	begin, snapshot, err := conn.CreateSlotWithSnapshot(ctx, seed)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	s.result.LSN = begin
 	if err := cmp.Or(s.importSnapshot(ctx, snapshot), s.Primary.Exec(ctx, "SAVEPOINT apart")); err != nil {
-		return nil, err
+		return err
 	}
 	identity, err := conn.Identify()
 	if err == nil {
 		err = s.Present.AwaitGuard(ctx, identity.Timeline, begin)
+	}
+	if err == nil {
+		_, err = s.mendable(ctx)
+	}
+	return cmp.Or(err, s.stillAllowed(), s.sameTimeline())
+}
+
+// mendable returns the tables as of the snapshot, or says which of them cannot be brought there.
+func (s *resync) mendable(ctx context.Context) ([]*tablediff.Table, error) {
+	// The subscription would drop such a table's changes up to the end of its copy.
+	ahead, err := s.Subscriber.Value(ctx, `SELECT srrelid::regclass FROM pg_subscription_rel
+		WHERE srsubid = %d AND srsubstate = 's' AND srsublsn > '%s'`, s.sub.OID, s.result.LSN)
+	if ahead != "" {
+		err = protocol.Errorf(protocol.ObjectInUse, "the initial copy of %s has ended past the new slot", ahead).
+			WithHint("If the primary was restored, take the table out of the subscription for the resync.")
 	}
 	if err != nil {
 		return nil, err
@@ -202,6 +221,9 @@ func (s *resync) mendAll(ctx context.Context, tables []*tablediff.Table) error {
 
 // restart gives the subscription the new slot and its position, and enables it.
 func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.SlotName) error {
+	if err := s.sameTimeline(); err != nil {
+		return err
+	}
 	s.report("starting the subscription at %s", s.result.LSN)
 	// The commit has the new position flushed.
 	err := s.Subscriber.Exec(ctx, `SELECT pg_replication_origin_advance('pg_%[1]d', '%[2]s'), pg_current_xact_id()`,
@@ -218,8 +240,12 @@ func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.
 	if err == nil && s.sub.Failover {
 		err = conn.SetFailover(s.slot, true)
 	}
+	var twoPhaseAt protocol.LSN
 	if err == nil {
-		err = cmp.Or(conn.DropSlot(seed), revivals.Renew(ctx, s.slot))
+		twoPhaseAt, err = s.keepTwoPhase(ctx, conn)
+	}
+	if err == nil {
+		err = cmp.Or(conn.DropSlot(seed), revivals.Renew(ctx, s.slot, twoPhaseAt))
 	}
 	unlock()
 	if err == nil {
@@ -229,6 +255,17 @@ func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.
 		return err
 	}
 	return revivals.End(ctx, s.slot, s.entry("ended the resync at %s, which %s", s.result.LSN, s.summary()))
+}
+
+// keepTwoPhase makes the new slot two-phase if the old one was, since a subscription asks for that only once. It
+// returns since when the slot is so, or zero. A relay cannot be told to.
+func (s *resync) keepTwoPhase(ctx context.Context, conn *cluster.Conn) (protocol.LSN, error) {
+	state, err := s.Subscriber.Value(ctx, // PostgreSQL 14 has no such column.
+		"SELECT to_jsonb(s) ->> 'subtwophasestate' FROM pg_subscription s WHERE oid = %d", s.sub.OID)
+	if state != "e" || conn.Relay() {
+		return 0, err
+	}
+	return s.result.LSN, conn.BeginTwoPhase(ctx, s.slot)
 }
 
 func (s *resync) enable(ctx context.Context) error {

@@ -1,6 +1,7 @@
 package resync
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,7 @@ import (
 )
 
 const (
-	// outagePatience is how long a resync goes on trying without writing a row, and retryPause the time between two tries.
+	// outagePatience is how long a resync goes on after a failure without writing a row. retryPause lies between tries.
 	outagePatience, retryPause = 5 * time.Minute, time.Second
 	// began is how the audit log's entry for the beginning of a resync begins.
 	began = "began a resync"
@@ -34,8 +35,8 @@ type resync struct {
 	written results
 	// reached says that an attempt has had both servers, and begun that the audit log has the resync.
 	reached, begun bool
-	// wrote is when the last rows were committed.
-	wrote time.Time
+	// failed is when the first attempt failed since rows were last committed, or zero.
+	failed time.Time
 	// rewritten are the tables that an attempt has come to too late.
 	rewritten []protocol.QualifiedName
 }
@@ -49,12 +50,13 @@ func (r *Runner) Resync(
 		return admin.Resync{}, err
 	}
 	defer release()
-	s := &resync{request: request, actor: actor, written: results{}, wrote: time.Now()}
+	s := &resync{request: request, actor: actor, written: results{}}
 	for {
 		s.job, s.result = &job{Runner: r, slot: name, progress: progress}, admin.Resync{Slot: name, DryRun: request.DryRun}
 		err = s.attempt(ctx)
 		s.close()
-		if err == nil || !s.reached || !passing(err) || time.Since(s.wrote) > outagePatience {
+		s.failed = cmp.Or(s.failed, time.Now())
+		if err == nil || !s.reached || !passing(err) || time.Since(s.failed) > outagePatience {
 			break
 		}
 		s.report("trying again: %v", err)
@@ -89,6 +91,9 @@ func (s *resync) attempt(ctx context.Context) error {
 	cause := breakOf(info)
 	if cause == "" && !s.sub.Enabled {
 		cause = "its subscription is disabled"
+	}
+	if cause == "" && info.Queue != nil && info.Queue.State().Hold.Gap.Set() {
+		cause = "it is held at a gap"
 	}
 	way, err := s.choose(info, cause)
 	if err != nil {
@@ -145,6 +150,12 @@ func (s *resync) choose(info slots.Info, cause string) (feedback.ResyncWay, erro
 	}
 }
 
+// stillAllowed returns the refusal for a skip or a restraint that an operator has added since the attempt began.
+func (s *resync) stillAllowed() error {
+	_, err := s.choose(s.Slots.Describe(s.slot), "")
+	return err
+}
+
 func (s *resync) entry(format string, args ...any) catalog.AuditEntry {
 	return s.actor.Entry(s.slot, audit.Resync, format, args...)
 }
@@ -198,7 +209,7 @@ func (s *resync) record(found admin.TableDiff, committed tablediff.Counts) {
 	count(&found, committed)
 	s.written[found.Table] = found
 	if len(committed) > 0 {
-		s.wrote = time.Now()
+		s.failed = time.Time{}
 	}
 }
 

@@ -195,6 +195,10 @@ var errFeedBehind error = protocol.Errorf(protocol.CannotConnectNow, "the slot's
 // cut begins a new transaction on the primary. It returns the position of the first commit in the queue that this does
 // not see, or one past all that it sees. whole says that it sees no later commit.
 func (j *job) cut(ctx context.Context, q *slots.Queue, patience time.Duration) (_ protocol.LSN, whole bool, _ error) {
+	replayed, err := j.replayed(ctx)
+	if err := cmp.Or(j.sameTimeline(), err); err != nil {
+		return 0, false, err
+	}
 	rows, err := j.Primary.Rows(ctx, `ROLLBACK; %s READ ONLY; SELECT pg_current_snapshot(), CASE WHEN pg_is_in_recovery()
 		THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) ELSE %s END`,
 		beginSnapshot, upstream.InsertPosition)
@@ -209,7 +213,7 @@ func (j *job) cut(ctx context.Context, q *slots.Queue, patience time.Duration) (
 	if err := j.awaitFeed(ctx, q, end, patience); err != nil {
 		return 0, false, err
 	}
-	cut := feedback.SnapshotCut{Snapshot: snapshot}
+	cut := feedback.SnapshotCut{Snapshot: snapshot, Replayed: replayed}
 	_, _, err = queue.NewScanner(q.Locate, j.settled, end).Find(ctx, func(h queue.Head) bool {
 		cut = cut.With(h.Item)
 		return cut.Torn
@@ -219,6 +223,18 @@ func (j *job) cut(ctx context.Context, q *slots.Queue, patience time.Duration) (
 	}
 	j.settled = cmp.Or(cut.Unseen, end)
 	return j.settled, !cut.Torn, nil
+}
+
+// replayed returns how far the upstream has come if it is a standby, and else zero.
+func (j *job) replayed(ctx context.Context) (protocol.LSN, error) {
+	if !j.standby {
+		return 0, nil
+	}
+	pos, err := j.Primary.Value(ctx, "ROLLBACK; SELECT pg_last_wal_replay_lsn()")
+	if err != nil {
+		return 0, err
+	}
+	return protocol.ParseLSN(pos)
 }
 
 // awaitFeed waits for the queue to reach a position, while its end has moved within some time.
