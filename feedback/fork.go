@@ -81,7 +81,7 @@ func (f Fork) Unchecked() bool { return f.Set() && !f.Cleared }
 // CutBack forgets what the gate has let through or held past a fork. A stop point past the fork moves back to it, to be
 // safe.
 func (g Gate) CutBack(fork protocol.LSN) Gate {
-	g.Approved, g.Stepped = min(g.Approved, fork), min(g.Stepped, fork)
+	g.Approved, g.Stepped, g.Revived = min(g.Approved, fork), min(g.Stepped, fork), min(g.Revived, fork)
 	if g.Hold.Position >= fork {
 		g.Hold = Hold{}
 	}

@@ -50,6 +50,9 @@ type Gate struct {
 	Accepted Stretch `json:"accepted,omitzero"`
 	// Skipped says that a skip has left the spool since the last resync. The consumer differs on purpose then.
 	Skipped bool `json:"skipped,omitzero"`
+	// Revived is where a resync has begun the slot anew. A subscriber that names an earlier position is not the one that
+	// was brought there.
+	Revived protocol.LSN `json:"revived,omitzero"`
 }
 
 // Stop is a stop point. It goes by Position if that is known, and else by XID or Time.
@@ -256,6 +259,6 @@ func (g Gate) Step(item Item) Gate {
 // Rewind forgets which items were let through or held, so that they meet the gate again.
 func (g Gate) Rewind() Gate {
 	g.Approved, g.Stepped, g.Hold, g.Stop.Reached, g.Stop.CatchUp = 0, 0, Hold{}, false, false
-	g.Accepted = Stretch{}
+	g.Accepted, g.Revived = Stretch{}, 0
 	return g
 }

@@ -231,6 +231,13 @@ func TestCompareGoesByWhatIsPublished(t *testing.T) {
 	s.publisher.Exec("CREATE TABLE late (id int); ALTER PUBLICATION inserts ADD TABLE late")
 	contains(t, s.compare(), "late", "REFRESH PUBLICATION")
 
+	if site.Version >= 16 {
+		s.subscriber.Exec("ALTER SUBSCRIPTION s SET (origin = none)")
+		s.publisher.Exec("SELECT pg_replication_origin_create('elsewhere')")
+		contains(t, s.relay.Refused(s.args("resync")...), "has origin = none")
+		s.publisher.Exec("SELECT pg_replication_origin_drop('elsewhere')")
+	}
+
 	// Another server's subscription can have the same slot_name, and be just as far.
 	logicalSlot(s.publisher, "twin")
 	other := w.Primary()

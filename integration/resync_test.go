@@ -44,6 +44,14 @@ func TestResyncRevivesASubscriber(t *testing.T) {
 	equal(t, "differences", s.compare(), "")
 	stop()
 	s.expectRunning()
+	s.subscriber.Disable("s")
+	s.relay.AwaitSlot("s", "free", inactive)
+	clone := w.ConnectLogical(s.relay, "options='-c search_path= -c extra_float_digits=3'")
+	equal(t, "a clone that was left behind",
+		clone.Run("START_REPLICATION SLOT s LOGICAL 0/100 (proto_version '1', publication_names 'p')"),
+		"ERROR 55000; ready")
+	clone.Close()
+	s.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
 
 	t.Log("A skip is undone only on request.")
 	s.relay.Run("slot", "pause", "s")

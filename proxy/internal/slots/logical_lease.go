@@ -110,6 +110,11 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 	}
 	t.mu.Unlock()
 
+	if revived := l.gate.State().Revived; pos != 0 && pos < revived {
+		return 0, false, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"replication slot %q was begun anew at %s for another subscriber than this one, which is at %s", name, revived, pos).
+			WithHint("If this is the right one, disable the other's subscription, and run walrelay resync for this one.")
+	}
 	var refusal error
 	err = t.Update(ctx, wait, func(tx *Tx) error {
 		d := tx.Slot(name)

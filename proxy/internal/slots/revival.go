@@ -49,7 +49,7 @@ func (v Revivals) Begin(ctx context.Context, name protocol.SlotName, database st
 
 // Renew puts the tombstone of the upstream's new slot in the place of one that Begin has invalidated. It keeps its
 // delay and its quota, and is taken over at its first stream. twoPhaseAt is zero unless the new slot is two-phase.
-func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, twoPhaseAt protocol.LSN) error {
+func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, begin, twoPhaseAt protocol.LSN) error {
 	info := v.table.Describe(name)
 	if !info.Resyncing {
 		return Missing(name)
@@ -59,7 +59,7 @@ func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, twoPhaseAt 
 	}
 	err := info.Queue.EditLocally(audit.Relay, func(d *gates.Draft) error {
 		d.ForgetSkips(protocol.MaxLSN)
-		d.Gate, d.Delivery = feedback.Gate{OwnDelay: d.OwnDelay, Delay: d.Delay}, feedback.Delivery{}
+		d.Gate, d.Delivery = feedback.Gate{OwnDelay: d.OwnDelay, Delay: d.Delay, Revived: begin}, feedback.Delivery{}
 		return nil
 	})
 	if err != nil {

@@ -70,7 +70,9 @@ func (p Pair) Diff(ctx context.Context, t *Table, where Selection) (Found, error
 			continue
 		}
 		found.Expected[kind] = count
-		err = cmp.Or(err, p.Subscriber.Exec(ctx, "DELETE FROM pg_temp.walrelay_diff WHERE kind = '%s'", kind))
+		if err := p.Subscriber.Exec(ctx, "DELETE FROM pg_temp.walrelay_diff WHERE kind = '%s'", kind); err != nil {
+			return found, err
+		}
 	}
 	if err != nil {
 		return found, err
@@ -101,8 +103,11 @@ func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	_, err = p.Subscriber.conn.CopyFrom(ctx, reader, "COPY pg_temp.walrelay_rows FROM STDIN")
 	reader.CloseWithError(err)
 	reading.Wait()
-	if err := cmp.Or(p.Primary.failure(ctx, readErr), p.Subscriber.failure(ctx, err)); err != nil {
-		return err
+	if readErr != nil {
+		return p.Primary.failure(ctx, readErr)
+	}
+	if err != nil {
+		return p.Subscriber.failure(ctx, err)
 	}
 	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s; SET LOCAL datestyle TO 'ISO, MDY'", Literal(zone))
 }

@@ -45,7 +45,8 @@ func (t *Table) insertInto(own []string) string {
 	for _, c := range t.columns() {
 		names = append(names, c.ours.Name)
 	}
-	if names = append(names, own...); len(names) == 0 {
+	names = append(names, own...)
+	if len(names) == 0 {
 		return "INSERT INTO " + qualified(t.Name)
 	}
 	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE", qualified(t.Name), list(names, Identifier))

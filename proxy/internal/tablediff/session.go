@@ -141,6 +141,19 @@ func (p Pair) Both(ctx context.Context, sql string) error {
 	return p.Subscriber.Exec(ctx, "%s", sql)
 }
 
+// Rollback ends the session's transaction, if it has one. Otherwise the server would log a warning.
+func (s *Session) Rollback(ctx context.Context) error {
+	if s.conn.TxStatus() == 'I' {
+		return nil
+	}
+	return s.Exec(ctx, "ROLLBACK")
+}
+
+// Rollback ends both transactions.
+func (p Pair) Rollback(ctx context.Context) error {
+	return errors.Join(p.Primary.Rollback(ctx), p.Subscriber.Rollback(ctx))
+}
+
 // Literal quotes text for a session that has been prepared.
 func Literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }
 

@@ -20,18 +20,23 @@ type Subscription struct {
 	Publications []string
 	Enabled      bool
 	Failover     bool
+	// NoOrigin is origin = none.
+	NoOrigin bool
 }
 
 // SubscriptionsOf returns the subscriptions of the session's database that name a slot.
 func (s *Session) SubscriptionsOf(ctx context.Context, slot protocol.SlotName) ([]Subscription, error) {
-	failover := "false"
+	failover, noOrigin := "false", "false"
+	if s.major() >= 16 {
+		noOrigin = "suborigin = 'none'"
+	}
 	if s.major() >= 17 {
 		failover = "subfailover"
 	}
 	return Records[Subscription](ctx, s, `SELECT oid::int8, subname AS name, subpublications AS publications,
-		subenabled AS enabled, %s AS failover FROM pg_subscription
+		subenabled AS enabled, %s AS failover, %s AS noorigin FROM pg_subscription
 		WHERE subslotname = %s AND subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())`,
-		failover, Literal(string(slot)))
+		failover, noOrigin, Literal(string(slot)))
 }
 
 func (s *Session) major() (major int) {

@@ -60,7 +60,8 @@ func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff,
 		if left, err = j.compareDigests(ctx, q, found); err != nil {
 			return nil, err
 		}
-		if more = len(left) > 0; more {
+		more = len(left) > 0
+		if more {
 			j.report("%d tables need a closer look, which takes the delay again, with a snapshot on the primary", len(left))
 		}
 	}
@@ -75,7 +76,7 @@ func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff,
 		}
 		more = len(left) > 0
 	}
-	return found.sorted(), j.Both(ctx, "ROLLBACK")
+	return found.sorted(), j.Rollback(ctx)
 }
 
 // compareAt compares tables within the sessions' snapshots, and returns those for which a snapshot was too old.
@@ -113,13 +114,14 @@ func (j *job) compareAt(
 // selection that has them all.
 func (j *job) examine(
 	ctx context.Context, t *tablediff.Table, result *admin.TableDiff,
-) (wrong tablediff.Counts, where tablediff.Selection, err error) {
-	if result.Rows, where, err = j.Survey(ctx, t); err != nil || where == "" {
-		return nil, where, err
+) (found tablediff.Found, where tablediff.Selection, err error) {
+	result.Rows, where, err = j.Survey(ctx, t)
+	if err != nil || where == "" {
+		return found, where, err
 	}
-	found, err := j.Diff(ctx, t, where)
+	found, err = j.Diff(ctx, t, where)
 	if err != nil {
-		return nil, where, err
+		return found, where, err
 	}
 	count(result, found.Wrong)
 	for _, kind := range slices.Sorted(maps.Keys(found.Expected)) {
@@ -130,7 +132,7 @@ func (j *job) examine(
 		result.Key = t.Key()
 		result.Samples, err = j.Samples(ctx, t)
 	}
-	return found.Wrong, where, err
+	return found, where, err
 }
 
 func count(result *admin.TableDiff, wrong tablediff.Counts) {
@@ -167,7 +169,7 @@ func (j *job) compareDigests(
 	}
 	ours, err := j.digests(ctx, tables, "primary", inTime)
 	if err == nil {
-		err = j.Primary.Exec(ctx, "ROLLBACK")
+		err = j.Primary.Rollback(ctx)
 	}
 	if err == nil {
 		err = j.meetSubscriber(ctx, q, barrier)

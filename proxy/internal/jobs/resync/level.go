@@ -1,7 +1,6 @@
 package resync
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -142,7 +141,8 @@ func (j *job) running(ctx context.Context) (q *slots.Queue, err error) {
 		return record.Phase != feedback.SlotUpstream || record.Stay != nil || time.Since(began) > consumerPatience, nil
 	})
 	if err == nil && record.Phase != feedback.SlotAbsent && !record.Invalidated {
-		if q, err = j.Slots.Queue(j.slot); err == nil {
+		q, err = j.Slots.Queue(j.slot)
+		if err == nil {
 			_, err = q.Span()
 		}
 	}
@@ -167,7 +167,7 @@ func (j *job) level(ctx context.Context, q *slots.Queue) (protocol.LSN, error) {
 
 // meetSubscriber begins the subscriber's transaction once that stands at a barrier.
 func (j *job) meetSubscriber(ctx context.Context, q *slots.Queue, barrier *gates.Barrier) error {
-	if err := j.Subscriber.Exec(ctx, "ROLLBACK"); err != nil {
+	if err := j.Subscriber.Rollback(ctx); err != nil {
 		return err
 	}
 	if err := j.awaitSubscriber(ctx, q, barrier); err != nil {
@@ -177,5 +177,8 @@ func (j *job) meetSubscriber(ctx context.Context, q *slots.Queue, barrier *gates
 	if err == nil && q.Barrier() != barrier {
 		return errForked
 	}
-	return cmp.Or(err, j.sameTimeline())
+	if err != nil {
+		return err
+	}
+	return j.sameTimeline()
 }

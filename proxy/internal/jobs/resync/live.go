@@ -1,7 +1,6 @@
 package resync
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -115,13 +114,13 @@ func (s *resync) mendRound(ctx context.Context, q *slots.Queue, name protocol.Qu
 		return false, protocol.Errorf(protocol.FeatureNotSupported, "%s", t.Problem)
 	}
 	found := admin.TableDiff{Table: name, LSN: pos}
-	wrong, all, err := s.examine(ctx, t, &found)
+	rows, all, err := s.examine(ctx, t, &found)
 	if err != nil {
 		return false, err
 	}
 	s.record(found, nil)
-	if len(wrong) == 0 {
-		return true, s.Both(ctx, "ROLLBACK")
+	if len(rows.Wrong) == 0 {
+		return true, s.Rollback(ctx)
 	}
 	batches, err := s.KeepKeys(ctx, t)
 	if err == nil {
@@ -130,7 +129,8 @@ func (s *resync) mendRound(ctx context.Context, q *slots.Queue, name protocol.Qu
 	for batch := 0; err == nil && batch < batches; batch++ {
 		s.report("mending %s (%d of %d)", name, batch+1, batches)
 		var some tablediff.Selection
-		if some, err = s.Batch(ctx, t, batch); err == nil {
+		some, err = s.Batch(ctx, t, batch)
+		if err == nil {
 			err = s.mendAtBarrier(ctx, q, t, some)
 		}
 	}
@@ -165,7 +165,8 @@ func (s *resync) awaitPrepared(ctx context.Context, name protocol.QualifiedName)
 				still = append(still, row[0])
 			}
 		}
-		if open = still; len(open) == 0 {
+		open = still
+		if len(open) == 0 {
 			return true, err
 		}
 		if time.Since(began) > preparedPatience {
@@ -186,7 +187,10 @@ func (s *resync) mendAtBarrier(
 		return err
 	}
 	barrier := q.Barrier()
-	err := cmp.Or(s.stillAllowed(), s.Both(ctx, lockPatience))
+	err := s.stillAllowed()
+	if err == nil {
+		err = s.Both(ctx, lockPatience)
+	}
 	if err == nil {
 		_, err = s.Lock(ctx, t)
 	}
@@ -201,12 +205,12 @@ func (s *resync) mendAtBarrier(
 		err = errForked
 	}
 	if err != nil {
-		_ = s.Both(ctx, "ROLLBACK") // The stream needs the locks. A session that is lost has none.
+		_ = s.Rollback(ctx) // The stream needs the locks. A session that is lost has none.
 		return err
 	}
 	if err := s.Subscriber.Exec(ctx, "COMMIT"); err != nil {
 		return err
 	}
 	s.record(s.written[t.Name], found.Wrong)
-	return s.Primary.Exec(ctx, "ROLLBACK")
+	return s.Primary.Rollback(ctx)
 }

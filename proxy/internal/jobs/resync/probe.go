@@ -44,7 +44,7 @@ func (j *job) probe(ctx context.Context) (database string, _ error) {
 
 	failure, err := j.Subscriber.Value(ctx, probeQuery, j.sub.OID, name)
 	if err == nil {
-		err = j.Subscriber.Exec(ctx, "ROLLBACK")
+		err = j.Subscriber.Rollback(ctx)
 	}
 	if err != nil {
 		return "", err

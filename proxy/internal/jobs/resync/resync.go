@@ -113,8 +113,8 @@ func (j *job) open(ctx context.Context, request admin.CompareRequest) error {
 	if err := j.Subscriber.Prepare(ctx); err != nil {
 		return err
 	}
-	if standby, err := j.Subscriber.Value(ctx, "SELECT pg_is_in_recovery()"); standby != "f" {
-		return cmp.Or[error](err, j.notItsSubscriber("It leads to a standby."))
+	if standby, _ := j.Subscriber.Value(ctx, "SELECT pg_is_in_recovery()"); standby == "t" { // Or the next query fails.
+		return j.notItsSubscriber("It leads to a standby.")
 	}
 	found, err := j.Subscriber.SubscriptionsOf(ctx, j.slot)
 	if err == nil && len(found) != 1 {
@@ -152,6 +152,9 @@ func (j *job) openPrimary(ctx context.Context, database string) error {
 	if err := j.Primary.Prepare(ctx); err != nil {
 		return err
 	}
+	if err := j.checkOrigins(ctx); err != nil {
+		return err
+	}
 	var settings map[string]string
 	if info := j.Slots.Describe(j.slot); info.Fed() {
 		if share := info.Queue.Share(); share != nil {
@@ -167,6 +170,20 @@ func (j *job) sameTimeline() error {
 		return errForked
 	}
 	return nil
+}
+
+// checkOrigins refuses a subscription with origin = none, if the primary may have rows that it does not send for that.
+func (j *job) checkOrigins(ctx context.Context) error {
+	if !j.sub.NoOrigin {
+		return nil
+	}
+	origin, err := j.Primary.Value(ctx, "SELECT roname FROM pg_replication_origin LIMIT 1")
+	if origin == "" {
+		return err
+	}
+	return protocol.Errorf(protocol.FeatureNotSupported,
+		"the subscription has origin = none, and the primary has the replication origin %q", origin).
+		WithDetail("A table does not show which of its rows came from there, or are on their way there.")
 }
 
 func (j *job) close() {

@@ -1,13 +1,13 @@
 package resync
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -90,7 +90,11 @@ func (s *resync) snapshot(ctx context.Context, conn *cluster.Conn, seed protocol
 		return err
 	}
 	s.result.LSN = begin
-	if err := cmp.Or(s.importSnapshot(ctx, snapshot), s.Primary.Exec(ctx, "SAVEPOINT apart")); err != nil {
+	err = s.importSnapshot(ctx, snapshot)
+	if err == nil {
+		err = s.Primary.Exec(ctx, "SAVEPOINT apart")
+	}
+	if err != nil {
 		return err
 	}
 	identity, err := conn.Identify()
@@ -100,7 +104,10 @@ func (s *resync) snapshot(ctx context.Context, conn *cluster.Conn, seed protocol
 	if err == nil {
 		_, err = s.mendable(ctx)
 	}
-	return cmp.Or(err, s.stillAllowed(), s.sameTimeline())
+	if err != nil {
+		return err
+	}
+	return errors.Join(s.stillAllowed(), s.sameTimeline())
 }
 
 // mendable returns the tables as of the snapshot, or says which of them cannot be brought there.
@@ -150,7 +157,9 @@ func (s *resync) halt(ctx context.Context, conn *cluster.Conn) error {
 	prepared, err := s.Subscriber.Rows(ctx,
 		`SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND gid ~ '^pg_gid_%d_\d+$'`, s.sub.OID)
 	for _, row := range prepared {
-		err = cmp.Or(err, s.Subscriber.Exec(ctx, "ROLLBACK PREPARED %s", tablediff.Literal(row[0])))
+		if err := s.Subscriber.Exec(ctx, "ROLLBACK PREPARED %s", tablediff.Literal(row[0])); err != nil {
+			return err
+		}
 	}
 	return err
 }
@@ -198,15 +207,18 @@ func (s *resync) mendAll(ctx context.Context, tables []*tablediff.Table) error {
 		}
 		s.report("mending %s (%d of %d)", t.Name, i+1, len(tables))
 		err := s.Subscriber.Exec(ctx, beginSnapshot)
-		var wrong tablediff.Counts
+		var rows tablediff.Found
 		if err == nil {
-			wrong, _, err = s.examine(ctx, t, &found)
+			rows, _, err = s.examine(ctx, t, &found)
 		}
 		if err == nil {
-			err = s.Mend(ctx, t, wrong)
+			err = s.Mend(ctx, t, rows.Wrong)
 		}
 		if err == nil {
-			err = cmp.Or(s.Subscriber.Exec(ctx, "COMMIT"), s.Primary.Exec(ctx, "ROLLBACK TO apart"))
+			err = s.Subscriber.Exec(ctx, "COMMIT")
+		}
+		if err == nil {
+			err = s.Primary.Exec(ctx, "ROLLBACK TO apart")
 		}
 		if errors.Is(err, tablediff.ErrRewritten) {
 			s.rewritten = append(s.rewritten, t.Name)
@@ -214,7 +226,11 @@ func (s *resync) mendAll(ctx context.Context, tables []*tablediff.Table) error {
 		if err != nil {
 			return fmt.Errorf("cannot resync %s: %w", t.Name, err)
 		}
-		s.record(found, wrong)
+		if kept := rows.Expected[feedback.Extra]; kept > 0 && t.Delete {
+			found.Problem = fmt.Sprintf("%d extra rows were kept, since %s; the backlog that was given up may have "+
+				"deleted some of them", kept, t.Expected(feedback.Extra))
+		}
+		s.record(found, rows.Wrong)
 	}
 	return nil
 }
@@ -245,7 +261,10 @@ func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.
 		twoPhaseAt, err = s.keepTwoPhase(ctx, conn)
 	}
 	if err == nil {
-		err = cmp.Or(conn.DropSlot(seed), revivals.Renew(ctx, s.slot, twoPhaseAt))
+		err = conn.DropSlot(seed)
+	}
+	if err == nil {
+		err = revivals.Renew(ctx, s.slot, s.result.LSN, twoPhaseAt)
 	}
 	unlock()
 	if err == nil {

@@ -106,7 +106,8 @@ func (s *resync) attempt(ctx context.Context) error {
 		}
 		return err
 	}
-	if s.result.Revived = cause; cause == "" {
+	s.result.Revived = cause
+	if cause == "" {
 		s.result.Revived = "it is behind on purpose"
 	}
 	return s.revive(ctx, info)
@@ -235,7 +236,7 @@ func (s *resync) origin() string { return fmt.Sprint("walrelay_resync_", s.sub.O
 func (s *resync) dropOrigin(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stampPatience)
 	defer cancel()
-	if s.Subscriber.Exec(ctx, "ROLLBACK") == nil {
+	if s.Subscriber.Rollback(ctx) == nil {
 		_ = s.Subscriber.Exec(ctx, "SELECT pg_replication_origin_session_reset(), pg_replication_origin_drop('%s')",
 			s.origin())
 	}
@@ -243,7 +244,7 @@ func (s *resync) dropOrigin(ctx context.Context) {
 
 // advanceSequences brings those of the chosen tables forward, outside any snapshot.
 func (s *resync) advanceSequences(ctx context.Context) error {
-	if err := s.Both(ctx, "ROLLBACK"); err != nil {
+	if err := s.Rollback(ctx); err != nil {
 		return err
 	}
 	tables, err := s.Tables(ctx, s.sub, s.named, s.result.Revived != "")

@@ -121,7 +121,8 @@ func (j *job) makeSlot(ctx context.Context) *newSlot {
 	go func() {
 		defer close(gone)
 		conn, err := j.Control.Logical(ctx, catalog.FeedKey{Database: j.database})
-		if s.err = err; err == nil {
+		s.err = err
+		if err == nil {
 			defer conn.Close()
 			s.begin, s.snapshot, s.err = conn.CreateSlotWithSnapshot(ctx, temporaryName())
 		}
@@ -153,8 +154,10 @@ func (s *newSlot) close() {
 
 // importSnapshot begins a new transaction on the primary, with a slot's snapshot.
 func (j *job) importSnapshot(ctx context.Context, snapshot string) error {
-	return j.Primary.Exec(ctx, "ROLLBACK; %s READ ONLY; SET TRANSACTION SNAPSHOT %s",
-		beginSnapshot, tablediff.Literal(snapshot))
+	if err := j.Primary.Rollback(ctx); err != nil {
+		return err
+	}
+	return j.Primary.Exec(ctx, "%s READ ONLY; SET TRANSACTION SNAPSHOT %s", beginSnapshot, tablediff.Literal(snapshot))
 }
 
 // settle finds the first value of settled. A commit can be in the queue long before it is visible, if it waits for a
@@ -199,7 +202,10 @@ func (j *job) cut(ctx context.Context, q *slots.Queue, patience time.Duration) (
 	if err := cmp.Or(j.sameTimeline(), err); err != nil {
 		return 0, false, err
 	}
-	rows, err := j.Primary.Rows(ctx, `ROLLBACK; %s READ ONLY; SELECT pg_current_snapshot(), CASE WHEN pg_is_in_recovery()
+	if err := j.Primary.Rollback(ctx); err != nil {
+		return 0, false, err
+	}
+	rows, err := j.Primary.Rows(ctx, `%s READ ONLY; SELECT pg_current_snapshot(), CASE WHEN pg_is_in_recovery()
 		THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) ELSE %s END`,
 		beginSnapshot, upstream.InsertPosition)
 	if err != nil {

@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 
@@ -73,7 +74,7 @@ func (p *undoPlanner) readSelected(ctx context.Context, selector admin.Selector)
 			return err
 		}
 		selected[head.Position] = p.transaction(head, summary, feedback.Skip{})
-		return cmp.Or(p.note(scanner.Source(), summary.Shapes), checkUndoSize(len(selected)))
+		return errors.Join(p.note(scanner.Source(), summary.Shapes), checkUndoSize(len(selected)))
 	})
 	if err != nil {
 		return err
@@ -214,7 +215,7 @@ func (p *undoPlanner) noteBetween(ctx context.Context, scanner *queue.Scanner, h
 		return err
 	}
 	p.plan.Between = append(p.plan.Between, head.Position)
-	return cmp.Or(p.note(scanner.Source(), shapes), checkUndoSize(len(p.plan.Transactions)+len(p.plan.Between)))
+	return errors.Join(p.note(scanner.Source(), shapes), checkUndoSize(len(p.plan.Transactions)+len(p.plan.Between)))
 }
 
 // describeUndoTables completes a plan from the upstream's catalog.
