@@ -85,13 +85,14 @@ func HashRanges(rows float64) int {
 // ResyncWay is how a subscriber is mended, or why it is not.
 type ResyncWay string
 
+// The ways.
 const (
 	// MendLive mends rows between two transactions of the running stream.
 	MendLive ResyncWay = "live"
 	// Revive gives the subscription a new slot, and brings all tables to its beginning.
 	Revive ResyncWay = "revive"
 
-	// RefuseSkips, RefuseDelay and RefuseOneTable say what would be undone, passed or left behind.
+	// RefuseSkips and the other refusals say what would be undone, passed or left behind.
 	RefuseSkips    ResyncWay = "skips"
 	RefuseDelay    ResyncWay = "delay"
 	RefuseOneTable ResyncWay = "one table"

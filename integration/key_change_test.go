@@ -315,6 +315,8 @@ func TestDelayedSubscriptionChangesItsPublicationsUnattended(t *testing.T) {
 	subscriber.Exec("CREATE TABLE unwritten ()")
 	subscriber.Exec("ALTER SUBSCRIPTION s ADD PUBLICATION pu")
 	subscriber.Await("SELECT srsubstate FROM pg_subscription_rel WHERE srrelid = 'u'::regclass", "s")
+	// A copy that loses its connection just as it drops its slot never ends, also directly.
+	subscriber.Await("SELECT count(*) FROM pg_subscription_rel WHERE srsubstate NOT IN ('s', 'r')", "0")
 	publications("[p pu px]")
 	relay.Crash()
 	subscriber.Exec("ALTER SUBSCRIPTION s DROP PUBLICATION px")

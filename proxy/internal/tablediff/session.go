@@ -113,7 +113,8 @@ func (s *Session) Prepare(ctx context.Context) error { return s.Exec(ctx, common
 func (p Pair) Align(ctx context.Context, settings map[string]string) error {
 	for _, name := range []string{"timezone", "bytea_output"} {
 		value, err := p.Primary.Value(ctx,
-			"SELECT set_config('%[1]s', coalesce(nullif(%s, ''), current_setting('%[1]s')), false)", name, Literal(settings[name]))
+			"SELECT set_config('%[1]s', coalesce(nullif(%s, ''), current_setting('%[1]s')), false)",
+			name, Literal(settings[name]))
 		if err == nil {
 			err = p.Subscriber.Exec(ctx, "SELECT set_config('%s', %s, false)", name, Literal(value))
 		}

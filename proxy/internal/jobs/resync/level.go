@@ -88,8 +88,8 @@ func (j *job) obstacle(pos protocol.LSN) error {
 	if cause := breakOf(info); cause != "" {
 		return j.broken(cause)
 	}
-	gate, cause := info.Queue.State(), ""
-	switch {
+	var cause string
+	switch gate := info.Queue.State(); {
 	case gate.Paused:
 		cause = "is paused"
 	case gate.Hold.Set() && gate.Hold.Position < pos:

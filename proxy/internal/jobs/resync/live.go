@@ -78,6 +78,7 @@ func (s *resync) mendLive(ctx context.Context) error {
 // missing row moves the difference to another key.
 func (s *resync) mendTable(ctx context.Context, q *slots.Queue, found admin.TableDiff) error {
 	problem := "it still differs after it was mended several times; a trigger or another client may be changing it"
+rounds:
 	for range maxRounds {
 		equal, err := s.mendRound(ctx, q, found.Table)
 		_, broken := errors.AsType[brokenError](err)
@@ -88,9 +89,8 @@ func (s *resync) mendTable(ctx context.Context, q *slots.Queue, found admin.Tabl
 		case broken, lostSession(err), passing(err), protocol.CodeOf(err) == protocol.ObjectNotInPrerequisiteState:
 			return err
 		case err != nil:
-			found.Problem = err.Error()
-			s.record(found, nil)
-			return nil
+			problem = err.Error()
+			break rounds
 		}
 	}
 	found.Problem = problem

@@ -58,7 +58,7 @@ func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err erro
 		}
 		f.next = id
 		_, joined := f.joined[e.Stage]
-		joins := found && !joined && e.First() && e.After >= f.since && st.gate.Clear() && !st.barred()
+		joins := found && !joined && st.mayJoin(e)
 		if !found || (joined || joins) && e.After > min(until, limit) {
 			if e.After > limit {
 				f.guarded = e.After
@@ -74,6 +74,11 @@ func (st *logicalStream) forward(until, limit protocol.LSN) (sent bool, err erro
 		}
 	}
 	return false, nil
+}
+
+// mayJoin reports whether the stream may begin to follow a transaction at an event.
+func (st *logicalStream) mayJoin(e feedlog.Event) bool {
+	return e.First() && e.After >= st.follower.since && st.gate.Clear() && !st.barred()
 }
 
 func (st *logicalStream) sendEvent(e feedlog.Event) error {
