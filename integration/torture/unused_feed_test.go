@@ -26,9 +26,10 @@ func (c *cluster) unusedFeedCard() card {
 			return unless(!stays, "the unused feed keeps its upstream slot")
 		})
 		c.primary().Exec("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name ~ '^crowd_'")
-		// With a short spool.retain the dropped slot may have run out before it was given up.
+		// With a short spool.retain the dropped slot may have run out before it was given up, its feed a moment earlier.
 		refusal := c.first().Refused("slot", "restore", "unused")
-		told := strings.Contains(refusal, "can no longer be restored") || strings.Contains(refusal, "no dropped slot")
+		told := strings.Contains(refusal, "can no longer be restored") || strings.Contains(refusal, "no dropped slot") ||
+			strings.Contains(refusal, "has ended")
 		c.require(told, sameStream, "a slot whose feed has gone was refused with: %s", refusal)
 		return nil
 	}
