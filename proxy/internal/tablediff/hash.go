@@ -70,7 +70,7 @@ const lockQuery = `LOCK TABLE %[1]s IN ACCESS SHARE MODE;
 		AND relfilenode = coalesce(pg_relation_filenode(oid), 0))`
 
 func (s *Session) lock(ctx context.Context, name protocol.QualifiedName, from string) (estimate float64, _ error) {
-	rows, err := s.Rows(ctx, lockQuery, from, Literal(qualified(name)), Literal(name.Schema), Literal(name.Name))
+	rows, err := s.Rows(ctx, lockQuery, from, Literal(Qualified(name)), Literal(name.Schema), Literal(name.Name))
 	if err != nil {
 		return 0, err
 	}

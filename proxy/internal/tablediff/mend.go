@@ -47,9 +47,9 @@ func (t *Table) insertInto(own []string) string {
 	}
 	names = append(names, own...)
 	if len(names) == 0 {
-		return "INSERT INTO " + qualified(t.Name)
+		return "INSERT INTO " + Qualified(t.Name)
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE", qualified(t.Name), list(names, Identifier))
+	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE", Qualified(t.Name), list(names, Identifier))
 }
 
 // update gives the differing rows the primary's values. No UPDATE can set an identity column, or have two rows swap a

@@ -81,7 +81,7 @@ func (s *Session) counterparts(ctx context.Context, other sequence) ([]sequence,
 func (p Pair) Sequences(ctx context.Context, tables []*Table, dryRun bool) (moved []admin.Sequence, _ error) {
 	tables = slices.DeleteFunc(slices.Clone(tables), func(t *Table) bool { return t.Problem != "" })
 	copies, err := p.Subscriber.sequences(ctx, usedQuery,
-		list(tables, func(t *Table) string { return Literal(qualified(t.Name)) }))
+		list(tables, func(t *Table) string { return Literal(Qualified(t.Name)) }))
 	if err != nil {
 		return nil, err
 	}
@@ -103,7 +103,7 @@ func (p Pair) Sequences(ctx context.Context, tables []*Table, dryRun bool) (move
 			result.Value = ours.Last
 		}
 		if result.Problem == "" && !dryRun {
-			err = p.Subscriber.Exec(ctx, "SELECT setval(%s, %d, %t)", Literal(qualified(result.Name)), ours.Last, ours.Called)
+			err = p.Subscriber.Exec(ctx, "SELECT setval(%s, %d, %t)", Literal(Qualified(result.Name)), ours.Last, ours.Called)
 		}
 		if err != nil {
 			return moved, err

@@ -161,7 +161,8 @@ func Literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "'
 // Identifier quotes a name.
 func Identifier(name string) string { return `"` + strings.ReplaceAll(name, `"`, `""`) + `"` }
 
-func qualified(name protocol.QualifiedName) string {
+// Qualified quotes a name with its schema.
+func Qualified(name protocol.QualifiedName) string {
 	return Identifier(name.Schema) + "." + Identifier(name.Name)
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 // maxTables is the most tables of one subscription.
@@ -39,10 +40,7 @@ func (s *Session) SubscriptionsOf(ctx context.Context, slot protocol.SlotName) (
 		failover, noOrigin, Literal(string(slot)))
 }
 
-func (s *Session) major() (major int) {
-	_, _ = fmt.Sscanf(s.conn.ParameterStatus("server_version"), "%d", &major) // Zero stands for an old one.
-	return major
-}
+func (s *Session) major() int { return upstream.MajorVersion(s.conn.ParameterStatus("server_version")) }
 
 // Table is a published table, with its copy on the subscriber.
 type Table struct {
@@ -101,9 +99,9 @@ func (r relation) name() protocol.QualifiedName {
 // from names the rows that replication writes: those of partitions, and not those of tables that inherit.
 func (r relation) from() string {
 	if r.Partitioned {
-		return qualified(r.name())
+		return Qualified(r.name())
 	}
-	return "ONLY " + qualified(r.name())
+	return "ONLY " + Qualified(r.name())
 }
 
 // describe is the select list for the table c in the schema n.

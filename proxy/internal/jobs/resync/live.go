@@ -155,7 +155,7 @@ const preparedQuery = `WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE p
 // has dropped its change, so the mended row is wrong again at its commit, which the next comparison must see.
 func (s *resync) awaitPrepared(ctx context.Context, name protocol.QualifiedName) error {
 	var open []string
-	table := tablediff.Literal(tablediff.Identifier(name.Schema) + "." + tablediff.Identifier(name.Name))
+	table := tablediff.Literal(tablediff.Qualified(name))
 	began := time.Now()
 	return until(ctx, func() (bool, error) {
 		rows, err := s.Subscriber.Rows(ctx, preparedQuery, s.sub.OID, table)

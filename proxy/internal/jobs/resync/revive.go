@@ -24,9 +24,7 @@ const idlePatience = 10 * time.Second
 // early.
 func (s *resync) revive(ctx context.Context, old slots.Info) error {
 	database, err := s.probe(ctx)
-	if protocol.CodeOf(err) == protocol.InsufficientPrivilege {
-		return protocol.Describe(err).WithHint("A resync needs a superuser on the subscriber.")
-	}
+	err = hintSuperuser(err)
 	if err == nil && old.Logical != nil && old.Logical.Database != database {
 		err = s.notItsSubscriber(fmt.Sprintf("That subscription is for the database %q, and the slot is not.", database))
 	}

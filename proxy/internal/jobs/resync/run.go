@@ -224,6 +224,11 @@ func (s *resync) becomeWriter(ctx context.Context) error {
 	if err == nil {
 		err = s.Subscriber.Exec(ctx, "SELECT pg_replication_origin_session_setup('%s')", s.origin())
 	}
+	return hintSuperuser(err)
+}
+
+// hintSuperuser adds the remedy to an error by which the subscriber refuses its role.
+func hintSuperuser(err error) error {
 	if protocol.CodeOf(err) == protocol.InsufficientPrivilege {
 		return protocol.Describe(err).WithHint("A resync needs a superuser on the subscriber.")
 	}
