@@ -3,6 +3,7 @@ package feedback
 import (
 	"math"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -149,4 +150,14 @@ func (p ResyncPace) Due(unfinished bool, now time.Time) bool {
 		return true
 	}
 	return now.Sub(p.Started) >= ResyncInterval && now.Sub(p.Tried) >= AttemptPause
+}
+
+// maxOwnResyncs is the most resyncs that the relay runs by itself at once.
+const maxOwnResyncs = 4
+
+// RoomForResync reports whether the relay may start a resync beside those that it runs, which began at those times.
+// They take turns, but one that is slow or stuck holds the next up only for a while.
+func RoomForResync(running []time.Time, now time.Time) bool {
+	recent := func(began time.Time) bool { return now.Sub(began) < AttemptPause }
+	return len(running) < maxOwnResyncs && !slices.ContainsFunc(running, recent)
 }

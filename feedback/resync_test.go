@@ -103,3 +103,22 @@ func TestHashRangesGrowWithTheRootOfTheRows(t *testing.T) {
 		}
 	}
 }
+
+func TestASlowResyncHoldsTheNextUpForAMinute(t *testing.T) {
+	now := time.Now()
+	recent, old := now.Add(-59*time.Second), now.Add(-time.Minute)
+	for i, c := range []struct {
+		running []time.Time
+		want    bool
+	}{
+		{nil, true},
+		{[]time.Time{recent}, false},
+		{[]time.Time{old, recent}, false},
+		{[]time.Time{old, old, old}, true},
+		{[]time.Time{old, old, old, old}, false},
+	} {
+		if got := RoomForResync(c.running, now); got != c.want {
+			t.Errorf("case %d: got %t", i, got)
+		}
+	}
+}

@@ -226,8 +226,29 @@ func TestCompareGoesByWhatIsPublished(t *testing.T) {
 		s.subscriber.Expect("SELECT string_agg(id::text, '' ORDER BY id), count(secret) FROM part", "1289|0")
 		s.publisher.Exec("ALTER PUBLICATION high SET (publish = 'insert'); DELETE FROM part WHERE id = 9")
 		equal(t, "differences if only one filter has deletes", s.compare(), "")
+		s.publisher.Exec(`ALTER PUBLICATION high SET (publish = 'delete');
+			INSERT INTO part VALUES (10); UPDATE part SET v = 'new' WHERE id = 8`)
+		s.subscriber.Exec("DELETE FROM part WHERE id = 1; UPDATE part SET v = 'bad' WHERE id = 2")
+		equal(t, "rows if only one filter has inserts and updates", wrongRows(s.resync().Tables), "part 1/1/1")
+		s.subscriber.Expect("SELECT string_agg(id || v, '' ORDER BY id) FROM part", "1v2v8v")
 	}
 	contains(t, s.relay.Refused("resync", "s", "--subscriber", harness.DatabaseConninfo(s.subscriber)), "a superuser")
+
+	t.Log("A table is dropped between the snapshot and its turn.")
+	s.subscriber.Exec("CREATE TABLE zombie (id int)")
+	s.publisher.Exec("CREATE TABLE zombie (id int); ALTER PUBLICATION inserts ADD TABLE zombie")
+	s.subscriber.Exec("ALTER SUBSCRIPTION s REFRESH PUBLICATION")
+	s.subscriber.AwaitCopied()
+	locker := s.subscriber.Session()
+	_, err := locker.Try("BEGIN; LOCK log")
+	s.Must(err)
+	comparing := s.relay.Begin(s.args("compare")...)
+	s.subscriber.Await("SELECT count(*) FROM pg_locks WHERE NOT granted", "1")
+	s.publisher.Exec("DROP TABLE zombie")
+	_, err = locker.Try("ROLLBACK")
+	s.Must(err)
+	equal(t, "its exit status", comparing.Wait(), 0)
+
 	s.publisher.Exec("CREATE TABLE late (id int); ALTER PUBLICATION inserts ADD TABLE late")
 	contains(t, s.compare(), "late", "REFRESH PUBLICATION")
 

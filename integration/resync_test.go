@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
@@ -17,7 +18,7 @@ func (s *repairScene) expectRunning() {
 	s.publisher.Insert(1)
 	s.expectSame()
 	s.relay.AwaitSlot("s", "owned", func(slot admin.Slot) bool { return owned(slot) && !slot.Resyncing })
-	s.publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE slot_name !~ '^walrelay(_f[0-9]+)?$'", "0")
+	s.publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE slot_name !~ '^walrelay(_[fg][0-9]+)?$'", "0")
 	s.subscriber.Await("SELECT count(*) FROM pg_replication_origin", "1")
 }
 
@@ -160,7 +161,12 @@ func TestAResyncWithPreparedTransactions(t *testing.T) {
 	prepare(publisher, "first", "UPDATE t SET v = 'new' WHERE id = 1")
 	subscriber.Await(preparedCount, "1")
 	resyncing := relay.Begin(resync...)
-	w.Until("it waits", func() bool { return strings.Contains(resyncing.Log(), "waiting for the prepared transaction") })
+	resyncing.AwaitLog("waiting for the prepared transaction")
+	resyncing.Signal(syscall.SIGINT)
+	resyncing.Wait()
+	w.Until("it has stopped", func() bool { return relay.Try("compare", "s", resync[2], resync[3]).Status == 0 })
+	resyncing = relay.Begin(resync...) // It finds the table equal.
+	resyncing.AwaitLog("waiting for the prepared transaction")
 	publisher.Exec("COMMIT PREPARED 'first'")
 	equal(t, "exit status", resyncing.Wait(), 0)
 	subscriber.Expect("SELECT v FROM t WHERE id = 1", "new")

@@ -129,8 +129,7 @@ func TestLifeOfASubscription(t *testing.T) {
 }
 
 func TestEveryKindOfChange(t *testing.T) {
-	// A subscriber of each version in WALRELAY_TEST_SUBSCRIBERS subscribes to a publisher of this run's version.
-	for version := range strings.FieldsSeq(cmp.Or(os.Getenv("WALRELAY_TEST_SUBSCRIBERS"), fmt.Sprint(site.Version))) {
+	for _, version := range subscriberVersions() {
 		t.Run("subscriber "+version, func(t *testing.T) {
 			w := newWorld(t)
 			publisher, subscriber := w.Publisher(), w.WithVersion(version).Primary()
@@ -314,4 +313,9 @@ func TestLogicalOnlyHubAndARelayBehindIt(t *testing.T) {
 	rival.Launch()
 	equal(t, "a second relay of the same name", rival.Wait(), 1)
 	contains(t, rival.Log(), `"walrelay_f1" exists on the upstream`)
+}
+
+// subscriberVersions returns the versions of PostgreSQL that are to subscribe to a publisher of this run's version.
+func subscriberVersions() []string {
+	return strings.Fields(cmp.Or(os.Getenv("WALRELAY_TEST_SUBSCRIBERS"), fmt.Sprint(site.Version)))
 }

@@ -45,6 +45,11 @@ func (d *Draft) Drop(by Dropper) error {
 	if d.owner != nil || d.Phase.Tombstone() {
 		return d.Step(feedback.SlotDrop)
 	}
+	if d.Resyncing && d.Phase == feedback.SlotOwned && d.Namesake.Position != 0 { // A revival may have left a namesake.
+		if err := d.Step(feedback.SlotFollow); err != nil {
+			return err
+		}
+	}
 	d.forgetCopier()
 	if d.Logical != nil { // A dropped slot keeps only the feed of its present route going.
 		d.Reroute(func(next *catalog.Subscription) { next.Spares = nil })

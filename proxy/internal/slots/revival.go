@@ -47,6 +47,18 @@ func (v Revivals) Begin(ctx context.Context, name protocol.SlotName, database st
 	})
 }
 
+// Expect records that the upstream is about to get the new slot, so that a drop takes that along if Renew never comes.
+func (v Revivals) Expect(ctx context.Context, name protocol.SlotName, begin protocol.LSN) error {
+	return v.table.Update(ctx, commit.Mirrored, func(tx *Tx) error {
+		d := tx.Slot(name)
+		if !d.Resyncing { // It was dropped meanwhile.
+			return Missing(name)
+		}
+		d.Namesake = feedback.Namesake{Position: begin}
+		return nil
+	})
+}
+
 // Renew puts the tombstone of the upstream's new slot in the place of one that Begin has invalidated. It keeps its
 // delay and its quota, and is taken over at its first stream. twoPhaseAt is zero unless the new slot is two-phase.
 func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, begin, twoPhaseAt protocol.LSN) error {
@@ -73,7 +85,7 @@ func (v Revivals) Renew(ctx context.Context, name protocol.SlotName, begin, twoP
 		record := d.Slot
 		logical := *record.Logical
 		logical.TwoPhaseAt = twoPhaseAt
-		record.Invalidated, record.Logical = false, &logical
+		record.Invalidated, record.Logical, record.Namesake = false, &logical, feedback.Namesake{}
 		if err := d.Step(feedback.SlotDrop); err != nil {
 			return err
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -26,7 +27,7 @@ type Found struct{ Wrong, Expected Counts }
 
 // diffQuery matches the staged rows with the subscriber's own: first those that are equal, and then the others by their
 // keys. Rows are numbered, since a table without a key can have the same row twice, and a subscriber need not have the
-// primary's unique index.
+// primary's unique index. It then takes out the differences that are expected, and counts all and those of each kind.
 const diffQuery = `CREATE TEMP TABLE walrelay_diff ON COMMIT DROP AS
 	WITH odd AS (
 		SELECT coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.at AS staged, t.rel, t.at,
@@ -35,7 +36,13 @@ const diffQuery = `CREATE TEMP TABLE walrelay_diff ON COMMIT DROP AS
 	SELECT CASE WHEN t.k IS NULL THEN 'missing' WHEN s.k IS NULL THEN 'extra' ELSE 'differing' END AS kind,
 		coalesce(s.k, t.k) AS k, coalesce(s.parts, t.parts) AS parts, s.staged, t.rel, t.at
 	FROM (SELECT * FROM odd WHERE at IS NULL) s FULL JOIN (SELECT * FROM odd WHERE staged IS NULL) t USING (k, n);
-	SELECT kind, count(*) FROM pg_temp.walrelay_diff GROUP BY kind`
+	WITH expected AS (
+		DELETE FROM pg_temp.walrelay_diff d USING pg_temp.walrelay_rows s
+		WHERE s.ctid = d.staged AND NOT CASE kind WHEN 'missing' THEN s.inserted ELSE s.updated END RETURNING kind
+	), kept AS (DELETE FROM pg_temp.walrelay_diff WHERE kind = 'extra' AND %t RETURNING kind)
+	SELECT kind, count(*) FILTER (WHERE NOT expected), count(*) FILTER (WHERE expected) FROM (
+		SELECT kind, false AS expected FROM pg_temp.walrelay_diff
+		UNION ALL SELECT kind, true FROM expected UNION ALL SELECT kind, true FROM kept) x GROUP BY kind`
 
 // numbered returns one side of diffQuery.
 func (t *Table) numbered(name func(column) string, from string, where Selection) string {
@@ -61,17 +68,17 @@ func (p Pair) Diff(ctx context.Context, t *Table, where Selection) (Found, error
 		return found, err
 	}
 	rows, err := p.Subscriber.Rows(ctx, diffQuery,
-		t.numbered(column.staged, "pg_temp.walrelay_rows", "true"), t.numbered(column.name, t.target, where))
+		t.numbered(column.staged, "pg_temp.walrelay_rows", "true"), t.numbered(column.name, t.target, where),
+		t.Expected(feedback.Extra) != "")
 	for _, row := range rows {
 		kind := feedback.Difference(row[0])
-		count, _ := strconv.ParseUint(row[1], 10, 64) // It is a count.
-		if t.Expected(kind) == "" {
-			found.Wrong[kind] = count
-			continue
+		all, _ := strconv.ParseUint(row[1], 10, 64) // They are counts.
+		expected, _ := strconv.ParseUint(row[2], 10, 64)
+		if all > expected {
+			found.Wrong[kind] = all - expected
 		}
-		found.Expected[kind] = count
-		if err := p.Subscriber.Exec(ctx, "DELETE FROM pg_temp.walrelay_diff WHERE kind = '%s'", kind); err != nil {
-			return found, err
+		if expected > 0 {
+			found.Expected[kind] = expected
 		}
 	}
 	if err != nil {
@@ -84,9 +91,13 @@ func (p Pair) Diff(ctx context.Context, t *Table, where Selection) (Found, error
 // time zone and order of dates, as its apply worker does.
 func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	zone := p.Subscriber.conn.ParameterStatus("TimeZone")
+	ours := []string{"(" + t.inserted + ") IS TRUE", "(" + t.updated + ") IS TRUE"}
+	staged := []string{"true AS inserted", "true AS updated"}
+	for _, c := range t.columns() {
+		ours, staged = append(ours, c.name()), append(staged, c.name()+" AS "+c.staged())
+	}
 	err := p.Subscriber.Exec(ctx, `CREATE TEMP TABLE walrelay_rows ON COMMIT DROP AS SELECT %s FROM %s WITH NO DATA;
-		SET LOCAL timezone TO DEFAULT; SET LOCAL datestyle TO DEFAULT`,
-		list(t.columns(), func(c column) string { return c.name() + " AS " + c.staged() }), t.target)
+		SET LOCAL timezone TO DEFAULT; SET LOCAL datestyle TO DEFAULT`, strings.Join(staged, ", "), t.target)
 	if err != nil {
 		return err
 	}
@@ -97,7 +108,7 @@ func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	)
 	reading.Go(func() {
 		_, readErr = p.Primary.conn.CopyTo(ctx, &lenient{to: writer}, fmt.Sprintf(
-			"COPY (SELECT %s FROM %s WHERE (%s) AND %s) TO STDOUT", list(t.columns(), column.name), t.source, t.filter, where))
+			"COPY (SELECT %s FROM %s WHERE (%s) AND %s) TO STDOUT", strings.Join(ours, ", "), t.source, t.filter, where))
 		writer.CloseWithError(readErr)
 	})
 	_, err = p.Subscriber.conn.CopyFrom(ctx, reader, "COPY pg_temp.walrelay_rows FROM STDIN")

@@ -15,7 +15,9 @@ import (
 
 // ErrRewritten says that a snapshot no longer shows a table as it was.
 var ErrRewritten error = protocol.Errorf(protocol.ObjectInUse,
-	"it was truncated, altered or given other partitions after the snapshot")
+	"it was truncated, altered, dropped or given other partitions after the snapshot")
+
+const undefinedColumn, undefinedTable, undefinedSchema protocol.SQLState = "42703", "42P01", "3F000"
 
 func (a attribute) integer() bool {
 	return slices.Contains([]string{"smallint", "integer", "bigint"}, a.Type)
@@ -71,11 +73,11 @@ const lockQuery = `LOCK TABLE %[1]s IN ACCESS SHARE MODE;
 
 func (s *Session) lock(ctx context.Context, name protocol.QualifiedName, from string) (estimate float64, _ error) {
 	rows, err := s.Rows(ctx, lockQuery, from, Literal(Qualified(name)), Literal(name.Schema), Literal(name.Name))
+	if code := protocol.CodeOf(err); code == undefinedTable || code == undefinedSchema || err == nil && len(rows) == 0 {
+		return 0, ErrRewritten
+	}
 	if err != nil {
 		return 0, err
-	}
-	if len(rows) == 0 {
-		return 0, ErrRewritten
 	}
 	estimate, _ = strconv.ParseFloat(rows[0][0], 64) // A table without partitions has no rows.
 	return estimate, nil
@@ -102,7 +104,7 @@ type Digest struct {
 func (s *Session) digests(ctx context.Context, t *Table, from, filter string, ranges int) (map[string]Digest, error) {
 	rows, err := s.Rows(ctx, "SELECT %s & %d, count(*), sum(%s) FROM %s WHERE %s GROUP BY 1",
 		t.spread(), ranges-1, hash(t.columns()), from, filter)
-	if protocol.CodeOf(err) == "42703" { // A column of the snapshot has been dropped or renamed.
+	if protocol.CodeOf(err) == undefinedColumn { // A column of the snapshot has been dropped or renamed.
 		return nil, ErrRewritten
 	}
 	digests := map[string]Digest{}

@@ -67,7 +67,7 @@ func (s *Session) update(ctx context.Context, t *Table) error {
 			return err
 		}
 	}
-	values := []string{"s.*"}
+	values := []string{list(t.columns(), func(c column) string { return "s." + c.staged() })}
 	for i, name := range t.own {
 		values = append(values, fmt.Sprintf("t.%s AS own%d", Identifier(name), i))
 	}

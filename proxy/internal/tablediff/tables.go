@@ -58,6 +58,8 @@ type Table struct {
 	own []string
 	// source and target are for a FROM clause, and filter is the primary's WHERE clause.
 	source, target, filter string
+	// inserted and updated select the primary's rows whose inserts and updates are published.
+	inserted, updated string
 	// recoded says that text has other bytes on the subscriber, and narrow that it can have characters there which the
 	// primary's encoding lacks.
 	recoded, narrow bool
@@ -84,10 +86,11 @@ type relation struct {
 	Schema, Name string
 	Partitioned  bool
 	Attributes   []attribute
-	// The fields of a published table. Listed is nil if all columns are. Filter need not be UTF-8.
+	// The fields of a published table. Listed is nil if all columns are. Filter selects the published rows, and Inserted
+	// and Updated those whose inserts and updates are published. Those three need not be UTF-8.
 	feedback.Replicated
-	Filter []byte
-	Listed []string
+	Filter, Inserted, Updated []byte
+	Listed                    []string
 	// State is a subscribed table's srsubstate.
 	State string
 }
@@ -124,13 +127,17 @@ const publishedQuery = `WITH listed AS (
 			coalesce(bool_or(pubdelete AND j ->> 'rowfilter' IS NULL)
 				OR array_agg(j ->> 'rowfilter') FILTER (WHERE pubdelete) @> array_agg(j ->> 'rowfilter'), false) AS delete,
 			bool_or(pubtruncate) AS truncate, (array_agg(j -> 'attnames'))[1] AS listed,
-			CASE WHEN bool_and(j ->> 'rowfilter' IS NOT NULL) THEN string_agg('(' || (j ->> 'rowfilter') || ')', ' OR ') END
-				AS filter
+			CASE WHEN bool_and(j ->> 'rowfilter' IS NOT NULL) THEN string_agg(passes, ' OR ') END AS filter,
+			string_agg(passes, ' OR ') FILTER (WHERE pubinsert) AS inserted,
+			string_agg(passes, ' OR ') FILTER (WHERE pubupdate) AS updated
 		FROM pg_publication_tables t JOIN pg_publication USING (pubname) JOIN pg_namespace n ON n.nspname = t.schemaname
-			JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename, to_jsonb(t) j
+			JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename, to_jsonb(t) j,
+			coalesce('(' || (j ->> 'rowfilter') || ')', 'true') passes
 		WHERE pubname IN (%s) GROUP BY c.oid)
 	SELECT ` + describe + `, l.insert, l.update, l.delete, l.truncate, l.listed,
-		encode(convert_to(l.filter, pg_client_encoding()), 'base64') AS filter
+		encode(convert_to(l.filter, pg_client_encoding()), 'base64') AS filter,
+		encode(convert_to(l.inserted, pg_client_encoding()), 'base64') AS inserted,
+		encode(convert_to(l.updated, pg_client_encoding()), 'base64') AS updated
 	FROM listed l JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
 	WHERE NOT c.relispartition OR NOT EXISTS (
 		SELECT FROM pg_partition_ancestors(c.oid) a JOIN listed above ON above.oid = a.relid WHERE a.relid <> c.oid)
@@ -212,6 +219,7 @@ func match(ours, theirs relation) *Table {
 	t := &Table{
 		Name: ours.name(), Replicated: ours.Replicated, source: ours.from(), target: theirs.from(),
 		filter: cmp.Or(string(ours.Filter), "true"), Unsubscribed: theirs.State != "r",
+		inserted: cmp.Or(string(ours.Inserted), "false"), updated: cmp.Or(string(ours.Updated), "false"),
 	}
 	t.Shared = theirs.Shared
 	switch theirs.State {

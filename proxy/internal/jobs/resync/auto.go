@@ -2,6 +2,8 @@ package resync
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,7 +13,6 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
-	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -19,36 +20,70 @@ import (
 // watchInterval is how often the relay looks for slots that it is to resync by itself.
 const watchInterval = time.Second
 
-// Run resyncs the broken slots whose rules ask for that, one at a time, until ctx ends.
+// Run resyncs the broken slots whose rules ask for that, until ctx ends.
 func (r *Runner) Run(ctx context.Context) {
-	paces := map[protocol.SlotName]feedback.ResyncPace{}
-	for notify.Pause(ctx, watchInterval, nil) {
-		settings := r.Config()
-		if !settings.AnyResyncs() {
+	w := watch{Runner: r, running: map[protocol.SlotName]time.Time{}, ended: make(chan protocol.SlotName)}
+	ticks := time.NewTicker(watchInterval)
+	defer ticks.Stop()
+	for ctx.Err() == nil {
+		select {
+		case name := <-w.ended:
+			delete(w.running, name)
+			w.paces[name] = feedback.ResyncPace{Started: r.lastStart(name), Tried: time.Now()}
+		case <-ticks.C:
+			w.look(ctx)
+		case <-ctx.Done():
+		}
+	}
+	for range w.running {
+		<-w.ended
+	}
+}
+
+// watch is the state of Run.
+type watch struct {
+	*Runner
+	// paces are those of the slots that were broken at the last look.
+	paces map[protocol.SlotName]feedback.ResyncPace
+	// running has when each resync began that has yet to send its slot's name to ended.
+	running map[protocol.SlotName]time.Time
+	ended   chan protocol.SlotName
+}
+
+// look starts the resyncs that are due.
+func (w *watch) look(ctx context.Context) {
+	settings := w.Config()
+	if !settings.AnyResyncs() {
+		return
+	}
+	broken := map[protocol.SlotName]feedback.ResyncPace{}
+	for _, info := range w.Slots.List() {
+		cause := breakOf(info)
+		if info.Logical == nil || cause == "" || !settings.RuleFor(info.Name).ResyncOnBreak {
+			w.noteFailure(info.Name, nil)
 			continue
 		}
-		broken := map[protocol.SlotName]feedback.ResyncPace{}
-		for _, info := range r.Slots.List() {
-			cause := breakOf(info)
-			if info.Logical == nil || cause == "" || !settings.RuleFor(info.Name).ResyncOnBreak {
-				r.noteFailure(info.Name, nil)
-				continue
-			}
-			pace, known := paces[info.Name]
-			if !known {
-				pace.Started = r.lastStart(info.Name)
-			}
-			if r.Cluster.Reached() && r.idle(info.Name) && pace.Due(info.Resyncing, time.Now()) {
-				r.resyncBroken(ctx, info.Name, cause)
-				pace = feedback.ResyncPace{Started: r.lastStart(info.Name), Tried: time.Now()}
-			} else if !known && !pace.Due(info.Resyncing, time.Now()) {
-				r.noteFailure(info.Name, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
-					"it broke again within %s of the last one, and waits for that long", admin.Duration(feedback.ResyncInterval)))
-			}
-			broken[info.Name] = pace
+		pace, known := w.paces[info.Name]
+		if !known {
+			pace.Started = w.lastStart(info.Name)
 		}
-		paces = broken
+		broken[info.Name] = pace
+		_, running := w.running[info.Name]
+		switch due := pace.Due(info.Resyncing, time.Now()); {
+		case running:
+		case !due && !known:
+			w.noteFailure(info.Name, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+				"it broke again within %s of the last one, and waits for that long", admin.Duration(feedback.ResyncInterval)))
+		case due && w.Cluster.Reached() && w.idle(info.Name) &&
+			feedback.RoomForResync(slices.Collect(maps.Values(w.running)), time.Now()):
+			w.running[info.Name] = time.Now()
+			go func() {
+				w.resyncBroken(ctx, info.Name, cause)
+				w.ended <- info.Name
+			}()
+		}
 	}
+	w.paces = broken
 }
 
 // idle reports whether no operator is comparing or resyncing a slot just now.

@@ -1,6 +1,7 @@
 package resync
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,7 +56,9 @@ func (r results) sorted() []admin.TableDiff {
 
 // compare compares the tables of a running subscription.
 func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff, err error) {
-	found, left, more := results{}, j.named, true
+	// left are the tables that need another look, or nil before the first.
+	var left []protocol.QualifiedName
+	found, more := results{}, true
 	if q.DelayInForce() > 0 {
 		if left, err = j.compareDigests(ctx, q, found); err != nil {
 			return nil, err
@@ -79,14 +82,19 @@ func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff,
 	return found.sorted(), j.Rollback(ctx)
 }
 
-// compareAt compares tables within the sessions' snapshots, and returns those for which a snapshot was too old.
+// compareAt compares tables within the sessions' snapshots, and returns those for which a snapshot was too old. It
+// takes those of the job's tables that are left, or that have no result yet. One that has been dropped loses its result.
 func (j *job) compareAt(
-	ctx context.Context, pos protocol.LSN, named []protocol.QualifiedName, found results,
+	ctx context.Context, pos protocol.LSN, left []protocol.QualifiedName, found results,
 ) (again []protocol.QualifiedName, _ error) {
-	tables, err := j.tables(ctx, named)
+	tables, err := j.tables(ctx, j.named)
 	if err != nil {
 		return nil, err
 	}
+	for _, name := range left {
+		delete(found, name)
+	}
+	tables = slices.DeleteFunc(tables, func(t *tablediff.Table) bool { return found[t.Name].Table == t.Name })
 	for i, t := range tables {
 		result := admin.TableDiff{Table: t.Name, LSN: pos, Problem: t.Problem}
 		if t.Problem == "" {
@@ -126,7 +134,8 @@ func (j *job) examine(
 	count(result, found.Wrong)
 	for _, kind := range slices.Sorted(maps.Keys(found.Expected)) {
 		result.Notes = append(result.Notes,
-			fmt.Sprintf("%d %s rows do not count, since %s", found.Expected[kind], kind, t.Expected(kind)))
+			fmt.Sprintf("%d %s rows do not count, since %s", found.Expected[kind], kind,
+				cmp.Or(t.Expected(kind), "their row filter is for other operations")))
 	}
 	if len(found.Wrong) > 0 {
 		result.Key = t.Key()

@@ -3,8 +3,6 @@ package resync
 import (
 	"context"
 	"errors"
-	"slices"
-	"time"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -18,9 +16,6 @@ import (
 // transaction, or a commit that waits for this subscriber.
 const lockPatience = "SET LOCAL lock_timeout = '2s'"
 
-// preparedPatience is how long a mended table waits for the prepared transactions that have written to it.
-const preparedPatience = time.Minute
-
 // mendLive mends a subscriber whose stream runs. Its differences are found while that goes on. Then each batch of them
 // is read again and written while the stream stands at the barrier, and from there the stream keeps those rows equal.
 func (s *resync) mendLive(ctx context.Context) error {
@@ -29,6 +24,10 @@ func (s *resync) mendLive(ctx context.Context) error {
 		return err
 	}
 	s.reached = true
+	prepared, err := s.prepared(ctx)
+	if err != nil {
+		return err
+	}
 	found, err := s.compare(ctx, q)
 	if err != nil {
 		return err
@@ -55,8 +54,8 @@ func (s *resync) mendLive(ctx context.Context) error {
 	}
 	for _, t := range found {
 		s.record(t, nil)
-		if t.Wrong() > 0 && t.Problem == "" {
-			if err := s.mendTable(ctx, q, t); err != nil {
+		if (t.Wrong() > 0 || prepared[t.Table] != nil) && t.Problem == "" {
+			if err := s.mendTable(ctx, q, t, prepared[t.Table]); err != nil {
 				return err
 			}
 		}
@@ -75,12 +74,16 @@ func (s *resync) mendLive(ctx context.Context) error {
 }
 
 // mendTable goes on until a comparison finds the table equal. One round may not do: an update that changes the key of a
-// missing row moves the difference to another key.
-func (s *resync) mendTable(ctx context.Context, q *slots.Queue, found admin.TableDiff) error {
+// missing row moves the difference to another key. prepared are the table's prepared transactions from before the
+// resync, which may have missed a row that an earlier one has mended since.
+func (s *resync) mendTable(ctx context.Context, q *slots.Queue, found admin.TableDiff, prepared []string) error {
 	problem := "it still differs after it was mended several times; a trigger or another client may be changing it"
 rounds:
 	for range maxRounds {
 		equal, err := s.mendRound(ctx, q, found.Table)
+		if equal && prepared != nil {
+			equal, err, prepared = false, s.awaitPrepared(ctx, found.Table, prepared), nil
+		}
 		_, broken := errors.AsType[brokenError](err)
 		switch {
 		case equal:
@@ -142,40 +145,11 @@ func (s *resync) mendRound(ctx context.Context, q *slots.Queue, name protocol.Qu
 	if err != nil {
 		return false, err
 	}
-	return false, s.awaitPrepared(ctx, name)
-}
-
-// preparedQuery finds the transactions that a subscription has prepared, and that have a table locked.
-const preparedQuery = `WITH held AS MATERIALIZED (SELECT * FROM pg_locks WHERE pid IS NULL)
-	SELECT DISTINCT gid FROM pg_prepared_xacts p JOIN held own ON own.transactionid = p.transaction
-		JOIN held l USING (virtualtransaction)
-	WHERE p.database = current_database() AND gid ~ '^pg_gid_%d_\d+$' AND l.relation = %s::regclass`
-
-// awaitPrepared waits for the transactions that the stream has prepared on a table by now. One that met a missing row
-// has dropped its change, so the mended row is wrong again at its commit, which the next comparison must see.
-func (s *resync) awaitPrepared(ctx context.Context, name protocol.QualifiedName) error {
-	var open []string
-	table := tablediff.Literal(tablediff.Qualified(name))
-	began := time.Now()
-	return until(ctx, func() (bool, error) {
-		rows, err := s.Subscriber.Rows(ctx, preparedQuery, s.sub.OID, table)
-		var still []string
-		for _, row := range rows {
-			if open == nil || slices.Contains(open, row[0]) {
-				still = append(still, row[0])
-			}
-		}
-		open = still
-		if len(open) == 0 {
-			return true, err
-		}
-		if time.Since(began) > preparedPatience {
-			return false, protocol.Errorf(protocol.ProgramLimitExceeded,
-				"it may differ again when the prepared transaction %s commits; resync it after that", open[0])
-		}
-		s.report("waiting for the prepared transaction %s to end", open[0])
-		return false, nil
-	})
+	prepared, err := s.prepared(ctx)
+	if err != nil {
+		return false, err
+	}
+	return false, s.awaitPrepared(ctx, name, prepared[name])
 }
 
 // mendAtBarrier stops the stream, and makes a selection of a table's rows what the primary had there.

@@ -73,6 +73,7 @@ func (s *resync) preview(ctx context.Context) error {
 	if err := s.Both(ctx, beginSnapshot); err != nil {
 		return err
 	}
+	clear(s.written) // It may have those of an earlier attempt.
 	if _, err := s.compareAt(ctx, 0, nil, s.written); err != nil {
 		return err
 	}
@@ -250,7 +251,10 @@ func (s *resync) restart(ctx context.Context, conn *cluster.Conn, seed protocol.
 	if err != nil {
 		return err
 	}
-	err = conn.CopyLogicalSlot(seed, s.slot)
+	err = revivals.Expect(ctx, s.slot, s.result.LSN)
+	if err == nil {
+		err = conn.CopyLogicalSlot(seed, s.slot)
+	}
 	if err == nil && s.sub.Failover {
 		err = conn.SetFailover(s.slot, true)
 	}
