@@ -47,14 +47,11 @@ func TestFailoversUnderLoad(t *testing.T) {
 func failOver(t *testing.T, w *harness.World, native bool, rounds int) {
 	names := []string{"db1", "db2"}
 	nodes := []*harness.Server{w.Publisher(runbookBlock(w, "hot_standby_feedback")), w.Reserve()}
-	settings := strings.NewReplacer(
-		"host=db1,db2 user=replicator", harness.Hosts(nodes[0], nodes[1]),
-		"host=db1 user=replicator", harness.Conninfo(nodes[0]), "host=db2 user=replicator", harness.Conninfo(nodes[1]),
-	).Replace(runbookBlock(w, "[failover]"))
+	settings := strings.ReplaceAll(runbookBlock(w, "[failover]"),
+		"host=db1,db2 user=replicator", harness.Hosts(nodes[0], nodes[1]))
 	plain := ""
 	if native {
 		plain = "sync_replication_slots = off"
-		settings, _, _ = strings.Cut(settings, "[[standby]]")
 		nodes[0].Configure("sync_replication_slots = on")
 	}
 	relay := w.NewRelay(nodes[0], "--config", w.File("relay.toml", settings))
@@ -145,7 +142,7 @@ func TestAHungPrimaryIsLeftForAPromotedStandby(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Primary("wal_keep_size = 1GB")
 	link, heir := w.Link(primary), w.Reserve()
-	relay := w.NewRelay(link, "--upstream-timeout", "1h")
+	relay := w.NewRelay(link, "--upstream-timeout", "1h", "--failover-copy-slots", "false")
 	relay.Conninfo = harness.Hosts(link, heir)
 	relay.Start()
 	relay.AwaitState("streaming")

@@ -165,17 +165,79 @@ func TestAnInvalidatedSlotAndLostRetentionAreProblems(t *testing.T) {
 	relay.awaitEnd(admin.KindSlotLost, "slot laggard")
 }
 
-func TestAFeedSlotThatNothingCopiesIsAProblem(t *testing.T) {
+// lists returns the condition that a status has a problem of a kind.
+func lists(kind admin.ProblemKind) func(admin.Status) bool {
+	return func(s admin.Status) bool {
+		return slices.ContainsFunc(s.Problems, func(p admin.Problem) bool { return p.Kind == kind })
+	}
+}
+
+// TestTheRelayKeepsItsSlotsOnItsOtherHosts has no [[standby]], and a standby with PostgreSQL's default settings.
+func TestTheRelayKeepsItsSlotsOnItsOtherHosts(t *testing.T) {
 	w := newWorld(t)
 	publisher, web := w.Publisher(), w.Monitor()
-	standby := w.Standby(publisher, "heir")
-	relay := watched{w.NewRelay(publisher, web.Flag()), t, w, web}
-	relay.Conninfo = harness.Hosts(publisher, standby)
+	publisher.Exec("CREATE DATABASE other")
+	publisher.In("other").Exec("CREATE PUBLICATION p")
+	heir := w.Standby(publisher, "heir")
+	relay := watched{w.NewRelay(publisher, web.Flag(), "--failover-copy-slots", "false"), t, w, web}
+	relay.Conninfo = harness.Hosts(publisher, heir)
 	relay.Start()
 	relay.AwaitState("streaming")
-	takenOver(w, publisher, relay.Relay, "s")
+	publisher.Exec("SELECT pg_create_logical_replication_slot('s', 'pgoutput')")
+	subscriber := w.Subscriber(relay, "s", quickFlush, onExistingSlot)
+	relay.awaitProblem(admin.KindFeedNotCopied, "slot walrelay_f1 on "+harness.Address(heir), "nothing copies")
+	heir.Expect(slotNames, "")
 
-	relay.awaitProblem(admin.KindFeedNotCopied, "slot walrelay_f1 on "+harness.Address(standby), "nothing copies")
+	relay.Stop()
+	relay.Flags = []string{web.Flag()}
+	relay.Start()
+	relay.AwaitState("streaming")
+	publisher.In("other").Exec("SELECT pg_create_logical_replication_slot('brief', 'pgoutput')")
+	relay.Run("slot", "adopt", "brief")
+	const permanent = slotNames + " WHERE NOT temporary"
+	if site.Version < 16 { // The standby cannot create the feeds' slots, and gets them as Patroni's do.
+		heir.Await(permanent, "walrelay")
+		relay.Await("says so", lists(admin.KindFeedNotCopied))
+		heir.Stop()
+		w.Must(os.RemoveAll(heir.Dir))
+		publisher.CloneInto(heir)
+		heir.Rejoin(publisher, "heir")
+		heir.Exec("SELECT pg_drop_replication_slot('heir')")
+	} else {
+		relay.Await("warns of the standby's settings", lists(admin.KindStandbyNotReady))
+		relay.Run("slot", "set", "brief", "--delay", "1h") // It has no consumer, so the margin would keep its feed's slot.
+	}
+	heir.Await(permanent, "walrelay,walrelay_f1,walrelay_f2")
+	follows := func(standby, primary *harness.Server) {
+		t.Helper()
+		written := primary.Insert(1)
+		subscriber.AwaitEqual(primary)
+		standby.Await(harness.SlotQuery("walrelay", fmt.Sprintf("restart_lsn >= '%s'", written)), "t")
+		standby.Await(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", written)), "t")
+	}
+	follows(heir, publisher)
+
+	// A feed ends while the standby is away, and that is promoted before the relay sees it again.
+	heir.Stop()
+	relay.Run("slot", "drop", "brief", "--purge")
+	publisher.Await(slotNames, "heir,walrelay,walrelay_f1")
+	relay.Stop()
+	heir.Start()
+	heir.AwaitStreaming(publisher)
+	publisher.Stop()
+	heir.Promote()
+	relay.Start()
+	heir.Await(permanent, "walrelay,walrelay_f1")
+
+	// The former primary's slots follow the new one's, and go with their feeds.
+	heir.Exec("SELECT pg_create_physical_replication_slot('former', true)")
+	publisher.Rejoin(heir, "former")
+	follows(publisher, heir)
+	subscriber.Exec("DROP SUBSCRIPTION s")
+	relay.Run("feed", "drop", "walrelay_f1")
+	publisher.Await(permanent, "heir,walrelay")
+	relay.Follow(heir)
+	relay.AwaitLog("no longer listed has copies")
 }
 
 func TestAStarvedSlotLagsFromThePrimarysPosition(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 func sharersWithHeir(t *testing.T, schema string) (*sharers, *harness.Server) {
 	w := newWorld(t)
 	s, heir := sharersIn(t, w, schema+"; SELECT pg_create_physical_replication_slot('heir', true)"), w.Reserve()
-	s.relay = w.NewRelay(s.publisher)
+	s.relay = w.NewRelay(s.publisher, "--failover-copy-slots", "false")
 	s.relay.Conninfo = harness.Hosts(s.publisher, heir)
 	s.relay.Start()
 	return s, heir

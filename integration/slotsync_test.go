@@ -114,7 +114,7 @@ func TestPulledSlotsReachACascadedStandby(t *testing.T) {
 func TestPulledSyncNamesWhatIsMissing(t *testing.T) {
 	w := newWorld(t)
 	primary := w.Publisher()
-	standby, stranger := w.Standby(primary, ""), w.PrimaryWithSegments(2)
+	standby, stranger := w.Standby(primary, "", "max_replication_slots = 2"), w.PrimaryWithSegments(2)
 	relay := w.NewRelay(primary,
 		"--config", w.File("bare.toml", fmt.Sprintf("[[standby]]\nconninfo = '%s'", harness.Conninfo(standby))))
 	relay.Env = []string{"PGDATABASE="}

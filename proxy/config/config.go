@@ -36,6 +36,8 @@ type Config struct {
 	Auth      Auth
 	Log       Log
 	Failover  feedback.WaitFor
+	// CopySlots is failover.copy_slots: the relay keeps its own slots on the standbys among the upstream's hosts.
+	CopySlots bool
 	Mirror    Mirror
 	// Slots and Standbys come only from the file.
 	Slots    []SlotRule

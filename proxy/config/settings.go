@@ -143,6 +143,11 @@ var settings = []Setting{
 		field: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
 	},
 	{
+		Key: "failover.copy_slots", Flag: "failover-copy-slots", Default: "true",
+		Help:  "keep the relay's own slots on the standbys among the upstream's hosts",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.CopySlots }),
+	},
+	{
 		Key: "mirror.of", Flag: "mirror-of",
 		Help:  "connection string of the relay that this one copies, until walrelay mirror promote",
 		field: into(parseText, func(c *Config) *string { return &c.Mirror.Of }), reload: true,

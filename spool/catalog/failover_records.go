@@ -34,3 +34,9 @@ func (c *Catalog) Standby(address string) (Standby, error) {
 
 // PutStandby creates or replaces a server's record.
 func (c *Catalog) PutStandby(s Standby) error { return putRecord(c, standbyKey(s.Address), s) }
+
+// Standbys returns every server's record.
+func (c *Catalog) Standbys() ([]Standby, error) { return listRecords[Standby](c, standbyKey("")) }
+
+// DeleteStandby removes a server's record, if it exists.
+func (c *Catalog) DeleteStandby(address string) error { return c.remove(standbyKey(address)) }

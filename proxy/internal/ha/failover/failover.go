@@ -16,6 +16,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/config"
@@ -42,11 +43,19 @@ type Options struct {
 	Log     *zap.Logger
 }
 
+// uses reports whether an upstream slot is that of a feed, or is about to be.
+func (o Options) uses(name protocol.SlotName) bool {
+	return slices.ContainsFunc(o.Feeds.List(), func(f *feeds.Feed) bool {
+		phase := f.Record().Phase
+		return f.Slot == name && phase != feedback.FeedRetired && phase != feedback.FeedSetAside
+	})
+}
+
 // Failover keeps the slots on all standbys, and feeds the failover guard. It is safe for concurrent use.
 type Failover struct {
 	relay   Options
 	primary *primary
-	// standbys are the [[standby]] tables, and then the upstream's other hosts, which are only watched.
+	// standbys are the [[standby]] tables, and then the upstream's other hosts.
 	standbys []*standby
 
 	mu sync.Mutex
@@ -101,7 +110,37 @@ func New(options Options, standbys []*upstream.Dialer) (*Failover, error) {
 		}
 		f.standbys = append(f.standbys, newStandby(options, f.primary, dialer, table, record))
 	}
-	return f, nil
+	return f, f.forgetUnlisted()
+}
+
+// forgetUnlisted warns, once, of the copies on each server that the settings no longer name. The relay sends its
+// password to no such server.
+func (f *Failover) forgetUnlisted() error {
+	records, err := f.relay.Catalog.Standbys()
+	if err != nil {
+		return err
+	}
+	for _, record := range records {
+		listed := func(s *standby) bool { return s.dialer.Address() == record.Address }
+		if slices.ContainsFunc(f.standbys, listed) {
+			continue
+		}
+		var left []string
+		for name, tenure := range record.Slots {
+			if tenure == feedback.Created {
+				left = append(left, string(name))
+			}
+		}
+		if len(left) > 0 && f.relay.Dialer.Address() != record.Address {
+			slices.Sort(left)
+			f.relay.Log.Warn("a server that is no longer listed has copies of slots, which hold its WAL; drop them there",
+				zap.String("standby", record.Address), zap.Strings("slots", left))
+		}
+		if err := f.relay.Catalog.DeleteStandby(record.Address); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Run keeps the standbys' slots and the guard's positions up to date until ctx ends.

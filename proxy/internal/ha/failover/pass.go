@@ -101,13 +101,26 @@ func (p *pass) tend(name protocol.SlotName, source, kept feedback.ServerSlot) (f
 		// If the primary has lost a feed's slot, this copy may be the last.
 	case source.Name == "" && p.isFeedSlot(name):
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the primary no longer has the slot"}, nil
-	case logical && (p.table == nil || p.server.Major < 16),
-		logical && plan.Step == feedback.CreateCopy && unmet(p.server) != "":
-		return carriedOver(source, kept, p.table != nil), nil
-	case p.table == nil && plan.Step == feedback.CreateCopy:
+	case logical && !p.canTake(plan.Step, name):
+		return carriedOver(source, kept, p.pulls()), nil
+	case !p.pulls() && plan.Step == feedback.CreateCopy:
 		return feedback.SyncPlan{Step: feedback.Forget}, nil
 	}
 	return p.take(plan, source, kept)
+}
+
+// canTake reports whether the relay can take a step with a logical slot on the standby.
+//
+// Before PostgreSQL 16 a standby cannot create such a slot. It can advance and drop one, and a former primary has the
+// relay's own, which would otherwise hold its WAL for ever.
+func (p *pass) canTake(step feedback.SyncStep, name protocol.SlotName) bool {
+	switch {
+	case !p.pulls():
+		return false
+	case step == feedback.CreateCopy:
+		return p.server.Major >= 16 && p.server.Logical
+	}
+	return p.server.Major >= 16 || p.relay.Dialer.Owns(name)
 }
 
 // isFeedSlot reports whether a feed that the relay receives has that upstream slot.
@@ -177,19 +190,19 @@ func (p *pass) watchNative(source, kept feedback.ServerSlot) feedback.SyncPlan {
 }
 
 // carriedOver returns the state of a logical slot that the relay cannot create or advance on the standby, although
-// another tool may. configured says that the standby has a [[standby]] table.
-func carriedOver(source, kept feedback.ServerSlot, configured bool) feedback.SyncPlan {
+// another tool may. wanted says that the relay would if it could.
+func carriedOver(source, kept feedback.ServerSlot, wanted bool) feedback.SyncPlan {
 	switch {
 	case source.Name == "":
 		return feedback.SyncPlan{Step: feedback.Forget}
 	case kept.Name != "" && !kept.Invalidated && kept.Position <= source.Position:
 		return feedback.SyncPlan{State: feedback.SyncReady, Note: "the relay does not advance it"}
-	case configured:
+	case wanted:
 		return feedback.SyncPlan{State: feedback.SyncBlocked, Note: "the standby cannot keep it"}
 	}
 	return feedback.SyncPlan{
 		State: feedback.SyncBlocked,
-		Note: "nothing copies it there; add a [[standby]], turn on sync_replication_slots, " +
+		Note: "nothing copies it there; turn on failover.copy_slots or sync_replication_slots, " +
 			"or make it permanent in Patroni",
 	}
 }

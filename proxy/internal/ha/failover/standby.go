@@ -29,7 +29,8 @@ type standby struct {
 	relay   Options
 	primary *primary
 	dialer  *upstream.Dialer
-	// table is the server's [[standby]] table. It is nil for a host of upstream.conninfo, which is only watched.
+	// table is the server's [[standby]] table. It is nil for a host of upstream.conninfo, which gets only the relay's
+	// own slots.
 	table *config.Standby
 	log   *zap.Logger
 
@@ -122,7 +123,7 @@ func (s *standby) cycle(ctx context.Context, status *admin.Standby) (soon time.D
 		tenures: map[protocol.SlotName]feedback.Tenure{},
 	}
 	maps.Copy(p.tenures, s.record.Load().Slots)
-	if s.table != nil {
+	if s.table != nil || status.Sync == "pulled" && len(s.relay.Feeds.Receiving()) > 0 {
 		status.Problem = unmet(server)
 	}
 	status.Slots, err = p.run()
@@ -157,12 +158,16 @@ func (s *standby) describe(ctx context.Context) (server upstream.Server, err err
 	return server, nil
 }
 
-// method names, for the status, what copies slots to the standby: its own worker, the relay, or nothing.
+// pulls reports whether the relay creates copies on the server, which must be connected. A host that is itself a relay
+// cannot be promoted.
+func (s *standby) pulls() bool { return s.table != nil || s.relay.Config.CopySlots && !s.conn.Relay() }
+
+// method names, for the status, what copies logical slots to the standby: its own worker, the relay, or nothing.
 func (s *standby) method(server upstream.Server) string {
 	switch {
 	case server.Native:
 		return "native"
-	case s.table != nil:
+	case s.table != nil, s.pulls() && server.Major >= 16:
 		return "pulled"
 	}
 	return "none"
@@ -177,24 +182,38 @@ func unmet(server upstream.Server) string {
 	case !server.Logical:
 		return "the standby needs wal_level = logical"
 	case !server.Feedback:
-		return "the standby needs hot_standby_feedback = on, or VACUUM invalidates its slots"
+		return "the standby needs hot_standby_feedback = on, or VACUUM can invalidate its slots"
 	case server.OwnSlot == "":
 		return "the standby needs a physical slot in primary_slot_name, " +
-			"or VACUUM invalidates its slots while it is disconnected"
+			"or VACUUM can invalidate its slots while it is disconnected"
 	}
 	return ""
 }
 
 // adopt records the slots that a server has while it is the primary. Once it is a standby again they are stale, and
-// the relay must advance them.
-func (s *standby) adopt(server upstream.Server) error {
+// the relay must advance them. It also drops the copies of feeds' slots that have outlived their feeds.
+func (s *standby) adopt(server upstream.Server) (err error) {
 	tenures := map[protocol.SlotName]feedback.Tenure{}
 	for name, slot := range server.Slots {
-		if s.table != nil && s.selects(slot, server) && !s.relay.Dialer.Owns(name) {
+		own := s.relay.Dialer.Owns(name)
+		switch {
+		case !own && s.table != nil && s.selects(slot, server):
 			tenures[name] = feedback.Adopted
+		case own && slot.Database != "" && s.record.Load().Slots[name] == feedback.Created && !s.relay.uses(name):
+			tenures[name] = feedback.Created // So that a failure is made up for.
+			err = errors.Join(err, s.dropStray(name))
 		}
 	}
-	return s.store(tenures, true)
+	return errors.Join(err, s.store(tenures, true))
+}
+
+// dropStray drops a copy on a server that was promoted before it had lost that.
+func (s *standby) dropStray(name protocol.SlotName) error {
+	if err := s.conn.DropSlot(name); err != nil {
+		return err
+	}
+	s.log.Info("dropped the copy of an ended feed's slot on the promoted server", zap.String("slot", string(name)))
+	return nil
 }
 
 // selects reports whether a slot of the primary should be on that server.

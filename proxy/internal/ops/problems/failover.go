@@ -46,8 +46,8 @@ func standbys(f Facts) (list []admin.Problem) {
 				p.Kind = admin.KindFeedNotCopied
 				p.Cause = fmt.Sprintf("nothing copies the slot of feed %s to %s, so a promotion there would end the feed",
 					slot.Name, standby.Address)
-				p.Remedy = "Add a [[standby]] for that host, turn on sync_replication_slots there, " +
-					"or make the slot permanent in Patroni."
+				p.Remedy = "From PostgreSQL 16 on, leave failover.copy_slots on. " +
+					"Otherwise have Patroni or pg_failover_slots copy the slot."
 			case slot.State == "blocked", f.stillFor(watchedCopy(standby, slot), failoverPatience):
 				p.Kind, p.Remedy = admin.KindStandbyNotReady, remedy
 				p.Cause = fmt.Sprintf("the copy of slot %s on %s is %s: %s", slot.Name, standby.Address, slot.State, slot.Note)
