@@ -17,11 +17,14 @@ const (
 	RoleUnsure RoleState = "unsure"
 	// RoleOutdated is a first relay whose mirror has shown a newer catalog than this directory's.
 	RoleOutdated RoleState = "outdated"
-	// RoleReplaced is a first relay whose mirror was promoted. No event leads out of this state.
+	// RoleReplaced is a first relay whose mirror was promoted. It never serves again, except by way of a mirror's states.
 	RoleReplaced RoleState = "replaced"
 
 	// RoleEmptyMirror is a mirror that has copied nothing.
 	RoleEmptyMirror RoleState = "empty-mirror"
+	// RoleReturning is a replaced relay that is to become its successor's mirror. It keeps its old data until that
+	// successor answers.
+	RoleReturning RoleState = "returning"
 	// RolePartialMirror is a mirror that lacks a part of a log which the first relay's slots may need.
 	RolePartialMirror RoleState = "partial-mirror"
 	// RoleCompleteMirror is a mirror that has caught up since it last began a log in the middle.
@@ -31,7 +34,7 @@ const (
 // Mirror reports whether the state is one of a mirror that is not promoted.
 func (s RoleState) Mirror() bool { return slices.Contains(mirrorStates, s) }
 
-// Ended reports whether a relay that enters the state must exit.
+// Ended reports whether a relay that enters the state must stop being a first relay.
 func (s RoleState) Ended() bool { return s == RoleReplaced || s == RoleOutdated }
 
 // Role is the state of a relay's life cycle. Only Step changes it.
@@ -45,6 +48,9 @@ type Role struct {
 	// MustEvict says that a promoted relay has yet to end its predecessor's streams on the upstream. It does so
 	// after it has created its fence, so that the predecessor finds the fence when it reconnects.
 	MustEvict bool
+	// Unbacked says that the relay waits for no mirror until one has caught up, since it has taken over from the relay
+	// that it would wait for. In RoleReplaced it says that the directory may have the only copy of something.
+	Unbacked bool
 }
 
 // Stored returns the role that a relay finds on disk after a crash in role r.
@@ -59,8 +65,8 @@ func (r Role) Stored() Role {
 // a slot with its generation in the name.
 func (r Role) Promoted() bool { return r.Generation > 0 && !r.State.Mirror() }
 
-// fencesAhead is how many later generations' fences a relay looks for. The next generation's is not enough, since a
-// standby that became the primary has only the newest fence.
+// fencesAhead is how many later generations' fences a relay asks for by name, where it does not list the upstream's
+// slots. The next generation's is not enough, since only the newest fence is kept.
 const fencesAhead = 4
 
 // SuccessorFences returns the generations whose fences the relay must look for whenever it connects to the upstream.
@@ -79,18 +85,18 @@ type RoleEventKind string
 
 // Each kind's comment names the fields of RoleEvent that count for it.
 const (
-	// OnStart is the start of the relay: MirrorOf, WaitsForMirror, HasUpstream, and a random Lineage.
+	// OnStart is the start of the relay: MirrorOf, WaitsForMirror, HasUpstream, OwnName, and a random Lineage.
 	OnStart RoleEventKind = "start"
 	// OnConsumer asks whether the relay may serve a consumer: AwaitsHello.
 	OnConsumer RoleEventKind = "consumer"
 
 	// OnHello is a mirror's handshake: the mirror's Lineage and Generation, and Newer.
 	OnHello RoleEventKind = "hello"
-	// OnPoll is a mirror's request for the catalog's changes: Named.
+	// OnPoll is a mirror's request for the catalog's changes: Named and Complete.
 	OnPoll RoleEventKind = "poll"
-	// OnNotice is a promoted mirror's word that it has taken over: its Lineage and Generation.
+	// OnNotice is a promoted mirror's word that it has taken over: its Lineage and Generation, and WaitsForMirror.
 	OnNotice RoleEventKind = "notice"
-	// OnFence says that the upstream has one of the SuccessorFences, and OnNoFence that it has none.
+	// OnFence says that the upstream has a later generation's fence: WaitsForMirror. OnNoFence says that it has none.
 	OnFence   RoleEventKind = "fence"
 	OnNoFence RoleEventKind = "no-fence"
 	// OnUnreached says that the upstream could not be asked for fences: WaitsForMirror.
@@ -104,8 +110,10 @@ const (
 	OnCaughtUp RoleEventKind = "caught-up"
 	// OnFellBehind says that the first relay has trimmed something that the mirror never got.
 	OnFellBehind RoleEventKind = "fell-behind"
-	// OnPromote is the operator's command: Force, FirstAnswers and KnowsCluster.
+	// OnPromote is the operator's command, or a takeover: Force, FirstAnswers, KnowsCluster and PromoteAfter.
 	OnPromote RoleEventKind = "promote"
+	// OnFounded says that an empty relay has won the upstream's decision on who is the first: a random Lineage.
+	OnFounded RoleEventKind = "founded"
 )
 
 // RoleEvent is an event with the facts that decide its outcome.
@@ -114,16 +122,18 @@ type RoleEvent struct {
 	Lineage    uint64
 	Generation uint32
 
-	// MirrorOf and WaitsForMirror say that mirror.of and mirror.wait_for are set.
-	MirrorOf, WaitsForMirror bool
-	// HasUpstream says that the directory has recorded a slot on an upstream.
-	HasUpstream bool
+	// MirrorOf and PromoteAfter say that mirror.of and mirror.promote_after are set.
+	MirrorOf, PromoteAfter bool
+	// WaitsForMirror says that the relay names a mirror to wait for.
+	WaitsForMirror bool
+	// HasUpstream says that the directory has recorded a slot on an upstream, and OwnName that the settings have its name.
+	HasUpstream, OwnName bool
 	// AwaitsHello says that the relay has just started, and its mirror still has time to show a newer catalog.
 	AwaitsHello bool
 	// Newer says that the mirror's catalog has writes which this relay's Ancestry lacks.
 	Newer bool
-	// Named says that the mirror is the one in mirror.wait_for.
-	Named bool
+	// Named says that the mirror is the one in mirror.wait_for, and Complete that it has caught up.
+	Named, Complete bool
 	// Force is the operator's --force, and FirstAnswers says that the first relay is alive.
 	Force, FirstAnswers bool
 	// KnowsCluster says that the mirror has learnt the cluster's system identifier.
@@ -144,6 +154,7 @@ const (
 	RefusedOtherLineage RoleRefusal = "other-lineage"
 	RefusedFirstAnswers RoleRefusal = "first-answers"
 	RefusedNoCopy       RoleRefusal = "no-copy"
+	RefusedReturning    RoleRefusal = "returning"
 	RefusedPartialCopy  RoleRefusal = "partial-copy"
 )
 

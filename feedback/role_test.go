@@ -20,6 +20,7 @@ func parseRoleEvent(t *testing.T, words []string) RoleEvent {
 		"mirror-of": &event.MirrorOf, "waits": &event.WaitsForMirror, "used": &event.HasUpstream,
 		"awaits-hello": &event.AwaitsHello, "newer": &event.Newer, "named": &event.Named,
 		"force": &event.Force, "first-answers": &event.FirstAnswers, "no-cluster": &noCluster,
+		"own-name": &event.OwnName, "complete": &event.Complete, "promote-after": &event.PromoteAfter,
 	}
 	for _, word := range words[1:] {
 		if fact := facts[word]; fact != nil {
@@ -55,6 +56,9 @@ func (b *roleBench) outcome() string {
 	text := fmt.Sprintf("%s %d/%d", step.Next.State, step.Next.Lineage, step.Next.Generation)
 	if step.Next.MustEvict {
 		text += ", must evict"
+	}
+	if step.Next.Unbacked {
+		text += ", unbacked"
 	}
 	if step.Store {
 		text += ", stored"

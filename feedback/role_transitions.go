@@ -22,7 +22,7 @@ func (t roleTransition) fits(r Role, event RoleEvent) bool {
 type roleStates []RoleState
 
 var (
-	mirrorStates = roleStates{RoleEmptyMirror, RolePartialMirror, RoleCompleteMirror}
+	mirrorStates = roleStates{RoleEmptyMirror, RoleReturning, RolePartialMirror, RoleCompleteMirror}
 	// copyStates are the states of a mirror that has copied something.
 	copyStates = roleStates{RolePartialMirror, RoleCompleteMirror}
 	// runningStates are the states in which a first relay goes on running.
@@ -33,7 +33,8 @@ var (
 
 // roleTransitions is the whole life cycle of a relay's role. The first row that fits counts.
 var roleTransitions = []roleTransition{
-	// At a start, the settings must agree with the directory. A promoted relay may keep its mirror.of.
+	// At a start, the settings must agree with the directory. A first relay may have mirror.of, for its return.
+	{on: OnStart, from: roleStates{RoleReplaced}, when: mayReturn, to: RoleReturning, effect: noteEviction},
 	{on: OnStart, from: roleStates{RoleReplaced}, refuse: RefusedReplaced},
 	{on: OnStart, from: mirrorStates, when: lacksMirrorOf, refuse: RefusedIsMirror},
 	{on: OnStart, from: firstStates, when: wouldMirrorOverData, refuse: RefusedIsFirst},
@@ -59,15 +60,16 @@ var roleTransitions = []roleTransition{
 	// A relay records that it has a mirror before the mirror gets anything. A mirror that polls is not promoted.
 	{on: OnPoll, from: roleStates{RoleReplaced}, refuse: RefusedReplaced},
 	{on: OnPoll, from: roleStates{RoleOutdated}, refuse: RefusedOutdated},
+	{on: OnPoll, from: runningStates, when: namedMirrorIsComplete, to: RolePaired, effect: noteBacking},
 	{on: OnPoll, from: roleStates{RoleSingle}, to: RolePaired},
 	{on: OnPoll, from: roleStates{RoleUnsure}, when: isNamedMirror, to: RolePaired},
 	{on: OnPoll, from: roleStates{RoleUnsure}, refuse: RefusedUnsure},
 
 	// A relay learns of its successor from the successor itself, or from a fence on the upstream.
 	{on: OnNotice, from: roleStates{RoleReplaced}, when: isSuccessor, refuse: RefusedReplaced},
-	{on: OnNotice, from: firstStates, when: isSuccessor, to: RoleReplaced, refuse: RefusedReplaced},
+	{on: OnNotice, from: firstStates, when: isSuccessor, to: RoleReplaced, effect: noteLoss, refuse: RefusedReplaced},
 	{on: OnFence, from: roleStates{RoleReplaced}, refuse: RefusedReplaced},
-	{on: OnFence, from: firstStates, to: RoleReplaced, refuse: RefusedReplaced},
+	{on: OnFence, from: firstStates, to: RoleReplaced, effect: noteLoss, refuse: RefusedReplaced},
 	{on: OnNoFence, from: roleStates{RoleUnsure}, to: RolePaired},
 	// A relay that names no mirror serves through an outage of the upstream, at the risk of having been replaced.
 	{on: OnUnreached, from: roleStates{RoleUnsure}, when: waitsForNoMirror, to: RolePaired},
@@ -75,6 +77,8 @@ var roleTransitions = []roleTransition{
 
 	// A mirror begins anew with each generation, whose feeds can have the same numbers and other contents.
 	{on: OnAnswer, from: roleStates{RoleEmptyMirror}, to: RolePartialMirror, effect: adoptLineage},
+	{on: OnAnswer, from: roleStates{RoleReturning}, when: isSuccessor, to: RolePartialMirror, effect: adoptLineage},
+	{on: OnAnswer, from: roleStates{RoleReturning}, refuse: RefusedOtherLineage},
 	{on: OnAnswer, from: copyStates, when: isStrangerOrPredecessor, refuse: RefusedOtherLineage},
 	{on: OnAnswer, from: copyStates, when: isSuccessor, to: RolePartialMirror, effect: adoptLineage},
 	{on: OnCaughtUp, from: roleStates{RolePartialMirror}, to: RoleCompleteMirror},
@@ -83,13 +87,16 @@ var roleTransitions = []roleTransition{
 	// A promotion begins a generation. Even force cannot promote a mirror that has nothing to serve.
 	{on: OnPromote, from: mirrorStates, when: firstAnswersUnforced, refuse: RefusedFirstAnswers},
 	{on: OnPromote, from: roleStates{RoleEmptyMirror}, refuse: RefusedNoCopy},
+	{on: OnPromote, from: roleStates{RoleReturning}, refuse: RefusedReturning},
 	{on: OnPromote, from: copyStates, when: lacksCluster, refuse: RefusedNoCopy},
 	{on: OnPromote, from: roleStates{RolePartialMirror}, when: unforced, refuse: RefusedPartialCopy},
 	{on: OnPromote, from: copyStates, to: RoleSingle, effect: beginGeneration},
+	{on: OnFounded, from: roleStates{RoleEmptyMirror}, to: RoleSingle, effect: adoptLineage},
 }
 
 func lacksMirrorOf(_ Role, e RoleEvent) bool        { return !e.MirrorOf }
-func wouldMirror(r Role, e RoleEvent) bool          { return e.MirrorOf && !r.Promoted() }
+func wouldMirror(r Role, e RoleEvent) bool          { return e.MirrorOf && !r.Promoted() && !e.OwnName }
+func mayReturn(r Role, e RoleEvent) bool            { return e.MirrorOf && !r.Unbacked }
 func wouldMirrorOverData(r Role, e RoleEvent) bool  { return wouldMirror(r, e) && e.HasUpstream }
 func waitsForMirror(_ Role, e RoleEvent) bool       { return e.WaitsForMirror }
 func waitsForNoMirror(_ Role, e RoleEvent) bool     { return !e.WaitsForMirror }
@@ -98,6 +105,8 @@ func isNamedMirror(_ Role, e RoleEvent) bool        { return e.Named }
 func firstAnswersUnforced(_ Role, e RoleEvent) bool { return e.FirstAnswers && !e.Force }
 func lacksCluster(_ Role, e RoleEvent) bool         { return !e.KnowsCluster }
 func unforced(_ Role, e RoleEvent) bool             { return !e.Force }
+
+func namedMirrorIsComplete(_ Role, e RoleEvent) bool { return e.Named && e.Complete }
 
 func isSuccessor(r Role, e RoleEvent) bool {
 	return e.Lineage == r.Lineage && e.Generation > r.Generation
@@ -123,9 +132,20 @@ func adoptLineage(r Role, e RoleEvent) Role {
 	return r
 }
 
-func beginGeneration(r Role, _ RoleEvent) Role {
+func beginGeneration(r Role, e RoleEvent) Role {
 	r.Generation++
-	r.MustEvict = true
+	r.MustEvict, r.Unbacked = true, e.PromoteAfter
+	return r
+}
+
+func noteBacking(r Role, _ RoleEvent) Role {
+	r.Unbacked = false
+	return r
+}
+
+// noteLoss records whether the relay has acknowledged without a mirror, and so may have what its successor lacks.
+func noteLoss(r Role, e RoleEvent) Role {
+	r.Unbacked = r.Unbacked || !e.WaitsForMirror
 	return r
 }
 

@@ -88,12 +88,12 @@ type relay struct {
 	control  *control.Server
 }
 
-func (r *relay) commits() commit.Path { return commit.Path{Mirror: r.pair, Log: r.log} }
+func (r *relay) commits() commit.Path { return commit.Path{Mirror: r.pair, Permit: r.pair, Log: r.log} }
 
 // openFeeds opens the parts up to the feeds. If it succeeds, the feeds must be closed.
 func (r *relay) openFeeds() (err error) {
 	settings, catalog := r.live.Load(), r.store.Catalog()
-	if r.pair, err = pair.Open(settings.Mirror.WaitFor, r.store, r.log); err != nil {
+	if r.pair, err = pair.Open(settings.Mirror, r.store, r.log); err != nil {
 		return err
 	}
 	name := settings.Name
@@ -114,6 +114,7 @@ func (r *relay) openFeeds() (err error) {
 	if err != nil {
 		return err
 	}
+	r.pair.Attach(pair.Upstream{Dialer: r.dialer, Cluster: r.cluster, Standbys: settings.standbys})
 	r.conns = cluster.NewControl(r.cluster)
 	r.files = descriptors.NewBudget(descriptors.Limit())
 	r.feeds, err = feeds.Open(feeds.Options{
@@ -251,18 +252,18 @@ func (r *relay) assembleServers(settings *loaded) {
 		Attacher: attach.Attacher{
 			TakeOver: settings.Upstream.TakeOver, Names: r.dialer, Slots: r.slots, Feeds: r.feeds, Mover: r.mover,
 			Changer: changer, Relay: r.dialer.Name(), Cluster: r.cluster, Log: r.log,
-			GuardsAll: r.dialer.Follows() || len(settings.Standbys) > 0 || len(settings.Failover.Slots) > 0,
+			GuardsAll: r.dialer.Follows() || len(settings.Standbys) > 0, Guard: r.guard,
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
 		Descriptors: r.files, Memory: r.live.memory, Probed: r.resyncer.Probed, Log: r.log,
-		Baselines: r.baselines,
+		Baselines: r.baselines, InTouch: r.pair.InTouch,
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
 		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer, Resyncer: r.resyncer,
-		Baselines: r.baselines,
+		Baselines: r.baselines, BeforeChange: r.pair.BeforeChange,
 	}
 }
 

@@ -24,7 +24,7 @@ func (s *settings) checkCapacity(wanted *config.Config) error {
 	if err == nil {
 		err = memory.CheckFeeds(s.memory, serving, 0)
 	}
-	if err == nil && wanted.Mirror.Of == "" { // A mirror has whatever its first relay has.
+	if err == nil && (wanted.Mirror.Of == "" || wanted.Mirror.Shared()) { // A mirror has whatever its first relay has.
 		err = retention.CheckFeeds(wanted.Spool.MaxSize, min(serving, feedback.MaxFeeds))
 	}
 	if err != nil {

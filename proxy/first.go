@@ -47,7 +47,7 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 			return nil
 		})
 	}
-	group.Go(func() error { return r.pair.Run(ctx, r.dialer) })
+	group.Go(func() error { return r.pair.Run(ctx, r.sessions.EndAll) })
 	r.streams.StartAll()
 	// Sessions outlive the streams from the upstream, which would report their end as claims let go.
 	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
@@ -75,7 +75,7 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	group.Go(func() error { return r.keepHouse(ctx) })
 	group.Go(func() error { return r.control.Serve(ctx, s.operators) })
 	group.Go(func() error { return r.live.serveReloads(ctx, r.apply) })
-	if replaced := r.live.Load().first; replaced != nil {
+	if replaced := r.live.Load().first; replaced != nil && r.pair.Role().Promoted() {
 		run(ctx, func(ctx context.Context) { mirror.GiveNotice(ctx, replaced, r.pair.Role(), r.live.Version, r.log) })
 	}
 }
@@ -94,6 +94,8 @@ func (r *relay) keepHouse(ctx context.Context) error {
 func (r *relay) apply(ctx context.Context, next *loaded) error {
 	r.sessions.Apply(next.Consumer)
 	r.retention.Apply(next.Spool)
+	r.pair.Apply(next.Mirror)
+	r.guard.Apply(next.Failover)
 	r.overflow.Reload()
 	if err := errors.Join(r.slots.Apply(next.Config), r.logins.Apply(next.policy)); err != nil {
 		return err

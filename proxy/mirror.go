@@ -29,9 +29,7 @@ func isMirror(settings *config.Config, cat *catalog.Catalog) (bool, error) {
 		return false, err
 	}
 	// This only previews the role's step. mirror.Open or pair.Open takes the step, and reports any other refusal.
-	step := role.Step(feedback.RoleEvent{
-		Kind: feedback.OnStart, MirrorOf: settings.Mirror.Of != "", HasUpstream: record.Slot != "",
-	})
+	step := role.Step(mirror.StartEvent(settings, record))
 	if step.Refusal == feedback.RefusedIsMirror {
 		return false, settingsError{protocol.Errorf(protocol.InvalidParameterValue,
 			"the data directory is a mirror's, and mirror.of is not set").
@@ -45,21 +43,25 @@ func isMirror(settings *config.Config, cat *catalog.Catalog) (bool, error) {
 	return step.Next.State.Mirror(), nil
 }
 
-// runMirror runs a mirror until ctx ends, or until a promotion has made its directory a first relay's.
-func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promoted bool, err error) {
+// runMirror runs a mirror until ctx ends, or until it comes to another outcome.
+func runMirror(ctx context.Context, live *settings, store *spool.Spool) (outcome mirror.Outcome, err error) {
 	settings := live.Load()
-	m, err := mirror.Open(settings.Config, live.Version, store, settings.first, live.Log)
+	m, err := mirror.Open(mirror.Options{
+		Config: settings.Config, Release: live.Version, Spool: store, First: settings.first, Upstream: settings.upstream,
+		Log: live.Log,
+	})
 	if err != nil {
-		return false, err
+		return mirror.Stopped, err
 	}
 	defer func() { err = errors.Join(err, m.Close()) }()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	err = listen(ctx, live, settings.Name, func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
-		repairer := &repair.Repairer{Spool: store, Dialer: settings.first, Log: live.Log}
-		host := live.host(settings.Name, m.Upstream(), repairer)
+	err = listen(ctx, live, m.Name(), func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
+		first := settings.first.Named(m.Name())
+		repairer := &repair.Repairer{Spool: store, Dialer: first, Refetch: m.Refetch, Log: live.Log}
+		host := live.host(m.Name(), m.Upstream(), repairer)
 		host.Listen = s.consumers[0].Addr()
-		server := &control.MirrorServer{Host: host, First: settings.first, Mirror: m}
+		server := &control.MirrorServer{Host: host, First: first, Mirror: m}
 		group.Go(func() error { host.Repairer.Run(ctx); return nil })
 		group.Go(func() error { return server.Serve(ctx, s.operators) })
 		certificates := func() *certs.Server { return live.Load().policy.TLS }
@@ -69,13 +71,18 @@ func runMirror(ctx context.Context, live *settings, store *spool.Spool) (promote
 				return nil
 			})
 		}
-		group.Go(func() error { return live.serveReloads(ctx, func(context.Context, *loaded) error { return nil }) })
+		group.Go(func() error {
+			return live.serveReloads(ctx, func(_ context.Context, next *loaded) error {
+				m.Apply(next.Config)
+				return nil
+			})
+		})
 		group.Go(func() (err error) {
 			defer stop()
-			promoted, err = m.Run(ctx)
+			outcome, err = m.Run(ctx)
 			return err
 		})
 		return server.Status
 	})
-	return promoted, err
+	return outcome, err
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
+	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/spool"
 )
@@ -41,7 +43,7 @@ func (e settingsError) Unwrap() []error { return []error{e.error, ErrSettings} }
 
 // Run runs a relay until ctx ends, or until the relay must not go on. When it returns, all data is durable and every
 // goroutine has ended.
-func Run(ctx context.Context, options Options) (err error) {
+func Run(ctx context.Context, options Options) error {
 	first, err := checkSettings(options.Config)
 	if err != nil {
 		return settingsError{err}
@@ -49,27 +51,46 @@ func Run(ctx context.Context, options Options) (err error) {
 	live := &settings{Options: options, memory: memory.Budget(options.Config.MaxMemory)}
 	live.Store(first)
 	memory.LimitGarbage(ctx, live.memory)
-	store, err := spool.Open(options.Config.DataDir, spool.Options{
-		Log: options.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
-		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(), MaxSize: options.Config.Spool.MaxSize,
-		Memory: live.memory,
-	})
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, store.Close()) }()
-	live.catalog = store.Catalog()
-	if err := live.checkCapacity(options.Config); err != nil {
-		return err
-	}
-	mirroring, err := isMirror(options.Config, store.Catalog())
-	if err != nil {
-		return err
-	}
-	if mirroring {
-		if promoted, err := runMirror(ctx, live, store); !promoted || err != nil {
+	for {
+		again, err := runRoles(ctx, live)
+		if !again || err != nil || ctx.Err() != nil {
 			return err
 		}
 	}
-	return runFirst(ctx, live, store)
+}
+
+// runRoles opens the spool, and runs a mirror until it is promoted, and a first relay until it is replaced. It reports
+// whether the relay goes on as a mirror. The spool is opened anew for that, so that nothing of a first relay remains.
+func runRoles(ctx context.Context, live *settings) (again bool, err error) {
+	inForce := live.Load().Config
+	store, err := spool.Open(inForce.DataDir, spool.Options{
+		Log: live.Log, Stopping: ctx.Done(), DescribeFormat1: protocol.DescribePgoutputItem,
+		OpenTables: feedback.Descriptors{Limit: descriptors.Limit()}.OpenTables(), MaxSize: inForce.Spool.MaxSize,
+		Memory: live.memory,
+	})
+	if err != nil {
+		return false, err
+	}
+	defer func() { err = errors.Join(err, store.Close()) }()
+	live.catalog = store.Catalog()
+	if err := live.checkCapacity(inForce); err != nil {
+		return false, err
+	}
+	mirroring, err := isMirror(inForce, store.Catalog())
+	if err != nil {
+		return false, err
+	}
+	if mirroring {
+		outcome, err := runMirror(ctx, live, store)
+		if outcome == mirror.Stopped || outcome == mirror.Reopen || err != nil {
+			return outcome == mirror.Reopen, err
+		}
+	}
+	err = runFirst(ctx, live, store)
+	if errors.Is(err, pair.ErrReplaced) {
+		if returns, _ := isMirror(live.Load().Config, store.Catalog()); returns { // Otherwise err says enough.
+			return true, nil
+		}
+	}
+	return false, err
 }

@@ -52,6 +52,15 @@ func mirrorText(m admin.Mirror) string {
 	switch {
 	case m.Role == "first" && m.Peer == "":
 		return fmt.Sprintf("generation %d; acknowledgements wait for no mirror", m.Generation)
+	case m.Unbacked:
+		return fmt.Sprintf("generation %d; acknowledgements will wait for %s once it has caught up; it is %s",
+			m.Generation, m.Peer, link)
+	case m.Role == "first" && m.Automatic:
+		return fmt.Sprintf("generation %d; acknowledgements wait for %s, which is %s and may take over by itself",
+			m.Generation, m.Peer, link)
+	case m.Automatic:
+		return fmt.Sprintf("this is a mirror of %s, %s; it takes over by itself after %s",
+			m.Peer, link, time.Duration(m.PromoteAfter))
 	case m.Role == "first":
 		return fmt.Sprintf("generation %d; acknowledgements wait for %s, which is %s", m.Generation, m.Peer, link)
 	case m.Complete:

@@ -99,6 +99,14 @@ type Mirror struct {
 	LastSeen  time.Time         `json:"last_seen,omitzero"`
 	// Complete says that a mirror has caught up, and can be promoted.
 	Complete bool `json:"complete,omitzero"`
+	// Automatic says that the mirror would promote itself. A first relay says so once it has issued the permit.
+	Automatic bool `json:"automatic,omitzero"`
+	// PromoteAfter is the mirror's setting, as its permit has it.
+	PromoteAfter Duration `json:"promote_after_seconds,omitzero"`
+	// Unbacked says that a first relay which has taken over does not wait for Peer, until that has caught up.
+	Unbacked bool `json:"unbacked,omitzero"`
+	// Away has a first relay's other mirrors that have a slot there, and are not connected.
+	Away []protocol.SlotName `json:"away,omitempty"`
 	// Refusing says that a first relay serves nobody, since it may have been replaced.
 	Refusing bool   `json:"refusing,omitzero"`
 	Problem  string `json:"problem,omitempty"`

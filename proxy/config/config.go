@@ -88,12 +88,20 @@ type Feedback struct {
 
 // Mirror is the [mirror] table.
 type Mirror struct {
-	// Of is the connection string of the relay that this one copies until it is promoted.
+	// Of is the connection string of the relay that this one copies until it is promoted, and after it was replaced. It
+	// may list both relays of a pair.
 	Of string
 	// WaitFor names the mirror that acknowledgements wait for. If it is empty, a mirror can lack data that this relay has
 	// acknowledged.
 	WaitFor protocol.SlotName
+	// PromoteAfter is how long the first relay must be gone before a mirror promotes itself. With zero, nothing is served
+	// until an operator acts.
+	PromoteAfter time.Duration
 }
+
+// Shared reports whether these are settings that both relays of a pair run from. The upstream then decides which is
+// the first, and the other is called WaitFor.
+func (m Mirror) Shared() bool { return m.Of != "" && m.WaitFor != "" && m.PromoteAfter > 0 }
 
 // AuthMethod says how clients prove who they are.
 type AuthMethod string

@@ -135,12 +135,12 @@ var settings = []Setting{
 	{
 		Key: "failover.wait_for", Flag: "failover-wait-for", list: true,
 		Help:  "physical slots whose standbys must have a change before a logical consumer gets it",
-		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }),
+		field: into(parseSlotNames, func(c *Config) *[]protocol.SlotName { return &c.Failover.Slots }), reload: true,
 	},
 	{
 		Key: "failover.wait_for_any", Flag: "failover-wait-for-any",
 		Help:  "how many of those slots are enough (default: all)",
-		field: into(parseCount, func(c *Config) *int { return &c.Failover.Any }),
+		field: into(parseCount, func(c *Config) *int { return &c.Failover.Any }), reload: true,
 	},
 	{
 		Key: "failover.copy_slots", Flag: "failover-copy-slots", Default: "true",
@@ -149,12 +149,17 @@ var settings = []Setting{
 	},
 	{
 		Key: "mirror.of", Flag: "mirror-of",
-		Help:  "connection string of the relay that this one copies, until walrelay mirror promote",
+		Help:  "connection string of the relay that this one copies, or of both relays of a pair",
 		field: into(parseText, func(c *Config) *string { return &c.Mirror.Of }), reload: true,
 	},
 	{
 		Key: "mirror.wait_for", Flag: "mirror-wait-for", Help: "name of the mirror that acknowledgements wait for",
-		field: into(parseName, func(c *Config) *protocol.SlotName { return &c.Mirror.WaitFor }),
+		field: into(parseName, func(c *Config) *protocol.SlotName { return &c.Mirror.WaitFor }), reload: true,
+	},
+	{
+		Key: "mirror.promote_after", Flag: "mirror-promote-after",
+		Help:  "how long the first relay must be gone before its mirror promotes itself (default: never)",
+		field: into(parsePromoteAfter, func(c *Config) *time.Duration { return &c.Mirror.PromoteAfter }), reload: true,
 	},
 	{
 		Key: "auth.method", Flag: "auth", Default: "scram-sha-256", Help: "how clients log in: scram-sha-256 or trust",

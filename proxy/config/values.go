@@ -155,6 +155,17 @@ func parseTimeout(value string) (time.Duration, error) {
 	return d, err
 }
 
+// minPromoteAfter is well above the second between two polls of a mirror.
+const minPromoteAfter, maxPromoteAfter = 3 * time.Second, 24 * time.Hour
+
+func parsePromoteAfter(value string) (time.Duration, error) {
+	d, err := units.ParseDuration(value)
+	if err == nil && d != 0 && (d < minPromoteAfter || d > maxPromoteAfter) {
+		return 0, fmt.Errorf("invalid value %q; use from %s to 24h, or 0 for never", value, minPromoteAfter)
+	}
+	return d, err
+}
+
 func parseCount(value string) (int, error) {
 	n, err := strconv.Atoi(value)
 	if err != nil || n < 1 || n > maxCount {

@@ -14,6 +14,8 @@ type Role struct {
 	Copy *Copy
 	// FormerName is the name that a promoted relay had as a mirror.
 	FormerName protocol.SlotName
+	// Permit is the one that a first relay has begun to issue, or the last under which a mirror has caught up.
+	Permit feedback.Permit
 }
 
 // Copy is what a mirror knows of its own copy of the first relay. It is immutable.
@@ -23,6 +25,10 @@ type Copy struct {
 	Of   protocol.SlotName `json:"of,omitzero"`
 	// Histories has the history that the log of each feed lies on. The feeds' records can be ahead of the logs.
 	Histories map[feedback.FeedID]protocol.History `json:"histories,omitempty"`
+	// TakingOver says that the mirror may have traded its permit for a fence, and has yet to learn the outcome.
+	TakingOver bool `json:"taking_over,omitzero"`
+	// Bid is the number by which an empty relay knows the slot that makes it the first of its pair.
+	Bid uint32 `json:"bid,omitzero"`
 }
 
 // roleRecord is the form of a Role on disk. Its flags encode the state, and only this file reads them.
@@ -35,11 +41,14 @@ type roleRecord struct {
 	Alone      bool              `json:"alone,omitzero"`
 	Copy       *copyRecord       `json:"copy,omitempty"`
 	FormerName protocol.SlotName `json:"former_name,omitzero"`
+	Unbacked   bool              `json:"unbacked,omitzero"`
+	Permit     feedback.Permit   `json:"permit,omitzero"`
 }
 
 type copyRecord struct {
 	Copy
-	Complete bool `json:"complete,omitzero"`
+	Complete  bool `json:"complete,omitzero"`
+	Returning bool `json:"returning,omitzero"`
 }
 
 func (r roleRecord) state() feedback.RoleState {
@@ -50,6 +59,8 @@ func (r roleRecord) state() feedback.RoleState {
 		return feedback.RoleOutdated
 	case r.Copy != nil && r.Lineage == 0:
 		return feedback.RoleEmptyMirror
+	case r.Copy != nil && r.Copy.Returning:
+		return feedback.RoleReturning
 	case r.Copy != nil && r.Copy.Complete:
 		return feedback.RoleCompleteMirror
 	case r.Copy != nil:
@@ -64,8 +75,8 @@ func (r roleRecord) state() feedback.RoleState {
 
 func (r roleRecord) role() Role {
 	role := Role{
-		Role:       feedback.Role{State: r.state(), Lineage: r.Lineage, Generation: r.Generation},
-		FormerName: r.FormerName,
+		Role:       feedback.Role{State: r.state(), Lineage: r.Lineage, Generation: r.Generation, Unbacked: r.Unbacked},
+		FormerName: r.FormerName, Permit: r.Permit,
 	}
 	if r.Copy != nil {
 		role.Copy = &r.Copy.Copy
@@ -78,13 +89,15 @@ func (r roleRecord) role() Role {
 func (r Role) record() roleRecord {
 	state := r.Stored().State
 	stored := roleRecord{
-		Lineage: r.Lineage, Generation: r.Generation, FormerName: r.FormerName,
+		Lineage: r.Lineage, Generation: r.Generation, FormerName: r.FormerName, Unbacked: r.Unbacked, Permit: r.Permit,
 		Mirrored: state == feedback.RolePaired,
 		Replaced: state == feedback.RoleReplaced,
 		Outdated: state == feedback.RoleOutdated,
 	}
 	if state.Mirror() {
-		stored.Copy = &copyRecord{Copy: *r.Copy, Complete: state == feedback.RoleCompleteMirror}
+		stored.Copy = &copyRecord{
+			Copy: *r.Copy, Complete: state == feedback.RoleCompleteMirror, Returning: state == feedback.RoleReturning,
+		}
 	} else {
 		stored.Alone = r.Generation > 0 && !r.MustEvict
 	}

@@ -15,7 +15,7 @@ func (r *Relay) StartUnprivileged() {
 	args := append([]string{"run", "--data-dir", r.Dir, "--listen", Address(r), "--upstream", r.Conninfo}, r.Flags...)
 	r.Process = r.w.spawn(unprivileged(r.w.relayProgram(), args...), r.Dir+".log", syscall.SIGTERM)
 	r.w.Eventually(func() error {
-		_, err := r.tryStatus()
+		_, err := r.TryStatus()
 		return err
 	})
 }

@@ -79,7 +79,7 @@ func (r *Relay) Start() {
 		if !r.Running() {
 			r.w.t.Fatalf("the relay did not start")
 		}
-		_, err := r.tryStatus()
+		_, err := r.TryStatus()
 		return err
 	})
 }
@@ -108,7 +108,8 @@ func (r *Relay) Follow(upstream Endpoint) {
 	r.Start()
 }
 
-func (r *Relay) tryStatus() (admin.Status, error) {
+// TryStatus is Status for a relay that may not answer.
+func (r *Relay) TryStatus() (admin.Status, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
 	return adminclient.New(r.Dir).Status(ctx)
@@ -117,7 +118,7 @@ func (r *Relay) tryStatus() (admin.Status, error) {
 // Status returns what walrelay status shows.
 func (r *Relay) Status() admin.Status {
 	r.w.t.Helper()
-	status, err := r.tryStatus()
+	status, err := r.TryStatus()
 	r.w.Must(err)
 	return status
 }

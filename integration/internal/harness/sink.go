@@ -112,5 +112,5 @@ func (w *World) Promptly(what string, holds func() bool) {
 // AwaitPromptly is like Await, but checks as often as Promptly. It tolerates a relay that does not answer yet.
 func (r *Relay) AwaitPromptly(what string, holds func(admin.Status) bool) {
 	r.w.t.Helper()
-	r.w.Promptly(what, func() bool { status, err := r.tryStatus(); return err == nil && holds(status) })
+	r.w.Promptly(what, func() bool { status, err := r.TryStatus(); return err == nil && holds(status) })
 }

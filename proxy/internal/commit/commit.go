@@ -19,7 +19,7 @@ const (
 	// Local waits only for this relay's disk. It is for a change that a promoted mirror can do without.
 	Local Wait = iota
 	// Mirrored also waits for the mirror, so that a promotion keeps what a user was told is done.
-	// If the mirror does not answer, the change stands, with a warning.
+	// If the mirror does not answer, the change stands, with a warning. It fails if that mirror could take over.
 	Mirrored
 	// Confirmed fails unless the mirror has the change, and every change before it. It comes before a step that
 	// only the upstream could undo. The change is not made if the mirror is absent, but stands if it leaves meanwhile.
@@ -32,10 +32,20 @@ type Mirror interface {
 	Await(ctx context.Context) error
 }
 
+// Permit keeps a relay from confirming a change behind the back of a mirror that may promote itself.
+type Permit interface {
+	// BeforeChange fails unless the mirror is connected, or cannot take over.
+	BeforeChange(ctx context.Context) error
+	// WithoutMirror comes after a change that the mirror has not confirmed. It fails unless that cannot take over.
+	WithoutMirror(ctx context.Context) error
+}
+
 // Path makes changes. It is safe for concurrent use.
 type Path struct {
 	// Mirror may be nil in a relay that can have none.
 	Mirror Mirror
+	// Permit may be nil if no mirror can promote itself.
+	Permit Permit
 	Log    *zap.Logger
 }
 
@@ -44,10 +54,8 @@ func (p Path) Do(ctx context.Context, wait Wait, store func() error) error {
 	if p.Mirror == nil {
 		wait = Local
 	}
-	if wait == Confirmed {
-		if err := p.Mirror.Await(ctx); err != nil {
-			return err
-		}
+	if err := p.admit(ctx, wait); err != nil {
+		return err
 	}
 	if err := store(); err != nil || wait == Local {
 		return err
@@ -56,9 +64,25 @@ func (p Path) Do(ctx context.Context, wait Wait, store func() error) error {
 	if err == nil || wait == Confirmed {
 		return err
 	}
+	if p.Permit != nil {
+		if err := p.Permit.WithoutMirror(ctx); err != nil {
+			return err
+		}
+	}
 	p.Log.Warn("a change is not on the mirror yet", zap.Error(err))
 	if receipt, wanted := ctx.Value(receiptKey{}).(*Receipt); wanted {
 		receipt.warning.Store(new(err.Error() + ", so only this relay has the change for now"))
+	}
+	return nil
+}
+
+// admit fails if a change must not even be stored.
+func (p Path) admit(ctx context.Context, wait Wait) error {
+	switch {
+	case wait == Confirmed:
+		return p.Mirror.Await(ctx)
+	case wait == Mirrored && p.Permit != nil:
+		return p.Permit.BeforeChange(ctx)
 	}
 	return nil
 }

@@ -93,3 +93,33 @@ func TestAReceiptHasOnlyItsOwnCommandsWarning(t *testing.T) {
 		t.Errorf("the receipts say %q and %q", unluckyReceipt.Warning(), luckyReceipt.Warning())
 	}
 }
+
+// permitSteps refuses the step of that name.
+type permitSteps string
+
+var errMayTakeOver = errors.New("the mirror may take over")
+
+func (p permitSteps) step(name string) error {
+	if string(p) == name {
+		return errMayTakeOver
+	}
+	return nil
+}
+
+func (p permitSteps) BeforeChange(context.Context) error  { return p.step("before") }
+func (p permitSteps) WithoutMirror(context.Context) error { return p.step("after") }
+
+func TestNoChangeIsConfirmedWithoutAMirrorThatMayTakeOver(t *testing.T) {
+	for refused, want := range map[permitSteps]struct {
+		stored bool
+		err    error
+	}{"before": {false, errMayTakeOver}, "after": {true, errMayTakeOver}, "neither": {true, nil}} {
+		path, stored := Path{Mirror: mirrorFunc(func() error { return errAbsent }), Permit: refused, Log: zap.NewNop()}, false
+
+		err := path.Do(t.Context(), Mirrored, func() error { stored = true; return nil })
+
+		if stored != want.stored || !errors.Is(err, want.err) {
+			t.Errorf("%s: stored is %t, with %v", refused, stored, err)
+		}
+	}
+}

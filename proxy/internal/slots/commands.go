@@ -258,6 +258,12 @@ func checkCopy(source *Draft, asked Copy) error {
 	return nil
 }
 
+// Retains reports whether a slot of that name exists, and has not lost its WAL.
+func (c Commands) Retains(name protocol.SlotName) bool {
+	record := c.table.Record(name)
+	return record.Phase != feedback.SlotAbsent && !record.Invalidated
+}
+
 // PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that.
 func (c Commands) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err error) {
 	err = c.table.update(func(tx *Tx) error {

@@ -121,6 +121,16 @@ func NewDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
 	return d, nil
 }
 
+// NewPairDialer is NewDialer for the relays of a pair. It tries the hosts in turn, and does not look for a primary
+// among them: a mirror refuses every login.
+func NewPairDialer(conninfo string, name protocol.SlotName) (*Dialer, error) {
+	d, err := NewDialer(conninfo, name)
+	if err == nil && d.follows {
+		d.follows, d.source.Load().ValidateConnect = false, nil
+	}
+	return d, err
+}
+
 // Name returns the relay's name, which is also that of its upstream slot.
 func (d *Dialer) Name() protocol.SlotName { return d.name }
 
@@ -234,7 +244,7 @@ func (d *Dialer) IsParkingSlot(name protocol.SlotName) bool {
 const parkingSuffix = "_p"
 
 // OwnSlots returns a regular expression for the names of the relay's upstream slots.
-func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fgp][0-9]+)?$" }
+func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fgmp][0-9]+)?$" }
 
 // Owns reports whether a name matches OwnSlots.
 func (d *Dialer) Owns(name protocol.SlotName) bool {
@@ -242,9 +252,9 @@ func (d *Dialer) Owns(name protocol.SlotName) bool {
 	return name == d.name || len(suffix) < len(name) && ownSuffix.MatchString(suffix)
 }
 
-// ownSuffix matches the suffix of a feed's slot, of the fence that keeps a replaced relay from serving, or of a slot
-// that keeps a parked slot's WAL.
-var ownSuffix = regexp.MustCompile(`^_[fgp][0-9]+$`)
+// ownSuffix matches the suffix of a feed's slot, of the fence that keeps a replaced relay from serving, of a mirror's
+// permit, or of a slot that keeps a parked slot's WAL.
+var ownSuffix = regexp.MustCompile(`^_[fgmp][0-9]+$`)
 
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {

@@ -148,9 +148,7 @@ func (f *Failover) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	defer f.primary.close()
 	defer workers.Wait()
-	if len(f.relay.Guard.Slots) > 0 {
-		workers.Go(func() { f.watchGuard(ctx) })
-	}
+	workers.Go(func() { f.watchGuard(ctx) })
 	for _, s := range f.standbys {
 		workers.Go(func() { s.run(ctx) })
 	}
@@ -158,12 +156,12 @@ func (f *Failover) Run(ctx context.Context) {
 
 // Guard returns the status of the failover guard, or nil if failover.wait_for names no slot.
 func (f *Failover) Guard() *admin.Guard {
-	guard := f.relay.Guard
-	if len(guard.Slots) == 0 {
+	state := f.relay.Guard.State()
+	waitFor := state.WaitFor
+	if len(waitFor.Slots) == 0 {
 		return nil
 	}
-	state := guard.State()
-	status := &admin.Guard{WaitFor: guard.Slots, Any: guard.Any, Exempt: state.Exempt, Holder: state.Holder}
+	status := &admin.Guard{WaitFor: waitFor.Slots, Any: waitFor.Any, Exempt: state.Exempt, Holder: state.Holder}
 	if state.Position != protocol.MaxLSN {
 		status.SafeLSN = state.Position
 	}

@@ -27,8 +27,14 @@ const warnAfter = 5 * time.Second
 func (f *Failover) watchGuard(ctx context.Context) {
 	guard := f.relay.Guard
 	for pause := minPoll; ctx.Err() == nil; {
+		applied := guard.Applied()
+		if len(guard.WaitFor().Slots) == 0 {
+			f.noteGuard("")
+			notify.Pause(ctx, time.Hour, applied)
+			continue
+		}
 		grown, view, before := f.relay.Feeds.Grown(), f.relay.WAL.View(), guard.State().Position
-		remote := slices.DeleteFunc(slices.Clone(guard.Slots), func(name protocol.SlotName) bool {
+		remote := slices.DeleteFunc(slices.Clone(guard.WaitFor().Slots), func(name protocol.SlotName) bool {
 			info, _ := f.relay.Slots.Find(name)
 			return info.User != nil && info.Logical == nil
 		})
@@ -94,9 +100,9 @@ func (f *Failover) readGuard(ctx context.Context, names []protocol.SlotName) (pr
 // namesEveryNode reports whether failover.wait_for seems to name a slot for every host, including the primary, and
 // needs fewer than all of them.
 func (f *Failover) namesEveryNode() bool {
-	guard := f.relay.Guard
-	return len(guard.Slots) == len(f.relay.Dialer.Hosts()) &&
-		guard.Any > 0 && guard.Any < len(guard.Slots) && guard.State().Exempt == ""
+	state := f.relay.Guard.State()
+	named, enough := len(state.WaitFor.Slots), state.WaitFor.Any
+	return named == len(f.relay.Dialer.Hosts()) && enough > 0 && enough < named && state.Exempt == ""
 }
 
 // stalled says why a slot of failover.wait_for does not move, or returns "" if nothing is wrong. slot is the

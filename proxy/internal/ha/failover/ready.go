@@ -122,7 +122,7 @@ func (f *Failover) conclude(result *admin.Readiness) {
 		addReason(result, admin.Unreachable, "the relay has never reached its upstream")
 	}
 	synchronized, _ := f.relay.Cluster.Setting(upstream.SynchronizedSlotsSetting)
-	unguarded := len(f.relay.Guard.Slots) == 0 && synchronized == ""
+	unguarded := len(f.relay.Guard.WaitFor().Slots) == 0 && synchronized == ""
 	if unguarded && len(f.relay.Feeds.Receiving()) > 0 && result.PrimaryLSN != 0 {
 		result.Warnings = append(result.Warnings,
 			"failover.wait_for is not set, so a crash of the primary can leave subscribers ahead of every standby")

@@ -18,9 +18,9 @@ import (
 
 // Guard tracks how far the standbys in failover.wait_for have flushed. It is safe for concurrent use.
 type Guard struct {
-	feedback.WaitFor
 	catalog *catalog.Catalog
-	changed notify.Broadcast
+	// changed fires at each change of state, and applied only at those of its WaitFor.
+	changed, applied notify.Broadcast
 
 	storeMu sync.Mutex
 	stored  *State
@@ -32,6 +32,8 @@ type Guard struct {
 // State is the guard at one moment. It is immutable.
 type State struct {
 	feedback.Guard
+	// WaitFor has the settings failover.wait_for and failover.wait_for_any.
+	WaitFor feedback.WaitFor
 	// Position is the LSN that enough standbys have flushed, and Holder is the slot that keeps it from moving. Both
 	// come from feedback.Guard.Safe.
 	Position protocol.LSN
@@ -44,8 +46,8 @@ func (s *State) Limit(feed protocol.History) protocol.LSN { return min(s.Positio
 // Open returns a guard with the positions that the catalog has.
 func Open(waitFor feedback.WaitFor, cat *catalog.Catalog) (*Guard, error) {
 	record, err := cat.Guard()
-	g := &Guard{WaitFor: waitFor, catalog: cat}
-	g.publish(record)
+	g := &Guard{catalog: cat}
+	g.publish(record, waitFor)
 	g.stored = g.State()
 	return g, err
 }
@@ -59,9 +61,23 @@ func (g *Guard) History() protocol.History { return g.State().History }
 // Changed returns a channel that is closed once a limit may have changed.
 func (g *Guard) Changed() <-chan struct{} { return g.changed.Next() }
 
-func (g *Guard) publish(next feedback.Guard) {
-	state := &State{Guard: next}
-	state.Position, state.Holder = next.Safe(g.WaitFor)
+// WaitFor returns the standbys that the guard waits for.
+func (g *Guard) WaitFor() feedback.WaitFor { return g.State().WaitFor }
+
+// Applied returns a channel that is closed at the next Apply.
+func (g *Guard) Applied() <-chan struct{} { return g.applied.Next() }
+
+// Apply has the guard wait for other standbys. One that is new to it holds everything back until it has reported.
+func (g *Guard) Apply(waitFor feedback.WaitFor) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.publish(g.State().Guard, waitFor)
+	g.applied.Fire()
+}
+
+func (g *Guard) publish(next feedback.Guard, waitFor feedback.WaitFor) {
+	state := &State{Guard: next, WaitFor: waitFor}
+	state.Position, state.Holder = next.Safe(waitFor)
 	g.state.Store(state)
 	g.changed.Fire()
 }
@@ -70,13 +86,13 @@ func (g *Guard) update(change func(feedback.Guard) (feedback.Guard, bool)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if next, changed := change(g.State().Guard); changed {
-		g.publish(next)
+		g.publish(next, g.WaitFor())
 	}
 }
 
 // Report records how far a slot's standby has flushed the history of that timeline.
 func (g *Guard) Report(slot protocol.SlotName, timeline protocol.TimelineID, flushed protocol.LSN) {
-	if slices.Contains(g.Slots, slot) {
+	if slices.Contains(g.WaitFor().Slots, slot) {
 		g.update(func(now feedback.Guard) (feedback.Guard, bool) { return now.Report(slot, timeline, flushed) })
 	}
 }

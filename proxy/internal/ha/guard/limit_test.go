@@ -76,7 +76,7 @@ func TestAnExemptSlotCountsAgainOnceItReports(t *testing.T) {
 func TestAPromotionIsDurableAndStopsOldFeedsAtTheFork(t *testing.T) {
 	g := newGuard(t)
 	reopened := func() *State {
-		again, err := Open(g.WaitFor, g.catalog)
+		again, err := Open(g.WaitFor(), g.catalog)
 		must(t, err)
 		return again.State()
 	}

@@ -9,15 +9,17 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/descriptors"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/spool/catalog"
+	"github.com/walrelay/walrelay/spool/damage"
 )
 
 // reconcile gives each feed in the catalog a log on the feed's history, and removes all other logs. If st is not nil,
 // it also begins a log anew if the first relay has trimmed past the log's end: no slot needs what lies between.
 func (m *Mirror) reconcile(st *state) error {
 	records, err := m.spool.Catalog().Feeds()
-	if err != nil {
+	if err != nil || m.role.State == feedback.RoleReturning { // The logs of its own time as a first relay stay closed.
 		return err
 	}
 	records = slices.DeleteFunc(records, func(f catalog.Feed) bool { return f.Begin == 0 })
@@ -125,6 +127,28 @@ func (m *Mirror) setAside(
 		}
 	}
 	return nil
+}
+
+// Refetch cuts a feed's log back to its damage, so that the first relay sends the rest again. Until it has, the mirror
+// is not complete. Nothing is cut unless the first relay is connected, and knows of no damage to its own log.
+func (m *Mirror) Refetch(d damage.Range) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c := m.copies[d.Feed]
+	theirs, known := m.last.Feeds[d.Feed]
+	switch {
+	case c == nil || !known || !m.greeted.Load() || m.dialer.silence() >= pair.GoneAfter:
+		return errors.New("the first relay is not connected")
+	case slices.Contains(m.last.Damaged, d.Feed):
+		return errors.New("the first relay's log of the feed is damaged too")
+	case theirs.Start >= d.To:
+		return c.log.Trim(theirs.Start)
+	}
+	if err := m.fallBehind(); err != nil {
+		return err
+	}
+	c.halt()
+	return c.log.CutDamage(d, max(d.From, theirs.Start))
 }
 
 // discard removes a feed's log, if there is one.

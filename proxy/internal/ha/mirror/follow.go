@@ -36,6 +36,9 @@ func (m *Mirror) keepFollowing(ctx context.Context) {
 
 // noteProblem has the status show why a connection ended, and logs the cause unless it is the same as last time.
 func (m *Mirror) noteProblem(err error) {
+	if upstream.RefusedByMirror(err) { // That is likely to be this relay's own address.
+		err = errors.New("no first relay answers at mirror.of")
+	}
 	cause := protocol.Describe(err)
 	text := cause.Message
 	if cause.Hint != "" {
@@ -57,13 +60,13 @@ func (m *Mirror) follow(ctx context.Context) error {
 		return err
 	}
 	defer conn.Close()
-	m.greeted.Store(true)
 	defer m.greeted.Store(false)
-	m.admitted.Fire()
 	for {
 		if err := m.poll(ctx, conn); err != nil {
 			return err
 		}
+		m.greeted.Store(true)
+		m.admitted.Fire()
 	}
 }
 
@@ -71,7 +74,10 @@ func (m *Mirror) follow(ctx context.Context) error {
 func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	m.mu.Lock()
 	r := m.request()
-	r.Sync = &syncRequest{Has: m.last.Version, NeedsSlot: m.needsSlot()}
+	r.Sync = &syncRequest{
+		Has: m.last.Version, NeedsSlot: m.needsSlot(), Resumes: !m.greeted.Load(),
+		Complete: m.role.State == feedback.RoleCompleteMirror, PromoteAfter: time.Duration(m.promoteAfter.Load()),
+	}
 	if view := m.spool.WAL().View(); view.Started() && len(lacking(view, m.last)) == 0 {
 		r.Sync.WALFrom = max(view.Start(), m.last.WAL.Start)
 	}
@@ -80,6 +86,7 @@ func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	if err != nil {
 		return err
 	}
+	m.dialer.noteHeard()
 	st, entries, err := decodeAnswer[state](rows)
 	if err != nil {
 		return err
@@ -94,7 +101,6 @@ func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	}
 	if err == nil && r.Sync.NeedsSlot {
 		m.begin.Store(uint64(st.WAL.Start))
-		m.admitted.Fire()
 	}
 	return err
 }
@@ -136,17 +142,20 @@ func (m *Mirror) apply(ctx context.Context, st state, entries []catalog.JournalE
 	return news, m.trim(st)
 }
 
-// judgeProgress records whether the mirror has fallen behind or caught up. It reports whether the copy has just
-// become complete.
+// judgeProgress records whether the mirror has fallen behind or caught up, and its permit. It reports whether the copy
+// has just become complete.
 func (m *Mirror) judgeProgress(st state) (caughtUp bool, err error) {
 	if view := m.spool.WAL().View(); view.Started() && view.End() < st.WAL.Start {
 		return false, m.fallBehind()
 	}
-	if m.role.State == feedback.RoleCompleteMirror || m.goal.Lineage == 0 || !m.reached(m.goal) {
-		return false, nil
+	reached := m.goal.Lineage != 0 && m.reached(m.goal)
+	if reached && m.role.State != feedback.RoleCompleteMirror {
+		if err := m.step(feedback.OnCaughtUp); err != nil {
+			return false, err
+		}
+		caughtUp = true
 	}
-	err = m.step(feedback.OnCaughtUp)
-	return err == nil, err
+	return caughtUp, m.holdPermit(st, reached)
 }
 
 // reached reports whether the mirror's logs have all that the first relay had in a state.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -97,7 +98,14 @@ type greeter struct {
 	// hello describes the mirror's copy as it is now. A feed's stream reads it without the mirror's lock, since the
 	// holder of that lock may be waiting for the stream to end.
 	hello atomic.Pointer[hello]
+	// heard is when the first relay last answered a hello or a poll, or else when the mirror started.
+	heard atomic.Pointer[time.Time]
 }
+
+func (g *greeter) noteHeard() { g.heard.Store(new(time.Now())) }
+
+// silence returns how long the mirror has not heard from the first relay.
+func (g *greeter) silence() time.Duration { return time.Since(*g.heard.Load()) }
 
 // Dial opens a connection, and does the handshake on it.
 func (g *greeter) Dial(ctx context.Context, purpose upstream.Purpose) (*upstream.Conn, error) {
@@ -110,5 +118,6 @@ func (g *greeter) Dial(ctx context.Context, purpose upstream.Purpose) (*upstream
 		conn.Close()
 		return nil, err
 	}
+	g.noteHeard()
 	return conn, nil
 }

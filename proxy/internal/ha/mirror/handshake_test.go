@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
@@ -53,11 +54,12 @@ func newDialer(t *testing.T, name protocol.SlotName) *upstream.Dialer {
 type noSlots struct{}
 
 func (noSlots) PlaceMirror(protocol.SlotName) (protocol.LSN, error) { return 0, nil }
+func (noSlots) Retains(protocol.SlotName) bool                      { return true }
 
 func newSource(t *testing.T) *Source {
 	t.Helper()
 	store := openSpool(t)
-	p, err := pair.Open("second", store, zap.NewNop())
+	p, err := pair.Open(config.Mirror{WaitFor: "second"}, store, zap.NewNop())
 	must(t, err)
 	return &Source{
 		Pair: p, Spool: store, Slots: noSlots{}, Feeds: &feeds.Set{}, Dialer: newDialer(t, "first"), Release: "v2",

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -74,6 +75,12 @@ type syncRequest struct {
 	WALFrom protocol.LSN `json:"wal_from,omitzero"`
 	// NeedsSlot asks for the mirror's slot to be put at the start of the WAL.
 	NeedsSlot bool `json:"needs_slot,omitzero"`
+	// Resumes marks a connection's first poll. It is answered at once, and the mirror gets a new slot if it has lost its.
+	Resumes bool `json:"resumes,omitzero"`
+	// Complete says that the mirror has caught up.
+	Complete bool `json:"complete,omitzero"`
+	// PromoteAfter is the mirror's setting. Unless it is zero, it asks for a permit.
+	PromoteAfter time.Duration `json:"promote_after,omitzero"`
 }
 
 // feedRequest is answered with a logical stream. Each message's time is when the first relay received its item.
@@ -92,13 +99,17 @@ type state struct {
 	Lineage    uint64            `json:"lineage"`
 	Generation uint32            `json:"generation"`
 	Version    catalog.Version   `json:"version"`
-	// Waits says that the first relay's acknowledgements wait for this mirror.
+	// Waits says that the first relay's acknowledgements wait for this mirror, or will once it has caught up.
 	Waits bool `json:"waits"`
+	// Permit is the mirror's once it has all that this state describes.
+	Permit feedback.Permit `json:"permit,omitzero"`
 	// WAL is zero in a relay that takes no WAL.
 	WAL span `json:"wal"`
 	// Remnants are what its WAL log has from before its start, for parked slots.
 	Remnants feedback.Spans           `json:"remnants,omitempty"`
 	Feeds    map[feedback.FeedID]span `json:"feeds"`
+	// Damaged are the feeds whose logs are known to be damaged there.
+	Damaged []feedback.FeedID `json:"damaged,omitempty"`
 }
 
 // span is the positions [Start, End) that a log has.

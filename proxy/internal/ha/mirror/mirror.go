@@ -5,6 +5,8 @@
 // polls for the changes to the catalog. It trims as far as the first relay has, and decides nothing
 // itself. A promotion makes its directory that of a first relay, and starts the relay anew.
 //
+// With mirror.promote_after a mirror also watches the primary, and promotes itself if feedback.Succession allows that.
+//
 // The connections for the catalog and the feeds begin with a handshake, and the stream of WAL starts only after one
 // has succeeded. Relays with different versions of the mirror protocol refuse each other there. Mirror is the
 // mirror's end of the copying, and Source is the first relay's.
@@ -44,18 +46,24 @@ const (
 
 // Mirror copies the first relay until it is promoted.
 type Mirror struct {
-	config  *config.Config
+	// config has the settings at the start, and promoteAfter is mirror.promote_after as it is now.
+	config       *config.Config
+	promoteAfter atomic.Int64
+	// name is what the mirror is called in the first relay.
+	name    protocol.SlotName
 	memory  feedback.MemoryBudget
 	release string
 	spool   *spool.Spool
 	// dialer leads to the first relay.
 	dialer *greeter
-	log    *zap.Logger
+	// primary leads to the upstream's hosts.
+	primary *upstream.Dialer
+	log     *zap.Logger
 	// cluster is what the mirror knows of the first relay as the source of its WAL.
 	cluster  *cluster.Cluster
 	receiver *physical.Receiver
 
-	// greeted says that the connection which polls the catalog is open, and its handshake has succeeded.
+	// greeted says that the connection which polls the catalog is open, and has brought an answer.
 	greeted atomic.Bool
 	// begin is the LSN at which the WAL is to begin, once the first relay has placed the mirror's slot.
 	begin atomic.Uint64
@@ -75,14 +83,43 @@ type Mirror struct {
 	trimmedAt  time.Time
 	// problem says why the last connection ended. It is empty again after the next answer.
 	problem string
-	// promotion is set once a promotion is accepted, and stop ends the copying then.
-	promotion *catalog.AuditEntry
+	// outlook is what the last look at the primary has shown.
+	outlook outlook
+	// outcome is set once the mirror has decided to end, and stop ends the copying then.
+	outcome Outcome
+	// promotion is the audit entry for the outcome Promoted.
+	promotion catalog.AuditEntry
 	stop      context.CancelFunc
+}
+
+// Outcome says why a mirror has ended.
+type Outcome int
+
+const (
+	// Stopped says that it was told to stop, or has failed.
+	Stopped Outcome = iota
+	// Promoted says that its directory is now that of the first relay's successor.
+	Promoted
+	// Founded says that its directory is now that of a new pair's first relay.
+	Founded
+	// Reopen says that it is to be opened again.
+	Reopen
+)
+
+// Options are a Mirror's settings and collaborators.
+type Options struct {
+	Config *config.Config
+	// Release is the program's version.
+	Release string
+	Spool   *spool.Spool
+	// First is from NewDialer, and Upstream is the dialer for upstream.conninfo.
+	First, Upstream *upstream.Dialer
+	Log             *zap.Logger
 }
 
 // NewDialer returns a dialer for the first relay, which mirror.of names.
 func NewDialer(settings *config.Config) (*upstream.Dialer, error) {
-	dialer, err := upstream.NewDialer(settings.Mirror.Of, settings.Name)
+	dialer, err := upstream.NewPairDialer(settings.Mirror.Of, settings.Name)
 	if err != nil {
 		return nil, fmt.Errorf("mirror.of: %w", err)
 	}
@@ -92,18 +129,20 @@ func NewDialer(settings *config.Config) (*upstream.Dialer, error) {
 	return dialer, nil
 }
 
-// Open makes an unused directory a mirror's, or opens a mirror's directory. release is this program's version.
-func Open(
-	settings *config.Config, release string, store *spool.Spool, dialer *upstream.Dialer, log *zap.Logger,
-) (_ *Mirror, err error) {
+// Open makes an unused directory or a replaced relay's a mirror's, or opens a mirror's directory.
+func Open(o Options) (_ *Mirror, err error) {
+	settings, store, log := o.Config, o.Spool, o.Log
 	m := &Mirror{
-		memory: memory.Budget(settings.MaxMemory),
-		config: settings, release: release, spool: store, dialer: &greeter{first: dialer}, log: log,
-		copies: map[feedback.FeedID]*feedCopy{},
+		memory: memory.Budget(settings.MaxMemory), config: settings, release: o.Release, spool: store, primary: o.Upstream,
+		log: log, copies: map[feedback.FeedID]*feedCopy{},
 	}
+	m.promoteAfter.Store(int64(settings.Mirror.PromoteAfter))
 	if err := m.openRole(); err != nil {
 		return nil, err
 	}
+	dialer := o.First.Named(m.name)
+	m.dialer = &greeter{first: dialer}
+	m.dialer.noteHeard()
 	if err := m.loadStamp(); err != nil {
 		return nil, err
 	}
@@ -135,7 +174,7 @@ func (m *Mirror) awaitAdmission(ctx context.Context, _ error) error {
 	for {
 		admitted := m.admitted.Next()
 		if m.greeted.Load() && !m.needsSlot() {
-			return ctx.Err()
+			return errors.Join(ctx.Err(), m.skipTrimmedWAL())
 		}
 		select {
 		case <-admitted:
@@ -145,12 +184,26 @@ func (m *Mirror) awaitAdmission(ctx context.Context, _ error) error {
 	}
 }
 
-// Run copies until ctx ends, or until it has carried out a promotion.
-func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
+// skipTrimmedWAL has the WAL log go on where the first relay's starts, if that has trimmed past its end. The receiver
+// must not be streaming.
+func (m *Mirror) skipTrimmedWAL() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if view := m.spool.WAL().View(); !view.Started() || view.End() >= m.last.WAL.Start {
+		return nil
+	}
+	if err := m.fallBehind(); err != nil {
+		return err
+	}
+	return m.spool.WAL().SkipTo(m.last.WAL.Start)
+}
+
+// Run copies until ctx ends, or until it has carried out another outcome.
+func (m *Mirror) Run(ctx context.Context) (_ Outcome, err error) {
 	copying, stop := context.WithCancel(ctx)
 	m.mu.Lock()
 	m.stop = stop
-	if m.promotion != nil {
+	if m.outcome != Stopped {
 		stop()
 	}
 	m.mu.Unlock()
@@ -160,26 +213,57 @@ func (m *Mirror) Run(ctx context.Context) (promoted bool, err error) {
 		err = m.receiver.Run(copying)
 	})
 	receiving.Go(func() { m.keepOlderWAL(copying) })
+	receiving.Go(func() { m.keepWatch(copying) })
 	m.keepFollowing(copying)
 	receiving.Wait()
-	promotion, err := m.finish(err)
-	if promotion == nil || err != nil {
-		return false, err
+	outcome, err := m.finish(err)
+	if err != nil {
+		return Stopped, err
 	}
-	audit.Log(m.log, *promotion)
-	return true, nil
+	if outcome == Promoted {
+		audit.Log(m.log, m.promotion)
+	}
+	return outcome, nil
 }
 
-// finish closes the feeds' logs after the copying has ended with cause. Then it carries out the promotion that was
-// accepted, if any, and returns its audit entry.
-func (m *Mirror) finish(cause error) (*catalog.AuditEntry, error) {
+// endLocked has Run end the copying, and carry out an outcome. A promotion overrides any other.
+func (m *Mirror) endLocked(outcome Outcome) {
+	if m.outcome != Promoted {
+		m.outcome = outcome
+	}
+	if m.stop != nil {
+		m.stop()
+	}
+}
+
+// finish closes the feeds' logs after the copying has ended with cause. Then it carries out the outcome.
+func (m *Mirror) finish(cause error) (Outcome, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if err := errors.Join(cause, m.reconcile(nil), m.closeCopies()); err != nil || m.promotion == nil {
-		return nil, err
+	switch err := errors.Join(cause, m.reconcile(nil), m.closeCopies()); {
+	case err != nil:
+		return Stopped, err
+	case m.outcome == Promoted:
+		return Promoted, m.storePromotion()
+	case m.outcome == Founded:
+		return m.storeFounding()
 	}
-	return m.promotion, m.storePromotion()
+	return m.outcome, nil
 }
+
+// Apply takes in reloaded settings. If they give the mirror another name or part, Run ends with Reopen.
+func (m *Mirror) Apply(next *config.Config) {
+	m.promoteAfter.Store(int64(next.Mirror.PromoteAfter))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	empty := m.role.State == feedback.RoleEmptyMirror
+	if nameOfCopy(next, m.role.Copy) != m.name || empty && next.Mirror.Shared() != m.config.Mirror.Shared() {
+		m.endLocked(Reopen)
+	}
+}
+
+// Name returns what the mirror is called in the first relay.
+func (m *Mirror) Name() protocol.SlotName { return m.name }
 
 // Upstream returns what the mirror knows of the first relay as the source of its WAL.
 func (m *Mirror) Upstream() *cluster.Cluster { return m.cluster }

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
@@ -20,7 +21,9 @@ import (
 // openMirror opens a mirror that takes no WAL, and does not run it.
 func openMirror(t *testing.T, store *spool.Spool) *Mirror {
 	t.Helper()
-	m, err := Open(&config.Config{Name: "second"}, "v2", store, newDialer(t, "second"), zap.NewNop())
+	m, err := Open(Options{
+		Config: &config.Config{Name: "second"}, Release: "v2", Spool: store, First: newDialer(t, "second"), Log: zap.NewNop(),
+	})
 	must(t, err)
 	t.Cleanup(func() { must(t, m.Close()) })
 	return m
@@ -85,4 +88,51 @@ func TestAMirrorTakesNoWALBeforeAHandshake(t *testing.T) {
 	}
 	m.greeted.Store(true)
 	must(t, m.awaitAdmission(t.Context(), nil))
+}
+
+func TestAMirrorIsNamedAfterItsRoleIfTheFirstRelayHasItsName(t *testing.T) {
+	own, shared := config.Mirror{Of: "a", PromoteAfter: 1}, config.Mirror{Of: "a,b", WaitFor: "second", PromoteAfter: 1}
+	for _, c := range []struct {
+		name     protocol.SlotName
+		settings config.Mirror
+		copied   catalog.Copy
+		want     protocol.SlotName
+	}{
+		{"mine", own, catalog.Copy{}, "mine"},
+		{"mine", shared, catalog.Copy{Name: "mine", Of: "relay"}, "mine"},
+		{"relay", shared, catalog.Copy{}, "second"},
+		{"relay", shared, catalog.Copy{Name: "earlier", Of: "relay"}, "second"},
+		{"relay", own, catalog.Copy{Name: "earlier", Of: "relay"}, "earlier"},
+	} {
+		if got := nameOfCopy(&config.Config{Name: c.name, Mirror: c.settings}, &c.copied); got != c.want {
+			t.Errorf("%+v: it is called %q", c, got)
+		}
+	}
+}
+
+func TestAMirrorHoldsAPermitOnlyOnceItHasAllFromBeforeThat(t *testing.T) {
+	store := openSpool(t)
+	must(t, openMirror(t, store).Close())
+	must(t, store.Catalog().PutUpstream(catalog.Upstream{Slot: "second", SystemID: 1}))
+	m := openMirror(t, store)
+	expect := func(offered, want uint32) {
+		t.Helper()
+		_, err := m.apply(t.Context(), state{Name: "first", Lineage: 7, Permit: feedback.Permit{Number: offered}}, nil)
+		must(t, err)
+		stored, err := store.Catalog().Role()
+		must(t, err)
+		if stored.Permit.Number != want {
+			t.Fatalf("offered the permit %d, it has stored %+v", offered, stored)
+		}
+	}
+	expect(0, 0)
+	expect(0, 0)
+	expect(1, 0)
+	expect(1, 1)
+	expect(2, 0)
+	expect(2, 2)
+	must(t, m.fallBehind())
+	expect(2, 0)
+	expect(2, 2)
+	expect(0, 0)
 }

@@ -2,6 +2,7 @@ package mirror
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -16,13 +17,22 @@ import (
 // noticeInterval is how often a promoted mirror calls the address of the relay that it has replaced.
 const noticeInterval = time.Second
 
-// GiveNotice tells the relay that a promoted mirror has replaced to stop, whenever that relay comes back. It returns
-// when ctx ends, or when another relay answers at that address. role and release are the promoted mirror's.
+// GiveNotice tells the relay that a promoted mirror has replaced to stop, whenever that relay comes back. It calls
+// each of the dialer's hosts until ctx ends, or until a relay that is not its predecessor answers there, as it does
+// itself. role and release are the promoted mirror's.
 //
 // The notice is a hello, and needs no other command. So it also stops a relay of another version.
 func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role catalog.Role, release string, log *zap.Logger) {
 	notice := hello{introduction: introduce(role.FormerName, role, release)}
 	notice.Replace = true
+	var calls sync.WaitGroup
+	for _, host := range dialer.Named(role.FormerName).Hosts() {
+		calls.Go(func() { notifyHost(ctx, host, notice, log) })
+	}
+	calls.Wait()
+}
+
+func notifyHost(ctx context.Context, dialer *upstream.Dialer, notice hello, log *zap.Logger) {
 	warned := false
 	for ; ctx.Err() == nil; notify.Pause(ctx, noticeInterval, nil) {
 		conn, err := dialer.Dial(ctx, upstream.ForMirror)

@@ -2,6 +2,8 @@ package mirror
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -26,6 +28,8 @@ var promotionRefusals = map[feedback.RoleRefusal]error{
 			"and what it has acknowledged without waiting for this mirror may be lost."),
 	feedback.RefusedNoCopy: protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"the mirror has no copy of the first relay yet"),
+	feedback.RefusedReturning: protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"this relay was replaced, and has no copy of its successor yet"),
 	feedback.RefusedPartialCopy: protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 		"the mirror has not caught up with the first relay").
 		WithHint("With --force, each stream that it lacks a part of stops with an error, " +
@@ -45,24 +49,36 @@ func (m *Mirror) Promote(ctx context.Context, actor audit.Actor, force bool) (ad
 	if force {
 		how = ", by force"
 	}
-	m.promotion = new(actor.Entry("", audit.Promote,
-		"promoted the mirror %s in place of %s%s", m.config.Name, m.role.Copy.Of, how))
-	if m.stop != nil {
-		m.stop()
-	}
+	m.promoteLocked(actor, how)
 	return m.statusLocked(), nil
 }
 
-// firstAnswers reports whether the first relay is alive, whatever its version. A refused login counts: only a live
-// relay refuses.
+// promoteLocked has Run carry out a promotion. how ends the sentence in the audit log.
+func (m *Mirror) promoteLocked(actor audit.Actor, how string) {
+	m.promotion = actor.Entry("", audit.Promote, "promoted the mirror %s in place of %s%s", m.name, m.role.Copy.Of, how)
+	m.endLocked(Promoted)
+}
+
+// firstAnswers reports whether a first relay is alive at any host of mirror.of, whatever its version. A refused login
+// counts, unless it is a mirror that refuses.
 func (m *Mirror) firstAnswers(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	conn, err := m.dialer.first.Dial(ctx, upstream.ForMirror)
-	if err == nil {
-		conn.Close()
+	var answered atomic.Bool
+	var calls sync.WaitGroup
+	for _, host := range m.dialer.first.Hosts() {
+		calls.Go(func() {
+			conn, err := host.Dial(ctx, upstream.ForMirror)
+			if err == nil {
+				conn.Close()
+			}
+			if protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil && !upstream.RefusedByMirror(err) {
+				answered.Store(true)
+			}
+		})
 	}
-	return protocol.CodeOf(err) != protocol.ConnectionFailure && ctx.Err() == nil
+	calls.Wait()
+	return answered.Load()
 }
 
 // storePromotion makes the directory the first relay's, in one write. The copying must have ended.
@@ -73,11 +89,13 @@ func (m *Mirror) storePromotion() error {
 		return err
 	}
 	record.Slot = m.role.Copy.Of
-	changes := catalog.SlotChanges{Audit: []catalog.AuditEntry{*m.promotion}}
+	changes := catalog.SlotChanges{Audit: []catalog.AuditEntry{m.promotion}}
 	if m.config.Upstream.Physical { // Only a mirror that takes WAL has had a slot in the first relay.
-		changes.Delete = []protocol.SlotName{m.config.Name}
+		changes.Delete = []protocol.SlotName{m.name}
 	}
 	// The step is taken again, since a last answer may have changed the role. The promotion stands all the same.
-	step := m.role.Step(feedback.RoleEvent{Kind: feedback.OnPromote, Force: true, KnowsCluster: true})
-	return cat.PutPromotion(catalog.Role{Role: step.Next, FormerName: m.config.Name}, record, changes)
+	step := m.role.Step(feedback.RoleEvent{
+		Kind: feedback.OnPromote, Force: true, KnowsCluster: true, PromoteAfter: m.promoteAfter.Load() > 0,
+	})
+	return cat.PutPromotion(catalog.Role{Role: step.Next, FormerName: m.name}, record, changes)
 }

@@ -1,16 +1,29 @@
 package mirror
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 // Once Open has returned, the methods of this file need Mirror.mu.
 
-// openRole loads the role and applies the start event to it, which makes an unused directory a mirror's.
+// StartEvent returns the event of a start with some settings, on a directory with that record of its upstream.
+func StartEvent(settings *config.Config, record catalog.Upstream) feedback.RoleEvent {
+	return feedback.RoleEvent{
+		Kind: feedback.OnStart, MirrorOf: settings.Mirror.Of != "", HasUpstream: record.Slot != "",
+		OwnName: record.Slot == settings.Name,
+	}
+}
+
+// openRole loads the role and applies the start event to it, which makes an unused directory or a replaced relay's a
+// mirror's. It also settles the mirror's name.
 func (m *Mirror) openRole() error {
 	cat := m.spool.Catalog()
 	role, err := cat.Role()
@@ -21,26 +34,53 @@ func (m *Mirror) openRole() error {
 	if err != nil {
 		return err
 	}
-	step := role.Step(feedback.RoleEvent{Kind: feedback.OnStart, MirrorOf: true, HasUpstream: record.Slot != ""})
+	event := StartEvent(m.config, record)
+	event.MirrorOf = true
+	step := role.Step(event)
 	if !step.Next.State.Mirror() {
 		return fmt.Errorf("the data directory is not a mirror's: its role is %s", role.State)
 	}
-	if !step.Store {
-		m.role = role
+	var copied catalog.Copy
+	switch {
+	case role.Copy != nil:
+		copied = *role.Copy
+	case step.Next.State == feedback.RoleReturning:
+		copied = catalog.Copy{Of: record.Slot, Name: cmp.Or(role.FormerName, record.Slot+"_mirror")}
+		m.log.Info("this relay was replaced, and becomes its successor's mirror")
+	}
+	m.role, m.name = role, nameOfCopy(m.config, &copied)
+	if role.Copy == nil {
+		record = catalog.Upstream{}
+	} else if m.name == copied.Name {
 		return nil
 	}
-	m.role = catalog.Role{Role: step.Next, Copy: &catalog.Copy{Name: m.config.Name}}
 	// The receiver takes a slot for its own if the slot's name is recorded.
-	return cat.PutRoleWithUpstream(m.role, catalog.Upstream{Slot: m.config.Name})
+	copied.Name, record.Slot = m.name, m.name
+	m.role = catalog.Role{Role: step.Next, Copy: &copied}
+	return cat.PutRoleWithUpstream(m.role, record)
 }
 
-// step applies an event that is never refused, and that changes nothing but the role's state.
+// nameOfCopy returns what a mirror with those settings is called. That is its name, unless the first relay has that:
+// then the names go with the roles, and the mirror is called what the first relay waits for.
+func nameOfCopy(settings *config.Config, copied *catalog.Copy) protocol.SlotName {
+	shares := settings.Name == copied.Of || settings.Mirror.Shared() && copied.Of == ""
+	if shares {
+		return cmp.Or(settings.Mirror.WaitFor, copied.Name)
+	}
+	return settings.Name
+}
+
+// step applies an event that is never refused, and that changes nothing but the role's state. A mirror that is not
+// complete has no permit.
 func (m *Mirror) step(kind feedback.RoleEventKind) error {
 	step, next := m.role.Step(feedback.RoleEvent{Kind: kind}), m.role
 	if !step.Store {
 		return nil
 	}
 	next.Role = step.Next
+	if next.State != feedback.RoleCompleteMirror {
+		next.Permit = feedback.Permit{}
+	}
 	return m.putRole(next)
 }
 
@@ -57,11 +97,38 @@ func (m *Mirror) adopt(first state) error {
 	if !step.Store {
 		return nil
 	}
+	if m.name != m.config.Name && first.Name != m.config.Name {
+		return protocol.Errorf(protocol.InvalidParameterValue,
+			"the first relay is named %q, and this relay %q", first.Name, m.config.Name).WithHint(sameNameHint)
+	}
 	m.goal = state{}
-	if err := m.closeCopies(); err != nil {
+	records, err := m.spool.Catalog().Feeds()
+	if err := errors.Join(err, m.closeCopies()); err != nil {
 		return err
 	}
-	return m.putRole(catalog.Role{Role: step.Next, Copy: &catalog.Copy{Name: m.config.Name, Of: first.Name}})
+	err = m.putRole(catalog.Role{Role: step.Next, Copy: &catalog.Copy{Name: m.name, Of: first.Name}})
+	for i := 0; i < len(records) && err == nil; i++ {
+		err = m.discard(records[i].ID)
+	}
+	return err
+}
+
+// sameNameHint is the remedy for two relays that name each other.
+const sameNameHint = "With mirror.of, mirror.wait_for and mirror.promote_after, both relays need the same name."
+
+// holdPermit stores which permit the mirror has. The first relay's latest state says that it may have that of st, and
+// reached says that the mirror has all that its goal describes.
+func (m *Mirror) holdPermit(st state, reached bool) error {
+	next := m.role
+	if st.Permit.Number == next.Permit.Number || reached && st.Permit.Number == m.goal.Permit.Number {
+		next.Permit = st.Permit
+	} else {
+		next.Permit = feedback.Permit{}
+	}
+	if next.Permit == m.role.Permit {
+		return nil
+	}
+	return m.putRole(next)
 }
 
 // fallBehind records that the first relay has trimmed something that the mirror never got.
@@ -100,7 +167,7 @@ func (m *Mirror) loadStamp() error {
 
 // publishHello has the next connections introduce the mirror with its present role and stamp.
 func (m *Mirror) publishHello() {
-	m.dialer.hello.Store(&hello{introduction: introduce(m.config.Name, m.role, m.release), Stamp: m.stamp})
+	m.dialer.hello.Store(&hello{introduction: introduce(m.name, m.role, m.release), Stamp: m.stamp})
 }
 
 // request returns a request of this mirror that asks for nothing yet.

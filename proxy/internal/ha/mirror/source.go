@@ -2,6 +2,7 @@ package mirror
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -19,6 +20,8 @@ import (
 type Slots interface {
 	// PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that position.
 	PlaceMirror(name protocol.SlotName) (protocol.LSN, error)
+	// Retains reports whether a slot of that name retains WAL.
+	Retains(name protocol.SlotName) bool
 }
 
 // Source is the first relay's end of the copying. Its fields do not change once it is in use.
@@ -41,6 +44,8 @@ type Conversation struct {
 	source *Source
 	// mirror is the name in the hello. It is empty until the handshake has succeeded.
 	mirror protocol.SlotName
+	// answered is when the last answer was ready. The mirror has heard from this relay since, if it asks again.
+	answered time.Time
 }
 
 // NewConversation returns the state of a connection that has not sent a hello.
@@ -57,6 +62,7 @@ func (c *Conversation) Run(ctx context.Context, consumer sender.Consumer, role, 
 		return nil, protocol.Errorf(protocol.InsufficientPrivilege,
 			"a mirror must log in as the relay's own role, %q", own)
 	}
+	defer func() { c.answered = time.Now() }()
 	if c.mirror == "" {
 		return c.greet(text)
 	}
@@ -65,7 +71,7 @@ func (c *Conversation) Run(ctx context.Context, consumer sender.Consumer, role, 
 	case err != nil:
 		return nil, err
 	case r.Sync != nil:
-		return s.sync(ctx, c.mirror, *r.Sync)
+		return c.sync(ctx, *r.Sync)
 	case r.Feed != nil && r.Generation != s.Pair.Role().Generation:
 		return nil, errFeedChanged
 	case r.Feed != nil:
@@ -86,7 +92,8 @@ func (c *Conversation) greet(text string) ([]byte, error) {
 		return nil, protocol.Errorf(protocol.ProtocolViolation, "a mirror's connection must begin with a hello")
 	case peer.Name.Validate() != nil || s.Dialer.Owns(peer.Name):
 		return nil, protocol.Errorf(protocol.InvalidName, "a mirror cannot have the name %q", peer.Name).
-			WithHint("Give it a name of its own.")
+			WithHint("Give it a name of its own. " +
+				"Or give both relays the same settings, with another name in mirror.wait_for.")
 	case peer.Replace:
 		// A notice counts whatever its version, or a replaced relay would go on serving beside its successor.
 		if err := s.Pair.TakeNotice(peer.Lineage, peer.Generation); err != nil {
@@ -112,21 +119,24 @@ func (c *Conversation) greet(text string) ([]byte, error) {
 }
 
 // sync answers a poll. If the mirror has the whole catalog, the answer waits up to pair.PollTimeout for a change.
-func (s *Source) sync(ctx context.Context, mirror protocol.SlotName, r syncRequest) ([]byte, error) {
-	if err := s.Pair.Enroll(mirror); err != nil {
+func (c *Conversation) sync(ctx context.Context, r syncRequest) ([]byte, error) {
+	s, mirror := c.source, c.mirror
+	err := s.Pair.Enroll(pair.Poll{
+		Mirror: mirror, Has: r.Has, WALFrom: r.WALFrom, Complete: r.Complete, PromoteAfter: r.PromoteAfter,
+		Answered: c.answered,
+	})
+	if err != nil {
 		return nil, err
 	}
-	s.Pair.ReportCatalog(mirror, r.Has)
-	s.Pair.ReportWALFrom(mirror, r.WALFrom)
 	catalog := s.Spool.Catalog()
 	now, changed := catalog.Version()
-	if now == r.Has {
+	if now == r.Has && !r.Resumes {
 		notify.Pause(ctx, pair.PollTimeout, changed)
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
 	}
-	st, err := s.state(mirror, r.NeedsSlot)
+	st, err := s.state(mirror, r.NeedsSlot || r.Resumes && !s.Slots.Retains(mirror))
 	if err != nil {
 		return nil, err
 	}
@@ -147,7 +157,14 @@ func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err 
 	role := s.Pair.Role()
 	st = state{
 		Name: s.Dialer.Name(), Lineage: role.Lineage, Generation: role.Generation,
-		Waits: mirror == s.Pair.Mirror, Feeds: map[feedback.FeedID]span{},
+		Feeds: map[feedback.FeedID]span{},
+	}
+	// The permit is read first, so that the rest has all that was acknowledged or confirmed before it.
+	st.Waits, st.Permit = s.Pair.Terms(mirror)
+	for _, d := range s.Spool.Damage() {
+		if d.Feed != 0 {
+			st.Damaged = append(st.Damaged, d.Feed)
+		}
 	}
 	if s.Physical {
 		view := s.Spool.WAL().View()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/walrelay/walrelay/feedback"
@@ -52,9 +53,15 @@ func (m *Mirror) statusLocked() admin.Mirror {
 	status := admin.Mirror{
 		Role: "mirror", Generation: m.role.Generation, Peer: m.role.Copy.Of,
 		Complete: m.role.State == feedback.RoleCompleteMirror, Problem: m.problem,
-		LastSeen: m.lastSeen, Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter,
+		PromoteAfter: admin.Duration(m.role.Permit.After),
+		LastSeen:     m.lastSeen, Connected: m.problem == "" && time.Since(m.lastSeen) < pair.GoneAfter,
+	}
+	obstacle := ""
+	if m.promoteAfter.Load() > 0 && m.outlook.role == m.role.Role {
+		status.Automatic, obstacle = m.outlook.ready && m.outlook.permit == m.role.Permit, m.outlook.problem
 	}
 	if !status.Connected {
+		status.Problem = strings.Trim(obstacle+"; "+m.problem, "; ")
 		return status
 	}
 	for _, id := range slices.Sorted(maps.Keys(m.copies)) {
@@ -64,5 +71,6 @@ func (m *Mirror) statusLocked() admin.Mirror {
 		status.Problem = "the first relay does not name this one in mirror.wait_for, " +
 			"so it can acknowledge what only it has"
 	}
+	status.Problem = cmp.Or(status.Problem, obstacle)
 	return status
 }

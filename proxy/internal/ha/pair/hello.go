@@ -44,7 +44,7 @@ func (p *Pair) Greet(mirror Hello) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.refused, mirror.Name)
-	if p.Mirror == "" || mirror.Name == p.Mirror {
+	if named := p.terms.Load().mirror; named == "" || mirror.Name == named {
 		p.helloDeadline = time.Time{}
 	}
 	return nil

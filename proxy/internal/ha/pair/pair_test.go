@@ -4,12 +4,14 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/spool"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -39,7 +41,7 @@ func (r *relay) restart(mirror protocol.SlotName) (err error) {
 	r.expect(err, nil)
 	core, logs := observer.New(zap.InfoLevel)
 	r.logs = logs
-	r.Pair, err = Open(mirror, r.store, zap.New(core))
+	r.Pair, err = Open(config.Mirror{WaitFor: mirror}, r.store, zap.New(core))
 	return err
 }
 
@@ -59,9 +61,8 @@ func (r *relay) write() Hello {
 }
 
 func (r *relay) poll(mirror protocol.SlotName) {
-	r.expect(r.Enroll(mirror), nil)
 	version, _ := r.catalog.Version()
-	r.ReportCatalog(mirror, version)
+	r.expect(r.Enroll(Poll{Mirror: mirror, Has: version, Answered: time.Now()}), nil)
 }
 
 func TestARelayWithoutAMirrorWaitsForNothing(t *testing.T) {
@@ -82,7 +83,7 @@ func TestAfterAStartARelayServesOnceItsMirrorHasCalled(t *testing.T) {
 	r.expect(r.restart("second"), nil)
 	r.Unreached()
 	r.expect(r.MayServe(), errUnsure)
-	r.expect(r.Enroll("other"), errUnsure)
+	r.expect(r.Enroll(Poll{Mirror: "other"}), errUnsure)
 	r.expect(r.Greet(hello), nil)
 	r.expect(r.MayServe(), errUnsure)
 	r.poll("second")
@@ -154,5 +155,65 @@ func TestAMirrorOfAnotherVersionIsLoggedOnceAndShownUntilItIsUpgraded(t *testing
 	r.expect(r.Greet(Hello{Name: "second"}), nil)
 	if r.Status() != nil {
 		t.Errorf("its status is still %+v", r.Status())
+	}
+}
+
+// issue stores a permit for the mirror, as if the primary had its slot.
+func (r *relay) issue(after time.Duration) {
+	r.expect(r.putPermit(feedback.Permit{Number: 5, Timeline: 1, Mirror: "second", After: after, Issued: true}), nil)
+}
+
+func TestAReloadChangesWhomTheRelayWaitsForOnceNoPermitBindsIt(t *testing.T) {
+	r := newRelay(t, "")
+	expectCeiling := func(want protocol.LSN) {
+		t.Helper()
+		if got := r.WALCeiling(); got != want {
+			t.Fatalf("the ceiling is %s, want %s", got, want)
+		}
+	}
+	r.Apply(config.Mirror{WaitFor: "second"})
+	expectCeiling(0)
+	r.poll("second")
+	r.ReportWAL("second", 100)
+	r.issue(time.Hour)
+	for _, next := range []protocol.SlotName{"", "third"} {
+		r.Apply(config.Mirror{WaitFor: next})
+		expectCeiling(100)
+	}
+	r.expect(r.putPermit(feedback.Permit{}), nil)
+	r.poll("third")
+	expectCeiling(0)
+	r.Apply(config.Mirror{})
+	expectCeiling(protocol.MaxLSN)
+}
+
+func TestARelayThatMayHaveBeenReplacedDoesNothing(t *testing.T) {
+	r := newRelay(t, "second")
+	r.poll("second")
+	r.ReportWAL("second", 100)
+	r.issue(time.Minute)
+	r.expect(r.MayServe(), nil)
+
+	// The relay thaws after an hour, and finds a poll from before.
+	r.began = r.began.Add(-time.Hour)
+	version, _ := r.catalog.Version()
+	r.expect(r.Enroll(Poll{Mirror: "second", Has: version, Answered: r.began.Add(time.Second)}), nil)
+	r.expect(r.MayServe(), ErrOutOfTouch)
+	if r.WALCeiling() != 0 || r.Claimed() || !r.Status().Refusing {
+		t.Errorf("its ceiling is %s, and its status %+v", r.WALCeiling(), r.Status())
+	}
+	r.poll("second")
+	r.expect(r.MayServe(), nil)
+
+	// The permit outlasts a restart, unless that is without mirror.wait_for. Then it is never honoured again.
+	for _, run := range []struct {
+		mirror protocol.SlotName
+		want   error
+	}{{"second", errUnsure}, {"", nil}, {"second", nil}} {
+		r.expect(r.restart(run.mirror), nil)
+		r.expect(r.InTouch(), run.want)
+		if _, permit := r.Terms("second"); permit.Issued != (run.want != nil) {
+			t.Errorf("the mirror is offered %+v", permit)
+		}
 	}
 }

@@ -18,79 +18,92 @@ type feedCopy struct {
 	end      protocol.LSN
 }
 
+// copyProgress is how far the named mirror has come.
+type copyProgress struct {
+	// lastSeen is the time of its last poll. version is the catalog that it had then, and promoteAfter its setting.
+	lastSeen     time.Time
+	version      catalog.Version
+	promoteAfter time.Duration
+	// wal is how far it has flushed WAL. It stays zero until it reaches walFloor, the spool's end when the relay began
+	// to wait for it: a lower flush would move the upstream slot back.
+	wal, walFloor protocol.LSN
+	// walFrom is where its copy of the WAL log starts, or zero if that is not known.
+	walFrom protocol.LSN
+	feeds   map[feedback.FeedID]feedCopy
+}
+
+func (c *copyProgress) connected() bool { return time.Since(c.lastSeen) < GoneAfter }
+
+// noProgress returns the progress of a mirror that has not reported yet.
+func (p *Pair) noProgress() copyProgress {
+	return copyProgress{walFloor: p.wal.View().End(), feeds: map[feedback.FeedID]feedCopy{}}
+}
+
 // Moved returns a channel that is closed once the named mirror has reported more.
 func (p *Pair) Moved() <-chan struct{} { return p.moved.Next() }
 
-// report applies a mirror's report under the lock, if that mirror is the one in mirror.wait_for.
-func (p *Pair) report(mirror protocol.SlotName, apply func()) {
-	if mirror != p.Mirror || mirror == "" {
+// report applies a mirror's report under the lock, if that mirror is the named one.
+func (p *Pair) report(mirror protocol.SlotName, apply func(*copyProgress)) {
+	if mirror != p.terms.Load().mirror || mirror == "" { // Every physical consumer's report comes by here.
 		return
 	}
 	p.mu.Lock()
-	apply()
+	if mirror == p.terms.Load().mirror {
+		apply(&p.copy)
+	}
 	p.mu.Unlock()
 	p.moved.Fire()
 }
 
-// ReportCatalog records the version of the catalog that a mirror has made durable.
-func (p *Pair) ReportCatalog(mirror protocol.SlotName, version catalog.Version) {
-	p.report(mirror, func() { p.version, p.lastSeen = version, time.Now() })
-}
-
 // ReportWAL records the position of a physical slot, if that is the named mirror's slot.
 func (p *Pair) ReportWAL(slot protocol.SlotName, flushed protocol.LSN) {
-	p.report(slot, func() {
-		if flushed >= p.walAtStart {
-			p.wal = max(p.wal, flushed)
+	p.report(slot, func(c *copyProgress) {
+		if flushed >= c.walFloor {
+			c.wal = max(c.wal, flushed)
 		}
 	})
 }
 
-// ReportWALFrom records where a mirror's copy of the WAL log starts.
-func (p *Pair) ReportWALFrom(mirror protocol.SlotName, from protocol.LSN) {
-	p.report(mirror, func() { p.walFrom = from })
-}
-
 // CutBack moves the mirror's position in the WAL back to a fork.
 func (p *Pair) CutBack(fork protocol.LSN) {
-	p.report(p.Mirror, func() { p.wal, p.walAtStart = min(p.wal, fork), min(p.walAtStart, fork) })
+	p.report(p.terms.Load().mirror, func(c *copyProgress) { c.wal, c.walFloor = min(c.wal, fork), min(c.walFloor, fork) })
 }
 
 // ReportFeed records how far a mirror has a feed, on the history of the given timeline.
 func (p *Pair) ReportFeed(
 	mirror protocol.SlotName, id feedback.FeedID, timeline protocol.TimelineID, end protocol.LSN,
 ) {
-	p.report(mirror, func() {
-		if timeline >= p.feeds[id].timeline {
-			p.feeds[id] = feedCopy{timeline: timeline, end: end}
+	p.report(mirror, func(c *copyProgress) {
+		if timeline >= c.feeds[id].timeline {
+			c.feeds[id] = feedCopy{timeline: timeline, end: end}
 		}
 	})
 }
 
 // WALCeiling returns the ceiling that the named mirror puts on acknowledgements of WAL: the end of the WAL that it has
-// flushed. Without a named mirror there is no ceiling.
+// flushed. There is no ceiling unless the relay waits for a mirror.
 func (p *Pair) WALCeiling() protocol.LSN {
-	if p.Mirror == "" {
+	if !p.terms.Load().waits {
 		return protocol.MaxLSN
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// Until the mirror has polled, the slot of its name could be that of a relay further down.
-	if p.lastSeen.IsZero() {
+	if p.copy.lastSeen.IsZero() || p.InTouch() != nil {
 		return 0
 	}
-	return p.wal
+	return p.copy.wal
 }
 
 // FeedCeiling returns the ceiling that the named mirror puts on acknowledgements of a feed: the end of its copy of that
-// feed. Without a named mirror there is no ceiling.
+// feed. There is no ceiling unless the relay waits for a mirror.
 func (p *Pair) FeedCeiling(feed catalog.Feed) protocol.LSN {
-	if p.Mirror == "" {
+	if !p.terms.Load().waits {
 		return protocol.MaxLSN
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c := p.feeds[feed.ID]; c.timeline == feed.History.Tip() {
+	if c := p.copy.feeds[feed.ID]; c.timeline == feed.History.Tip() && p.InTouch() == nil {
 		return c.end
 	}
 	return 0
@@ -103,7 +116,7 @@ func (p *Pair) Await(ctx context.Context) error {
 	return p.await(ctx, func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		return p.version.Includes(version)
+		return p.copy.version.Includes(version)
 	})
 }
 
@@ -120,7 +133,7 @@ func (p *Pair) AwaitWALFrom(ctx context.Context, pos protocol.LSN) error {
 	return p.await(ctx, func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		return p.walFrom != 0 && p.walFrom <= pos
+		return p.copy.walFrom != 0 && p.copy.walFrom <= pos
 	})
 }
 
@@ -129,12 +142,9 @@ func (p *Pair) await(ctx context.Context, done func() bool) error {
 	if err := p.awaitHello(ctx); err != nil {
 		return err
 	}
-	if p.Mirror == "" {
-		return nil
-	}
 	for timeout := time.After(awaitTimeout); ; {
-		moved := p.Moved()
-		if done() {
+		moved, terms := p.Moved(), p.terms.Load()
+		if !terms.waits || done() && p.InTouch() == nil {
 			return nil
 		}
 		if p.connected() {
@@ -147,8 +157,8 @@ func (p *Pair) await(ctx context.Context, done func() bool) error {
 			}
 		}
 		return protocol.Errorf(protocol.CannotConnectNow,
-			"the mirror %q has not confirmed the relay's state", p.Mirror).
-			WithHint("Start the mirror, or restart this relay without mirror.wait_for.")
+			"the mirror %q has not confirmed the relay's state", terms.mirror).
+			WithHint("Start the mirror, or take mirror.wait_for out of this relay's settings and reload.")
 	}
 }
 
@@ -156,5 +166,5 @@ func (p *Pair) await(ctx context.Context, done func() bool) error {
 func (p *Pair) connected() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return time.Since(p.lastSeen) < GoneAfter
+	return p.copy.connected()
 }

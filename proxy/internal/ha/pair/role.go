@@ -4,18 +4,25 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"time"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
 var (
-	// ErrReplaced ends a relay whose mirror was promoted, and keeps it from starting.
+	// ErrReplaced ends the service of a relay whose mirror was promoted, and keeps it from starting as a first relay.
 	ErrReplaced error = protocol.Fatalf(protocol.CannotConnectNow,
 		"this relay was replaced by its mirror, and must not serve").
-		WithHint("To make it the mirror of its successor, start it on an empty data directory, " +
-			"with mirror.of and another name.")
+		WithHint("To make it the mirror of its successor, start it with mirror.of.")
+
+	// errReplacedUnbacked is ErrReplaced for a directory that must not be overwritten.
+	errReplacedUnbacked error = protocol.Fatalf(protocol.CannotConnectNow,
+		"this relay was replaced by its mirror, and must not serve").
+		WithDetail("It did not wait for that mirror, so its data directory may have changes that exist nowhere else.").
+		WithHint("To give those up and make it the mirror of its successor, start it with mirror.of on an empty one.")
 
 	// ErrOutdated ends a relay whose mirror has a newer state, and keeps it from starting.
 	ErrOutdated error = protocol.Fatalf(protocol.CannotConnectNow,
@@ -59,16 +66,23 @@ func refusalError(refusal feedback.RoleRefusal) error {
 
 // startRole applies the start event to the stored role, and returns the result. A directory gets its lineage at its
 // first start, so that a mirror recognizes even the earliest copy of it.
-func startRole(cat *catalog.Catalog, waitsForMirror bool) (catalog.Role, error) {
+//
+// A start with neither mirror.wait_for nor mirror.promote_after waives the permit. That is the operator's way out when
+// the primary and the mirror are both gone.
+func startRole(cat *catalog.Catalog, settings config.Mirror) (catalog.Role, error) {
 	role, err := cat.Role()
 	if err != nil {
 		return role, err
 	}
 	step := role.Step(feedback.RoleEvent{
-		Kind: feedback.OnStart, WaitsForMirror: waitsForMirror, Lineage: rand.Uint64() | 1,
+		Kind: feedback.OnStart, WaitsForMirror: settings.WaitFor != "", Lineage: rand.Uint64() | 1,
 	})
-	role.Role = step.Next
-	if step.Store {
+	if step.Refusal == feedback.RefusedReplaced && role.Unbacked {
+		return role, errReplacedUnbacked
+	}
+	waive := role.Permit.Binds() && settings.WaitFor == "" && settings.PromoteAfter == 0
+	role.Role, role.Permit.Waived = step.Next, role.Permit.Waived || waive
+	if step.Store || waive {
 		err = cat.PutRole(role)
 	}
 	return role, cmp.Or(err, refusalError(step.Refusal))
@@ -86,6 +100,7 @@ func (p *Pair) Role() catalog.Role {
 func (p *Pair) step(event feedback.RoleEvent) (err error) {
 	p.roleMu.Lock()
 	defer p.roleMu.Unlock()
+	event.WaitsForMirror = p.terms.Load().mirror != ""
 	step, next := p.role.Step(event), p.role
 	next.Role = step.Next
 	if step.Store {
@@ -97,25 +112,60 @@ func (p *Pair) step(event feedback.RoleEvent) (err error) {
 	if err == nil || next.State.Ended() {
 		p.role = next
 	}
+	if step.Store {
+		p.publishTerms()
+	}
 	return cmp.Or(err, refusalError(step.Refusal))
 }
 
-// endCause returns why the relay must exit, or nil if it may go on.
+// endCause returns why the relay must stop being a first relay, or nil if it may go on.
 func (p *Pair) endCause() error {
-	if !p.Role().State.Ended() {
+	switch role := p.Role(); {
+	case !role.State.Ended():
 		return nil
+	case role.State == feedback.RoleReplaced && role.Unbacked:
+		return errReplacedUnbacked
 	}
 	return p.MayServe()
 }
 
 // MayServe fails unless the relay knows that it was not replaced, and its mirror has had time to show a newer state.
 func (p *Pair) MayServe() error {
-	return p.step(feedback.RoleEvent{Kind: feedback.OnConsumer, AwaitsHello: p.awaitsHello()})
+	if err := p.step(feedback.RoleEvent{Kind: feedback.OnConsumer, AwaitsHello: p.awaitsHello()}); err != nil {
+		return err
+	}
+	return p.InTouch()
 }
 
-// Enroll admits a mirror's poll. Before a mirror gets anything, the relay durably records that it has one.
-func (p *Pair) Enroll(mirror protocol.SlotName) error {
-	return p.step(feedback.RoleEvent{Kind: feedback.OnPoll, Named: mirror == p.Mirror})
+// Poll is what a mirror says in a request for the catalog's changes.
+type Poll struct {
+	Mirror protocol.SlotName
+	// Has is the version of the catalog that it has made durable.
+	Has catalog.Version
+	// WALFrom is where its copy of the WAL log starts, or zero if that is not known.
+	WALFrom protocol.LSN
+	// Complete says that it has caught up.
+	Complete     bool
+	PromoteAfter time.Duration
+	// Answered is when the relay began the answer that the mirror had before this poll.
+	Answered time.Time
+}
+
+// Enroll admits a mirror's poll, and takes in what that says. Before a mirror gets anything, the relay durably records
+// that it has one.
+func (p *Pair) Enroll(poll Poll) error {
+	err := p.step(feedback.RoleEvent{
+		Kind: feedback.OnPoll, Named: poll.Mirror == p.terms.Load().mirror, Complete: poll.Complete,
+	})
+	if err != nil {
+		return err
+	}
+	p.report(poll.Mirror, func(c *copyProgress) {
+		c.version, c.walFrom, c.promoteAfter, c.lastSeen = poll.Has, poll.WALFrom, poll.PromoteAfter, time.Now()
+		// The poll itself may have lain in a buffer while this relay was frozen.
+		p.noteHeard(poll.Answered)
+	})
+	return nil
 }
 
 // TakeNotice handles a promoted mirror's notice. If that mirror is a successor of this relay, it durably ends the
@@ -127,5 +177,5 @@ func (p *Pair) TakeNotice(lineage uint64, generation uint32) error {
 // Unreached notes that the upstream could not be asked for fences. A relay that names no mirror serves anyway.
 func (p *Pair) Unreached() {
 	// This step neither stores nor refuses anything.
-	_ = p.step(feedback.RoleEvent{Kind: feedback.OnUnreached, WaitsForMirror: p.Mirror != ""})
+	_ = p.step(feedback.RoleEvent{Kind: feedback.OnUnreached})
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -23,6 +24,8 @@ type Attacher struct {
 	TakeOver bool
 	// GuardsAll says that the relay is set up to carry every feed over a failover, whatever its slots ask for.
 	GuardsAll bool
+	// Guard has that effect too, while it waits for any standby.
+	Guard *guard.Guard
 	// Relay is the relay's name.
 	Relay   protocol.SlotName
 	Cluster *cluster.Cluster

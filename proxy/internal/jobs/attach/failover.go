@@ -12,12 +12,13 @@ import (
 )
 
 var errOtherFeed = slots.Reconnect(protocol.Fatalf(protocol.AdminShutdown,
-	`terminating connection because the setting "synchronized_standby_slots" has changed on the upstream`).
-	WithDetail("A slot without failover is served from another feed while that setting names any slot."))
+	`terminating connection because the setting "synchronized_standby_slots" has changed on the upstream, `+
+		`or failover.wait_for on the relay`).
+	WithDetail("A slot without failover is served from another feed while only the former names any slot."))
 
 // NoFailover returns the catalog.FeedKey.NoFailover for a slot without failover.
 func (a Attacher) NoFailover() bool {
-	return !a.GuardsAll && a.Cluster.WaitsFor().HoldsFailoverSlots(a.Relay)
+	return !a.GuardsAll && a.Cluster.WaitsFor().HoldsFailoverSlots(a.Relay) && len(a.Guard.WaitFor().Slots) == 0
 }
 
 // WhileKeyHolds returns a context that ends once NoFailover is no longer that of the key which a slot's stream asked
@@ -32,12 +33,13 @@ func (a Attacher) WhileKeyHolds(
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		for ctx.Err() == nil {
-			changed := a.Cluster.SynchronyChanged()
+			changed, applied := a.Cluster.SynchronyChanged(), a.Guard.Applied()
 			if a.NoFailover() != noFailover {
 				end(errOtherFeed)
 			}
 			select {
 			case <-changed:
+			case <-applied:
 			case <-ctx.Done():
 			}
 		}

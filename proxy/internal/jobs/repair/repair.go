@@ -32,6 +32,8 @@ type Repairer struct {
 	// Cluster and Feeds are nil on a mirror.
 	Cluster *cluster.Cluster
 	Feeds   *FeedRepairer
+	// Refetch is set on a mirror. It has the first relay send a feed's damaged part again.
+	Refetch func(damage.Range) error
 	Log     *zap.Logger
 
 	mu sync.Mutex
@@ -100,7 +102,7 @@ func (r *Repairer) repair(ctx context.Context, d damage.Range) error {
 	case d.Feed == 0:
 		return r.refill(ctx, d)
 	case r.Feeds == nil:
-		return errors.New("a mirror does not fetch a feed again; start it anew on an empty data directory")
+		return r.Refetch(d)
 	}
 	return r.Feeds.repair(ctx, d)
 }

@@ -80,7 +80,8 @@ func Inspect(ctx context.Context, subject Subject) problems.Inspection {
 	if subject.Dialer != nil {
 		probes.Go(func() { f.servers = f.probeHosts(ctx) })
 	}
-	if subject.First != nil && f.mirror() {
+	// With shared settings, a relay that is not running may as well start as the first.
+	if subject.First != nil && f.mirror() && (f.Status != nil || !f.Config.Mirror.Shared()) {
 		probes.Go(func() { f.first = tryLogin(ctx, subject.First) })
 	}
 	probes.Wait()

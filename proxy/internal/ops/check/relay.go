@@ -14,7 +14,9 @@ func (f *facts) judgeSettings() (findings []admin.Finding) {
 			foundError(admin.Failure, topic, f.Invalid, "Correct that; the relay does not start with it."))
 	}
 	if s := f.Status; s != nil {
-		if promoted := s.Mirror != nil && s.Mirror.Generation > 0; s.Name != string(f.Config.Name) && !promoted {
+		// In a pair the names can go with the roles.
+		renamed := s.Mirror != nil && (s.Mirror.Generation > 0 || s.Mirror.Peer == f.Config.Name || f.Config.Mirror.Shared())
+		if s.Name != string(f.Config.Name) && !renamed {
 			findings = append(findings, found(admin.Failure, topic,
 				fmt.Sprintf("the data directory belongs to the relay named %q, not %q", s.Name, f.Config.Name),
 				"Keep the name, or use another directory."))

@@ -55,11 +55,13 @@ func (s upstreamSlot) drop() string {
 func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	suffix := strings.TrimPrefix(string(slot.Name), string(f.Dialer.Name()))
 	switch {
+	case f.Status == nil && f.directory.fresh && f.Config.Mirror.Shared(): // It will be the mirror of the slots' relay.
+		return admin.Finding{}, false
 	case f.Status == nil && f.directory.fresh:
 		return slot.found(admin.Failure, "has one of the relay's names, and this data directory did not create it",
 			"Give this relay a --name of its own. If no relay has this one, "+slot.drop()), true
-	// A promoted mirror's fence keeps no WAL. It is there to keep the earlier relays out.
-	case strings.HasPrefix(suffix, "_g"):
+	// A fence or a permit keeps no WAL. And a mirror that shares the first relay's name leaves its slots to that relay.
+	case f.Dialer.IsMarker(slot.Name), f.Status != nil && f.Status.IsMirror() && f.Status.Name != string(f.Dialer.Name()):
 		return admin.Finding{}, false
 	case f.Status != nil && !f.knows(slot):
 		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it",

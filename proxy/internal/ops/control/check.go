@@ -26,6 +26,6 @@ func (s *MirrorServer) check(ctx context.Context, _ command[adminsock.None]) (ad
 func (s *MirrorServer) subject(status *admin.Status) check.Subject {
 	settings, _ := s.Settings()
 	subject := check.Subject{Config: settings, First: s.First, Status: status}
-	subject.Dialer, subject.Invalid = upstream.NewDialer(settings.Upstream.Conninfo, s.Name)
+	subject.Dialer, subject.Invalid = upstream.NewDialer(settings.Upstream.Conninfo, settings.Name)
 	return subject
 }

@@ -103,6 +103,9 @@ func describeApart(apart feedback.Apart) *admin.Apart {
 }
 
 func (s *Server) dropFeed(ctx context.Context, c command[adminsock.None]) (admin.Feed, error) {
+	if err := s.BeforeChange(ctx); err != nil {
+		return admin.Feed{}, err
+	}
 	name := c.name
 	for _, f := range s.Feeds.List() {
 		if f.Slot == name || fmt.Sprint(f.ID) == string(name) {

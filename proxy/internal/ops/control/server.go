@@ -50,6 +50,8 @@ type Server struct {
 	Dialer *upstream.Dialer
 	// MirrorStatus describes the relay's part in a pair. It returns nil if the relay is in no pair.
 	MirrorStatus func() *admin.Mirror
+	// BeforeChange fails while a mirror may have taken over. It is for the commands that begin with a local change.
+	BeforeChange func(context.Context) error
 	Slots        *slots.Table
 	Claims       slots.Claims
 	Feeds        *feeds.Set

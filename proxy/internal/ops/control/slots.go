@@ -72,6 +72,9 @@ func (s *Server) rewindSlot(ctx context.Context, c command[admin.Point]) (admin.
 	if c.args == (admin.Point{}) {
 		return admin.Slot{}, protocol.Errorf(protocol.InvalidParameterValue, "a rewind needs an LSN or a time")
 	}
+	if err := s.BeforeChange(ctx); err != nil {
+		return admin.Slot{}, err
+	}
 	return s.change(ctx, c.name, func(ctx context.Context) error { return s.Placer.Rewind(ctx, c.actor, c.name, c.args) })
 }
 

@@ -36,6 +36,9 @@ func (s *Server) Status() (admin.Status, error) {
 	seen, consumers := s.Mover.UpstreamSlots(), map[protocol.SlotName]string{}
 	for _, info := range s.Slots.List() {
 		consumers[info.Name] = info.Consumer
+		if m := status.Mirror; m != nil && info.Mirror && info.User == nil && info.Name != m.Peer {
+			m.Away = append(m.Away, info.Name)
+		}
 		slot := s.slot(info)
 		slot.OnUpstream = onUpstream(info, seen)
 		status.Slots = append(status.Slots, slot)

@@ -131,13 +131,15 @@ func relayNode(now *snapshot) *node {
 	n := &node{Kind: "relay", Name: now.Name, Tone: good, Badges: []badge{{"serving", good}}}
 	n.Facts = []string{now.Listen, "ack = " + now.Upstream.Ack, plural(len(now.Consumers), "consumer")}
 	switch m := now.Mirror; {
+	case now.IsMirror() && m.Automatic:
+		n.Kind, n.Tone, n.Badges = "mirror", notable, []badge{{"takes over by itself", notable}}
 	case now.IsMirror() && m.Complete:
 		n.Kind, n.Tone, n.Badges = "mirror", notable, []badge{{"can be promoted", notable}}
 	case now.IsMirror():
 		n.Kind, n.Tone, n.Badges = "mirror", warning, []badge{{"catching up", warning}}
 	case problems.MayServe(now.Status) != nil:
 		n.Tone, n.Badges = bad, []badge{{"not serving", bad}}
-	case m != nil && m.Peer != "":
+	case m != nil && m.Peer != "" && !m.Unbacked:
 		n.Facts = append(n.Facts, "waits for the mirror "+string(m.Peer))
 	}
 	return n

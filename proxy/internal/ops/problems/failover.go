@@ -24,7 +24,7 @@ func guard(f Facts) []admin.Problem {
 	return []admin.Problem{{
 		Kind: admin.KindGuardStuck, Level: admin.Warning, Subject: "failover guard",
 		Cause:  "the failover guard cannot move: " + cmp.Or(g.Problem, holder+" has stopped flushing"),
-		Remedy: "Remove that cause. If a standby is gone for good, take it out of failover.wait_for and restart the relay.",
+		Remedy: "Remove that cause. If a standby is gone for good, take it out of failover.wait_for and reload.",
 	}}
 }
 
@@ -70,7 +70,7 @@ func mirror(f Facts) (list []admin.Problem) {
 	case m.Problem != "":
 		unsafe.Cause, unsafe.Remedy = m.Problem, "See walrelay status on both relays, before you count on a promotion."
 		list = append(list, unsafe)
-	case f.Status.IsMirror() && !m.Complete:
+	case f.Status.IsMirror() && !m.Complete, m.Unbacked && m.Connected:
 		unsafe.Cause, unsafe.Remedy = "the mirror has not caught up", "Wait for that before you rely on it."
 		list = append(list, unsafe)
 	}
@@ -80,11 +80,27 @@ func mirror(f Facts) (list []admin.Problem) {
 	case f.Status.IsMirror():
 		down.Cause = fmt.Sprintf("this mirror is not connected to %s", cmp.Or(m.Peer, "a first relay"))
 		down.Remedy = "Start the first relay. If that is lost, run walrelay mirror promote."
+		if m.Automatic {
+			down.Remedy = "Start the first relay, or mend the network between the two. " +
+				"This mirror takes over once the primary has not seen that relay for mirror.promote_after."
+		}
+		list = append(list, down)
+	case m.Unbacked:
+		down.Cause = fmt.Sprintf("the mirror %q has not come back since this relay took over, "+
+			"so what is acknowledged may exist only here", m.Peer)
+		down.Remedy = "Start the other relay. It becomes the mirror by itself."
 		list = append(list, down)
 	case m.Peer != "":
 		down.Cause = fmt.Sprintf("acknowledgements wait for the mirror %q, which is not connected", m.Peer)
-		down.Remedy = "Start it, or restart this relay without mirror.wait_for."
+		down.Remedy = "Start it, or take mirror.wait_for out of this relay's settings and reload."
 		list = append(list, down)
+	}
+	for _, name := range m.Away {
+		list = append(list, admin.Problem{
+			Kind: admin.KindMirrorDown, Level: admin.Warning, Subject: "mirror " + string(name),
+			Cause:  fmt.Sprintf("the mirror %q is not connected, and its slot keeps WAL in the spool", name),
+			Remedy: fmt.Sprintf("Start it. If it will be away for long, run walrelay slot drop %s.", name),
+		})
 	}
 	return list
 }

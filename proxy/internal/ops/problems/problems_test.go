@@ -226,6 +226,12 @@ var judgements = []struct {
 		f.Status.Standbys[0].Sync, f.Status.Standbys[0].Slots[0].State = "pulled", "blocked"
 	}, "warning standby_not_ready", "blocked"},
 	{"an absent mirror", mirrorIs(admin.Mirror{Role: "first", Peer: "second"}), "failure mirror_down", "second"},
+	{"a mirror that has not returned", mirrorIs(admin.Mirror{Role: "first", Peer: "second", Unbacked: true}),
+		"failure mirror_down", "only here"},
+	{"a mirror that is returning", mirrorIs(admin.Mirror{Role: "first", Peer: "second", Unbacked: true, Connected: true}),
+		"warning mirror_unsafe", "caught up"},
+	{"an absent mirror that is not named", mirrorIs(admin.Mirror{Role: "first", Away: []protocol.SlotName{"third"}}),
+		"warning mirror_down", "third"},
 	{"a promoted mirror", mirrorIs(admin.Mirror{Role: "first", Generation: 1}), "", ""},
 	{"a new mirror", mirrorIs(admin.Mirror{Role: "mirror", Connected: true}), "warning mirror_unsafe", "caught up"},
 	{"a replaced relay", mirrorIs(admin.Mirror{Role: "first", Refusing: true}), "failure not_serving", "replaced"},

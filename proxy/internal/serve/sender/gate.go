@@ -32,6 +32,11 @@ type failoverGuard interface {
 // admit returns the gate's verdict on the next item.
 func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.Verdict, error) {
 	st.items.shapes.item = head.Position
+	if st.MayDecide != nil {
+		if err := st.MayDecide(); err != nil {
+			return feedback.Verdict{}, err
+		}
+	}
 	switch {
 	case head.Position < st.pos, head.Unwanted:
 		return feedback.Verdict{Action: feedback.Omit}, nil

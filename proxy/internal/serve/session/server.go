@@ -85,7 +85,9 @@ type Options struct {
 	// Probed reports whether a client is one that a resync has had a subscriber start, to see where it leads.
 	Probed func(applicationName, database string) bool
 	// MayServe fails while the relay does not know whether its mirror has replaced it.
-	MayServe      func() error
+	MayServe func() error
+	// InTouch is the part of MayServe that can fail while a stream runs. It is cheap.
+	InTouch       func() error
 	NewMirrorTalk func() MirrorTalk
 	Log           *zap.Logger
 }
@@ -139,6 +141,15 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 			serve(sessionsCtx, srv, socket)
 		})
 	})
+}
+
+// EndAll ends every session, in a way that has its client connect again.
+func (srv *Server) EndAll(cause *protocol.Error) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	for _, s := range srv.sessions {
+		s.client.Terminate(slots.Reconnect(new(*cause))) // Reconnect changes the hint.
+	}
 }
 
 // takeSocket counts a new connection, or returns the error for its client.

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/ha/pair"
 	"github.com/walrelay/walrelay/proxy/internal/serve/auth"
 	"github.com/walrelay/walrelay/proxy/internal/serve/overlay"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
@@ -129,6 +130,8 @@ func (s *session) awaitFirstContact(ctx context.Context) error {
 				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
 		} else if refusal == nil || s.target.Mode != upstream.Ordinary && s.peer == upstream.MirrorPeer {
 			return nil
+		} else if errors.Is(refusal, pair.ErrOutOfTouch) { // The client is better off with its next host.
+			return refusal
 		}
 		select {
 		case <-time.After(firstContactWait / 250):

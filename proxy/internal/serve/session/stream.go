@@ -48,12 +48,20 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
 	consumer := sender.Consumer{
 		Conn: s.conn, Dialer: s.dialer, Progress: lease, OnPrompt: lease.OnPrompt, Timeout: s.timeout(), Log: log,
-		IsRelay: s.client.IsRelay, Major: s.majorVersion(),
+		IsRelay: s.client.IsRelay, Major: s.majorVersion(), MayDecide: s.mayDecide,
 	}
 	if logical := lease.Gate() != nil; logical && protocol.HasPrimaryStatus(consumer.Major) {
 		consumer.Inquirer = lease
 	}
 	return consumer
+}
+
+// mayDecide fails once a successor may have taken commands for the slot's gate.
+func (s *session) mayDecide() error {
+	if err := s.InTouch(); err != nil {
+		return slots.Reconnect(new(*protocol.Describe(err))) // Reconnect changes the hint.
+	}
+	return nil
 }
 
 // endStream passes on a stream's outcome. If the relay itself gave the stream up, endStream completes the command and
