@@ -106,7 +106,7 @@ func (c *cluster) checkTables() {
 // problem, or a relay lists a failure. It drops the feeds that were set aside.
 func (c *cluster) checkSlots() (err error) {
 	known := []string{
-		"walrelay", "tier", "db1", "db2", fmt.Sprint("mirror", c.mirrors), "standby", "live", "delayed", "tiered",
+		"walrelay", "tier", "db1", "db2", "second", "standby", "live", "delayed", "tiered",
 	}
 	for _, t := range c.taps {
 		known = append(known, t.slot)
@@ -136,7 +136,12 @@ func (c *cluster) checkSlots() (err error) {
 			err = errors.Join(err, unless(settled, "%s has the slot %+v", status.Name, slot))
 		}
 	}
-	const slotNames = "SELECT slot_name FROM pg_replication_slots WHERE NOT temporary AND slot_name NOT LIKE 'walrelay_g%'"
+	// Only the newest fence may be left, and one permit on the primary.
+	onPrimary = append(onPrimary, fmt.Sprint("walrelay_g", c.first().Status().Mirror.Generation))
+	const slotNames = "SELECT slot_name FROM pg_replication_slots WHERE NOT temporary AND slot_name !~ '^walrelay_m'"
+	const permits = "SELECT count(*) FROM pg_replication_slots WHERE slot_name ~ '^walrelay_m'"
+	counts := c.primary().Exec(permits) + " and " + c.candidate().Exec(permits)
+	err = errors.Join(err, unless(counts == "1 and 0", "the primary and the candidate have %s permits", counts))
 	for _, node := range c.nodes {
 		for name := range strings.FieldsSeq(node.Exec(slotNames)) {
 			err = errors.Join(err, unless(slices.Contains(onPrimary, name), "promise %s: %s has the slot %s",

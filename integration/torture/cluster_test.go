@@ -3,6 +3,7 @@
 package torture
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,6 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/walrelay/walrelay/integration/internal/harness"
-	"github.com/walrelay/walrelay/proxy/admin"
 )
 
 const (
@@ -69,7 +69,6 @@ type cluster struct {
 	// leader is the index of the primary in nodes, and serving that of the first relay in pair.
 	leader  atomic.Int32
 	serving int
-	mirrors int
 
 	standby, impostor *harness.Server
 	subscribers       map[string]*harness.Server
@@ -105,6 +104,8 @@ type relay struct {
 	// role is the part of the config file that stays the same across reloads.
 	role     string
 	killedAt time.Time
+	// promoteAfter is its mirror.promote_after. Zero stands for patient.
+	promoteAfter time.Duration
 }
 
 func (c *cluster) primary() *harness.Server   { return c.nodes[c.leader.Load()] }
@@ -179,10 +180,12 @@ func (c *cluster) startRelays() {
 	}
 	c.paths[tierConsumerPath] = []*harness.Link{c.Link(c.tier)}
 
-	c.first().role = c.pairRole("walrelay") + "mirror.wait_for = 'mirror1'\n"
+	c.first().role, c.mirror().role = c.pairRole(), c.pairRole()
 	c.start(c.first())
+	c.awaitFirst(0)
 	c.first().AwaitState("streaming")
-	c.startMirror()
+	c.start(c.mirror())
+	c.awaitMirror(patient)
 	c.tier.role = fmt.Sprintf("name = 'tier'\nupstream.conninfo = '%s target_session_attrs=any'\n", c.conninfo(tierPath))
 	c.start(c.tier)
 	c.tier.AwaitState("streaming")
@@ -199,31 +202,25 @@ func (c *cluster) newRelay() *relay {
 	return r
 }
 
-// pairRole returns the settings that the first relay and the mirror share, for a relay of the given name.
-func (c *cluster) pairRole(name string) string {
+// pairRole returns the settings that both relays of the pair run from.
+func (c *cluster) pairRole() string {
 	links := c.paths[upstreamPath]
-	return fmt.Sprintf(`name = '%s'
+	return fmt.Sprintf(`mirror.of = '%s'
+mirror.wait_for = 'second'
 upstream.conninfo = '%s'
 upstream.margin = '5s'
 spool.max_size = '64MB'
 failover.wait_for = ['db1', 'db2']
 standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
 slot = [{ name = 'delayed*', delay = '%s' }]
-`, name, c.conninfo(upstreamPath), harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
-}
-
-// startMirror starts a new mirror on an empty directory, waits until it has caught up, and returns its name.
-func (c *cluster) startMirror() (name string) {
-	c.mirrors++
-	name, m := fmt.Sprint("mirror", c.mirrors), c.mirror()
-	m.role = c.pairRole(name) + fmt.Sprintf("mirror.of = '%s'\n", harness.Conninfo(c.paths[mirrorPath][c.serving]))
-	c.Must(os.RemoveAll(m.Dir))
-	c.start(m)
-	m.Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
-	return name
+`, c.conninfo(mirrorPath), c.conninfo(upstreamPath),
+		harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
 }
 
 func (c *cluster) configure(r *relay, reloadable string) {
+	if r != c.tier {
+		reloadable += fmt.Sprintf("\nmirror.promote_after = '%ds'", int(cmp.Or(r.promoteAfter, patient).Seconds()))
+	}
 	c.Must(os.WriteFile(r.file, []byte(r.role+reloadable), 0o600))
 }
 

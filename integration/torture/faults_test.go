@@ -32,6 +32,7 @@ func (c *cluster) cards() []card {
 		c.powerCards(),
 		c.probeCards(),
 		c.promotionCards(),
+		c.partitionCards(),
 		[]card{c.guestCard(false, false), c.guestCard(false, true), c.guestCard(true, false), c.guestCard(true, true)},
 		[]card{c.adoptionCard(false), c.adoptionCard(true), c.pollCard()},
 		c.keyCards(),

@@ -47,14 +47,18 @@ func (c *cluster) keyCard(name string, holds parts) card {
 // resumeRekeyed accepts the backlog of a subscriber that is held after a change of key, as an operator would. Beyond
 // the margin a relay cannot tell that it was another publication than the subscriber's that has lost a table.
 func (c *cluster) resumeRekeyed() {
-	for name, r := range map[string]*relay{"live": c.first(), "tiered": c.tier} {
-		held := slices.ContainsFunc(r.Status().Slots, func(s admin.Slot) bool {
-			return string(s.Name) == name && s.Gate != nil && s.Gate.Hold != nil
-		})
-		if held && c.altered > 0 {
-			c.t.Logf("%s is held, and is resumed", name)
-			r.Run("slot", "resume", name)
-		}
+	c.resumeIfRekeyed(c.first(), "live")
+	c.resumeIfRekeyed(c.tier, "tiered")
+}
+
+// resumeIfRekeyed is resumeRekeyed for one subscriber, while the other's relay may be under a fault.
+func (c *cluster) resumeIfRekeyed(r *relay, name string) {
+	held := slices.ContainsFunc(r.Status().Slots, func(s admin.Slot) bool {
+		return string(s.Name) == name && s.Gate != nil && s.Gate.Hold != nil
+	})
+	if held && c.altered > 0 {
+		c.t.Logf("%s is held, and is resumed", name)
+		r.Run("slot", "resume", name)
 	}
 }
 

@@ -28,7 +28,10 @@ func (c *cluster) promotionCards() []card {
 	return []card{
 		promotion("of the candidate, by a switchover", false, func() { c.failOver(false) }),
 		promotion("of the candidate, after a crash", false, func() { c.failOver(true) }),
-		promotion("of the mirror", true, c.promoteMirror),
+		promotion("of the mirror, by hand", true, c.promoteMirror),
+		promotion("of the mirror, after a kill", true, func() { c.takeOverFromKilled(false) }),
+		promotion("of the mirror, after the loss of a directory", true, func() { c.takeOverFromKilled(true) }),
+		promotion("of the mirror, after a freeze", true, c.takeOverFromFrozen),
 	}
 }
 
@@ -93,18 +96,4 @@ func (c *cluster) referTo(heir *harness.Server) {
 	})
 	c.Must(<-created)
 	c.compareChanges(c.references...)
-}
-
-// promoteMirror kills the first relay and promotes the mirror. It then starts a new mirror on the emptied disk.
-func (c *cluster) promoteMirror() {
-	c.mirror().Await("has caught up", func(s admin.Status) bool { return s.Mirror.Complete })
-	c.kill(c.first())
-	c.alterNow()
-	c.mirror().Run("mirror", "promote")
-	c.serving = 1 - c.serving
-	name, survivor := c.startMirror(), c.first()
-	survivor.role += fmt.Sprintf("mirror.wait_for = '%s'\n", name)
-	c.checkMemory(survivor)
-	survivor.Stop()
-	c.start(survivor)
 }

@@ -46,7 +46,7 @@ func (c *cluster) breakAndResync(r *relay, name string, revive bool) {
 	} else {
 		var found admin.Comparison
 		c.await(func() error { // An earlier fault may have left the slot held, or its stream away.
-			c.resumeRekeyed()
+			c.resumeIfRekeyed(r, name)
 			ran := r.Try("compare", name, "--subscriber", conninfo, "--json")
 			compared := json.Unmarshal([]byte(ran.Stdout), &found) == nil &&
 				!slices.ContainsFunc(found.Tables, func(t admin.TableDiff) bool { return t.Problem != "" })
