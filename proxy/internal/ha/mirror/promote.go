@@ -55,6 +55,9 @@ func (m *Mirror) Promote(ctx context.Context, actor audit.Actor, force bool) (ad
 
 // promoteLocked has Run carry out a promotion. how ends the sentence in the audit log.
 func (m *Mirror) promoteLocked(actor audit.Actor, how string) {
+	if m.outcome == Promoted {
+		return
+	}
 	m.promotion = actor.Entry("", audit.Promote, "promoted the mirror %s in place of %s%s", m.name, m.role.Copy.Of, how)
 	m.endLocked(Promoted)
 }
