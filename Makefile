@@ -23,7 +23,7 @@ ifeq ($(shell git rev-parse --git-dir 2>/dev/null),)
 export GOFLAGS += -buildvcs=false
 endif
 
-.PHONY: build dist demo test test-units test-scenarios test-all test-failover test-lives test-sharing torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
+.PHONY: build dist demo test test-units test-scenarios test-all test-failover test-losses test-lives test-sharing torture fuzz test-ecosystem test-dist ecosystem-packages bench bench-features lint clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/walrelay ./cmd/walrelay
@@ -54,6 +54,10 @@ test-all:
 test-failover:
 	WALRELAY_TEST_FAILOVERS=20 WALRELAY_TEST_PG=$(firstword $(PG)) \
 		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestFailoversUnderLoad -v ./integration
+
+test-losses:
+	WALRELAY_TEST_LOSSES=50 WALRELAY_TEST_SEED=$(SEED) WALRELAY_TEST_PG=$(firstword $(PG)) \
+		go test $(TESTFLAGS) -count=1 -timeout=30m -run=TestRandomLossesOfTheRelay -v ./integration
 
 # Plays HISTORIES random histories, with the seeds from SEED on; see docs/reliability.md.
 test-lives:

@@ -27,6 +27,15 @@ type Guard struct {
 	Exempt protocol.SlotName `json:"exempt,omitzero"`
 }
 
+// Awaited returns the slots of the standbys that are each sure to have all that the guard has let through.
+func (g Guard) Awaited(w WaitFor) []protocol.SlotName {
+	slots := slices.DeleteFunc(slices.Clone(w.Slots), func(name protocol.SlotName) bool { return name == g.Exempt })
+	if w.Any != 0 && w.Any < len(slots) {
+		return nil
+	}
+	return slots
+}
+
 // Report takes in a standby's flush position on a timeline. A report on the Exempt slot ends the exemption, since a
 // slot that is in use is not the primary's.
 func (g Guard) Report(

@@ -82,6 +82,7 @@ var proxyLayers = [][]string{
 	{
 		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
 		"jobs/baseline", "jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
+		"jobs/ledger", "jobs/recovery",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},

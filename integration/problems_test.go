@@ -208,6 +208,10 @@ func TestTheRelayKeepsItsSlotsOnItsOtherHosts(t *testing.T) {
 		relay.Run("slot", "set", "brief", "--delay", "1h") // It has no consumer, so the margin would keep its feed's slot.
 	}
 	heir.Await(permanent, "walrelay,walrelay_f1,walrelay_f2")
+	heir.Configure("hot_standby_feedback = on")
+	if site.Version >= 16 {
+		publisher.Await(harness.SlotQuery("heir", "catalog_xmin IS NOT NULL"), "t")
+	}
 	follows := func(standby, primary *harness.Server) {
 		t.Helper()
 		written := primary.Insert(1)
@@ -231,7 +235,7 @@ func TestTheRelayKeepsItsSlotsOnItsOtherHosts(t *testing.T) {
 
 	// The former primary's slots follow the new one's, and go with their feeds.
 	heir.Exec("SELECT pg_create_physical_replication_slot('former', true)")
-	publisher.Rejoin(heir, "former")
+	publisher.Rejoin(heir, "former", "hot_standby_feedback = on")
 	follows(publisher, heir)
 	subscriber.Exec("DROP SUBSCRIPTION s")
 	relay.Run("feed", "drop", "walrelay_f1")

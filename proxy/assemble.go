@@ -20,10 +20,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/recovery"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/rekey"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/repair"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/resync"
@@ -73,7 +75,9 @@ type relay struct {
 	room      *upkeep.RoomMaker
 	creator   *upkeep.Creator
 	sharer    *share.Keeper
+	ledger    *ledger.Keeper
 	mover     *move.Mover
+	recovery  *recovery.Finisher
 	placer    *place.Placer
 	overflow  *overflow.Keeper
 	retention *retention.Keeper
@@ -186,12 +190,23 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	if err != nil {
 		return err
 	}
+	r.ledger, err = ledger.New(ledger.Options{
+		Enabled: settings.Upstream.Ledger, Lineage: r.pair.Role().Lineage, Catalog: r.store.Catalog(), Slots: r.slots,
+		Promises: slots.NewPromises(r.slots), Dialer: r.dialer, Cluster: r.cluster, Guard: r.guard, Log: r.log,
+	})
+	if err != nil {
+		return err
+	}
 	r.mover = move.New(move.Options{
 		Slots: r.slots, Moves: moves, Names: r.dialer, Feeds: r.feeds, Streams: r.streams, Creator: r.creator,
 		Cluster: r.cluster, Control: r.conns, ConfirmHorizon: r.receiver.ConfirmHorizon, Log: r.log,
 		TakeOver: settings.Upstream.TakeOver, Physical: settings.Upstream.Physical,
 		Claims: claims, WAL: r.store.WAL(), WALRoom: r.overflow.WALRoom, MirrorHasWAL: r.pair.AwaitWALFrom,
+		AwaitLedger: r.ledger.Await,
 	})
+	r.recovery = &recovery.Finisher{
+		Slots: r.slots, Mover: r.mover, Ledger: r.ledger, Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Log: r.log,
+	}
 	compareWAL := physical.NewChecker(r.dialer.Name(), r.store.WAL()).CompareWAL
 	if !settings.Upstream.Physical {
 		compareWAL = func(*upstream.Conn) error { return nil }
@@ -226,7 +241,7 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	}
 	r.failover, err = failover.New(failover.Options{
 		Config: settings.Config, Dialer: r.dialer, Cluster: r.cluster, Catalog: r.store.Catalog(), WAL: r.store.WAL(),
-		Slots: r.slots, Claims: claims, Feeds: r.feeds, Guard: r.guard, Log: r.log,
+		Slots: r.slots, Claims: claims, Feeds: r.feeds, Guard: r.guard, Leftovers: r.recovery.Leftovers, Log: r.log,
 	}, settings.standbys)
 	return err
 }
@@ -263,7 +278,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Slots: r.slots, Claims: slots.NewClaims(r.slots), Feeds: r.feeds, Mover: r.mover, Placer: r.placer,
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
 		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer, Resyncer: r.resyncer,
-		Baselines: r.baselines, BeforeChange: r.pair.BeforeChange,
+		Baselines: r.baselines, BeforeChange: r.pair.BeforeChange, Ledger: r.ledger, Recovery: r.recovery,
 	}
 }
 

@@ -72,6 +72,8 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	run(ctx, r.room.Run)
 	run(ctx, r.sharer.Run)
 	run(ctx, r.resyncer.Run)
+	run(ctx, r.recovery.Run)
+	group.Go(func() error { return r.ledger.Run(ctx) })
 	group.Go(func() error { return r.keepHouse(ctx) })
 	group.Go(func() error { return r.control.Serve(ctx, s.operators) })
 	group.Go(func() error { return r.live.serveReloads(ctx, r.apply) })

@@ -87,7 +87,7 @@ func (a *app) rootCommand() *cobra.Command {
 		"Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
 		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(),
 		a.checkCommand(), a.verifyCommand(), a.salvageCommand(), a.walCommand(), a.failoverCommand(),
-		a.compareCommand(), a.resyncCommand(), a.mirrorCommand(), a.versionCommand())
+		a.compareCommand(), a.resyncCommand(), a.recoverCommand(), a.mirrorCommand(), a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()

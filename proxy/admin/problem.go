@@ -32,6 +32,7 @@ const (
 	KindUpstreamHalted  ProblemKind = "upstream_halted"
 	KindUpstreamWarning ProblemKind = "upstream_warning"
 	KindBehindUpstream  ProblemKind = "behind_upstream"
+	KindLedgerStale     ProblemKind = "ledger_stale"
 
 	KindSpoolFull     ProblemKind = "spool_full"
 	KindSpoolFilling  ProblemKind = "spool_filling"
@@ -50,6 +51,7 @@ const (
 	KindCannotPark      ProblemKind = "cannot_park"
 	KindSlotHeld        ProblemKind = "slot_held"
 	KindResyncFailed    ProblemKind = "resync_failed"
+	KindSlotRecovering  ProblemKind = "slot_recovering"
 	KindSlotMissing     ProblemKind = "slot_missing"
 	KindSlotOnUpstream  ProblemKind = "slot_on_upstream"
 	KindConsumerFailing ProblemKind = "consumer_failing"

@@ -63,6 +63,10 @@ type Upstream struct {
 	Problem *protocol.Error `json:"problem,omitempty"`
 	// Warning says why the upstream may not be keeping what consumers need.
 	Warning string `json:"warning,omitempty"`
+	// LedgerProblem says why the ledger of the relay's slots cannot be written there.
+	LedgerProblem *protocol.Error `json:"ledger_problem,omitempty"`
+	// Leftovers are the slots of a lost relay's that are still there after walrelay recover.
+	Leftovers []protocol.SlotName `json:"leftovers,omitempty"`
 }
 
 // Connected reports whether the relay streams from its upstream, or reaches it if it takes no WAL.
@@ -146,6 +150,10 @@ const (
 	Invalidated SlotState = "invalidated"
 	// Forked is a slot whose consumer has transactions that a promotion left behind. Its streams are refused.
 	Forked SlotState = "diverged"
+	// Recovering is a slot from walrelay recover that has no feed yet, or whose consumer has yet to show where it stands.
+	Recovering SlotState = "recovering"
+	// Held is a slot from walrelay recover whose consumer may lack what only the lost relay had. Its streams are refused.
+	Held SlotState = "held"
 	// Promoted is a physical slot whose standby became the primary. It keeps no WAL or xmin until it is used again.
 	Promoted SlotState = "promoted"
 	// Mirrored is a slot on a mirror that is not promoted.

@@ -57,6 +57,8 @@ type Upstream struct {
 	TakeOver bool
 	// Share lets slots with different keys share a feed.
 	Share bool
+	// Ledger has the relay keep a list of its slots on the upstream, for walrelay recover.
+	Ledger bool
 	// Physical is false for a relay that takes no WAL.
 	Physical bool
 	// Timeout is how long the upstream may be silent. Zero means the upstream's wal_sender_timeout.

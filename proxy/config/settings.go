@@ -94,6 +94,11 @@ var settings = []Setting{
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Share }),
 	},
 	{
+		Key: "upstream.ledger", Flag: "upstream-ledger", Default: "true",
+		Help:  "keep a list of the relay's slots on the upstream, for walrelay recover",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Ledger }),
+	},
+	{
 		Key: "upstream.physical", Flag: "upstream-physical", Default: "true",
 		Help:  "stream WAL; false makes a hub for logical replication only",
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Physical }),

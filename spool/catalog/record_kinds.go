@@ -27,6 +27,7 @@ const (
 	kindStandby     recordKind = 12
 	kindParking     recordKind = 13
 	kindShapes      recordKind = 14
+	kindLedger      recordKind = 15
 
 	// The records of these kinds describe one directory's own logs and role.
 	kindAncestry recordKind = 128
@@ -53,6 +54,7 @@ var kindSpecs = map[recordKind]kindSpec{
 	kindFeedSerial:  {prefix: "feed_serial", mirrored: true, check: checkJSON[feedSerial]},
 	kindGate:        {prefix: "gate/", mirrored: true, check: checkJSON[Gate]},
 	kindGuard:       {prefix: "guard", mirrored: true, check: checkJSON[feedback.Guard]},
+	kindLedger:      {prefix: "ledger", mirrored: true, check: checkJSON[Ledger]},
 	kindLogin:       {prefix: "login/", mirrored: true, check: checkJSON[Login]},
 	kindParking:     {prefix: "parking/", mirrored: true, check: checkJSON[ParkingSlot]},
 	kindSaltKey:     {prefix: "salt_key", mirrored: true},
@@ -74,7 +76,7 @@ func (s kindSpec) single() bool { return s.prefix[len(s.prefix)-1] != '/' }
 
 // record lists the types that the catalog stores as JSON.
 type record interface {
-	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot |
+	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot | Ledger |
 		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream | Shapes
 }
 

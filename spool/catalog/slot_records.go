@@ -28,6 +28,8 @@ type Slot struct {
 	Invalidated bool `json:"invalidated,omitzero"`
 	// Resyncing says that a resync has begun to give the slot's subscription a new one, and has not ended.
 	Resyncing bool `json:"resyncing,omitzero"`
+	// Recovery is set from walrelay recover until the slot's consumer has gone on.
+	Recovery *Recovery `json:"recovery,omitempty"`
 	// Mirror says that the slot retains WAL for a mirror of this relay.
 	Mirror bool `json:"mirror,omitzero"`
 	// Promoted says that a physical slot's standby became the primary. It claims nothing until it is used again.

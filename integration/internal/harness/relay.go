@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -200,4 +201,30 @@ func (r *Relay) Begin(args ...string) *Process {
 	r.w.t.Helper()
 	cmd := command(r.w.relayProgram(), append(slices.Clone(args), "--data-dir", r.Dir)...)
 	return r.w.spawn(cmd, r.w.Path("command.log"), syscall.SIGKILL)
+}
+
+// Lose kills the relay, and deletes its data directory.
+func (r *Relay) Lose() {
+	r.w.t.Helper()
+	r.Kill()
+	r.w.Must(os.RemoveAll(r.Dir))
+}
+
+// RecoverArgs returns the arguments of walrelay recover with the relay's settings, and more.
+func (r *Relay) RecoverArgs(more ...string) []string {
+	args := []string{"recover"}
+	if r.Conninfo != "" {
+		args = append(args, "--upstream", r.Conninfo)
+	}
+	return slices.Concat(args, r.Flags, more)
+}
+
+// Recover runs walrelay recover, and returns the outcome for each slot, as in "a goes_on, b held".
+func (r *Relay) Recover(more ...string) string {
+	r.w.t.Helper()
+	var outcomes []string
+	for _, slot := range Decode[admin.Recovery](r, r.RecoverArgs(more...)...).Slots {
+		outcomes = append(outcomes, fmt.Sprint(slot.Name, " ", slot.Outcome))
+	}
+	return strings.Join(outcomes, ", ")
 }

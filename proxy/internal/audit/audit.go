@@ -31,6 +31,7 @@ const (
 	Drop       Action = "drop"
 	Restore    Action = "restore"
 	Resync     Action = "resync"
+	Recover    Action = "recover"
 	Promote    Action = "promote"
 	Stop       Action = "stop"
 	Hold       Action = "hold"

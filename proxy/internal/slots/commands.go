@@ -210,6 +210,7 @@ func (c Commands) Copy(ctx context.Context, client *Client, asked Copy) error {
 			return err
 		}
 		record := catalog.Slot{Name: asked.To, Logical: source.Logical, Flushed: source.Flushed, Horizon: source.Horizon}
+		record.Recovery = source.Recovery // The copy has the same gap, if there is one.
 		d, err := tx.Add(record, feedback.SlotCreate)
 		if err != nil {
 			return err

@@ -73,7 +73,9 @@ func (d *Draft) CheckIdle(asker *Client) error {
 	case user != nil:
 		return InUseError{error: active(d.Name, user), Idle: d.entry.idle.Next()}
 	case d.Invalidated:
-		return Invalidated(d.Name)
+		return lost(d.Slot)
+	case d.AwaitsFeed():
+		return AwaitingFeed(d.Name)
 	}
 	return nil
 }

@@ -68,6 +68,9 @@ func (t *Table) infoLocked(e *entry) Info {
 				"it is lost once its consumer has drained the spool: %s", cause.Message)
 		}
 	}
+	if e.Shown() != e.Flushed {
+		info.Restart = e.Shown()
+	}
 	return info
 }
 

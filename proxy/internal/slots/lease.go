@@ -111,6 +111,9 @@ func (t *Table) LeasePhysical(client *Client, start protocol.StartPhysical) (*Le
 				"point it at the upstream, where the slot holds WAL", Field(d.Name))
 			return nil
 		default:
+			if d.Recovery != nil && start.Start >= d.Recovery.Floor {
+				endRecovery(d, start.Start)
+			}
 			return l.acquire(d)
 		}
 	})

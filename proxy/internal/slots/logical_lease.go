@@ -81,6 +81,9 @@ func (l *Lease) PassLegs(ctx context.Context) (pos protocol.LSN, err error) {
 		if !d.Fed() {
 			return Invalidated(d.Name)
 		}
+		if err := refuseUnproven(d.Slot); err != nil {
+			return err
+		}
 		pos = d.Flushed
 		for _, leg := range d.Logical.Legs {
 			share := l.table.options.Feeds.Share(leg.Ref())
@@ -118,7 +121,10 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 	var refusal error
 	err = t.Update(ctx, wait, func(tx *Tx) error {
 		d := tx.Slot(name)
-		start, refusal = resume(d, pos, l.client.IsRelay)
+		refusal = checkRecovered(d, pos)
+		if refusal == nil {
+			start, refusal = resume(d, pos, l.client.IsRelay)
+		}
 		if refusal != nil {
 			return nil //nolint:nilerr // The slot's record notes the refusal, so that is stored all the same.
 		}
@@ -126,6 +132,7 @@ func (l *Lease) Begin(ctx context.Context, pos protocol.LSN) (start protocol.LSN
 		onProbation = start > d.Flushed
 		d.Replayed = min(d.Replayed, start) // A consumer that crashed has lost what it had not flushed.
 		endRewind(d, start)
+		endRecovery(d, start)
 		history := t.options.Feeds.Get(d.Logical.Feed).Record().History
 		tx.then(func() {
 			if len(history) > 0 {

@@ -55,7 +55,7 @@ func (t *Table) Queue(name protocol.SlotName) (*Queue, error) {
 		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
 			"replication slot %q is released to the upstream", name)
 	case s.Invalidated:
-		return nil, Invalidated(name)
+		return nil, lost(s.Slot)
 	default:
 		return queueOf(t, s.Slot), nil
 	}

@@ -34,6 +34,8 @@ func (l *Lease) BeginCall(ctx context.Context, get bool) (start protocol.LSN, er
 		return start, err
 	case refusal != nil:
 		return 0, refusal
+	case s.Unproven():
+		return 0, refuseUnproven(s)
 	}
 	start = max(s.Logical.Restored, s.Flushed)
 	l.Sent(start)

@@ -71,6 +71,7 @@ type Table struct {
 	locks  notify.Locks[protocol.SlotName]
 	// walClaimsChanged leads to the WAL stream's reporter, and edited to the jobs.
 	walClaimsChanged notify.Signal
+	promisesDue      notify.Signal
 	edited           notify.Broadcast
 	stopping         atomic.Bool
 	// logicalAwaited says that commits may be waiting for a logical consumer, here or behind a lower relay.
@@ -99,6 +100,8 @@ type Table struct {
 	bystanders map[*bystander]struct{}
 	// missing has the recent requests for slots that do not exist.
 	missing map[protocol.SlotName]MissingSlot
+	// promised has the promises that are in force, by feed.
+	promised map[feedback.FeedID]*promisedFeed
 }
 
 // entry is a slot in the table.
@@ -147,6 +150,10 @@ func Open(options Options) (*Table, error) {
 		slots: map[protocol.SlotName]*entry{}, leases: map[*Lease]struct{}{},
 		dropped: map[catalog.DropID]*catalog.DroppedSlot{}, reserved: map[*catalog.Slot]struct{}{},
 		bystanders: map[*bystander]struct{}{}, missing: map[protocol.SlotName]MissingSlot{},
+		promisesDue: notify.NewSignal(), promised: map[feedback.FeedID]*promisedFeed{},
+	}
+	if err := t.loadPromises(); err != nil {
+		return nil, err
 	}
 	t.config.Store(options.Config)
 	for _, record := range stored {

@@ -231,6 +231,12 @@ func (d *Dialer) FeedSlot(id feedback.FeedID) protocol.SlotName {
 	return d.name + protocol.SlotName(ForFeed(id))
 }
 
+// FeedOf is the inverse of FeedSlot. is reports whether the name is one that FeedSlot returns.
+func (d *Dialer) FeedOf(name protocol.SlotName) (id feedback.FeedID, is bool) {
+	_, err := fmt.Sscanf(string(name), string(d.name)+"_f%d", &id)
+	return id, err == nil && id != 0 && d.FeedSlot(id) == name
+}
+
 // ParkingSlot returns the name of an upstream slot that keeps a parked slot's WAL.
 func (d *Dialer) ParkingSlot(id feedback.ParkingID) protocol.SlotName {
 	return protocol.SlotName(fmt.Sprint(d.name, parkingSuffix, id))

@@ -63,13 +63,19 @@ func (c *Conn) PreparedTransactions(
 			return nil, 0, err
 		}
 	}
+	othersEnded, err = c.WALEnd()
+	return prepared, othersEnded, err
+}
+
+// WALEnd returns how far a primary has flushed its WAL, or a standby has replayed it. Unlike Identify, it needs no
+// replication connection.
+func (c *Conn) WALEnd() (protocol.LSN, error) {
 	end, err := c.queryRow("SELECT CASE WHEN pg_catalog.pg_is_in_recovery() "+
 		"THEN pg_catalog.pg_last_wal_replay_lsn() ELSE pg_catalog.pg_current_wal_flush_lsn() END", 1)
 	if err != nil {
-		return nil, 0, err
+		return 0, err
 	}
-	othersEnded, err = protocol.ParseLSN(end[0])
-	return prepared, othersEnded, err
+	return protocol.ParseLSN(end[0])
 }
 
 // BeginTwoPhase makes an inactive slot of pgoutput two-phase since its position. It decodes nothing. The server must

@@ -40,12 +40,14 @@ type Options struct {
 	Claims  slots.Claims
 	Feeds   *feeds.Set
 	Guard   *guard.Guard
-	Log     *zap.Logger
+	// Leftovers returns the upstream slots that a recovery still keeps.
+	Leftovers func() []protocol.SlotName
+	Log       *zap.Logger
 }
 
-// uses reports whether an upstream slot is that of a feed, or is about to be.
+// uses reports whether an upstream slot is that of a feed, is about to be, or is kept for a recovery.
 func (o Options) uses(name protocol.SlotName) bool {
-	return slices.ContainsFunc(o.Feeds.List(), func(f *feeds.Feed) bool {
+	return slices.Contains(o.Leftovers(), name) || slices.ContainsFunc(o.Feeds.List(), func(f *feeds.Feed) bool {
 		phase := f.Record().Phase
 		return f.Slot == name && phase != feedback.FeedRetired && phase != feedback.FeedSetAside
 	})

@@ -23,6 +23,8 @@ type streamClaims struct {
 	waitsFor func() feedback.Synchrony
 	// timing says that the margin has held a report back, and marginDue that this was marginInterval ago.
 	timing, marginDue atomic.Bool
+	// keepsMargin says that the feed waited for its consumers as of the last Read.
+	keepsMargin atomic.Bool
 	// expired is the position up to which the feed is known to be older than the margin.
 	expired atomic.Uint64
 }
@@ -32,6 +34,7 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	changes := ingest.Changes{Slots: c.feed.ClaimsChanged, Guard: c.Guard.Changed(), Mirror: c.Mirror.Moved()}
 	record, summary := c.feed.Record(), c.Claims.FeedSummary(c.feed.ID)
 	votes := c.votes(c.feed.Slot)
+	c.keepsMargin.Store(!votes && c.Config.Margin != 0)
 	switch {
 	case votes: // Commits would wait for the slowest consumer.
 		summary.Decodable.Value, summary.Pinned.Value = 0, 0
@@ -89,6 +92,11 @@ func (c *streamClaims) Status(summary feedback.Summary, answering bool) protocol
 	if summary.Ceiling != nil {
 		summary.Ceiling = new(log.Floor(*summary.Ceiling))
 	}
+	acknowledged := c.feed.Status().Acknowledged
+	pace := feedback.SlotPace{
+		Wanted: max(summary.Status(c.Config.Ack, durable, false).Flush, acknowledged), Margin: c.keepsMargin.Load(),
+	}
+	summary.Margin = min(summary.Margin, max(c.Claims.Promised(c.feed.ID, pace), acknowledged, 1))
 	status := summary.Status(c.Config.Ack, durable, answering)
 	status.Flush = c.feed.Boundary(status.Flush)
 	c.feed.Update(func(s *feeds.Status) { s.Acknowledged = max(s.Acknowledged, status.Flush) })

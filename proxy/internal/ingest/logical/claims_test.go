@@ -8,6 +8,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ha/guard"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
 	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
 	"github.com/walrelay/walrelay/spool/catalog"
@@ -90,6 +91,40 @@ func TestHowFarAFeedIsAcknowledged(t *testing.T) {
 			st.Equal(t, "what the feed has noted", f.claims.feed.Status().Acknowledged, c.want)
 		})
 	}
+}
+
+func TestAPromiseOutlastsTheMarginAndTheSlotUntilItIsWithdrawn(t *testing.T) {
+	f := newFixture(t)
+	f.addSlot()
+	promises, never := slots.NewPromises(f.Slots), func(protocol.SlotName) bool { return false }
+	flush := func(answering bool) protocol.LSN {
+		summary, _ := f.claims.Read()
+		return f.claims.Status(summary, answering).Flush
+	}
+	st.Equal(t, "the promise before the feed's first stream", promises.Make(never)[0].Promise, catalog.Promise{})
+	flush(false)
+	st.Equal(t, "the promised feed", promises.Make(never)[0].Promise.Feed, f.claims.feed.ID)
+
+	f.claims.marginDue.Store(true)
+	st.Equal(t, "once the margin has run out", flush(false), queuetest.End(1))
+	st.Equal(t, "an answer, which must not hold up a shutdown", flush(true), 0)
+	st.Equal(t, "the next ledger's promise", promises.Make(never)[0].Promise, catalog.Promise{})
+	f.Drop("s")
+	f.Add(st.Logical("s", queuetest.End(5), f.claims.feed.ID))
+	st.Equal(t, "with another slot of that name", flush(false), queuetest.End(1))
+
+	promises.KeepOnly(nil)
+	st.Equal(t, "once it is withdrawn", flush(false), queuetest.End(5))
+}
+
+func TestAStoredPromiseCountsFromTheStart(t *testing.T) {
+	f := newFixture(t)
+	f.addSlot()
+	promise := catalog.Promise{Slot: "s", Gate: f.Stored("s").Logical.Gate, Feed: f.claims.feed.ID}
+	st.Must(t, f.Spool.Catalog().PutLedger(catalog.Ledger{Promises: []catalog.Promise{promise}}))
+	f.Restart()
+	pace := feedback.SlotPace{Wanted: queuetest.End(5)}
+	st.Equal(t, "the limit", f.Claims.Promised(promise.Feed, pace), queuetest.End(1))
 }
 
 func TestAFeedThatWaitsForAConsumerLooksAtTheMarginAgainByItself(t *testing.T) {

@@ -31,6 +31,8 @@ import (
 // Claims are what the slots ask of a feed.
 type Claims interface {
 	FeedSummary(id feedback.FeedID) feedback.Summary
+	// Promised returns how far the ledger lets a feed be acknowledged.
+	Promised(id feedback.FeedID, pace feedback.SlotPace) protocol.LSN
 	AwaitedOn(id feedback.FeedID, standbys protocol.StandbyNames) protocol.LSN
 }
 

@@ -57,6 +57,9 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 		if info.Exists {
 			return cluster.NameTaken(name)
 		}
+		if left := r.leftovers(ctx); len(left) > 0 {
+			return cluster.NameTaken(left[0])
+		}
 		if err := r.Cluster.Store(func(u *catalog.Upstream) { *u = catalog.Upstream{Slot: name} }); err != nil {
 			return err
 		}
@@ -74,9 +77,29 @@ func (r *Receiver) claimSlot(ctx context.Context, conn *upstream.Conn) error {
 	return fmt.Errorf("create the upstream slot: %w", err)
 }
 
+// leftovers returns the upstream's slots with the relay's names, as far as SQL shows them. A lost relay's feeds can
+// outlast its slot for WAL, and a client that then finds no slot may make a new one, and skip changes.
+func (r *Receiver) leftovers(ctx context.Context) []protocol.SlotName {
+	if r.Begin != nil { // A mirror has no feeds' slots of its own.
+		return nil
+	}
+	conn, err := r.Dialer.To(upstream.Target{Mode: upstream.Ordinary}).Dial(ctx, upstream.ForControl)
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	names, _ := conn.OwnSlots()
+	return names
+}
+
 // describe fetches what the spool must know of the upstream's WAL.
 func (r *Receiver) describe(conn *upstream.Conn, identity upstream.Identity) (wal.Source, error) {
 	text, _ := r.Cluster.Setting("wal_segment_size")
+	return Describe(conn, identity, text)
+}
+
+// Describe fetches what a spool must know of a server's WAL, given the text of its wal_segment_size.
+func Describe(conn *upstream.Conn, identity upstream.Identity, text string) (wal.Source, error) {
 	size, err := units.ParseSize(text)
 	if err != nil || size > 1<<30 || !protocol.SegmentSize(size).Valid() {
 		return wal.Source{}, fmt.Errorf("the upstream has an invalid wal_segment_size %q", text)

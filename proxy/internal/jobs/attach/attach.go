@@ -98,6 +98,9 @@ func (a Attacher) Logical(
 			return nil, err
 		}
 	}
+	if err := a.Mover.FeedRecovered(ctx, name, &key); err != nil {
+		return nil, err
+	}
 	lease, err := a.Slots.LeaseLogical(ctx, client, name, key)
 	if err != nil || a.hasKey(a.Slots.Record(name), key) {
 		return lease, err

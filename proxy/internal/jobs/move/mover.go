@@ -61,7 +61,9 @@ type Options struct {
 	WAL          *wal.Log
 	WALRoom      func() uint64
 	MirrorHasWAL func(ctx context.Context, from protocol.LSN) error
-	Log          *zap.Logger
+	// AwaitLedger, if set, returns once the ledger on the upstream has the slots, if it can.
+	AwaitLedger func(ctx context.Context)
+	Log         *zap.Logger
 }
 
 // Mover is safe for concurrent use.

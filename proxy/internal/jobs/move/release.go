@@ -69,6 +69,9 @@ func checkRelease(info slots.Info) error {
 			"cannot release the temporary replication slot %q", info.Name)
 	case info.Invalidated:
 		return slots.Invalidated(info.Name)
+	case info.Unproven() || info.AwaitsFeed():
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"cannot release the recovered replication slot %q until its consumer has gone on", info.Name)
 	case info.Logical != nil:
 		return checkLogicalRelease(info)
 	}

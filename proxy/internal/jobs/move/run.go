@@ -89,6 +89,9 @@ func (r *run) secure(ctx context.Context, record catalog.Slot) error {
 			return err
 		}
 	}
+	if await := r.mover.AwaitLedger; await != nil {
+		await(ctx)
+	}
 	err := r.mover.namesakesOf(record).secure(ctx)
 	r.found.Secured = err == nil
 	return err

@@ -34,11 +34,11 @@ func (r *Runner) Compare(
 	if err := j.open(ctx, request); err != nil {
 		return admin.Comparison{}, err
 	}
-	q, err := j.running(ctx)
-	if err != nil {
-		return admin.Comparison{}, err
+	compare := j.compareRunning
+	if info := r.Slots.Describe(name); info.Logical != nil && (info.HeldFor() != "" || info.Unproven()) {
+		compare = j.compareHeld
 	}
-	tables, err := j.compare(ctx, q)
+	tables, err := compare(ctx)
 	unequal := func(t admin.TableDiff) bool { return t.Wrong() > 0 || t.Problem != "" }
 	return admin.Comparison{
 		Slot: name, Subscription: j.sub.Name, Tables: tables, Equal: !slices.ContainsFunc(tables, unequal),
@@ -54,7 +54,36 @@ func (r results) sorted() []admin.TableDiff {
 	})...)
 }
 
-// compare compares the tables of a running subscription.
+// compareHeld compares a subscriber whose recovered slot sends it nothing with the primary's present.
+func (j *job) compareHeld(ctx context.Context) ([]admin.TableDiff, error) {
+	j.report("the slot has not gone on since a recovery, so what the primary has written since counts too")
+	record := j.Slots.Record(j.slot)
+	if record.Logical == nil {
+		return nil, slots.Missing(j.slot)
+	}
+	if err := j.openPrimary(ctx, record.Logical.Database); err != nil {
+		return nil, err
+	}
+	if err := j.Both(ctx, beginSnapshot); err != nil {
+		return nil, err
+	}
+	found := results{}
+	if _, err := j.compareAt(ctx, 0, nil, found); err != nil {
+		return nil, err
+	}
+	return found.sorted(), j.Rollback(ctx)
+}
+
+// compareRunning compares the tables of a running subscription.
+func (j *job) compareRunning(ctx context.Context) ([]admin.TableDiff, error) {
+	q, err := j.running(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return j.compare(ctx, q)
+}
+
+// compare does that with the queue of its slot.
 func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff, err error) {
 	// left are the tables that need another look, or nil before the first.
 	var left []protocol.QualifiedName

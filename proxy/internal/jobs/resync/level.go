@@ -117,6 +117,8 @@ func breakOf(info slots.Info) string {
 		return "the relay has no such slot"
 	case info.Resyncing:
 		return "an earlier resync has not ended"
+	case info.HeldFor() != "":
+		return "it is held after a recovery"
 	case info.Invalidated:
 		return "its slot was evicted"
 	case info.Logical.Fork.Diverged():

@@ -92,6 +92,9 @@ func (s *resync) attempt(ctx context.Context) error {
 	if cause == "" && !s.sub.Enabled {
 		cause = "its subscription is disabled"
 	}
+	if cause == "" && (info.Unproven() || info.AwaitsFeed()) {
+		cause = "it has not gone on since a recovery"
+	}
 	if cause == "" && info.Queue != nil && info.Queue.State().Hold.Gap.Set() {
 		cause = "it is held at a gap"
 	}

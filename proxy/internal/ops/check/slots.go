@@ -59,7 +59,8 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		return admin.Finding{}, false
 	case f.Status == nil && f.directory.fresh:
 		return slot.found(admin.Failure, "has one of the relay's names, and this data directory did not create it",
-			"Give this relay a --name of its own. If no relay has this one, "+slot.drop()), true
+			"Give this relay a --name of its own. If the relay of this name was lost, run walrelay recover. "+
+				"If it has no consumers, "+slot.drop()), true
 	// A fence or a permit keeps no WAL. And a mirror that shares the first relay's name leaves its slots to that relay.
 	case f.Dialer.IsMarker(slot.Name), f.Status != nil && f.Status.IsMirror() && f.Status.Name != string(f.Dialer.Name()):
 		return admin.Finding{}, false
@@ -94,7 +95,8 @@ func (f *facts) knows(slot upstreamSlot) bool {
 		parkedOnIt := func(s admin.Slot) bool { return s.Parked != nil && s.Parked.UpstreamSlot == slot.Name }
 		return f.mirror() || slices.ContainsFunc(f.Status.Slots, parkedOnIt)
 	}
-	return slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
+	return slices.Contains(f.Status.Upstream.Leftovers, slot.Name) ||
+		slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
 }
 
 // relaySuffix matches the end of the name of another relay's slot for a feed, or for a parked slot.

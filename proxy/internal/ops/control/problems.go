@@ -76,6 +76,7 @@ func inspectSteadily(ctx context.Context, relay inspectable) (inspection problem
 
 // ownUpstreamSlots returns the upstream slots of a relay's feeds and parked slots.
 func ownUpstreamSlots(status admin.Status) (names []protocol.SlotName) {
+	names = slices.Clone(status.Upstream.Leftovers)
 	for _, feed := range status.Feeds {
 		names = append(names, feed.Name)
 	}

@@ -22,10 +22,12 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
 	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/place"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/present"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/recovery"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/resync"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/salvage"
@@ -66,6 +68,8 @@ type Server struct {
 	Failover     *failover.Failover
 	Salvager     *salvage.Salvager
 	Resyncer     *resync.Runner
+	Ledger       *ledger.Keeper
+	Recovery     *recovery.Finisher
 	Logins       *auth.Authenticator
 	StandIns     *standin.Set
 

@@ -32,6 +32,7 @@ func (s *Server) change(
 	if err := run(ctx); err != nil {
 		return admin.Slot{}, err
 	}
+	s.Ledger.Await(ctx)
 	slot := s.slotNamed(name)
 	slot.Note = cmp.Or(receipt.Warning(), slot.Note)
 	return slot, nil
@@ -60,6 +61,7 @@ func (s *Server) dropSlot(ctx context.Context, c command[bool]) (admin.Slot, err
 	if errors.Is(err, slots.ErrNotHere) {
 		err = slots.NotInRelay(c.name).WithHint("Drop a slot of the upstream's with pg_drop_replication_slot.")
 	}
+	s.Ledger.Await(ctx)
 	slot.Note = receipt.Warning()
 	return slot, err
 }

@@ -44,6 +44,7 @@ func (s *Server) Status() (admin.Status, error) {
 		status.Slots = append(status.Slots, slot)
 	}
 	status.Upstream.Unwatched = s.StandIns.Unwatched()
+	status.Upstream.LedgerProblem, status.Upstream.Leftovers = s.Ledger.Problem(), s.Recovery.Leftovers()
 	standIns := s.StandIns.Statuses()
 	for _, stream := range s.Slots.Streams() {
 		info, _ := s.Slots.Find(stream.Slot)
@@ -92,7 +93,24 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	if slot.Active {
 		slot.InactiveSince = time.Time{}
 	}
+	refineState(&slot, info)
+	if info.Logical != nil {
+		slot.Database = info.Logical.Database
+		if info.Fed() {
+			slot.Plugin, slot.TwoPhase = info.Logical.Plugin.String(), info.Logical.TwoPhaseAt != 0
+		}
+		if info.Flushed != 0 {
+			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)
+		}
+	}
+	return slot
+}
+
+// refineState replaces the state of a slot of which more can be said than its phase.
+func refineState(slot *admin.Slot, info slots.Info) {
 	switch {
+	case info.HeldFor() != "":
+		slot.State, slot.Note = admin.Held, info.HeldFor()
 	case info.Invalidated:
 		slot.State = admin.Invalidated
 	case info.Phase == feedback.SlotUpstream:
@@ -104,18 +122,10 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 	case info.Logical != nil && info.Logical.Fork.Diverged():
 		refusal := slots.Diverged(info.Name, info.Logical.Fork)
 		slot.State, slot.Note = admin.Forked, refusal.Message+". "+refusal.Hint
+	case info.AwaitsFeed(), info.Unproven():
+		slot.State = admin.Recovering
 	case info.PastFork != 0:
 		slot.Note = fmt.Sprintf("its consumer had WAL past the fork at %s; if it cannot follow, it needs pg_rewind",
 			info.PastFork)
 	}
-	if info.Logical != nil {
-		slot.Database = info.Logical.Database
-		if info.Fed() {
-			slot.Plugin, slot.TwoPhase = info.Logical.Plugin.String(), info.Logical.TwoPhaseAt != 0
-		}
-		if info.Flushed != 0 {
-			slot.Feed = s.Dialer.FeedSlot(info.Logical.Feed)
-		}
-	}
-	return slot
 }

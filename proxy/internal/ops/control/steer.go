@@ -49,6 +49,7 @@ func (s *Server) steer(
 	if warning := receipt.Warning(); warning != "" && !outcome.DryRun {
 		outcome.Warnings = append(outcome.Warnings, warning)
 	}
+	s.Ledger.Await(ctx)
 	outcome.Slot = s.slotNamed(q.Slot)
 	if outcome.State == admin.Tunnelled {
 		outcome.Warnings = append(outcome.Warnings,

@@ -211,7 +211,7 @@ func slotNode(slot admin.Slot, user *admin.Consumer, now *snapshot) *node {
 	default:
 		n.Tone, n.Facts = warning, []string{"no consumer for " + span(now.at.Sub(slot.InactiveSince))}
 	}
-	if slot.State == admin.Invalidated || slot.State == admin.Forked {
+	if slot.State == admin.Invalidated || slot.State == admin.Forked || slot.State == admin.Held {
 		n.Tone, n.Badges = bad, []badge{{words(slot.State), bad}}
 	} else if slot.State != admin.Owned {
 		n.Badges = []badge{{words(slot.State), plain}}

@@ -55,9 +55,9 @@ var (
 	setupRules = []rule{exposedPasswords, inspected}
 	// runningRules may count on Facts.Status.
 	runningRules = []rule{
-		notServing, upstreamState, upstreamWarnings, behindUpstream,
+		notServing, upstreamState, upstreamWarnings, behindUpstream, staleLedger,
 		damage, filling, retainGivenUp, feedStates,
-		slotStates, parkedSlots, slotsOnUpstream, missingSlots, slowSlots, stuckXmins,
+		slotStates, parkedSlots, slotsOnUpstream, missingSlots, recoveringSlots, slowSlots, stuckXmins,
 		standIns, awaitedSlots, startingStreams, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,
 		reloads, certificate, staleVerifiers,

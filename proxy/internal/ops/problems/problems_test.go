@@ -117,6 +117,14 @@ var judgements = []struct {
 		f.AbsentAckSlots, f.Status.Upstream.Warning = []protocol.SlotName{"x"}, AbsentAckSlot("x")
 	}, "warning upstream_warning", `"x"`},
 
+	{"a ledger that cannot be written", func(f *Facts) { f.Status.Upstream.LedgerProblem = refusal },
+		"warning ledger_stale", "on the upstream: message"},
+	{"a recovered slot that is held", func(f *Facts) { f.Status.Slots[0].State = admin.Held },
+		"failure slot_lost", "walrelay compare s shows what it lacks, and walrelay resync s"},
+	{"a recovered slot without a feed", func(f *Facts) {
+		f.Status.Slots[0].State, f.Status.Slots[0].Type, f.Status.Slots[0].Feed = admin.Recovering, "logical", ""
+	}, "warning slot_recovering", "holds WAL for it"},
+
 	{"a stand-in at work", standsIn(admin.StandIn{PID: 1, CatchingUp: true}), "", ""},
 	{"no stand-in", standsIn(admin.StandIn{Problem: refusal}),
 		"failure stand_in_down", `"s1", and cannot see it: message`},

@@ -59,6 +59,10 @@ func lostSlot(slot admin.Slot) (p admin.Problem, lost bool) {
 	case slot.Resyncing:
 		p.Cause += "a resync of its subscriber has not ended"
 		p.Remedy = fmt.Sprintf("Unless that is still running, run walrelay resync %s again.", slot.Name)
+	case slot.State == admin.Held:
+		p.Cause, p.Detail = p.Cause+"it is held, since its consumer may lack what only the lost relay had", slot.Note
+		p.Remedy = fmt.Sprintf("For a subscriber, walrelay compare %[1]s shows what it lacks, and walrelay resync %[1]s "+
+			"mends and revives it. Any other consumer needs a new slot and its data anew.", slot.Name)
 	case slot.State == admin.Invalidated:
 		p.Cause += "it was invalidated when it no longer fitted into the spool"
 	case slot.Parked != nil && slot.Parked.UpstreamSlot == "":

@@ -125,7 +125,7 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 	}
 	if logical := info.Logical; logical != nil {
 		row.Type, row.Plugin, row.Database = "logical", logical.Plugin.String(), logical.Database
-		row.Confirmed, row.Conflicting = info.Flushed, new(false)
+		row.Confirmed, row.Conflicting = info.Shown(), new(false)
 		row.TwoPhase, row.TwoPhaseAt = logical.TwoPhaseAt != 0, logical.TwoPhaseSince()
 		// No standby has a copy of the slot. A relay downstream needs to know what its consumer has asked for.
 		row.Failover = logical.Failover && o.client.IsRelay
@@ -135,7 +135,7 @@ func (o *Overlay) slotRow(info slots.Info) slotRow {
 		row.WALStatus, row.Invalidation = "lost", "wal_removed"
 	case info.Failure != nil && info.Failure.Code == protocol.ObjectNotInPrerequisiteState:
 		row.WALStatus = "lost"
-	case info.Flushed != 0:
+	case info.Shown() != 0:
 		row.WALStatus = "reserved"
 	}
 	return row

@@ -121,7 +121,7 @@ func (s *session) runSQL(ctx context.Context, text string) ([]byte, error) {
 			// as not usable, which makes that relay tunnel it.
 			return result("SELECT 1", upstream.LogicalSlot{
 				Usable: info.Logical.Database == s.target.Database && !info.Temporary && !info.Invalidated && !info.Gated(),
-				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Flushed, Plugin: info.Logical.Plugin,
+				Active: info.User != nil, Failover: info.Logical.Failover, Confirmed: info.Shown(), Plugin: info.Logical.Plugin,
 				TwoPhase: info.Logical.TwoPhaseAt != 0, TwoPhaseAt: info.Logical.TwoPhaseAt,
 			}.Row(text)...), nil
 		}

@@ -42,9 +42,9 @@ func (s *session) readSlot(ctx context.Context, name protocol.SlotName, text str
 	if found {
 		slotType = textField(slotType.Name, "physical")
 	}
-	if slot.Flushed != 0 {
-		position = textField(position.Name, slot.Flushed.Text(s.majorVersion()))
-		timeline = timelineField(timeline.Name, timeline.Type, s.WAL.View().History().At(slot.Flushed))
+	if shown := slot.Shown(); shown != 0 {
+		position = textField(position.Name, shown.Text(s.majorVersion()))
+		timeline = timelineField(timeline.Name, timeline.Type, s.WAL.View().History().At(shown))
 	}
 	return result("READ_REPLICATION_SLOT", slotType, position, timeline), nil
 }

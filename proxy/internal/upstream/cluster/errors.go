@@ -16,7 +16,7 @@ func (e haltError) Unwrap() error { return e.error }
 // Halt wraps a cause as an error that halts the relay, and gives it the hint that all such causes share.
 func Halt(relay protocol.SlotName, cause *protocol.Error) error {
 	return haltError{cause.WithHint("Point the relay at a server whose WAL continues the spool's. Otherwise let "+
-		"consumers drain the spool, drop the slot %q on the server that it came from, and start the relay on an "+
+		"consumers drain the spool, drop the slot %q and the feeds' slots on the upstream, and start the relay on an "+
 		"empty data directory.", relay)}
 }
 
@@ -42,5 +42,6 @@ func NameTaken(name protocol.SlotName) error {
 	return NameTakenError{protocol.Errorf(protocol.DuplicateObject,
 		"replication slot %q exists on the upstream, and this data directory did not create it", name).
 		WithHint("Each relay of a cluster, in a chain too, needs a --name of its own. " +
-			"If no relay has this one, drop the slot with pg_drop_replication_slot.")}
+			"If the relay of this name was lost, run walrelay recover, so that its consumers can go on. " +
+			"If it has none, drop the slot with pg_drop_replication_slot.")}
 }
