@@ -247,6 +247,38 @@ func TestARecoveryWithoutALedgerGoesByTheConsumersPositions(t *testing.T) {
 	publisher.Await(slotNames, "walrelay,walrelay_f2")
 }
 
+func TestOnlyALedgerThatWasWrittenHoldsAFeedBack(t *testing.T) {
+	w := newWorld(t)
+	publisher := w.Publisher()
+	publisher.Exec("ALTER DATABASE template0 RENAME TO elsewhere")
+	relay := w.Relay(publisher, "--upstream-margin", "2s")
+	passed := func(pos protocol.LSN) string {
+		return harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn >= '%s'", pos))
+	}
+	takenOver(w, publisher, relay, "s")
+	publisher.Await(passed(publisher.Insert(1)), "t")
+
+	publisher.Exec("ALTER DATABASE elsewhere RENAME TO template0")
+	publisher.Await(ledgerRows, "1")
+	sink := w.ConnectLogical(relay).StartChanges("s", 0).Sink()
+	awaitConfirmed(relay, publisher, "s")
+	relay.Run("slot", "resume", "s") // A command waits for the ledger.
+	blocker := publisher.Session()
+	_, err := blocker.Try("BEGIN; LOCK pg_db_role_setting IN EXCLUSIVE MODE")
+	w.Must(err)
+	sink.Close()
+	relay.AwaitSlot("s", "is inactive", inactive)
+	lacked := publisher.Insert(1)
+	relay.Await("says why the feed waits", lists(admin.KindLedgerStale))
+	publisher.Expect(passed(lacked), "f")
+
+	_, err = blocker.Try("COMMIT")
+	w.Must(err)
+	publisher.Await(passed(lacked), "t")
+	relay.Lose()
+	equal(t, "the outcome", relay.Recover("--dry-run"), "s depends")
+}
+
 // TestARelayIsRecoveredOnAStandbyThatWasPromotedBehindIt has no guard, and a relay that takes no WAL.
 func TestARelayIsRecoveredOnAStandbyThatWasPromotedBehindIt(t *testing.T) {
 	h, heir := clonedPair(newWorld(t), withoutWAL)

@@ -271,12 +271,16 @@ func (k *Keeper) write(ctx context.Context, next *Ledger, promises map[catalog.P
 
 // replace writes a ledger in place of the text that was read.
 func (k *Keeper) replace(conn *upstream.Conn, text string, next *Ledger, promises map[catalog.Promise]bool) error {
+	before := k.Record()
+	if text == "" {
+		before.Written, before.Promises = false, nil
+	}
 	if conn.Standby() {
-		return k.unwritten(errStandby)
+		return k.refused(before, errStandby)
 	}
 	replacement, err := next.encode()
 	if err != nil {
-		return k.unwritten(err)
+		return k.refused(before, err)
 	}
 	err = k.Store(func(record *catalog.Ledger) {
 		all := maps.Clone(promises)
@@ -285,13 +289,30 @@ func (k *Keeper) replace(conn *upstream.Conn, text string, next *Ledger, promise
 		}
 		record.Written, record.Promises = true, slices.Collect(maps.Keys(all))
 	})
-	if err == nil {
-		err = conn.ReplaceLedger(text, replacement)
+	if err != nil {
+		return k.unwritten(err)
 	}
-	if err == nil {
+	switch err := conn.ReplaceLedger(text, replacement); {
+	case err == nil:
 		k.onUpstream = next
+		return nil
+	case protocol.CodeOf(err) == "" || protocol.CodeOf(err) == protocol.ConnectionFailure || protocol.Describe(err).Fatal:
+		return err // It may have been committed.
+	default:
+		return k.refused(before, err)
 	}
-	return err
+}
+
+// refused goes back to the promises from before a write that is certain to have failed, and returns the cause.
+// Otherwise an upstream that can never have a ledger would keep a dead consumer's WAL.
+func (k *Keeper) refused(before catalog.Ledger, cause error) error {
+	if now := k.Record(); now.Written != before.Written || len(now.Promises) != len(before.Promises) {
+		err := k.Store(func(record *catalog.Ledger) { record.Written, record.Promises = before.Written, before.Promises })
+		if err != nil {
+			return err
+		}
+	}
+	return k.unwritten(cause)
 }
 
 // unwritten ends the promises that have not got as far as the catalog, and returns the cause.
