@@ -27,6 +27,11 @@ func (a attribute) text() bool {
 	return a.Type == "text" || strings.HasPrefix(a.Type, "character varying") && !strings.HasSuffix(a.Type, "]")
 }
 
+// moment reports whether a column is a timestamp, with or without a time zone.
+func (a attribute) moment() bool {
+	return strings.HasPrefix(a.Type, "timestamp") && strings.HasSuffix(a.Type, " time zone")
+}
+
 // hash returns an expression for the hash of some columns. Each column's is the seed of the next. A type's own hash
 // function would not do: it takes 1.0 for 1.00, and folds a bigint in half.
 func hash(columns []column) string {
@@ -37,6 +42,12 @@ func hash(columns []column) string {
 			sum = fmt.Sprintf("hashint4extended(num_nulls(%s), %s # coalesce(%[1]s::int8, 0))", name, sum)
 		case c.ours.text() && c.theirs.text():
 			sum = fmt.Sprintf(`hashtextextended(coalesce(%s::text, '') COLLATE "C", %s # num_nulls(%[1]s))`, name, sum)
+		case c.ours.moment() && c.ours.Type == c.theirs.Type: // Writing a date takes twice as long as all of this.
+			send := "timestamp_send"
+			if strings.HasSuffix(c.ours.Type, " with time zone") {
+				send = "timestamptz_send"
+			}
+			sum = fmt.Sprintf(`hashtextextended(coalesce(encode(%s(%s), 'hex'), '') COLLATE "C", %s)`, send, name, sum)
 		default:
 			sum = fmt.Sprintf(`hashtextextended(concat(%s) COLLATE "C", %s # num_nulls(%[1]s))`, name, sum)
 		}
