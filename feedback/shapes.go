@@ -24,6 +24,15 @@ type Baseline struct {
 	Shapes   map[protocol.RelationID]protocol.Shape `json:"shapes"`
 }
 
+// CutBack returns the baseline for a fork before its position. It stays in force from the fork on, since a new one
+// would hide DDL on the new primary. At worst it has DDL that was lost, which is then marked. A fork at zero ends it.
+func (b Baseline) CutBack(fork protocol.LSN) Baseline {
+	if fork == 0 {
+		return Baseline{}
+	}
+	return Baseline{Position: fork, Shapes: b.Shapes}
+}
+
 // ShapeVersion says that a slot's consumer was sent a table in a shape, in the item at a position.
 type ShapeVersion struct {
 	Position protocol.LSN   `json:"position"`
@@ -58,6 +67,14 @@ func (h ShapeHistory) Before(pos protocol.LSN, table protocol.RelationID, b Base
 func (h ShapeHistory) With(v ShapeVersion) ShapeHistory {
 	next := append(slices.Clone(h.Until(v.Position)), v)
 	return next[max(0, len(next)-maxShapeVersions):]
+}
+
+// Without returns the history without its version at a position, if it has one.
+func (h ShapeHistory) Without(pos protocol.LSN) ShapeHistory {
+	if before, through := h.Until(pos), h.Until(pos+1); len(before) < len(through) {
+		return slices.Concat(before, h[len(through):])
+	}
+	return h
 }
 
 // Reshaped returns a count of OpSchema for each table that a transaction has in another shape than before, or in

@@ -31,6 +31,11 @@ func TestShapeBeforeAnItem(t *testing.T) {
 		{"after the last change", history, 301, 1, baseline, "9"},
 		{"an earlier stream's later version", history.With(ShapeVersion{Position: 250, Shape: 5}), 301, 1, baseline, "5"},
 		{"before what a full history has", full, 201, 1, baseline, "unknown"},
+		{"after a change that is skipped", history.Without(300), 301, 1, baseline, "8"},
+		{"after a skip of something else", history.Without(299), 301, 1, baseline, "9"},
+		{"after a fork before the baseline", nil, 50, 1, baseline.CutBack(50), "7"},
+		{"before that fork", nil, 49, 1, baseline.CutBack(50), "unknown"},
+		{"on another primary", nil, 150, 1, baseline.CutBack(0), "unknown"},
 		{"within a full history", full, 202, 1, baseline, "11"},
 	} {
 		got := "unknown"

@@ -24,6 +24,14 @@ func howTo(w *harness.World, heading string, replacements ...string) string {
 	return strings.NewReplacer(replacements...).Replace(script)
 }
 
+// migrate follows the manual's steps for a slot that is held before a schema change, and returns their output.
+func (h hub) migrate(slot, xid, migration string) string {
+	dir := h.Dir()
+	h.Must(os.WriteFile(filepath.Join(dir, "migration.sql"), []byte(migration), 0o600))
+	return h.relay.Shell(dir, howTo(h.World, "Schema changes", "reporting", slot, "812", xid,
+		"host=replica dbname=shop", h.subscriber.SuperConninfo()+" client_encoding=UTF8"))
+}
+
 // schemaMarks returns each marked transaction of a listing with its tables.
 func schemaMarks(transactions []admin.Transaction) (marks string) {
 	for _, t := range transactions {
@@ -65,7 +73,6 @@ func TestASchemaChangeIsHeldForItsMigration(t *testing.T) {
 	}
 	lacks(t, actionsOf(harness.Decode[[]admin.AuditEntry](relay, "audit")), "hold")
 
-	dir := w.Dir()
 	for i, c := range []struct{ migration, change, table string }{
 		{"ALTER TABLE quiet ADD v text", "INSERT INTO quiet VALUES (1, 'its first change')", "public.quiet"},
 		{"ALTER TABLE " + odd + ` RENAME "größe x" TO "größe.y"`, touch, odd},
@@ -85,9 +92,7 @@ func TestASchemaChangeIsHeldForItsMigration(t *testing.T) {
 		if i == 2 {
 			relay.Crash()
 		}
-		w.Must(os.WriteFile(filepath.Join(dir, "migration.sql"), []byte(c.migration), 0o600))
-		output := relay.Shell(dir, howTo(w, "Schema changes",
-			"812", xid, "host=replica dbname=shop", subscriber.SuperConninfo()+" client_encoding=UTF8"))
+		output := h.migrate("reporting", xid, c.migration)
 		contains(t, output, "[schema "+c.table+"]  [hold]")
 		equal(t, "holds in "+output, strings.Count(output, "[hold]"), 1)
 		subscriber.AwaitSame(publisher, c.table)
@@ -95,6 +100,47 @@ func TestASchemaChangeIsHeldForItsMigration(t *testing.T) {
 	stopWriting()
 	subscriber.AwaitSame(publisher, "t", "loud", odd)
 	lacks(t, subscriber.Log(), "missing replicated column", "does not exist")
+
+	// A table that is new to the slot.
+	const create = "CREATE TABLE fresh (id int PRIMARY KEY)"
+	first := h.commit(create + "; ALTER PUBLICATION p ADD TABLE fresh; INSERT INTO fresh VALUES (1)")
+	relay.AwaitGate("reporting", "held", first)
+	h.migrate("reporting", first, create)
+	subscriber.Exec("ALTER SUBSCRIPTION reporting REFRESH PUBLICATION")
+	subscriber.AwaitCopied()
+	subscriber.AwaitSame(publisher, "fresh")
+
+	// A migration that the subscriber has not got: each change in the new shape is held, until one has gone through.
+	publisher.Exec("ALTER TABLE fresh ADD v text")
+	x := []string{h.commit("INSERT INTO fresh VALUES (2)"), h.commit("INSERT INTO fresh VALUES (3); " + touch),
+		h.commit("INSERT INTO fresh VALUES (4)")}
+	relay.AwaitGate("reporting", "held", x[0])
+	relay.Run("slot", "resume", "reporting")
+	subscriber.AwaitLog("missing replicated column")
+	subscriber.Disable("reporting")
+	relay.AwaitSlot("reporting", "inactive", inactive)
+	relay.Run("queue", "skip", "reporting", "--xid", x[0])
+	relay.Run("queue", "skip", "reporting", "--xid", x[1], "--table", "fresh")
+	const inFresh = " [public.fresh] "
+	equal(t, "marks after skips", schemaMarks(relay.Queue("reporting")), x[0]+inFresh+x[1]+inFresh+x[2]+inFresh)
+	subscriber.Exec("ALTER SUBSCRIPTION reporting ENABLE")
+	relay.AwaitGate("reporting", "held", x[1])
+	relay.Run("slot", "resume", "reporting")
+	relay.AwaitGate("reporting", "held", x[2])
+	h.migrate("reporting", x[2], "ALTER TABLE fresh ADD v text")
+	subscriber.Await("SELECT string_agg(id::text, ',' ORDER BY id) FROM fresh", "1,4")
+
+	// Steps count before the consumer has had them.
+	subscriber.Disable("reporting")
+	relay.Run("slot", "pause", "reporting")
+	x = []string{h.commit("ALTER TABLE fresh DROP v; INSERT INTO fresh VALUES (5)"),
+		h.commit("INSERT INTO fresh VALUES (6)"), h.commit("ALTER TABLE fresh ADD v text; INSERT INTO fresh VALUES (7)")}
+	relay.Run("queue", "step", "reporting", "--xid", x[0])
+	relay.Run("queue", "step", "reporting")
+	contains(t, relay.Refused("queue", "step", "reporting"), x[2], "hold rule")
+	relay.Run("queue", "step", "reporting", "--xid", x[2])
+	relay.Run("slot", "resume", "reporting")
+	subscriber.Exec("ALTER SUBSCRIPTION reporting ENABLE")
 
 	// The spool loses every description of the table, and the relay its memory.
 	end := publisher.Insert(2000)
@@ -105,6 +151,109 @@ func TestASchemaChangeIsHeldForItsMigration(t *testing.T) {
 	h.commit(touch)
 	subscriber.AwaitSame(publisher, odd)
 	relay.AwaitGate("reporting", "held", h.commit("ALTER TABLE loud ADD w int; INSERT INTO loud VALUES (3)"))
+}
+
+func TestASchemaHoldOutlastsPromotions(t *testing.T) {
+	w := newWorld(t)
+	rules := w.File("relay.toml", "")
+	h, heir := clonedPair(w, "--config", rules)
+	both("CREATE TABLE busy (id int); CREATE TABLE done (id int); CREATE TABLE q1 (id int); CREATE TABLE q2 (id int)",
+		h.publisher, h.subscriber)
+	h.publisher.Exec("ALTER PUBLICATION p ADD TABLE busy, done, q1, q2")
+	h.subscriber.Exec("ALTER SUBSCRIPTION s REFRESH PUBLICATION WITH (copy_data = false)")
+	into := func(table string) string { return h.commit("INSERT INTO %s VALUES (1)", table) }
+	add := func(table string) string { return "ALTER TABLE " + table + " ADD v text" }
+	into("busy")
+	h.subscriber.AwaitSame(h.publisher, "busy")
+
+	// This DDL comes before the rule, and the rule comes after the fork.
+	h.subscriber.Exec(add("done"))
+	h.publisher.Exec(add("done") + ";" + add("busy"))
+	heir.Await("SELECT count(v) FROM busy", "0")
+	heir.Detach()
+	h.commit("CREATE TABLE lost AS SELECT generate_series(1, 20000)")
+	w.Must(os.WriteFile(rules, []byte("[[slot]]\nname = 's'\ndelay = '1h'\nhold = [{ op = 'schema' }]"), 0o600))
+	equal(t, "reloaded", h.relay.Reload(), true)
+	h.relay.AwaitGate("s", "held", into("busy"))
+	h.publisher.Kill()
+	heir.Promote()
+	h.publisher = heir
+	heir.Exec(add("q1"))
+	h.relay.Await("has forked", func(s admin.Status) bool { return len(s.Feeds) == 2 })
+	x := []string{into("done"), into("q1"), into("busy"), into("q1")}
+	equal(t, "marks", schemaMarks(h.relay.Queue("s")), x[1]+" [public.q1] "+x[2]+" [public.busy] ")
+	pass := func(xid string) {
+		h.relay.AwaitGate("s", "delayed", xid)
+		h.relay.Run("queue", "step", "s")
+	}
+	mirror := w.Mirror(h.relay, "second", "--config", rules)
+	pass(x[0])
+	h.relay.AwaitGate("s", "held", x[1])
+	h.migrate("s", x[1], add("q1"))
+	pass(x[1])
+	h.relay.AwaitGate("s", "held", x[2])
+
+	// The mirror has the hold, the shapes that were sent, and those of the catalog.
+	heir.Exec(add("q2"))
+	x = append(x, into("q2"))
+	mirror.AwaitFed(heir.Flushed())
+	h.relay.Kill()
+	mirror.Run("mirror", "promote")
+	h.relay = mirror
+	h.subscriber.Exec(fmt.Sprintf("ALTER SUBSCRIPTION s CONNECTION '%s'", harness.DatabaseConninfo(mirror)))
+	mirror.AwaitGate("s", "held", x[2])
+	h.migrate("s", x[2], add("busy"))
+	pass(x[2])
+	pass(x[3])
+	mirror.AwaitGate("s", "held", x[4])
+	h.migrate("s", x[4], add("q2"))
+	pass(x[4])
+	h.subscriber.AwaitSame(heir, "busy", "done", "q1", "q2")
+	lacks(t, h.subscriber.Log(), "missing replicated column")
+}
+
+// TestTheCatalogGivesTheColumnsThatAreSent takes each slot's baseline in the middle of a migration.
+func TestTheCatalogGivesTheColumnsThatAreSent(t *testing.T) {
+	s := newSharers(t, `CREATE SCHEMA s; CREATE TABLE s.plain (id int, gone int, g int GENERATED ALWAYS AS (id) STORED);
+		ALTER TABLE s.plain DROP gone; CREATE TABLE s.root (id int, v text) PARTITION BY LIST (id);
+		CREATE TABLE mid PARTITION OF s.root DEFAULT PARTITION BY LIST (id);
+		CREATE TABLE leaf (v text, id int); ALTER TABLE mid ATTACH PARTITION leaf DEFAULT;
+		CREATE PUBLICATION leaves FOR TABLE s.plain, s.root; CREATE PUBLICATION everything FOR ALL TABLES;
+		CREATE PUBLICATION middle FOR TABLE s.plain, mid WITH (publish_via_partition_root);
+		CREATE PUBLICATION roots FOR ALL TABLES WITH (publish_via_partition_root)`, unshared)
+	// Each publication's slot is to have these tables marked.
+	want := map[string]string{
+		"leaves": "[s.plain public.leaf]", "everything": "[s.plain public.leaf]",
+		"middle": "[s.plain public.mid]", "roots": "[s.plain s.root]",
+	}
+	if s.Version >= 15 {
+		s.publisher.Exec(`CREATE PUBLICATION schemas FOR TABLES IN SCHEMA s;
+			CREATE PUBLICATION lists FOR TABLE s.plain, s.root (id) WITH (publish_via_partition_root)`)
+		want["schemas"], want["lists"] = "[s.plain public.leaf]", "[s.plain]"
+	}
+	if s.Version >= 18 {
+		s.publisher.Exec("CREATE PUBLICATION stored FOR TABLE s.plain WITH (publish_generated_columns = stored)")
+		want["stored"] = "[s.plain]"
+	}
+	for name := range want {
+		s.add(name, "")
+	}
+	const change = "INSERT INTO s.plain VALUES (1); INSERT INTO s.root VALUES (1)"
+	const migration = "ALTER TABLE s.plain ADD x int; ALTER TABLE s.root ADD x int"
+	session := s.publisher.Session()
+	run(s.World, session, "BEGIN", migration)
+	for name := range want {
+		s.relay.Run("slot", "pause", name)
+	}
+	run(s.World, session, "ROLLBACK")
+	same := s.publisher.Commit(change)
+	other := s.publisher.Commit(migration + ";" + change)
+	s.relay.AwaitFed(s.publisher.Flushed())
+	for name, tables := range want {
+		equal(t, "marks of "+name, schemaMarks(s.relay.Queue(name)), other+" "+tables+" ")
+		s.relay.Run("queue", "skip", name, "--xid", same, "--force") // That leaves only the baseline to go by.
+		equal(t, "marks by the baseline of "+name, schemaMarks(s.relay.Queue(name)), other+" "+tables+" ")
+	}
 }
 
 func TestSchemaMarksGoByWhatASlotGets(t *testing.T) {
@@ -170,10 +319,14 @@ func TestSchemaMarksGoByWhatASlotGets(t *testing.T) {
 	live := s.ConnectLogical(relay).
 		Start("SLOT pa LOGICAL 0/0 (proto_version '2', publication_names 'pa', streaming 'on')").ReadTo(s.publisher.Flushed())
 	session := s.publisher.Session()
-	run(w, session, "BEGIN", "ALTER TABLE a DROP x", fmt.Sprintf(large, 30000))
+	run(w, session, "BEGIN", "ALTER TABLE a DROP x", fmt.Sprintf(large, 30000),
+		"SAVEPOINT s", "ALTER TABLE a ADD y int", fmt.Sprintf(large, 40000))
 	s.exec("CHECKPOINT")
-	live.ReadUntil(func() bool { return strings.Contains(live.Kinds(), "SR") })
-	run(w, session, "COMMIT")
+	live.ReadUntil(func() bool {
+		_, streamed, _ := strings.Cut(live.Kinds(), "S")
+		return strings.Count(streamed, "I") > 3000
+	})
+	run(w, session, "ROLLBACK TO s", "COMMIT")
 	confirm(live.ReadTo(s.publisher.Flushed()))
 	contains(t, live.Kinds(), "c")
 	live.Close()

@@ -98,6 +98,7 @@ func (r *relay) apply(ctx context.Context, next *loaded) error {
 	if err := errors.Join(r.slots.Apply(next.Config), r.logins.Apply(next.policy)); err != nil {
 		return err
 	}
+	r.baselines.TakeAll(ctx) // A migration may follow a new hold rule at once.
 	// Without a verdict on a new password nobody could log in during an outage.
 	// A failure only says that an outage has begun.
 	ctx, cancel := context.WithTimeout(ctx, verdictPatience)

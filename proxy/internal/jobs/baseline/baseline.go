@@ -1,5 +1,5 @@
-// Package baseline reads which columns a slot's tables have on the upstream, once the slot has a delay or hold rules.
-// The stream describes a table only with its changes. Without a baseline, a quiet table could be altered unnoticed.
+// Package baseline reads which columns a slot's tables have on the upstream, once the slot is held back or has hold
+// rules. The stream describes a table only with its changes, so otherwise a quiet table could be altered unnoticed.
 package baseline
 
 import (
@@ -33,14 +33,12 @@ type Taker struct {
 	turn notify.Locks[struct{}]
 }
 
-// Run takes the baselines that Take has not, such as those that a reload calls for, until ctx ends.
+// Run takes the baselines that Take and TakeAll have not, until ctx ends.
 func (t *Taker) Run(ctx context.Context) {
 	for wait := lookInterval; notify.Pause(ctx, wait, nil); {
 		wait = lookInterval
-		for _, info := range t.Slots.List() {
-			if info.Queue != nil && wanted(info.Queue) && !t.try(ctx, info.Queue) {
-				wait = retryInterval
-			}
+		if !t.tryAll(ctx) {
+			wait = retryInterval
 		}
 	}
 }
@@ -54,8 +52,23 @@ func (t *Taker) Take(ctx context.Context, name protocol.SlotName) {
 	}
 }
 
-func wanted(q *slots.Queue) bool {
-	return (q.DelayInForce() > 0 || len(q.Policy().Hold) > 0) && !q.Shapes.HasBaseline()
+// TakeAll is Take for all slots, with one time limit.
+func (t *Taker) TakeAll(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	t.tryAll(ctx)
+}
+
+func wanted(q *slots.Queue) bool { return !q.Clear() && !q.Shapes.HasBaseline() }
+
+func (t *Taker) tryAll(ctx context.Context) (succeeded bool) {
+	succeeded = true
+	for _, info := range t.Slots.List() {
+		if info.Queue != nil && wanted(info.Queue) && !t.try(ctx, info.Queue) {
+			succeeded = false
+		}
+	}
+	return succeeded
 }
 
 func (t *Taker) try(ctx context.Context, q *slots.Queue) (succeeded bool) {

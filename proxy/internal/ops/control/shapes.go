@@ -17,7 +17,7 @@ type shapeForecast struct {
 	*reading
 	// pending has each table's last shape in the pending items that have been read.
 	pending map[protocol.RelationID]protocol.Shape
-	// unread is the first pending item that find has passed over, or zero.
+	// unread is where the pending items begin that have been passed over, or zero.
 	unread protocol.LSN
 }
 
@@ -52,16 +52,21 @@ func (f *shapeForecast) summarize(
 		return summary, err
 	}
 	reshaped := feedback.Reshaped(summary.Shapes, func(table protocol.RelationID) (protocol.Shape, bool) {
-		if shape, seen := f.pending[table]; seen {
-			return shape, true
-		}
-		return f.gate.Shapes.Before(head.Position, table)
+		return f.before(head, table)
 	})
 	f.learn(head, summary)
 	return withReshaped(summary, reshaped), nil
 }
 
-// catchUp reads the pending items before a position that find has passed over.
+// before returns the shape that a table has for the consumer before an item, which is the next one to be learned.
+func (f *shapeForecast) before(head queue.Head, table protocol.RelationID) (_ protocol.Shape, known bool) {
+	if shape, seen := f.pending[table]; seen {
+		return shape, true
+	}
+	return f.gate.Shapes.Before(head.Position, table)
+}
+
+// catchUp reads the pending items before a position that have been passed over.
 func (f *shapeForecast) catchUp(ctx context.Context, until protocol.LSN) error {
 	scanner := f.scan(f.unread, until)
 	f.unread = 0
@@ -70,7 +75,7 @@ func (f *shapeForecast) catchUp(ctx context.Context, until protocol.LSN) error {
 		if !found {
 			return err
 		}
-		switch summary, err := scanner.Summarize(ctx, feedback.Skip{}); {
+		switch summary, err := scanner.Summarize(ctx, f.skipOf(head)); {
 		case err == nil:
 			f.learn(head, summary)
 		case !errors.Is(err, queue.ErrMoved):
@@ -81,10 +86,17 @@ func (f *shapeForecast) catchUp(ctx context.Context, until protocol.LSN) error {
 
 // learn notes the shapes in an item, if the consumer is yet to get them.
 func (f *shapeForecast) learn(head queue.Head, summary queue.Summary) {
-	if head.Position >= f.applied && !f.gate.Skip(head.Position).Whole {
-		for _, s := range summary.Shapes {
-			f.pending[s.Relation] = s.Shape
+	if head.Position < f.applied {
+		return
+	}
+	// A skipped change leaves the shape from before, although the gate may have its shape from an earlier stream.
+	for _, s := range summary.Shapes {
+		if shape, known := f.before(head, s.Relation); known {
+			f.pending[s.Relation] = shape
 		}
+	}
+	for _, s := range summary.LeftShapes {
+		f.pending[s.Relation] = s.Shape
 	}
 }
 

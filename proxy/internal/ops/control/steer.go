@@ -83,6 +83,7 @@ func (s *Server) pause(ctx context.Context, c command[adminsock.None]) (admin.Ou
 	if err != nil {
 		return admin.Outcome{}, err
 	}
+	defer s.Baselines.Take(ctx, c.name)
 	return s.steer(ctx, q, c.actor, func(st steering) error {
 		if next := st.Pause(); next != st.Gate {
 			text := "paused the slot"

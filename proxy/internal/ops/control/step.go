@@ -101,8 +101,9 @@ func (r *reading) prepareStep(ctx context.Context, expected queue.Head) (p prepa
 			WithHint("To get to a later one, run walrelay queue stop-before --catch-up.")
 	}
 	p.next = next
-	p.summary, err = scanner.Summarize(ctx, applicable(p.skip, next))
-	p.summary = withReshaped(p.summary, r.gate.Shapes.Reshaped(next.Position, p.summary.Shapes))
+	forecast := r.forecast()
+	forecast.unread = r.applied // The consumer may not have been sent what earlier steps have let through.
+	p.summary, err = forecast.summarize(ctx, scanner, next, applicable(p.skip, next))
 	return p, err
 }
 

@@ -58,6 +58,7 @@ func (st *logicalStream) admit(ctx context.Context, head queue.Head) (feedback.V
 	for {
 		verdict, err := st.gate.Admit(head.Item, &st.tally, st.items.now)
 		if err != nil || verdict.Action != feedback.NeedTally {
+			st.items.shapes.pass(verdict)
 			return verdict, err
 		}
 		if err := st.source.NeedRows("a hold rule"); err != nil { // A reload has added one.

@@ -82,6 +82,7 @@ func (w *itemWriter) addPlain(part *queue.Part, reader *queue.Reader) error {
 		reader.Pass() // The consumer is owed no further piece of a message that was never begun.
 		return w.encodingErr
 	default:
+		w.shapes.use(part.Changes)
 		w.write(part.LSN, part.Size, part.Data)
 	}
 	return nil
@@ -97,7 +98,7 @@ func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 		return err
 	}
 	w.defined[d.Table] = d.Since
-	w.shapes.note(d.Table, messages[len(messages)-1])
+	w.shapes.define(d.Table, messages[len(messages)-1])
 	for _, data := range messages {
 		w.write(0, len(data), data) // A walsender gives no LSN to Type and Relation messages.
 	}

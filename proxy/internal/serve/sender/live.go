@@ -90,6 +90,8 @@ func (st *logicalStream) sendEvent(e feedlog.Event) error {
 		st.control(m, e.FirstLSN)
 		if m.Kind == protocol.OutStreamCommit || m.SubXID == m.XID {
 			st.leave(e.Stage)
+		} else {
+			st.follower.joined[e.Stage].rollBack(m.SubXID)
 		}
 		return st.flush()
 	}

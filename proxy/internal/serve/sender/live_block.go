@@ -16,8 +16,44 @@ type streamedTable struct {
 	actions protocol.Actions
 	// owed has its Type and Relation messages until the consumer gets a change that needs them.
 	owed [][]byte
-	// sent is the last Relation message that the consumer has got, without the transaction's ID.
+	// sent is the consumer's last Relation message, without the transaction's ID, until a change follows.
 	sent []byte
+	// used has the Relation messages that its changes are under, in order.
+	used []usedDefinition
+}
+
+// usedDefinition is a Relation message, with the subtransaction of the first change under it.
+type usedDefinition struct {
+	relation []byte
+	xid      protocol.XID
+}
+
+// grant sets what the consumer gets of a table, whose owed definition is outdated.
+func (t streamedTables) grant(id protocol.RelationID, actions protocol.Actions) {
+	table := t[id]
+	table.actions, table.owed = actions, nil
+	t[id] = table
+}
+
+// use notes that the consumer gets a change to a table.
+func (t streamedTables) use(id protocol.RelationID, xid protocol.XID) {
+	table := t[id]
+	if table.sent == nil {
+		return
+	}
+	if n := len(table.used); n == 0 || !bytes.Equal(table.used[n-1].relation, table.sent) {
+		table.used = append(table.used, usedDefinition{relation: table.sent, xid: xid})
+	}
+	table.sent = nil
+	t[id] = table
+}
+
+// rollBack forgets the changes of a subtransaction. The upstream then defines each table again.
+func (t streamedTables) rollBack(xid protocol.XID) {
+	for id, table := range t {
+		table.used = slices.DeleteFunc(table.used, func(d usedDefinition) bool { return d.xid == xid })
+		t[id] = table
+	}
 }
 
 // blockWriter turns the entries of one block of a running transaction into a connection's messages. On a shared feed a
@@ -41,7 +77,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 		return nil
 	case protocol.IsGrants(e.Data):
 		table, grants := protocol.ParseGrants(e.Data)
-		w.tables[table] = streamedTable{actions: grants.At(w.seat), sent: w.tables[table].sent}
+		w.tables.grant(table, grants.At(w.seat))
 		return nil
 	}
 	kind, table, err := protocol.ParseStreamed(e.Data)
@@ -50,7 +86,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 	}
 	if kind.Op() == "" {
 		if kind == protocol.OutRelation {
-			w.tables[table] = streamedTable{actions: protocol.PublishAll, sent: w.tables[table].sent}
+			w.tables.grant(table, protocol.PublishAll)
 		}
 		w.waiting = append(w.waiting, bytes.Clone(e.Data))
 		return nil
@@ -62,6 +98,7 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 		if !w.dropping {
 			// A row may come with the definition of the partition that it is from.
 			w.define(append(fresh, table), protocol.StreamedXID(e.Data))
+			w.tables.use(table, protocol.StreamedXID(e.Data))
 			w.items.write(e.LSN, e.Size, e.Data)
 		}
 		return nil
@@ -72,6 +109,9 @@ func (w *blockWriter) add(e feedlog.Entry) error {
 	}
 	if kept := slices.DeleteFunc(protocol.TruncatedRelations(whole), foreign); len(kept) > 0 {
 		w.define(kept, xid)
+		for _, id := range kept {
+			w.tables.use(id, xid)
+		}
 		data := protocol.WithStreamedXID(protocol.WithTruncatedRelations(whole, kept), xid)
 		w.items.write(e.LSN, len(data), data)
 	}
@@ -108,7 +148,8 @@ func (w *blockWriter) define(tables []protocol.RelationID, xid protocol.XID) {
 			w.items.write(0, len(message), protocol.WithStreamedXID(whole, xid))
 			table.sent = whole
 		}
-		w.tables[id] = streamedTable{actions: table.actions, sent: table.sent}
+		table.owed = nil
+		w.tables[id] = table
 		delete(w.items.defined, id) // A subscriber's leader takes it over at once, even if it is rolled back.
 	}
 }

@@ -31,6 +31,8 @@ type Shapes struct {
 	mu        sync.Mutex
 	baseline  feedback.Baseline
 	histories map[protocol.RelationID]feedback.ShapeHistory
+	// latest is no earlier than any version in histories.
+	latest protocol.LSN
 	// unstored has the tables whose records are out of date.
 	unstored map[protocol.RelationID]bool
 }
@@ -44,6 +46,9 @@ func (s *Shapes) load(record catalog.Shapes) {
 		s.baseline = record.Baseline
 	} else {
 		s.histories[record.Table] = record.History
+		for _, version := range record.History {
+			s.latest = max(s.latest, version.Position)
+		}
 	}
 }
 
@@ -61,21 +66,52 @@ func (s *Shapes) Reshaped(pos protocol.LSN, shapes []feedback.TableShape) feedba
 	})
 }
 
-// Note is called before the consumer is sent a table's definition in the item at pos. A change is stored at once, since
-// after a crash it would count a second time. A table's first shape waits for Store.
+// Note is called before the consumer is sent a change in some shape in the item at pos. Another shape than before is
+// stored at once, since after a crash it would count a second time. So is a table's first shape if there is a baseline,
+// which would otherwise stand in for it.
 func (s *Shapes) Note(pos protocol.LSN, table protocol.RelationID, shape protocol.Shape) {
 	s.mu.Lock()
 	before, known := s.histories[table].Before(pos+1, table, s.baseline)
 	differs := !known || before != shape
 	if differs {
 		s.histories[table] = s.histories[table].With(feedback.ShapeVersion{Position: pos, Shape: shape})
-		s.unstored[table] = true
+		s.unstored[table], s.latest = true, max(s.latest, pos)
 		s.limitLocked()
 	}
+	urgent := differs && (known || s.baseline.Position != 0)
 	s.mu.Unlock()
-	if differs && known {
+	if urgent {
 		_ = s.Store() // The slot table's next call of Store tries again, and reports a failure.
 	}
+}
+
+// Forget takes back what was noted in the item at pos, which is about to go by with a skip.
+func (s *Shapes) Forget(pos protocol.LSN) {
+	s.mu.Lock()
+	found := false
+	if pos <= s.latest {
+		for table, history := range s.histories {
+			found = s.keepLocked(table, history.Without(pos)) || found
+		}
+	}
+	s.mu.Unlock()
+	if found {
+		_ = s.Store() // As in Note.
+	}
+}
+
+// keepLocked replaces a table's history by a part of it, and reports whether that is less.
+func (s *Shapes) keepLocked(table protocol.RelationID, kept feedback.ShapeHistory) bool {
+	switch len(kept) {
+	case len(s.histories[table]):
+		return false
+	case 0:
+		delete(s.histories, table)
+	default:
+		s.histories[table] = kept
+	}
+	s.unstored[table] = true
+	return true
 }
 
 // limitLocked forgets the tenth of the tables whose last versions are oldest, if there are too many.
@@ -115,17 +151,10 @@ func (s *Shapes) SetBaseline(baseline feedback.Baseline) error {
 func (s *Shapes) CutBack(pos protocol.LSN) error {
 	s.mu.Lock()
 	if s.baseline.Position > pos {
-		s.baseline, s.unstored[baselineRecord] = feedback.Baseline{}, true
+		s.baseline, s.unstored[baselineRecord] = s.baseline.CutBack(pos), true
 	}
 	for table, history := range s.histories {
-		switch kept := history.Until(pos); len(kept) {
-		case len(history):
-		case 0:
-			delete(s.histories, table)
-			s.unstored[table] = true
-		default:
-			s.histories[table], s.unstored[table] = kept, true
-		}
+		s.keepLocked(table, history.Until(pos))
 	}
 	s.mu.Unlock()
 	return s.Store()

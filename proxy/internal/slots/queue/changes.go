@@ -22,8 +22,8 @@ type table struct {
 	// relation is its Relation message. columns are parsed from that when they are first needed.
 	relation []byte
 	columns  []protocol.Column
-	// summed says that a summary has its shape.
-	summed bool
+	// inAll and inLeft say that a summary has its shape in Shapes, and in LeftShapes.
+	inAll, inLeft bool
 }
 
 // noTable stands in for the table of a logical message.

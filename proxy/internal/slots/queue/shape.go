@@ -30,11 +30,12 @@ type shapeList struct {
 	last map[protocol.RelationID]protocol.Shape
 }
 
-func (l *shapeList) add(c *Change, t *table, source *Source) {
-	if t == noTable || t.summed {
+// add takes in the definition of a change, unless listed says that the list has been given it. It then sets listed.
+func (l *shapeList) add(c *Change, t *table, listed *bool, source *Source) {
+	if t == noTable || *listed {
 		return
 	}
-	t.summed = true
+	*listed = true
 	shape := source.Shape(t.relation)
 	if len(l.list) > 0 {
 		if l.last == nil {

@@ -10,8 +10,8 @@ import (
 type Summary struct {
 	// All counts the changes that the consumer wants, and Left counts those of them that a skip does not cover.
 	All, Left feedback.Tally
-	// Shapes has the definitions that those changes are under, in order.
-	Shapes []feedback.TableShape
+	// Shapes has the definitions that the changes in All are under, in order. LeftShapes has those for Left.
+	Shapes, LeftShapes []feedback.TableShape
 	// Reshaped is for whoever knows the shapes before the item. It counts the tables that have others.
 	Reshaped feedback.Tally
 }
@@ -19,8 +19,8 @@ type Summary struct {
 // Summarize reads the item that Head has found, and counts its changes. It never holds a long message whole.
 func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive KeepAlive) (Summary, error) {
 	var (
-		all, left counter
-		shapes    shapeList
+		all, left          counter
+		shapes, leftShapes shapeList
 	)
 	walk := changeWalk{reader: r, keepAlive: keepAlive}
 	anySkipped := !skip.Empty()
@@ -29,16 +29,17 @@ func (r *Reader) Summarize(ctx context.Context, skip feedback.Skip, keepAlive Ke
 			return nil
 		}
 		all.add(c, t)
-		shapes.add(c, t, r.source)
+		shapes.add(c, t, &t.inAll, r.source)
 		if anySkipped && !c.Skipped {
 			left.add(c, t)
+			leftShapes.add(c, t, &t.inLeft, r.source)
 		}
 		return nil
 	})
 	if !anySkipped {
-		left = all
+		left, leftShapes = all, shapes
 	}
-	return Summary{All: all.tally, Left: left.tally, Shapes: shapes.list}, err
+	return Summary{All: all.tally, Left: left.tally, Shapes: shapes.list, LeftShapes: leftShapes.list}, err
 }
 
 // counter builds a tally, in the order in which its counts first occur.
