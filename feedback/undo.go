@@ -4,19 +4,26 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/walrelay/walrelay/protocol"
 )
 
 const publishRows = protocol.PublishInsert | protocol.PublishUpdate | protocol.PublishDelete
 
+// Listings has, for the tables that a publication lists, the last transaction that listed the table, an ancestor of it or
+// a schema of those.
+type Listings map[protocol.RelationID]protocol.FullXID
+
 // UndoView is how a slot sees the tables of the transactions that are to be undone.
 type UndoView struct {
 	Publications map[string]protocol.Publication
+	Listings     map[string]Listings
 	// Oldest is the oldest of those transactions.
 	Oldest protocol.FullXID
-	// Settings are those that the values were written under.
+	// Settings are those that the values were written under, as text unless Binary is set.
 	Settings map[string]string
+	Binary   bool
 }
 
 // CannotUndo returns the refusal to undo the changes to a table, for the formatted cause.
@@ -32,16 +39,14 @@ func (v UndoView) Admit(table protocol.TableFacts, published []string) (protocol
 	if cause := v.narrowing(table.ID); cause != "" {
 		return table, CannotUndo(table.Name, "%s", cause).WithHint(otherSlot)
 	}
-	digits, err := strconv.Atoi(v.Settings["extra_float_digits"])
-	rounds := err == nil && digits < 1
 	var kept []protocol.ColumnFacts
 	for _, c := range table.Columns {
-		switch sent := slices.Contains(published, c.Name); {
+		switch sent, setting := slices.Contains(published, c.Name), v.inexact(c.Type); {
 		case !sent && !c.Generated:
 			return table, CannotUndo(table.Name, "a column list leaves out its column %q", c.Name).WithHint(otherSlot)
-		case sent && rounds && protocol.Shapes("extra_float_digits", c.Type):
-			return table, CannotUndo(table.Name,
-				"the slot's consumer has extra_float_digits = %d, which may have rounded the column %q", digits, c.Name)
+		case sent && setting != "":
+			return table, CannotUndo(table.Name, "the slot's consumer has %s = %s, so the column %q may not come back the same",
+				setting, v.Settings[setting], c.Name).WithHint("Use a subscription's slot.")
 		case sent:
 			kept = append(kept, c)
 		}
@@ -50,10 +55,13 @@ func (v UndoView) Admit(table protocol.TableFacts, published []string) (protocol
 	if slices.ContainsFunc(table.Key, func(name string) bool { return table.Column(name) < 0 }) {
 		table.Key = nil
 	}
+	table.HiddenSibling = slices.ContainsFunc(table.Siblings, v.hides)
+	table.DoubtfulIdentity = table.PartitionsAltered >= v.Oldest
 	table.Referenced = slices.Clone(table.Referenced)
 	for i, key := range table.Referenced {
-		table.Referenced[i].Hidden = slices.ContainsFunc(key.ChildLeaves, func(leaf protocol.RelationID) bool {
-			return v.whole(leaf)&publishRows != publishRows
+		table.Referenced[i].Hidden = slices.ContainsFunc(key.ChildLeaves, v.hides)
+		table.Referenced[i].HiddenTruncate = slices.ContainsFunc(key.ChildLeaves, func(leaf protocol.RelationID) bool {
+			return !v.showsTruncate(key.Child.ID, leaf)
 		})
 	}
 	if table.Always != "" {
@@ -63,16 +71,51 @@ func (v UndoView) Admit(table protocol.TableFacts, published []string) (protocol
 	return table, checkForeignKeys(&table)
 }
 
-// whole returns the operations that are published for all rows of a table, under its name or an ancestor's.
-func (v UndoView) whole(id protocol.RelationID) (actions protocol.Actions) {
-	for _, p := range v.Publications {
+// inexact returns a setting under which the text of a type's values may be read as other values, or "". Floats are
+// rounded. Other styles of dates than ISO abbreviate time zones, and may be read with day and month swapped.
+func (v UndoView) inexact(typeOID uint32) string {
+	digits, err := strconv.Atoi(v.Settings["extra_float_digits"])
+	style := strings.ToUpper(v.Settings["datestyle"])
+	switch {
+	case v.Binary:
+	case err == nil && digits < 1 && protocol.Shapes("extra_float_digits", typeOID):
+		return "extra_float_digits"
+	case style != "" && !strings.HasPrefix(style, "ISO") && protocol.Shapes("datestyle", typeOID):
+		return "datestyle"
+	}
+	return ""
+}
+
+// alteredSince reports whether a publication may have had a table in another way, or not at all, at the time.
+func (v UndoView) alteredSince(name string, t protocol.PublishedTable) bool {
+	return max(t.Joined, v.Listings[name][t.ID], v.Publications[name].Altered) >= v.Oldest
+}
+
+// actions returns the operations of the publications that have had a fitting table, without a filter, all along.
+func (v UndoView) actions(fits func(protocol.PublishedTable) bool) (actions protocol.Actions) {
+	for name, p := range v.Publications {
 		for _, t := range p.Tables {
-			if t.Filter == "" && (t.ID == id || slices.Contains(t.Partitions, id)) {
+			if t.Filter == "" && fits(t) && !v.alteredSince(name, t) {
 				actions |= p.Actions
 			}
 		}
 	}
 	return actions
+}
+
+// hides reports whether the stream may lack a change to a row of a table, under its name and its ancestors'.
+func (v UndoView) hides(id protocol.RelationID) bool {
+	has := func(t protocol.PublishedTable) bool { return t.ID == id || slices.Contains(t.Partitions, id) }
+	return v.actions(has)&publishRows != publishRows
+}
+
+// showsTruncate reports whether the stream shows that a TRUNCATE of a table has emptied one of its leaves. It has none
+// under the name of an ancestor that was not truncated itself.
+func (v UndoView) showsTruncate(table, leaf protocol.RelationID) bool {
+	has := func(t protocol.PublishedTable) bool {
+		return t.ID == leaf || slices.Contains(t.Partitions, leaf) && !slices.Contains(t.Partitions, table)
+	}
+	return v.actions(has)&protocol.PublishTruncate != 0
 }
 
 // narrowing says why some changes to a table may be missing or disguised. It returns "" if none are.
@@ -83,7 +126,7 @@ func (v UndoView) narrowing(id protocol.RelationID) string {
 			if t.ID != id {
 				continue
 			}
-			if t.Joined > v.Oldest {
+			if v.alteredSince(name, t) {
 				return fmt.Sprintf("the publication %q has been altered since, and may have left something out", name)
 			}
 			published |= p.Actions
@@ -92,10 +135,29 @@ func (v UndoView) narrowing(id protocol.RelationID) string {
 	switch {
 	case published&publishRows != publishRows:
 		return "its inserts, updates and deletes are not all published"
-	case v.whole(id)&publishRows != publishRows:
+	case v.hides(id):
 		return "its row filter hides rows, and makes inserts and deletes of some updates"
 	}
 	return ""
+}
+
+// WhyConsumerDiffers says why a slot's consumer may not have the primary's rows in any table, or returns "". skipsGone
+// says that the gate still has a skip of an item that has left the spool.
+func (g Gate) WhyConsumerDiffers(skipsGone bool) string {
+	switch {
+	case g.Skipped, skipsGone:
+		return "a skipped transaction has left the spool, so that its tables are not known"
+	case g.Accepted != Stretch{}:
+		return "the slot was resumed past a backlog that did not fit its publications or options"
+	}
+	return ""
+}
+
+// Recoded reports whether a consumer's bytes are neither UTF-8 nor those that the database has, and whether their text
+// is then still known.
+func Recoded(client, server string) (recoded, known bool) {
+	recoded = client != "UTF8" && client != server
+	return recoded, !recoded || server == "UTF8" || client != "SQL_ASCII" && server != "SQL_ASCII"
 }
 
 // checkForeignKeys refuses a table with a foreign key that cannot be checked by the values in the stream.

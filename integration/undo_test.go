@@ -28,7 +28,7 @@ func TestTheHowToUndoesAMistakeUnderLoad(t *testing.T) {
 	publisher.Exec(`ALTER PUBLICATION p ADD TABLE orders, items;
 		INSERT INTO orders (price, doc) SELECT i / 7.0, '{"a":  1}' FROM generate_series(1, 1100) i;
 		INSERT INTO items SELECT id, 1 FROM orders WHERE id < 100`)
-	relay := w.Relay(publisher)
+	relay := w.Relay(publisher, "--spool-retain", "0")
 	subscriber.Subscribe(relay, "reporting", "p", quickFlush)
 	relay.Run("slot", "set", "reporting", "--delay", "1h")
 	stopWriting := keepWriting(w, publisher, "t")
@@ -55,6 +55,26 @@ func TestTheHowToUndoesAMistakeUnderLoad(t *testing.T) {
 	stopWriting()
 	relay.Run("slot", "set", "reporting", "--delay", "1ms") // An hour passes.
 	subscriber.AwaitSame(publisher, "t", "orders", "items")
+
+	t.Log("A skip spoils the subscriber's old values even after it has left the spool.")
+	relay.Run("slot", "pause", "reporting")
+	relay.Run("queue", "skip", "reporting", "--xid", publisher.Commit("UPDATE orders SET price = 7 WHERE id = 1"))
+	relay.Run("slot", "resume", "reporting")
+	end := publisher.Insert(2000)
+	subscriber.AwaitEqual(publisher)
+	publisher.Insert(1)
+	relay.Await("a trimmed feed", func(s admin.Status) bool { return s.Feeds[0].StartLSN >= end })
+	undo := func() harness.Result {
+		relay.Run("slot", "pause", "reporting")
+		defer relay.Run("slot", "resume", "reporting")
+		xid := publisher.Commit("DELETE FROM orders WHERE id = (SELECT min(id) FROM orders WHERE id > 0)")
+		relay.Run("queue", "stop-before", "reporting", "--xid", xid, "--catch-up")
+		return relay.Try("queue", "undo", "reporting", "--xid", xid, "--from", subscriber.SuperConninfo())
+	}
+	contains(t, undo().Stderr, "has left the spool", "--undo-skips")
+	relay.Run("slot", "set", "reporting", "--delay", "0")
+	relay.Run("resync", "reporting", "--subscriber", subscriber.SuperConninfo(), "--undo-skips")
+	contains(t, undo().Stdout, `INSERT INTO "public"."orders"`)
 }
 
 const oddTable = `"my.schema".U&"a ""b""\000a\\é"`
@@ -71,6 +91,8 @@ const undoTables = `
 	CREATE TABLE leaf (id int PRIMARY KEY, root int REFERENCES root ON UPDATE CASCADE ON DELETE SET NULL);
 	CREATE TABLE elder (id int PRIMARY KEY, v text);
 	CREATE TABLE heir (PRIMARY KEY (id)) INHERITS (elder);
+	CREATE TABLE ticket (id int PRIMARY KEY, n int GENERATED ALWAYS AS IDENTITY);
+	CREATE TABLE stub (id int PRIMARY KEY REFERENCES ticket ON DELETE CASCADE);
 	CREATE TABLE history (id int);
 	ALTER TABLE history REPLICA IDENTITY FULL;
 	ALTER TABLE bare REPLICA IDENTITY FULL;
@@ -78,13 +100,14 @@ const undoTables = `
 		AS 'BEGIN INSERT INTO public.history VALUES (NEW.id); RETURN NEW; END';
 	CREATE TRIGGER note AFTER UPDATE ON low FOR EACH ROW EXECUTE FUNCTION note()`
 
-var undoTableNames = []string{oddTable, "builtin", "bare", "mixed", "root", "leaf", "elder", "history"}
+var undoTableNames = []string{oddTable, "builtin", "bare", "mixed", "root", "leaf", "elder", "history", "ticket", "stub"}
 
 const undoRows = `
 	INSERT INTO mixed (k, found, t, span, at) VALUES ('a', 1, '{"a":  1}', '1 day', '2026-02-03 04:05+02'),
 		('b', 2, 'null', NULL, NULL), ('', 3, NULL, '-1 mon', 'infinity');
 	INSERT INTO root VALUES (1, 'x'), (2, 'y'), (11, 'z'); INSERT INTO leaf VALUES (1, 1), (2, 2), (3, 11);
-	INSERT INTO elder VALUES (1), (2); INSERT INTO heir VALUES (1), (2); INSERT INTO bare DEFAULT VALUES`
+	INSERT INTO elder VALUES (1), (2); INSERT INTO heir VALUES (1), (2); INSERT INTO bare DEFAULT VALUES;
+	INSERT INTO ticket VALUES (1); INSERT INTO stub VALUES (1)`
 
 // mistakes are undone one by one.
 var mistakes = []string{
@@ -98,6 +121,7 @@ var mistakes = []string{
 		DELETE FROM mixed WHERE k = 'c'; UPDATE mixed SET found = found`,
 	`UPDATE root SET id = 3 WHERE id = 1; UPDATE root SET id = 12 WHERE id = 3; DELETE FROM root WHERE id = 2;
 		UPDATE ONLY elder SET v = 'new'; DELETE FROM ONLY elder WHERE id = 2`,
+	`UPDATE ticket SET n = DEFAULT`,
 }
 
 // undoWorld has the awkward tables on a publisher and on its subscriber s, which is delayed.
@@ -204,6 +228,16 @@ func (u undoWorld) undoTruncate() {
 		TRUNCATE builtin, bare, mixed, root, leaf, ONLY elder, `+oddTable+`;
 		INSERT INTO mixed (k, found) VALUES ('a', 5); TRUNCATE mixed; INSERT INTO root VALUES (1)`,
 		func(xid string) string { return u.script(xid) })
+
+	// The subscriber's table may have the rows of another publisher too.
+	xid := u.publisher.Commit("TRUNCATE bare")
+	script := u.script(xid)
+	u.publisher.Exec("CREATE PUBLICATION other FOR TABLE bare")
+	u.subscriber.Exec(fmt.Sprintf("CREATE SUBSCRIPTION other CONNECTION '%s' PUBLICATION other "+
+		"WITH (enabled = false, create_slot = false, slot_name = none, copy_data = false)", u.publisher.SuperConninfo()))
+	contains(u.t, u.refused(xid, u.from()...), "from elsewhere too")
+	u.subscriber.Exec("DROP SUBSCRIPTION other")
+	u.publisher.Psql(script)
 }
 
 // undoSeveral undoes transactions that have others between them.
@@ -217,8 +251,14 @@ func (u undoWorld) undoSeveral() {
 	second := p.Exec("BEGIN; UPDATE mixed SET found = 11, span = NULL WHERE k = 'a'; PREPARE TRANSACTION 'yes'; " +
 		"SELECT transaction FROM pg_prepared_xacts")
 	contains(u.t, u.refused(second), "has not committed")
+	meanwhile := p.Commit("INSERT INTO elder VALUES (100); DELETE FROM elder WHERE id = 100")
 	p.Exec("COMMIT PREPARED 'yes'")
 	third := p.Commit("DELETE FROM mixed WHERE k = 'd'")
+	if u.Version >= 15 { // A stretch has the commit of a transaction, and not its PREPARE.
+		u.relay.AwaitFed(p.Flushed())
+		queued := u.relay.Queue("s", "--table", "mixed")
+		contains(u.t, u.refused(meanwhile, "--through", queued[len(queued)-1].CommitLSN.String()), "only ends a prepared")
+	}
 	p.Psql(u.script(first, third, second))
 	p.Expect(row, "a|1|{\"a\":  1}|2 days\nd|2|null|2 days")
 }
@@ -242,6 +282,11 @@ func (u undoWorld) checkTheSubscriber() {
 	clone.Exec(fmt.Sprintf("CREATE SUBSCRIPTION s CONNECTION '%s' PUBLICATION p WITH (connect = false)",
 		harness.DatabaseConninfo(relay)))
 	contains(t, u.refused(xid, "--from", clone.SuperConninfo()), "does not stand right before")
+
+	u.subscriber.Exec("CREATE TRIGGER own BEFORE UPDATE ON elder FOR EACH ROW EXECUTE FUNCTION note(); " +
+		"ALTER TABLE elder ENABLE REPLICA TRIGGER own")
+	contains(t, u.refused(xid, u.from()...), `trigger "own"`)
+	u.subscriber.Exec("DROP TRIGGER own ON elder")
 
 	u.subscriber.Exec("DELETE FROM ONLY elder WHERE id = 1")
 	contains(t, u.refused(xid, u.from()...), "the subscriber lacks the row")
@@ -270,6 +315,10 @@ func (u undoWorld) keepLaterChanges() {
 	script := u.undo(p.Commit("DELETE FROM builtin WHERE ctid = (SELECT min(ctid) FROM builtin WHERE b)"))
 	p.Psql(script)
 	u.fails(script, "is there again")
+	p.Exec("INSERT INTO history VALUES (-1)")
+	script = u.undo(p.Commit("INSERT INTO history VALUES (-1)"))
+	p.Psql(script)
+	u.fails(script, "or is gone")
 }
 
 func TestUndoFromTheStreamAlone(t *testing.T) {
@@ -278,7 +327,7 @@ func TestUndoFromTheStreamAlone(t *testing.T) {
 	p.Exec("CREATE DATABASE shop")
 	p = p.In("shop")
 	p.Exec(awkwardTables + ";" + undoTables + "; CREATE TABLE hidden (id int REFERENCES heir ON DELETE CASCADE)")
-	for _, table := range []string{oddTable, "mixed", "root", "low", "high", "leaf", "elder", "heir", "child"} {
+	for _, table := range []string{oddTable, "mixed", "root", "low", "high", "leaf", "elder", "heir", "child", "ticket"} {
 		p.Exec("ALTER TABLE " + table + " REPLICA IDENTITY FULL")
 	}
 	p.Exec("CREATE PUBLICATION p FOR TABLE custom, " + strings.Join(undoTableNames, ", "))
@@ -289,7 +338,7 @@ func TestUndoFromTheStreamAlone(t *testing.T) {
 	p.Exec("SELECT pg_create_logical_replication_slot('s', 'pgoutput')")
 	u := undoWorld{hub: hub{World: w, publisher: p, relay: w.Relay(p)}, t: t}
 	w.ConnectLogical(u.relay, "dbname=shop client_encoding=LATIN1",
-		"options='-c datestyle=German -c intervalstyle=sql_standard -c timezone=Asia/Tokyo'").StartChanges("s", 0).Close()
+		"options='-c datestyle=ISO,DMY -c intervalstyle=sql_standard -c timezone=Asia/Tokyo'").StartChanges("s", 0).Close()
 
 	for _, mistake := range mistakes {
 		u.undoes(mistake, func(xid string) string { return u.undo(xid) })
@@ -299,6 +348,11 @@ func TestUndoFromTheStreamAlone(t *testing.T) {
 	before := rowsIn(p, "custom")
 	p.Psql(u.undo(p.Commit("UPDATE custom SET at = '(0,0)'") + "," + p.Commit("DELETE FROM custom WHERE m IS NULL")))
 	equal(t, "custom types", rowsIn(p, "custom"), before)
+
+	p.Exec("UPDATE custom SET ms = '{NULL}'")
+	before = rowsIn(p, "custom")
+	p.Psql("SET array_nulls = off;\n" + u.undo(p.Commit("DELETE FROM custom")))
+	equal(t, "arrays", rowsIn(p, "custom"), before)
 
 	// Without triggers and foreign keys it takes no superuser.
 	p.Exec("CREATE ROLE plain; GRANT ALL ON elder TO plain")
@@ -310,6 +364,18 @@ func TestUndoFromTheStreamAlone(t *testing.T) {
 	cases := []struct{ before, mistake, after, cause string }{
 		{"", "TRUNCATE bare", "", "does not have the rows that a TRUNCATE removes"},
 		{"", "DELETE FROM heir", "", `"hidden_id_fkey" may have passed its delete on to public.hidden`},
+		{
+			"INSERT INTO heir VALUES (1); INSERT INTO hidden VALUES (1); ALTER TABLE hidden REPLICA IDENTITY FULL",
+			"DELETE FROM heir", "ALTER PUBLICATION p ADD TABLE hidden", "may have passed its delete on to public.hidden",
+		},
+		{
+			`CREATE TABLE split (id int REFERENCES ticket ON DELETE CASCADE, v int) PARTITION BY LIST (v);
+			CREATE TABLE shown PARTITION OF split FOR VALUES IN (1); CREATE TABLE unseen PARTITION OF split DEFAULT;
+			ALTER TABLE shown REPLICA IDENTITY FULL; ALTER TABLE unseen REPLICA IDENTITY FULL;
+			INSERT INTO split VALUES (1, 2); ALTER PUBLICATION p ADD TABLE shown`,
+			"UPDATE split SET v = 1", "", "may have moved from or to a partition",
+		},
+		{"UPDATE split SET v = 2", "DELETE FROM ticket", "ALTER PUBLICATION p ADD TABLE split", "delete on to public.split"},
 		{"", "DELETE FROM mixed", "ALTER TABLE mixed ADD more int", "columns have changed since"},
 		{"", "INSERT INTO bare DEFAULT VALUES", "DROP TABLE bare", "has been dropped"},
 		{"ALTER TABLE low ENABLE ALWAYS TRIGGER note", "INSERT INTO root VALUES (4)", "", `"note" is enabled ALWAYS`},
@@ -318,6 +384,10 @@ func TestUndoFromTheStreamAlone(t *testing.T) {
 			"ALTER TABLE high REPLICA IDENTITY DEFAULT; ALTER TABLE low DISABLE TRIGGER note; " +
 				"ALTER PUBLICATION p SET (publish_via_partition_root)",
 			"UPDATE root SET v = v || '!'", "", "a partition lacks its REPLICA IDENTITY FULL",
+		},
+		{
+			"INSERT INTO root VALUES (41, 'lost')", "DELETE FROM root WHERE id = 41",
+			"ALTER TABLE high DROP CONSTRAINT high_id_v_key, REPLICA IDENTITY FULL", "may have lacked REPLICA IDENTITY FULL",
 		},
 		{"", "INSERT INTO leaf VALUES (9)", "ALTER PUBLICATION p SET (publish = 'insert')", "has been altered since"},
 		{"", "INSERT INTO leaf VALUES (10)", "", "are not all published"},

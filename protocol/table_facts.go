@@ -11,6 +11,10 @@ type TableFacts struct {
 	Key []string
 	// MixedIdentity says that a partition has another kind of replica identity than the table.
 	MixedIdentity bool
+	// PartitionsAltered is a transaction that is no older than the last one that set a partition's replica identity.
+	PartitionsAltered FullXID
+	// Siblings are the other partitions of the tree that the table is a part of, which an update can move a row to.
+	Siblings []RelationID
 	// Deferrable names a deferrable unique or exclusion constraint, if there is one.
 	Deferrable string
 	// Each of the next three names a trigger or a rule, if there is one that is enabled in that way.
@@ -18,6 +22,9 @@ type TableFacts struct {
 	// References are the table's foreign keys, and Referenced those that lead to it. Both include those of its partitions
 	// and its ancestors.
 	References, Referenced []ForeignKey
+	// HiddenSibling says that a slot does not get all changes to the Siblings. DoubtfulIdentity says that a partition may
+	// have had another replica identity at the time of the slot's changes.
+	HiddenSibling, DoubtfulIdentity bool
 }
 
 // TableRef identifies a table.
@@ -37,6 +44,8 @@ type ColumnFacts struct {
 	EqualityIn string
 	// Generated says that it is computed. AlwaysIdentity says that only an INSERT can override its value.
 	Generated, AlwaysIdentity bool
+	// Unique says that it is in a unique index of the table or of a partition.
+	Unique bool
 	// Sequence is the one that the column owns, if any.
 	Sequence QualifiedName `json:",omitzero"`
 }
@@ -52,8 +61,9 @@ type ForeignKey struct {
 	ActsOnDelete, ActsOnUpdate bool
 	// Temporal says that it has a PERIOD.
 	Temporal bool
-	// Hidden says that a slot does not get all changes to the child.
-	Hidden bool
+	// Hidden says that a slot does not get all changes to the child's rows, and HiddenTruncate that it does not get the
+	// child's TRUNCATE.
+	Hidden, HiddenTruncate bool
 }
 
 // Column returns the place of a column in Columns, or -1.

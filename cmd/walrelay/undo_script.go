@@ -84,7 +84,7 @@ func (s *undoScript) add(step undo.Step) error {
 		}
 	}
 	for _, key := range t.Referenced {
-		s.silent = s.silent || step.Changes(key.ParentColumns...)
+		s.silent = s.silent || step.Changes(key.ParentColumns...) || replacesRow(step)
 		if err := s.checkKey(step, key, key.ParentColumns, step.After); err != nil {
 			return err
 		}
@@ -168,7 +168,8 @@ func (s *undoScript) head() string {
 		head.WriteString("--   " + harmless(title(t)) + "\n")
 	}
 	head.WriteString("SET client_encoding = 'UTF8';\nBEGIN ISOLATION LEVEL READ COMMITTED;\n" +
-		"SET CONSTRAINTS ALL DEFERRED;\nSET LOCAL row_security = off;\nSET LOCAL extra_float_digits = 3;\n")
+		"SET CONSTRAINTS ALL DEFERRED;\nSET LOCAL row_security = off;\nSET LOCAL extra_float_digits = 3;\n" +
+		"SET LOCAL array_nulls = on;\nSET LOCAL xmloption = content;\n")
 	for _, name := range slices.Concat(readingSettings, []string{"search_path"}) {
 		if value := s.plan.Settings[name]; value != "" && value != `""` {
 			fmt.Fprintf(&head, "%s;\n", doBlock("PERFORM pg_catalog.set_config('%s', %s, true);", name, quoteText(value)))

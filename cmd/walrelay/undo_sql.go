@@ -17,6 +17,9 @@ import (
 // plainEquality matches the types whose = is true wherever their texts are equal, and may find a row by an index.
 var plainEquality = regexp.MustCompile(`^(smallint|integer|bigint|uuid|date|text|character varying.*|timestamp.*zone)$`)
 
+// exactEquality matches the types whose = is true only where their texts are equal.
+var exactEquality = regexp.MustCompile(`^(smallint|integer|bigint|uuid|date|timestamp.*zone)$`)
+
 // undoStatement returns the statement that takes a step back, or "" if the step has changed nothing.
 func undoStatement(step undo.Step) string {
 	t := step.Table
@@ -31,8 +34,7 @@ func undoStatement(step undo.Step) string {
 		return ""
 	}
 	where := findRow(step, guarded(step, changed))
-	if slices.ContainsFunc(changed, func(place int) bool { return t.Columns[place].AlwaysIdentity }) {
-		// No UPDATE can set such a column.
+	if replacesRow(step) {
 		value := func(place int) string {
 			if step.ChangesAt(place) {
 				return typed(t, step.Before, place)
@@ -46,6 +48,13 @@ func undoStatement(step undo.Step) string {
 		return quoteIdentifier(t.Columns[place].Name) + " = " + literal(step.Before[place])
 	})
 	return expectRow(step, fmt.Sprintf("UPDATE %s t SET %s WHERE %s", ownTable(t.TableRef), set, where))
+}
+
+// replacesRow reports whether the step is an update whose undo deletes the row and inserts it again. No UPDATE can set a
+// column that is always generated as an identity.
+func replacesRow(step undo.Step) bool {
+	return step.Before != nil && step.After != nil && slices.ContainsFunc(step.Table.Columns,
+		func(c protocol.ColumnFacts) bool { return c.AlwaysIdentity && step.Changes(c.Name) })
 }
 
 // stored returns the places of the columns that are not generated.
@@ -93,7 +102,11 @@ func insertInto(t *protocol.TableFacts, places []int, value func(place int) stri
 }
 
 // findRow returns the condition for the row that a step has left, provided that some columns still have their values.
-// In a table without a key all columns must, and of equal rows the condition picks the newest.
+// The key is among those, since its index may tell values apart that = takes for equal.
+//
+// In a table without a key all columns must have their values. Of equal rows the condition picks the first that was
+// written since the step's transaction began, so that an older one is not taken for it. It locks that row, since some
+// releases of PostgreSQL do not check a ctid again after they have waited for another update.
 func findRow(step undo.Step, guard []int) string {
 	t, row := step.Table, step.After
 	var conditions []string
@@ -101,6 +114,9 @@ func findRow(step undo.Step, guard []int) string {
 		narrows := len(t.Key) == 0 && !c.Generated && row[place].Value != nil && plainEquality.MatchString(c.TypeSQL)
 		if narrows || slices.Contains(t.Key, c.Name) {
 			conditions = append(conditions, column(t, place)+equals(c)+typed(t, row, place))
+		}
+		if slices.Contains(t.Key, c.Name) && !exactEquality.MatchString(c.TypeSQL) && !slices.Contains(guard, place) {
+			guard = append(slices.Clone(guard), place)
 		}
 	}
 	if len(t.Key) == 0 {
@@ -111,7 +127,8 @@ func findRow(step undo.Step, guard []int) string {
 		return where
 	}
 	return fmt.Sprintf("(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM %s t WHERE %s "+
-		"ORDER BY age(t.xmin) LIMIT 1)", ownTable(t.TableRef), where)
+		"AND age(t.xmin) <= age('%d'::xid) ORDER BY age(t.xmin) DESC LIMIT 1 FOR UPDATE)",
+		ownTable(t.TableRef), where, step.XID)
 }
 
 // expectRow returns a statement that runs another, and fails if that finds no row.

@@ -21,6 +21,8 @@ type UndoPlan struct {
 	Publications []string          `json:"publications"`
 	Settings     map[string]string `json:"settings"`
 	Binary       bool              `json:"binary,omitzero"`
+	// Recoded says that text in hex does not have the bytes of the database's encoding.
+	Recoded bool `json:"recoded,omitzero"`
 }
 
 // ChangesRequest asks for the changes that some transactions make to some tables.

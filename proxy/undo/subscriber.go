@@ -113,6 +113,9 @@ func (s *subscriber) begin(ctx context.Context, request Request, tables map[prot
 		if err := s.prepare(ctx, subscription, t); err != nil {
 			return err
 		}
+		if err := s.checkOwnRows(ctx, subscription, t); err != nil {
+			return err
+		}
 	}
 	if _, err := request.standsBeforeFirst(ctx, false); err != nil {
 		return err
@@ -131,6 +134,28 @@ const tableQuery = `SELECT c.relkind, r.srsubstate, a.attname, format_type(a.att
 	FROM pg_class c LEFT JOIN pg_subscription_rel r ON r.srrelid = c.oid AND r.srsubid = $2
 		LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
 	WHERE c.oid = $1::regclass`
+
+// strangersQuery gives a trigger that can alter what is applied to a table, and whether any other subscribed table has
+// its rows in it.
+const strangersQuery = `SELECT
+		(SELECT min(tgname::text) FROM pg_trigger WHERE tgrelid = ANY (tree) AND tgenabled IN ('R', 'A') AND tgtype & 3 = 3),
+		EXISTS (SELECT FROM pg_subscription_rel WHERE (srsubid, srrelid) <> ($2, tree[1])
+			AND (srrelid = ANY (tree) OR srrelid IN (SELECT relid FROM pg_partition_ancestors(tree[1]))))
+	FROM (SELECT $1::regclass::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass))) t(tree)`
+
+// checkOwnRows fails if a table is set up to have other rows on the subscriber than the primary sends.
+func (s *subscriber) checkOwnRows(ctx context.Context, subscription string, t *table) error {
+	rows, err := s.query(ctx, strangersQuery, t.sqlName(), subscription)
+	switch {
+	case err != nil:
+		return err
+	case rows[0][0] != "":
+		return feedback.CannotUndo(t.Name, "the subscriber's trigger %q may have altered its rows there", rows[0][0])
+	case rows[0][1] == "t" && t.truncates:
+		return feedback.CannotUndo(t.Name, "the subscriber's table gets rows from elsewhere too")
+	}
+	return nil
+}
 
 // prepare checks that the subscriber has a table as the primary has it, and prepares the statements that read it.
 func (s *subscriber) prepare(ctx context.Context, subscription string, t *table) error {

@@ -81,6 +81,8 @@ type run struct {
 	visit  func(Step) error
 	tables map[protocol.QualifiedName]*table
 	own    map[protocol.LSN]bool
+	// refusesHex says that text which the relay could not convert is of no use.
+	refusesHex bool
 	// past is nil without a subscriber.
 	past *past
 }
@@ -88,6 +90,7 @@ type run struct {
 // Steps visits the steps of the plan's transactions, in the order in which they happened.
 func Steps(ctx context.Context, request Request, visit func(Step) error) (err error) {
 	r, wanted := newRun(request.Plan, visit)
+	r.refusesHex = request.From != "" || request.Plan.Recoded
 	if request.From != "" {
 		if r.past, err = openPast(ctx, request, r.tables); err != nil {
 			return err
@@ -160,7 +163,7 @@ func (r *run) spread(next admin.Change) (*change, error) {
 	}
 	c := &change{Change: next, table: t, own: r.own[next.CommitLSN]}
 	for _, column := range slices.Concat(next.Old, next.New) {
-		if column.Format == admin.HexBinary || column.Format != "" && r.past != nil {
+		if column.Format == admin.HexBinary || column.Format != "" && r.refusesHex {
 			return nil, feedback.CannotUndo(t.Name, "the relay cannot convert the value of its column %q", column.Name).
 				WithHint("Use a slot without the option binary, whose consumer has the client_encoding UTF8.")
 		}
@@ -173,13 +176,32 @@ func (r *run) spread(next admin.Change) (*change, error) {
 		return nil, feedback.CannotUndo(t.Name, "PostgreSQL did not send all of row %d of %s", next.Row.Row, next.Ref)
 	case next.Op == protocol.OpInsert, next.Op == protocol.OpTruncate:
 		return c, nil
-	case next.OldIsWhole && t.MixedIdentity:
-		return nil, feedback.CannotUndo(t.Name, "a partition lacks its REPLICA IDENTITY FULL, so old values come as NULL")
 	case next.OldIsWhole:
 		c.before = append(Row{}, next.Old...)
-		return c, nil
+		return c, t.checkWhole(c.before)
 	}
 	return c, c.spreadKey()
+}
+
+// checkWhole fails if an old row may be only a partition's key. PostgreSQL calls it whole by the replica identity of the
+// partitioned table, and fills it up with NULL.
+func (t *table) checkWhole(old Row) error {
+	if t.MixedIdentity {
+		return feedback.CannotUndo(t.Name, "a partition lacks its REPLICA IDENTITY FULL, so old values come as NULL")
+	}
+	if !t.DoubtfulIdentity {
+		return nil
+	}
+	var hasNull, hasMoreThanKey bool
+	for i, column := range old {
+		hasNull = hasNull || column.Value == nil
+		hasMoreThanKey = hasMoreThanKey || column.Value != nil && !t.Columns[i].Unique
+	}
+	if hasNull && !hasMoreThanKey {
+		return feedback.CannotUndo(t.Name, "an old row is NULL outside its keys, and a partition that has been altered "+
+			"since may have lacked REPLICA IDENTITY FULL")
+	}
+	return nil
 }
 
 // spreadKey sets before from the replica identity, which must be the table's key.
@@ -249,14 +271,26 @@ func (r *run) takeRow(_ context.Context, c *change) (err error) {
 	if !c.own {
 		return nil
 	}
-	step := c.step(c.before)
+	if err := c.checkShown(); err != nil {
+		return err
+	}
+	return r.visit(c.step(c.before))
+}
+
+// checkShown fails if the change to a row may have come with another that the stream lacks.
+func (c *change) checkShown() error {
+	if c.table.HiddenSibling && c.Op != protocol.OpUpdate {
+		return feedback.CannotUndo(c.Table,
+			"the row of its %s may have moved from or to a partition that was not wholly published", c.Op).
+			WithHint("Use a slot whose publications had all partitions.")
+	}
 	for _, key := range c.table.Referenced {
 		acts := c.Op == protocol.OpDelete && key.ActsOnDelete || c.Op == protocol.OpUpdate && key.ActsOnUpdate
-		if acts && key.Hidden && step.Changes(key.ParentColumns...) {
+		if acts && key.Hidden && c.step(c.before).Changes(key.ParentColumns...) {
 			return hiddenCascade(c, key)
 		}
 	}
-	return r.visit(step)
+	return nil
 }
 
 func (r *run) takeTruncate(ctx context.Context, c *change) error {
@@ -268,7 +302,7 @@ func (r *run) takeTruncate(ctx context.Context, c *change) error {
 		return nil
 	}
 	for _, key := range c.table.Referenced {
-		if key.Hidden {
+		if key.Hidden || key.HiddenTruncate {
 			return hiddenCascade(c, key)
 		}
 	}
@@ -292,6 +326,6 @@ func needsSubscriber(c *change, format string, args ...any) error {
 
 func hiddenCascade(c *change, key protocol.ForeignKey) error {
 	return feedback.CannotUndo(c.Table,
-		"the foreign key %q may have passed its %s on to %s, which is not wholly published", key.Name, c.Op, key.Child.Name).
-		WithHint("Use a slot whose publications have both tables.")
+		"the foreign key %q may have passed its %s on to %s, which was not wholly published", key.Name, c.Op, key.Child.Name).
+		WithHint("Use a slot whose publications had both tables.")
 }

@@ -37,7 +37,7 @@ func askedNames(names []string) string {
 // schemaMembers returns a relation of the schemas in publications, which is empty before PostgreSQL 15.
 func (c *Conn) schemaMembers() string {
 	if c.MajorVersion() < 15 {
-		return "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)"
+		return "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid, '0'::xid AS xmin WHERE false)"
 	}
 	return "pg_publication_namespace"
 }

@@ -5,7 +5,14 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+)
+
+// fullXmin is the xmin of the catalog row w, with the newest epoch that it can have. It needs the relation nextXID.
+const (
+	fullXmin = "e.next - ((e.next - w.xmin::text::int8) & 4294967295)"
+	nextXID  = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS next) e"
 )
 
 // tableFactsQuery gives a protocol.TableFacts for each table. A table's tree is itself and its partitions, and its
@@ -35,6 +42,9 @@ const tableFactsQuery = `WITH refs AS NOT MATERIALIZED (
 						JOIN pg_namespace s ON s.oid = t.typnamespace AND s.nspname <> 'pg_catalog'
 						JOIN pg_operator o ON (o.oprname, o.oprleft, o.oprright, o.oprnamespace) = ('=', id, id, s.oid)),
 				'Generated', a.attgenerated <> '', 'AlwaysIdentity', a.attidentity = 'a',
+				'Unique', EXISTS (SELECT FROM pg_index i
+					JOIN pg_attribute o ON o.attrelid = i.indrelid AND o.attnum = ANY (i.indkey) AND o.attname = a.attname
+					WHERE i.indrelid = ANY (tree) AND i.indisunique),
 				'Sequence', (SELECT min(r.name) FROM pg_depend d JOIN pg_sequence q ON q.seqrelid = d.objid
 						JOIN refs r ON r.oid = d.objid
 						JOIN pg_attribute o ON (o.attrelid, o.attnum, o.attname) = (d.refobjid, d.refobjsubid, a.attname)
@@ -49,6 +59,10 @@ const tableFactsQuery = `WITH refs AS NOT MATERIALIZED (
 			ORDER BY i.indisreplident DESC, i.indisprimary DESC, i.indexrelid LIMIT 1),
 		'MixedIdentity', EXISTS (SELECT FROM pg_class p
 			WHERE p.oid = ANY (tree) AND p.relkind = 'r' AND c.relreplident = 'f' AND p.relreplident <> 'f'),
+		'PartitionsAltered', (SELECT max(` + fullXmin + `) FROM pg_class w, ` + nextXID + `
+			WHERE w.oid = ANY (tree) AND w.oid <> c.oid),
+		'Siblings', ARRAY(SELECT relid::oid::int8 FROM pg_partition_tree(pg_partition_root(c.oid))
+			WHERE isleaf AND relid <> ALL (tree)),
 		'Deferrable', (SELECT min(conname::text) FROM pg_constraint
 			WHERE conrelid = ANY (tree) AND condeferrable AND contype IN ('p', 'u', 'x')),
 		'References', ARRAY(SELECT key FROM keys WHERE conrelid = ANY (family)),
@@ -79,6 +93,33 @@ func (c *Conn) TableFacts(ids []protocol.RelationID) (map[protocol.RelationID]pr
 		tables[table.ID] = table
 	}
 	return tables, nil
+}
+
+// listingsQuery gives each table that a publication has by its own name, an ancestor's or a schema's, with the newest
+// transaction that has listed one of those.
+const listingsQuery = `SELECT asked, json_object_agg(id, listed) FROM (
+	SELECT asked, id, max(` + fullXmin + `) AS listed FROM pg_publication p, %[1]s, ` + nextXID + `,
+		LATERAL (SELECT r.prrelid, r.xmin FROM pg_publication_rel r WHERE r.prpubid = p.oid
+			UNION ALL SELECT c.oid, n.xmin FROM %[2]s n
+				JOIN pg_class c ON c.relnamespace = n.pnnspid AND c.relkind IN ('r', 'p') WHERE n.pnpubid = p.oid) w(top, xmin),
+		LATERAL (SELECT top UNION SELECT relid::oid FROM pg_partition_tree(top)) tree(id)
+	WHERE p.pubname = kept GROUP BY asked, id) listings GROUP BY asked`
+
+// Listings says for each of some publications when it came to list its tables.
+func (c *Conn) Listings(publications []string) (map[string]feedback.Listings, error) {
+	rows, err := c.Query(fmt.Sprintf(listingsQuery, askedNames(publications), c.schemaMembers()))
+	if err != nil {
+		return nil, err
+	}
+	all := map[string]feedback.Listings{}
+	for _, row := range rows {
+		var listings feedback.Listings
+		if err := json.Unmarshal([]byte(row[1]), &listings); err != nil {
+			return nil, fmt.Errorf("read the tables of publication %q: %w", row[0], err)
+		}
+		all[row[0]] = listings
+	}
+	return all, nil
 }
 
 // NextXID returns an ID that is later than that of any transaction which has ended.

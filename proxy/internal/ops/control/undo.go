@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
 
@@ -59,8 +60,8 @@ func (s *Server) planUndo(ctx context.Context, c command[admin.UndoRequest]) (ad
 func (p *undoPlanner) readSelected(ctx context.Context, selector admin.Selector) error {
 	selected, prepared := map[protocol.LSN]admin.Transaction{}, map[protocol.XID]queue.Head{}
 	err := p.each(ctx, selector, func(scanner *queue.Scanner, head queue.Head) error {
-		switch {
-		case head.Phase.Ends() && selector.Through != 0:
+		switch rolledBack := head.Phase == feedback.RollbackPrepared; {
+		case selector.Through != 0 && head.Phase.Ends() && (prepared[head.XID].Position != 0 || rolledBack):
 			return nil
 		case head.Phase.Ends(), head.LacksPrepare:
 			return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
@@ -74,7 +75,7 @@ func (p *undoPlanner) readSelected(ctx context.Context, selector admin.Selector)
 			return err
 		}
 		selected[head.Position] = p.transaction(head, summary, feedback.Skip{})
-		return errors.Join(p.note(scanner.Source(), summary.Shapes), checkUndoSize(len(selected)))
+		return errors.Join(p.note(head, scanner.Source(), summary.Shapes), checkUndoSize(len(selected)))
 	})
 	if err != nil {
 		return err
@@ -97,7 +98,11 @@ func checkUndoSize(items int) error {
 }
 
 // note takes in the key and the shapes of a transaction, which must be those of the others.
-func (p *undoPlanner) note(source *queue.Source, shapes []feedback.TableShape) error {
+func (p *undoPlanner) note(head queue.Head, source *queue.Source, shapes []feedback.TableShape) error {
+	if head.Doubtful {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"a salvage may have decoded %s wrongly", audit.Item(head.XID, head.Position))
+	}
 	if p.key.Database == "" {
 		p.key = source.Has
 	}
@@ -154,13 +159,23 @@ func (p *undoPlanner) checkSubscriberHasAll(ctx context.Context) error {
 			"the subscriber has origin = none, so its rows may not be those of the primary").WithHint(otherSlot)
 	}
 	first := p.plan.Transactions[0].CommitLSN
+	// A skip that has left the spool is noted in the gate's state before it is removed, so the state is read last.
+	all, spooled, later := p.gate.SkipsFrom(0), p.gate.SkipsFrom(p.Start), p.gate.SkipsFrom(first)
+	if cause := p.gate.State().WhyConsumerDiffers(all > spooled); cause != "" {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the subscriber's rows may differ: %s", cause).
+			WithHint(otherSlot + " After walrelay resync --undo-skips, this subscriber serves for later mistakes.")
+	}
 	scanner := p.scan(p.Start, first)
-	for skips := p.gate.SkipsFrom(p.Start) - p.gate.SkipsFrom(first); skips > 0; skips-- {
+	for skips := spooled - later; skips > 0; skips-- {
 		head, found, err := scanner.Find(ctx, func(h queue.Head) bool { return !p.gate.Skip(h.Position).Empty() })
 		if !found {
 			return err
 		}
-		summary, err := scanner.Summarize(ctx, p.skipOf(head))
+		skip := p.gate.Skip(head.Position)
+		if skip.Stale(head.Numbering) { // It is no longer known what that one left out.
+			skip = feedback.Skip{Whole: true}
+		}
+		summary, err := scanner.Summarize(ctx, skip)
 		if err != nil {
 			return err
 		}
@@ -209,13 +224,16 @@ func (p *undoPlanner) readBetween(ctx context.Context) error {
 
 func (p *undoPlanner) noteBetween(ctx context.Context, scanner *queue.Scanner, head queue.Head) error {
 	summary, err := scanner.Summarize(ctx, feedback.Skip{})
-	unrelated := func(s feedback.TableShape) bool { return p.shapes[s.Relation].Shape == 0 }
-	shapes := slices.DeleteFunc(summary.Shapes, unrelated)
-	if err != nil || len(shapes) == 0 {
+	if err != nil {
 		return err
 	}
-	p.plan.Between = append(p.plan.Between, head.Position)
-	return errors.Join(p.note(scanner.Source(), shapes), checkUndoSize(len(p.plan.Transactions)+len(p.plan.Between)))
+	unrelated := func(s feedback.TableShape) bool { return p.shapes[s.Relation].Shape == 0 }
+	shapes := slices.DeleteFunc(summary.Shapes, unrelated)
+	if len(shapes) > 0 {
+		p.plan.Between = append(p.plan.Between, head.Position)
+	}
+	// One that shows no such change may lack it, if it was spooled under other publications.
+	return errors.Join(p.note(head, scanner.Source(), shapes), checkUndoSize(len(p.plan.Transactions)+len(p.plan.Between)))
 }
 
 // describeUndoTables completes a plan from the upstream's catalog.
@@ -227,25 +245,25 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 		return err
 	}
 	defer conn.Close()
-	ids, view := slices.Sorted(maps.Keys(p.shapes)), feedback.UndoView{Settings: p.key.Settings}
+	client, server := cmp.Or(p.key.Settings["client_encoding"], encoding), conn.Parameters()["server_encoding"]
+	recoded, known := feedback.Recoded(client, server)
+	if !known {
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"the slot's consumer has the client_encoding %s, which does not describe the text of a database in %s",
+			client, server)
+	}
+	view, err := p.view(conn.Conn)
+	if err != nil {
+		return err
+	}
 	definitions, err := conn.Definitions(p.key.Publications)
 	if err != nil {
 		return err
 	}
-	if view.Publications, err = conn.Publications(p.key.Publications); err != nil {
-		return err
-	}
+	ids := slices.Sorted(maps.Keys(p.shapes))
 	tables, err := conn.TableFacts(ids)
 	if err != nil {
 		return err
-	}
-	next, err := conn.NextXID()
-	if err != nil {
-		return err
-	}
-	view.Oldest = next
-	for _, t := range p.plan.Transactions {
-		view.Oldest = min(view.Oldest, cmp.Or(next.Widen(t.XID), next))
 	}
 	for _, id := range ids {
 		then, definition := p.shapes[id], definitions[id]
@@ -262,7 +280,25 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 		p.plan.Tables = append(p.plan.Tables, table)
 	}
 	p.plan.Publications, p.plan.Settings, p.plan.Binary = p.key.Publications, p.key.Settings, p.key.Binary
+	p.plan.Recoded = recoded
 	return nil
+}
+
+// view reads how the slot's publications have their tables.
+func (p *undoPlanner) view(conn *upstream.Conn) (view feedback.UndoView, err error) {
+	view.Settings, view.Binary = p.key.Settings, p.key.Binary
+	if view.Publications, err = conn.Publications(p.key.Publications); err != nil {
+		return view, err
+	}
+	if view.Listings, err = conn.Listings(p.key.Publications); err != nil {
+		return view, err
+	}
+	next, err := conn.NextXID()
+	view.Oldest = next
+	for _, t := range p.plan.Transactions {
+		view.Oldest = min(view.Oldest, cmp.Or(next.Widen(t.XID), next))
+	}
+	return view, err
 }
 
 func admitUndoTable(view feedback.UndoView, table protocol.TableFacts, definition []byte) (protocol.TableFacts, error) {

@@ -68,9 +68,13 @@ func (d *Draft) Skip(pos protocol.LSN) feedback.Skip {
 // SetSkip replaces an item's skip.
 func (d *Draft) SetSkip(skip feedback.Skip) { d.skips[skip.Position] = skip }
 
-// ForgetSkips removes the skips before a position, and the memory of earlier ones, since a resync has undone them.
+// ForgetSkips removes the skips before a position, and the memory of earlier ones and of a gap, since a resync has
+// undone them.
 func (d *Draft) ForgetSkips(before protocol.LSN) {
 	d.Skipped = false
+	if d.Accepted.Until <= before {
+		d.Accepted = feedback.Stretch{}
+	}
 	for pos := range d.gate.skips {
 		if pos < before {
 			d.SetSkip(feedback.Skip{Position: pos})
