@@ -59,7 +59,7 @@ func SearchPathFor(path, client, relay string, usable map[string]bool) string {
 		mayUse, exists := usable[name]
 		switch {
 		case name == "$user" && usable[client]:
-			kept = append(kept, `"`+strings.ReplaceAll(client, `"`, `""`)+`"`)
+			kept = append(kept, protocol.QuoteIdentifier(client))
 		case name == "$user" && (clientHasSchema || relayHasSchema), exists && !mayUse:
 			// PostgreSQL passes over a schema that is missing, or that the role may not use.
 		default:

@@ -11,8 +11,8 @@ import (
 
 const publishRows = protocol.PublishInsert | protocol.PublishUpdate | protocol.PublishDelete
 
-// Listings has, for the tables that a publication lists, the last transaction that listed the table, an ancestor of it or
-// a schema of those.
+// Listings has, for the tables that a publication lists, the last transaction that listed the table, an ancestor of it
+// or a schema of those.
 type Listings map[protocol.RelationID]protocol.FullXID
 
 // UndoView is how a slot sees the tables of the transactions that are to be undone.

@@ -100,7 +100,9 @@ const undoTables = `
 		AS 'BEGIN INSERT INTO public.history VALUES (NEW.id); RETURN NEW; END';
 	CREATE TRIGGER note AFTER UPDATE ON low FOR EACH ROW EXECUTE FUNCTION note()`
 
-var undoTableNames = []string{oddTable, "builtin", "bare", "mixed", "root", "leaf", "elder", "history", "ticket", "stub"}
+var undoTableNames = []string{
+	oddTable, "builtin", "bare", "mixed", "root", "leaf", "elder", "history", "ticket", "stub",
+}
 
 const undoRows = `
 	INSERT INTO mixed (k, found, t, span, at) VALUES ('a', 1, '{"a":  1}', '1 day', '2026-02-03 04:05+02'),

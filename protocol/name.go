@@ -73,6 +73,3 @@ func (n QualifiedName) Selects(name QualifiedName) bool {
 	fits := func(pattern, text string) bool { return pattern == text || lowerASCII(pattern) == text }
 	return fits(n.Name, name.Name) && (n.Schema == "" || fits(n.Schema, name.Schema))
 }
-
-// quote encloses text in the quote character q, and doubles each q within the text.
-func quote(text, q string) string { return q + strings.ReplaceAll(text, q, q+q) + q }

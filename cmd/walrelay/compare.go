@@ -140,7 +140,7 @@ func sampleText(key []string, sample admin.RowSample) string {
 		if text == nil {
 			return "NULL"
 		}
-		return quoteText(*text)
+		return protocol.PrintableText(*text)
 	}
 	text := fmt.Sprintf("%s (%s)=%s", sample.Kind, strings.Join(key, ", "), sample.Key)
 	for _, c := range sample.Columns {

@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"unicode"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
@@ -26,7 +25,7 @@ func sqlScript(found admin.Found) form[admin.Row] {
 		silenceTriggers(found.Tables) + ";\n"
 	for _, name := range readingSettings {
 		if value, set := found.Settings[name]; set {
-			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, quoteText(value))
+			head += fmt.Sprintf("SET LOCAL %s = %s;\n", name, protocol.PrintableText(value))
 		}
 	}
 	// Tables that refer to each other can only be truncated together, so a run of TRUNCATEs becomes one statement.
@@ -86,7 +85,7 @@ func rowStatement(row admin.Row) (string, error) {
 				WithHint("Use --json, which has the bytes, or a slot without the option binary.")
 		}
 	}
-	table := quoteName(row.Table)
+	table := row.Table.Printable()
 	switch row.Op {
 	case protocol.OpInsert:
 		if len(row.New) == 0 {
@@ -99,7 +98,7 @@ func rowStatement(row admin.Row) (string, error) {
 				row.Row, row.New[i].Name).
 				WithHint("Copy that row from the publisher, and pass over it with --limit and --after.")
 		}
-		names := join(row.New, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) })
+		names := join(row.New, ", ", func(c admin.Column) string { return protocol.PrintableIdentifier(c.Name) })
 		values := join(row.New, ", ", literal)
 		return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES (%s)", table, names, values), nil
 	case protocol.OpUpdate:
@@ -129,10 +128,12 @@ func assignments(row admin.Row) string {
 	stays := func(c admin.Column) bool { return c.Unchanged || before[c.Name] == literal(c) }
 	changed := slices.DeleteFunc(slices.Clone(row.New), stays)
 	if len(changed) == 0 && len(row.New) > 0 {
-		name := quoteIdentifier(row.New[len(row.New)-1].Name)
+		name := protocol.PrintableIdentifier(row.New[len(row.New)-1].Name)
 		return name + " = " + name
 	}
-	return join(changed, ", ", func(c admin.Column) string { return quoteIdentifier(c.Name) + " = " + literal(c) })
+	return join(changed, ", ", func(c admin.Column) string {
+		return protocol.PrintableIdentifier(c.Name) + " = " + literal(c)
+	})
 }
 
 // where returns the condition that finds the row to update or delete. Under REPLICA IDENTITY FULL a table can have
@@ -140,22 +141,22 @@ func assignments(row admin.Row) string {
 func where(row admin.Row) string {
 	known := slices.DeleteFunc(slices.Clone(identity(row)), func(c admin.Column) bool { return c.Unchanged })
 	conditions := join(known, " AND ", func(c admin.Column) string {
-		name := quoteIdentifier(c.Name)
+		name := protocol.PrintableIdentifier(c.Name)
 		switch own := c.Type.Schema == protocol.CatalogSchema; {
 		case c.Value == nil:
 			return name + " IS NOT DISTINCT FROM NULL" // IS NULL would also fit a composite value of NULLs.
 		case own && noEquality.MatchString(c.Type.Name):
-			return fmt.Sprintf("%s::text = %s::%s::text", name, literal(c), quoteName(c.Type))
+			return fmt.Sprintf("%s::text = %s::%s::text", name, literal(c), c.Type.Printable())
 		case own || c.Type.Name == "":
 			return name + " = " + literal(c)
 		}
-		return fmt.Sprintf("%s::%s = %s::%[2]s", name, quoteName(c.Type), literal(c))
+		return fmt.Sprintf("%s::%s = %s::%[2]s", name, c.Type.Printable(), literal(c))
 	})
 	if !row.OldIsWhole {
 		return conditions + " AND " + ownRows(row.Table)
 	}
 	return fmt.Sprintf("(tableoid, ctid) = (SELECT tableoid, ctid FROM %s WHERE %s AND %s LIMIT 1)",
-		quoteName(row.Table), cmp.Or(conditions, "true"), ownRows(row.Table))
+		row.Table.Printable(), cmp.Or(conditions, "true"), ownRows(row.Table))
 }
 
 func join(columns []admin.Column, separator string, text func(admin.Column) string) string {
@@ -175,42 +176,5 @@ func literal(c admin.Column) string {
 	case c.Format == admin.HexText: // The server takes these bytes in its own encoding.
 		return "E'" + hexByte.ReplaceAllString(*c.Value, `\x$0`) + "'"
 	}
-	return quoteText(*c.Value)
-}
-
-func quoteText(text string) string {
-	if !strings.ContainsFunc(text, needsEscape) {
-		return "'" + strings.ReplaceAll(text, "'", "''") + "'"
-	}
-	return "E'" + escape(strings.ReplaceAll(text, "'", "''"), `\u%04x`) + "'"
-}
-
-func quoteIdentifier(name string) string {
-	name = strings.ReplaceAll(name, `"`, `""`)
-	if !strings.ContainsFunc(name, unicode.IsControl) {
-		return `"` + name + `"`
-	}
-	return `U&"` + escape(name, `\%04x`) + `"`
-}
-
-func quoteName(name protocol.QualifiedName) string {
-	return quoteIdentifier(name.Schema) + "." + quoteIdentifier(name.Name)
-}
-
-func needsEscape(r rune) bool { return r == '\\' || unicode.IsControl(r) }
-
-// escape doubles backslashes, and writes each control character by the given fmt format.
-func escape(text, format string) string {
-	var out strings.Builder
-	for _, r := range text {
-		switch {
-		case r == '\\':
-			out.WriteString(`\\`)
-		case needsEscape(r):
-			fmt.Fprintf(&out, format, r)
-		default:
-			out.WriteRune(r)
-		}
-	}
-	return out.String()
+	return protocol.PrintableText(*c.Value)
 }

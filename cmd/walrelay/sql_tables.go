@@ -46,8 +46,7 @@ func doBlock(format string, args ...any) string {
 
 // nameLiteral returns a table's name as a string literal that can be cast to regclass, which knows no Unicode escapes.
 func nameLiteral(table protocol.QualifiedName) string {
-	doubled := strings.NewReplacer(`"`, `""`).Replace
-	return quoteText(`"` + doubled(table.Schema) + `"."` + doubled(table.Name) + `"`)
+	return protocol.PrintableText(table.Quoted())
 }
 
 func nameArray(tables []protocol.QualifiedName) string {

@@ -172,7 +172,8 @@ func (s *undoScript) head() string {
 		"SET LOCAL array_nulls = on;\nSET LOCAL xmloption = content;\n")
 	for _, name := range slices.Concat(readingSettings, []string{"search_path"}) {
 		if value := s.plan.Settings[name]; value != "" && value != `""` {
-			fmt.Fprintf(&head, "%s;\n", doBlock("PERFORM pg_catalog.set_config('%s', %s, true);", name, quoteText(value)))
+			set := doBlock("PERFORM pg_catalog.set_config('%s', %s, true);", name, protocol.PrintableText(value))
+			head.WriteString(set + ";\n")
 		}
 	}
 	// The checks tell this transaction's rows by their age, which counts from the ID that it has at the first look.

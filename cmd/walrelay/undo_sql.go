@@ -45,13 +45,13 @@ func undoStatement(step undo.Step) string {
 			ownTable(t.TableRef), where, insertInto(t, stored(t), value, "gone t")))
 	}
 	set := commaList(changed, func(place int) string {
-		return quoteIdentifier(t.Columns[place].Name) + " = " + literal(step.Before[place])
+		return protocol.PrintableIdentifier(t.Columns[place].Name) + " = " + literal(step.Before[place])
 	})
 	return expectRow(step, fmt.Sprintf("UPDATE %s t SET %s WHERE %s", ownTable(t.TableRef), set, where))
 }
 
-// replacesRow reports whether the step is an update whose undo deletes the row and inserts it again. No UPDATE can set a
-// column that is always generated as an identity.
+// replacesRow reports whether the step is an update whose undo deletes the row and inserts it again. No UPDATE can set
+// a column that is always generated as an identity.
 func replacesRow(step undo.Step) bool {
 	return step.Before != nil && step.After != nil && slices.ContainsFunc(step.Table.Columns,
 		func(c protocol.ColumnFacts) bool { return c.AlwaysIdentity && step.Changes(c.Name) })
@@ -91,14 +91,14 @@ func guarded(step undo.Step, changed []int) []int {
 // insertInto returns an INSERT of one row. If from is not empty, the values are selected from that.
 func insertInto(t *protocol.TableFacts, places []int, value func(place int) string, from string) string {
 	if len(places) == 0 {
-		return "INSERT INTO " + quoteName(t.Name) + " DEFAULT VALUES"
+		return "INSERT INTO " + t.Name.Printable() + " DEFAULT VALUES"
 	}
-	names := commaList(places, func(place int) string { return quoteIdentifier(t.Columns[place].Name) })
+	names := commaList(places, func(place int) string { return protocol.PrintableIdentifier(t.Columns[place].Name) })
 	source := "VALUES (" + commaList(places, value) + ")"
 	if from != "" {
 		source = "SELECT " + commaList(places, value) + " FROM " + from
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE %s", quoteName(t.Name), names, source)
+	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE %s", t.Name.Printable(), names, source)
 }
 
 // findRow returns the condition for the row that a step has left, provided that some columns still have their values.
@@ -143,7 +143,7 @@ func expectRow(step undo.Step, statement string) string {
 	}
 	message := fmt.Sprintf("cannot undo row %d of transaction %d: its %s in %s has changed since, or is gone",
 		step.Row, step.XID, which, t.Name)
-	return doBlock("%s; IF NOT FOUND THEN RAISE USING MESSAGE = %s; END IF;", statement, quoteText(message))
+	return doBlock("%s; IF NOT FOUND THEN RAISE USING MESSAGE = %s; END IF;", statement, protocol.PrintableText(message))
 }
 
 // checkNotBack returns a statement that fails if another transaction has written one of some rows since one has
@@ -152,7 +152,7 @@ func checkNotBack(t *protocol.TableFacts, xid protocol.XID, rows string) string 
 	message := fmt.Sprintf("cannot undo transaction %d: a row that it has removed from %s is there again", xid, t.Name)
 	return doBlock("IF EXISTS (SELECT FROM %s t WHERE age(t.xmin) BETWEEN 1 AND age('%d'::xid) - 1 AND %s IN "+
 		"(SELECT unnest(ARRAY[%s]))) THEN RAISE USING MESSAGE = %s; END IF;",
-		ownTable(t.TableRef), xid, columnsText(t, stored(t)), rows, quoteText(message))
+		ownTable(t.TableRef), xid, columnsText(t, stored(t)), rows, protocol.PrintableText(message))
 }
 
 // checkForeignKey returns a statement that fails if the child has one of some values and the parent has not. It locks
@@ -161,7 +161,8 @@ func checkForeignKey(t *protocol.TableFacts, columns []string, key protocol.Fore
 	has := func(table protocol.TableRef, names []string) string {
 		conditions := make([]string, len(names))
 		for i, name := range names {
-			conditions[i] = fmt.Sprint("t.", quoteIdentifier(name), equals(t.Columns[t.Column(columns[i])]), "v.column", i+1)
+			operator := equals(t.Columns[t.Column(columns[i])])
+			conditions[i] = fmt.Sprint("t.", protocol.PrintableIdentifier(name), operator, "v.column", i+1)
 		}
 		return "SELECT FROM " + ownTable(table) + " t WHERE " + strings.Join(conditions, " AND ")
 	}
@@ -170,7 +171,7 @@ func checkForeignKey(t *protocol.TableFacts, columns []string, key protocol.Fore
 	return doBlock("DECLARE lacking text; BEGIN SELECT v::text INTO lacking FROM (VALUES %s) v "+
 		"WHERE CASE WHEN EXISTS (%s FOR KEY SHARE) THEN false ELSE EXISTS (%s) END LIMIT 1; "+
 		"IF FOUND THEN RAISE foreign_key_violation USING MESSAGE = %s || lacking; END IF; END;",
-		rows, has(key.Parent, key.ParentColumns), has(key.Child, key.ChildColumns), quoteText(message))
+		rows, has(key.Parent, key.ParentColumns), has(key.Child, key.ChildColumns), protocol.PrintableText(message))
 }
 
 // advanceSequences returns statements that move a table's sequences past the values in their columns.
@@ -183,7 +184,7 @@ func advanceSequences(t *protocol.TableFacts) (sql string) {
 			"CASE WHEN q.seqincrement > 0 THEN max(%s) ELSE min(%[2]s) END AS last FROM %s t) v "+
 			"WHERE q.seqrelid = %s::regclass AND v.last BETWEEN q.seqmin AND q.seqmax "+
 			"AND sign(v.last::numeric - s.last_value) * q.seqincrement >= 0;",
-			quoteName(c.Sequence), column(t, place), ownTable(t.TableRef), nameLiteral(c.Sequence)) + ";\n"
+			c.Sequence.Printable(), column(t, place), ownTable(t.TableRef), nameLiteral(c.Sequence)) + ";\n"
 	}
 	return sql
 }
@@ -191,20 +192,20 @@ func advanceSequences(t *protocol.TableFacts) (sql string) {
 // ownTable names a table with its partitions, and without the tables that inherit from it.
 func ownTable(t protocol.TableRef) string {
 	if t.Partitioned {
-		return quoteName(t.Name)
+		return t.Name.Printable()
 	}
-	return "ONLY " + quoteName(t.Name)
+	return "ONLY " + t.Name.Printable()
 }
 
 func column(t *protocol.TableFacts, place int) string {
-	return "t." + quoteIdentifier(t.Columns[place].Name)
+	return "t." + protocol.PrintableIdentifier(t.Columns[place].Name)
 }
 
 func equals(c protocol.ColumnFacts) string {
 	if c.EqualityIn == "" {
 		return " = "
 	}
-	return " OPERATOR(" + quoteIdentifier(c.EqualityIn) + ".=) "
+	return " OPERATOR(" + protocol.PrintableIdentifier(c.EqualityIn) + ".=) "
 }
 
 var quotedIdentifier = regexp.MustCompile(`"([^"]|"")+"`)
@@ -214,7 +215,7 @@ func typed(t *protocol.TableFacts, row undo.Row, place int) string {
 	name := t.Columns[place].TypeSQL
 	if strings.ContainsFunc(name, unicode.IsControl) {
 		name = quotedIdentifier.ReplaceAllStringFunc(name, func(quoted string) string {
-			return quoteIdentifier(strings.ReplaceAll(quoted[1:len(quoted)-1], `""`, `"`))
+			return protocol.PrintableIdentifier(strings.ReplaceAll(quoted[1:len(quoted)-1], `""`, `"`))
 		})
 	}
 	return literal(row[place]) + "::" + name

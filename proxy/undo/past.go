@@ -57,7 +57,7 @@ func openPast(ctx context.Context, request Request, tables map[protocol.Qualifie
 }
 
 func (p *past) close() {
-	p.subscriber.close()
+	p.subscriber.Close()
 	p.file.Close()
 }
 

@@ -19,7 +19,7 @@ const standstillPatience, standstillPoll = 3 * time.Second, 50 * time.Millisecon
 const subscriptionsQuery = `SELECT s.oid, to_json(s.subpublications),
 		(SELECT max(latest_end_lsn) FROM pg_stat_subscription WHERE subid = s.oid AND relid IS NULL)
 	FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
-	WHERE d.datname = current_database() AND s.subslotname = $1`
+	WHERE d.datname = current_database() AND s.subslotname = %s`
 
 // awaitStandstill returns the OID of the subscription whose stream waits right before the first transaction to undo.
 //
@@ -29,7 +29,7 @@ func (s *subscriber) awaitStandstill(ctx context.Context, request Request) (subs
 	first := request.first()
 	for deadline := time.Now().Add(standstillPatience); ; {
 		patient := time.Now().Before(deadline)
-		rows, err := s.query(ctx, subscriptionsQuery, string(request.Slot))
+		rows, err := s.Rows(ctx, subscriptionsQuery, protocol.QuoteText(string(request.Slot)))
 		if err != nil {
 			return "", err
 		}

@@ -8,19 +8,25 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/tablediff"
 )
 
 // connectTimeout applies if the connection string sets none.
 const connectTimeout = 10 * time.Second
 
+const couldNotConnect = "could not connect to the subscriber: %s"
+
 // subscriber is a read-only transaction on a slot's subscriber, with a snapshot from right before the transactions to
 // undo.
-type subscriber struct{ conn *pgconn.PgConn }
+type subscriber struct {
+	*tablediff.Session
+	// conn is the session's, for prepared statements.
+	conn *pgconn.PgConn
+}
 
 func openSubscriber(
 	ctx context.Context, request Request, tables map[protocol.QualifiedName]*table,
@@ -34,44 +40,18 @@ func openSubscriber(
 	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, connectTimeout)
 	config.RuntimeParams["client_encoding"], config.RuntimeParams["application_name"] = "UTF8", "walrelay_undo"
 	conn, err := pgconn.ConnectConfig(ctx, config)
-	if err != nil {
-		return nil, onSubscriber(err)
+	if refusal, is := errors.AsType[*pgconn.PgError](err); is {
+		return nil, protocol.Errorf(protocol.SQLState(refusal.Code), couldNotConnect, refusal.Message)
 	}
-	s := &subscriber{conn: conn}
+	if err != nil {
+		return nil, protocol.Errorf(protocol.ConnectionFailure, couldNotConnect, err)
+	}
+	s := &subscriber{Session: tablediff.NewSession(conn, "subscriber"), conn: conn}
 	if err := s.begin(ctx, request, tables); err != nil {
-		s.close()
+		s.Close()
 		return nil, err
 	}
 	return s, nil
-}
-
-func (s *subscriber) close() { _ = s.conn.Close(context.Background()) } // It has written nothing.
-
-func onSubscriber(err error) error {
-	if refusal, is := errors.AsType[*pgconn.PgError](err); is {
-		return protocol.Errorf(protocol.SQLState(refusal.Code), "could not read from the subscriber: %s", refusal.Message)
-	}
-	if err != nil {
-		return protocol.Errorf(protocol.ConnectionFailure, "could not read from the subscriber: %v", err)
-	}
-	return nil
-}
-
-// query returns the rows of a statement, whose result must be small.
-func (s *subscriber) query(ctx context.Context, sql string, args ...string) (rows [][]string, _ error) {
-	values := make([][]byte, len(args))
-	for i, arg := range args {
-		values[i] = []byte(arg)
-	}
-	result := s.conn.ExecParams(ctx, sql, values, nil, nil, nil).Read()
-	for _, values := range result.Rows {
-		row := make([]string, len(values))
-		for i, value := range values {
-			row[i] = string(value)
-		}
-		rows = append(rows, row)
-	}
-	return rows, onSubscriber(result.Err)
 }
 
 func (s *subscriber) set(ctx context.Context, settings map[string]string) error {
@@ -79,7 +59,8 @@ func (s *subscriber) set(ctx context.Context, settings map[string]string) error 
 		if name == "client_encoding" {
 			continue
 		}
-		if _, err := s.query(ctx, "SELECT pg_catalog.set_config($1, $2, false)", name, value); err != nil {
+		err := s.Exec(ctx, "SELECT pg_catalog.set_config(%s, %s, false)", protocol.QuoteText(name), protocol.QuoteText(value))
+		if err != nil {
 			return err
 		}
 	}
@@ -88,24 +69,19 @@ func (s *subscriber) set(ctx context.Context, settings map[string]string) error 
 
 // begin takes the snapshot, and has the session write values as the slot's stream does.
 func (s *subscriber) begin(ctx context.Context, request Request, tables map[protocol.QualifiedName]*table) error {
-	// Without row_security, a policy makes a query fail rather than leave rows out.
-	err := s.set(ctx, map[string]string{
-		"search_path": "", "quote_all_identifiers": "off", "row_security": "off", "statement_timeout": "0",
-		"idle_in_transaction_session_timeout": "0",
-	})
-	if err != nil {
+	if err := s.Prepare(ctx); err != nil {
 		return err
 	}
 	subscription, err := s.awaitStandstill(ctx, request)
 	if err != nil {
 		return err
 	}
-	if _, err := s.query(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"); err != nil {
+	if err := s.Exec(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"); err != nil {
 		return err
 	}
 	// A TRUNCATE that is applied later would empty a table even for this snapshot.
 	for _, t := range tables {
-		if _, err := s.query(ctx, "LOCK TABLE "+t.sqlName()+" IN ACCESS SHARE MODE"); err != nil {
+		if err := s.Exec(ctx, "LOCK TABLE %s IN ACCESS SHARE MODE", t.Name.Quoted()); err != nil {
 			return err
 		}
 	}
@@ -123,7 +99,7 @@ func (s *subscriber) begin(ctx context.Context, request Request, tables map[prot
 	return s.set(ctx, request.Plan.Settings)
 }
 
-func (t *table) sqlName() string { return pgx.Identifier{t.Name.Schema, t.Name.Name}.Sanitize() }
+func (t *table) regclass() string { return protocol.QuoteText(t.Name.Quoted()) + "::regclass" }
 
 // The kinds of a table's prepared statements.
 const selectAll, selectByKey, selectAsText = "all", "key", "text"
@@ -131,21 +107,21 @@ const selectAll, selectByKey, selectAsText = "all", "key", "text"
 func (t *table) statement(kind string) string { return fmt.Sprint(kind, t.ID) }
 
 const tableQuery = `SELECT c.relkind, r.srsubstate, a.attname, format_type(a.atttypid, a.atttypmod)
-	FROM pg_class c LEFT JOIN pg_subscription_rel r ON r.srrelid = c.oid AND r.srsubid = $2
+	FROM pg_class c LEFT JOIN pg_subscription_rel r ON r.srrelid = c.oid AND r.srsubid = %[2]s
 		LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
-	WHERE c.oid = $1::regclass`
+	WHERE c.oid = %[1]s`
 
 // strangersQuery gives a trigger that can alter what is applied to a table, and whether any other subscribed table has
 // its rows in it.
 const strangersQuery = `SELECT
 		(SELECT min(tgname::text) FROM pg_trigger WHERE tgrelid = ANY (tree) AND tgenabled IN ('R', 'A') AND tgtype & 3 = 3),
-		EXISTS (SELECT FROM pg_subscription_rel WHERE (srsubid, srrelid) <> ($2, tree[1])
+		EXISTS (SELECT FROM pg_subscription_rel WHERE (srsubid, srrelid) <> (%[2]s::oid, tree[1])
 			AND (srrelid = ANY (tree) OR srrelid IN (SELECT relid FROM pg_partition_ancestors(tree[1]))))
-	FROM (SELECT $1::regclass::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass))) t(tree)`
+	FROM (SELECT %[1]s::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(%[1]s))) t(tree)`
 
 // checkOwnRows fails if a table is set up to have other rows on the subscriber than the primary sends.
 func (s *subscriber) checkOwnRows(ctx context.Context, subscription string, t *table) error {
-	rows, err := s.query(ctx, strangersQuery, t.sqlName(), subscription)
+	rows, err := s.Rows(ctx, strangersQuery, t.regclass(), subscription)
 	switch {
 	case err != nil:
 		return err
@@ -159,7 +135,7 @@ func (s *subscriber) checkOwnRows(ctx context.Context, subscription string, t *t
 
 // prepare checks that the subscriber has a table as the primary has it, and prepares the statements that read it.
 func (s *subscriber) prepare(ctx context.Context, subscription string, t *table) error {
-	rows, err := s.query(ctx, tableQuery, t.sqlName(), subscription)
+	rows, err := s.Rows(ctx, tableQuery, t.regclass(), subscription)
 	if err != nil {
 		return err
 	}
@@ -175,27 +151,27 @@ func (s *subscriber) prepare(ctx context.Context, subscription string, t *table)
 		if types[c.Name] != c.TypeSQL {
 			return feedback.CannotUndo(t.Name, "the subscriber has no column %q of the type %s", c.Name, c.TypeSQL)
 		}
-		names = append(names, pgx.Identifier{c.Name}.Sanitize())
+		names = append(names, protocol.QuoteIdentifier(c.Name))
 		// A domain may not allow NULL, which stands in for the values that the stream lacks.
 		casts = append(casts, fmt.Sprintf("CASE WHEN $%d::text IS NOT NULL THEN $%[1]d::text::%s END", i+1, c.TypeSQL))
 	}
 	for i, place := range t.key {
 		c := t.Columns[place]
 		conditions = append(conditions, fmt.Sprintf("%s OPERATOR(%s.=) $%d::%s",
-			names[place], pgx.Identifier{cmp.Or(c.EqualityIn, protocol.CatalogSchema)}.Sanitize(), i+1, c.TypeSQL))
+			names[place], protocol.QuoteIdentifier(cmp.Or(c.EqualityIn, protocol.CatalogSchema)), i+1, c.TypeSQL))
 	}
 	only := "ONLY "
 	if rows[0][0] == "p" {
 		only = ""
 	}
-	all := "SELECT " + strings.Join(names, ", ") + " FROM " + only + t.sqlName()
+	all := "SELECT " + strings.Join(names, ", ") + " FROM " + only + t.Name.Quoted()
 	statements := map[string]string{selectAll: all, selectAsText: "SELECT " + strings.Join(casts, ", ")}
 	if !t.keyless() {
 		statements[selectByKey] = all + " WHERE " + strings.Join(conditions, " AND ")
 	}
 	for kind, sql := range statements {
 		if _, err := s.conn.Prepare(ctx, t.statement(kind), sql, nil); err != nil {
-			return onSubscriber(err)
+			return s.Failure(ctx, err)
 		}
 	}
 	return nil
@@ -292,8 +268,8 @@ func (s *subscriber) run(ctx context.Context, batch *pgconn.Batch, visit func(in
 			}
 		}
 		if _, err := result.Close(); err != nil {
-			return onSubscriber(err)
+			return s.Failure(ctx, err)
 		}
 	}
-	return onSubscriber(results.Close())
+	return s.Failure(ctx, results.Close())
 }

@@ -183,8 +183,8 @@ func (r *run) spread(next admin.Change) (*change, error) {
 	return c, c.spreadKey()
 }
 
-// checkWhole fails if an old row may be only a partition's key. PostgreSQL calls it whole by the replica identity of the
-// partitioned table, and fills it up with NULL.
+// checkWhole fails if an old row may be only a partition's key. PostgreSQL calls it whole by the replica identity of
+// the partitioned table, and fills it up with NULL.
 func (t *table) checkWhole(old Row) error {
 	if t.MixedIdentity {
 		return feedback.CannotUndo(t.Name, "a partition lacks its REPLICA IDENTITY FULL, so old values come as NULL")

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/walrelay/walrelay/feedback"
+	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 )
 
@@ -115,12 +116,12 @@ func (p Pair) stage(ctx context.Context, t *Table, where Selection) error {
 	reader.CloseWithError(err)
 	reading.Wait()
 	if readErr != nil {
-		return p.Primary.failure(ctx, readErr)
+		return p.Primary.Failure(ctx, readErr)
 	}
 	if err != nil {
-		return p.Subscriber.failure(ctx, err)
+		return p.Subscriber.Failure(ctx, err)
 	}
-	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s; SET LOCAL datestyle TO 'ISO, MDY'", Literal(zone))
+	return p.Subscriber.Exec(ctx, "SET LOCAL timezone TO %s; SET LOCAL datestyle TO 'ISO, MDY'", protocol.QuoteText(zone))
 }
 
 // lenient discards what its writer refuses. A failed write would end the primary's session, and with it the snapshot
@@ -146,7 +147,7 @@ const samplesQuery = `SELECT kind, left(k, %[1]d) AS key, (
 // Samples returns some of the rows that Diff has found.
 func (p Pair) Samples(ctx context.Context, t *Table) ([]admin.RowSample, error) {
 	values := list(t.rest, func(c column) string {
-		return fmt.Sprintf("(%s, %s, %s)", Literal(c.ours.Name), shown("s."+c.staged()), shown("t."+c.name()))
+		return fmt.Sprintf("(%s, %s, %s)", protocol.QuoteText(c.ours.Name), shown("s."+c.staged()), shown("t."+c.name()))
 	})
 	return Records[admin.RowSample](ctx, p.Subscriber, samplesQuery,
 		maxShown, t.target, cmp.Or(values, "('', '', '')"), maxSamples)

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/walrelay/walrelay/protocol"
 )
 
 // batchKeys is how many keys are mended at one stop of the stream.
@@ -61,7 +63,7 @@ func (p Pair) Batch(ctx context.Context, t *Table, batch int) (Selection, error)
 	if err != nil {
 		return "", err
 	}
-	array := func(text string) string { return Literal(text) + "::text[]" }
+	array := func(text string) string { return protocol.QuoteText(text) + "::text[]" }
 	return Selection(fmt.Sprintf(
 		`(%s) IN (SELECT %s FROM unnest(%s) walrelay_key (%s)) AND ROW(%[1]s)::text COLLATE "C" = ANY (%[5]s)`,
 		list(t.key, column.name), strings.Join(casts, ", "), list(rows[0][1:], array), strings.Join(names, ", "),

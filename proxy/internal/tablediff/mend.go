@@ -47,9 +47,10 @@ func (t *Table) insertInto(own []string) string {
 	}
 	names = append(names, own...)
 	if len(names) == 0 {
-		return "INSERT INTO " + Qualified(t.Name)
+		return "INSERT INTO " + t.Name.Quoted()
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE", Qualified(t.Name), list(names, Identifier))
+	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE",
+		t.Name.Quoted(), list(names, protocol.QuoteIdentifier))
 }
 
 // update gives the differing rows the primary's values. No UPDATE can set an identity column, or have two rows swap a
@@ -69,7 +70,7 @@ func (s *Session) update(ctx context.Context, t *Table) error {
 	}
 	values := []string{list(t.columns(), func(c column) string { return "s." + c.staged() })}
 	for i, name := range t.own {
-		values = append(values, fmt.Sprintf("t.%s AS own%d", Identifier(name), i))
+		values = append(values, fmt.Sprintf("t.%s AS own%d", protocol.QuoteIdentifier(name), i))
 	}
 	return s.Exec(ctx, `CREATE TEMP TABLE walrelay_whole ON COMMIT DROP AS
 			SELECT %[1]s FROM %[2]s t, pg_temp.walrelay_diff d, pg_temp.walrelay_rows s WHERE %[3]s;

@@ -56,7 +56,7 @@ func (s *Session) sequences(ctx context.Context, format string, args ...any) ([]
 			continue
 		}
 		state, err := Records[sequence](ctx, s, "SELECT last_value AS last, is_called AS called FROM %s.%s",
-			Identifier(one.Schema), Identifier(one.Name))
+			protocol.QuoteIdentifier(one.Schema), protocol.QuoteIdentifier(one.Name))
 		if err != nil {
 			return nil, err
 		}
@@ -68,12 +68,12 @@ func (s *Session) sequences(ctx context.Context, format string, args ...any) ([]
 // counterparts returns the sequence that has another server's name, or else belongs to the same column, or none.
 func (s *Session) counterparts(ctx context.Context, other sequence) ([]sequence, error) {
 	found, err := s.sequences(ctx, "SELECT %s WHERE schemaname = %s AND sequencename = %s",
-		sequenceColumns, Literal(other.Schema), Literal(other.Name))
+		sequenceColumns, protocol.QuoteText(other.Schema), protocol.QuoteText(other.Name))
 	if err != nil || len(found) > 0 || other.Owner.Table == "" {
 		return found, err
 	}
 	return s.sequences(ctx, "SELECT %s WHERE q.oid IN (SELECT objid FROM %s AND refobjid = to_regclass(%s) AND %s)",
-		sequenceColumns, owners, Literal(other.Owner.Table), "attname = "+Literal(other.Owner.Column))
+		sequenceColumns, owners, protocol.QuoteText(other.Owner.Table), "attname = "+protocol.QuoteText(other.Owner.Column))
 }
 
 // Sequences brings the subscriber's sequences of some tables forward to the primary's, and returns those that were
@@ -81,7 +81,7 @@ func (s *Session) counterparts(ctx context.Context, other sequence) ([]sequence,
 func (p Pair) Sequences(ctx context.Context, tables []*Table, dryRun bool) (moved []admin.Sequence, _ error) {
 	tables = slices.DeleteFunc(slices.Clone(tables), func(t *Table) bool { return t.Problem != "" })
 	copies, err := p.Subscriber.sequences(ctx, usedQuery,
-		list(tables, func(t *Table) string { return Literal(Qualified(t.Name)) }))
+		list(tables, func(t *Table) string { return protocol.QuoteText(t.Name.Quoted()) }))
 	if err != nil {
 		return nil, err
 	}
@@ -103,7 +103,8 @@ func (p Pair) Sequences(ctx context.Context, tables []*Table, dryRun bool) (move
 			result.Value = ours.Last
 		}
 		if result.Problem == "" && !dryRun {
-			err = p.Subscriber.Exec(ctx, "SELECT setval(%s, %d, %t)", Literal(Qualified(result.Name)), ours.Last, ours.Called)
+			err = p.Subscriber.Exec(ctx, "SELECT setval(%s, %d, %t)",
+				protocol.QuoteText(result.Name.Quoted()), ours.Last, ours.Called)
 		}
 		if err != nil {
 			return moved, err

@@ -40,14 +40,14 @@ func (s *Session) Close() {
 
 // Exec runs statements.
 func (s *Session) Exec(ctx context.Context, format string, args ...any) error {
-	return s.failure(ctx, s.conn.Exec(ctx, fmt.Sprintf(format, args...)).Close())
+	return s.Failure(ctx, s.conn.Exec(ctx, fmt.Sprintf(format, args...)).Close())
 }
 
 // Rows runs statements, and returns the rows of the last. NULL is the empty string.
 func (s *Session) Rows(ctx context.Context, format string, args ...any) (rows [][]string, _ error) {
 	results, err := s.conn.Exec(ctx, fmt.Sprintf(format, args...)).ReadAll()
 	if err != nil {
-		return nil, s.failure(ctx, err)
+		return nil, s.Failure(ctx, err)
 	}
 	for _, values := range results[len(results)-1].Rows {
 		row := make([]string, len(values))
@@ -78,7 +78,8 @@ func Records[T any](ctx context.Context, s *Session, format string, args ...any)
 	return records, err
 }
 
-func (s *Session) failure(ctx context.Context, err error) error {
+// Failure words an error of the session's connection, or returns nil for nil.
+func (s *Session) Failure(ctx context.Context, err error) error {
 	refusal, refused := errors.AsType[*pgconn.PgError](err)
 	switch {
 	case err == nil:
@@ -114,9 +115,9 @@ func (p Pair) Align(ctx context.Context, settings map[string]string) error {
 	for _, name := range []string{"timezone", "bytea_output"} {
 		value, err := p.Primary.Value(ctx,
 			"SELECT set_config('%[1]s', coalesce(nullif(%s, ''), current_setting('%[1]s')), false)",
-			name, Literal(settings[name]))
+			name, protocol.QuoteText(settings[name]))
 		if err == nil {
-			err = p.Subscriber.Exec(ctx, "SELECT set_config('%s', %s, false)", name, Literal(value))
+			err = p.Subscriber.Exec(ctx, "SELECT set_config('%s', %s, false)", name, protocol.QuoteText(value))
 		}
 		if err != nil {
 			return err
@@ -127,7 +128,7 @@ func (p Pair) Align(ctx context.Context, settings map[string]string) error {
 	if theirs != sqlASCII && p.Primary.encoding() != sqlASCII {
 		return nil
 	}
-	return p.Both(ctx, "SET client_encoding = "+Literal(theirs))
+	return p.Both(ctx, "SET client_encoding = "+protocol.QuoteText(theirs))
 }
 
 const sqlASCII = "SQL_ASCII"
@@ -155,16 +156,8 @@ func (p Pair) Rollback(ctx context.Context) error {
 	return errors.Join(p.Primary.Rollback(ctx), p.Subscriber.Rollback(ctx))
 }
 
-// Literal quotes text for a session that has been prepared.
-func Literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }
-
-// Identifier quotes a name.
-func Identifier(name string) string { return `"` + strings.ReplaceAll(name, `"`, `""`) + `"` }
-
-// Qualified quotes a name with its schema.
-func Qualified(name protocol.QualifiedName) string {
-	return Identifier(name.Schema) + "." + Identifier(name.Name)
-}
+// Literal and Qualified are short names for the quoting in lockQuery's arguments.
+var Literal, Qualified = protocol.QuoteText, protocol.QualifiedName.Quoted
 
 // list joins what a function makes of each element.
 func list[T any](all []T, text func(T) string) string {

@@ -37,7 +37,7 @@ func (s *Session) SubscriptionsOf(ctx context.Context, slot protocol.SlotName) (
 	return Records[Subscription](ctx, s, `SELECT oid::int8, subname AS name, subpublications AS publications,
 		subenabled AS enabled, %s AS failover, %s AS noorigin FROM pg_subscription
 		WHERE subslotname = %s AND subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())`,
-		failover, noOrigin, Literal(string(slot)))
+		failover, noOrigin, protocol.QuoteText(string(slot)))
 }
 
 func (s *Session) major() int { return upstream.MajorVersion(s.conn.ParameterStatus("server_version")) }
@@ -102,9 +102,9 @@ func (r relation) name() protocol.QualifiedName {
 // from names the rows that replication writes: those of partitions, and not those of tables that inherit.
 func (r relation) from() string {
 	if r.Partitioned {
-		return Qualified(r.name())
+		return r.name().Quoted()
 	}
-	return "ONLY " + Qualified(r.name())
+	return "ONLY " + r.name().Quoted()
 }
 
 // describe is the select list for the table c in the schema n.
@@ -286,5 +286,5 @@ func choose(tables []*Table, named []protocol.QualifiedName) ([]*Table, error) {
 func (t *Table) columns() []column { return slices.Concat(t.key, t.rest) }
 
 // name is the column's own, and staged that in the temporary table.
-func (c column) name() string   { return Identifier(c.ours.Name) }
+func (c column) name() string   { return protocol.QuoteIdentifier(c.ours.Name) }
 func (c column) staged() string { return fmt.Sprint("c", c.number) }

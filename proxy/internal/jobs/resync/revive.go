@@ -132,7 +132,7 @@ func (s *resync) mendable(ctx context.Context) ([]*tablediff.Table, error) {
 // halt disables the subscription, and invalidates its slot. It refuses if another consumer has that.
 func (s *resync) halt(ctx context.Context, conn *cluster.Conn) error {
 	s.report("stopping the subscription")
-	err := s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s DISABLE", tablediff.Identifier(s.sub.Name))
+	err := s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s DISABLE", protocol.QuoteIdentifier(s.sub.Name))
 	if err != nil {
 		return err
 	}
@@ -156,7 +156,7 @@ func (s *resync) halt(ctx context.Context, conn *cluster.Conn) error {
 	prepared, err := s.Subscriber.Rows(ctx,
 		`SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND gid ~ '^pg_gid_%d_\d+$'`, s.sub.OID)
 	for _, row := range prepared {
-		if err := s.Subscriber.Exec(ctx, "ROLLBACK PREPARED %s", tablediff.Literal(row[0])); err != nil {
+		if err := s.Subscriber.Exec(ctx, "ROLLBACK PREPARED %s", protocol.QuoteText(row[0])); err != nil {
 			return err
 		}
 	}
@@ -290,5 +290,5 @@ func (s *resync) keepTwoPhase(ctx context.Context, conn *cluster.Conn) (protocol
 }
 
 func (s *resync) enable(ctx context.Context) error {
-	return s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s ENABLE", tablediff.Identifier(s.sub.Name))
+	return s.Subscriber.Exec(ctx, "ALTER SUBSCRIPTION %s ENABLE", protocol.QuoteIdentifier(s.sub.Name))
 }

@@ -16,7 +16,6 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
-	"github.com/walrelay/walrelay/proxy/internal/tablediff"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
 	"github.com/walrelay/walrelay/spool/catalog"
 )
@@ -157,7 +156,7 @@ func (j *job) importSnapshot(ctx context.Context, snapshot string) error {
 	if err := j.Primary.Rollback(ctx); err != nil {
 		return err
 	}
-	return j.Primary.Exec(ctx, "%s READ ONLY; SET TRANSACTION SNAPSHOT %s", beginSnapshot, tablediff.Literal(snapshot))
+	return j.Primary.Exec(ctx, "%s READ ONLY; SET TRANSACTION SNAPSHOT %s", beginSnapshot, protocol.QuoteText(snapshot))
 }
 
 // settle finds the first value of settled. A commit can be in the queue long before it is visible, if it waits for a

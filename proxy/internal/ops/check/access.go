@@ -87,7 +87,7 @@ func identifier(name string) string {
 	if plainName.MatchString(name) {
 		return name
 	}
-	return `"` + strings.ReplaceAll(name, `"`, `""`) + `"`
+	return protocol.QuoteIdentifier(name)
 }
 
 func (f *facts) judgeRole(s server) (findings []admin.Finding) {

@@ -21,7 +21,6 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -215,7 +214,7 @@ func (o *Overlay) query(ctx context.Context, m protocol.Message) protocol.Messag
 			o.statements.send(sent{kind: protocol.MsgSync})
 			return protocol.Message{Type: protocol.MsgSync}
 		}
-		sql = plan.apply(quoteASCII(o.state(ctx, plan.needs, readings)))
+		sql = plan.apply(protocol.QuoteText(o.state(ctx, plan.needs, readings)))
 		if o.ranHidden {
 			sql = hiddenPrefix + sql
 			o.prefixed.Store(true)
@@ -384,10 +383,4 @@ func (o *Overlay) follow(m protocol.Message) (hidden bool) {
 
 func errorMessage(err error) protocol.Message {
 	return protocol.Message{Type: protocol.MsgErrorResponse, Body: protocol.Describe(err).Append(nil)[5:]}
-}
-
-// quoteASCII quotes ASCII text as an SQL constant that reads the same under any client_encoding and any value of
-// standard_conforming_strings.
-func quoteASCII(text string) string {
-	return "E'" + strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(text) + "'"
 }

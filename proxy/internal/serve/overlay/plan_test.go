@@ -59,7 +59,7 @@ func FuzzPlan(f *testing.F) {
 		if p.sql == "" || strings.Contains(sql, statePlaceholder) { // A zero byte would end the message's text.
 			return
 		}
-		rewritten := p.apply(quoteASCII(`{"a": "';\\"}`))
+		rewritten := p.apply(protocol.QuoteText(`{"a": "';\\"}`))
 		before, after := shapeOf(sql, standardStrings), shapeOf(rewritten, standardStrings)
 		if before != after || p.needs == (needs{}) {
 			t.Errorf("%+v became %+v, and needs %+v: %s", before, after, p.needs, rewritten)
