@@ -2,6 +2,7 @@ package feedback
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -84,6 +85,29 @@ func (v UndoView) inexact(typeOID uint32) string {
 		return "datestyle"
 	}
 	return ""
+}
+
+// UndoSettings returns the settings under which an undo writes and reads values, for those of a stream. They are always
+// exact: a binary stream's may not be, and would then spoil a subscriber's values.
+func UndoSettings(stream map[string]string) map[string]string {
+	settings := map[string]string{}
+	maps.Copy(settings, stream)
+	settings["datestyle"], settings["extra_float_digits"] = "ISO", "3"
+	delete(settings, "client_encoding")
+	return settings
+}
+
+// SplitSettings parts the settings that change how names are written, in a catalog query too, from all others.
+func SplitSettings(settings map[string]string) (values, names map[string]string) {
+	values, names = map[string]string{}, map[string]string{}
+	for name, value := range settings {
+		if name == "search_path" || name == "quote_all_identifiers" {
+			names[name] = value
+		} else {
+			values[name] = value
+		}
+	}
+	return values, names
 }
 
 // alteredSince reports whether a publication may have had a table in another way, or not at all, at the time.

@@ -90,3 +90,53 @@ func TestWhichEncodingsAnUndoCanRead(t *testing.T) {
 		}
 	}
 }
+
+func TestWhichOfASubscribersValuesAreThePrimarys(t *testing.T) {
+	const stamp, refused = "timestamp with time zone", "refused"
+	theirs, ours := []string{"theirs"}, []string{"ours"}
+	for name, c := range map[string]struct {
+		fill        Fill
+		typeSQL     string
+		missing     []string
+		isKey       bool
+		value, want string
+	}{
+		"now()":                    {Fill{Missing: theirs, Varies: true}, stamp, ours, false, "theirs", "ours"},
+		"sent since":               {Fill{Missing: theirs, Varies: true}, stamp, ours, false, "sent", "sent"},
+		"a day":                    {Fill{Missing: theirs, Varies: true}, "date", ours, false, "theirs", refused},
+		"now(), primary rewritten": {Fill{Missing: theirs, Varies: true}, stamp, nil, false, "theirs", refused},
+		"one constant":             {Fill{Missing: ours}, "text", ours, false, "ours", "ours"},
+		"constant, rewritten":      {Fill{Missing: ours}, "text", nil, false, "ours", "ours"},
+		"two constants":            {Fill{Missing: theirs}, stamp, ours, false, "theirs", refused},
+		"no default there":         {Fill{Bare: true}, "text", ours, false, "NULL", refused},
+		"no default anywhere":      {Fill{Bare: true}, "text", nil, false, "NULL", "NULL"},
+		"copied later":             {Fill{}, "text", ours, false, "NULL", "NULL"},
+		"volatile":                 {Fill{Rewrites: []string{"7"}}, "uuid", nil, false, "theirs", refused},
+		"volatile, sent since":     {Fill{Rewrites: []string{"6"}}, "uuid", nil, false, "sent", "sent"},
+		"a widened serial key":     {Fill{Rewrites: []string{"7"}}, "bigint", nil, true, "1", "1"},
+	} {
+		value, got := &c.value, "NULL"
+		if c.value == "NULL" {
+			value = nil
+		}
+		rule := c.fill.Rule(protocol.ColumnFacts{TypeSQL: c.typeSQL, Missing: c.missing}, c.isKey)
+		switch value, known := rule.Primary(value, "7"); {
+		case !known:
+			got = refused
+		case value != nil:
+			got = *value
+		}
+		if got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
+func TestAnUndoWritesValuesExactly(t *testing.T) {
+	got := fmt.Sprint(SplitSettings(UndoSettings(map[string]string{
+		"datestyle": "German", "extra_float_digits": "-3", "client_encoding": "SJIS", "timezone": "UTC", "search_path": "a",
+	})))
+	if want := "map[datestyle:ISO extra_float_digits:3 timezone:UTC] map[search_path:a]"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}

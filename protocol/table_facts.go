@@ -46,6 +46,8 @@ type ColumnFacts struct {
 	Generated, AlwaysIdentity bool
 	// Unique says that it is in a unique index of the table or of a partition.
 	Unique bool
+	// Missing has the values that stand for it in the rows that are older than it, over all partitions.
+	Missing []string `json:",omitempty"`
 	// Sequence is the one that the column owns, if any.
 	Sequence QualifiedName `json:",omitzero"`
 }

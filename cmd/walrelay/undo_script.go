@@ -30,6 +30,7 @@ type undoScript struct {
 	pending map[string]*check
 	// restarted has the tables whose sequences were set back.
 	restarted map[*protocol.TableFacts]bool
+	summaries map[*protocol.TableFacts]*undoSummary
 }
 
 // check is a statement that fails if one of some rows is at fault.
@@ -41,7 +42,10 @@ type check struct {
 }
 
 func newUndoScript(plan admin.UndoPlan) (s *undoScript, err error) {
-	s = &undoScript{plan: plan, pending: map[string]*check{}, restarted: map[*protocol.TableFacts]bool{}}
+	s = &undoScript{
+		plan: plan, pending: map[string]*check{}, restarted: map[*protocol.TableFacts]bool{},
+		summaries: map[*protocol.TableFacts]*undoSummary{},
+	}
 	for _, stack := range []**undo.Stack{&s.statements, &s.checks, &s.keyChecks} {
 		if *stack, err = undo.NewStack(); err != nil {
 			s.close()
@@ -68,6 +72,10 @@ func (s *undoScript) add(step undo.Step) error {
 	if _, err := s.statements.Push(fmt.Appendf(nil, "%s; -- %d, row %d\n", statement, step.XID, step.Row)); err != nil {
 		return err
 	}
+	if s.summaries[t] == nil {
+		s.summaries[t] = &undoSummary{sets: map[int]int{}}
+	}
+	s.summaries[t].add(step)
 	s.silent = s.silent || t.OnOrigin != ""
 	if step.RestartIdentity {
 		s.restarted[t] = true
@@ -166,6 +174,12 @@ func (s *undoScript) head() string {
 	head.WriteString("-- This takes back, as far as their tables are published:\n")
 	for _, t := range slices.Backward(s.plan.Transactions) {
 		head.WriteString("--   " + harmless(title(t)) + "\n")
+	}
+	head.WriteString("-- The rows that it writes:\n")
+	for i := range s.plan.Tables {
+		if t := &s.plan.Tables[i]; s.summaries[t] != nil {
+			head.WriteString("--   " + harmless(s.summaries[t].text(t)) + "\n")
+		}
 	}
 	head.WriteString("SET client_encoding = 'UTF8';\nBEGIN ISOLATION LEVEL READ COMMITTED;\n" +
 		"SET CONSTRAINTS ALL DEFERRED;\nSET LOCAL row_security = off;\nSET LOCAL extra_float_digits = 3;\n" +

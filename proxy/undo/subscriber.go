@@ -56,9 +56,6 @@ func openSubscriber(
 
 func (s *subscriber) set(ctx context.Context, settings map[string]string) error {
 	for name, value := range settings {
-		if name == "client_encoding" {
-			continue
-		}
 		err := s.Exec(ctx, "SELECT pg_catalog.set_config(%s, %s, false)", protocol.QuoteText(name), protocol.QuoteText(value))
 		if err != nil {
 			return err
@@ -70,6 +67,10 @@ func (s *subscriber) set(ctx context.Context, settings map[string]string) error 
 // begin takes the snapshot, and has the session write values as the slot's stream does.
 func (s *subscriber) begin(ctx context.Context, request Request, tables map[protocol.QualifiedName]*table) error {
 	if err := s.Prepare(ctx); err != nil {
+		return err
+	}
+	values, names := feedback.SplitSettings(request.Plan.Settings)
+	if err := s.set(ctx, values); err != nil {
 		return err
 	}
 	subscription, err := s.awaitStandstill(ctx, request)
@@ -92,11 +93,14 @@ func (s *subscriber) begin(ctx context.Context, request Request, tables map[prot
 		if err := s.checkOwnRows(ctx, subscription, t); err != nil {
 			return err
 		}
+		if err := s.readFills(ctx, t); err != nil {
+			return err
+		}
 	}
 	if _, err := request.standsBeforeFirst(ctx, false); err != nil {
 		return err
 	}
-	return s.set(ctx, request.Plan.Settings)
+	return s.set(ctx, names)
 }
 
 func (t *table) regclass() string { return protocol.QuoteText(t.Name.Quoted()) + "::regclass" }
@@ -164,7 +168,7 @@ func (s *subscriber) prepare(ctx context.Context, subscription string, t *table)
 	if rows[0][0] == "p" {
 		only = ""
 	}
-	all := "SELECT " + strings.Join(names, ", ") + " FROM " + only + t.Name.Quoted()
+	all := "SELECT " + strings.Join(append(names, "xmin"), ", ") + " FROM " + only + t.Name.Quoted()
 	statements := map[string]string{selectAll: all, selectAsText: "SELECT " + strings.Join(casts, ", ")}
 	if !t.keyless() {
 		statements[selectByKey] = all + " WHERE " + strings.Join(conditions, " AND ")
@@ -175,17 +179,6 @@ func (s *subscriber) prepare(ctx context.Context, subscription string, t *table)
 		}
 	}
 	return nil
-}
-
-func (t *table) row(values [][]byte) Row {
-	row := make(Row, len(values))
-	for i, value := range values {
-		row[i].Name = t.Columns[i].Name
-		if value != nil {
-			row[i].Value = new(string(value))
-		}
-	}
-	return row
 }
 
 func parameter(value *string) []byte {
@@ -199,7 +192,13 @@ func parameter(value *string) []byte {
 func (s *subscriber) each(ctx context.Context, t *table, visit func(Row) error) error {
 	batch := &pgconn.Batch{}
 	batch.ExecPrepared(t.statement(selectAll), nil, nil, nil)
-	return s.run(ctx, batch, func(_ int, values [][]byte) error { return visit(t.row(values)) })
+	return s.run(ctx, batch, func(_ int, values [][]byte) error {
+		row, err := t.row(values)
+		if err != nil {
+			return err
+		}
+		return visit(row)
+	})
 }
 
 // fetch visits the rows that have the keys from before some changes.
@@ -222,7 +221,11 @@ func (s *subscriber) fetch(ctx context.Context, changes []*change, visit func(*t
 			return differs(t, "has several rows with one key")
 		}
 		last = i
-		return visit(t, t.row(values))
+		row, err := t.row(values)
+		if err != nil {
+			return err
+		}
+		return visit(t, row)
 	})
 }
 

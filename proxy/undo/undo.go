@@ -62,6 +62,8 @@ type table struct {
 	key []int
 	// truncates says that one of the transactions to undo truncates the table.
 	truncates bool
+	// fills has a rule for each column's values on the subscriber.
+	fills []feedback.FillRule
 }
 
 func (t *table) keyless() bool { return len(t.Key) == 0 }

@@ -45,6 +45,8 @@ const tableFactsQuery = `WITH refs AS NOT MATERIALIZED (
 				'Unique', EXISTS (SELECT FROM pg_index i
 					JOIN pg_attribute o ON o.attrelid = i.indrelid AND o.attnum = ANY (i.indkey) AND o.attname = a.attname
 					WHERE i.indrelid = ANY (tree) AND i.indisunique),
+				'Missing', ARRAY(SELECT DISTINCT array_to_string(o.attmissingval, '') FROM pg_attribute o
+					WHERE o.attrelid = ANY (tree) AND o.attname = a.attname AND o.atthasmissing),
 				'Sequence', (SELECT min(r.name) FROM pg_depend d JOIN pg_sequence q ON q.seqrelid = d.objid
 						JOIN refs r ON r.oid = d.objid
 						JOIN pg_attribute o ON (o.attrelid, o.attnum, o.attname) = (d.refobjid, d.refobjsubid, a.attname)
@@ -79,7 +81,15 @@ const tableFactsQuery = `WITH refs AS NOT MATERIALIZED (
 	WHERE c.oid = ANY ('{%s}'::oid[])`
 
 // TableFacts describes those of some tables that exist. It needs a connection in Logical mode, ForControl, in UTF-8.
-func (c *Conn) TableFacts(ids []protocol.RelationID) (map[protocol.RelationID]protocol.TableFacts, error) {
+// Values are written under the given settings, which the session keeps.
+func (c *Conn) TableFacts(
+	ids []protocol.RelationID, settings map[string]string,
+) (map[protocol.RelationID]protocol.TableFacts, error) {
+	for name, value := range settings {
+		if _, err := c.exec("SELECT set_config(" + textList([]string{name, value}) + ", false)"); err != nil {
+			return nil, err
+		}
+	}
 	rows, err := c.Query(fmt.Sprintf(tableFactsQuery, strings.ReplaceAll(strings.Trim(fmt.Sprint(ids), "[]"), " ", ",")))
 	if err != nil {
 		return nil, err

@@ -261,7 +261,9 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 		return err
 	}
 	ids := slices.Sorted(maps.Keys(p.shapes))
-	tables, err := conn.TableFacts(ids)
+	p.plan.Settings = feedback.UndoSettings(p.key.Settings)
+	values, _ := feedback.SplitSettings(p.plan.Settings)
+	tables, err := conn.TableFacts(ids, values)
 	if err != nil {
 		return err
 	}
@@ -279,8 +281,7 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 		}
 		p.plan.Tables = append(p.plan.Tables, table)
 	}
-	p.plan.Publications, p.plan.Settings, p.plan.Binary = p.key.Publications, p.key.Settings, p.key.Binary
-	p.plan.Recoded = recoded
+	p.plan.Publications, p.plan.Binary, p.plan.Recoded = p.key.Publications, p.key.Binary, recoded
 	return nil
 }
 
