@@ -39,6 +39,7 @@ func (c *cluster) cards() []card {
 		[]card{c.unusedFeedCard()},
 		c.synchronousCards(),
 		c.resyncCards(),
+		[]card{c.undoCard()},
 	)
 }
 
