@@ -105,6 +105,16 @@ func (c *Conn) TableFacts(
 	return tables, nil
 }
 
+// CurrentSettings returns the values that some settings have in the session.
+func (c *Conn) CurrentSettings(names []string) (map[string]string, error) {
+	rows, err := c.Query("SELECT name, current_setting(name) FROM unnest(ARRAY[" + textList(names) + "]) name")
+	settings := map[string]string{}
+	for _, row := range rows {
+		settings[row[0]] = row[1]
+	}
+	return settings, err
+}
+
 // listingsQuery gives each table that a publication has by its own name, an ancestor's or a schema's, with the newest
 // transaction that has listed one of those.
 const listingsQuery = `SELECT asked, json_object_agg(id, listed) FROM (

@@ -261,7 +261,7 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 		return err
 	}
 	ids := slices.Sorted(maps.Keys(p.shapes))
-	p.plan.Settings = feedback.UndoSettings(p.key.Settings)
+	p.plan.Settings = feedback.UndoSettings(view.Settings)
 	values, _ := feedback.SplitSettings(p.plan.Settings)
 	tables, err := conn.TableFacts(ids, values)
 	if err != nil {
@@ -287,7 +287,14 @@ func (s *Server) describeUndoTables(ctx context.Context, p *undoPlanner) error {
 
 // view reads how the slot's publications have their tables.
 func (p *undoPlanner) view(conn *upstream.Conn) (view feedback.UndoView, err error) {
-	view.Settings, view.Binary = p.key.Settings, p.key.Binary
+	// A key may have only the settings that its consumer has set. The feed then has the upstream's defaults.
+	defaults, err := conn.CurrentSettings(feedback.ShapingSettings)
+	if err != nil {
+		return view, err
+	}
+	view.Settings, _ = feedback.SplitSettings(defaults)
+	maps.Copy(view.Settings, p.key.Settings)
+	view.Binary = p.key.Binary
 	if view.Publications, err = conn.Publications(p.key.Publications); err != nil {
 		return view, err
 	}
