@@ -83,7 +83,8 @@ const lockQuery = `LOCK TABLE %[1]s IN ACCESS SHARE MODE;
 		AND relfilenode = coalesce(pg_relation_filenode(oid), 0))`
 
 func (s *Session) lock(ctx context.Context, name protocol.QualifiedName, from string) (estimate float64, _ error) {
-	rows, err := s.Rows(ctx, lockQuery, from, Literal(Qualified(name)), Literal(name.Schema), Literal(name.Name))
+	rows, err := s.Rows(ctx, lockQuery, from,
+		protocol.QuoteText(name.Quoted()), protocol.QuoteText(name.Schema), protocol.QuoteText(name.Name))
 	if code := protocol.CodeOf(err); code == undefinedTable || code == undefinedSchema || err == nil && len(rows) == 0 {
 		return 0, ErrRewritten
 	}

@@ -156,9 +156,6 @@ func (p Pair) Rollback(ctx context.Context) error {
 	return errors.Join(p.Primary.Rollback(ctx), p.Subscriber.Rollback(ctx))
 }
 
-// Literal and Qualified are short names for the quoting in lockQuery's arguments.
-var Literal, Qualified = protocol.QuoteText, protocol.QualifiedName.Quoted
-
 // list joins what a function makes of each element.
 func list[T any](all []T, text func(T) string) string {
 	parts := make([]string, len(all))

@@ -187,7 +187,7 @@ func (p Pair) Tables(
 }
 
 func (s *Session) published(ctx context.Context, publications []string) ([]relation, error) {
-	names := list(publications, Literal)
+	names := list(publications, protocol.QuoteText)
 	absent, err := s.Value(ctx, "SELECT unnest(ARRAY[%s]) EXCEPT SELECT pubname FROM pg_publication", names)
 	if absent != "" {
 		err = protocol.Errorf(protocol.UndefinedObject, "publication %q does not exist on the primary", absent)
