@@ -72,7 +72,7 @@ func resyncAfterFailovers(t *testing.T, version string) {
 	s.relay.Kill()
 	s.relay = mirror
 	mirror.Run("mirror", "promote")
-	mirror.AwaitSlot("s", "closed", func(slot admin.Slot) bool { return slot.State == admin.Invalidated && slot.Resyncing })
+	mirror.AwaitSlot("s", "closed", func(s admin.Slot) bool { return s.State == admin.Invalidated && s.Resyncing })
 	s.subscriber.Exec("ROLLBACK PREPARED 'lock'")
 	equal(t, "rows", wrongRows(s.resync().Tables), "parts 1/0/0")
 	contains(t, mirror.Run("audit", "s"), "since its slot's feed has failed")

@@ -83,7 +83,7 @@ func (j *job) compare(ctx context.Context, q *slots.Queue) (_ []admin.TableDiff,
 }
 
 // compareAt compares tables within the sessions' snapshots, and returns those for which a snapshot was too old. It
-// takes those of the job's tables that are left, or that have no result yet. One that has been dropped loses its result.
+// takes those of the job's tables that are left, or that have no result yet. One that was dropped loses its result.
 func (j *job) compareAt(
 	ctx context.Context, pos protocol.LSN, left []protocol.QualifiedName, found results,
 ) (again []protocol.QualifiedName, _ error) {
