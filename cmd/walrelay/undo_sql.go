@@ -17,6 +17,9 @@ import (
 // plainEquality matches the types whose = is true wherever their texts are equal, and may find a row by an index.
 var plainEquality = regexp.MustCompile(`^(smallint|integer|bigint|uuid|date|text|character varying.*|timestamp.*zone)$`)
 
+// exactEquality matches the types whose = is true only where their texts are equal.
+var exactEquality = regexp.MustCompile(`^(smallint|integer|bigint|uuid|date|timestamp.*zone)$`)
+
 // undoStatement returns the statement that takes a step back, or "" if the step has changed nothing.
 func undoStatement(step undo.Step) string {
 	t := step.Table
@@ -31,8 +34,7 @@ func undoStatement(step undo.Step) string {
 		return ""
 	}
 	where := findRow(step, guarded(step, changed))
-	if slices.ContainsFunc(changed, func(place int) bool { return t.Columns[place].AlwaysIdentity }) {
-		// No UPDATE can set such a column.
+	if replacesRow(step) {
 		value := func(place int) string {
 			if step.ChangesAt(place) {
 				return typed(t, step.Before, place)
@@ -43,9 +45,16 @@ func undoStatement(step undo.Step) string {
 			ownTable(t.TableRef), where, insertInto(t, stored(t), value, "gone t")))
 	}
 	set := commaList(changed, func(place int) string {
-		return quoteIdentifier(t.Columns[place].Name) + " = " + literal(step.Before[place])
+		return protocol.PrintableIdentifier(t.Columns[place].Name) + " = " + literal(step.Before[place])
 	})
 	return expectRow(step, fmt.Sprintf("UPDATE %s t SET %s WHERE %s", ownTable(t.TableRef), set, where))
+}
+
+// replacesRow reports whether the step is an update whose undo deletes the row and inserts it again. No UPDATE can set
+// a column that is always generated as an identity.
+func replacesRow(step undo.Step) bool {
+	return step.Before != nil && step.After != nil && slices.ContainsFunc(step.Table.Columns,
+		func(c protocol.ColumnFacts) bool { return c.AlwaysIdentity && step.Changes(c.Name) })
 }
 
 // stored returns the places of the columns that are not generated.
@@ -82,18 +91,22 @@ func guarded(step undo.Step, changed []int) []int {
 // insertInto returns an INSERT of one row. If from is not empty, the values are selected from that.
 func insertInto(t *protocol.TableFacts, places []int, value func(place int) string, from string) string {
 	if len(places) == 0 {
-		return "INSERT INTO " + quoteName(t.Name) + " DEFAULT VALUES"
+		return "INSERT INTO " + t.Name.Printable() + " DEFAULT VALUES"
 	}
-	names := commaList(places, func(place int) string { return quoteIdentifier(t.Columns[place].Name) })
+	names := commaList(places, func(place int) string { return protocol.PrintableIdentifier(t.Columns[place].Name) })
 	source := "VALUES (" + commaList(places, value) + ")"
 	if from != "" {
 		source = "SELECT " + commaList(places, value) + " FROM " + from
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE %s", quoteName(t.Name), names, source)
+	return fmt.Sprintf("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE %s", t.Name.Printable(), names, source)
 }
 
 // findRow returns the condition for the row that a step has left, provided that some columns still have their values.
-// In a table without a key all columns must, and of equal rows the condition picks the newest.
+// The key is among those, since its index may tell values apart that = takes for equal.
+//
+// In a table without a key all columns must have their values. Of equal rows the condition picks the first that was
+// written since the step's transaction began, so that an older one is not taken for it. It locks that row, since some
+// releases of PostgreSQL do not check a ctid again after they have waited for another update.
 func findRow(step undo.Step, guard []int) string {
 	t, row := step.Table, step.After
 	var conditions []string
@@ -101,6 +114,9 @@ func findRow(step undo.Step, guard []int) string {
 		narrows := len(t.Key) == 0 && !c.Generated && row[place].Value != nil && plainEquality.MatchString(c.TypeSQL)
 		if narrows || slices.Contains(t.Key, c.Name) {
 			conditions = append(conditions, column(t, place)+equals(c)+typed(t, row, place))
+		}
+		if slices.Contains(t.Key, c.Name) && !exactEquality.MatchString(c.TypeSQL) && !slices.Contains(guard, place) {
+			guard = append(slices.Clone(guard), place)
 		}
 	}
 	if len(t.Key) == 0 {
@@ -111,7 +127,8 @@ func findRow(step undo.Step, guard []int) string {
 		return where
 	}
 	return fmt.Sprintf("(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM %s t WHERE %s "+
-		"ORDER BY age(t.xmin) LIMIT 1)", ownTable(t.TableRef), where)
+		"AND age(t.xmin) <= age('%d'::xid) ORDER BY age(t.xmin) DESC LIMIT 1 FOR UPDATE)",
+		ownTable(t.TableRef), where, step.XID)
 }
 
 // expectRow returns a statement that runs another, and fails if that finds no row.
@@ -126,7 +143,7 @@ func expectRow(step undo.Step, statement string) string {
 	}
 	message := fmt.Sprintf("cannot undo row %d of transaction %d: its %s in %s has changed since, or is gone",
 		step.Row, step.XID, which, t.Name)
-	return doBlock("%s; IF NOT FOUND THEN RAISE USING MESSAGE = %s; END IF;", statement, quoteText(message))
+	return doBlock("%s; IF NOT FOUND THEN RAISE USING MESSAGE = %s; END IF;", statement, protocol.PrintableText(message))
 }
 
 // checkNotBack returns a statement that fails if another transaction has written one of some rows since one has
@@ -135,7 +152,7 @@ func checkNotBack(t *protocol.TableFacts, xid protocol.XID, rows string) string 
 	message := fmt.Sprintf("cannot undo transaction %d: a row that it has removed from %s is there again", xid, t.Name)
 	return doBlock("IF EXISTS (SELECT FROM %s t WHERE age(t.xmin) BETWEEN 1 AND age('%d'::xid) - 1 AND %s IN "+
 		"(SELECT unnest(ARRAY[%s]))) THEN RAISE USING MESSAGE = %s; END IF;",
-		ownTable(t.TableRef), xid, columnsText(t, stored(t)), rows, quoteText(message))
+		ownTable(t.TableRef), xid, columnsText(t, stored(t)), rows, protocol.PrintableText(message))
 }
 
 // checkForeignKey returns a statement that fails if the child has one of some values and the parent has not. It locks
@@ -144,7 +161,8 @@ func checkForeignKey(t *protocol.TableFacts, columns []string, key protocol.Fore
 	has := func(table protocol.TableRef, names []string) string {
 		conditions := make([]string, len(names))
 		for i, name := range names {
-			conditions[i] = fmt.Sprint("t.", quoteIdentifier(name), equals(t.Columns[t.Column(columns[i])]), "v.column", i+1)
+			operator := equals(t.Columns[t.Column(columns[i])])
+			conditions[i] = fmt.Sprint("t.", protocol.PrintableIdentifier(name), operator, "v.column", i+1)
 		}
 		return "SELECT FROM " + ownTable(table) + " t WHERE " + strings.Join(conditions, " AND ")
 	}
@@ -153,7 +171,7 @@ func checkForeignKey(t *protocol.TableFacts, columns []string, key protocol.Fore
 	return doBlock("DECLARE lacking text; BEGIN SELECT v::text INTO lacking FROM (VALUES %s) v "+
 		"WHERE CASE WHEN EXISTS (%s FOR KEY SHARE) THEN false ELSE EXISTS (%s) END LIMIT 1; "+
 		"IF FOUND THEN RAISE foreign_key_violation USING MESSAGE = %s || lacking; END IF; END;",
-		rows, has(key.Parent, key.ParentColumns), has(key.Child, key.ChildColumns), quoteText(message))
+		rows, has(key.Parent, key.ParentColumns), has(key.Child, key.ChildColumns), protocol.PrintableText(message))
 }
 
 // advanceSequences returns statements that move a table's sequences past the values in their columns.
@@ -166,7 +184,7 @@ func advanceSequences(t *protocol.TableFacts) (sql string) {
 			"CASE WHEN q.seqincrement > 0 THEN max(%s) ELSE min(%[2]s) END AS last FROM %s t) v "+
 			"WHERE q.seqrelid = %s::regclass AND v.last BETWEEN q.seqmin AND q.seqmax "+
 			"AND sign(v.last::numeric - s.last_value) * q.seqincrement >= 0;",
-			quoteName(c.Sequence), column(t, place), ownTable(t.TableRef), nameLiteral(c.Sequence)) + ";\n"
+			c.Sequence.Printable(), column(t, place), ownTable(t.TableRef), nameLiteral(c.Sequence)) + ";\n"
 	}
 	return sql
 }
@@ -174,20 +192,20 @@ func advanceSequences(t *protocol.TableFacts) (sql string) {
 // ownTable names a table with its partitions, and without the tables that inherit from it.
 func ownTable(t protocol.TableRef) string {
 	if t.Partitioned {
-		return quoteName(t.Name)
+		return t.Name.Printable()
 	}
-	return "ONLY " + quoteName(t.Name)
+	return "ONLY " + t.Name.Printable()
 }
 
 func column(t *protocol.TableFacts, place int) string {
-	return "t." + quoteIdentifier(t.Columns[place].Name)
+	return "t." + protocol.PrintableIdentifier(t.Columns[place].Name)
 }
 
 func equals(c protocol.ColumnFacts) string {
 	if c.EqualityIn == "" {
 		return " = "
 	}
-	return " OPERATOR(" + quoteIdentifier(c.EqualityIn) + ".=) "
+	return " OPERATOR(" + protocol.PrintableIdentifier(c.EqualityIn) + ".=) "
 }
 
 var quotedIdentifier = regexp.MustCompile(`"([^"]|"")+"`)
@@ -197,7 +215,7 @@ func typed(t *protocol.TableFacts, row undo.Row, place int) string {
 	name := t.Columns[place].TypeSQL
 	if strings.ContainsFunc(name, unicode.IsControl) {
 		name = quotedIdentifier.ReplaceAllStringFunc(name, func(quoted string) string {
-			return quoteIdentifier(strings.ReplaceAll(quoted[1:len(quoted)-1], `""`, `"`))
+			return protocol.PrintableIdentifier(strings.ReplaceAll(quoted[1:len(quoted)-1], `""`, `"`))
 		})
 	}
 	return literal(row[place]) + "::" + name
