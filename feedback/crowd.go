@@ -60,8 +60,10 @@ type Crowd struct {
 	Feeds map[FeedID]FeedFlow
 	// Waited is the last plan's Waits.
 	Waited map[FeedID]bool
-	// SizeOf returns the bytes that a span of a log takes.
+	// SizeOf returns the bytes that a span of a log takes in the spool, without what the archive has too.
 	SizeOf func(log FeedID, span Span) uint64
+	// ArchivedSizeOf, if set, returns the bytes that it takes in the archive. Those count only towards a slot's own limit.
+	ArchivedSizeOf func(log FeedID, span Span) uint64
 }
 
 // CrowdPlan says who waits.
@@ -139,6 +141,9 @@ func (c Crowd) measure() *crowding {
 		m.byLog[b.Log], kept = append(m.byLog[b.Log], b), append(kept, b.Kept)
 		if b.Quota.MaxSize != 0 && !b.Spare {
 			m.used[b.Slot] += c.SizeOf(b.Log, b.Span)
+			if c.ArchivedSizeOf != nil {
+				m.used[b.Slot] += c.ArchivedSizeOf(b.Log, b.Span)
+			}
 		}
 		if !b.parked() && !b.Quota.Evicts() && older(b.From, oldest[b.Log]) {
 			oldest[b.Log] = b.From

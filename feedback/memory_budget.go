@@ -22,6 +22,8 @@ const (
 	minWrite, maxWrite       = 16 << 10, 128 << 10
 	// turnMemory is what a stream takes while it reads the spool.
 	turnMemory = 1 << 20
+	// archivePieces is how many pieces are on their way to the archive at a time.
+	archivePieces = 5
 	// maxBackfills bounds the upstream's connections that backfills take. Each needs memoryPerBackfill of the budget,
 	// of which it uses a seventh.
 	maxBackfills, memoryPerBackfill = 8, 64 << 20
@@ -70,18 +72,27 @@ func (b MemoryBudget) Backfills() int { return int(min(b/memoryPerBackfill, maxB
 // HeapLimit returns the size of the heap at which Go's collector must run, however often that is.
 func (b MemoryBudget) HeapLimit() int64 { return int64(b - programMemory - b/32) }
 
-// Fits reports whether that many busy feeds and sessions fit beside each other and the streams' shared eighth.
-func (b MemoryBudget) Fits(feeds, sessions int) bool {
-	used := fixedMemory + uint64(b)/8 + uint64(sessions)*sessionMemory
-	for nth := range feeds {
+// MemoryUsers is what takes a share of a budget of its own.
+type MemoryUsers struct {
+	Feeds, Sessions int
+	Archive         bool
+}
+
+// Fits reports whether some users fit beside each other and the streams' shared eighth, however busy they are.
+func (b MemoryBudget) Fits(users MemoryUsers) bool {
+	used := fixedMemory + uint64(b)/8 + uint64(users.Sessions)*sessionMemory
+	if users.Archive {
+		used += b.ArchiveCache() + archivePieces*b.ArchivePiece()
+	}
+	for nth := range users.Feeds {
 		used += feedMemory + 3*b.MemTable(nth+1)
 	}
 	return used <= uint64(b)
 }
 
-// Needed returns the lowest budget from b on, in steps of 16 MB, that fits that many feeds and sessions.
-func (b MemoryBudget) Needed(feeds, sessions int) MemoryBudget {
-	for !b.Fits(feeds, sessions) {
+// Needed returns the lowest budget from b on, in steps of 16 MB, that fits some users.
+func (b MemoryBudget) Needed(users MemoryUsers) MemoryBudget {
+	for !b.Fits(users) {
 		b += 16 << 20
 	}
 	return b
@@ -92,3 +103,9 @@ func (b MemoryBudget) Needed(feeds, sessions int) MemoryBudget {
 func GarbagePercent(live uint64) int {
 	return int(powerOfTwo(4*(64<<20)/max(1, live), 1, 4) * 25)
 }
+
+// ArchiveCache returns how many bytes of the archive's objects are kept for the streams that read through it.
+func (b MemoryBudget) ArchiveCache() uint64 { return uint64(b / 16) }
+
+// ArchivePiece returns the size of the archive's objects before compression.
+func (b MemoryBudget) ArchivePiece() uint64 { return powerOfTwo(uint64(b/128), 1<<20, 4<<20) }

@@ -8,7 +8,8 @@ import (
 
 func TestTheDefaultBudgetHoldsTheDefaultLimits(t *testing.T) {
 	const b = MemoryBudget(DefaultMemory)
-	if !b.Fits(MaxFeeds, 2000) || b.Fits(MaxFeeds, 2600) || !MemoryBudget(MinMemory).Fits(16, 100) {
+	if !b.Fits(MemoryUsers{Feeds: MaxFeeds, Sessions: 2000}) || b.Fits(MemoryUsers{Feeds: MaxFeeds, Sessions: 2600}) ||
+		!MemoryBudget(MinMemory).Fits(MemoryUsers{Feeds: 16, Sessions: 100}) {
 		t.Error("the budgets do not hold what the manual says")
 	}
 	for nth, want := range map[int]uint64{1: 4 << 20, 2: 4 << 20, 3: 2 << 20, 8: 1 << 20, 9: 512 << 10, 64: 512 << 10} {
@@ -34,8 +35,8 @@ func TestTheDefaultBudgetFollowsTheControlGroup(t *testing.T) {
 func TestTheAdvisedBudgetIsEnough(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		feeds, sessions := rapid.IntRange(0, 2*MaxFeeds).Draw(t, "feeds"), rapid.IntRange(0, 100_000).Draw(t, "sessions")
-		b := MemoryBudget(MinMemory).Needed(feeds, sessions)
-		if !b.Fits(feeds, sessions) || b.Turns() < 1 || b.Backfills() < 1 || b.HeapLimit() >= int64(b) {
+		b := MemoryBudget(MinMemory).Needed(MemoryUsers{Feeds: feeds, Sessions: sessions})
+		if !b.Fits(MemoryUsers{Feeds: feeds, Sessions: sessions}) || b.Turns() < 1 || b.Backfills() < 1 || b.HeapLimit() >= int64(b) {
 			t.Fatalf("%d bytes were advised", b)
 		}
 	})

@@ -34,6 +34,8 @@ type LogUsage struct {
 	// Expired is the position before which everything is older than spool.retain.
 	Expired protocol.LSN
 	Need
+	// Tier is nil without an archive. With one, Start and Size are those of the spool's part.
+	Tier *Tier
 }
 
 // FeedUsage describes a feed's log.
@@ -68,12 +70,17 @@ type SpoolUsage struct {
 	// SegmentSize is zero if there is no WAL log.
 	SegmentSize protocol.SegmentSize
 	WAL         LogUsage
+	// WALRemnants is what the spool has from before WAL.Start, and WALReach is where that log begins with the archive.
+	WALRemnants Spans
+	WALReach    protocol.LSN
 	Feeds       []FeedUsage
 	// WALFull and FeedsFull come from the last plan. FeedsFullFor is the time since the feeds became full, or since the
 	// last eviction if that was later.
 	WALFull, FeedsFull bool
 	FeedsFullFor       time.Duration
 	Sacrificed         Sacrifice
+	// Pressed says that the spool is to give up even what the archive lacks, if no slot needs it and there is no room.
+	Pressed bool
 	// Residue comes from the last plan too.
 	Residue uint64
 }
@@ -114,9 +121,14 @@ func (u SpoolUsage) Without(frozen map[FeedID]uint64) SpoolUsage {
 	return u
 }
 
-// Plan decides how far to trim each log, and what follows if that is not enough. It never trims what is needed.
-// WAL and feeds each get at least a quarter of the limit, and each may use what the other does not.
-func (u SpoolUsage) Plan() RetentionPlan {
+// Crowded reports whether something stands in the way of the limit.
+func (p RetentionPlan) Crowded() bool { return p.WALFull || p.EvictBefore != 0 || p.FeedsFull }
+
+// Plan decides how far to trim each log, and what follows if that is not enough. It never trims what is needed, unless
+// the archive has it. WAL and feeds each get at least a quarter of the limit, and each may use what the other does not.
+func (u SpoolUsage) Plan() RetentionPlan { return u.lifted().planSpool() }
+
+func (u SpoolUsage) planSpool() RetentionPlan {
 	plan := RetentionPlan{Starts: map[FeedID]protocol.LSN{}, FeedsFull: u.FeedsFull}
 	feedsSize, walShare := u.FeedsSize(), uint64(0)
 	if u.SegmentSize != 0 {

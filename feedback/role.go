@@ -51,6 +51,8 @@ type Role struct {
 	// Unbacked says that the relay waits for no mirror until one has caught up, since it has taken over from the relay
 	// that it would wait for. In RoleReplaced it says that the directory may have the only copy of something.
 	Unbacked bool
+	// Archived says that the relay has had an archive, from which a restore may replace it.
+	Archived bool
 }
 
 // Stored returns the role that a relay finds on disk after a crash in role r.
@@ -69,9 +71,12 @@ func (r Role) Promoted() bool { return r.Generation > 0 && !r.State.Mirror() }
 // slots. The next generation's is not enough, since only the newest fence is kept.
 const fencesAhead = 4
 
+// Replaceable reports whether a mirror or a restored directory may have taken a first relay's place.
+func (r Role) Replaceable() bool { return r.State != RoleSingle || r.Archived }
+
 // SuccessorFences returns the generations whose fences the relay must look for whenever it connects to the upstream.
 func (r Role) SuccessorFences() (generations []uint32) {
-	if r.State == RoleSingle {
+	if !r.Replaceable() {
 		return nil
 	}
 	for i := range uint32(fencesAhead) {
@@ -101,6 +106,8 @@ const (
 	OnNoFence RoleEventKind = "no-fence"
 	// OnUnreached says that the upstream could not be asked for fences: WaitsForMirror.
 	OnUnreached RoleEventKind = "unreached"
+	// OnArchive says that the relay is about to use an archive.
+	OnArchive RoleEventKind = "archive"
 	// OnEvicted says that the predecessor's streams on the upstream were ended.
 	OnEvicted RoleEventKind = "evicted"
 

@@ -73,6 +73,7 @@ var roleTransitions = []roleTransition{
 	{on: OnNoFence, from: roleStates{RoleUnsure}, to: RolePaired},
 	// A relay that names no mirror serves through an outage of the upstream, at the risk of having been replaced.
 	{on: OnUnreached, from: roleStates{RoleUnsure}, when: waitsForNoMirror, to: RolePaired},
+	{on: OnArchive, from: runningStates, effect: noteArchive},
 	{on: OnEvicted, from: runningStates, effect: noteEviction},
 
 	// A mirror begins anew with each generation, whose feeds can have the same numbers and other contents.
@@ -135,6 +136,11 @@ func adoptLineage(r Role, e RoleEvent) Role {
 func beginGeneration(r Role, e RoleEvent) Role {
 	r.Generation++
 	r.MustEvict, r.Unbacked = true, e.PromoteAfter
+	return r
+}
+
+func noteArchive(r Role, _ RoleEvent) Role {
+	r.Archived = true
 	return r
 }
 

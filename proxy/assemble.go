@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/ingest"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/physical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/archiver"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
@@ -53,15 +55,16 @@ type relay struct {
 	log   *zap.Logger
 
 	// The tables and the state that they rest on.
-	pair    *pair.Pair
-	dialer  *upstream.Dialer
-	guard   *guard.Guard
-	cluster *cluster.Cluster
-	conns   *cluster.Control
-	files   *descriptors.Budget
-	feeds   *feeds.Set
-	slots   *slots.Table
-	logins  *auth.Authenticator
+	pair     *pair.Pair
+	dialer   *upstream.Dialer
+	guard    *guard.Guard
+	cluster  *cluster.Cluster
+	conns    *cluster.Control
+	archiver *archiver.Archiver
+	files    *descriptors.Budget
+	feeds    *feeds.Set
+	slots    *slots.Table
+	logins   *auth.Authenticator
 
 	// The streams from the upstream.
 	walRoom, feedsRoom *ingest.Room
@@ -92,10 +95,12 @@ type relay struct {
 	control  *control.Server
 }
 
-func (r *relay) commits() commit.Path { return commit.Path{Mirror: r.pair, Permit: r.pair, Log: r.log} }
+func (r *relay) commits() commit.Path {
+	return commit.Path{Mirror: r.pair, Archive: r.archiver, Permit: r.pair, Log: r.log}
+}
 
-// openFeeds opens the parts up to the feeds. If it succeeds, the feeds must be closed.
-func (r *relay) openFeeds() (err error) {
+// openArchive opens the parts up to the archiver. If it succeeds, that must be closed.
+func (r *relay) openArchive(ctx context.Context) (err error) {
 	settings, catalog := r.live.Load(), r.store.Catalog()
 	if r.pair, err = pair.Open(settings.Mirror, r.store, r.log); err != nil {
 		return err
@@ -120,10 +125,20 @@ func (r *relay) openFeeds() (err error) {
 	}
 	r.pair.Attach(pair.Upstream{Dialer: r.dialer, Cluster: r.cluster, Standbys: settings.standbys})
 	r.conns = cluster.NewControl(r.cluster)
+	r.archiver, err = archiver.Open(ctx, archiver.Options{
+		Settings: settings.Archive, Memory: r.live.memory, Spool: r.store, Role: r.pair, Dialer: r.dialer,
+		Cluster: r.cluster, Control: r.conns, Log: r.log,
+	})
+	return err
+}
+
+// openFeeds opens the feeds. If it succeeds, they must be closed.
+func (r *relay) openFeeds() (err error) {
 	r.files = descriptors.NewBudget(descriptors.Limit())
 	r.feeds, err = feeds.Open(feeds.Options{
 		Spool: r.store, Commits: r.commits(), SlotName: r.dialer.FeedSlot, Admit: r.admitFeed,
 	})
+	r.archiver.Feeds = r.feeds
 	return err
 }
 
@@ -157,13 +172,25 @@ func (r *relay) assembleStreams(settings *loaded) {
 	r.walRoom, r.feedsRoom = ingest.NewRoom(r.store), ingest.NewRoom(r.store)
 	r.receiver = physical.New(physical.Options{
 		Cluster: r.cluster, Dialer: r.dialer, WAL: r.store.WAL(), Room: r.walRoom, Claims: claims, Forks: forks,
-		Mirror: r.pair, BeforeDial: r.logins.Prepare, Log: r.log,
+		Mirror: r.pair, Archive: r.archiver, BeforeDial: r.beforeDial, Log: r.log,
 	})
 	r.streams = logical.New(logical.Options{
 		Config: settings.Upstream, Cluster: r.cluster, Dialer: r.dialer, WAL: r.store.WAL(), Room: r.feedsRoom,
 		Feeds: r.feeds, Claims: claims, Forks: forks, Guard: r.guard, Mirror: r.pair, Log: r.log,
-		Awaited: slots.NewVoters(r.slots).LogicalAwaited,
+		Awaited: slots.NewVoters(r.slots).LogicalAwaited, Archive: r.archiver,
+		// Retention is built later, since it parks feeds.
+		Evacuate: func(ctx context.Context, feed *feeds.Feed, least protocol.LSN) (bool, error) {
+			return r.retention.Evacuate(ctx, feed, least)
+		},
 	})
+}
+
+// beforeDial comes before each connection of the WAL stream. A store that fails is no reason not to try the upstream.
+func (r *relay) beforeDial(ctx context.Context, previous error) error {
+	if err := r.archiver.ExtendWAL(ctx, r.walRoom.Full); err != nil {
+		r.log.Warn("could not get the WAL that the archive has past the spool's end", zap.Error(err))
+	}
+	return r.logins.Prepare(ctx, previous)
 }
 
 func (r *relay) assembleJobs(settings *loaded) (err error) {
@@ -185,7 +212,7 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	r.overflow, err = overflow.New(overflow.Options{
 		Catalog: r.store.Catalog(), Commits: r.commits(), WAL: r.store.WAL(), Slots: r.slots,
 		Backlogs: slots.NewBacklogs(r.slots), Feeds: r.feeds, Streams: r.streams, Creator: r.creator, Guard: r.guard,
-		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Log: r.log,
+		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, ArchivedSizeOf: r.archiver.SizeOf, Log: r.log,
 	})
 	if err != nil {
 		return err
@@ -219,10 +246,6 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		Physical: settings.Upstream.Physical, Dialer: r.dialer, WAL: r.store.WAL(), Slots: r.slots, Commands: commands,
 		Feeds: r.feeds,
 	}
-	r.repairer = &repair.Repairer{
-		Spool: r.store, Dialer: r.dialer, Cluster: r.cluster, Log: r.log,
-		Feeds: &repair.FeedRepairer{Feeds: r.feeds, Claims: claims, Streams: r.streams, Control: r.conns},
-	}
 	r.salvager = &salvage.Salvager{
 		DataDir: settings.DataDir, Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, WAL: r.store.WAL(),
 		Slots: r.slots, Claims: claims, Commands: commands, Feeds: r.feeds, Room: r.feedsRoom, Creator: r.creator,
@@ -232,12 +255,18 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 		Config: func() *config.Config { return r.live.Load().Config }, Catalog: r.store.Catalog(), Slots: r.slots,
 		Dialer: r.dialer, Cluster: r.cluster, Control: r.conns, Present: r.present, Log: r.log,
 	}
-	r.retention, err = retention.New(settings.Spool, retention.Options{
+	r.retention, err = retention.New(settings.Config, retention.Options{
 		Spool: r.store, Feeds: r.feeds, Claims: claims, WALRoom: r.walRoom, FeedsRoom: r.feedsRoom,
-		Assess: r.overflow.Assess, Log: r.log,
+		Assess: r.overflow.Assess, Archive: r.archiver, Log: r.log,
 	})
 	if err != nil {
 		return err
+	}
+	r.repairer = &repair.Repairer{
+		Spool: r.store, Dialer: r.dialer, Cluster: r.cluster, Archive: r.archiver, Log: r.log,
+		Feeds: &repair.FeedRepairer{
+			Feeds: r.feeds, Claims: claims, Streams: r.streams, Control: r.conns, Retention: r.retention,
+		},
 	}
 	r.failover, err = failover.New(failover.Options{
 		Config: settings.Config, Dialer: r.dialer, Cluster: r.cluster, Catalog: r.store.Catalog(), WAL: r.store.WAL(),
@@ -271,7 +300,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		},
 		MayServe: r.pair.MayServe, NewMirrorTalk: func() session.MirrorTalk { return mirrors.NewConversation() },
 		Descriptors: r.files, Memory: r.live.memory, Probed: r.resyncer.Probed, Log: r.log,
-		Baselines: r.baselines, InTouch: r.pair.InTouch,
+		Baselines: r.baselines, InTouch: r.pair.InTouch, HasArchive: r.archiver.Enabled(),
 	}, settings.Consumer)
 	r.control = &control.Server{
 		Host: r.live.host(r.dialer.Name(), r.cluster, r.repairer), Dialer: r.dialer, MirrorStatus: r.pair.Status,
@@ -279,6 +308,7 @@ func (r *relay) assembleServers(settings *loaded) {
 		Upkeep: r.upkeep, Present: r.present, Retention: r.retention, Failover: r.failover, Salvager: r.salvager,
 		Logins: r.logins, StandIns: r.standIns, Overflow: r.overflow, Sharer: r.sharer, Resyncer: r.resyncer,
 		Baselines: r.baselines, BeforeChange: r.pair.BeforeChange, Ledger: r.ledger, Recovery: r.recovery,
+		Archiver: r.archiver,
 	}
 }
 

@@ -22,7 +22,7 @@ func (s *settings) checkCapacity(wanted *config.Config) error {
 	}
 	err = descriptors.CheckSpool(descriptors.Limit(), len(feeds))
 	if err == nil {
-		err = memory.CheckFeeds(s.memory, serving, 0)
+		err = memory.CheckFeeds(s.memory, feedback.MemoryUsers{Feeds: serving, Archive: wanted.Archive.Set()})
 	}
 	if err == nil && (wanted.Mirror.Of == "" || wanted.Mirror.Shared()) { // A mirror has whatever its first relay has.
 		err = retention.CheckFeeds(wanted.Spool.MaxSize, min(serving, feedback.MaxFeeds))
@@ -38,7 +38,8 @@ func (r *relay) admitFeed(all, serving int) error {
 	if err := r.files.CheckFeeds(all); err != nil {
 		return err
 	}
-	if err := memory.CheckFeeds(r.live.memory, serving, r.files.Sessions()); err != nil {
+	users := feedback.MemoryUsers{Feeds: serving, Sessions: r.files.Sessions(), Archive: r.archiver.Enabled()}
+	if err := memory.CheckFeeds(r.live.memory, users); err != nil {
 		return err
 	}
 	return retention.CheckFeeds(r.live.Load().Spool.MaxSize, serving)

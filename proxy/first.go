@@ -21,6 +21,10 @@ const verdictPatience = 2 * time.Second
 // runFirst runs a relay that serves.
 func runFirst(ctx context.Context, live *settings, store *spool.Spool) (err error) {
 	r := &relay{live: live, store: store, log: live.Log}
+	if err := r.openArchive(ctx); err != nil {
+		return err
+	}
+	defer r.archiver.Close()
 	if err := r.openFeeds(); err != nil {
 		return err
 	}
@@ -31,6 +35,7 @@ func runFirst(ctx context.Context, live *settings, store *spool.Spool) (err erro
 	defer func() {
 		r.streams.Close()
 		err = errors.Join(err, r.slots.Store(), r.guard.Store())
+		r.archiver.Flush(ctx)
 	}()
 	return listen(ctx, live, r.dialer.Name(), func(ctx context.Context, group *errgroup.Group, s sockets) statusFunc {
 		r.control.Listen = s.consumers[0].Addr()
@@ -48,6 +53,7 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 		})
 	}
 	group.Go(func() error { return r.pair.Run(ctx, r.sessions.EndAll) })
+	group.Go(func() error { return r.archiver.Run(ctx) })
 	r.streams.StartAll()
 	// Sessions outlive the streams from the upstream, which would report their end as claims let go.
 	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
@@ -95,7 +101,7 @@ func (r *relay) keepHouse(ctx context.Context) error {
 // apply hands reloaded settings to the parts that take any.
 func (r *relay) apply(ctx context.Context, next *loaded) error {
 	r.sessions.Apply(next.Consumer)
-	r.retention.Apply(next.Spool)
+	r.retention.Apply(next.Config)
 	r.pair.Apply(next.Mirror)
 	r.guard.Apply(next.Failover)
 	r.overflow.Reload()

@@ -6,6 +6,7 @@
 //	feedlog  the logs of the feeds, which are decoded logical streams
 //	catalog  slots, gates, logins and other small records
 //
+// Package archive keeps all three in an object store, below the spool.
 // Package damage describes what cannot be read from a log. Package internal/store has what the parts share: the
 // Pebble databases, the files that protect those from damage, and the handling of a full volume.
 //

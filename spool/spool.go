@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/feedlog"
 	"github.com/walrelay/walrelay/spool/internal/store"
@@ -59,6 +61,11 @@ type Spool struct {
 	feedLogs   *feedlog.Dir
 	// alarm gets a value when a log may have new damage.
 	alarm chan struct{}
+
+	coldMu sync.Mutex
+	// archive is nil unless the logs read through one. cold is what they read from there.
+	archive *archive.Reader
+	cold    map[feedback.FeedID]feedback.Spans
 }
 
 // Open locks a data directory and opens it. It sets up a new directory first, and migrates one of an earlier format.

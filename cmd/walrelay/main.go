@@ -87,7 +87,8 @@ func (a *app) rootCommand() *cobra.Command {
 		"Stream from PostgreSQL once, keep it durably, and serve any number of standbys and subscribers",
 		a.runCommand(), a.statusCommand(), a.slotCommand(), a.queueCommand(), a.feedCommand(), a.auditCommand(),
 		a.checkCommand(), a.verifyCommand(), a.salvageCommand(), a.walCommand(), a.failoverCommand(),
-		a.compareCommand(), a.resyncCommand(), a.recoverCommand(), a.mirrorCommand(), a.versionCommand())
+		a.compareCommand(), a.resyncCommand(), a.restoreCommand(), a.recoverCommand(), a.mirrorCommand(),
+		a.versionCommand())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.CompletionOptions.HiddenDefaultCmd = true
 	flags := root.PersistentFlags()
@@ -102,11 +103,15 @@ func (a *app) rootCommand() *cobra.Command {
 }
 
 func (a *app) loadConfig(command *cobra.Command) (*config.Config, error) {
+	return config.Load(a.sources(command))
+}
+
+func (a *app) sources(command *cobra.Command) config.Sources {
 	given := map[string]string{}
 	for _, s := range config.Settings() {
 		if flag := command.Flag(s.Flag); flag != nil && flag.Changed {
 			given[s.Flag] = flag.Value.String()
 		}
 	}
-	return config.Load(config.Sources{File: a.configFile, Getenv: os.Getenv, Flags: given})
+	return config.Sources{File: a.configFile, Getenv: os.Getenv, Flags: given}
 }

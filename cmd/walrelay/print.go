@@ -19,7 +19,7 @@ import (
 type result interface {
 	admin.Status | admin.Slot | []admin.Slot | admin.Feed | []admin.Feed | admin.Outcome | admin.Readiness |
 		admin.Mirror | admin.Report | admin.Verification | admin.Salvage | admin.Comparison | admin.Resync |
-		admin.Recovery | versionInfo
+		admin.Restored | admin.Recovery | versionInfo
 }
 
 // show prints a command's result as JSON if --json was given, and otherwise prints text.

@@ -44,6 +44,9 @@ func statusText(s admin.Status) string {
 			upstream.Address, upstream.State, age(upstream.Since), upstream.Ack)},
 	}
 	rows = append(rows, []string{"spool", spoolText(s)})
+	if s.Archive != nil {
+		rows = append(rows, []string{"archive", archiveText(*s.Archive)})
+	}
 	if oldest := recoverableText(s); oldest != "" {
 		rows = append(rows, []string{"recoverable from", oldest})
 	}
@@ -85,6 +88,17 @@ func spoolText(s admin.Status) string {
 		text += fmt.Sprintf(", %s behind the upstream", size(behind))
 	}
 	return text
+}
+
+func archiveText(a admin.Archive) string {
+	text := fmt.Sprintf("%s, %s", a.URL, size(a.SizeBytes))
+	switch {
+	case a.BehindSince.IsZero():
+		return text + ", up to date"
+	case a.RestoreTime.IsZero():
+		return a.URL + ", no restore point known"
+	}
+	return text + ", behind for " + age(a.BehindSince)
 }
 
 // recoverableText gives the oldest time that the WAL reaches back to, and the one that every feed does.

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -12,8 +13,8 @@ import (
 
 func (a *app) verifyCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "verify", Short: "Read the whole spool, and name any damage", Args: noArgs,
-		Long: "Read the whole spool, and name any damage. The exit status is 1 if there is some.\n\n" +
+		Use: "verify", Short: "Read the whole spool and the archive, and name any damage", Args: noArgs,
+		Long: "Read the whole spool and the archive, and name any damage. The exit status is 1 if there is some.\n\n" +
 			"A running relay goes on serving, and then fetches again what it can. A stopped relay's\n" +
 			"directory is not changed. Progress goes to standard error.",
 		RunE: func(command *cobra.Command, _ []string) error {
@@ -30,6 +31,9 @@ func (a *app) verifyCommand() *cobra.Command {
 			}
 			if err := show(a, command, result, verificationText(result)); err != nil || result.OK {
 				return err
+			}
+			if len(result.Faults) == 0 && !slices.ContainsFunc(result.Damage, func(d admin.Damage) bool { return !d.InArchive }) {
+				return errors.New("the archive is damaged")
 			}
 			return errors.New("the spool is damaged")
 		},

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -13,8 +14,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/adminclient"
+	"github.com/walrelay/walrelay/proxy/config"
 )
 
 const (
@@ -33,7 +36,8 @@ func (a *app) walCommand() *cobra.Command {
 			"The last segment is padded with zeros. A PATH of - is standard output.\n" +
 			"The exit status is 1, without a word, if there is no such file. For a gap in the WAL, or any\n" +
 			"other failure, it is 200, so that PostgreSQL stops and does not take it for the end of the WAL.",
-		Example: "  restore_command = 'walrelay wal fetch %f %p --data-dir /var/lib/walrelay'",
+		Example: "  restore_command = 'walrelay wal fetch %f %p --data-dir /var/lib/walrelay'\n" +
+			"  restore_command = 'walrelay wal fetch %f %p --archive-url s3://bucket/prefix'",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 2 || args[1] == "" {
 				return errors.New("wal fetch takes the name of a WAL file, and the path to write it to")
@@ -41,11 +45,19 @@ func (a *app) walCommand() *cobra.Command {
 			_, err := protocol.ParseWALFile(args[0])
 			return err
 		},
-		RunE: a.withRelay(func(command *cobra.Command, relay *adminclient.Client, args []string) error {
+		RunE: func(command *cobra.Command, args []string) error {
+			source, err := a.walSource(command)
+			if err != nil {
+				return err
+			}
+			a.understood = true
 			request := admin.WALRequest{File: args[0], Whole: a.forStandby, AllowIncomplete: allowIncomplete}
-			return a.fetchWAL(command, relay, request, args[1])
-		}),
+			return a.fetchWAL(command, source, request, args[1])
+		},
 	}
+	fetch.Flags().String("archive-url", "", "read this archive, and not a running relay")
+	fetch.Flags().String("archive-endpoint", "", "its S3 server (default: AWS_ENDPOINT_URL, or Amazon's)")
+	fetch.Flags().String("archive-region", "", "its bucket's region (default: AWS_REGION, or the store's answer)")
 	fetch.Flags().BoolVar(&a.forStandby, "standby", false,
 		"for a server in standby mode: only full segments, and exit status 1 if the relay fails")
 	fetch.Flags().BoolVar(&allowIncomplete, "allow-incomplete", false,
@@ -60,7 +72,30 @@ func (a *app) abortsRecovery(command *cobra.Command) bool {
 	return ofWAL && (!a.forStandby || !a.understood)
 }
 
-func (a *app) fetchWAL(command *cobra.Command, relay *adminclient.Client, request admin.WALRequest, path string) error {
+// walSource calls use with the content of a WAL file.
+type walSource func(ctx context.Context, request admin.WALRequest, use func(io.WriterTo) error) error
+
+// walSource returns the archive if the command line names one, and otherwise the running relay. A setting elsewhere does
+// not choose the archive, since that lacks the relay's last moments.
+func (a *app) walSource(command *cobra.Command) (walSource, error) {
+	if command.Flag("archive-url").Changed {
+		settings, err := config.LoadArchive(a.sources(command))
+		return func(ctx context.Context, request admin.WALRequest, use func(io.WriterTo) error) error {
+			return proxy.FetchArchived(ctx, settings, request, use)
+		}, err
+	}
+	settings, err := a.loadConfig(command)
+	return func(ctx context.Context, request admin.WALRequest, use func(io.WriterTo) error) error {
+		file, err := adminclient.New(settings.DataDir).FetchWAL(ctx, request)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = file.Close() }()
+		return use(bufio.NewReaderSize(file, protocol.MaxWALPayload))
+	}, err
+}
+
+func (a *app) fetchWAL(command *cobra.Command, source walSource, request admin.WALRequest, path string) error {
 	ctx := command.Context()
 	if a.forStandby {
 		var cancel context.CancelFunc
@@ -69,15 +104,13 @@ func (a *app) fetchWAL(command *cobra.Command, relay *adminclient.Client, reques
 	} else {
 		debug.SetTraceback("crash") // A panic's exit status, 2, would pass for a missing file.
 	}
-	file, err := relay.FetchWAL(ctx, request.For(path))
-	if err == nil {
-		defer func() { _ = file.Close() }()
-		if path == "-" {
-			_, err = io.Copy(command.OutOrStdout(), file)
-		} else {
-			err = replaceFile(path, file)
+	err := source(ctx, request.For(path), func(file io.WriterTo) error {
+		if path != "-" {
+			return replaceFile(path, file)
 		}
-	}
+		_, err := file.WriteTo(command.OutOrStdout())
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("could not fetch %s: %w", request.File, err)
 	}
@@ -85,7 +118,7 @@ func (a *app) fetchWAL(command *cobra.Command, relay *adminclient.Client, reques
 }
 
 // replaceFile writes content to path atomically. After a failure, path is as it was.
-func replaceFile(path string, content io.Reader) error {
+func replaceFile(path string, content io.WriterTo) error {
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return protocol.Errorf(protocol.InvalidParameterValue, "%q is not a regular file", path).
 			WithHint("Name the file to create, or - for standard output.")
@@ -95,7 +128,7 @@ func replaceFile(path string, content io.Reader) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(temp, content)
+	_, err = content.WriteTo(temp)
 	if err == nil {
 		err = temp.Sync()
 	}

@@ -34,8 +34,8 @@ func (s Status) WALSize() uint64 {
 	return size
 }
 
-// Needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free. It
-// assumes that the bytes of the WAL and of each feed are spread evenly over their LSNs.
+// Needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free.
+// What the archive has is not needed. It assumes that the bytes of the WAL and of each feed are spread evenly over their LSNs.
 func (s Status) Needed() uint64 {
 	flushed := make(map[protocol.SlotName]protocol.LSN, len(s.Slots))
 	oldestWAL := s.Oldest.LSN
@@ -47,13 +47,19 @@ func (s Status) Needed() uint64 {
 			oldestWAL = older(oldestWAL, slot.FlushLSN)
 		}
 	}
-	bytes := share(s.WALSize(), s.Spool.StartLSN, oldestWAL, s.Spool.EndLSN)
+	if s.Archive != nil && oldestWAL != 0 {
+		oldestWAL = max(oldestWAL, s.Archive.EndLSN)
+	}
+	bytes := share(s.WALSize(), max(s.Spool.StartLSN, s.Spool.CachedLSN), oldestWAL, s.Spool.EndLSN)
 	for _, feed := range s.Feeds {
 		var oldest protocol.LSN
 		for _, name := range feed.Slots {
 			oldest = older(oldest, flushed[name])
 		}
-		bytes += share(feed.SizeBytes, feed.StartLSN, oldest, feed.EndLSN)
+		if oldest != 0 {
+			oldest = max(oldest, feed.ArchivedLSN)
+		}
+		bytes += share(feed.SizeBytes, max(feed.StartLSN, feed.CachedLSN), oldest, feed.EndLSN)
 	}
 	return bytes
 }

@@ -39,6 +39,11 @@ const (
 	KindSpoolDamaged  ProblemKind = "spool_damaged"
 	KindRetainGivenUp ProblemKind = "retain_given_up"
 
+	KindArchiveDown    ProblemKind = "archive_down"
+	KindArchiveBehind  ProblemKind = "archive_behind"
+	KindArchiveDamaged ProblemKind = "archive_damaged"
+	KindArchiveSlot    ProblemKind = "archive_slot"
+
 	KindFeedFailed    ProblemKind = "feed_failed"
 	KindFeedDown      ProblemKind = "feed_down"
 	KindFeedSetAside  ProblemKind = "feed_set_aside"

@@ -24,6 +24,8 @@ type Status struct {
 	Guard    *Guard    `json:"guard,omitempty"`
 	Standbys []Standby `json:"standbys"`
 	Mirror   *Mirror   `json:"mirror,omitempty"`
+	// Archive is left out without archive.url, and on a mirror.
+	Archive *Archive `json:"archive,omitempty"`
 	// DroppedSlots are the dropped slots that can still be restored.
 	DroppedSlots []Slot   `json:"dropped_slots"`
 	Settings     Settings `json:"settings"`
@@ -75,12 +77,14 @@ func (u Upstream) Connected() bool { return u.State == "streaming" || u.State ==
 // Spool describes the durable WAL, which is [StartLSN, EndLSN). The sizes include the feeds, and on a
 // first relay the catalog and the ballast.
 type Spool struct {
-	SystemID     protocol.SystemID   `json:"system_id,omitzero,string"`
-	Timeline     protocol.TimelineID `json:"timeline,omitzero"`
-	StartLSN     protocol.LSN        `json:"start_lsn,omitzero"`
-	EndLSN       protocol.LSN        `json:"end_lsn,omitzero"`
-	SizeBytes    uint64              `json:"size_bytes"`
-	MaxSizeBytes uint64              `json:"max_size_bytes"`
+	SystemID protocol.SystemID   `json:"system_id,omitzero,string"`
+	Timeline protocol.TimelineID `json:"timeline,omitzero"`
+	StartLSN protocol.LSN        `json:"start_lsn,omitzero"`
+	EndLSN   protocol.LSN        `json:"end_lsn,omitzero"`
+	// CachedLSN is where the spool's own part begins, if the archive has what lies before it.
+	CachedLSN    protocol.LSN `json:"cached_lsn,omitzero"`
+	SizeBytes    uint64       `json:"size_bytes"`
+	MaxSizeBytes uint64       `json:"max_size_bytes"`
 	// StartTime is when the WAL at StartLSN was received. It is the oldest time that a recovery or a slot can go back to.
 	StartTime time.Time `json:"start_time,omitzero"`
 	// FreeBytes is the volume's free space, less the reserve that the relay leaves unused.
@@ -96,6 +100,8 @@ type Damage struct {
 	StartLSN protocol.LSN      `json:"start_lsn"`
 	EndLSN   protocol.LSN      `json:"end_lsn"`
 	Cause    string            `json:"cause"`
+	// InArchive says that the damage is the archive's, and not the spool's.
+	InArchive bool `json:"in_archive,omitzero"`
 	// Note says why the last attempt at a repair failed.
 	Note string `json:"note,omitempty"`
 }
@@ -287,10 +293,13 @@ type Feed struct {
 	Apart *Apart `json:"apart,omitempty"`
 
 	// The feed has the transactions that committed in [StartLSN, EndLSN).
-	StartLSN  protocol.LSN        `json:"start_lsn,omitzero"`
-	EndLSN    protocol.LSN        `json:"end_lsn,omitzero"`
-	SizeBytes uint64              `json:"size_bytes"`
-	Slots     []protocol.SlotName `json:"slots"`
+	StartLSN protocol.LSN `json:"start_lsn,omitzero"`
+	EndLSN   protocol.LSN `json:"end_lsn,omitzero"`
+	// With an archive, the spool has the feed from CachedLSN on, and the archive has it up to ArchivedLSN.
+	CachedLSN   protocol.LSN        `json:"cached_lsn,omitzero"`
+	ArchivedLSN protocol.LSN        `json:"archived_lsn,omitzero"`
+	SizeBytes   uint64              `json:"size_bytes"`
+	Slots       []protocol.SlotName `json:"slots"`
 	// StartTime is when the feed received what it has at StartLSN. It is left out if the feed is empty.
 	StartTime time.Time `json:"start_time,omitzero"`
 	// UpstreamLSN is how far a parked feed has seen the upstream go on without it.

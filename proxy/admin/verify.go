@@ -17,8 +17,12 @@ type VerifyProgress struct {
 
 // Part names what is damaged: the WAL or a feed.
 func (d Damage) Part() string {
-	if d.Feed == "" {
-		return "WAL"
+	part := "WAL"
+	if d.Feed != "" {
+		part = "feed " + string(d.Feed)
 	}
-	return "feed " + string(d.Feed)
+	if d.InArchive {
+		return "the archive's " + part
+	}
+	return part
 }

@@ -32,6 +32,7 @@ type Config struct {
 	Upstream  Upstream
 	Consumer  Consumer
 	Spool     Spool
+	Archive   Archive
 	Feedback  Feedback
 	Auth      Auth
 	Log       Log
@@ -162,6 +163,26 @@ type Sources struct {
 
 // Load reads and checks the settings. Only the data directory is required.
 func Load(sources Sources) (*Config, error) {
+	c, err := read(sources)
+	if err != nil {
+		return nil, err
+	}
+	if c.DataDir == "" {
+		return nil, errors.New("no data directory: give --data-dir, WALRELAY_DATA_DIR or data_dir in the config file")
+	}
+	return c, c.check()
+}
+
+// LoadArchive reads the settings, for a command that uses only the archive.
+func LoadArchive(sources Sources) (Archive, error) {
+	c, err := read(sources)
+	if err != nil {
+		return Archive{}, err
+	}
+	return c.Archive, nil
+}
+
+func read(sources Sources) (*Config, error) {
 	c := &Config{}
 	for _, s := range settings {
 		if s.Default != "" {
@@ -191,10 +212,7 @@ func Load(sources Sources) (*Config, error) {
 			}
 		}
 	}
-	if c.DataDir == "" {
-		return nil, errors.New("no data directory: give --data-dir, WALRELAY_DATA_DIR or data_dir in the config file")
-	}
-	return c, c.check()
+	return c, nil
 }
 
 // check refuses settings that contradict each other.
@@ -208,6 +226,8 @@ func (c *Config) check() error {
 	case waitFor.Any > len(waitFor.Slots):
 		return fmt.Errorf("failover.wait_for_any is %d, and failover.wait_for names only %d slots",
 			waitFor.Any, len(waitFor.Slots))
+	case c.Archive.URL.Bucket == "" && c.Archive.Endpoint+c.Archive.Region != "":
+		return errors.New("archive.endpoint and archive.region need an archive.url that begins with s3://")
 	case c.Mirror.WaitFor == c.Name:
 		return fmt.Errorf("mirror.wait_for names %q, which is this relay; give the mirror a name of its own", c.Name)
 	}

@@ -133,6 +133,22 @@ var settings = []Setting{
 		field: into(ParseWhenFull, func(c *Config) *feedback.WhenFull { return &c.Spool.WhenFull }), reload: true,
 	},
 	{
+		Key: "archive.url", Flag: "archive-url", Help: "s3://bucket/prefix or file:///directory (default: no archive)",
+		field: into(ParseArchiveURL, func(c *Config) *ArchiveURL { return &c.Archive.URL }),
+	},
+	{
+		Key: "archive.endpoint", Flag: "archive-endpoint", Help: "the S3 server (default: AWS_ENDPOINT_URL, or Amazon's)",
+		field: into(ParseEndpoint, func(c *Config) *string { return &c.Archive.Endpoint }),
+	},
+	{
+		Key: "archive.region", Flag: "archive-region", Help: "the bucket's region (default: AWS_REGION, or the store's answer)",
+		field: into(parseText, func(c *Config) *string { return &c.Archive.Region }),
+	},
+	{
+		Key: "archive.retain", Flag: "archive-retain", Default: "7d", Help: "how long the archive keeps what no slot needs",
+		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Archive.Retain }), reload: true,
+	},
+	{
 		Key: "feedback.xmin_timeout", Flag: "feedback-xmin-timeout", Default: "1h",
 		Help:  "let go of a disconnected slot's xmin after this long; 0 never does",
 		field: into(units.ParseDuration, func(c *Config) *time.Duration { return &c.Feedback.XminTimeout }), reload: true,

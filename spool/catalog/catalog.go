@@ -23,6 +23,9 @@ type Catalog struct {
 	// audited is the serial of the last AuditEntry.
 	audited uint64
 
+	// archiveMu orders the edits of the Archive record. It is taken before writeMu.
+	archiveMu sync.Mutex
+
 	// writeMu orders writes, so that the journal has them in the order in which Pebble does.
 	writeMu sync.Mutex
 	journal journal

@@ -17,6 +17,7 @@
 //	role             a Role, in the form of a roleRecord
 //	stamp            the feedback.Stamp of the last write to records that a mirror copies
 //	ancestry         the feedback.Ancestry of the catalog when the relay last started
+//	archive          an Archive
 //	guard            a feedback.Guard
 //	standby/<address> a Standby
 //	login/<role>\0<database>\0<credential> a Login

@@ -28,6 +28,7 @@ const (
 	kindParking     recordKind = 13
 	kindShapes      recordKind = 14
 	kindLedger      recordKind = 15
+	kindArchive     recordKind = 16
 
 	// The records of these kinds describe one directory's own logs and role.
 	kindAncestry recordKind = 128
@@ -48,6 +49,7 @@ type kindSpec struct {
 }
 
 var kindSpecs = map[recordKind]kindSpec{
+	kindArchive:     {prefix: "archive", mirrored: true, check: checkJSON[Archive]},
 	kindAudit:       {prefix: "audit/", mirrored: true, check: checkJSON[AuditEntry]},
 	kindDroppedSlot: {prefix: "dropped/", mirrored: true, check: checkJSON[DroppedSlot]},
 	kindFeed:        {prefix: "feed/", mirrored: true, check: checkJSON[Feed]},
@@ -77,7 +79,8 @@ func (s kindSpec) single() bool { return s.prefix[len(s.prefix)-1] != '/' }
 // record lists the types that the catalog stores as JSON.
 type record interface {
 	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot | Ledger |
-		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream | Shapes
+		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream | Shapes |
+		Archive
 }
 
 func checkJSON[T record](value []byte) error { return json.Unmarshal(value, new(T)) }

@@ -41,6 +41,7 @@ type roleRecord struct {
 	Alone      bool              `json:"alone,omitzero"`
 	Copy       *copyRecord       `json:"copy,omitempty"`
 	FormerName protocol.SlotName `json:"former_name,omitzero"`
+	Archived   bool              `json:"archived,omitzero"`
 	Unbacked   bool              `json:"unbacked,omitzero"`
 	Permit     feedback.Permit   `json:"permit,omitzero"`
 }
@@ -75,7 +76,9 @@ func (r roleRecord) state() feedback.RoleState {
 
 func (r roleRecord) role() Role {
 	role := Role{
-		Role:       feedback.Role{State: r.state(), Lineage: r.Lineage, Generation: r.Generation, Unbacked: r.Unbacked},
+		Role: feedback.Role{
+			State: r.state(), Lineage: r.Lineage, Generation: r.Generation, Unbacked: r.Unbacked, Archived: r.Archived,
+		},
 		FormerName: r.FormerName, Permit: r.Permit,
 	}
 	if r.Copy != nil {
@@ -90,6 +93,7 @@ func (r Role) record() roleRecord {
 	state := r.Stored().State
 	stored := roleRecord{
 		Lineage: r.Lineage, Generation: r.Generation, FormerName: r.FormerName, Unbacked: r.Unbacked, Permit: r.Permit,
+		Archived: r.Archived,
 		Mirrored: state == feedback.RolePaired,
 		Replaced: state == feedback.RoleReplaced,
 		Outdated: state == feedback.RoleOutdated,

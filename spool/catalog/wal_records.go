@@ -1,7 +1,11 @@
 package catalog
 
 import (
+	"bytes"
 	"fmt"
+	"strconv"
+
+	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
@@ -48,4 +52,19 @@ func (c *Catalog) PutWALLayout(description WALLayout, historyFiles map[protocol.
 // HistoryFile returns a timeline history file that PutWALLayout has stored.
 func (c *Catalog) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
 	return c.read(historyKey(timeline))
+}
+
+// HistoryFiles returns every timeline history file.
+func (c *Catalog) HistoryFiles() (map[protocol.TimelineID][]byte, error) {
+	all, files := recordKey{kind: kindHistory}, map[protocol.TimelineID][]byte{}
+	return files, c.db.Scan(all.bytes(), all.prefixEnd(), func(iter *pebble.Iterator) error {
+		for iter.First(); iter.Valid(); iter.Next() {
+			timeline, err := strconv.ParseUint(string(iter.Key()[len(all.bytes()):]), 16, 32)
+			if err != nil {
+				return fmt.Errorf("decode catalog record %q: %w", iter.Key(), err)
+			}
+			files[protocol.TimelineID(timeline)] = bytes.Clone(iter.Value())
+		}
+		return nil
+	})
 }

@@ -46,6 +46,8 @@ type block struct {
 	received time.Time
 	// format1 says that the content has entries only, and no headers.
 	format1 bool
+	// cold says that the block comes from the archive.
+	cold    bool
 	content []byte
 }
 

@@ -16,14 +16,17 @@ func (l *Log) Cut(pos protocol.LSN) error {
 	if pos >= l.View().End {
 		return nil
 	}
-	kept, err := l.blockBefore(pos)
+	kept, err := placeholder(pos), error(nil)
+	if pos >= l.View().Cached {
+		kept, err = l.blockBefore(pos)
+	}
 	if err == nil {
 		err = l.replaceFrom(kept.key(), kept, nil)
 	}
 	if err != nil {
 		return fmt.Errorf("cut a feed's log at %s: %w", pos, err)
 	}
-	l.publish(func(v *View) { v.End, v.recent = pos, nil })
+	l.publish(func(v *View) { v.Cached, v.End, v.recent, v.Cuts = min(v.Cached, pos), pos, nil, v.Cuts+1 })
 	return nil
 }
 
@@ -67,4 +70,21 @@ func (l *Log) blockBefore(pos protocol.LSN) (kept block, err error) {
 	})
 	kept.part, kept.end = 0, pos
 	return kept, err
+}
+
+// SkipTo gives up all that the spool has of the log, and has it go on at pos. The archive must have everything before
+// that, and the log must have no writer.
+func (l *Log) SkipTo(pos protocol.LSN) error {
+	before := l.View().Cached
+	// Readers turn to the archive first, and only then lose the blocks.
+	l.publish(func(v *View) { v.Cached = min(pos, v.End) })
+	if err := l.replaceFrom(cursor{}.key(), placeholder(pos), nil); err != nil {
+		l.publish(func(v *View) { v.Cached = before })
+		return fmt.Errorf("have a feed's log go on at %s: %w", pos, err)
+	}
+	l.endUnknown.Store(false)
+	l.unfinished.Store(false)
+	l.publish(func(v *View) { v.Cached, v.End, v.recent, v.Cuts = pos, pos, nil, v.Cuts+1 })
+	l.health.Record(store.Everything, nil)
+	return l.noteDamage()
 }

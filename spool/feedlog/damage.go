@@ -8,6 +8,7 @@ import (
 
 	"github.com/cockroachdb/pebble/v2"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/internal/store"
@@ -24,18 +25,18 @@ func (l *Log) Checker() store.Checker {
 
 func (l *Log) extent() store.Span {
 	view := l.View()
-	return store.Span{From: view.Start, To: view.End}
+	return store.Span{From: view.Cached, To: view.End}
 }
 
 // inspect reads at least the given span, from the beginning of a table on, and records the damage that it finds. Damage
 // begins and ends between items.
 func (l *Log) inspect(ctx context.Context, s store.Span, progress func(protocol.LSN)) error {
 	view := l.View()
-	s = store.Span{From: max(s.From, view.Start), To: min(s.To, view.End)}
+	s = store.Span{From: max(s.From, view.Cached), To: min(s.To, view.End)}
 	if s.From >= s.To {
 		return nil
 	}
-	want := cursor{from: view.Start}
+	want := cursor{from: view.Cached}
 	first, valid := decodeCursor(l.db.TableStart(cursor{from: s.From, part: 1}.key()))
 	if valid && first.from > want.from {
 		want.from = first.from
@@ -108,7 +109,7 @@ func (l *Log) CutDamage(d damage.Range, resume protocol.LSN) error {
 	if err == nil {
 		err = l.replaceFrom(first, placeholder(resume), func(t *store.Table) error {
 			switch {
-			case d.From <= l.View().Start && d.From < resume:
+			case d.From <= l.View().Cached && d.From < resume:
 				// The log's start is its first key, and would otherwise move past the hole at the next start.
 				return t.Writer.Set(from, placeholder(d.From).appendValue(nil))
 			case bytes.Equal(first, from):
@@ -124,7 +125,7 @@ func (l *Log) CutDamage(d damage.Range, resume protocol.LSN) error {
 		return fmt.Errorf("cut a feed's log at %s: %w", d.From, err)
 	}
 	l.endUnknown.Store(false)
-	l.publish(func(v *View) { v.End, v.recent = resume, nil })
+	l.publish(func(v *View) { v.End, v.recent, v.Cuts = resume, nil, v.Cuts+1 })
 	var hole []damage.Range
 	if d.From < resume {
 		hole = []damage.Range{{Feed: l.id, From: d.From, To: resume, Cause: store.MissingCause}}
@@ -187,8 +188,9 @@ func (l *Log) CheckEnd() error {
 // opened, it is inspected from there. A lost beginning does not show by itself, because the log's start is its first
 // key.
 func (l *Log) Expect(pos protocol.LSN) {
-	if l.db.Suspect && pos < l.View().Start {
-		l.publish(func(v *View) { v.Start = pos })
+	if view := l.View(); l.db.Suspect && pos < view.Start {
+		pos = min(feedback.Tier{Archived: view.cold}.Beyond(pos), view.Cached)
+		l.publish(func(v *View) { v.Cached = pos })
 		l.health.Suspect(store.Everything)
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
@@ -162,29 +163,42 @@ func (s *definitionStore) dropCacheLocked() {
 }
 
 // Definition returns the messages that an entry refers to, of which there is at least one. They must not be changed.
-func (l *Log) Definition(d Definition) (messages [][]byte, err error) {
-	err = l.db.WhileOpen(func() error {
-		messages, err = l.definitions.get(d.place)
-		return err
-	})
-	if damage.Unreadable(err) && d.item < l.View().Start {
+func (l *Log) Definition(d Definition) ([][]byte, error) { return l.definition(d, nil) }
+
+// Definition is that of the reader's log. It waits for the archive as the reader does.
+func (r *Reader) Definition(d Definition) ([][]byte, error) { return r.log.definition(d, r.wait) }
+
+func (l *Log) definition(d Definition, wait archive.Waiter) (messages [][]byte, err error) {
+	if !d.cold {
+		err = l.db.WhileOpen(func() error {
+			messages, err = l.definitions.get(d.place, l.definitions.read)
+			return err
+		})
+	}
+	switch view := l.View(); {
+	case !d.cold && (!damage.Unreadable(err) || d.item >= view.Cached):
+		err = l.health.Observe(d.item, err)
+	case !d.cold && d.item < view.Start:
 		err = damage.ErrMissing // The file went with the item.
+	default:
+		read := func(definitionPlace) ([]byte, error) { return l.coldDefinition(d, wait) }
+		messages, err = l.definitions.get(d.place, read)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read a feed at %s: %w", d.item, l.health.Observe(d.item, err))
+		return nil, fmt.Errorf("read a feed at %s: %w", d.item, err)
 	}
 	return messages, nil
 }
 
-// get returns a definition's messages, from the cache or from the disk.
-func (s *definitionStore) get(place definitionPlace) ([][]byte, error) {
+// get returns a definition's messages, from the cache or else from read.
+func (s *definitionStore) get(place definitionPlace, read func(definitionPlace) ([]byte, error)) ([][]byte, error) {
 	s.mu.Lock()
 	messages, found := s.cache[place]
 	s.mu.Unlock()
 	if found {
 		return messages, nil
 	}
-	content, err := s.read(place)
+	content, err := read(place)
 	if err == nil {
 		messages, err = decodeMessages(content)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
@@ -28,6 +29,22 @@ type Dir struct {
 	mu sync.Mutex
 	// logs has the logs that are open.
 	logs map[feedback.FeedID]*Log
+	// archive is nil unless the logs read through one. cold is what each of them reads from there.
+	archive *archive.Reader
+	cold    map[feedback.FeedID]feedback.Spans
+}
+
+// SetCold has each log read some spans from an archive. The reader may change only while no log is open. Only package
+// spool calls it.
+func (d *Dir) SetCold(reader *archive.Reader, cold map[feedback.FeedID]feedback.Spans) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.archive, d.cold = reader, cold
+	for id, l := range d.logs {
+		if !slices.Equal(l.View().cold, cold[id]) {
+			l.setCold(cold[id])
+		}
+	}
 }
 
 // NewDir returns the feeds' directory within a data directory. Only package spool calls it. describe makes up the
@@ -81,7 +98,8 @@ func (d *Dir) open(feed catalog.Feed, fresh bool) (*Log, error) {
 	}
 	l.recallLongItems()
 	d.mu.Lock()
-	d.logs[feed.ID] = l
+	d.logs[feed.ID], l.archive = l, d.archive
+	l.setCold(d.cold[feed.ID])
 	d.mu.Unlock()
 	if db.Suspect {
 		l.health.Suspect(store.Everything)

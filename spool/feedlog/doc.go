@@ -93,6 +93,18 @@
 //	file  | frame | frame | ... |
 //	frame | size (4) | CRC-32C (4) | about 16 KiB of message entries, compressed by MinLZ |
 //
+// # In the archive
+//
+// With an archive the database is a cache of the log's newest part. A frame of the archive has some blocks in order,
+// and each definition that they refer to, so it can be read without any other.
+//
+//	frame  | record | record | ... |
+//	record | 1 (1) | a block's key (12) | size (v) and bytes of its value |
+//	   or  | 2 (1) | file (v) | offset (v) | CRC-32C (v) | size (v) and bytes of a definition |
+//
+// Blocks without content that follow each other within a second become one. A piece that begins within a large item
+// ends with that item at the latest.
+//
 // # Room for more
 //
 // Nothing below is written yet. A reader takes a kind, a flag or a tag that it does not know

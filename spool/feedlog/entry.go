@@ -32,8 +32,11 @@ type Definition struct {
 	Since protocol.LSN
 
 	place definitionPlace
-	// item is the position of the item that has the reference. A reader sets it.
-	item protocol.LSN
+	// A reader sets the rest. item is the position of the item that has the reference, and block is the key of its
+	// block. cold says that the block came from the archive.
+	item  protocol.LSN
+	block cursor
+	cold  bool
 }
 
 // The tags of the entries that are not the plugin's bytes.

@@ -76,7 +76,7 @@ func (l *Log) Measure(view *View, oversize uint64) (size uint64, large feedback.
 // largest item if that takes more than oversize bytes on disk.
 func (l *Log) largeItems(view *View, oversize uint64) (large feedback.LargeItems, err error) {
 	var largest protocol.LSN
-	for from, parts := range l.long.keep(view.Start, protocol.MaxLSN) {
+	for from, parts := range l.long.keep(view.Cached, protocol.MaxLSN) {
 		if from > view.End || from < view.End && uint64(parts)*maxPartSize+store.MaxBatchSize <= oversize {
 			continue
 		}

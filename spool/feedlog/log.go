@@ -14,6 +14,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
@@ -26,6 +27,7 @@ type Log struct {
 	db          *store.Database
 	tables      *store.TableMaker
 	health      *store.Health
+	archive     *archive.Reader
 	definitions *definitionStore
 	long        longItems
 	stages      stages
@@ -49,6 +51,11 @@ type Log struct {
 type View struct {
 	// The log has every item whose position is in [Start, End).
 	Start, End protocol.LSN
+	// Cached is where the spool's part begins. What lies before it is read from the archive. Start <= Cached <= End.
+	Cached protocol.LSN
+	// Cuts counts the times that the log was cut back since it was opened.
+	Cuts uint64
+	cold feedback.Spans
 	// Events is the number that the next event of a streamed transaction is going to have.
 	Events EventID
 	// recent are the last blocks, if they were small and whole.
@@ -64,7 +71,9 @@ func (v *View) Pinned() int { return contentSize(v.recent) }
 
 // Bare returns a view of the same items that keeps no blocks in memory.
 func (v *View) Bare() *View {
-	return &View{Start: v.Start, End: v.End, Events: v.Events, changed: v.changed}
+	bare := *v
+	bare.recent = nil
+	return &bare
 }
 
 // BufferSize returns how many bytes a writer commits at once. A stream into the log needs no larger buffer.
@@ -77,6 +86,7 @@ func (l *Log) recover(begin protocol.LSN) error {
 	last, lastErr := l.lastBlock()
 	view := &View{
 		Start:   cmp.Or(first.from, begin),
+		Cached:  cmp.Or(first.from, begin),
 		End:     cmp.Or(max(last.from, last.end), begin),
 		changed: make(chan struct{}),
 	}
@@ -138,6 +148,7 @@ func (l *Log) publish(change func(*View)) {
 	next := *old
 	next.changed = make(chan struct{})
 	change(&next)
+	next.Start = next.cold.ReachBack(next.Cached)
 	l.view.Store(&next)
 	close(old.changed)
 }
@@ -166,17 +177,17 @@ func (l *Log) blockAt(pos protocol.LSN) (found block, err error) {
 	return found, l.health.Observe(pos, err)
 }
 
-// Trim removes the blocks before the one that contains pos, and never the last one. Only
+// Trim removes the spool's blocks before the one that contains pos, and never the last one. Only
 // one goroutine may call it.
 func (l *Log) Trim(pos protocol.LSN) error {
 	view := l.View()
-	if pos <= view.Start || view.End == view.Start {
+	if pos <= view.Cached || view.End == view.Cached {
 		return nil
 	}
 	first, err := l.blockAt(min(pos, view.End-1))
-	if err == nil && first.from > view.Start {
-		l.publish(func(v *View) { v.Start = first.from })
-		err = l.db.Trim(cursor{}.key(), cursor{from: view.Start}.key(), cursor{from: first.from}.key())
+	if err == nil && first.from > view.Cached {
+		l.publish(func(v *View) { v.Cached = first.from })
+		err = l.db.Trim(cursor{}.key(), cursor{from: view.Cached}.key(), cursor{from: first.from}.key())
 		if err == nil {
 			err = l.definitions.trim(first.from, func() error { return l.db.LogData(nil, pebble.Sync) })
 		}
@@ -188,7 +199,7 @@ func (l *Log) Trim(pos protocol.LSN) error {
 }
 
 // Floor returns the last position at or before pos at which one block ends and the next begins, or zero if there is
-// none.
+// none. In the archive it may return an earlier such position, since it never waits for the store.
 func (l *Log) Floor(pos protocol.LSN) protocol.LSN {
 	view := l.View()
 	if pos >= view.End {
@@ -199,27 +210,56 @@ func (l *Log) Floor(pos protocol.LSN) protocol.LSN {
 			return b.from
 		}
 	}
-	b, _ := l.blockAt(pos)
+	b, _ := l.headAt(pos, false)
 	return b.from
 }
 
-// ReceivedAt returns when the position arrived, for Start <= pos < End.
+// headAt is blockAt for a position in the spool, and glance for one in the archive.
+func (l *Log) headAt(pos protocol.LSN, patient bool) (b block, err error) {
+	if pos >= l.View().Cached {
+		b, err = l.blockAt(pos)
+	}
+	switch now := l.View(); {
+	case pos < now.Start:
+		return block{}, damage.ErrMissing
+	case pos < now.Cached:
+		return l.glance(pos, patient)
+	}
+	return b, err
+}
+
+// ReceivedAt returns when the position arrived, for Start <= pos < End. In the archive that can be some minutes late.
 func (l *Log) ReceivedAt(pos protocol.LSN) (time.Time, error) {
-	b, err := l.blockAt(pos)
+	b, err := l.headAt(pos, true)
 	return b.received, err
 }
 
 // ReceivedBefore returns the position up to which the log was received before limit.
 func (l *Log) ReceivedBefore(limit time.Time) (protocol.LSN, error) {
+	pos, err := l.CachedBefore(limit)
+	if view := l.View(); pos <= view.Cached && view.Start < view.Cached {
+		return l.coldReceivedBefore(view, limit), nil
+	}
+	return pos, err
+}
+
+// CachedBefore is ReceivedBefore within the spool's part.
+func (l *Log) CachedBefore(limit time.Time) (protocol.LSN, error) {
 	view := l.View()
-	low, high := view.Start, view.End
+	return l.bisect(view.Cached, view.End, limit, l.blockAt)
+}
+
+// bisect returns the position from low to high up to which the blocks that blockAt returns were received before limit.
+func (l *Log) bisect(
+	low, high protocol.LSN, limit time.Time, blockAt func(protocol.LSN) (block, error),
+) (protocol.LSN, error) {
 	for low < high {
 		middle := low + (high-low)/2
 		if l.pastDamage(middle) >= high {
 			high = middle
 			continue
 		}
-		b, err := l.blockAt(l.pastDamage(middle))
+		b, err := blockAt(l.pastDamage(middle))
 		switch {
 		case err != nil || b.end <= low:
 			return low, cmp.Or(err, damage.ErrMissing)

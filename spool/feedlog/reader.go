@@ -2,11 +2,13 @@ package feedlog
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/internal/store"
 )
@@ -37,6 +39,11 @@ type Reader struct {
 	unread int
 	// definition is storage for the last entry that Next returned.
 	definition Definition
+
+	wait archive.Waiter
+	// entered is where the blocks of the last large item begin that the reader has gone back to. That can lie before the
+	// log's start.
+	entered protocol.LSN
 }
 
 // Reader returns a reader that begins with a whole item, no later than the first item
@@ -45,12 +52,15 @@ func (l *Log) Reader(pos protocol.LSN) (*Reader, error) {
 	view := l.View()
 	r := &Reader{log: l, next: cursor{from: view.End}}
 	var err error
-	if pos < view.Start {
-		err = damage.ErrMissing
-	} else if pos < view.End {
+	if pos >= view.Cached && pos < view.End {
 		var b block
 		b, err = l.blockAt(pos)
 		r.next.from = b.from
+	}
+	if now := l.View(); pos < now.Start {
+		err = damage.ErrMissing
+	} else if pos < now.Cached {
+		r.next.from, err = pos, nil
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read a feed at %s: %w", pos, err)
@@ -84,7 +94,7 @@ func (r *Reader) Peek(view *View) (item Item, found bool, err error) {
 		r.item, r.entries, err = r.at.takeItem(r.log.describer())
 		r.lastPart = 0
 	} else {
-		r.item, r.lastPart, err = r.log.largeItem(r.at)
+		r.item, r.lastPart, err = r.log.largeItem(r.at, r.wait)
 	}
 	if err != nil {
 		return Item{}, false, r.failure(r.at.from, err)
@@ -118,7 +128,10 @@ func (r *Reader) Next(view *View) (e Entry, found bool, err error) {
 	} else if e, rest, err = decodeEntry(r.entries, &r.definition); err != nil {
 		return Entry{}, false, r.failure(r.at.from, err)
 	}
-	r.entries, r.definition.item = rest, r.item.Position
+	r.entries = rest
+	if d := e.Definition; d != nil {
+		d.item, d.block, d.cold = r.item.Position, r.at.cursor, r.at.cold
+	}
 	if len(rest) == 0 && r.at.part == r.lastPart {
 		r.open, e.End = false, r.item.End
 	}
@@ -175,16 +188,19 @@ func (l *Log) FirstItem(ctx context.Context, pos protocol.LSN) (protocol.LSN, er
 
 // failure wraps the error of a read at pos. If the error may mean damage, it also has the log inspected there.
 func (r *Reader) failure(pos protocol.LSN, err error) error {
-	return fmt.Errorf("read a feed at %s: %w", pos, r.log.health.Observe(pos, err))
+	if pos >= r.log.View().Cached {
+		err = r.log.health.Observe(pos, err)
+	}
+	return fmt.Errorf("read a feed at %s: %w", pos, err)
 }
 
 // largeItem returns the header of the item whose first part is given, and the number of the last part that has
 // entries. The header lies in the last part, so an item that was only half written has none and cannot be begun.
-func (l *Log) largeItem(first block) (item Item, lastPart uint32, err error) {
-	if d, known := l.health.At(first.from); known {
+func (l *Log) largeItem(first block, wait archive.Waiter) (item Item, lastPart uint32, err error) {
+	if d, known := l.health.At(first.from); known && !first.cold && first.from >= l.View().Cached {
 		return item, 0, store.Damagef("%s", d.Cause).WithHint("%s", store.RefetchHint)
 	}
-	err = l.withBlockAt(first.from, func(last block) (err error) {
+	err = l.withLastPart(first, wait, func(last block) (err error) {
 		lastPart = last.part
 		switch {
 		case last.from != first.from:
@@ -199,6 +215,24 @@ func (l *Log) largeItem(first block) (item Item, lastPart uint32, err error) {
 		return err
 	})
 	return item, lastPart, err
+}
+
+// withLastPart calls use with the last part of a large item, from where its first part came, or else from the archive.
+func (l *Log) withLastPart(first block, wait archive.Waiter, use func(block) error) error {
+	if !first.cold {
+		err := l.withBlockAt(first.from, use)
+		if view := l.View(); err == nil || first.from >= view.Cached || first.from < view.Start {
+			return err
+		}
+		if err := l.checkSameParts(first, wait); err != nil {
+			return err
+		}
+	}
+	last, _, err := l.lastColdPart(first.from, wait)
+	if err != nil {
+		return err
+	}
+	return use(last)
 }
 
 // load moves on to the next block that has unread content, and reports whether the view has such a block.
@@ -218,14 +252,26 @@ func (r *Reader) load(view *View) (found bool, err error) {
 	return true, nil
 }
 
-// fill fetches the next blocks, from memory if they are recent and otherwise from the database.
+// fill fetches the next blocks, from memory if they are recent and otherwise from the database or the archive.
 func (r *Reader) fill(view *View) error {
+	if r.readsCold() {
+		return r.fillCold(view)
+	}
 	for _, b := range view.recent {
 		if b.cursor == r.next {
 			r.at, r.content, r.next = b, b.content, b.next()
 			return nil
 		}
 	}
+	err := r.fillCached(view)
+	if errors.Is(err, damage.ErrMissing) && r.readsCold() { // The log was trimmed just now.
+		return r.fillCold(view)
+	}
+	return err
+}
+
+// fillCached fetches the next blocks from the database.
+func (r *Reader) fillCached(view *View) error {
 	before := r.next
 	r.blocks, r.buf = r.blocks[:0], r.buf[:0]
 	err := r.log.db.Scan(r.next.key(), cursor{from: view.End}.key(), func(iter *pebble.Iterator) error {

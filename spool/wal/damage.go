@@ -178,7 +178,7 @@ func (r *refill) abandon() {
 // endBeforeDamage finds the end of a log whose last chunk cannot be read, and so has no known length.
 // That chunk is given up: the log ends where it began.
 func (v *View) endBeforeDamage(b branch) (protocol.LSN, error) {
-	tables := v.db.Tables()
+	tables := v.log.db.Tables()
 	if len(tables) == 0 || bytes.Compare(tables[len(tables)-1].Last, b.bound(b.From)) < 0 {
 		return b.From, nil
 	}
@@ -188,7 +188,7 @@ func (v *View) endBeforeDamage(b branch) (protocol.LSN, error) {
 		return 0, err
 	}
 	// Newer chunks may be in a memtable.
-	err = v.db.Scan(store.Successor(last), nil, func(iter *pebble.Iterator) (err error) {
+	err = v.log.db.Scan(store.Successor(last), nil, func(iter *pebble.Iterator) (err error) {
 		if iter.Last() {
 			c, err = decodeChunk(iter.Key(), iter.Value())
 		}

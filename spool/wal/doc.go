@@ -23,6 +23,9 @@
 // A trim can leave remnants: stretches before the start, which the catalog lists too. They are for
 // consumers that get the WAL between a remnant and the start from the upstream.
 //
+// With an archive the database is a cache of the log's newest part. A view then also has what the archive has from
+// before that, and reads it from there.
+//
 // Invariants:
 //   - The chunks in [start, end), and those in a remnant, have no gap, before and after any crash.
 //     Every batch is synced, and batches and tables become durable strictly in order.

@@ -49,7 +49,8 @@ func Open(env store.Environment, cat *catalog.Catalog) (_ *Log, err error) {
 	if err != nil {
 		return nil, err
 	}
-	view := &View{db: w.db, health: w.health, layout: (*layout)(&stored), changed: make(chan struct{})}
+	view := &View{log: w, changed: make(chan struct{})}
+	view.setLayout((*layout)(&stored))
 	if view.Started() {
 		if view.end, err = view.findEnd(); err != nil {
 			return nil, err
@@ -122,7 +123,7 @@ func (w *Log) Follow(source Source) error {
 	if source.SystemID != view.SystemID() || source.History.Tip() <= view.History().Tip() || fork == 0 {
 		return fmt.Errorf("timeline %d of system %d does not follow from the WAL log", source.History.Tip(), source.SystemID)
 	}
-	start, end := view.Start(), min(view.End(), fork)
+	start, end := view.Cached(), min(view.End(), fork)
 	if end < start {
 		start = source.SegmentSize.Floor(end)
 		end = start
@@ -141,7 +142,11 @@ func (w *Log) startBranch(source Source, start, end protocol.LSN) error {
 	if err := w.catalog.PutWALLayout(catalog.WALLayout(*next), source.HistoryFiles); err != nil {
 		return err
 	}
-	w.publish(func(v *View) { v.layout, v.end, v.tail = next, end, tail{} })
+	w.publish(func(v *View) {
+		v.end, v.tail = end, tail{}
+		v.cold.offered = v.cold.offered.Within(feedback.Span{To: next.SegmentSize.Floor(end)})
+		v.setLayout(next)
+	})
 	return nil
 }
 
@@ -149,6 +154,9 @@ func (w *Log) startBranch(source Source, start, end protocol.LSN) error {
 func (w *Log) HistoryFile(timeline protocol.TimelineID) (content []byte, found bool, err error) {
 	return w.catalog.HistoryFile(timeline)
 }
+
+// HistoryFiles returns all of those.
+func (w *Log) HistoryFiles() (map[protocol.TimelineID][]byte, error) { return w.catalog.HistoryFiles() }
 
 // Size returns the log's bytes on disk.
 func (w *Log) Size() uint64 { return w.db.Size() }

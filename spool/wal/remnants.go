@@ -13,17 +13,26 @@ import (
 )
 
 // Remnants returns what the log still has from before its start.
-func (v *View) Remnants() feedback.Spans { return v.layout.Remnants }
+func (v *View) Remnants() feedback.Spans { return v.remnants }
 
-// Has reports whether the byte at pos can be read, from a remnant or from the log proper.
-func (v *View) Has(pos protocol.LSN) bool {
+// CachedRemnants returns what the spool has from before Cached.
+func (v *View) CachedRemnants() feedback.Spans { return v.layout.Remnants }
+
+// CachedSpans returns all that the spool has.
+func (v *View) CachedSpans() feedback.Spans { return feedback.Union(v.stretches()...) }
+
+// Has reports whether the byte at pos can be read, from the spool or from the archive.
+func (v *View) Has(pos protocol.LSN) bool { return v.HasCached(pos) || v.cold.spans.Has(pos) }
+
+// HasCached reports whether the spool has the byte at pos, in a remnant or in the log proper.
+func (v *View) HasCached(pos protocol.LSN) bool {
 	s := v.stretchAt(pos)
 	return s.From <= pos && pos < s.To
 }
 
 // stretches returns the remnants, and then the log proper.
 func (v *View) stretches() []feedback.Span {
-	return append(slices.Clone(v.layout.Remnants), feedback.Span{From: v.Start(), To: v.end})
+	return append(slices.Clone(v.layout.Remnants), feedback.Span{From: v.Cached(), To: v.end})
 }
 
 // stretchAt returns the first remnant that ends after pos, or else the log proper.
@@ -31,24 +40,24 @@ func (v *View) stretchAt(pos protocol.LSN) feedback.Span {
 	if remnant, found := v.layout.Remnants.Next(pos); found {
 		return remnant
 	}
-	return feedback.Span{From: v.Start(), To: v.end}
+	return feedback.Span{From: v.Cached(), To: v.end}
 }
 
-// Trim moves the log's start to the segment of pos, but not past the segment with the log's last byte. Of the WAL
-// before that start, only what lies within keep stays, as remnants. Each span of keep must begin at a segment
-// boundary, and end at a page boundary.
+// Trim moves the start of the spool's part to the segment of pos, but not past the segment with the log's last byte.
+// Of the WAL before that start, only what lies within keep stays, as remnants. Each span of keep must begin at a
+// segment boundary, and end at a page boundary.
 func (w *Log) Trim(pos protocol.LSN, keep ...feedback.Span) error {
 	w.layoutMu.Lock()
 	defer w.layoutMu.Unlock()
 	view := w.View()
 	next := *view.layout
-	if view.End() > view.Start() {
-		next.Start = max(view.Start(), next.SegmentSize.Floor(min(pos, view.End()-1)))
+	if view.End() > view.Cached() {
+		next.Start = max(view.Cached(), next.SegmentSize.Floor(min(pos, view.End()-1)))
 	}
 	before := feedback.Span{To: next.Start}
-	had := feedback.Union(view.stretches()...).Within(before)
+	had := view.CachedSpans().Within(before)
 	next.Remnants = had.Within(keep...)
-	if next.Start == view.Start() && slices.Equal(next.Remnants, view.Remnants()) {
+	if next.Start == view.Cached() && slices.Equal(next.Remnants, view.CachedRemnants()) {
 		return nil
 	}
 	first, _ := next.branchAt(next.oldest())
@@ -78,7 +87,7 @@ func (w *Log) store(next *layout) error {
 	if err := w.catalog.PutWALLayout(catalog.WALLayout(*next), nil); err != nil {
 		return err
 	}
-	w.publish(func(v *View) { v.layout = next })
+	w.publish(func(v *View) { v.setLayout(next) })
 	return nil
 }
 
@@ -100,8 +109,11 @@ func (w *Log) Prepend(span feedback.Span, fetch Fetch) error {
 		received = time.Now()
 	}
 	return w.addOlder(span, received, fetch, func(next *layout) {
-		if next.Start == span.To {
+		switch span.To {
+		case next.Start:
 			next.Start, next.Remnants = span.From, next.Remnants.Within(feedback.Span{To: span.From})
+		case w.View().Start(): // The archive has what lies between.
+			next.Remnants = feedback.Union(append(slices.Clone(next.Remnants), span)...)
 		}
 	})
 }

@@ -23,9 +23,12 @@ func (w *Log) SkipTo(pos protocol.LSN) error {
 	if err := w.catalog.PutWALLayout(catalog.WALLayout(next), nil); err != nil {
 		return err
 	}
-	w.publish(func(v *View) { v.layout, v.end, v.tail = &next, next.Start, tail{} })
+	w.publish(func(v *View) {
+		v.end, v.tail = next.Start, tail{}
+		v.setLayout(&next)
+	})
 	// After a crash here, the next trim removes the old chunks.
-	if err := w.db.Trim(branch{}.bound(0), view.layout.bound(view.Start()), next.bound(next.Start)); err != nil {
+	if err := w.db.Trim(branch{}.bound(0), view.layout.bound(view.Cached()), next.bound(next.Start)); err != nil {
 		return fmt.Errorf("trim WAL log: %w", err)
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cockroachdb/pebble/v2"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/internal/store"
@@ -16,12 +17,15 @@ import (
 // It is immutable and pins no files. Apart from Started and Changed, its methods
 // need a log that has begun.
 type View struct {
-	db      *store.Database
-	health  *store.Health
-	layout  *layout
-	end     protocol.LSN
-	tail    tail
-	changed chan struct{}
+	log    *Log
+	layout *layout
+	cold   cold
+	// start and remnants are the layout's, with what the archive adds to them.
+	start    protocol.LSN
+	remnants feedback.Spans
+	end      protocol.LSN
+	tail     tail
+	changed  chan struct{}
 }
 
 // Started reports whether the log has begun.
@@ -44,7 +48,10 @@ func (v *View) History() protocol.History { return v.layout.History }
 func (v *View) Timeline() protocol.TimelineID { return v.layout.History.At(v.end) }
 
 // Start returns the first position, which is a segment boundary.
-func (v *View) Start() protocol.LSN { return v.layout.Start }
+func (v *View) Start() protocol.LSN { return v.start }
+
+// Cached returns the segment boundary from which the spool has all of the log. Without an archive that is Start.
+func (v *View) Cached() protocol.LSN { return v.layout.Start }
 
 // End returns the durable position.
 func (v *View) End() protocol.LSN { return v.end }
@@ -52,24 +59,20 @@ func (v *View) End() protocol.LSN { return v.end }
 // Recent returns WAL from pos on if it is still in shared memory, else nil. The
 // result ends where a message may end, stays valid, and must not be changed.
 func (v *View) Recent(pos protocol.LSN) []byte {
-	if pos < v.Start() {
+	if pos < v.Cached() {
 		return nil // A remnant ends earlier than what is in memory.
 	}
 	return v.tail.read(pos, v.end)
 }
 
-// Read returns WAL from pos on, for a position that the view has. The result ends where a
-// message may end. It lies in buf, which must have room for protocol.MaxWALPayload bytes.
-func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
-	if !v.Has(pos) {
-		return nil, fmt.Errorf("read WAL at %s: %w", pos, damage.ErrMissing)
-	}
+// readCached is Read for a position that the spool has.
+func (v *View) readCached(pos protocol.LSN, buf []byte) ([]byte, error) {
 	b, branchEnd := v.layout.branchAt(pos)
 	limit := min(branchEnd, v.stretchAt(pos).To)
 	out := buf[:0]
 	// Narrow bounds keep Pebble out of other tables, which takes time and may fail.
 	lower, upper := b.bound(b.earliest(pos)), b.bound(min(limit, pos+protocol.LSN(len(buf))))
-	err := v.db.Scan(lower, upper, func(iter *pebble.Iterator) error {
+	err := v.log.db.Scan(lower, upper, func(iter *pebble.Iterator) error {
 		next := pos
 		for valid := b.seek(iter, pos); valid; valid = iter.Next() {
 			c, err := decodeChunk(iter.Key(), iter.Value())
@@ -95,7 +98,7 @@ func (v *View) Read(pos protocol.LSN, buf []byte) ([]byte, error) {
 		err = damage.ErrMissing
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read WAL at %s: %w", pos, v.health.Observe(pos, err))
+		return nil, err
 	}
 	return out, nil
 }
@@ -116,13 +119,16 @@ func (b branch) seek(iter *pebble.Iterator, pos protocol.LSN) bool {
 
 // ReceivedAt returns when the byte at pos arrived, for Start <= pos < End.
 func (v *View) ReceivedAt(pos protocol.LSN) (time.Time, error) {
+	if !v.HasCached(pos) && v.cold.spans.Has(pos) {
+		return v.coldReceivedAt(pos)
+	}
 	b, _ := v.layout.branchAt(pos)
 	end, received, err := v.lastChunk(b, b.earliest(pos), pos+1)
 	if err == nil && end <= pos {
 		err = damage.ErrMissing
 	}
 	if err != nil {
-		return time.Time{}, fmt.Errorf("read WAL at %s: %w", pos, v.health.Observe(pos, err))
+		return time.Time{}, fmt.Errorf("read WAL at %s: %w", pos, v.log.health.Observe(pos, err))
 	}
 	return received, nil
 }
@@ -131,7 +137,7 @@ func (v *View) ReceivedAt(pos protocol.LSN) (time.Time, error) {
 // is no such chunk, end is the beginning of the branch.
 func (v *View) lastChunk(b branch, from, before protocol.LSN) (end protocol.LSN, received time.Time, err error) {
 	end = b.From
-	err = v.db.Scan(b.bound(from), b.bound(before), func(iter *pebble.Iterator) error {
+	err = v.log.db.Scan(b.bound(from), b.bound(before), func(iter *pebble.Iterator) error {
 		if !iter.Last() {
 			return nil
 		}
@@ -149,9 +155,9 @@ func (v *View) findEnd() (protocol.LSN, error) {
 	end, _, err := v.lastChunk(last, last.From, protocol.MaxLSN)
 	if damage.Unreadable(err) {
 		end, err = v.endBeforeDamage(last)
-		v.health.Suspect(store.Span{From: end - 1, To: end})
+		v.log.health.Suspect(store.Span{From: end - 1, To: end})
 	}
-	if err == nil && end < v.Start() && !v.db.Suspect {
+	if err == nil && end < v.Cached() && !v.log.db.Suspect {
 		err = store.Damagef("it should hold WAL from %s on, but ends at %s", v.Start(), end).WithHint(store.LostHint)
 	}
 	return end, err

@@ -12,8 +12,9 @@ import (
 
 // Changes are the channels that tell of a change to a stream's claims. Those that are not needed are nil.
 type Changes struct {
-	// Slots tells of the consumers' progress, Guard of the failover guard's, and Mirror of the mirror's.
-	Slots, Guard, Mirror <-chan struct{}
+	// Slots tells of the consumers' progress, Guard of the failover guard's, Mirror of the mirror's, and Archive
+	// of the archive's.
+	Slots, Guard, Mirror, Archive <-chan struct{}
 	// Synchrony tells of a change to whom the upstream waits for.
 	Synchrony <-chan struct{}
 }
@@ -76,6 +77,7 @@ func (r *Reporter) Run(ctx context.Context) {
 		case <-changes.Slots:
 		case <-changes.Guard:
 		case <-changes.Mirror:
+		case <-changes.Archive:
 		case <-changes.Synchrony:
 		case <-ticker.C:
 			pingIsDue = true

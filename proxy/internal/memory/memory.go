@@ -32,23 +32,23 @@ func Budget(maxMemory uint64) feedback.MemoryBudget {
 }
 
 // CheckFeeds fails unless that many feeds fit beside the sessions, and have a consumer each.
-func CheckFeeds(budget feedback.MemoryBudget, feeds, sessions int) error {
-	sessions = max(sessions, feeds)
-	if budget.Fits(feeds, sessions) {
+func CheckFeeds(budget feedback.MemoryBudget, users feedback.MemoryUsers) error {
+	users.Sessions = max(users.Sessions, users.Feeds)
+	if budget.Fits(users) {
 		return nil
 	}
 	return protocol.Errorf(protocol.ConfigurationLimitExceeded,
-		"max_memory of %dMB has no room for %d feeds and %d sessions", budget>>20, feeds, sessions).
-		WithHint(hint, budget.Needed(feeds, sessions)>>20)
+		"max_memory of %dMB has no room for %d feeds and %d sessions", budget>>20, users.Feeds, users.Sessions).
+		WithHint(hint, budget.Needed(users)>>20)
 }
 
 // CheckSessions returns the error for a client if that many sessions do not fit beside the feeds.
-func CheckSessions(budget feedback.MemoryBudget, feeds, sessions int) error {
-	if budget.Fits(feeds, sessions) {
+func CheckSessions(budget feedback.MemoryBudget, users feedback.MemoryUsers) error {
+	if budget.Fits(users) {
 		return nil
 	}
 	return protocol.Fatalf(protocol.TooManyConnections, "sorry, too many clients already").
-		WithDetail("The relay's max_memory of %dMB leaves room for %d sessions.", budget>>20, sessions-1).
+		WithDetail("The relay's max_memory of %dMB leaves room for %d sessions.", budget>>20, users.Sessions-1).
 		WithHint("Raise max_memory, and restart the relay.")
 }
 

@@ -268,7 +268,7 @@ func (c Commands) Retains(name protocol.SlotName) bool {
 // PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that.
 func (c Commands) PlaceMirror(name protocol.SlotName) (start protocol.LSN, err error) {
 	err = c.table.update(func(tx *Tx) error {
-		start = tx.Start(0)
+		start = max(tx.Start(0), c.table.options.WAL.View().Cached()) // A mirror does not copy the archive.
 		switch d := tx.Slot(name); {
 		case d.Phase == feedback.SlotAbsent:
 		case !d.Mirror:

@@ -20,7 +20,7 @@ func NewRevivals(t *Table) Revivals { return Revivals{table: t} }
 // Begin durably invalidates a slot, and makes one that is missing. Its subscriber's tables are about to move to another
 // position, so no stream may go on from the old one, not after a crash either. The upstream must have no namesake.
 func (v Revivals) Begin(ctx context.Context, name protocol.SlotName, database string, entry catalog.AuditEntry) error {
-	return v.table.Update(ctx, commit.Confirmed, func(tx *Tx) (err error) {
+	return v.table.Update(ctx, commit.Secured, func(tx *Tx) (err error) {
 		d := tx.Slot(name)
 		if user := d.entry.user(nil); user != nil {
 			return active(name, user)

@@ -80,7 +80,7 @@ func (v Shares) HandOver(ctx context.Context, old, next *feeds.Share, at protoco
 	t := v.table
 	// Even an empty log is kept. It shows that the key had nothing there, to a rewind and after a fork.
 	handover := catalog.Handover{
-		Share: old.Ref().Share, To: next.Ref(), KeepUntil: t.options.Now().Add(t.config.Load().Spool.Retain),
+		Share: old.Ref().Share, To: next.Ref(), KeepUntil: t.options.Now().Add(t.config.Load().Reach()),
 	}
 	if err := old.NoteHandover(handover); err != nil {
 		return err

@@ -49,7 +49,7 @@ func (t *Table) Update(ctx context.Context, wait commit.Wait, edit func(*Tx) err
 		}
 		return nil
 	})
-	if err == nil && wait == commit.Confirmed {
+	if err == nil && wait >= commit.Confirmed {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		for _, d := range tx.drafts {
@@ -127,7 +127,7 @@ func (tx *Tx) publishLocked(changes catalog.SlotChanges, wait commit.Wait) {
 	}
 	for _, d := range tx.drafts {
 		d.publishLocked(t)
-		if wait == commit.Confirmed && d.Fed() && d.before.Fed() && d.Logical.Last() != d.before.Logical.Last() {
+		if wait >= commit.Confirmed && d.Fed() && d.before.Fed() && d.Logical.Last() != d.before.Logical.Last() {
 			d.entry.unconfirmed = tx
 		}
 	}

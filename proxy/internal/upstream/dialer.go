@@ -15,6 +15,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -242,6 +243,35 @@ func (d *Dialer) ParkingSlot(id feedback.ParkingID) protocol.SlotName {
 	return protocol.SlotName(fmt.Sprint(d.name, parkingSuffix, id))
 }
 
+// ArchiveSlot returns the name of the upstream slot that keeps what the archive lacks of a feed, or with zero of the WAL.
+func (d *Dialer) ArchiveSlot(id feedback.FeedID) protocol.SlotName {
+	return protocol.SlotName(fmt.Sprintf("%s_%s%d", d.name, OwnArchive, id))
+}
+
+// OwnKind is the letter that says what one of the relay's upstream slots is for.
+type OwnKind string
+
+// The kinds of slots that are numbered by what they are for.
+const (
+	OwnArchive OwnKind = "a"
+	OwnFeed    OwnKind = "f"
+	OwnParking OwnKind = "p"
+)
+
+// ParseOwn returns the kind and the number in the name of one of the relay's slots, or zeros for any other name.
+func (d *Dialer) ParseOwn(name protocol.SlotName) (OwnKind, uint32) {
+	suffix, ours := strings.CutPrefix(string(name), string(d.name))
+	match := ownSuffix.FindStringSubmatch(suffix)
+	if !ours || match == nil {
+		return "", 0
+	}
+	number, err := strconv.ParseUint(match[2], 10, 32)
+	if err != nil {
+		return "", 0
+	}
+	return OwnKind(match[1]), uint32(number)
+}
+
 // IsParkingSlot reports whether a name is one that ParkingSlot returns.
 func (d *Dialer) IsParkingSlot(name protocol.SlotName) bool {
 	return d.Owns(name) && strings.HasPrefix(string(name[len(d.name):]), parkingSuffix)
@@ -250,7 +280,7 @@ func (d *Dialer) IsParkingSlot(name protocol.SlotName) bool {
 const parkingSuffix = "_p"
 
 // OwnSlots returns a regular expression for the names of the relay's upstream slots.
-func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[fgmp][0-9]+)?$" }
+func (d *Dialer) OwnSlots() string { return "^" + string(d.name) + "(_[afgmp][0-9]+)?$" }
 
 // Owns reports whether a name matches OwnSlots.
 func (d *Dialer) Owns(name protocol.SlotName) bool {
@@ -259,8 +289,8 @@ func (d *Dialer) Owns(name protocol.SlotName) bool {
 }
 
 // ownSuffix matches the suffix of a feed's slot, of the fence that keeps a replaced relay from serving, of a mirror's
-// permit, or of a slot that keeps a parked slot's WAL.
-var ownSuffix = regexp.MustCompile(`^_[fgmp][0-9]+$`)
+// permit, or of a slot that keeps a parked slot's WAL or what the archive lacks.
+var ownSuffix = regexp.MustCompile(`^_([afgmp])([0-9]+)$`)
 
 // Dial opens a connection, whose reads end with ctx.
 func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {

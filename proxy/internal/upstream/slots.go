@@ -138,6 +138,21 @@ func (c *Conn) CreateEmptySlot(name protocol.SlotName) error {
 	return err
 }
 
+// ActiveSlot returns one of the relay's slots that is in use on the upstream, or "" if none is.
+func (d *Dialer) ActiveSlot(ctx context.Context) (protocol.SlotName, error) {
+	conn, err := d.To(Target{Mode: Logical}).Dial(ctx, ForControl)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	result, err := conn.exec(fmt.Sprintf(
+		"SELECT slot_name FROM pg_replication_slots WHERE active AND slot_name ~ '%s' LIMIT 1", d.OwnSlots()))
+	if len(result) == 0 {
+		return "", err
+	}
+	return protocol.SlotName(result[0]), err
+}
+
 // EndOwnStreams ends whatever streams from the slots that have the relay's names.
 func (d *Dialer) EndOwnStreams(ctx context.Context) error {
 	conn, err := d.To(Target{Mode: Logical}).Dial(ctx, ForControl)

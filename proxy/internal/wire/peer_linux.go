@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net"
-	"os/user"
 	"syscall"
 )
 
@@ -36,9 +35,5 @@ func PeerOf(conn net.Conn) (Peer, error) {
 	if err = cmp.Or(controlErr, err); err != nil {
 		return Peer{}, err
 	}
-	name := fmt.Sprint("uid ", peer.Uid)
-	if known, err := user.LookupId(fmt.Sprint(peer.Uid)); err == nil {
-		name = known.Username
-	}
-	return Peer{Name: name, PID: peer.Pid}, nil
+	return Peer{Name: UserName(int(peer.Uid)), PID: peer.Pid}, nil
 }

@@ -29,7 +29,7 @@ func (m *Mirror) reconcile(st *state) error {
 	serving := slices.DeleteFunc(slices.Clone(records), func(f catalog.Feed) bool {
 		return f.Phase == feedback.FeedSetAside
 	})
-	if err := memory.CheckFeeds(m.memory, len(serving), 0); err != nil {
+	if err := memory.CheckFeeds(m.memory, feedback.MemoryUsers{Feeds: len(serving)}); err != nil {
 		return err
 	}
 	histories := map[feedback.FeedID]protocol.History{}

@@ -152,7 +152,8 @@ func (c *Conversation) sync(ctx context.Context, r syncRequest) ([]byte, error) 
 	return protocol.AppendComplete(reply, commandTag), nil
 }
 
-// state describes the relay's logs to a mirror. It first places the mirror's slot, if the mirror needs one.
+// state describes the relay's logs to a mirror, without what only the archive has.
+// It first places the mirror's slot, if the mirror needs one.
 func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err error) {
 	role := s.Pair.Role()
 	st = state{
@@ -168,7 +169,7 @@ func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err 
 	}
 	if s.Physical {
 		view := s.Spool.WAL().View()
-		st.WAL, st.Remnants = span{Start: view.Start(), End: view.End()}, view.Remnants()
+		st.WAL, st.Remnants = span{Start: view.Cached(), End: view.End()}, view.CachedRemnants()
 	}
 	if s.Physical && needsSlot {
 		st.WAL.Start, err = s.Slots.PlaceMirror(mirror)
@@ -177,8 +178,11 @@ func (s *Source) state(mirror protocol.SlotName, needsSlot bool) (st state, err 
 		}
 	}
 	for _, feed := range s.Feeds.List() {
-		start, end := feed.Range()
-		st.Feeds[feed.ID] = span{Start: start, End: end}
+		st.Feeds[feed.ID] = span{}
+		if log := feed.Log(); log != nil {
+			view := log.View()
+			st.Feeds[feed.ID] = span{Start: view.Cached, End: view.End}
+		}
 	}
 	return st, nil
 }

@@ -97,7 +97,7 @@ func (p *Pair) checkAllFences(ctx context.Context, dialer *upstream.Dialer) erro
 	p.mu.Lock()
 	claimed := p.claimed
 	p.mu.Unlock()
-	if claimed || role.State == feedback.RoleSingle {
+	if claimed || !role.Replaceable() {
 		return nil
 	}
 	conn, err := dialer.To(upstream.Target{Mode: upstream.Logical}).Dial(ctx, upstream.ForControl)

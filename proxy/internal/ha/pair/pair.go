@@ -106,7 +106,7 @@ func Open(settings config.Mirror, store *spool.Spool, log *zap.Logger) (*Pair, e
 	p := &Pair{
 		catalog: cat, wal: store.WAL(), log: log, ancestry: ancestry, ended: make(chan struct{}),
 		permitting: semaphore.NewWeighted(1), began: time.Now(), role: role, settings: settings,
-		claimed: !copied && !role.Promoted(), refused: map[protocol.SlotName]refusedMirror{},
+		claimed: !role.Replaceable() && !role.Promoted(), refused: map[protocol.SlotName]refusedMirror{},
 	}
 	p.terms.Store(&terms{})
 	p.copy = p.noProgress()

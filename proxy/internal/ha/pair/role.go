@@ -15,13 +15,13 @@ import (
 var (
 	// ErrReplaced ends the service of a relay whose mirror was promoted, and keeps it from starting as a first relay.
 	ErrReplaced error = protocol.Fatalf(protocol.CannotConnectNow,
-		"this relay was replaced by its mirror, and must not serve").
+		"this relay was replaced by its mirror or by a restore, and must not serve").
 		WithHint("To make it the mirror of its successor, start it with mirror.of.")
 
 	// errReplacedUnbacked is ErrReplaced for a directory that must not be overwritten.
 	errReplacedUnbacked error = protocol.Fatalf(protocol.CannotConnectNow,
-		"this relay was replaced by its mirror, and must not serve").
-		WithDetail("It did not wait for that mirror, so its data directory may have changes that exist nowhere else.").
+		"this relay was replaced by its mirror or by a restore, and must not serve").
+		WithDetail("It did not wait for a mirror, so its data directory may have changes that exist nowhere else.").
 		WithHint("To give those up and make it the mirror of its successor, start it with mirror.of on an empty one.")
 
 	// ErrOutdated ends a relay whose mirror has a newer state, and keeps it from starting.
@@ -178,4 +178,16 @@ func (p *Pair) TakeNotice(lineage uint64, generation uint32) error {
 func (p *Pair) Unreached() {
 	// This step neither stores nor refuses anything.
 	_ = p.step(feedback.RoleEvent{Kind: feedback.OnUnreached})
+}
+
+// Ancestry returns the catalog's ancestry at the start.
+func (p *Pair) Ancestry() feedback.Ancestry { return p.ancestry }
+
+// NoteArchive durably records that a restore may replace the relay, which then looks for fences.
+func (p *Pair) NoteArchive() error { return p.step(feedback.RoleEvent{Kind: feedback.OnArchive}) }
+
+// Replace durably ends the relay's service, since a successor has its archive. It returns the error to exit with.
+func (p *Pair) Replace() error {
+	err := p.step(feedback.RoleEvent{Kind: feedback.OnFence})
+	return cmp.Or(p.endCause(), err)
 }

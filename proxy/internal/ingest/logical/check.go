@@ -32,6 +32,9 @@ type server struct {
 // check makes sure, before every START, that the upstream slot continues the log, as far as that
 // shows without a stream from it. The rest is for the overlap to show.
 func (s *source) check(ctx context.Context) (server, error) {
+	if err := s.catchUpWithArchive(ctx); err != nil {
+		return server{}, err
+	}
 	if err := s.feed.Log().CheckEnd(); err != nil {
 		return server{}, err
 	}
@@ -43,7 +46,7 @@ func (s *source) check(ctx context.Context) (server, error) {
 	if err := s.keepUp(ctx, conn); err != nil {
 		return server{}, err
 	}
-	if err := s.inheritSlot(conn); err != nil {
+	if err := s.findSlot(ctx, conn); err != nil {
 		return server{}, err
 	}
 	checked, err := s.inspect(conn)
@@ -72,6 +75,14 @@ func (s *source) check(ctx context.Context) (server, error) {
 		return checked, nil
 	}
 	return checked, s.checker.CompareWAL(conn)
+}
+
+// findSlot gives a feed whose upstream slot is missing, or past the log's end, another one if it can.
+func (s *source) findSlot(ctx context.Context, conn *upstream.Conn) error {
+	if err := s.inheritSlot(conn); err != nil {
+		return err
+	}
+	return s.takeArchiveSlot(ctx, conn)
 }
 
 // dialControl opens a connection for commands about the feed. Its server has not been checked.

@@ -29,9 +29,12 @@ type streamClaims struct {
 	expired atomic.Uint64
 }
 
-// Read returns the claims on the feed, and how far the failover guard and the mirror let it be acknowledged.
+// Read returns the claims on the feed, and how far the failover guard, the mirror and the archive let it be
+// acknowledged.
 func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
-	changes := ingest.Changes{Slots: c.feed.ClaimsChanged, Guard: c.Guard.Changed(), Mirror: c.Mirror.Moved()}
+	changes := ingest.Changes{
+		Slots: c.feed.ClaimsChanged, Guard: c.Guard.Changed(), Mirror: c.Mirror.Moved(), Archive: c.Archive.Moved(),
+	}
 	record, summary := c.feed.Record(), c.Claims.FeedSummary(c.feed.ID)
 	votes := c.votes(c.feed.Slot)
 	c.keepsMargin.Store(!votes && c.Config.Margin != 0)
@@ -50,7 +53,8 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 		c.expire(summary.Decodable.Value)
 		c.timing.Store(false)
 	}
-	return summary.WithCeiling(min(c.Guard.State().Limit(record.History), c.Mirror.FeedCeiling(record))), changes
+	ceiling := min(c.Guard.State().Limit(record.History), c.Mirror.FeedCeiling(record), c.Archive.FeedCeiling(record))
+	return summary.WithCeiling(ceiling), changes
 }
 
 // expire lets the margin run out for a consumer at a position, if that was received long enough ago.

@@ -23,6 +23,15 @@ type heldMirror struct {
 func (m heldMirror) FeedCeiling(catalog.Feed) protocol.LSN { return m.at }
 func (heldMirror) Moved() <-chan struct{}                  { return nil }
 
+// heldArchive lets every feed be acknowledged up to a position.
+type heldArchive struct {
+	Archive
+	at protocol.LSN
+}
+
+func (a heldArchive) FeedCeiling(catalog.Feed) protocol.LSN { return a.at }
+func (heldArchive) Moved() <-chan struct{}                  { return nil }
+
 // fixture is a feed with five transactions, of which the first three are older than the margin.
 type fixture struct {
 	*st.Relay
@@ -37,6 +46,7 @@ func newFixture(t *testing.T) fixture {
 	limits, err := guard.Open(feedback.WaitFor{}, r.Spool.Catalog())
 	st.Must(t, errors.Join(err, limits.Follow(st.History, "")))
 	options := Options{Config: r.Config.Upstream, Claims: r.Claims, Guard: limits, Mirror: heldMirror{at: protocol.MaxLSN}}
+	options.Archive = heldArchive{at: protocol.MaxLSN}
 	options.Config.Margin = 24 * time.Hour
 	votes := func(protocol.SlotName) bool { return false }
 	waitsFor := func() feedback.Synchrony { return feedback.Synchrony{} }

@@ -83,7 +83,7 @@ func (c commitCheck) record(ctx context.Context, commit protocol.StreamControl) 
 	for view.End() < commit.End && notify.Pause(ctx, walStall, view.Changed()) && view != c.wal.View() {
 		view = c.wal.View()
 	}
-	if !view.Started() || !view.Has(commit.Position) {
+	if !view.Started() || !view.HasCached(commit.Position) {
 		return walrec.Record{}, false
 	}
 	buf := make([]byte, protocol.MaxWALPayload)

@@ -67,6 +67,9 @@ type Options struct {
 	Forks   Forks
 	Guard   *guard.Guard
 	Mirror  Mirror
+	Archive Archive
+	// Evacuate is called only if there is an archive.
+	Evacuate Evacuator
 	// Awaited reports whether commits on the upstream may be waiting for a logical consumer.
 	Awaited func() bool
 	Log     *zap.Logger

@@ -23,6 +23,10 @@ func (c *streamClaims) Read() (feedback.Summary, ingest.Changes) {
 	r := c.receiver
 	changes := ingest.Changes{Slots: r.Claims.Changed(), Mirror: r.Mirror.Moved()}
 	summary := r.Claims.Summary()
+	if r.Archive != nil {
+		changes.Archive = r.Archive.Moved()
+		summary = summary.WithCeiling(r.Archive.WALCeiling())
+	}
 	c.mode.Store(new(r.Cluster.AckMode()))
 	c.horizon.notice(summary.Horizon())
 	return summary.WithCeiling(r.Mirror.WALCeiling()), changes

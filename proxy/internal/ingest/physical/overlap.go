@@ -26,7 +26,7 @@ type overlap struct {
 func readOverlap(view *wal.View, wide bool) (overlap, error) {
 	size, end := view.SegmentSize(), view.End()
 	limit := size.Floor(end)
-	if wide && limit > view.Start() &&
+	if wide && limit > view.Cached() &&
 		upstream.TimelineFor(view.History(), size, limit-1) == upstream.TimelineFor(view.History(), size, end) {
 		limit = size.Floor(limit - 1)
 	}

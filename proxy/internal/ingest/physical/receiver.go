@@ -37,8 +37,8 @@ type Forks interface {
 	Track(history protocol.History, promoted protocol.SlotName) (changed bool, err error)
 }
 
-// Mirror is the relay's view of its mirror.
-type Mirror interface {
+// Copy is the relay's view of its mirror, or of its archive.
+type Copy interface {
 	// WALCeiling returns how far WAL may be acknowledged, and Moved is closed once that may be further.
 	WALCeiling() protocol.LSN
 	Moved() <-chan struct{}
@@ -52,7 +52,8 @@ type Options struct {
 	Room    *ingest.Room
 	Claims  Claims
 	Forks   Forks
-	Mirror  Mirror
+	// Archive is nil in a mirror.
+	Mirror, Archive Copy
 	// Begin, if set, returns where an unused log is to begin. Otherwise that is the upstream's present.
 	Begin func() protocol.LSN
 	// BeforeDial is called before each connection with the error of the one before.

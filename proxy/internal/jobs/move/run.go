@@ -81,11 +81,11 @@ func (r *run) toRest(ctx context.Context) (note string, err error) {
 }
 
 func (r *run) secure(ctx context.Context, record catalog.Slot) error {
-	if err := r.mover.Slots.Update(ctx, commit.Confirmed, slots.NoChange); err != nil {
+	if err := r.mover.Slots.Update(ctx, commit.Secured, slots.NoChange); err != nil {
 		return err
 	}
 	if record.Namesake.Adopted && record.Flushed != 0 { // The mirror has to fetch what the adoption has.
-		if err := r.mover.MirrorHasWAL(ctx, max(record.Flushed, r.mover.WAL.View().Start())); err != nil {
+		if err := r.mover.MirrorHasWAL(ctx, max(record.Flushed, r.mover.WAL.View().Cached())); err != nil {
 			return err
 		}
 	}

@@ -49,7 +49,9 @@ type Options struct {
 	Dialer   *upstream.Dialer
 	Cluster  *cluster.Cluster
 	Control  *cluster.Control
-	Log      *zap.Logger
+	// ArchivedSizeOf returns the bytes that a span of a log takes in the archive.
+	ArchivedSizeOf func(feedback.FeedID, feedback.Span) uint64
+	Log            *zap.Logger
 }
 
 // Keeper is safe for concurrent use.
@@ -93,9 +95,10 @@ func (k *Keeper) WALRoom() uint64 { return k.plan.Load().WALRoom }
 // Feeds pause and resume at once, and Run does the rest. It is for one goroutine.
 func (k *Keeper) Assess(usage feedback.SpoolUsage) feedback.CrowdPlan {
 	crowd := feedback.Crowd{
-		Limit: usage.Limit, WALStart: usage.WAL.Start, Backlogs: k.Backlogs.List(),
+		Limit: usage.Limit, WALStart: usage.WALReach, Backlogs: k.Backlogs.List(),
 		Feeds: map[feedback.FeedID]feedback.FeedFlow{}, Waited: k.plan.Load().Waits,
-		SizeOf: func(id feedback.FeedID, span feedback.Span) uint64 { return k.sizeOf(usage, id, span) },
+		SizeOf:         func(id feedback.FeedID, span feedback.Span) uint64 { return k.unarchivedSize(usage, id, span) },
+		ArchivedSizeOf: k.ArchivedSizeOf,
 	}
 	all := k.Feeds.List()
 	for _, feed := range all {
@@ -118,6 +121,18 @@ func (k *Keeper) Assess(usage feedback.SpoolUsage) feedback.CrowdPlan {
 	k.plan.Store(&plan)
 	k.assessed.Raise()
 	return plan
+}
+
+// unarchivedSize is sizeOf for those parts of a span that the archive lacks.
+func (k *Keeper) unarchivedSize(usage feedback.SpoolUsage, id feedback.FeedID, span feedback.Span) (size uint64) {
+	tier := usage.TierOf(id)
+	if tier == nil {
+		return k.sizeOf(usage, id, span)
+	}
+	for _, part := range tier.Archived.Gaps(span) {
+		size += k.sizeOf(usage, id, part)
+	}
+	return size
 }
 
 // sizeOf measures a span of a log, as far as usage has that log. A large item that lies outside the limit does not

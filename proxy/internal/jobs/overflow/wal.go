@@ -248,7 +248,7 @@ func (p *parker) dropUnused(ctx context.Context) error {
 		return nil
 	}
 	// A promoted mirror must not count on a slot that is gone.
-	if err := p.Slots.Update(ctx, commit.Confirmed, slots.NoChange); err != nil {
+	if err := p.Slots.Update(ctx, commit.Secured, slots.NoChange); err != nil {
 		return err
 	}
 	if err := p.connect(ctx); err != nil {

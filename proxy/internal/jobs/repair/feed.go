@@ -8,6 +8,7 @@ import (
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/ingest/logical"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/upstream/cluster"
@@ -22,6 +23,8 @@ type FeedRepairer struct {
 	Claims  slots.Claims
 	Streams *logical.Streams
 	Control *cluster.Control
+	// Retention has the spool give up what the archive has.
+	Retention *retention.Keeper
 }
 
 // repair cuts a feed back to its damage and has it stream again from there. It fails if the feed's upstream slot has
@@ -36,6 +39,9 @@ func (r *FeedRepairer) repair(ctx context.Context, d damage.Range) error {
 		return err
 	}
 	defer unlock()
+	if r.Retention.Archived(f) >= d.To {
+		return r.evacuate(ctx, f, d)
+	}
 	if f.Record().Phase != feedback.FeedReceiving {
 		return errNoUpstreamSlot
 	}
@@ -52,6 +58,19 @@ func (r *FeedRepairer) repair(ctx context.Context, d damage.Range) error {
 	// The feed's readers would look for blocks at their old boundaries, which the new stream does not keep.
 	defer f.EndHistory()
 	return f.Log().CutDamage(d, resume)
+}
+
+// evacuate has the feed read from the archive up to the end of its damage, and further.
+func (r *FeedRepairer) evacuate(ctx context.Context, f *feeds.Feed, d damage.Range) error {
+	if f.Record().Phase == feedback.FeedReceiving {
+		r.Streams.Stop(f)
+		defer r.Streams.Start(f)
+	}
+	done, err := r.Retention.Evacuate(ctx, f, d.To)
+	if err == nil && !done {
+		return errors.New("the archive no longer has these changes")
+	}
+	return err
 }
 
 // resendsFrom returns the first position of the damage that the upstream can send again.
@@ -81,7 +100,7 @@ func (r *FeedRepairer) resendsFrom(ctx context.Context, f *feeds.Feed, d damage.
 	// If only the later part of the damage can be resent, no slot may need the earlier part. That includes dropped slots,
 	// which could be restored.
 	need := r.Claims.Needs()[f.ID]
-	before := func(pos protocol.LSN) bool { return pos != 0 && pos < from }
+	before := func(pos protocol.LSN) bool { return pos != 0 && max(pos, r.Retention.Archived(f)) < from }
 	if from > d.From && (before(need.Oldest) || before(need.Restorable)) {
 		return 0, fmt.Errorf("the upstream has let the changes before %s go; a subscriber whose slot is before that "+
 			"must be disabled, and revived with walrelay resync; the rest is fetched once every such slot is revived, "+

@@ -1,5 +1,5 @@
-// Package repair finds damage to the spool, and fetches the damaged part again if the upstream still has it. Nothing is
-// removed from the spool before its replacement has arrived, or is sure to arrive.
+// Package repair finds damage to the spool, and fetches the damaged part again from the archive or the upstream.
+// Nothing is removed from the spool before its replacement has arrived, or is sure to arrive.
 package repair
 
 import (
@@ -25,6 +25,15 @@ import (
 // damaged range would start a pass each time.
 const minPause, maxPause = 100 * time.Millisecond, 30 * time.Second
 
+// Archive is the relay's archive. Without one, its methods find nothing.
+type Archive interface {
+	// RefillWAL replaces a damaged range of WAL, and reports whether the archive has all of that.
+	RefillWAL(context.Context, damage.Range) (has bool, err error)
+	// Size returns the bytes that Verify is going to read.
+	Size() uint64
+	Verify(ctx context.Context, progress func(done uint64)) ([]admin.Damage, []string, error)
+}
+
 // Repairer verifies the spool and repairs its damage. It is safe for concurrent use.
 type Repairer struct {
 	Spool  *spool.Spool
@@ -34,6 +43,8 @@ type Repairer struct {
 	Feeds   *FeedRepairer
 	// Refetch is set on a mirror. It has the first relay send a feed's damaged part again.
 	Refetch func(damage.Range) error
+	// Archive is nil on a mirror.
+	Archive Archive
 	Log     *zap.Logger
 
 	mu sync.Mutex
@@ -77,7 +88,7 @@ func (r *Repairer) pass(ctx context.Context) {
 		case ctx.Err() != nil:
 			return
 		case err == nil:
-			log.Warn("a part of the spool was damaged, and is replaced from the upstream; check the disk")
+			log.Warn("a part of the spool was damaged, and is replaced; check the disk")
 			continue
 		case r.note(at) == "":
 			log.Error("a part of the spool is damaged, and cannot be fetched again", zap.Error(err))
@@ -107,8 +118,13 @@ func (r *Repairer) repair(ctx context.Context, d damage.Range) error {
 	return r.Feeds.repair(ctx, d)
 }
 
-// refill fetches a damaged range of WAL from the upstream again.
+// refill fetches a damaged range of WAL again, from the archive or else from the upstream.
 func (r *Repairer) refill(ctx context.Context, d damage.Range) error {
+	if r.Archive != nil {
+		if has, err := r.Archive.RefillWAL(ctx, d); has && err == nil {
+			return nil
+		}
+	}
 	// A server that was restored from a backup can have the spool's timelines, but other WAL on them.
 	if r.Cluster != nil {
 		if err := r.Cluster.Diverged(); err != nil {

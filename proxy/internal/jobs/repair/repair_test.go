@@ -10,6 +10,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/retention"
 	"github.com/walrelay/walrelay/proxy/internal/slots/feeds"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue/queuetest"
 	st "github.com/walrelay/walrelay/proxy/internal/slots/slotstest"
@@ -23,7 +24,9 @@ func newRepairer(t *testing.T, r *st.Relay) *Repairer {
 	down := clustertest.Open(t, r)
 	return &Repairer{
 		Spool: r.Spool, Dialer: clustertest.Dialer(t, "walrelay"), Cluster: down, Log: r.Log,
-		Feeds: &FeedRepairer{Feeds: r.Feeds, Claims: r.Claims, Control: cluster.NewControl(down)},
+		Feeds: &FeedRepairer{
+			Feeds: r.Feeds, Claims: r.Claims, Control: cluster.NewControl(down), Retention: &retention.Keeper{},
+		},
 	}
 }
 

@@ -8,16 +8,29 @@ import (
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/archiver"
 	"github.com/walrelay/walrelay/spool"
 )
 
-// Verify reads the whole spool, and reports the damage that it has.
+// Verify reads the whole spool and the archive, and reports the damage that they have.
 func (r *Repairer) Verify(ctx context.Context, progress func(admin.VerifyProgress)) (v admin.Verification, err error) {
+	var archived uint64
+	if r.Archive != nil {
+		archived = r.Archive.Size()
+	}
 	faults, err := r.Spool.Verify(ctx, func(done, total uint64) {
 		v.CheckedBytes = done
-		progress(admin.VerifyProgress{DoneBytes: done, TotalBytes: total})
+		progress(admin.VerifyProgress{DoneBytes: done, TotalBytes: total + archived})
 	})
 	v.Damage, v.Faults = append([]admin.Damage{}, r.Damage()...), append([]string{}, faults...)
+	if spooled := v.CheckedBytes; r.Archive != nil && err == nil {
+		var damage []admin.Damage
+		damage, faults, err = r.Archive.Verify(ctx, func(done uint64) {
+			v.CheckedBytes = spooled + done
+			progress(admin.VerifyProgress{DoneBytes: v.CheckedBytes, TotalBytes: spooled + max(archived, done)})
+		})
+		v.Damage, v.Faults = append(v.Damage, damage...), append(v.Faults, faults...)
+	}
 	v.OK = len(v.Damage)+len(v.Faults) == 0
 	return v, err
 }
@@ -47,7 +60,12 @@ func VerifyStopped(
 			defer func() { err = errors.Join(err, log.Close()) }()
 		}
 	}
-	v, err = (&Repairer{Spool: store}).Verify(ctx, progress)
+	archive, err := archiver.Inspect(ctx, store)
+	if err != nil {
+		return v, err
+	}
+	defer archive.Close()
+	v, err = (&Repairer{Spool: store, Archive: archive}).Verify(ctx, progress)
 	v.Faults, v.OK = append(v.Faults, unopened...), v.OK && len(unopened) == 0
 	return v, err
 }

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -47,19 +48,26 @@ type Options struct {
 	WALRoom, FeedsRoom *ingest.Room
 	// Assess is given the logs at the beginning of each pass, so that laggards are parked before the spool is full.
 	Assess func(feedback.SpoolUsage) feedback.CrowdPlan
-	Log    *zap.Logger
+	// Archive may be nil.
+	Archive Archive
+	Log     *zap.Logger
 }
 
 // Keeper is safe for concurrent use.
 type Keeper struct {
 	options Options
-	config  atomic.Pointer[config.Spool]
+	config  atomic.Pointer[config.Config]
 	maxSize atomic.Uint64
 	// trimmedUntil is nil until the size limit has cut into spool.retain.
 	trimmedUntil atomic.Pointer[time.Time]
 
-	// Only Run uses the rest.
-
+	// mu guards the rest, and lets one trim run at a time.
+	mu sync.Mutex
+	// floors has where the archive was last told to begin each log.
+	floors map[feedback.FeedID]protocol.LSN
+	// measured has each feed's view.Cuts at the last measurement, and under zero the WAL's timeline. A plan does not hold
+	// for a log that has been cut back since.
+	measured map[feedback.FeedID]uint64
 	// budget has the logs' part of maxSize, or of what the volume can give if that is less. byVolume says that it does
 	// not come from spool.max_size.
 	budget   feedback.DiskBudget
@@ -78,14 +86,14 @@ type Keeper struct {
 }
 
 // New returns a keeper that has had its first look at the volume.
-func New(settings config.Spool, options Options) (*Keeper, error) {
-	k := &Keeper{options: options}
+func New(settings *config.Config, options Options) (*Keeper, error) {
+	k := &Keeper{options: options, measured: map[feedback.FeedID]uint64{}}
 	k.Apply(settings)
 	return k, k.measureLimit()
 }
 
 // Apply changes the settings from the next pass on.
-func (k *Keeper) Apply(settings config.Spool) { k.config.Store(&settings) }
+func (k *Keeper) Apply(settings *config.Config) { k.config.Store(settings) }
 
 // MaxSize returns the limit in force.
 func (k *Keeper) MaxSize() uint64 { return k.maxSize.Load() }
@@ -105,7 +113,7 @@ func (k *Keeper) noteTrim(received time.Time, err error) {
 		return // Damage is reported by itself.
 	}
 	received = clock.Past(received)
-	if time.Since(received) < k.config.Load().Retain && received.After(k.TrimmedUntil()) {
+	if time.Since(received) < k.config.Load().Reach() && received.After(k.TrimmedUntil()) {
 		k.trimmedUntil.Store(&received)
 	}
 }
@@ -152,6 +160,8 @@ func awaitPass(ctx context.Context, busy bool, walGrew, spent <-chan struct{}) {
 
 // pass trims the spool to what it may retain. Only if consumers hold more than that does the limit itself matter.
 func (k *Keeper) pass(ctx context.Context) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	routine := time.Since(k.feedsTrimmed) >= feedTrimInterval
 	if routine {
 		k.feedsTrimmed = time.Now()
@@ -162,17 +172,22 @@ func (k *Keeper) pass(ctx context.Context) error {
 	k.crowd = k.options.Assess(usage)
 	plan, err := k.trimInRounds(ctx, retainable, routine)
 	err = errors.Join(shedErr, err)
-	if plan.WALFull || plan.EvictBefore != 0 || plan.FeedsFull {
+	if plan.Crowded() {
 		err = errors.Join(err, k.options.Claims.StoreProgress())
 		_, trimErr := k.trimInRounds(ctx, retainable, false)
 		err = errors.Join(err, trimErr)
 	} else if !k.last.WALFull && !k.last.FeedsFull {
 		return errors.Join(err, k.enforce(feedback.RetentionPlan{}))
 	}
-	plan, trimErr := k.trimInRounds(ctx, feedback.SpoolUsage{
+	atLimit := feedback.SpoolUsage{
 		Limit: k.budget.Limit, Residue: k.last.Residue,
 		WALFull: k.last.WALFull, FeedsFull: k.last.FeedsFull, FeedsFullFor: time.Since(k.feedsFilled),
-	}, false)
+	}
+	plan, trimErr := k.trimInRounds(ctx, atLimit, false)
+	if plan.Crowded() && k.hasArchive() { // No consumer is to wait for the archive.
+		atLimit.Pressed, err = true, errors.Join(err, trimErr)
+		plan, trimErr = k.trimInRounds(ctx, atLimit, false)
+	}
 	return errors.Join(err, trimErr, k.enforce(plan))
 }
 
@@ -207,21 +222,29 @@ func (k *Keeper) trimInRounds(
 
 // measure adds the logs to a usage, without the slots' needs. Only a routine pass reads how old the feeds are.
 func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.SpoolUsage, err error) {
-	settings, walLog := k.config.Load(), k.options.Spool.WAL()
+	settings, walLog := k.config.Load().Spool, k.options.Spool.WAL()
 	usage.WAL.Size = walLog.Size()
+	clear(k.measured)
 	if view := walLog.View(); view.Started() {
 		err = k.advanceExpired(view)
-		usage.SegmentSize = view.SegmentSize()
-		usage.WAL.Start, usage.WAL.End, usage.WAL.Expired = view.Start(), view.End(), k.walExpired
+		usage.SegmentSize, k.measured[0] = view.SegmentSize(), uint64(view.History().Tip())
+		usage.WAL.Start, usage.WAL.End, usage.WAL.Expired = view.Cached(), view.End(), k.walExpired
+		usage.WALRemnants, usage.WALReach = view.CachedRemnants(), view.Start()
+		if k.hasArchive() {
+			usage.WAL.Tier = new(k.tierOf(0, k.options.Archive.ArchivedWAL(view), routine))
+		}
 	}
 	for _, feed := range k.options.Feeds.List() {
 		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) (err error) {
 			view := log.View()
 			record := feed.Record()
 			measured := feedback.FeedUsage{ID: feed.ID, Lingers: record.Lingers()}
-			measured.Start, measured.End = view.Start, view.End
+			measured.Start, measured.End, k.measured[feed.ID] = view.Cached, view.End, view.Cuts
 			if routine {
-				measured.Expired, err = log.ReceivedBefore(clock.Ago(settings.Retain))
+				measured.Expired, err = log.CachedBefore(clock.Ago(settings.Retain))
+			}
+			if k.hasArchive() {
+				measured.Tier = new(k.tierOf(feed.ID, k.options.Archive.ArchivedFeed(record, log), routine))
 			}
 			var largeErr error
 			measured.Size, measured.Large, largeErr = log.Measure(view, k.budget.Oversize())
@@ -246,26 +269,37 @@ func (k *Keeper) exempt(usage feedback.SpoolUsage) feedback.SpoolUsage {
 
 // trim completes the usage with the slots' needs, makes the plan, and trims the logs by it.
 func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feedback.RetentionPlan, err error) {
+	var tiers feedback.TierPlan
 	endTrim := k.options.Claims.BeginTrim(func(needs slots.Needs) map[feedback.FeedID]protocol.LSN {
 		usage.WAL.Need = needs[0]
 		for i, feed := range usage.Feeds {
 			usage.Feeds[i].Need = needs[feed.ID]
 		}
 		plan = usage.Plan()
-		return plan.Starts
+		tiers = usage.PlanTiers(plan.Starts)
+		return tiers.Reaches
 	})
 	defer endTrim()
-	if start := plan.Starts[0]; start > usage.WAL.Expired {
+	if err := k.recordCold(tiers); err != nil {
+		return plan, err
+	}
+	// An archive gets from the upstream what the spool gives up of the WAL.
+	if start := plan.Starts[0]; start > usage.WAL.Expired && !k.hasArchive() {
 		k.noteTrim(k.options.Spool.WAL().View().ReceivedAt(start - 1))
 	}
-	if usage.SegmentSize != 0 { // Its remnants can shrink while its start stays.
-		err = k.options.Spool.WAL().Trim(plan.Starts[0], usage.WAL.Kept...)
+	// Its remnants can shrink while its start stays.
+	if usage.SegmentSize != 0 && uint64(k.options.Spool.WAL().View().History().Tip()) == k.measured[0] {
+		err = k.options.Spool.WAL().Trim(plan.Starts[0], tiers.WALKept...)
 	}
 	for id, start := range plan.Starts {
 		if feed := k.options.Feeds.Get(id); feed != nil {
 			err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) error {
+				if log.View().Cuts != k.measured[id] {
+					return nil
+				}
 				early := func(f feedback.FeedUsage) bool { return f.ID == id && f.Unretained != 0 }
-				if plan.Again == feedback.FeedsSacrificed || plan.FeedsFull || slices.ContainsFunc(usage.Feeds, early) {
+				pressed := plan.Again == feedback.FeedsSacrificed || plan.FeedsFull || slices.ContainsFunc(usage.Feeds, early)
+				if pressed && !tiers.Cold[id].Has(start-1) {
 					k.noteTrim(log.ReceivedAt(start - 1))
 				}
 				return feed.Trim(ctx, log, start)
@@ -297,7 +331,7 @@ func (k *Keeper) enforce(plan feedback.RetentionPlan) (err error) {
 }
 
 func (k *Keeper) measureLimit() error {
-	store, configured := k.options.Spool, k.config.Load().MaxSize
+	store, configured := k.options.Spool, k.config.Load().Spool.MaxSize
 	store.SetMaxSize(configured)
 	free, err := store.FreeSpace()
 	if err != nil {
@@ -316,14 +350,14 @@ func (k *Keeper) measureLimit() error {
 // advanceExpired moves walExpired past the segments that have become older than spool.retain.
 func (k *Keeper) advanceExpired(view *wal.View) error {
 	size := view.SegmentSize()
-	k.walExpired = min(max(k.walExpired, view.Start()), size.Floor(view.End())) // A fork moves the end back.
+	k.walExpired = min(max(k.walExpired, view.Cached()), size.Floor(view.End())) // A fork moves the end back.
 	damaged := k.options.Spool.Damage()
 	for next := size.Next(k.walExpired); next <= view.End(); next = size.Next(next) {
 		if slices.ContainsFunc(damaged, func(d damage.Range) bool { return d.Feed == 0 && d.From < next && next <= d.To }) {
 			continue // It expires with the segment after it.
 		}
 		received, err := view.ReceivedAt(next - 1)
-		if err != nil || time.Since(clock.Past(received)) < k.config.Load().Retain {
+		if err != nil || time.Since(clock.Past(received)) < k.config.Load().Spool.Retain {
 			return err
 		}
 		k.walExpired = next

@@ -20,7 +20,7 @@ var longAgo = time.Now().Add(-1000 * time.Hour)
 func newKeeper(t *testing.T, r *st.Relay) *Keeper {
 	t.Helper()
 	st.Must(t, r.Slots.Apply(&r.Config))
-	k, err := New(r.Config.Spool, Options{
+	k, err := New(&r.Config, Options{
 		Spool: r.Spool, Feeds: r.Feeds, Claims: r.Claims, Log: r.Log,
 		Assess:  func(feedback.SpoolUsage) feedback.CrowdPlan { return feedback.CrowdPlan{} },
 		WALRoom: ingest.NewRoom(r.Spool), FeedsRoom: ingest.NewRoom(r.Spool),
@@ -47,7 +47,7 @@ func TestOnlyWALThatIsOldGoes(t *testing.T) {
 	runPass(t, k)
 	st.Equal(t, "start", walStart(r), 3*segment)
 
-	k.Apply(config.Spool{})
+	k.Apply(&config.Config{})
 	runPass(t, k)
 	st.Equal(t, "start once nothing is retained", walStart(r), 5*segment)
 }
@@ -103,7 +103,7 @@ func overTheLimit(t *testing.T, whenFull feedback.WhenFull) (*st.Relay, *Keeper)
 
 func TestAtTheLimitRetainedWALGoesBeforeAnySlotSuffers(t *testing.T) {
 	r, k := overTheLimit(t, feedback.EvictWhenFull)
-	k.Apply(config.Spool{MaxSize: 7 * uint64(segment), Retain: time.Hour})
+	k.Apply(&config.Config{Spool: config.Spool{MaxSize: 7 * uint64(segment), Retain: time.Hour}})
 	r.Add(st.Physical("dropped", segment))
 	r.Drop("dropped")
 	r.Add(st.Physical("s", 8*segment))

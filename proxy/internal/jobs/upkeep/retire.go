@@ -53,7 +53,7 @@ func (k *Keeper) retire(ctx context.Context, feed *feeds.Feed) (err error) {
 
 // secure makes sure that neither a crash nor the mirror's promotion brings back a slot that needs more of the feed.
 func (k *Keeper) secure(ctx context.Context, feed *feeds.Feed, use feedback.FeedUse) error {
-	if err := k.Slots.Update(ctx, commit.Confirmed, slots.NoChange); err != nil {
+	if err := k.Slots.Update(ctx, commit.Secured, slots.NoChange); err != nil {
 		return err
 	}
 	return k.Mirror.AwaitFeed(ctx, feed.Record(), use.LegsUntil)

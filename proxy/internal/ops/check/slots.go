@@ -9,6 +9,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/proxy/admin"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 func (f *facts) judgeSlots(s server) (findings []admin.Finding) {
@@ -64,6 +65,9 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 	// A fence or a permit keeps no WAL. And a mirror that shares the first relay's name leaves its slots to that relay.
 	case f.Dialer.IsMarker(slot.Name), f.Status != nil && f.Status.IsMirror() && f.Status.Name != string(f.Dialer.Name()):
 		return admin.Finding{}, false
+	// The running relay tends the archive's slots, and lists their problems.
+	case strings.HasPrefix(suffix, "_"+string(upstream.OwnArchive)) && f.Status != nil && f.Config.Archive.Set():
+		return admin.Finding{}, false
 	case f.Status != nil && !f.knows(slot):
 		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it",
 			"Unless another relay uses it, "+slot.drop()), true
@@ -99,8 +103,8 @@ func (f *facts) knows(slot upstreamSlot) bool {
 		slices.ContainsFunc(f.feeds(), func(feed admin.Feed) bool { return feed.Name == slot.Name })
 }
 
-// relaySuffix matches the end of the name of another relay's slot for a feed, or for a parked slot.
-var relaySuffix = regexp.MustCompile(`_[fp][0-9]+$`)
+// relaySuffix matches the end of the name of another relay's slot for a feed, for a parked slot, or for its archive.
+var relaySuffix = regexp.MustCompile(`_[afp][0-9]+$`)
 
 // inherits reports whether the running relay is a mirror that needs a slot of the first relay's for its promotion.
 func (f *facts) inherits(slot upstreamSlot) bool {

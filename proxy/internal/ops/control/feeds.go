@@ -39,6 +39,9 @@ func (s *Server) feed(f *feeds.Feed) admin.Feed {
 		feed.Shares, feed.Apart = s.shares(f)
 	}
 	_ = f.WithLog(func(log *feedlog.Log) (err error) { // Damage is reported by itself.
+		if s.Archiver.Enabled() {
+			feed.CachedLSN, feed.ArchivedLSN = log.View().Cached, s.Retention.Archived(f)
+		}
 		if view := log.View(); view.Start < view.End {
 			feed.StartTime, err = log.ReceivedAt(view.Start)
 		}

@@ -59,6 +59,9 @@ func (h *Host) status(size, maxSize uint64) admin.Status {
 	status.Spool.FreeBytes, _ = h.Spool.FreeSpace() // After an error, the volume counts as full.
 	if view := h.Spool.WAL().View(); view.Started() {
 		status.Spool.StartLSN, status.Spool.EndLSN = view.Start(), view.End()
+		if view.Start() < view.Cached() {
+			status.Spool.CachedLSN = view.Cached()
+		}
 		if view.Start() < view.End() {
 			status.Spool.StartTime, _ = view.ReceivedAt(view.Start()) // Damage is reported by itself.
 		}

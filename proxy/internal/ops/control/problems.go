@@ -120,7 +120,7 @@ func (s *Server) facts(now time.Time, status *admin.Status) problems.Facts {
 	settings, _ := s.Settings()
 	facts := problems.Facts{
 		Now: now, Status: status, StaleRoles: s.Logins.StaleRoles(),
-		Retain: settings.Spool.Retain, TrimmedUntil: s.Retention.TrimmedUntil(),
+		Retain: settings.Reach(), TrimmedUntil: s.Retention.TrimmedUntil(),
 	}
 	for _, name := range settings.Upstream.AckSlots {
 		if _, found := s.Slots.Find(name); !found {

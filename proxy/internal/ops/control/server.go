@@ -21,6 +21,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ha/failover"
 	"github.com/walrelay/walrelay/proxy/internal/ha/standin"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/archiver"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
@@ -57,6 +58,7 @@ type Server struct {
 	Slots        *slots.Table
 	Claims       slots.Claims
 	Feeds        *feeds.Set
+	Archiver     *archiver.Archiver
 	Baselines    *baseline.Taker
 	Mover        *move.Mover
 	Placer       *place.Placer

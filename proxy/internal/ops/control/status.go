@@ -28,7 +28,7 @@ func (s *Server) Status() (admin.Status, error) {
 		Xmin: summary.Xmin.Value.XID(), XminHolder: summary.Xmin.Holder,
 		CatalogXmin: summary.CatalogXmin.Value.XID(), CatalogXminHolder: summary.CatalogXmin.Holder,
 	}
-	status.DroppedSlots = s.droppedSlots()
+	status.DroppedSlots, status.Archive = s.droppedSlots(), s.Archiver.Status()
 	status.Guard, status.Standbys, status.Mirror = s.Failover.Guard(), s.Failover.Standbys(), s.MirrorStatus()
 	for _, feed := range s.Feeds.List() {
 		status.Feeds = append(status.Feeds, s.feed(feed))

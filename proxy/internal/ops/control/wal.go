@@ -18,27 +18,33 @@ import (
 // have its SQLSTATE.
 var errNoFile error = protocol.Errorf(protocol.UndefinedFile, "%v", admin.ErrNoWALFile)
 
-// archive presents the spool's WAL as the files of a WAL archive.
-type archive struct {
-	wal *wal.Log
+// walSource is the spool's WAL, or an archive's.
+type walSource interface {
+	View() *wal.View
+	HistoryFile(protocol.TimelineID) (content []byte, found bool, err error)
+}
+
+// walFiles presents the spool's WAL as the files of a WAL archive.
+type walFiles struct {
+	wal walSource
 	// physical is the setting upstream.physical, and upstream returns the state of the WAL connection.
 	physical bool
 	upstream func() cluster.Status
-	// ask finds out how far the upstream's WAL reaches now.
+	// ask finds out how far the upstream's WAL reaches now. It is nil, like upstream, where no relay runs.
 	ask func(context.Context, *wal.View) (walEnd, error)
 	// behind, if set, says why the spool's end must not pass for the end of the WAL.
 	behind error
 	log    *zap.Logger
 }
 
-func (h *Host) archive() archive {
-	return archive{
+func (h *Host) walFiles() walFiles {
+	return walFiles{
 		wal: h.Spool.WAL(), physical: h.Cluster.Physical(), upstream: h.Cluster.Status, ask: h.askUpstream, log: h.Log,
 	}
 }
 
 func (s *Server) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
-	return s.archive().open(ctx, c.args)
+	return s.walFiles().open(ctx, c.args)
 }
 
 func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]) (io.WriterTo, error) {
@@ -46,7 +52,7 @@ func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]
 	if err != nil {
 		return nil, err
 	}
-	a := s.archive()
+	a := s.walFiles()
 	if !snapshot.Complete {
 		a.behind = protocol.Errorf(protocol.CannotConnectNow,
 			"the mirror has not caught up, so its last segment is not the end of the WAL").
@@ -56,7 +62,7 @@ func (s *MirrorServer) fetchWAL(ctx context.Context, c command[admin.WALRequest]
 	return a.open(ctx, c.args)
 }
 
-func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterTo, error) {
+func (a walFiles) open(ctx context.Context, request admin.WALRequest) (io.WriterTo, error) {
 	file, err := protocol.ParseWALFile(request.File)
 	switch {
 	case err != nil:
@@ -85,7 +91,7 @@ func (a archive) open(ctx context.Context, request admin.WALRequest) (io.WriterT
 
 // openSegment returns a segment's content. For a recovery, it refuses to let a gap, a fork or the end of a spool that
 // lacks WAL pass for the end of the WAL.
-func (a archive) openSegment(
+func (a walFiles) openSegment(
 	ctx context.Context, file protocol.WALFile, request admin.WALRequest,
 ) (io.WriterTo, error) {
 	size := a.wal.View().SegmentSize()
@@ -95,10 +101,14 @@ func (a archive) openSegment(
 			WithHint("Is this the relay of another cluster?")
 	}
 	plan := func(view *wal.View) (fill uint64, reach feedback.Reach) {
-		return feedback.Fetch{
+		fetch := feedback.Fetch{
 			Timeline: file.Timeline, Segment: start, Local: request.LocalEnd,
 			History: view.History(), SegmentSize: size, Start: view.Start(), End: view.End(),
-		}.Plan()
+		}
+		if view.Remnants().WholeSegments(size).Has(start) {
+			fetch.Start = start
+		}
+		return fetch.Plan()
 	}
 	inside := func(view *wal.View) bool {
 		_, reach := plan(view)
@@ -128,12 +138,12 @@ func (a archive) openSegment(
 	if fill == 0 || request.Whole && fill < uint64(size) {
 		return nil, errNoFile
 	}
-	return segment{archive: a, view: view, start: start, end: start + protocol.LSN(fill)}, nil
+	return segment{walFiles: a, view: view, start: start, end: start + protocol.LSN(fill)}, nil
 }
 
 // segment is a segment file that has the WAL [start, end), and zeros from there to the segment's size.
 type segment struct {
-	archive
+	walFiles
 	view       *wal.View
 	start, end protocol.LSN
 }
@@ -164,9 +174,11 @@ func (s segment) read(pos protocol.LSN, buf []byte) (data []byte, err error) {
 	switch {
 	case err == nil:
 		return data[:min(uint64(len(data)), s.end.Since(pos))], nil
-	case pos < s.wal.View().Start():
+	case !s.wal.View().Has(pos):
 		return nil, protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the segment was trimmed while it was being read").
 			WithHint("Hold the WAL of a recovery with walrelay slot create --at.")
+	case !s.view.HasCached(pos): // The archive says what is wrong with it.
+		return nil, protocol.Errorf(protocol.DataCorrupted, "%v", err).WithHint("%s", protocol.Describe(err).Hint)
 	}
 	s.log.Error("could not read WAL for wal fetch", zap.Error(err))
 	return nil, protocol.Errorf(protocol.DataCorrupted, "could not read WAL at %s from the spool", pos).

@@ -68,8 +68,8 @@ func identify(ctx context.Context, host *upstream.Dialer) (upstream.Identity, er
 
 // catchUp waits until the spool has all the WAL that is known to exist, or until enough returns true. If the spool
 // cannot get there, shortfall says why its end must not pass for the end of the WAL.
-func (a archive) catchUp(ctx context.Context, enough func(*wal.View) bool) (shortfall, err error) {
-	if a.behind != nil {
+func (a walFiles) catchUp(ctx context.Context, enough func(*wal.View) bool) (shortfall, err error) {
+	if a.behind != nil || a.ask == nil {
 		return a.behind, nil
 	}
 	known := a.upstream().UpstreamEnd
@@ -116,7 +116,7 @@ func notTheEnd(view *wal.View, format string, args ...any) error {
 
 // checkFork refuses to let a recovery end on an old timeline if it could not have found the newest timeline. PostgreSQL
 // looks for the newest by counting up to the first history file that is missing.
-func (a archive) checkFork(view *wal.View, timeline protocol.TimelineID) error {
+func (a walFiles) checkFork(view *wal.View, timeline protocol.TimelineID) error {
 	for id := timeline + 1; id < view.Timeline(); id++ {
 		_, found, err := a.wal.HistoryFile(id)
 		if err != nil {

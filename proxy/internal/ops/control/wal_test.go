@@ -27,9 +27,9 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// newArchive returns an archive that has a whole segment and 100 bytes of the next, all ones. grow appends n more
+// newWALFiles returns files with a whole segment and 100 bytes of the next, all ones. grow appends n more
 // bytes.
-func newArchive(t *testing.T) (a archive, grow func(n int)) {
+func newWALFiles(t *testing.T) (a walFiles, grow func(n int)) {
 	store, err := spool.Open(t.TempDir(), spool.Options{Log: zap.NewNop()})
 	must(t, err)
 	t.Cleanup(func() { must(t, store.Close()) })
@@ -42,11 +42,16 @@ func newArchive(t *testing.T) (a archive, grow func(n int)) {
 		must(t, errors.Join(writer.Append(data, time.Now()), writer.Close()))
 	}
 	grow(segmentSize + 100)
-	return archive{
+	return walFiles{
 		wal: walLog, physical: true, log: zap.NewNop(),
 		upstream: func() cluster.Status { return cluster.Status{} },
 		ask:      func(context.Context, *wal.View) (walEnd, error) { return walEnd{}, nil },
 	}, grow
+}
+
+func spooled(a walFiles) *wal.Log {
+	log, _ := a.wal.(*wal.Log)
+	return log
 }
 
 var whole, last = admin.WALRequest{File: "000000010000000000000001"}, admin.WALRequest{File: "000000010000000000000002"}
@@ -55,7 +60,7 @@ func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 	const goal = 2*segmentSize + 300
 	knownEnds := map[feedback.StreamState]protocol.LSN{feedback.StreamRunning: goal, feedback.StreamConnecting: 0}
 	for state, known := range knownEnds {
-		a, grow := newArchive(t)
+		a, grow := newWALFiles(t)
 		a.upstream = func() cluster.Status {
 			if a.wal.View().End() < goal {
 				grow(50)
@@ -77,7 +82,7 @@ func TestFetchWaitsForWALThatIsOnItsWay(t *testing.T) {
 }
 
 func TestWALThatADeadUpstreamNeverSentIsAGap(t *testing.T) {
-	a, _ := newArchive(t)
+	a, _ := newWALFiles(t)
 	a.upstream = func() cluster.Status {
 		return cluster.Status{State: feedback.StreamConnecting, UpstreamEnd: 2*segmentSize + 300}
 	}
@@ -90,11 +95,12 @@ func TestWALThatADeadUpstreamNeverSentIsAGap(t *testing.T) {
 
 func TestOldTimelineIsNoEndIfTheLatestCannotBeFound(t *testing.T) {
 	for missing, want := range map[protocol.TimelineID]protocol.SQLState{0: "", 2: protocol.ObjectNotInPrerequisiteState} {
-		a, _ := newArchive(t)
+		a, _ := newWALFiles(t)
 		files := map[protocol.TimelineID][]byte{2: []byte("1\t0/100000"), 3: []byte("1\t0/200032")}
 		delete(files, missing)
 		history := protocol.History{{ID: 1}, {ID: 3, Begin: 2*segmentSize + 50}}
-		must(t, a.wal.Follow(wal.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}))
+		source := wal.Source{SystemID: 1, SegmentSize: segmentSize, History: history, HistoryFiles: files}
+		must(t, spooled(a).Follow(source))
 		if _, err := a.open(t.Context(), last); protocol.CodeOf(err) != want {
 			t.Errorf("without history file %d: got %v", missing, err)
 		}
@@ -102,7 +108,7 @@ func TestOldTimelineIsNoEndIfTheLatestCannotBeFound(t *testing.T) {
 }
 
 func TestEndOfAnIncompleteCopyIsNotTheEndOfWAL(t *testing.T) {
-	a, _ := newArchive(t)
+	a, _ := newWALFiles(t)
 	a.behind = errors.New("behind")
 	for request, want := range map[admin.WALRequest]error{
 		whole: nil, last: a.behind, {File: "000000010000000000000003"}: a.behind, {File: last.File, Whole: true}: errNoFile,
@@ -114,13 +120,13 @@ func TestEndOfAnIncompleteCopyIsNotTheEndOfWAL(t *testing.T) {
 }
 
 func TestSegmentTrimmedInMidFetchIsAFailure(t *testing.T) {
-	a, grow := newArchive(t)
+	a, grow := newWALFiles(t)
 	for range 40 { // This pushes the first segment out of the tail that the spool keeps in memory.
 		grow(segmentSize)
 	}
 	file, err := a.open(t.Context(), whole)
 	must(t, err)
-	must(t, a.wal.Trim(3*segmentSize))
+	must(t, spooled(a).Trim(3*segmentSize))
 	if _, err := file.WriteTo(io.Discard); protocol.CodeOf(err) != protocol.ObjectNotInPrerequisiteState {
 		t.Errorf("got %v", err)
 	}

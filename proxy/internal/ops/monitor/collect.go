@@ -21,6 +21,7 @@ func (m scrape) status(s admin.Status) {
 	m.spool(s)
 	m.oldest(s.Oldest)
 	m.failover(s)
+	m.archive(s.Archive)
 	m.settings(s.Settings)
 	for _, feed := range s.Feeds {
 		m.feed(s, feed)
@@ -143,6 +144,18 @@ func (m scrape) failover(s admin.Status) {
 	}
 	if s.IsMirror() {
 		m.flag(mMirrorComplete, s.Mirror.Complete)
+	}
+}
+
+func (m scrape) archive(a *admin.Archive) {
+	if a == nil {
+		return
+	}
+	m.set(mArchiveSize, float64(a.SizeBytes))
+	m.set(mArchiveRequests, float64(a.Requests))
+	m.set(mArchiveLag, 0)
+	if !a.BehindSince.IsZero() {
+		m.set(mArchiveLag, time.Since(a.BehindSince).Seconds())
 	}
 }
 

@@ -70,6 +70,10 @@ var (
 	mStandbyState = gauge("standby_state", "The present state of a server that the relay watches.", "standby", "state")
 	mStandbySlots = gauge("standby_slots", "Slots that a standby should have, by their state there.", "standby", "state")
 
+	mArchiveSize     = gauge("archive_size_bytes", "The bytes that the archive takes in its store.")
+	mArchiveLag      = gauge("archive_lag_seconds", "How long the archive has lacked something that the relay has.")
+	mArchiveRequests = gauge("archive_requests", "The requests to the archive's store since the relay started.")
+
 	mMirrorInfo       = gauge("mirror_info", "The relay's part in a pair.", "role", "peer")
 	mMirrorConnected  = gauge("mirror_connected", "1 if the other relay of the pair is in touch.")
 	mMirrorComplete   = gauge("mirror_complete", "1 if this mirror has caught up, and can be promoted.")

@@ -56,7 +56,7 @@ var (
 	// runningRules may count on Facts.Status.
 	runningRules = []rule{
 		notServing, upstreamState, upstreamWarnings, behindUpstream, staleLedger,
-		damage, filling, retainGivenUp, feedStates,
+		damage, filling, retainGivenUp, archive, feedStates,
 		slotStates, parkedSlots, slotsOnUpstream, missingSlots, recoveringSlots, slowSlots, stuckXmins,
 		standIns, awaitedSlots, startingStreams, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,

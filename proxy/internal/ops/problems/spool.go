@@ -41,13 +41,18 @@ func retainGivenUp(f Facts) []admin.Problem {
 	if f.TrimmedUntil.IsZero() || f.Now.Sub(f.TrimmedUntil) >= f.Retain {
 		return nil
 	}
-	return []admin.Problem{{
+	p := admin.Problem{
 		Kind: admin.KindRetainGivenUp, Level: admin.Warning, Subject: "spool",
 		Cause: fmt.Sprintf("the spool has given up spool.retain = %s to stay within its size limit",
 			units.FormatDuration(f.Retain)),
 		Detail: fmt.Sprintf("Data that arrived as late as %s is gone. No slot needed it.", date(f.TrimmedUntil)),
 		Remedy: "Raise spool.max_size or grow the volume. Or lower spool.retain to what fits.",
-	}}
+	}
+	if f.Status.Archive != nil {
+		p.Cause = "the spool has given up changes that the archive lacked, to stay within its size limit"
+		p.Remedy = "Raise spool.max_size or grow the volume, so that the spool outlasts a store that is slow or down."
+	}
+	return []admin.Problem{p}
 }
 
 func feedStates(f Facts) (list []admin.Problem) {

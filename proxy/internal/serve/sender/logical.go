@@ -12,6 +12,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/slots/gates"
 	"github.com/walrelay/walrelay/proxy/internal/slots/queue"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
@@ -54,6 +55,8 @@ type logicalStream struct {
 	// keepAlive is flush, bound once to save an allocation for each item. It keeps the consumer from timing out while
 	// a large item is read for the gate.
 	keepAlive queue.KeepAlive
+	// awaitStore is what the reader calls while the archive's store has yet to answer.
+	awaitStore archive.Waiter
 	// tally is the latest count of an item's changes that the gate asked for.
 	tally gates.Tally
 	// entered says that the gate has let the stream into the source.
@@ -97,6 +100,7 @@ func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 
 func (st *logicalStream) send(ctx context.Context) error {
 	st.keepAlive, st.items.opaque.omit = st.flush, st.Omit
+	st.awaitStore = st.storeWaiter(ctx, st.speakUp)
 	st.loan = st.pool.Join(func() { st.reader.Release() })
 	defer st.loan.Close()
 	st.loan.Resume()
@@ -193,7 +197,7 @@ func (st *logicalStream) route() (err error) {
 	st.follow()
 	st.items.reset(st.source)
 	st.tally, st.entered, st.examined = gates.Tally{}, false, 0
-	st.reader, err = st.source.Reader(st.pos)
+	st.reader, err = st.source.Waiting(st.awaitStore).Reader(st.pos)
 	return err
 }
 

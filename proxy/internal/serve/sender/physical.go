@@ -13,6 +13,7 @@ import (
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/upstream"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/damage"
 	"github.com/walrelay/walrelay/spool/wal"
 )
@@ -40,6 +41,8 @@ type physicalStream struct {
 	backfill *backfill
 	// ahead may be used only during a turn.
 	ahead readAhead
+	// awaitStore is what a read calls while the archive's store has yet to answer.
+	awaitStore archive.Waiter
 }
 
 // Resolve fills in the command's timeline, and checks that the start is on it.
@@ -93,6 +96,7 @@ func (st *physicalStream) sendTimeline(ctx context.Context) error {
 	defer st.endBackfill()
 	st.loan = st.pool.Join(st.ahead.drop)
 	defer st.loan.Close()
+	st.awaitStore = st.storeWaiter(ctx, func() error { return st.sendKeepalives(st.pos) })
 	if err := st.checkStart(ctx); err != nil {
 		return err
 	}
@@ -214,7 +218,7 @@ func (st *physicalStream) sendFromSpool(view *wal.View, limit protocol.LSN) erro
 		buf := readBuffers.Get().(*[protocol.MaxWALPayload]byte)
 		defer readBuffers.Put(buf)
 		var err error
-		data, err = view.Read(st.pos, buf[:])
+		data, err = view.ReadWaiting(st.pos, buf[:], st.awaitStore)
 		st.loan.Park(0)
 		if err != nil {
 			return st.unlessTrimmed(err)
@@ -229,7 +233,7 @@ func (st *physicalStream) sendSmall(view *wal.View, limit protocol.LSN, size int
 	st.loan.Resume()
 	data := view.Recent(st.pos)
 	if data == nil {
-		data, err = st.ahead.from(view, st.pos)
+		data, err = st.ahead.from(view, st.pos, st.awaitStore)
 		if len(data) <= size { // The next message takes another read.
 			defer yield()
 		}
@@ -268,10 +272,11 @@ type readAhead struct {
 }
 
 // from returns WAL from pos on, which it reads unless it has it.
-func (a *readAhead) from(view *wal.View, pos protocol.LSN) (_ []byte, err error) {
+func (a *readAhead) from(view *wal.View, pos protocol.LSN, wait archive.Waiter) (_ []byte, err error) {
 	if pos < a.start || pos.Since(a.start) >= uint64(len(a.data)) {
 		a.start = pos
-		a.data, err = view.Read(pos, slices.Grow(a.data[:0], protocol.MaxWALPayload)[:protocol.MaxWALPayload])
+		buf := slices.Grow(a.data[:0], protocol.MaxWALPayload)[:protocol.MaxWALPayload]
+		a.data, err = view.ReadWaiting(pos, buf, wait)
 	}
 	return a.data[pos.Since(a.start):], err
 }

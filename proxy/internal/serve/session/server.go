@@ -69,6 +69,8 @@ type Options struct {
 	// Descriptors has the file descriptors that are left for clients.
 	Descriptors *descriptors.Budget
 	Memory      feedback.MemoryBudget
+	// HasArchive says that an archive takes its share of that.
+	HasArchive bool
 	// Overlay is what the overlay of forwarded SQL needs.
 	Overlay overlay.Relay
 
@@ -178,7 +180,8 @@ func (srv *Server) register(s *session) (id uint32, err error) {
 	if len(srv.sessions) >= srv.config.Load().MaxConnections {
 		return 0, srv.tooMany()
 	}
-	if err := memory.CheckSessions(srv.Memory, srv.Feeds.Serving(), len(srv.sessions)+1); err != nil {
+	users := feedback.MemoryUsers{Feeds: srv.Feeds.Serving(), Sessions: len(srv.sessions) + 1, Archive: srv.HasArchive}
+	if err := memory.CheckSessions(srv.Memory, users); err != nil {
 		return 0, err
 	}
 	if err := srv.Descriptors.TakeSession(srv.Feeds.Count()); err != nil {

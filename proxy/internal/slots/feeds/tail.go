@@ -14,12 +14,15 @@ import (
 // The search for a log's last item goes back in steps of WAL that double from minTailStep to maxTailStep.
 const minTailStep, maxTailStep = 8 << 10, 16 << 20
 
+// maxArchivedTail is how far back that search goes in the archive.
+const maxArchivedTail = 1 << 30
+
 // Tail returns how the feed's part before end ends. It looks no further back than floor, nor past damage,
 // since the upstream would fill up while the feed waited for what it may never get back.
 func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.LSN) (feedback.Tail, error) {
 	tail := feedback.Tail{From: end}
 	for step := protocol.LSN(minTailStep); len(tail.Items) == 0 && tail.From > floor; step = min(2*step, maxTailStep) {
-		start := log.View().Start
+		start := log.View().Cached
 		if tail.From <= start {
 			if trimmed := f.Record().Trimmed; trimmed.Before(start) {
 				return trimmed, nil
@@ -31,7 +34,7 @@ func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.L
 		switch {
 		case err == nil:
 			tail = earlier
-		case log.View().Start > start: // It was trimmed meanwhile.
+		case log.View().Cached > start: // It was trimmed meanwhile.
 		case damage.Is(err):
 			return tail, nil
 		default:
@@ -41,16 +44,16 @@ func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.L
 	return tail, nil
 }
 
-// Trim trims the feed's log, which the caller keeps open. It first records the last items that are to
+// Trim trims the spool's part of the feed's log, which the caller keeps open. It first records the last items that are to
 // go, since the log may have no others by which to recognize the upstream's history.
 func (f *Feed) Trim(ctx context.Context, log *feedlog.Log, pos protocol.LSN) error {
 	view, record := log.View(), f.Record()
 	pos = min(pos, view.End-1)
-	if pos <= view.Start {
+	if pos <= view.Cached {
 		return nil
 	}
 	start := log.Floor(pos)
-	if record.Phase != feedback.FeedReceiving || start <= view.Start {
+	if record.Phase != feedback.FeedReceiving || start <= view.Cached {
 		return log.Trim(pos)
 	}
 	tail, err := f.Tail(ctx, log, 0, start)
@@ -61,4 +64,29 @@ func (f *Feed) Trim(ctx context.Context, log *feedlog.Log, pos protocol.LSN) err
 		return err
 	}
 	return log.Trim(start)
+}
+
+// SkipTo has the feed's log go on at pos, up to where the archive has it. The caller keeps the log open.
+func (f *Feed) SkipTo(ctx context.Context, log *feedlog.Log, pos protocol.LSN) error {
+	// Until the last items have been read from the archive, none is known.
+	err := f.Store(func(r *catalog.Feed) { r.Trimmed = feedback.Tail{From: pos} })
+	if err == nil {
+		err = log.SkipTo(pos)
+	}
+	if err != nil || f.Record().Phase != feedback.FeedReceiving {
+		return err
+	}
+	start := max(log.View().Start, pos-min(pos, maxArchivedTail))
+	for step, end := protocol.LSN(minTailStep), pos; end > start; step = min(2*step, maxTailStep) {
+		from := end - min(step, end-start)
+		tail, err := queue.ReadTail(ctx, log, f.Key().Plugin, from, end)
+		if err != nil {
+			return nil //nolint:nilerr // The feed can do without, and the archive's damage is reported by itself.
+		}
+		if len(tail.Items) > 0 {
+			return f.Store(func(r *catalog.Feed) { r.Trimmed = tail })
+		}
+		end = from
+	}
+	return nil
 }

@@ -47,7 +47,7 @@ func (s *Source) Reader(pos protocol.LSN) (*Reader, error) {
 	if pos < s.from {
 		return nil, fmt.Errorf("read a share of a feed at %s: %w", pos, damage.ErrMissing)
 	}
-	entries, err := s.Log.Reader(pos)
+	entries, err := logReader(s.Log, pos, s.wait)
 	if err != nil {
 		return nil, err
 	}
@@ -185,7 +185,7 @@ func (r *Reader) DefinitionMessages(d *feedlog.Definition, withGrants bool) ([][
 	if len(r.inlineMessages) > 0 {
 		return r.inlineMessages, nil
 	}
-	messages, err := r.source.Log.Definition(*d)
+	messages, err := r.entries.Definition(*d)
 	if err == nil && !withGrants && protocol.IsGrants(messages[0]) {
 		messages = messages[1:]
 	}

@@ -77,7 +77,7 @@ func (r *Reader) noteDefinition(d *feedlog.Definition) (granted bool, err error)
 	s := &r.sieve
 	known := s.tables[d.Table]
 	if d.Sent || known.since != d.Since {
-		messages, err := r.source.Log.Definition(*d)
+		messages, err := r.entries.Definition(*d)
 		if err != nil {
 			return false, err
 		}

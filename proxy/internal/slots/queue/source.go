@@ -8,6 +8,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/catalog"
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
@@ -29,6 +30,8 @@ type Source struct {
 	from   protocol.LSN
 	// check is the argument of Checked, or nil.
 	check func() error
+	// wait is the argument of Waiting, or nil.
+	wait archive.Waiter
 
 	mismatch  feedback.Mismatch
 	numbering feedback.Numbering
@@ -75,6 +78,22 @@ func (s *Source) Checked(check func() error) *Source {
 	checked := *s
 	checked.check = check
 	return &checked
+}
+
+// Waiting returns the source with a function that its readers call whenever the archive's store has yet to answer.
+func (s *Source) Waiting(wait archive.Waiter) *Source {
+	waiting := *s
+	waiting.wait = wait
+	return &waiting
+}
+
+// logReader returns a reader of the whole log.
+func logReader(log *feedlog.Log, pos protocol.LSN, wait archive.Waiter) (*feedlog.Reader, error) {
+	reader, err := log.Reader(pos)
+	if err == nil {
+		reader.WaitWith(wait)
+	}
+	return reader, err
 }
 
 // Start returns the first position that the source has in a view of its log.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/spool/archive"
 	"github.com/walrelay/walrelay/spool/feedlog"
 )
 
@@ -50,11 +51,11 @@ func (p Prepares) take(item feedlog.Item) (prepared protocol.LSN) {
 // scanPrepares goes through a log's items in [from, until), and returns the transactions that are then still prepared.
 // It calls committed for each COMMIT PREPARED, with the position of its PREPARE if that is in the range, or else zero.
 func scanPrepares(
-	ctx context.Context, log *feedlog.Log, from, until protocol.LSN,
+	ctx context.Context, log *feedlog.Log, wait archive.Waiter, from, until protocol.LSN,
 	committed func(commit feedlog.Item, prepared protocol.LSN),
 ) (Prepares, error) {
 	view, open := log.View(), Prepares{}
-	reader, err := log.Reader(max(from, view.Start))
+	reader, err := logReader(log, max(from, view.Start), wait)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +82,7 @@ func PreparedBefore(
 ) ([]protocol.XID, error) {
 	var found []protocol.XID
 	prepared = slices.Clone(prepared)
-	later, err := scanPrepares(ctx, log, before, protocol.MaxLSN, func(commit feedlog.Item, prepare protocol.LSN) {
+	later, err := scanPrepares(ctx, log, nil, before, protocol.MaxLSN, func(commit feedlog.Item, prepare protocol.LSN) {
 		prepared = slices.DeleteFunc(prepared, func(xid protocol.XID) bool { return xid == commit.XID })
 		if prepare == 0 && commit.Position >= commitFrom {
 			found = append(found, commit.XID)
@@ -103,9 +104,9 @@ func OldestPrepare(ctx context.Context, log *feedlog.Log, from, until protocol.L
 			earlier = earlier || prepared == 0
 		}
 	}
-	_, err := scanPrepares(ctx, log, from, until, note)
+	_, err := scanPrepares(ctx, log, nil, from, until, note)
 	if err == nil && earlier {
-		_, err = scanPrepares(ctx, log, 0, until, note)
+		_, err = scanPrepares(ctx, log, nil, 0, until, note)
 	}
 	return oldest.Value, err
 }
@@ -164,7 +165,7 @@ func (r *Reader) findPrepare(item feedlog.Item) (prepare feedlog.Item, reader *f
 	starts := slices.Compact([]protocol.LSN{s.keptFrom, 0})
 	for ; prepared == 0 && phases[item.Kind].Ends() && t.lookBacks < len(starts); t.lookBacks++ {
 		open, err := scanPrepares(
-			context.Background(), s.Log, starts[t.lookBacks], item.Position, func(feedlog.Item, protocol.LSN) {})
+			context.Background(), s.Log, s.wait, starts[t.lookBacks], item.Position, func(feedlog.Item, protocol.LSN) {})
 		if err != nil {
 			return prepare, nil, err
 		}
@@ -174,7 +175,7 @@ func (r *Reader) findPrepare(item feedlog.Item) (prepare feedlog.Item, reader *f
 	if prepared == 0 {
 		return prepare, nil, nil
 	}
-	if reader, err = s.Log.Reader(prepared); err != nil {
+	if reader, err = logReader(s.Log, prepared, s.wait); err != nil {
 		return prepare, nil, err
 	}
 	prepare, found, err := reader.Peek(r.view)

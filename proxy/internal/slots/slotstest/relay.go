@@ -110,7 +110,7 @@ type Mirror struct {
 	Answer func() error
 }
 
-// Await is the wait of commit.Mirror.
+// Await is the wait of commit.Copy.
 func (m *Mirror) Await(context.Context) error {
 	if m.Answer == nil {
 		return nil
