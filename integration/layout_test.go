@@ -71,7 +71,7 @@ var proxyLayers = [][]string{
 	{"audit", "clock", "commit", "descriptors", "memory", "notify", "textfile", "units", "wire"},
 	// The settings and the operators' API are public, and all that follows uses their types.
 	{"proxy/config", "certs", "proxy/admin"},
-	{"tablediff", "upstream"},
+	{"bucket", "tablediff", "upstream"},
 	{"upstream/cluster"},
 	{"ha/guard", "ha/pair"},
 	{"slots/queue"},
@@ -82,7 +82,7 @@ var proxyLayers = [][]string{
 	{
 		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
 		"jobs/baseline", "jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
-		"jobs/ledger", "jobs/recovery",
+		"jobs/archiver", "jobs/restore", "jobs/ledger", "jobs/recovery",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},

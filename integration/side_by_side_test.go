@@ -161,7 +161,7 @@ func TestSlotCommandsWaitForTheMirror(t *testing.T) {
 				return strings.NewReplacer("$slot", string(slot), "$end", end.String()).Replace(text)
 			}
 			client := w.ConnectLogical(first)
-			warnings := func() int { return strings.Count(first.Log(), "a change is not on the mirror yet") }
+			warnings := func() int { return strings.Count(first.Log(), "a change has no copy yet") }
 
 			// A mirror is usually quick enough anyway. So only a command that gives up on it shows that it waits.
 			thaw, before := mirror.Freeze(), warnings()

@@ -16,11 +16,19 @@ const noise = `SELECT pg_logical_emit_message(true, 'noise', string_agg(sha512(i
 	FROM generate_series(1, 16384) i`
 
 // abandonedCard returns the fault in which two consumers stay away until their slots no longer fit into the first
-// relay's spool. They stay away through the next rounds' faults too, and return at the audit.
-func (c *cluster) abandonedCard() card {
+// relay's spool. They stay away through the next rounds' faults too, and return at the audit. They
+// are parked if the store is stalled, and otherwise served from the archive.
+func (c *cluster) abandonedCard(stalled bool) card {
+	target, gone := "served from the archive", c.isCold
+	if stalled {
+		target, gone = "at a full spool", func(g *guest) bool { return c.slotOf(g).Parked != nil }
+	}
 	inject := func(*rand.Rand) func() {
 		standby, subscriber := c.abandon(false), c.abandon(true)
-		for c.slotOf(standby).Parked == nil || c.slotOf(subscriber).Parked == nil {
+		if stalled {
+			defer c.gateway.Stall()()
+		}
+		for !gone(standby) || !gone(subscriber) {
 			c.primary().Exec(noise)
 			end := c.mark()
 			c.await(func() error {
@@ -30,7 +38,7 @@ func (c *cluster) abandonedCard() card {
 		}
 		return nil
 	}
-	return card{kind: "abandoned slots", target: "at a full spool", holds: trunk | newSlots, probe: true, inject: inject}
+	return card{kind: "abandoned slots", target: target, holds: trunk | newSlots, probe: true, inject: inject}
 }
 
 // abandon has a new guest stream until the first relay has taken its slot over, and then stay away until an audit.

@@ -35,6 +35,7 @@ func (c *cluster) afterRound() {
 		return unless(c.workload.acknowledged.Load() > before+1, "no synchronous commit gets through: %+v",
 			c.first().Status().Upstream)
 	})
+	c.awaitArchive()
 	c.awaitAlterations()
 	c.compareChanges(c.reference, c.textReference) // Each reading decodes anew, so the sharers wait for an audit.
 	c.noteSharing()
@@ -111,7 +112,7 @@ func (c *cluster) checkSlots() (err error) {
 	for _, t := range c.taps {
 		known = append(known, t.slot)
 	}
-	onPrimary := []string{"walrelay"}
+	onPrimary := []string{"walrelay", "walrelay_a0"}
 	for _, r := range c.references {
 		onPrimary = append(onPrimary, r.reference)
 	}

@@ -51,7 +51,7 @@ log_replication_commands = off
 // cluster is the installation under test. Every replication connection runs over a link that can fail.
 //
 //	primary --> first relay --> candidate, live and delayed subscribers, taps
-//	                 |--------> mirror
+//	                 |--------> mirror, archive
 //	                 `--------> tier relay --> standby, subscriber, taps
 type cluster struct {
 	*harness.World
@@ -69,6 +69,9 @@ type cluster struct {
 	// leader is the index of the primary in nodes, and serving that of the first relay in pair.
 	leader  atomic.Int32
 	serving int
+
+	// gateway leads to the store of the pair's archive.
+	gateway *harness.Gateway
 
 	standby, impostor *harness.Server
 	subscribers       map[string]*harness.Server
@@ -127,6 +130,7 @@ func newCluster(t *testing.T, w *harness.World, seed uint64, j *journal) *cluste
 		World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{},
 		journal: j, sharing: sharing{random: rand.New(rand.NewPCG(seed, 4))},
 	}
+	c.gateway = w.Gateway(w.ObjectStore())
 	c.nodes = [2]*harness.Server{w.Publisher(serverSettings, nodeSettings), w.Reserve()}
 	c.impostor = w.PrimaryWithSegments(2, "wal_level = logical")
 	c.primary().Exec(schema + primarySchema + sharersSchema)
@@ -210,10 +214,11 @@ mirror.wait_for = 'second'
 upstream.conninfo = '%s'
 upstream.margin = '5s'
 spool.max_size = '64MB'
+archive = { url = 's3://%s/pair', endpoint = 'http://%s', retain = '20s' }
 failover.wait_for = ['db1', 'db2']
 standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
 slot = [{ name = 'delayed*', delay = '%s' }]
-`, c.conninfo(mirrorPath), c.conninfo(upstreamPath),
+`, c.conninfo(mirrorPath), c.conninfo(upstreamPath), harness.Bucket, harness.Address(c.gateway),
 		harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 // parts is a set of things that faults act on.
-type parts uint16
+type parts uint32
 
 const (
 	primary parts = 1 << iota
@@ -27,11 +27,13 @@ const (
 	consumerPath
 	tierPath
 	tierConsumerPath
+	// store is that of the pair's archive.
+	store
 	// newSlots stands for the slots that a relay has not taken over yet, which a promotion would lose.
 	newSlots
 
 	// trunk is what a change passes, or waits for, on its way to a consumer of the first relay.
-	trunk = primary | candidate | first | mirror | upstreamPath | mirrorPath | consumerPath
+	trunk = primary | candidate | first | mirror | upstreamPath | mirrorPath | consumerPath | store
 )
 
 // card is one fault that the schedule can deal.

@@ -61,6 +61,7 @@ func TestTorture(t *testing.T) {
 		s.playRound(c)
 	}
 	c.audit()
+	c.checkArchive()
 	t.Logf("%d faults in %s: %v", s.injected, time.Since(began).Round(time.Second), s.counts)
 	t.Logf("%d audits; %d transactions in the reference, %d compared with it, %d acknowledged as synchronous; "+
 		"%d MiB of WAL compared; peak memory %d MiB",

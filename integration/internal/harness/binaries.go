@@ -130,15 +130,7 @@ func hasPostgres(dir string, version int) bool {
 func installPostgres(oldest, newest int) error {
 	defer syscall.Umask(syscall.Umask(0o022))
 	if _, err := exec.LookPath("micromamba"); err == nil {
-		if err := makeCacheDir(); err != nil {
-			return err
-		}
-		prefix := fmt.Sprintf("%s/%d", cacheDir(), newest)
-		if err := os.RemoveAll(prefix); err != nil {
-			return err
-		}
-		return install("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--root-prefix", cacheDir()+"/mamba",
-			"--override-channels", "--channel", "conda-forge", fmt.Sprint("postgresql=", newest))
+		return installPackage(fmt.Sprintf("%s/%d", cacheDir(), newest), fmt.Sprint("postgresql=", newest))
 	}
 	var sudo []string
 	if os.Getuid() != 0 {
@@ -159,8 +151,20 @@ func installPostgres(oldest, newest int) error {
 	return nil
 }
 
+// installPackage has micromamba install one of conda-forge's packages into a directory within cacheDir.
+func installPackage(prefix, name string) error {
+	if err := makeCacheDir(); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(prefix); err != nil {
+		return err
+	}
+	return install("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--root-prefix", cacheDir()+"/mamba",
+		"--override-channels", "--channel", "conda-forge", name)
+}
+
 func install(command ...string) error {
-	fmt.Fprintln(os.Stderr, "installing PostgreSQL:", strings.Join(command, " "))
+	fmt.Fprintln(os.Stderr, "installing:", strings.Join(command, " "))
 	if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", command[0], err, lastLines(string(out), 3))
 	}

@@ -16,14 +16,16 @@ import (
 const nobody = 65534
 
 // command prepares a program that ends with this process and sees none of its
-// settings for PostgreSQL or the relay.
+// settings for PostgreSQL, the relay or an object store.
 func command(path string, args ...string) *exec.Cmd {
 	cmd := exec.Command(path, args...)
 	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool {
-		return strings.HasPrefix(v, "PG") || strings.HasPrefix(v, "WALRELAY_") && !strings.HasPrefix(v, profileVariable)
+		return strings.HasPrefix(v, "PG") || strings.HasPrefix(v, "AWS_") ||
+			strings.HasPrefix(v, "WALRELAY_") && !strings.HasPrefix(v, profileVariable)
 	})
 	cmd.Env = append(cmd.Env, "PGDATABASE=postgres", "LC_ALL=C", "HOME=/nonexistent", "GORACE=atexit_sleep_ms=0")
+	cmd.Env = append(cmd.Env, storeEnv...)
 	return cmd
 }
 
