@@ -25,9 +25,10 @@ type ArchiveClaim struct {
 type ArchiveVerdict string
 
 const (
-	// ArchiveBegin lets the relay begin an archive, and ArchiveTake lets it go on with the one that is there.
+	// ArchiveBegin lets the relay begin an archive.
 	ArchiveBegin ArchiveVerdict = "begin"
-	ArchiveTake  ArchiveVerdict = "take"
+	// ArchiveTake lets it go on with the one that is there.
+	ArchiveTake ArchiveVerdict = "take"
 	// ArchiveMissing means that the archive is not where it was. The store may be the wrong one, or not mounted.
 	ArchiveMissing ArchiveVerdict = "missing"
 	// ArchiveForeign means that the archive is that of another relay.

@@ -26,8 +26,9 @@ const (
 	ArchiveSlotRest ArchiveSlotAction = "rest"
 	// ArchiveSlotCreate makes the slot, no later than the log's own.
 	ArchiveSlotCreate ArchiveSlotAction = "create"
-	// ArchiveSlotCover lets acknowledgements pass the archive, and ArchiveSlotUncover has them wait for it again.
-	ArchiveSlotCover   ArchiveSlotAction = "cover"
+	// ArchiveSlotCover lets acknowledgements pass the archive.
+	ArchiveSlotCover ArchiveSlotAction = "cover"
+	// ArchiveSlotUncover has them wait for it again.
 	ArchiveSlotUncover ArchiveSlotAction = "uncover"
 	// ArchiveSlotMove moves the slot to Archived.
 	ArchiveSlotMove ArchiveSlotAction = "move"

@@ -114,7 +114,7 @@ func TestNoPlanLosesWhatASlotNeeds(t *testing.T) {
 	segment := func() protocol.LSN { return protocol.LSN(1+rng.IntN(20)) * size }
 	for i := range 20_000 {
 		log := LogUsage{Start: segment(), End: 22*size + 5, Size: rng.Uint64N(200), Expired: segment()}
-		log.Tier = &Tier{Expired: segment(), Archived: Union(Span{From: segment(), To: segment()}, Span{segment(), segment()})}
+		log.Tier = &Tier{Expired: segment(), Archived: Union(Span{segment(), segment()}, Span{segment(), segment()})}
 		reach := log.Tier.Archived.ReachBack(log.Start)
 		log.Oldest = reach + protocol.LSN(rng.Uint64N(uint64(log.End-reach)))
 		log.Waiting = log.Oldest

@@ -36,7 +36,8 @@ func TestTheAdvisedBudgetIsEnough(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		feeds, sessions := rapid.IntRange(0, 2*MaxFeeds).Draw(t, "feeds"), rapid.IntRange(0, 100_000).Draw(t, "sessions")
 		b := MemoryBudget(MinMemory).Needed(MemoryUsers{Feeds: feeds, Sessions: sessions})
-		if !b.Fits(MemoryUsers{Feeds: feeds, Sessions: sessions}) || b.Turns() < 1 || b.Backfills() < 1 || b.HeapLimit() >= int64(b) {
+		users := MemoryUsers{Feeds: feeds, Sessions: sessions}
+		if !b.Fits(users) || b.Turns() < 1 || b.Backfills() < 1 || b.HeapLimit() >= int64(b) {
 			t.Fatalf("%d bytes were advised", b)
 		}
 	})

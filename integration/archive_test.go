@@ -16,8 +16,8 @@ import (
 )
 
 // awaitArchived waits until the archive has all that the relay has, which is at least the WAL before lsn.
-func awaitArchived(relay *harness.Relay, lsn protocol.LSN) admin.Status {
-	return relay.Await(fmt.Sprint("the archive reaches ", lsn), func(s admin.Status) bool {
+func awaitArchived(relay *harness.Relay, lsn protocol.LSN) {
+	relay.Await(fmt.Sprint("the archive reaches ", lsn), func(s admin.Status) bool {
 		lacks := func(f admin.Feed) bool { return f.State == "streaming" && f.ArchivedLSN < lsn }
 		return s.Archive.EndLSN >= lsn && s.Archive.BehindSince.IsZero() && !slices.ContainsFunc(s.Feeds, lacks)
 	})
@@ -123,7 +123,8 @@ func TestALostRelayIsRestoredFromItsArchive(t *testing.T) {
 	primary.Await("SELECT count(*) FROM pg_replication_slots WHERE active", "0")
 	settings := w.File("walrelay.toml", fmt.Sprintf("[upstream]\nconninfo = %q\n[archive]\nurl = %q\nendpoint = %q\n",
 		relay.Conninfo, strings.TrimPrefix(archive[0], "--archive-url="), harness.Address(gateway)))
-	steps := strings.NewReplacer("/etc/walrelay/walrelay.toml", settings+" --archive-endpoint http://"+harness.Address(gateway),
+	steps := strings.NewReplacer(
+		"/etc/walrelay/walrelay.toml", settings+" --archive-endpoint http://"+harness.Address(gateway),
 		"systemctl start walrelay", "").Replace(documentedUnder(w, "relay-gone.md", "With an archive", "sh"))
 	contains(t, relay.Shell(w.Dir(), steps), "restored the relay walrelay", "slots: 3")
 	relay.Start()
@@ -250,7 +251,8 @@ func TestTheSpoolIsACacheOfTheArchive(t *testing.T) {
 	primary.RemoveWAL()
 	w.Must(os.Rename(dir+".away", dir))
 	relay.Await("the WAL is whole again", func(s admin.Status) bool { return s.Spool.StartLSN <= first })
-	primary.Await(harness.SlotQuery("walrelay_a0", fmt.Sprintf("restart_lsn >= '%s'", segment.Floor(primary.Flushed()))), "t")
+	primary.Await(harness.SlotQuery("walrelay_a0",
+		fmt.Sprintf("restart_lsn >= '%s'", segment.Floor(primary.Flushed()))), "t")
 	relay.Run("slot", "create", "past", "--at", first.String())
 	client := w.Connect(relay).Start("%s", segment.Floor(lacking))
 	client.ReadUntil(func() bool { return len(client.WAL) > 20<<20 })

@@ -32,7 +32,8 @@ func (a *app) verifyCommand() *cobra.Command {
 			if err := show(a, command, result, verificationText(result)); err != nil || result.OK {
 				return err
 			}
-			if len(result.Faults) == 0 && !slices.ContainsFunc(result.Damage, func(d admin.Damage) bool { return !d.InArchive }) {
+			inSpool := func(d admin.Damage) bool { return !d.InArchive }
+			if len(result.Faults) == 0 && !slices.ContainsFunc(result.Damage, inSpool) {
 				return errors.New("the archive is damaged")
 			}
 			return errors.New("the spool is damaged")

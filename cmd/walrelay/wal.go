@@ -75,8 +75,8 @@ func (a *app) abortsRecovery(command *cobra.Command) bool {
 // walSource calls use with the content of a WAL file.
 type walSource func(ctx context.Context, request admin.WALRequest, use func(io.WriterTo) error) error
 
-// walSource returns the archive if the command line names one, and otherwise the running relay. A setting elsewhere does
-// not choose the archive, since that lacks the relay's last moments.
+// walSource returns the archive if the command line names one, and otherwise the running relay. A setting elsewhere
+// does not choose the archive, since that lacks the relay's last moments.
 func (a *app) walSource(command *cobra.Command) (walSource, error) {
 	if command.Flag("archive-url").Changed {
 		settings, err := config.LoadArchive(a.sources(command))

@@ -123,7 +123,7 @@ func BenchmarkLagBeyondTheSpool(b *testing.B) {
 			sink.Await(start + (end-start)*(tenths+1)/10)
 		}
 	})
-	const work = " of a relay with a 256 MB spool, while a consumer lags by 5 GB and catches up"
+	const work = " of a relay with an archive and a 256 MB spool, while a consumer lags by 5 GB and catches up"
 	newRow(alone, "Peak memory"+work, "", "MiB", atMost(memory)).addOurs(mebibytes(relay.PeakMemory()))
 	newRow(alone, "The largest size of that spool", "", "MiB", atMost(spool)).addOurs(slices.Max(sizes))
 	newRow(alone, "The speed of that catching up", "", "MiB/s", aim{}).addOurs(mebibytes(end.Since(start)) / seconds)

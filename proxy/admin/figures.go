@@ -35,7 +35,8 @@ func (s Status) WALSize() uint64 {
 }
 
 // Needed estimates how many of the spool's bytes consumers still need, which a spool.retain of zero would not free.
-// What the archive has is not needed. It assumes that the bytes of the WAL and of each feed are spread evenly over their LSNs.
+// What the archive has is not needed. It assumes that the bytes of the WAL and of each feed are spread evenly over
+// their LSNs.
 func (s Status) Needed() uint64 {
 	flushed := make(map[protocol.SlotName]protocol.LSN, len(s.Slots))
 	oldestWAL := s.Oldest.LSN

@@ -141,7 +141,8 @@ var settings = []Setting{
 		field: into(ParseEndpoint, func(c *Config) *string { return &c.Archive.Endpoint }),
 	},
 	{
-		Key: "archive.region", Flag: "archive-region", Help: "the bucket's region (default: AWS_REGION, or the store's answer)",
+		Key: "archive.region", Flag: "archive-region",
+		Help:  "the bucket's region (default: AWS_REGION, or the store's answer)",
 		field: into(parseText, func(c *Config) *string { return &c.Archive.Region }),
 	},
 	{

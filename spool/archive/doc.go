@@ -12,8 +12,8 @@
 // The numbers are hexadecimal. The epoch counts the archive's leases, and n the objects of one lease, so no name is
 // used twice. An object counts only while the manifest leads to it. Each reference has the object's size and CRC-32C.
 //
-// The manifest, a page and an object under state/ are JSON in one Zstandard frame, which has a checksum. Manifest, Index
-// and Point describe the JSON. A piece is a few megabytes of a log, in frames that are read one at a time:
+// The manifest, a page and an object under state/ are JSON in one Zstandard frame, which has a checksum. Manifest,
+// Index and Point describe the JSON. A piece is a few megabytes of a log, in frames that are read one at a time:
 //
 //	piece | frame | frame | ... | heading | heading | ... | number of frames (4) |
 //

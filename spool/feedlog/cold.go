@@ -12,9 +12,9 @@ import (
 	"github.com/walrelay/walrelay/spool/damage"
 )
 
-// The archive may have got a stretch from another relay's log, whose blocks begin elsewhere. So a block from the archive
-// is cut down to the positions that are wanted of it, and a reader changes over within a large item only once it has
-// seen that both have the same parts.
+// The archive may have got a stretch from another relay's log, whose blocks begin elsewhere. So a block from the
+// archive is cut down to the positions that are wanted of it, and a reader changes over within a large item only once
+// it has seen that both have the same parts.
 
 // errOtherParts ends a reader that cannot go on with its large item. Another reader begins the item anew.
 var errOtherParts error = protocol.Errorf(protocol.CannotConnectNow,

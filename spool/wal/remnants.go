@@ -109,10 +109,11 @@ func (w *Log) Prepend(span feedback.Span, fetch Fetch) error {
 		received = time.Now()
 	}
 	return w.addOlder(span, received, fetch, func(next *layout) {
-		switch span.To {
-		case next.Start:
+		if span.To == next.Start {
 			next.Start, next.Remnants = span.From, next.Remnants.Within(feedback.Span{To: span.From})
-		case w.View().Start(): // The archive has what lies between.
+			return
+		}
+		if span.To == w.View().Start() { // The archive has what lies between.
 			next.Remnants = feedback.Union(append(slices.Clone(next.Remnants), span)...)
 		}
 	})

@@ -243,7 +243,8 @@ func (d *Dialer) ParkingSlot(id feedback.ParkingID) protocol.SlotName {
 	return protocol.SlotName(fmt.Sprint(d.name, parkingSuffix, id))
 }
 
-// ArchiveSlot returns the name of the upstream slot that keeps what the archive lacks of a feed, or with zero of the WAL.
+// ArchiveSlot returns the name of the upstream slot that keeps what the archive lacks of a feed, or with zero of
+// the WAL.
 func (d *Dialer) ArchiveSlot(id feedback.FeedID) protocol.SlotName {
 	return protocol.SlotName(fmt.Sprintf("%s_%s%d", d.name, OwnArchive, id))
 }

@@ -35,7 +35,8 @@ func (a *Archiver) walHole(m *archive.Manifest) (hole feedback.Span, found bool)
 func (a *Archiver) backfill(ctx context.Context) error {
 	m, view := a.writer.Manifest(), a.Spool.WAL().View()
 	hole, found := a.walHole(m)
-	if !found || time.Since(a.backfilledAt) < backfillPause || a.Cluster.Diverged() != nil ||
+	diverged := a.Cluster.Diverged() != nil
+	if !found || time.Since(a.backfilledAt) < backfillPause || diverged ||
 		m.Logs[0].History.Tip() != view.History().Tip() {
 		return nil
 	}

@@ -1,6 +1,7 @@
 package repair
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -99,8 +100,11 @@ func TestAFeedIsNotCutUnlessTheUpstreamIsSureToSendItAgain(t *testing.T) {
 		"has let these changes go": func(_ *Repairer, f *feeds.Feed) {
 			f.Update(func(s *feeds.Status) { s.Acknowledged = queuetest.End(2) })
 		},
-		"has no upstream slot":    func(_ *Repairer, f *feeds.Feed) { st.Must(t, f.Step(feedback.FeedStop, nil)) },
-		"a mirror does not fetch": func(r *Repairer, _ *feeds.Feed) { r.Cluster, r.Feeds = nil, nil },
+		"has no upstream slot": func(_ *Repairer, f *feeds.Feed) { st.Must(t, f.Step(feedback.FeedStop, nil)) },
+		"left to the mirror": func(r *Repairer, _ *feeds.Feed) {
+			r.Cluster, r.Feeds = nil, nil
+			r.Refetch = func(damage.Range) error { return errors.New("left to the mirror") }
+		},
 	} {
 		t.Run(want, func(t *testing.T) {
 			r := st.Open(t)

@@ -196,7 +196,9 @@ func (j *Job) restoreWAL(ctx context.Context, m *archive.Manifest) error {
 	if log.Index.Spans().Has(end - 1) {
 		first = end - 1
 	}
-	source := wal.Source{SystemID: m.WAL.SystemID, SegmentSize: m.WAL.SegmentSize, History: log.History, HistoryFiles: files}
+	source := wal.Source{
+		SystemID: m.WAL.SystemID, SegmentSize: m.WAL.SegmentSize, History: log.History, HistoryFiles: files,
+	}
 	if err := j.Spool.WAL().Begin(source, first); err != nil {
 		return err
 	}

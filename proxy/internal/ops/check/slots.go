@@ -62,11 +62,7 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		return slot.found(admin.Failure, "has one of the relay's names, and this data directory did not create it",
 			"Give this relay a --name of its own. If the relay of this name was lost, run walrelay recover. "+
 				"If it has no consumers, "+slot.drop()), true
-	// A fence or a permit keeps no WAL. And a mirror that shares the first relay's name leaves its slots to that relay.
-	case f.Dialer.IsMarker(slot.Name), f.Status != nil && f.Status.IsMirror() && f.Status.Name != string(f.Dialer.Name()):
-		return admin.Finding{}, false
-	// The running relay tends the archive's slots, and lists their problems.
-	case strings.HasPrefix(suffix, "_"+string(upstream.OwnArchive)) && f.Status != nil && f.Config.Archive.Set():
+	case f.Dialer.IsMarker(slot.Name), f.tendedElsewhere(suffix): // A fence or a permit keeps no WAL.
 		return admin.Finding{}, false
 	case f.Status != nil && !f.knows(slot):
 		return slot.found(admin.Warning, "has one of the relay's names, and the relay does not know it",
@@ -88,6 +84,16 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 			"Start the relay. If it is gone for good, "+slot.drop()), true
 	}
 	return admin.Finding{}, false
+}
+
+// tendedElsewhere reports whether a running relay lists the problems of the slot with a suffix. It does for the
+// archive's slots. And a mirror that shares the first relay's name leaves all slots to that relay.
+func (f *facts) tendedElsewhere(suffix string) bool {
+	if f.Status == nil {
+		return false
+	}
+	return f.Status.IsMirror() && f.Status.Name != string(f.Dialer.Name()) ||
+		strings.HasPrefix(suffix, "_"+string(upstream.OwnArchive)) && f.Config.Archive.Set()
 }
 
 // knows reports whether the running relay has a use for a slot with one of its names.

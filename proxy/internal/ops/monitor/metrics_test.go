@@ -63,7 +63,7 @@ func TestMetricsOfTrouble(t *testing.T) {
 func TestWhatIsNotKnownIsLeftOut(t *testing.T) {
 	lacks(t, siteOf(t, admin.Status{}).get(t, "/metrics"),
 		"_lsn_bytes", "_lag_bytes", "_timestamp_seconds", "walrelay_spool_max_size",
-		"walrelay_oldest", "walrelay_guard", "walrelay_mirror")
+		"walrelay_oldest", "walrelay_guard", "walrelay_mirror", "walrelay_archive")
 }
 
 func TestLabelsThatCollideDoNotFailAScrape(t *testing.T) {
@@ -99,7 +99,7 @@ func exported(t *testing.T) map[string][]string {
 	status := changed(func(s *admin.Status) {
 		s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3}
 		s.Spool.StartTime, s.Slots[3].OnUpstream = time.Now(), &admin.OnUpstream{RestartLSN: 1}
-		s.Problems = []admin.Problem{{Level: admin.Warning}}
+		s.Problems, s.Archive = []admin.Problem{{Level: admin.Warning}}, &admin.Archive{}
 	})
 	metrics := siteOf(t, status).get(t, "/metrics")
 	equal(t, "metrics in the scrape", strings.Count(metrics, "# TYPE walrelay_"), len(allMetrics))

@@ -117,6 +117,27 @@ var judgements = []struct {
 		f.AbsentAckSlots, f.Status.Upstream.Warning = []protocol.SlotName{"x"}, AbsentAckSlot("x")
 	}, "warning upstream_warning", `"x"`},
 
+	{"an archive that is a second behind", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{BehindSince: f.Now.Add(-time.Second), Slots: []admin.ArchiveSlot{{Name: "a"}}}
+	}, "", ""},
+	{"an archive that is an hour behind", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{BehindSince: f.Now.Add(-time.Hour)}
+	}, "warning archive_behind", "too slow"},
+	{"a store that fails", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{BehindSince: f.Now.Add(-time.Hour), Problem: refusal}
+	}, "failure archive_down", "message"},
+	{"a damaged object", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{Damage: []admin.Damage{{StartLSN: 1, EndLSN: 2, InArchive: true}}}
+	}, "failure archive_damaged", "from 0/1 to 0/2"},
+	{"an archive with a hole", func(f *Facts) { f.Status.Archive = &admin.Archive{WholeFromLSN: 5} },
+		"warning retain_given_up", "whole from 0/5"},
+	{"an archive slot that cannot be made", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{Slots: []admin.ArchiveSlot{{Name: "hub_a1", Problem: refusal}}}
+	}, "warning archive_slot", "hub_a1"},
+	{"an archive slot that is lost", func(f *Facts) {
+		f.Status.Archive = &admin.Archive{Slots: []admin.ArchiveSlot{{Name: "hub_a0", Lost: true}}}
+	}, "failure archive_slot", "max_slot_wal_keep_size"},
+
 	{"a ledger that cannot be written", func(f *Facts) { f.Status.Upstream.LedgerProblem = refusal },
 		"warning ledger_stale", "on the upstream: message"},
 	{"a recovered slot that is held", func(f *Facts) { f.Status.Slots[0].State = admin.Held },

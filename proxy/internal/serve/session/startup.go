@@ -125,12 +125,13 @@ func (s *session) admit(ctx context.Context) (pid uint32, err error) {
 func (s *session) awaitFirstContact(ctx context.Context) error {
 	for patience := time.After(firstContactWait); ; {
 		refusal := s.MayServe()
-		if s.Cluster.Identity().SystemID == 0 {
+		switch {
+		case s.Cluster.Identity().SystemID == 0:
 			refusal = protocol.Fatalf(protocol.CannotConnectNow, "the database system is starting up").
 				WithDetail("The relay has not reached its upstream yet.").WithHint("The relay's log and walrelay status say why.")
-		} else if refusal == nil || s.target.Mode != upstream.Ordinary && s.peer == upstream.MirrorPeer {
+		case refusal == nil || s.target.Mode != upstream.Ordinary && s.peer == upstream.MirrorPeer:
 			return nil
-		} else if errors.Is(refusal, pair.ErrOutOfTouch) { // The client is better off with its next host.
+		case errors.Is(refusal, pair.ErrOutOfTouch): // The client is better off with its next host.
 			return refusal
 		}
 		select {

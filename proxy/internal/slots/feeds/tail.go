@@ -44,8 +44,8 @@ func (f *Feed) Tail(ctx context.Context, log *feedlog.Log, floor, end protocol.L
 	return tail, nil
 }
 
-// Trim trims the spool's part of the feed's log, which the caller keeps open. It first records the last items that are to
-// go, since the log may have no others by which to recognize the upstream's history.
+// Trim trims the spool's part of the feed's log, which the caller keeps open. It first records the last items that
+// are to go, since the log may have no others by which to recognize the upstream's history.
 func (f *Feed) Trim(ctx context.Context, log *feedlog.Log, pos protocol.LSN) error {
 	view, record := log.View(), f.Record()
 	pos = min(pos, view.End-1)
