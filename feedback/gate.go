@@ -30,8 +30,8 @@ func (i Item) Before() protocol.LSN { return cmp.Or(i.From, i.Position) }
 
 // Policy is what the config file says of a slot.
 type Policy struct {
-	Delay time.Duration
-	Hold  []Match
+	Delay time.Duration `json:"delay,omitzero"`
+	Hold  []Match       `json:"hold,omitempty"`
 }
 
 // Gate is what operators and hold rules have decided for a slot. The zero gate leaves all to the policy.

@@ -51,7 +51,8 @@ func TestARelayWithNeitherMirrorNorArchiveIsRecovered(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher(mayPrepare, "max_replication_slots = 20", "max_wal_senders = 20", "wal_keep_size = 64MB")
 	subscriber := w.Primary(mayPrepare, "max_logical_replication_workers = 12", "max_worker_processes = 16")
-	settings := w.File("walrelay.toml", fmt.Sprintf("upstream.conninfo = '%s'", harness.Conninfo(publisher)))
+	withoutRule := fmt.Sprintf("upstream.conninfo = '%s'\n", harness.Conninfo(publisher))
+	settings := w.File("walrelay.toml", withoutRule+"[[slot]]\nname = 'lag*'\nhold = [{ op = 'truncate' }]")
 	steps := recoverySteps(w, "walrelay.toml", settings, "host=replica dbname=shop user=postgres",
 		fmt.Sprintf("host=127.0.0.1 port=%d dbname=postgres user=%s", subscriber.Port(), harness.Superuser))
 	relay := w.NewRelay(publisher, steps["run"][1:]...)
@@ -108,6 +109,7 @@ func TestARelayWithNeitherMirrorNorArchiveIsRecovered(t *testing.T) {
 	contains(t, w.NewRelay(publisher).Refused(steps["recover"]...), "may be alive", "pg_terminate_backend")
 
 	relay.Kill()
+	w.Must(os.WriteFile(settings, []byte(withoutRule), 0o600))
 	lost := w.NewRelay(publisher)
 	w.Must(os.Rename(relay.Dir, lost.Dir))
 	contains(t, lost.Refused(steps["recover"]...), "has a relay's data")
@@ -121,6 +123,7 @@ func TestARelayWithNeitherMirrorNorArchiveIsRecovered(t *testing.T) {
 		"lagging goes_on, quiet goes_on, reporting depends, s goes_on, standby goes_on, steered goes_on")
 	contains(t, relay.Run(steps["recover"]...), "it is paused", "walrelay resync")
 	relay.Start()
+	contains(t, relay.Run("status"), `slot lagging keeps the rule "lag*"`)
 
 	t.Log("The leftovers go although two consumers are away, and those lose nothing.")
 	publisher.Await(fmt.Sprintf("SELECT count(*) FROM pg_replication_slots WHERE slot_name = ANY ('{%s}')", left), "0")

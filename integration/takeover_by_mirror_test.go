@@ -197,7 +197,7 @@ func TestAMirrorTakesOverByItself(t *testing.T) {
 		"promote pause create resume promote promote promote drop promote")
 }
 
-// TestAMirrorThatWasAwayOrIsDamagedMendsItself also changes both settings wait_for by reloads.
+// TestAMirrorThatWasAwayOrIsDamagedMendsItself also changes both settings wait_for, and a rule, by reloads.
 func TestAMirrorThatWasAwayOrIsDamagedMendsItself(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
@@ -242,9 +242,18 @@ func TestAMirrorThatWasAwayOrIsDamagedMendsItself(t *testing.T) {
 	p.mirror.AwaitLog("is replaced from the upstream")
 	p.awaitWhole()
 	contains(t, p.mirror.Run("verify"), "no damage")
+
+	// Only the first relay has reloaded a new rule. Its successor keeps that, until the slot's rule changes there.
+	reload(p.settings + "[[slot]]\nname = 's*'\ndelay = '1h'\n")
+	contains(t, p.mirror.Run("status"), `laxer for slot s than the first relay's rule "s*"`)
 	p.first.Kill()
 	p.awaitTakeover(1)
+	reload(p.settings)
 	p.first.Run("slot", "resume", "s")
+	p.first.AwaitSlot("s", "is delayed", func(s admin.Slot) bool { return s.Active && s.Gate.State == "delayed" })
+	contains(t, p.first.Run("status"), `slot s keeps the rule "s*"`)
+	subscriber.Expect(rowCount, "1")
+	reload(p.settings + "[[slot]]\nname = 's'\n")
 	subscriber.AwaitEqual(publisher)
 }
 

@@ -5,10 +5,13 @@ import (
 	"errors"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/walrelay/walrelay/proxy/internal/commit"
 	"github.com/walrelay/walrelay/proxy/internal/ha/mirror"
 	"github.com/walrelay/walrelay/proxy/internal/notify"
+	"github.com/walrelay/walrelay/proxy/internal/slots"
 	"github.com/walrelay/walrelay/spool"
 )
 
@@ -105,14 +108,26 @@ func (r *relay) apply(ctx context.Context, next *loaded) error {
 	r.pair.Apply(next.Mirror)
 	r.guard.Apply(next.Failover)
 	r.overflow.Reload()
+	rules := r.slots.Rules()
 	if err := errors.Join(r.slots.Apply(next.Config), r.logins.Apply(next.policy)); err != nil {
 		return err
 	}
 	r.baselines.TakeAll(ctx) // A migration may follow a new hold rule at once.
+	if !rules.Equal(r.slots.Rules()) {
+		r.copyRules(ctx)
+	}
 	// Without a verdict on a new password nobody could log in during an outage.
 	// A failure only says that an outage has begun.
 	ctx, cancel := context.WithTimeout(ctx, verdictPatience)
 	defer cancel()
 	_ = r.logins.Prepare(ctx, nil)
 	return nil
+}
+
+// copyRules waits for the mirror and the archive to have reloaded rules, as a command would. So a mirror that lacks them
+// does not take over by itself.
+func (r *relay) copyRules(ctx context.Context) {
+	if err := r.slots.Update(ctx, commit.Mirrored, slots.NoChange); err != nil {
+		r.log.Warn("the reloaded rules are in force, but a successor may lack them", zap.Error(err))
+	}
 }

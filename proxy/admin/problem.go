@@ -75,6 +75,7 @@ const (
 	KindMirrorDown      ProblemKind = "mirror_down"
 	KindMirrorUnsafe    ProblemKind = "mirror_unsafe"
 
+	KindRuleMissing         ProblemKind = "rule_missing"
 	KindReloadRefused       ProblemKind = "reload_refused"
 	KindRestartPending      ProblemKind = "restart_pending"
 	KindCertificateExpiring ProblemKind = "certificate_expiring"

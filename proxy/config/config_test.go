@@ -178,7 +178,7 @@ func TestTheFirstSlotRuleApplies(t *testing.T) {
 			"reporting_1": {Delay: 14 * 24 * time.Hour, Hold: holds}, "reporting_live": {}, "other": {},
 		}
 		for slot, want := range policies {
-			if got := c.PolicyFor(slot); !reflect.DeepEqual(got, want) {
+			if got := c.RuleFor(slot).Policy; !reflect.DeepEqual(got, want) {
 				t.Errorf("%s: got %+v from\n%s", slot, got, content)
 			}
 		}

@@ -34,8 +34,13 @@ type SlotRule struct {
 	ResyncOnBreak bool
 }
 
-// PolicyFor returns the policy of the first rule that matches a slot, or the zero policy if none does.
-func (c *Config) PolicyFor(slot protocol.SlotName) feedback.Policy { return c.RuleFor(slot).Policy }
+// Policies returns the name and the policy of each rule.
+func (c *Config) Policies() (rules []feedback.Rule) {
+	for _, rule := range c.Slots {
+		rules = append(rules, feedback.Rule{Name: rule.Name, Policy: rule.Policy})
+	}
+	return rules
+}
 
 // QuotaFor returns the quota of the first rule that matches a slot. What that leaves open comes from [spool].
 func (c *Config) QuotaFor(slot protocol.SlotName) feedback.Quota {
@@ -52,7 +57,7 @@ func (c *Config) AnyResyncs() bool {
 // RuleFor returns the first rule that matches a slot, or the zero rule if none does.
 func (c *Config) RuleFor(slot protocol.SlotName) SlotRule {
 	for _, rule := range c.Slots {
-		if matched, _ := path.Match(rule.Name, string(slot)); matched && slot != "" {
+		if feedback.Names(rule.Name, slot) {
 			return rule
 		}
 	}

@@ -18,6 +18,7 @@
 //	stamp            the feedback.Stamp of the last write to records that a mirror copies
 //	ancestry         the feedback.Ancestry of the catalog when the relay last started
 //	archive          an Archive
+//	rules            the feedback.Rulebook that the relay serves under
 //	guard            a feedback.Guard
 //	standby/<address> a Standby
 //	login/<role>\0<database>\0<credential> a Login

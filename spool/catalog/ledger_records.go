@@ -71,6 +71,7 @@ type Recovered struct {
 	LastFeed feedback.FeedID
 	Slots    []Slot
 	Gates    []Gate
+	Rules    feedback.Rulebook
 	Audit    []AuditEntry
 }
 
@@ -79,6 +80,7 @@ func (c *Catalog) PutRecovered(r Recovered) error {
 	list := SlotChanges{Put: r.Slots}.list()
 	addRecord(&list, upstreamKey, r.Upstream)
 	addRecord(&list, ledgerKey, r.Ledger)
+	addRecord(&list, rulesKey, r.Rules)
 	addRecord(&list, feedSerialKey, feedSerial{Last: r.LastFeed})
 	for _, gate := range r.Gates {
 		addRecord(&list, gateKey(gate.ID), gate)

@@ -29,6 +29,7 @@ const (
 	kindShapes      recordKind = 14
 	kindLedger      recordKind = 15
 	kindArchive     recordKind = 16
+	kindRules       recordKind = 17
 
 	// The records of these kinds describe one directory's own logs and role.
 	kindAncestry recordKind = 128
@@ -59,6 +60,7 @@ var kindSpecs = map[recordKind]kindSpec{
 	kindLedger:      {prefix: "ledger", mirrored: true, check: checkJSON[Ledger]},
 	kindLogin:       {prefix: "login/", mirrored: true, check: checkJSON[Login]},
 	kindParking:     {prefix: "parking/", mirrored: true, check: checkJSON[ParkingSlot]},
+	kindRules:       {prefix: "rules", mirrored: true, check: checkJSON[feedback.Rulebook]},
 	kindSaltKey:     {prefix: "salt_key", mirrored: true},
 	kindShapes:      {prefix: "shapes/", mirrored: true, check: checkJSON[Shapes]},
 	kindSkip:        {prefix: "skip/", mirrored: true, check: checkJSON[feedback.Skip]},
@@ -80,7 +82,7 @@ func (s kindSpec) single() bool { return s.prefix[len(s.prefix)-1] != '/' }
 type record interface {
 	AuditEntry | DroppedSlot | Feed | feedSerial | Gate | feedback.Guard | Login | feedback.Skip | Slot | Ledger |
 		ParkingSlot | feedback.Stamp | Standby | feedback.Ancestry | WALLayout | roleRecord | Upstream | Shapes |
-		Archive
+		Archive | feedback.Rulebook
 }
 
 func checkJSON[T record](value []byte) error { return json.Unmarshal(value, new(T)) }

@@ -91,7 +91,7 @@ func (m Moves) Note(name protocol.SlotName, note string) (news bool) {
 // HeldBack reports whether the consumer of a logical slot, which need not be in the table, is meant to be held back.
 func (m Moves) HeldBack(name protocol.SlotName) bool {
 	t := m.table
-	policy, record := t.config.Load().PolicyFor(name), t.Record(name)
+	policy, record := t.Rules().For(name).Policy, t.Record(name)
 	if record.Logical == nil {
 		return policy.Delay > 0 || len(policy.Hold) > 0
 	}

@@ -203,6 +203,9 @@ func (t *Table) Apply(settings *config.Config) error {
 	return t.gates.Apply(settings)
 }
 
+// Rules returns the rules in force, which can be stricter than those in the settings.
+func (t *Table) Rules() feedback.Rulebook { return t.gates.Rules() }
+
 // BeginShutdown says that streams end from now on because the relay stops, and not because their consumers left.
 func (t *Table) BeginShutdown() { t.stopping.Store(true) }
 

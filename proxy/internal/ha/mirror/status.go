@@ -21,6 +21,8 @@ type Snapshot struct {
 	Size  uint64
 	Feeds []FeedSnapshot
 	Slots []catalog.Slot
+	// Rules are the first relay's.
+	Rules feedback.Rulebook
 }
 
 // FeedSnapshot is a feed, and the mirror's log of it.
@@ -44,6 +46,9 @@ func (m *Mirror) Snapshot() (s Snapshot, err error) {
 			s.Feeds = append(s.Feeds, FeedSnapshot{Feed: record, View: c.log.View(), Size: c.log.Size()})
 			s.Size += s.Feeds[len(s.Feeds)-1].Size
 		}
+	}
+	if s.Rules, err = m.spool.Catalog().Rules(); err != nil {
+		return s, err
 	}
 	s.Slots, err = m.spool.Catalog().Slots()
 	return s, err

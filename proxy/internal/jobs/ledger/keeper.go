@@ -245,6 +245,7 @@ func (k *Keeper) draft() (*Ledger, map[catalog.Promise]bool) {
 			k.lapses[s.Name] = k.lapses[s.Name].With(now)
 		}
 	}
+	next.addRules(k.Slots.Rules())
 	k.promised = promises
 	return next, promises
 }

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 
@@ -43,6 +44,8 @@ type Ledger struct {
 	LastFeed feedback.FeedID        `json:"last_feed,omitzero"`
 	Keys     []catalog.FeedKey      `json:"keys,omitempty"`
 	Entries  []feedback.LedgerEntry `json:"entries,omitempty"`
+	// Rules has the rule of each entry that gets a delay or holds from one.
+	Rules map[protocol.SlotName]feedback.Rule `json:"rules,omitempty"`
 }
 
 // KeyOf returns an entry's key, or nil if that is not known.
@@ -61,6 +64,7 @@ func (l *Ledger) outdates(earlier *Ledger) bool {
 	current := func(e, before feedback.LedgerEntry) bool { return !e.Outdates(before) }
 	return l.Lineage != earlier.Lineage || l.Timeline != earlier.Timeline || !slices.Equal(l.Awaited, earlier.Awaited) ||
 		!slices.EqualFunc(l.Keys, earlier.Keys, catalog.FeedKey.Equal) ||
+		!maps.EqualFunc(l.Rules, earlier.Rules, feedback.Rule.Equal) ||
 		!slices.EqualFunc(l.Entries, earlier.Entries, current)
 }
 
@@ -83,6 +87,17 @@ func (l *Ledger) add(s slots.Standing) {
 		l.describeFeed(&entry, s.Info)
 	}
 	l.Entries, l.LastFeed = append(l.Entries, entry), max(l.LastFeed, entry.Feed)
+}
+
+// addRules notes what the rules in force give to the logical entries.
+func (l *Ledger) addRules(rules feedback.Rulebook) {
+	var logical []protocol.SlotName
+	for _, entry := range l.Entries {
+		if entry.Database != "" {
+			logical = append(logical, entry.Name)
+		}
+	}
+	l.Rules = rules.Beyond(nil, logical)
 }
 
 // describeFeed completes a logical slot's entry with what its feed, or its recovery, has.

@@ -16,6 +16,7 @@ import (
 // plan returns the new relay's first state, and the report on it.
 func (r *Recovery) plan() (catalog.Recovered, admin.Recovery) {
 	state := r.firstState()
+	state.Rules.Kept = r.ledger.Rules
 	report := admin.Recovery{
 		Ledger: r.remains.Written != 0, WALFrom: r.begin, Slots: []admin.RecoveredSlot{},
 		Leftovers: append([]protocol.SlotName{}, slices.Sorted(maps.Keys(r.left))...),

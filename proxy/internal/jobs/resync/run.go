@@ -119,7 +119,7 @@ func (s *resync) attempt(ctx context.Context) error {
 // choose returns the way of the resync, or its refusal. cause says why the stream cannot go on, if it cannot.
 func (s *resync) choose(info slots.Info, cause string) (feedback.ResyncWay, error) {
 	facts := feedback.ResyncFacts{
-		Broken: cause != "", Policy: s.Config().PolicyFor(s.slot), SomeTables: len(s.named) > 0,
+		Broken: cause != "", Policy: s.Slots.Rules().For(s.slot).Policy, SomeTables: len(s.named) > 0,
 		PassDelay: s.request.PassDelay, UndoSkips: s.request.UndoSkips,
 	}
 	switch {

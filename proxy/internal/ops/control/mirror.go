@@ -68,6 +68,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		}
 		status.Feeds = append(status.Feeds, feed)
 	}
+	var logical []protocol.SlotName
 	for _, record := range snapshot.Slots {
 		if record.Phase.Tombstone() || record.Name == s.Name && record.Logical == nil {
 			continue
@@ -75,6 +76,7 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		slot := admin.Slot{Name: record.Name, Type: slotType(record.Logical != nil), State: admin.Mirrored}
 		end := status.Spool.EndLSN
 		if record.Logical != nil {
+			logical = append(logical, record.Name)
 			slot.Database, slot.Feed, end = record.Logical.Database, feedName(record.Logical.Feed), ends[record.Logical.Feed]
 			slot.Plugin, slot.TwoPhase = record.Logical.Plugin.String(), record.Logical.TwoPhaseAt != 0
 		}
@@ -82,7 +84,8 @@ func (s *MirrorServer) Status() (admin.Status, error) {
 		status.Slots = append(status.Slots, slot)
 	}
 	if err == nil {
-		s.judge(problems.Facts{Now: now, Status: &status})
+		settings, _ := s.Settings()
+		s.judge(problems.Facts{Now: now, Status: &status, MissingRules: snapshot.Rules.Beyond(settings.Policies(), logical)})
 	}
 	return status, err
 }

@@ -119,7 +119,7 @@ func (h *Host) watch(ctx context.Context, relay inspectable) (stop func()) {
 func (s *Server) facts(now time.Time, status *admin.Status) problems.Facts {
 	settings, _ := s.Settings()
 	facts := problems.Facts{
-		Now: now, Status: status, StaleRoles: s.Logins.StaleRoles(),
+		Now: now, Status: status, StaleRoles: s.Logins.StaleRoles(), MissingRules: s.Slots.Rules().Kept,
 		Retain: settings.Reach(), TrimmedUntil: s.Retention.TrimmedUntil(),
 	}
 	for _, name := range settings.Upstream.AckSlots {

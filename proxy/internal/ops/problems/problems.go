@@ -33,6 +33,9 @@ type Facts struct {
 	MissingSlots []MissingSlot
 	// AbsentAckSlots are the slots that upstream.ack_slots names, and that the relay does not have.
 	AbsentAckSlots []protocol.SlotName
+	// MissingRules has the rule of each slot to which a predecessor, or a mirror's first relay, gives more than this
+	// relay's settings do.
+	MissingRules map[protocol.SlotName]feedback.Rule
 	// WaitsFor has the standbys and the slots that the primary waits for.
 	WaitsFor feedback.Synchrony
 	// Consumers has the application_name that each slot's consumer is expected to have.
@@ -60,7 +63,7 @@ var (
 		slotStates, parkedSlots, slotsOnUpstream, missingSlots, recoveringSlots, slowSlots, stuckXmins,
 		standIns, awaitedSlots, startingStreams, unwatchedSettings, unmovedFeeds,
 		guard, standbys, mirror,
-		reloads, certificate, staleVerifiers,
+		reloads, missingRules, certificate, staleVerifiers,
 	}
 )
 

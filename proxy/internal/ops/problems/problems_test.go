@@ -265,6 +265,10 @@ var judgements = []struct {
 	{"a new mirror", mirrorIs(admin.Mirror{Role: "mirror", Connected: true}), "warning mirror_unsafe", "caught up"},
 	{"a replaced relay", mirrorIs(admin.Mirror{Role: "first", Refusing: true}), "failure not_serving", "replaced"},
 
+	{"a predecessor's rule", func(f *Facts) {
+		f.Status.Slots = append(f.Status.Slots, admin.Slot{Name: "late", Active: true})
+		f.MissingRules = map[protocol.SlotName]feedback.Rule{"late": {Name: "la*"}, "dropped": {Name: "d*"}}
+	}, "warning rule_missing", `"la*"`},
 	{"a refused reload", func(f *Facts) { f.Status.Settings.Problem = refusal }, "warning reload_refused", "message"},
 	{"a change that waits", func(f *Facts) { f.Status.Settings.PendingRestart = []string{"listen"} },
 		"warning restart_pending", "listen"},

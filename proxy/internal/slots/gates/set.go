@@ -11,6 +11,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -31,9 +32,10 @@ type Set struct {
 	commits commit.Path
 	log     *zap.Logger
 
-	mu     sync.Mutex
-	config *config.Config
-	gates  map[catalog.GateID]*Gate
+	// rules changes under mu.
+	rules atomic.Pointer[feedback.Rulebook]
+	mu    sync.Mutex
+	gates map[catalog.GateID]*Gate
 }
 
 // Open loads the gates, given the name of each one's slot.
@@ -45,14 +47,22 @@ func Open(
 	if err != nil {
 		return nil, err
 	}
-	s := &Set{config: settings, catalog: cat, commits: commits, log: log, gates: map[catalog.GateID]*Gate{}}
+	s := &Set{catalog: cat, commits: commits, log: log, gates: map[catalog.GateID]*Gate{}}
+	before, err := s.startRules(settings, slices.Collect(maps.Values(slots)))
+	if err != nil {
+		return nil, err
+	}
 	for _, record := range records {
 		skips, err := cat.Skips(record.ID)
 		if err != nil {
 			return nil, err
 		}
 		g := s.Get(record.ID, slots[record.ID])
-		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, g.Policy(), time.Now())
+		sentUnder := g.Policy()
+		if before.Lineage != 0 {
+			sentUnder.Delay = min(sentUnder.Delay, before.For(g.Slot).Delay)
+		}
+		g.stored, g.delivery = record, record.Delivery.Recover(record.Gate, sentUnder, time.Now())
 		g.state.Store(&record.Gate)
 		for _, skip := range skips {
 			g.putSkip(skip)
@@ -65,6 +75,24 @@ func Open(
 	return s, err
 }
 
+// startRules stores the rules of this run, and puts them in force. It returns those of the run before.
+func (s *Set) startRules(settings *config.Config, slots []protocol.SlotName) (before feedback.Rulebook, err error) {
+	before, rulesErr := s.catalog.Rules()
+	role, roleErr := s.catalog.Role()
+	if err := errors.Join(rulesErr, roleErr); err != nil {
+		return before, err
+	}
+	rules := before.Started(role.Role, settings.Policies(), slots)
+	s.rules.Store(&rules)
+	if rules.Equal(before) {
+		return before, nil
+	}
+	return before, s.catalog.PutRules(rules)
+}
+
+// Rules returns the rules in force.
+func (s *Set) Rules() feedback.Rulebook { return *s.rules.Load() }
+
 // Get returns a slot's gate. A new gate leaves every decision to the policy.
 func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 	s.mu.Lock()
@@ -74,7 +102,7 @@ func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 		g = Blank(slot)
 		g.set, g.stored.ID = s, id
 		g.Shapes.catalog, g.Shapes.gate = s.catalog, id
-		g.policy.Store(new(s.config.PolicyFor(slot)))
+		g.policy.Store(new(s.Rules().For(slot).Policy))
 		s.gates[id] = g
 	}
 	return g
@@ -88,19 +116,22 @@ func Blank(name protocol.SlotName) *Gate {
 	return g
 }
 
-// Apply gives each gate its policy from reloaded settings.
+// Apply gives each gate its policy from reloaded settings. Only one call may run at a time.
 func (s *Set) Apply(settings *config.Config) (err error) {
+	rules := s.Rules().Reloaded(settings.Policies())
+	if rules.Equal(s.Rules()) {
+		return nil
+	}
 	s.mu.Lock()
-	s.config = settings
+	s.rules.Store(&rules)
 	all := slices.Collect(maps.Values(s.gates))
 	s.mu.Unlock()
 	for _, g := range all {
-		policy, before := settings.PolicyFor(g.Slot), g.Policy()
-		if policy.Delay != before.Delay || !slices.Equal(policy.Hold, before.Hold) {
+		if policy := rules.For(g.Slot).Policy; !policy.Equal(g.Policy()) {
 			err = errors.Join(err, g.setPolicy(policy))
 		}
 	}
-	return err
+	return errors.Join(err, s.catalog.PutRules(rules))
 }
 
 // setPolicy changes the gate's policy. It first stores how far the stream has come, because after a crash that is
