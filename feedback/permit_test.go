@@ -49,6 +49,7 @@ func TestEachObstacleAloneStopsATakeover(t *testing.T) {
 		{func(s *Succession) { s.Timeline = 3 }, ObstacleTimeline},
 		{func(s *Succession) { s.Arbiter.Permits = []uint32{6} }, ObstacleWithdrawn},
 		{func(s *Succession) { s.Damaged = true }, ObstacleDamaged},
+		{func(s *Succession) { s.LacksArchive = true }, ObstacleNoArchive},
 		{func(s *Succession) { s.Logs[1].Acknowledged++ }, ObstacleLacks},
 		{func(s *Succession) { s.Silent-- }, ObstacleFirstHeard},
 		{func(s *Succession) { s.After++ }, ObstacleFirstHeard},

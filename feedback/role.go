@@ -99,9 +99,10 @@ const (
 	OnHello RoleEventKind = "hello"
 	// OnPoll is a mirror's request for the catalog's changes: Named and Complete.
 	OnPoll RoleEventKind = "poll"
-	// OnNotice is a promoted mirror's word that it has taken over: its Lineage and Generation, and WaitsForMirror.
+	// OnNotice is a promoted mirror's word that it has taken over: its Lineage and Generation, and OnFence's fields.
 	OnNotice RoleEventKind = "notice"
-	// OnFence says that the upstream has a later generation's fence: WaitsForMirror. OnNoFence says that it has none.
+	// OnFence says that the upstream has a later generation's fence: WaitsForMirror and Ahead.
+	// OnNoFence says that it has none.
 	OnFence   RoleEventKind = "fence"
 	OnNoFence RoleEventKind = "no-fence"
 	// OnUnreached says that the upstream could not be asked for fences: WaitsForMirror.
@@ -133,6 +134,8 @@ type RoleEvent struct {
 	MirrorOf, PromoteAfter bool
 	// WaitsForMirror says that the relay names a mirror to wait for.
 	WaitsForMirror bool
+	// Ahead says that the relay has gone without that mirror, which has not caught up since.
+	Ahead bool
 	// HasUpstream says that the directory has recorded a slot on an upstream, and OwnName that the settings have its name.
 	HasUpstream, OwnName bool
 	// AwaitsHello says that the relay has just started, and its mirror still has time to show a newer catalog.

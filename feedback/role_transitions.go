@@ -151,7 +151,7 @@ func noteBacking(r Role, _ RoleEvent) Role {
 
 // noteLoss records whether the relay has acknowledged without a mirror, and so may have what its successor lacks.
 func noteLoss(r Role, e RoleEvent) Role {
-	r.Unbacked = r.Unbacked || !e.WaitsForMirror
+	r.Unbacked = r.Unbacked || !e.WaitsForMirror || e.Ahead
 	return r
 }
 

@@ -17,6 +17,8 @@ type Succession struct {
 	Timeline protocol.TimelineID
 	// Damaged says that a log of the mirror's is known to be damaged.
 	Damaged bool
+	// LacksArchive says that a slot needs what only the archive has, and the mirror's settings name none.
+	LacksArchive bool
 	// Logs has an entry for the WAL, and one for each feed that has an upstream slot.
 	Logs []CopiedLog
 	// After is the mirror's promote_after.
@@ -40,6 +42,7 @@ const (
 	ObstacleTimeline    Obstacle = "timeline"
 	ObstacleWithdrawn   Obstacle = "withdrawn"
 	ObstacleDamaged     Obstacle = "damaged"
+	ObstacleNoArchive   Obstacle = "no-archive"
 	ObstacleLacks       Obstacle = "lacks"
 	ObstacleFirstHeard  Obstacle = "first-heard"
 	ObstacleFirstIsSeen Obstacle = "first-is-seen"
@@ -61,6 +64,8 @@ func (s Succession) Obstacle() Obstacle {
 		return ObstacleWithdrawn
 	case s.Damaged:
 		return ObstacleDamaged
+	case s.LacksArchive:
+		return ObstacleNoArchive
 	// The permit says as much, unless this directory has been put back to an older copy.
 	case slices.ContainsFunc(s.Logs, func(log CopiedLog) bool { return log.End < log.Acknowledged }):
 		return ObstacleLacks

@@ -157,6 +157,8 @@ func TestARelayWithNeitherMirrorNorArchiveIsRecovered(t *testing.T) {
 	})
 	relay.Run("slot", "set", "reporting", "--delay", "0")
 	subscriber.AwaitSame(publisher, "reporting", "quiet", "lagging")
+	w.Must(os.WriteFile(settings, []byte(withoutRule+"[[slot]]\nname = 'lagging'"), 0o600))
+	equal(t, "reloaded", relay.Reload(), true)
 	relay.Await("has no problem", func(s admin.Status) bool { return len(s.Problems) == 0 })
 	lacks(t, subscriber.Log(), "duplicate key", "already in use")
 	contains(t, relay.Run("audit", "quiet"), "made the slot anew", "with nothing lost")

@@ -105,7 +105,9 @@ func (r *relay) keepHouse(ctx context.Context) error {
 func (r *relay) apply(ctx context.Context, next *loaded) error {
 	r.sessions.Apply(next.Consumer)
 	r.retention.Apply(next.Config)
-	r.pair.Apply(next.Mirror)
+	if err := r.pair.Apply(next.Mirror); err != nil {
+		return err
+	}
 	r.guard.Apply(next.Failover)
 	r.overflow.Reload()
 	rules := r.slots.Rules()

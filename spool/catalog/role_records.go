@@ -16,6 +16,8 @@ type Role struct {
 	FormerName protocol.SlotName
 	// Permit is the one that a first relay has begun to issue, or the last under which a mirror has caught up.
 	Permit feedback.Permit
+	// Ahead says that a first relay has run without the mirror that it names, and that has not caught up since.
+	Ahead bool
 }
 
 // Copy is what a mirror knows of its own copy of the first relay. It is immutable.
@@ -44,6 +46,7 @@ type roleRecord struct {
 	Archived   bool              `json:"archived,omitzero"`
 	Unbacked   bool              `json:"unbacked,omitzero"`
 	Permit     feedback.Permit   `json:"permit,omitzero"`
+	Ahead      bool              `json:"ahead,omitzero"`
 }
 
 type copyRecord struct {
@@ -79,7 +82,7 @@ func (r roleRecord) role() Role {
 		Role: feedback.Role{
 			State: r.state(), Lineage: r.Lineage, Generation: r.Generation, Unbacked: r.Unbacked, Archived: r.Archived,
 		},
-		FormerName: r.FormerName, Permit: r.Permit,
+		FormerName: r.FormerName, Permit: r.Permit, Ahead: r.Ahead,
 	}
 	if r.Copy != nil {
 		role.Copy = &r.Copy.Copy
@@ -93,7 +96,7 @@ func (r Role) record() roleRecord {
 	state := r.Stored().State
 	stored := roleRecord{
 		Lineage: r.Lineage, Generation: r.Generation, FormerName: r.FormerName, Unbacked: r.Unbacked, Permit: r.Permit,
-		Archived: r.Archived,
+		Archived: r.Archived, Ahead: r.Ahead,
 		Mirrored: state == feedback.RolePaired,
 		Replaced: state == feedback.RoleReplaced,
 		Outdated: state == feedback.RoleOutdated,

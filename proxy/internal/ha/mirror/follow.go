@@ -76,7 +76,7 @@ func (m *Mirror) poll(ctx context.Context, conn *upstream.Conn) error {
 	r := m.request()
 	r.Sync = &syncRequest{
 		Has: m.last.Version, NeedsSlot: m.needsSlot(), Resumes: !m.greeted.Load(),
-		Complete: m.role.State == feedback.RoleCompleteMirror, PromoteAfter: time.Duration(m.promoteAfter.Load()),
+		Complete: m.level && m.greeted.Load(), PromoteAfter: time.Duration(m.promoteAfter.Load()),
 	}
 	if view := m.spool.WAL().View(); view.Started() && len(lacking(view, m.last)) == 0 {
 		r.Sync.WALFrom = max(view.Start(), m.last.WAL.Start)
@@ -155,6 +155,7 @@ func (m *Mirror) judgeProgress(st state) (caughtUp bool, err error) {
 		}
 		caughtUp = true
 	}
+	m.level = reached && m.goal.Waits && st.Waits && m.greeted.Load()
 	return caughtUp, m.holdPermit(st, reached)
 }
 

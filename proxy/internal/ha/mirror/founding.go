@@ -44,7 +44,8 @@ func (m *Mirror) found(ctx context.Context) error {
 	switch seen.Founding(bid) {
 	case feedback.FoundingLost:
 		return fmt.Errorf("the primary has slots of the relay %q, which does not answer. Start that relay, "+
-			"or run walrelay recover if the directories of both are lost", m.config.Name)
+			"or if the directories of both are lost, run walrelay restore, or without an archive walrelay recover",
+			m.config.Name)
 	case feedback.FoundingBid:
 		if err := session.CreateEmptySlot(session.dialer.PermitSlot(bid)); err != nil {
 			return err

@@ -77,7 +77,7 @@ type syncRequest struct {
 	NeedsSlot bool `json:"needs_slot,omitzero"`
 	// Resumes marks a connection's first poll. It is answered at once, and the mirror gets a new slot if it has lost its.
 	Resumes bool `json:"resumes,omitzero"`
-	// Complete says that the mirror has caught up.
+	// Complete says that the mirror has caught up with an answer on this connection, in which it was named.
 	Complete bool `json:"complete,omitzero"`
 	// PromoteAfter is the mirror's setting. Unless it is zero, it asks for a permit.
 	PromoteAfter time.Duration `json:"promote_after,omitzero"`

@@ -79,8 +79,11 @@ type Mirror struct {
 	// last is the first relay's latest state. goal is the state that the logs must reach for the copy to be
 	// complete. It equals last, or is zero if the mirror has fallen behind since.
 	last, goal state
-	lastSeen   time.Time
-	trimmedAt  time.Time
+	// level says that the last answer found the goal reached, and that both came on one connection and named this mirror.
+	// A role can be complete from long before.
+	level     bool
+	lastSeen  time.Time
+	trimmedAt time.Time
 	// problem says why the last connection ended. It is empty again after the next answer.
 	problem string
 	// outlook is what the last look at the primary has shown.

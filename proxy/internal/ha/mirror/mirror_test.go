@@ -136,3 +136,36 @@ func TestAMirrorHoldsAPermitOnlyOnceItHasAllFromBeforeThat(t *testing.T) {
 	expect(2, 2)
 	expect(0, 0)
 }
+
+func TestAMirrorThatWasCompleteLongAgoDoesNotSayThatItHasCaughtUp(t *testing.T) {
+	store := openSpool(t)
+	must(t, openMirror(t, store).Close())
+	must(t, store.Catalog().PutUpstream(catalog.Upstream{Slot: "second", SystemID: 1}))
+	m := openMirror(t, store)
+	for i, c := range []struct{ sameConnection, named, want bool }{
+		{false, true, false}, {true, true, true}, {false, true, false}, {true, false, false}, {true, true, false},
+		{true, true, true},
+	} {
+		m.greeted.Store(c.sameConnection)
+		_, err := m.apply(t.Context(), state{Name: "first", Lineage: 7, Waits: c.named}, nil)
+		must(t, err)
+		if m.level != c.want {
+			t.Errorf("after answer %d, %+v, it is level: %t", i, c, m.level)
+		}
+	}
+}
+
+func TestAMirrorNeedsTheArchiveThatASlotReads(t *testing.T) {
+	store := openSpool(t)
+	m := openMirror(t, store)
+	must(t, store.Catalog().ChangeSlots(catalog.SlotChanges{Put: []catalog.Slot{{Name: "s", Flushed: 50}}}))
+	for to, want := range map[protocol.LSN]bool{40: false, 60: true} {
+		_, err := store.Catalog().EditArchive(func(a *catalog.Archive) {
+			a.Cold = map[feedback.FeedID]feedback.Spans{0: {{From: 10, To: to}}}
+		})
+		must(t, err)
+		if got, err := m.lacksArchive(); got != want || err != nil {
+			t.Errorf("with the archive's WAL up to %d: got %t, %v", to, got, err)
+		}
+	}
+}

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -23,10 +24,11 @@ const noticeInterval = time.Second
 //
 // The notice is a hello, and needs no other command. So it also stops a relay of another version.
 func GiveNotice(ctx context.Context, dialer *upstream.Dialer, role catalog.Role, release string, log *zap.Logger) {
-	notice := hello{introduction: introduce(role.FormerName, role, release)}
+	name := cmp.Or(role.FormerName, dialer.Name()+mirrorSuffix) // A restored relay has never been a mirror.
+	notice := hello{introduction: introduce(name, role, release)}
 	notice.Replace = true
 	var calls sync.WaitGroup
-	for _, host := range dialer.Named(role.FormerName).Hosts() {
+	for _, host := range dialer.Named(name).Hosts() {
 		calls.Go(func() { notifyHost(ctx, host, notice, log) })
 	}
 	calls.Wait()

@@ -14,6 +14,9 @@ import (
 
 // Once Open has returned, the methods of this file need Mirror.mu.
 
+// mirrorSuffix makes a name for a mirror that has none but the first relay's.
+const mirrorSuffix = "_mirror"
+
 // StartEvent returns the event of a start with some settings, on a directory with that record of its upstream.
 func StartEvent(settings *config.Config, record catalog.Upstream) feedback.RoleEvent {
 	return feedback.RoleEvent{
@@ -45,7 +48,7 @@ func (m *Mirror) openRole() error {
 	case role.Copy != nil:
 		copied = *role.Copy
 	case step.Next.State == feedback.RoleReturning:
-		copied = catalog.Copy{Of: record.Slot, Name: cmp.Or(role.FormerName, record.Slot+"_mirror")}
+		copied = catalog.Copy{Of: record.Slot, Name: cmp.Or(role.FormerName, record.Slot+mirrorSuffix)}
 		m.log.Info("this relay was replaced, and becomes its successor's mirror")
 	}
 	m.role, m.name = role, nameOfCopy(m.config, &copied)
@@ -133,7 +136,7 @@ func (m *Mirror) holdPermit(st state, reached bool) error {
 
 // fallBehind records that the first relay has trimmed something that the mirror never got.
 func (m *Mirror) fallBehind() error {
-	m.goal = state{}
+	m.goal, m.level = state{}, false
 	return m.step(feedback.OnFellBehind)
 }
 

@@ -16,6 +16,10 @@ import (
 	"github.com/walrelay/walrelay/spool"
 )
 
+// A mirror needs several answers to catch up and to get its permit. So the first eagerPolls of a connection wait only
+// eagerPause for a change.
+const eagerPolls, eagerPause = 20, 100 * time.Millisecond
+
 // Slots is what a Source needs of the relay's slots.
 type Slots interface {
 	// PlaceMirror puts a new mirror's slot at the start of the WAL, and returns that position.
@@ -46,6 +50,8 @@ type Conversation struct {
 	mirror protocol.SlotName
 	// answered is when the last answer was ready. The mirror has heard from this relay since, if it asks again.
 	answered time.Time
+	// polls counts the mirror's polls.
+	polls int
 }
 
 // NewConversation returns the state of a connection that has not sent a hello.
@@ -130,8 +136,13 @@ func (c *Conversation) sync(ctx context.Context, r syncRequest) ([]byte, error) 
 	}
 	catalog := s.Spool.Catalog()
 	now, changed := catalog.Version()
+	c.polls++
+	pause := pair.PollTimeout
+	if c.polls <= eagerPolls {
+		pause = eagerPause
+	}
 	if now == r.Has && !r.Resumes {
-		notify.Pause(ctx, pair.PollTimeout, changed)
+		notify.Pause(ctx, pause, changed)
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}

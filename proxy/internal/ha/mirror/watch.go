@@ -33,6 +33,7 @@ var obstacleCauses = map[feedback.Obstacle]string{
 	feedback.ObstacleTimeline:   "the primary is on another timeline than its permit",
 	feedback.ObstacleWithdrawn:  "the first relay has withdrawn its permit, and gone on alone",
 	feedback.ObstacleDamaged:    "its spool is damaged",
+	feedback.ObstacleNoArchive:  "a slot needs what only the first relay's archive has, and archive.url is not set here",
 	feedback.ObstacleLacks:      "it lacks something that the first relay has acknowledged",
 }
 
@@ -183,13 +184,18 @@ func (w *watch) judge(session *primary) (due bool, err error) {
 }
 
 // describeCopy adds what the mirror has to the facts. first has the first relay's name, and slots are the primary's.
-func (m *Mirror) describeCopy(facts *feedback.Succession, first *upstream.Dialer, slots upstream.ServerSlots) error {
+func (m *Mirror) describeCopy(
+	facts *feedback.Succession, first *upstream.Dialer, slots upstream.ServerSlots,
+) (err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	identity := m.cluster.Identity()
 	facts.Role, facts.Permit, facts.Timeline = m.role.Role, m.role.Permit, identity.Timeline
 	if m.config.Upstream.Physical {
 		facts.Logs = append(facts.Logs, feedback.CopiedLog{End: identity.Flushed, Acknowledged: slots[first.Name()].Position})
+	}
+	if facts.LacksArchive, err = m.lacksArchive(); err != nil {
+		return fmt.Errorf("read what the slots need: %w", err)
 	}
 	records, err := m.spool.Catalog().Feeds()
 	if err != nil {
@@ -202,4 +208,14 @@ func (m *Mirror) describeCopy(facts *feedback.Succession, first *upstream.Dialer
 		}
 	}
 	return nil
+}
+
+// lacksArchive reports whether the relay would refuse to start after a promotion, for want of the first relay's archive.
+func (m *Mirror) lacksArchive() (bool, error) {
+	record, err := m.spool.Catalog().Archive()
+	if err != nil || m.config.Archive.Set() {
+		return false, err
+	}
+	slot, err := m.spool.Catalog().NeedsCold(record)
+	return slot != "", err
 }

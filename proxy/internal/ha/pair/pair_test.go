@@ -171,19 +171,19 @@ func TestAReloadChangesWhomTheRelayWaitsForOnceNoPermitBindsIt(t *testing.T) {
 			t.Fatalf("the ceiling is %s, want %s", got, want)
 		}
 	}
-	r.Apply(config.Mirror{WaitFor: "second"})
+	r.expect(r.Apply(config.Mirror{WaitFor: "second"}), nil)
 	expectCeiling(0)
 	r.poll("second")
 	r.ReportWAL("second", 100)
 	r.issue(time.Hour)
 	for _, next := range []protocol.SlotName{"", "third"} {
-		r.Apply(config.Mirror{WaitFor: next})
+		r.expect(r.Apply(config.Mirror{WaitFor: next}), nil)
 		expectCeiling(100)
 	}
 	r.expect(r.putPermit(feedback.Permit{}), nil)
 	r.poll("third")
 	expectCeiling(0)
-	r.Apply(config.Mirror{})
+	r.expect(r.Apply(config.Mirror{}), nil)
 	expectCeiling(protocol.MaxLSN)
 }
 
@@ -214,6 +214,25 @@ func TestARelayThatMayHaveBeenReplacedDoesNothing(t *testing.T) {
 		r.expect(r.InTouch(), run.want)
 		if _, permit := r.Terms("second"); permit.Issued != (run.want != nil) {
 			t.Errorf("the mirror is offered %+v", permit)
+		}
+	}
+}
+
+func TestAReplacedRelayKeepsWhatItsMirrorNeverCaughtUpWith(t *testing.T) {
+	for caughtUp, want := range map[protocol.SlotName]error{"second": ErrReplaced, "other": errReplacedUnbacked} {
+		for _, byReload := range []bool{true, false} {
+			r := newRelay(t, "second")
+			r.expect(r.Enroll(Poll{Mirror: "second", Complete: true}), nil)
+			if byReload {
+				r.expect(r.Apply(config.Mirror{}), nil)
+			} else {
+				r.expect(r.restart(""), nil)
+			}
+			r.expect(r.restart("second"), nil)
+			r.poll("second")
+			r.expect(r.Enroll(Poll{Mirror: caughtUp, Complete: true}), nil)
+			r.expect(r.Replace(), want)
+			r.expect(r.restart("second"), want)
 		}
 	}
 }

@@ -82,7 +82,9 @@ func startRole(cat *catalog.Catalog, settings config.Mirror) (catalog.Role, erro
 	}
 	waive := role.Permit.Binds() && settings.WaitFor == "" && settings.PromoteAfter == 0
 	role.Role, role.Permit.Waived = step.Next, role.Permit.Waived || waive
-	if step.Store || waive {
+	getsAhead := settings.WaitFor == "" && !role.Ahead && step.Refusal == ""
+	role.Ahead = role.Ahead || getsAhead
+	if step.Store || waive || getsAhead {
 		err = cat.PutRole(role)
 	}
 	return role, cmp.Or(err, refusalError(step.Refusal))
@@ -100,7 +102,7 @@ func (p *Pair) Role() catalog.Role {
 func (p *Pair) step(event feedback.RoleEvent) (err error) {
 	p.roleMu.Lock()
 	defer p.roleMu.Unlock()
-	event.WaitsForMirror = p.terms.Load().mirror != ""
+	event.WaitsForMirror, event.Ahead = p.terms.Load().mirror != "", p.role.Ahead
 	step, next := p.role.Step(event), p.role
 	next.Role = step.Next
 	if step.Store {
@@ -144,7 +146,7 @@ type Poll struct {
 	Has catalog.Version
 	// WALFrom is where its copy of the WAL log starts, or zero if that is not known.
 	WALFrom protocol.LSN
-	// Complete says that it has caught up.
+	// Complete says that it has caught up with an answer on this connection, in which the relay named it.
 	Complete     bool
 	PromoteAfter time.Duration
 	// Answered is when the relay began the answer that the mirror had before this poll.
@@ -157,6 +159,9 @@ func (p *Pair) Enroll(poll Poll) error {
 	err := p.step(feedback.RoleEvent{
 		Kind: feedback.OnPoll, Named: poll.Mirror == p.terms.Load().mirror, Complete: poll.Complete,
 	})
+	if err == nil && poll.Complete {
+		err = p.noteCaughtUp(poll.Mirror)
+	}
 	if err != nil {
 		return err
 	}
@@ -165,6 +170,30 @@ func (p *Pair) Enroll(poll Poll) error {
 		// The poll itself may have lain in a buffer while this relay was frozen.
 		p.noteHeard(poll.Answered)
 	})
+	return nil
+}
+
+// noteCaughtUp durably records that the relay is no longer ahead, if the mirror is the one that it waits for.
+func (p *Pair) noteCaughtUp(mirror protocol.SlotName) error {
+	p.roleMu.Lock()
+	defer p.roleMu.Unlock()
+	if mirror != p.settings.WaitFor {
+		return nil
+	}
+	return p.putAhead(false)
+}
+
+// putAhead durably sets the role's Ahead. The caller has roleMu.
+func (p *Pair) putAhead(ahead bool) error {
+	if p.role.Ahead == ahead {
+		return nil
+	}
+	next := p.role
+	next.Ahead = ahead
+	if err := p.catalog.PutRole(next); err != nil {
+		return err
+	}
+	p.role = next
 	return nil
 }
 

@@ -16,11 +16,17 @@ type terms struct {
 }
 
 // Apply takes in reloaded settings. A mirror that has a permit is waited for until that is withdrawn.
-func (p *Pair) Apply(settings config.Mirror) {
+func (p *Pair) Apply(settings config.Mirror) error {
 	p.roleMu.Lock()
 	defer p.roleMu.Unlock()
+	if settings.WaitFor != p.settings.WaitFor {
+		if err := p.putAhead(true); err != nil {
+			return err
+		}
+	}
 	p.settings = settings
 	p.publishTerms()
+	return nil
 }
 
 // publishTerms brings the terms in line with the role and the settings. The caller has roleMu.
