@@ -159,7 +159,7 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 	w.Until("no damage", func() bool { return verified(t, w, relay).OK })
 	relay.AwaitDurable(end)
 	equal(t, "it serves the primary's bytes", bytes.Equal(walOf(w, relay, from, end), walOf(w, primary, from, end)), true)
-	contains(t, relay.Log(), "mended from its twin", "a log of Pebble's is damaged", "replaced from the upstream")
+	contains(t, relay.Log(), "mended from its twin", "a log of Pebble's is damaged", "was damaged, and is replaced")
 	kept, _ := os.ReadDir(filepath.Join(relay.Dir, "damaged"))
 	equal(t, "copies of damaged files", len(kept), 4)
 }

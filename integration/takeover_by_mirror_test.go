@@ -239,7 +239,7 @@ func TestAMirrorThatWasAwayOrIsDamagedMendsItself(t *testing.T) {
 	flip(w, filepath.Join(p.mirror.Dir, "feeds", "1", "*.sst"), true)
 	p.mirror.Start()
 	p.mirror.Try("verify")
-	p.mirror.AwaitLog("is replaced from the upstream")
+	p.mirror.AwaitLog("was damaged, and is replaced")
 	p.awaitWhole()
 	contains(t, p.mirror.Run("verify"), "no damage")
 
@@ -252,7 +252,7 @@ func TestAMirrorThatWasAwayOrIsDamagedMendsItself(t *testing.T) {
 	p.first.Run("slot", "resume", "s")
 	p.first.AwaitSlot("s", "is delayed", func(s admin.Slot) bool { return s.Active && s.Gate.State == "delayed" })
 	contains(t, p.first.Run("status"), `slot s keeps the rule "s*"`)
-	subscriber.Expect(rowCount, "1")
+	subscriber.Expect("SELECT count(*) < 20000 FROM t", "t")
 	reload(p.settings + "[[slot]]\nname = 's'\n")
 	subscriber.AwaitEqual(publisher)
 }
