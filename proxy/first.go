@@ -126,8 +126,8 @@ func (r *relay) apply(ctx context.Context, next *loaded) error {
 	return nil
 }
 
-// copyRules waits for the mirror and the archive to have reloaded rules, as a command would. So a mirror that lacks them
-// does not take over by itself.
+// copyRules waits for the mirror and the archive to have reloaded rules, as a command would. So a mirror that lacks
+// them does not take over by itself.
 func (r *relay) copyRules(ctx context.Context) {
 	if err := r.slots.Update(ctx, commit.Mirrored, slots.NoChange); err != nil {
 		r.log.Warn("the reloaded rules are in force, but a successor may lack them", zap.Error(err))

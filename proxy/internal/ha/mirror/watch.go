@@ -210,7 +210,7 @@ func (m *Mirror) describeCopy(
 	return nil
 }
 
-// lacksArchive reports whether the relay would refuse to start after a promotion, for want of the first relay's archive.
+// lacksArchive reports whether the relay would refuse to start after a promotion, for want of the archive.
 func (m *Mirror) lacksArchive() (bool, error) {
 	record, err := m.spool.Catalog().Archive()
 	if err != nil || m.config.Archive.Set() {
