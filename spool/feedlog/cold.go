@@ -104,7 +104,8 @@ func (r *Reader) fillCold(view *View) error {
 // item's first part, or past its positions if the item lies at or after limit.
 func (r *Reader) enterColdItem(found block, limit protocol.LSN) (moved bool, err error) {
 	last, end, err := r.log.lastColdPart(found.from, r.wait)
-	switch limit = min(limit, end); {
+	limit = min(limit, end)
+	switch {
 	case err != nil:
 		return false, err
 	case last.end > limit && limit > r.next.from:

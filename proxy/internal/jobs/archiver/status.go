@@ -29,11 +29,11 @@ func (a *Archiver) Status() *admin.Archive {
 			status.WholeFromLSN = m.WAL.Abandoned
 		}
 	}
-	failure := cmp.Or(a.Failure(), a.reader.Failure(stallAfter))
+	writing, reading := a.Failure(), a.reader.Failure(stallAfter)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	status.BehindSince = a.behindSince
-	if failure := cmp.Or(failure, a.uncollected); failure != nil {
+	if failure := cmp.Or(writing, reading, a.uncollected); failure != nil {
 		status.Problem = describe(failure)
 	}
 	for _, id := range slices.Sorted(maps.Keys(a.slots)) {

@@ -1,7 +1,6 @@
 package archiver
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -85,5 +84,10 @@ func (a *Archiver) ExtendWAL(ctx context.Context, full func() error) error {
 		return nil
 	}
 	end := feedback.Tier{Archived: a.archived(walSource(view))}.Beyond(view.End())
-	return a.Spool.WAL().Extend(a.reader, end, func() error { return cmp.Or(context.Cause(ctx), full()) })
+	return a.Spool.WAL().Extend(a.reader, end, func() error {
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		return full()
+	})
 }
