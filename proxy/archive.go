@@ -15,6 +15,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/config"
 	"github.com/walrelay/walrelay/proxy/internal/audit"
 	"github.com/walrelay/walrelay/proxy/internal/bucket"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/restore"
 	"github.com/walrelay/walrelay/proxy/internal/memory"
 	"github.com/walrelay/walrelay/proxy/internal/ops/control"
@@ -40,7 +41,7 @@ func Restore(ctx context.Context, options RestoreOptions) (result admin.Restored
 	}
 	job := restore.Job{
 		Settings: settings, Memory: memory.Budget(settings.MaxMemory), Force: options.Force,
-		Actor: audit.Actor{Who: wire.UserName(os.Getuid()), Reason: options.Reason},
+		Actor: audit.Actor{Who: wire.UserName(os.Getuid()), Reason: options.Reason}, Replaced: ledger.Replaced,
 	}
 	if job.Dialer, err = upstream.NewDialer(settings.Upstream.Conninfo, settings.Name); err != nil {
 		return result, settingsError{err}

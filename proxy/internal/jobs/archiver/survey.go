@@ -49,6 +49,10 @@ func (a *Archiver) surveyBySQL(ctx context.Context, strays bool) error {
 	if err != nil {
 		return err
 	}
+	ledger, err := a.Spool.Catalog().Ledger() // Recovered slots may still need its leftovers.
+	if err != nil {
+		return err
+	}
 	for _, name := range names {
 		kind, number := a.Dialer.ParseOwn(name)
 		parks := func(p catalog.ParkingSlot) bool { return p.ID == feedback.ParkingID(number) }
@@ -56,7 +60,7 @@ func (a *Archiver) surveyBySQL(ctx context.Context, strays bool) error {
 		case kind == upstream.OwnArchive && id != 0 && a.Enabled():
 			a.editSlot(id, func(*slotState) {})
 		case kind == upstream.OwnArchive && id != 0,
-			kind == upstream.OwnFeed && strays && a.Feeds.Get(id) == nil,
+			kind == upstream.OwnFeed && strays && a.Feeds.Get(id) == nil && !slices.Contains(ledger.Leftovers, id),
 			kind == upstream.OwnParking && strays && !slices.ContainsFunc(parking, parks):
 			err = errors.Join(err, conn.DropSlot(name))
 		}

@@ -400,6 +400,27 @@ func (k *Keeper) readOn(conn *upstream.Conn) (_ *upstream.Conn, text string, err
 	return conn, text, nil
 }
 
+// Replaced reports whether the upstream's ledger says that a recovery has replaced the relay of a lineage.
+func Replaced(ctx context.Context, dialer *upstream.Dialer, lineage uint64) (_ bool, err error) {
+	var conn *upstream.Conn
+	for _, database := range Databases(dialer) {
+		conn, err = dialer.To(upstream.Target{Mode: upstream.Ordinary, Database: database}).Dial(ctx, upstream.ForLedger)
+		if !RefusesDatabase(err) {
+			break
+		}
+	}
+	if err != nil {
+		return false, err
+	}
+	defer conn.Close()
+	text, err := conn.ReadLedger()
+	if err != nil {
+		return false, err
+	}
+	found, err := Decode(text)
+	return found != nil && slices.Contains(found.Replaces, lineage), err
+}
+
 // Databases returns those from which to try to reach the ledger, which is the same from all of them.
 func Databases(dialer *upstream.Dialer) []string {
 	named := dialer.Database()

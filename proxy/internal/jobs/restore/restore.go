@@ -46,6 +46,8 @@ type Job struct {
 	Dialer *upstream.Dialer
 	Force  bool
 	Actor  audit.Actor
+	// Replaced asks the upstream whether a recovery has replaced the relay of a lineage.
+	Replaced func(context.Context, *upstream.Dialer, uint64) (bool, error)
 
 	role     feedback.Role
 	reader   *archive.Reader
@@ -132,6 +134,9 @@ func (j *Job) lease(ctx context.Context) (*archive.Writer, []catalog.JournalEntr
 	if err := j.checkGone(ctx, m.Point.Upstream.Slot); err != nil {
 		return nil, nil, err
 	}
+	if err := j.checkNotRecovered(ctx, m); err != nil {
+		return nil, nil, err
+	}
 	entries, err := m.Point.ReadCatalog(ctx, j.Store)
 	if err == nil {
 		err = archive.Probe(ctx, j.Store)
@@ -161,6 +166,19 @@ func (j *Job) checkGone(ctx context.Context, name protocol.SlotName) error {
 	return protocol.Errorf(protocol.ObjectInUse, "the relay %q seems to be running", name).
 		WithDetail("Its upstream slot %q is active. That lasts up to wal_sender_timeout after a machine is lost.", active).
 		WithHint("Stop it first. With --force it is fenced, and nothing that it has acknowledged is lost.")
+}
+
+// checkNotRecovered refuses the archive of a relay that a recovery has replaced. The restored one would fence that
+// successor, and drop its upstream slots as strays. An upstream that cannot be asked is no obstacle.
+func (j *Job) checkNotRecovered(ctx context.Context, m *archive.Manifest) error {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	if replaced, _ := j.Replaced(ctx, j.Dialer.Named(m.Point.Upstream.Slot), m.Holder.Lineage); !replaced {
+		return nil
+	}
+	return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+		"the archive at %s is from before walrelay recover replaced its relay", j.Settings.Archive.URL).
+		WithHint("Give the recovered relay's archive.url. If that had no archive, run walrelay recover again.")
 }
 
 // restoreCatalog marks the directory as unfinished, and gives it the point's catalog.
