@@ -50,7 +50,7 @@ type Remains struct {
 	End     protocol.LSN
 	// Written is the timeline that the ledger was written on, or zero if there is no ledger.
 	Written protocol.TimelineID
-	// Guarded says that the upstream is a standby that the lost relay's guard waited for, and has been promoted.
+	// Guarded says that the upstream is a promoted standby that the lost relay's guard never ceased to wait for.
 	Guarded bool
 }
 

@@ -222,8 +222,16 @@ func TestARecoveryWithoutALedgerGoesByTheConsumersPositions(t *testing.T) {
 	equal(t, "the outcomes", relay.Recover("--slot", "postgres/current", "--slot", "postgres/behind",
 		"--slot", "postgres/away", "--slot", "template1/other", "--slot", "wal"),
 		"away depends, behind depends, current depends, other held, wal depends")
-	publisher.Expect(slotNames, "walrelay,walrelay_f1")
+	publisher.Expect(slotNames, "walrelay,walrelay_f1,walrelay_g3")
+	relay.Flags = append(relay.Flags, "--archive-url", "file://"+w.Dir())
 	relay.Start()
+	relay.AwaitState("streaming")
+
+	t.Log("A restore keeps the leftover. And the fence of the lost relay, if that returns, is not a successor's.")
+	awaitArchived(relay, publisher.Flushed())
+	relay.Lose()
+	publisher.Exec("SELECT pg_create_physical_replication_slot('walrelay_g1')")
+	restore(w, relay)
 	relay.AwaitState("streaming")
 
 	t.Log("No client is told a position that it could take for its own, and a refusal is not final.")
@@ -249,7 +257,43 @@ func TestARecoveryWithoutALedgerGoesByTheConsumersPositions(t *testing.T) {
 	equal(t, "leftovers", slices.Equal(status.Upstream.Leftovers, []protocol.SlotName{"walrelay_f1"}), true)
 	lacks(t, relay.Try("check").Stdout, "does not know it")
 	relay.Run("slot", "drop", "away")
-	publisher.Await(slotNames, "walrelay,walrelay_f2")
+	publisher.Await(slotNames, "walrelay,walrelay_a0,walrelay_f2,walrelay_g4")
+}
+
+func TestARelayWithAnArchiveIsRecoveredOnlyIfThatIsLost(t *testing.T) {
+	w := newWorld(t)
+	publisher, first, second := w.Publisher(), "--archive-url=file://"+w.Dir(), "--archive-url=file://"+w.Dir()
+	relay := w.Relay(publisher, first)
+	subscriber := w.Subscriber(relay, "s", quickFlush, "copy_data = false")
+	relay.AwaitSlot("s", "taken over", owned)
+	relay.Run("slot", "resume", "s") // A command waits for the archive.
+	relay.Lose()
+	contains(t, relay.Refused(relay.RecoverArgs()...), "there is an archive", "walrelay restore")
+	contains(t, relay.Refused(relay.RecoverArgs(first+"/unmounted")...), "could not open the archive", "walrelay restore")
+	contains(t, relay.Try(relay.RecoverArgs("--mirror-wait-for", "second")...).Stderr, "walrelay mirror promote")
+	contains(t, relay.Try("check", "--upstream", relay.Conninfo, first).Stdout, "run walrelay restore")
+
+	t.Log("The restored relay keeps the ledger. Then it is lost with its archive, and a service manager starts it.")
+	restore(w, relay)
+	publisher.Insert(3)
+	awaitConfirmed(relay, publisher, "s")
+	relay.Run("slot", "set", "s", "--max-size", "1GB")
+	subscriber.Disable("s")
+	relay.AwaitFed(publisher.Insert(3))
+	relay.Lose()
+	publisher.Await("SELECT count(*) FROM pg_replication_slots WHERE active", "0")
+	publisher.Exec("SELECT pg_copy_logical_replication_slot('walrelay_f1', 'walrelay_a1')")
+	relay.Flags = []string{second}
+	contains(t, refusedStart(t, relay), "run walrelay recover")
+	equal(t, "the outcome", relay.Recover(), "s goes_on")
+	publisher.Expect(slotNames, "walrelay,walrelay_f1,walrelay_g3")
+	relay.Start()
+	subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
+	subscriber.AwaitEqual(publisher)
+	publisher.Await(slotNames, "walrelay,walrelay_a0,walrelay_f2,walrelay_g3")
+	contains(t, relay.Run("slot", "list", "--json"), "1073741824")
+
+	contains(t, w.NewRelay(publisher, first).Restore("--force").Stderr, "from before walrelay recover")
 }
 
 func TestOnlyALedgerThatWasWrittenHoldsAFeedBack(t *testing.T) {
@@ -263,8 +307,15 @@ func TestOnlyALedgerThatWasWrittenHoldsAFeedBack(t *testing.T) {
 	takenOver(w, publisher, relay, "s")
 	publisher.Await(passed(publisher.Insert(1)), "t")
 
+	t.Log("The ledger fires no event trigger, waits for no standby, minds no read-only default, and is in no dump.")
+	publisher.Exec(`CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no DDL''; END';
+		CREATE EVENT TRIGGER refuse ON ddl_command_start EXECUTE FUNCTION refuse();
+		ALTER ROLE ` + harness.Role + ` SET default_transaction_read_only = on;
+		ALTER ROLE ` + harness.Superuser + ` SET synchronous_commit = local`)
+	publisher.Configure("synchronous_standby_names = absent")
 	publisher.Exec("ALTER DATABASE elsewhere RENAME TO template0")
-	publisher.Await(ledgerRows, "1")
+	publisher.Await(ledgerRows+" WHERE setdatabase <> 0", "1")
+	lacks(t, w.Run("pg_dumpall", append(publisher.ClientArgs(), "--schema-only")...), "walrelay:")
 	sink := w.ConnectLogical(relay).StartChanges("s", 0).Sink()
 	awaitConfirmed(relay, publisher, "s")
 	relay.Run("slot", "resume", "s") // A command waits for the ledger.
@@ -282,6 +333,8 @@ func TestOnlyALedgerThatWasWrittenHoldsAFeedBack(t *testing.T) {
 	publisher.Await(passed(lacked), "t")
 	relay.Lose()
 	equal(t, "the outcome", relay.Recover("--dry-run"), "s depends")
+	publisher.Exec("DROP EVENT TRIGGER refuse; DROP OWNED BY " + harness.Role + "; DROP ROLE " + harness.Role)
+	publisher.Expect(ledgerRows+" WHERE setdatabase <> 0", "0")
 }
 
 // TestARelayIsRecoveredOnAStandbyThatWasPromotedBehindIt has no guard, and a relay that takes no WAL.
@@ -304,6 +357,7 @@ func TestARelayIsRecoveredOnAStandbyThatWasPromotedBehindIt(t *testing.T) {
 	end := heir.Insert(1000)
 	equal(t, "the new primary is past the lost commit", end > ghost, true)
 
+	contains(t, relay.Refused(relay.RecoverArgs("--guarded")...), "does not apply")
 	equal(t, "the outcomes", relay.Recover(), "ahead depends, behind depends, s depends, silent depends")
 	relay.Start()
 	relay.AwaitState("reachable")
@@ -345,7 +399,11 @@ func TestUnderTheGuardAQuietSubscriberOutlivesThePrimaryAndTheRelay(t *testing.T
 	heir.Promote()
 	heir.Insert(10)
 
-	equal(t, "the outcomes", relay.Recover(), "heir goes_on, s goes_on")
+	t.Log("The standby's ledger cannot say that the guard still waited for it at the end. Only an operator can.")
+	equal(t, "the outcomes by default", relay.Recover("--dry-run"), "heir goes_on, s depends")
+	contains(t, relay.Refused(relay.RecoverArgs("--guarded", "--failover-wait-for", "heir,other",
+		"--failover-wait-for-any", "1")...), "by failover.wait_for")
+	equal(t, "the outcomes", relay.Recover("--guarded"), "heir goes_on, s goes_on")
 	relay.Start()
 	subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")
 	subscriber.AwaitEqual(heir)

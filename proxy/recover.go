@@ -27,6 +27,11 @@ func Recover(
 			WithHint("If the other relay runs, start this one as its mirror. " +
 				"If both are lost, take mirror.of out, and give the name that the first relay had.")
 	}
+	if err == nil && settings.Mirror.WaitFor != "" {
+		err = protocol.Errorf(protocol.InvalidParameterValue, "a relay with mirror.wait_for cannot be recovered").
+			WithHint("Run walrelay mirror promote on its mirror, which loses less. " +
+				"If that is lost too, take mirror.wait_for out.")
+	}
 	if err != nil {
 		return admin.Recovery{}, settingsError{err}
 	}
@@ -43,7 +48,10 @@ func Recover(
 			return admin.Recovery{}, err
 		}
 	}
-	found, err := recovery.Survey(ctx, settings, checked.upstream, request.Slots)
+	if err := recovery.CheckNoArchive(ctx, settings.Archive, store); err != nil {
+		return admin.Recovery{}, err
+	}
+	found, err := recovery.Survey(ctx, settings, checked.upstream, request)
 	switch {
 	case err != nil:
 		return admin.Recovery{}, err

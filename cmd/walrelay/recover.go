@@ -49,6 +49,8 @@ func (a *app) recoverCommand() *cobra.Command {
 	command.Flags().StringArrayVar(&named, "slot", nil,
 		"a slot that the ledger lacks, as `[DATABASE/]NAME`, with the database if it is logical; may be repeated")
 	command.Flags().BoolVar(&request.DryRun, "dry-run", false, "only say what would become of each slot")
+	command.Flags().BoolVar(&request.Guarded, "guarded", false,
+		"the primary is a promoted standby that was never taken out of failover.wait_for")
 	return a.audited(command)
 }
 

@@ -12,6 +12,8 @@ type RecoverRequest struct {
 	// Slots are further slots that the lost relay had, beside those in its ledger.
 	Slots  []NamedSlot
 	DryRun bool
+	// Guarded is the operator's word that the guard never ceased to wait for the standby that is the primary now.
+	Guarded bool
 	// Reason is for the audit log.
 	Reason string
 }

@@ -72,3 +72,11 @@ func ParseEndpoint(value string) (string, error) {
 	}
 	return u.Scheme + "://" + u.Host, nil
 }
+
+// Remedy returns the command that brings a lost relay with these settings back.
+func (a Archive) Remedy() string {
+	if a.Set() {
+		return "walrelay restore"
+	}
+	return "walrelay recover"
+}

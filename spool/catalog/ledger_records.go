@@ -67,6 +67,8 @@ func (c *Catalog) PutLedger(l Ledger) error { return putRecord(c, ledgerKey, l) 
 type Recovered struct {
 	Upstream Upstream
 	Ledger   Ledger
+	// Role is nil if the relay is to begin like any new one.
+	Role *Role
 	// LastFeed is the highest number that the lost relay is known to have given to a feed.
 	LastFeed feedback.FeedID
 	Slots    []Slot
@@ -82,6 +84,9 @@ func (c *Catalog) PutRecovered(r Recovered) error {
 	addRecord(&list, ledgerKey, r.Ledger)
 	addRecord(&list, rulesKey, r.Rules)
 	addRecord(&list, feedSerialKey, feedSerial{Last: r.LastFeed})
+	if r.Role != nil {
+		addRecord(&list, roleKey, r.Role.record())
+	}
 	for _, gate := range r.Gates {
 		addRecord(&list, gateKey(gate.ID), gate)
 	}

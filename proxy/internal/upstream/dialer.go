@@ -256,6 +256,7 @@ type OwnKind string
 const (
 	OwnArchive OwnKind = "a"
 	OwnFeed    OwnKind = "f"
+	OwnFence   OwnKind = "g"
 	OwnParking OwnKind = "p"
 )
 

@@ -44,8 +44,7 @@ func (m *Mirror) found(ctx context.Context) error {
 	switch seen.Founding(bid) {
 	case feedback.FoundingLost:
 		return fmt.Errorf("the primary has slots of the relay %q, which does not answer. Start that relay, "+
-			"or if the directories of both are lost, run walrelay restore, or without an archive walrelay recover",
-			m.config.Name)
+			"or run %s if the directories of both are lost", m.config.Name, m.config.Archive.Remedy())
 	case feedback.FoundingBid:
 		if err := session.CreateEmptySlot(session.dialer.PermitSlot(bid)); err != nil {
 			return err

@@ -79,8 +79,8 @@ func (f *Finisher) waiting() []slots.Info {
 	return slices.DeleteFunc(f.Slots.List(), func(info slots.Info) bool { return !info.AwaitsFeed() })
 }
 
-// dropUnneeded drops the leftovers that keep no slot's changes any more. The mirror and the ledger first learn of the
-// feeds that do.
+// dropUnneeded drops the leftovers that keep no slot's changes any more. The mirror, the archive and the ledger first
+// learn of the feeds that do.
 func (f *Finisher) dropUnneeded(ctx context.Context) error {
 	waiting := f.waiting()
 	var needed, unneeded []feedback.FeedID
@@ -94,7 +94,7 @@ func (f *Finisher) dropUnneeded(ctx context.Context) error {
 	if len(unneeded) == 0 {
 		return nil
 	}
-	if err := f.Slots.Update(ctx, commit.Confirmed, slots.NoChange); err != nil {
+	if err := f.Slots.Update(ctx, commit.Secured, slots.NoChange); err != nil {
 		return err
 	}
 	f.Ledger.Await(ctx)

@@ -5,8 +5,12 @@
 package recovery
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -50,9 +54,9 @@ type Recovery struct {
 	begin  protocol.LSN
 }
 
-// Survey reads what is left. named are further slots that the lost relay had.
+// Survey reads what is left.
 func Survey(
-	ctx context.Context, settings *config.Config, dialer *upstream.Dialer, named []admin.NamedSlot,
+	ctx context.Context, settings *config.Config, dialer *upstream.Dialer, request admin.RecoverRequest,
 ) (*Recovery, error) {
 	r := &Recovery{settings: settings, dialer: dialer}
 	conn, err := r.dialForSQL(ctx)
@@ -81,11 +85,19 @@ func Survey(
 	if r.horizon, err = conn.HorizonOf(r.left[dialer.Name()]); err != nil {
 		return nil, err
 	}
-	if err := r.readLedger(conn, named); err != nil {
+	if err := r.readLedger(conn, request.Slots); err != nil {
 		return nil, err
 	}
-	if err := r.notePromotion(conn); err != nil || !settings.Upstream.Physical {
-		return r, err
+	if err := r.notePromotion(conn); err != nil {
+		return nil, err
+	}
+	if request.Guarded {
+		if err := r.trustGuard(); err != nil {
+			return nil, err
+		}
+	}
+	if !settings.Upstream.Physical {
+		return r, nil
 	}
 	return r, r.surveyWAL(ctx)
 }
@@ -98,8 +110,25 @@ func (r *Recovery) notePromotion(conn *upstream.Conn) error {
 	}
 	slot, err := conn.Show(upstream.OwnSlotSetting)
 	r.promoted = protocol.SlotName(slot)
-	r.remains.Guarded = slices.Contains(r.ledger.Awaited, r.promoted)
 	return err
+}
+
+// trustGuard takes the operator's word that the guard waited for the promoted standby, unless the facts are against it.
+// The ledger alone cannot prove that: a standby that is behind lacks the one which says that it was given up.
+func (r *Recovery) trustGuard() error {
+	var doubt string
+	switch {
+	case r.promoted == "":
+		doubt = "the primary was not promoted just once since the ledger was written, or has no primary_slot_name"
+	case !slices.Contains(r.ledger.Awaited, r.promoted):
+		doubt = fmt.Sprintf("by the ledger, the guard did not wait for the slot %q", r.promoted)
+	case !slices.Contains(feedback.Guard{}.Awaited(r.settings.Failover), r.promoted):
+		doubt = fmt.Sprintf("by failover.wait_for, the guard did not wait for the slot %q", r.promoted)
+	default:
+		r.remains.Guarded = true
+		return nil
+	}
+	return protocol.Errorf(protocol.InvalidParameterValue, "--guarded does not apply: %s", doubt).WithHint("Leave it out.")
 }
 
 func (r *Recovery) dialForSQL(ctx context.Context) (conn *upstream.Conn, err error) {
@@ -183,6 +212,14 @@ func (r *Recovery) Begin(ctx context.Context, store *spool.Spool, by audit.Actor
 		return admin.Recovery{}, err
 	}
 	state, report := r.plan()
+	role, err := store.Catalog().Role()
+	if err != nil {
+		return admin.Recovery{}, err
+	}
+	if r.generation() != 0 { // A start that was refused may have chosen a lineage, and named the archive's holder by it.
+		role.State, role.Lineage, role.Generation = feedback.RoleSingle, cmp.Or(role.Lineage, rand.Uint64()|1), r.generation()
+		state.Role = &role
+	}
 	for _, slot := range report.Slots {
 		state.Audit = append(state.Audit, by.Entry(slot.Name, audit.Recover, "made the slot anew: %s", slot.Note))
 	}
@@ -190,6 +227,17 @@ func (r *Recovery) Begin(ctx context.Context, store *spool.Spool, by audit.Actor
 		return report, err
 	}
 	return report, store.WAL().Begin(r.source, r.begin)
+}
+
+// generation returns the new relay's. If the lost one left a fence, that is past its own and that of its mirror after a
+// promotion. Either of them could otherwise come back, and leave a fence that ends the new relay.
+func (r *Recovery) generation() (generation uint32) {
+	for name := range r.left {
+		if kind, number := r.dialer.ParseOwn(name); kind == upstream.OwnFence {
+			generation = max(generation, number+2)
+		}
+	}
+	return generation
 }
 
 // Preview returns what Begin would.
@@ -201,12 +249,11 @@ func (r *Recovery) Preview() admin.Recovery {
 
 // CheckUnused refuses a spool that has been a relay's or a mirror's.
 func CheckUnused(store *spool.Spool) error {
-	record, err := store.Catalog().Upstream()
-	if err != nil {
-		return err
-	}
-	role, err := store.Catalog().Role()
-	if err == nil && (record.Slot != "" || role.State.Mirror() || store.WAL().View().Started()) {
+	record, recordErr := store.Catalog().Upstream()
+	role, roleErr := store.Catalog().Role()
+	archived, archivedErr := store.Catalog().Archive()
+	err := errors.Join(recordErr, roleErr, archivedErr)
+	if err == nil && (record.Slot != "" || role.State.Mirror() || archived.Restoring || store.WAL().View().Started()) {
 		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "the data directory has a relay's data").
 			WithHint("Use walrelay run for that. To give it up and start over, move it away first.")
 	}

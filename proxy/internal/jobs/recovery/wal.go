@@ -77,7 +77,7 @@ func (r *Recovery) fetchByte(ctx context.Context, pos protocol.LSN) error {
 }
 
 // holdWAL has the relay's slot for WAL keep all from the spool's beginning on. Then it drops the leftovers that are no
-// feed's: those of parked physical slots, and the fences, which the new relay would take for its successor's.
+// feed's: those of parked physical slots, of the archive and of the pair. A fence gives way to the new relay's.
 func (r *Recovery) holdWAL(ctx context.Context) error {
 	dial := r.dialForSQL
 	if r.settings.Upstream.Physical {
@@ -102,7 +102,10 @@ func (r *Recovery) holdWAL(ctx context.Context) error {
 			return err
 		}
 	}
-	return nil
+	if r.generation() == 0 {
+		return nil
+	}
+	return conn.CreateEmptySlot(r.dialer.FenceSlot(r.generation()))
 }
 
 func (r *Recovery) moveOwnSlot(ctx context.Context, conn *upstream.Conn) error {

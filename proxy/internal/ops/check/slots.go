@@ -60,8 +60,8 @@ func (f *facts) judgeOwnSlot(slot upstreamSlot) (_ admin.Finding, is bool) {
 		return admin.Finding{}, false
 	case f.Status == nil && f.directory.fresh:
 		return slot.found(admin.Failure, "has one of the relay's names, and this data directory did not create it",
-			"Give this relay a --name of its own. If the relay of this name was lost, run walrelay recover. "+
-				"If it has no consumers, "+slot.drop()), true
+			"Give this relay a --name of its own. If the relay of this name was lost, run "+f.Config.Archive.Remedy()+
+				". If it has no consumers, "+slot.drop()), true
 	case f.Dialer.IsMarker(slot.Name), f.tendedElsewhere(suffix): // A fence or a permit keeps no WAL.
 		return admin.Finding{}, false
 	case f.Status != nil && !f.knows(slot):
