@@ -1,6 +1,7 @@
 package feedback
 
 import (
+	"slices"
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
@@ -36,6 +37,19 @@ type LedgerEntry struct {
 	Quota      OwnQuota     `json:"quota,omitzero"`
 	// Gate is the gate that the slot gets back. See Gate.ForLedger.
 	Gate Gate `json:"gate,omitzero"`
+	// ID tells a logical slot from an earlier one of its name, whose From would give the consumer changes from before it.
+	ID uint64 `json:"id,omitzero"`
+}
+
+// PauseCause says why a logical slot comes back paused under the new relay's policy, or returns "" if it does not.
+func (e LedgerEntry) PauseCause(p Policy) string {
+	switch {
+	case e.Gate.Paused:
+		return "it had a pause, a stop point, a hold or skips"
+	case slices.ContainsFunc(p.Hold, func(m Match) bool { return m.Op == protocol.OpSchema }):
+		return "its hold cannot see a schema change from before the recovery" // The consumer's shapes are lost.
+	}
+	return ""
 }
 
 // ledgerStride is how far a slot may move before its entry is written again. It bounds the WAL that a recovery fetches

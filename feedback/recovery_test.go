@@ -84,11 +84,20 @@ func TestTheLedgerIsNotWrittenForMereProgress(t *testing.T) {
 		{Name: "s", From: 100 + ledgerStride, Feed: 1}:            false,
 		{Name: "s", From: 101 + ledgerStride, Feed: 1}:            true,
 		{Name: "s", From: 99, Feed: 1}:                            true,
+		{Name: "s", From: 200, Feed: 1, ID: 7}:                    true,
 		{Name: "s", From: 100}:                                    true,
 		{Name: "s", From: 100, Feed: 1, Gate: Gate{Paused: true}}: true,
 	} {
 		if got := next.Outdates(written); got != want {
 			t.Errorf("%+v outdates it: %t", next, got)
+		}
+	}
+}
+
+func TestARecoveredSlotWithASchemaHoldIsPaused(t *testing.T) {
+	for op, paused := range map[protocol.Op]bool{protocol.OpSchema: true, protocol.OpTruncate: false, "": false} {
+		if cause := (LedgerEntry{}).PauseCause(Policy{Hold: []Match{{Op: op}}}); (cause != "") != paused {
+			t.Errorf("with a hold for %q, the cause of a pause is %q", op, cause)
 		}
 	}
 }

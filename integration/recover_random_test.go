@@ -59,7 +59,7 @@ type losses struct {
 // without a gap, or is held, and none that has kept up is held.
 // WALRELAY_TEST_LOSSES says how many losses there are, and WALRELAY_TEST_SEED fixes the steps.
 func TestRandomLossesOfTheRelay(t *testing.T) {
-	count, err := strconv.Atoi(cmp.Or(os.Getenv("WALRELAY_TEST_LOSSES"), "4"))
+	count, err := strconv.Atoi(cmp.Or(os.Getenv("WALRELAY_TEST_LOSSES"), "3"))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -268,10 +268,10 @@ func TestARelayWithAnArchiveIsRecoveredOnlyIfThatIsLost(t *testing.T) {
 	relay.AwaitSlot("s", "taken over", owned)
 	relay.Run("slot", "resume", "s") // A command waits for the archive.
 	relay.Lose()
+	contains(t, relay.Try("check", "--upstream", relay.Conninfo, first).Stdout, "run walrelay restore")
 	contains(t, relay.Refused(relay.RecoverArgs()...), "there is an archive", "walrelay restore")
 	contains(t, relay.Refused(relay.RecoverArgs(first+"/unmounted")...), "could not open the archive", "walrelay restore")
 	contains(t, relay.Try(relay.RecoverArgs("--mirror-wait-for", "second")...).Stderr, "walrelay mirror promote")
-	contains(t, relay.Try("check", "--upstream", relay.Conninfo, first).Stdout, "run walrelay restore")
 
 	t.Log("The restored relay keeps the ledger. Then it is lost with its archive, and a service manager starts it.")
 	restore(w, relay)
@@ -285,6 +285,8 @@ func TestARelayWithAnArchiveIsRecoveredOnlyIfThatIsLost(t *testing.T) {
 	publisher.Exec("SELECT pg_copy_logical_replication_slot('walrelay_f1', 'walrelay_a1')")
 	relay.Flags = []string{second}
 	contains(t, refusedStart(t, relay), "run walrelay recover")
+	rule := w.File("rule.toml", "[[slot]]\nname = 's'\nhold = [{ op = 'schema' }]")
+	contains(t, relay.Run(relay.RecoverArgs("--dry-run", "--config", rule)...), "paused, since its hold cannot see")
 	equal(t, "the outcome", relay.Recover(), "s goes_on")
 	publisher.Expect(slotNames, "walrelay,walrelay_f1,walrelay_g3")
 	relay.Start()

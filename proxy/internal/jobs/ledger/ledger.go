@@ -78,6 +78,7 @@ func (l *Ledger) add(s slots.Standing) {
 		entry.Database, entry.Plugin, entry.Failover = logical.Database, logical.Plugin, logical.Failover
 		entry.TwoPhaseAt, entry.Fork = logical.TwoPhaseAt, logical.Fork
 		entry.Gate = s.Queue.State().ForLedger(s.Queue.SkipsFrom(s.Flushed) > 0, s.Queue.SkipsFrom(0) > 0)
+		entry.ID = uint64(logical.Gate)
 	}
 	steered := entry.Gate != feedback.Gate{} || entry.Quota != feedback.OwnQuota{}
 	if s.Mirror || s.Phase == feedback.SlotUpstream && !steered {

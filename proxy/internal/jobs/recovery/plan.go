@@ -24,11 +24,14 @@ func (r *Recovery) plan() (catalog.Recovered, admin.Recovery) {
 	for _, entry := range r.ledger.Entries {
 		record := catalog.Slot{Name: entry.Name, Phase: feedback.SlotOwned, Quota: entry.Quota, InactiveSince: time.Now()}
 		told := admin.RecoveredSlot{Name: entry.Name, Type: "physical", Database: entry.Database}
+		var pauseCause string
 		if entry.Database != "" {
+			pauseCause = entry.PauseCause(r.settings.RuleFor(entry.Name).With(r.ledger.Rules[entry.Name].Policy))
 			gate := catalog.Gate{ID: catalog.NewGateID(), Gate: entry.Gate}
+			gate.Paused = pauseCause != ""
 			state.Gates = append(state.Gates, gate)
 			record.Logical = &catalog.Subscription{Database: entry.Database, Gate: gate.ID}
-			told.Type, told.Paused = "logical", entry.Gate.Paused
+			told.Type, told.Paused = "logical", gate.Paused
 		}
 		namesake, exists := r.all[entry.Name]
 		switch {
@@ -45,7 +48,7 @@ func (r *Recovery) plan() (catalog.Recovered, admin.Recovery) {
 			continue
 		}
 		if told.Paused {
-			told.Note += "; it is paused, since it had a pause, a stop point, a hold or skips"
+			told.Note += "; it is paused, since " + pauseCause
 		}
 		report.Slots = append(report.Slots, told)
 		if record.Phase == feedback.SlotOwned || record.Logical != nil {

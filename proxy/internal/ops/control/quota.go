@@ -39,6 +39,7 @@ func (s *Server) setQuota(ctx context.Context, c command[admin.QuotaChange]) (ad
 	if err != nil {
 		return admin.Outcome{}, err
 	}
+	s.Ledger.Await(ctx)
 	outcome := admin.Outcome{Slot: s.slotNamed(c.name), Done: []string{done}}
 	if warning := receipt.Warning(); warning != "" {
 		outcome.Warnings = append(outcome.Warnings, warning)
