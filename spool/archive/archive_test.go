@@ -168,6 +168,42 @@ func TestAnObjectThatIsNotAsWrittenIsNeverServed(t *testing.T) {
 	}
 }
 
+func TestVerifyMissesTheManifest(t *testing.T) {
+	a := spooltest.Lease(t, new(spooltest.Store))
+	must(t, a.Delete(t.Context(), archive.ManifestName))
+	faults, err := a.Reader.Verify(t.Context(), func(uint64) {})
+	if err != nil || !slices.Equal(faults, []string{"the archive's object manifest is missing"}) {
+		t.Errorf("got %q, %v", faults, err)
+	}
+}
+
+func TestAPageThatIsPutBackLeadsToAllThatWasKept(t *testing.T) {
+	a := spooltest.Lease(t, new(spooltest.Store))
+	a.Change(t, func(d *archive.Draft) { addPieces(t, d, 100, 100) })
+	name := a.Writer.Manifest().Logs[0].Index[0].Object.Name
+	page, _, err := a.Get(t.Context(), name)
+	must(t, errors.Join(err, a.Delete(t.Context(), name)))
+	a.Change(t, func(d *archive.Draft) {
+		must(t, errors.Join(d.Remove(0, feedback.Span{To: 200}), d.Remove(0, feedback.Span{From: 305, To: protocol.MaxLSN})))
+		addPieces(t, d, 305, 1)
+	})
+	must(t, a.Put(t.Context(), name, page))
+
+	a = spooltest.Lease(t, a.Store)
+	must(t, a.Reader.Sweep(t.Context()))
+	for _, trimTo := range []protocol.LSN{0, 200} {
+		a.Change(t, func(d *archive.Draft) { must(t, d.Remove(0, feedback.Span{To: trimTo})) })
+		for pos, end := range map[protocol.LSN]protocol.LSN{200: 210, 304: 305, 305: 315} {
+			if frame, err := a.Reader.Frame(0, archive.Key{LSN: pos}, nil); err != nil || frame.Entry.To.LSN != end {
+				t.Errorf("at %s: got %+v and %v, want a piece up to %s", pos, frame.Entry, err, end)
+			}
+		}
+		if _, err := a.Reader.Verify(t.Context(), func(uint64) {}); err != nil || len(a.Reader.Damage()) > 0 {
+			t.Errorf("verify: %v, %v", a.Reader.Damage(), err)
+		}
+	}
+}
+
 func TestAReaderElsewhereFollowsAMerge(t *testing.T) {
 	a := spooltest.Lease(t, new(spooltest.Store))
 	a.Change(t, func(d *archive.Draft) { addPieces(t, d, 100, 1) })

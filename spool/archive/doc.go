@@ -26,7 +26,7 @@
 //
 // The manifest lists each log's pieces in order. So that it stays small, each 64 entries that follow each other without
 // a gap go into a page, and so do 64 pages. An entry without an object is a stretch in which a feed had no item. An
-// entry can end earlier than its piece does, after a cut back to a fork.
+// entry can end earlier than its piece or page does, after a cut back to a fork.
 //
 // # The restore point
 //

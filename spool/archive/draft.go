@@ -115,8 +115,8 @@ func (d *Draft) Remove(id feedback.FeedID, span feedback.Span) error {
 	return nil
 }
 
-// expand replaces the pages that reach across a key with their entries. A page that is damaged is left out, with all
-// that it led to.
+// expand replaces the pages that reach across a key with their entries. A page that is damaged stays as it is, since
+// it may come back.
 func (d *Draft) expand(id feedback.FeedID, key Key) error {
 	for {
 		index := d.Logs[id].Index
@@ -125,11 +125,14 @@ func (d *Draft) expand(id feedback.FeedID, key Key) error {
 			return nil
 		}
 		page, err := load[Index](d.ctx, d.writer.store, e.Object)
-		if err != nil && !damage.Unreadable(err) {
+		if damage.Unreadable(err) {
+			return nil
+		}
+		if err != nil {
 			return err
 		}
 		i := index.after(key)
-		d.setIndex(id, slices.Concat(index[:i], page, index[i+1:]))
+		d.setIndex(id, slices.Concat(index[:i], page.upTo(e.To), index[i+1:]))
 		d.obsolete = append(d.obsolete, Entry{Object: e.Object})
 	}
 }

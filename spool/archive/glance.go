@@ -80,7 +80,7 @@ func (r *Reader) ReceivedBefore(log feedback.FeedID, limit time.Time, patient bo
 		if err != nil {
 			break
 		}
-		index = page.page
+		index = page.page.upTo(index[i].To)
 	}
 	return pos
 }

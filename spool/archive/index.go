@@ -91,6 +91,17 @@ func (x Index) at(key Key) (e Entry, found bool) {
 	return Entry{}, false
 }
 
+// upTo returns the index without the keys from end on. A page can have more than the entry that leads to it.
+func (x Index) upTo(end Key) Index {
+	i := x.after(end)
+	if i == len(x) || !x[i].From.Before(end) {
+		return x[:i]
+	}
+	last := x[i]
+	last.To = end
+	return slices.Concat(x[:i], Index{last})
+}
+
 // with returns the index with one more entry, which must overlap no other. Idle stretches that touch become one.
 func (x Index) with(e Entry) Index {
 	i := x.after(e.From)

@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	manifestName = "manifest"
+	// ManifestName is that of the object which is written before any in a folder, and is never deleted.
+	ManifestName = "manifest"
 	// format is that of the archives which this release writes and reads.
 	format = 1
 )
@@ -66,14 +67,14 @@ type Point struct {
 
 // ReadManifest returns an archive's manifest, or nil if the store has none.
 func ReadManifest(ctx context.Context, from Store) (*Manifest, Version, error) {
-	content, version, err := from.Get(ctx, manifestName)
+	content, version, err := from.Get(ctx, ManifestName)
 	if errors.Is(err, ErrNotFound) {
 		return nil, "", nil
 	}
 	if err != nil {
 		return nil, "", err
 	}
-	m, err := decode[Manifest](manifestName, content)
+	m, err := decode[Manifest](ManifestName, content)
 	if err == nil && m.Format != format {
 		err = protocol.Errorf(protocol.FeatureNotSupported,
 			"the archive has format %d, and this walrelay reads format %d", m.Format, format).

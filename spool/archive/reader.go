@@ -212,7 +212,7 @@ func (r *Reader) descend(index Index, key Key, wait Waiter) (path []Entry, err e
 		if err != nil {
 			return path, err
 		}
-		index = page.page
+		index = page.page.upTo(e.To)
 	}
 }
 

@@ -20,8 +20,13 @@ const verifiers = 4
 // the faults that lie outside the logs. It tells progress how many of the logs' bytes it has read.
 func (r *Reader) Verify(ctx context.Context, progress func(done uint64)) (faults []string, err error) {
 	m := r.Manifest()
-	if _, _, err := ReadManifest(ctx, r.cache.store); damage.Unreadable(err) {
+	switch stored, _, err := ReadManifest(ctx, r.cache.store); {
+	case damage.Unreadable(err):
 		faults = append(faults, protocol.Describe(err).Message)
+	case err != nil:
+		return nil, err
+	case stored == nil:
+		faults = append(faults, protocol.Describe(damaged(ManifestName, "is missing")).Message)
 	}
 	for _, o := range m.stateObjects() {
 		_, err := o.fetch(ctx, r.cache.store)
@@ -71,7 +76,7 @@ func (v *verifier) walk(index Index) error {
 			if err := v.note(e, err); err != nil {
 				return err
 			}
-			if err := v.walk(page); err != nil {
+			if err := v.walk(page.upTo(e.To)); err != nil {
 				return err
 			}
 		}

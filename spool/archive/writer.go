@@ -52,7 +52,7 @@ func Lease(
 	next.Holder, next.Epoch, next.Serial = holder, next.Epoch+1, next.Serial+1
 	content, err := encode(next)
 	if err == nil {
-		version, err = to.Swap(ctx, manifestName, content, version)
+		version, err = to.Swap(ctx, ManifestName, content, version)
 	}
 	if err != nil {
 		return nil, err
@@ -80,7 +80,7 @@ func (w *Writer) Settle(ctx context.Context) error {
 	if w.doubt == nil {
 		return nil
 	}
-	version, err := w.store.Swap(ctx, manifestName, w.doubt.content, w.version)
+	version, err := w.store.Swap(ctx, ManifestName, w.doubt.content, w.version)
 	if errors.Is(err, ErrChanged) { // Perhaps by the earlier attempt.
 		version, err = w.versionIfStored(ctx, w.doubt.manifest)
 	}
@@ -104,11 +104,11 @@ func (w *Writer) versionIfStored(ctx context.Context, want *Manifest) (Version, 
 	case err != nil:
 		return "", err
 	case stored == nil:
-		return "", damaged(manifestName, "is missing")
+		return "", damaged(ManifestName, "is missing")
 	case stored.Epoch > w.epoch || stored.Epoch == w.epoch && stored.Holder != want.Holder:
 		return "", ErrFenced
 	case stored.Serial != want.Serial:
-		return "", damaged(manifestName, "is not the one that was last written")
+		return "", damaged(ManifestName, "is not the one that was last written")
 	}
 	return version, nil
 }
