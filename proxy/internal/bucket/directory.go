@@ -1,6 +1,7 @@
 package bucket
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -48,10 +49,23 @@ func within[T []byte | struct{}](ctx context.Context, operation func() (T, error
 func do(ctx context.Context, operation func() error) error {
 	_, err := within(ctx, func() (struct{}, error) { return struct{}{}, operation() })
 	// To the spool, a file that does not exist or cannot be read is damage. Here it only says that the store fails.
-	if failed, is := errors.AsType[*fs.PathError](err); is {
-		return errors.New(failed.Error())
+	if _, is := errors.AsType[syscall.Errno](err); is {
+		return errors.New(err.Error())
 	}
 	return err
+}
+
+// checkMounted fails unless the directory is the one that an object belongs in. For an object in a folder, it must have
+// the manifest. Otherwise it may be the empty mount point, where a write is lost once the archive is mounted over it.
+func (d directory) checkMounted(name string) error {
+	sign := string(d)
+	if strings.Contains(name, "/") {
+		sign = d.path(archive.ManifestName)
+	}
+	if _, err := os.Stat(sign); err != nil {
+		return errors.New(err.Error()) // This is no damage to the object.
+	}
+	return nil
 }
 
 func (d directory) path(name string) string {
@@ -73,13 +87,10 @@ func (d directory) Get(ctx context.Context, name string) (content []byte, versio
 func (d directory) read(name string) ([]byte, error) {
 	file, err := os.Open(d.path(name))
 	if errors.Is(err, fs.ErrNotExist) {
-		if _, err := os.Stat(string(d)); err != nil {
-			return nil, errors.New(err.Error())
-		}
-		return nil, archive.ErrNotFound
+		err = archive.ErrNotFound
 	}
 	if err != nil {
-		return nil, err
+		return nil, cmp.Or(d.checkMounted(name), err)
 	}
 	defer func() { _ = file.Close() }()
 	info, err := file.Stat()
@@ -90,7 +101,15 @@ func (d directory) read(name string) ([]byte, error) {
 }
 
 func (d directory) Put(ctx context.Context, name string, content []byte) error {
-	return do(ctx, func() error { return d.write(name, content) })
+	return do(ctx, func() error {
+		if err := d.checkMounted(name); err != nil {
+			return err
+		}
+		if err := d.write(name, content); err != nil {
+			return err
+		}
+		return d.checkMounted(name)
+	})
 }
 
 func (d directory) write(name string, content []byte) error {
@@ -154,7 +173,7 @@ func (d directory) Delete(ctx context.Context, name string) error {
 		if err := os.Remove(d.path(name)); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return nil
+		return d.checkMounted(name)
 	})
 }
 
