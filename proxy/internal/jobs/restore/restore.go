@@ -250,11 +250,18 @@ func (j *Job) restoreFeeds(ctx context.Context, m *archive.Manifest) (err error)
 	}
 	defer func() { err = errors.Join(err, set.Close()) }()
 	for _, id := range slices.Sorted(maps.Keys(m.Point.Ends)) {
-		if feed := set.Get(id); feed != nil && err == nil {
-			err = feed.SkipTo(ctx, feed.Log(), m.Point.Ends[id])
+		feed := set.Get(id)
+		if feed == nil {
+			continue
+		}
+		if err := feed.SkipTo(feed.Log(), m.Point.Ends[id]); err != nil {
+			return err
+		}
+		if err := feed.RecallTail(ctx, feed.Log()); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 // finish makes the directory the relay's.

@@ -40,6 +40,28 @@ func (k *Keeper) tierOf(id feedback.FeedID, archived feedback.Spans, routine boo
 	return tier
 }
 
+// alignWithBlocks moves each feed's planned start back to where a trim can take it, and ends its cold part there.
+// Otherwise the next pass would record a shorter one, and an idle relay would write to the archive without end.
+func (k *Keeper) alignWithBlocks(starts map[feedback.FeedID]protocol.LSN, cold map[feedback.FeedID]feedback.Spans) {
+	for id, spans := range cold {
+		feed := k.options.Feeds.Get(id)
+		if feed == nil || starts[id] == 0 {
+			continue
+		}
+		_ = feed.WithLog(func(log *feedlog.Log) error {
+			view := log.View()
+			if floor := log.Floor(min(starts[id], view.End-1)); floor != 0 {
+				starts[id] = max(floor, view.Cached)
+				cold[id] = spans.Within(feedback.Span{To: starts[id]})
+			}
+			return nil
+		})
+		if len(cold[id]) == 0 {
+			delete(cold, id)
+		}
+	}
+}
+
 // recordCold durably notes what the logs are going to read from the archive, and then lets that give up the rest.
 func (k *Keeper) recordCold(plan feedback.TierPlan) error {
 	if !k.hasArchive() {
@@ -59,6 +81,15 @@ func (k *Keeper) recordCold(plan feedback.TierPlan) error {
 // position, which it reports. That rids the log of damage. If the archive reaches past the log's end, the log goes on
 // from there. The log must have no writer.
 func (k *Keeper) Evacuate(ctx context.Context, feed *feeds.Feed, least protocol.LSN) (done bool, err error) {
+	done, skipped, err := k.evacuate(ctx, feed, least)
+	if skipped && err == nil { // No trim may wait for the store, so this is done without the lock.
+		err = feed.WithLog(func(log *feedlog.Log) error { return feed.RecallTail(ctx, log) })
+	}
+	return done, err
+}
+
+// evacuate also reports whether the spool has given up all of the log.
+func (k *Keeper) evacuate(ctx context.Context, feed *feeds.Feed, least protocol.LSN) (done, skipped bool, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	err = feed.WithLog(func(log *feedlog.Log) error {
@@ -76,9 +107,10 @@ func (k *Keeper) Evacuate(ctx context.Context, feed *feeds.Feed, least protocol.
 		if end < view.End {
 			return feed.Trim(ctx, log, end)
 		}
-		return feed.SkipTo(ctx, log, end)
+		skipped = true
+		return feed.SkipTo(log, end)
 	})
-	return done, err
+	return done, skipped, err
 }
 
 // Archived returns how far the archive has all of a feed's log from the spool's part on, or zero without an archive.

@@ -280,6 +280,7 @@ func (k *Keeper) trim(ctx context.Context, usage feedback.SpoolUsage) (plan feed
 		return tiers.Reaches
 	})
 	defer endTrim()
+	k.alignWithBlocks(plan.Starts, tiers.Cold)
 	if err := k.recordCold(tiers); err != nil {
 		return plan, err
 	}

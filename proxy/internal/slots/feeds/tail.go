@@ -66,16 +66,22 @@ func (f *Feed) Trim(ctx context.Context, log *feedlog.Log, pos protocol.LSN) err
 	return log.Trim(start)
 }
 
-// SkipTo has the feed's log go on at pos, up to where the archive has it. The caller keeps the log open.
-func (f *Feed) SkipTo(ctx context.Context, log *feedlog.Log, pos protocol.LSN) error {
-	// Until the last items have been read from the archive, none is known.
-	err := f.Store(func(r *catalog.Feed) { r.Trimmed = feedback.Tail{From: pos} })
-	if err == nil {
-		err = log.SkipTo(pos)
-	}
-	if err != nil || f.Record().Phase != feedback.FeedReceiving {
+// SkipTo has the feed's log go on at pos, up to where the archive has it. The caller keeps the log open. None of
+// its last items is known until RecallTail has run.
+func (f *Feed) SkipTo(log *feedlog.Log, pos protocol.LSN) error {
+	if err := f.Store(func(r *catalog.Feed) { r.Trimmed = feedback.Tail{From: pos} }); err != nil {
 		return err
 	}
+	return log.SkipTo(pos)
+}
+
+// RecallTail comes after SkipTo, while the log still has no writer. It reads the last items from the archive, and so
+// waits for the store.
+func (f *Feed) RecallTail(ctx context.Context, log *feedlog.Log) error {
+	if f.Record().Phase != feedback.FeedReceiving {
+		return nil
+	}
+	pos := log.View().End
 	start := max(log.View().Start, pos-min(pos, maxArchivedTail))
 	for step, end := protocol.LSN(minTailStep), pos; end > start; step = min(2*step, maxTailStep) {
 		from := end - min(step, end-start)
