@@ -17,6 +17,8 @@ type ArchiveClaim struct {
 	Written, Moved bool
 	// Needed says that a slot needs something that only that archive has.
 	Needed bool
+	// Short says that a slot needs a log which the archive at that place does not have as far as the relay had put it.
+	Short bool
 	// Newer says that the archive's catalog has writes which the relay's Ancestry lacks.
 	Newer bool
 }
@@ -31,6 +33,8 @@ const (
 	ArchiveTake ArchiveVerdict = "take"
 	// ArchiveMissing means that the archive is not where it was. The store may be the wrong one, or not mounted.
 	ArchiveMissing ArchiveVerdict = "missing"
+	// ArchiveShort means that the place has an older copy of the archive, or one that is not finished.
+	ArchiveShort ArchiveVerdict = "short"
 	// ArchiveForeign means that the archive is that of another relay.
 	ArchiveForeign ArchiveVerdict = "foreign"
 	// ArchiveReplaced means that a restored directory or a promoted mirror has taken the relay's place.
@@ -54,6 +58,8 @@ func (c ArchiveClaim) Judge() ArchiveVerdict {
 		return ArchiveReplaced
 	case c.Newer:
 		return ArchiveOutdated
+	case c.Short:
+		return ArchiveShort
 	}
 	return ArchiveTake
 }

@@ -21,6 +21,7 @@ func TestWhoMayWriteToAnArchive(t *testing.T) {
 		"a new URL too early":    {ArchiveClaim{Written: true, Moved: true, Needed: true}, ArchiveMissing},
 		"a restart":              {ArchiveClaim{Theirs: ours, Written: true}, ArchiveTake},
 		"a copied bucket":        {ArchiveClaim{Theirs: ours, Written: true, Moved: true, Needed: true}, ArchiveTake},
+		"an older bucket":        {ArchiveClaim{Theirs: ours, Written: true, Needed: true, Short: true}, ArchiveShort},
 		"an older directory":     {ArchiveClaim{Theirs: ours, Newer: true}, ArchiveOutdated},
 		"another relay's":        {ArchiveClaim{Theirs: ArchiveHolder{Lineage: 8, ID: 5}}, ArchiveForeign},
 		"a promoted mirror":      {ArchiveClaim{Theirs: ArchiveHolder{Lineage: 7, Generation: 1, ID: 9}}, ArchiveTake},

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -66,6 +67,13 @@ func restore(w *harness.World, relay *harness.Relay) {
 	relay.Start()
 }
 
+// restartWith restarts a relay with other flags.
+func restartWith(relay *harness.Relay, flags ...string) {
+	relay.Stop()
+	relay.Flags = flags
+	relay.Start()
+}
+
 // documentedUnder returns the first block of code below a heading of a page.
 func documentedUnder(w *harness.World, page, heading, language string) string {
 	content, err := os.ReadFile(filepath.Join("..", "docs", page))
@@ -98,7 +106,7 @@ func TestALostRelayIsRestoredFromItsArchive(t *testing.T) {
 	archived := primary.Exec(harness.Digest)
 	awaitArchived(relay.Relay, primary.Flushed())
 
-	// The store stalls. Live consumers go on, and one that reads through it waits with its connection open.
+	// The store stalls. Live consumers go on.
 	resume := gateway.Stall()
 	primary.WriteSegments(2)
 	live.AwaitSame(primary, "t")
@@ -127,15 +135,27 @@ func TestALostRelayIsRestoredFromItsArchive(t *testing.T) {
 		"/etc/walrelay/walrelay.toml", settings+" --archive-endpoint http://"+harness.Address(gateway),
 		"systemctl start walrelay", "").Replace(documentedUnder(w, "relay-gone.md", "With an archive", "sh"))
 	contains(t, relay.Shell(w.Dir(), steps), "restored the relay walrelay", "slots: 3")
+
+	// Consumers that read through a stalled store wait, for longer than the relay's timeout, and stay connected.
+	resume = gateway.Stall()
 	relay.Start()
 	contains(t, relay.Run("audit"), "skip", "restored the relay")
 	relay.AwaitSlot("held", "paused", func(s admin.Slot) bool { return s.Gate.State == "paused" })
 	standby.Start()
 	relay.Run("slot", "resume", "held")
+	const receivers = "SELECT pid FROM pg_stat_wal_receiver UNION SELECT pid FROM pg_stat_subscription"
+	active := func(s admin.Slot) bool { return s.Active }
+	relay.AwaitSlot("standby", "active", active)
+	relay.AwaitSlot("held", "active", active)
+	waiting := standby.Exec(receivers) + " " + held.Exec(receivers)
 	primary.Insert(10)
-	standby.AwaitEqual(primary)
 	live.AwaitSame(primary, "t")
+	primary.Exec("SELECT pg_sleep(5)")
+	held.Expect(rowCount, "0")
+	resume()
+	standby.AwaitEqual(primary)
 	held.Await(harness.Digest, primary.Exec(strings.Replace(harness.Digest, "FROM t", "FROM t WHERE id <> -1", 1)))
+	equal(t, "the consumers' processes", standby.Exec(receivers)+" "+held.Exec(receivers), waiting)
 	refused := w.NewRelay(primary, archive...)
 	contains(t, refused.Restore().Stderr, "seems to be running")
 
@@ -187,12 +207,22 @@ func TestCommitsDoNotWaitForTheArchive(t *testing.T) {
 	subscriber.AwaitSame(primary, "t")
 	primary.Await(slotNames, "late,walrelay,walrelay_a0,walrelay_a1,walrelay_f1,walrelay_g1")
 
-	// Without an archive, its slots go.
+	// An older copy of the directory does not undo a command.
+	relay.Stop()
+	outdated := w.NewRelay(primary, relay.Flags...)
+	w.CopyDir(relay.Dir, outdated.Dir)
+	relay.Start()
+	relay.Run("slot", "set", "s", "--max-size", "1GB")
+	contains(t, refusedStart(t, outdated), "is an older copy of what the archive has")
+
+	// Without an archive, its slots go. So do those of one that was never reached.
 	end = primary.Insert(1)
 	relay.AwaitSlot("s", "caught up", func(s admin.Slot) bool { return s.FlushLSN >= end })
-	relay.Stop()
-	relay.Flags = nil
-	relay.Start()
+	restartWith(relay)
+	primary.Await(slotNames, "late,walrelay,walrelay_f1,walrelay_g1")
+	restartWith(relay, "--archive-url=file://"+w.Path("unmounted"))
+	primary.Await(slotNames, "late,walrelay,walrelay_a0,walrelay_a1,walrelay_f1,walrelay_g1")
+	restartWith(relay)
 	primary.Await(slotNames, "late,walrelay,walrelay_f1,walrelay_g1")
 }
 
@@ -204,13 +234,21 @@ func TestTheSpoolIsACacheOfTheArchive(t *testing.T) {
 	live, away := w.Standby(relay, "live"), w.Standby(relay, "away")
 	away.Stop()
 	first := relay.AwaitSlot("away", "inactive", inactive).FlushLSN
+	awaitArchived(relay.Relay, primary.Flushed())
+	older := w.Dir()
+	manifest, err := os.ReadFile(filepath.Join(dir, "manifest"))
+	w.Must(errors.Join(err, os.WriteFile(filepath.Join(older, "manifest"), manifest, 0o600)))
 	for range 8 {
 		awaitArchived(relay.Relay, primary.WriteNoise(10))
 	}
 	awaitCold(relay.Relay, "away")
 	primary.RemoveWAL()
 	equal(t, "parked", relay.AwaitSlot("away", "inactive", inactive).Parked == nil, true)
+	flags := relay.Flags
+	restartWith(relay.Relay, append(slices.Clone(flags), "--archive-url=file://"+older)...)
+	contains(t, relay.Status().Archive.Problem.Message, `is an older copy, and lacks what replication slot "away" needs`)
 	relay.Stop()
+	relay.Flags = flags
 	withoutArchive := w.NewRelay(primary)
 	withoutArchive.Dir = relay.Dir
 	contains(t, refusedStart(t, withoutArchive), `slot "away" needs what only the archive`)
@@ -275,6 +313,24 @@ func TestTheSpoolIsACacheOfTheArchive(t *testing.T) {
 		_, err := os.Stat(missing)
 		return os.IsNotExist(err)
 	})
+
+	// The primary invalidates the archive's slot. That costs no consumer anything, and the slot is made anew.
+	w.Must(os.Rename(dir, dir+".away"))
+	primary.Await(relaySlot("restart_lsn >= '%s'", primary.WriteSegments(7)), "t")
+	primary.Exec("ALTER SYSTEM SET max_slot_wal_keep_size = '4MB'")
+	primary.Exec("SELECT pg_reload_conf()")
+	w.Until("the slot is lost", func() bool {
+		primary.Exec("CHECKPOINT")
+		return primary.Exec(harness.SlotQuery("walrelay_a0", "wal_status")) == "lost"
+	})
+	restartWith(relay.Relay, flags...) // Otherwise the next look at the slot is half a minute away.
+	relay.awaitProblem(admin.KindArchiveSlot, "slot walrelay_a0", "only this relay has what the archive lacks")
+	primary.Await(harness.SlotQuery("walrelay_a0", "wal_status"), "reserved")
+	primary.Await(relaySlot("restart_lsn >= '%s'", primary.Insert(1)), "t")
+	away.AwaitEqual(primary)
+	w.Must(os.Rename(dir+".away", dir))
+	awaitArchived(relay.Relay, primary.Flushed())
+	relay.Await("the problem is over", func(s admin.Status) bool { return !s.Archive.Slots[0].Lost })
 }
 
 func TestAnArchiveOutlastsPromotions(t *testing.T) {

@@ -253,6 +253,11 @@ func TestSalvageAcrossAPromotionIntoTheLiveFeed(t *testing.T) {
 	early := p.read(p.salvage("--from", from, "--to", fork.String())).Changes
 	equal(t, "the messages", fmt.Sprint(withoutTimes(early)), fmt.Sprint(withoutTimes(reference.Changes)))
 
+	// The relay gets an archive, and then only that has the WAL.
+	restartWith(relay, "--archive-url=file://"+p.Dir(), "--spool-retain=0")
+	relay.Run("slot", "drop", "salvaged1", "--purge")
+	standby.WriteSegments(3)
+	relay.Await("the spool is past the fork", func(s admin.Status) bool { return s.Spool.CachedLSN > fork })
 	s := p.salvage("--from", from)
 	standby.Exec(insertRows(20))
 	equal(t, "it joins", s.Joins, relay.AwaitSlot(s.Slot, "listed", owned).Feed)

@@ -135,8 +135,10 @@ func (a *Archiver) validTo(m *archive.Manifest, s source) protocol.LSN {
 	if s.cutAt != 0 {
 		limit = min(limit, s.cutAt)
 	}
-	for _, d := range a.reader.Damage() { // What the spool still has is uploaded again.
-		if d.Log == s.id && d.From >= s.cached {
+	// The log is uploaded again from its damage on, once the spool has a sound copy of all that this replaces.
+	for _, d := range a.mendable(s) {
+		replaced := feedback.Union(feedback.Span{From: d.From, To: min(limit, log.Index.End())})
+		if len(replaced.Without(a.sound(s)...)) == 0 {
 			limit = min(limit, d.From)
 		}
 	}
@@ -146,6 +148,16 @@ func (a *Archiver) validTo(m *archive.Manifest, s source) protocol.LSN {
 		limit = min(limit, a.inherited[s.id])
 	}
 	return limit
+}
+
+// mendable returns the archive's damage to a log, as far as that lies in the spool's part.
+func (a *Archiver) mendable(s source) (spans []feedback.Span) {
+	for _, d := range a.reader.Damage() {
+		if d.Log == s.id && d.From >= s.cached {
+			spans = append(spans, d.Span)
+		}
+	}
+	return spans
 }
 
 // lacking returns what the spool has of a log, whole, and an index lacks.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	"go.uber.org/zap"
@@ -97,8 +98,13 @@ func (a *Archiver) judge(record catalog.Archive, found *archive.Manifest) error 
 	claim := feedback.ArchiveClaim{
 		Ours: record.Holder, Written: record.Written, Moved: record.URL != a.Settings.URL.String(), Needed: needed != "",
 	}
+	var lacking protocol.SlotName
 	if found != nil {
-		claim.Theirs = found.Holder
+		lacking, err = a.Spool.Catalog().NeedsCold(catalog.Archive{Cold: unreached(record.Cold, found)})
+		if err != nil {
+			return err
+		}
+		claim.Theirs, claim.Short = found.Holder, lacking != ""
 		claim.Newer = found.Point != nil && a.Role.Ancestry().Lacks(found.Point.Stamp, record.Holder.Generation)
 	}
 	switch claim.Judge() {
@@ -107,6 +113,10 @@ func (a *Archiver) judge(record catalog.Archive, found *archive.Manifest) error 
 			WithDetail("The relay's archive was at %s.", record.URL).
 			WithHint("Check archive.url, and that the store is the same. If the archive is lost for good, " +
 				"drop the slots that need it, and restart the relay with a new archive.url.")
+	case feedback.ArchiveShort:
+		return protocol.Errorf(protocol.UndefinedFile,
+			"the archive at %s is an older copy, and lacks what replication slot %q needs", a.Settings.URL, lacking).
+			WithHint("Check archive.url, or finish copying the archive. If the rest is lost for good, drop that slot.")
 	case feedback.ArchiveForeign:
 		return refusal{error: protocol.Errorf(protocol.ObjectInUse,
 			"the archive at %s is that of another data directory", a.Settings.URL).
@@ -120,6 +130,15 @@ func (a *Archiver) judge(record catalog.Archive, found *archive.Manifest) error 
 	case feedback.ArchiveBegin, feedback.ArchiveTake:
 	}
 	return nil
+}
+
+// unreached returns what the logs read from the archive, for those logs whose last such position a manifest lacks.
+func unreached(cold map[feedback.FeedID]feedback.Spans, m *archive.Manifest) map[feedback.FeedID]feedback.Spans {
+	short := maps.Clone(cold)
+	maps.DeleteFunc(short, func(id feedback.FeedID, spans feedback.Spans) bool {
+		return len(spans) == 0 || m.Logs[id].Index.End() >= spans[len(spans)-1].To
+	})
+	return short
 }
 
 // replaced ends the relay's service, since another directory has the lease.

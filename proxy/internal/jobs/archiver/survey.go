@@ -16,7 +16,8 @@ import (
 func (a *Archiver) survey(ctx context.Context) error {
 	cat := a.Spool.Catalog()
 	record, err := cat.Archive()
-	if err != nil || !record.Written && !a.Enabled() {
+	// An archive that was never reached has had its slots all the same.
+	if err != nil || record.Holder == (feedback.ArchiveHolder{}) {
 		return err
 	}
 	next, err := cat.NextFeedID()
@@ -81,6 +82,8 @@ func (a *Archiver) leave(ctx context.Context) error {
 		}
 	}
 	// The holder stays, so that the relay can take the same archive up again.
-	_, err := a.Spool.Catalog().EditArchive(func(r *catalog.Archive) { *r = catalog.Archive{Holder: r.Holder} })
+	_, err := a.Spool.Catalog().EditArchive(func(r *catalog.Archive) {
+		*r = catalog.Archive{Holder: r.Holder, Inherited: r.Inherited}
+	})
 	return err
 }

@@ -29,7 +29,7 @@ func (a *Archiver) archived(s source) feedback.Spans {
 	if s.end.Since(index.End()) >= hurryAfter*a.Memory.ArchivePiece() {
 		a.wake.Raise()
 	}
-	return index.Spans().Within(feedback.Span{From: floor, To: a.validTo(m, s)})
+	return index.Spans().Within(feedback.Span{From: floor, To: a.validTo(m, s)}).Without(a.mendable(s)...)
 }
 
 // ArchivedWAL returns the whole segments that the archive has of a view's history.
