@@ -64,7 +64,8 @@ func TestAURLNamesABucketOrADirectory(t *testing.T) {
 	for text, want := range map[string]string{
 		"s3://bucket": "s3://bucket", "s3://bucket//a/b/": "s3://bucket/a/b", "s3://bucket/../a ü": "s3://bucket/a ü",
 		"file:///mnt/x/../archive/": "file:///mnt/archive",
-		"s3://key:" + secret + "@b": "no login", "s3://b?key=" + secret: "no parameters", "s3://host:9000/b": "archive.endpoint",
+		"s3://key:" + secret + "@b": "no login", "s3://b?key=" + secret: "no parameters",
+		"s3://host:9000/b":    "archive.endpoint",
 		"file://relative/dir": "must be like", "/mnt/archive": "must be like", "s3:bucket": "must be like",
 		"s3:///prefix": "must be like", "https://bucket": "must be like", "s3://b/%" + secret: "must be like",
 	} {
