@@ -315,8 +315,11 @@ func TestOnlyALedgerThatWasWrittenHoldsAFeedBack(t *testing.T) {
 		ALTER ROLE ` + harness.Role + ` SET default_transaction_read_only = on;
 		ALTER ROLE ` + harness.Superuser + ` SET synchronous_commit = local`)
 	publisher.Configure("synchronous_standby_names = absent")
+	// Another relay's ledger is larger than that of a thousand slots.
+	other := publisher.Exec("SELECT 'other:' || string_agg(md5(i::text), '') FROM generate_series(1, 8000) i")
+	publisher.Exec(fmt.Sprintf("ALTER ROLE %s IN DATABASE elsewhere SET search_path = '%s'", harness.Role, other))
 	publisher.Exec("ALTER DATABASE elsewhere RENAME TO template0")
-	publisher.Await(ledgerRows+" WHERE setdatabase <> 0", "1")
+	publisher.Await(ledgerRows+" WHERE setconfig::text LIKE '%walrelay:%' AND length(setconfig::text) > 256000", "1")
 	lacks(t, w.Run("pg_dumpall", append(publisher.ClientArgs(), "--schema-only")...), "walrelay:")
 	sink := w.ConnectLogical(relay).StartChanges("s", 0).Sink()
 	awaitConfirmed(relay, publisher, "s")

@@ -30,7 +30,8 @@ func CheckNoArchive(ctx context.Context, settings config.Archive, store *spool.S
 	m, _, err := archive.ReadManifest(ctx, objects)
 	switch {
 	case err != nil:
-		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState, "could not open the archive at %s: %v", settings.URL, err).
+		return protocol.Errorf(protocol.ObjectNotInPrerequisiteState,
+			"could not open the archive at %s: %v", settings.URL, err).
 			WithHint("Once it is back, run walrelay restore. If it is lost for good, " + giveUp)
 	case m == nil:
 		return nil
