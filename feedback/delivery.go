@@ -17,6 +17,8 @@ type Delivery struct {
 	// The items before Offered have been sent at some time, if only in part.
 	Offered protocol.LSN `json:"offered,omitzero"`
 	Resent  Resent       `json:"resent,omitzero"`
+	// Setback keeps transactions from parallel workers that may have failed on them.
+	Setback Setback `json:"setback,omitzero"`
 	// Cutoffs say how far the latest gets and peeks in SQL went.
 	Cutoffs Cutoffs `json:"cutoffs,omitzero"`
 	// Streaming says that a stream is running. Offered is not stored for each item, so a crash can then leave it too low,

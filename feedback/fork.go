@@ -95,6 +95,7 @@ func (g Gate) CutBack(fork protocol.LSN) Gate {
 func (d Delivery) CutBack(fork protocol.LSN) Delivery {
 	d.Started, d.Offered = min(d.Started, fork), min(d.Offered, fork)
 	d.Passed, d.Doubt.Position = min(d.Passed, fork), min(d.Doubt.Position, fork)
+	d.Setback.To = min(d.Setback.To, fork)
 	if d.Resent.Position >= fork {
 		d.Resent = Resent{}
 	}

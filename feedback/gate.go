@@ -53,6 +53,8 @@ type Gate struct {
 	// Revived is where a resync has begun the slot anew. A subscriber that names an earlier position is not the one that
 	// was brought there.
 	Revived protocol.LSN `json:"revived,omitzero"`
+	// Parallel is with how many workers the subscriber may apply a backlog. Zero leaves that to the slot's rule.
+	Parallel int `json:"parallel,omitzero"`
 }
 
 // Stop is a stop point. It goes by Position if that is known, and else by XID or Time.

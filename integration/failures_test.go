@@ -371,7 +371,7 @@ func TestAllConnectionsGoToTheHostThatStreams(t *testing.T) {
 	relay.Run("slot", "release", "s1")
 
 	primary.Expect(slotNames, "s1,walrelay")
-	first.Expect(slotNames, "")
+	first.Await(slotNames, "walrelay") // That is the copy of the relay's own slot.
 }
 
 func TestConsumerThatStopsReadingAfterItsLastWordTimesOut(t *testing.T) {

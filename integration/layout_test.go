@@ -82,7 +82,7 @@ var proxyLayers = [][]string{
 	{
 		"jobs/attach", "jobs/move", "jobs/overflow", "jobs/place", "jobs/present", "jobs/rekey", "jobs/repair",
 		"jobs/baseline", "jobs/resync", "jobs/retention", "jobs/salvage", "jobs/share", "jobs/upkeep",
-		"jobs/archiver", "jobs/restore", "jobs/ledger", "jobs/recovery",
+		"jobs/archiver", "jobs/restore", "jobs/ledger", "jobs/recovery", "jobs/copywatch",
 	},
 	{"serve/sender"},
 	{"ha/failover", "ha/mirror", "ha/standin"},
@@ -150,7 +150,7 @@ var network = []string{"net", "crypto/tls", "github.com/jackc/pgx/v5/pgconn", pr
 
 // networkExceptions are the imports that open no connection.
 // The settings only parse addresses and name versions of TLS.
-var networkExceptions = map[string][]string{proxyPath("proxy/config"): {"net", "net/netip", "crypto/tls"}}
+var networkExceptions = map[string][]string{proxyPath("proxy/config"): {"net", "net/netip", "net/url", "crypto/tls"}}
 
 func TestSlotsDoNotImportTheNetwork(t *testing.T) {
 	imports, visited := projectImports(t), map[string]bool{}

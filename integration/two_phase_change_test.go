@@ -139,7 +139,8 @@ func TestARestoredSlotBecomesTwoPhaseWhereItsStreamStarts(t *testing.T) {
 	needsVersion(t, 15)
 	w := newWorld(t)
 	publisher := preparingPublisher(w)
-	relay := w.Relay(publisher)
+	// Writing the ledger would move the feed's slot past the dropped one.
+	relay := w.Relay(publisher, "--upstream-ledger=false")
 	s := newSlotPair(t, w, publisher, relay, "s")
 	s.expectSame("")
 	s.await("taken over", owned)

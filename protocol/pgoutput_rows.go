@@ -132,20 +132,30 @@ func ParseRowChange(data []byte, columns int) (change RowChange, err error) {
 func parseValues(data []byte, n int) (values []Value, rest []byte, err error) {
 	values = make([]Value, n)
 	for i := range values {
-		if len(data) == 0 {
+		var whole bool
+		values[i], data, whole = cutValue(data)
+		if !whole {
 			return nil, nil, malformed("pgoutput row")
-		}
-		values[i].Kind, data = ValueKind(data[0]), data[1:]
-		switch {
-		case values[i].Kind == ValueNull, values[i].Kind == ValueUnchanged:
-		case len(data) < 4 || int64(binary.BigEndian.Uint32(data)) > int64(len(data)-4):
-			return nil, nil, malformed("pgoutput row")
-		default:
-			end := 4 + int(binary.BigEndian.Uint32(data))
-			values[i].Data, data = data[4:end], data[end:]
 		}
 	}
 	return values, data, nil
+}
+
+// cutValue returns the value at the beginning of data, if all of it is there.
+func cutValue(data []byte) (value Value, rest []byte, whole bool) {
+	if len(data) == 0 {
+		return value, nil, false
+	}
+	value.Kind, data = ValueKind(data[0]), data[1:]
+	switch {
+	case value.Kind == ValueNull, value.Kind == ValueUnchanged:
+		return value, data, true
+	case len(data) < 4 || int64(binary.BigEndian.Uint32(data)) > int64(len(data)-4):
+		return value, nil, false
+	}
+	end := 4 + int(binary.BigEndian.Uint32(data))
+	value.Data = data[4:end]
+	return value, data[end:], true
 }
 
 // ParseLogicalMessage reads a whole message of kind OutMessage. The results refer to data.

@@ -155,5 +155,10 @@ func CutStreamedXID(data []byte) (XID, []byte) {
 
 // WithStreamedXID returns a message of a whole transaction as it is within a block.
 func WithStreamedXID(data []byte, xid XID) []byte {
-	return append(binary.BigEndian.AppendUint32([]byte{data[0]}, uint32(xid)), data[1:]...)
+	return append(AppendStreamedKind(nil, OutputKind(data[0]), xid), data[1:]...)
+}
+
+// AppendStreamedKind appends what takes the place of a message's first byte within a block.
+func AppendStreamedKind(dst []byte, kind OutputKind, xid XID) []byte {
+	return binary.BigEndian.AppendUint32(append(dst, byte(kind)), uint32(xid))
 }

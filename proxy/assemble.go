@@ -22,6 +22,7 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/jobs/archiver"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/attach"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/baseline"
+	"github.com/walrelay/walrelay/proxy/internal/jobs/copywatch"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/ledger"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/overflow"
@@ -74,6 +75,7 @@ type relay struct {
 	// The jobs.
 	present   present.Waiter
 	baselines *baseline.Taker
+	copyWatch copywatch.Watcher
 	upkeep    *upkeep.Keeper
 	room      *upkeep.RoomMaker
 	creator   *upkeep.Creator
@@ -197,6 +199,9 @@ func (r *relay) assembleJobs(settings *loaded) (err error) {
 	claims, moves, commands := slots.NewClaims(r.slots), slots.NewMoves(r.slots), slots.NewCommands(r.slots)
 	r.present = present.Waiter{Control: r.conns, Guard: r.guard, Log: r.log}
 	r.baselines = &baseline.Taker{Slots: r.slots, Control: r.conns, Log: r.log}
+	r.copyWatch = copywatch.Watcher{
+		Copies: slots.NewTableCopies(r.slots), Cluster: r.cluster, Control: r.conns, Log: r.log,
+	}
 	r.upkeep = &upkeep.Keeper{
 		Ack: settings.Upstream.Ack, Slots: r.slots, Claims: claims, Moves: moves, Feeds: r.feeds, Streams: r.streams,
 		Control: r.conns, Mirror: r.pair, Log: r.log,

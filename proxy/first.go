@@ -77,6 +77,7 @@ func (r *relay) start(ctx context.Context, group *errgroup.Group, s sockets) {
 	run(ctx, r.standIns.Run)
 	run(ctx, r.mover.Run)
 	run(ctx, r.baselines.Run)
+	run(ctx, r.copyWatch.Run)
 	run(ctx, r.upkeep.Run)
 	run(ctx, r.room.Run)
 	run(ctx, r.sharer.Run)

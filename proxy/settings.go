@@ -45,6 +45,7 @@ func checkSettings(settings *config.Config) (l *loaded, err error) {
 	if l.upstream, err = upstream.NewDialer(settings.Upstream.Conninfo, settings.Name); err != nil {
 		return nil, err
 	}
+	l.upstream = l.upstream.Compressing(settings.Upstream.Compress)
 	if l.policy, err = auth.LoadPolicy(settings, l.upstream); err != nil {
 		return nil, err
 	}

@@ -158,7 +158,7 @@ func slotTable(slots []admin.Slot) string {
 		}
 		cells := []string{string(slot.Name), cmp.Or(string(slot.Feed), slot.Type), state, active, gateCell(slot)}
 		rows = append(rows, append(cells, progressCells(slot.Progress)...))
-		for _, note := range append(gateNotes(slot), slot.Note) {
+		for _, note := range append(gateNotes(slot), slot.Parallel.String(), slot.Note) {
 			if note != "" {
 				notes += fmt.Sprintf("%s: %s\n", slot.Name, harmless(note))
 			}

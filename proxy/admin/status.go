@@ -192,6 +192,8 @@ type Slot struct {
 	// Gate is left out if the slot's gate does nothing.
 	Gate   *Gate   `json:"gate,omitempty"`
 	Resent *Resent `json:"resent,omitempty"`
+	// Parallel is left out unless the slot may be applied with several workers.
+	Parallel *Parallel `json:"parallel,omitempty"`
 	// Resyncing says that a resync is giving the subscription a new slot, or was interrupted at that. ResyncProblem says
 	// why the relay has not resynced it, although its rule asks for that.
 	Resyncing     bool            `json:"resyncing,omitempty"`
@@ -239,6 +241,8 @@ type Consumer struct {
 	SentLSN         protocol.LSN      `json:"sent_lsn,omitzero"`
 	// Starting says that its stream still waits for a feed with its publications and options.
 	Starting bool `json:"starting,omitzero"`
+	// Compressed says that the consumer is a relay, and gets its stream compressed.
+	Compressed bool `json:"compressed,omitzero"`
 	// StandIn is set if the upstream waits for the consumer.
 	StandIn *StandIn `json:"stand_in,omitzero"`
 	Progress

@@ -65,6 +65,11 @@ func (c *Client) SetQuota(
 	return call[admin.Outcome](ctx, c, adminsock.SetQuotaPath, slot, change)
 }
 
+// SetParallel sets with how many workers a logical slot's subscriber may apply a backlog: a number, or admin.Default.
+func (c *Client) SetParallel(ctx context.Context, slot protocol.SlotName, workers string) (admin.Outcome, error) {
+	return call[admin.Outcome](ctx, c, adminsock.SetParallelPath, slot, workers)
+}
+
 // SetDelay gives a logical slot a delay of its own. With nil, the delay of the slot's [[slot]] rule applies again.
 func (c *Client) SetDelay(ctx context.Context, slot protocol.SlotName, delay *admin.Duration) (admin.Outcome, error) {
 	return call[admin.Outcome](ctx, c, adminsock.SetDelayPath, slot, delay)

@@ -58,6 +58,8 @@ type Upstream struct {
 	TakeOver bool
 	// Share lets slots with different keys share a feed.
 	Share bool
+	// Compress has the relay ask another relay, upstream or of its pair, to compress WAL and feeds.
+	Compress bool
 	// Ledger has the relay keep a list of its slots on the upstream, for walrelay recover.
 	Ledger bool
 	// Physical is false for a relay that takes no WAL.

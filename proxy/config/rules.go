@@ -28,6 +28,8 @@ type SlotRule struct {
 	Name string
 	feedback.Policy
 	Quota feedback.Quota
+	// Parallel is with how many workers the slot's subscriber may apply a backlog, or zero if the rule does not say.
+	Parallel int
 	// Subscriber is the connection string of the slot's subscriber. It may have a password.
 	Subscriber string
 	// ResyncOnBreak is on_break = "resync". It deletes the subscriber's rows that the primary lacks.
@@ -79,6 +81,16 @@ func ParseSlotSize(text string) (uint64, error) {
 // ParseWhenFull reads a value of when_full.
 func ParseWhenFull(text string) (feedback.WhenFull, error) {
 	return oneOf(feedback.WaitWhenFull, feedback.EvictWhenFull)(text)
+}
+
+// ParseParallel reads a slot's number of parallel workers.
+func ParseParallel(text string) (int, error) {
+	workers, err := strconv.Atoi(text)
+	if err != nil || workers < 1 || workers > feedback.MaxWorkers {
+		return 0, fmt.Errorf("invalid value %q; use a number of workers from 2 to %d, or 1 for serial apply",
+			text, feedback.MaxWorkers)
+	}
+	return workers, nil
 }
 
 func isRuleKey(key string) bool { return key == ruleTable || strings.HasPrefix(key, ruleTable+".") }
@@ -133,6 +145,9 @@ func (r *rulesReader) set(key, text string) (err error) {
 	case leaf == "when_full":
 		rule.Quota.WhenFull, err = ParseWhenFull(text)
 		return err
+	case leaf == "parallel":
+		rule.Parallel, err = ParseParallel(text)
+		return err
 	case leaf == "subscriber":
 		rule.Subscriber = text
 		return nil
@@ -141,7 +156,7 @@ func (r *rulesReader) set(key, text string) (err error) {
 		rule.ResyncOnBreak = action == "resync"
 		return err
 	case leaf != "name":
-		return unknownKey(leaf, "name", "delay", "hold", "max_size", "when_full", "subscriber", "on_break")
+		return unknownKey(leaf, "name", "delay", "hold", "max_size", "when_full", "parallel", "subscriber", "on_break")
 	}
 	rule.Name = text
 	return checkPattern(text)

@@ -94,6 +94,11 @@ var settings = []Setting{
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Share }),
 	},
 	{
+		Key: "upstream.compress", Flag: "upstream-compress", Default: "true",
+		Help:  "get WAL and feeds compressed from another relay, also as its mirror",
+		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Compress }),
+	},
+	{
 		Key: "upstream.ledger", Flag: "upstream-ledger", Default: "true",
 		Help:  "keep a list of the relay's slots on the upstream, for walrelay recover",
 		field: into(units.ParseBool, func(c *Config) *bool { return &c.Upstream.Ledger }),

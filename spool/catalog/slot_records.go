@@ -16,6 +16,8 @@ type Slot struct {
 	Logical *Subscription `json:"logical,omitempty"`
 	// Subscription is the one that a table copy has shown to use a logical slot. It is empty until one has.
 	Subscription protocol.SubscriptionID `json:"subscription,omitempty"`
+	// CopyFree says where a logical slot's transactions may be grouped for parallel apply.
+	CopyFree feedback.CopyFree `json:"copy_free,omitzero"`
 	// Flushed is a physical slot's restart_lsn, which is zero until it reserves WAL,
 	// and a logical slot's confirmed_flush_lsn.
 	Flushed  protocol.LSN     `json:"flushed,omitzero"`

@@ -103,6 +103,14 @@ func (r *Reader) Peek(view *View) (item Item, found bool, err error) {
 	return r.item, true, nil
 }
 
+// ItemSize returns about how many bytes the item has that Peek has found. None of it may have been read.
+func (r *Reader) ItemSize() int {
+	if r.at.whole() && r.released == nil {
+		return len(r.entries)
+	}
+	return int(r.lastPart+1) * blockSize
+}
+
 // Next returns the view's next entry, if it has one. The entry is valid until the next call.
 func (r *Reader) Next(view *View) (e Entry, found bool, err error) {
 	if !r.open {

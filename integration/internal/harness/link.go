@@ -17,6 +17,9 @@ type Link struct {
 	// garbled is the argument of Garble.
 	garbled atomic.Pointer[string]
 	carried atomic.Uint64
+	// distance is zero for a link that is as fast as loopback.
+	distance Distance
+	up, down line
 
 	mu    sync.Mutex
 	flows []*flow
@@ -33,7 +36,13 @@ type flow struct {
 // Link returns a new endpoint that forwards each connection to target.
 func (w *World) Link(target Endpoint) *Link {
 	w.t.Helper()
-	l := &Link{Endpoint: w.Vacant()}
+	return w.LongLink(target, Distance{})
+}
+
+// LongLink returns a link with the speed and the round trip of a long line.
+func (w *World) LongLink(target Endpoint, distance Distance) *Link {
+	w.t.Helper()
+	l := &Link{Endpoint: w.Vacant(), distance: distance}
 	l.target.Store(int32(target.Port()))
 	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", Address(l))
 	w.Must(err)
@@ -159,8 +168,18 @@ func (l *Link) Switch(target Endpoint) {
 func (l *Link) Carried() uint64 { return l.carried.Load() }
 
 func (l *Link) copy(f *flow, to, from net.Conn) {
-	for buf := make([]byte, 64<<10); ; {
-		n, err := from.Read(buf)
+	read := from.Read
+	if l.distance != (Distance{}) {
+		line := &l.down
+		if from == f.client {
+			line = &l.up
+		}
+		late := l.distance.delay(from, line)
+		defer late.stop()
+		read = late.read
+	}
+	for buf := make([]byte, maxLinkRead); ; {
+		n, err := read(buf)
 		if f.stalled.Load() || from == f.client && l.sprung(f, buf[:n]) {
 			return
 		}

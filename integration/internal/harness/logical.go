@@ -144,3 +144,22 @@ func (r *Relay) AwaitFed(lsn protocol.LSN) {
 		})
 	})
 }
+
+// WaitForEachRow has a subscriber wait a millisecond whenever it applies an insert or an update to a table.
+func (s *Server) WaitForEachRow(table string) {
+	s.w.t.Helper()
+	s.Exec(fmt.Sprintf(`CREATE OR REPLACE FUNCTION wait_a_moment() RETURNS trigger LANGUAGE plpgsql
+			AS 'BEGIN PERFORM pg_sleep(0.001); RETURN NEW; END';
+		CREATE TRIGGER wait_a_moment BEFORE INSERT OR UPDATE ON %s FOR EACH ROW EXECUTE FUNCTION wait_a_moment();
+		ALTER TABLE %[1]s ENABLE REPLICA TRIGGER wait_a_moment`, table))
+}
+
+// Parallel lets a slot's subscriber apply with several workers. It waits until the transactions that are yet to come
+// may be grouped.
+func (r *Relay) Parallel(slot protocol.SlotName, workers int) {
+	r.w.t.Helper()
+	r.Run("slot", "set", string(slot), "--parallel", strconv.Itoa(workers))
+	r.AwaitSlot(slot, "free of table copies", func(s admin.Slot) bool {
+		return workers == 1 || s.Parallel.GroupsFromLSN != 0
+	})
+}

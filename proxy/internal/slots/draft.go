@@ -46,7 +46,7 @@ func (d *Draft) Step(event feedback.SlotEvent) error {
 func (d *Draft) forgetClaims() {
 	d.Namesake = d.Move().ExpectedNamesake()
 	d.Flushed, d.Replayed, d.Horizon, d.claimsNothing = 0, 0, protocol.Horizon{}, true
-	d.Parking = feedback.Parking{}
+	d.Parking, d.CopyFree = feedback.Parking{}, feedback.CopyFree{}
 }
 
 // Reroute replaces a logical slot's subscription with a changed copy.

@@ -48,7 +48,7 @@ func (i Info) SkipsAhead() bool {
 
 func (t *Table) infoLocked(e *entry) Info {
 	info := Info{Slot: e.Slot, Temporary: e.owner != nil, User: e.user(nil), Note: e.note, Restart: e.Flushed}
-	info.Consumer = e.consumerName()
+	info.Consumer, info.CopyFree = e.consumerName(), t.copyFreeOf(e.Slot)
 	if e.Logical != nil {
 		info.Queue = queueOf(t, e.Slot)
 	}

@@ -31,6 +31,8 @@ type Client struct {
 	Address, Host string
 	// IsRelay says that the client has identified itself as a relay.
 	IsRelay bool
+	// Compressed says that such a relay gets its streams compressed. It is set while it has no stream.
+	Compressed bool
 	// IsStandIn says that the client is a relay's stand-in. Without a slot, the positions that it reports claim nothing.
 	IsStandIn bool
 	// Terminate ends the connection with that error. It must not block.

@@ -94,6 +94,8 @@ type Table struct {
 	trimming map[feedback.FeedID]protocol.LSN
 	// copies are the table copies of late, oldest first.
 	copies []*TableCopy
+	// copiesBegun counts those too that are no longer remembered.
+	copiesBegun uint64
 	// copyChanged fires when one of those has its snapshot, or ends.
 	copyChanged notify.Broadcast
 	// bystanders are the tunnelled streams of slots whose consumers may make table copies too.

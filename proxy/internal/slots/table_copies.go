@@ -53,6 +53,7 @@ func (v TableCopies) Begin(client *Client, name protocol.SlotName, database stri
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.copies = append(t.copies[max(0, len(t.copies)+1-maxTableCopies):], c)
+	t.copiesBegun++
 	c.tellFeedsLocked()
 	return c
 }
@@ -76,6 +77,7 @@ func (c *TableCopy) Copied(table protocol.QualifiedName, publications []string) 
 	c.tellFeedsLocked()
 	t.mu.Unlock()
 	return t.update(func(tx *Tx) error {
+		c.interrupt(tx) // After a promotion, the snapshot can lie before the position that was announced.
 		for name, e := range t.slots {
 			if c.mayBelongTo(e) && slices.Equal(keyOf(t, e.Slot).Publications, publications) {
 				creditCopies(tx.Slot(name), e.republished)

@@ -190,7 +190,7 @@ func (tx *Tx) Add(record catalog.Slot, event feedback.SlotEvent) (*Draft, error)
 	if d.Phase == feedback.SlotUpstream { // An operator may have set it before the slot first streamed.
 		record.Quota = d.Quota
 	}
-	record.Phase, record.InactiveSince = d.Phase, tx.now()
+	record.Phase, record.InactiveSince, record.CopyFree = d.Phase, tx.now(), feedback.CopyFree{}
 	d.Slot = record
 	return d, d.Step(event)
 }

@@ -34,6 +34,8 @@ type Conn struct {
 	forwarded bool
 	// warned is set whenever a command brings a notice.
 	warned bool
+	// askedForCompression says that the server may announce frames.
+	askedForCompression bool
 }
 
 func newConn(ctx context.Context, d *Dialer, reached server, hijacked *pgconn.HijackedConn, bufferSize int) *Conn {
@@ -164,6 +166,9 @@ func (c *Conn) readResult() (rows [][]string, streaming bool, err error) {
 		case protocol.MsgParameterStatus:
 			c.promoted = c.promoted || string(m.Body) == "in_hot_standby\x00off\x00"
 			c.forwarded = c.forwarded || string(m.Body) == ForwardedParameter+"\x00on\x00"
+			if c.askedForCompression && string(m.Body) == CompressionRequest {
+				c.Decompress()
+			}
 		case protocol.MsgCopyBothResponse:
 			return nil, true, nil
 		case protocol.MsgReadyForQuery:

@@ -51,7 +51,9 @@ const (
 )
 
 // ForFeed is the purpose of a feed's stream.
-func ForFeed(id feedback.FeedID) Purpose { return Purpose(fmt.Sprint("_f", id)) }
+func ForFeed(id feedback.FeedID) Purpose { return Purpose(fmt.Sprint(feedSuffix, id)) }
+
+const feedSuffix = "_f"
 
 // Mode is a kind of connection, as the start-up parameter "replication" names it.
 type Mode string
@@ -87,6 +89,8 @@ type Dialer struct {
 	target Target
 	// follows says that the dialer connects only to the primary among its hosts.
 	follows bool
+	// compresses says that it asks another relay to compress its streams.
+	compresses bool
 	// passfileErr is that of the source that NewDialer read. Renew does not change it.
 	passfileErr error
 }
@@ -309,7 +313,11 @@ func (d *Dialer) Dial(ctx context.Context, purpose Purpose) (*Conn, error) {
 		target.Settings["search_path"] = ""
 		d = d.To(target)
 	}
-	return d.identified(purpose).dial(ctx, string(d.name)+string(purpose), bufferSize)
+	conn, err := d.identified(purpose).dial(ctx, string(d.name)+string(purpose), bufferSize)
+	if err == nil && d.compresses && purpose.streams() && conn.Relay() {
+		conn.askForCompression()
+	}
+	return conn, err
 }
 
 // DialTunnel opens a connection that stands for a client's, under the client's own

@@ -37,6 +37,8 @@ type Conn struct {
 
 	writeMu sync.Mutex
 	records *bufio.Writer
+	// compresses says that CompressAfter has been called.
+	compresses bool
 	// vector and pair save each write an allocation.
 	vector net.Buffers
 	pair   [2][]byte
@@ -75,9 +77,18 @@ type source struct {
 	silence time.Duration
 	// deadline is the last one that a read has set.
 	deadline time.Time
+	// frames is nil unless the peer compresses.
+	frames *frameReader
 }
 
 func (s *source) Read(p []byte) (int, error) {
+	if s.frames != nil {
+		return s.frames.read(p, s.readSocket)
+	}
+	return s.readSocket(p)
+}
+
+func (s *source) readSocket(p []byte) (int, error) {
 	var due time.Time
 	if s.silence > 0 {
 		due = time.Now().Add(s.silence)
@@ -108,9 +119,16 @@ func (s *source) Read(p []byte) (int, error) {
 
 // Write sends whole messages, in one system call where it can. After an error the
 // connection is closed, since a part of a message may have gone out.
-func (c *Conn) Write(buffers ...[]byte) (err error) {
+func (c *Conn) Write(buffers ...[]byte) error {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
+	if c.compresses {
+		return c.writeFramesLocked(buffers)
+	}
+	return c.writeLocked(buffers)
+}
+
+func (c *Conn) writeLocked(buffers [][]byte) (err error) {
 	switch {
 	case c.secure != nil:
 		err = c.writeRecords(buffers)

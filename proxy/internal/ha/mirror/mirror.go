@@ -129,7 +129,7 @@ func NewDialer(settings *config.Config) (*upstream.Dialer, error) {
 	if !settings.Upstream.Physical {
 		dialer = dialer.To(upstream.Target{Mode: upstream.Logical})
 	}
-	return dialer, nil
+	return dialer.Compressing(settings.Upstream.Compress), nil
 }
 
 // Open makes an unused directory or a replaced relay's a mirror's, or opens a mirror's directory.

@@ -31,13 +31,16 @@ func (a *Archiver) walHole(m *archive.Manifest) (hole feedback.Span, found bool)
 	return spans.Gaps(feedback.Span{From: spans[0].From, To: spans[len(spans)-1].To}).Next(m.WAL.Abandoned)
 }
 
+// mayBackfill reports whether the upstream may be asked for old WAL now.
+func (a *Archiver) mayBackfill() bool {
+	return time.Since(a.backfilledAt) >= backfillPause && a.Cluster.Diverged() == nil
+}
+
 // backfill uploads the next part of a hole. It fails only if the store does.
 func (a *Archiver) backfill(ctx context.Context) error {
 	m, view := a.writer.Manifest(), a.Spool.WAL().View()
 	hole, found := a.walHole(m)
-	diverged := a.Cluster.Diverged() != nil
-	if !found || time.Since(a.backfilledAt) < backfillPause || diverged ||
-		m.Logs[0].History.Tip() != view.History().Tip() {
+	if !found || !a.mayBackfill() || m.Logs[0].History.Tip() != view.History().Tip() {
 		return nil
 	}
 	draft := a.writer.Draft(ctx)

@@ -13,6 +13,7 @@ const (
 	ReleaseSlotPath = "/slot/release"
 	SetDelayPath    = "/slot/delay"
 	SetQuotaPath    = "/slot/quota"
+	SetParallelPath = "/slot/parallel"
 	PausePath       = "/slot/pause"
 	ResumePath      = "/slot/resume"
 	DropFeedPath    = "/feed/drop"

@@ -97,6 +97,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	handle(mux, adminsock.DropFeedPath, s.dropFeed)
 	handle(mux, adminsock.SetDelayPath, s.setDelay)
 	handle(mux, adminsock.SetQuotaPath, s.setQuota)
+	handle(mux, adminsock.SetParallelPath, s.setParallel)
 	handle(mux, adminsock.PausePath, s.pause)
 	handle(mux, adminsock.ResumePath, s.resume)
 	handle(mux, adminsock.StopBeforePath, s.stopBefore)

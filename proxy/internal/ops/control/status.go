@@ -51,7 +51,8 @@ func (s *Server) Status() (admin.Status, error) {
 		status.Consumers = append(status.Consumers, admin.Consumer{
 			PID: stream.Client.ID, ApplicationName: stream.Client.ApplicationName, Address: stream.Client.Address,
 			Slot: stream.Slot, Since: stream.Since, SentLSN: stream.Sent, Starting: stream.Starting,
-			Progress: s.progressOf(info, stream.Status.Flush, stream.Status.Apply, stream.Horizon),
+			Compressed: stream.Client.Compressed,
+			Progress:   s.progressOf(info, stream.Status.Flush, stream.Status.Apply, stream.Horizon),
 		})
 		if stream.Tunnelled {
 			status.Slots = listTunnel(status.Slots, stream, seen)
@@ -82,7 +83,7 @@ func (s *Server) slot(info slots.Info) admin.Slot {
 		slot.Room = s.room(info.Slot)
 	}
 	if info.Queue != nil {
-		slot.Gate, slot.Resent = gateStatus(info), resentStatus(info)
+		slot.Gate, slot.Resent, slot.Parallel = gateStatus(info), resentStatus(info), parallelStatus(info)
 	}
 	if info.Failure != nil && slot.Note == "" {
 		slot.Note = "its feed has failed"

@@ -116,6 +116,9 @@ func (m scrape) slot(slot admin.Slot) {
 	if held := slot.OnUpstream; held != nil && held.RestartLSN != 0 {
 		m.set(mSlotUpstreamHeld, float64(held.HeldBytes), name, held.Reason)
 	}
+	if parallel := slot.Parallel; parallel != nil {
+		m.set(mSlotParallel, float64(parallel.Workers), name, parallel.State)
+	}
 	if slot.Resent != nil {
 		m.set(mSlotResends, float64(slot.Resent.Times), name)
 	}

@@ -56,6 +56,8 @@ var (
 	mSlotDelayed = gauge("slot_delayed_bytes", "WAL that a slot's delay does not let go yet.", "slot")
 	mSlotResends = gauge("slot_resends",
 		"How often a consumer has asked for the transaction that it seems to fail on.", "slot")
+	mSlotParallel = gauge("slot_parallel_workers",
+		"With how many workers a slot's subscriber may apply, and how its transactions are sent now.", "slot", "state")
 	mSlotUpstreamHeld = gauge("slot_upstream_held_bytes",
 		"WAL that a slot holds on the upstream, and why the slot is there.", "slot", "reason")
 	mDroppedSlots = gauge("dropped_slots", "Dropped slots that can be restored.")

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/admin"
 	"github.com/walrelay/walrelay/proxy/internal/ops/problems"
@@ -221,6 +222,9 @@ func slotNode(slot admin.Slot, user *admin.Consumer, now *snapshot) *node {
 	}
 	if state, closed := gateBadge(slot.Gate); closed {
 		n.Badges = append(n.Badges, state)
+	}
+	if parallel := slot.Parallel; parallel != nil && parallel.State == string(feedback.ApplyParallel) {
+		n.Badges = append(n.Badges, badge{fmt.Sprint(parallel.Workers, " workers"), plain})
 	}
 	if slot.Resent != nil {
 		n.Badges = append(n.Badges, badge{"failing", warning})

@@ -110,6 +110,7 @@ func (st *logicalStream) waitAtGate(ctx context.Context, head queue.Head, verdic
 // standBefore announces that the stream has nothing to send before a position. If that is as far as the gate's barrier,
 // its keepalives have the barrier's stamp until it goes on.
 func (st *logicalStream) standBefore(pos protocol.LSN) error {
+	st.drain()
 	barrier := st.gate.Barrier()
 	switch {
 	case barrier == nil || min(pos, st.limit()) < barrier.Position || st.began > barrier.Position:

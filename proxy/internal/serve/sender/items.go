@@ -29,6 +29,7 @@ type itemWriter struct {
 	opaque      opaqueEditor
 	postponed   postponed
 	shapes      shapeNoter
+	groups      groupWriter
 }
 
 func newItemWriter() itemWriter {
@@ -83,6 +84,7 @@ func (w *itemWriter) addPlain(part *queue.Part, reader *queue.Reader) error {
 		return w.encodingErr
 	default:
 		w.shapes.use(part.Changes)
+		w.groups.beforeChange(part)
 		w.write(part.LSN, part.Size, part.Data)
 	}
 	return nil
@@ -97,6 +99,7 @@ func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 	if err != nil {
 		return err
 	}
+	w.groups.beforeDefinition(d, messages[len(messages)-1])
 	w.defined[d.Table] = d.Since
 	w.shapes.define(d.Table, messages[len(messages)-1])
 	for _, data := range messages {
@@ -107,6 +110,15 @@ func (w *itemWriter) define(d *feedlog.Definition, reader *queue.Reader) error {
 
 // write begins a message of that size with its first bytes, which may be all of them.
 func (w *itemWriter) write(lsn protocol.LSN, size int, data []byte) {
+	if w.groups.current != nil {
+		w.groups.add(size, data)
+	} else {
+		w.put(lsn, size, data)
+	}
+}
+
+// put is write for a message that goes out as it is.
+func (w *itemWriter) put(lsn protocol.LSN, size int, data []byte) {
 	header := protocol.XLogData{Start: lsn, ServerEnd: lsn}
 	w.out = append(header.AppendHeaderFor(w.out, size, cmp.Or(w.received, w.now)), data...)
 }

@@ -24,6 +24,8 @@ type link struct {
 	pingOwed    atomic.Bool
 	wake        notify.Signal
 	exchange    statusExchange
+	// onStatus, if set, is given each of the consumer's reports. It says whether to wake the writing side.
+	onStatus func(protocol.StandbyStatus) (wake bool)
 	// loan is the writing side's use of the memory that all streams share.
 	loan *memory.Loan
 	// stamp, unless it is zero, takes the place of the time in keepalives. See gates.Barrier.

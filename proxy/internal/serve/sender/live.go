@@ -183,6 +183,7 @@ func (st *logicalStream) leave(stage *feedlog.Stage) {
 }
 
 func (st *logicalStream) control(m protocol.StreamControl, lsn protocol.LSN) {
+	st.drain()
 	data := m.Append(nil, st.follower.streaming)
 	st.items.write(lsn, len(data), data)
 }

@@ -45,9 +45,10 @@ type logicalStream struct {
 	guard  failoverGuard
 	source *queue.Source
 	// reader is nil when the source must be looked up.
-	reader   *queue.Reader
-	items    itemWriter
-	follower follower
+	reader     *queue.Reader
+	items      itemWriter
+	follower   follower
+	dispatcher dispatcher
 	// The stream has a turn in the pool, except while it writes or waits. Then the pool may release its reader.
 	pool *memory.Pool
 	// itemEnd is where the item that is being sent ends.
@@ -83,6 +84,12 @@ func (s *Sender) StreamLogical(
 		pool: s.pool, follower: follower{streaming: streaming, joined: map[*feedlog.Stage]streamedTables{}},
 	}
 	st.items.shapes.known = gate.Shapes
+	gate.Apply.Note(feedback.ApplyNotRequested)
+	defer gate.Apply.Note("")
+	if consumer.CopyFree != nil {
+		st.allowParallel(gate)
+		defer st.endParallel()
+	}
 	defer func() {
 		for stage := range st.follower.joined {
 			stage.Leave()
@@ -101,7 +108,10 @@ func (st *logicalStream) stream(ctx context.Context) (reply []byte, err error) {
 func (st *logicalStream) send(ctx context.Context) error {
 	st.keepAlive, st.items.opaque.omit = st.flush, st.Omit
 	st.awaitStore = st.storeWaiter(ctx, st.speakUp)
-	st.loan = st.pool.Join(func() { st.reader.Release() })
+	st.loan = st.pool.Join(func() {
+		st.reader.Release()
+		st.items.groups.release()
+	})
 	defer st.loan.Close()
 	st.loan.Resume()
 	for ctx.Err() == nil || st.inMessage() {
@@ -126,6 +136,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 		return err
 	}
 	st.reader.Refresh()
+	st.refreshTerms()
 	st.items.now = time.Now()
 	if !st.entered {
 		entered, err := st.enterSource(ctx)
@@ -159,6 +170,7 @@ func (st *logicalStream) step(ctx context.Context) error {
 		}
 		if !st.reader.InItem() {
 			st.pos = max(st.pos, st.itemEnd)
+			st.endItem()
 		}
 		// Among long messages nearly every write ends within one, where the stream can neither answer nor end.
 		if part.Kind == queue.PartContinuation && !st.inMessage() && (st.owesKeepalive() || ctx.Err() != nil) {
@@ -190,6 +202,7 @@ func (st *logicalStream) route() (err error) {
 	case <-st.router.Rerouted():
 	default:
 	}
+	st.drain() // Another feed may write the same key in another way.
 	st.source, err = st.router.Source(st.pos)
 	if err != nil {
 		return err
@@ -222,6 +235,10 @@ func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 	if head.Position >= st.pos && head.End > limit {
 		return false, st.waitAtGuard(ctx, head)
 	}
+	waited, err := st.awaitReport(ctx)
+	if waited {
+		return false, err
+	}
 	verdict, err := st.admit(ctx, head)
 	switch {
 	case err != nil:
@@ -235,6 +252,7 @@ func (st *logicalStream) begin(ctx context.Context) (admitted bool, err error) {
 		if !head.Empty {
 			st.stamp = time.Time{}
 		}
+		st.dispatch(head, verdict)
 		st.reader.Open(verdict.Skip)
 		st.items.begin(head.Received)
 		st.itemEnd = head.End
@@ -310,18 +328,18 @@ func (st *logicalStream) wait(ctx context.Context, grown <-chan struct{}, due <-
 func (st *logicalStream) park() {
 	held := 0
 	if st.reader != nil {
-		held = st.reader.Held()
+		held = st.reader.Held() + st.items.groups.held()
 	}
 	st.loan.Park(held)
 }
 
 // sent returns the position that a keepalive may report. A consumer confirms that position, so it must not pass an
-// item that is still to come, the end of the feed, or the failover guard's limit.
+// item that is still to come or to be committed, the end of the feed, or the failover guard's limit.
 func (st *logicalStream) sent() protocol.LSN {
 	if st.source == nil {
 		return 0
 	}
-	return min(st.pos, st.source.Log.View().End, st.limit())
+	return min(st.pos, st.items.groups.uncommitted(), st.source.Log.View().End, st.limit())
 }
 
 // flush writes the pending output, and then the keepalives that are owed unless a message is unfinished.

@@ -71,6 +71,9 @@ func (l *link) handleFeedback(body []byte) error {
 		if err == nil {
 			err = l.Progress.Report(status)
 		}
+		if err == nil && l.onStatus != nil && l.onStatus(status) {
+			l.wake.Raise()
+		}
 		if err == nil && status.ReplyRequested {
 			l.answersOwed.Add(1)
 			l.wake.Raise()

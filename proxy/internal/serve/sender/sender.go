@@ -71,5 +71,7 @@ type Consumer struct {
 	Timeout time.Duration
 	// Omit is what the consumer of an opaque plugin has not asked for.
 	Omit protocol.Omissions
-	Log  *zap.Logger
+	// CopyFree is set for a subscriber that can apply in parallel. It returns where transactions may be grouped.
+	CopyFree func() feedback.CopyFree
+	Log      *zap.Logger
 }

@@ -32,7 +32,9 @@ func (s *session) createLogicalSlot(ctx context.Context, command protocol.Create
 	if err := s.Commands.CheckNewName(command.Name); err != nil {
 		return err
 	}
-	s.watchCopy(command.Name)
+	if err := s.watchCopy(command.Name); err != nil {
+		return err
+	}
 	s.dialer.MakeRoomForSlot(ctx, command.Name)
 	if err := s.tunnel.Forward(ctx, text); err != nil {
 		return err
@@ -94,6 +96,10 @@ func (s *session) startLogical(ctx context.Context, command protocol.StartLogica
 		s.copying = true
 		consumer := s.consumer(lease, log)
 		consumer.Omit = options.omit
+		// A relay needs each transaction as it was, and a subscriber asks for no logical messages.
+		if options.Streaming == protocol.StreamingParallel && !options.Messages && !s.client.IsRelay {
+			consumer.CopyFree = lease.CopyFree
+		}
 		return s.Sender.StreamLogical(ctx, consumer, lease, lease.Gate(), pos, options.Streaming)
 	})
 }

@@ -210,7 +210,9 @@ func (s *session) handle(ctx context.Context, m protocol.Message) error {
 			"fastpath function calls not supported in a replication connection"))
 	case protocol.MsgSync:
 		return s.finish(nil, nil)
-	case protocol.MsgFlush, protocol.MsgCopyData, protocol.MsgCopyDone, protocol.MsgCopyFail:
+	case protocol.MsgCopyData:
+		return s.compressIfAsked(m.Body)
+	case protocol.MsgFlush, protocol.MsgCopyDone, protocol.MsgCopyFail:
 		return nil // A client may still be copying after an error.
 	case protocol.MsgTerminate:
 		return io.EOF

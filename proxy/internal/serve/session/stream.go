@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 
+	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
 	"github.com/walrelay/walrelay/proxy/internal/slots"
+	"github.com/walrelay/walrelay/proxy/internal/upstream"
 )
 
 func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysical, text string) ([]byte, error) {
@@ -54,6 +56,17 @@ func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer 
 		consumer.Inquirer = lease
 	}
 	return consumer
+}
+
+// compressIfAsked takes a CopyData message outside a stream. Any but a relay's request for compression is ignored,
+// since a client may still be copying after an error.
+func (s *session) compressIfAsked(body []byte) error {
+	if !s.client.IsRelay || string(body) != upstream.CompressionRequest {
+		return nil
+	}
+	s.client.Compressed = true
+	return s.conn.CompressAfter(protocol.Append(nil,
+		&pgproto3.ParameterStatus{Name: upstream.CompressionParameter, Value: upstream.CompressionMethod}))
 }
 
 // mayDecide fails once a successor may have taken commands for the slot's gate.

@@ -22,13 +22,16 @@ type copyWatcher struct {
 }
 
 // watchCopy comes before the creation of a slot, which may be that of a table copy.
-func (s *session) watchCopy(name protocol.SlotName) {
-	if !name.TableSync() || s.copy != nil {
-		return
+func (s *session) watchCopy(name protocol.SlotName) error {
+	if !name.TableSync() {
+		return nil
 	}
-	tableCopy := s.Copies.Begin(&s.client, name, s.target.Database)
-	s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: tableCopy, slot: name}
-	s.tunnel.Filter = s.copy
+	if s.copy == nil {
+		tableCopy := s.Copies.Begin(&s.client, name, s.target.Database)
+		s.copy = &copyWatcher{Filter: s.tunnel.Filter, TableCopy: tableCopy, slot: name}
+		s.tunnel.Filter = s.copy
+	}
+	return s.copy.Announce()
 }
 
 // Response takes the snapshot from the row that answers the slot's creation.

@@ -22,12 +22,15 @@ import (
 type Gate struct {
 	Slot   protocol.SlotName
 	Shapes *Shapes
+	Apply  Apply
 
 	set     *Set
 	changed notify.Signal
 	state   atomic.Pointer[feedback.Gate]
 	policy  atomic.Pointer[feedback.Policy]
 	barrier atomic.Pointer[Barrier]
+	// ruleWorkers is parallel in the slot's rule. It is no part of the policy, since it keeps nothing back.
+	ruleWorkers atomic.Int32
 
 	// turn is held for a decision on an item, and for an edit until it is stored. The slot's stream waits for it, so
 	// nobody may read an item while holding it.

@@ -36,6 +36,8 @@ type Set struct {
 	rules atomic.Pointer[feedback.Rulebook]
 	mu    sync.Mutex
 	gates map[catalog.GateID]*Gate
+	// settings are the latest ones.
+	settings *config.Config
 }
 
 // Open loads the gates, given the name of each one's slot.
@@ -47,7 +49,7 @@ func Open(
 	if err != nil {
 		return nil, err
 	}
-	s := &Set{catalog: cat, commits: commits, log: log, gates: map[catalog.GateID]*Gate{}}
+	s := &Set{catalog: cat, commits: commits, log: log, gates: map[catalog.GateID]*Gate{}, settings: settings}
 	before, err := s.startRules(settings, slices.Collect(maps.Values(slots)))
 	if err != nil {
 		return nil, err
@@ -103,6 +105,7 @@ func (s *Set) Get(id catalog.GateID, slot protocol.SlotName) *Gate {
 		g.set, g.stored.ID = s, id
 		g.Shapes.catalog, g.Shapes.gate = s.catalog, id
 		g.policy.Store(new(s.Rules().For(slot).Policy))
+		g.ruleWorkers.Store(int32(s.settings.RuleFor(slot).Parallel))
 		s.gates[id] = g
 	}
 	return g
@@ -118,6 +121,7 @@ func Blank(name protocol.SlotName) *Gate {
 
 // Apply gives each gate its policy from reloaded settings. Only one call may run at a time.
 func (s *Set) Apply(settings *config.Config) (err error) {
+	s.applyWorkers(settings)
 	rules := s.Rules().Reloaded(settings.Policies())
 	if rules.Equal(s.Rules()) {
 		return nil

@@ -117,6 +117,9 @@ func (r *Reader) Refresh() *feedlog.View {
 // Reached returns the position before which every item has been read, once Head has found nothing.
 func (r *Reader) Reached() protocol.LSN { return min(r.entries.Reached(), r.sieve.end) }
 
+// ItemSize returns about how many bytes the item has that Head has found, with the changes of other shares.
+func (r *Reader) ItemSize() int { return r.current().ItemSize() }
+
 // Pass goes past what is unread of the item that Head has found, without reading it.
 func (r *Reader) Pass() {
 	r.entries.Skip()

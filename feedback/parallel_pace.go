@@ -1,0 +1,211 @@
+package feedback
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
+
+// MaxWorkers is the highest value of a slot's setting parallel.
+const MaxWorkers = 16
+
+const (
+	// A round is one group for each worker. It is sized to take roundTime, or workerTime for each worker if that is more,
+	// since a subscriber may start and stop a process for every group.
+	roundTime, workerTime = 500 * time.Millisecond, 125 * time.Millisecond
+	// A group's size in bytes lies between these.
+	minGroup, maxGroup = 8 << 10, 4 << 20
+	// plainShare is how many plain batches have the size of one group.
+	plainShare = 16
+	// maxStreamed is the size of a worker's queue on the subscriber. A larger transaction would overlap with no other.
+	maxStreamed = 16 << 20
+
+	// Plain batches are timed for probeTime, again after each probeInterval. Groups are judged after each trialTime.
+	probeTime, probeInterval, trialTime = 100 * time.Millisecond, 30 * time.Second, time.Second
+	// After groups have been slower, the stream is plain for a time that doubles between these.
+	minRest, maxRest = 4 * time.Second, 2 * time.Minute
+	// After hotBatches in a row have collided, the stream is plain for hotRest. Larger groups would collide at once.
+	hotBatches, hotRest = 3, time.Second
+	// ReplyPatience is how long a stream waits for a report on its batches. Then only the socket holds it back.
+	ReplyPatience = 10 * time.Second
+)
+
+// Batch is some consecutive transactions, after which the subscriber is asked for a report. It is a group, which goes
+// to a parallel worker as one transaction, or else plain.
+type Batch struct {
+	Group bool
+	// Span reaches from the first transaction's commit LSN to the end of the last.
+	Span
+	Bytes int
+	// Compared says of a plain batch that its changes were compared with those of the one before. Collided says that it
+	// builds on them, so that as groups the two would not have overlapped.
+	Compared, Collided bool
+	// Began is when the stream took the first transaction, and Ended when it had sent the last one's commit.
+	Began, Ended time.Time
+}
+
+// speed is how fast a subscriber has applied some batches.
+type speed struct {
+	batches, bytes int
+	took           time.Duration
+}
+
+func (s speed) with(other speed) speed {
+	return speed{batches: s.batches + other.batches, bytes: s.bytes + other.bytes, took: s.took + other.took}
+}
+
+func (s speed) perSecond() float64 { return float64(s.bytes) / max(s.took, time.Microsecond).Seconds() }
+
+// Pacer decides how large a stream's batches are, and whether groups are worth it. It times both kinds by the
+// subscriber's reports, and keeps to the faster. So hot rows, or a subscriber without workers, cost next to nothing.
+//
+// It also keeps few batches on their way. Otherwise a slow subscriber's backlog would lie in the sockets, where it can
+// no longer be grouped.
+type Pacer struct {
+	Workers int
+	// Timeout is how long the subscriber may be silent, or zero. It is silent while it waits for a worker's commit.
+	Timeout time.Duration
+
+	// unreported are the batches that have been sent and not reported, oldest first. bytes is their sum.
+	unreported []Batch
+	bytes      int
+	lastReport time.Time
+	// roundTrip is the shortest time from a batch's end to its report.
+	roundTrip time.Duration
+	// perWorker is how many bytes a worker applies in a second.
+	perWorker float64
+
+	plain, round, trial speed
+	probedAt, restUntil time.Time
+	rest                time.Duration
+	// collisions counts the last plain batches that have collided. apart says that the last one which was compared has
+	// not.
+	collisions int
+	apart      bool
+}
+
+// Size returns how many bytes the next batch of a kind is to have.
+func (p *Pacer) Size(group bool) int {
+	target := max(roundTime, time.Duration(p.Workers)*workerTime, 6*p.roundTrip)
+	if p.Timeout > 0 {
+		target = min(target, p.Timeout/16)
+	}
+	size := int(min(max(p.perWorker*target.Seconds(), minGroup), maxGroup))
+	if group {
+		return size
+	}
+	return size / plainShare
+}
+
+// Streams reports whether a worker would get through a transaction of that size well within the timeout.
+func (p *Pacer) Streams(bytes int) bool { return bytes <= min(maxStreamed, 8*p.Size(true)) }
+
+// Resting reports whether groups have lately been slower than the plain stream.
+func (p *Pacer) Resting(now time.Time) bool { return now.Before(p.restUntil) }
+
+// Groups reports whether the next batch should be a group.
+func (p *Pacer) Groups(now time.Time) bool {
+	return !p.Resting(now) && p.plain.took >= probeTime && p.apart
+}
+
+// WaitUntil returns until when the stream must wait for a report before it begins another batch. That is the zero time
+// if there is no need to.
+func (p *Pacer) WaitUntil() time.Time {
+	n := len(p.unreported)
+	if n < 2 || n <= p.Workers+2 && p.bytes < (p.Workers+1)*p.Size(p.unreported[n-1].Group) {
+		return time.Time{}
+	}
+	return p.began(p.unreported[0]).Add(ReplyPatience)
+}
+
+// began returns when the subscriber could begin with the oldest batch.
+func (p *Pacer) began(b Batch) time.Time {
+	if p.lastReport.After(b.Began) {
+		return p.lastReport
+	}
+	return b.Began
+}
+
+// Sent notes that all of a batch has been sent.
+func (p *Pacer) Sent(b Batch) {
+	const maxUnreported = 1024 // This many gather only if the consumer reports nothing.
+	p.noteCollision(b)
+	p.bytes += b.Bytes
+	if n := len(p.unreported); n == maxUnreported {
+		last := &p.unreported[n-1]
+		last.To, last.Bytes, last.Group = b.To, last.Bytes+b.Bytes, last.Group || b.Group
+		return
+	}
+	p.unreported = append(p.unreported, b)
+}
+
+func (p *Pacer) noteCollision(b Batch) {
+	if !b.Compared {
+		return
+	}
+	p.collisions, p.apart = p.collisions+1, !b.Collided
+	switch {
+	case !b.Collided:
+		p.collisions = 0
+	case p.collisions == hotBatches:
+		p.collisions, p.restUntil = 0, b.Ended.Add(hotRest)
+	}
+}
+
+// Report notes that the subscriber has got past a position, and reports whether that ends a batch.
+func (p *Pacer) Report(pos protocol.LSN, now time.Time) (progress bool) {
+	for len(p.unreported) > 0 && p.unreported[0].To <= pos {
+		b := p.unreported[0]
+		sample, first := speed{batches: 1, bytes: b.Bytes, took: now.Sub(p.began(b))}, p.lastReport.IsZero()
+		p.unreported, p.bytes, p.lastReport, progress = p.unreported[1:], p.bytes-b.Bytes, now, true
+		p.roundTrip = min(cmp.Or(p.roundTrip, time.Second), max(1, now.Sub(b.Ended)))
+		switch {
+		case b.Group:
+			p.timeGroup(sample, now)
+		case !first || sample.took >= probeTime: // A subscriber's first changes load its caches.
+			p.timePlain(sample, now)
+		}
+	}
+	return progress
+}
+
+func (p *Pacer) timePlain(sample speed, now time.Time) {
+	if p.plain.took > 2*trialTime { // Older batches count less and less.
+		p.plain = speed{bytes: p.plain.bytes / 2, took: p.plain.took / 2}
+	}
+	p.plain, p.probedAt = p.plain.with(sample), now
+	if p.plain.took >= probeTime/10 {
+		p.perWorker = p.plain.perSecond()
+	}
+}
+
+func (p *Pacer) timeGroup(sample speed, now time.Time) {
+	p.round = p.round.with(sample)
+	if p.round.batches < p.Workers {
+		return
+	}
+	p.perWorker = p.round.perSecond() / float64(p.Workers)
+	p.trial, p.round = p.trial.with(p.round), speed{}
+	switch {
+	case p.trial.took < trialTime:
+		return
+	case !p.Groups(now): // These were on their way when the stream went plain.
+	case p.trial.perSecond() < p.plain.perSecond():
+		p.rest = min(max(2*p.rest, minRest), maxRest)
+		p.restUntil, p.plain, p.apart = now.Add(p.rest), speed{}, false
+	case now.Sub(p.probedAt) >= probeInterval:
+		p.rest, p.plain, p.apart = 0, speed{}, false
+	}
+	p.trial = speed{}
+}
+
+// Unconfirmed returns the span of the groups that the subscriber has not reported. It is empty if there are none.
+func (p *Pacer) Unconfirmed() (span Span) {
+	for _, b := range p.unreported {
+		if b.Group {
+			span = Span{From: cmp.Or(span.From, b.From), To: b.To}
+		}
+	}
+	return span
+}
