@@ -3,8 +3,8 @@ package feedback
 import "github.com/walrelay/walrelay/protocol"
 
 const (
-	// maxFootprintRows is how many rows a footprint remembers. Past that, it goes by tables.
-	maxFootprintRows = 32 << 10
+	// maxFootprintRows is how many rows the footprints of one stream remember.
+	maxFootprintRows = 256 << 10
 	// footprintEntry is about how many bytes a row takes in a footprint. A table takes twice that.
 	footprintEntry = 20
 )
@@ -24,6 +24,8 @@ type Touch struct {
 // in a row, or in a table whose rows cannot be told apart. Inserts never wait for inserts. A TRUNCATE waits for
 // everything, as everything does for it.
 type Footprint struct {
+	// maxRows is how many rows it remembers. Past that, it goes by tables.
+	maxRows    int
 	everything bool
 	tables     map[protocol.RelationID]*tableFootprint
 	rows       map[protocol.Digest]struct{}
@@ -33,6 +35,9 @@ type tableFootprint struct {
 	// rewritten says that there was an update or a delete, and unknownRows that a changed row is not remembered.
 	rewritten, unknownRows bool
 }
+
+// NewFootprint returns an empty footprint for a stream with that many workers.
+func NewFootprint(workers int) *Footprint { return &Footprint{maxRows: maxFootprintRows / workers} }
 
 // Blocks reports whether a change must wait until the footprint's transactions have committed.
 func (f *Footprint) Blocks(t Touch) bool {
@@ -67,7 +72,7 @@ func (f *Footprint) Add(t Touch) {
 		f.tables[t.Table] = table
 	}
 	table.rewritten = table.rewritten || t.Op != protocol.OpInsert
-	if t.Found == 0 || len(f.rows) >= maxFootprintRows {
+	if t.Found == 0 || len(f.rows) >= f.maxRows {
 		table.unknownRows = true
 		return
 	}
@@ -81,7 +86,7 @@ func (f *Footprint) Add(t Touch) {
 func (f *Footprint) Forget() { *f = Footprint{everything: true} }
 
 // Full reports whether further transactions had better go into another footprint.
-func (f *Footprint) Full() bool { return f.everything || len(f.rows) >= maxFootprintRows/4*3 }
+func (f *Footprint) Full() bool { return f.everything || len(f.rows) >= f.maxRows/4*3 }
 
 // Size returns about how many bytes Forget would free.
 func (f *Footprint) Size() int { return (len(f.rows) + 2*len(f.tables)) * footprintEntry }

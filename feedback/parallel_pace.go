@@ -11,13 +11,13 @@ import (
 const MaxWorkers = 16
 
 const (
-	// A round is one group for each worker. It is sized to take roundTime, or workerTime for each worker if that is more,
-	// since a subscriber may start and stop a process for every group.
-	roundTime, workerTime = 500 * time.Millisecond, 125 * time.Millisecond
+	// A round is one group for each worker. The first is sized to take firstRound, and each next one twice as long, up
+	// to longestRound. They must be long, since a subscriber may start and stop a process for every group.
+	firstRound, longestRound = 250 * time.Millisecond, time.Second
 	// A group's size in bytes lies between these.
-	minGroup, maxGroup = 8 << 10, 4 << 20
-	// plainShare is how many plain batches have the size of one group.
-	plainShare = 16
+	minGroup, maxGroup = 8 << 10, 8 << 20
+	// plainShare is how many plain batches have the size of a first group.
+	plainShare = 8
 	// maxStreamed is the size of a worker's queue on the subscriber. A larger transaction would overlap with no other.
 	maxStreamed = 16 << 20
 
@@ -76,6 +76,9 @@ type Pacer struct {
 	// perWorker is how many bytes a worker applies in a second.
 	perWorker float64
 
+	// roundTime is how long the next round is to take, if that is not the first.
+	roundTime time.Duration
+
 	plain, round, trial speed
 	probedAt, restUntil time.Time
 	rest                time.Duration
@@ -87,7 +90,10 @@ type Pacer struct {
 
 // Size returns how many bytes the next batch of a kind is to have.
 func (p *Pacer) Size(group bool) int {
-	target := max(roundTime, time.Duration(p.Workers)*workerTime, 6*p.roundTrip)
+	target := max(firstRound, 3*p.roundTrip)
+	if group {
+		target = max(target, p.roundTime)
+	}
 	if p.Timeout > 0 {
 		target = min(target, p.Timeout/16)
 	}
@@ -187,13 +193,14 @@ func (p *Pacer) timeGroup(sample speed, now time.Time) {
 	}
 	p.perWorker = p.round.perSecond() / float64(p.Workers)
 	p.trial, p.round = p.trial.with(p.round), speed{}
+	p.roundTime = min(2*max(p.roundTime, firstRound), longestRound)
 	switch {
 	case p.trial.took < trialTime:
 		return
 	case !p.Groups(now): // These were on their way when the stream went plain.
 	case p.trial.perSecond() < p.plain.perSecond():
 		p.rest = min(max(2*p.rest, minRest), maxRest)
-		p.restUntil, p.plain, p.apart = now.Add(p.rest), speed{}, false
+		p.restUntil, p.roundTime, p.plain, p.apart = now.Add(p.rest), 0, speed{}, false
 	case now.Sub(p.probedAt) >= probeInterval:
 		p.rest, p.plain, p.apart = 0, speed{}, false
 	}

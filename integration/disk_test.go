@@ -165,7 +165,7 @@ func TestDamageIsFetchedAgain(t *testing.T) {
 }
 
 func TestDamageThatTheUpstreamCannotMend(t *testing.T) {
-	h := newHub(t)
+	h := hubIn(newWorld(t), noMargin)
 	w, relay, primary := h.World, h.relay, h.publisher
 	start := relay.Status().Spool.StartLSN
 	h.subscriber.Disable("s")

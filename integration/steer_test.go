@@ -252,7 +252,7 @@ func TestRowNumbersDoNotOutliveTheirFeed(t *testing.T) {
 
 func TestAHoldDuringAReleaseCanBeLifted(t *testing.T) {
 	w := newWorld(t)
-	h := hubIn(w, "--config", w.File("relay.toml", "[[slot]]\nname = 's'\nhold = [{ op = 'truncate' }]"))
+	h := hubIn(w, noMargin, "--config", w.File("relay.toml", "[[slot]]\nname = 's'\nhold = [{ op = 'truncate' }]"))
 	h.subscriber.Disable("s")
 	h.relay.AwaitSlot("s", "is inactive", inactive)
 	h.insert(1)

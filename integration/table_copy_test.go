@@ -82,7 +82,7 @@ func TestCopyThatBeginsBeforeTheChangeOfKeyMissesNothing(t *testing.T) {
 func TestTwoPublicationsAddedBehindADelay(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
-	relay, subscriber := w.Relay(publisher), w.Primary()
+	relay, subscriber := w.Relay(publisher, noMargin), w.Primary()
 	both("CREATE TABLE u (id serial PRIMARY KEY, v text); CREATE TABLE x (LIKE u INCLUDING ALL)", publisher, subscriber)
 	publisher.Exec("CREATE PUBLICATION pu FOR TABLE u; CREATE PUBLICATION px FOR TABLE x")
 	subscriber.Subscribe(relay, "s", "p")

@@ -77,6 +77,7 @@ func (c *cluster) audit() {
 	for _, r := range c.relays() {
 		c.checkMemory(r)
 		status := r.Status()
+		c.noteGrouped(r, status)
 		c.require(len(status.Spool.Damage) == 0, durableFirst, "%s has damage: %+v", status.Name, status.Spool.Damage)
 	}
 	c.takeSample()

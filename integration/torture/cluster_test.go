@@ -88,7 +88,9 @@ type cluster struct {
 	guestsMade int
 	// adoptions counts the guests' slots that a relay has adopted.
 	adoptions atomic.Int64
-	snapshot  *snapshot
+	// grouped has the transactions that went to parallel workers, by a relay's process and a slot.
+	grouped  map[string]uint64
+	snapshot *snapshot
 	// reports has the furthest protocol.LSN that each tap has reported, by its slot.
 	reports sync.Map
 	// judged has a bit for each entry of trespasses that got its expected answer. An outage's error does not count.
@@ -128,7 +130,7 @@ func (c *cluster) conninfo(path parts) string {
 func newCluster(t *testing.T, w *harness.World, seed uint64, j *journal) *cluster {
 	c := &cluster{
 		World: w, t: t, ctx: t.Context(), subscribers: map[string]*harness.Server{}, paths: map[parts][]*harness.Link{},
-		journal: j, sharing: sharing{random: rand.New(rand.NewPCG(seed, 4))},
+		journal: j, sharing: sharing{random: rand.New(rand.NewPCG(seed, 4))}, grouped: map[string]uint64{},
 	}
 	c.gateway = w.Gateway(w.ObjectStore())
 	c.nodes = [2]*harness.Server{w.Publisher(serverSettings, nodeSettings), w.Reserve()}
@@ -190,7 +192,10 @@ func (c *cluster) startRelays() {
 	c.first().AwaitState("streaming")
 	c.start(c.mirror())
 	c.awaitMirror(patient)
-	c.tier.role = fmt.Sprintf("name = 'tier'\nupstream.conninfo = '%s target_session_attrs=any'\n", c.conninfo(tierPath))
+	c.tier.role = fmt.Sprintf(`name = 'tier'
+upstream.conninfo = '%s target_session_attrs=any'
+slot = [{ name = 'tiered', parallel = 3 }]
+`, c.conninfo(tierPath))
 	c.start(c.tier)
 	c.tier.AwaitState("streaming")
 }
@@ -217,7 +222,11 @@ spool.max_size = '64MB'
 archive = { url = 's3://%s/pair', endpoint = 'http://%s', retain = '20s' }
 failover.wait_for = ['db1', 'db2']
 standby = [{ conninfo = '%s' }, { conninfo = '%s' }]
-slot = [{ name = 'delayed*', delay = '%s' }]
+slot = [
+  { name = 'live', parallel = 4 },
+  { name = 'delayed', delay = '%[7]s', parallel = 2 },
+  { name = 'delayed*', delay = '%[7]s' },
+]
 `, c.conninfo(mirrorPath), c.conninfo(upstreamPath), harness.Bucket, harness.Address(c.gateway),
 		harness.DatabaseConninfo(links[0]), harness.DatabaseConninfo(links[1]), delay)
 }
@@ -244,6 +253,8 @@ func (c *cluster) startReplicas() {
 			path = tierConsumerPath
 		}
 		s.Exec(schema + "ALTER TABLE wide ADD extra text")
+		s.Configure("max_parallel_apply_workers_per_subscription = 4")
+		s.WaitForEachRow("scratch")
 		options := append(c.subscriptionOptions(), "streaming = parallel")
 		if slices.Contains(twoPhaseSubscribers, name) {
 			options = append(options, "two_phase")

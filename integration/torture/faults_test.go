@@ -42,6 +42,7 @@ func (c *cluster) cards() []card {
 		c.synchronousCards(),
 		c.resyncCards(),
 		[]card{c.undoCard()},
+		slices.Repeat([]card{c.burstCard()}, 4),
 	)
 }
 

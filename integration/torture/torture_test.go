@@ -70,6 +70,7 @@ func TestTorture(t *testing.T) {
 	t.Logf("%d transactions of test_decoding were compared", c.textReference.compared)
 	c.checkStreamed()
 	c.checkShared()
+	c.checkGrouped(s.counts["burst"])
 	t.Logf("%d transactions were prepared", c.workload.prepared.Load())
 	if c.workload.prepared.Load() == 0 {
 		t.Error("no transaction was prepared")

@@ -17,7 +17,7 @@ type group struct {
 	xid          protocol.XID
 	last         feedback.Item
 	transactions int
-	footprint    feedback.Footprint
+	footprint    *feedback.Footprint
 	// started says that the subscriber has had a block of it.
 	started bool
 }
@@ -49,7 +49,7 @@ type groupWriter struct {
 // begin starts a group with an item, once fewer than that many groups are open.
 func (w *groupWriter) begin(head queue.Head, workers int, now time.Time) {
 	w.commit(len(w.open) + 1 - workers)
-	w.current = &group{xid: head.XID}
+	w.current = &group{xid: head.XID, footprint: feedback.NewFootprint(workers)}
 	w.current.Group, w.current.From, w.current.Began = true, head.Position, now
 	w.open = append(w.open, w.current)
 	clear(w.items.defined) // A worker knows only the definitions that it was sent.
@@ -150,7 +150,7 @@ func (w *groupWriter) beforeChange(part *queue.Part) {
 func (w *groupWriter) watch(on bool) {
 	w.watched, w.watchedBefore, w.collided = nil, w.watched, false
 	if on {
-		w.watched = new(feedback.Footprint)
+		w.watched = feedback.NewFootprint(feedback.MaxWorkers)
 	} else {
 		w.watchedBefore = nil
 	}
