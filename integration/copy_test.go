@@ -57,7 +57,7 @@ func TestCopiesOfAMovingLogicalSlotKeepItsChanges(t *testing.T) {
 	w := newWorld(t)
 	publisher := w.Publisher()
 	link := w.Link(publisher)
-	relay := w.Relay(link, noMargin)
+	relay := w.Relay(link)
 	publisher.Exec("SELECT pg_create_logical_replication_slot('s', 'pgoutput')")
 	end := publisher.Insert(2)
 	session := w.Login(relay)

@@ -80,10 +80,10 @@ CREATE FUNCTION state() RETURNS text LANGUAGE sql AS 'SELECT count(*) || '' '' |
 	) rows (x)'`
 
 // mixedStep is a transaction that may build on one from a few to a few hundred steps before. Its row in t has the
-// state that it leaves.
+// state that it leaves. The steps up to calm only insert, so that the relay has begun to group them by the others.
 const mixedStep = `DECLARE back int := n - 1 - (random() * random() * 400)::int; BEGIN
-	CASE n / 50 % 10
-	WHEN 0, 5 THEN INSERT INTO account VALUES (n, 0, n, CASE n % 50 WHEN 0 THEN repeat('b', 200000) END);
+	CASE (CASE WHEN n <= calm THEN 0 ELSE n / 50 % 10 END)
+	WHEN 0, 5 THEN INSERT INTO account VALUES (n, 0, n, CASE WHEN n % 50 = 0 AND n > calm THEN repeat('b', 200000) END);
 		INSERT INTO item VALUES (n, 'a', 0);
 	WHEN 1 THEN UPDATE account a SET n = a.n + 1 WHERE id = back;
 	WHEN 2 THEN UPDATE account SET id = n WHERE id = back;
@@ -119,27 +119,28 @@ func TestParallelApplyCommitsOnlyStatesThatThePrimaryHad(t *testing.T) {
 	direct.Exec("CREATE TABLE t (id int PRIMARY KEY, v text);" + mixedSchema)
 	direct.CreateSubscription("direct", harness.DatabaseConninfo(w.primary), "p", "copy_data = false")
 	w.subscriber.Exec(witness)
-	steps := func(from, to int) {
+	steps := func(from, calm, to int) {
 		w.primary.Exec(fmt.Sprintf(`DO $$ #variable_conflict use_variable
-			BEGIN PERFORM setseed(0.5); FOR n IN %d..%d LOOP %s; COMMIT; END LOOP; END$$`, from, to, mixedStep))
+			DECLARE calm int := %d; BEGIN PERFORM setseed(0.5); FOR n IN %d..%d LOOP %s; COMMIT; END LOOP; END$$`,
+			calm, from, to, mixedStep))
 	}
 
 	// The rows of late get another table's name in the stream, just before they are changed again.
 	const attach = "ALTER TABLE part ATTACH PARTITION late FOR VALUES FROM (100000) TO (MAXVALUE)"
 	w.subscriber.Exec(attach)
 	direct.Exec(attach)
-	steps(1, 699)
+	steps(1, 400, 699)
 	w.primary.Exec(attach)
-	steps(700, 1200)
+	steps(700, 0, 1200)
 	w.resume()
 	w.awaitGroups()
 	w.subscriber.AwaitSame(w.primary, "t")
-	contains(t, w.subscriber.Log(), "parallel apply worker")
+	w.subscriber.Expect("SELECT count(leader_pid) > 1 FROM pg_stat_subscription", "t")
 	lacks(t, w.subscriber.Log(), "ERROR")
 
 	for i, crash := range []func(){w.relay.Crash, func() { w.subscriber.KillAll(); w.subscriber.Start() }} {
 		w.subscriber.Disable("s") // The next stream tries groups, even if this one has found them slower.
-		steps(1201+800*i, 2000+800*i)
+		steps(1201+800*i, 1600+800*i, 2000+800*i)
 		w.relay.AwaitFed(w.primary.Flushed())
 		before := w.relay.Status().Slots[0].Parallel.Transactions
 		w.subscriber.Exec("ALTER SUBSCRIPTION s ENABLE")

@@ -116,6 +116,8 @@ func TestRefusalsNameTheLineAndARemedy(t *testing.T) {
 		"[[slot]]\nname = 'a'\ndealy = '1h'":                  {":4:", `did you mean "delay"`},
 		"[[slot]]\nname = 'a'\nmax_size = 60":                 {":4:", "has no unit"},
 		"[[slot]]\nname = 'a'\nmax_size = '1kB'":              {":4:", "at least 1MB"},
+		"[[slot]]\nname = 'a'\nparallel = 0":                  {":4:", "from 2 to 16"},
+		"[[slot]]\nname = 'a'\nparallel = true":               {":4:", "from 2 to 16"},
 		"[[slot]]\nname = 'a'\non_break = 'resync'":           {":2:", "needs subscriber"},
 		"[[slot]]\nname = 'a'\non_break = 'resink'":           {":4:", `did you mean "resync"`},
 		"[[slot]]\nname = 'a'\nwhen_full = 'evit'":            {":4:", `did you mean "evict"`},

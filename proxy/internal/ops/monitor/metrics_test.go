@@ -98,6 +98,7 @@ func labelsIn(braces string) (names []string) {
 func exported(t *testing.T) map[string][]string {
 	status := changed(func(s *admin.Status) {
 		s.Mirror.Role, s.Slots[1].Resent = "mirror", &admin.Resent{Times: 3}
+		s.Slots[1].Parallel = &admin.Parallel{Workers: 4, State: "parallel"}
 		s.Spool.StartTime, s.Slots[3].OnUpstream = time.Now(), &admin.OnUpstream{RestartLSN: 1}
 		s.Problems, s.Archive = []admin.Problem{{Level: admin.Warning}}, &admin.Archive{}
 	})
