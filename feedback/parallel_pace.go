@@ -27,6 +27,9 @@ const (
 	minRest, maxRest = 4 * time.Second, 2 * time.Minute
 	// After hotBatches in a row have collided, the stream is plain for hotRest. Larger groups would collide at once.
 	hotBatches, hotRest = 3, time.Second
+	// linkFill is for how many round trips there may always be work on its way. The speed that the reports show is no
+	// higher than that work allows, so it must be several times what the link holds for the two to grow.
+	linkFill = 4
 	// ReplyPatience is how long a stream waits for a report on its batches. Then only the socket holds it back.
 	ReplyPatience = 10 * time.Second
 )
@@ -119,7 +122,10 @@ func (p *Pacer) Groups(now time.Time) bool {
 // if there is no need to.
 func (p *Pacer) WaitUntil() time.Time {
 	n := len(p.unreported)
-	if n < 2 || n <= p.Workers+2 && p.bytes < (p.Workers+1)*p.Size(p.unreported[n-1].Group) {
+	switch {
+	case n < 2, n <= p.Workers+2 && p.bytes < (p.Workers+1)*p.Size(p.unreported[n-1].Group):
+		return time.Time{}
+	case float64(p.bytes) < p.perWorker*(linkFill*p.roundTrip).Seconds():
 		return time.Time{}
 	}
 	return p.began(p.unreported[0]).Add(ReplyPatience)

@@ -181,3 +181,31 @@ func TestOnlyAnOrdinaryBacklogIsGrouped(t *testing.T) {
 		t.Errorf("the first transaction after a wait: got %s", got)
 	}
 }
+
+// A subscriber that is far away must not be left waiting for batches, even if it only gets plain ones.
+func TestThePacerFillsALongLink(t *testing.T) {
+	const each, runTime = 200 * time.Nanosecond, 30 * time.Second
+	for _, roundTrip := range []time.Duration{20 * time.Millisecond, 50 * time.Millisecond, 150 * time.Millisecond} {
+		for _, workers := range []int{2, 4} {
+			p := Pacer{Workers: workers, Timeout: time.Minute}
+			start, pos := time.Unix(1e9, 0), protocol.LSN(0)
+			// reports has the time at which each unreported batch's report arrives, and last is the latest of those.
+			now, last, reports := start, start, []time.Time(nil)
+			for now.Sub(start) < runTime {
+				for !p.WaitUntil().After(now) {
+					b := Batch{Bytes: p.Size(false), Began: now, Ended: now}
+					b.Span = Span{pos, pos + protocol.LSN(b.Bytes)}
+					p.Sent(b)
+					last = now.Add(max(roundTrip, last.Sub(now)) + each*time.Duration(b.Bytes))
+					pos, reports = b.To, append(reports, last)
+				}
+				now, reports = reports[0], reports[1:]
+				p.Report(p.unreported[0].To, now)
+			}
+			idle := last.Sub(start) - each*time.Duration(pos)
+			if idle > 12*roundTrip {
+				t.Errorf("%s away with %d workers, the subscriber waited for %s", roundTrip, workers, idle)
+			}
+		}
+	}
+}
