@@ -23,7 +23,11 @@ func newParallelWorld(t *testing.T, schema string) *parallelWorld {
 	w := &parallelWorld{World: newWorld(t)}
 	w.primary = w.Primary("wal_level = logical")
 	w.relay = w.Relay(w.primary)
-	w.subscriber = w.Primary("max_parallel_apply_workers_per_subscription = 8", "deadlock_timeout = 100ms")
+	settings := []string{"deadlock_timeout = 100ms"}
+	if site.Version >= 16 {
+		settings = append(settings, "max_parallel_apply_workers_per_subscription = 8")
+	}
+	w.subscriber = w.Primary(settings...)
 	w.primary.Exec(schema + "; CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)")
 	w.subscriber.Exec(schema)
 	w.subscriber.WaitForEachRow("t")
@@ -154,6 +158,34 @@ func TestParallelApplyCommitsOnlyStatesThatThePrimaryHad(t *testing.T) {
 	w.subscriber.Expect("SELECT state()", direct.Exec("SELECT state()"))
 	w.subscriber.Expect("SELECT min(n) FROM seen WHERE NOT right_state", "")
 	w.subscriber.Expect("SELECT count(*) < max(n), max(n) FROM seen", "t|2800")
+}
+
+// An update of a row that a worker has inserted waits for that worker by itself. It is lost only if it comes first.
+func TestParallelApplyLetsNoUpdateOvertakeItsRow(t *testing.T) {
+	w := newParallelWorld(t, `CREATE TABLE part (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
+		CREATE TABLE late (id int PRIMARY KEY, n int)`)
+	if w == nil {
+		return
+	}
+	// This transaction is large enough to end its group, and its worker is slow to get to the row of late.
+	insertLate := func(id int) {
+		w.primary.Exec(fmt.Sprintf(`INSERT INTO t SELECT %d + n, repeat('x', 100) FROM generate_series(1, 300) n;
+			INSERT INTO late VALUES (%[1]d, 0)`, id))
+	}
+	const attach = "ALTER TABLE part ATTACH PARTITION late DEFAULT"
+	w.subscriber.Exec(attach)
+	w.primary.Exec("INSERT INTO late VALUES (0, 0)") // A table's first change has the next group wait in any case.
+	w.commitEach(1, 400, insertN)
+	insertLate(1000)
+	w.primary.Exec("UPDATE late SET n = 1 WHERE id = 1000")
+	insertLate(2000)
+	w.primary.Exec(attach) // The row gets another table's name in the stream.
+	w.primary.Exec("UPDATE late SET n = 2 WHERE id = 2000")
+	w.commitEach(401, 401, insertN)
+	w.resume()
+	w.subscriber.AwaitSame(w.primary, "t")
+	w.subscriber.Expect("SELECT array_agg(n ORDER BY id) FROM late", "{0,1,2}")
+	w.awaitGroups()
 }
 
 func TestParallelApplyGoesSerialAfterAConflictAndNamesAPoisonTransaction(t *testing.T) {
