@@ -1,6 +1,10 @@
 package feedback
 
-import "time"
+import (
+	"time"
+
+	"github.com/walrelay/walrelay/protocol"
+)
 
 const (
 	// After a second setback in a row a slot is serial for a time that doubles between these.
@@ -17,6 +21,8 @@ type Setback struct {
 	// Times counts the setbacks in a row, of which the last was At. Each costs the subscriber a restart.
 	Times int       `json:"times,omitzero"`
 	At    time.Time `json:"at,omitzero"`
+	// Resumed says that another stream has begun since.
+	Resumed bool `json:"resumed,omitzero"`
 }
 
 // Again returns the setback after another one, over the transactions in a span.
@@ -39,5 +45,14 @@ func (s Setback) Serial(item Item, now time.Time) bool {
 	return s.From <= item.Position && item.Position < s.To || !now.Before(s.At) && now.Before(s.serialUntil())
 }
 
+// Resume notes that a stream starts at a position. unreported says that the subscriber claims groups by that which it
+// had not reported. Usually only the report was lost. But PostgreSQL can also move an origin past a group whose deferred
+// trigger has failed, and the relay cannot tell the two apart.
+func (s Setback) Resume(start protocol.LSN) (next Setback, unreported bool) {
+	unreported = !s.Resumed && s.From < start && start <= s.To
+	s.Resumed = s.To != 0
+	return s, unreported
+}
+
 // Forgiven returns the setback without its time of rest. Its transactions stay serial.
-func (s Setback) Forgiven() Setback { return Setback{Span: s.Span} }
+func (s Setback) Forgiven() Setback { return Setback{Span: s.Span, Resumed: s.Resumed} }

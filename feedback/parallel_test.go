@@ -87,6 +87,11 @@ func TestSetbacksInARowKeepASlotSerialForLonger(t *testing.T) {
 	if !s.Forgiven().Serial(within, now.Add(time.Hour)) || s.Forgiven().Serial(past, s.At) {
 		t.Error("an operator must end the rest, and leave the span")
 	}
+	resumed, past150 := s.Resume(150)
+	_, again := resumed.Resume(150)
+	if _, atStart := s.Resume(100); !past150 || again || atStart {
+		t.Error("only the first stream, and only if it starts within the span, claims unreported groups")
+	}
 	if later := s.Again(Span{}, now.Add(setbackMemory)); later.Times != 1 {
 		t.Errorf("a much later setback is number %d", later.Times)
 	}

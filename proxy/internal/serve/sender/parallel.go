@@ -48,6 +48,15 @@ func (st *logicalStream) allowParallel(gate *gates.Gate) {
 	st.items.groups.keys = map[protocol.RelationID]protocol.TableKey{}
 	st.onStatus = d.report
 	gate.Apply.Note(feedback.ApplyCaughtUp)
+	unreported := false
+	gate.Amend(func(delivery feedback.Delivery) feedback.Delivery {
+		delivery.Setback, unreported = delivery.Setback.Resume(st.began)
+		return delivery
+	})
+	if unreported {
+		st.Log.Warn("a subscriber resumes past groups that it had not reported; " +
+			"if it has a deferred trigger that may have failed, run walrelay compare")
+	}
 }
 
 // refreshTerms reads what decides on groups. It follows each new view of the log, because a table copy is noted before
