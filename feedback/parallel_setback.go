@@ -13,9 +13,9 @@ const (
 	setbackMemory = 10 * time.Minute
 )
 
-// Setback says that a stream ended while its subscriber had groups to apply. The relay is not told why. It may have been
-// a deadlock or a conflict between two workers, which would happen again, or a transaction that fails by itself, which
-// only a serial stream names. So those transactions are sent one by one.
+// Setback says that a stream ended while its subscriber had groups to apply. The relay is not told why. It may have
+// been a deadlock or a conflict between two workers, which would happen again, or a transaction that fails by itself,
+// which only a serial stream names. So those transactions are sent one by one.
 type Setback struct {
 	Span
 	// Times counts the setbacks in a row, of which the last was At. Each costs the subscriber a restart.
@@ -46,8 +46,8 @@ func (s Setback) Serial(item Item, now time.Time) bool {
 }
 
 // Resume notes that a stream starts at a position. unreported says that the subscriber claims groups by that which it
-// had not reported. Usually only the report was lost. But PostgreSQL can also move an origin past a group whose deferred
-// trigger has failed, and the relay cannot tell the two apart.
+// had not reported. Usually only the report was lost. But PostgreSQL can also move an origin past a group whose
+// deferred trigger has failed, and the relay cannot tell the two apart.
 func (s Setback) Resume(start protocol.LSN) (next Setback, unreported bool) {
 	unreported = !s.Resumed && s.From < start && start <= s.To
 	s.Resumed = s.To != 0

@@ -78,7 +78,8 @@ CREATE TABLE part_low PARTITION OF part FOR VALUES FROM (MINVALUE) TO (0);
 CREATE TABLE part_high PARTITION OF part FOR VALUES FROM (0) TO (100000);
 CREATE TABLE late (id int PRIMARY KEY, n int);
 CREATE FUNCTION state() RETURNS text LANGUAGE sql AS 'SELECT count(*) || '' '' || coalesce(sum(hashtext(x)), 0) FROM (
-	SELECT concat_ws(''a'', id, n, mail, octet_length(big)) FROM public.account UNION ALL SELECT item::text FROM public.item
+	SELECT concat_ws(''a'', id, n, mail, octet_length(big)) FROM public.account
+	UNION ALL SELECT item::text FROM public.item
 	UNION ALL SELECT whole::text FROM public.whole UNION ALL SELECT event::text FROM public.event
 	UNION ALL SELECT ''p'' || part FROM public.part WHERE id < 100000 UNION ALL SELECT late::text FROM public.late
 	) rows (x)'`

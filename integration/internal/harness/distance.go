@@ -73,7 +73,7 @@ func (r lateReader) read(buf []byte) (int, error) {
 // stop discards what has yet to arrive, until the connection is closed.
 func (r lateReader) stop() {
 	go func() {
-		for range r.parts { //nolint:revive // Receiving is all that it does.
+		for range r.parts {
 		}
 	}()
 }

@@ -12,8 +12,9 @@ import (
 //
 // A relay that agrees reports CompressionParameter, and sends everything after that message in protocol.Frames.
 const (
-	CompressionParameter, CompressionMethod = "walrelay.compression", "zstd"
-	CompressionRequest                      = CompressionParameter + "\x00" + CompressionMethod + "\x00"
+	CompressionParameter = "walrelay.compression"
+	CompressionMethod    = "zstd"
+	CompressionRequest   = CompressionParameter + "\x00" + CompressionMethod + "\x00"
 )
 
 // Compressing returns a dialer whose streams from another relay are compressed or not.

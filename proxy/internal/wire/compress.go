@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"errors"
 	"io"
 	"slices"
 	"sync"
@@ -111,7 +112,7 @@ func (r *frameReader) fill(size int, socket func([]byte) (int, error)) error {
 	switch {
 	case n > 0:
 		return nil
-	case err == io.EOF && len(r.buf) > 0:
+	case errors.Is(err, io.EOF) && len(r.buf) > 0:
 		return io.ErrUnexpectedEOF
 	}
 	return err

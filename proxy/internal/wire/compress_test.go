@@ -28,12 +28,13 @@ func (t *tape) Write(p []byte) (int, error) {
 }
 
 func (t *tape) Read(p []byte) (int, error) {
-	switch {
-	case len(t.data) == 0:
+	if len(t.data) == 0 {
 		return 0, io.EOF
-	case t.random.IntN(4) == 0:
+	}
+	switch t.random.IntN(4) {
+	case 0:
 		return 0, errInterrupted
-	case t.random.IntN(4) == 0:
+	case 1:
 		return 0, os.ErrDeadlineExceeded
 	}
 	n := copy(p, t.data[:min(len(t.data), 1+t.random.IntN(1<<t.random.IntN(18)))])
