@@ -42,8 +42,8 @@ type LogUsage struct {
 type FeedUsage struct {
 	ID FeedID
 	LogUsage
-	// Lingers says that the feed is kept for a dropped slot, or for rewinds. A feed that no slot needs and that does not
-	// linger is about to get its first slot, or to be deleted, and is not trimmed.
+	// Lingers says that the feed is kept for a dropped slot or for rewinds, or waits to be retired. A feed that no slot
+	// needs and that does not linger is about to get its first slot, and is not trimmed.
 	Lingers bool
 	Large   LargeItems
 	// Unretained is a position before which the log keeps only what is needed.

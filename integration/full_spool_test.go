@@ -3,6 +3,7 @@ package integration
 import (
 	"bytes"
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -215,4 +216,22 @@ func drain(c *harness.Client, end protocol.LSN) *harness.Client {
 		confirm(c.ReadTo(c.Reached() + 1))
 	}
 	return c
+}
+
+// A feed is retired only once the archive knows that its slots are gone. Until then it goes on receiving.
+func TestAFeedThatWaitsForTheArchiveToRetireFillsNoSpool(t *testing.T) {
+	w := newWorld(t)
+	publisher, archive := bulkPublisher(w), w.Dir()
+	relay := w.Relay(publisher, "--archive-url=file://"+archive, "--spool-max-size=64MB", unshared)
+	live := bulkSubscriber(w, relay, "live", "q")
+	bulkSubscriber(w, relay, "gone", "p").Disable("gone")
+	relay.AwaitSlot("gone", "inactive", inactive)
+	awaitArchived(relay, publisher.Flushed())
+	w.Must(os.Rename(archive, w.Path("unmounted")))
+	relay.Run("slot", "drop", "gone", "--purge")
+
+	relay.AwaitFed(writeBulk(publisher, 70))
+
+	live.AwaitSame(publisher, "t")
+	equal(t, "feeds", len(relay.Status().Feeds), 2)
 }

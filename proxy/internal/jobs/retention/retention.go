@@ -238,7 +238,7 @@ func (k *Keeper) measure(usage feedback.SpoolUsage, routine bool) (_ feedback.Sp
 		err = errors.Join(err, feed.WithLog(func(log *feedlog.Log) (err error) {
 			view := log.View()
 			record := feed.Record()
-			measured := feedback.FeedUsage{ID: feed.ID, Lingers: record.Lingers()}
+			measured := feedback.FeedUsage{ID: feed.ID, Lingers: record.Lingers() || feed.Status().Spent}
 			measured.Start, measured.End, k.measured[feed.ID] = view.Cached, view.End, view.Cuts
 			if routine {
 				measured.Expired, err = log.CachedBefore(clock.Ago(settings.Retain))

@@ -53,6 +53,7 @@ func (k *Keeper) retire(ctx context.Context, feed *feeds.Feed) (err error) {
 
 // secure makes sure that neither a crash nor the mirror's promotion brings back a slot that needs more of the feed.
 func (k *Keeper) secure(ctx context.Context, feed *feeds.Feed, use feedback.FeedUse) error {
+	feed.Update(func(s *feeds.Status) { s.Spent = true })
 	if err := k.Slots.Update(ctx, commit.Secured, slots.NoChange); err != nil {
 		return err
 	}

@@ -78,6 +78,9 @@ type Status struct {
 	Attended bool
 	// CaughtUp says that its stream is near the upstream's present.
 	CaughtUp bool
+	// Spent says that it has been found without slots, and due to be retired. That can take as long as the archive or the
+	// mirror is away.
+	Spent bool
 }
 
 func newFeed(s *Set, record catalog.Feed) *Feed {
