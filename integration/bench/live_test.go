@@ -111,7 +111,7 @@ func BenchmarkFanOut(b *testing.B) {
 		}
 		return (harness.CPU(pids...) - before).Seconds()
 	}
-	cpu := newRow(peers, "CPU for 200 live physical consumers", "the primary's own walsenders", "s", atMost(0.5))
+	cpu := newRow(peers, "CPU for 200 live physical consumers", "the primary's own walsenders", "s", atMost(0.4))
 	memory := newRow(alone, "Peak memory with 200 live physical consumers", "", "MiB", atMost(256))
 	relay.Stop()
 	for round := range rounds {

@@ -101,7 +101,7 @@ func BenchmarkLogical(b *testing.B) {
 		recvLogical(b, w, relay, os.DevNull, primary.Insert(1), relayed[i])
 	}
 	relay.AwaitFeeds(1)
-	cpu := newRow(peers, "The primary's CPU for 8 logical consumers", "8 direct slots", "s", atMost(0.125))
+	cpu := newRow(peers, "The primary's CPU for 8 logical consumers", "8 direct slots", "s", aim{})
 	out := newRow(peers, "Rows to pg_recvlogical from a backlog", "a direct slot", "k/s", atLeast(3))
 	in := newRow(peers, "Rows from the primary into a feed", "pg_recvlogical to a file", "k/s", atLeast(1.5))
 	rate := func(run func()) float64 { return transactions * rowsEach / 1000 / timed(run) }

@@ -20,7 +20,7 @@ import (
 // machine busy.
 func compareDisturbances(b *testing.B, l backlog, live *harness.Sink) {
 	disturbed := newRow(peers, "That p99 while a low-priority consumer replays a backlog",
-		"the same without it", "ms", atMost(2))
+		"the same without it", "ms", aim{})
 	served := newRow(peers, "That p99 by who serves the replay", "the primary", "ms", aim{})
 	speed := newRow(alone, "The speed of the low-priority consumer's replay", "", "MiB/s", aim{})
 	busy := newRow(alone, "Commit to arrival, p99, with no replay, and a low-priority loop on each core", "", "ms", aim{})

@@ -36,8 +36,8 @@ func BenchmarkSynchronous(b *testing.B) {
 			continue
 		}
 		const peerName = "pg_receivewal --synchronous"
-		tps := newRow(peers, "pgbench as the synchronous standby, "+label, peerName, "tps", atLeast(0.95))
-		p99 := newRow(peers, "Its p99", peerName, "ms", aim{})
+		tps := newRow(peers, "pgbench as the synchronous standby, "+label, peerName, "tps", atLeast(1))
+		p99 := newRow(peers, "Its p99", peerName, "ms", atMost(1.2))
 		for round := range 2*rounds - 1 {
 			inTurns(round, func() {
 				rate, slow := turn("walrelay", peer, clients)

@@ -33,6 +33,9 @@ func NewPool(budget feedback.MemoryBudget) *Pool {
 	return p
 }
 
+// Streams returns how many streams have joined the pool.
+func (p *Pool) Streams() int { return int(p.streams.Load()) }
+
 // Loan is one stream's use of a pool. Only one goroutine may call its methods.
 type Loan struct {
 	pool    *Pool
@@ -54,7 +57,7 @@ func (p *Pool) Join(release func()) *Loan {
 }
 
 // WriteSize returns how many bytes the stream may hold for a write.
-func (l *Loan) WriteSize() int { return l.pool.budget.WriteSize(int(l.pool.streams.Load())) }
+func (l *Loan) WriteSize() int { return l.pool.budget.WriteSize(l.pool.Streams()) }
 
 // Resume waits for a turn. The stream then has what it parked, unless that was released.
 func (l *Loan) Resume() {

@@ -57,8 +57,9 @@ type Lease struct {
 	since    time.Time
 	sent     atomic.Uint64
 	// reported wakes the stream's stand-in, and prompt is how that has the consumer asked for a report.
-	reported notify.Signal
-	prompt   atomic.Pointer[func()]
+	reported   notify.Signal
+	prompt     atomic.Pointer[func()]
+	hasStandIn atomic.Bool
 	// tunnelled names the upstream's slot for a stream that bypasses the spool, and stay says why it does.
 	tunnelled protocol.SlotName
 	stay      feedback.Stay

@@ -93,8 +93,15 @@ func (l *Lease) Reach() (sent protocol.LSN, heldBack bool) {
 	return l.position(), l.logical && l.gate.HoldsBack()
 }
 
-// Reported has a value whenever Ballot may have changed since it was last received from.
-func (l *Lease) Reported() <-chan struct{} { return l.reported }
+// Reported is for the stream's stand-in. It has a value whenever Ballot may have changed since it was last received
+// from.
+func (l *Lease) Reported() <-chan struct{} {
+	l.hasStandIn.Store(true)
+	return l.reported
+}
+
+// HasStandIn reports whether a stand-in has ever waited for the stream's reports.
+func (l *Lease) HasStandIn() bool { return l.hasStandIn.Load() }
 
 // Logical reports whether the stream is served from feeds.
 func (l *Lease) Logical() bool { return l.logical }

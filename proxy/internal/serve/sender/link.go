@@ -26,6 +26,8 @@ type link struct {
 	exchange    statusExchange
 	// onStatus, if set, is given each of the consumer's reports. It says whether to wake the writing side.
 	onStatus func(protocol.StandbyStatus) (wake bool)
+	// mayRest, if set, reports whether the reading side may leave the next replies unread for a moment.
+	mayRest func() bool
 	// loan is the writing side's use of the memory that all streams share.
 	loan *memory.Loan
 	// stamp, unless it is zero, takes the place of the time in keepalives. See gates.Barrier.

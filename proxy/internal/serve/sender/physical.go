@@ -78,6 +78,9 @@ func (s *Sender) Stream(
 	}
 	if command.Start != next.Begin {
 		st := &physicalStream{Sender: s, link: newLink(consumer), timeline: timeline, pos: command.Start}
+		if consumer.Awaited != nil {
+			st.mayRest = func() bool { return s.pool.Streams() > restAbove && !consumer.Awaited() }
+		}
 		if err := st.run(ctx, st.sendTimeline); err != nil {
 			return nil, err
 		}

@@ -7,8 +7,13 @@ import (
 	"time"
 
 	"github.com/walrelay/walrelay/protocol"
+	"github.com/walrelay/walrelay/proxy/internal/notify"
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
+
+// Among more than restAbove streams, the replies that nothing waits for are read only every replyRest. A standby answers
+// each commit, and reading each answer at once would take a fifth of the CPU.
+const restAbove, replyRest = 32, 100 * time.Millisecond
 
 // errCopyDone says that the consumer has ended its side of the stream in good order.
 var errCopyDone = errors.New("the consumer ended the stream")
@@ -44,6 +49,9 @@ func (l *link) readUntilEnd(ctx context.Context) error {
 			}
 		}
 		pinged = silent
+		if !l.Conn.Ready() && l.mayRest != nil && l.mayRest() {
+			notify.Pause(ctx, replyRest, nil)
+		}
 	}
 }
 

@@ -59,6 +59,8 @@ type Consumer struct {
 	Progress Progress
 	// OnPrompt, if set, is given the function that asks the consumer for a report.
 	OnPrompt func(prompt func())
+	// Awaited, if set, reports whether a commit or another consumer may be waiting for this one's reports.
+	Awaited func() bool
 	// MayDecide, if set, is asked before each of the gate's decisions. Its error ends the stream.
 	MayDecide func() error
 	// Inquirer is nil unless the consumer may ask for the primary's status.

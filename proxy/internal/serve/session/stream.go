@@ -3,10 +3,12 @@ package session
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"github.com/walrelay/walrelay/feedback"
 	"github.com/walrelay/walrelay/protocol"
 	"github.com/walrelay/walrelay/proxy/internal/jobs/move"
 	"github.com/walrelay/walrelay/proxy/internal/serve/sender"
@@ -43,8 +45,16 @@ func (s *session) startPhysical(ctx context.Context, command protocol.StartPhysi
 		zap.Stringer("lsn", command.Start), zap.Uint32("timeline", uint32(command.Timeline)))
 	defer log.Info("a consumer stops streaming")
 	return s.stream(ctx, shared, func(ctx context.Context) ([]byte, error) {
-		return s.Sender.Stream(ctx, s.consumer(lease, log), command)
+		consumer := s.consumer(lease, log)
+		consumer.Awaited = func() bool { return s.awaited(lease, command.Slot) }
+		return s.Sender.Stream(ctx, consumer, command)
 	})
+}
+
+// awaited reports whether anything but the trimming of WAL may wait for the reports of a physical stream.
+func (s *session) awaited(lease *slots.Lease, slot protocol.SlotName) bool {
+	return s.peer != "" || lease.HasStandIn() || s.Cluster.AckMode() == feedback.AckDownstream ||
+		slices.Contains(s.Guard.WaitFor().Slots, slot)
 }
 
 func (s *session) consumer(lease *slots.Lease, log *zap.Logger) sender.Consumer {
