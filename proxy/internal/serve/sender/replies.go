@@ -11,8 +11,8 @@ import (
 	"github.com/walrelay/walrelay/proxy/internal/wire"
 )
 
-// Among more than restAbove streams, the replies that nothing waits for are read only every replyRest. A standby answers
-// each commit, and reading each answer at once would take a fifth of the CPU.
+// Among more than restAbove streams, the replies that nothing waits for are read only every replyRest. A standby
+// answers each commit, and reading each answer at once would take a fifth of the CPU.
 const restAbove, replyRest = 32, 100 * time.Millisecond
 
 // errCopyDone says that the consumer has ended its side of the stream in good order.
