@@ -11,8 +11,8 @@ import (
 const MaxWorkers = 16
 
 const (
-	// A round is one group for each worker. The first is sized to take firstRound, and each next one twice as long, up
-	// to longestRound. They must be long, since a subscriber may start and stop a process for every group.
+	// A round is one group for each worker. The first is sized to take firstRound, and each one that beats the plain
+	// stream doubles that, up to longestRound. They must be long, since a subscriber may start a process for every group.
 	firstRound, longestRound = 250 * time.Millisecond, time.Second
 	// A group's size in bytes lies between these.
 	minGroup, maxGroup = 8 << 10, 8 << 20
@@ -23,8 +23,11 @@ const (
 
 	// Plain batches are timed for probeTime, again after each probeInterval. Groups are judged after each trialTime.
 	probeTime, probeInterval, trialTime = 100 * time.Millisecond, 30 * time.Second, time.Second
+	// A subscriber is slow at first, while it loads its caches. So unless its first groups are clearGain times as fast,
+	// plain batches are timed again at once.
+	clearGain = 2
 	// After groups have been slower, the stream is plain for a time that doubles between these.
-	minRest, maxRest = 4 * time.Second, 2 * time.Minute
+	minRest, maxRest = 8 * time.Second, 2 * time.Minute
 	// After hotBatches in a row have collided, the stream is plain for hotRest. Larger groups would collide at once.
 	hotBatches, hotRest = 3, time.Second
 	// linkFill is for how many round trips there may always be work on its way. The speed that the reports show is no
@@ -79,12 +82,14 @@ type Pacer struct {
 	// perWorker is how many bytes a worker applies in a second.
 	perWorker float64
 
-	// roundTime is how long the next round is to take, if that is not the first.
+	// roundTime is how long the next round is to take, or zero before the first.
 	roundTime time.Duration
 
 	plain, round, trial speed
 	probedAt, restUntil time.Time
 	rest                time.Duration
+	// warm says that groups have been judged once.
+	warm bool
 	// collisions counts the last plain batches that have collided. apart says that the last one which was compared has
 	// not.
 	collisions int
@@ -93,22 +98,26 @@ type Pacer struct {
 
 // Size returns how many bytes the next batch of a kind is to have.
 func (p *Pacer) Size(group bool) int {
-	target := max(firstRound, 3*p.roundTrip)
-	if group {
-		target = max(target, p.roundTime)
+	switch {
+	case !group:
+		return p.workFor(0) / plainShare
+	case p.roundTime == 0: // The subscriber has yet to show that it has the workers, so it gets the work of two.
+		return 2 * p.workFor(0) / p.Workers
 	}
+	return p.workFor(p.roundTime)
+}
+
+// workFor returns how many bytes a worker applies in some time, or in a first round if that is longer.
+func (p *Pacer) workFor(target time.Duration) int {
+	target = max(target, firstRound, 3*p.roundTrip)
 	if p.Timeout > 0 {
 		target = min(target, p.Timeout/16)
 	}
-	size := int(min(max(p.perWorker*target.Seconds(), minGroup), maxGroup))
-	if group {
-		return size
-	}
-	return size / plainShare
+	return int(min(max(p.perWorker*target.Seconds(), minGroup), maxGroup))
 }
 
 // Streams reports whether a worker would get through a transaction of that size well within the timeout.
-func (p *Pacer) Streams(bytes int) bool { return bytes <= min(maxStreamed, 8*p.Size(true)) }
+func (p *Pacer) Streams(bytes int) bool { return bytes <= min(maxStreamed, 8*p.workFor(p.roundTime)) }
 
 // Resting reports whether groups have lately been slower than the plain stream.
 func (p *Pacer) Resting(now time.Time) bool { return now.Before(p.restUntil) }
@@ -193,13 +202,19 @@ func (p *Pacer) timePlain(sample speed, now time.Time) {
 }
 
 func (p *Pacer) timeGroup(sample speed, now time.Time) {
+	if p.Resting(now) { // It was on its way when groups were found slower.
+		return
+	}
 	p.round = p.round.with(sample)
 	if p.round.batches < p.Workers {
 		return
 	}
 	p.perWorker = p.round.perSecond() / float64(p.Workers)
+	p.roundTime = max(p.roundTime, firstRound)
+	if p.round.perSecond() > p.plain.perSecond() {
+		p.roundTime = min(2*p.roundTime, longestRound)
+	}
 	p.trial, p.round = p.trial.with(p.round), speed{}
-	p.roundTime = min(2*max(p.roundTime, firstRound), longestRound)
 	switch {
 	case p.trial.took < trialTime:
 		return
@@ -209,8 +224,10 @@ func (p *Pacer) timeGroup(sample speed, now time.Time) {
 		p.restUntil, p.roundTime, p.plain, p.apart = now.Add(p.rest), 0, speed{}, false
 	case now.Sub(p.probedAt) >= probeInterval:
 		p.rest, p.plain, p.apart = 0, speed{}, false
+	case !p.warm && p.trial.perSecond() < clearGain*p.plain.perSecond():
+		p.plain, p.apart = speed{}, false
 	}
-	p.trial = speed{}
+	p.trial, p.warm = speed{}, true
 }
 
 // Unconfirmed returns the span of the groups that the subscriber has not reported. It is empty if there are none.

@@ -92,8 +92,9 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 
 	equal(t, "the stream", c.Read(), "complete COPY 0; closed")
 	relay.Run("slot", "release", "s")
-	equal(t, "what the upstream's slot has",
-		w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end).Kinds(), "BRIIIC")
+	// PostgreSQL 14 sends empty transactions too, such as those that write the ledger.
+	kinds := w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end).Kinds()
+	equal(t, "what the upstream's slot has", strings.ReplaceAll(kinds, "BC", ""), "BRIIIC")
 	publisher.Await(logicalSlots, "s")
 }
 

@@ -94,12 +94,12 @@ func BenchmarkParallelWaits(b *testing.B) {
 	r.ours.WaitForEachRow("orders")
 	r.theirs.WaitForEachRow("orders")
 	row := newRow(peers, "The same where it waits 1 ms a row, width 4", directSubscription, "rows/s", atLeast(3.5))
-	r.run(row, 4, 4, 8000, []string{"orders"}, r.insertOrders(800, 10))
+	r.run(row, 4, 4, 12_000, []string{"orders"}, r.insertOrders(1200, 10))
 }
 
 // BenchmarkParallelPgbench has the standard script, whose every transaction updates one of ten branches.
 func BenchmarkParallelPgbench(b *testing.B) {
-	const count = 30_000
+	const count = 60_000
 	r := newRace(b, false, func(w *harness.World, s *harness.Server) {
 		pgbench(w, s, "--initialize", "--quiet", "--scale", "10")
 	})
@@ -118,6 +118,6 @@ func BenchmarkParallelWithoutWorkers(b *testing.B) {
 	for _, workers := range []int{0, 2} {
 		work := fmt.Sprintf("Indexed inserts at width 8, with %d workers on the subscriber", workers)
 		row := newRow(peers, work, "a serial slot of the relay", "rows/s", atLeast(1))
-		r.run(row, 8, workers, 200_000, []string{"orders"}, r.insertOrders(400, 500))
+		r.run(row, 8, workers, 400_000, []string{"orders"}, r.insertOrders(800, 500))
 	}
 }
