@@ -122,7 +122,7 @@ func report(dir string) error {
 
 // chart draws how many times better the relay does than each peer, on a scale of doublings.
 func chart() string {
-	const even, doubling, pitch, top = 520, 60, 22, 46
+	const even, doubling, pitch, top = 680, 60, 22, 46
 	var marks strings.Builder
 	y := top
 	for _, r := range rows {
@@ -140,7 +140,7 @@ func chart() string {
 		if r.aim.met(median) {
 			colour = "#2f7d5b"
 		}
-		fmt.Fprintf(&marks, `<text x="390" y="%d" text-anchor="end">%s</text>`, y+11, r.work)
+		fmt.Fprintf(&marks, `<text x="550" y="%d" text-anchor="end">%s</text>`, y+11, r.work)
 		fmt.Fprintf(&marks, `<path d="M%d %dH%.0f" stroke="%s" stroke-width="14"/>`, even, y+7, x(median), colour)
 		fmt.Fprintf(&marks, `<path d="M%.0f %dH%.0f" stroke="#222"/>`, x(slices.Min(all)), y+7, x(slices.Max(all)))
 		fmt.Fprintf(&marks, `<path d="M%.0f %dv20" stroke="#d08a00" stroke-width="3"/>`+"\n", x(r.aim.bound), y-3)
@@ -152,10 +152,10 @@ func chart() string {
 			`<text x="%[1]d" y="%[4]d" text-anchor="middle">%g×</text>`+"\n",
 			even+doubling*power, top-6, y, y+14, math.Exp2(float64(power)))
 	}
-	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="850" height="%d" `+
+	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="1010" height="%d" `+
 		`font-family="sans-serif" font-size="12" fill="#222">
 <rect width="100%%" height="100%%" fill="#fff"/>
-<text x="425" y="22" text-anchor="middle" font-size="14">`+
+<text x="505" y="22" text-anchor="middle" font-size="14">`+
 		`How many times better than the peer: median (bar), range (line) and aim (yellow)</text>
 %s%s</svg>
 `, y+24, &grid, &marks)
