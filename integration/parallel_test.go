@@ -200,7 +200,10 @@ func TestParallelApplyGoesSerialAfterAConflictAndNamesAPoisonTransaction(t *test
 	w.resume()
 	w.subscriber.AwaitSame(w.primary, "t", "seat")
 	const failure = "ERROR:  logical replication parallel apply worker exited"
-	equal(t, "failures", strings.Count(w.subscriber.Log(), failure), 1)
+	conflicts := strings.Count(w.subscriber.Log(), failure)
+	if conflicts != 1 && conflicts != 2 { // After a second one, the slot is serial for a time.
+		t.Errorf("the workers have failed %d times", conflicts)
+	}
 
 	w.relay.Run("slot", "pause", "s")
 	w.relay.Parallel("s", 4)
@@ -211,7 +214,7 @@ func TestParallelApplyGoesSerialAfterAConflictAndNamesAPoisonTransaction(t *test
 	w.resume()
 	failing := w.relay.AwaitSlot("s", "failing", func(s admin.Slot) bool { return s.Resent != nil })
 	equal(t, "the transaction that the relay names", fmt.Sprint(failing.Resent.XID), poison)
-	equal(t, "failures", strings.Count(w.subscriber.Log(), failure), 2)
+	equal(t, "failures", strings.Count(w.subscriber.Log(), failure), conflicts+1)
 	w.subscriber.Expect("SELECT max(id), count(*) FROM t", "1600|1600")
 	named := regexp.MustCompile(`in transaction ` + poison + `, finished at (\S+)`).FindStringSubmatch(w.subscriber.Log())
 	if named == nil {
