@@ -435,9 +435,11 @@ func TestARelayWithoutWALSharesWhereTheEventTriggerIs(t *testing.T) {
 	equal(t, "splits", s.splits(), 0)
 
 	s.relay.Kill()
-	s.exec(intoAll, "ALTER PUBLICATION pb ADD TABLE a", intoAll, "ALTER PUBLICATION pb DROP TABLE a", intoAll,
-		"ALTER TABLE parted DETACH PARTITION low", intoAll,
-		"ALTER TABLE parted ATTACH PARTITION low FOR VALUES FROM (0) TO (10)", intoAll)
+	s.exec(intoAll, "ALTER PUBLICATION pb ADD TABLE a", intoAll, "ALTER PUBLICATION pb DROP TABLE a", intoAll)
+	if site.Version >= 15 { // An older walsender goes on by what it first learned of a partition.
+		s.exec("ALTER TABLE parted DETACH PARTITION low", intoAll,
+			"ALTER TABLE parted ATTACH PARTITION low FOR VALUES FROM (0) TO (10)", intoAll)
+	}
 	s.relay.Start()
 	s.compare()
 	s.awaitGroups("pa parts pb")
