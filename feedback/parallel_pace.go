@@ -64,7 +64,7 @@ func (s speed) with(other speed) speed {
 func (s speed) perSecond() float64 { return float64(s.bytes) / max(s.took, time.Microsecond).Seconds() }
 
 // Pacer decides how large a stream's batches are, and whether groups are worth it. It times both kinds by the
-// subscriber's reports, and keeps to the faster. So hot rows, or a subscriber without workers, cost next to nothing.
+// subscriber's reports, and keeps to the faster. Where groups do not help, they cost only their trials.
 //
 // It also keeps few batches on their way. Otherwise a slow subscriber's backlog would lie in the sockets, where it can
 // no longer be grouped.

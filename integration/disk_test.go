@@ -241,5 +241,5 @@ func TestAFeedIsMendedInPart(t *testing.T) {
 
 	equal(t, "the hole shows after a restart", hole(relay.Status()), true)
 	equal(t, "what follows it",
-		strings.ReplaceAll(w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(end).Kinds(), "BC", ""), "BRIC")
+		kindsSent(w.ConnectLogical(relay).StartChanges("s", 0).ReadTo(end)), "BRIC")
 }

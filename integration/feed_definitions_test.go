@@ -24,6 +24,14 @@ func exactly(c *harness.Client) *transcript {
 	return tr
 }
 
+// kindsSent returns the kinds of a stream's messages, without the empty transactions that only PostgreSQL 14 sends.
+func kindsSent(c *harness.Client) string {
+	if site.Version < 15 {
+		return strings.ReplaceAll(c.Kinds(), "BC", "")
+	}
+	return c.Kinds()
+}
+
 // A walsender also forgets a definition when another session's DDL commits, wherever its decoding is then.
 // So two of them agree only if both have decoded each statement before the next one runs.
 func TestDefinitionsComeWhereADirectSlotSendsThem(t *testing.T) {
@@ -96,7 +104,7 @@ func TestADefinitionInASkippedTransactionComesWithTheNext(t *testing.T) {
 
 	c := w.ConnectLogical(h.relay).StartChanges("s", 0).ReadTo(h.publisher.Flushed())
 
-	equal(t, "messages", strings.ReplaceAll(c.Kinds(), "BC", ""), "BRIC"+"BRIC"+"BIC")
+	equal(t, "messages", kindsSent(c), "BRIC"+"BRIC"+"BIC")
 }
 
 func TestAWideTableSpoolsLessThanIsSent(t *testing.T) {

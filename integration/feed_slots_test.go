@@ -92,9 +92,8 @@ func TestLogicalReleaseWaitsAndResumesExactly(t *testing.T) {
 
 	equal(t, "the stream", c.Read(), "complete COPY 0; closed")
 	relay.Run("slot", "release", "s")
-	// PostgreSQL 14 sends empty transactions too, such as those that write the ledger.
-	kinds := w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end).Kinds()
-	equal(t, "what the upstream's slot has", strings.ReplaceAll(kinds, "BC", ""), "BRIIIC")
+	c = w.ConnectLogical(publisher).StartChanges("s", 0).ReadTo(end)
+	equal(t, "what the upstream's slot has", kindsSent(c), "BRIIIC")
 	publisher.Await(logicalSlots, "s")
 }
 

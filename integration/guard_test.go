@@ -70,14 +70,12 @@ func TestTheGuardWaitsForAnyOrAll(t *testing.T) {
 	publisher.Insert(1)
 	relay.AwaitFed(publisher.Insert(1))
 	queue := relay.Queue("s")
-	// PostgreSQL 14 sends empty transactions too, such as those that write the ledger.
-	changes := func() string { return strings.ReplaceAll(client.Kinds(), "BC", "") }
 	// expect shows what has passed once the guard stands at a position.
 	expect := func(safe, reached protocol.LSN, kinds string) {
 		t.Helper()
 		relay.Await(fmt.Sprint("the guard is at ", safe), func(s admin.Status) bool { return s.Guard.SafeLSN == safe })
 		client.ReadTo(reached).Report(protocol.StandbyStatus{}, protocol.Horizon{})
-		equal(t, "changes", changes(), kinds)
+		equal(t, "changes", kindsSent(client), kinds)
 		equal(t, "keepalive", client.Reached(), reached)
 		publisher.Expect(harness.SlotQuery("walrelay_f1", fmt.Sprintf("confirmed_flush_lsn <= '%s'", reached)), "t")
 	}
@@ -93,7 +91,7 @@ func TestTheGuardWaitsForAnyOrAll(t *testing.T) {
 	publisher.Stop()
 	flush("relayed", queue[1].EndLSN)
 	client.ReadTo(queue[1].EndLSN)
-	equal(t, "changes", changes(), "BRICBIC")
+	equal(t, "changes", kindsSent(client), "BRICBIC")
 }
 
 func TestSynchronizedStandbySlotsGuardFeedsToo(t *testing.T) {

@@ -159,7 +159,5 @@ func (s *Server) WaitForEachRow(table string) {
 func (r *Relay) Parallel(slot protocol.SlotName, workers int) {
 	r.w.t.Helper()
 	r.Run("slot", "set", string(slot), "--parallel", strconv.Itoa(workers))
-	r.AwaitSlot(slot, "free of table copies", func(s admin.Slot) bool {
-		return workers == 1 || s.Parallel.GroupsFromLSN != 0
-	})
+	r.AwaitSlot(slot, "free of table copies", func(s admin.Slot) bool { return s.Parallel.GroupsFromLSN != 0 })
 }

@@ -10,12 +10,8 @@ import (
 
 // Activity returns where the server's WAL ends, and then the transactions that have an ID. Any role can see those.
 func (c *Conn) Activity() (activity feedback.Activity, err error) {
-	end, err := c.queryRow(
-		"SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END", 1)
+	activity.End, err = c.WALEnd()
 	if err != nil {
-		return activity, err
-	}
-	if activity.End, err = protocol.ParseLSN(end[0]); err != nil {
 		return activity, err
 	}
 	// A snapshot would not do, since it lists no ID above the latest that has completed.

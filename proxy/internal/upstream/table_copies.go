@@ -14,10 +14,5 @@ func (c *Conn) EndOfTableCopies() (protocol.LSN, error) {
 	if err != nil || slices.ContainsFunc(names, func(row []string) bool { return protocol.SlotName(row[0]).TableSync() }) {
 		return 0, err
 	}
-	end, err := c.queryRow("SELECT CASE WHEN pg_catalog.pg_is_in_recovery() THEN pg_catalog.pg_last_wal_replay_lsn() "+
-		"ELSE pg_catalog.pg_current_wal_flush_lsn() END", 1)
-	if err != nil {
-		return 0, err
-	}
-	return protocol.ParseLSN(end[0])
+	return c.WALEnd()
 }
